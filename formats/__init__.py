@@ -1,0 +1,1 @@
+"""Bytes and numbers: elements, layouts, GGUF, checkpoints and tokenizers, in plain numpy."""

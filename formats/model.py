@@ -1,0 +1,72 @@
+"""A model as metadata and named tensors, whether it lies in a GGUF or in a checkpoint."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mxtile.formats.arrays import Bytes, Floats, Shape
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.layouts import HEADER, Layout, as_matrices
+from mxtile.formats.table import Format, PlainFormat, decode_body
+
+WEIGHT_SCALE_SUFFIX = ".scale"
+INPUT_SCALE_SUFFIX = ".input_scale"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: Shape
+    format: Format
+    layout: Layout
+    read: Callable[[], Bytes]
+    """Returns the stored bytes, header included: a view of a mapped GGUF, or a fresh array from a checkpoint."""
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.layout.stored_bytes(self.shape)
+
+
+def sibling_name(name: str, suffix: str) -> str:
+    """The name of the tensor that holds per-expert scales for the tensor `name`."""
+    return name.removesuffix(".weight") + suffix
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """Keys and tensor names are llama.cpp's."""
+
+    path: Path
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, Tensor]
+
+    def scales(self, name: str) -> tuple[Floats, Floats]:
+        """A tensor's weight scale and input scale for each expert: the header's times the sibling's, if any."""
+        tensor = self.tensors[name]
+        experts = as_matrices(tensor.shape)[0]
+        header = HEADER.unpack_from(tensor.read().data) if tensor.layout.header_bytes else (1.0, 1.0)
+        found = []
+        for in_header, suffix in zip(header, (WEIGHT_SCALE_SUFFIX, INPUT_SCALE_SUFFIX), strict=True):
+            # The format's other readers take a header scale that is not positive as 1.
+            scale = np.full(experts, 1.0 if in_header <= 0 else in_header, np.float32)
+            if sibling := self.tensors.get(sibling_name(name, suffix)):
+                if not isinstance(sibling.format, PlainFormat) or sibling.shape not in ((1,), (experts,)):
+                    raise MxtileError(f"{self.path}: {sibling.name} should hold {experts} F32 scales, but does not")
+                scale *= sibling.format.decode(sibling.read())
+            if not np.isfinite(scale).all():
+                raise MxtileError(f"{self.path}: tensor {name} has a scale that is not finite; the file is damaged")
+            found.append(scale)
+        return found[0], found[1]
+
+    def values(self, name: str) -> Floats:
+        """A tensor's decoded weights."""
+        tensor = self.tensors[name]
+        body = tensor.read()[tensor.layout.header_bytes :]
+        values = decode_body(tensor.format, tensor.layout, body, tensor.shape)
+        weight_scale = self.scales(name)[0]
+        if (weight_scale == 1).all():
+            return values
+        return (values.reshape(len(weight_scale), -1) * weight_scale[:, None]).reshape(tensor.shape)

@@ -1,0 +1,1 @@
+"""How a checkpoint becomes a quantized file: presets, planning and rounding."""

@@ -1,0 +1,1 @@
+"""How a file becomes tokens and figures: architectures, generation, sampling and benchmarks."""
