@@ -1,0 +1,77 @@
+"""Shared libraries for this machine's CPU, and their cffi bindings."""
+
+import platform
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mxtile.formats.errors import MxtileError
+from mxtile.native.build import SOURCE_ROOT, WARNINGS, Artifact, zig
+
+LIBRARY_FILE = "library.so"
+BINDING_FILE = "binding.py"
+
+
+def host_machine() -> str:
+    """This CPU's family, as zig spells it."""
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+def _host_target() -> str:
+    if sys.platform == "darwin":
+        return f"{host_machine()}-macos"
+    if sys.platform == "linux":
+        return f"{host_machine()}-linux-gnu.2.17"
+    raise MxtileError(f"the kernels build on Linux and macOS, and this is {sys.platform}; on Windows, use WSL")
+
+
+def _write_binding(api: Path, binding: Path) -> None:
+    """Parsing C is slow enough to be felt at every start, so the parsed declarations are cached too."""
+    import contextlib
+    import io
+
+    import cffi
+
+    ffi = cffi.FFI()
+    ffi.cdef("\n".join(line for line in api.read_text().splitlines() if not line.startswith("#")))
+    ffi.set_source("binding", None)  # type: ignore[arg-type]
+    with contextlib.redirect_stdout(io.StringIO()):
+        ffi.emit_python_code(str(binding))
+
+
+def library_artifact(name: str, api: Path, sources: Sequence[Path], cpu: str = "baseline") -> Artifact:
+    """A library of `sources` for zig's `-mcpu=cpu`. The header `api` declares what Python may call.
+
+    Sources include headers from their own folders, or by a path from native/.
+    """
+    flags = ["-target", _host_target(), f"-mcpu={cpu}", "-O3", "-Xclang", "-O3", "-g0", "-fno-math-errno"]
+    flags += ["-shared", "-fPIC", "-fvisibility=hidden", *WARNINGS]
+    folders = sorted({SOURCE_ROOT, *(source.parent for source in sources)})
+    headers = [header for folder in folders for header in sorted(folder.glob("*.h"))]
+
+    def make(folder: Path) -> None:
+        zig("cc", *flags, "-I", SOURCE_ROOT, *sources, "-o", folder / LIBRARY_FILE)
+        _write_binding(api, folder / BINDING_FILE)
+
+    return Artifact(name, [api, *sources, *headers], flags, make)
+
+
+@dataclass(frozen=True)
+class Library:
+    ffi: Any
+    lib: Any
+
+
+def load(artifact: Artifact) -> Library:
+    folder = artifact.get()
+    binding: dict[str, Any] = {}
+    exec((folder / BINDING_FILE).read_text(), binding)
+    try:
+        return Library(binding["ffi"], binding["ffi"].dlopen(str(folder / LIBRARY_FILE)))
+    except OSError as error:
+        raise MxtileError(
+            f"cannot load the kernels in {folder}: {error}. Set MXTILE_CACHE to another folder"
+        ) from error

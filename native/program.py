@@ -1,0 +1,260 @@
+"""The op list that an architecture writes and an engine executes.
+
+Every op checks its operands' shapes when it is made, so that no engine is handed sizes that disagree.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Protocol, TypeVar
+
+from mxtile.formats.arrays import Bytes, Floats
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.layouts import Layout
+from mxtile.formats.table import Format
+
+MAX_TARGETS = 3
+MAX_HEAD_SIZE = 256
+MAX_EXPERTS = 1024
+
+T = TypeVar("T")
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise MxtileError(f"the model's shapes disagree: {problem}")
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """F32 activations: a row of `width` numbers for each token of the batch."""
+
+    name: str
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A matrix, or one for each expert, exactly as it lies in the file."""
+
+    name: str
+    format: Format
+    layout: Layout
+    experts: int
+    rows: int
+    columns: int
+    data: Bytes
+    """The stored bytes, header included."""
+    scales: Floats
+    """Each expert's whole weight scale: the header's times the sibling's."""
+    input_scales: Floats
+
+    def __post_init__(self) -> None:
+        shape = (self.experts, self.rows, self.columns)
+        _require(min(shape) > 0, f"{self.name} is empty")
+        _require(self.layout.misfit(shape) is None, f"{self.name}: {self.layout.misfit(shape)}")
+        _require(self.data.size == self.layout.stored_bytes(shape), f"{self.name} has the wrong number of bytes")
+        _require(len(self.scales) == len(self.input_scales) == self.experts, f"{self.name} lacks a scale per expert")
+
+    def expect(self, rows: int, columns: int, experts: int = 1) -> None:
+        found, wanted = (self.experts, self.rows, self.columns), (experts, rows, columns)
+        _require(found == wanted, f"{self.name} has (experts, rows, columns) {found}, not {wanted}")
+
+
+@dataclass(frozen=True, eq=False)
+class Embed:
+    """out = scale x the token's row of `table`."""
+
+    out: Buffer
+    table: Weight
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.table.expect(self.table.rows, self.out.width)
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """RMS normalization times `gain`, over each run of len(gain) numbers: the whole row, or each head."""
+
+    out: Buffer
+    source: Buffer
+    gain: Floats
+    epsilon: float
+
+    def __post_init__(self) -> None:
+        fits = self.gain.ndim == 1 and self.gain.size > 0 and self.source.width % self.gain.size == 0
+        _require(fits and self.out.width == self.source.width, f"a norm of shape {self.gain.shape} on {self.source}")
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    out: Buffer
+    weight: Weight
+    bias: Floats | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Project:
+    """For each target, out = scale x (weight source + bias); with `accumulate`, added to what out holds."""
+
+    source: Buffer
+    targets: tuple[Target, ...]
+    scale: float = 1.0
+    accumulate: bool = False
+
+    def __post_init__(self) -> None:
+        assert 0 < len(self.targets) <= MAX_TARGETS
+        for target in self.targets:
+            assert target.out is not self.source
+            target.weight.expect(target.out.width, self.source.width)
+            _require(target.bias is None or target.bias.shape == (target.out.width,), f"{target.weight.name}'s bias")
+
+
+@dataclass(frozen=True, eq=False)
+class Gated:
+    """out = silu(gate source) x (up source)."""
+
+    out: Buffer
+    source: Buffer
+    gate: Weight
+    up: Weight
+
+    def __post_init__(self) -> None:
+        assert self.out is not self.source
+        for weight in (self.gate, self.up):
+            weight.expect(self.out.width, self.source.width)
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Turns pair i of each head by position x frequencies[i], an F32 product. The rest of the head is left alone."""
+
+    frequencies: Floats
+    interleaved: bool
+    """Whether pair i is elements (2i, 2i + 1), or (i, i + len(frequencies))."""
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """Turns queries and keys, stores keys and values in this op's own F16 cache, and attends causally.
+
+    Query head h reads key head h // (heads / kv_heads). An engine may overwrite `query` and `key`.
+    """
+
+    out: Buffer
+    query: Buffer
+    key: Buffer
+    value: Buffer
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    rope: Rope
+    window: int = 0
+    """If not 0, a token sees only this many positions, its own included."""
+
+    def __post_init__(self) -> None:
+        grouped = 0 < self.kv_heads <= self.heads and self.heads % self.kv_heads == 0
+        _require(grouped, f"{self.heads} heads cannot share {self.kv_heads} key heads")
+        _require(0 < self.head_size <= MAX_HEAD_SIZE, f"a head of {self.head_size} (the limit is {MAX_HEAD_SIZE})")
+        _require(2 * len(self.rope.frequencies) <= self.head_size, "RoPE covers more than a head")
+        _require(self.out.width == self.query.width == self.heads * self.head_size, "the queries' width")
+        _require(self.key.width == self.value.width == self.kv_heads * self.head_size, "the keys' width")
+        _require(self.window >= 0, f"an attention window of {self.window}")
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """out += scale x the weighted sum of down(silu(gate source) x (up source)) over each token's chosen experts.
+
+    The chosen are the `top_k` largest in `router`, the lower index winning a tie, weighted by a softmax over them.
+    """
+
+    out: Buffer
+    source: Buffer
+    router: Buffer
+    gate: Weight
+    up: Weight
+    down: Weight
+    top_k: int
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        experts = self.router.width
+        _require(0 < self.top_k <= experts <= MAX_EXPERTS, f"{self.top_k} of {experts} experts (limit {MAX_EXPERTS})")
+        for weight in (self.gate, self.up):
+            weight.expect(self.down.columns, self.source.width, experts)
+        self.down.expect(self.out.width, self.gate.rows, experts)
+
+
+@dataclass(frozen=True, eq=False)
+class KeepOutputs:
+    """Drops the tokens whose logits nobody wants: later ops see only the last rows of `buffer`, moved to its front."""
+
+    buffer: Buffer
+
+
+Op = Embed | Norm | Project | Gated | Attention | Experts | KeepOutputs
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A forward pass. It holds one `KeepOutputs`, after every op that depends on tokens or positions."""
+
+    ops: tuple[Op, ...]
+    logits: Buffer
+
+    def __post_init__(self) -> None:
+        (cut,) = (index for index, op in enumerate(self.ops) if isinstance(op, KeepOutputs))
+        assert not any(isinstance(op, Embed | Attention) for op in self.ops[cut:])
+
+    def operands(self, kind: type[T]) -> list[T]:
+        """Every distinct operand of one kind, such as `Buffer` or `Weight`, in order of first use."""
+
+        def walk(item: object) -> Iterator[T]:
+            if isinstance(item, kind):
+                yield item
+            elif isinstance(item, tuple):
+                for part in item:
+                    yield from walk(part)
+            elif is_dataclass(item) and not isinstance(item, Weight):
+                for field in fields(item):
+                    yield from walk(getattr(item, field.name))
+
+        return list({id(found): found for found in walk(self.ops)}.values())
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of token ids that every embedding table has a row for."""
+        return min(op.table.rows for op in self.ops if isinstance(op, Embed))
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What an engine sets aside room for."""
+
+    context: int
+    batch: int = 512
+    threads: int = 1
+
+    def check(self, vocabulary: int, tokens: Sequence[int], position: int, outputs: int) -> None:
+        """Refuses a call of `Engine.forward` that would reach outside a buffer."""
+        if not 0 < len(tokens) <= self.batch or not 0 <= outputs <= len(tokens):
+            raise ValueError(f"{len(tokens)} tokens and {outputs} outputs in a batch of at most {self.batch}")
+        if position < 0 or position + len(tokens) > self.context:
+            raise MxtileError(f"{position + len(tokens)} tokens do not fit in a context of {self.context}")
+        if min(tokens) < 0 or max(tokens) >= vocabulary:
+            raise MxtileError(f"a token id is outside the model's vocabulary of {vocabulary}")
+
+
+class Engine(Protocol):
+    """A program made ready on one back end, with its KV cache."""
+
+    def forward(self, tokens: Sequence[int], position: int, outputs: int = 1) -> Floats:
+        """Runs a batch whose first token is at `position`, forgetting whatever the cache held from there on.
+
+        Returns the logits [outputs, width] of the last `outputs` tokens. The array is valid until the next call.
+        """
+
+    def close(self) -> None:
+        """Frees threads and memory. Calling it again does nothing."""
