@@ -1,0 +1,5 @@
+"""`python -m mxtile.cli`."""
+
+from mxtile.cli.main import main
+
+main()

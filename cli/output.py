@@ -1,0 +1,155 @@
+"""What commands print: results on standard output, progress and messages on standard error.
+
+Names and metadata come from strangers' files, so all that passes through here stays plain text.
+"""
+
+import json
+import math
+import re
+import sys
+import time
+import unicodedata
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from mxtile.formats.progress import Progress
+
+PLAIN_LINE_SECONDS = 10.0
+
+# Control characters other than tab and line feed, and the marks that reorder what a terminal shows.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+Rows = Sequence[Sequence[object]]
+
+
+def plain(text: str) -> str:
+    """`text` with every character that could steer a terminal spelled out, as in `\\x1b`."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def print_text(text: str) -> None:
+    """Part of the result."""
+    print(plain(text))
+
+
+def notice(text: str) -> None:
+    """A line for the person watching, not part of the result."""
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+def _jsonable(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_jsonable(item) for item in value]
+    if hasattr(value, "tolist"):
+        return _jsonable(value.tolist())
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, Path) else value
+
+
+def print_json(result: Mapping[str, object]) -> None:
+    """One strict JSON object. Paths and numpy values are converted, and a number that is not finite is null."""
+    print(json.dumps(_jsonable(result)))
+
+
+def _cell(value: object) -> str:
+    return plain(str(value)).replace("\n", "\\n").replace("\t", " ")
+
+
+def _width(text: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))
+
+
+def _aligned(lines: list[list[str]], right: Collection[int]) -> list[list[str]]:
+    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+
+    def pad(column: int, cell: str) -> str:
+        fill = " " * (widths[column] - _width(cell))
+        return fill + cell if column in right else cell + fill
+
+    return [[pad(column, cell) for column, cell in enumerate(line)] for line in lines]
+
+
+def print_table(headers: Sequence[str], rows: Rows, right: Collection[int] = ()) -> None:
+    """Aligned columns, never cut or wrapped. `right` numbers the right-aligned ones; `headers` may be empty."""
+    lines = [[_cell(value) for value in row] for row in ([headers, *rows] if headers else rows)]
+    for line in _aligned(lines, right):
+        print("  ".join(line).rstrip())
+
+
+def print_markdown(headers: Sequence[str], rows: Rows, right: Collection[int] = ()) -> None:
+    cells = [[re.sub(r"[\\|`*<\[]", r"\\\g<0>", _cell(value)) for value in row] for row in (headers, *rows)]
+    head, *body = _aligned(cells, right)
+    rule = ["-" * max(1, len(cell) - 1) + (":" if column in right else "-") for column, cell in enumerate(head)]
+    for line in (head, rule, *body):
+        print(f"| {' | '.join(line)} |")
+
+
+def print_csv(headers: Sequence[str], rows: Rows) -> None:
+    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+    import csv
+
+    def field(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        text = _cell(value)
+        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+    csv.writer(sys.stdout, lineterminator="\n").writerows([field(value) for value in row] for row in (headers, *rows))
+
+
+def human_bytes(count: float) -> str:
+    """A size in decimal units, such as `112.4 MB`."""
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.{2 if unit == 'GB' else 1}f} {unit}"
+    return f"{count:.0f} B"
+
+
+def plain_progress(title: str, clock: Callable[[], float] = time.monotonic) -> Progress:
+    """A line now and then, for logs."""
+    started = last = clock()
+
+    def report(done: int, total: int, step: str) -> None:
+        nonlocal last
+        if (now := clock()) - last >= PLAIN_LINE_SECONDS:
+            last = now
+            notice(f"{title}: {100 * done // max(total, 1)}% after {now - started:.0f} s" + (step and f" ({step})"))
+
+    return report
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Progress]:
+    """A bar on a terminal, drawn from the first report until the block ends; elsewhere, occasional plain lines."""
+    if not sys.stderr.isatty():
+        yield plain_progress(title)
+        return
+
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.fields[step]}", markup=False),
+        console=Console(stderr=True, markup=False, highlight=False, emoji=False),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=2,
+    )
+    task = bar.add_task(_cell(title), total=None, step="")
+
+    def report(done: int, total: int, step: str) -> None:
+        bar.update(task, completed=done, total=total, step=_cell(step))
+        bar.start()
+
+    try:
+        yield report
+    finally:
+        bar.stop()
