@@ -1,0 +1,74 @@
+"""llama.cpp's names for the ways in which byte-level tokenizers split text before they merge it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_CONTRACTIONS = r"'s|'t|'re|'ve|'m|'ll|'d"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+ONE_DIGIT, THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+GPT2 = _CONTRACTIONS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _by_words(digits: str, letter: str = r"\p{L}", not_symbol: str = r"\p{L}") -> str:
+    return rf"(?i:{_CONTRACTIONS})|{_LEAD}{letter}+|{digits}| ?[^\s{not_symbol}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _by_case(digits: str, ending: str = "") -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+_DEEPSEEK_V3 = (
+    THREE_DIGITS,
+    "[一-龥぀-ゟ゠-ヿ]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"""
+    + _SPACES,
+)
+
+SPLITTERS: dict[str, tuple[tuple[str, ...], bool]] = {
+    "gpt-2": ((GPT2,), False),
+    "smollm": ((ONE_DIGIT, GPT2), False),
+    "llama-bpe": ((_by_words(THREE_DIGITS),), True),
+    "dbrx": ((_by_words(THREE_DIGITS),), False),
+    "qwen2": ((_by_words(ONE_DIGIT),), False),
+    "qwen35": ((_by_words(ONE_DIGIT, r"[\p{L}\p{M}]", r"\p{L}\p{M}"),), False),
+    "tekken": ((_by_case(ONE_DIGIT),), True),
+    "gpt-4o": ((_by_case(THREE_DIGITS, f"(?i:{_CONTRACTIONS})?"),), False),
+    "deepseek-v3": (_DEEPSEEK_V3, False),
+}
+"""The patterns applied in turn, and whether a word that is itself a token skips the merges."""
+
+_SPELLINGS = {
+    "\r": r"\r",
+    "\n": r"\n",
+    r"\p{N}{1}": ONE_DIGIT,
+    "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])": f"(?i:{_CONTRACTIONS})",
+}
+
+
+def _patterns(step: Mapping[str, Any] | None) -> Iterator[str]:
+    if step is None:
+        return
+    if step["type"] == "Sequence":
+        for part in step["pretokenizers"]:
+            yield from _patterns(part)
+    elif step["type"] == "Digits" and step.get("individual_digits"):
+        yield ONE_DIGIT
+    elif step["type"] == "Split" and "Regex" in step["pattern"]:
+        pattern = step["pattern"]["Regex"]["pattern"]
+        for other, ours in _SPELLINGS.items():
+            pattern = pattern.replace(other, ours)
+        yield pattern
+    else:
+        yield step["type"]
+
+
+def splitter_name(tokenizer: Mapping[str, Any]) -> str | None:
+    """The `tokenizer.ggml.pre` for a tokenizer as the tokenizers library saves it, if llama.cpp has one."""
+    patterns = tuple(_patterns(tokenizer["pre_tokenizer"]))
+    skips = bool(tokenizer["model"].get("ignore_merges"))
+    alike = [name for name, (theirs, _) in SPLITTERS.items() if theirs == patterns]
+    return min(alike, key=lambda name: SPLITTERS[name][1] != skips, default=None)

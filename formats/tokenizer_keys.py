@@ -1,0 +1,50 @@
+"""The GGUF keys that describe a model's text: its tokenizer, chat template and sampling defaults."""
+
+from enum import IntEnum
+
+MODEL = "tokenizer.ggml.model"
+PRE = "tokenizer.ggml.pre"
+TOKENS = "tokenizer.ggml.tokens"
+TOKEN_TYPES = "tokenizer.ggml.token_type"
+MERGES = "tokenizer.ggml.merges"
+SCORES = "tokenizer.ggml.scores"
+ADD_BOS = "tokenizer.ggml.add_bos_token"
+ADD_EOS = "tokenizer.ggml.add_eos_token"
+ADD_SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
+CLEAN_SPACES = "tokenizer.ggml.clean_spaces"
+HUGGING_FACE = "tokenizer.huggingface.json"
+CHAT_TEMPLATE = "tokenizer.chat_template"
+
+ROLE_IDS = {
+    "bos_token": "tokenizer.ggml.bos_token_id",
+    "eos_token": "tokenizer.ggml.eos_token_id",
+    "unk_token": "tokenizer.ggml.unknown_token_id",
+    "pad_token": "tokenizer.ggml.padding_token_id",
+}
+"""By the name that each special token has in tokenizer_config.json and in chat templates."""
+
+END_IDS = (ROLE_IDS["eos_token"], "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
+STOP_IDS = "mxtile.stop_token_ids"
+"""All the tokens that end a reply: llama.cpp's keys have room for only three."""
+
+SAMPLING = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
+"""By each setting's name in generation_config.json."""
+
+BYTE_LEVEL = "gpt2"
+SENTENCEPIECE = "llama"
+SPACE_MARK = "▁"
+
+
+class TokenType(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6

@@ -1,0 +1,216 @@
+"""A checkpoint's tokenizer, chat template and generation settings as GGUF metadata."""
+
+import json
+import logging
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mxtile.formats import tokenizer_keys as keys
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.pretokenizers import splitter_name
+from mxtile.formats.text import read_json, read_text
+from mxtile.formats.tokenizer_keys import TokenType
+
+UNMERGEABLE_SCORE = -1e9
+
+Json = Mapping[str, Any]
+
+log = logging.getLogger(__name__)
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _chat_template(folder: Path, settings: Json) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    template = _optional_json(folder / "chat_template.json").get("chat_template") or settings.get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}
+    if isinstance(template, dict):
+        template = template.get("default", next(iter(template.values()), None))
+    if template is not None and not isinstance(template, str):
+        raise MxtileError(f"{folder}: chat_template should be text or a list of named templates")
+    return template
+
+
+def _role_texts(folder: Path, settings: Json) -> dict[str, str]:
+    fallback = _optional_json(folder / "special_tokens_map.json")
+    named = {role: settings.get(role) or fallback.get(role) for role in keys.ROLE_IDS}
+    return {role: token["content"] if isinstance(token, dict) else token for role, token in named.items() if token}
+
+
+def _ids(value: object) -> list[int]:
+    """A setting that is one id, a list of them, or absent. Some configurations write -1 for none."""
+    listed = value if isinstance(value, list) else [] if value is None else [value]
+    if not all(isinstance(item, int | float) and item == int(item) for item in listed):
+        raise ValueError(f"{value!r} is not a token id or a list of ids")
+    return [int(item) for item in listed if item >= 0]
+
+
+def _complete_added_tokens(source: dict[str, Any], settings: Json, roles: Mapping[str, str]) -> None:
+    """Adds the tokens that transformers takes from tokenizer_config.json when tokenizer.json lacks them."""
+    added = {token["content"]: token for token in source.get("added_tokens") or []}
+    taken = {token["id"] for token in added.values()}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    for index, token in (settings.get("added_tokens_decoder") or {}).items():
+        if token["content"] not in added and int(index) not in taken:
+            own = {flag: bool(token.get(flag)) for flag in flags}
+            added[token["content"]] = {"id": int(index), "content": token["content"], **own}
+    vocab = source["model"]["vocab"]
+    for text in roles.values():
+        if text not in added and text in vocab:
+            added[text] = {"id": vocab[text], "content": text, **flags, "special": True}
+    source["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
+
+
+def _steps(component: object) -> Iterator[Json]:
+    """Every step of a pipeline, however its sequences nest."""
+    if isinstance(component, dict):
+        yield component
+        component = list(component.values())
+    if isinstance(component, list):
+        for part in component:
+            yield from _steps(part)
+
+
+def _adds(tokenizer: Json, end: int) -> list[int]:
+    """The ids that the post-processor puts at one end of a text, 0 or -1."""
+    templates = (step["single"] for step in _steps(tokenizer["post_processor"]) if step.get("single"))
+    return [index for template in templates for index in template[end].get("ids", [])]
+
+
+def _token_table(tokenizer: Json, names: Mapping[int, str], rows: int) -> tuple[list[str], list[TokenType]]:
+    tokens = [names.get(index, f"[PAD{index}]") for index in range(rows)]
+    types = [TokenType.NORMAL if index in names else TokenType.UNUSED for index in range(rows)]
+    for token in tokenizer["added_tokens"]:
+        types[token["id"]] = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
+    if not tokenizer["model"].get("byte_level"):
+        for index, text in enumerate(tokens):
+            if re.fullmatch("<0x[0-9A-F]{2}>", text):
+                types[index] = TokenType.BYTE
+            elif text == tokenizer["model"].get("unk_token"):
+                types[index] = TokenType.UNKNOWN
+            elif types[index] == TokenType.USER_DEFINED:
+                tokens[index] = text.replace(keys.SPACE_MARK, " ")  # llama.cpp looks for these in the raw text.
+    return tokens, types
+
+
+def _byte_level_keys(tokenizer: Json, path: Path) -> dict[str, Any]:
+    name = splitter_name(tokenizer)
+    if name is None:
+        log.warning("%s splits text in a way that llama.cpp may not; mxtile itself follows it exactly", path)
+    merges = [f"{left} {right}" for left, right in tokenizer["model"]["merges"]]
+    return {keys.MODEL: keys.BYTE_LEVEL, keys.PRE: name or "default", keys.MERGES: merges, keys.CLEAN_SPACES: False}
+
+
+def _sentencepiece_keys(tokenizer: Json, rows: int) -> dict[str, Any]:
+    """llama.cpp joins the pair whose token scores highest, so a token scores minus the rank of its first merge."""
+    vocab = tokenizer["model"]["vocab"]
+    scores = np.full(rows, UNMERGEABLE_SCORE, np.float32)
+    for rank, (left, right) in reversed(list(enumerate(tokenizer["model"]["merges"]))):
+        scores[vocab[left + right]] = -rank
+    steps = _steps([tokenizer["normalizer"], tokenizer["piece_normalizer"]])
+    prefix = any(step.get("prepend", "never") != "never" for step in steps)
+    return {keys.MODEL: keys.SENTENCEPIECE, keys.PRE: "default", keys.SCORES: scores, keys.ADD_SPACE_PREFIX: prefix}
+
+
+def _sampling_keys(generation: Json, path: Path) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, key in keys.SAMPLING.items():
+        if (value := generation.get(name)) is None:
+            continue
+        if not isinstance(value, int | float) or not math.isfinite(value):
+            raise MxtileError(f"{path}: {name} should be a number, not {value!r}")
+        found[key] = np.int32(min(max(value, 0), 2**31 - 1)) if name == "top_k" else float(value)
+    if generation.get("do_sample") is False:
+        found[keys.SAMPLING["temperature"]] = 0.0
+    return found
+
+
+def _canonical(source: Json, path: Path) -> tuple[dict[str, Any], dict[int, str]]:
+    """The tokenizer as the library saves it, which is one form for all older ones, and its tokens by id."""
+    from tokenizers import Tokenizer
+
+    try:
+        loaded = Tokenizer.from_str(json.dumps(source))
+        vocab = loaded.compile().get_vocab()
+    except ValueError as error:
+        raise MxtileError(f"{path} is not a tokenizer that can be loaded: {error}") from error
+    tokenizer = json.loads(loaded.to_str())
+    if (kind := tokenizer["model"]["type"]) != "BPE":
+        raise MxtileError(f"{path} is a {kind} tokenizer; only byte-level and SentencePiece-style BPE are supported")
+    for token in tokenizer["added_tokens"]:
+        token["id"] = vocab[token["content"]]
+    return tokenizer, {index: text for text, index in vocab.items()}
+
+
+def _drop_rowless(tokenizer: dict[str, Any], names: Mapping[int, str], rows: int, needed: set[int], path: Path) -> None:
+    """A model can do without spare added tokens that it has no row for, and without no others."""
+    surplus = sorted(index for index in names if index >= rows)
+    if not surplus:
+        return
+    problem = f"{path} has {max(names) + 1} tokens, but the model's embedding has only {rows} rows"
+    if needed.intersection(surplus) or any(names[index] in tokenizer["model"]["vocab"] for index in surplus):
+        raise MxtileError(f"{problem}; use the tokenizer that belongs to these weights")
+    log.warning("%s; a prompt cannot use the added tokens from %s on", problem, names[surplus[0]])
+    tokenizer["added_tokens"] = [token for token in tokenizer["added_tokens"] if token["id"] < rows]
+
+
+def _metadata(folder: Path, config: Json, rows: int) -> dict[str, Any]:
+    path = folder / "tokenizer.json"
+    source = read_json(path)
+    settings = _optional_json(folder / "tokenizer_config.json")
+    generation = _optional_json(folder / "generation_config.json")
+    template = _chat_template(folder, settings)
+    role_texts = _role_texts(folder, settings)
+    _complete_added_tokens(source, settings, role_texts)
+    tokenizer, names = _canonical(source, path)
+
+    ids = {text: index for index, text in names.items()}
+    configs = (generation, config, config.get("text_config") or {})
+    roles: dict[str, list[int]] = {}
+    for role in keys.ROLE_IDS:
+        found = [ids[role_texts[role]]] if role_texts.get(role) in ids else []
+        found += _adds(tokenizer, 0) if role == "bos_token" else []
+        found += [index for settings_file in configs for index in _ids(settings_file.get(f"{role}_id"))]
+        roles[role] = [index for index in dict.fromkeys(found) if index in names]
+    in_template = {token["id"] for token in tokenizer["added_tokens"] if token["content"] in (template or "")}
+    _drop_rowless(tokenizer, names, rows, {*roles["bos_token"], *roles["eos_token"], *in_template}, path)
+
+    tokens, types = _token_table(tokenizer, names, rows)
+    byte_level = tokenizer["model"].get("byte_level")
+    metadata = _byte_level_keys(tokenizer, path) if byte_level else _sentencepiece_keys(tokenizer, rows)
+    metadata |= {keys.TOKENS: tokens, keys.TOKEN_TYPES: np.array(types, np.int32)}
+    metadata |= {keys.ROLE_IDS[role]: found[0] for role, found in roles.items() if found and found[0] < rows}
+    if stops := roles["eos_token"]:
+        metadata |= {**dict(zip(keys.END_IDS, stops, strict=False)), keys.STOP_IDS: np.array(stops, np.int32)}
+    for key, role, end in ((keys.ADD_BOS, "bos_token", 0), (keys.ADD_EOS, "eos_token", -1)):
+        stated = settings.get(f"add_{role}")
+        metadata[key] = bool(roles[role]) and bool(_adds(tokenizer, end) if stated is None else stated)
+    metadata[keys.HUGGING_FACE] = json.dumps(source, ensure_ascii=False, separators=(",", ":"))
+    if template:
+        metadata[keys.CHAT_TEMPLATE] = template
+    return metadata | _sampling_keys(generation, folder / "generation_config.json")
+
+
+def tokenizer_metadata(folder: Path, config: Mapping[str, Any], rows: int) -> dict[str, Any]:
+    """The keys of tokenizer_keys.py for the checkpoint in `folder`, padded to the embedding's `rows`."""
+    if not (folder / "tokenizer.json").exists():
+        raise MxtileError(
+            f"{folder} has no tokenizer.json. Copy it from the base model, or write it with transformers: "
+            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+        )
+    try:
+        return _metadata(folder, config, rows)
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        cause = f"an entry {error} is missing" if isinstance(error, KeyError) else error
+        raise MxtileError(
+            f"{folder}: tokenizer.json, tokenizer_config.json or a *_token_id setting is malformed: {cause}"
+        ) from error
