@@ -1,6 +1,7 @@
 """A model as metadata and named tensors, whether it lies in a GGUF or in a checkpoint."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,17 +18,31 @@ INPUT_SCALE_SUFFIX = ".input_scale"
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorInfo:
     name: str
     shape: Shape
     format: Format
     layout: Layout
-    read: Callable[[], Bytes]
-    """Returns the stored bytes, header included: a view of a mapped GGUF, or a fresh array from a checkpoint."""
 
     @property
     def stored_bytes(self) -> int:
         return self.layout.stored_bytes(self.shape)
+
+    @property
+    def weights(self) -> int:
+        """How many of the model's weights it holds: none, if it holds another tensor's scales."""
+        return 0 if self.name.endswith((WEIGHT_SCALE_SUFFIX, INPUT_SCALE_SUFFIX)) else math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Tensor(TensorInfo):
+    read: Callable[[], Bytes]
+    """Returns the stored bytes, header included: a view of a mapped GGUF, or a fresh array from a checkpoint."""
+
+
+def bits_per_weight(tensors: Collection[TensorInfo]) -> float:
+    """With every scale, tensor header and padding row counted."""
+    return 8 * sum(tensor.stored_bytes for tensor in tensors) / max(1, sum(tensor.weights for tensor in tensors))
 
 
 def sibling_name(name: str, suffix: str) -> str:

@@ -1,0 +1,21 @@
+"""The constants of the GGUF container, shared by its reader and its writer."""
+
+import numpy as np
+
+MAGIC = b"GGUF"
+VERSION = 3
+ALIGNMENT_KEY = "general.alignment"
+DEFAULT_ALIGNMENT = 32
+
+FORMAT_VERSION_KEY = "mxtile.format_version"
+FORMAT_VERSION = 1
+RECIPE_KEY = "mxtile.recipe"
+RECIPE_NAME_KEY = "mxtile.recipe_name"
+
+UINT32, FLOAT32, BOOL, STRING, ARRAY = 4, 6, 7, 8, 9
+_NUMBERS = {0: "u1", 1: "i1", 2: "<u2", 3: "<i2", 4: "<u4", 5: "<i4", 6: "<f4", 7: "?", 10: "<u8", 11: "<i8", 12: "<f8"}
+NUMBER_TYPES = {code: np.dtype(name) for code, name in _NUMBERS.items()}
+
+
+def aligned(offset: int, alignment: int) -> int:
+    return offset + -offset % alignment

@@ -1,0 +1,95 @@
+"""Writes a GGUF from a stream of tensor data. The same arguments give the same bytes."""
+
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mxtile.formats import gguf_spec as spec
+from mxtile.formats.arrays import Bytes
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.model import TensorInfo
+from mxtile.formats.output_file import whole_file
+
+_TYPE_CODES = {dtype: code for code, dtype in spec.NUMBER_TYPES.items()}
+_PYTHON_TYPES = {bool: spec.BOOL, int: spec.UINT32, float: spec.FLOAT32}
+
+
+def _string(text: str) -> bytes:
+    encoded = text.encode()
+    return struct.pack("<Q", len(encoded)) + encoded
+
+
+def _value(value: Any) -> bytes:
+    if isinstance(value, str):
+        return struct.pack("<I", spec.STRING) + _string(value)
+    if isinstance(value, np.ndarray):
+        return struct.pack("<IIQ", spec.ARRAY, _TYPE_CODES[value.dtype], value.size) + value.tobytes()
+    if isinstance(value, Sequence):
+        return struct.pack("<IIQ", spec.ARRAY, spec.STRING, len(value)) + b"".join(map(_string, value))
+    if not isinstance(value, np.generic):
+        with np.errstate(over="raise"):
+            value = spec.NUMBER_TYPES[_PYTHON_TYPES[type(value)]].type(value)
+    return struct.pack("<I", _TYPE_CODES[value.dtype]) + bytes(value.tobytes())
+
+
+def _alignment(metadata: Mapping[str, Any]) -> int:
+    return int(metadata.get(spec.ALIGNMENT_KEY, spec.DEFAULT_ALIGNMENT))
+
+
+def _header(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> tuple[bytes, int]:
+    """Everything before the tensor data, and the size of the whole file."""
+    metadata = {**metadata, spec.FORMAT_VERSION_KEY: spec.FORMAT_VERSION}
+    parts = [spec.MAGIC, struct.pack("<IQQ", spec.VERSION, len(tensors), len(metadata))]
+    for key, value in metadata.items():
+        try:
+            parts += [_string(key), _value(value)]
+        except (OverflowError, FloatingPointError, UnicodeEncodeError) as error:
+            raise MxtileError(f"a GGUF cannot hold the model's {key}: {error}. Correct it in the source") from error
+    offset, alignment = 0, _alignment(metadata)
+    for tensor in tensors:
+        rank = len(tensor.shape)
+        place = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), tensor.layout.gguf_type, offset)
+        parts += [_string(tensor.name), place]
+        offset += spec.aligned(tensor.stored_bytes, alignment)
+    header = b"".join(parts)
+    header += bytes(-len(header) % alignment)
+    return header, len(header) + offset
+
+
+def gguf_size(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> int:
+    """The exact size of the file that `write_gguf` would write."""
+    return _header(metadata, tensors)[1]
+
+
+def write_gguf(
+    path: Path,
+    metadata: Mapping[str, Any],
+    tensors: Sequence[TensorInfo],
+    data: Iterable[Bytes],
+    *,
+    force: bool = False,
+    inputs: Iterable[Path] = (),
+) -> int:
+    """Writes the file whole or not at all, never over one of `inputs`, and returns its size.
+
+    `data` yields the tensors' stored bytes in order, each tensor in as many pieces as is convenient.
+    A value of `metadata` is a str, a bool, an int (UINT32), a float (F32), a sequence of str, or a numpy scalar or
+    array, which keeps its type.
+    """
+    header, size = _header(metadata, tensors)
+    pieces = iter(data)
+    with whole_file(path, size, force=force, inputs=inputs) as file:
+        file.write(header)
+        for tensor in tensors:
+            missing = tensor.stored_bytes
+            while missing > 0 and (piece := next(pieces, None)) is not None:
+                missing -= file.write(np.ascontiguousarray(piece).data)
+            if missing:
+                raise ValueError(f"{tensor.name} got {tensor.stored_bytes - missing} of {tensor.stored_bytes} bytes")
+            file.write(bytes(-tensor.stored_bytes % _alignment(metadata)))
+        if next(pieces, None) is not None:
+            raise ValueError("there is data left after the last tensor")
+    return size

@@ -1,0 +1,77 @@
+"""Output files that appear whole or not at all."""
+
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from mxtile.formats.errors import MxtileError
+
+
+def _unwritable(path: Path, error: OSError) -> MxtileError:
+    return MxtileError(f"cannot write {path}: {error.strerror}. Choose another place with -o")
+
+
+def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:
+    """Refuses a path that `whole_file` would refuse, so that callers can do so before long work."""
+    try:
+        if not path.parent.is_dir():
+            raise MxtileError(f"cannot write {path}: there is no folder {path.parent}. Create it first")
+        if not path.exists():
+            return
+        if any(source.exists() and path.samefile(source) for source in inputs):
+            raise MxtileError(f"{path} is one of the input files. Choose another output with -o")
+        if not path.is_file():
+            raise MxtileError(f"{path} is not a regular file. Name a file with -o")
+    except OSError as error:
+        raise _unwritable(path, error) from error
+    if not force:
+        raise MxtileError(f"{path} already exists. Replace it with --force, or choose another output with -o")
+
+
+def _lock(file: BinaryIO, partial: Path) -> bool:
+    """Whether `partial` is ours now. A run that has just finished may have renamed it since we opened it."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # Some network mounts have no locks.
+            raise
+    return partial.exists() and os.path.samestat(os.fstat(file.fileno()), partial.stat())
+
+
+@contextmanager
+def whole_file(path: Path, size: int, *, force: bool, inputs: Iterable[Path] = ()) -> Iterator[BinaryIO]:
+    """A file of about `size` bytes that takes its name only when the block ends without an exception.
+
+    Until then it is `.NAME.partial` beside it, locked. What a killed run left there is taken over by the next.
+    """
+    check_output(path, force=force, inputs=inputs)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb") as file:
+            if not _lock(file, partial):
+                raise MxtileError(f"another run is writing {path}. Wait for it, or choose another output with -o")
+            try:
+                file.truncate()
+                if (free := shutil.disk_usage(path.parent).free) < size:
+                    raise MxtileError(
+                        f"{path} needs {size / 1e6:.1f} MB, and its disk has {free / 1e6:.1f} MB free. "
+                        "Make room, or choose another place with -o"
+                    )
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                check_output(path, force=force)
+                partial.replace(path)
+            except BaseException:
+                with suppress(OSError):
+                    partial.unlink()
+                raise
+    except OSError as error:
+        raise _unwritable(path, error) from error

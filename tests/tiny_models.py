@@ -1,0 +1,95 @@
+"""Tiny checkpoints with seeded random weights, laid out as transformers saves them."""
+
+import json
+import zlib
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from tests.tiny_tokenizer import write_tokenizer
+
+COMMON = {
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "hidden_act": "silu",
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": True,
+}
+CONFIGS = {
+    "llama": COMMON | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]},
+    "granitemoe": COMMON
+    | {
+        "model_type": "granitemoe",
+        "architectures": ["GraniteMoeForCausalLM"],
+        "intermediate_size": 64,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.11,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+    },
+}
+
+
+def tensor_shapes(config):
+    width, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+    head = config.get("head_dim") or width // heads
+    queries, keys = heads * head, (config.get("num_key_value_heads") or heads) * head
+    layer = {"input_layernorm.weight": (width,), "post_attention_layernorm.weight": (width,)}
+    for name, shape in {"q": (queries, width), "k": (keys, width), "v": (keys, width), "o": (width, queries)}.items():
+        layer[f"self_attn.{name}_proj.weight"] = shape
+        if config.get("attention_bias"):
+            layer[f"self_attn.{name}_proj.bias"] = shape[:1]
+    if experts := config.get("num_local_experts"):
+        layer["block_sparse_moe.router.layer.weight"] = (experts, width)
+        layer["block_sparse_moe.input_linear.weight"] = (experts, 2 * inner, width)
+        layer["block_sparse_moe.output_linear.weight"] = (experts, width, inner)
+    else:
+        layer["mlp.gate_proj.weight"] = layer["mlp.up_proj.weight"] = (inner, width)
+        layer["mlp.down_proj.weight"] = (width, inner)
+    shapes = {"model.embed_tokens.weight": (config["vocab_size"], width), "model.norm.weight": (width,)}
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head.weight"] = (config["vocab_size"], width)
+    return shapes
+
+
+def random_tensor(name, shape, seed):
+    # RandomState's stream is frozen across numpy versions, which the stored logits depend on.
+    normal = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
+    if name.endswith("norm.weight"):
+        return 1 + 0.3 * normal
+    return 0.3 * normal if name.endswith(".bias") else normal * 1.5 / shape[-1] ** 0.5
+
+
+def write_checkpoint(folder, architecture="llama", *, seed=0, **config_overrides):
+    """Writes config.json, BF16 weights and a tokenizer into `folder`, and returns it."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    config = CONFIGS[architecture] | {"vocab_size": write_tokenizer(folder)} | config_overrides
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    shapes = tensor_shapes(config)
+    save_weights(folder, {name: random_tensor(name, shapes[name], seed).astype(ml_dtypes.bfloat16) for name in shapes})
+    return folder
+
+
+def load_weights(folder):
+    return {name: values.copy() for name, values in load_file(folder / "model.safetensors").items()}
+
+
+def save_weights(folder, weights, name="model.safetensors"):
+    save_file({key: np.ascontiguousarray(values) for key, values in weights.items()}, folder / name, {"format": "pt"})
+
+
+def edit_config(folder, *removed, **changed):
+    config = json.loads((folder / "config.json").read_text()) | changed
+    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in removed}))
