@@ -1,0 +1,42 @@
+"""The architectures by name. Each is a file that maps a checkpoint to llama.cpp's names and lists its ops."""
+
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.model import ModelFile
+from mxtile.formats.settings import Settings
+from mxtile.native.program import Program
+from mxtile.runtime.architectures.base import ARCHITECTURE_KEY, Architecture, hyperparameters
+from mxtile.runtime.architectures.granitemoe import GRANITE_MOE
+from mxtile.runtime.architectures.llama import LLAMA
+
+ARCHITECTURES = (LLAMA, GRANITE_MOE)
+
+
+def architecture_for(config: Settings) -> Architecture:
+    """The architecture of a checkpoint, by its `model_type` or, lacking that, its class."""
+    classes = config.get("architectures")
+    named = str(classes[0]) if isinstance(classes, list) and classes else ""
+    model_type = config.text("model_type", named.removesuffix("ForCausalLM").lower() or None)
+    for architecture in ARCHITECTURES:
+        if model_type in architecture.model_types:
+            return architecture
+    known = ", ".join(model_type for architecture in ARCHITECTURES for model_type in architecture.model_types)
+    found = f"{model_type} ({named})" if named else model_type
+    raise MxtileError(f"{config.path}: the architecture {found} is not supported. Supported model types: {known}")
+
+
+def _architecture_of(model: ModelFile) -> Architecture:
+    name = Settings(model.path, model.metadata).text(ARCHITECTURE_KEY)
+    for architecture in ARCHITECTURES:
+        if name == architecture.name:
+            return architecture
+    known = ", ".join(architecture.name for architecture in ARCHITECTURES)
+    raise MxtileError(f"{model.path}: the architecture {name} is not supported. Supported architectures: {known}")
+
+
+def build_program(model: ModelFile) -> Program:
+    """The model's forward pass. A GGUF's weights are views of its mapping."""
+    return _architecture_of(model).build(model)
+
+
+def trained_context(model: ModelFile) -> int:
+    return hyperparameters(model).count("context_length")

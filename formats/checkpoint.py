@@ -1,0 +1,157 @@
+"""Finds a checkpoint's configuration and weight files, in a folder or on Hugging Face."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.safetensors_file import StoredTensor, list_tensors
+from mxtile.formats.settings import Settings
+from mxtile.formats.text import read_json
+
+if TYPE_CHECKING:
+    from mxtile.formats.hub import Snapshot
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+QUANTIZATION_CONFIG = "hf_quant_config.json"
+SMALL_FILES = (
+    CONFIG,
+    INDEX,
+    ADAPTER_CONFIG,
+    QUANTIZATION_CONFIG,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+"""All that is ever read besides the weights."""
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_CACHED_MODEL = re.compile(r"models--.+--(.+)")
+
+
+def _read_config(folder: Path) -> Settings:
+    path = folder / CONFIG
+    if (folder / ADAPTER_CONFIG).exists() and not (path.exists() and any(folder.glob("model*.safetensors*"))):
+        raise MxtileError(
+            f"{folder} holds a PEFT adapter, not a whole model. Merge it into its base model with peft's "
+            "merge_and_unload(), save that, and quantize the result"
+        )
+    if not path.exists():
+        raise MxtileError(f"{folder} has no {CONFIG}. Name the folder that holds a checkpoint's config and weights")
+    top = Settings(path, read_json(path))
+    config = Settings(path, {**top.values, **top.table("text_config")})
+    if config.get("quantization_config") or (folder / QUANTIZATION_CONFIG).exists():
+        method = config.table("quantization_config").get("quant_method", "modelopt")
+        raise MxtileError(
+            f"{folder} is already quantized ({method}), and this version does not import such checkpoints. "
+            "Use the model's BF16, F16 or F32 checkpoint"
+        )
+    return config
+
+
+def _read_index(folder: Path) -> dict[str, str]:
+    """Which file holds each tensor; empty if the weights are not sharded."""
+    path = folder / INDEX
+    if not path.exists():
+        return {}
+    places = Settings(path, read_json(path)).table("weight_map")
+    if not places or not all(isinstance(file, str) and file.isprintable() for file in places.values()):
+        raise MxtileError(f"{path} has no weight_map from tensor names to file names. Download it again")
+    for file in set(places.values()):
+        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+            raise MxtileError(f"{path} names the shard {file}, which lies outside its folder. Mend the index")
+    return dict(places)
+
+
+def _only_weights_file(folder: Path) -> str:
+    names = sorted(path.name for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+    if WEIGHTS in names:
+        return WEIGHTS
+    if any(re.search(r"-\d+-of-(?!0*1\.)\d+\.", name) for name in names):
+        raise MxtileError(f"{folder} holds shards, but no {INDEX} that lists them. Download that file too")
+    if len(names) > 1:
+        raise MxtileError(f"{folder} holds several weight files ({', '.join(names[:3])}). Name the one to use")
+    if names:
+        return names[0]
+    pickles = [path.name for pattern in ("pytorch_model*.bin", "*.pth", "*.pt") for path in folder.glob(pattern)]
+    raise _no_weights(folder, min(pickles, default=None))
+
+
+def _no_weights(where: object, pickle: str | None = None) -> MxtileError:
+    found = f"only {pickle}, a pickle, which mxtile never loads" if pickle else f"no {WEIGHTS}"
+    return MxtileError(
+        f"{where} has {found}. Download the safetensors weights, or convert a pytorch_model.bin by loading it in "
+        "transformers and calling save_pretrained()"
+    )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: Settings
+    """config.json, with the keys of its `text_config` brought to the top."""
+    chosen: str | None = None
+    """The weight file that the user named, if any."""
+    snapshot: "Snapshot | None" = None
+
+    def _list_file(self, file: str, download: bool) -> list[StoredTensor] | None:
+        path = self.folder / file
+        if self.snapshot and not path.exists():
+            if not download:
+                return self.snapshot.list_tensors(file)
+            self.snapshot.fetch(file)
+        return list_tensors(path) if path.exists() else None
+
+    def tensors(self, *, download: bool = True) -> dict[str, StoredTensor]:
+        """Every tensor by name. Without `download`, those that are not yet on this machine cannot be read."""
+        places = _read_index(self.folder)
+        if not places or (self.chosen and self.chosen not in places.values()):
+            file = WEIGHTS if self.snapshot else self.chosen or _only_weights_file(self.folder)
+            if (tensors := self._list_file(file, download)) is None:
+                raise _no_weights(self.snapshot.name if self.snapshot else self.folder)
+            return {tensor.name: tensor for tensor in tensors}
+        found = {}
+        for file in sorted(set(places.values())):
+            if (tensors := self._list_file(file, download)) is None:
+                raise MxtileError(f"{self.folder / file} is missing, though {INDEX} lists it. Download that shard")
+            found |= {tensor.name: tensor for tensor in tensors if places.get(tensor.name, file) == file}
+        if missing := next((name for name in places if name not in found), None):
+            raise MxtileError(
+                f"{self.folder / places[missing]} lacks tensor {missing}, though {INDEX} places it there. "
+                "Download both again"
+            )
+        return found
+
+
+def published_name(folder: Path) -> str | None:
+    """The model's name on Hugging Face, if `folder` is a snapshot in that cache."""
+    match = _CACHED_MODEL.fullmatch(folder.resolve().parent.parent.name)
+    return match[1] if match else None
+
+
+def find_checkpoint(source: str) -> Checkpoint:
+    """`source` is a folder, a .safetensors file in one, or a Hugging Face name. No weights are downloaded yet."""
+    path = Path(source)
+    if source and path.is_dir():
+        return Checkpoint(path, _read_config(path))
+    if path.is_file():
+        if path.suffix == ".safetensors":
+            return Checkpoint(path.parent, _read_config(path.parent), path.name)
+        if path.suffix == ".gguf":
+            raise MxtileError(f"{path}: this version does not take a GGUF as a source. Name the model's checkpoint")
+        raise MxtileError(f"{path} is not a .safetensors file. Name a checkpoint's folder or its safetensors weights")
+    if not _HUB_NAME.fullmatch(source) or path.suffix in (".safetensors", ".gguf"):
+        raise MxtileError(
+            f"{source}: no such file or folder. Name a checkpoint folder, or a Hugging Face model as OWNER/NAME"
+        )
+    from mxtile.formats.hub import fetch_snapshot
+
+    snapshot = fetch_snapshot(source, SMALL_FILES)
+    return Checkpoint(snapshot.folder, _read_config(snapshot.folder), snapshot=snapshot)

@@ -1,0 +1,129 @@
+"""Plain tensors that are read some rows at a time, and rearrangements of them that read nothing until asked.
+
+Rows are counted through all experts, and a vector is one row.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mxtile.formats.arrays import Bytes, Floats, Shape
+from mxtile.formats.model import Tensor
+from mxtile.formats.table import F32, PlainFormat
+
+SLICE_WEIGHTS = 1 << 19
+"""Few enough for a slice and its working copies to stay in a core's share of the cache."""
+
+RowReader = Callable[[int, int], Bytes]
+
+
+@dataclass(frozen=True)
+class _RowTensor(Tensor):
+    read_rows: RowReader
+
+
+def row_tensor(name: str, shape: Shape, format: PlainFormat, reader: RowReader) -> Tensor:
+    """`reader(start, stop)` returns the bytes of those rows."""
+    return _RowTensor(name, shape, format, format.layouts[0], lambda: reader(0, math.prod(shape[:-1])), reader)
+
+
+def from_values(name: str, values: Floats) -> Tensor:
+    return Tensor(name, values.shape, F32, F32.layouts[0], F32.encode(values).view)
+
+
+def _format(tensor: Tensor) -> PlainFormat:
+    assert isinstance(tensor.format, PlainFormat)
+    return tensor.format
+
+
+def read_rows(tensor: Tensor, start: int, stop: int) -> Bytes:
+    if isinstance(tensor, _RowTensor):
+        return tensor.read_rows(start, stop)
+    row_bytes = tensor.layout.body_bytes(tensor.shape[-1:])
+    return tensor.read()[start * row_bytes : stop * row_bytes]
+
+
+def row_values(tensor: Tensor, start: int, stop: int) -> Floats:
+    return _format(tensor).decode(read_rows(tensor, start, stop)).reshape(stop - start, -1)
+
+
+def slices(start: int, stop: int, columns: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
+    """Cuts a range of rows into ranges of about `SLICE_WEIGHTS`, all but the last a multiple of `multiple` rows."""
+    step = max(1, SLICE_WEIGHTS // (columns * multiple)) * multiple
+    return ((first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and all(
+        np.array_equal(row_values(first, *rows), row_values(second, *rows))
+        for rows in slices(0, math.prod(first.shape[:-1]), first.shape[-1])
+    )
+
+
+def _numbers(tensor: Tensor, start: int, stop: int) -> NDArray[Any]:
+    """Rows with one array entry per number, for moving numbers without decoding them."""
+    return read_rows(tensor, start, stop).view(f"u{tensor.layout.unit_bytes}")
+
+
+def _by_expert(rows: int, read: Callable[[int, int, int], Bytes]) -> RowReader:
+    """A reader of stacked experts, from `read(expert, start, stop)`."""
+
+    def reader(start: int, stop: int) -> Bytes:
+        experts = range(start // rows, -(-stop // rows))
+        parts = [read(e, max(start - e * rows, 0), min(stop - e * rows, rows)) for e in experts]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    return reader
+
+
+def interleave_heads(tensor: Tensor, head_size: int) -> Tensor:
+    """Moves rows i and i + head_size / 2 of each head next to each other. A bias has its entries moved."""
+
+    def interleave(numbers: NDArray[Any], width: int) -> Bytes:
+        return numbers.reshape(-1, 2, head_size // 2, width).swapaxes(1, 2).ravel().view(np.uint8)
+
+    def reader(start: int, stop: int) -> Bytes:
+        if len(tensor.shape) == 1:
+            return interleave(_numbers(tensor, 0, 1), 1)
+        first, last = start - start % head_size, stop + -stop % head_size
+        heads = interleave(_numbers(tensor, first, last), tensor.shape[-1]).reshape(last - first, -1)
+        return heads[start - first : stop - first].ravel()
+
+    return row_tensor(tensor.name, tensor.shape, _format(tensor), reader)
+
+
+def expert_rows(tensor: Tensor, first: int, count: int) -> Tensor:
+    """`count` rows of every expert, from row `first`."""
+    experts, rows, columns = tensor.shape
+
+    def read(expert: int, start: int, stop: int) -> Bytes:
+        return read_rows(tensor, expert * rows + first + start, expert * rows + first + stop)
+
+    return row_tensor(tensor.name, (experts, count, columns), _format(tensor), _by_expert(count, read))
+
+
+def transpose_experts(tensor: Tensor) -> Tensor:
+    experts, rows, columns = tensor.shape
+
+    def read(expert: int, start: int, stop: int) -> Bytes:
+        matrix = _numbers(tensor, expert * rows, (expert + 1) * rows).reshape(rows, columns)
+        return matrix.T[start:stop].ravel().view(np.uint8)
+
+    return row_tensor(tensor.name, (experts, columns, rows), _format(tensor), _by_expert(columns, read))
+
+
+def stack_experts(matrices: Sequence[Tensor]) -> Tensor:
+    """Matrices of one shape as one tensor; in F32 if their formats differ."""
+    first = matrices[0]
+    alike = all(matrix.format is first.format for matrix in matrices)
+
+    def read(expert: int, start: int, stop: int) -> Bytes:
+        matrix = matrices[expert]
+        return read_rows(matrix, start, stop) if alike else F32.encode(row_values(matrix, start, stop))
+
+    format = _format(first) if alike else F32
+    return row_tensor(first.name, (len(matrices), *first.shape), format, _by_expert(first.shape[0], read))

@@ -1,0 +1,112 @@
+"""The tensors of one .safetensors file. Rows are read with plain reads: a mapping would make the model resident."""
+
+import json
+import math
+import struct
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mxtile.formats.arrays import Bytes, Shape
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.model import Tensor
+from mxtile.formats.rows import row_tensor
+from mxtile.formats.table import BF16, F16, F32
+from mxtile.formats.text import LFS_POINTER
+
+MAX_HEADER_BYTES = 100_000_000
+DTYPES = {"BF16": BF16, "F16": F16, "F32": F32}
+
+_LENGTH = struct.Struct("<Q")
+
+
+def _damaged(path: Path, problem: str) -> MxtileError:
+    return MxtileError(f"{path} is damaged: {problem}. Download it again")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """An entry of the header. Its type may be one that only a tensor which is left out can have."""
+
+    path: Path
+    name: str
+    dtype: str
+    shape: Shape
+    start: int
+    end: int
+
+    def open(self) -> Tensor:
+        if (format := DTYPES.get(self.dtype)) is None:
+            raise MxtileError(
+                f"{self.path}: tensor {self.name} is stored as {self.dtype}, which mxtile does not read. "
+                "Use the model's BF16, F16 or F32 checkpoint"
+            )
+        if self.end - self.start != math.prod(self.shape) * format.layouts[0].unit_bytes:
+            raise _damaged(self.path, f"the size of tensor {self.name} does not match its shape")
+        return row_tensor(self.name, self.shape, format, self._read_rows)
+
+    def _read_rows(self, start: int, stop: int) -> Bytes:
+        row_bytes = (self.end - self.start) // math.prod(self.shape[:-1])
+        data = np.empty((stop - start) * row_bytes, np.uint8)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.start + start * row_bytes)
+                if file.readinto(data.data) != data.size:
+                    raise _damaged(self.path, f"it is cut short inside tensor {self.name}")
+        except OSError as error:
+            raise MxtileError(f"cannot read tensor {self.name} from {self.path}: {error.strerror}") from error
+        return data
+
+
+def _read_header(path: Path) -> tuple[Any, int]:
+    """The parsed header, and where the data starts."""
+    with path.open("rb") as file:
+        start = file.read(len(LFS_POINTER))
+        if start == LFS_POINTER.encode():
+            raise MxtileError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder")
+        if len(start) < _LENGTH.size:
+            raise _damaged(path, "it is empty or cut short")
+        (length,) = _LENGTH.unpack_from(start)
+        if length > MAX_HEADER_BYTES:
+            raise _damaged(path, "it does not start as a safetensors file")
+        file.seek(_LENGTH.size)
+        if len(text := file.read(length)) < length:
+            raise _damaged(path, "it is cut short inside its header")
+    try:
+        return json.loads(text), _LENGTH.size + length
+    except (ValueError, RecursionError):
+        raise _damaged(path, "its header is not valid JSON") from None
+
+
+def _are_counts(found: object) -> bool:
+    return isinstance(found, list) and all(type(entry) is int and entry >= 0 for entry in found)
+
+
+def _entry(path: Path, name: str, fields: object, base: int) -> StoredTensor:
+    match fields:
+        case {"dtype": str(dtype), "shape": shape, "data_offsets": [start, end]} if (
+            _are_counts(shape) and _are_counts([start, end]) and start <= end
+        ):
+            return StoredTensor(path, name, dtype, tuple(shape), base + start, base + end)
+    raise _damaged(path, f"the entry for tensor {name} is malformed")
+
+
+def list_tensors(path: Path) -> list[StoredTensor]:
+    try:
+        header, base = _read_header(path)
+        size = path.stat().st_size
+    except OSError as error:
+        raise MxtileError(f"cannot read {path}: {error.strerror}") from error
+    if not isinstance(header, dict):
+        raise _damaged(path, "its header is not a JSON object")
+    tensors = [_entry(path, name, fields, base) for name, fields in header.items() if name != "__metadata__"]
+    tensors.sort(key=lambda tensor: (tensor.start, tensor.end))
+    for first, second in pairwise(tensors):
+        if second.start < first.end:
+            raise _damaged(path, f"tensors {first.name} and {second.name} overlap")
+    if tensors and tensors[-1].end > size:
+        raise _damaged(path, f"it is cut short, with {size} of {tensors[-1].end} bytes")
+    return tensors

@@ -1,0 +1,66 @@
+"""Checked access to a model's hyperparameters, in config.json or in a GGUF's metadata."""
+
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mxtile.formats.errors import MxtileError
+
+MAX_COUNT = (1 << 31) - 1
+_F32 = np.finfo(np.float32)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A key that is absent or null takes the default, and is an error where there is none."""
+
+    path: Path
+    values: Mapping[str, Any]
+    prefix: str = ""
+    """Goes before every key."""
+
+    def get(self, key: str, default: Any = None) -> Any:
+        found = self.values.get(self.prefix + key)
+        return default if found is None else found.item() if isinstance(found, np.generic) else found
+
+    def _wrong(self, key: str, wanted: str) -> MxtileError:
+        found = "is missing" if self.get(key) is None else f"is {reprlib.repr(self.get(key))}"
+        return MxtileError(f"{self.path}: {self.prefix}{key} {found}, and should be {wanted}. Get an intact copy")
+
+    def unsupported(self, key: str, supported: str) -> MxtileError:
+        found = f"{self.prefix}{key} = {reprlib.repr(self.get(key))}"
+        return MxtileError(f"{self.path}: {found} is not supported; mxtile implements {supported}")
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        found = self.get(key, default)
+        if isinstance(found, float) and found.is_integer():
+            found = int(found)
+        if type(found) is not int or not least <= found <= MAX_COUNT:
+            raise self._wrong(key, f"a whole number from {least} to {MAX_COUNT}")
+        return found
+
+    def number(self, key: str, default: float | None = None) -> float:
+        """A positive number within F32's range, rounded to F32 as a GGUF stores it."""
+        found = self.get(key, default)
+        if type(found) not in (int, float) or not float(_F32.tiny) <= found <= float(_F32.max):
+            raise self._wrong(key, "a positive number")
+        return float(np.float32(found))
+
+    def flag(self, key: str, default: bool) -> bool:
+        if not isinstance(found := self.get(key, default), int) or found not in (0, 1):
+            raise self._wrong(key, "true or false")
+        return bool(found)
+
+    def text(self, key: str, default: str | None = None) -> str:
+        if not isinstance(found := self.get(key, default), str):
+            raise self._wrong(key, "a string")
+        return found
+
+    def table(self, key: str) -> Mapping[str, Any]:
+        if not isinstance(found := self.get(key, {}), Mapping):
+            raise self._wrong(key, "an object")
+        return found

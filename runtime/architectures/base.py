@@ -1,0 +1,33 @@
+"""What an architecture supplies."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from mxtile.formats.model import ModelFile
+from mxtile.formats.settings import Settings
+from mxtile.native.program import Program
+from mxtile.runtime.architectures.conversion import Conversion
+
+ARCHITECTURE_KEY = "general.architecture"
+
+Keys = dict[str, Any]
+"""GGUF keys and values, without the architecture's name in front."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    """llama.cpp's."""
+    model_types: tuple[str, ...]
+    """The values of config.json's `model_type` that it serves."""
+    keys: Callable[[Settings], Keys]
+    """Translates config.json, and refuses what it does not implement."""
+    convert: Callable[[Conversion], None]
+    """Gives the checkpoint's tensors llama.cpp's names and order of rows."""
+    build: Callable[[ModelFile], Program]
+
+
+def hyperparameters(model: ModelFile) -> Settings:
+    """The keys under the architecture's name."""
+    return Settings(model.path, model.metadata, Settings(model.path, model.metadata).text(ARCHITECTURE_KEY) + ".")

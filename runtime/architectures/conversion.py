@@ -1,0 +1,158 @@
+"""Renames and rearranges a checkpoint's tensors into llama.cpp's, checking each shape against the configuration."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from mxtile.formats import rows
+from mxtile.formats.arrays import Shape
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.model import Tensor
+from mxtile.formats.settings import Settings
+from mxtile.runtime.architectures.dimensions import Dimensions
+from mxtile.runtime.architectures.rope import FACTORS, rope_factors
+
+if TYPE_CHECKING:
+    from mxtile.formats.safetensors_file import StoredTensor
+
+EMBEDDING = "token_embd.weight"
+HEAD = "output.weight"
+
+_WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)+")
+_OTHER_MODALITIES = ("vision_", "visual.", "multi_modal_projector.", "connector.", "audio_tower.", "image_newline")
+_DERIVED = "rotary_emb.inv_freq"
+
+log = logging.getLogger(__name__)
+
+
+class Conversion:
+    """Checkpoint names are given without the `model.` or `language_model.` in front."""
+
+    def __init__(self, config: Settings, size: Dimensions, stored: Mapping[str, "StoredTensor"]) -> None:
+        self.config, self.size, self._folder = config, size, config.path.parent
+        self._converted: dict[str, Tensor] = {}
+        self._left: dict[str, StoredTensor] = {}
+        for tensor in stored.values():
+            if (twin := self._left.setdefault(_WRAPPERS.sub("", tensor.name), tensor)) is not tensor:
+                raise MxtileError(f"{self._folder} holds both {twin.name} and {tensor.name}. Remove one of them")
+
+    def has(self, name: str) -> bool:
+        return name in self._left
+
+    def _find(self, name: str) -> "StoredTensor":
+        if name not in self._left:
+            raise MxtileError(f"{self._folder} lacks the tensor {name}, which its config calls for. Download it again")
+        return self._left[name]
+
+    def take(self, name: str, shape: Shape) -> Tensor:
+        stored = self._find(name)
+        tensor = stored.open()
+        if tensor.shape != shape:
+            raise MxtileError(
+                f"{stored.path}: tensor {stored.name} has shape {list(stored.shape)}, but {self.config.path.name} "
+                f"calls for {list(shape)}. Use the config that belongs to these weights"
+            )
+        del self._left[name]
+        return tensor
+
+    def put(self, name: str, tensor: Tensor) -> None:
+        self._converted[name] = replace(tensor, name=name)
+
+    def rename(self, source: str, name: str, *shape: int) -> None:
+        self.put(name, self.take(source, shape))
+
+    def ends(self) -> None:
+        """The embedding, the last norm, the head unless it repeats a tied embedding, and RoPE's factors."""
+        table, head = "embed_tokens.weight", "lm_head.weight"
+        tied = self.config.flag("tie_word_embeddings", True)
+        if tied and self.has(head) and not self.has(table):
+            table = head
+        shape = (self.config.count("vocab_size", next(iter(self._find(table).shape), None)), self.size.width)
+        self.rename(table, EMBEDDING, *shape)
+        self.rename("norm.weight", "output_norm.weight", self.size.width)
+        if self.has(head) or not tied:
+            declared = self.config.flag("tie_word_embeddings", False)
+            downloaded = self._find(head).path.exists()
+            own = self.take(head, shape)
+            if not declared:
+                self.put(HEAD, own)
+            elif downloaded and not rows.same_values(own, self._converted[EMBEDDING]):
+                log.warning("%s differs from the embedding that the config ties it to, so it is kept", own.name)
+                self.put(HEAD, own)
+        if (factors := rope_factors(self.config, self.size.head_size)) is not None:
+            self.put(FACTORS, rows.from_values(FACTORS, factors))
+
+    def attention(self, layer: int) -> None:
+        """With the norms before and after it. Q and K get the order of rows in which RoPE turns neighbours."""
+        source, block, size = f"layers.{layer}.", f"blk.{layer}.", self.size
+        queries, keys = size.heads * size.head_size, size.kv_heads * size.head_size
+        self.rename(source + "input_layernorm.weight", block + "attn_norm.weight", size.width)
+        for letter, name, outputs, inputs in (
+            ("q", "attn_q", queries, size.width),
+            ("k", "attn_k", keys, size.width),
+            ("v", "attn_v", keys, size.width),
+            ("o", "attn_output", size.width, queries),
+        ):
+            shapes: dict[str, Shape] = {"weight": (outputs, inputs)}
+            if self.config.flag("attention_bias", False):
+                shapes["bias"] = (outputs,)
+            for part, shape in shapes.items():
+                tensor = self.take(f"{source}self_attn.{letter}_proj.{part}", shape)
+                turned = letter in "qk"
+                self.put(f"{block}{name}.{part}", rows.interleave_heads(tensor, size.head_size) if turned else tensor)
+        self.rename(source + "post_attention_layernorm.weight", block + "ffn_norm.weight", size.width)
+
+    def feed_forward(self, layer: int) -> None:
+        shape = (self.size.inner, self.size.width)
+        for part, sides in (("gate", shape), ("up", shape), ("down", shape[::-1])):
+            self.rename(f"layers.{layer}.mlp.{part}_proj.weight", f"blk.{layer}.ffn_{part}.weight", *sides)
+
+    def experts(self, layer: int, module: str) -> None:
+        """The router and the experts under `module`, whether they are stored fused or one by one."""
+        source = f"layers.{layer}.{module}."
+        routers = [source + name for name in ("router.layer.weight", "router.weight", "gate.weight")]
+        router = next(filter(self.has, routers), routers[0])
+        self.rename(router, f"blk.{layer}.ffn_gate_inp.weight", self.size.experts, self.size.width)
+        if self.has(source + "experts.0.w1.weight"):
+            tensors = self._separate_experts(source, ("w1", "w3", "w2"))
+        elif self.has(source + "experts.0.gate_proj.weight"):
+            tensors = self._separate_experts(source, ("gate_proj", "up_proj", "down_proj"))
+        elif self.has(source + "experts.gate_up_proj"):
+            tensors = self._fused_experts(source + "experts.gate_up_proj", source + "experts.down_proj")
+        else:
+            tensors = self._fused_experts(source + "input_linear.weight", source + "output_linear.weight")
+        for part, tensor in zip(("gate", "up", "down"), tensors, strict=True):
+            self.put(f"blk.{layer}.ffn_{part}_exps.weight", tensor)
+
+    def _separate_experts(self, source: str, parts: tuple[str, str, str]) -> list[Tensor]:
+        shape, experts = (self.size.inner, self.size.width), range(self.size.experts)
+        return [
+            rows.stack_experts([self.take(f"{source}experts.{expert}.{part}.weight", sides) for expert in experts])
+            for part, sides in zip(parts, (shape, shape, shape[::-1]), strict=True)
+        ]
+
+    def _fused_experts(self, gate_up: str, down: str) -> list[Tensor]:
+        experts, inner, width = self.size.experts, self.size.inner, self.size.width
+        # Either tensor may be square, but never both, so the two together tell which way the axes run.
+        transposed = (experts, width, 2 * inner), (experts, inner, width)
+        if (self._find(gate_up).shape, self._find(down).shape) == transposed:
+            both, last = map(rows.transpose_experts, map(self.take, (gate_up, down), transposed))
+        else:
+            both, last = self.take(gate_up, (experts, 2 * inner, width)), self.take(down, (experts, width, inner))
+        return [rows.expert_rows(both, 0, inner), rows.expert_rows(both, inner, inner), last]
+
+    def finish(self) -> dict[str, Tensor]:
+        """The converted tensors. One that was not taken is an error, unless text generation cannot depend on it."""
+        foreign = {name for name in self._left if name.startswith(_OTHER_MODALITIES)}
+        unknown = [stored for name, stored in self._left.items() if name not in foreign and not name.endswith(_DERIVED)]
+        if unknown:
+            others = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
+            raise MxtileError(
+                f"{unknown[0].path}: the model that {self.config.path.name} describes has no place for tensor "
+                f"{unknown[0].name}{others}. Check that the config belongs to these weights"
+            )
+        if foreign:
+            log.info("Leaving out %d vision or audio tensors; only the language model is kept", len(foreign))
+        return self._converted

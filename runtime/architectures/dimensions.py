@@ -1,0 +1,61 @@
+"""The sizes that every decoder has: from config.json to GGUF keys, and from those keys to checked numbers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.settings import Settings
+from mxtile.native.program import MAX_EXPERTS, MAX_HEAD_SIZE
+
+
+def decoder_keys(config: Settings, default_context: int = 2048) -> dict[str, Any]:
+    if config.text("hidden_act", "silu") not in ("silu", "swish"):
+        raise config.unsupported("hidden_act", "the activation silu")
+    width, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    head_size = config.count("head_dim", width // heads)
+    return {
+        "block_count": config.count("num_hidden_layers"),
+        "context_length": config.count("max_position_embeddings", default_context),
+        "embedding_length": width,
+        "feed_forward_length": config.count("intermediate_size"),
+        "attention.head_count": heads,
+        "attention.head_count_kv": config.count("num_key_value_heads", heads),
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
+        "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
+        "rope.dimension_count": head_size,
+    }
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    layers: int
+    width: int
+    inner: int
+    """Of the feed-forward network, or of one expert."""
+    heads: int
+    kv_heads: int
+    head_size: int
+    experts: int
+    """0 in a dense model."""
+    top_k: int
+
+
+def read_dimensions(keys: Settings) -> Dimensions:
+    width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
+    kv_heads = keys.count("attention.head_count_kv", heads)
+    head_size = keys.count("attention.key_length", width // heads)
+    experts = keys.count("expert_count", 0, least=0)
+    top_k = keys.count("expert_used_count") if experts else 0
+    if heads % kv_heads:
+        raise MxtileError(f"{keys.path}: {heads} attention heads cannot share {kv_heads} key heads. Get an intact copy")
+    if head_size % 2 or head_size > MAX_HEAD_SIZE:
+        raise MxtileError(
+            f"{keys.path}: heads of size {head_size} are not supported, only even sizes to {MAX_HEAD_SIZE}"
+        )
+    if keys.count("attention.value_length", head_size) != head_size:
+        raise keys.unsupported("attention.value_length", "values as long as the keys")
+    if not top_k <= experts <= MAX_EXPERTS:
+        raise MxtileError(f"{keys.path}: cannot choose {top_k} of {experts} experts (the limit is {MAX_EXPERTS})")
+    layers, inner = keys.count("block_count"), keys.count("feed_forward_length")
+    return Dimensions(layers, width, inner, heads, kv_heads, head_size, experts, top_k)

@@ -1,0 +1,45 @@
+"""Granite MoE: Llama's attention, routed experts, and four constant multipliers."""
+
+from mxtile.formats.model import ModelFile
+from mxtile.formats.settings import Settings
+from mxtile.native.program import Program
+from mxtile.runtime.architectures.base import Architecture, Keys, hyperparameters
+from mxtile.runtime.architectures.conversion import Conversion
+from mxtile.runtime.architectures.decoder import Decoder
+from mxtile.runtime.architectures.dimensions import decoder_keys
+from mxtile.runtime.architectures.rope import rope_keys
+
+
+def _keys(config: Settings) -> Keys:
+    return {
+        **decoder_keys(config),
+        **rope_keys(config),
+        "expert_count": config.count("num_local_experts"),
+        "expert_used_count": config.count("num_experts_per_tok"),
+        "embedding_scale": config.number("embedding_multiplier", 1),
+        "attention.scale": config.number("attention_multiplier", 1),
+        "residual_scale": config.number("residual_multiplier", 1),
+        "logit_scale": config.number("logits_scaling", 1),
+    }
+
+
+def _convert(tensors: Conversion) -> None:
+    tensors.ends()
+    for layer in range(tensors.size.layers):
+        tensors.attention(layer)
+        tensors.experts(layer, "block_sparse_moe")
+
+
+def _build(model: ModelFile) -> Program:
+    keys = hyperparameters(model)
+    decoder = Decoder(
+        model, embedding_scale=keys.number("embedding_scale", 1), residual_scale=keys.number("residual_scale", 1)
+    )
+    scale = keys.number("attention.scale", decoder.size.head_size**-0.5)
+    for layer in range(decoder.size.layers):
+        decoder.attention(layer, scale=scale)
+        decoder.experts(layer)
+    return decoder.finish(1 / keys.number("logit_scale"))
+
+
+GRANITE_MOE = Architecture("granitemoe", ("granitemoe",), _keys, _convert, _build)

@@ -1,0 +1,36 @@
+"""Opens a checkpoint as the same kind of thing as a GGUF: llama.cpp's keys, and tensors under its names."""
+
+from mxtile.formats.checkpoint import find_checkpoint, published_name
+from mxtile.formats.model import ModelFile
+from mxtile.formats.settings import Settings
+from mxtile.formats.vocabulary import tokenizer_metadata
+from mxtile.runtime.architectures import architecture_for
+from mxtile.runtime.architectures.base import ARCHITECTURE_KEY
+from mxtile.runtime.architectures.conversion import EMBEDDING, Conversion
+from mxtile.runtime.architectures.dimensions import read_dimensions
+
+
+def open_source(source: str, *, download: bool = True) -> ModelFile:
+    """`source` is a checkpoint folder, a .safetensors file in one, or a Hugging Face name.
+
+    The configuration is checked before any weights are fetched. Without `download` only their headers are, which is
+    enough for a plan but not for reading a tensor.
+    """
+    checkpoint = find_checkpoint(source)
+    config = checkpoint.config
+    architecture = architecture_for(config)
+    keys = architecture.keys(config)
+    size = read_dimensions(Settings(config.path, keys))
+
+    conversion = Conversion(config, size, checkpoint.tensors(download=download))
+    architecture.convert(conversion)
+    tensors = conversion.finish()
+
+    keys["vocab_size"] = tensors[EMBEDDING].shape[0]
+    metadata = {ARCHITECTURE_KEY: architecture.name, "general.type": "model"}
+    # A local folder's name is left out, so that a file's bytes do not depend on where its source lay.
+    if name := published_name(checkpoint.folder):
+        metadata["general.name"] = name
+    metadata |= {f"{architecture.name}.{key}": value for key, value in keys.items()}
+    metadata |= tokenizer_metadata(checkpoint.folder, config.values, keys["vocab_size"])
+    return ModelFile(checkpoint.folder, metadata, tensors)
