@@ -23,7 +23,7 @@ def _by_case(digits: str, ending: str = "") -> str:
 
 _DEEPSEEK_V3 = (
     THREE_DIGITS,
-    "[一-龥぀-ゟ゠-ヿ]+",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"""
     + _SPACES,
 )
@@ -55,10 +55,13 @@ def _patterns(step: Mapping[str, Any] | None) -> Iterator[str]:
     if step["type"] == "Sequence":
         for part in step["pretokenizers"]:
             yield from _patterns(part)
+    elif step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
+        yield from [GPT2] if step.get("use_regex", True) else []
     elif step["type"] == "Digits" and step.get("individual_digits"):
         yield ONE_DIGIT
     elif step["type"] == "Split" and "Regex" in step["pattern"]:
-        pattern = step["pattern"]["Regex"]["pattern"]
+        pattern = step["pattern"]["Regex"]
+        pattern = pattern if isinstance(pattern, str) else pattern["pattern"]
         for other, ours in _SPELLINGS.items():
             pattern = pattern.replace(other, ours)
         yield pattern
@@ -67,8 +70,8 @@ def _patterns(step: Mapping[str, Any] | None) -> Iterator[str]:
 
 
 def splitter_name(tokenizer: Mapping[str, Any]) -> str | None:
-    """The `tokenizer.ggml.pre` for a tokenizer as the tokenizers library saves it, if llama.cpp has one."""
-    patterns = tuple(_patterns(tokenizer["pre_tokenizer"]))
+    """The `tokenizer.ggml.pre` for the content of a tokenizer.json, if llama.cpp has one."""
+    patterns = tuple(_patterns(tokenizer.get("pre_tokenizer")))
     skips = bool(tokenizer["model"].get("ignore_merges"))
     alike = [name for name, (theirs, _) in SPLITTERS.items() if theirs == patterns]
     return min(alike, key=lambda name: SPLITTERS[name][1] != skips, default=None)

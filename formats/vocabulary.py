@@ -14,6 +14,7 @@ from mxtile.formats import tokenizer_keys as keys
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.pretokenizers import splitter_name
 from mxtile.formats.text import read_json, read_text
+from mxtile.formats.tokenizer import compile_tokenizer
 from mxtile.formats.tokenizer_keys import TokenType
 
 UNMERGEABLE_SCORE = -1e9
@@ -54,20 +55,20 @@ def _ids(value: object) -> list[int]:
     return [int(item) for item in listed if item >= 0]
 
 
-def _complete_added_tokens(source: dict[str, Any], settings: Json, roles: Mapping[str, str]) -> None:
+def _complete_added_tokens(tokenizer: dict[str, Any], settings: Json, roles: Mapping[str, str]) -> None:
     """Adds the tokens that transformers takes from tokenizer_config.json when tokenizer.json lacks them."""
-    added = {token["content"]: token for token in source.get("added_tokens") or []}
+    added = {token["content"]: token for token in tokenizer.get("added_tokens") or []}
     taken = {token["id"] for token in added.values()}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
     for index, token in (settings.get("added_tokens_decoder") or {}).items():
-        if token["content"] not in added and int(index) not in taken:
+        if token["content"] and token["content"] not in added and int(index) not in taken:
             own = {flag: bool(token.get(flag)) for flag in flags}
             added[token["content"]] = {"id": int(index), "content": token["content"], **own}
-    vocab = source["model"]["vocab"]
+    vocab = tokenizer["model"]["vocab"]
     for text in roles.values():
         if text not in added and text in vocab:
             added[text] = {"id": vocab[text], "content": text, **flags, "special": True}
-    source["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
+    tokenizer["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
 
 
 def _steps(component: object) -> Iterator[Json]:
@@ -80,18 +81,46 @@ def _steps(component: object) -> Iterator[Json]:
             yield from _steps(part)
 
 
+def _pipeline(tokenizer: Json, *parts: str) -> Iterator[Json]:
+    return _steps([tokenizer.get(part) for part in parts])
+
+
+def _is_byte_level(tokenizer: Json) -> bool:
+    steps = _pipeline(tokenizer, "normalizer", "pre_tokenizer")
+    return bool(tokenizer["model"].get("byte_level")) or any(step.get("type") == "ByteLevel" for step in steps)
+
+
+def _merges(tokenizer: Json) -> list[list[str]]:
+    return [merge.split(" ") if isinstance(merge, str) else merge for merge in tokenizer["model"]["merges"]]
+
+
 def _adds(tokenizer: Json, end: int) -> list[int]:
     """The ids that the post-processor puts at one end of a text, 0 or -1."""
-    templates = (step["single"] for step in _steps(tokenizer["post_processor"]) if step.get("single"))
-    return [index for template in templates for index in template[end].get("ids", [])]
+    for step in _pipeline(tokenizer, "post_processor"):
+        if step.get("type") == "TemplateProcessing":
+            piece = step["single"][end]
+            if "SpecialToken" in piece:
+                piece = step["special_tokens"][piece["SpecialToken"]["id"]]
+            return list(piece.get("ids", []))
+    return []
+
+
+def _adds_space(tokenizer: Json) -> bool:
+    for step in _pipeline(tokenizer, "normalizer", "piece_normalizer", "pre_tokenizer"):
+        if step.get("type") == "Metaspace":
+            return step.get("add_prefix_space") is not False and "never" not in step.values()
+        if step.get("type") == "Prepend":
+            return True
+    return False
 
 
 def _token_table(tokenizer: Json, names: Mapping[int, str], rows: int) -> tuple[list[str], list[TokenType]]:
     tokens = [names.get(index, f"[PAD{index}]") for index in range(rows)]
     types = [TokenType.NORMAL if index in names else TokenType.UNUSED for index in range(rows)]
     for token in tokenizer["added_tokens"]:
-        types[token["id"]] = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
-    if not tokenizer["model"].get("byte_level"):
+        if token["id"] < rows:
+            types[token["id"]] = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
+    if not _is_byte_level(tokenizer):
         for index, text in enumerate(tokens):
             if re.fullmatch("<0x[0-9A-F]{2}>", text):
                 types[index] = TokenType.BYTE
@@ -106,7 +135,7 @@ def _byte_level_keys(tokenizer: Json, path: Path) -> dict[str, Any]:
     name = splitter_name(tokenizer)
     if name is None:
         log.warning("%s splits text in a way that llama.cpp may not; mxtile itself follows it exactly", path)
-    merges = [f"{left} {right}" for left, right in tokenizer["model"]["merges"]]
+    merges = [f"{left} {right}" for left, right in _merges(tokenizer)]
     return {keys.MODEL: keys.BYTE_LEVEL, keys.PRE: name or "default", keys.MERGES: merges, keys.CLEAN_SPACES: False}
 
 
@@ -114,10 +143,9 @@ def _sentencepiece_keys(tokenizer: Json, rows: int) -> dict[str, Any]:
     """llama.cpp joins the pair whose token scores highest, so a token scores minus the rank of its first merge."""
     vocab = tokenizer["model"]["vocab"]
     scores = np.full(rows, UNMERGEABLE_SCORE, np.float32)
-    for rank, (left, right) in reversed(list(enumerate(tokenizer["model"]["merges"]))):
+    for rank, (left, right) in reversed(list(enumerate(_merges(tokenizer)))):
         scores[vocab[left + right]] = -rank
-    steps = _steps([tokenizer["normalizer"], tokenizer["piece_normalizer"]])
-    prefix = any(step.get("prepend", "never") != "never" for step in steps)
+    prefix = _adds_space(tokenizer)
     return {keys.MODEL: keys.SENTENCEPIECE, keys.PRE: "default", keys.SCORES: scores, keys.ADD_SPACE_PREFIX: prefix}
 
 
@@ -134,24 +162,18 @@ def _sampling_keys(generation: Json, path: Path) -> dict[str, Any]:
     return found
 
 
-def _canonical(source: Json, path: Path) -> tuple[dict[str, Any], dict[int, str]]:
-    """The tokenizer as the library saves it, which is one form for all older ones, and its tokens by id."""
-    from tokenizers import Tokenizer
-
+def _numbered_tokens(tokenizer: Json, path: Path) -> dict[int, str]:
+    """The library numbers added tokens itself, whatever the file says, so `tokenizer` is corrected to agree."""
     try:
-        loaded = Tokenizer.from_str(json.dumps(source))
-        vocab = loaded.compile().get_vocab()
+        vocab = compile_tokenizer(tokenizer).get_vocab()
     except ValueError as error:
         raise MxtileError(f"{path} is not a tokenizer that can be loaded: {error}") from error
-    tokenizer = json.loads(loaded.to_str())
-    if (kind := tokenizer["model"]["type"]) != "BPE":
-        raise MxtileError(f"{path} is a {kind} tokenizer; only byte-level and SentencePiece-style BPE are supported")
     for token in tokenizer["added_tokens"]:
         token["id"] = vocab[token["content"]]
-    return tokenizer, {index: text for text, index in vocab.items()}
+    return {index: text for text, index in vocab.items()}
 
 
-def _drop_rowless(tokenizer: dict[str, Any], names: Mapping[int, str], rows: int, needed: set[int], path: Path) -> None:
+def _check_rows(tokenizer: Json, names: Mapping[int, str], rows: int, needed: set[int], path: Path) -> None:
     """A model can do without spare added tokens that it has no row for, and without no others."""
     surplus = sorted(index for index in names if index >= rows)
     if not surplus:
@@ -160,18 +182,19 @@ def _drop_rowless(tokenizer: dict[str, Any], names: Mapping[int, str], rows: int
     if needed.intersection(surplus) or any(names[index] in tokenizer["model"]["vocab"] for index in surplus):
         raise MxtileError(f"{problem}; use the tokenizer that belongs to these weights")
     log.warning("%s; a prompt cannot use the added tokens from %s on", problem, names[surplus[0]])
-    tokenizer["added_tokens"] = [token for token in tokenizer["added_tokens"] if token["id"] < rows]
 
 
 def _metadata(folder: Path, config: Json, rows: int) -> dict[str, Any]:
     path = folder / "tokenizer.json"
-    source = read_json(path)
+    tokenizer = read_json(path)
+    if (kind := tokenizer["model"].get("type", "BPE")) != "BPE":
+        raise MxtileError(f"{path} is a {kind} tokenizer; only byte-level and SentencePiece-style BPE are supported")
     settings = _optional_json(folder / "tokenizer_config.json")
     generation = _optional_json(folder / "generation_config.json")
     template = _chat_template(folder, settings)
     role_texts = _role_texts(folder, settings)
-    _complete_added_tokens(source, settings, role_texts)
-    tokenizer, names = _canonical(source, path)
+    _complete_added_tokens(tokenizer, settings, role_texts)
+    names = _numbered_tokens(tokenizer, path)
 
     ids = {text: index for index, text in names.items()}
     configs = (generation, config, config.get("text_config") or {})
@@ -182,10 +205,10 @@ def _metadata(folder: Path, config: Json, rows: int) -> dict[str, Any]:
         found += [index for settings_file in configs for index in _ids(settings_file.get(f"{role}_id"))]
         roles[role] = [index for index in dict.fromkeys(found) if index in names]
     in_template = {token["id"] for token in tokenizer["added_tokens"] if token["content"] in (template or "")}
-    _drop_rowless(tokenizer, names, rows, {*roles["bos_token"], *roles["eos_token"], *in_template}, path)
+    _check_rows(tokenizer, names, rows, {*roles["bos_token"], *roles["eos_token"], *in_template}, path)
 
     tokens, types = _token_table(tokenizer, names, rows)
-    byte_level = tokenizer["model"].get("byte_level")
+    byte_level = _is_byte_level(tokenizer)
     metadata = _byte_level_keys(tokenizer, path) if byte_level else _sentencepiece_keys(tokenizer, rows)
     metadata |= {keys.TOKENS: tokens, keys.TOKEN_TYPES: np.array(types, np.int32)}
     metadata |= {keys.ROLE_IDS[role]: found[0] for role, found in roles.items() if found and found[0] < rows}
@@ -194,7 +217,7 @@ def _metadata(folder: Path, config: Json, rows: int) -> dict[str, Any]:
     for key, role, end in ((keys.ADD_BOS, "bos_token", 0), (keys.ADD_EOS, "eos_token", -1)):
         stated = settings.get(f"add_{role}")
         metadata[key] = bool(roles[role]) and bool(_adds(tokenizer, end) if stated is None else stated)
-    metadata[keys.HUGGING_FACE] = json.dumps(source, ensure_ascii=False, separators=(",", ":"))
+    metadata[keys.HUGGING_FACE] = json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":"))
     if template:
         metadata[keys.CHAT_TEMPLATE] = template
     return metadata | _sampling_keys(generation, folder / "generation_config.json")

@@ -1,0 +1,104 @@
+"""How `mxtile run` shows replies: streamed, as a record, or turn by turn in a chat."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+
+from mxtile.cli import output
+from mxtile.formats.errors import MxtileError
+from mxtile.runtime.conversation import Conversation
+from mxtile.runtime.generation import Generator, Reply
+
+log = logging.getLogger(__name__)
+
+
+def _start(generator: Generator, conversation: Conversation, prompt: Sequence[int]) -> tuple[Reply, Iterator[str]]:
+    with output.progress_bar("Reading the prompt") as progress:
+        return generator.start(prompt, conversation.is_chat, progress)
+
+
+def _warn_if_full(generator: Generator, reply: Reply) -> None:
+    if reply.finish == "context":
+        log.warning("the context of %d tokens is full, so the reply ends here; -c sets it", generator.context.size)
+
+
+def _show(generator: Generator, reply: Reply, pieces: Iterator[str]) -> None:
+    """A pipe gets the model's text exactly; a terminal gets none that could steer it."""
+    shown = output.plain if sys.stdout.isatty() else str
+    try:
+        for piece in pieces:
+            print(shown(piece), end="", flush=True)
+    finally:
+        print(flush=True)
+    _warn_if_full(generator, reply)
+
+
+def stream(generator: Generator, conversation: Conversation, prompt: Sequence[int]) -> Reply:
+    reply, pieces = _start(generator, conversation, prompt)
+    _show(generator, reply, pieces)
+    return reply
+
+
+def timings(reply: Reply) -> str:
+    decoding = f" at {reply.decode_rate:.1f}/s" if reply.decoded else ""
+    return f"{reply.prefilled} prompt tokens at {reply.prefill_rate:.1f}/s; {len(reply.tokens)} generated{decoding}"
+
+
+def record(generator: Generator, conversation: Conversation, prompt: Sequence[int]) -> dict[str, object]:
+    reply, pieces = _start(generator, conversation, prompt)
+    text = "".join(pieces)
+    _warn_if_full(generator, reply)
+    return {
+        "text": text,
+        "tokens": reply.tokens,
+        "prompt_tokens": reply.prompt_tokens,
+        "finish_reason": reply.finish,
+        "prefill_tokens_per_second": reply.prefill_rate,
+        "decode_tokens_per_second": reply.decode_rate,
+    }
+
+
+def _turn(generator: Generator, conversation: Conversation, text: str) -> None:
+    """An interrupted reply stays in the conversation as far as it got."""
+    prompt = conversation.prompt(text)
+    if len(prompt) >= generator.context.size:
+        size = generator.context.size
+        raise MxtileError(f"the chat would take {len(prompt)} tokens of a context of {size}; /clear starts afresh")
+    reply, pieces = _start(generator, conversation, prompt)
+    try:
+        _show(generator, reply, pieces)
+    finally:
+        conversation.remember(text, reply.text)
+    output.notice(f"({timings(reply)})")
+
+
+def _ask() -> str:
+    if sys.stdout.isatty():
+        return input("> ")
+    print("> ", end="", file=sys.stderr, flush=True)
+    return input()
+
+
+def chat(generator: Generator, conversation: Conversation) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` line editing and history)
+
+    output.notice("Ctrl-C stops a reply, /clear forgets the chat, and /exit or Ctrl-D leaves.")
+    while True:
+        try:
+            text = _ask().strip()
+        except EOFError:
+            output.notice("")
+            return
+        if text == "/exit":
+            return
+        if text == "/clear":
+            conversation.clear()
+        elif text:
+            try:
+                _turn(generator, conversation, text)
+            except KeyboardInterrupt:
+                output.notice("(stopped)")
+            except MxtileError as error:
+                output.notice(f"error: {error}")

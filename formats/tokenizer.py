@@ -1,0 +1,149 @@
+"""Text to token ids and back, by the tokenizer that a model's metadata holds."""
+
+import codecs
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from mxtile.formats import tokenizer_keys as keys
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.model import ModelFile
+
+SHORT_TEXT = 4000
+"""Up to this many characters, compiling the few tokens that a text can use is quicker than compiling them all."""
+
+_VISIBLE_BYTES = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_BYTE_OF_LETTER = {chr(byte): bytes([byte]) for byte in _VISIBLE_BYTES} | {
+    chr(0x100 + rank): bytes([byte]) for rank, byte in enumerate(sorted({*range(0x100)} - _VISIBLE_BYTES))
+}
+_BYTE_OF_FALLBACK = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(0x100)}
+
+
+def compile_tokenizer(source: Mapping[str, Any]) -> Any:
+    """The library's encoder for the content of a tokenizer.json. Raises ValueError if there can be none.
+
+    Versions before 1.0, which transformers requires, have no compile step and raise plain `Exception`.
+    """
+    try:
+        loaded = tokenizers.Tokenizer.from_str(json.dumps(source))
+        return loaded.compile() if hasattr(loaded, "compile") else loaded
+    except Exception as error:
+        raise ValueError(f"{error} (tokenizers {tokenizers.__version__})") from error
+
+
+def _pieces(compiled: Any, text: str) -> list[str]:
+    return [compiled.id_to_token(index) for index in compiled.encode(text).ids]
+
+
+class Tokenizer:
+    """A byte-level or SentencePiece-style BPE with its special tokens."""
+
+    def __init__(self, model: ModelFile) -> None:
+        metadata = model.metadata
+        self._path = model.path
+        if keys.HUGGING_FACE not in metadata:
+            raise MxtileError(f"{model.path} has no {keys.HUGGING_FACE} key; make the file with `mxtile quantize`")
+        try:
+            self._source = json.loads(metadata[keys.HUGGING_FACE])
+            self._vocab: dict[str, int] = self._source["model"]["vocab"]
+            self._added = {token["id"]: token for token in self._source["added_tokens"]}
+            self._ids = self._vocab | {token["content"]: index for index, token in self._added.items()}
+            self._names = dict(zip(self._ids.values(), self._ids, strict=True))
+            roles = {role: int(metadata[key]) for role, key in keys.ROLE_IDS.items() if key in metadata}
+            ends = [metadata[key] for key in keys.END_IDS if key in metadata]
+            self.stop_ids = frozenset(map(int, (*ends, *metadata.get(keys.STOP_IDS, ()))))
+            self.role_texts = {role: self._names[index] for role, index in roles.items()}
+            self._bos = roles["bos_token"] if metadata.get(keys.ADD_BOS) else None
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise self._damaged(error) from error
+        self._byte_level = metadata.get(keys.MODEL) == keys.BYTE_LEVEL
+        self.adds_space = bool(metadata.get(keys.ADD_SPACE_PREFIX))
+        """Whether a text is given a leading space that is no part of it."""
+
+    def _damaged(self, error: Exception) -> MxtileError:
+        return MxtileError(f"{self._path}: the tokenizer is damaged ({error!r}); quantize or download the file again")
+
+    def _compile(self, tokens: Iterable[str], merges: Sequence[Any]) -> Any:
+        """The ids in the result are its own; only the tokens' texts mean anything outside it."""
+        vocab = {token: index for index, token in enumerate(tokens)}
+        model = self._source["model"] | {"vocab": vocab, "merges": merges, "dropout": None}
+        source = self._source | {"model": model, "post_processor": None, "padding": None, "truncation": None}
+        return compile_tokenizer(source)
+
+    @cached_property
+    def _whole(self) -> Any:
+        return self._compile(self._vocab, self._source["model"]["merges"])
+
+    @cached_property
+    def _alphabet(self) -> dict[str, int]:
+        """The tokens that text is spelled in before any merge."""
+        others = (*_BYTE_OF_FALLBACK, self._source["model"].get("unk_token"))
+        letters = {token: index for token, index in self._vocab.items() if len(token) == 1}
+        return letters | {token: self._vocab[token] for token in others if token in self._vocab}
+
+    def _narrowed(self, text: str) -> Any:
+        """A tokenizer that treats `text` as the whole one does: a merge can apply only if its result occurs in it."""
+        spelled = "".join(_pieces(self._compile(self._alphabet, []), text))
+        vocab = self._alphabet | {token: index for token, index in self._vocab.items() if token in spelled}
+        merges = self._source["model"]["merges"]
+        if merges and isinstance(merges[0], str):
+            return self._compile(vocab, [merge for merge in merges if merge.replace(" ", "") in vocab])
+        return self._compile(vocab, [merge for merge in merges if merge[0] + merge[1] in vocab])
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, in which special tokens may be spelled out. Nothing is added."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise MxtileError(f"the text is not valid UTF-8 at character {error.start + 1}") from error
+        model = self._source["model"]
+        marks_words = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+        try:
+            compiled = self._whole if marks_words or len(text) > SHORT_TEXT else self._narrowed(text)
+            return [self._ids[token] for token in _pieces(compiled, text)]
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise self._damaged(error) from error
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """As `encode`, beginning with BOS if the model wants it and the text does not bring it."""
+        ids = self.encode(text)
+        return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
+
+    def padding_ids(self, rows: int) -> Collection[int]:
+        """The ids below `rows` that stand for no token."""
+        known = np.fromiter(self._names, np.int64)
+        missing = np.ones(rows, bool)
+        missing[known[(known >= 0) & (known < rows)]] = False
+        return [int(index) for index in np.flatnonzero(missing)]
+
+    def token_bytes(self, index: int) -> bytes:
+        """What a token adds to the output. Special tokens and padding add nothing."""
+        name = self._names.get(index, "")
+        if index in self._added and self._added[index].get("special"):
+            return b""
+        if not self._byte_level:
+            return _BYTE_OF_FALLBACK.get(name) or name.replace(keys.SPACE_MARK, " ").encode()
+        if index in self._added:
+            return name.encode()
+        return b"".join(_BYTE_OF_LETTER.get(letter) or letter.encode() for letter in name)
+
+
+class Detokenizer:
+    """Turns tokens into text as they come, holding back the first bytes of a character until the rest arrive."""
+
+    def __init__(self, tokenizer: Tokenizer, starts_text: bool = False) -> None:
+        """With `starts_text`, the space that a SentencePiece tokenizer puts before every text is taken off."""
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._drop_space = starts_text and tokenizer.adds_space
+
+    def add(self, ids: Iterable[int]) -> str:
+        text = self._decoder.decode(b"".join(map(self._tokenizer.token_bytes, ids)))
+        if text and self._drop_space:
+            self._drop_space = False
+            return text.removeprefix(" ")
+        return text

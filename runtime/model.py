@@ -1,0 +1,96 @@
+"""A model ready to run, and an engine together with the tokens that its KV cache holds."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from mxtile.formats.arrays import Floats
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.model import ModelFile
+from mxtile.formats.progress import Progress, silent
+from mxtile.native.backends import Backend
+from mxtile.native.program import Engine, Limits, Program
+from mxtile.runtime.architectures import build_program, trained_context
+
+REPLY_ROOM = 8192
+"""The tokens of context set aside beyond the prompt when nothing else limits the reply."""
+LARGEST_CONTEXT = 1 << 24
+
+log = logging.getLogger(__name__)
+
+
+def check_fit(tokens: int, context: int, name: object) -> None:
+    if tokens > context:
+        raise MxtileError(
+            f"{name}: the prompt of {tokens} tokens is longer than the context of {context}; shorten it or raise -c"
+        )
+
+
+class Context:
+    """Whatever a new sequence shares with the start of the last one is not computed again."""
+
+    def __init__(self, engine: Engine, limits: Limits, name: object) -> None:
+        self._engine = engine
+        self._batch = limits.batch
+        self.size = limits.context
+        self.name = name
+        """What errors call the model."""
+        self.tokens: list[int] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._engine.close()
+
+    def rewind(self, length: int) -> None:
+        del self.tokens[length:]
+
+    def rewind_for(self, tokens: Sequence[int]) -> Sequence[int]:
+        """Keeps the start that is common with `tokens` and returns the rest: at least the last, for its logits."""
+        check_fit(len(tokens), self.size, self.name)
+        most = min(len(self.tokens), len(tokens) - 1)
+        self.rewind(next((index for index in range(most) if self.tokens[index] != tokens[index]), most))
+        return tokens[len(self.tokens) :]
+
+    def extend(self, tokens: Sequence[int], progress: Progress = silent) -> Floats:
+        """Runs one or more further tokens. Returns the last one's logits, which are valid until the next call."""
+        for start in range(0, len(tokens), self._batch):
+            if start:
+                progress(start, len(tokens), "")
+            batch = tokens[start : start + self._batch]
+            logits = self._engine.forward(batch, len(self.tokens), int(start + len(batch) == len(tokens)))
+            self.tokens += batch
+        last: Floats = logits[0]
+        return last
+
+
+@dataclass(frozen=True)
+class Model:
+    file: ModelFile
+    program: Program
+    trained_context: int
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        file = open_gguf(path)
+        return cls(file, build_program(file), trained_context(file))
+
+    def context_size(self, asked: int | None, prompt: int, reply: int | None) -> int:
+        """`asked`, where 0 means the trained context; by default what prompt and reply need, up to the trained."""
+        needed = prompt + (REPLY_ROOM if reply is None else reply)
+        size = min(self.trained_context, max(needed, 1)) if asked is None else asked or self.trained_context
+        check_fit(prompt, size, self.file.path)
+        return size
+
+    def open(self, backend: Backend, limits: Limits) -> Context:
+        path, size = self.file.path, limits.context
+        if size > LARGEST_CONTEXT:
+            raise MxtileError(f"{path}: a context of {size} tokens is past the limit of {LARGEST_CONTEXT}")
+        if size > self.trained_context:
+            log.warning("%s was trained on a context of %d tokens, not %d", path, self.trained_context, size)
+        limits = Limits(size, min(limits.batch, size), limits.threads)
+        return Context(backend.open(self.program, limits), limits, path)

@@ -1,0 +1,117 @@
+"""Choosing the next token from logits."""
+
+import math
+import random
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mxtile.formats.arrays import Floats
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.model import ModelFile
+from mxtile.formats.tokenizer_keys import SAMPLING
+
+GROUPS = 1024
+"""Top-k first finds the largest logit in each of this many groups, to avoid sorting the vocabulary."""
+COLDEST = 1e-6
+"""A lower temperature is greedy."""
+
+_KEYS = {name.replace("repetition", "repeat"): key for name, key in SAMPLING.items()}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Applied in the order of transformers: the penalty, temperature, top-k, top-p, min-p."""
+
+    temperature: float = 0.8
+    top_k: int = 40
+    """0 keeps all."""
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64
+
+    def __post_init__(self) -> None:
+        ranges = {
+            "temperature": (0 <= self.temperature <= 1e6, "from 0 to a million"),
+            "top_k": (self.top_k >= 0, "0 or more"),
+            "top_p": (0 <= self.top_p <= 1, "from 0 to 1"),
+            "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
+            "repeat_penalty": (1e-3 <= self.repeat_penalty <= 1e3, "from 0.001 to 1000"),
+            "repeat_last_n": (self.repeat_last_n >= 0, "0 or more"),
+        }
+        for name, (holds, wanted) in ranges.items():
+            if not holds:
+                raise MxtileError(f"the sampling setting {name} is {getattr(self, name)}, and must be {wanted}")
+
+    @classmethod
+    def for_model(cls, model: ModelFile, **chosen: float | None) -> Self:
+        """The settings in `chosen` that are not None; for the rest the model's own, where it has them."""
+        settings = replace(cls(), **{name: value for name, value in chosen.items() if value is not None})  # type: ignore[arg-type]
+        for name, key in _KEYS.items():
+            if key in model.metadata and chosen.get(name) is None:
+                try:
+                    value = type(getattr(cls, name))(round(model.metadata[key], 6))
+                    settings = replace(settings, **{name: max(value, 0)})
+                except (MxtileError, TypeError, ValueError, OverflowError) as error:
+                    raise MxtileError(f"{model.path}: {key} is unusable ({error}); override it by option") from error
+        return settings
+
+
+def require_finite(logits: Floats, name: object) -> None:
+    if not math.isfinite(float(logits.max()) - float(logits.min())):
+        raise MxtileError(f"{name} computed logits that are not finite; its weights are damaged or overflow")
+
+
+def _largest(logits: Floats, count: int) -> NDArray[np.intp]:
+    """The indices of the `count` largest, in falling order. The lower index wins a tie."""
+    whole = len(logits) - len(logits) % GROUPS
+    peaks = logits[:whole].reshape(-1, GROUPS).max(axis=0) if whole and 2 * count <= GROUPS else logits
+    # At least `count` logits reach the count-th highest peak, so nothing below it is wanted.
+    found = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
+    return found[np.argsort(-logits[found], kind="stable")[:count]]
+
+
+class Sampler:
+    def __init__(self, settings: Sampling, seed: int, banned: Collection[int] = ()) -> None:
+        self._settings = settings
+        self._random = random.Random(seed)
+        self._banned = np.fromiter(banned, np.intp)
+
+    def _adjusted(self, logits: Floats, history: Sequence[int]) -> Floats:
+        penalty, window = self._settings.repeat_penalty, self._settings.repeat_last_n
+        penalized = penalty != 1 and window > 0
+        if penalized or self._banned.size:
+            logits = logits.copy()
+            logits[self._banned] = -np.inf
+        if penalized:
+            recent = np.array(history[-window:], np.intp)
+            logits[recent] *= np.where(logits[recent] > 0, 1 / penalty, penalty)
+        return logits
+
+    def distribution(self, logits: Floats, history: Sequence[int]) -> tuple[NDArray[np.intp], Floats]:
+        """The tokens that may follow `history`, and weights in proportion to their probabilities."""
+        settings = self._settings
+        logits = self._adjusted(logits, history)
+        if settings.temperature < COLDEST:
+            return np.array([logits.argmax()]), np.ones(1, np.float32)
+        ids = _largest(logits, settings.top_k) if 0 < settings.top_k < len(logits) else None
+        kept = logits if ids is None else logits[ids]
+        with np.errstate(over="ignore"):
+            weights = np.exp((kept - kept.max()) / np.float32(settings.temperature))
+        total = float(weights.sum())
+        # The largest weight is 1. Those below the second bound sum to less than the tail that top-p cuts off.
+        floor = max(settings.min_p, (1 - settings.top_p) * total / len(weights) / 2, 1e-30)
+        order = np.flatnonzero(weights >= floor)
+        if settings.top_p < 1:
+            order = order[np.argsort(-weights[order], kind="stable")]
+            order = order[: np.searchsorted(weights[order].cumsum(dtype=np.float64), settings.top_p * total) + 1]
+        return order if ids is None else ids[order], weights[order]
+
+    def sample(self, logits: Floats, history: Sequence[int]) -> int:
+        ids, weights = self.distribution(logits, history)
+        bounds = weights.cumsum(dtype=np.float64)
+        return int(ids[np.searchsorted(bounds, self._random.random() * bounds[-1])])

@@ -1,0 +1,23 @@
+"""Stop strings, found across the borders of tokens."""
+
+from collections.abc import Sequence
+
+
+class StopStrings:
+    """Passes text on, but for an end that may yet grow into a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self._beginnings = {stop[:length] for stop in self._stops for length in range(1, len(stop))}
+        self.held = ""
+        self.found = False
+
+    def add(self, text: str) -> str:
+        """What can be released now. Once a stop string is found, that is the text before it."""
+        text = self.held + text
+        if matches := [(text.index(stop) + len(stop), text.index(stop)) for stop in self._stops if stop in text]:
+            self.held, self.found = "", True
+            return text[: min(matches)[1]]
+        cut = next((start for start in range(len(text)) if text[start:] in self._beginnings), len(text))
+        self.held = text[cut:]
+        return text[:cut]
