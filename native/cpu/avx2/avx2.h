@@ -1,0 +1,97 @@
+// What the AVX2 kernels share: reading codes and scales out of tiles, and rounding activations to 8 bits.
+#pragma once
+#include "cpu/kernels.h"
+#include "cpu/layouts.h"
+
+#include <float.h>
+#include <immintrin.h>
+
+extern const mx_kernel mx_mxfp6_decode, mx_nvfp4_decode, mx_mxfp4_decode;
+extern const mx_kernel mx_mxfp6_prefill, mx_nvfp4_prefill, mx_mxfp4_prefill;
+
+// Kernels multiply by whole numbers, which are this many times the elements.
+enum { E2M3_UNITS = 8, E2M1_UNITS = 2 };
+
+#define BOTH_HALVES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
+
+// Hides a value's origin from the compiler, which would otherwise reorder sums until the registers spill, or rebuild
+// an instruction that has a constant operand out of several slower ones.
+INLINE __m256i opaque(__m256i v) {
+    __asm__("" : "+x"(v));
+    return v;
+}
+
+INLINE __m256i load_bytes(const void *from) { return _mm256_loadu_si256(from); }
+INLINE __m256i load_halves(const void *low, const void *high) { return _mm256_loadu2_m128i(high, low); }
+
+INLINE __m256i broadcast_word(const void *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return _mm256_set1_epi32(word);
+}
+
+// The 32 E2M3 codes in the last 12 bytes of the low half and the first 12 of the high half, as a load from four bytes
+// before a lane has them. Each code ends up at the top of a byte, so the byte's sign is its sign.
+INLINE __m256i e2m3_spread(__m256i packed) {
+    // Every 16 bits get two codes: the first two of three bytes hold them at bits 0-11, the last two at bits 4-15.
+    const __m256i order = _mm256_setr_epi8(4, 5, 5, 6, 7, 8, 8, 9, 10, 11, 11, 12, 13, 14, 14, 15, //
+                                           0, 1, 1, 2, 3, 4, 4, 5, 6, 7, 7, 8, 9, 10, 10, 11);
+    __m256i pairs = _mm256_mullo_epi16(_mm256_shuffle_epi8(packed, order), opaque(_mm256_set1_epi32(0x00010010)));
+    return _mm256_blendv_epi8(pairs, _mm256_srli_epi16(pairs, 2), opaque(_mm256_set1_epi16(0x00ff)));
+}
+
+// E2M3_UNITS x the magnitudes of spread codes: the 5-bit code itself, plus a table's entry from 16 up.
+INLINE __m256i e2m3_magnitudes(__m256i spread) {
+    const __m256i excess = BOTH_HALVES(0, 1, 2, 3, 4, 5, 6, 7, 8, 11, 14, 17, 20, 23, 26, 29);
+    __m256i code = _mm256_and_si256(_mm256_srli_epi16(spread, 2), _mm256_set1_epi8(31));
+    // Below 16 the index is negative, and the shuffle gives zero.
+    return _mm256_add_epi8(code, _mm256_shuffle_epi8(excess, _mm256_sub_epi8(code, _mm256_set1_epi8(16))));
+}
+
+// E2M1_UNITS x the codes in the low (0) or high (1) half of each byte, plus `bias`.
+INLINE __m256i e2m1_biased(__m256i packed, int nibble, char bias) {
+    const __m256i values = BOTH_HALVES(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
+    __m256i codes = _mm256_and_si256(nibble ? _mm256_srli_epi16(packed, 4) : packed, _mm256_set1_epi8(15));
+    return _mm256_shuffle_epi8(_mm256_add_epi8(values, _mm256_set1_epi8(bias)), codes);
+}
+
+// From one code in each 32 bits. Code 0 is the subnormal 2^-127.
+INLINE __m256 e8m0_values(__m256i codes) {
+    return (__m256)_mm256_max_epi32(_mm256_slli_epi32(codes, 23), _mm256_set1_epi32(1 << 22));
+}
+
+// From one unsigned code in the high byte of each 16 bits. One bit further down it is an F16 of 1 / E4M3_AS_HALF times
+// the value, subnormals included.
+enum { E4M3_AS_HALF = 256 };
+INLINE __m256 e4m3_as_halves(__m128i codes) { return _mm256_cvtph_ps(_mm_srli_epi16(codes, 1)); }
+
+// An MXFP6 fragment's 16 scales: rows 0, 8, 1, 9 | 4, 12, 5, 13 in the first vector, and those plus 2 in the second.
+INLINE void mxfp6_scales(const uint8_t *fragment, __m256 scales[2]) {
+    const __m256i first = BOTH_HALVES(0, -1, -1, -1, 1, -1, -1, -1, 4, -1, -1, -1, 5, -1, -1, -1);
+    const __m256i second = BOTH_HALVES(8, -1, -1, -1, 9, -1, -1, -1, 12, -1, -1, -1, 13, -1, -1, -1);
+    __m256i codes = load_bytes(fragment + MXFP6_CODE_BYTES);
+    scales[0] = e8m0_values(_mm256_shuffle_epi8(codes, first));
+    scales[1] = e8m0_values(_mm256_shuffle_epi8(codes, second));
+}
+
+INLINE __m256 magnitudes(__m256 v) { return _mm256_andnot_ps(_mm256_set1_ps(-0.0f), v); }
+
+// The step that makes the largest magnitude 127. Comparing bits, not numbers, lets a NaN through to the result.
+INLINE float rounding_step(const float *x, int count) {
+    __m256i most = _mm256_setzero_si256();
+    UNROLL for (int i = 0; i < count; i += LANES) most = _mm256_max_epi32(most, (__m256i)magnitudes(load(x + i)));
+    __m128i half = _mm_max_epi32(_mm256_castsi256_si128(most), _mm256_extracti128_si256(most, 1));
+    half = _mm_max_epi32(half, _mm_shuffle_epi32(half, _MM_SHUFFLE(1, 0, 3, 2)));
+    half = _mm_max_epi32(half, _mm_shuffle_epi32(half, _MM_SHUFFLE(2, 3, 0, 1)));
+    float step = _mm_cvtss_f32((__m128)half) * (1.0f / INT8_MAX);
+    return step < FLT_MIN ? FLT_MIN : step;
+}
+
+// 32 activations as signed bytes in their own order, the first and the last 16 each in their own steps.
+INLINE __m256i round_activations(const float *x, float low_step, float high_step) {
+    __m256i whole[4];
+    UNROLL for (int i = 0; i < 4; i++)
+        whole[i] = _mm256_cvtps_epi32(load(x + i * LANES) * (1 / (i < 2 ? low_step : high_step)));
+    __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]), _mm256_packs_epi32(whole[2], whole[3]));
+    return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}

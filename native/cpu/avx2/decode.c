@@ -1,0 +1,180 @@
+// Decode kernels: a few tokens straight from the tiles, at the speed of memory.
+//
+// They take a quad at a time. In its vectors the 32-bit lanes belong to rows g and g + 8 in turn, so the activations
+// are prepared with every four bytes twice, and lanes are summed only when the row ends.
+#include "avx2.h"
+
+enum { TOGETHER = 4, E2M1_BIAS = 12 }; // tokens that share one unpacking; what makes the weights unsigned
+
+typedef __m256 quad_sums[TOGETHER][QUADS];
+
+INLINE void add_scaled(__m256 *sum, __m256i pairs, __m256 scales) {
+    __m256 whole = _mm256_cvtepi32_ps(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    *sum = _mm256_fmadd_ps(whole, scales, *sum);
+}
+
+typedef void accumulate_tokens(int tokens, const mx_group *group, const void *const *x, quad_sums sums);
+
+INLINE void multiply(accumulate_tokens *accumulate, const mx_group *group, const mx_inputs *inputs, float *out) {
+    for (int first = 0; first < inputs->count; first += TOGETHER) {
+        int tokens = min_int(TOGETHER, inputs->count - first);
+        const void *x[TOGETHER];
+        quad_sums sums;
+        for (int t = 0; t < tokens; t++) {
+            x[t] = input_row(inputs, first + t);
+    UNROLL for (int g = 0; g < QUADS; g++) sums[t][g] = _mm256_setzero_ps();
+        }
+        WITH_CONSTANT(TOKENS, tokens, TOGETHER, accumulate(TOKENS, group, x, sums));
+        for (int t = 0; t < tokens; t++, out += MX_GROUP_ROWS) {
+            f32x8 *lanes = sums[t];
+            transpose(lanes);
+            store(out, (lanes[0] + lanes[2]) + (lanes[4] + lanes[6]));
+            store(out + QUADS, (lanes[1] + lanes[3]) + (lanes[5] + lanes[7]));
+        }
+    }
+}
+
+// MXFP6: magnitudes times activations that take the weights' signs.
+
+typedef struct {
+    __m256i codes[2][2]; // [fragment][which two lanes of a quad]
+    float steps[2];
+} mxfp6_input;
+
+static void prepare_mxfp6(const float *from, int columns, void *to) {
+    for (int block = 0; block < columns / MX_BLOCK; block++, from += MX_BLOCK) {
+        mxfp6_input *input = (mxfp6_input *)to + block / 2;
+        float step = rounding_step(from, MX_BLOCK);
+        __m256i codes = round_activations(from, step, step);
+        input->codes[block % 2][0] = _mm256_permutevar8x32_epi32(codes, _mm256_setr_epi32(0, 0, 4, 4, 1, 1, 5, 5));
+        input->codes[block % 2][1] = _mm256_permutevar8x32_epi32(codes, _mm256_setr_epi32(2, 2, 6, 6, 3, 3, 7, 7));
+        input->steps[block % 2] = step / E2M3_UNITS;
+    }
+}
+
+INLINE void accumulate_mxfp6(int tokens, const mx_group *group, const void *const *x, quad_sums sums) {
+    const uint8_t *fragment = group->bytes;
+    for (unsigned block = 0; block < (unsigned)group->columns / MX_BLOCK; block++, fragment += MXFP6_FRAGMENT_BYTES) {
+        __m256 weight_scales[2], scales[TOGETHER][2];
+        const __m256i *codes[TOGETHER];
+        mxfp6_scales(fragment, weight_scales);
+        UNROLL for (int t = 0; t < tokens; t++) {
+            const mxfp6_input *input = (const mxfp6_input *)x[t] + block / 2;
+            codes[t] = input->codes[block % 2];
+            UNROLL for (int i = 0; i < 2; i++) scales[t][i] = weight_scales[i] * input->steps[block % 2];
+        }
+        // Through memory, a quad's two scales are broadcast by the load unit and cost no shuffle.
+        __asm__("" : : "r"(scales), "r"(sums) : "memory");
+        UNROLL for (int g = 0; g < QUADS; g++) {
+            if (g * CACHE_LINE < MXFP6_FRAGMENT_BYTES)
+                prefetch_past(fragment, MX_PREFETCH_BYTES + g * CACHE_LINE);
+            const uint8_t *quad = fragment + g * 4 * MXFP6_LANE_BYTES;
+            __m256i signs[2], sizes[2];
+            UNROLL for (int i = 0; i < 2; i++) {
+                signs[i] = e2m3_spread(load_bytes(quad + i * 2 * MXFP6_LANE_BYTES - 4));
+                sizes[i] = e2m3_magnitudes(signs[i]);
+            }
+            UNROLL for (int t = 0; t < tokens; t++) {
+                // Four products of at most 60 x 127 fit in 16 bits.
+                __m256i pairs = _mm256_add_epi16(_mm256_maddubs_epi16(sizes[0], _mm256_sign_epi8(codes[t][0], signs[0])),
+                                                 _mm256_maddubs_epi16(sizes[1], _mm256_sign_epi8(codes[t][1], signs[1])));
+                double both;
+                memcpy(&both, (const double *)&scales[t][g / 2 % 2] + g / 4 * 2 + g % 2, sizeof both);
+                add_scaled(&sums[t][g], pairs, (__m256)_mm256_set1_pd(both));
+            }
+        }
+    }
+}
+
+static void multiply_mxfp6(const mx_group *group, const mx_inputs *inputs, float *out, void *scratch) {
+    (void)scratch;
+    multiply(accumulate_mxfp6, group, inputs, out);
+}
+
+// NVFP4 and MXFP4: biased weights, with the bias taken out by each sum's starting value. The 32-bit lanes are the
+// tile's 16-column blocks 0, 0, 2, 2 | 1, 1, 3, 3, so activations get a step per 16 columns for nothing.
+
+typedef struct {
+    __m256i codes[2][2]; // [a quad's lanes 0 | 3, or 1 | 2][nibble]
+    __m256i start;
+    __m256 steps;
+} fp4_input;
+
+static void prepare_fp4(const float *from, int columns, void *to) {
+    for (fp4_input *input = to; columns; columns -= TILE_COLUMNS, from += TILE_COLUMNS, input++) {
+        float steps[4];
+        UNROLL for (int i = 0; i < 4; i++) steps[i] = rounding_step(from + i * NVFP4_BLOCK, NVFP4_BLOCK);
+        __m256i left = round_activations(from, steps[0], steps[1]);
+        __m256i right = round_activations(from + MX_BLOCK, steps[2], steps[3]);
+        __m256i first = _mm256_unpacklo_epi64(left, right), second = _mm256_unpackhi_epi64(left, right);
+        __m256i lanes[2] = {_mm256_blend_epi32(first, second, 0xf0), _mm256_blend_epi32(second, first, 0xf0)};
+        __m256i start = _mm256_setzero_si256();
+        UNROLL for (int i = 0; i < 4; i++) {
+            const __m256i evens_twice = BOTH_HALVES(0, 2, 4, 6, 0, 2, 4, 6, 8, 10, 12, 14, 8, 10, 12, 14);
+            __m256i codes = _mm256_shuffle_epi8(lanes[i / 2], _mm256_add_epi8(evens_twice, _mm256_set1_epi8(i % 2)));
+            input->codes[i / 2][i % 2] = codes;
+            start = _mm256_sub_epi16(start, _mm256_maddubs_epi16(_mm256_set1_epi8(E2M1_BIAS), codes));
+        }
+        input->start = start;
+        input->steps = (f32x8){steps[0], steps[0], steps[2], steps[2], steps[1], steps[1], steps[3], steps[3]} *
+                       (1.0f / E2M1_UNITS);
+    }
+}
+
+INLINE __m256 fp4_scales(const uint8_t *tile, int g, bool is_nvfp4) {
+    const uint8_t *scales = tile + FRAGMENT_BYTES;
+    if (is_nvfp4) {
+        const __m128i order = _mm_setr_epi8(-1, 0, -1, 4, -1, 2, -1, 6, -1, 1, -1, 5, -1, 3, -1, 7);
+        return e4m3_as_halves(_mm_shuffle_epi8(_mm_loadl_epi64((const void *)(scales + 8 * g)), order));
+    }
+    const __m256i order = BOTH_HALVES(0, -1, -1, -1, 2, -1, -1, -1, 1, -1, -1, -1, 3, -1, -1, -1);
+    return e8m0_values(_mm256_shuffle_epi8(broadcast_word(scales + 4 * g), order));
+}
+
+INLINE void accumulate_fp4(bool is_nvfp4, int tokens, const mx_group *group, const void *const *x, quad_sums sums) {
+    const uint8_t *tile = group->bytes;
+    for (int index = 0; index < group->columns / TILE_COLUMNS; index++) {
+        __asm__("" : : "r"(sums) : "memory"); // The sums stay in memory, leaving the registers to the activations.
+        prefetch_past(tile, MX_PREFETCH_BYTES + FRAGMENT_BYTES);
+        UNROLL for (int g = 0; g < QUADS; g++) {
+            const uint8_t *quad = tile + g * 4 * LANE_BYTES;
+            prefetch_past(quad, MX_PREFETCH_BYTES);
+            __m256i packed[2] = {load_halves(quad, quad + 3 * LANE_BYTES), load_bytes(quad + LANE_BYTES)}, weights[4];
+            UNROLL for (int i = 0; i < 4; i++) weights[i] = e2m1_biased(packed[i / 2], i % 2, E2M1_BIAS);
+            __m256 scales = fp4_scales(tile, g, is_nvfp4);
+            UNROLL for (int t = 0; t < tokens; t++) {
+                const fp4_input *input = (const fp4_input *)x[t] + index;
+                __m256i pairs = input->start;
+                UNROLL for (int i = 0; i < 4; i++)
+                    pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(weights[i], input->codes[i / 2][i % 2]));
+                add_scaled(&sums[t][g], pairs, scales * input->steps);
+            }
+        }
+        tile += is_nvfp4 ? NVFP4_TILE_BYTES : MXFP4_TILE_BYTES;
+    }
+}
+
+INLINE void accumulate_nvfp4(int tokens, const mx_group *group, const void *const *x, quad_sums sums) {
+    accumulate_fp4(true, tokens, group, x, sums);
+    for (int t = 0; t < tokens; t++) {
+        UNROLL for (int g = 0; g < QUADS; g++) sums[t][g] *= (float)E4M3_AS_HALF;
+    }
+}
+
+INLINE void accumulate_mxfp4(int tokens, const mx_group *group, const void *const *x, quad_sums sums) {
+    accumulate_fp4(false, tokens, group, x, sums);
+}
+
+static void multiply_nvfp4(const mx_group *group, const mx_inputs *inputs, float *out, void *scratch) {
+    (void)scratch;
+    multiply(accumulate_nvfp4, group, inputs, out);
+}
+
+static void multiply_mxfp4(const mx_group *group, const mx_inputs *inputs, float *out, void *scratch) {
+    (void)scratch;
+    multiply(accumulate_mxfp4, group, inputs, out);
+}
+
+const mx_kernel mx_mxfp6_decode = {prepare_mxfp6, sizeof(mxfp6_input), multiply_mxfp6};
+const mx_kernel mx_nvfp4_decode = {prepare_fp4, sizeof(fp4_input), multiply_nvfp4};
+const mx_kernel mx_mxfp4_decode = {prepare_fp4, sizeof(fp4_input), multiply_mxfp4};

@@ -1,0 +1,102 @@
+// Walks the op list on the calling thread, and lends each op threads and working memory.
+#include "ops.h"
+#include "simd.h"
+
+#include <stdlib.h>
+
+enum {
+    MAX_LOANS = 16,           // in one op
+    COST_PER_GRAIN = 1 << 14, // a few microseconds, against the fraction of one that handing work over takes
+};
+
+typedef struct {
+    void *memory;
+    size_t bytes;
+} loan;
+
+struct mx_engine {
+    mx_pool *pool;
+    int threads;
+    // An op's n-th request is served from the n-th block, which only grows: a steady run allocates nothing.
+    loan loans[MAX_LOANS];
+    int lent;
+};
+
+void *mx_borrow(mx_engine *engine, size_t bytes) {
+    if (engine->lent == MAX_LOANS)
+        return NULL;
+    loan *next = &engine->loans[engine->lent++];
+    if (!next->memory || next->bytes < bytes) {
+        free(next->memory);
+        next->bytes = bytes + CACHE_LINE;
+        if (posix_memalign(&next->memory, CACHE_LINE, next->bytes))
+            next->memory = NULL;
+    }
+    return next->memory;
+}
+
+mx_private mx_borrow_private(mx_engine *engine, size_t bytes) {
+    size_t stride = (bytes / CACHE_LINE + 1) * CACHE_LINE;
+    return (mx_private){mx_borrow(engine, stride * engine->threads), stride};
+}
+
+void mx_share(mx_engine *engine, mx_work *work, const void *job, int units, size_t cost) {
+    mx_pool_run(engine->pool, work, job, units, 1 + COST_PER_GRAIN / (cost + 1));
+}
+
+static void keep_outputs(mx_buffer buffer, mx_batch *batch) {
+    const float *first = buffer_row(buffer, batch->count - batch->outputs);
+    memmove(buffer.rows, first, sizeof(float) * batch->outputs * buffer.width);
+    batch->count = batch->outputs;
+}
+
+static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
+    engine->lent = 0;
+    switch (op->kind) {
+    case MX_EMBED:
+        mx_run_embed(engine, &op->embed, batch);
+        return true;
+    case MX_NORM:
+        mx_run_norm(engine, &op->norm, batch->count);
+        return true;
+    case MX_PROJECT:
+        return mx_run_project(engine, &op->project, batch->count);
+    case MX_GATED:
+        return mx_run_gated(engine, &op->gated, batch->count);
+    case MX_ATTENTION:
+        return mx_run_attention(engine, &op->attention, batch);
+    case MX_EXPERTS:
+        return mx_run_experts(engine, &op->experts, batch->count);
+    case MX_KEEP_OUTPUTS:
+        keep_outputs(op->keep_outputs.buffer, batch);
+        return true;
+    }
+    return false;
+}
+
+bool mx_engine_run(mx_engine *engine, const mx_op *ops, int count, mx_batch *batch) {
+    for (int i = 0; i < count && batch->count > 0; i++) {
+        if (!run_op(engine, &ops[i], batch))
+            return false;
+    }
+    return true;
+}
+
+mx_engine *mx_engine_open(int threads) {
+    mx_engine *engine = calloc(1, sizeof *engine);
+    if (!engine)
+        return NULL;
+    engine->threads = threads;
+    engine->pool = mx_pool_open(threads);
+    if (engine->pool)
+        return engine;
+    free(engine);
+    return NULL;
+}
+
+void mx_engine_close(mx_engine *engine) {
+    mx_pool_close(engine->pool);
+    for (int i = 0; i < MAX_LOANS; i++)
+        free(engine->loans[i].memory);
+    free(engine);
+}

@@ -1,0 +1,127 @@
+// The CPU engine as Python sees it. The ops mirror native/program.py, which says what they compute and has checked
+// their shapes. The caller owns weights, buffers and caches, and keeps them alive while the engine is open.
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#pragma GCC visibility push(default)
+
+// A format in a layout.
+typedef enum {
+    MX_F32_PLAIN,
+    MX_F16_PLAIN,
+    MX_BF16_PLAIN,
+    MX_Q8_0_GGML,
+    MX_MXFP6_TILE,
+    MX_NVFP4_TILE,
+    MX_MXFP4_TILE,
+    MX_MXFP8_TILE,
+} mx_storage;
+
+enum { MX_GROUP_ROWS = 16, MX_MAX_TARGETS = 3 };
+
+typedef struct {
+    mx_storage storage;
+    int rows, columns;
+    const uint8_t *body; // after the header
+    size_t group_bytes;  // of MX_GROUP_ROWS rows
+    size_t expert_bytes;
+    const float *scales; // [experts]
+} mx_weight;
+
+typedef struct {
+    float *rows; // [batch][width]
+    int width;
+} mx_buffer;
+
+typedef struct {
+    mx_buffer out;
+    mx_weight table;
+    float scale;
+} mx_embed;
+
+typedef struct {
+    mx_buffer out, source;
+    const float *gain; // [run]
+    int run;
+    float epsilon;
+} mx_norm;
+
+typedef struct {
+    mx_buffer out;
+    mx_weight weight;
+    const float *bias; // [rows], or NULL
+} mx_target;
+
+typedef struct {
+    mx_buffer source;
+    mx_target targets[MX_MAX_TARGETS];
+    int target_count;
+    float scale;
+    bool accumulate;
+} mx_project;
+
+typedef struct {
+    mx_buffer out, source;
+    mx_weight gate, up;
+} mx_gated;
+
+typedef struct {
+    const float *frequencies; // [pairs]
+    int pairs;
+    bool interleaved;
+} mx_rope;
+
+typedef struct {
+    mx_buffer out, query, key, value;
+    int heads, kv_heads, head_size, window;
+    float scale;
+    mx_rope rope;
+    uint16_t *cache; // mx_cache_bytes, zeroed
+} mx_attention;
+
+typedef struct {
+    mx_buffer out, source, router;
+    mx_weight gate, up, down;
+    int top_k;
+    float scale;
+} mx_experts;
+
+typedef struct {
+    mx_buffer buffer;
+} mx_keep_outputs;
+
+typedef enum { MX_EMBED, MX_NORM, MX_PROJECT, MX_GATED, MX_ATTENTION, MX_EXPERTS, MX_KEEP_OUTPUTS } mx_op_kind;
+
+typedef struct {
+    mx_op_kind kind;
+    union {
+        mx_embed embed;
+        mx_norm norm;
+        mx_project project;
+        mx_gated gated;
+        mx_attention attention;
+        mx_experts experts;
+        mx_keep_outputs keep_outputs;
+    };
+} mx_op;
+
+typedef struct {
+    const int32_t *tokens;
+    int count;    // rows in use; MX_KEEP_OUTPUTS lowers it to `outputs`
+    int position; // of the first token
+    int outputs;
+} mx_batch;
+
+typedef struct mx_engine mx_engine;
+
+size_t mx_cache_bytes(int context, int kv_heads, int head_size);
+
+// NULL if memory or threads cannot be had.
+mx_engine *mx_engine_open(int threads);
+void mx_engine_close(mx_engine *engine);
+
+// Executes `count` ops on a batch. False if working memory cannot be had.
+bool mx_engine_run(mx_engine *engine, const mx_op *ops, int count, mx_batch *batch);
+
+#pragma GCC visibility pop

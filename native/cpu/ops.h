@@ -1,0 +1,26 @@
+// The ops, and what the engine lends them. An op that returns false could not get working memory.
+#pragma once
+#include "engine.h"
+#include "pool.h"
+
+// Room for each thread, `stride` bytes apart.
+typedef struct {
+    uint8_t *base;
+    size_t stride;
+} mx_private;
+
+// Memory aligned to a cache line that lasts until the op ends, or NULL. Not for use inside a job.
+void *mx_borrow(mx_engine *engine, size_t bytes);
+mx_private mx_borrow_private(mx_engine *engine, size_t bytes);
+
+// Shares `units` among the threads. `cost` is roughly the numbers that a unit touches: little work is not split.
+void mx_share(mx_engine *engine, mx_work *work, const void *job, int units, size_t cost);
+
+void mx_run_embed(mx_engine *engine, const mx_embed *op, const mx_batch *batch);
+void mx_run_norm(mx_engine *engine, const mx_norm *op, int count);
+bool mx_run_project(mx_engine *engine, const mx_project *op, int count);
+bool mx_run_gated(mx_engine *engine, const mx_gated *op, int count);
+bool mx_run_attention(mx_engine *engine, const mx_attention *op, const mx_batch *batch);
+bool mx_run_experts(mx_engine *engine, const mx_experts *op, int count);
+
+static inline float *buffer_row(mx_buffer buffer, int row) { return buffer.rows + (size_t)row * buffer.width; }

@@ -1,0 +1,15 @@
+// A lasting pool of threads that share out ranges of work.
+#pragma once
+
+typedef struct mx_pool mx_pool;
+
+// Does the units [begin, end). `thread` is below the pool's size, and no two calls hold the same one at once.
+typedef void mx_work(const void *job, int begin, int end, int thread);
+
+// The caller counts as thread 0. NULL on failure.
+mx_pool *mx_pool_open(int threads);
+void mx_pool_close(mx_pool *pool);
+
+// Returns when all `units` are done. They are handed out in shrinking ranges of at least `grain`; a job of one grain
+// runs on the caller alone.
+void mx_pool_run(mx_pool *pool, mx_work *work, const void *job, int units, int grain);

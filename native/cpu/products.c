@@ -1,0 +1,124 @@
+#include "products.h"
+
+typedef struct {
+    const mx_kernel *kernel;
+    mx_buffer floats;
+    uint8_t *prepared;
+    size_t stride;
+} prepare_job;
+
+static void prepare_rows(const void *argument, int begin, int end, int thread) {
+    (void)thread;
+    const prepare_job *job = argument;
+    for (int row = begin; row < end; row++)
+        job->kernel->prepare(buffer_row(job->floats, row), job->floats.width, job->prepared + row * job->stride);
+}
+
+bool mx_bind(mx_engine *engine, mx_source *source, const mx_weight *weight, mx_factor *factor) {
+    const mx_kernel *kernel = (source->is_prefill ? mx_prefill_kernel : mx_decode_kernel)(weight->storage);
+    mx_buffer floats = source->floats;
+    *factor = (mx_factor){weight, kernel, {(uint8_t *)floats.rows, floats.width * sizeof(float), NULL, source->count}};
+    if (!kernel->prepare)
+        return true;
+    for (int i = 0; i < source->form_count; i++) {
+        if (source->forms[i].kernel->prepare == kernel->prepare) {
+            factor->inputs = source->forms[i].inputs;
+            return true;
+        }
+    }
+    // An odd number of cache lines, so that neighbouring tokens fall in different cache sets.
+    size_t bytes = (size_t)divide_up(floats.width, 64) * kernel->prepared_bytes_per_64;
+    size_t stride = ((bytes + CACHE_LINE - 1) / CACHE_LINE | 1) * CACHE_LINE;
+    prepare_job job = {kernel, floats, mx_borrow(engine, stride * source->count), stride};
+    if (!job.prepared)
+        return false;
+    mx_share(engine, prepare_rows, &job, source->count, floats.width);
+    factor->inputs = (mx_inputs){job.prepared, stride, NULL, source->count};
+    source->forms[source->form_count].kernel = kernel;
+    source->forms[source->form_count++].inputs = factor->inputs;
+    return true;
+}
+
+// A unit is one group of rows of one product.
+typedef struct {
+    const mx_product *products;
+    mx_private scratch; // the kernel's, then the main and the gate results
+    size_t result_floats;
+} product_job;
+
+static int group_count(const mx_product *product) { return divide_up(product->main.weight->rows, MX_GROUP_ROWS); }
+
+static void multiply(const mx_factor *factor, int expert, int index, float *results, void *scratch) {
+    mx_group group = weight_group(factor->weight, expert, index);
+    factor->kernel->multiply(&group, &factor->inputs, results, scratch);
+}
+
+static void finish_group(const mx_product *product, int index, const float *main, const float *gate) {
+    const mx_product p = *product;
+    float main_scale = p.main.weight->scales[p.expert],
+          gate_scale = p.gate.weight ? p.gate.weight->scales[p.expert] : 0;
+    int first = index * MX_GROUP_ROWS, rows = min_int(MX_GROUP_ROWS, p.main.weight->rows - first);
+    for (int token = 0; token < p.main.inputs.count; token++, main += MX_GROUP_ROWS, gate += MX_GROUP_ROWS) {
+        float *out = buffer_row(p.out, token) + first;
+        for (int row = 0; row < rows; row += LANES) {
+            f32x8 y = load(main + row) * main_scale;
+            if (p.bias)
+                y += load_some(p.bias + first + row, rows - row);
+            if (p.gate.weight)
+                y *= silu(load(gate + row) * gate_scale);
+            y *= p.scale;
+            if (p.accumulate)
+                y += load_some(out + row, rows - row);
+            store_some(out + row, y, rows - row);
+        }
+    }
+}
+
+static void run_groups(const void *argument, int begin, int end, int thread) {
+    const product_job *job = argument;
+    uint8_t *scratch = job->scratch.base + thread * job->scratch.stride;
+    float *main = (float *)(scratch + MX_KERNEL_SCRATCH_BYTES), *gate = main + job->result_floats;
+    const mx_product *product = job->products;
+    for (int unit = begin, index = begin; unit < end; unit++, index++) {
+        while (index >= group_count(product))
+            index -= group_count(product++);
+        multiply(&product->main, product->expert, index, main, scratch);
+        if (product->gate.weight)
+            multiply(&product->gate, product->expert, index, gate, scratch);
+        finish_group(product, index, main, gate);
+    }
+}
+
+bool mx_run_products(mx_engine *engine, const mx_product *products, int count) {
+    int units = 0, tokens = 0;
+    for (int i = 0; i < count; i++) {
+        units += group_count(&products[i]);
+        tokens = max_int(tokens, products[i].main.inputs.count);
+    }
+    product_job job = {.products = products, .result_floats = (size_t)tokens * MX_GROUP_ROWS};
+    job.scratch = mx_borrow_private(engine, MX_KERNEL_SCRATCH_BYTES + 2 * job.result_floats * sizeof(float));
+    if (!job.scratch.base)
+        return false;
+    mx_share(engine, run_groups, &job, units, (size_t)products->main.weight->columns * tokens * 4);
+    return true;
+}
+
+bool mx_run_project(mx_engine *engine, const mx_project *op, int count) {
+    mx_source source = source_of(op->source, count, count);
+    mx_product products[MX_MAX_TARGETS];
+    for (int i = 0; i < op->target_count; i++) {
+        const mx_target *target = &op->targets[i];
+        products[i] =
+            (mx_product){.out = target->out, .bias = target->bias, .scale = op->scale, .accumulate = op->accumulate};
+        if (!mx_bind(engine, &source, &target->weight, &products[i].main))
+            return false;
+    }
+    return mx_run_products(engine, products, op->target_count);
+}
+
+bool mx_run_gated(mx_engine *engine, const mx_gated *op, int count) {
+    mx_source source = source_of(op->source, count, count);
+    mx_product product = {.out = op->out, .scale = 1};
+    return mx_bind(engine, &source, &op->up, &product.main) && mx_bind(engine, &source, &op->gate, &product.gate) &&
+           mx_run_products(engine, &product, 1);
+}

@@ -1,0 +1,43 @@
+// The loops around the kernels: preparing activations, and running any number of products as one job.
+#pragma once
+#include "kernels.h"
+#include "ops.h"
+
+// Rows of activations, and the forms that kernels have had them prepared in so far.
+typedef struct {
+    mx_buffer floats;
+    int count;
+    bool is_prefill;
+    int form_count;
+    struct {
+        const mx_kernel *kernel;
+        mx_inputs inputs;
+    } forms[MX_MAX_TARGETS];
+} mx_source;
+
+// A matrix, with its kernel and that kernel's inputs.
+typedef struct {
+    const mx_weight *weight;
+    const mx_kernel *kernel;
+    mx_inputs inputs;
+} mx_factor;
+
+// out = (or +=) scale x (main + bias), or with a gate, scale x silu(gate) x (main + bias).
+typedef struct {
+    mx_factor main, gate; // the gate's weight may be NULL
+    int expert;
+    mx_buffer out;
+    const float *bias;
+    float scale;
+    bool accumulate;
+} mx_product;
+
+// `tokens` is the size of the batch, which alone chooses between decode and prefill kernels.
+static inline mx_source source_of(mx_buffer floats, int count, int tokens) {
+    return (mx_source){.floats = floats, .count = count, .is_prefill = tokens > MX_DECODE_TOKENS};
+}
+
+// Chooses the weight's kernel, and prepares the source for it unless that has been done.
+bool mx_bind(mx_engine *engine, mx_source *source, const mx_weight *weight, mx_factor *factor);
+
+bool mx_run_products(mx_engine *engine, const mx_product *products, int count);

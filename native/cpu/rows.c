@@ -1,0 +1,121 @@
+// Decodes part of one row of any storage to floats: the plain reading of each layout.
+#include "kernels.h"
+#include "layouts.h"
+
+#define MINIFLOAT(code, exponent_bits, mantissa_bits)                                                                  \
+    (((code) >> ((exponent_bits) + (mantissa_bits)) ? -1.0f : 1.0f) *                                                  \
+     MAGNITUDE((code) >> (mantissa_bits) & ((1 << (exponent_bits)) - 1), (code) & ((1 << (mantissa_bits)) - 1),        \
+               mantissa_bits) /                                                                                        \
+     (1 << ((1 << ((exponent_bits) - 1)) - 1 + (mantissa_bits))))
+#define MAGNITUDE(exponent, mantissa, mantissa_bits)                                                                   \
+    ((exponent) ? ((1 << (mantissa_bits)) + (mantissa)) << (exponent) : 2 * (mantissa))
+#define CODES_4(from, ...)                                                                                             \
+    MINIFLOAT(from, __VA_ARGS__), MINIFLOAT(from + 1, __VA_ARGS__), MINIFLOAT(from + 2, __VA_ARGS__),                  \
+        MINIFLOAT(from + 3, __VA_ARGS__)
+#define CODES_16(from, ...)                                                                                            \
+    CODES_4(from, __VA_ARGS__), CODES_4(from + 4, __VA_ARGS__), CODES_4(from + 8, __VA_ARGS__),                        \
+        CODES_4(from + 12, __VA_ARGS__)
+#define CODES_64(from, ...)                                                                                            \
+    CODES_16(from, __VA_ARGS__), CODES_16(from + 16, __VA_ARGS__), CODES_16(from + 32, __VA_ARGS__),                   \
+        CODES_16(from + 48, __VA_ARGS__)
+
+static const float E2M1[] = {CODES_16(0, 2, 1)};
+static const float E2M3[] = {CODES_64(0, 2, 3)};
+static const float E4M3[] = {CODES_64(0, 4, 3), CODES_64(64, 4, 3), CODES_64(128, 4, 3), CODES_64(192, 4, 3)};
+
+static float e8m0(uint8_t code) {
+    uint32_t bits = code ? (uint32_t)code << 23 : 1u << 22;
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static float f16(const uint8_t *bytes) {
+    uint16_t halves[LANES] = {0};
+    memcpy(halves, bytes, sizeof *halves);
+    return load_f16(halves)[0];
+}
+
+// Which of its lanes' four registers holds a row's left or right half of a fragment.
+static int register_of(int row, int half) { return 2 * half + row / QUADS; }
+static int lane_of(int row, int quarter) { return 4 * (row % QUADS) + quarter; }
+static int scale_slot(int row) { return 2 * (row % QUADS) + row / QUADS; }
+
+static void mxfp6_fragment(const uint8_t *fragment, int row, float *out) {
+    float scale = e8m0(fragment[MXFP6_CODE_BYTES + lane_of(row, 0) + row / QUADS]);
+    UNROLL for (int column = 0; column < MX_BLOCK; column += 4) {
+        const uint8_t *at = fragment + MXFP6_LANE_BYTES * lane_of(row, column / 4 % 4) + 3 * register_of(row, column / 16);
+        uint32_t codes = at[0] | at[1] << 8 | at[2] << 16;
+        UNROLL for (int i = 0; i < 4; i++) out[column + i] = E2M3[codes >> 6 * i & 63] * scale;
+    }
+}
+
+INLINE void fp4_tile(const uint8_t *tile, int row, int block, float *out) {
+    const uint8_t *scales = tile + FRAGMENT_BYTES + scale_slot(row) * (TILE_COLUMNS / block);
+    UNROLL for (int column = 0; column < TILE_COLUMNS; column += 8) {
+        float scale = block == NVFP4_BLOCK ? E4M3[scales[column / block]] : e8m0(scales[column / block]);
+        const uint8_t *at = tile + LANE_BYTES * lane_of(row, column / 8 % 4) + 4 * register_of(row, column / 32);
+        UNROLL for (int i = 0; i < 8; i++) out[column + i] = E2M1[at[i / 2] >> 4 * (i % 2) & 15] * scale;
+    }
+}
+
+static void mxfp8_tile(const uint8_t *tile, int row, float *out) {
+    const uint8_t *scales = tile + 2 * FRAGMENT_BYTES + 2 * scale_slot(row);
+    UNROLL for (int column = 0; column < TILE_COLUMNS; column += 4) {
+        float scale = e8m0(scales[column / MX_BLOCK]);
+        const uint8_t *at = tile + column / MX_BLOCK * FRAGMENT_BYTES + LANE_BYTES * lane_of(row, column / 4 % 4) +
+                            4 * register_of(row, column / 16 % 2);
+        UNROLL for (int i = 0; i < 4; i++) out[column + i] = E4M3[at[i]] * scale;
+    }
+}
+
+static void q8_0_block(const uint8_t *block, float *out) {
+    float scale = f16(block);
+    for (int i = 0; i < MX_BLOCK; i++)
+        out[i] = (int8_t)block[sizeof(uint16_t) + i] * scale;
+}
+
+INLINE void halves(const uint8_t *from, int count, f32x8 (*widen)(const void *), float *out) {
+    int i = 0;
+    for (; i + LANES <= count; i += LANES)
+        store(out + i, widen(from + 2 * i));
+    uint16_t last[LANES] = {0};
+    if (i < count)
+        store_some(out + i, widen(memcpy(last, from + 2 * i, 2 * (count - i))), count - i);
+}
+
+void mx_decode_row(const mx_group *group, int row, int first, int count, float *out) {
+    const uint8_t *tiles = group->bytes, *own = group->bytes + row * (group->size / MX_GROUP_ROWS);
+    size_t start = first, end = start + count;
+    switch (group->storage) {
+    case MX_F32_PLAIN:
+        memcpy(out, own + start * sizeof(float), count * sizeof(float));
+        break;
+    case MX_F16_PLAIN:
+        halves(own + 2 * start, count, load_f16, out);
+        break;
+    case MX_BF16_PLAIN:
+        halves(own + 2 * start, count, load_bf16, out);
+        break;
+    case MX_Q8_0_GGML:
+        for (size_t at = start; at < end; at += MX_BLOCK)
+            q8_0_block(own + at / MX_BLOCK * Q8_0_BLOCK_BYTES, out + (at - start));
+        break;
+    case MX_MXFP6_TILE:
+        for (size_t at = start; at < end; at += MX_BLOCK)
+            mxfp6_fragment(tiles + at / MX_BLOCK * MXFP6_FRAGMENT_BYTES, row, out + (at - start));
+        break;
+    case MX_NVFP4_TILE:
+        for (size_t at = start; at < end; at += TILE_COLUMNS)
+            fp4_tile(tiles + at / TILE_COLUMNS * NVFP4_TILE_BYTES, row, NVFP4_BLOCK, out + (at - start));
+        break;
+    case MX_MXFP4_TILE:
+        for (size_t at = start; at < end; at += TILE_COLUMNS)
+            fp4_tile(tiles + at / TILE_COLUMNS * MXFP4_TILE_BYTES, row, MX_BLOCK, out + (at - start));
+        break;
+    case MX_MXFP8_TILE:
+        for (size_t at = start; at < end; at += TILE_COLUMNS)
+            mxfp8_tile(tiles + at / TILE_COLUMNS * MXFP8_TILE_BYTES, row, out + (at - start));
+        break;
+    }
+}
