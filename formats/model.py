@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,14 @@ from mxtile.formats.table import Format, PlainFormat, decode_body
 
 WEIGHT_SCALE_SUFFIX = ".scale"
 INPUT_SCALE_SUFFIX = ".input_scale"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A tensor of a checkpoint, as its user knows it."""
+
+    path: Path
+    name: str
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class TensorInfo:
 class Tensor(TensorInfo):
     read: Callable[[], Bytes]
     """Returns the stored bytes, header included: a view of a mapped GGUF, or a fresh array from a checkpoint."""
+    origins: tuple[Origin, ...] = field(default=(), kw_only=True)
+    """The checkpoint's tensors that it is made from."""
 
 
 def bits_per_weight(tensors: Collection[TensorInfo]) -> float:

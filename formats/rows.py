@@ -6,13 +6,14 @@ Rows are counted through all experts, and a vector is one row.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Bytes, Floats, Shape
-from mxtile.formats.model import Tensor
+from mxtile.formats.model import Origin, Tensor
 from mxtile.formats.table import F32, PlainFormat
 
 SLICE_WEIGHTS = 1 << 19
@@ -26,9 +27,10 @@ class _RowTensor(Tensor):
     read_rows: RowReader
 
 
-def row_tensor(name: str, shape: Shape, format: PlainFormat, reader: RowReader) -> Tensor:
+def row_tensor(name: str, shape: Shape, format: PlainFormat, reader: RowReader, origins: tuple[Origin, ...]) -> Tensor:
     """`reader(start, stop)` returns the bytes of those rows."""
-    return _RowTensor(name, shape, format, format.layouts[0], lambda: reader(0, math.prod(shape[:-1])), reader)
+    whole = partial(reader, 0, math.prod(shape[:-1]))
+    return _RowTensor(name, shape, format, format.layouts[0], whole, reader, origins=origins)
 
 
 def from_values(name: str, values: Floats) -> Tensor:
@@ -93,7 +95,7 @@ def interleave_heads(tensor: Tensor, head_size: int) -> Tensor:
         heads = interleave(_numbers(tensor, first, last), tensor.shape[-1]).reshape(last - first, -1)
         return heads[start - first : stop - first].ravel()
 
-    return row_tensor(tensor.name, tensor.shape, _format(tensor), reader)
+    return row_tensor(tensor.name, tensor.shape, _format(tensor), reader, tensor.origins)
 
 
 def expert_rows(tensor: Tensor, first: int, count: int) -> Tensor:
@@ -103,7 +105,7 @@ def expert_rows(tensor: Tensor, first: int, count: int) -> Tensor:
     def read(expert: int, start: int, stop: int) -> Bytes:
         return read_rows(tensor, expert * rows + first + start, expert * rows + first + stop)
 
-    return row_tensor(tensor.name, (experts, count, columns), _format(tensor), _by_expert(count, read))
+    return row_tensor(tensor.name, (experts, count, columns), _format(tensor), _by_expert(count, read), tensor.origins)
 
 
 def transpose_experts(tensor: Tensor) -> Tensor:
@@ -113,7 +115,7 @@ def transpose_experts(tensor: Tensor) -> Tensor:
         matrix = _numbers(tensor, expert * rows, (expert + 1) * rows).reshape(rows, columns)
         return matrix.T[start:stop].ravel().view(np.uint8)
 
-    return row_tensor(tensor.name, (experts, columns, rows), _format(tensor), _by_expert(columns, read))
+    return row_tensor(tensor.name, (experts, columns, rows), _format(tensor), _by_expert(columns, read), tensor.origins)
 
 
 def stack_experts(matrices: Sequence[Tensor]) -> Tensor:
@@ -126,4 +128,5 @@ def stack_experts(matrices: Sequence[Tensor]) -> Tensor:
         return read_rows(matrix, start, stop) if alike else F32.encode(row_values(matrix, start, stop))
 
     format = _format(first) if alike else F32
-    return row_tensor(first.name, (len(matrices), *first.shape), format, _by_expert(first.shape[0], read))
+    origins = tuple(origin for matrix in matrices for origin in matrix.origins)
+    return row_tensor(first.name, (len(matrices), *first.shape), format, _by_expert(first.shape[0], read), origins)

@@ -12,7 +12,7 @@ import numpy as np
 
 from mxtile.formats.arrays import Bytes, Shape
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.model import Tensor
+from mxtile.formats.model import Origin, Tensor
 from mxtile.formats.rows import row_tensor
 from mxtile.formats.table import BF16, F16, F32
 from mxtile.formats.text import LFS_POINTER
@@ -46,7 +46,7 @@ class StoredTensor:
             )
         if self.end - self.start != math.prod(self.shape) * format.layouts[0].unit_bytes:
             raise _damaged(self.path, f"the size of tensor {self.name} does not match its shape")
-        return row_tensor(self.name, self.shape, format, self._read_rows)
+        return row_tensor(self.name, self.shape, format, self._read_rows, (Origin(self.path, self.name),))
 
     def _read_rows(self, start: int, stop: int) -> Bytes:
         row_bytes = (self.end - self.start) // math.prod(self.shape[:-1])

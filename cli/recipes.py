@@ -1,0 +1,37 @@
+"""`mxtile recipes`."""
+
+from typing import Annotated
+
+import typer
+
+from mxtile.cli.options import Json
+from mxtile.cli.output import print_json, print_table, print_text
+
+
+def command(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="A built-in recipe to print, or a .toml file to check.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """List the built-in recipes, or print one as TOML to start your own from.
+
+    \b
+    Example:
+      mxtile recipes nvfp4 > mine.toml
+    """
+    from mxtile.recipes.recipe import DEFAULT_RECIPE, load_recipe, preset_names
+
+    if name is not None:
+        recipe = load_recipe(name)
+        if json:
+            print_json(recipe.table())
+        else:
+            print_text(recipe.toml().rstrip())
+        return
+    presets = [load_recipe(preset) for preset in preset_names()]
+    if json:
+        print_json({"default": DEFAULT_RECIPE, "recipes": [preset.table() for preset in presets]})
+    else:
+        rows = [(p.name, p.description + (" (default)" if p.name == DEFAULT_RECIPE else "")) for p in presets]
+        print_table(("recipe", "description"), rows)

@@ -1,0 +1,22 @@
+"""The tables of tensors and formats that `quantize` and `inspect` share."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mxtile.cli.output import human_bytes, print_table
+
+Records = Sequence[Mapping[str, Any]]
+
+
+def print_tensors(tensors: Records, extra: Mapping[str, Sequence[str]]) -> None:
+    """`extra` holds further columns by their headers."""
+    rows = [
+        (t["name"], " x ".join(map(str, t["shape"])), t["format"], t["layout"], human_bytes(t["bytes"]), *cells)
+        for t, *cells in zip(tensors, *extra.values(), strict=True)
+    ]
+    print_table(("tensor", "shape", "format", "layout", "size", *extra), rows, right={4})
+
+
+def print_formats(totals: Records) -> None:
+    rows = [(t["format"], t["tensors"], f"{t['weights']:,}", human_bytes(t["bytes"])) for t in totals]
+    print_table(("format", "tensors", "weights", "size"), rows, right={1, 2, 3})

@@ -1,0 +1,70 @@
+"""What a GGUF holds, as plain data: the function behind `mxtile inspect`."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf_spec import FORMAT_VERSION_KEY, RECIPE_NAME_KEY
+from mxtile.formats.model import ModelFile, TensorInfo, bits_per_weight
+
+MAX_SHOWN_ENTRIES = 16
+MAX_SHOWN_CHARACTERS = 1 << 15
+
+
+def describe_tensor(tensor: TensorInfo) -> dict[str, Any]:
+    return {
+        "name": tensor.name,
+        "shape": list(tensor.shape),
+        "format": tensor.format.name,
+        "layout": tensor.layout.name,
+        "bytes": tensor.stored_bytes,
+    }
+
+
+def format_totals(tensors: Collection[TensorInfo]) -> list[dict[str, Any]]:
+    """Each format's share, the largest first."""
+    totals: dict[str, dict[str, Any]] = {}
+    for tensor in tensors:
+        name = tensor.format.name
+        total = totals.setdefault(name, {"format": name, "tensors": 0, "weights": 0, "bytes": 0})
+        total["tensors"] += 1
+        total["weights"] += tensor.weights
+        total["bytes"] += tensor.stored_bytes
+    return sorted(totals.values(), key=lambda total: -total["bytes"])
+
+
+def _with_scales(model: ModelFile, tensor: TensorInfo) -> dict[str, Any]:
+    """A scale is a number, or for experts a list. It is 1 where the format has none."""
+    weight, inputs = (scales.tolist() for scales in model.scales(tensor.name))
+    if len(tensor.shape) < 3:
+        weight, inputs = weight[0], inputs[0]
+    return describe_tensor(tensor) | {"weight_scale": weight, "input_scale": inputs}
+
+
+def _abridged(value: Any) -> Any:
+    if isinstance(value, str):
+        return value if len(value) <= MAX_SHOWN_CHARACTERS else {"length": len(value)}
+    if isinstance(value, Sequence | np.ndarray):
+        return list(value) if len(value) <= MAX_SHOWN_ENTRIES else {"length": len(value)}
+    return value
+
+
+def summarize(path: Path) -> dict[str, Any]:
+    model = open_gguf(path)
+    tensors = model.tensors.values()
+    metadata = {key: _abridged(value) for key, value in model.metadata.items()}
+    return {
+        "architecture": metadata.get("general.architecture"),
+        "name": metadata.get("general.name"),
+        "recipe": metadata.get(RECIPE_NAME_KEY),
+        "format_version": metadata.get(FORMAT_VERSION_KEY),
+        "bytes": path.stat().st_size,
+        "weights": sum(tensor.weights for tensor in tensors),
+        "bits_per_weight": bits_per_weight(tensors),
+        "formats": format_totals(tensors),
+        "metadata": metadata,
+        "tensors": [_with_scales(model, tensor) for tensor in tensors],
+    }

@@ -1,0 +1,1 @@
+"""The search for block scales, in C."""

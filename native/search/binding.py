@@ -1,0 +1,99 @@
+"""Calls search.c for any block format of the table. The calls release the GIL."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mxtile.formats.arrays import Bytes, Codes, Floats
+from mxtile.formats.table import BlockFormat
+from mxtile.native.build import Artifact
+from mxtile.native.cpu.targets import CpuTarget, best_cpu_target
+from mxtile.native.library import Library, library_artifact, load
+
+FOLDER = Path(__file__).parent
+MAX_REACH = 8
+"""An octave of E4M3. Only F16 scales are finer, and for them the search is not exhaustive."""
+
+
+def search_artifact(target: CpuTarget) -> Artifact:
+    return library_artifact(f"{target.name} scale search", FOLDER / "search.h", [FOLDER / "search.c"], target.cpu)
+
+
+@cache
+def _library(target: CpuTarget) -> Library:
+    return load(search_artifact(target))
+
+
+@dataclass(frozen=True)
+class Rounded:
+    codes: Bytes
+    scales: Codes
+    vanished: int
+    """How many blocks became all zero without having been so."""
+
+
+class ScaleSearch:
+    """Every method takes values whose last axis is a whole number of blocks. Threads may share an instance."""
+
+    def __init__(self, format: BlockFormat, target: CpuTarget | None = None) -> None:
+        library = _library(target or best_cpu_target())
+        self.format, self._ffi, self._lib = format, library.ffi, library.lib
+        assert format.block % 8 == 0 and format.block <= self._lib.MX_MAX_BLOCK
+
+        usable = np.isfinite(format.scale.values) & (format.scale.values > 0)
+        self._scale_codes = np.flatnonzero(usable).astype(format.scale.dtype)
+        self._scales = format.scale.values[usable]
+        sign_bit = 1 << (format.element.bits - 1)
+        magnitudes = format.element.values[:sign_bit]
+        # Subnormals and the first binade share one step, so the evenly spaced codes are two mantissas' worth.
+        evenly_spaced = int((magnitudes == np.arange(sign_bit) * magnitudes[1]).sum())
+        one, two = np.searchsorted(self._scales, (1, 2))
+        fields = {
+            "block": format.block,
+            "mantissa_bits": evenly_spaced.bit_length() - 2,
+            "smallest_normal": float(magnitudes[evenly_spaced // 2]),
+            "largest": format.element.largest,
+            "sign_bit": sign_bit if format.element.values[sign_bit] == 0 else 0,
+            "scales": self._pointer("float", self._scales),
+            "scale_count": len(self._scales),
+            "reach": min(int(two - one), MAX_REACH),
+            "zero_scale": int(one),
+        }
+        self._grid = self._ffi.new("MxGrid *", fields)
+
+    def _pointer(self, kind: str, array: NDArray[Any]) -> Any:
+        return self._ffi.from_buffer(f"{kind}[]", array)
+
+    def _blocks(self, values: Floats) -> tuple[Any, Any, int]:
+        """The arguments that every function starts with."""
+        blocks = np.ascontiguousarray(values, np.float32).reshape(-1, self.format.block)
+        return self._grid, self._pointer("float", blocks), len(blocks)
+
+    def _search(self, values: Floats, weight_scale: float) -> tuple[NDArray[np.uint16], NDArray[np.float64]]:
+        count = values.size // self.format.block
+        chosen, errors = np.empty(count, np.uint16), np.empty(count, np.float64)
+        results = self._pointer("uint16_t", chosen), self._pointer("double", errors)
+        self._lib.mx_search_scales(*self._blocks(values), weight_scale, *results)
+        return chosen, errors
+
+    def maxima(self, values: Floats) -> Floats:
+        """Each block's largest magnitude, or NaN."""
+        maxima = np.empty(values.size // self.format.block, np.float32)
+        self._lib.mx_block_maxima(*self._blocks(values), self._pointer("float", maxima))
+        return maxima
+
+    def errors(self, values: Floats, weight_scale: float) -> NDArray[np.float64]:
+        """Each block's squared error under its best scale."""
+        return self._search(values, weight_scale)[1]
+
+    def round(self, values: Floats, weight_scale: float) -> Rounded:
+        """Codes [rows, columns] and scales [rows, blocks] for finite values [rows, columns]."""
+        chosen, _ = self._search(values, weight_scale)
+        codes = np.empty(values.shape, np.uint8)
+        arrays = self._pointer("uint16_t", chosen), self._pointer("uint8_t", codes)
+        vanished = self._lib.mx_round(*self._blocks(values), weight_scale, *arrays)
+        return Rounded(codes, self._scale_codes.take(chosen).reshape(len(values), -1), vanished)

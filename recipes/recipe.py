@@ -1,0 +1,121 @@
+"""Recipes: ordered rules from tensor names to formats, read from TOML."""
+
+import difflib
+import json
+import tomllib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.table import FORMATS, Format
+from mxtile.formats.text import read_text
+
+PRESET_FOLDER = Path(__file__).parent
+DEFAULT_RECIPE = "mxfp6"
+
+
+@dataclass(frozen=True)
+class Rule:
+    match: str
+    format: Format
+    optional: bool = False
+    """Whether it may match nothing."""
+    origin: str = field(default="", compare=False)
+    """Where the user wrote it, for messages."""
+
+    def matches(self, name: str) -> bool:
+        return fnmatchcase(name, self.match) or fnmatchcase(name.removesuffix(".weight"), self.match)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    description: str
+    rules: tuple[Rule, ...]
+    """Of those that match a tensor, the last decides."""
+
+    def with_overrides(self, overrides: Sequence[str]) -> "Recipe":
+        """Adds a rule for each `GLOB=FORMAT`."""
+        rules = list(self.rules)
+        for override in overrides:
+            match, _, format = (part.strip() for part in override.rpartition("="))
+            if not match:
+                raise MxtileError(f"--set {override} is not of the form GLOB=FORMAT, as in --set '*ffn_down*=mxfp6'")
+            rules.append(Rule(match, _format(format, f"--set {override}"), origin=f"--set {override}"))
+        return replace(self, rules=tuple(rules))
+
+    def table(self) -> dict[str, Any]:
+        """Plain data with a recipe file's keys."""
+        rules = [{"match": rule.match, "format": rule.format.name, "optional": rule.optional} for rule in self.rules]
+        return {"name": self.name, "description": self.description, "rules": rules}
+
+    def toml(self) -> str:
+        """The text of a file that loads as this recipe."""
+        lines = [f"name = {_quoted(self.name)}", f"description = {_quoted(self.description)}"]
+        for rule in self.rules:
+            lines += ["", "[[rules]]", f"match = {_quoted(rule.match)}", f"format = {_quoted(rule.format.name)}"]
+            if rule.optional:
+                lines.append("optional = true")
+        return "\n".join(lines) + "\n"
+
+
+def _quoted(text: str) -> str:
+    """TOML's basic strings are JSON's, except that DEL must be escaped too."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def suggestion(word: str, choices: Collection[str]) -> str:
+    """Words to follow a mistyped one, or none if no choice is near."""
+    return "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(word, choices, 1))
+
+
+def _format(name: str, origin: str) -> Format:
+    if (format := FORMATS.get(name.strip().lower())) is None:
+        raise MxtileError(f"{origin}: there is no format {name!r}. Choose one of {', '.join(FORMATS)}")
+    return format
+
+
+def _check_keys(table: Mapping[str, Any], kinds: Mapping[str, type], required: Sequence[str], origin: str) -> None:
+    spelled = {str: "a string in quotes", bool: "true or false", list: "a list of [[rules]] tables"}
+    for key, value in table.items():
+        if key not in kinds:
+            raise MxtileError(f"{origin}: unknown key {key!r}{suggestion(key, kinds)}. The keys are {', '.join(kinds)}")
+        if not isinstance(value, kinds[key]):
+            raise MxtileError(f"{origin}: {key} should be {spelled[kinds[key]]}")
+    for key in required:
+        if not table.get(key):
+            raise MxtileError(f"{origin}: {key} is missing or empty. `mxtile recipes nvfp4` prints an example")
+
+
+def _rule(table: object, origin: str) -> Rule:
+    if not isinstance(table, dict):
+        raise MxtileError(f"{origin} should be a table with match and format. `mxtile recipes nvfp4` prints an example")
+    _check_keys(table, {"match": str, "format": str, "optional": bool}, ("match", "format"), origin)
+    return Rule(table["match"].strip(), _format(table["format"], origin), table.get("optional", False), origin)
+
+
+def _read(path: Path, origin: str) -> Recipe:
+    try:
+        table = tomllib.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise MxtileError(f"{origin} is not valid TOML: {error}") from error
+    _check_keys(table, {"name": str, "description": str, "rules": list}, ("rules",), origin)
+    rules = (_rule(rule, f"{origin}, rule {number}") for number, rule in enumerate(table["rules"], 1))
+    return Recipe(table.get("name") or path.stem, table.get("description", ""), tuple(rules))
+
+
+def preset_names() -> list[str]:
+    """The default first."""
+    return sorted((path.stem for path in PRESET_FOLDER.glob("*.toml")), key=lambda name: (name != DEFAULT_RECIPE, name))
+
+
+def load_recipe(name: str) -> Recipe:
+    """A built-in recipe by its name, or a TOML file by its path."""
+    if name.lower() in preset_names():
+        return _read(PRESET_FOLDER / f"{name.lower()}.toml", f"recipe {name}")
+    if name.endswith(".toml") or Path(name).exists():
+        return _read(Path(name), name)
+    raise MxtileError(f"there is no recipe {name!r}. Name a .toml file or one of {', '.join(preset_names())}")
