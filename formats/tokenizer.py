@@ -52,7 +52,7 @@ class Tokenizer:
             self._vocab: dict[str, int] = self._source["model"]["vocab"]
             self._added = {token["id"]: token for token in self._source["added_tokens"]}
             self._ids = self._vocab | {token["content"]: index for index, token in self._added.items()}
-            self._names = dict(zip(self._ids.values(), self._ids, strict=True))
+            self._names: dict[int, str] = dict(zip(self._ids.values(), self._ids, strict=True))
             roles = {role: int(metadata[key]) for role, key in keys.ROLE_IDS.items() if key in metadata}
             ends = [metadata[key] for key in keys.END_IDS if key in metadata]
             self.stop_ids = frozenset(map(int, (*ends, *metadata.get(keys.STOP_IDS, ()))))

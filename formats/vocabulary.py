@@ -49,7 +49,7 @@ def _role_texts(folder: Path, settings: Json) -> dict[str, str]:
 
 def _ids(value: object) -> list[int]:
     """A setting that is one id, a list of them, or absent. Some configurations write -1 for none."""
-    listed = value if isinstance(value, list) else [] if value is None else [value]
+    listed: list[Any] = value if isinstance(value, list) else [] if value is None else [value]
     if not all(isinstance(item, int | float) and item == int(item) for item in listed):
         raise ValueError(f"{value!r} is not a token id or a list of ids")
     return [int(item) for item in listed if item >= 0]
@@ -215,7 +215,8 @@ def _metadata(folder: Path, config: Json, rows: int) -> dict[str, Any]:
     if stops := roles["eos_token"]:
         metadata |= {**dict(zip(keys.END_IDS, stops, strict=False)), keys.STOP_IDS: np.array(stops, np.int32)}
     for key, role, end in ((keys.ADD_BOS, "bos_token", 0), (keys.ADD_EOS, "eos_token", -1)):
-        stated = settings.get(f"add_{role}")
+        if (stated := settings.get(f"add_{role}")) not in (None, True, False):
+            raise ValueError(f"add_{role} should be true or false, not {stated!r}")
         metadata[key] = bool(roles[role]) and bool(_adds(tokenizer, end) if stated is None else stated)
     metadata[keys.HUGGING_FACE] = json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":"))
     if template:

@@ -6,6 +6,9 @@ from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
+from mxtile.formats.model import ModelFile
+from mxtile.formats.vocabulary import tokenizer_metadata
+
 CORPUS = (
     "the quick brown fox jumps over the lazy dog and then the other dog runs to the river "
     "hello world this is a small test of the tokenizer in which there is nothing interesting "
@@ -102,3 +105,15 @@ def write_sentencepiece_tokenizer(folder: Path) -> int:
     alphabet = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", *"abcdefghijklmnopqrstuvwxyz"]
     config = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": {"__type": "AddedToken", "content": "</s>"}}
     return _write(folder, ["<unk>", "<s>", "</s>"], alphabet, "▁", parts, config)
+
+
+def edit_json(path: Path, **changed) -> None:
+    """Sets top-level keys of a JSON file, which need not exist."""
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changed))
+
+
+def text_model(folder: Path, write=write_tokenizer, padding: int = 0, **settings) -> ModelFile:
+    """A model with a tokenizer and no tensors. `settings` go into tokenizer_config.json."""
+    rows = write(folder) + padding
+    edit_json(folder / "tokenizer_config.json", **settings)
+    return ModelFile(folder / "model.gguf", tokenizer_metadata(folder, {}, rows), {})

@@ -1,0 +1,109 @@
+import errno
+import logging
+import os
+import re
+import shlex
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from mxtile.cli import recipes
+from mxtile.cli.main import COMMANDS
+from mxtile.formats.errors import MxtileError
+
+PROGRAM = [sys.executable, "-m", "mxtile.cli"]
+
+
+def modules_loaded_by(*arguments):
+    done = subprocess.run([PROGRAM[0], "-X", "importtime", *PROGRAM[1:], *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return set(re.findall(r"\| +([\w.]+)$", done.stderr, re.MULTILINE))
+
+
+def replace_recipes(monkeypatch, action):
+    def command() -> None:
+        action()
+
+    monkeypatch.setattr(recipes, "command", command)
+
+
+def fail_with(monkeypatch, error):
+    def action():
+        raise error
+
+    replace_recipes(monkeypatch, action)
+
+
+def test_version_and_help(mxtile):
+    assert mxtile("--version") == (0, f"mxtile {version('mxtile')}\n", "")
+    status, out, _ = mxtile("-h")
+    assert status == 0
+    assert all(f"\n  {name} " in out for name in COMMANDS)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_help_has_examples_that_use_its_own_options(mxtile, name):
+    text, options = mxtile(name, "--help").out.split("Options:")
+    examples = re.findall(rf"^ +mxtile {name}\b.*", text, re.MULTILINE)
+    flags = {word for example in examples for word in shlex.split(example, comments=True) if word.startswith("-")}
+    assert examples
+    assert {"--json", "--debug", *flags} <= set(re.findall(r"-[\w-]+", options))
+
+
+@pytest.mark.parametrize("arguments", [[], ["frobnicate"], ["run"], ["run", "m.gguf", "-t", "0"], ["bench", "--what"]])
+def test_wrong_usage(mxtile, arguments):
+    status, out, err = mxtile(*arguments)
+    assert (status, out, "Usage:" in err) == (2, "", True)
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "message"),
+    [
+        (MxtileError("a\x1b.gguf is bad"), 1, "error: a\\x1b.gguf is bad\n"),
+        (OSError(errno.ENOSPC, "No space left", "a.gguf"), 1, "error: a.gguf: No space left\n"),
+        (MemoryError(), 1, "error: out of memory\n"),
+        (KeyError("k"), 1, "error: unexpected KeyError: 'k'. Run again with --debug to see where\n"),
+        (KeyboardInterrupt(), 130, "interrupted\n"),
+    ],
+)
+def test_failures(mxtile, monkeypatch, error, status, message):
+    fail_with(monkeypatch, error)
+    assert mxtile("recipes") == (status, "", message)
+
+
+@pytest.mark.parametrize("arguments", [["--debug", "recipes"], ["recipes", "--debug"]])
+def test_debug_shows_the_traceback(mxtile, monkeypatch, arguments):
+    fail_with(monkeypatch, MxtileError("bad"))
+    status, _, err = mxtile(*arguments)
+    assert (status, err.startswith("Traceback"), err.endswith("error: bad\n")) == (1, True, True)
+
+
+def test_log_records_go_to_standard_error(mxtile, monkeypatch):
+    log = logging.getLogger("mxtile.somewhere")
+    replace_recipes(monkeypatch, lambda: (log.debug("a"), log.info("b"), log.warning("c")))
+    assert mxtile("recipes") == (0, "", "b\nwarning: c\n")
+
+
+def test_a_closed_pipe_ends_it_quietly():
+    reading, writing = os.pipe()
+    os.close(reading)
+    environment = os.environ | {"PYTHONUNBUFFERED": ""}
+    done = subprocess.run([*PROGRAM, "recipes"], stdout=writing, stderr=subprocess.PIPE, env=environment)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_help_loads_nothing_heavy():
+    loaded = modules_loaded_by("--help")
+    assert "typer" in loaded
+    assert not loaded & {"numpy", "rich", "tokenizers", "jinja2", "gguf", "huggingface_hub"}
+
+
+def test_run_loads_only_what_it_needs(mxtile, tiny_gguf):
+    arguments = ["run", str(tiny_gguf), "-p", "hello", "-n", "1"]
+    mxtile(*arguments)  # Fills the kernel cache.
+    loaded = modules_loaded_by(*arguments)
+    assert "tokenizers" in loaded
+    assert not loaded & {"rich", "gguf", "huggingface_hub", "ml_dtypes", "safetensors", "pycparser", "numpy.random"}

@@ -1,0 +1,40 @@
+import pytest
+
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.text import read_json, read_text
+
+TEXT = "first line\nnaïve 日本語 🙂\n"
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_every_way_of_saving_reads_alike(tmp_path, encoding, mark, ending):
+    (tmp_path / "a.txt").write_bytes((mark + TEXT.replace("\n", ending)).encode(encoding))
+    assert read_text(tmp_path / "a.txt") == TEXT
+
+
+def test_utf32_is_not_taken_for_utf16(tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT, "utf-32")
+    assert read_text(tmp_path / "a.txt") == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        (b'{\n"a": "caf\xe9"}', "line 2 is not valid UTF-8"),
+        (bytes(64), "not text"),
+        (b"", "not valid JSON"),
+        (b'{\n"a": 1,,}', "line 2, column 8"),
+        (b"[1]", "JSON object"),
+        (b"[" * 100_000, "nested too deeply"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_files_are_named_with_the_cause(tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "a.json").write_bytes(content)
+    with pytest.raises(MxtileError, match=rf"a\.json.*{cause}"):
+        read_json(tmp_path / "a.json")

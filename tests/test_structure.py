@@ -1,0 +1,39 @@
+"""The shape of the source tree: which way imports point, and what is packaged."""
+
+import ast
+import tomllib
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ("cli", "recipes", "runtime", "native", "formats")
+ORACLES = {"torch", "transformers", "tests"}
+
+
+def imports(path):
+    """The dotted names that a file imports anywhere, inside functions too."""
+    package = ["mxtile", *path.relative_to(ROOT).parent.parts]
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            start = package[: len(package) + 1 - node.level] if node.level else []
+            module = node.module.split(".") if node.module else []
+            yield from ([*start, *module, alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_down(layer):
+    above = LAYERS[: LAYERS.index(layer)]
+    barred = ORACLES if layer == "cli" else ORACLES | {"typer", "rich"}
+    found = [(path, name) for path in (ROOT / layer).rglob("*.py") for name in imports(path)]
+    wrong = [(path, name) for path, name in found if name[0] in barred or (name[0] == "mxtile" and name[1] in above)]
+    assert found
+    assert not wrong
+
+
+def test_every_package_is_listed_for_the_wheel():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = {path.parent.relative_to(ROOT) for layer in LAYERS for path in (ROOT / layer).rglob("*.py")}
+    assert set(listed) == {".".join(("mxtile", *folder.parts)) for folder in folders}
