@@ -6,6 +6,7 @@ A register is the t-th quarter of that half row. A fragment is 32 columns of 6- 
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 from mxtile.formats.arrays import Bytes, Codes
 from mxtile.formats.layouts import HEADER, BlockLayout
 
-Words = NDArray[np.uint32]
+Words = NDArray[np.integer[Any]]
+"""32-bit words."""
 
 LANES = 32
 PADDING_SCALE = 127

@@ -4,6 +4,7 @@ import platform
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def _write_binding(api: Path, binding: Path) -> None:
 
     ffi = cffi.FFI()
     ffi.cdef("\n".join(line for line in api.read_text().splitlines() if not line.startswith("#")))
-    ffi.set_source("binding", None)  # type: ignore[arg-type]
+    ffi.set_source("binding", None)
     with contextlib.redirect_stdout(io.StringIO()):
         ffi.emit_python_code(str(binding))
 
@@ -49,6 +50,8 @@ def library_artifact(name: str, api: Path, sources: Sequence[Path], cpu: str = "
     """
     flags = ["-target", _host_target(), f"-mcpu={cpu}", "-O3", "-Xclang", "-O3", "-g0", "-fno-math-errno"]
     flags += ["-shared", "-fPIC", "-fvisibility=hidden", *WARNINGS]
+    if sys.platform == "linux":
+        flags.append("-rtlib=none")  # Nothing here needs zig's runtime, and building it takes longer than all the rest.
     folders = sorted({SOURCE_ROOT, *(source.parent for source in sources)})
     headers = [header for folder in folders for header in sorted(folder.glob("*.h"))]
 
@@ -66,7 +69,12 @@ class Library:
 
 
 def load(artifact: Artifact) -> Library:
-    folder = artifact.get()
+    return _open(artifact.get())
+
+
+@cache
+def _open(folder: Path) -> Library:
+    """Cached for good: cffi unloads a library that nobody refers to, even under a function or thread still in it."""
     binding: dict[str, Any] = {}
     exec((folder / BINDING_FILE).read_text(), binding)
     try:

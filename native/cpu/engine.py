@@ -85,7 +85,7 @@ class CpuEngine:
         return self._ffi.cast(f"{kind} *", self._ffi.from_buffer(array))
 
     def _floats(self, array: Floats | None) -> Any:
-        return self._ffi.NULL if array is None else self._pointer("float", np.require(array, np.float32, "CA"))
+        return self._ffi.NULL if array is None else self._pointer("float", np.require(array, np.float32, ["C", "A"]))
 
     def _operands(self, **operands: Buffer | Weight) -> dict[str, Any]:
         return {name: self._operand(operand) for name, operand in operands.items()}

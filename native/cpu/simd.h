@@ -2,9 +2,6 @@
 #pragma once
 #include <stdint.h>
 #include <string.h>
-#if defined(__F16C__)
-#include <immintrin.h>
-#endif
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("clang loop unroll(full)")
@@ -69,9 +66,16 @@ INLINE u32x8 load_widened(const void *from) {
 
 INLINE f32x8 load_bf16(const void *from) { return (f32x8)(load_widened(from) << 16); }
 
-#if defined(__F16C__)
-INLINE f32x8 load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
-INLINE u16x8 to_f16(f32x8 v) { return (u16x8)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+#if defined(__F16C__) || defined(__aarch64__)
+typedef _Float16 f16x8 __attribute__((vector_size(16)));
+
+INLINE f32x8 load_f16(const void *from) {
+    f16x8 v;
+    memcpy(&v, from, sizeof v);
+    return __builtin_convertvector(v, f32x8);
+}
+
+INLINE u16x8 to_f16(f32x8 v) { return (u16x8) __builtin_convertvector(v, f16x8); }
 #else
 INLINE f32x8 load_f16(const void *from) {
     u32x8 half = load_widened(from), magnitude = half & 0x7fff;

@@ -1,0 +1,73 @@
+import logging
+import subprocess
+import sys
+
+import pytest
+
+from mxtile.formats.errors import MxtileError
+from mxtile.native import build
+from mxtile.native.library import LIBRARY_FILE, library_artifact, load
+
+
+@pytest.fixture
+def answer(tmp_path, monkeypatch):
+    """Makes a library whose one function returns a given expression, with an empty cache."""
+    monkeypatch.setenv("MXTILE_CACHE", str(tmp_path / "cäche [1]"))
+    api, source = tmp_path / "answer.h", tmp_path / "answer.c"
+    api.write_text("#pragma GCC visibility push(default)\nint answer(void);\n#pragma GCC visibility pop\n")
+
+    def artifact(expression):
+        source.write_text(f'#include "answer.h"\nint answer(void) {{ return {expression}; }}\n')
+        return library_artifact("answer", api, [source])
+
+    return artifact
+
+
+def entries():
+    return sorted(path.name for path in build.cache_root().iterdir() if path.name != "zig")
+
+
+def test_builds_once_without_a_system_compiler_and_again_when_the_source_changes(answer, caplog, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    caplog.set_level(logging.INFO)
+    assert [load(answer(value)).lib.answer() for value in (42, 42, 43, 42)] == [42, 42, 43, 42]
+    assert caplog.text.count("Compiling the answer kernels") == 2
+
+
+def test_a_damaged_entry_is_built_again(answer):
+    library = answer(7).get() / LIBRARY_FILE
+    library.write_bytes(library.read_bytes()[:500])
+    assert answer(7).cached() is None
+    assert load(answer(7)).lib.answer() == 7
+    assert len(entries()) == 1
+
+
+def test_processes_that_start_at_once_all_succeed(answer, tmp_path):
+    answer(5)
+    script = (
+        "import pathlib, sys; from mxtile.native.library import library_artifact, load; p = pathlib.Path(sys.argv[1]);"
+        "sys.exit(load(library_artifact('answer', p / 'answer.h', [p / 'answer.c'])).lib.answer())"
+    )
+    processes = [subprocess.Popen([sys.executable, "-c", script, tmp_path]) for _ in range(3)]
+    assert [process.wait() for process in processes] == [5, 5, 5]
+    assert len(entries()) == 1
+
+
+def test_a_filled_cache_needs_no_zig(answer, monkeypatch):
+    answer(1).get()
+    monkeypatch.setattr(build, "zig_version", lambda: None)
+    assert load(answer(1)).lib.answer() == 1
+    with pytest.raises(MxtileError, match="install ziglang"):
+        answer(2).get()
+
+
+def test_a_failed_build_says_why_and_leaves_nothing(answer):
+    with pytest.raises(MxtileError, match="undeclared identifier 'nonsense'"):
+        answer("nonsense").get()
+    assert entries() == []
+
+
+def test_a_cache_that_cannot_be_written_is_explained(answer, tmp_path, monkeypatch):
+    monkeypatch.setenv("MXTILE_CACHE", str(tmp_path / "answer.h" / "below a file"))
+    with pytest.raises(MxtileError, match="Set MXTILE_CACHE"):
+        answer(1).get()

@@ -1,0 +1,85 @@
+"""What the CPU back ends promise beyond being close: the same bits however the work is divided."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from mxtile.formats.table import BF16, F16, FORMATS, MXFP6, NVFP4
+from mxtile.native.backends import CpuBackend
+from mxtile.native.program import Attention, Buffer, Embed, Limits, Project, Target
+from tests.native.programs import ending_in, given, rope, run, small_model
+from tests.native.weights import from_body, random_weight
+
+
+@pytest.fixture
+def cpu(backend):
+    if not isinstance(backend, CpuBackend):
+        pytest.skip(f"{backend.name} is no CPU back end")
+    return backend
+
+
+@pytest.mark.parametrize("format", [MXFP6, NVFP4, BF16], ids=lambda format: format.name)
+@pytest.mark.parametrize("experts", [0, 3])
+def test_logits_do_not_depend_on_the_thread_count(cpu, format, experts):
+    program, batches = small_model(format, experts), [70, 1, 9, 21]
+    alone = run(cpu, program, batches, threads=1)
+    for threads in (2, 3, 16):
+        np.testing.assert_array_equal(run(cpu, program, batches, threads), alone)
+
+
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("experts", [0, 3])
+def test_a_token_gets_the_same_logits_alone_and_in_a_batch_of_up_to_16(cpu, format, experts):
+    program = small_model(format, experts)
+    np.testing.assert_array_equal(run(cpu, program, [16, 2, 3, 4, 5, 7, 16, 15, 9]), run(cpu, program, [1] * 77))
+
+
+def test_crowded_engines_all_get_the_right_answer(cpu):
+    program, batches = small_model(MXFP6, 3), [40] + [1] * 40
+    wanted = run(cpu, program, batches, threads=1)
+    with ThreadPoolExecutor(4) as crowd:
+        for found in crowd.map(lambda _: run(cpu, program, batches, threads=8), range(4)):
+            np.testing.assert_array_equal(found, wanted)
+
+
+def test_threads_that_fell_asleep_wake_for_work_and_for_closing(cpu):
+    with closing(cpu.open(small_model(NVFP4), Limits(context=64, batch=64, threads=4))) as engine:
+        first = engine.forward(range(64), 0).copy()
+        time.sleep(0.1)
+        np.testing.assert_array_equal(engine.forward(range(64), 0), first)
+        time.sleep(0.1)
+    with pytest.raises(ValueError, match="closed"):
+        engine.forward([0], 0)
+
+
+def test_every_f16_weight_is_read_exactly(cpu):
+    halves = np.arange(1 << 16, dtype=np.uint16)
+    table, out = from_body(F16, F16.layouts[0], halves.view(np.uint8), (1, 1, 1 << 16)), Buffer("out", 1 << 16)
+    np.testing.assert_array_equal(run(cpu, ending_in(out, Embed(out, table)), [1])[0], halves.view(np.float16))
+
+
+def test_the_cache_rounds_to_f16_as_numpy_does(cpu):
+    """A lone token attends only to itself, so its value comes back as the cache holds it."""
+    ladder = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = np.append((ladder[:-1] + ladder[1:]) / 2, np.float32(65520))
+    values = np.concatenate([ladder, ties, -np.nextafter(ties, 0), np.nextafter(ties, np.inf)])[None]
+    (value, fill_value), (zero, fill_zero) = given(values), given(np.zeros_like(values))
+    out, heads = Buffer("out", values.size), values.size // 256
+    op = Attention(out, zero, zero, value, heads, heads, 256, 1.0, rope(0))
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(
+            run(cpu, ending_in(out, fill_value, fill_zero, op), [1]), values.astype(np.float16)
+        )
+
+
+@pytest.mark.parametrize("format", [MXFP6, NVFP4], ids=lambda format: format.name)
+@pytest.mark.parametrize("batch", [1, 20])
+def test_rounding_activations_does_not_hide_a_nan(cpu, format, batch):
+    inputs = np.ones((20, 64))
+    inputs[:, 37] = np.nan
+    (source, fill), out = given(inputs), Buffer("out", 16)
+    op = Project(source, (Target(out, random_weight(np.random.default_rng(0), format, 16, 64)),))
+    assert np.isnan(run(cpu, ending_in(out, fill, op), [batch])).all()
