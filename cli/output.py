@@ -10,7 +10,8 @@ import sys
 import time
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 
 from mxtile.formats.progress import Progress
@@ -122,13 +123,7 @@ def plain_progress(title: str, clock: Callable[[], float] = time.monotonic) -> P
     return report
 
 
-@contextmanager
-def progress_bar(title: str) -> Iterator[Progress]:
-    """A bar on a terminal, drawn from the first report until the block ends; elsewhere, occasional plain lines."""
-    if not sys.stderr.isatty():
-        yield plain_progress(title)
-        return
-
+def _start_bar(title: str, stack: ExitStack) -> Progress:
     from rich import progress
     from rich.console import Console
 
@@ -144,12 +139,16 @@ def progress_bar(title: str) -> Iterator[Progress]:
         refresh_per_second=2,
     )
     task = bar.add_task(_cell(title), total=None, step="")
+    stack.enter_context(bar)
+    return lambda done, total, step: bar.update(task, completed=done, total=total, step=_cell(step))
 
-    def report(done: int, total: int, step: str) -> None:
-        bar.update(task, completed=done, total=total, step=_cell(step))
-        bar.start()
 
-    try:
-        yield report
-    finally:
-        bar.stop()
+@contextmanager
+def progress_bar(title: str) -> Iterator[Progress]:
+    """A bar on a terminal, drawn from the first report until the block ends; elsewhere, occasional plain lines."""
+    if not sys.stderr.isatty():
+        yield plain_progress(title)
+        return
+    with ExitStack() as stack:
+        bar = cache(lambda: _start_bar(title, stack))
+        yield lambda done, total, step: bar()(done, total, step)

@@ -16,6 +16,7 @@ from mxtile.formats.tokenizer_keys import SAMPLING
 
 GROUPS = 1024
 """Top-k first finds the largest logit in each of this many groups, to avoid sorting the vocabulary."""
+RUN = 512
 COLDEST = 1e-6
 """A lower temperature is greedy."""
 
@@ -105,13 +106,21 @@ class Sampler:
         total = float(weights.sum())
         # The largest weight is 1. Those below the second bound sum to less than the tail that top-p cuts off.
         floor = max(settings.min_p, (1 - settings.top_p) * total / len(weights) / 2, 1e-30)
-        order = np.flatnonzero(weights >= floor)
         if settings.top_p < 1:
-            order = order[np.argsort(-weights[order], kind="stable")]
-            order = order[: np.searchsorted(weights[order].cumsum(dtype=np.float64), settings.top_p * total) + 1]
-        return order if ids is None else ids[order], weights[order]
+            falling = np.sort(weights[np.flatnonzero(weights >= floor)])[::-1]
+            needed = falling.cumsum(dtype=np.float64).searchsorted(settings.top_p * total)
+            floor = falling[min(needed, len(falling) - 1)]
+        chosen = np.flatnonzero(weights >= floor)
+        return chosen if ids is None else ids[chosen], weights[chosen]
+
+    def _draw(self, weights: Floats) -> int:
+        """A running sum over a whole vocabulary is slow, so from many weights a run of them is drawn first."""
+        if len(weights) > RUN:
+            start = RUN * self._draw(np.add.reduceat(weights, np.arange(0, len(weights), RUN)))
+            return start + self._draw(weights[start : start + RUN])
+        bounds = weights.cumsum(dtype=np.float64)
+        return int(bounds.searchsorted(self._random.random() * bounds[-1]))
 
     def sample(self, logits: Floats, history: Sequence[int]) -> int:
         ids, weights = self.distribution(logits, history)
-        bounds = weights.cumsum(dtype=np.float64)
-        return int(ids[np.searchsorted(bounds, self._random.random() * bounds[-1])])
+        return int(ids[self._draw(weights)])

@@ -49,6 +49,13 @@ def test_draws_follow_the_probabilities_and_the_seed():
     assert draws(1, 50) == draws(1, 50) != draws(2, 50)
 
 
+def test_draws_from_a_whole_vocabulary():
+    sampler, logits = Sampler(Sampling(**OPEN), 1), np.full(1500, -40, np.float32)
+    logits[[3, 511, 512, 1499]] = np.log([0.1, 0.2, 0.3, 0.4])
+    counts = Counter(sampler.sample(logits, []) for _ in range(2000))
+    assert counts == pytest.approx({3: 200, 511: 400, 512: 600, 1499: 800}, abs=70)
+
+
 @pytest.mark.parametrize("changed", [{"temperature": 0}, {"temperature": 1e6}, {"top_k": 3}, {"top_p": 0.99}])
 def test_padding_is_never_a_candidate(changed):
     logits = np.float32([0, 9, 1, 9])
