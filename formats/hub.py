@@ -1,15 +1,27 @@
 """Fetches the parts of a Hugging Face model that are needed, into the usual cache."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.safetensors_file import StoredTensor
+
+log = logging.getLogger(__name__)
+
+
+class _NoBar(tqdm):
+    """For the small files, whose bar the library would draw even without a terminal."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 @contextmanager
@@ -42,6 +54,7 @@ class Snapshot:
 
     def fetch(self, file: str) -> None:
         """Downloads a file into the folder, if the model has it."""
+        log.info("Downloading %s of %s", file, self.name)
         with _explained(self.name):
             try:
                 huggingface_hub.hf_hub_download(self.name, file, revision=self.folder.name)
@@ -65,4 +78,5 @@ class Snapshot:
 def fetch_snapshot(name: str, files: Sequence[str]) -> Snapshot:
     """Downloads those of `files` that the model has. Without a network, what is cached is used."""
     with _explained(name):
-        return Snapshot(name, Path(huggingface_hub.snapshot_download(name, allow_patterns=list(files))))
+        folder = huggingface_hub.snapshot_download(name, allow_patterns=list(files), tqdm_class=_NoBar)
+    return Snapshot(name, Path(folder))

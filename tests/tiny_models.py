@@ -93,3 +93,15 @@ def save_weights(folder, weights, name="model.safetensors"):
 def edit_config(folder, *removed, **changed):
     config = json.loads((folder / "config.json").read_text()) | changed
     (folder / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in removed}))
+
+
+def write_shards(folder, count=3):
+    """Replaces the single weights file by shards and an index, and returns the shards' paths."""
+    weights = load_weights(folder)
+    (folder / "model.safetensors").unlink()
+    places = {name: f"part-{number % count}.safetensors" for number, name in enumerate(sorted(weights))}
+    shards = sorted(set(places.values()))
+    for shard in shards:
+        save_weights(folder, {name: weights[name] for name in weights if places[name] == shard}, shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}, indent=1))
+    return [folder / shard for shard in shards]

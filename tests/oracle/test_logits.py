@@ -1,0 +1,106 @@
+"""Files made with the bf16 recipe give transformers' logits."""
+
+import json
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mxtile.formats.gguf_reader import open_gguf
+from mxtile.native.backends import select_backend
+from mxtile.native.program import Limits
+from mxtile.recipes.quantize import quantize
+from mxtile.runtime.architectures import build_program
+from tests.runtime.variants import STORED, STORED_LOGITS, TOKENS, VARIANTS, write_variant
+
+pytestmark = pytest.mark.oracle
+
+MAX_MEAN_KL = 0.001
+TEXT = (
+    "A lighthouse keeper trims the wick, winds the clockwork and writes the weather into a log. On 12 March 1887 the "
+    "entry read: wind NW, 40 knots; two ships sighted.\n\ndef mean(values):\n    return sum(values) / len(values)\n\n"
+    "Question: What is the capital of Japan? Answer: Tokyo (東京), which lies on the island of Honshu."
+)
+
+
+def their_logits(source, tokens):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def our_logits(path, tokens, backend):
+    """Half of the tokens as one batch, and the rest one by one."""
+    half = len(tokens) // 2
+    with closing(backend.open(build_program(open_gguf(path)), Limits(len(tokens), threads=2))) as engine:
+        parts = [engine.forward(tokens[:half], 0, half).copy()]
+        parts += [engine.forward(tokens[at : at + 1], at).copy() for at in range(half, len(tokens))]
+    return np.concatenate(parts)
+
+
+def mean_kl(reference, logits):
+    p, q = (x - np.logaddexp.reduce(x, -1, keepdims=True) for x in (np.float64(reference), np.float64(logits)))
+    return (np.exp(p) * (p - q)).sum(-1).mean()
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_tiny_variants(tmp_path, name):
+    folder = str(write_variant(tmp_path, name))
+    expected = their_logits(folder, TOKENS)
+    path = quantize(folder, tmp_path / "model.gguf", recipe="bf16").output
+    np.testing.assert_allclose(our_logits(path, TOKENS, select_backend("scalar")), expected, atol=0.02)
+    np.testing.assert_allclose(json.loads(STORED_LOGITS.read_text())[name], expected[STORED], atol=2e-4)
+
+
+def test_a_checkpoint_saved_again_by_transformers_gives_the_same_logits(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    for name in ("llama-llama3-rope", "mistral-window", "granitemoe"):
+        folder = write_variant(tmp_path / name, name)
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        (folder / "model.safetensors").unlink()
+        model.save_pretrained(folder, max_shard_size="200KB")
+        path = quantize(str(folder), folder / "model.gguf", recipe="bf16").output
+        logits = our_logits(path, TOKENS, select_backend("scalar"))
+        np.testing.assert_allclose(logits[STORED], json.loads(STORED_LOGITS.read_text())[name], atol=0.02)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.full),
+    ],
+)
+def test_real_models(tmp_path, source):
+    from transformers import AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(source)(TEXT).input_ids
+    expected = their_logits(source, tokens)
+    path = quantize(source, tmp_path / "model.gguf", recipe="bf16", threads=2).output
+    try:
+        for name in ("scalar", "auto"):
+            divergence = mean_kl(expected, our_logits(path, tokens, select_backend(name)))
+            print(f"{source} on {name}: mean KL divergence {divergence:.2g} over {len(tokens)} tokens")
+            assert divergence < MAX_MEAN_KL
+    finally:
+        path.unlink()
+
+
+def store_logits():
+    lines = []
+    for name in VARIANTS:
+        with tempfile.TemporaryDirectory() as folder:
+            logits = np.float64(their_logits(write_variant(Path(folder), name), TOKENS)[STORED]).round(4)
+        rows = ",\n".join(f"  {row}" for row in logits.tolist())
+        lines.append(f' "{name}": [\n{rows}\n ]')
+    STORED_LOGITS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    store_logits()

@@ -1,0 +1,64 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.table import MXFP6, NVFP4, Q8_0
+from mxtile.recipes.recipe import Recipe, Rule, load_recipe, preset_names
+
+RULE = '[[rules]]\nmatch = "*"\nformat = "nvfp4"\n'
+
+
+def test_presets_load_under_their_own_names_with_the_default_first():
+    assert preset_names() == ["mxfp6", "bf16", "mxfp4", "mxfp8", "nvfp4"]
+    for name in preset_names():
+        recipe = load_recipe(name)
+        assert recipe.name == recipe.rules[0].format.name == name
+
+
+@given(description=st.text(), match=st.text(min_size=1).map(lambda text: f"*{text}*"), optional=st.booleans())
+def test_toml_loads_as_the_same_recipe(tmp_path_factory, description, match, optional):
+    recipe = Recipe("mine", description, (Rule("*", NVFP4), Rule(match, Q8_0, optional)))
+    path = tmp_path_factory.getbasetemp() / "round-trip.toml"
+    path.write_text(recipe.toml(), "utf-8")
+    assert load_recipe(str(path)) == recipe
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_is_read(tmp_path, encoding):
+    (tmp_path / "mine.toml").write_text(RULE, encoding, newline="\r\n")
+    assert load_recipe(str(tmp_path / "mine.toml")) == Recipe("mine", "", (Rule("*", NVFP4),))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (RULE.replace("format", "fromat"), "rule 1: unknown key 'fromat' .did you mean format"),
+        (RULE.replace("rules", "rule"), "unknown key 'rule' .did you mean rules"),
+        (RULE.replace("nvfp4", "nvfp5"), "no format 'nvfp5'. Choose one of mxfp6"),
+        (RULE + '[[rules]]\nmatch = "x"', "rule 2: format is missing"),
+        (RULE + 'optional = "yes"', "optional should be true or false"),
+        ('rules = ["*"]', "rule 1 should be a table"),
+        ("", "rules is missing"),
+        ("[[rules]\n", "not valid TOML.*line 1"),
+    ],
+)
+def test_mistakes_in_a_file_are_named(tmp_path, text, cause):
+    (tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(MxtileError, match=f"mine.toml.*{cause}"):
+        load_recipe(str(tmp_path / "mine.toml"))
+
+
+def test_unknown_recipes():
+    with pytest.raises(MxtileError, match=r"no recipe 'mxfp7'.*mxfp6"):
+        load_recipe("mxfp7")
+    with pytest.raises(MxtileError, match=r"absent\.toml"):
+        load_recipe("absent.toml")
+
+
+def test_overrides_follow_the_rules():
+    recipe = load_recipe("nvfp4").with_overrides(["*down* = MXFP6"])
+    assert recipe.rules == (*load_recipe("nvfp4").rules, Rule("*down*", MXFP6))
+    for wrong, cause in [("mxfp6", "GLOB=FORMAT"), ("=mxfp6", "GLOB=FORMAT"), ("*=q4", "no format 'q4'")]:
+        with pytest.raises(MxtileError, match=cause):
+            recipe.with_overrides([wrong])

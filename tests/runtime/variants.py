@@ -1,0 +1,36 @@
+"""Tiny checkpoints of every variant of the architectures, and the logits that transformers gives for them.
+
+`python -m tests.oracle.test_logits` writes the stored logits again.
+"""
+
+from pathlib import Path
+
+from tests.tiny_models import write_checkpoint
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "tie_word_embeddings": False}
+VARIANTS = {
+    "llama": {},
+    "llama-untied-biased": {"tie_word_embeddings": False, "attention_bias": True, "num_key_value_heads": 4},
+    "llama-wide-heads": {"head_dim": 48, "num_key_value_heads": 1, "rms_norm_eps": 0.01, "rope_theta": 500.0},
+    "llama-linear-rope": {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    "llama-llama3-rope": {"rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+    "mistral": MISTRAL | {"sliding_window": None},
+    "mistral-window": MISTRAL | {"sliding_window": 7},
+    "granitemoe": {"architecture": "granitemoe"},
+    "granitemoe-untied-biased": {
+        "architecture": "granitemoe",
+        "tie_word_embeddings": False,
+        "attention_bias": True,
+        "intermediate_size": 128,
+    },
+}
+VOCABULARY = 307
+TOKENS = [(7 + 41 * position + position**2) % VOCABULARY for position in range(24)]
+STORED = (slice(2, None, 7), slice(0, None, 26))
+"""The positions and token ids whose logits are kept."""
+STORED_LOGITS = Path(__file__).with_name("transformers_logits.json")
+
+
+def write_variant(folder, name):
+    return write_checkpoint(folder, vocab_size=VOCABULARY, **VARIANTS[name])
