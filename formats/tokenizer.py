@@ -97,9 +97,10 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, in which special tokens may be spelled out. Nothing is added."""
         try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise MxtileError(f"the text is not valid UTF-8 at character {error.start + 1}") from error
+            # Under an ASCII locale, an argument's UTF-8 bytes arrive as surrogates.
+            text = text.encode(errors="surrogateescape").decode()
+        except (UnicodeEncodeError, UnicodeDecodeError) as error:
+            raise MxtileError(f"the text is not valid UTF-8 at position {error.start + 1}") from error
         model = self._source["model"]
         marks_words = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
         try:

@@ -108,7 +108,7 @@ class Sampler:
         floor = max(settings.min_p, (1 - settings.top_p) * total / len(weights) / 2, 1e-30)
         if settings.top_p < 1:
             falling = np.sort(weights[np.flatnonzero(weights >= floor)])[::-1]
-            needed = falling.cumsum(dtype=np.float64).searchsorted(settings.top_p * total)
+            needed = int(falling.cumsum(dtype=np.float64).searchsorted(settings.top_p * total))
             floor = falling[min(needed, len(falling) - 1)]
         chosen = np.flatnonzero(weights >= floor)
         return chosen if ids is None else ids[chosen], weights[chosen]

@@ -66,8 +66,9 @@ def test_padding_and_special_tokens_print_nothing(model):
     assert Detokenizer(tokenizer).add([2, rows - 1]) == ""
 
 
-def test_bytes_that_are_not_text(model):
-    with pytest.raises(MxtileError, match="not valid UTF-8 at character 4"):
+def test_bytes_from_the_command_line(model):
+    assert Tokenizer(model).encode("caf\udcc3\udca9") == Tokenizer(model).encode("café")
+    with pytest.raises(MxtileError, match="not valid UTF-8 at position 4"):
         Tokenizer(model).encode("caf\udce9")
 
 
