@@ -11,7 +11,7 @@ from mxtile.native.program import Buffer, Op, Program, Target, Weight
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
 from mxtile.runtime.architectures.dimensions import read_dimensions
-from mxtile.runtime.architectures.rope import FACTORS, rope_frequencies
+from mxtile.runtime.architectures.rope import FACTORS, rope_frequencies, rope_score_scale
 
 
 class Decoder:
@@ -84,7 +84,7 @@ class Decoder:
         names = (block + name for name in ("attn_q", "attn_k", "attn_v"))
         targets = tuple(self._target(name, out, self._normed) for name, out in zip(names, self._heads, strict=True))
         self._ops.append(ops.Project(self._normed, targets))
-        scale = size.head_size**-0.5 if scale is None else scale
+        scale = (size.head_size**-0.5 if scale is None else scale) * rope_score_scale(self.keys)
         heads = size.heads, size.kv_heads, size.head_size
         self._ops.append(ops.Attention(self._attended, *self._heads, *heads, scale, self._rope, window))
         self._add_to_stream(block + "attn_output", self._attended)

@@ -1,5 +1,6 @@
 """Rotary position embeddings: from config.json to GGUF keys and factors, and from those to frequencies."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,12 @@ from mxtile.formats.settings import Settings
 FACTORS = "rope_freqs.weight"
 """An optional tensor that divides each pair's frequency."""
 DEFAULT_BASE = 10000.0
+YARN_BETAS = {"beta_fast": 32, "beta_slow": 1}
+"""The default turns over the original context above which a pair is left alone, and below which it is slowed."""
 
 _PARAMETERS = {
     *("type", "rope_type", "rope_theta", "partial_rotary_factor", "factor"),
-    *("low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    *("low_freq_factor", "high_freq_factor", "original_max_position_embeddings", "finetuned", *YARN_BETAS),
 }
 
 
@@ -26,8 +29,8 @@ def _parameters(config: Settings) -> Settings:
         given = {key: value for key, value in config.table(table).items() if value is not None}
         found |= {"rope_type": given["type"], **given} if "type" in given else given
     rope = Settings(config.path, found)
-    if rope.text("rope_type", "default") not in ("default", "linear", "llama3"):
-        raise rope.unsupported("rope_type", "plain RoPE, and linear and llama3 scaling")
+    if rope.text("rope_type", "default") not in ("default", "linear", "llama3", "yarn"):
+        raise rope.unsupported("rope_type", "plain RoPE, and linear, llama3 and yarn scaling")
     if rope.get("rope_type") is None and rope.number("factor", 1) != 1:
         raise MxtileError(f"{config.path}: the RoPE scaling has a factor but no rope_type. Add the type")
     if unknown := sorted(found.keys() - _PARAMETERS):
@@ -39,6 +42,10 @@ def _parameters(config: Settings) -> Settings:
     return rope
 
 
+def _original_context(config: Settings) -> int:
+    return _parameters(config).count("original_max_position_embeddings", config.get("max_position_embeddings"))
+
+
 def _unscaled(base: float, rotated: int) -> NDArray[np.float64]:
     return base ** (np.arange(0, rotated, 2, dtype=np.float64) / -rotated)
 
@@ -46,8 +53,11 @@ def _unscaled(base: float, rotated: int) -> NDArray[np.float64]:
 def rope_keys(config: Settings) -> dict[str, Any]:
     rope = _parameters(config)
     keys: dict[str, Any] = {"rope.freq_base": rope.number("rope_theta", DEFAULT_BASE)}
-    if rope.get("rope_type") == "linear":
-        keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope.number("factor")}
+    if (scaling := rope.get("rope_type")) in ("linear", "yarn"):
+        keys |= {"rope.scaling.type": scaling, "rope.scaling.factor": rope.number("factor")}
+    if scaling == "yarn":
+        keys["rope.scaling.original_context_length"] = _original_context(config)
+        keys |= {f"rope.scaling.yarn_{name}": rope.number(name, default) for name, default in YARN_BETAS.items()}
     return keys
 
 
@@ -59,21 +69,42 @@ def rope_factors(config: Settings, head_size: int) -> Floats | None:
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if high < low:
         raise MxtileError(f"{config.path}: high_freq_factor is below low_freq_factor. Get an intact copy")
-    context = rope.count("original_max_position_embeddings", config.get("max_position_embeddings"))
-    turns = context * _unscaled(rope.number("rope_theta", DEFAULT_BASE), head_size) / (2 * np.pi)
+    turns = _original_context(config) * _unscaled(rope.number("rope_theta", DEFAULT_BASE), head_size) / (2 * np.pi)
     kept = np.interp(turns, (low, high), (0, 1))
     return np.asarray(1 / (kept + (1 - kept) / rope.number("factor")), np.float32)
+
+
+def _yarn_slowed(keys: Settings, base: float, head_size: int) -> NDArray[np.float64]:
+    """How much of the slowing each pair gets, from 0 to 1."""
+    if base <= 1:
+        raise keys.unsupported("rope.freq_base", "YaRN for bases above 1")
+    context = keys.count("rope.scaling.original_context_length", keys.get("context_length"))
+    betas = (keys.number(f"rope.scaling.yarn_{name}", default) for name, default in YARN_BETAS.items())
+    fast, slow = (head_size / 2 * math.log(context / (2 * math.pi * turns), base) for turns in betas)
+    first, last = max(math.floor(fast), 0), min(math.ceil(slow), head_size - 1)
+    return np.clip((np.arange(head_size // 2) - first) / max(last - first, 1), 0, 1)
+
+
+def rope_score_scale(keys: Settings) -> float:
+    """What attention scores are multiplied by: YaRN lengthens both queries and keys."""
+    if keys.get("rope.scaling.type") != "yarn":
+        return 1.0
+    return (1 + 0.1 * math.log(max(keys.number("rope.scaling.factor"), 1))) ** 2
 
 
 def rope_frequencies(keys: Settings, head_size: int, factors: Floats | None) -> Floats:
     if keys.count("rope.dimension_count", head_size) != head_size:
         raise keys.unsupported("rope.dimension_count", "RoPE over the whole head")
     scaling = keys.text("rope.scaling.type", "linear")
-    if scaling not in ("none", "linear"):
-        raise keys.unsupported("rope.scaling.type", "linear scaling")
-    if keys.number("rope.scaling.attn_factor", 1) != 1:
-        raise keys.unsupported("rope.scaling.attn_factor", "linear scaling")
-    frequencies = _unscaled(keys.number("rope.freq_base", DEFAULT_BASE), head_size)
+    if scaling not in ("none", "linear", "yarn"):
+        raise keys.unsupported("rope.scaling.type", "linear and yarn scaling")
+    for option in ("attn_factor", "yarn_attn_factor", "yarn_ext_factor", "yarn_log_multiplier", "yarn_truncate"):
+        if keys.get(f"rope.scaling.{option}") is not None:
+            raise keys.unsupported(f"rope.scaling.{option}", "scaling without this option")
+    base = keys.number("rope.freq_base", DEFAULT_BASE)
+    frequencies = _unscaled(base, head_size)
+    if scaling == "yarn":
+        frequencies *= 1 + _yarn_slowed(keys, base, head_size) * (1 / keys.number("rope.scaling.factor") - 1)
     if scaling == "linear":
         frequencies /= keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 1))
     if factors is not None:

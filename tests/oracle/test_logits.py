@@ -43,9 +43,9 @@ def our_logits(path, tokens, backend):
     return np.concatenate(parts)
 
 
-def mean_kl(reference, logits):
+def divergences(reference, logits):
     p, q = (x - np.logaddexp.reduce(x, -1, keepdims=True) for x in (np.float64(reference), np.float64(logits)))
-    return (np.exp(p) * (p - q)).sum(-1).mean()
+    return (np.exp(p) * (p - q)).sum(-1)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -85,9 +85,11 @@ def test_real_models(tmp_path, source):
     path = quantize(source, tmp_path / "model.gguf", recipe="bf16", threads=2).output
     try:
         for name in ("scalar", "auto"):
-            divergence = mean_kl(expected, our_logits(path, tokens, select_backend(name)))
-            print(f"{source} on {name}: mean KL divergence {divergence:.2g} over {len(tokens)} tokens")
-            assert divergence < MAX_MEAN_KL
+            found = divergences(expected, our_logits(path, tokens, select_backend(name)))
+            print(
+                f"{source} on {name}: KL mean {found.mean():.2g}, median {np.median(found):.2g}, most {found.max():.2g}"
+            )
+            assert found.mean() < MAX_MEAN_KL
     finally:
         path.unlink()
 

@@ -194,7 +194,7 @@ REFUSED = {
     "num_hidden_layers is True": config(num_hidden_layers=True),
     "'gelu' is not supported": config(hidden_act="gelu"),
     "'dynamic' is not supported": config(rope_scaling={"type": "dynamic", "factor": 2}),
-    "'yarn' is not supported": config(rope_parameters={"rope_type": "yarn", "factor": 2}),
+    "'longrope' is not supported": config(rope_parameters={"rope_type": "longrope", "factor": 2}),
     "a factor but no rope_type": config(rope_scaling={"factor": 2}),
     "mscale = 2 is not supported": config(rope_parameters={"mscale": 2}),
     "partial_rotary_factor": config(partial_rotary_factor=0.5),

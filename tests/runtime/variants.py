@@ -15,6 +15,8 @@ VARIANTS = {
     "llama-wide-heads": {"head_dim": 48, "num_key_value_heads": 1, "rms_norm_eps": 0.01, "rope_theta": 500.0},
     "llama-linear-rope": {"rope_scaling": {"type": "linear", "factor": 4.0}},
     "llama-llama3-rope": {"rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+    "llama-yarn": {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}},
+    "llama-yarn-betas": {"rope_scaling": {"type": "yarn", "factor": 8.0, "beta_fast": 8.0, "beta_slow": 3.0}},
     "mistral": MISTRAL | {"sliding_window": None},
     "mistral-window": MISTRAL | {"sliding_window": 7},
     "granitemoe": {"architecture": "granitemoe"},
