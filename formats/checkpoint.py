@@ -117,7 +117,7 @@ class Checkpoint:
             if (tensors := self._list_file(file, download)) is None:
                 raise _no_weights(self.snapshot.name if self.snapshot else self.folder)
             return {tensor.name: tensor for tensor in tensors}
-        found = {}
+        found: dict[str, StoredTensor] = {}
         for file in sorted(set(places.values())):
             if (tensors := self._list_file(file, download)) is None:
                 raise MxtileError(f"{self.folder / file} is missing, though {INDEX} lists it. Download that shard")

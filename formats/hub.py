@@ -1,6 +1,7 @@
 """Fetches the parts of a Hugging Face model that are needed, into the usual cache."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,7 +39,7 @@ def _explained(name: str) -> Iterator[None]:
             "Check the spelling; for a private model, run `hf auth login`"
         ) from error
     except Exception as error:  # The library's HTTP client, and so its exceptions, differ between versions.
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        cause = re.split(r"\.\s|\n", str(error).strip())[0] or type(error).__name__
         raise MxtileError(
             f"{name} is not a folder here, and cannot be fetched from Hugging Face. "
             f"Check the name and the network. ({cause[:200]})"
