@@ -1,4 +1,4 @@
-"""What every layout has in common, and the two that store a matrix row after row."""
+"""What the layouts have in common."""
 
 import math
 import struct
@@ -12,6 +12,9 @@ from mxtile.formats.arrays import Bytes, Codes, Shape
 
 HEADER = struct.Struct("<ff24x")
 """The start of a tiled tensor: weight scale, input scale, and zeros where another runtime keeps pointers."""
+
+PADDING_SCALE = 127
+"""The scale byte of padding rows and of unused slots."""
 
 
 def as_matrices(shape: Shape) -> tuple[int, int, int]:
@@ -66,16 +69,38 @@ class BlockLayout(Layout, ABC):
         """The inverse of `pack`."""
 
 
-class Q8Blocks(BlockLayout):
-    """llama.cpp's Q8_0: an F16 scale, then 32 signed bytes."""
+class GroupedLayout(BlockLayout):
+    """Our header, then units of 16 x 64 weights. A last, partial group of rows is padded with zeros."""
 
-    name = "ggml"
-    unit_columns = 32
+    header_bytes = HEADER.size
+    unit_rows = 16
+    unit_columns = 64
 
     def pack(self, codes: Codes, scales: Codes) -> Bytes:
-        scale_bytes = scales.astype("<u2").reshape(-1, 1).view(np.uint8)
-        return np.concatenate([scale_bytes, codes.reshape(-1, self.unit_columns)], axis=1, dtype=np.uint8).ravel()
+        if missing := -len(codes) % self.unit_rows:
+            codes = np.pad(codes, ((0, missing), (0, 0)))
+            scales = np.pad(scales, ((0, missing), (0, 0)), constant_values=PADDING_SCALE)
+        return self._pack_groups(np.ascontiguousarray(codes, np.uint8), np.asarray(scales, np.uint8)).ravel()
 
     def unpack(self, body: Bytes, rows: int, columns: int) -> tuple[Codes, Codes]:
-        blocks = body.reshape(-1, self.unit_bytes)
-        return blocks[:, 2:].reshape(rows, columns), blocks[:, :2].copy().view("<u2").reshape(rows, -1)
+        groups = -(-rows // self.unit_rows)
+        codes, scales = self._unpack_groups(body.reshape(groups, columns // self.unit_columns, self.unit_bytes))
+        return codes[:rows], scales[:rows]
+
+    @abstractmethod
+    def _pack_groups(self, codes: Bytes, scales: Bytes) -> Bytes: ...
+
+    @abstractmethod
+    def _unpack_groups(self, units: Bytes) -> tuple[Bytes, Bytes]:
+        """From [groups, units across, bytes]."""
+
+
+def join_nibbles(codes: Bytes) -> Bytes:
+    """Two neighbouring 4-bit codes to a byte, the first in its low half."""
+    pairs = codes.view(np.uint16)
+    return (pairs | (pairs >> 4)).astype(np.uint8)
+
+
+def split_nibbles(joined: Bytes) -> Bytes:
+    pairs = joined.astype(np.uint16)
+    return ((pairs | (pairs << 4)) & 0x0F0F).view(np.uint8)

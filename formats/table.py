@@ -7,7 +7,9 @@ from numpy.typing import ArrayLike
 
 from mxtile.formats.arrays import Bytes, Codes, Floats, Shape
 from mxtile.formats.elements import E2M1, E2M3, E4M3, E8M0, HALF, INT8, Element
-from mxtile.formats.layouts import BlockLayout, Layout, Q8Blocks, as_matrices
+from mxtile.formats.ggml_blocks import Mxfp4Blocks, Nvfp4Blocks, Q8Blocks
+from mxtile.formats.interleaved import Interleaved
+from mxtile.formats.layouts import BlockLayout, Layout, as_matrices
 from mxtile.formats.tiles import DenseTiles, SixBitTiles
 
 
@@ -54,11 +56,12 @@ Format = PlainFormat | BlockFormat
 F32 = PlainFormat("f32", (Layout(gguf_type=0, unit_bytes=4),))
 F16 = PlainFormat("f16", (Layout(gguf_type=1, unit_bytes=2),))
 BF16 = PlainFormat("bf16", (Layout(gguf_type=30, unit_bytes=2),))
-MXFP6 = BlockFormat("mxfp6", E2M3, 32, E8M0, (SixBitTiles(gguf_type=50, unit_bytes=832),))
-NVFP4 = BlockFormat("nvfp4", E2M1, 16, E4M3, (DenseTiles(gguf_type=1000, unit_bytes=576, code_bits=4),))
-MXFP4 = BlockFormat("mxfp4", E2M1, 32, E8M0, (DenseTiles(gguf_type=1001, unit_bytes=544, code_bits=4),))
-MXFP8 = BlockFormat("mxfp8", E4M3, 32, E8M0, (DenseTiles(gguf_type=1002, unit_bytes=1056, code_bits=8),))
-Q8_0 = BlockFormat("q8_0", INT8, 32, HALF, (Q8Blocks(gguf_type=8, unit_bytes=34),))
+# Each layout is given its GGUF type, the bytes of a unit and, where it serves several formats, the bits of a code.
+MXFP6 = BlockFormat("mxfp6", E2M3, 32, E8M0, (SixBitTiles(50, 832), Interleaved(1010, 800, 6)))
+NVFP4 = BlockFormat("nvfp4", E2M1, 16, E4M3, (DenseTiles(1000, 576, 4), Interleaved(1011, 576, 4), Nvfp4Blocks(40, 36)))
+MXFP4 = BlockFormat("mxfp4", E2M1, 32, E8M0, (DenseTiles(1001, 544, 4), Interleaved(1012, 544, 4), Mxfp4Blocks(39, 17)))
+MXFP8 = BlockFormat("mxfp8", E4M3, 32, E8M0, (DenseTiles(1002, 1056, 8), Interleaved(1013, 1056, 8)))
+Q8_0 = BlockFormat("q8_0", INT8, 32, HALF, (Q8Blocks(8, 34),))
 
 FORMATS: dict[str, Format] = {f.name: f for f in (MXFP6, NVFP4, MXFP8, MXFP4, Q8_0, BF16, F16, F32)}
 

@@ -4,22 +4,19 @@ A warp's lane 4g + t holds four registers: rows g and g + 8 of the left half of 
 A register is the t-th quarter of that half row. A fragment is 32 columns of 6- or 8-bit codes, or 64 of 4-bit codes.
 """
 
-from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mxtile.formats.arrays import Bytes, Codes
-from mxtile.formats.layouts import HEADER, BlockLayout
+from mxtile.formats.arrays import Bytes
+from mxtile.formats.layouts import PADDING_SCALE, GroupedLayout, join_nibbles, split_nibbles
 
 Words = NDArray[np.integer[Any]]
 """32-bit words."""
 
 LANES = 32
-PADDING_SCALE = 127
-"""The scale byte of padding rows and of unused slots."""
 
 
 def _to_lanes(registers: Words) -> Words:
@@ -34,33 +31,10 @@ def _from_lanes(lanes: Words, groups: int) -> Words:
     return np.ascontiguousarray(split.transpose(0, 5, 2, 1, 4, 3)).reshape(groups * 16, -1)
 
 
-class Tiles(BlockLayout):
-    name = "tile"
-    header_bytes = HEADER.size
-    unit_rows = 16
-    unit_columns = 64
-
-    def pack(self, codes: Codes, scales: Codes) -> Bytes:
-        if missing := -len(codes) % self.unit_rows:
-            codes = np.pad(codes, ((0, missing), (0, 0)))
-            scales = np.pad(scales, ((0, missing), (0, 0)), constant_values=PADDING_SCALE)
-        return self._pack_groups(np.ascontiguousarray(codes, np.uint8), np.asarray(scales, np.uint8)).ravel()
-
-    def unpack(self, body: Bytes, rows: int, columns: int) -> tuple[Codes, Codes]:
-        groups = -(-rows // self.unit_rows)
-        codes, scales = self._unpack_groups(body.reshape(groups, columns // self.unit_columns, self.unit_bytes))
-        return codes[:rows], scales[:rows]
-
-    @abstractmethod
-    def _pack_groups(self, codes: Bytes, scales: Bytes) -> Bytes: ...
-
-    @abstractmethod
-    def _unpack_groups(self, tiles: Bytes) -> tuple[Bytes, Bytes]: ...
-
-
-class SixBitTiles(Tiles):
+class SixBitTiles(GroupedLayout):
     """Two fragments, each 32 lanes of 12 bytes and then 32 scale bytes, of which half are unused."""
 
+    name = "tile"
     CODE_BYTES = 12 * LANES
 
     def _pack_groups(self, codes: Bytes, scales: Bytes) -> Bytes:
@@ -78,9 +52,9 @@ class SixBitTiles(Tiles):
         slots[..., 2:] = PADDING_SCALE
         return fragments
 
-    def _unpack_groups(self, tiles: Bytes) -> tuple[Bytes, Bytes]:
-        groups = len(tiles)
-        fragments = tiles.reshape(-1, self.unit_bytes // 2)
+    def _unpack_groups(self, units: Bytes) -> tuple[Bytes, Bytes]:
+        groups = len(units)
+        fragments = units.reshape(-1, self.unit_bytes // 2)
         lanes = fragments[:, : self.CODE_BYTES].view(np.uint32).reshape(-1, LANES, 3)
         low, middle, high = lanes[..., 0], lanes[..., 1], lanes[..., 2]
         words = np.stack([low, (low >> 24) | (middle << 8), (middle >> 16) | (high << 16), high >> 8], axis=-1)
@@ -91,26 +65,26 @@ class SixBitTiles(Tiles):
 
 
 @dataclass(frozen=True)
-class DenseTiles(Tiles):
+class DenseTiles(GroupedLayout):
     """All the lanes of 4- or 8-bit codes, then each row's scales, the rows in the order 0, 8, 1, 9 ... 7, 15."""
 
     code_bits: int
 
+    name = "tile"
+
     def _pack_groups(self, codes: Bytes, scales: Bytes) -> Bytes:
         groups, across = len(codes) // 16, codes.shape[1] // self.unit_columns
         if self.code_bits == 4:
-            pairs = codes.view(np.uint16)
-            codes = (pairs | (pairs >> 4)).astype(np.uint8)
+            codes = join_nibbles(codes)
         lanes = _to_lanes(codes.view(np.uint32)).view(np.uint8).reshape(groups * across, -1)
         slots = scales.reshape(groups, 2, 8, across, -1).transpose(0, 3, 2, 1, 4).reshape(groups * across, -1)
         return np.concatenate([lanes, slots], axis=1)
 
-    def _unpack_groups(self, tiles: Bytes) -> tuple[Bytes, Bytes]:
-        groups, across, _ = tiles.shape
+    def _unpack_groups(self, units: Bytes) -> tuple[Bytes, Bytes]:
+        groups, across, _ = units.shape
         code_bytes = self.unit_rows * self.unit_columns * self.code_bits // 8
-        codes = _from_lanes(tiles[..., :code_bytes].view(np.uint32), groups).view(np.uint8)
+        codes = _from_lanes(units[..., :code_bytes].view(np.uint32), groups).view(np.uint8)
         if self.code_bits == 4:
-            pairs = codes.astype(np.uint16)
-            codes = ((pairs | (pairs << 4)) & 0x0F0F).view(np.uint8)
-        slots = tiles[..., code_bytes:].reshape(groups, across, 8, 2, -1)
+            codes = split_nibbles(codes)
+        slots = units[..., code_bytes:].reshape(groups, across, 8, 2, -1)
         return codes, slots.transpose(0, 3, 2, 1, 4).reshape(groups * 16, -1)

@@ -16,6 +16,12 @@ typedef enum {
     MX_NVFP4_TILE,
     MX_MXFP4_TILE,
     MX_MXFP8_TILE,
+    MX_MXFP6_CPU,
+    MX_NVFP4_CPU,
+    MX_MXFP4_CPU,
+    MX_MXFP8_CPU,
+    MX_NVFP4_GGML,
+    MX_MXFP4_GGML,
 } mx_storage;
 
 enum { MX_GROUP_ROWS = 16, MX_MAX_TARGETS = 3 };

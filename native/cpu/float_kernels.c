@@ -3,11 +3,10 @@
 #include "strips.h"
 
 enum {
-    PANEL_COLUMNS = 256, // 16 KB of floats, which stay in L1
     DOT_SUMS = 4,
     DOT_COLUMNS = DOT_SUMS * LANES,
 };
-_Static_assert(2 * PANEL_COLUMNS * MX_GROUP_ROWS * sizeof(float) <= MX_KERNEL_SCRATCH_BYTES, "the panels must fit");
+_Static_assert(2 * MX_PANEL_COLUMNS * MX_GROUP_ROWS * sizeof(float) <= MX_KERNEL_SCRATCH_BYTES, "the panels must fit");
 
 // `count` is a multiple of DOT_COLUMNS.
 INLINE float dot(const uint8_t *weights, int weight_bytes, f32x8 (*widen)(const void *), const float *x, int count) {
@@ -23,7 +22,7 @@ INLINE float dot(const uint8_t *weights, int weight_bytes, f32x8 (*widen)(const 
 
 // Adds the products of a row's first columns, where they can be read without decoding. Returns how many those were.
 static int multiply_in_place(const mx_group *group, int row, const mx_inputs *inputs, float *out) {
-    const uint8_t *weights = group->bytes + row * (group->size / MX_GROUP_ROWS);
+    const uint8_t *weights = group_row(group, row);
     int count = group->columns - group->columns % DOT_COLUMNS;
     for (int token = 0; token < inputs->count; token++, out += MX_GROUP_ROWS) {
         const float *x = input_row(inputs, token);
@@ -44,8 +43,8 @@ static void multiply_row_by_row(const mx_group *group, const mx_inputs *inputs, 
     memset(out, 0, inputs->count * MX_GROUP_ROWS * sizeof *out);
     for (int row = 0; row < group->rows; row++) {
         int first = multiply_in_place(group, row, inputs, out + row);
-        for (; first < group->columns; first += PANEL_COLUMNS) {
-            int count = min_int(PANEL_COLUMNS, group->columns - first), whole = count - count % DOT_COLUMNS;
+        for (; first < group->columns; first += MX_PANEL_COLUMNS) {
+            int count = min_int(MX_PANEL_COLUMNS, group->columns - first), whole = count - count % DOT_COLUMNS;
             mx_decode_row(group, row, first, count, decoded);
             for (int token = 0; token < inputs->count; token++) {
                 const float *x = (const float *)input_row(inputs, token) + first;
@@ -58,27 +57,32 @@ static void multiply_row_by_row(const mx_group *group, const mx_inputs *inputs, 
     }
 }
 
-// panel[column][row], through rows[row][column]. Rows and columns that do not exist are zero.
-static void decode_panel(const mx_group *group, int first, int count, float *rows, float *panel) {
+// Rows and columns that do not exist are zero.
+static void decode_each_row(const mx_group *group, int first, int count, float *rows) {
     if (group->rows < MX_GROUP_ROWS || count % LANES)
-        memset(rows, 0, MX_GROUP_ROWS * PANEL_COLUMNS * sizeof *rows);
+        memset(rows, 0, MX_GROUP_ROWS * MX_PANEL_COLUMNS * sizeof *rows);
     for (int row = 0; row < group->rows; row++)
-        mx_decode_row(group, row, first, count, rows + row * PANEL_COLUMNS);
+        mx_decode_row(group, row, first, count, rows + row * MX_PANEL_COLUMNS);
+}
+
+// From rows[row][column] to panel[column][row].
+static void fill_panel(const float *rows, int count, float *panel) {
     for (int column = 0; column < count; column += LANES) {
         for (int row = 0; row < MX_GROUP_ROWS; row += LANES) {
             f32x8 square[LANES];
-            UNROLL for (int i = 0; i < LANES; i++) square[i] = load(rows + (row + i) * PANEL_COLUMNS + column);
+            UNROLL for (int i = 0; i < LANES; i++) square[i] = load(rows + (row + i) * MX_PANEL_COLUMNS + column);
             transpose(square);
             UNROLL for (int i = 0; i < LANES; i++) store(panel + (column + i) * MX_GROUP_ROWS + row, square[i]);
         }
     }
 }
 
-static void multiply_by_panels(const mx_group *group, const mx_inputs *inputs, float *out, void *scratch) {
-    float *panel = scratch, *rows = panel + PANEL_COLUMNS * MX_GROUP_ROWS;
-    for (int first = 0; first < group->columns; first += PANEL_COLUMNS) {
-        int count = min_int(PANEL_COLUMNS, group->columns - first);
-        decode_panel(group, first, count, rows, panel);
+void mx_multiply_by_panels(mx_decode_rows *decode, const mx_group *group, const mx_inputs *inputs, float *out, void *scratch) {
+    float *panel = scratch, *rows = panel + MX_PANEL_COLUMNS * MX_GROUP_ROWS;
+    for (int first = 0; first < group->columns; first += MX_PANEL_COLUMNS) {
+        int count = min_int(MX_PANEL_COLUMNS, group->columns - first);
+        decode(group, first, count, rows);
+        fill_panel(rows, count, panel);
         for (int token = 0; token < inputs->count; token += STRIP_SUMS) {
             const float *x[STRIP_SUMS];
             for (int i = 0; i < STRIP_SUMS; i++)
@@ -88,6 +92,10 @@ static void multiply_by_panels(const mx_group *group, const mx_inputs *inputs, f
                                           out + (size_t)token * MX_GROUP_ROWS, MX_GROUP_ROWS, first > 0));
         }
     }
+}
+
+static void multiply_by_panels(const mx_group *group, const mx_inputs *inputs, float *out, void *scratch) {
+    mx_multiply_by_panels(decode_each_row, group, inputs, out, scratch);
 }
 
 const mx_kernel mx_float_decode = {.multiply = multiply_row_by_row};

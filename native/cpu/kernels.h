@@ -7,6 +7,7 @@ enum {
     // Up to this many tokens go through the decode kernels, whose result for a token does not depend on the others.
     MX_DECODE_TOKENS = 16,
     MX_KERNEL_SCRATCH_BYTES = 64 << 10,
+    MX_PANEL_COLUMNS = 256, // 16 KB of floats, which stay in L1
     MX_PREFETCH_BYTES = 2048,
 };
 
@@ -36,9 +37,12 @@ typedef struct {
     void (*multiply)(const mx_group *group, const mx_inputs *inputs, float *out, void *scratch);
 } mx_kernel;
 
-// Each back end defines these two.
-const mx_kernel *mx_decode_kernel(mx_storage storage);
-const mx_kernel *mx_prefill_kernel(mx_storage storage);
+typedef struct {
+    const mx_kernel *decode, *prefill;
+} mx_kernel_pair;
+
+// Each back end defines this.
+mx_kernel_pair mx_kernels_for(mx_storage storage);
 
 // For any storage, with F32 activations.
 extern const mx_kernel mx_float_decode, mx_float_prefill;
@@ -46,8 +50,24 @@ extern const mx_kernel mx_float_decode, mx_float_prefill;
 // Decodes `count` weights of a row from column `first`. Both are whole units of the layout.
 void mx_decode_row(const mx_group *group, int row, int first, int count, float *out);
 
+// The float prefill kernel, for a back end with a faster way to fill rows[MX_GROUP_ROWS][MX_PANEL_COLUMNS].
+typedef void mx_decode_rows(const mx_group *group, int first, int count, float *rows);
+void mx_multiply_by_panels(mx_decode_rows *decode, const mx_group *group, const mx_inputs *inputs, float *out,
+                           void *scratch);
+
+// For layouts that store row after row. The last row stands in for those that do not exist.
+INLINE const uint8_t *group_row(const mx_group *group, int row) {
+    return group->bytes + min_int(row, group->rows - 1) * (group->size / MX_GROUP_ROWS);
+}
+
 INLINE const void *input_row(const mx_inputs *inputs, int token) {
     return inputs->base + inputs->stride * (inputs->picks ? inputs->picks[token] : token);
+}
+
+// The rows of `count` tokens from `first`. The last token stands in for those that do not exist.
+INLINE void input_rows(const mx_inputs *inputs, int first, int count, const void **rows) {
+    for (int i = 0; i < count; i++)
+        rows[i] = input_row(inputs, min_int(first + i, inputs->count - 1));
 }
 
 INLINE mx_group weight_group(const mx_weight *weight, int expert, int group) {
@@ -67,8 +87,8 @@ INLINE void prefetch_past(const void *at, size_t distance) { __builtin_prefetch(
 #define WITH_CONSTANT(N, count, most, call)                                                                            \
     switch (min_int(count, most)) {                                                                                    \
         CONSTANT_CASE(N, 1, call)                                                                                      \
-        CONSTANT_CASE(N, 2, call) CONSTANT_CASE(N, 3, call) CONSTANT_CASE(N, 4, call) CONSTANT_CASE(N, 5, call)        \
-            CONSTANT_CASE(N, 6, call)                                                                                  \
+        CONSTANT_CASE(N, 2, call)                                                                                      \
+        CONSTANT_CASE(N, 3, call) CONSTANT_CASE(N, 4, call) CONSTANT_CASE(N, 5, call) CONSTANT_CASE(N, 6, call)        \
     }
 #define CONSTANT_CASE(N, value, call)                                                                                  \
     case value: {                                                                                                      \

@@ -13,9 +13,19 @@ enum {
 
     LANE_BYTES = 16, // of 4- and 8-bit codes
     FRAGMENT_BYTES = 512,
+    // Of 16 x 64 weights, in the tile and the cpu layout alike.
     NVFP4_TILE_BYTES = 576,
     MXFP4_TILE_BYTES = 544,
     MXFP8_TILE_BYTES = 1056,
 
+    PLANE_BYTES = 64, // the cpu layout: a word for each of 16 rows
+    MXFP6_CPU_CODE_BYTES = 768,
+    MXFP6_CPU_BYTES = 800,
+
     Q8_0_BLOCK_BYTES = 34,
+    NVFP4_GGML_BYTES = 36,
+    MXFP4_GGML_BYTES = 17,
 };
+
+// In the cpu layout, eight times the value of a 6-bit code x is entry x % 16 of these, plus 8 (x / 16).
+#define SIX_BIT_BASES -60, -56, -28, -24, 4, 0, 36, 32, -30, -26, 2, 6, -15, -13, -11, -9

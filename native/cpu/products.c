@@ -15,7 +15,8 @@ static void prepare_rows(const void *argument, int begin, int end, int thread) {
 }
 
 bool mx_bind(mx_engine *engine, mx_source *source, const mx_weight *weight, mx_factor *factor) {
-    const mx_kernel *kernel = (source->is_prefill ? mx_prefill_kernel : mx_decode_kernel)(weight->storage);
+    mx_kernel_pair kernels = mx_kernels_for(weight->storage);
+    const mx_kernel *kernel = source->is_prefill ? kernels.prefill : kernels.decode;
     mx_buffer floats = source->floats;
     *factor = (mx_factor){weight, kernel, {(uint8_t *)floats.rows, floats.width * sizeof(float), NULL, source->count}};
     if (!kernel->prepare)

@@ -50,12 +50,17 @@ static void mxfp6_fragment(const uint8_t *fragment, int row, float *out) {
     }
 }
 
+INLINE float fp4_scale(uint8_t code, int block) { return block == NVFP4_BLOCK ? E4M3[code] : e8m0(code); }
+
+INLINE void eight_fp4(const uint8_t *word, float scale, float *out) {
+    UNROLL for (int i = 0; i < 8; i++) out[i] = E2M1[word[i / 2] >> 4 * (i % 2) & 15] * scale;
+}
+
 INLINE void fp4_tile(const uint8_t *tile, int row, int block, float *out) {
     const uint8_t *scales = tile + FRAGMENT_BYTES + scale_slot(row) * (TILE_COLUMNS / block);
     UNROLL for (int column = 0; column < TILE_COLUMNS; column += 8) {
-        float scale = block == NVFP4_BLOCK ? E4M3[scales[column / block]] : e8m0(scales[column / block]);
-        const uint8_t *at = tile + LANE_BYTES * lane_of(row, column / 8 % 4) + 4 * register_of(row, column / 32);
-        UNROLL for (int i = 0; i < 8; i++) out[column + i] = E2M1[at[i / 2] >> 4 * (i % 2) & 15] * scale;
+        const uint8_t *word = tile + LANE_BYTES * lane_of(row, column / 8 % 4) + 4 * register_of(row, column / 32);
+        eight_fp4(word, fp4_scale(scales[column / block], block), out + column);
     }
 }
 
@@ -66,6 +71,47 @@ static void mxfp8_tile(const uint8_t *tile, int row, float *out) {
         const uint8_t *at = tile + column / MX_BLOCK * FRAGMENT_BYTES + LANE_BYTES * lane_of(row, column / 4 % 4) +
                             4 * register_of(row, column / 16 % 2);
         UNROLL for (int i = 0; i < 4; i++) out[column + i] = E4M3[at[i]] * scale;
+    }
+}
+
+static void mxfp6_interleaved(const uint8_t *unit, int row, float *out) {
+    static const int8_t BASES[] = {SIX_BIT_BASES};
+    for (int column = 0; column < TILE_COLUMNS; column += 16, out += 16) {
+        float scale = e8m0(unit[MXFP6_CPU_CODE_BYTES + column / MX_BLOCK * MX_GROUP_ROWS + row]);
+        uint32_t words[4];
+        UNROLL for (int i = 0; i < 3; i++) memcpy(&words[i], unit + (column / 16 * 3 + i) * PLANE_BYTES + 4 * row, 4);
+        // The format shifts 16 bits at a time; what 32 bits bring across is masked off.
+        words[3] = (words[0] >> 2) ^ (words[1] >> 4 & 0x0fff0fff) ^ (words[2] >> 6 & 0x03ff03ff);
+        UNROLL for (int i = 0; i < 16; i++) {
+            int code = words[i / 4] >> 8 * (i % 4) & 63;
+            out[i] = (BASES[code % 16] + 8 * (code / 16)) * 0.125f * scale;
+        }
+    }
+}
+
+INLINE void fp4_interleaved(const uint8_t *unit, int row, int block, float *out) {
+    UNROLL for (int column = 0; column < TILE_COLUMNS; column += 8) {
+        int slot = (column / MX_BLOCK * MX_GROUP_ROWS + row) * (MX_BLOCK / block) + column % MX_BLOCK / block;
+        float scale = fp4_scale(unit[FRAGMENT_BYTES + slot], block);
+        eight_fp4(unit + column / 8 * PLANE_BYTES + 4 * row, scale, out + column);
+    }
+}
+
+static void mxfp8_interleaved(const uint8_t *unit, int row, float *out) {
+    UNROLL for (int column = 0; column < TILE_COLUMNS; column += 4) {
+        float scale = e8m0(unit[2 * FRAGMENT_BYTES + column / MX_BLOCK * MX_GROUP_ROWS + row]);
+        UNROLL for (int i = 0; i < 4; i++) out[column + i] = E4M3[unit[column / 4 * PLANE_BYTES + 4 * row + i]] * scale;
+    }
+}
+
+INLINE void fp4_ggml(const uint8_t *unit, int blocks, int block, float *out) {
+    for (int b = 0; b < blocks; b++, out += block) {
+        float scale = fp4_scale(unit[b], block);
+        UNROLL for (int i = 0; i < block / 2; i++) {
+            uint8_t both = unit[blocks + b * block / 2 + i];
+            out[i] = E2M1[both & 15] * scale;
+            out[i + block / 2] = E2M1[both >> 4] * scale;
+        }
     }
 }
 
@@ -84,38 +130,47 @@ INLINE void halves(const uint8_t *from, int count, f32x8 (*widen)(const void *),
         store_some(out + i, widen(memcpy(last, from + 2 * i, 2 * (count - i))), count - i);
 }
 
+// Runs `call` for each of the wanted units, which lie `bytes` apart from `base` and hold `columns` weights of the row.
+#define EACH_UNIT(base, columns, bytes, call)                                                                          \
+    for (const uint8_t *unit = (base) + (size_t)(first / (columns)) * (bytes); count > 0;                              \
+         count -= (columns), out += (columns), unit += (bytes)) {                                                      \
+        call;                                                                                                          \
+    }                                                                                                                  \
+    break
+
 void mx_decode_row(const mx_group *group, int row, int first, int count, float *out) {
-    const uint8_t *tiles = group->bytes, *own = group->bytes + row * (group->size / MX_GROUP_ROWS);
-    size_t start = first, end = start + count;
+    const uint8_t *all = group->bytes, *own = group_row(group, row);
     switch (group->storage) {
     case MX_F32_PLAIN:
-        memcpy(out, own + start * sizeof(float), count * sizeof(float));
+        memcpy(out, own + sizeof(float) * first, sizeof(float) * count);
         break;
     case MX_F16_PLAIN:
-        halves(own + 2 * start, count, load_f16, out);
+        halves(own + sizeof(uint16_t) * first, count, load_f16, out);
         break;
     case MX_BF16_PLAIN:
-        halves(own + 2 * start, count, load_bf16, out);
+        halves(own + sizeof(uint16_t) * first, count, load_bf16, out);
         break;
     case MX_Q8_0_GGML:
-        for (size_t at = start; at < end; at += MX_BLOCK)
-            q8_0_block(own + at / MX_BLOCK * Q8_0_BLOCK_BYTES, out + (at - start));
-        break;
+        EACH_UNIT(own, MX_BLOCK, Q8_0_BLOCK_BYTES, q8_0_block(unit, out));
+    case MX_NVFP4_GGML:
+        EACH_UNIT(own, TILE_COLUMNS, NVFP4_GGML_BYTES, fp4_ggml(unit, 4, NVFP4_BLOCK, out));
+    case MX_MXFP4_GGML:
+        EACH_UNIT(own, MX_BLOCK, MXFP4_GGML_BYTES, fp4_ggml(unit, 1, MX_BLOCK, out));
     case MX_MXFP6_TILE:
-        for (size_t at = start; at < end; at += MX_BLOCK)
-            mxfp6_fragment(tiles + at / MX_BLOCK * MXFP6_FRAGMENT_BYTES, row, out + (at - start));
-        break;
+        EACH_UNIT(all, MX_BLOCK, MXFP6_FRAGMENT_BYTES, mxfp6_fragment(unit, row, out));
     case MX_NVFP4_TILE:
-        for (size_t at = start; at < end; at += TILE_COLUMNS)
-            fp4_tile(tiles + at / TILE_COLUMNS * NVFP4_TILE_BYTES, row, NVFP4_BLOCK, out + (at - start));
-        break;
+        EACH_UNIT(all, TILE_COLUMNS, NVFP4_TILE_BYTES, fp4_tile(unit, row, NVFP4_BLOCK, out));
     case MX_MXFP4_TILE:
-        for (size_t at = start; at < end; at += TILE_COLUMNS)
-            fp4_tile(tiles + at / TILE_COLUMNS * MXFP4_TILE_BYTES, row, MX_BLOCK, out + (at - start));
-        break;
+        EACH_UNIT(all, TILE_COLUMNS, MXFP4_TILE_BYTES, fp4_tile(unit, row, MX_BLOCK, out));
     case MX_MXFP8_TILE:
-        for (size_t at = start; at < end; at += TILE_COLUMNS)
-            mxfp8_tile(tiles + at / TILE_COLUMNS * MXFP8_TILE_BYTES, row, out + (at - start));
-        break;
+        EACH_UNIT(all, TILE_COLUMNS, MXFP8_TILE_BYTES, mxfp8_tile(unit, row, out));
+    case MX_MXFP6_CPU:
+        EACH_UNIT(all, TILE_COLUMNS, MXFP6_CPU_BYTES, mxfp6_interleaved(unit, row, out));
+    case MX_NVFP4_CPU:
+        EACH_UNIT(all, TILE_COLUMNS, NVFP4_TILE_BYTES, fp4_interleaved(unit, row, NVFP4_BLOCK, out));
+    case MX_MXFP4_CPU:
+        EACH_UNIT(all, TILE_COLUMNS, MXFP4_TILE_BYTES, fp4_interleaved(unit, row, MX_BLOCK, out));
+    case MX_MXFP8_CPU:
+        EACH_UNIT(all, TILE_COLUMNS, MXFP8_TILE_BYTES, mxfp8_interleaved(unit, row, out));
     }
 }

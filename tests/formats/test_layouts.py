@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxtile.formats.layouts import HEADER, as_matrices
-from mxtile.formats.table import FORMATS, MXFP4, MXFP6, MXFP8, NVFP4, Q8_0, BlockFormat, decode_body
+from mxtile.formats.table import FORMATS, GGUF_TYPES, MXFP4, MXFP6, MXFP8, NVFP4, Q8_0, BlockFormat, decode_body
 
 BLOCK_STORAGES = [
     pytest.param(format, layout, id=f"{format.name}-{layout.name}")
@@ -79,27 +79,56 @@ def test_every_code_and_scale_is_where_the_manual_says(format):
         assert tile[scale_byte] == scales[row, column // format.block]
 
 
+def documented_cpu_code(format, unit, row, column):
+    """By the formulas of docs/format.md."""
+    words = unit[: 128 * format.element.bits].view("<u4").reshape(-1, 16)[:, row].tolist()
+    if format.element.bits != 6:
+        per_word = 32 // format.element.bits
+        return (words[column // per_word] >> format.element.bits * (column % per_word)) % (1 << format.element.bits)
+    a, b, c = ((word >> 16 * (column % 4 // 2)) % 65536 for word in words[column // 16 * 3 :][:3])
+    x = ([a, b, c, (a >> 2) ^ (b >> 4) ^ (c >> 6)][column % 16 // 4] >> 8 * (column % 2)) % 64
+    base = (-60, -56, -28, -24, 4, 0, 36, 32, -30, -26, 2, 6, -15, -13, -11, -9)[x % 16]
+    return format.element.encode(-0.0 if x == 51 else (base + 8 * (x // 16)) / 8)
+
+
+@pytest.mark.parametrize("format", [MXFP6, NVFP4, MXFP4, MXFP8], ids=lambda format: format.name)
+def test_the_cpu_layout_is_as_the_manual_says_and_has_no_unused_bytes(format):
+    codes, scales = patterned(format, 16, 64)
+    unit = format.layouts[1].pack(codes, scales)
+    assert unit.size == codes.size * format.element.bits // 8 + scales.size
+    for row, column in np.ndindex(16, 64):
+        assert documented_cpu_code(format, unit, row, column) == codes[row, column]
+        slot = (16 * (column // 32) + row) * (32 // format.block) + column % 32 // format.block
+        assert unit[128 * format.element.bits + slot] == scales[row, column // format.block]
+
+
 GOLDEN = {
-    "mxfp6": (50, "40a39db8518d50a7de21ec37", "df56f749bcfa1b87890f4f7a531cffac"),
-    "nvfp4": (1000, "d07a14be683512efd07a14be", "0b00463cd5795286c5572f7dd3646e63"),
-    "mxfp4": (1001, "d07a14be683512efd07a14be", "ff1da25470d4e0849b3d9c8ad167a5c2"),
-    "mxfp8": (1002, "000d1a2738465563d0ddeaf7", "a9121de9d39ffe9f5df810a4a4750f56"),
+    50: ("mxfp6", "tile", "40a39db8518d50a7de21ec37", "df56f749bcfa1b87890f4f7a531cffac"),
+    1010: ("mxfp6", "cpu", "053e579c6f75dfe89b56a3c2", "71eb36b70c1cad9e7fe905dedd8209fd"),
+    1000: ("nvfp4", "tile", "d07a14be683512efd07a14be", "0b00463cd5795286c5572f7dd3646e63"),
+    1011: ("nvfp4", "cpu", "d07a14be47e19b36be6813be", "bf2a93a7a3f98d3741c81e3698b92997"),
+    1001: ("mxfp4", "tile", "d07a14be683512efd07a14be", "ff1da25470d4e0849b3d9c8ad167a5c2"),
+    1012: ("mxfp4", "cpu", "d07a14be47e19b36be6813be", "ee937ff732629e39790d5f290ccbe300"),
+    1002: ("mxfp8", "tile", "000d1a2738465563d0ddeaf7", "a9121de9d39ffe9f5df810a4a4750f56"),
+    1013: ("mxfp8", "cpu", "000d1a270714212e0e1b2836", "8382e68cfdaddc8888d72c9412fe9505"),
 }
 
 
-@pytest.mark.parametrize("name", GOLDEN)
-def test_golden_tiles(name):
+@pytest.mark.parametrize("gguf_type", GOLDEN)
+def test_golden_bytes(gguf_type):
     """Released files hold these bytes: a change here breaks them."""
-    layout = FORMATS[name].layouts[0]
-    body = layout.pack(*patterned(FORMATS[name], 19, 128)).tobytes()
-    assert (layout.gguf_type, body[:12].hex(), hashlib.sha256(body).hexdigest()[:32]) == GOLDEN[name]
+    format, layout = GGUF_TYPES[gguf_type]
+    body = layout.pack(*patterned(format, 19, 128)).tobytes()
+    assert (format.name, layout.name, body[:12].hex(), hashlib.sha256(body).hexdigest()[:32]) == GOLDEN[gguf_type]
 
 
-def test_q8_0_decodes_as_in_the_gguf_package():
-    values = np.random.default_rng(0).standard_normal((5, 96), np.float32)
-    packed = gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0)
-    expected = gguf.dequantize(packed, gguf.GGMLQuantizationType.Q8_0)
-    np.testing.assert_array_equal(decode_body(Q8_0, Q8_0.layouts[0], packed.ravel(), values.shape), expected)
+@pytest.mark.parametrize("format", [Q8_0, NVFP4, MXFP4], ids=lambda format: format.name)
+def test_stock_types_decode_as_in_the_gguf_package(format):
+    (codes, scales), layout = patterned(format, 5, 192), format.layouts[-1]
+    packed = layout.pack(codes, scales).reshape(5, -1)
+    expected = gguf.dequantize(packed, gguf.GGMLQuantizationType(layout.gguf_type))
+    assert gguf.GGMLQuantizationType(layout.gguf_type).name == format.name.upper()
+    np.testing.assert_array_equal(format.decode(codes, scales), expected)
 
 
 def test_shapes_that_tiles_cannot_hold_are_explained():

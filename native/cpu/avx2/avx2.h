@@ -1,13 +1,15 @@
-// What the AVX2 kernels share: reading codes and scales out of tiles, and rounding activations to 8 bits.
+// What the AVX2 kernels share: turning codes and scales into numbers.
 #pragma once
 #include "cpu/kernels.h"
 #include "cpu/layouts.h"
 
-#include <float.h>
 #include <immintrin.h>
 
-extern const mx_kernel mx_mxfp6_decode, mx_nvfp4_decode, mx_mxfp4_decode;
-extern const mx_kernel mx_mxfp6_prefill, mx_nvfp4_prefill, mx_mxfp4_prefill;
+extern const mx_kernel mx_mxfp6_tile_decode, mx_nvfp4_tile_decode, mx_mxfp4_tile_decode;
+extern const mx_kernel mx_mxfp6_cpu_decode, mx_nvfp4_cpu_decode, mx_mxfp4_cpu_decode;
+extern const mx_kernel mx_nvfp4_ggml_decode, mx_mxfp4_ggml_decode;
+extern const mx_kernel mx_mxfp6_prefill, mx_fp4_prefill, mx_nvfp4_ggml_prefill, mx_mxfp4_ggml_prefill;
+extern const mx_kernel mx_q8_0_decode, mx_q8_0_prefill, mx_mxfp8_decode, mx_mxfp8_prefill;
 
 // Kernels multiply by whole numbers, which are this many times the elements.
 enum { E2M3_UNITS = 8, E2M1_UNITS = 2 };
@@ -72,26 +74,4 @@ INLINE void mxfp6_scales(const uint8_t *fragment, __m256 scales[2]) {
     __m256i codes = load_bytes(fragment + MXFP6_CODE_BYTES);
     scales[0] = e8m0_values(_mm256_shuffle_epi8(codes, first));
     scales[1] = e8m0_values(_mm256_shuffle_epi8(codes, second));
-}
-
-INLINE __m256 magnitudes(__m256 v) { return _mm256_andnot_ps(_mm256_set1_ps(-0.0f), v); }
-
-// The step that makes the largest magnitude 127. Comparing bits, not numbers, lets a NaN through to the result.
-INLINE float rounding_step(const float *x, int count) {
-    __m256i most = _mm256_setzero_si256();
-    UNROLL for (int i = 0; i < count; i += LANES) most = _mm256_max_epi32(most, (__m256i)magnitudes(load(x + i)));
-    __m128i half = _mm_max_epi32(_mm256_castsi256_si128(most), _mm256_extracti128_si256(most, 1));
-    half = _mm_max_epi32(half, _mm_shuffle_epi32(half, _MM_SHUFFLE(1, 0, 3, 2)));
-    half = _mm_max_epi32(half, _mm_shuffle_epi32(half, _MM_SHUFFLE(2, 3, 0, 1)));
-    float step = _mm_cvtss_f32((__m128)half) * (1.0f / INT8_MAX);
-    return step < FLT_MIN ? FLT_MIN : step;
-}
-
-// 32 activations as signed bytes in their own order, the first and the last 16 each in their own steps.
-INLINE __m256i round_activations(const float *x, float low_step, float high_step) {
-    __m256i whole[4];
-    UNROLL for (int i = 0; i < 4; i++)
-        whole[i] = _mm256_cvtps_epi32(load(x + i * LANES) * (1 / (i < 2 ? low_step : high_step)));
-    __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]), _mm256_packs_epi32(whole[2], whole[3]));
-    return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }

@@ -1,28 +1,22 @@
-// The AVX2 back end: integer kernels with 8-bit activations where the format has one, and floats elsewhere.
+// The AVX2 back end. Activations are rounded to 8 bits for 4- and 6-bit weights, to 16 for Q8_0, and otherwise not.
 #include "avx2.h"
 
-const mx_kernel *mx_decode_kernel(mx_storage storage) {
-    switch (storage) {
-    case MX_MXFP6_TILE:
-        return &mx_mxfp6_decode;
-    case MX_NVFP4_TILE:
-        return &mx_nvfp4_decode;
-    case MX_MXFP4_TILE:
-        return &mx_mxfp4_decode;
-    default:
-        return &mx_float_decode;
-    }
-}
-
-const mx_kernel *mx_prefill_kernel(mx_storage storage) {
-    switch (storage) {
-    case MX_MXFP6_TILE:
-        return &mx_mxfp6_prefill;
-    case MX_NVFP4_TILE:
-        return &mx_nvfp4_prefill;
-    case MX_MXFP4_TILE:
-        return &mx_mxfp4_prefill;
-    default:
-        return &mx_float_prefill;
-    }
+mx_kernel_pair mx_kernels_for(mx_storage storage) {
+    static const mx_kernel_pair TABLE[] = {
+        [MX_F32_PLAIN] = {&mx_float_decode, &mx_float_prefill},
+        [MX_F16_PLAIN] = {&mx_float_decode, &mx_float_prefill},
+        [MX_BF16_PLAIN] = {&mx_float_decode, &mx_float_prefill},
+        [MX_Q8_0_GGML] = {&mx_q8_0_decode, &mx_q8_0_prefill},
+        [MX_MXFP6_TILE] = {&mx_mxfp6_tile_decode, &mx_mxfp6_prefill},
+        [MX_NVFP4_TILE] = {&mx_nvfp4_tile_decode, &mx_fp4_prefill},
+        [MX_MXFP4_TILE] = {&mx_mxfp4_tile_decode, &mx_fp4_prefill},
+        [MX_MXFP8_TILE] = {&mx_mxfp8_decode, &mx_mxfp8_prefill},
+        [MX_MXFP6_CPU] = {&mx_mxfp6_cpu_decode, &mx_mxfp6_prefill},
+        [MX_NVFP4_CPU] = {&mx_nvfp4_cpu_decode, &mx_fp4_prefill},
+        [MX_MXFP4_CPU] = {&mx_mxfp4_cpu_decode, &mx_fp4_prefill},
+        [MX_MXFP8_CPU] = {&mx_mxfp8_decode, &mx_mxfp8_prefill},
+        [MX_NVFP4_GGML] = {&mx_nvfp4_ggml_decode, &mx_nvfp4_ggml_prefill},
+        [MX_MXFP4_GGML] = {&mx_mxfp4_ggml_decode, &mx_mxfp4_ggml_prefill},
+    };
+    return TABLE[storage];
 }

@@ -2,9 +2,9 @@
 //
 // They take a quad at a time. In its vectors the 32-bit lanes belong to rows g and g + 8 in turn, so the activations
 // are prepared with every four bytes twice, and lanes are summed only when the row ends.
-#include "avx2.h"
+#include "activations.h"
 
-enum { TOGETHER = 4, E2M1_BIAS = 12 }; // tokens that share one unpacking; what makes the weights unsigned
+enum { TOGETHER = 4 }; // tokens that share one unpacking
 
 typedef __m256 quad_sums[TOGETHER][QUADS];
 
@@ -44,7 +44,7 @@ typedef struct {
 static void prepare_mxfp6(const float *from, int columns, void *to) {
     for (int block = 0; block < columns / MX_BLOCK; block++, from += MX_BLOCK) {
         mxfp6_input *input = (mxfp6_input *)to + block / 2;
-        float step = rounding_step(from, MX_BLOCK);
+        float step = rounding_step(from, MX_BLOCK, INT8_MAX);
         __m256i codes = round_activations(from, step, step);
         input->codes[block % 2][0] = _mm256_permutevar8x32_epi32(codes, _mm256_setr_epi32(0, 0, 4, 4, 1, 1, 5, 5));
         input->codes[block % 2][1] = _mm256_permutevar8x32_epi32(codes, _mm256_setr_epi32(2, 2, 6, 6, 3, 3, 7, 7));
@@ -103,7 +103,7 @@ typedef struct {
 static void prepare_fp4(const float *from, int columns, void *to) {
     for (fp4_input *input = to; columns; columns -= TILE_COLUMNS, from += TILE_COLUMNS, input++) {
         float steps[4];
-        UNROLL for (int i = 0; i < 4; i++) steps[i] = rounding_step(from + i * NVFP4_BLOCK, NVFP4_BLOCK);
+        UNROLL for (int i = 0; i < 4; i++) steps[i] = rounding_step(from + i * NVFP4_BLOCK, NVFP4_BLOCK, INT8_MAX);
         __m256i left = round_activations(from, steps[0], steps[1]);
         __m256i right = round_activations(from + MX_BLOCK, steps[2], steps[3]);
         __m256i first = _mm256_unpacklo_epi64(left, right), second = _mm256_unpackhi_epi64(left, right);
@@ -113,7 +113,7 @@ static void prepare_fp4(const float *from, int columns, void *to) {
             const __m256i evens_twice = BOTH_HALVES(0, 2, 4, 6, 0, 2, 4, 6, 8, 10, 12, 14, 8, 10, 12, 14);
             __m256i codes = _mm256_shuffle_epi8(lanes[i / 2], _mm256_add_epi8(evens_twice, _mm256_set1_epi8(i % 2)));
             input->codes[i / 2][i % 2] = codes;
-            start = _mm256_sub_epi16(start, _mm256_maddubs_epi16(_mm256_set1_epi8(E2M1_BIAS), codes));
+            start = _mm256_sub_epi16(start, _mm256_maddubs_epi16(_mm256_set1_epi8(BIAS), codes));
         }
         input->start = start;
         input->steps = (f32x8){steps[0], steps[0], steps[2], steps[2], steps[1], steps[1], steps[3], steps[3]} *
@@ -140,7 +140,7 @@ INLINE void accumulate_fp4(bool is_nvfp4, int tokens, const mx_group *group, con
             const uint8_t *quad = tile + g * 4 * LANE_BYTES;
             prefetch_past(quad, MX_PREFETCH_BYTES);
             __m256i packed[2] = {load_halves(quad, quad + 3 * LANE_BYTES), load_bytes(quad + LANE_BYTES)}, weights[4];
-            UNROLL for (int i = 0; i < 4; i++) weights[i] = e2m1_biased(packed[i / 2], i % 2, E2M1_BIAS);
+            UNROLL for (int i = 0; i < 4; i++) weights[i] = e2m1_biased(packed[i / 2], i % 2, BIAS);
             __m256 scales = fp4_scales(tile, g, is_nvfp4);
             UNROLL for (int t = 0; t < tokens; t++) {
                 const fp4_input *input = (const fp4_input *)x[t] + index;
@@ -175,6 +175,6 @@ static void multiply_mxfp4(const mx_group *group, const mx_inputs *inputs, float
     multiply(accumulate_mxfp4, group, inputs, out);
 }
 
-const mx_kernel mx_mxfp6_decode = {prepare_mxfp6, sizeof(mxfp6_input), multiply_mxfp6};
-const mx_kernel mx_nvfp4_decode = {prepare_fp4, sizeof(fp4_input), multiply_nvfp4};
-const mx_kernel mx_mxfp4_decode = {prepare_fp4, sizeof(fp4_input), multiply_mxfp4};
+const mx_kernel mx_mxfp6_tile_decode = {prepare_mxfp6, sizeof(mxfp6_input), multiply_mxfp6};
+const mx_kernel mx_nvfp4_tile_decode = {prepare_fp4, sizeof(fp4_input), multiply_nvfp4};
+const mx_kernel mx_mxfp4_tile_decode = {prepare_fp4, sizeof(fp4_input), multiply_mxfp4};
