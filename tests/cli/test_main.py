@@ -95,6 +95,22 @@ def test_a_closed_pipe_ends_it_quietly():
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+def test_sigterm_lets_a_command_clean_up():
+    script = """if True:
+        import signal
+        from mxtile.cli import main, recipes
+        def command():
+            try:
+                signal.raise_signal(signal.SIGTERM)
+            finally:
+                print("cleaned up")
+        recipes.command = command
+        main.main()
+    """
+    done = subprocess.run([sys.executable, "-c", script, "recipes"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (143, "cleaned up\n", "")
+
+
 def test_help_loads_nothing_heavy():
     loaded = modules_loaded_by("--help")
     assert "typer" in loaded

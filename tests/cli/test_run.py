@@ -3,7 +3,6 @@ import os
 import pty
 import re
 import select
-import signal
 import subprocess
 import sys
 
@@ -133,8 +132,8 @@ def test_a_chat_on_a_terminal(tiny_gguf):
             os.write(screen, b"/clear\n")
             read_to_prompt()
             assert tokens_computed("A" * 100) == 1
-            chat.send_signal(signal.SIGTERM)
-            assert chat.wait(PATIENCE_SECONDS) == 143
+            os.write(screen, b"\x04")
+            assert chat.wait(PATIENCE_SECONDS) == 0
         finally:
             chat.kill()
             os.close(screen)
