@@ -6,6 +6,7 @@ from typing import Protocol
 from mxtile.formats.errors import MxtileError
 from mxtile.native.build import Artifact
 from mxtile.native.cpu.targets import AVX2, SCALAR, CpuTarget
+from mxtile.native.gpu.backend import CudaBackend
 from mxtile.native.library import host_machine
 from mxtile.native.program import Engine, Limits, Program
 
@@ -56,6 +57,7 @@ class CpuBackend:
 
 
 BACKENDS: tuple[Backend, ...] = (
+    CudaBackend(),
     CpuBackend(AVX2, "x86-64 with AVX2 and FMA; 8-bit activations", "x86_64"),
     CpuBackend(SCALAR, "portable reference; F32 activations"),
 )

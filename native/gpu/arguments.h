@@ -1,0 +1,129 @@
+// What Python passes to each kernel, and the sizes that both sides must agree on. cffi reads this file too.
+#pragma once
+#include <stdint.h>
+
+enum {
+    WARP = 32,
+    TILE_ROWS = 16,
+    TILE_COLUMNS = 64,
+    MAX_MATRICES = 3,
+    ROW_THREADS = 256, // for the kernels that take a row, or a few, to a block
+
+    STREAM_WARPS = 16,      // the most that multiply_one takes
+    STREAM_RING = 5120,     // bytes of weights that each of them keeps in flight, if that is two tiles or more
+    STREAM_MAX_STRIPS = 80, // to a block
+
+    BATCH_WARPS = 8,
+    BATCH_TOKENS = 128,
+    BATCH_SHARED = 98304,
+
+    PAGE_KEYS = 16,
+    QUERY_WARPS = 4,      // attend_batch: each takes TILE_ROWS tokens
+    QUERY_SHARED = 65536, // attend_batch
+    SPLIT_WARPS = 8,      // attend_one
+    SPLIT_HEADS = 8,      // attend_one: query heads to a block
+    SPLIT_SHARED = 12544, // attend_one
+    PARTIAL_EXTRA = 4,    // attend_one: floats after each partial result
+    CACHE_STEP = 64,      // the cache is read in runs of up to this many positions
+};
+
+// What a product does with its result y.
+enum { FINISH_STORE, FINISH_ADD, FINISH_GATE /* out = silu(out) y */ };
+
+// How a product uses experts: not at all, with an output row for each chosen one, or with an input row for each.
+enum { EXPERTS_NONE, EXPERTS_FAN_OUT, EXPERTS_FAN_IN };
+
+// Rows of activations. With a gain, they are RMS-normalized as they are read.
+typedef struct {
+    const float *values;
+    const float *gain;
+    float epsilon;
+    int width;
+} Source;
+
+typedef struct {
+    const uint8_t *weights;
+    const float *scales; // [experts]
+    const float *bias;   // [rows], or null
+    float *out;
+    int rows;
+} Matrix;
+
+// A choice is token x top_k + rank.
+typedef struct {
+    const float *router; // [tokens, experts]
+    int *counts;         // [experts]: how many choices fell on each. Zero between ops
+    int *choices;        // [experts, tokens]
+    float *shares;       // [choice]
+    int experts;
+    int top_k;
+    int tokens;
+} Routing;
+
+// A strip is 16 whole rows of one matrix. A group is the strips that make 16 outputs.
+typedef struct {
+    Source source;
+    uint32_t *narrowed; // a batch's source as pairs of BF16, in whole tiles
+    Matrix matrices[MAX_MATRICES];
+    Routing routing;
+    int use_of_experts;
+    int paired; // the matrices are a gate and an up, and y = silu(gate) up
+    int groups;
+    int tokens;
+    int finish;
+    float scale;
+} Product;
+
+// multiply_one's notes on a strip.
+typedef struct {
+    const uint8_t *start;
+    const float *scale, *bias;
+    float *out;
+    int rows; // that exist, from its first on
+    float factor;
+    int source_row;
+    uint16_t first_warp, last_warp;
+} Strip;
+
+// The start of multiply_one's shared memory. The rings, the source and the partial sums follow.
+typedef struct {
+    Strip strips[STREAM_MAX_STRIPS];
+    int chosen[STREAM_MAX_STRIPS];
+    float squares[STREAM_WARPS];
+} StreamNotes;
+
+typedef struct {
+    Matrix table;
+    const int *tokens;
+    int columns;
+    float scale;
+} Embedding;
+
+typedef struct {
+    Source source; // each run of `width` numbers is normalized on its own
+    float *out;
+    int runs;
+} Normalization;
+
+typedef struct {
+    Routing routing;
+    const float *results; // [choice, width]
+    float *out;
+    int width;
+    float scale;
+} Mixture;
+
+typedef struct {
+    Source query, key, value; // `width` is the head size
+    float *out;
+    const int *position; // of the batch's first token
+    const float *frequencies;
+    uint32_t *cache;  // [key heads, pages] pages
+    uint32_t *turned; // a batch's queries as pairs of F16
+    float *partials;  // attend_one: [heads, splits] results, each followed by its largest score and its total
+    int *arrivals;    // attend_one: how many splits are done. Zero between ops
+    int pairs, interleaved;
+    int heads, kv_heads;
+    int pages, window, tokens;
+    float scale;
+} Attention;

@@ -1,0 +1,165 @@
+// Attention for one token, in one kernel.
+//
+// A block takes up to 8 query heads (axis Y) of one key head (Z), and one split of the positions (X). Splits that a
+// short text does not need leave at once; of several, the last to finish joins them. In each round, every warp scores
+// one page, and then mixes its own slices of the values of all the round's pages.
+#pragma once
+#include "heads.h"
+
+enum {
+    SPLIT_THREADS = SPLIT_WARPS * WARP,
+    WARP_SLICES = (SLICES + SPLIT_WARPS - 1) / SPLIT_WARPS,
+    FEWEST_PAGES = 2 * SPLIT_WARPS, // to a split: joining costs more than a second round
+    QUERY_PITCH = HEAD_PAIRS + 4,   // the padding spreads the heads over the banks
+    PARTIAL_PITCH = HEAD + PARTIAL_EXTRA,
+};
+
+typedef struct {
+    Quad scores[2][SPLIT_THREADS];
+    uint32_t queries[SPLIT_HEADS][QUERY_PITCH];
+    int arrived;
+} SplitShared;
+_Static_assert(sizeof(SplitShared) <= SPLIT_SHARED, "Python sets this much aside");
+
+// A warp for each head.
+INLINE void join_splits(const Attention *op, int head, int splits) {
+    const float *partials = op->partials + (size_t)head * block_count(X) * PARTIAL_PITCH;
+    float top = NO_SCORE, total = 0, sums[HEAD / WARP] = {0};
+    UNROLL_BY(8)
+    for (int split = 0; split < splits; split++) {
+        const float *partial = partials + split * PARTIAL_PITCH;
+        float next = __builtin_fmaxf(top, partial[HEAD]), fade = power_of_2(top - next),
+              weight = power_of_2(partial[HEAD] - next);
+        top = next;
+        total = total * fade + partial[HEAD + 1] * weight;
+        UNROLL
+        for (int i = 0; i < HEAD / WARP; i++)
+            sums[i] = sums[i] * fade + partial[i * WARP + lane_index()] * weight;
+    }
+    UNROLL
+    for (int i = 0; i < HEAD / WARP; i++) {
+        if (i * WARP + lane_index() < op->value.width)
+            op->out[head * op->value.width + i * WARP + lane_index()] = sums[i] * reciprocal(total);
+    }
+}
+
+KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
+    SplitShared *shared = (SplitShared *)shared_memory();
+    const int position = *args.position, oldest = first_visible(&args, position), g = lane_index() / 4,
+              t = lane_index() % 4;
+    const int all_pages = position / PAGE_KEYS + 1 - oldest / PAGE_KEYS;
+    const int split_pages = larger(divide_up(all_pages, block_count(X)), FEWEST_PAGES),
+              splits = divide_up(all_pages, split_pages);
+    let_next_kernel_start();
+    if (block_index(X) >= splits)
+        return;
+    const int first_page = oldest / PAGE_KEYS + block_index(X) * split_pages;
+    const int pages = smaller(split_pages, all_pages - block_index(X) * split_pages);
+    const int kv_head = block_index(Z), group = args.heads / args.kv_heads;
+    const int first_head = kv_head * group + block_index(Y) * SPLIT_HEADS,
+              heads = smaller(SPLIT_HEADS, group - block_index(Y) * SPLIT_HEADS);
+    const Words *cache = page_of(&args, kv_head, first_page);
+    prefetch_all(cache, smaller(pages, 2 * FEWEST_PAGES) * PAGE_WORDS * sizeof(Words));
+    if (args.query.gain)
+        prefetch_all(args.query.gain, args.query.width * sizeof(float));
+    if (args.key.gain)
+        prefetch_all(args.key.gain, args.key.width * sizeof(float));
+    Head rotation = rotation_at(&args, position);
+    await_inputs();
+
+    // Blocks that share a key head all store the same new key and value, and each reads only after its own store.
+    if (warp_index() < heads)
+        store_query(shared->queries[warp_index()], &args, 0, first_head + warp_index(), rotation);
+    if (block_index(X) == splits - 1 && warp_index() == SPLIT_WARPS - 1)
+        store_key(&args, 0, kv_head, position, rotation);
+    if (block_index(X) == splits - 1 && warp_index() == SPLIT_WARPS - 2)
+        store_value(&args, 0, kv_head, position);
+    sync_block();
+
+    // Row g of the matrix instructions is a head, and rows 8 to 15 are empty.
+    const uint32_t *query = shared->queries[smaller(g, heads - 1)] + t;
+    float results[WARP_SLICES][2][4] = {0}, largest = NO_SCORE, total = 0;
+    for (int round = 0; round * SPLIT_WARPS < pages; round++) {
+        // Pages past the split's end repeat its last, and get no weight.
+        const int own_page = round * SPLIT_WARPS + warp_index();
+        Words keys[SLICES], values[SPLIT_WARPS][WARP_SLICES];
+        UNROLL
+        for (int slice = 0; slice < SLICES; slice++)
+            keys[slice] = cache[smaller(own_page, pages - 1) * PAGE_WORDS + slice * WARP + lane_index()];
+        UNROLL
+        for (int page = 0; page < SPLIT_WARPS; page++) {
+            const Words *from = cache + smaller(round * SPLIT_WARPS + page, pages - 1) * PAGE_WORDS + VALUES_AT;
+            UNROLL
+            for (int i = 0; i < WARP_SLICES; i++)
+                values[page][i] = from[(i * SPLIT_THREADS + thread_index()) % VALUES_AT];
+        }
+
+        float products[2][4] = {0};
+        UNROLL
+        for (int slice = 0; slice < SLICES; slice++) {
+            Words a = {query[8 * slice], 0, query[8 * slice + 4], 0};
+            mma_f16(products[0], a, keys[slice].x, keys[slice].y);
+            mma_f16(products[1], a, keys[slice].z, keys[slice].w);
+        }
+        Quad own, *scores = shared->scores[round % 2];
+        UNROLL
+        for (int i = 0; i < 4; i++) {
+            int key = (first_page + own_page) * PAGE_KEYS + i / 2 * 8 + 2 * t + i % 2;
+            own[i] = own_page < pages && key >= oldest && key <= position ? products[i / 2][i % 2] * score_scale(&args)
+                                                                          : -INFINITE;
+        }
+        scores[thread_index()] = own;
+        sync_block();
+
+        float top = largest;
+        UNROLL
+        for (int i = 0; i < 4 * SPLIT_WARPS; i++)
+            top = __builtin_fmaxf(top, scores[i / 4 * WARP + lane_index()][i % 4]);
+        top = max_lanes(top, 4);
+        float fade = power_of_2(largest - top);
+        largest = top;
+        total *= fade;
+        UNROLL
+        for (int i = 0; i < 4 * WARP_SLICES; i++)
+            results[i / 4][i / 2 % 2][i % 2] *= fade;
+        UNROLL
+        for (int page = 0; page < SPLIT_WARPS; page++) {
+            Quad weights = scores[page * WARP + lane_index()];
+            UNROLL
+            for (int i = 0; i < 4; i++)
+                total += weights[i] = power_of_2(weights[i] - top);
+            Words a = {pack_f16(weights.x, weights.y), 0, pack_f16(weights.z, weights.w), 0};
+            UNROLL
+            for (int i = 0; i < WARP_SLICES; i++) {
+                mma_f16(results[i][0], a, values[page][i].x, values[page][i].y);
+                mma_f16(results[i][1], a, values[page][i].z, values[page][i].w);
+            }
+        }
+    }
+    total = sum_lanes(total, 4);
+
+    const int size = args.value.width;
+    float *partial = args.partials + ((size_t)(first_head + g) * block_count(X) + block_index(X)) * PARTIAL_PITCH;
+    float *out = splits > 1 ? partial : args.out + (first_head + g) * size, factor = splits > 1 ? 1 : reciprocal(total);
+    UNROLL
+    for (int i = 0; i < 4 * WARP_SLICES; i++) {
+        int number = (i / 4 * SPLIT_WARPS + warp_index()) * 16 + i / 2 % 2 * 8 + 2 * t + i % 2;
+        if (g < heads && number < size)
+            out[number] = results[i / 4][i / 2 % 2][i % 2] * factor;
+    }
+    if (splits == 1)
+        return;
+    if (g < heads && t == 0 && warp_index() == 0)
+        partial[HEAD] = largest, partial[HEAD + 1] = total;
+    sync_block();
+    if (thread_index() == 0) {
+        fence_device();
+        shared->arrived = count_up(&args.arrivals[first_head]) + 1;
+        fence_device();
+        if (shared->arrived == splits)
+            args.arrivals[first_head] = 0;
+    }
+    sync_block();
+    if (shared->arrived == splits && warp_index() < heads)
+        join_splits(&args, first_head + warp_index(), splits);
+}

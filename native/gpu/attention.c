@@ -1,0 +1,3 @@
+// The attention kernels. Compiled once for each padded head size HEAD.
+#include "attend_batch.h"
+#include "attend_one.h"

@@ -1,0 +1,192 @@
+// A product for many tokens, bound by the matrix cores. `narrow` rounds the source to BF16 first.
+//
+// A block takes up to 128 tokens (axis X) of one expert (Z), and a strip for each warp (Y).
+#pragma once
+#include "groups.h"
+#include "panels.h"
+
+enum {
+    BATCH_THREADS = BATCH_WARPS * WARP,
+    BATCH_PANELS = BATCH_TOKENS / PANEL_TOKENS,
+    TOKENS_PER_COPY = BATCH_THREADS / TOKEN_PIECES,
+    RESULT_PITCH = BATCH_WARPS * TILE_ROWS + 4, // the padding spreads a warp's stores over the banks
+};
+
+// A block for each row.
+KERNEL(narrow, ROW_THREADS, 1, Product) {
+    const Source source = args.source;
+    const int shares = divide_up(source.width, TILE_COLUMNS) * TILE_SHARES;
+    const float *row = source.values + (size_t)block_index(X) * source.width;
+    float *squares = (float *)shared_memory(), sum = 0;
+    let_next_kernel_start();
+    await_inputs();
+    if (source.gain) {
+        for (int index = thread_index(); index < shares; index += ROW_THREADS)
+            sum += sum_of_squares(load_share(row, index, source.width));
+        sum = sum_lanes(sum, WARP);
+        if (lane_index() == 0)
+            squares[warp_index()] = sum;
+        sync_block();
+        sum = sum_lanes(squares[lane_index() % (ROW_THREADS / WARP)], ROW_THREADS / WARP);
+    }
+    for (int index = thread_index(); index < shares; index += ROW_THREADS) {
+        Share share = load_share(row, index, source.width);
+        if (source.gain)
+            share = multiply_shares(share, load_share(source.gain, index, source.width));
+        Words pairs = narrow_share(share, norm_factor(source, sum));
+        // Pair i of lane t is word t of piece i in this half of the tile.
+        uint32_t *half = args.narrowed + ((size_t)block_index(X) * shares + index / 4 * 4) * 4;
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            half[4 * i + index % 4] = pairs[i];
+    }
+}
+
+// The row of the output for this block's token `token`: the token itself, or one choice of an expert.
+INLINE int output_row(const Product *product, int token) {
+    token += block_index(X) * BATCH_TOKENS;
+    if (product->use_of_experts == EXPERTS_NONE)
+        return token;
+    return product->routing.choices[block_index(Z) * product->routing.tokens + token];
+}
+
+// What a thread copies into each stage: its part of the warp's tile, and one piece of a few tokens.
+typedef struct {
+    const uint8_t *strip;
+    const Words *narrowed;
+    unsigned first_pieces[BATCH_TOKENS / TOKENS_PER_COPY];
+    int rows, columns, tiles, panels;
+} Feed;
+
+INLINE int stage_count(int panels) { return BATCH_SHARED / (panels * PANEL_BYTES + BATCH_WARPS * TILE_BYTES); }
+INLINE uint8_t *stage_panels(int stage, int panels) { return shared_memory() + stage * panels * PANEL_BYTES; }
+
+INLINE uint8_t *stage_tile(int stage, int panels) {
+    return stage_panels(stage_count(panels), panels) + (stage * BATCH_WARPS + warp_index()) * TILE_BYTES;
+}
+
+INLINE void fetch_stage(const Feed *feed, int stage, int tile) {
+    if (tile < feed->tiles) {
+        fetch_tile(stage_tile(stage, feed->panels), feed->strip, tile, feed->rows, feed->columns, false);
+        uint8_t *to = stage_panels(stage, feed->panels) +
+                      piece_offset(thread_index() / TOKEN_PIECES, thread_index() % TOKEN_PIECES);
+        UNROLL
+        for (int i = 0; i < BATCH_TOKENS / TOKENS_PER_COPY; i++) {
+            if (i * TOKENS_PER_COPY < feed->panels * PANEL_TOKENS)
+                copy_16(to + i * TOKENS_PER_COPY * TOKEN_BYTES,
+                        feed->narrowed + (feed->first_pieces[i] + tile * TOKEN_PIECES));
+        }
+    }
+    commit_copies();
+}
+
+INLINE void await_stage(int later) {
+    await_copies(later);
+    publish_panels();
+    sync_block();
+}
+
+// Starts on one tile. Once the tile before is done, its stage is refilled and its registers take the next tile.
+// Returns the next stage.
+INLINE int multiply_stage(float sums[][PANEL_SUMS], const Words *steps, Words *next, const Feed *feed, int stage,
+                          int tile) {
+    const int stages = stage_count(feed->panels), following = stage + 1 == stages ? 0 : stage + 1;
+    start_panels(sums, steps, stage_panels(stage, feed->panels), feed->panels);
+    await_panels(next, 1);
+    await_stage(larger(stages - 3, 0));
+    fetch_stage(feed, (stage ? stage : stages) - 1, tile + stages - 1);
+    if (stages == 2) // the next tile is the one just asked for
+        await_stage(0);
+    unpack_tile(next, stage_tile(following, feed->panels), unpack_weights);
+    return following;
+}
+
+// Leaves [token][warp][row] results in shared memory.
+INLINE void multiply_strips(const Product *product, int tokens, const int panels) {
+    // Warps beyond the last strip and threads beyond the last token repeat it, and their results are dropped.
+    const int strip = block_index(Y) * BATCH_WARPS + warp_index(), columns = product->source.width;
+    Place place = locate(product, smaller(strip >> product->paired, product->groups - 1), strip & 1);
+    const float factor = place.matrix.scales[block_index(Z)];
+    Feed feed = {
+        .strip = strip_start(place.matrix, block_index(Z), place.row, columns),
+        .narrowed = (const Words *)product->narrowed,
+        .rows = place.matrix.rows - place.row,
+        .columns = columns,
+        .tiles = divide_up(columns, TILE_COLUMNS),
+        .panels = panels,
+    };
+    UNROLL
+    for (int i = 0; i < BATCH_TOKENS / TOKENS_PER_COPY; i++) {
+        unsigned row = output_row(product, smaller(thread_index() / TOKEN_PIECES + i * TOKENS_PER_COPY, tokens - 1));
+        if (product->use_of_experts == EXPERTS_FAN_OUT)
+            row /= product->routing.top_k;
+        feed.first_pieces[i] = row * feed.tiles * TOKEN_PIECES + thread_index() % TOKEN_PIECES;
+    }
+
+    float sums[BATCH_PANELS][PANEL_SUMS] = {0};
+    Words even[TILE_STEPS],
+        odd[TILE_STEPS] = {0}; // two sets of registers, as the matrix cores read one in the background
+    ROLLED
+    for (int tile = 0; tile < stage_count(panels) - 1; tile++)
+        fetch_stage(&feed, tile, tile);
+    await_stage(stage_count(panels) - 2);
+    unpack_tile(even, stage_tile(0, panels), unpack_weights);
+    ROLLED
+    for (int tile = 0, stage = 0; tile < feed.tiles; tile += 2) {
+        stage = multiply_stage(sums, even, odd, &feed, stage, tile);
+        if (tile + 1 == feed.tiles)
+            break;
+        stage = multiply_stage(sums, odd, even, &feed, stage, tile + 1);
+    }
+    collect_panels(sums, panels);
+    sync_block();
+
+    float *results =
+        (float *)shared_memory() + lane_index() % 4 * 2 * RESULT_PITCH + warp_index() * TILE_ROWS + lane_index() / 4;
+    UNROLL
+    for (int i = 0; i < panels * PANEL_SUMS; i++)
+        results[(i / 4 * 8 + i % 2) * RESULT_PITCH + i / 2 % 2 * 8] =
+            sums[i / PANEL_SUMS][i % PANEL_SUMS] * UNPACKED_FACTOR * factor;
+    sync_block();
+}
+
+KERNEL(multiply_batch, BATCH_THREADS, WHOLE_TILES ? 2 : 1, Product) {
+    await_inputs();
+    int all_tokens = args.use_of_experts == EXPERTS_NONE ? args.tokens : args.routing.counts[block_index(Z)];
+    int tokens = smaller(all_tokens - block_index(X) * BATCH_TOKENS, BATCH_TOKENS);
+    if (tokens <= 0)
+        return;
+    if (tokens <= PANEL_TOKENS)
+        multiply_strips(&args, tokens, 1);
+    else
+        multiply_strips(&args, tokens, BATCH_PANELS);
+    let_next_kernel_start();
+
+    // Each thread keeps to one output, and neighbours write neighbours.
+    const unsigned outputs = BATCH_WARPS * TILE_ROWS >> args.paired, output = thread_index() % outputs;
+    const int group = (block_index(Y) * outputs + output) / TILE_ROWS;
+    Place place = locate(&args, smaller(group, args.groups - 1), 0);
+    const int row = place.row + output % TILE_ROWS;
+    if (group >= args.groups || row >= place.matrix.rows)
+        return;
+    const float *results =
+        (float *)shared_memory() + (output / TILE_ROWS << args.paired) * TILE_ROWS + output % TILE_ROWS;
+    const float bias = place.matrix.bias ? place.matrix.bias[row] : 0;
+    enum { AT_ONCE = 4 };
+    for (int first = thread_index() / outputs * AT_ONCE; first < tokens; first += BATCH_THREADS / outputs * AT_ONCE) {
+        float values[AT_ONCE];
+        int rows[AT_ONCE];
+        UNROLL
+        for (int i = 0; i < AT_ONCE; i++) {
+            rows[i] = output_row(&args, smaller(first + i, tokens - 1));
+            values[i] = results[(first + i) * RESULT_PITCH] + bias;
+            if (args.paired)
+                values[i] = silu(values[i]) * results[(first + i) * RESULT_PITCH + TILE_ROWS];
+        }
+        UNROLL
+        for (int i = 0; i < AT_ONCE; i++) {
+            if (first + i < tokens)
+                finish(&args, place.matrix.out + (size_t)rows[i] * place.matrix.rows + row, values[i]);
+        }
+    }
+}

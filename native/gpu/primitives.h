@@ -1,0 +1,125 @@
+// Everything that the kernels ask of a GPU. A platform defines these in one header, named by PLATFORM.
+//
+// In the matrix instructions, lane 4g + t of a warp holds, as pairs of 16-bit numbers or as F32 sums:
+//   a[0], a[1]: columns 2t, 2t + 1 of rows g and g + 8; a[2], a[3]: columns 2t + 8, 2t + 9 of those rows
+//   b0, b1:     rows 2t, 2t + 1 and rows 2t + 8, 2t + 9 of column g
+//   sums:       columns 2t, 2t + 1 of row g, then of row g + 8
+#pragma once
+#include "arguments.h"
+#include <stdbool.h>
+#include <stddef.h>
+
+#define INLINE static inline __attribute__((always_inline, unused))
+#define PRAGMA(words) _Pragma(#words)
+#ifdef __OPTIMIZE_SIZE__
+#define UNROLL
+#define UNROLL_BY(count)
+#else
+#define UNROLL PRAGMA(unroll)
+#define UNROLL_BY(count) PRAGMA(unroll count)
+#endif
+#define ROLLED PRAGMA(nounroll)
+#define INFINITE __builtin_inff()
+#define LOG2_E 1.44269504f
+
+typedef uint32_t Words __attribute__((ext_vector_type(4), may_alias));
+typedef float Quad __attribute__((ext_vector_type(4), may_alias));
+typedef uint32_t Word __attribute__((may_alias));
+typedef uint16_t Half __attribute__((may_alias));
+
+enum { X, Y, Z };
+enum { F32_BIAS = 127, F32_MANTISSA = 23 };
+enum { CACHE_LINE = 128, PANEL_TOKENS = 64, PANEL_SUMS = TILE_ROWS * PANEL_TOKENS / WARP };
+
+// A platform also defines KERNEL(name, most threads, fewest blocks to a multiprocessor, type of `args`).
+INLINE int thread_index(void);
+INLINE int thread_count(void);
+INLINE int block_index(int axis);
+INLINE int block_count(int axis);
+INLINE uint8_t *shared_memory(void); // aligned to 1024 bytes
+INLINE uint32_t shared_offset(const void *shared);
+
+INLINE void sync_block(void);
+INLINE void sync_warp(void);
+INLINE void fence_device(void);
+INLINE float shuffle_xor(float value, int lanes);
+INLINE int count_up(int *counter); // atomic; returns the count before
+INLINE void add_to(float *sum, float value);
+
+// Where kernels can overlap, one may start before the last has ended. Until await_inputs it may read only what no
+// running kernel writes, and may write no global memory.
+INLINE void let_next_kernel_start(void);
+INLINE void await_inputs(void);
+
+// Copies from global to shared memory, in the background. A thread waits for its own, in the groups it committed.
+INLINE void copy_4(void *shared, const void *global);
+INLINE void copy_16(void *shared, const void *global);
+INLINE void copy_16_once(void *shared, const void *global); // for bytes that are not worth keeping in the cache
+INLINE void commit_copies(void);
+INLINE void await_copies(int groups_left);
+INLINE void prefetch(const void *global);
+
+// Byte i of the result is byte (nibble i of `selector`) of high:low; 8 added to a nibble spreads that byte's sign.
+INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector);
+INLINE uint32_t pack_bf16(float low, float high);
+INLINE uint32_t pack_f16(float low, float high);
+INLINE float widen_f16(uint16_t bits);
+INLINE uint32_t multiply_bf16(uint32_t pair, uint32_t factors); // subnormal numbers are kept
+INLINE float power_of_2(float x);
+INLINE float reciprocal(float x);
+INLINE float inverse_root(float x);
+INLINE float sine(float x); // for |x| <= pi
+INLINE float cosine(float x);
+
+// sums[16 x 8] += a[16 x 16] b[16 x 8]
+INLINE void mma_bf16(float sums[4], Words a, uint32_t b0, uint32_t b1);
+INLINE void mma_f16(float sums[4], Words a, uint32_t b0, uint32_t b1);
+
+#if WARPGROUPS
+// Four warps, each with its own a: sums[16 x 64] += a b, in the background, with b described in shared memory.
+INLINE void publish_to_warpgroups(void); // what this thread has copied
+INLINE void warpgroup_begin(void);
+INLINE void warpgroup_mma(float sums[PANEL_SUMS], Words a, uint64_t descriptor);
+INLINE void warpgroup_commit(void);
+INLINE void warpgroup_await(int groups_left);
+INLINE void hold_sum(float *sum); // keeps the compiler from moving or reusing a register before this point
+INLINE void hold_operand(Words a);
+#else
+// Lanes 8i to 8i + 7 name the 16-byte rows of matrix i. Lane 4g + t gets word t of each matrix's row g.
+INLINE Words load_matrices(const void *shared);
+#endif
+
+#include PLATFORM
+
+INLINE int lane_index(void) { return thread_index() & (WARP - 1); }
+INLINE int warp_index(void) { return (unsigned)thread_index() / WARP; }
+INLINE int smaller(int a, int b) { return a < b ? a : b; }
+INLINE int larger(int a, int b) { return a > b ? a : b; }
+INLINE int divide_up(int a, int b) { return (unsigned)(a + b - 1) / (unsigned)b; }
+INLINE float exact_power(int exponent) { return __builtin_bit_cast(float, (F32_BIAS + exponent) << F32_MANTISSA); }
+INLINE float exponential(float x) { return power_of_2(x * LOG2_E); }
+
+// Over each run of `lanes` neighbouring lanes.
+INLINE float sum_lanes(float value, int lanes) {
+    UNROLL
+    for (int step = 1; step < lanes; step *= 2)
+        value += shuffle_xor(value, step);
+    return value;
+}
+
+INLINE float max_lanes(float value, int lanes) {
+    UNROLL
+    for (int step = 1; step < lanes; step *= 2)
+        value = __builtin_fmaxf(value, shuffle_xor(value, step));
+    return value;
+}
+
+INLINE float norm_factor(Source source, float squares) {
+    return source.gain ? inverse_root(squares * reciprocal(source.width) + source.epsilon) : 1;
+}
+
+// By the whole block.
+INLINE void prefetch_all(const void *start, int bytes) {
+    for (int at = thread_index() * CACHE_LINE; at < bytes; at += thread_count() * CACHE_LINE)
+        prefetch((const uint8_t *)start + at);
+}

@@ -1,0 +1,11 @@
+// The kernels that read weights. Compiled once for each format.
+#include "multiply_batch.h"
+#include "multiply_one.h"
+
+// A block for each token.
+KERNEL(embed, ROW_THREADS, 1, Embedding) {
+    let_next_kernel_start();
+    await_inputs();
+    float *out = args.table.out + (size_t)block_index(X) * args.columns;
+    read_row(out, args.table, args.tokens[block_index(X)], args.columns, args.table.scales[0] * args.scale);
+}

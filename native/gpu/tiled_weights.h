@@ -1,0 +1,134 @@
+// weights.h for the `tile` layout.
+//
+// A code becomes a BF16 by moving its sign to bit 15 and its other bits to the border between exponent and mantissa.
+// That is its value, subnormal or not, times 2^CODE_EXPONENT.
+#pragma once
+
+#if defined(FORMAT_MXFP6)
+enum { TILE_BYTES = 832, TILE_BLOCKS = 2, LANE_COLUMNS = 4, PAIR_DISTANCE = 16, CODE_EXPONENT = -126 };
+#elif defined(FORMAT_MXFP8)
+enum { TILE_BYTES = 1056, TILE_BLOCKS = 2, LANE_COLUMNS = 4, PAIR_DISTANCE = 16, CODE_EXPONENT = -120 };
+#elif defined(FORMAT_MXFP4)
+enum { TILE_BYTES = 544, TILE_BLOCKS = 2, LANE_COLUMNS = 8, PAIR_DISTANCE = 4, CODE_EXPONENT = -126 };
+#else
+enum { TILE_BYTES = 576, TILE_BLOCKS = 4, LANE_COLUMNS = 8, PAIR_DISTANCE = 4, CODE_EXPONENT = -126 };
+#endif
+enum { WHOLE_TILES = true, BOTH = 0x00010001, SIGN = 0x8000, BF16_MANTISSA = 7 };
+
+// The codes of `bits` bits that start at bit `at` of both halves. One multiplication lays two copies side by side:
+// one whose magnitude starts at bit `to`, and one whose sign is bit 15.
+INLINE uint32_t place(uint32_t halves, int bits, int at, int to) {
+    uint32_t codes = halves & (((1u << bits) - 1) << at) * BOTH;
+    uint32_t copies = codes * ((1u << (to - at)) + (1u << (16 - bits - at)));
+    return copies & (SIGN | ((1u << (bits - 1)) - 1) << to) * BOTH;
+}
+
+#if defined(FORMAT_MXFP6)
+enum { FRAGMENT_BYTES = TILE_BYTES / 2, LANE_WORDS = 3 };
+
+INLINE Words unpack_codes(const uint8_t *tile, int half, int lower) {
+    enum { TO = 4 };
+    const Word *lane = (const Word *)(tile + half * FRAGMENT_BYTES) + LANE_WORDS * lane_index();
+    // The lane's 12 bytes are four runs of four codes. A row has runs `lower` and `lower` + 2.
+    uint32_t left = lower ? permute(lane[0], lane[1], 0x0543) : lane[0];
+    uint32_t right = lower ? lane[2] : permute(lane[1], lane[2], 0x4320);
+    uint32_t front = permute(left, right, 0x6510), back = permute(left, right, 0x7621); // bytes 0, 1 and 1, 2 of both
+    uint32_t last = (back >> 6 & (0x1F << TO) * BOTH) | (back & (uint32_t)SIGN * BOTH); // its sign is in place
+    return (Words){place(front, 6, 0, TO), place(front >> 6, 6, 0, TO), place(back, 6, 4, TO), last};
+}
+
+INLINE uint32_t scale_code(const uint8_t *tile, int block, int lower) {
+    return tile[block * FRAGMENT_BYTES + LANE_WORDS * sizeof(Word) * WARP + lane_index() / 4 * 4 + lower];
+}
+#else
+#ifdef FORMAT_MXFP8
+INLINE Words unpack_codes(const uint8_t *tile, int half, int lower) {
+    Words codes = ((const Words *)tile)[half * WARP + lane_index()], pairs;
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+        uint32_t extended = permute(codes[lower], codes[lower + 2], 0xC480 + 0x1111 * i); // each byte under its sign
+        pairs[i] = extended << 4 & (SIGN | 0x7Fu << 4) * BOTH;
+    }
+    return pairs;
+}
+#else
+INLINE Words unpack_codes(const uint8_t *tile, int half, int lower) {
+    enum { TO = 6 };
+    uint32_t codes = ((const Words *)tile)[lane_index()][2 * half + lower];
+    return (Words){place(codes, 4, 0, TO), place(codes, 4, 4, TO), place(codes >> 8, 4, 0, TO),
+                   place(codes >> 8, 4, 4, TO)};
+}
+#endif
+
+INLINE uint32_t scale_code(const uint8_t *tile, int block, int lower) {
+    return tile[TILE_BYTES - TILE_ROWS * TILE_BLOCKS + (lane_index() / 4 * 2 + lower) * TILE_BLOCKS + block];
+}
+#endif
+
+INLINE uint32_t times_power(uint32_t pair, int exponent) {
+    return multiply_bf16(pair, (__builtin_bit_cast(uint32_t, exact_power(exponent)) >> 16) * BOTH);
+}
+
+#ifdef FORMAT_NVFP4
+// A scale of up to 448 cannot also carry 2^126, so the weights come out 2^8 too small.
+enum { E4M3_EXPONENT = -120, HEADROOM = 8, UNPACKED_FACTOR = 1 << HEADROOM };
+
+INLINE float block_scale(const uint8_t *tile, int block, int lower) {
+    return __builtin_bit_cast(float, scale_code(tile, block, lower) << 20) * exact_power(-E4M3_EXPONENT);
+}
+
+INLINE Words apply_scale(Words pairs, uint32_t code) {
+    uint32_t scale = times_power(times_power(code * (BOTH << 4), -E4M3_EXPONENT), -CODE_EXPONENT - HEADROOM);
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        pairs[i] = multiply_bf16(pairs[i], scale);
+    return pairs;
+}
+#else
+enum { UNPACKED_FACTOR = 1 };
+
+// An E8M0 is an exponent field, but for code 0, which is the subnormal number 2^-127.
+INLINE float block_scale(const uint8_t *tile, int block, int lower) {
+    return __builtin_bit_cast(float, larger(scale_code(tile, block, lower) << F32_MANTISSA, 1 << (F32_MANTISSA - 1)));
+}
+
+INLINE Words apply_scale(Words pairs, uint32_t code) {
+    uint32_t scale = larger(code * (BOTH << BF16_MANTISSA), BOTH << (BF16_MANTISSA - 1));
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        pairs[i] = multiply_bf16(times_power(pairs[i], -CODE_EXPONENT), scale);
+    return pairs;
+}
+#endif
+
+INLINE Words unpack_weights(const uint8_t *tile, int half, int lower) {
+    return apply_scale(unpack_codes(tile, half, lower), scale_code(tile, lane_block(half), lower));
+}
+
+INLINE const uint8_t *strip_start(Matrix matrix, int expert, int row, int columns) {
+    size_t strip = (size_t)expert * divide_up(matrix.rows, TILE_ROWS) + row / TILE_ROWS;
+    return matrix.weights + strip * (columns / TILE_COLUMNS) * TILE_BYTES;
+}
+
+INLINE void fetch_tile(uint8_t *shared, const uint8_t *strip, int tile, int rows, int columns, bool once) {
+    (void)rows, (void)columns;
+    const uint8_t *from = strip + 16 * lane_index() + (size_t)(unsigned)tile * TILE_BYTES;
+    UNROLL
+    for (int at = 0; at < TILE_BYTES; at += 16 * WARP) {
+        if (at + 16 * lane_index() < TILE_BYTES)
+            (once ? copy_16_once : copy_16)(shared + 16 * lane_index() + at, from + at);
+    }
+}
+
+INLINE void read_row(float *out, Matrix matrix, int row, int columns, float factor) {
+    const uint8_t *strip = strip_start(matrix, 0, row, columns);
+    if (lane_index() / 4 != row % 8)
+        return;
+    for (int half = warp_index(); half < columns / (TILE_COLUMNS / 2); half += thread_count() / WARP) {
+        const uint8_t *tile = strip + half / 2 * TILE_BYTES;
+        Words pairs = row % TILE_ROWS < 8 ? unpack_weights(tile, half % 2, 0) : unpack_weights(tile, half % 2, 1);
+        Quad *first = (Quad *)(out + half * (TILE_COLUMNS / 2) + lane_index() % 4 * LANE_COLUMNS);
+        first[0] = (Quad)(pairs << 16) * (float)UNPACKED_FACTOR * factor;
+        first[PAIR_DISTANCE / 4] = (Quad)(pairs & 0xFFFF0000) * (float)UNPACKED_FACTOR * factor;
+    }
+}

@@ -1,0 +1,34 @@
+// Kernels that make a mistake or not, as their arguments say, to show that the emulator notices.
+#include "primitives.h"
+
+typedef struct {
+    float *values;
+    int size, careful;
+} Trial;
+
+KERNEL(write_at, WARP, 1, Trial) { args.values[args.size] = 1; }
+KERNEL(write_shared_at, WARP, 1, Trial) { ((float *)shared_memory())[args.size] = 1; }
+KERNEL(write_four_at, WARP, 1, Trial) { *(Quad *)(args.values + args.size) = 1; }
+
+KERNEL(shuffle_below, WARP, 1, Trial) {
+    if (lane_index() < args.size)
+        args.values[lane_index()] = shuffle_xor(1, 1);
+}
+
+KERNEL(reverse, 2 * WARP, 1, Trial) {
+    float *shared = (float *)shared_memory();
+    shared[thread_index()] = args.values[thread_index()];
+    if (args.careful)
+        sync_block();
+    args.values[thread_index()] = shared[thread_count() - 1 - thread_index()];
+}
+
+KERNEL(reverse_by_copy, 2 * WARP, 1, Trial) {
+    float *shared = (float *)shared_memory() + thread_index();
+    copy_4(shared, args.values + thread_count() - 1 - thread_index());
+    commit_copies();
+    await_copies(!args.careful);
+    sync_block();
+    args.values[thread_index()] = *shared;
+    await_copies(0);
+}

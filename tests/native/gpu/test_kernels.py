@@ -1,0 +1,134 @@
+"""The shapes at which the GPU kernels change course, which the harness shared with the CPU does not reach."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from mxtile.formats.table import BF16, F16, F32, MXFP6, NVFP4, Q8_0
+from mxtile.native.gpu.driver import C
+from mxtile.native.gpu.targets import SM_90
+from mxtile.native.program import Attention, Buffer, Experts, Gated, Limits, Norm, Project, Target
+from tests.native import test_ops
+from tests.native.gpu.backends import backend_fixture
+from tests.native.programs import ending_in, given, relative_error, rope, run, small_model
+from tests.native.reference import reference_logits, softmax, turn
+from tests.native.test_ops import error
+from tests.native.test_products import assert_close, product
+from tests.native.weights import STORAGE_IDS, STORAGES, random_weight
+
+backend = backend_fixture(quick=[SM_90])
+
+ONE_PRODUCT = 6e-3
+"""A BF16 is within 2^-9 of the number it stands for."""
+
+
+def gain(rng, size):
+    return rng.uniform(0.5, 1.5, size).astype(np.float32)
+
+
+@pytest.mark.parametrize(("format", "layout"), STORAGES, ids=STORAGE_IDS)
+def test_each_weight_is_read_exactly_by_both_kernels(backend, format, layout):
+    """A one-hot input picks one weight, which is exact in BF16 or else rounded once."""
+    weight = random_weight(np.random.default_rng(0), format, 19, 64, layout=layout)
+    found, wanted = product(backend, weight, np.tile(np.eye(64), (2, 1)), [1] * 40 + [88])
+    np.testing.assert_allclose(found, wanted, rtol=2**-8 if format in (Q8_0, F16, F32) else 1e-6)
+
+
+def test_an_unfused_norm(backend):
+    test_ops.test_norm(backend, 96, 24)
+
+
+@pytest.mark.parametrize(
+    ("format", "rows", "columns"),
+    [(MXFP6, 4000, 64), (MXFP6, 40, 8320), (NVFP4, 112, 4160), (Q8_0, 33, 96), (BF16, 70, 2056)],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_many_strips_to_a_block_and_rings_that_wrap(backend, format, rows, columns):
+    rng = np.random.default_rng(rows)
+    assert_close(backend, random_weight(rng, format, rows, columns), rng.standard_normal((3, columns)), [1, 2])
+
+
+def test_more_tokens_than_a_block_takes(backend):
+    rng = np.random.default_rng(0)
+    source, fill = given(rng.standard_normal((200, 384)))
+    normed, out = Buffer("normed", 384), Buffer("out", 72)
+    gated = Gated(out, normed, *(random_weight(rng, MXFP6, 72, 384) for _ in range(2)))
+    assert error(backend, ending_in(out, fill, Norm(normed, source, gain(rng, 384), 1e-5), gated), [200]) < 0.015
+
+
+def test_a_row_too_long_for_shared_memory_takes_the_batch_kernel(backend):
+    rng, columns = np.random.default_rng(0), backend.device.shared_limit // 2 // 64 * 64
+    source, fill = given(rng.standard_normal((1, columns)))
+    out = Buffer("out", 16)
+    program = ending_in(out, fill, Project(source, (Target(out, random_weight(rng, MXFP6, 16, columns)),)))
+    assert error(backend, program, [1]) < ONE_PRODUCT
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "formats", "batches"),
+    [
+        (3, 2, (NVFP4, MXFP6, BF16), [1, 210, 1, 3]),
+        (1024, 1, (MXFP6,) * 3, [1, 1]),
+        (C.STREAM_MAX_STRIPS + 1, C.STREAM_MAX_STRIPS + 1, (MXFP6,) * 3, [1]),
+    ],
+    ids=["crowded-and-mixed", "most-experts", "too-many-chosen"],
+)
+def test_experts_at_the_limits(backend, experts, top_k, formats, batches):
+    rng = np.random.default_rng(experts)
+    (out, source, router), fills = zip(
+        *(given(rng.standard_normal((sum(batches), n))) for n in (16, 64, experts)), strict=True
+    )
+    weights = [
+        random_weight(rng, format, rows, 64, experts) for format, rows in zip(formats, (64, 64, 16), strict=True)
+    ]
+    assert error(backend, ending_in(out, *fills, Experts(out, source, router, *weights, top_k, 10.0)), batches) < 0.02
+
+
+def test_a_router_of_nan_stays_inside_the_experts(backend):
+    rng = np.random.default_rng(0)
+    logits = np.array([[np.nan] * 4, [np.nan, 1, -np.inf, -np.nan], [0, 1, 2, 3]])
+    made = [given(values) for values in (np.ones((3, 64)), rng.standard_normal((3, 64)), logits)]
+    (out, source, router), fills = zip(*made, strict=True)
+    program = ending_in(
+        out, *fills, Experts(out, source, router, *(random_weight(rng, MXFP6, 64, 64, 4) for _ in range(3)), 2)
+    )
+    with np.errstate(invalid="ignore"):
+        wanted = reference_logits(program, np.arange(3))
+    assert relative_error(run(backend, program, [1, 2])[2:], wanted[2:]) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("heads", "size", "window", "batches"),
+    [(2, 128, 0, [255, 1, 1, 300, 1, 1]), (10, 16, 270, [290, 1, 1]), (1, 200, 0, [260, 1])],
+)
+def test_attention_in_splits_with_norms_on_the_heads(backend, heads, size, window, batches):
+    rng = np.random.default_rng(size)
+    made = [given(rng.standard_normal((sum(batches), count * size))) for count in (heads, 1, 1)]
+    (query, key, value), fills = zip(*made, strict=True)
+    out, norms = Buffer("out", heads * size), [Norm(buffer, buffer, gain(rng, size), 1e-5) for buffer in (query, key)]
+    op = Attention(out, query, key, value, heads, 1, size, 2 * size**-0.5, rope(size // 4, False), window)
+    assert error(backend, ending_in(out, *fills, *norms, op), batches) < 4e-3
+
+
+def test_rope_keeps_its_precision_far_into_a_text(backend):
+    """With a window of 2, a result depends on the turn between two neighbours and on nothing before."""
+    rng, position = np.random.default_rng(0), 120_000
+    values = [rng.standard_normal((position + 3, 8), np.float32) for _ in range(3)]
+    (query, key, value), fills = zip(*map(given, values), strict=True)
+    out = Buffer("out", 8)
+    op = Attention(out, query, key, value, 1, 1, 8, 1.0, rope(4), window=2)
+    with closing(backend.open(ending_in(out, *fills, op), Limits(position + 3, 2))) as engine:
+        found = [
+            engine.forward([position, position + 1], position).copy(),
+            engine.forward([position + 2], position + 2),
+        ]
+    queries, keys = (turn(x[:, None].astype(np.float64), op.rope)[position:, 0] for x in values[:2])
+    wanted = [softmax(keys[at - 1 : at + 1] @ queries[at]) @ values[2][position + at - 1 :][:2] for at in (1, 2)]
+    assert relative_error(np.concatenate(found), np.array(wanted)) < 3e-3
+
+
+@pytest.mark.parametrize("experts", [0, 3])
+def test_the_same_call_gives_the_same_bits(backend, experts):
+    first, second = (run(backend, small_model(MXFP6, experts), [20, 1, 1]) for _ in range(2))
+    assert np.array_equal(first, second)
