@@ -39,6 +39,7 @@ def _render(results: Sequence["Result"], style: Style, backend: str, threads: in
             "tokens_per_second": result.median,
             "stdev": result.stdev,
             "samples": result.samples,
+            "converted_from": list(result.converted_from),
         }
         for result in results
     ]
@@ -47,13 +48,17 @@ def _render(results: Sequence["Result"], style: Style, backend: str, threads: in
     elif style is Style.CSV:
         for record, result in zip(records, results, strict=True):
             record["samples"] = " ".join(map(str, result.samples))
+            record["converted_from"] = " ".join(result.converted_from)
         output.print_csv(list(records[0]), [list(record.values()) for record in records])
     else:
         headers = ["model", "backend", "threads", "test", "tokens/s", "stdev", "min", "max"]
         rows = []
         for result in results:
             figures = (result.median, result.stdev, min(result.samples), max(result.samples))
-            rows.append([result.model, backend, threads, result.workload.label, *(f"{x:.2f}" for x in figures)])
+            note = f" ({', '.join(result.converted_from)} run as q8_0)" if result.converted_from else ""
+            rows.append(
+                [f"{result.model}{note}", backend, threads, result.workload.label, *(f"{x:.2f}" for x in figures)]
+            )
         (output.print_markdown if style is Style.MARKDOWN else output.print_table)(headers, rows, {2, 4, 5, 6, 7})
 
 

@@ -2,22 +2,24 @@
 
 import mmap
 import os
+import re
 import stat
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from mxtile.formats import gguf_spec as spec
 from mxtile.formats.arrays import Shape
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.foreign import foreign_format, stock_name
 from mxtile.formats.layouts import Layout
 from mxtile.formats.model import ModelFile, Tensor
-from mxtile.formats.table import GGUF_TYPES, Format
+from mxtile.formats.table import GGUF_TYPES, MXFP6, Format
 
 MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 18
@@ -27,14 +29,24 @@ MAX_NAME_BYTES = 1 << 10
 MAX_DIMENSIONS = 4
 MAX_EXTENT = (1 << 31) - 1
 
+CONTESTED_TYPE = 42
+"""MXFP6 tiles in older files, and Q2_0 in stock llama.cpp."""
+
+_PART, _PARTS, _ALL_TENSORS = _SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
+_PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf", re.DOTALL)
+
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
 
 
 class StringArray(Sequence[str]):
     """An array of strings that is decoded when first read: most runs never look at the vocabulary's."""
 
-    def __init__(self, data: mmap.mmap, start: int, length: int) -> None:
-        self._data, self._start, self._length = data, start, length
+    def __init__(self, data: mmap.mmap, start: int, end: int, length: int) -> None:
+        self._data, self._start, self._end, self._length = data, start, end, length
+
+    def stored(self) -> bytes:
+        """As in the file, where a string need not be UTF-8."""
+        return self._data[self._start : self._end]
 
     @cached_property
     def _strings(self) -> list[str]:
@@ -96,7 +108,7 @@ class _Cursor:
                 end += 8 + size_at(data, end)[0]
         except (struct.error, OverflowError):
             end = len(data) + 1
-        return StringArray(data, self.skip(end - self.at), length)
+        return StringArray(data, self.skip(end - self.at), end, length)
 
     def numbers(self, key: str, kind: int, length: int) -> np.ndarray[Any, Any]:
         if (dtype := spec.NUMBER_TYPES.get(kind)) is None:
@@ -145,43 +157,66 @@ def _read_metadata(cursor: _Cursor, count: int) -> dict[str, Any]:
             f"{cursor.path} has {spec.FORMAT_VERSION_KEY} {version}, newer than the {spec.FORMAT_VERSION} "
             "that this mxtile reads. Upgrade mxtile"
         )
-    if whole("split.count", 1) > 1:
-        raise MxtileError(f"{cursor.path} is one part of a split GGUF. Join the parts with `llama-gguf-split --merge`")
+    for key in _SPLIT_KEYS:
+        whole(key, 0)
     if (alignment := whole(spec.ALIGNMENT_KEY, spec.DEFAULT_ALIGNMENT)) < 8 or alignment.bit_count() != 1:
         raise cursor.damaged(f"its alignment of {alignment} is not a power of two from 8 up")
     return metadata
 
 
-def _storage(cursor: _Cursor, name: str, gguf_type: int) -> tuple[Format, Layout]:
-    if gguf_type in GGUF_TYPES:
-        return GGUF_TYPES[gguf_type]
-    from gguf import GGMLQuantizationType
-
-    label = next((f" (llama.cpp's {known.name})" for known in GGMLQuantizationType if known == gguf_type), "")
-    raise MxtileError(
-        f"{cursor.path}: tensor {name} has type {gguf_type}{label}, which this mxtile does not read. "
-        "Make a file from the model's checkpoint with `mxtile quantize`"
-    )
+class _Entry(NamedTuple):
+    name: str
+    shape: Shape
+    gguf_type: int
+    offset: int
 
 
-def _read_entry(cursor: _Cursor) -> tuple[str, Shape, Format, Layout, int]:
+def _read_entry(cursor: _Cursor) -> _Entry:
     name = cursor.string(MAX_NAME_BYTES)
     dimensions = cursor.count(f"dimensions for {name}", MAX_DIMENSIONS, _U32)
     shape = tuple(reversed([cursor.count(f"entries along {name}", MAX_EXTENT) for _ in range(dimensions)]))
     if not shape or 0 in shape:
         raise cursor.damaged(f"tensor {name} is empty")
-    format, layout = _storage(cursor, name, cursor.integer(_U32))
-    if problem := layout.misfit(shape):
-        raise cursor.damaged(f"tensor {name} cannot be {format.name}, as {problem}")
-    return name, shape, format, layout, cursor.integer(_U64)
+    return _Entry(name, shape, cursor.integer(_U32), cursor.integer(_U64))
+
+
+def _has_older_tiles(entries: Sequence[_Entry], data_bytes: int) -> bool:
+    """Whether a tensor of the contested type has the room that tiles need, about three times Q2_0's."""
+    tiles, ordered = MXFP6.layouts[0], sorted(entries, key=lambda entry: entry.offset)
+    ends = [*(entry.offset for entry in ordered[1:]), data_bytes]
+    return any(
+        entry.gguf_type == CONTESTED_TYPE and entry.offset + tiles.stored_bytes(entry.shape) <= end
+        for entry, end in zip(ordered, ends, strict=False)
+    )
+
+
+def _storage(
+    cursor: _Cursor, name: str, gguf_type: int, types: Mapping[int, tuple[Format, Layout]]
+) -> tuple[Format, Layout]:
+    if gguf_type in types:
+        return types[gguf_type]
+    if format := foreign_format(gguf_type):
+        return format, format.layouts[0]
+    known = "Q2_0" if gguf_type == CONTESTED_TYPE else stock_name(gguf_type)
+    label = f" (llama.cpp's {known})" if known else ""
+    raise MxtileError(
+        f"{cursor.path}: tensor {name} has type {gguf_type}{label}, which neither mxtile nor the installed gguf "
+        "package decodes. Make a file from the model's checkpoint with `mxtile quantize`"
+    )
 
 
 def _read_tensors(cursor: _Cursor, count: int, alignment: int) -> dict[str, Tensor]:
     entries = [_read_entry(cursor) for _ in range(count)]
     base = spec.aligned(cursor.at, alignment)
     file = np.frombuffer(cursor.data, np.uint8)
+    types = GGUF_TYPES
+    if _has_older_tiles(entries, file.size - base):
+        types = types | {CONTESTED_TYPE: (MXFP6, MXFP6.layouts[0])}
     tensors, spans = {}, []
-    for name, shape, format, layout, offset in entries:
+    for name, shape, gguf_type, offset in entries:
+        format, layout = _storage(cursor, name, gguf_type, types)
+        if problem := layout.misfit(shape):
+            raise cursor.damaged(f"tensor {name} cannot be {format.name}, as {problem}")
         start, end = base + offset, base + offset + layout.stored_bytes(shape)
         if name in tensors:
             raise cursor.damaged(f"tensor {name} appears twice")
@@ -197,12 +232,7 @@ def _read_tensors(cursor: _Cursor, count: int, alignment: int) -> dict[str, Tens
     return tensors
 
 
-def open_gguf(path: Path) -> ModelFile:
-    """Reads the header only; tensors are views of the mapping, which lasts as long as any of them.
-
-    Values come back as `write_gguf` takes them, so their types survive a copy: UINT32, F32, booleans and strings
-    as plain Python, other numbers as numpy scalars, and arrays as numpy arrays or sequences of strings.
-    """
+def _open_part(path: Path) -> ModelFile:
     cursor = _Cursor(path, _map(path))
     cursor.skip(len(spec.MAGIC))
     if (version := cursor.integer(_U32)) not in (2, spec.VERSION):
@@ -211,4 +241,46 @@ def open_gguf(path: Path) -> ModelFile:
     tensor_count, key_count = cursor.count("tensors", MAX_TENSORS), cursor.count("keys", MAX_KEYS)
     metadata = _read_metadata(cursor, key_count)
     alignment = int(metadata.get(spec.ALIGNMENT_KEY, spec.DEFAULT_ALIGNMENT))
-    return ModelFile(path, metadata, _read_tensors(cursor, tensor_count, alignment))
+    return ModelFile(path, metadata, _read_tensors(cursor, tensor_count, alignment), parts=(path,))
+
+
+def _join_parts(path: Path, count: int) -> ModelFile:
+    if not (named := _PART_NAME.fullmatch(path.name)):
+        raise MxtileError(
+            f"{path} is one of the {count} parts of a split GGUF, which are found by their names. "
+            f"Name them as in NAME-00001-of-{count:05}.gguf"
+        )
+    parts: list[ModelFile] = []
+    tensors: dict[str, Tensor] = {}
+    for number in range(count):
+        place = path.with_name(f"{named[1]}-{number + 1:05}-of-{count:05}.gguf")
+        if not place.exists():
+            raise MxtileError(f"{place} is missing, and the model needs all of its {count} parts. Download that one")
+        parts.append(part := _open_part(place))
+        numbered = (part.metadata.get(_PART), part.metadata.get(_PARTS)) == (number, count)
+        if not numbered or tensors.keys() & part.tensors.keys():
+            raise MxtileError(f"{place} is not part {number + 1} of this model's {count}. Download the parts again")
+        tensors |= part.tensors
+    if (expected := parts[0].metadata.get(_ALL_TENSORS, len(tensors))) != len(tensors):
+        raise MxtileError(f"the parts of {path} hold {len(tensors)} tensors, not {expected}. Download them again")
+    metadata = {key: value for key, value in parts[0].metadata.items() if key not in _SPLIT_KEYS}
+    return ModelFile(path, metadata, tensors, parts=tuple(part.path for part in parts))
+
+
+def is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(spec.MAGIC)) == spec.MAGIC
+
+
+def open_gguf(path: Path) -> ModelFile:
+    """Reads the header only; tensors are views of the mapping, which lasts as long as any of them.
+
+    Values come back as `write_gguf` takes them, so their types survive a copy: UINT32, F32, booleans and strings
+    as plain Python, other numbers as numpy scalars, and arrays as numpy arrays or sequences of strings.
+
+    Any part of a split file opens the whole, without the keys that describe the split. A tensor of a type that only
+    the gguf package decodes has a `ForeignFormat`, and its bytes as they are stored.
+    """
+    model = _open_part(path)
+    count = int(model.metadata.get(_PARTS, 1))
+    return _join_parts(path, count) if count > 1 else model

@@ -11,6 +11,7 @@ import numpy as np
 from mxtile.formats.arrays import Bytes, Floats, Shape
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.layouts import HEADER, Layout, as_matrices
+from mxtile.formats.mapping import detached
 from mxtile.formats.table import Format, PlainFormat, decode_body
 
 WEIGHT_SCALE_SUFFIX = ".scale"
@@ -49,6 +50,17 @@ class Tensor(TensorInfo):
     origins: tuple[Origin, ...] = field(default=(), kw_only=True)
     """The checkpoint's tensors that it is made from."""
 
+    def header(self) -> bytes:
+        return detached(self.read()[: self.layout.header_bytes]).tobytes() if self.layout.header_bytes else b""
+
+    def rows(self, start: int, stop: int) -> Bytes:
+        """The stored bytes of some rows, counted through all experts, from the first row of a unit.
+
+        Unlike `read`, it keeps none of a mapped file in memory.
+        """
+        first, end = (self.layout.stored_bytes((row, self.shape[-1])) for row in (start, stop))
+        return detached(self.read()[first:end])
+
 
 def bits_per_weight(tensors: Collection[TensorInfo]) -> float:
     """With every scale, tensor header and padding row counted."""
@@ -67,12 +79,22 @@ class ModelFile:
     path: Path
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
+    parts: tuple[Path, ...] = field(default=(), kw_only=True)
+    """The files of a GGUF: one, unless it is split."""
+
+    def file_bytes(self) -> int:
+        return sum(part.stat().st_size for part in self.parts)
+
+    def siblings(self, name: str) -> list[Tensor]:
+        """The tensors that hold scales for the tensor `name`."""
+        names = (sibling_name(name, suffix) for suffix in (WEIGHT_SCALE_SUFFIX, INPUT_SCALE_SUFFIX))
+        return [self.tensors[sibling] for sibling in names if sibling in self.tensors]
 
     def scales(self, name: str) -> tuple[Floats, Floats]:
         """A tensor's weight scale and input scale for each expert: the header's times the sibling's, if any."""
         tensor = self.tensors[name]
         experts = as_matrices(tensor.shape)[0]
-        header = HEADER.unpack_from(tensor.read().data) if tensor.layout.header_bytes else (1.0, 1.0)
+        header = HEADER.unpack(tensor.header()) if tensor.layout.header_bytes else (1.0, 1.0)
         found = []
         for in_header, suffix in zip(header, (WEIGHT_SCALE_SUFFIX, INPUT_SCALE_SUFFIX), strict=True):
             # The format's other readers take a header scale that is not positive as 1.
@@ -80,7 +102,7 @@ class ModelFile:
             if sibling := self.tensors.get(sibling_name(name, suffix)):
                 if not isinstance(sibling.format, PlainFormat) or sibling.shape not in ((1,), (experts,)):
                     raise MxtileError(f"{self.path}: {sibling.name} should hold {experts} F32 scales, but does not")
-                scale *= sibling.format.decode(sibling.read())
+                scale *= sibling.format.decode(sibling.rows(0, 1))
             if not np.isfinite(scale).all():
                 raise MxtileError(f"{self.path}: tensor {name} has a scale that is not finite; the file is damaged")
             found.append(scale)

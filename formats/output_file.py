@@ -4,6 +4,8 @@ import errno
 import fcntl
 import os
 import shutil
+import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,12 +13,14 @@ from typing import BinaryIO
 
 from mxtile.formats.errors import MxtileError
 
-
-def _unwritable(path: Path, error: OSError) -> MxtileError:
-    return MxtileError(f"cannot write {path}: {error.strerror}. Choose another place with -o")
+WRITE_BACK_BYTES = 16 << 20
 
 
-def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:
+def _unwritable(path: Path, error: OSError, flag: str = "-o") -> MxtileError:
+    return MxtileError(f"cannot write {path}: {error.strerror}. Choose another place with {flag}")
+
+
+def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = (), flag: str = "-o") -> None:
     """Refuses a path that `whole_file` would refuse, so that callers can do so before long work."""
     try:
         if not path.parent.is_dir():
@@ -24,13 +28,21 @@ def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> Non
         if not path.exists():
             return
         if any(source.exists() and path.samefile(source) for source in inputs):
-            raise MxtileError(f"{path} is one of the input files. Choose another output with -o")
+            raise MxtileError(f"{path} is one of the input files. Choose another output with {flag}")
         if not path.is_file():
-            raise MxtileError(f"{path} is not a regular file. Name a file with -o")
+            raise MxtileError(f"{path} is not a regular file. Name a file with {flag}")
     except OSError as error:
-        raise _unwritable(path, error) from error
+        raise _unwritable(path, error, flag) from error
     if not force:
-        raise MxtileError(f"{path} already exists. Replace it with --force, or choose another output with -o")
+        raise MxtileError(f"{path} already exists. Replace it with --force, or choose another output with {flag}")
+
+
+def _check_room(path: Path, size: int, flag: str = "-o") -> None:
+    if (free := shutil.disk_usage(path.parent).free) < size:
+        raise MxtileError(
+            f"{path} needs {size / 1e6:.1f} MB, and its disk has {free / 1e6:.1f} MB free. "
+            f"Make room, or choose another place with {flag}"
+        )
 
 
 def _lock(file: BinaryIO, partial: Path) -> bool:
@@ -46,32 +58,56 @@ def _lock(file: BinaryIO, partial: Path) -> bool:
 
 
 @contextmanager
-def whole_file(path: Path, size: int, *, force: bool, inputs: Iterable[Path] = ()) -> Iterator[BinaryIO]:
+def whole_file(
+    path: Path, size: int, *, force: bool, inputs: Iterable[Path] = (), flag: str = "-o"
+) -> Iterator[BinaryIO]:
     """A file of about `size` bytes that takes its name only when the block ends without an exception.
 
     Until then it is `.NAME.partial` beside it, locked. What a killed run left there is taken over by the next.
     """
-    check_output(path, force=force, inputs=inputs)
+    check_output(path, force=force, inputs=inputs, flag=flag)
     partial = path.with_name(f".{path.name}.partial")
     try:
         with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb") as file:
             if not _lock(file, partial):
-                raise MxtileError(f"another run is writing {path}. Wait for it, or choose another output with -o")
+                raise MxtileError(f"another run is writing {path}. Wait for it, or choose another output with {flag}")
             try:
                 file.truncate()
-                if (free := shutil.disk_usage(path.parent).free) < size:
-                    raise MxtileError(
-                        f"{path} needs {size / 1e6:.1f} MB, and its disk has {free / 1e6:.1f} MB free. "
-                        "Make room, or choose another place with -o"
-                    )
+                _check_room(path, size, flag)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-                check_output(path, force=force)
+                check_output(path, force=force, flag=flag)
                 partial.replace(path)
             except BaseException:
                 with suppress(OSError):
                     partial.unlink()
                 raise
     except OSError as error:
-        raise _unwritable(path, error) from error
+        raise _unwritable(path, error, flag) from error
+
+
+@contextmanager
+def scratch_file(beside: Path, room: int) -> Iterator[BinaryIO]:
+    """A file without a name, which no crash can leave behind, on the disk of an output that needs `room` in all."""
+    try:
+        _check_room(beside, room)
+        with tempfile.TemporaryFile(dir=beside.parent) as file:
+            yield file
+    except OSError as error:
+        raise _unwritable(beside, error) from error
+
+
+class EagerWriter:
+    """Sends data to the disk while more is computed. The system by itself would leave most of it to the last fsync."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._sent, self._unsent = file, file.tell(), 0
+
+    def write(self, data: bytes | memoryview) -> int:
+        self._unsent += (written := self._file.write(data))
+        if sys.platform == "linux" and self._unsent >= WRITE_BACK_BYTES:
+            # For pages not yet written, this advice starts the writing and drops nothing.
+            os.posix_fadvise(self._file.fileno(), self._sent, self._unsent, os.POSIX_FADV_DONTNEED)
+            self._sent, self._unsent = self._sent + self._unsent, 0
+        return written

@@ -28,6 +28,9 @@ _DEEPSEEK_V3 = (
     + _SPACES,
 )
 
+FALLBACK = "default"
+"""What llama.cpp assumes of a file that names no splitter."""
+
 SPLITTERS: dict[str, tuple[tuple[str, ...], bool]] = {
     "gpt-2": ((GPT2,), False),
     "smollm": ((ONE_DIGIT, GPT2), False),
@@ -38,8 +41,23 @@ SPLITTERS: dict[str, tuple[tuple[str, ...], bool]] = {
     "tekken": ((_by_case(ONE_DIGIT),), True),
     "gpt-4o": ((_by_case(THREE_DIGITS, f"(?i:{_CONTRACTIONS})?"),), False),
     "deepseek-v3": (_DEEPSEEK_V3, False),
+    "deepseek-coder": ((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", ONE_DIGIT), False),
+    "falcon": ((r"[\p{P}\$\+<=>\^~\|`]+", GPT2, "[0-9][0-9][0-9]"), False),
+    FALLBACK: ((r"[\p{P}\$\+<=>\^~\|]+", GPT2, r"\p{N}+", "[0-9][0-9][0-9]"), False),
 }
 """The patterns applied in turn, and whether a word that is itself a token skips the merges."""
+
+_OTHER_NAMES = {
+    "gpt-2": "phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4",
+    "smollm": "starcoder refact command-r codeshell exaone minerva-7b mellum2",
+    "llama-bpe": "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2",
+    "dbrx": "smaug-bpe chatglm-bpe",
+    "qwen2": "deepseek-r1-qwen stablelm2 hunyuan megrez solar-open kormo",
+    "tekken": "pixtral",
+    "gpt-4o": "llama4 minimax-m2 kanana2",
+    "deepseek-v3": "hunyuan-dense joyai-llm",
+}
+SYNONYMS = {other: name for name, others in _OTHER_NAMES.items() for other in others.split()}
 
 _SPELLINGS = {
     "\r": r"\r",

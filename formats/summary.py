@@ -61,7 +61,7 @@ def summarize(path: Path) -> dict[str, Any]:
         "name": metadata.get("general.name"),
         "recipe": metadata.get(RECIPE_NAME_KEY),
         "format_version": metadata.get(FORMAT_VERSION_KEY),
-        "bytes": path.stat().st_size,
+        "bytes": model.file_bytes(),
         "weights": sum(tensor.weights for tensor in tensors),
         "bits_per_weight": bits_per_weight(tensors),
         "formats": format_totals(tensors),

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from mxtile.formats.arrays import Bytes, Codes, Floats, Shape
 from mxtile.formats.elements import E2M1, E2M3, E4M3, E8M0, HALF, INT8, Element
+from mxtile.formats.foreign import ForeignFormat
 from mxtile.formats.ggml_blocks import Mxfp4Blocks, Nvfp4Blocks, Q8Blocks
 from mxtile.formats.interleaved import Interleaved
 from mxtile.formats.layouts import BlockLayout, Layout, as_matrices
@@ -51,7 +52,7 @@ class BlockFormat:
         return (blocks * self.scale.decode(scales)[..., None]).reshape(codes.shape)
 
 
-Format = PlainFormat | BlockFormat
+Format = PlainFormat | BlockFormat | ForeignFormat
 
 F32 = PlainFormat("f32", (Layout(gguf_type=0, unit_bytes=4),))
 F16 = PlainFormat("f16", (Layout(gguf_type=1, unit_bytes=2),))
@@ -69,10 +70,18 @@ GGUF_TYPES: dict[int, tuple[Format, Layout]] = {
     layout.gguf_type: (f, layout) for f in FORMATS.values() for layout in f.layouts
 }
 
+LAYOUTS = ("tile", "cpu", "ggml")
+"""The default first."""
+
+
+def layout_of(format: Format, name: str) -> Layout:
+    """The layout of that name or, where the format has none, its first."""
+    return next((layout for layout in format.layouts if layout.name == name), format.layouts[0])
+
 
 def decode_body(format: Format, layout: Layout, body: Bytes, shape: Shape) -> Floats:
     """The values in a tensor's bytes after the header, before the weight scale."""
-    if isinstance(format, PlainFormat):
+    if not isinstance(format, BlockFormat):
         return format.decode(body).reshape(shape)
     assert isinstance(layout, BlockLayout)
     experts, rows, columns = as_matrices(shape)

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from mxtile.formats import ggml_tokenizer
 from mxtile.formats import tokenizer_keys as keys
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.model import ModelFile
+from mxtile.formats.sentencepiece import SentencePiece
 
 SHORT_TEXT = 4000
 """Up to this many characters, compiling the few tokens that a text can use is quicker than compiling them all."""
@@ -42,23 +44,34 @@ def _pieces(compiled: Any, text: str) -> list[str]:
 class Tokenizer:
     """A byte-level or SentencePiece-style BPE with its special tokens."""
 
-    def __init__(self, model: ModelFile) -> None:
+    def __init__(self, model: ModelFile, *, like_llama_cpp: bool = False) -> None:
+        """With `like_llama_cpp`, text is read as llama-perplexity reads it: by llama.cpp's keys even where the file has
+        the original tokenizer too, and with special tokens that are spelled out taken as ordinary text.
+        """
         metadata = model.metadata
         self._path = model.path
-        if keys.HUGGING_FACE not in metadata:
-            raise MxtileError(f"{model.path} has no {keys.HUGGING_FACE} key; make the file with `mxtile quantize`")
         try:
-            self._source = json.loads(metadata[keys.HUGGING_FACE])
+            self._by_keys = keys.HUGGING_FACE not in metadata or (
+                like_llama_cpp and ggml_tokenizer.describes_tokenizer(metadata)
+            )
+            self._source = (
+                ggml_tokenizer.tokenizer_source(model) if self._by_keys else json.loads(metadata[keys.HUGGING_FACE])
+            )
             self._vocab: dict[str, int] = self._source["model"]["vocab"]
             self._added = {token["id"]: token for token in self._source["added_tokens"]}
             self._ids = self._vocab | {token["content"]: index for index, token in self._added.items()}
             self._names: dict[int, str] = dict(zip(self._ids.values(), self._ids, strict=True))
+            if self._by_keys:
+                metadata = ggml_tokenizer.with_defaults(metadata, self._names)
+            if like_llama_cpp:
+                self._source["added_tokens"] = [token for token in self._added.values() if not token["special"]]
             roles = {role: int(metadata[key]) for role, key in keys.ROLE_IDS.items() if key in metadata}
             ends = [metadata[key] for key in keys.END_IDS if key in metadata]
             self.stop_ids = frozenset(map(int, (*ends, *metadata.get(keys.STOP_IDS, ()))))
             self.role_texts = {role: self._names[index] for role, index in roles.items()}
-            self._bos = roles["bos_token"] if metadata.get(keys.ADD_BOS) else None
-        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            self.bos = roles["bos_token"] if metadata.get(keys.ADD_BOS) else None
+            """The id that a text is to begin with, if the model wants one."""
+        except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise self._damaged(error) from error
         self._byte_level = metadata.get(keys.MODEL) == keys.BYTE_LEVEL
         self.adds_space = bool(metadata.get(keys.ADD_SPACE_PREFIX))
@@ -94,6 +107,19 @@ class Tokenizer:
             return self._compile(vocab, [merge for merge in merges if merge.replace(" ", "") in vocab])
         return self._compile(vocab, [merge for merge in merges if merge[0] + merge[1] in vocab])
 
+    @cached_property
+    def _scored(self) -> SentencePiece:
+        added = [token["content"] for token in self._source["added_tokens"]]
+        unknown = self.role_texts.get("unk_token", "<unk>")
+        return SentencePiece(self._source["model"]["scores"], added, self.adds_space, unknown)
+
+    def _split(self, text: str) -> list[str]:
+        if self._by_keys and not self._byte_level:
+            return self._scored.pieces(text)
+        model = self._source["model"]
+        marks_words = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+        return _pieces(self._whole if marks_words or len(text) > SHORT_TEXT else self._narrowed(text), text)
+
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, in which special tokens may be spelled out. Nothing is added."""
         try:
@@ -101,18 +127,15 @@ class Tokenizer:
             text = text.encode(errors="surrogateescape").decode()
         except (UnicodeEncodeError, UnicodeDecodeError) as error:
             raise MxtileError(f"the text is not valid UTF-8 at position {error.start + 1}") from error
-        model = self._source["model"]
-        marks_words = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
         try:
-            compiled = self._whole if marks_words or len(text) > SHORT_TEXT else self._narrowed(text)
-            return [self._ids[token] for token in _pieces(compiled, text)]
+            return [self._ids[token] for token in self._split(text)]
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise self._damaged(error) from error
 
     def encode_prompt(self, text: str) -> list[int]:
         """As `encode`, beginning with BOS if the model wants it and the text does not bring it."""
         ids = self.encode(text)
-        return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
+        return ids if self.bos is None or ids[:1] == [self.bos] else [self.bos, *ids]
 
     def padding_ids(self, rows: int) -> Collection[int]:
         """The ids below `rows` that stand for no token."""

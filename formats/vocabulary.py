@@ -12,7 +12,7 @@ import numpy as np
 
 from mxtile.formats import tokenizer_keys as keys
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.pretokenizers import splitter_name
+from mxtile.formats.pretokenizers import FALLBACK, splitter_name
 from mxtile.formats.text import read_json, read_text
 from mxtile.formats.tokenizer import compile_tokenizer
 from mxtile.formats.tokenizer_keys import TokenType
@@ -136,7 +136,7 @@ def _byte_level_keys(tokenizer: Json, path: Path) -> dict[str, Any]:
     if name is None:
         log.warning("%s splits text in a way that llama.cpp may not; mxtile itself follows it exactly", path)
     merges = [f"{left} {right}" for left, right in _merges(tokenizer)]
-    return {keys.MODEL: keys.BYTE_LEVEL, keys.PRE: name or "default", keys.MERGES: merges, keys.CLEAN_SPACES: False}
+    return {keys.MODEL: keys.BYTE_LEVEL, keys.PRE: name or FALLBACK, keys.MERGES: merges, keys.CLEAN_SPACES: False}
 
 
 def _sentencepiece_keys(tokenizer: Json, rows: int) -> dict[str, Any]:
@@ -146,7 +146,7 @@ def _sentencepiece_keys(tokenizer: Json, rows: int) -> dict[str, Any]:
     for rank, (left, right) in reversed(list(enumerate(_merges(tokenizer)))):
         scores[vocab[left + right]] = -rank
     prefix = _adds_space(tokenizer)
-    return {keys.MODEL: keys.SENTENCEPIECE, keys.PRE: "default", keys.SCORES: scores, keys.ADD_SPACE_PREFIX: prefix}
+    return {keys.MODEL: keys.SENTENCEPIECE, keys.PRE: FALLBACK, keys.SCORES: scores, keys.ADD_SPACE_PREFIX: prefix}
 
 
 def _sampling_keys(generation: Json, path: Path) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from mxtile.native.backends import Backend
 from mxtile.native.program import Limits
 from mxtile.runtime.model import Context, Model
 from mxtile.runtime.sampling import require_finite
+from mxtile.runtime.substitution import foreign_types
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Result:
     workload: Workload
     samples: list[float] = field(default_factory=list)
     """Tokens per second, in the order measured."""
+    converted_from: Sequence[str] = ()
+    """The file's types that have no kernels. The speed is that of Q8_0 in their place."""
 
     @property
     def median(self) -> float:
@@ -101,7 +104,7 @@ def benchmark(
     """Results by model, then by test. Models take turns in alternating order, so that drift falls on all alike."""
     models = [Model.load(path) for path in paths]
     limits = Limits(max(test.depth + test.tokens for test in tests), batch, threads)
-    results = [[Result(path, test) for test in tests] for path in paths]
+    results = [[Result(model.file.path, test, [], foreign_types(model.file)) for test in tests] for model in models]
     done, total = 0, len(models) * len(tests) * (repetitions + 1)
     with ExitStack() as stack:
         subjects = [_Subject(model, stack.enter_context(model.open(backend, limits)), clock) for model in models]

@@ -1,7 +1,7 @@
 """A model ready to run, and an engine together with the tokens that its KV cache holds."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -14,6 +14,8 @@ from mxtile.formats.progress import Progress, silent
 from mxtile.native.backends import Backend
 from mxtile.native.program import Engine, Limits, Program
 from mxtile.runtime.architectures import build_program, trained_context
+from mxtile.runtime.sampling import require_finite
+from mxtile.runtime.substitution import foreign_types, substitute
 
 REPLY_ROOM = 8192
 """The tokens of context set aside beyond the prompt when nothing else limits the reply."""
@@ -67,16 +69,32 @@ class Context:
         last: Floats = logits[0]
         return last
 
+    def predict(self, tokens: Sequence[int], first: int) -> Iterator[Floats]:
+        """Runs a new sequence. Yields the logits from position `first` on, a batch at a time, valid until the next."""
+        self.rewind(0)
+        for start in range(0, len(tokens), self._batch):
+            batch = tokens[start : start + self._batch]
+            outputs = max(0, start + len(batch) - max(start, first))
+            logits = self._engine.forward(batch, start, outputs)
+            self.tokens += batch
+            if outputs:
+                require_finite(logits, self.name)
+                yield logits
+
 
 @dataclass(frozen=True)
 class Model:
     file: ModelFile
     program: Program
+    """With the weights as the file stores them."""
     trained_context: int
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        file = open_gguf(path)
+        return cls.of(open_gguf(path))
+
+    @classmethod
+    def of(cls, file: ModelFile) -> Self:
         return cls(file, build_program(file), trained_context(file))
 
     def context_size(self, asked: int | None, prompt: int, reply: int | None) -> int:
@@ -86,11 +104,15 @@ class Model:
         check_fit(prompt, size, self.file.path)
         return size
 
-    def open(self, backend: Backend, limits: Limits) -> Context:
+    def open(self, backend: Backend, limits: Limits, *, exact: bool = False) -> Context:
+        """Weights of a type that has no kernels are converted first: quickly and closely, unless `exact`."""
         path, size = self.file.path, limits.context
         if size > LARGEST_CONTEXT:
             raise MxtileError(f"{path}: a context of {size} tokens is past the limit of {LARGEST_CONTEXT}")
         if size > self.trained_context:
             log.warning("%s was trained on a context of %d tokens, not %d", path, self.trained_context, size)
         limits = Limits(size, min(limits.batch, size), limits.threads)
-        return Context(backend.open(self.program, limits), limits, path)
+        program = (
+            build_program(substitute(self.file, exact, limits.threads)) if foreign_types(self.file) else self.program
+        )
+        return Context(backend.open(program, limits), limits, path)

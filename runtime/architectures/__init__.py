@@ -5,6 +5,7 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
 from mxtile.native.program import Program
 from mxtile.runtime.architectures.base import ARCHITECTURE_KEY, Architecture, hyperparameters
+from mxtile.runtime.architectures.conversion import EMBEDDING
 from mxtile.runtime.architectures.granitemoe import GRANITE_MOE
 from mxtile.runtime.architectures.llama import LLAMA
 
@@ -36,6 +37,11 @@ def _architecture_of(model: ModelFile) -> Architecture:
 def build_program(model: ModelFile) -> Program:
     """The model's forward pass. A GGUF's weights are views of its mapping."""
     return _architecture_of(model).build(model)
+
+
+def vocabulary_size(model: ModelFile) -> int:
+    """The width of the logits, found without reading any weights."""
+    return model.tensors[EMBEDDING].shape[0]
 
 
 def trained_context(model: ModelFile) -> int:

@@ -1,0 +1,150 @@
+"""`mxtile eval`."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mxtile.cli import options, output
+
+GATE_MISSED = 3
+
+PLAIN_COLUMNS = {"bits": "{bits_per_weight:.2f}", "perplexity": "{ppl:.4f} ± {ppl_error:.4f}"}
+COMPARED_COLUMNS = {
+    "ratio": "{ppl_ratio:.4f} ± {ppl_ratio_error:.4f}",
+    "mean KLD": "{kld_mean:.6f} ± {kld_mean_error:.6f}",
+    "median": "{kld_median:.5f}",
+    "99%": "{kld_p99:.4f}",
+    "99.9%": "{kld_p999:.4f}",
+    "max": "{kld_max:.4f}",
+    "RMS Δp": "{delta_p_rms:.2%}",
+    "same top": "{same_top:.2%}",
+}
+
+Record = Mapping[str, Any]
+
+
+def _print_table(records: Sequence[Record], compared: bool) -> None:
+    columns = PLAIN_COLUMNS | (COMPARED_COLUMNS if compared else {})
+    rows = [
+        [record["model"], output.human_bytes(record["bytes"]), *(cell.format_map(record) for cell in columns.values())]
+        for record in records
+    ]
+    output.print_table(["model", "size", *columns], rows, range(1, len(columns) + 2))
+
+
+def _plot(path: Path, records: Sequence[Record], title: str, force: bool) -> None:
+    from mxtile.cli.plots import Point, plot_divergence
+
+    distinct = len({record["model"].name for record in records}) == len(records)
+    points = [
+        Point(r["model"].name if distinct else str(r["model"]), r["bytes"], r["kld_mean"], r["kld_mean_error"])
+        for r in records
+    ]
+    plot_divergence(path, points, title, force)
+
+
+def _gate(records: Sequence[Record], limit: float) -> None:
+    missed = [record for record in records if record["kld_mean"] > limit]
+    for record in missed:
+        output.notice(f"{record['model']}: mean KL divergence {record['kld_mean']:.6g} is above --max-kld {limit:g}")
+    if missed:
+        raise typer.Exit(GATE_MISSED)
+
+
+def command(
+    text: Annotated[Path, typer.Option("--text", "-f", metavar="FILE", help="The text to predict.")],
+    models: Annotated[
+        list[Path] | None, typer.Argument(metavar="MODEL.gguf...", help="The files to measure.", show_default=False)
+    ] = None,
+    reference: Annotated[
+        str | None,
+        typer.Option(
+            "--reference",
+            metavar="SOURCE|FILE",
+            help="What to compare with: a checkpoint, a GGUF, or a logits file of ours or llama.cpp's.",
+        ),
+    ] = None,
+    save: Annotated[
+        Path | None,
+        typer.Option("--save-reference", metavar="FILE.kld", help="Write the reference's logits, for later runs."),
+    ] = None,
+    chunks: Annotated[
+        int | None, typer.Option("--chunks", min=1, metavar="N", help="Use only the first N chunks. Default: all.")
+    ] = None,
+    context: Annotated[
+        int | None,
+        typer.Option(
+            "--ctx-size", "-c", min=3, metavar="N", help="Tokens in a chunk. Default: 512, or the logits file's."
+        ),
+    ] = None,
+    max_kld: Annotated[
+        float | None,
+        typer.Option("--max-kld", min=0, metavar="X", help="Exit with status 3 if a mean KL divergence is above X."),
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option("--plot", metavar="FILE", help="Draw divergence against size: .png, .svg or .pdf.")
+    ] = None,
+    force: options.Force = False,
+    backend_name: options.BackendName = "auto",
+    threads: options.Threads = None,
+    batch: options.Batch = 512,
+    as_json: options.Json = False,
+) -> None:
+    """Measure perplexity, and KL divergence from a reference.
+
+    The text is cut into chunks and the second half of each is scored, as llama-perplexity does it.
+
+    \b
+    Examples:
+      mxtile eval smol-*.gguf --text wiki.test.raw --reference HuggingFaceTB/SmolLM2-135M-Instruct --chunks 8
+      mxtile eval --text wiki.test.raw --reference ./checkpoint --chunks 40 --save-reference smol.kld
+      mxtile eval smol.gguf --text wiki.test.raw --reference smol.kld --max-kld 0.02
+    """
+    for flag, given in (("--save-reference", save), ("--max-kld", max_kld), ("--plot", plot)):
+        if given is not None and reference is None:
+            raise typer.BadParameter(f"{flag} needs --reference")
+    if not models and (save is None or plot or max_kld is not None):
+        raise typer.BadParameter("name at least one MODEL.gguf")
+    if max_kld is not None and math.isnan(max_kld):
+        raise typer.BadParameter("--max-kld should be a number")
+    if plot and save and plot.resolve() == save.resolve():
+        raise typer.BadParameter("--plot and --save-reference name the same file")
+
+    from mxtile.cli.plots import check_plot
+    from mxtile.native.backends import select_backend
+    from mxtile.runtime.evaluation import Evaluation
+
+    backend = select_backend(backend_name)
+    evaluation = Evaluation(models or (), text, reference, context=context, chunks=chunks)
+    if plot:
+        evaluation.check_outputs({"--plot": plot}, force)
+        check_plot(plot)
+    with output.progress_bar("Evaluating") as progress:
+        results = evaluation.run(
+            backend, threads=options.thread_count(threads), batch=batch, save=save, force=force, progress=progress
+        )
+    records = [
+        {"model": result.model, "bytes": result.bytes, "bits_per_weight": result.bits_per_weight}
+        | dataclasses.asdict(result.figures)
+        for result in results
+    ]
+    (chunks, context), scored = evaluation.chunks.tokens.shape, len(evaluation.chunks.following())
+    extent = f"{chunks} chunk{'s' * (chunks > 1)} of {context} tokens"
+    if as_json:
+        facts = {"reference": reference, "text": text, "chunks": chunks, "context": context, "scored_tokens": scored}
+        output.print_json({"results": records, **facts, "backend": backend.name})
+    else:
+        if records:
+            _print_table(records, reference is not None)
+        known = f"; reference perplexity {results[0].figures.reference_ppl:.4f}" if results and reference else ""
+        output.notice(f"{extent}, {scored} scored{known}; {backend.name}")
+    if save:
+        output.notice(f"Wrote {save}: {output.human_bytes(save.stat().st_size)}")
+    if plot:
+        _plot(plot, records, f"{text.name}, {extent}", force)
+    if max_kld is not None:
+        _gate(records, max_kld)

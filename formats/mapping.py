@@ -1,0 +1,24 @@
+"""Reads from a mapped file without making it resident."""
+
+import mmap
+
+import numpy as np
+
+from mxtile.formats.arrays import Bytes
+
+LOOK_BEHIND = 4 << 20
+"""The system maps the neighbours of a touched page too, up to a huge page of them."""
+
+
+def detached(view: Bytes) -> Bytes:
+    """If `view` lies in a read-only mapping, a copy; its pages then leave this process, but stay in the file cache."""
+    owner: object = view
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not isinstance(owner, memoryview) or not isinstance(mapping := owner.obj, mmap.mmap) or not owner.readonly:
+        return view
+    copy = view.copy()
+    start = view.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
+    first = max(start - LOOK_BEHIND, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+    mapping.madvise(mmap.MADV_DONTNEED, first, start + view.size - first)
+    return copy

@@ -1,0 +1,187 @@
+"""Perplexity and divergence from a reference: the function behind `mxtile eval`."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from mxtile.formats import logits_file
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.logits_file import LogitsFile
+from mxtile.formats.model import ModelFile, bits_per_weight
+from mxtile.formats.output_file import check_output, whole_file
+from mxtile.formats.progress import Progress, silent
+from mxtile.formats.tokenizer import Tokenizer
+from mxtile.native.backends import Backend
+from mxtile.native.program import Limits
+from mxtile.runtime.architectures import vocabulary_size
+from mxtile.runtime.chunks import Chunks, read_chunks
+from mxtile.runtime.comparable import check_text, check_vocabularies, open_reference, stored_extent
+from mxtile.runtime.model import Context, Model
+from mxtile.runtime.scores import SCORE, Figures
+from mxtile.runtime.scoring import score_text
+from mxtile.runtime.substitution import loaded_bytes
+
+DEFAULT_CONTEXT = 512
+MEMORY_SHARE = 0.6
+"""Of this machine's memory, for the weights of the models that run side by side."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Result:
+    model: Path
+    bytes: int
+    bits_per_weight: float
+    figures: Figures
+
+
+def _passes(models: Sequence[ModelFile], taken: int, memory: float) -> list[list[ModelFile]]:
+    """Groups of models that fit in memory together. The first shares it with a reference of `taken` bytes."""
+    passes: list[list[ModelFile]] = [[]]
+    for model in models:
+        if taken and taken + loaded_bytes(model, exact=True) > memory:
+            passes.append([])
+            taken = 0
+        passes[-1].append(model)
+        taken += loaded_bytes(model, exact=True)
+    return passes
+
+
+class Evaluation:
+    """Making one reads the headers and the text and checks all that can be checked; `run` does the long work."""
+
+    def __init__(
+        self,
+        models: Sequence[Path],
+        text: Path,
+        reference: str | None = None,
+        *,
+        context: int | None = None,
+        chunks: int | None = None,
+    ) -> None:
+        """`reference` is a checkpoint, a GGUF or a logits file. There may be no `models`, only to save it."""
+        self._text, self._source = text, reference
+        self._models = [Model.load(path).file for path in models]
+        self._reference = None if reference is None else open_reference(reference, download=False)
+        self._files: list[ModelFile | LogitsFile] = [*self._models, *filter(None, [self._reference])]
+        first, *others = self._files
+        if isinstance(first, LogitsFile):
+            raise MxtileError(f"{first.path} is a logits file already. Name a model to compare with it")
+        check_vocabularies(first, others)
+        self._vocabulary = vocabulary_size(first)
+        stored = self._reference if isinstance(self._reference, LogitsFile) else None
+        context, chunks = stored_extent(stored, context, chunks) if stored else (context or DEFAULT_CONTEXT, chunks)
+        self.chunks: Chunks = read_chunks(text, Tokenizer(first, like_llama_cpp=True), context, chunks)
+        if self.chunks.tokens.max() >= self._vocabulary:
+            raise MxtileError(f"{text} has tokens that the embedding of {first.path} lacks. Use another text")
+        if stored:
+            check_text(stored, self.chunks, text)
+        if chunks and len(self.chunks.tokens) < chunks:
+            log.warning("%s has only %d of the %d chunks of %d tokens", text, len(self.chunks.tokens), chunks, context)
+
+    def check_outputs(self, outputs: Mapping[str, Path], force: bool) -> None:
+        """Refuses output files, given by their flags, that could not be written or that are inputs."""
+        inputs = [self._text]
+        for file in self._files:
+            if isinstance(file, LogitsFile):
+                inputs.append(file.path)
+            else:
+                inputs += file.path.iterdir() if file.path.is_dir() else file.parts
+        for flag, path in outputs.items():
+            check_output(path, force=force, inputs=inputs, flag=flag)
+
+    @contextmanager
+    def _saving(self, path: Path, force: bool, flag: str) -> Iterator[BinaryIO]:
+        size = logits_file.file_size(len(self.chunks.tokens), self.chunks.context, self._vocabulary)
+        with whole_file(path, size, force=force, flag=flag) as file:
+            file.write(logits_file.header(self.chunks.tokens, self._vocabulary))
+            yield file
+
+    def _measure(
+        self,
+        models: Sequence[ModelFile],
+        reference: ModelFile | LogitsFile | None,
+        save: BinaryIO | None,
+        backend: Backend,
+        limits: Limits,
+        progress: Progress,
+    ) -> list[Result]:
+        count, per_chunk = len(self.chunks.tokens), logits_file.scored_positions(self.chunks.context)
+        scores = np.zeros((len(models), count, per_chunk), SCORE)
+        with ExitStack() as stack:
+
+            def start(file: ModelFile) -> Context:
+                return stack.enter_context(Model.of(file).open(backend, limits, exact=True))
+
+            contexts = [start(model) for model in models]
+            source = start(reference) if isinstance(reference, ModelFile) else reference
+            progress(0, count, "")
+            for chunk, found in enumerate(score_text(self.chunks, contexts, source, limits.threads, save)):
+                for row, part in zip(scores, found, strict=True):
+                    row[chunk] = part
+                progress(chunk + 1, count, f"chunk {chunk + 1} of {count}")
+        figures = [Figures.from_scores(row.ravel(), reference is not None) for row in scores]
+        return [
+            Result(model.path, model.file_bytes(), bits_per_weight(model.tensors.values()), found)
+            for model, found in zip(models, figures, strict=True)
+        ]
+
+    def run(
+        self,
+        backend: Backend,
+        *,
+        threads: int = 1,
+        batch: int = 512,
+        save: Path | None = None,
+        force: bool = False,
+        progress: Progress = silent,
+        memory: float | None = None,
+    ) -> list[Result]:
+        """A result for each model. `save` names a logits file to write the reference to.
+
+        Models whose weights exceed `memory` bytes together run in several passes, the later ones against that file
+        or a temporary one.
+        """
+        reference = self._reference
+        if save:
+            if not isinstance(reference, ModelFile):
+                raise MxtileError(f"cannot write {save}: --save-reference needs a checkpoint or a GGUF as --reference")
+            self.check_outputs({"--save-reference": save}, force)
+        if self._source and isinstance(reference, ModelFile) and not _is_downloaded(reference):
+            reference = open_reference(self._source, download=True)
+        memory = memory or MEMORY_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        passes = _passes(
+            self._models, loaded_bytes(reference, exact=True) if isinstance(reference, ModelFile) else 0, memory
+        )
+        limits, results = Limits(self.chunks.context, batch, threads), []
+        with ExitStack() as cleanup:
+            flag = "--save-reference"
+            if len(passes) > 1 and isinstance(reference, ModelFile) and not save:
+                save = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="mxtile-"))) / "reference.kld"
+                log.info("The models do not fit in memory together, so the reference is kept in %s", save)
+            for number, models in enumerate(passes):
+
+                def report(done: int, total: int, step: str, before: int = number) -> None:
+                    progress(before * total + done, len(passes) * total, step)
+
+                if save and not number:
+                    with self._saving(save, force, flag) as file:
+                        results += self._measure(models, reference, file, backend, limits, report)
+                    reference = LogitsFile.open(save)
+                else:
+                    results += self._measure(models, reference, None, backend, limits, report)
+        return results
+
+
+def _is_downloaded(model: ModelFile) -> bool:
+    return all(
+        path.exists() for path in {origin.path for tensor in model.tensors.values() for origin in tensor.origins}
+    )

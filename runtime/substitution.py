@@ -1,0 +1,80 @@
+"""Stands a format that has kernels in for those that have none, such as llama.cpp's K-quants."""
+
+import logging
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+
+from mxtile.formats.arrays import Bytes, Floats
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.foreign import ForeignFormat
+from mxtile.formats.model import ModelFile, Tensor
+from mxtile.formats.rows import slices
+from mxtile.formats.table import F32, Q8_0, Format
+
+log = logging.getLogger(__name__)
+
+
+def foreign_types(model: ModelFile) -> list[str]:
+    return sorted({tensor.format.name for tensor in model.tensors.values() if isinstance(tensor.format, ForeignFormat)})
+
+
+def substitute_format(exact: bool) -> Format:
+    return F32 if exact else Q8_0
+
+
+def loaded_bytes(model: ModelFile, exact: bool) -> int:
+    """The memory that the weights take up in an engine."""
+    layout = substitute_format(exact).layouts[0]
+    return sum(
+        (layout if isinstance(tensor.format, ForeignFormat) else tensor.layout).stored_bytes(tensor.shape)
+        for tensor in model.tensors.values()
+    )
+
+
+def _to_q8_0(values: Floats) -> Bytes:
+    """Each block's largest magnitude becomes 127."""
+    blocks = values.reshape(-1, Q8_0.block)
+    largest = np.abs(blocks).ravel()
+    while len(largest) > len(blocks):  # Far quicker than a maximum along so short an axis.
+        largest = np.maximum(largest[0::2], largest[1::2])
+    scales = np.minimum(largest / 127, np.finfo(np.float16).max).astype(np.float16)
+    steps = blocks / np.where(scales > 0, scales.astype(np.float32), np.float32(1))[:, None]
+    codes = np.rint(steps.clip(-127, 127, out=steps), out=steps).astype(np.int8)
+    return Q8_0.layouts[0].pack(codes.view(np.uint8), scales.view(np.uint16))
+
+
+def _converted(model: ModelFile, tensor: Tensor, exact: bool, pool: ThreadPoolExecutor) -> Tensor:
+    source, format, columns = tensor.format, substitute_format(exact), tensor.shape[-1]
+    assert isinstance(source, ForeignFormat)
+    encode: Callable[[Floats], Bytes] = F32.encode if exact else _to_q8_0
+    rows, layout = math.prod(tensor.shape[:-1]), format.layouts[0]
+    stored, data = tensor.read().reshape(rows, -1), np.empty((rows, layout.body_bytes((columns,))), np.uint8)
+
+    def convert(part: slice) -> None:
+        if not np.isfinite(values := source.decode(stored[part])).all():
+            raise MxtileError(f"{model.path}: tensor {tensor.name} holds NaN or infinity. Get an intact copy")
+        data[part] = encode(values).reshape(-1, data.shape[1])
+
+    list(pool.map(convert, (slice(*part) for part in slices(0, rows, columns))))
+    return Tensor(tensor.name, tensor.shape, format, layout, data.ravel)
+
+
+def substitute(model: ModelFile, exact: bool, threads: int) -> ModelFile:
+    """The model with copies in place of its foreign tensors: in F32 if `exact`, and otherwise rounded to Q8_0."""
+    foreign = [tensor for tensor in model.tensors.values() if isinstance(tensor.format, ForeignFormat)]
+    log.info(
+        "%s: there are no kernels for %s, so %d tensors are converted %s %s; the weights take %.0f MB of memory",
+        model.path,
+        ", ".join(foreign_types(model)),
+        len(foreign),
+        "exactly to" if exact else "to the nearest",
+        substitute_format(exact).name,
+        loaded_bytes(model, exact) / 1e6,
+    )
+    with ThreadPoolExecutor(threads) as pool:
+        copies = {tensor.name: _converted(model, tensor, exact, pool) for tensor in foreign}
+    return replace(model, tensors={**model.tensors, **copies})
