@@ -2,7 +2,7 @@
 
 import mmap
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,9 @@ from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.errors import MxtileError
 from mxtile.native.gpu.device import Device
 from mxtile.native.gpu.driver import ffi
+from mxtile.native.gpu.launches import FLOAT
+from mxtile.native.gpu.retiling import device_bytes, device_layout
+from mxtile.native.program import Weight
 
 WEIGHTS, CACHE, WORK = "weights", "KV cache", "work space"
 
@@ -21,8 +24,8 @@ WEIGHTS, CACHE, WORK = "weights", "KV cache", "work space"
 class Region:
     purpose: str
     size: int
-    content: Bytes | None
-    """What it starts with, if not zeros."""
+    content: Callable[[], Bytes] | None
+    """Makes what it starts with, if not zeros."""
     address: Any = ffi.NULL
 
 
@@ -45,11 +48,19 @@ class Memory:
         """A copy of an array of the program's."""
         if values is None or not values.size:
             return ffi.NULL
-        return self.copy(id(values), np.ascontiguousarray(values, np.float32).view(np.uint8))
+        return self._copy(
+            id(values), values.size * FLOAT, lambda: np.ascontiguousarray(values, np.float32).view(np.uint8)
+        )
 
-    def copy(self, key: Hashable, content: Bytes) -> Any:
+    def weight(self, weight: Weight) -> Any:
+        layout, shape = device_layout(weight), (weight.experts, weight.rows, weight.columns)
+        if misfit := layout.misfit(shape):
+            raise MxtileError(f"{weight.name} cannot be tiled for the GPU: {misfit}. Use a CPU back end")
+        return self._copy(weight, layout.body_bytes(shape), lambda: device_bytes(weight))
+
+    def _copy(self, key: Hashable, size: int, content: Callable[[], Bytes]) -> Any:
         assert not self._allocated or key in self._regions
-        return self._regions.setdefault(key, Region(WEIGHTS, content.size, content)).address
+        return self._regions.setdefault(key, Region(WEIGHTS, size, content)).address
 
     def allocate(self, cleanup: ExitStack) -> None:
         self._check_room()
@@ -61,7 +72,7 @@ class Memory:
             if region.content is None:
                 driver.call("cuMemsetD8_v2", region.address, 0, region.size)
             else:
-                driver.call("cuMemcpyHtoD_v2", region.address, ffi.from_buffer(region.content), region.size)
+                driver.call("cuMemcpyHtoD_v2", region.address, ffi.from_buffer(region.content()), region.size)
         driver.call("cuCtxSynchronize")
         self._allocated = True
 

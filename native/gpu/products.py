@@ -9,6 +9,7 @@ from mxtile.native.gpu.device import Device
 from mxtile.native.gpu.driver import C, ffi
 from mxtile.native.gpu.launches import FLOAT, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
+from mxtile.native.gpu.retiling import device_layout
 from mxtile.native.gpu.targets import product_module
 from mxtile.native.program import Weight
 
@@ -25,7 +26,7 @@ class Matrix:
     def fields(self, memory: Memory) -> Fields:
         weight = self.weight
         return {
-            "weights": memory.copy(weight, weight.data[weight.layout.header_bytes :]),
+            "weights": memory.weight(weight),
             "scales": memory.floats(weight.scales),
             "bias": memory.floats(self.bias),
             "out": self.out,
@@ -81,7 +82,7 @@ class Product:
         groups = self._groups * self._repeats(C.EXPERTS_FAN_OUT)
         waves = divide_up(groups, device.multiprocessors * (C.STREAM_MAX_STRIPS // parts))
         blocks = min(groups, waves * device.multiprocessors)
-        tile_bytes = self._weight.layout.body_bytes((C.TILE_ROWS, C.TILE_COLUMNS))
+        tile_bytes = device_layout(self._weight).body_bytes((C.TILE_ROWS, C.TILE_COLUMNS))
         ring_bytes = max(2, C.STREAM_RING // tile_bytes) * tile_bytes
         sums_bytes = C.TILE_ROWS * FLOAT
         fixed = ffi.sizeof("StreamNotes") + self._narrowed_bytes + divide_up(groups, blocks) * parts * sums_bytes

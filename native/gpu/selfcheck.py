@@ -7,7 +7,7 @@ import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.table import F32, BlockFormat, Format
+from mxtile.formats.table import F32, BlockFormat, Format, PlainFormat
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import SCALAR
 from mxtile.native.gpu.device import Device
@@ -49,6 +49,7 @@ def _weight(rng: np.random.Generator, format: Format, rows: int, columns: int, e
         scales = format.scale.encode(2 ** rng.uniform(-2, 1, (experts * rows, columns // format.block)))
         body, values = format.layouts[0].pack(codes, scales), format.decode(codes, scales)
     else:
+        assert isinstance(format, PlainFormat)
         body = format.encode(values)
     data = np.concatenate([np.zeros(layout.header_bytes, np.uint8), body])
     sizes = (rng.uniform(0.7, 1.3, experts) / values.std() / columns**0.5).astype(np.float32)

@@ -7,18 +7,19 @@ import numpy as np
 import pytest
 
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.table import MXFP4, MXFP6
+from mxtile.formats.table import MXFP4, MXFP6, layout_of
 from mxtile.native.gpu import backend as backend_module
 from mxtile.native.gpu import products, targets
 from mxtile.native.gpu.backend import CudaBackend
 from mxtile.native.gpu.driver import C
 from mxtile.native.gpu.engine import KEPT_GRAPHS, GpuEngine
+from mxtile.native.gpu.retiling import device_bytes
 from mxtile.native.gpu.targets import SM_89, SM_90
 from mxtile.native.program import Buffer, Embed, Limits
 from tests.native.gpu.double import LAUNCH_FAILED, UNKNOWN, Double
 from tests.native.programs import ending_in, given, relative_error, run, small_model
 from tests.native.reference import reference_logits
-from tests.native.weights import random_weight
+from tests.native.weights import STORAGE_IDS, STORAGES, random_weight
 
 LIMITS = Limits(context=16, batch=12)
 VALUES = np.random.default_rng(0).standard_normal((16, 8), np.float32)
@@ -78,6 +79,21 @@ def test_too_little_memory_is_reported_before_anything_is_taken():
     assert "cuMemAlloc_v2" not in double.calls
 
 
+@pytest.mark.parametrize(("format", "layout"), STORAGES, ids=STORAGE_IDS)
+@pytest.mark.parametrize(("experts", "rows"), [(1, 275), (3, 96)])
+def test_every_layout_reaches_the_gpu_as_the_first(format, layout, experts, rows):
+    weight, first = (random_weight(np.random.default_rng(0), format, rows, 128, experts, at) for at in (layout, None))
+    assert np.array_equal(device_bytes(weight), first.data[first.layout.header_bytes :])
+    assert np.shares_memory(device_bytes(first), first.data)
+
+
+def test_a_shape_that_has_no_tiles_is_refused():
+    table = random_weight(np.random.default_rng(0), MXFP4, 16, 96, layout=layout_of(MXFP4, "ggml"))
+    out = Buffer("out", 96)
+    with pytest.raises(MxtileError, match="cannot be tiled for the GPU: its 96 columns"):
+        unchecked(Double(), ending_in(out, Embed(out, table)))
+
+
 def test_a_failure_of_any_call_is_reported_and_leaves_nothing_behind():
     def use(double):
         with unchecked(double, lookup()) as engine:
@@ -124,12 +140,12 @@ def test_graphs_are_bounded_and_the_logits_outlive_the_engine():
         engine.forward([1], 0)
 
 
-def test_a_kernel_that_leaves_its_buffer_is_reported():
+def test_a_kernel_that_leaves_its_buffer_is_reported(monkeypatch):
     table, out = random_weight(np.random.default_rng(0), MXFP6, 16, 64), Buffer("out", 64)
-    object.__setattr__(table, "data", table.data[:-64])
+    monkeypatch.setattr(Limits, "check", lambda *call: None)
     report = rf"CUDA_ERROR_{LAUNCH_FAILED} \(embed: an access out of bounds"
     with unchecked(Double(), ending_in(out, Embed(out, table))) as engine, pytest.raises(MxtileError, match=report):
-        engine.forward([15], 0)
+        engine.forward([16], 0)
 
 
 def test_the_self_check_runs_once():

@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from mxtile.formats.table import BF16, F16, F32, MXFP6, NVFP4, Q8_0
+from mxtile.formats.table import BF16, F16, F32, FORMATS, MXFP6, NVFP4, Q8_0
 from mxtile.native.gpu.driver import C
 from mxtile.native.gpu.targets import SM_90
 from mxtile.native.program import Attention, Buffer, Experts, Gated, Limits, Norm, Project, Target
@@ -15,7 +15,7 @@ from tests.native.programs import ending_in, given, relative_error, rope, run, s
 from tests.native.reference import reference_logits, softmax, turn
 from tests.native.test_ops import error
 from tests.native.test_products import assert_close, product
-from tests.native.weights import STORAGE_IDS, STORAGES, random_weight
+from tests.native.weights import random_weight
 
 backend = backend_fixture(quick=[SM_90])
 
@@ -27,10 +27,10 @@ def gain(rng, size):
     return rng.uniform(0.5, 1.5, size).astype(np.float32)
 
 
-@pytest.mark.parametrize(("format", "layout"), STORAGES, ids=STORAGE_IDS)
-def test_each_weight_is_read_exactly_by_both_kernels(backend, format, layout):
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_each_weight_is_read_exactly_by_both_kernels(backend, format):
     """A one-hot input picks one weight, which is exact in BF16 or else rounded once."""
-    weight = random_weight(np.random.default_rng(0), format, 19, 64, layout=layout)
+    weight = random_weight(np.random.default_rng(0), format, 19, 64)
     found, wanted = product(backend, weight, np.tile(np.eye(64), (2, 1)), [1] * 40 + [88])
     np.testing.assert_allclose(found, wanted, rtol=2**-8 if format in (Q8_0, F16, F32) else 1e-6)
 
