@@ -6,10 +6,16 @@ from typing import Annotated, Any
 import typer
 
 from mxtile.cli.options import Json
-from mxtile.cli.output import human_bytes, print_json, print_table, print_text
+from mxtile.cli.output import human_bytes, print_json, print_table, print_text, progress_bar
 from mxtile.cli.tensor_tables import print_formats, print_tensors
+from mxtile.formats.errors import MxtileError
 
 MAX_CELL = 60
+MAX_PROBLEMS = 20
+CHECKSUM_WORDS = {
+    "match": "Verified: sizes and scales are sound, and every tensor matches its checksum",
+    "absent": "Sizes and scales are sound. The file has no checksum, so a changed weight would go unnoticed",
+}
 
 
 def _scale(scale: float | list[float]) -> str:
@@ -26,23 +32,7 @@ def _value(value: Any) -> str:
     return text if len(text) <= MAX_CELL else text[: MAX_CELL - 3] + "..."
 
 
-def command(
-    model: Annotated[Path, typer.Argument(metavar="MODEL.gguf", help="The file to describe.")],
-    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor with its format and scales.")] = False,
-    json: Json = False,
-) -> None:
-    """Show a GGUF's architecture, size, formats and metadata.
-
-    \b
-    Example:
-      mxtile inspect smol.gguf --tensors
-    """
-    from mxtile.formats.summary import summarize
-
-    summary = summarize(model)
-    if json:
-        print_json(summary)
-        return
+def _print_summary(summary: dict[str, Any], tensors: bool) -> None:
     facts = [(key, _value(summary[key])) for key in ("name", "architecture", "recipe") if summary[key] is not None]
     facts += [("weights", f"{summary['weights']:,}"), ("size", human_bytes(summary["bytes"]))]
     print_table((), [*facts, ("bits per weight", f"{summary['bits_per_weight']:.2f}")])
@@ -55,3 +45,43 @@ def command(
         listed = summary["tensors"]
         scales = {f"{kind} scale": [_scale(t[f"{kind}_scale"]) for t in listed] for kind in ("weight", "input")}
         print_tensors(listed, scales)
+
+
+def _print_verdict(checksum: str, problems: list[str]) -> None:
+    lines = [f"FAILED: {problem}" for problem in problems[:MAX_PROBLEMS]] or [CHECKSUM_WORDS[checksum]]
+    if len(problems) > MAX_PROBLEMS:
+        lines.append(f"and {len(problems) - MAX_PROBLEMS} more, which --json lists")
+    print_text("\n".join(["", *lines]))
+
+
+def command(
+    model: Annotated[Path, typer.Argument(metavar="MODEL.gguf", help="The file to describe.")],
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor with its format and scales.")] = False,
+    check: Annotated[bool, typer.Option("--verify", help="Read all data; check sizes, scales and checksums.")] = False,
+    json: Json = False,
+) -> None:
+    """Show a GGUF's architecture, size, formats and metadata.
+
+    \b
+    Examples:
+      mxtile inspect smol.gguf --tensors
+      mxtile inspect smol.gguf --verify
+    """
+    from mxtile.formats.gguf_reader import open_gguf
+    from mxtile.formats.summary import summarize
+    from mxtile.formats.verify import verify
+
+    file = open_gguf(model)
+    summary, verdict = summarize(file, despite_damage=check), None
+    if check:
+        with progress_bar("Verifying") as progress:
+            verdict = verify(file, progress)
+        summary["verify"] = {"ok": not verdict.problems, **vars(verdict)}
+    if json:
+        print_json(summary)
+    else:
+        _print_summary(summary, tensors)
+        if verdict:
+            _print_verdict(verdict.checksum, verdict.problems)
+    if verdict and verdict.problems:
+        raise MxtileError(f"{model} is damaged: {verdict.problems[0]}. Download or quantize it again")

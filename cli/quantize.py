@@ -6,15 +6,16 @@ from typing import Annotated
 import typer
 
 from mxtile.cli.options import Force, Json, Threads, thread_count
-from mxtile.cli.output import human_bytes, print_json, print_text, progress_bar
-from mxtile.cli.tensor_tables import print_formats, print_tensors
+from mxtile.cli.output import progress_bar
+from mxtile.cli.written import Layout, count_tensors, print_written
 
 
 def command(
     source: Annotated[
         str,
         typer.Argument(
-            metavar="SOURCE", help="A checkpoint folder, a .safetensors file in one, or a Hugging Face model name."
+            metavar="SOURCE",
+            help="A checkpoint folder or .safetensors file, a Hugging Face model name, or a BF16, F16 or F32 GGUF.",
         ),
     ],
     output: Annotated[
@@ -22,9 +23,14 @@ def command(
         typer.Option("--output", "-o", metavar="OUT.gguf", help="The file to write. Default: MODEL-RECIPE.gguf."),
     ] = None,
     recipe: Annotated[
-        str, typer.Option("--recipe", metavar="NAME|FILE.toml", help="A name from `mxtile recipes`, or your own file.")
-    ] = "mxfp6",
-    layout: Annotated[str, typer.Option("--layout", metavar="tile", help="The order of bytes in a tensor.")] = "tile",
+        str | None,
+        typer.Option(
+            "--recipe",
+            metavar="NAME|FILE.toml",
+            help="A name from `mxtile recipes`, or your own file. Default: mxfp6, or keep for a quantized checkpoint.",
+        ),
+    ] = None,
+    layout: Layout = "tile",
     overrides: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="GLOB=FORMAT", help="Give matching tensors a format. Repeatable; the last wins."),
@@ -42,8 +48,8 @@ def command(
     Examples:
       mxtile quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf
       mxtile quantize ./checkpoint --recipe nvfp4 --set '*ffn_down*=mxfp6' --dry-run
+      mxtile quantize ./nvfp4-checkpoint --layout ggml
     """
-    from mxtile.formats.summary import describe_tensor, format_totals
     from mxtile.recipes.quantize import quantize
 
     with progress_bar("Quantizing") as progress:
@@ -58,16 +64,7 @@ def command(
             dry_run=dry_run,
             progress=progress,
         )
-    entries, notes = result.plan.entries, {tensor.name: tensor.note for tensor in result.plan.tensors}
-    tensors = [describe_tensor(entry) | {"note": notes.get(entry.name) or None} for entry in entries]
-    if json:
-        figures = {"output": result.output, "bytes": result.bytes, "bits_per_weight": result.bits_per_weight}
-        details = {"recipe": result.recipe, "dry_run": dry_run, "formats": format_totals(entries), "tensors": tensors}
-        print_json(figures | details)
-        return
-    if dry_run:
-        print_tensors(tensors, {"note": [tensor["note"] or "" for tensor in tensors]})
-        print_text("")
-    print_formats(format_totals(entries))
-    size = f"{human_bytes(result.bytes)}, {result.bits_per_weight:.2f} bits per weight"
-    print_text(f"\n{'Would write' if dry_run else 'Wrote'} {result.output}: {size}")
+    altered = result.altered_by_layout
+    verdict = f"NOT exact in this layout: {count_tensors(altered)} changed in value" if altered else ""
+    details = {"recipe": result.recipe, "layout": layout, "dry_run": dry_run, "altered_by_layout": altered}
+    print_written(result, details, json=json, verdict=verdict if result.inexact else "lossless", dry_run=dry_run)

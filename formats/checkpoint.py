@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.quantization_config import QUANTIZATION_CONFIG
 from mxtile.formats.safetensors_file import StoredTensor, list_tensors
 from mxtile.formats.settings import Settings
 from mxtile.formats.text import read_json
@@ -17,7 +18,6 @@ CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
-QUANTIZATION_CONFIG = "hf_quant_config.json"
 SMALL_FILES = (
     CONFIG,
     INDEX,
@@ -46,14 +46,7 @@ def _read_config(folder: Path) -> Settings:
     if not path.exists():
         raise MxtileError(f"{folder} has no {CONFIG}. Name the folder that holds a checkpoint's config and weights")
     top = Settings(path, read_json(path))
-    config = Settings(path, {**top.values, **top.table("text_config")})
-    if config.get("quantization_config") or (folder / QUANTIZATION_CONFIG).exists():
-        method = config.table("quantization_config").get("quant_method", "modelopt")
-        raise MxtileError(
-            f"{folder} is already quantized ({method}), and this version does not import such checkpoints. "
-            "Use the model's BF16, F16 or F32 checkpoint"
-        )
-    return config
+    return Settings(path, {**top.values, **top.table("text_config")})
 
 
 def _read_index(folder: Path) -> dict[str, str]:
@@ -144,9 +137,7 @@ def find_checkpoint(source: str) -> Checkpoint:
     if path.is_file():
         if path.suffix == ".safetensors":
             return Checkpoint(path.parent, _read_config(path.parent), path.name)
-        if path.suffix == ".gguf":
-            raise MxtileError(f"{path}: this version does not take a GGUF as a source. Name the model's checkpoint")
-        raise MxtileError(f"{path} is not a .safetensors file. Name a checkpoint's folder or its safetensors weights")
+        raise MxtileError(f"{path} is not a .safetensors file or a GGUF. Name one of those, or a checkpoint's folder")
     if not _HUB_NAME.fullmatch(source) or path.suffix in (".safetensors", ".gguf"):
         raise MxtileError(
             f"{source}: no such file or folder. Name a checkpoint folder, or a Hugging Face model as OWNER/NAME"

@@ -62,6 +62,7 @@ def _minifloat(exponent_bits: int, mantissa_bits: int, *, last_is_nan: bool = Fa
 E2M1 = Element("E2M1", 4, lambda: _minifloat(2, 1))
 E2M3 = Element("E2M3", 6, lambda: _minifloat(2, 3))
 E4M3 = Element("E4M3", 8, lambda: _minifloat(4, 3, last_is_nan=True))
+E5M2 = Element("E5M2", 8, lambda: (np.arange(256, dtype=np.uint16) << 8).view(np.float16))
 E8M0 = Element("E8M0", 8, lambda: np.append(2.0 ** np.arange(-127, 128), np.nan))
 INT8 = Element("INT8", 8, lambda: np.arange(256, dtype=np.uint8).view(np.int8))
 HALF = Element("F16", 16, lambda: np.arange(1 << 16, dtype=np.uint16).view(np.float16))

@@ -19,8 +19,10 @@ class Q8Blocks(BlockLayout):
         return np.concatenate([scale_bytes, codes.reshape(-1, self.unit_columns)], axis=1, dtype=np.uint8).ravel()
 
     def unpack(self, body: Bytes, rows: int, columns: int) -> tuple[Codes, Codes]:
-        blocks = body.reshape(-1, self.unit_bytes)
-        return blocks[:, 2:].reshape(rows, columns), blocks[:, :2].copy().view("<u2").reshape(rows, -1)
+        return body.reshape(-1, self.unit_bytes)[:, 2:].reshape(rows, columns), self.unpack_scales(body, rows, columns)
+
+    def unpack_scales(self, body: Bytes, rows: int, columns: int) -> Codes:
+        return body.view("<u2")[:: self.unit_bytes // 2].reshape(rows, -1)
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,10 @@ class NibbleBlocks(BlockLayout):
         units = body.reshape(-1, self.unit_bytes)
         joined = units[:, self._blocks :].copy().view(np.uint64).reshape(len(units), self._blocks, -1)
         codes = np.stack([joined, joined >> 4], axis=2).view(np.uint8) & np.uint8(0x0F)
-        return codes.reshape(rows, columns), units[:, : self._blocks].reshape(rows, -1)
+        return codes.reshape(rows, columns), self.unpack_scales(body, rows, columns)
+
+    def unpack_scales(self, body: Bytes, rows: int, columns: int) -> Codes:
+        return body.reshape(-1, self.unit_bytes)[:, : self._blocks].reshape(rows, -1)
 
 
 class Nvfp4Blocks(NibbleBlocks):

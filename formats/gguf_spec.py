@@ -11,6 +11,8 @@ FORMAT_VERSION_KEY = "mxtile.format_version"
 FORMAT_VERSION = 1
 RECIPE_KEY = "mxtile.recipe"
 RECIPE_NAME_KEY = "mxtile.recipe_name"
+CHECKSUMS_KEY = "mxtile.checksum.tensors"
+LIST_CHECKSUM_KEY = "mxtile.checksum.list"
 
 UINT32, FLOAT32, BOOL, STRING, ARRAY = 4, 6, 7, 8, 9
 _NUMBERS = {0: "u1", 1: "i1", 2: "<u2", 3: "<i2", 4: "<u4", 5: "<i4", 6: "<f4", 7: "?", 10: "<u8", 11: "<i8", 12: "<f8"}

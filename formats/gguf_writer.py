@@ -1,6 +1,7 @@
 """Writes a GGUF from a stream of tensor data. The same arguments give the same bytes."""
 
 import struct
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,11 @@ import numpy as np
 
 from mxtile.formats import gguf_spec as spec
 from mxtile.formats.arrays import Bytes
+from mxtile.formats.checksums import list_checksum
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.gguf_reader import StringArray
 from mxtile.formats.model import TensorInfo
-from mxtile.formats.output_file import whole_file
+from mxtile.formats.output_file import EagerWriter, whole_file
 
 _TYPE_CODES = {dtype: code for code, dtype in spec.NUMBER_TYPES.items()}
 _PYTHON_TYPES = {bool: spec.BOOL, int: spec.UINT32, float: spec.FLOAT32}
@@ -28,7 +31,8 @@ def _value(value: Any) -> bytes:
     if isinstance(value, np.ndarray):
         return struct.pack("<IIQ", spec.ARRAY, _TYPE_CODES[value.dtype], value.size) + value.tobytes()
     if isinstance(value, Sequence):
-        return struct.pack("<IIQ", spec.ARRAY, spec.STRING, len(value)) + b"".join(map(_string, value))
+        strings = value.stored() if isinstance(value, StringArray) else b"".join(map(_string, value))
+        return struct.pack("<IIQ", spec.ARRAY, spec.STRING, len(value)) + strings
     if not isinstance(value, np.generic):
         with np.errstate(over="raise"):
             value = spec.NUMBER_TYPES[_PYTHON_TYPES[type(value)]].type(value)
@@ -39,15 +43,21 @@ def _alignment(metadata: Mapping[str, Any]) -> int:
     return int(metadata.get(spec.ALIGNMENT_KEY, spec.DEFAULT_ALIGNMENT))
 
 
-def _header(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> tuple[bytes, int]:
-    """Everything before the tensor data, and the size of the whole file."""
-    metadata = {**metadata, spec.FORMAT_VERSION_KEY: spec.FORMAT_VERSION}
+def _header(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> tuple[bytes, int, int]:
+    """Everything before the tensor data, where in it the checksums belong, and the size of the whole file."""
+    own = {
+        spec.FORMAT_VERSION_KEY: spec.FORMAT_VERSION,
+        spec.LIST_CHECKSUM_KEY: list_checksum(tensors),
+        spec.CHECKSUMS_KEY: (checksums := np.zeros(len(tensors), "<u4")),
+    }
+    metadata = {key: value for key, value in metadata.items() if key not in own} | own
     parts = [spec.MAGIC, struct.pack("<IQQ", spec.VERSION, len(tensors), len(metadata))]
     for key, value in metadata.items():
         try:
             parts += [_string(key), _value(value)]
         except (OverflowError, FloatingPointError, UnicodeEncodeError) as error:
             raise MxtileError(f"a GGUF cannot hold the model's {key}: {error}. Correct it in the source") from error
+    checksums_at = sum(map(len, parts)) - checksums.nbytes
     offset, alignment = 0, _alignment(metadata)
     for tensor in tensors:
         rank = len(tensor.shape)
@@ -56,12 +66,12 @@ def _header(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> tuple
         offset += spec.aligned(tensor.stored_bytes, alignment)
     header = b"".join(parts)
     header += bytes(-len(header) % alignment)
-    return header, len(header) + offset
+    return header, checksums_at, len(header) + offset
 
 
 def gguf_size(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> int:
     """The exact size of the file that `write_gguf` would write."""
-    return _header(metadata, tensors)[1]
+    return _header(metadata, tensors)[-1]
 
 
 def write_gguf(
@@ -79,17 +89,22 @@ def write_gguf(
     A value of `metadata` is a str, a bool, an int (UINT32), a float (F32), a sequence of str, or a numpy scalar or
     array, which keeps its type.
     """
-    header, size = _header(metadata, tensors)
-    pieces = iter(data)
+    header, checksums_at, size = _header(metadata, tensors)
+    pieces, checksums = iter(data), []
     with whole_file(path, size, force=force, inputs=inputs) as file:
-        file.write(header)
+        write = EagerWriter(file).write
+        write(header)
         for tensor in tensors:
-            missing = tensor.stored_bytes
+            missing, checksum = tensor.stored_bytes, 0
             while missing > 0 and (piece := next(pieces, None)) is not None:
-                missing -= file.write(np.ascontiguousarray(piece).data)
+                stored = np.ascontiguousarray(piece).data
+                missing, checksum = missing - write(stored), zlib.crc32(stored, checksum)
             if missing:
                 raise ValueError(f"{tensor.name} got {tensor.stored_bytes - missing} of {tensor.stored_bytes} bytes")
-            file.write(bytes(-tensor.stored_bytes % _alignment(metadata)))
+            write(bytes(-tensor.stored_bytes % _alignment(metadata)))
+            checksums.append(checksum)
         if next(pieces, None) is not None:
             raise ValueError("there is data left after the last tensor")
+        file.seek(checksums_at)
+        file.write(np.array(checksums, "<u4").data)
     return size

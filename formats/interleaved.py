@@ -16,16 +16,18 @@ SIX_BIT_BASES = (-60, -56, -28, -24, 4, 0, 36, 32, -30, -26, 2, 6, -15, -13, -11
 average. These are E2M3's 64 values; of the two zeros, the one from the negative base is -0."""
 
 
-def _recoding() -> tuple[Bytes, Bytes]:
-    """Tables from E2M3 codes to the layout's, and back; both for two codes at a time."""
+def _six_bit_codes() -> Bytes:
     bases = np.tile(SIX_BIT_BASES, 4)
     eighths = bases + 8 * (np.arange(64) // 16)
-    back = E2M3.encode(np.where(eighths == 0, np.copysign(0, bases), eighths / 8))
-    pairs = np.arange(0x4000, dtype=np.uint16).view(np.uint8) % 64
-    return np.argsort(back).astype(np.uint8)[pairs], back.astype(np.uint8)[pairs]
+    return E2M3.encode(np.where(eighths == 0, np.copysign(0, bases), eighths / 8)).astype(np.uint8)
 
 
-_TO_STORED, _FROM_STORED = _recoding()
+SIX_BIT_CODES = _six_bit_codes()
+"""The E2M3 code for each of the layout's."""
+
+# Tables to the layout's codes and back, for two codes at a time.
+_PAIRS = np.arange(0x4000, dtype=np.uint16).view(np.uint8) % 64
+_TO_STORED, _FROM_STORED = np.argsort(SIX_BIT_CODES).astype(np.uint8)[_PAIRS], SIX_BIT_CODES[_PAIRS]
 
 
 def _recode(table: Bytes, codes: Bytes) -> Bytes:
@@ -61,6 +63,10 @@ class Interleaved(GroupedLayout):
 
     name = "cpu"
 
+    @property
+    def _code_bytes(self) -> int:
+        return self.unit_rows * self.unit_columns * self.code_bits // 8
+
     def _pack_groups(self, codes: Bytes, scales: Bytes) -> Bytes:
         groups, across = len(codes) // 16, codes.shape[1] // self.unit_columns
         if self.code_bits != 8:
@@ -71,15 +77,17 @@ class Interleaved(GroupedLayout):
         slots = scales.reshape(groups, 16, 2 * across, -1).transpose(0, 2, 1, 3)
         return np.concatenate([part.reshape(groups * across, -1) for part in (planes, slots)], axis=1)
 
-    def _unpack_groups(self, units: Bytes) -> tuple[Bytes, Bytes]:
-        groups, across, _ = units.shape
-        code_bytes = self.unit_rows * self.unit_columns * self.code_bits // 8
-        planes = units[..., :code_bytes]
+    def _unpack_codes(self, units: Bytes) -> Bytes:
+        groups, planes = len(units), units[..., : self._code_bytes]
         if self.code_bits == 6:
             planes = _three_planes_to_four(planes)
         words = planes.view(np.uint32).reshape(groups, -1, 16).transpose(0, 2, 1)
         codes = np.ascontiguousarray(words).reshape(groups * 16, -1).view(np.uint8)
         if self.code_bits != 8:
             codes = split_nibbles(codes) if self.code_bits == 4 else _recode(_FROM_STORED, codes)
-        slots = units[..., code_bytes:].reshape(groups, 2 * across, 16, -1)
-        return codes, slots.transpose(0, 2, 1, 3).reshape(groups * 16, -1)
+        return codes
+
+    def _unpack_scales(self, units: Bytes) -> Bytes:
+        groups, across, _ = units.shape
+        slots = units[..., self._code_bytes :].reshape(groups, 2 * across, 16, -1)
+        return slots.transpose(0, 2, 1, 3).reshape(groups * 16, -1)

@@ -68,6 +68,18 @@ class BlockLayout(Layout, ABC):
     def unpack(self, body: Bytes, rows: int, columns: int) -> tuple[Codes, Codes]:
         """The inverse of `pack`."""
 
+    @abstractmethod
+    def unpack_scales(self, body: Bytes, rows: int, columns: int) -> Codes:
+        """The second half of `unpack`, at a fraction of its cost."""
+
+
+def padded(codes: Codes, scales: Codes, multiple: int) -> tuple[Codes, Codes]:
+    """With rows of zeros up to a multiple of rows."""
+    if missing := -len(codes) % multiple:
+        below = ((0, missing), (0, 0))
+        return np.pad(codes, below), np.pad(scales, below, constant_values=PADDING_SCALE)
+    return codes, scales
+
 
 class GroupedLayout(BlockLayout):
     """Our header, then units of 16 x 64 weights. A last, partial group of rows is padded with zeros."""
@@ -77,22 +89,27 @@ class GroupedLayout(BlockLayout):
     unit_columns = 64
 
     def pack(self, codes: Codes, scales: Codes) -> Bytes:
-        if missing := -len(codes) % self.unit_rows:
-            codes = np.pad(codes, ((0, missing), (0, 0)))
-            scales = np.pad(scales, ((0, missing), (0, 0)), constant_values=PADDING_SCALE)
+        codes, scales = padded(codes, scales, self.unit_rows)
         return self._pack_groups(np.ascontiguousarray(codes, np.uint8), np.asarray(scales, np.uint8)).ravel()
 
     def unpack(self, body: Bytes, rows: int, columns: int) -> tuple[Codes, Codes]:
-        groups = -(-rows // self.unit_rows)
-        codes, scales = self._unpack_groups(body.reshape(groups, columns // self.unit_columns, self.unit_bytes))
-        return codes[:rows], scales[:rows]
+        return self._unpack_codes(self._units(body, columns))[:rows], self.unpack_scales(body, rows, columns)
+
+    def unpack_scales(self, body: Bytes, rows: int, columns: int) -> Codes:
+        return self._unpack_scales(self._units(body, columns))[:rows]
+
+    def _units(self, body: Bytes, columns: int) -> Bytes:
+        """[groups, units across, bytes]."""
+        return body.reshape(-1, columns // self.unit_columns, self.unit_bytes)
 
     @abstractmethod
     def _pack_groups(self, codes: Bytes, scales: Bytes) -> Bytes: ...
 
     @abstractmethod
-    def _unpack_groups(self, units: Bytes) -> tuple[Bytes, Bytes]:
-        """From [groups, units across, bytes]."""
+    def _unpack_codes(self, units: Bytes) -> Bytes: ...
+
+    @abstractmethod
+    def _unpack_scales(self, units: Bytes) -> Bytes: ...
 
 
 def join_nibbles(codes: Bytes) -> Bytes:

@@ -10,15 +10,27 @@ LOOK_BEHIND = 4 << 20
 """The system maps the neighbours of a touched page too, up to a huge page of them."""
 
 
-def detached(view: Bytes) -> Bytes:
-    """If `view` lies in a read-only mapping, a copy; its pages then leave this process, but stay in the file cache."""
+def _locate(view: Bytes) -> tuple[mmap.mmap, int] | None:
+    """The read-only mapping that `view` lies in, if any, and where in it."""
     owner: object = view
     while isinstance(owner, np.ndarray):
         owner = owner.base
     if not isinstance(owner, memoryview) or not isinstance(mapping := owner.obj, mmap.mmap) or not owner.readonly:
+        return None
+    return mapping, view.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
+
+
+def bytes_after(view: Bytes) -> int:
+    """How much of its file follows a mapped view."""
+    found = _locate(view)
+    return len(found[0]) - found[1] - view.size if found else 0
+
+
+def detached(view: Bytes) -> Bytes:
+    """If `view` lies in a read-only mapping, a copy; its pages then leave this process, but stay in the file cache."""
+    if (found := _locate(view)) is None:
         return view
-    copy = view.copy()
-    start = view.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
+    (mapping, start), copy = found, view.copy()
     first = max(start - LOOK_BEHIND, 0) // mmap.PAGESIZE * mmap.PAGESIZE
     mapping.madvise(mmap.MADV_DONTNEED, first, start + view.size - first)
     return copy

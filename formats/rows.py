@@ -1,11 +1,11 @@
-"""Plain tensors that are read some rows at a time, and rearrangements of them that read nothing until asked.
+"""Tensors that are read some rows at a time, and rearrangements of them that read nothing until asked.
 
 Rows are counted through all experts, and a vector is one row.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Bytes, Floats, Shape
+from mxtile.formats.layouts import GroupedLayout, as_matrices
 from mxtile.formats.model import Origin, Tensor
-from mxtile.formats.table import F32, PlainFormat
+from mxtile.formats.table import F32, PlainFormat, decode_body
 
 SLICE_WEIGHTS = 1 << 19
 """Few enough for a slice and its working copies to stay in a core's share of the cache."""
@@ -23,14 +24,23 @@ RowReader = Callable[[int, int], Bytes]
 
 
 @dataclass(frozen=True)
-class _RowTensor(Tensor):
+class RowTensor(Tensor):
+    """Made as it is read."""
+
     read_rows: RowReader
+    head: bytes = field(default=b"", kw_only=True)
+
+    def header(self) -> bytes:
+        return self.head
+
+    def rows(self, start: int, stop: int) -> Bytes:
+        return self.read_rows(start, stop)
 
 
 def row_tensor(name: str, shape: Shape, format: PlainFormat, reader: RowReader, origins: tuple[Origin, ...]) -> Tensor:
     """`reader(start, stop)` returns the bytes of those rows."""
     whole = partial(reader, 0, math.prod(shape[:-1]))
-    return _RowTensor(name, shape, format, format.layouts[0], whole, reader, origins=origins)
+    return RowTensor(name, shape, format, format.layouts[0], whole, reader, origins=origins)
 
 
 def from_values(name: str, values: Floats) -> Tensor:
@@ -42,21 +52,21 @@ def _format(tensor: Tensor) -> PlainFormat:
     return tensor.format
 
 
-def read_rows(tensor: Tensor, start: int, stop: int) -> Bytes:
-    if isinstance(tensor, _RowTensor):
-        return tensor.read_rows(start, stop)
-    row_bytes = tensor.layout.body_bytes(tensor.shape[-1:])
-    return tensor.read()[start * row_bytes : stop * row_bytes]
-
-
 def row_values(tensor: Tensor, start: int, stop: int) -> Floats:
-    return _format(tensor).decode(read_rows(tensor, start, stop)).reshape(stop - start, -1)
+    """Before any weight scale."""
+    return decode_body(tensor.format, tensor.layout, tensor.rows(start, stop), (stop - start, tensor.shape[-1]))
 
 
 def slices(start: int, stop: int, columns: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
     """Cuts a range of rows into ranges of about `SLICE_WEIGHTS`, all but the last a multiple of `multiple` rows."""
     step = max(1, SLICE_WEIGHTS // (columns * multiple)) * multiple
     return ((first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def expert_slices(shape: Shape, expert: int) -> Iterator[tuple[int, int]]:
+    """The slices of one matrix, cut where every layout allows."""
+    _, rows, columns = as_matrices(shape)
+    return slices(expert * rows, (expert + 1) * rows, columns, GroupedLayout.unit_rows)
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
@@ -68,7 +78,7 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 
 def _numbers(tensor: Tensor, start: int, stop: int) -> NDArray[Any]:
     """Rows with one array entry per number, for moving numbers without decoding them."""
-    return read_rows(tensor, start, stop).view(f"u{tensor.layout.unit_bytes}")
+    return tensor.rows(start, stop).view(f"u{tensor.layout.unit_bytes}")
 
 
 def _by_expert(rows: int, read: Callable[[int, int, int], Bytes]) -> RowReader:
@@ -103,7 +113,7 @@ def expert_rows(tensor: Tensor, first: int, count: int) -> Tensor:
     experts, rows, columns = tensor.shape
 
     def read(expert: int, start: int, stop: int) -> Bytes:
-        return read_rows(tensor, expert * rows + first + start, expert * rows + first + stop)
+        return tensor.rows(expert * rows + first + start, expert * rows + first + stop)
 
     return row_tensor(tensor.name, (experts, count, columns), _format(tensor), _by_expert(count, read), tensor.origins)
 
@@ -118,14 +128,14 @@ def transpose_experts(tensor: Tensor) -> Tensor:
     return row_tensor(tensor.name, (experts, columns, rows), _format(tensor), _by_expert(columns, read), tensor.origins)
 
 
-def stack_experts(matrices: Sequence[Tensor]) -> Tensor:
+def stack_experts(*matrices: Tensor) -> Tensor:
     """Matrices of one shape as one tensor; in F32 if their formats differ."""
     first = matrices[0]
     alike = all(matrix.format is first.format for matrix in matrices)
 
     def read(expert: int, start: int, stop: int) -> Bytes:
         matrix = matrices[expert]
-        return read_rows(matrix, start, stop) if alike else F32.encode(row_values(matrix, start, stop))
+        return matrix.rows(start, stop) if alike else F32.encode(row_values(matrix, start, stop))
 
     format = _format(first) if alike else F32
     origins = tuple(origin for matrix in matrices for origin in matrix.origins)

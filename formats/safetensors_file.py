@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from mxtile.formats.arrays import Bytes, Shape
+from mxtile.formats.arrays import Bytes, Floats, Shape
+from mxtile.formats.elements import E4M3, E5M2, E8M0
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.model import Origin, Tensor
 from mxtile.formats.rows import row_tensor
@@ -19,6 +20,9 @@ from mxtile.formats.text import LFS_POINTER
 
 MAX_HEADER_BYTES = 100_000_000
 DTYPES = {"BF16": BF16, "F16": F16, "F32": F32}
+FP8_TYPES = {"F8_E4M3": E4M3, "F8_E5M2": E5M2}
+_BYTE_TYPES = FP8_TYPES | {"F8_E8M0": E8M0, "U8": E8M0}
+"""As numbers, plain bytes are only ever MX scales."""
 
 _LENGTH = struct.Struct("<Q")
 
@@ -38,22 +42,44 @@ class StoredTensor:
     start: int
     end: int
 
-    def open(self) -> Tensor:
-        if (format := DTYPES.get(self.dtype)) is None:
-            raise MxtileError(
-                f"{self.path}: tensor {self.name} is stored as {self.dtype}, which mxtile does not read. "
-                "Use the model's BF16, F16 or F32 checkpoint"
-            )
-        if self.end - self.start != math.prod(self.shape) * format.layouts[0].unit_bytes:
-            raise _damaged(self.path, f"the size of tensor {self.name} does not match its shape")
-        return row_tensor(self.name, self.shape, format, self._read_rows, (Origin(self.path, self.name),))
+    def _unreadable(self) -> MxtileError:
+        return MxtileError(
+            f"{self.path}: tensor {self.name} is stored as {self.dtype}, which mxtile does not read there. "
+            "Use the model's BF16, F16 or F32 checkpoint"
+        )
 
-    def _read_rows(self, start: int, stop: int) -> Bytes:
-        row_bytes = (self.end - self.start) // math.prod(self.shape[:-1])
-        data = np.empty((stop - start) * row_bytes, np.uint8)
+    def check_size(self) -> None:
+        if self.dtype not in DTYPES and self.dtype not in _BYTE_TYPES:
+            raise self._unreadable()
+        entry_bytes = DTYPES[self.dtype].layouts[0].unit_bytes if self.dtype in DTYPES else 1
+        if self.end - self.start != math.prod(self.shape) * entry_bytes:
+            raise _damaged(self.path, f"the size of tensor {self.name} does not match its shape")
+
+    def open(self) -> Tensor:
+        """As weights that need no scales."""
+        self.check_size()
+        origins = (Origin(self.path, self.name),)
+        if self.dtype in FP8_TYPES and len(self.shape) == 1:
+            return row_tensor(self.name, self.shape, F32, lambda *_: F32.encode(self.numbers(0, *self.shape)), origins)
+        if self.dtype not in DTYPES:
+            raise self._unreadable()
+        return row_tensor(self.name, self.shape, DTYPES[self.dtype], self.rows, origins)
+
+    def numbers(self, start: int, stop: int) -> Floats:
+        self.check_size()
+        return (DTYPES.get(self.dtype) or _BYTE_TYPES[self.dtype]).decode(self.entries(start, stop))
+
+    def rows(self, start: int, stop: int) -> Bytes:
+        columns = math.prod(self.shape[-1:])
+        return self.entries(start * columns, stop * columns)
+
+    def entries(self, start: int, stop: int) -> Bytes:
+        """The bytes of some entries, counted through all axes."""
+        entry_bytes = (self.end - self.start) // max(math.prod(self.shape), 1)
+        data = np.empty((stop - start) * entry_bytes, np.uint8)
         try:
             with self.path.open("rb") as file:
-                file.seek(self.start + start * row_bytes)
+                file.seek(self.start + start * entry_bytes)
                 if file.readinto(data.data) != data.size:
                     raise _damaged(self.path, f"it is cut short inside tensor {self.name}")
         except OSError as error:

@@ -1,12 +1,12 @@
 """What a GGUF holds, as plain data: the function behind `mxtile inspect`."""
 
+import math
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_spec import FORMAT_VERSION_KEY, RECIPE_NAME_KEY
 from mxtile.formats.model import ModelFile, TensorInfo, bits_per_weight
 
@@ -36,9 +36,14 @@ def format_totals(tensors: Collection[TensorInfo]) -> list[dict[str, Any]]:
     return sorted(totals.values(), key=lambda total: -total["bytes"])
 
 
-def _with_scales(model: ModelFile, tensor: TensorInfo) -> dict[str, Any]:
+def _with_scales(model: ModelFile, tensor: TensorInfo, despite_damage: bool) -> dict[str, Any]:
     """A scale is a number, or for experts a list. It is 1 where the format has none."""
-    weight, inputs = (scales.tolist() for scales in model.scales(tensor.name))
+    try:
+        weight, inputs = (scales.tolist() for scales in model.scales(tensor.name))
+    except MxtileError:
+        if not despite_damage:
+            raise
+        weight = inputs = [math.nan]
     if len(tensor.shape) < 3:
         weight, inputs = weight[0], inputs[0]
     return describe_tensor(tensor) | {"weight_scale": weight, "input_scale": inputs}
@@ -52,8 +57,8 @@ def _abridged(value: Any) -> Any:
     return value
 
 
-def summarize(path: Path) -> dict[str, Any]:
-    model = open_gguf(path)
+def summarize(model: ModelFile, *, despite_damage: bool = False) -> dict[str, Any]:
+    """A scale that cannot be read is an error or, `despite_damage`, NaN."""
     tensors = model.tensors.values()
     metadata = {key: _abridged(value) for key, value in model.metadata.items()}
     return {
@@ -66,5 +71,5 @@ def summarize(path: Path) -> dict[str, Any]:
         "bits_per_weight": bits_per_weight(tensors),
         "formats": format_totals(tensors),
         "metadata": metadata,
-        "tensors": [_with_scales(model, tensor) for tensor in tensors],
+        "tensors": [_with_scales(model, tensor, despite_damage) for tensor in tensors],
     }

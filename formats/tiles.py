@@ -52,16 +52,18 @@ class SixBitTiles(GroupedLayout):
         slots[..., 2:] = PADDING_SCALE
         return fragments
 
-    def _unpack_groups(self, units: Bytes) -> tuple[Bytes, Bytes]:
-        groups = len(units)
+    def _unpack_codes(self, units: Bytes) -> Bytes:
         fragments = units.reshape(-1, self.unit_bytes // 2)
         lanes = fragments[:, : self.CODE_BYTES].view(np.uint32).reshape(-1, LANES, 3)
         low, middle, high = lanes[..., 0], lanes[..., 1], lanes[..., 2]
         words = np.stack([low, (low >> 24) | (middle << 8), (middle >> 16) | (high << 16), high >> 8], axis=-1)
         words = (words & 0x00000FFF) | ((words << 4) & 0x0FFF0000)
         words = (words & 0x003F003F) | ((words << 2) & 0x3F003F00)
-        slots = fragments[:, self.CODE_BYTES :].reshape(groups, -1, 8, 4)[..., :2]
-        return _from_lanes(words, groups).view(np.uint8), slots.transpose(0, 3, 2, 1).reshape(groups * 16, -1)
+        return _from_lanes(words, len(units)).view(np.uint8)
+
+    def _unpack_scales(self, units: Bytes) -> Bytes:
+        slots = units.reshape(-1, self.unit_bytes // 2)[:, self.CODE_BYTES :].reshape(len(units), -1, 8, 4)[..., :2]
+        return slots.transpose(0, 3, 2, 1).reshape(len(units) * 16, -1)
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,10 @@ class DenseTiles(GroupedLayout):
 
     name = "tile"
 
+    @property
+    def _code_bytes(self) -> int:
+        return self.unit_rows * self.unit_columns * self.code_bits // 8
+
     def _pack_groups(self, codes: Bytes, scales: Bytes) -> Bytes:
         groups, across = len(codes) // 16, codes.shape[1] // self.unit_columns
         if self.code_bits == 4:
@@ -80,11 +86,11 @@ class DenseTiles(GroupedLayout):
         slots = scales.reshape(groups, 2, 8, across, -1).transpose(0, 3, 2, 1, 4).reshape(groups * across, -1)
         return np.concatenate([lanes, slots], axis=1)
 
-    def _unpack_groups(self, units: Bytes) -> tuple[Bytes, Bytes]:
+    def _unpack_codes(self, units: Bytes) -> Bytes:
+        codes = _from_lanes(units[..., : self._code_bytes].view(np.uint32), len(units)).view(np.uint8)
+        return split_nibbles(codes) if self.code_bits == 4 else codes
+
+    def _unpack_scales(self, units: Bytes) -> Bytes:
         groups, across, _ = units.shape
-        code_bytes = self.unit_rows * self.unit_columns * self.code_bits // 8
-        codes = _from_lanes(units[..., :code_bytes].view(np.uint32), groups).view(np.uint8)
-        if self.code_bits == 4:
-            codes = split_nibbles(codes)
-        slots = units[..., code_bytes:].reshape(groups, across, 8, 2, -1)
-        return codes, slots.transpose(0, 3, 2, 1, 4).reshape(groups * 16, -1)
+        slots = units[..., self._code_bytes :].reshape(groups, across, 8, 2, -1)
+        return slots.transpose(0, 3, 2, 1, 4).reshape(groups * 16, -1)

@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from mxtile.formats.layouts import HEADER, BlockLayout
+from mxtile.formats.layouts import HEADER, Layout
 from mxtile.formats.rows import slices
+from mxtile.native.packing.binding import relay
 from mxtile.native.program import Op, Program, Target, Weight
 
 log = logging.getLogger(__name__)
 
 
-def _relaid(weight: Weight, layout: BlockLayout) -> Weight:
+def _relaid(weight: Weight, layout: Layout) -> Weight:
     source, rows, columns = weight.layout, weight.experts * weight.rows, weight.columns
-    assert isinstance(source, BlockLayout)
     header = HEADER.pack(*((weight.scales[0], weight.input_scales[0]) if weight.experts == 1 else (1, 1)))
     parts = [np.frombuffer(header, np.uint8)[: layout.header_bytes]]
     for first, end in slices(0, rows, columns, max(source.unit_rows, layout.unit_rows)):
         body = weight.data[source.stored_bytes((first, columns)) : source.stored_bytes((end, columns))]
-        parts.append(layout.pack(*source.unpack(body, end - first, columns)))
+        parts.append(relay(source, layout, body, end - first, columns))
     return replace(weight, layout=layout, data=np.concatenate(parts))
 
 
@@ -30,7 +30,7 @@ def in_layout(program: Program, name: str) -> Program:
         weight: _relaid(weight, layout)
         for weight in program.operands(Weight)
         for layout in weight.format.layouts
-        if layout.name == name != weight.layout.name and isinstance(layout, BlockLayout)
+        if layout.name == name != weight.layout.name
     }
     if not copies:
         return program

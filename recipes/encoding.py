@@ -14,17 +14,16 @@ import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.layouts import HEADER, BlockLayout, as_matrices
+from mxtile.formats.layouts import HEADER, as_matrices
 from mxtile.formats.progress import Progress
-from mxtile.formats.rows import row_values, slices
+from mxtile.formats.rows import expert_slices, row_values
+from mxtile.formats.scales import UNCALIBRATED
 from mxtile.formats.table import F32, BlockFormat, Format, PlainFormat
+from mxtile.native.packing.binding import pack, relay
 from mxtile.native.search.binding import ScaleSearch
 from mxtile.recipes.parallel import Workers
 from mxtile.recipes.plan import Plan, PlannedTensor
 from mxtile.recipes.weight_scale import choose_weight_scale
-
-UNCALIBRATED = 1.0
-"""The input scale of a tensor whose inputs were never measured."""
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +35,11 @@ class _Matrix:
     weight_scale: float = 1.0
 
     def slices(self) -> Iterator[tuple[int, int]]:
-        _, rows, columns = as_matrices(self.tensor.shape)
-        return slices(self.expert * rows, (self.expert + 1) * rows, columns, self.tensor.layout.unit_rows)
+        return expert_slices(self.tensor.shape, self.expert)
+
+    def values(self, start: int, stop: int) -> Floats:
+        values, scale = row_values(self.tensor.source, start, stop), self.tensor.source_scales[self.expert]
+        return values if scale == 1 else values * scale
 
 
 @dataclass(frozen=True)
@@ -68,14 +70,14 @@ def _too_large(tensor: PlannedTensor) -> MxtileError:
 class Encoder:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        formats = {tensor.format for tensor in plan.tensors}
+        formats = {tensor.format for tensor in plan.tensors if not tensor.kept}
         self._searches: dict[Format, ScaleSearch] = {f: ScaleSearch(f) for f in formats if isinstance(f, BlockFormat)}
 
     def _scaled(self, matrix: _Matrix) -> _Matrix:
         tensor = matrix.tensor
-        if not tensor.layout.header_bytes:
+        if tensor.kept or not tensor.layout.header_bytes:
             return matrix
-        values = (row_values(tensor.source, *rows) for rows in matrix.slices())
+        values = (matrix.values(*rows) for rows in matrix.slices())
         scale = choose_weight_scale(self._searches[tensor.format], values, math.prod(tensor.shape[-2:]))
         if math.isnan(scale):
             raise _not_finite(matrix)
@@ -83,19 +85,22 @@ class Encoder:
 
     def _encode_blocks(self, matrix: _Matrix, values: Floats) -> _Piece:
         tensor, search = matrix.tensor, self._searches[matrix.tensor.format]
-        assert isinstance(tensor.layout, BlockLayout)
         if not tensor.layout.header_bytes:  # So no weight scale was chosen to fit the values.
             if not math.isfinite(maximum := float(search.maxima(values).max())):
                 raise _not_finite(matrix)
             if maximum > search.format.element.largest * search.format.scale.largest:
                 raise _too_large(tensor)
         rounded = search.round(values, matrix.weight_scale)
-        data = tensor.layout.pack(rounded.codes, rounded.scales)
+        data = pack(tensor.layout, rounded.codes, rounded.scales)
         return _Piece(matrix, data, values.size, rounded.vanished * search.format.block)
 
     def _encode(self, job: tuple[_Matrix, tuple[int, int]]) -> _Piece:
-        matrix, rows = job
-        tensor, values = matrix.tensor, row_values(matrix.tensor.source, *rows)
+        matrix, (start, stop) = job
+        tensor, columns = matrix.tensor, matrix.tensor.shape[-1]
+        if tensor.kept:
+            data = relay(tensor.source.layout, tensor.layout, tensor.source.rows(start, stop), stop - start, columns)
+            return _Piece(matrix, data, (stop - start) * columns, 0)
+        values = matrix.values(start, stop)
         if not isinstance(tensor.format, PlainFormat):
             return self._encode_blocks(matrix, values)
         if not np.isfinite(values).all():
@@ -112,14 +117,15 @@ class Encoder:
         tensors = self._plan.tensors
         matrices = (_Matrix(tensor, expert) for tensor in tensors for expert in range(as_matrices(tensor.shape)[0]))
         jobs = ((matrix, rows) for matrix in workers.map(self._scaled, matrices) for rows in matrix.slices())
-        done, total = 0, sum(tensor.weights for tensor in tensors)
+        done, total = 0, sum(math.prod(tensor.shape) for tensor in tensors)
         for tensor, pieces in groupby(workers.map(self._encode, jobs), lambda piece: piece.matrix.tensor):
             scales: dict[int, float] = {}
             vanished = 0
             for piece in pieces:
                 if tensor.layout.header_bytes and not scales:
                     in_header = 1.0 if tensor.sibling else piece.matrix.weight_scale
-                    yield np.frombuffer(HEADER.pack(in_header, UNCALIBRATED), np.uint8)
+                    header = tensor.source.header() if tensor.kept else HEADER.pack(in_header, UNCALIBRATED)
+                    yield np.frombuffer(header, np.uint8)
                 yield piece.data
                 scales[piece.matrix.expert] = piece.matrix.weight_scale
                 vanished, done = vanished + piece.vanished, done + piece.weights

@@ -2,37 +2,58 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mxtile.formats.arrays import Floats
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_spec import RECIPE_KEY, RECIPE_NAME_KEY
-from mxtile.formats.layouts import Layout
+from mxtile.formats.imported import Imported
 from mxtile.formats.model import WEIGHT_SCALE_SUFFIX, ModelFile, Tensor, TensorInfo, sibling_name
-from mxtile.formats.table import BF16, F16, F32, MXFP4, MXFP6, MXFP8, NVFP4, Q8_0, Format
+from mxtile.formats.scales import UNCALIBRATED
+from mxtile.formats.table import BF16, F16, F32, LAYOUTS, Q8_0, BlockFormat, Format, PlainFormat, layout_of
+from mxtile.recipes.file_type import file_type_key
 from mxtile.recipes.recipe import Recipe, suggestion
+from mxtile.recipes.written import Change, name_some
 
-LAYOUTS = ("tile",)
 ROUTER_SUFFIX = "ffn_gate_inp.weight"
-FILE_TYPES = {F32: 0, F16: 1, Q8_0: 7, BF16: 32, MXFP6: 50, NVFP4: 1000, MXFP4: 1001, MXFP8: 1002}
-"""`general.file_type`, by the format that holds the most weights."""
 QUANTIZATION_VERSION = 2
 """llama.cpp's, which Q8_0 is subject to."""
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+def is_quantized(tensor: Tensor) -> bool:
+    return isinstance(tensor, Imported) or not isinstance(tensor.format, PlainFormat)
+
+
+def _stored_as(tensor: Tensor) -> str:
+    return tensor.stored_as if isinstance(tensor, Imported) else tensor.format.name
+
+
+@dataclass(frozen=True, eq=False)
 class PlannedTensor(TensorInfo):
     source: Tensor
+    source_scales: Floats
+    """The weight scale that the source's values still need, for each expert."""
     note: str = ""
-    """Why the format is not the one that the recipe asks for."""
+    """Why the format is not the one that the recipe asks for, or that the source has."""
+
+    @property
+    def kept(self) -> bool:
+        """Whether the source's codes and scales are taken over."""
+        return self.format is self.source.format and isinstance(self.format, BlockFormat)
+
+    @property
+    def change(self) -> Change:
+        copied = self.format is self.source.format and (self.kept or bool((self.source_scales == 1).all()))
+        return Change(_stored_as(self.source), None, self.note, copied or self.format is F32)
 
     @property
     def sibling(self) -> TensorInfo | None:
-        """The tensor that follows this one with a weight scale for each expert."""
-        if len(self.shape) < 3 or not self.layout.header_bytes:
+        """The tensor that follows this one with a weight scale for each expert. A kept one brings its own."""
+        if self.kept or len(self.shape) < 3 or not self.layout.header_bytes:
             return None
         return TensorInfo(sibling_name(self.name, WEIGHT_SCALE_SUFFIX), self.shape[:1], F32, F32.layouts[0])
 
@@ -63,50 +84,65 @@ def _check_rules(model: ModelFile, recipe: Recipe) -> None:
                 f"{rule.origin}: {rule.match!r} matches no tensor{tied or suggestion(rule.match, model.tensors)}. "
                 "--dry-run lists the names"
             )
-        if rule.format is not F32 and all(map(_stays_f32, matched)):
+        if rule.format not in (F32, None) and all(map(_stays_f32, matched)):
             raise MxtileError(
                 f"{rule.origin}: {rule.match!r} matches only norms, biases or routers, such as {matched[0].name}, "
                 "and those stay F32. Remove the rule"
             )
 
 
-def _layout(format: Format, name: str) -> Layout:
-    """The layout of that name, or the only one that the format has."""
-    return next((layout for layout in format.layouts if layout.name == name), format.layouts[0])
-
-
-def _plan_tensor(tensor: Tensor, recipe: Recipe, layout: str) -> PlannedTensor:
-    def planned(format: Format, note: str = "") -> PlannedTensor:
-        return PlannedTensor(tensor.name, tensor.shape, format, _layout(format, layout), tensor, note)
-
+def _choose(tensor: Tensor, recipe: Recipe, layout: str) -> tuple[Format, str]:
+    """The format, and a note if it is not the recipe's."""
     if _stays_f32(tensor):
-        return planned(F32)
-    wanted = next((rule.format for rule in reversed(recipe.rules) if rule.matches(tensor.name)), None)
-    if wanted is None:
+        return F32, ""
+    rule = next((rule for rule in reversed(recipe.rules) if rule.matches(tensor.name)), None)
+    if rule is None:
         raise MxtileError(f'recipe {recipe.name} has no rule for {tensor.name}. Start it with a rule that matches "*"')
-    if (problem := _layout(wanted, layout).misfit(tensor.shape)) is None:
-        return planned(wanted)
+    # Of the formats near FP8's size, Q8_0 adds the least error to what cannot be kept.
+    wanted = rule.format or (Q8_0 if isinstance(tensor, Imported) else tensor.format)
+    if (problem := layout_of(wanted, layout).misfit(tensor.shape)) is None:
+        return wanted, ""
     half = F16 if tensor.format is F16 else BF16
-    fallback = half if _layout(Q8_0, layout).misfit(tensor.shape) else Q8_0
-    return planned(fallback, f"{fallback.name} instead of {wanted.name}, as {problem}")
+    fallback = half if layout_of(Q8_0, layout).misfit(tensor.shape) else Q8_0
+    return fallback, f"{fallback.name} instead of {wanted.name}, as {problem}"
+
+
+def _plan_tensor(model: ModelFile, tensor: Tensor, recipe: Recipe, layout: str) -> PlannedTensor:
+    format, note = _choose(tensor, recipe, layout)
+    if isinstance(tensor, Imported) or (is_quantized(tensor) and format is not tensor.format):
+        step = "decoded" if format is F32 else "decoded and rounded again"
+        obstacle = f" (it cannot be kept, as {tensor.coded})" if isinstance(tensor, Imported) else ""
+        note = f"{note or format.name}, {step} from {_stored_as(tensor)}{obstacle}"
+    stored = tensor.name, tensor.shape, format, layout_of(format, layout)
+    return PlannedTensor(*stored, tensor, model.scales(tensor.name)[0], note)
+
+
+def _report(model: ModelFile, tensors: Sequence[PlannedTensor]) -> None:
+    changed: dict[str, list[str]] = defaultdict(list)
+    for tensor in tensors:
+        changed[tensor.note].append(tensor.name)
+    for note, (first, *others) in changed.items():
+        if note:
+            more = f"; so do {len(others)} more (--dry-run lists them)" if others else ""
+            log.warning("%s gets %s%s", first, note, more)
+    kept = [tensor for tensor in tensors if tensor.kept]
+    for format, count in Counter(tensor.format.name for tensor in kept).items():
+        log.info("Keeping %d quantized tensors exactly, as %s", count, format)
+    calibrated = {tensor.name: model.scales(tensor.name)[1] != UNCALIBRATED for tensor in kept}
+    if partly := [name for name, experts in calibrated.items() if experts.any() and not experts.all()]:
+        log.warning("%s: some experts have no input scale, and get 1 (not calibrated)", name_some(partly))
 
 
 def make_plan(model: ModelFile, recipe: Recipe, layout: str = LAYOUTS[0]) -> Plan:
-    """Reads no weights. Tensors that cannot have the recipe's format are logged."""
+    """Reads no weights. `layout` is tile or cpu. What is not stored as the recipe or the source has it is logged."""
     _check_rules(model, recipe)
-    tensors = tuple(_plan_tensor(tensor, recipe, layout) for tensor in model.tensors.values())
-    changed: dict[str, list[str]] = defaultdict(list)
-    weights: Counter[Format] = Counter()
-    for tensor in tensors:
-        weights[tensor.format] += tensor.weights
-        if tensor.note:
-            changed[tensor.note].append(tensor.name)
-    for note, (first, *others) in changed.items():
-        log.warning("%s gets %s%s", first, note, f"; so do {len(others)} more (--dry-run lists them)" if others else "")
+    planned = [_plan_tensor(model, tensor, recipe, layout) for tensor in model.tensors.values()]
+    applied = {sibling.name for tensor in planned if not tensor.kept for sibling in model.siblings(tensor.name)}
+    tensors = tuple(tensor for tensor in planned if tensor.name not in applied)
+    _report(model, tensors)
     own = {
-        "general.file_type": FILE_TYPES[weights.most_common(1)[0][0]],
         "general.quantization_version": QUANTIZATION_VERSION,
         RECIPE_NAME_KEY: recipe.name,
         RECIPE_KEY: recipe.toml(),
     }
-    return Plan({**model.metadata, **own}, tensors)
+    return Plan({**model.metadata, **file_type_key(tensors), **own}, tensors)

@@ -15,16 +15,23 @@ from mxtile.formats.text import read_text
 
 PRESET_FOLDER = Path(__file__).parent
 DEFAULT_RECIPE = "mxfp6"
+KEEP = "keep"
+"""In place of a format: the one that the source has. Also the recipe that says so of every tensor."""
 
 
 @dataclass(frozen=True)
 class Rule:
     match: str
-    format: Format
+    format: Format | None
+    """None keeps the source's."""
     optional: bool = False
     """Whether it may match nothing."""
     origin: str = field(default="", compare=False)
     """Where the user wrote it, for messages."""
+
+    @property
+    def format_name(self) -> str:
+        return self.format.name if self.format else KEEP
 
     def matches(self, name: str) -> bool:
         return fnmatchcase(name, self.match) or fnmatchcase(name.removesuffix(".weight"), self.match)
@@ -49,14 +56,14 @@ class Recipe:
 
     def table(self) -> dict[str, Any]:
         """Plain data with a recipe file's keys."""
-        rules = [{"match": rule.match, "format": rule.format.name, "optional": rule.optional} for rule in self.rules]
+        rules = [{"match": rule.match, "format": rule.format_name, "optional": rule.optional} for rule in self.rules]
         return {"name": self.name, "description": self.description, "rules": rules}
 
     def toml(self) -> str:
         """The text of a file that loads as this recipe."""
         lines = [f"name = {_quoted(self.name)}", f"description = {_quoted(self.description)}"]
         for rule in self.rules:
-            lines += ["", "[[rules]]", f"match = {_quoted(rule.match)}", f"format = {_quoted(rule.format.name)}"]
+            lines += ["", "[[rules]]", f"match = {_quoted(rule.match)}", f"format = {_quoted(rule.format_name)}"]
             if rule.optional:
                 lines.append("optional = true")
         return "\n".join(lines) + "\n"
@@ -72,10 +79,10 @@ def suggestion(word: str, choices: Collection[str]) -> str:
     return "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(word, choices, 1))
 
 
-def _format(name: str, origin: str) -> Format:
-    if (format := FORMATS.get(name.strip().lower())) is None:
-        raise MxtileError(f"{origin}: there is no format {name!r}. Choose one of {', '.join(FORMATS)}")
-    return format
+def _format(name: str, origin: str) -> Format | None:
+    if (word := name.strip().lower()) not in (*FORMATS, KEEP):
+        raise MxtileError(f"{origin}: there is no format {name!r}. Choose one of {', '.join(FORMATS)}, or {KEEP}")
+    return FORMATS.get(word)
 
 
 def _check_keys(table: Mapping[str, Any], kinds: Mapping[str, type], required: Sequence[str], origin: str) -> None:

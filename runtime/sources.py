@@ -1,28 +1,40 @@
 """Opens a checkpoint as the same kind of thing as a GGUF: llama.cpp's keys, and tensors under its names."""
 
+from pathlib import Path
+
 from mxtile.formats.checkpoint import find_checkpoint, published_name
+from mxtile.formats.gguf_reader import is_gguf, open_gguf
 from mxtile.formats.model import ModelFile
+from mxtile.formats.quantization_config import read_declaration
+from mxtile.formats.quantized_tensors import group_quantized
 from mxtile.formats.settings import Settings
 from mxtile.formats.vocabulary import tokenizer_metadata
-from mxtile.runtime.architectures import architecture_for
+from mxtile.runtime.architectures import architecture_for, build_program
 from mxtile.runtime.architectures.base import ARCHITECTURE_KEY
 from mxtile.runtime.architectures.conversion import EMBEDDING, Conversion
 from mxtile.runtime.architectures.dimensions import read_dimensions
 
 
 def open_source(source: str, *, download: bool = True) -> ModelFile:
-    """`source` is a checkpoint folder, a .safetensors file in one, or a Hugging Face name.
+    """`source` is a checkpoint folder, a .safetensors file in one, a Hugging Face name, or a GGUF.
 
     The configuration is checked before any weights are fetched. Without `download` only their headers are, which is
     enough for a plan but not for reading a tensor.
+
+    A matrix that is already quantized comes in the tile layout where that holds it exactly, and otherwise as F32.
     """
+    if (path := Path(source)).is_file() and (path.suffix == ".gguf" or is_gguf(path)):
+        model = open_gguf(path)
+        build_program(model)  # Checks the architecture and every shape.
+        return model
     checkpoint = find_checkpoint(source)
     config = checkpoint.config
+    declared = read_declaration(config)
     architecture = architecture_for(config)
     keys = architecture.keys(config)
     size = read_dimensions(Settings(config.path, keys))
 
-    conversion = Conversion(config, size, checkpoint.tensors(download=download))
+    conversion = Conversion(config, size, group_quantized(checkpoint.tensors(download=download), declared))
     architecture.convert(conversion)
     tensors = conversion.finish()
 

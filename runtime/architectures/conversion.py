@@ -4,18 +4,20 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from mxtile.formats import rows
 from mxtile.formats.arrays import Shape
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.imported import as_stored, rearranged, transposed
 from mxtile.formats.model import Tensor
 from mxtile.formats.settings import Settings
 from mxtile.runtime.architectures.dimensions import Dimensions
 from mxtile.runtime.architectures.rope import FACTORS, rope_factors
 
 if TYPE_CHECKING:
-    from mxtile.formats.safetensors_file import StoredTensor
+    from mxtile.formats.quantized_tensors import Entry
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
@@ -30,10 +32,10 @@ log = logging.getLogger(__name__)
 class Conversion:
     """Checkpoint names are given without the `model.` or `language_model.` in front."""
 
-    def __init__(self, config: Settings, size: Dimensions, stored: Mapping[str, "StoredTensor"]) -> None:
+    def __init__(self, config: Settings, size: Dimensions, stored: Mapping[str, "Entry"]) -> None:
         self.config, self.size, self._folder = config, size, config.path.parent
         self._converted: dict[str, Tensor] = {}
-        self._left: dict[str, StoredTensor] = {}
+        self._left: dict[str, Entry] = {}
         for tensor in stored.values():
             if (twin := self._left.setdefault(_WRAPPERS.sub("", tensor.name), tensor)) is not tensor:
                 raise MxtileError(f"{self._folder} holds both {twin.name} and {tensor.name}. Remove one of them")
@@ -41,7 +43,7 @@ class Conversion:
     def has(self, name: str) -> bool:
         return name in self._left
 
-    def _find(self, name: str) -> "StoredTensor":
+    def _find(self, name: str) -> "Entry":
         if name not in self._left:
             raise MxtileError(f"{self._folder} lacks the tensor {name}, which its config calls for. Download it again")
         return self._left[name]
@@ -100,8 +102,9 @@ class Conversion:
                 shapes["bias"] = (outputs,)
             for part, shape in shapes.items():
                 tensor = self.take(f"{source}self_attn.{letter}_proj.{part}", shape)
-                turned = letter in "qk"
-                self.put(f"{block}{name}.{part}", rows.interleave_heads(tensor, size.head_size) if turned else tensor)
+                if letter in "qk":
+                    tensor = rearranged(partial(rows.interleave_heads, head_size=size.head_size), tensor)
+                self.put(f"{block}{name}.{part}", tensor)
         self.rename(source + "post_attention_layernorm.weight", block + "ffn_norm.weight", size.width)
 
     def feed_forward(self, layer: int) -> None:
@@ -129,19 +132,20 @@ class Conversion:
     def _separate_experts(self, source: str, parts: tuple[str, str, str]) -> list[Tensor]:
         shape, experts = (self.size.inner, self.size.width), range(self.size.experts)
         return [
-            rows.stack_experts([self.take(f"{source}experts.{expert}.{part}.weight", sides) for expert in experts])
+            rearranged(rows.stack_experts, *(self.take(f"{source}experts.{e}.{part}.weight", sides) for e in experts))
             for part, sides in zip(parts, (shape, shape, shape[::-1]), strict=True)
         ]
 
     def _fused_experts(self, gate_up: str, down: str) -> list[Tensor]:
         experts, inner, width = self.size.experts, self.size.inner, self.size.width
         # Either tensor may be square, but never both, so the two together tell which way the axes run.
-        transposed = (experts, width, 2 * inner), (experts, inner, width)
-        if (self._find(gate_up).shape, self._find(down).shape) == transposed:
-            both, last = map(rows.transpose_experts, map(self.take, (gate_up, down), transposed))
+        swapped = (experts, width, 2 * inner), (experts, inner, width)
+        if (self._find(gate_up).shape, self._find(down).shape) == swapped:
+            both, last = map(transposed, map(self.take, (gate_up, down), swapped))
         else:
             both, last = self.take(gate_up, (experts, 2 * inner, width)), self.take(down, (experts, width, inner))
-        return [rows.expert_rows(both, 0, inner), rows.expert_rows(both, inner, inner), last]
+        halves = (partial(rows.expert_rows, first=first, count=inner) for first in (0, inner))
+        return [*(rearranged(half, both, part=part) for part, half in enumerate(halves)), last]
 
     def finish(self) -> dict[str, Tensor]:
         """The converted tensors. One that was not taken is an error, unless text generation cannot depend on it."""
@@ -155,4 +159,4 @@ class Conversion:
             )
         if foreign:
             log.info("Leaving out %d vision or audio tensors; only the language model is kept", len(foreign))
-        return self._converted
+        return {stored.name: stored for tensor in self._converted.values() for stored in as_stored(tensor)}

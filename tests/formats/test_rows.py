@@ -13,7 +13,7 @@ VIEWS = {
     "bias": (rows.interleave_heads(rows.from_values("bias", VALUES.ravel()[:24]), 6), VALUES.ravel()[HEAD_ORDER]),
     "part": (rows.expert_rows(FUSED, 3, 4), VALUES[:, 3:7]),
     "part of transposed": (rows.expert_rows(rows.transpose_experts(FUSED), 1, 5), VALUES.swapaxes(1, 2)[:, 1:]),
-    "stacked": (rows.stack_experts([rows.from_values("one", matrix) for matrix in VALUES]), VALUES),
+    "stacked": (rows.stack_experts(*(rows.from_values("one", matrix) for matrix in VALUES)), VALUES),
 }
 
 

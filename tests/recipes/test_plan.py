@@ -1,8 +1,8 @@
 import pytest
 
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.table import FORMATS, MXFP6
-from mxtile.recipes.plan import FILE_TYPES, make_plan
+from mxtile.formats.table import MXFP6
+from mxtile.recipes.plan import make_plan
 from mxtile.recipes.recipe import Recipe, Rule, load_recipe, preset_names
 from mxtile.runtime.sources import open_source
 from tests.tiny_models import write_checkpoint
@@ -26,6 +26,7 @@ def formats(model, recipe, *overrides):
 @pytest.mark.parametrize("preset", preset_names())
 def test_presets_suit_dense_tied_and_sparse_untied_models(tied, untied_moe, preset):
     dense, sparse = formats(tied, preset), formats(untied_moe, preset)
+    preset = "bf16" if preset == "keep" else preset
     ends = "mxfp6" if preset.endswith("4") else preset
     assert dense["token_embd.weight"] == sparse["output.weight"] == ends
     assert dense["blk.0.ffn_up.weight"] == sparse["blk.1.ffn_down_exps.weight"] == preset
@@ -76,6 +77,5 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path, caplog, architecture, inn
 
 
 def test_the_file_type_is_that_of_most_weights(tied):
-    assert FILE_TYPES.keys() == set(FORMATS.values())
     for recipe, file_type in {"mxfp6": 50, "nvfp4": 1000, "bf16": 32}.items():
         assert make_plan(tied, load_recipe(recipe)).metadata["general.file_type"] == file_type

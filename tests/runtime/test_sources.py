@@ -3,7 +3,6 @@
 import json
 import os
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -186,9 +185,7 @@ REFUSED = {
     "pytorch_model.bin, a pickle.*save_pretrained": lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),
     "PEFT adapter": lambda f: (f / "config.json").rename(f / "adapter_config.json"),
     "has no config.json": lambda f: (f / "config.json").unlink(),
-    "already quantized .fp8": config(quantization_config={"quant_method": "fp8"}),
-    "already quantized .modelopt": lambda f: (f / "hf_quant_config.json").write_text("{}"),
-    "stored as F8_E4M3": lambda f: add(f, "model.norm.weight", np.ones(128, ml_dtypes.float8_e4m3fn)),
+    "stored as I8": lambda f: add(f, "model.norm.weight", np.ones(128, np.int8)),
     "gpt2 .*not supported.*llama, mistral, granitemoe": config(model_type="gpt2"),
     "hidden_size is missing": config("hidden_size"),
     "num_hidden_layers is True": config(num_hidden_layers=True),

@@ -1,0 +1,62 @@
+"""The checksums that a GGUF holds: a CRC-32 of each tensor's stored bytes, and one of the list of tensors."""
+
+import logging
+import math
+import zlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.gguf_spec import CHECKSUMS_KEY, LIST_CHECKSUM_KEY
+from mxtile.formats.model import ModelFile, Tensor, TensorInfo
+from mxtile.formats.rows import slices
+
+log = logging.getLogger(__name__)
+
+
+def list_checksum(tensors: Iterable[TensorInfo]) -> int:
+    lines = (" ".join(map(str, (t.name, t.layout.gguf_type, *reversed(t.shape)))) + "\n" for t in tensors)
+    return zlib.crc32("".join(lines).encode())
+
+
+def _tensor_checksum(tensor: Tensor) -> int:
+    checksum = zlib.crc32(tensor.header())
+    for rows in slices(0, math.prod(tensor.shape[:-1]), tensor.shape[-1], tensor.layout.unit_rows):
+        checksum = zlib.crc32(tensor.rows(*rows).data, checksum)
+    return checksum
+
+
+def stored_checksums(model: ModelFile) -> dict[str, int] | None:
+    """By tensor name. Empty if the file has none, and None if they were written for other tensors.
+
+    That happens where a tool such as llama-quantize rewrites the tensors and copies the keys.
+    """
+    checksums, of_list = model.metadata.get(CHECKSUMS_KEY), model.metadata.get(LIST_CHECKSUM_KEY)
+    if checksums is None and of_list is None:
+        return {}
+    if not isinstance(checksums, np.ndarray) or len(checksums) != len(model.tensors):
+        return None
+    if not isinstance(of_list, int) or of_list != list_checksum(model.tensors.values()):
+        return None
+    return dict(zip(model.tensors, checksums.tolist(), strict=True))
+
+
+class ChecksumGuard:
+    """For those who write a file from another, so that damage never gets a fresh checksum."""
+
+    def __init__(self, model: ModelFile) -> None:
+        if (checksums := stored_checksums(model)) is None:
+            log.warning("%s has checksums that were written for other tensors, so it is not checked", model.path)
+        self._path, self._checksums = model.path, checksums or {}
+
+    def compare(self, name: str, checksum: int) -> None:
+        if self._checksums.get(name, checksum) != checksum:
+            raise MxtileError(
+                f"{self._path} is damaged: tensor {name} does not match its checksum. Download or quantize it again"
+            )
+
+    def check(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.name in self._checksums:
+                self.compare(tensor.name, _tensor_checksum(tensor))

@@ -1,0 +1,181 @@
+"""Reads the quantized matrices of ModelOpt, compressed-tensors and FP8 checkpoints, each from several tensors."""
+
+import logging
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from mxtile.formats.arrays import Bytes, Floats, Shape
+from mxtile.formats.elements import E2M1, E4M3, E8M0
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.imported import BYTE, Coded, imported
+from mxtile.formats.layouts import as_matrices, split_nibbles
+from mxtile.formats.model import Origin, Tensor
+from mxtile.formats.quantization_config import Declared
+from mxtile.formats.rows import row_tensor
+from mxtile.formats.safetensors_file import FP8_TYPES, StoredTensor
+from mxtile.formats.scale_grid import ScaleGrid
+from mxtile.formats.scales import UNCALIBRATED
+from mxtile.formats.table import F32, MXFP4, MXFP8, NVFP4, BlockFormat, PlainFormat
+
+BLOCK_SCALES = ("weight_scale", "weight_scale_inv", "scale_inv", "scale")
+"""All of them multiply, whatever their names suggest."""
+WEIGHT_SCALES, INPUT_SCALES = ("weight_scale_2", "weight_global_scale"), ("input_scale", "input_global_scale")
+"""The first multiplies, and the second divides."""
+SIDES = (*BLOCK_SCALES, *WEIGHT_SCALES, *INPUT_SCALES, "weight_zero_point", "input_zero_point", "weight_shape")
+
+_SIDE = re.compile(rf"[._]({'|'.join(SIDES)})$")
+_ACTIVATIONS_ONLY = re.compile(r"\.(k|v|q|kv|prob|output)_(scale|zero_point)$")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class QuantizedMatrix:
+    """Stands where the `StoredTensor` of an unquantized checkpoint would."""
+
+    name: str
+    stored: StoredTensor
+    sides: Mapping[str, StoredTensor]
+    declared: Declared
+
+    @property
+    def path(self) -> Path:
+        return self.stored.path
+
+    @property
+    def _packed(self) -> bool:
+        return self.stored.dtype == "U8"
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.stored.shape[:-1], self.stored.shape[-1] * (2 if self._packed else 1))
+
+    @cached_property
+    def _at_hand(self) -> bool:
+        """A dry run has the headers only."""
+        return all(tensor.path.exists() for tensor in (self.stored, *self.sides.values()))
+
+    def _damaged(self, problem: str) -> MxtileError:
+        return MxtileError(f"{self.path}: tensor {self.stored.name} {problem}. Get an intact copy of the checkpoint")
+
+    @cached_property
+    def _grid(self) -> ScaleGrid:
+        scales = next((self.sides[side] for side in BLOCK_SCALES if side in self.sides), None)
+        if scales is None and (self._packed or self.declared.quantized):
+            raise self._damaged("is quantized, but has no weight_scale beside it")
+        return ScaleGrid.of(scales, self.shape, self.declared.blocks)
+
+    @cached_property
+    def _format(self) -> BlockFormat:
+        if not self._packed:
+            return MXFP8
+        scales = self._grid.stored
+        assert scales
+        if self._grid.block == (1, NVFP4.block) and scales.dtype == "F8_E4M3":
+            if not any(side in self.sides for side in WEIGHT_SCALES):
+                raise self._damaged(f"is NVFP4, but has no {' or '.join(WEIGHT_SCALES)} beside it")
+            return NVFP4
+        if self._grid.block == (1, MXFP4.block) and self._grid.holds_exponents:
+            return MXFP4
+        raise MxtileError(
+            f"{self.path}: tensor {self.stored.name} has {scales.dtype} scales of shape {list(scales.shape)}, so it is "
+            "neither NVFP4 nor MXFP4. Use the model's BF16, F16 or F32 checkpoint"
+        )
+
+    def _matrix_scales(self, sides: tuple[str, str]) -> Floats:
+        """[experts, parts]; 1 if there are none."""
+        experts, side = as_matrices(self.shape)[0], next((side for side in sides if side in self.sides), None)
+        if side is None or not self._at_hand:
+            return np.ones((experts, 1), np.float32)
+        count = math.prod(self.sides[side].shape)
+        if count not in ((1, experts, 2 * experts) if len(self.shape) > 2 else (1,)):
+            raise self._damaged(f"has a {side} of shape {list(self.sides[side].shape)}, not one for each matrix")
+        found = self.sides[side].numbers(0, count)
+        with np.errstate(divide="ignore", over="ignore"):
+            found = found if side == sides[0] else 1 / found
+        return np.resize(found, (experts, max(count // experts, 1)))
+
+    @cached_property
+    def _weight_scales(self) -> Floats:
+        scales = self._matrix_scales(WEIGHT_SCALES)
+        if not (np.isfinite(scales) & (scales >= 0)).all():
+            raise self._damaged("has a weight scale that is negative or not finite")
+        return scales
+
+    def _codes(self, start: int, stop: int) -> Bytes:
+        stored = self.stored.rows(start, stop)
+        if self.stored.dtype == "F8_E4M3" and (stored & 0x7F).max() == 0x7F:
+            raise self._damaged("holds NaN")
+        return split_nibbles(stored) if self._packed else stored
+
+    def _values(self, start: int, stop: int) -> Bytes:
+        element = E2M1 if self._packed else FP8_TYPES[self.stored.dtype]
+        values = element.decode(self._codes(start, stop)).reshape(stop - start, -1)
+        values *= self._grid.expanded(start, stop, 1)
+        height = as_matrices(self.shape)[1] // self._weight_scales.shape[1]
+        return F32.encode(values * self._weight_scales.ravel()[np.arange(start, stop) // height, None])
+
+    def _tensor(self, shape: Shape, format: PlainFormat, reader: Callable[[int, int], Bytes]) -> Tensor:
+        return row_tensor(self.name, shape, format, reader, (Origin(self.path, self.stored.name),))
+
+    def _coded(self) -> Coded | str:
+        format, grid = self._format, self._grid
+        if not self._packed and FP8_TYPES[self.stored.dtype] is not E4M3:
+            return "its elements are E5M2"
+        if self.shape[-1] % format.block or (grid.block[1] % format.block and grid.block[1] < self.shape[-1]):
+            return f"its columns do not share scales in runs of {format.block}"
+        factors = grid.common_factors(self._at_hand) if format.scale is E8M0 else np.ones(1, np.float32)
+        if factors is None or ((factors != 1).any() and (self._weight_scales != 1).any()):
+            return "its scales differ by more than powers of two"
+
+        def scales(start: int, stop: int) -> Bytes:
+            return (
+                grid.exponents(start, stop, format.block, factors) if format.scale is E8M0 else grid.e4m3(start, stop)
+            )
+
+        inputs = self._matrix_scales(INPUT_SCALES)
+        inputs = np.where(np.isfinite(inputs) & (inputs > 0), inputs, np.float32(UNCALIBRATED))
+        blocks = self._tensor((*self.shape[:-1], self.shape[-1] // format.block), BYTE, scales)
+        weight = self._weight_scales * factors[:, None]
+        return Coded(format, self._tensor(self.shape, BYTE, self._codes), blocks, weight, inputs)
+
+    def open(self) -> Tensor:
+        self.stored.check_size()
+        if len(self.shape) not in (2, 3) or 0 in self.shape:
+            raise self._damaged(f"is quantized, but has the shape {list(self.shape)}")
+        zero_point = self.sides.get("weight_zero_point")
+        if zero_point and self._at_hand and zero_point.rows(0, math.prod(zero_point.shape[:-1])).any():
+            raise MxtileError(
+                f"{self.path}: tensor {self.stored.name} has zero points, which mxtile does not import. "
+                "Use the model's BF16, F16 or F32 checkpoint"
+            )
+        stored_as = self._format.name if self._packed else "fp8"
+        return imported(self._tensor(self.shape, F32, self._values), stored_as, self._coded())
+
+
+Entry = StoredTensor | QuantizedMatrix
+
+
+def group_quantized(tensors: Mapping[str, StoredTensor], declared: Declared) -> dict[str, Entry]:
+    """The checkpoint's tensors, with each quantized matrix and its scales as one entry under its plain name."""
+    left: dict[str, Entry] = dict(tensors)
+    for name, stored in tensors.items():
+        if stored.dtype not in ("U8", *FP8_TYPES) or len(stored.shape) < 2 or _SIDE.search(name):
+            continue
+        plain = name.removesuffix("_packed")
+        module = plain.removesuffix(".weight")
+        names = {side: full for side in SIDES for joint in "._" if (full := module + joint + side) in tensors}
+        for taken in (name, *names.values()):
+            left.pop(taken, None)
+        if plain in left:
+            raise MxtileError(f"{stored.path} holds both {plain} and {name}. Remove one of them")
+        left[plain] = QuantizedMatrix(plain, stored, {side: tensors[full] for side, full in names.items()}, declared)
+    if unused := set(filter(_ACTIVATIONS_ONLY.search, left)):
+        log.info("Leaving out %d scales for a quantized KV cache or outputs, which mxtile does not round", len(unused))
+    return {name: entry for name, entry in left.items() if name not in unused}

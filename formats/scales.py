@@ -1,0 +1,22 @@
+"""Where a file keeps a tensor's weight and input scales. `ModelFile.scales` reads them back."""
+
+from mxtile.formats.arrays import Floats, Shape
+from mxtile.formats.layouts import HEADER
+from mxtile.formats.model import INPUT_SCALE_SUFFIX, WEIGHT_SCALE_SUFFIX, Tensor, sibling_name
+from mxtile.formats.rows import from_values
+
+UNCALIBRATED = 1.0
+"""The input scale of a matrix whose inputs were never measured."""
+
+
+def sibling_tensors(name: str, weight: Floats | None, inputs: Floats) -> tuple[Tensor, ...]:
+    """Input scales are left out if none is calibrated."""
+    scales = {WEIGHT_SCALE_SUFFIX: weight, INPUT_SCALE_SUFFIX: inputs if (inputs != UNCALIBRATED).any() else None}
+    return tuple(from_values(sibling_name(name, end), values) for end, values in scales.items() if values is not None)
+
+
+def header_and_siblings(name: str, shape: Shape, weight: Floats, inputs: Floats) -> tuple[bytes, tuple[Tensor, ...]]:
+    """For the tile and cpu layouts: a dense tensor's scales are in its header, and experts' beside it."""
+    if len(shape) < 3:
+        return HEADER.pack(weight[0], inputs[0]), ()
+    return HEADER.pack(1, 1), sibling_tensors(name, weight, inputs)

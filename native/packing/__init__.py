@@ -1,0 +1,1 @@
+"""The tile and cpu layouts in C, for moving whole models between them."""

@@ -1,0 +1,80 @@
+"""A block layout's `pack` and `unpack`, with packing.c for those that are slow in numpy. The calls release the GIL."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+import numpy as np
+
+from mxtile.formats.arrays import Bytes, Codes
+from mxtile.formats.interleaved import SIX_BIT_CODES
+from mxtile.formats.layouts import BlockLayout, GroupedLayout, Layout, padded
+from mxtile.formats.table import GGUF_TYPES, BlockFormat
+from mxtile.native.library import Library, library_artifact, load
+
+FOLDER = Path(__file__).parent
+_STORED_CODES = np.argsort(SIX_BIT_CODES).astype(np.uint8)
+_loading = Lock()
+
+
+@cache
+def _load() -> Library:
+    artifact = library_artifact("packing", FOLDER / "packing.h", [FOLDER / "packing.c"])
+    return load(replace(artifact, inputs=[*artifact.inputs, FOLDER.parent / "cpu" / "layouts.h"]))
+
+
+def _library() -> Library:
+    with _loading:  # Or each thread would compile it.
+        return _load()
+
+
+def _pointer(array: Codes) -> Any:
+    return _library().ffi.from_buffer("uint8_t[]", np.ascontiguousarray(array, np.uint8))
+
+
+@cache
+def _packing(layout: GroupedLayout) -> Any:
+    format = GGUF_TYPES[layout.gguf_type][0]
+    assert isinstance(format, BlockFormat)
+    sizes = format.element.bits, layout.unit_columns // format.block, layout.unit_bytes
+    tables = _pointer(_STORED_CODES), _pointer(SIX_BIT_CODES)
+    return _library().ffi.new("MxPacking *", (layout.name == "tile", *sizes, *tables))
+
+
+def pack(layout: Layout, codes: Codes, scales: Codes) -> Bytes:
+    assert isinstance(layout, BlockLayout)
+    if not isinstance(layout, GroupedLayout):
+        return layout.pack(codes, scales)
+    codes, scales = padded(codes, scales, layout.unit_rows)
+    packing, groups, across = _packing(layout), len(codes) // layout.unit_rows, codes.shape[1] // layout.unit_columns
+    assert codes.shape[1] == across * layout.unit_columns and scales.shape == (len(codes), across * packing.blocks)
+    body = np.empty(layout.body_bytes(codes.shape), np.uint8)
+    _library().lib.mx_pack(packing, _pointer(codes), _pointer(scales), groups, across, _pointer(body))
+    return body
+
+
+def unpack(layout: Layout, body: Bytes, rows: int, columns: int) -> tuple[Codes, Codes]:
+    assert isinstance(layout, BlockLayout)
+    if not isinstance(layout, GroupedLayout):
+        return layout.unpack(body, rows, columns)
+    packing, groups, across = _packing(layout), -(-rows // layout.unit_rows), columns // layout.unit_columns
+    assert body.size == layout.body_bytes((rows, columns))
+    codes = np.empty((groups * layout.unit_rows, columns), np.uint8)
+    scales = np.empty((len(codes), across * packing.blocks), np.uint8)
+    _library().lib.mx_unpack(packing, _pointer(body), groups, across, _pointer(codes), _pointer(scales))
+    return codes[:rows], scales[:rows]
+
+
+def relay(source: Layout, target: Layout, body: Bytes, rows: int, columns: int) -> Bytes:
+    """Rows of a tensor in another layout of the same format."""
+    return body if source == target else pack(target, *unpack(source, body, rows, columns))
+
+
+def translate(table: Bytes, codes: Codes) -> Bytes:
+    """`table[codes]`, for a table of 256 bytes."""
+    assert table.size == 256
+    results = np.empty(codes.shape, np.uint8)
+    _library().lib.mx_translate(_pointer(table), _pointer(codes), codes.size, _pointer(results))
+    return results

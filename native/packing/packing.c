@@ -1,0 +1,183 @@
+// Each function moves one row of one unit in either direction, so that a layout's order is stated once.
+#include "packing.h"
+
+#include <stdbool.h>
+#include <string.h>
+
+#include "cpu/layouts.h"
+
+#define INLINE static inline __attribute__((always_inline))
+
+enum {
+    UNIT_ROWS = 16,
+    WORD_BYTES = 4,
+    FRAGMENT_WORDS = 8, // of one row
+    SIX_BIT_MASK = 0x3F,
+    UNUSED_SCALE = 127,
+};
+
+INLINE uint64_t load(const uint8_t *from, size_t bytes) {
+    uint64_t value = 0;
+    memcpy(&value, from, bytes);
+    return value;
+}
+
+INLINE void store(uint8_t *to, uint64_t value, size_t bytes) { memcpy(to, &value, bytes); }
+
+INLINE void move(bool packs, uint8_t *stored, uint8_t *plain, size_t bytes) {
+    memcpy(packs ? stored : plain, packs ? plain : stored, bytes);
+}
+
+// Eight 4-bit codes. The gaps between them close, or open, in three steps.
+INLINE void move_nibbles(bool packs, uint8_t *stored, uint8_t *codes) {
+    if (packs) {
+        uint64_t x = load(codes, 8);
+        x = (x | x >> 4) & 0x00FF00FF00FF00FF;
+        x = (x | x >> 8) & 0x0000FFFF0000FFFF;
+        store(stored, x | x >> 16, WORD_BYTES);
+    } else {
+        uint64_t x = load(stored, WORD_BYTES);
+        x = (x | x << 16) & 0x0000FFFF0000FFFF;
+        x = (x | x << 8) & 0x00FF00FF00FF00FF;
+        store(codes, (x | x << 4) & 0x0F0F0F0F0F0F0F0F, 8);
+    }
+}
+
+// Four 6-bit codes in three bytes. The fourth byte that is loaded lies within the fragment, and is masked away.
+INLINE void move_sixes(bool packs, uint8_t *stored, uint8_t *codes) {
+    if (packs) {
+        uint64_t x = load(codes, WORD_BYTES);
+        x = (x & 0x003F003F) | (x >> 2 & 0x0FC00FC0);
+        store(stored, (x & 0x000FFF) | (x >> 4 & 0xFFF000), 3);
+    } else {
+        uint64_t x = load(stored, WORD_BYTES);
+        x = (x & 0x00000FFF) | (x << 4 & 0x0FFF0000);
+        store(codes, (x & 0x003F003F) | (x << 2 & 0x3F003F00), WORD_BYTES);
+    }
+}
+
+// Which of a fragment's 128 registers holds a row's word.
+INLINE int tile_register(int row, int word) { return 16 * (row % QUADS) + row / QUADS + 4 * (word % 4) + word / 4 * 2; }
+
+INLINE void move_six_bit_tile(bool packs, uint8_t *unit, int row, uint8_t *codes, uint8_t *scales) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        uint8_t *fragment = unit + half * MXFP6_FRAGMENT_BYTES;
+#pragma unroll
+        for (int word = 0; word < FRAGMENT_WORDS; word++) {
+            move_sixes(packs, fragment + 3 * tile_register(row, word), codes + half * MX_BLOCK + WORD_BYTES * word);
+        }
+        uint8_t *slot = fragment + MXFP6_CODE_BYTES + 4 * (row % QUADS) + row / QUADS;
+        move(packs, slot, scales + half, 1);
+        if (packs)
+            slot[2] = UNUSED_SCALE;
+    }
+}
+
+// The codes in the top bits of three words. Each 16-bit half shifts by itself.
+INLINE uint32_t fourth(const uint32_t words[3]) {
+    return (words[0] >> 2 ^ (words[1] >> 4 & 0x0FFF0FFF) ^ (words[2] >> 6 & 0x03FF03FF)) & 0x3F3F3F3F;
+}
+
+INLINE uint32_t recode(const uint8_t *table, uint32_t four) {
+    uint32_t result = 0;
+#pragma unroll
+    for (int shift = 0; shift < 32; shift += 8) {
+        result |= (uint32_t)table[four >> shift & SIX_BIT_MASK] << shift;
+    }
+    return result;
+}
+
+INLINE void move_six_bit_planes(bool packs, const uint8_t *table, uint8_t *unit, int row, uint8_t *codes) {
+    for (int part = 0; part < TILE_COLUMNS / 16; part++, codes += 16) {
+        uint8_t *first = unit + 3 * part * PLANE_BYTES + WORD_BYTES * row;
+        uint32_t words[3];
+        if (packs) {
+#pragma unroll
+            for (int i = 0; i < 3; i++) {
+                words[i] = recode(table, load(codes + WORD_BYTES * i, WORD_BYTES));
+            }
+            uint32_t missing = recode(table, load(codes + 3 * WORD_BYTES, WORD_BYTES)) ^ fourth(words);
+#pragma unroll
+            for (int i = 0; i < 3; i++) {
+                store(first + i * PLANE_BYTES, words[i] | (missing << (2 * i + 2) & 0xC0C0C0C0), WORD_BYTES);
+            }
+        } else {
+#pragma unroll
+            for (int i = 0; i < 3; i++) {
+                words[i] = load(first + i * PLANE_BYTES, WORD_BYTES);
+                store(codes + WORD_BYTES * i, recode(table, words[i]), WORD_BYTES);
+            }
+            store(codes + 3 * WORD_BYTES, recode(table, fourth(words)), WORD_BYTES);
+        }
+    }
+}
+
+INLINE void move_words(bool packs, bool tile, int bits, uint8_t *unit, int row, uint8_t *codes) {
+#pragma unroll
+    for (int word = 0; word < 2 * bits; word++) {
+        int in_tile = word / FRAGMENT_WORDS * FRAGMENT_BYTES + WORD_BYTES * tile_register(row, word % FRAGMENT_WORDS);
+        uint8_t *stored = unit + (tile ? in_tile : word * PLANE_BYTES + WORD_BYTES * row);
+        if (bits == 4)
+            move_nibbles(packs, stored, codes + 8 * word);
+        else
+            move(packs, stored, codes + WORD_BYTES * word, WORD_BYTES);
+    }
+}
+
+INLINE void move_scales(bool packs, bool tile, int per_half, uint8_t *slots, int row, uint8_t *scales) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        int slot = tile ? 2 * (2 * (row % QUADS) + row / QUADS) + half : UNIT_ROWS * half + row;
+        move(packs, slots + slot * per_half, scales + half * per_half, per_half);
+    }
+}
+
+INLINE void move_row(bool packs, bool tile, const MxPacking *packing, uint8_t *unit, int row, uint8_t *codes,
+                     uint8_t *scales) {
+    if (packing->code_bits == 6 && tile) {
+        move_six_bit_tile(packs, unit, row, codes, scales);
+        return;
+    }
+    if (packing->code_bits == 6)
+        move_six_bit_planes(packs, packs ? packing->to_stored : packing->from_stored, unit, row, codes);
+    else if (packing->code_bits == 4)
+        move_words(packs, tile, 4, unit, row, codes);
+    else
+        move_words(packs, tile, 8, unit, row, codes);
+    uint8_t *slots = unit + UNIT_ROWS * TILE_COLUMNS / 8 * packing->code_bits;
+    if (packing->blocks == 4)
+        move_scales(packs, tile, 2, slots, row, scales);
+    else
+        move_scales(packs, tile, 1, slots, row, scales);
+}
+
+INLINE void move_units(bool packs, MxPacking packing, uint8_t *unit, size_t groups, size_t across, uint8_t *codes,
+                       uint8_t *scales) {
+    for (size_t group = 0; group < groups; group++)
+        for (size_t column = 0; column < across; column++, unit += packing.unit_bytes)
+            for (int row = 0; row < UNIT_ROWS; row++) {
+                size_t place = (group * UNIT_ROWS + row) * across + column;
+                uint8_t *own_codes = codes + place * TILE_COLUMNS, *own_scales = scales + place * packing.blocks;
+                if (packing.tile)
+                    move_row(packs, true, &packing, unit, row, own_codes, own_scales);
+                else
+                    move_row(packs, false, &packing, unit, row, own_codes, own_scales);
+            }
+}
+
+void mx_pack(const MxPacking *packing, const uint8_t *codes, const uint8_t *scales, size_t groups, size_t across,
+             uint8_t *units) {
+    move_units(true, *packing, units, groups, across, (uint8_t *)codes, (uint8_t *)scales);
+}
+
+void mx_unpack(const MxPacking *packing, const uint8_t *units, size_t groups, size_t across, uint8_t *codes,
+               uint8_t *scales) {
+    move_units(false, *packing, (uint8_t *)units, groups, across, codes, scales);
+}
+
+void mx_translate(const uint8_t *table, const uint8_t *bytes, size_t count, uint8_t *results) {
+#pragma clang loop unroll_count(8)
+    for (size_t i = 0; i < count; i++)
+        results[i] = table[bytes[i]];
+}

@@ -1,0 +1,24 @@
+// Packs and unpacks units of 16 x 64 weights. formats/tiles.py and formats/interleaved.py are the reference.
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+#pragma GCC visibility push(default)
+
+typedef struct {
+    int tile;      // 1 for the tile layout, 0 for the cpu layout
+    int code_bits; // 4, 6 or 8
+    int blocks;    // scales in a row of a unit: 2 or 4
+    size_t unit_bytes;
+    const uint8_t *to_stored, *from_stored; // between E2M3's 64 codes and the cpu layout's
+} MxPacking;
+
+// Codes are [16 groups, 64 across] and scales [16 groups, blocks x across], each in a byte of its own.
+void mx_pack(const MxPacking *packing, const uint8_t *codes, const uint8_t *scales, size_t groups, size_t across,
+             uint8_t *units);
+void mx_unpack(const MxPacking *packing, const uint8_t *units, size_t groups, size_t across, uint8_t *codes,
+               uint8_t *scales);
+
+// Looks each byte up in a table of 256.
+void mx_translate(const uint8_t *table, const uint8_t *bytes, size_t count, uint8_t *results);
+
+#pragma GCC visibility pop

@@ -1,0 +1,49 @@
+"""`quantize --layout ggml`. Which siblings that layout needs follows from the rounded weights, and the list of
+tensors comes first in a file. So the weights are rounded into a scratch file, which is then repacked."""
+
+import mmap
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from mxtile.formats.arrays import Bytes
+from mxtile.formats.layouts import HEADER
+from mxtile.formats.model import ModelFile, Tensor, TensorInfo
+from mxtile.formats.output_file import scratch_file
+from mxtile.formats.rows import from_values
+from mxtile.formats.scales import UNCALIBRATED
+from mxtile.recipes.plan import Plan
+
+GROWTH = 1.4
+"""At most, from the cpu layout to ggml, but for a 4-bit embedding: MXFP6 goes from 6.25 bits to 8.5."""
+SOME_SCALE = 2.0
+"""Stands for a weight scale that is yet to be chosen, and seldom will be 1."""
+
+
+def _tensor(info: TensorInfo, data: Bytes) -> Tensor:
+    return Tensor(info.name, info.shape, info.format, info.layout, data.view)
+
+
+@contextmanager
+def foreseen(plan: Plan, path: Path) -> Iterator[ModelFile]:
+    """For a dry run: the planned file, of which only the scales can be read."""
+    header, tensors = np.frombuffer(HEADER.pack(SOME_SCALE, UNCALIBRATED), np.uint8), []
+    for tensor in plan.tensors:
+        tensors.append(tensor.source if tensor.kept or not tensor.weights else _tensor(tensor, header))
+        if sibling := tensor.sibling:
+            tensors.append(from_values(sibling.name, np.ones(sibling.shape, np.float32)))
+    yield ModelFile(path, plan.metadata, {tensor.name: tensor for tensor in tensors})
+
+
+@contextmanager
+def spooled(plan: Plan, data: Iterable[Bytes], output: Path) -> Iterator[ModelFile]:
+    """The planned file, with `data` as its tensors' bytes, on the disk of `output`."""
+    ends = np.cumsum([entry.stored_bytes for entry in plan.entries])
+    with scratch_file(output, int(ends[-1] * (1 + GROWTH))) as file:
+        file.writelines(np.ascontiguousarray(piece).data for piece in data)
+        file.flush()
+        parts = np.split(np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8), ends[:-1])
+        tensors = (_tensor(*pair) for pair in zip(plan.entries, parts, strict=True))
+        yield ModelFile(output, plan.metadata, {tensor.name: tensor for tensor in tensors})

@@ -1,0 +1,127 @@
+"""How Q8_0 carries what stock llama.cpp has no place for.
+
+The elements of MXFP6 and MXFP4 are whole multiples of their smallest, and those multiples fit Q8_0's bytes. So only
+the scales can cause a loss: smallest element x block scale x weight scale has to be an F16 number, or an F16 number
+times one F32 for the whole matrix.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mxtile.formats.arrays import Bytes, Codes, Floats
+from mxtile.formats.elements import E8M0, INT8
+from mxtile.formats.table import Q8_0, BlockFormat
+from mxtile.native.packing.binding import translate
+
+Blocks = tuple[Codes, Codes]
+"""Codes [rows, columns] and scales [rows, blocks]."""
+
+HALF_EXPONENTS = (-24, 15)
+SAFE_EXPONENT = 10
+"""Up to this scale, a block's weights are within F16's range too, which matters where a GPU decodes to F16."""
+SMALLEST_HALF, LARGEST_HALF = 2.0 ** HALF_EXPONENTS[0], float(np.finfo(np.float16).max)
+INVALID = 0xFF
+"""Neither an E8M0 scale nor a code of 4 or 6 bits."""
+
+
+def _step(format: BlockFormat) -> float:
+    return float(format.element.values[1])
+
+
+@cache
+def _integers(format: BlockFormat) -> Bytes:
+    """The Q8_0 byte of each code."""
+    return np.resize(format.element.values / _step(format), 256).astype(np.int8).view(np.uint8)
+
+
+@cache
+def _codes(format: BlockFormat) -> Bytes:
+    """The code of each Q8_0 byte."""
+    wanted = INT8.values * _step(format)
+    codes = format.element.encode(wanted)
+    return np.where(format.element.decode(codes) == wanted, codes, INVALID).astype(np.uint8)
+
+
+def _nonzero(format: BlockFormat, codes: Codes) -> NDArray[np.bool_]:
+    """Which blocks hold a weight other than zero. The others' scales do not matter."""
+    found: NDArray[np.bool_] = translate(_integers(format), codes).reshape(len(codes), -1, format.block).any(axis=2)
+    return found
+
+
+def _to_half(scales: NDArray[np.floating]) -> NDArray[np.float16]:
+    return np.clip(scales, SMALLEST_HALF, LARGEST_HALF).astype(np.float16)
+
+
+def round_to_q8(values: Floats, steps: NDArray[np.floating] | None = None) -> Blocks:
+    """With the scales nearest to `steps`, or else those that span each block."""
+    blocks = np.nan_to_num(values).reshape(len(values), -1, Q8_0.block)
+    halves = _to_half(np.abs(blocks).max(axis=2) / INT8.largest if steps is None else np.nan_to_num(steps))
+    integers = np.rint(blocks / halves.astype(np.float64)[..., None]).clip(-INT8.largest, INT8.largest)
+    return integers.astype(np.int8).view(np.uint8).reshape(values.shape), halves.view(np.uint16)
+
+
+@dataclass(frozen=True)
+class Carrier:
+    """Between a matrix with E8M0 scales and its Q8_0 form, whose sibling holds `sibling_scale`."""
+
+    format: BlockFormat
+    weight_scale: float
+    sibling_scale: float = 1.0
+
+    def _steps(self, scales: Codes) -> NDArray[np.float64]:
+        return E8M0.decode(scales).astype(np.float64) * (_step(self.format) * self.weight_scale / self.sibling_scale)
+
+    @cached_property
+    def _halves(self) -> tuple[NDArray[np.uint16], Bytes]:
+        """For each scale byte, the nearest F16, and whether that misses."""
+        steps = self._steps(np.arange(256, dtype=np.uint8))
+        halves = _to_half(np.nan_to_num(steps))
+        return halves.view(np.uint16), (halves != steps).astype(np.uint8)
+
+    def is_exact(self, blocks: Blocks) -> bool:
+        codes, scales = blocks
+        missed = translate(self._halves[1], scales).view(np.bool_)
+        return not missed.any() or not (missed & _nonzero(self.format, codes)).any()
+
+    def widen(self, blocks: Blocks) -> Blocks:
+        codes, scales = blocks
+        if self.is_exact(blocks):
+            return translate(_integers(self.format), codes), self._halves[0].take(scales)
+        values = self.format.decode(codes, scales) * np.float32(self.weight_scale / self.sibling_scale)
+        return round_to_q8(values, self._steps(scales))
+
+    def narrow(self, blocks: Blocks) -> Blocks | None:
+        """The inverse of `widen`; None if these blocks are not what it makes exactly."""
+        integers, halves = blocks
+        codes = translate(_codes(self.format), integers)
+        if codes.max() == INVALID:
+            return None
+        exact = np.flatnonzero(self._halves[1] == 0)
+        table = np.full(1 << 16, INVALID, np.uint8)
+        table[self._halves[0][exact]] = exact
+        scales = table.take(halves)
+        if (missed := scales == INVALID).any():
+            if (missed & _nonzero(self.format, codes)).any():
+                return None
+            scales[missed] = E8M0.encode(1)
+        return codes, scales
+
+
+def shifted_carrier(format: BlockFormat, weight_scale: float, slices: Iterable[Blocks]) -> Carrier:
+    """Leaves the weight scale to the sibling, with a power of two that brings the block scales into F16's range.
+
+    Where they span more than that range, the largest are kept.
+    """
+    used = np.zeros(256, bool)
+    for codes, scales in slices:
+        used[scales[_nonzero(format, codes)]] = True
+    exponents = np.log2(E8M0.values[:INVALID][used[:INVALID]].astype(np.float64) * _step(format))
+    lowest, highest = (int(exponents.min()), int(exponents.max())) if exponents.size else (0, 0)
+    shift = min(max(HALF_EXPONENTS[0] - lowest, min(0, SAFE_EXPONENT - highest)), HALF_EXPONENTS[1] - highest)
+    sibling, limits = math.ldexp(weight_scale, -shift), np.finfo(np.float32)
+    return Carrier(format, weight_scale, float(np.float32(np.clip(sibling, limits.smallest_subnormal, limits.max))))

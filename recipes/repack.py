@@ -1,0 +1,142 @@
+"""From a GGUF to the same model in another layout: the function behind `mxtile repack`."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+
+from mxtile.formats.arrays import Bytes
+from mxtile.formats.checksums import ChecksumGuard
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf_writer import gguf_size, write_gguf
+from mxtile.formats.layouts import as_matrices
+from mxtile.formats.model import ModelFile, TensorInfo
+from mxtile.formats.output_file import check_output
+from mxtile.formats.progress import Progress, silent
+from mxtile.formats.rows import expert_slices
+from mxtile.formats.table import LAYOUTS
+from mxtile.recipes.file_type import file_type_key
+from mxtile.recipes.moves import Loss, Move, plan_move
+from mxtile.recipes.originals import ORIGINAL_KEYS, original_keys, read_originals
+from mxtile.recipes.parallel import Workers
+from mxtile.recipes.written import Change, Written, name_some
+
+log = logging.getLogger(__name__)
+
+
+def check_layout(layout: str) -> None:
+    if layout not in LAYOUTS:
+        raise MxtileError(f"there is no layout {layout!r}. Choose one of {', '.join(LAYOUTS)}")
+
+
+def _plan(model: ModelFile, layout: str, scan: bool, workers: Workers, progress: Progress) -> list[Move]:
+    originals, moves = read_originals(model), []
+    planned = workers.map(
+        lambda tensor: plan_move(model, tensor, layout, originals.get(tensor.name), scan=scan), model.tensors.values()
+    )
+    for move in planned:
+        moves.append(move)
+        progress(0, 1, move.name)
+    replaced = {old.name for move in moves if move.siblings is not None for old in model.siblings(move.name)}
+    return [move for move in moves if move.name not in replaced]
+
+
+def _metadata(model: ModelFile, layout: str, moves: Sequence[Move]) -> dict[str, Any]:
+    originals = read_originals(model) if layout == "ggml" else {}
+    originals |= {move.name: move.original for move in moves if move.original}
+    kept = {key: value for key, value in model.metadata.items() if key not in ORIGINAL_KEYS}
+    return kept | file_type_key(moves) | original_keys(originals)
+
+
+class _Stream:
+    """The output's tensor data. The input's checksums are compared on the way."""
+
+    def __init__(self, model: ModelFile, moves: Sequence[Move]) -> None:
+        self._model, self._moves = model, moves
+        self.losses: dict[str, Loss] = defaultdict(Loss)
+
+    def data(self, workers: Workers, progress: Progress) -> Iterator[Bytes]:
+        def jobs(move: Move) -> Iterator[tuple[Move, int, int, int]]:
+            experts = range(as_matrices(move.shape)[0])
+            return ((move, expert, *rows) for expert in experts for rows in expert_slices(move.shape, expert))
+
+        def convert(job: tuple[Move, int, int, int]) -> tuple[Bytes, Bytes, Loss]:
+            move, expert, start, stop = job
+            body = move.source.rows(start, stop)
+            return body, *move.convert(body, expert, stop - start)
+
+        guard = ChecksumGuard(self._model)
+        pieces = workers.map(convert, (job for move in self._moves for job in jobs(move)))
+        done, total = 0, sum(move.stored_bytes for move in self._moves)
+        for move in self._moves:
+            yield np.frombuffer(move.header, np.uint8)
+            checksum, done = crc32(move.source.header()), done + len(move.header)
+            for _ in jobs(move):
+                before, after, loss = next(pieces)
+                checksum, done = crc32(before.data, checksum), done + after.size
+                self.losses[move.name] += loss
+                progress(done, total, move.name)
+                yield after
+            guard.compare(move.name, checksum)
+            guard.check(self._model.siblings(move.name))
+            yield from (sibling.read() for sibling in move.siblings or ())
+
+
+def _report(moves: Sequence[Move], losses: Mapping[str, Loss]) -> dict[str, Change]:
+    """Logs each kind of change once, and each tensor that lost something by itself."""
+    alike: dict[str, list[Move]] = defaultdict(list)
+    for move in moves:
+        if move.note:
+            alike[move.note].append(move)
+    for note, group in alike.items():
+        before, after = sum(move.source.stored_bytes for move in group), sum(move.stored_bytes for move in group)
+        growth = f"; that grows {before / 1e6:.1f} MB to {after / 1e6:.1f} MB" if after > before else ""
+        log.info("%s: %s%s", name_some([move.name for move in group]), note, growth)
+    changes = {}
+    for move in moves:
+        loss = losses.get(move.name, Loss())
+        changes[move.name] = Change(move.source.format.name, move.source.stored_bytes, move.note, not loss.weights)
+        if loss.weights:
+            cause = f"{loss.weights:,} of {move.weights:,} weights change, by at most {loss.largest:.3g}"
+            log.warning("%s is not kept exactly in %s: %s", move.name, move.format.name, cause)
+            changes[move.name] = replace(changes[move.name], note=f"{move.note}; {cause}")
+    return changes
+
+
+def write_in_layout(
+    model: ModelFile,
+    output: Path,
+    layout: str,
+    workers: Workers,
+    progress: Progress,
+    *,
+    force: bool,
+    inputs: Iterable[Path],
+    dry_run: bool = False,
+) -> Written:
+    """A dry run reads no weights and writes nothing."""
+    moves = _plan(model, layout, not dry_run, workers, progress)
+    metadata, stream = _metadata(model, layout, moves), _Stream(model, moves)
+    entries: list[TensorInfo] = [entry for move in moves for entry in (move, *(move.siblings or ()))]
+    if dry_run:
+        size = gguf_size(metadata, entries)
+    else:
+        size = write_gguf(output, metadata, entries, stream.data(workers, progress), force=force, inputs=inputs)
+    return Written(output, size, entries, _report(moves, stream.losses))
+
+
+def repack(
+    source: Path, output: Path, layout: str, *, threads: int = 1, force: bool = False, progress: Progress = silent
+) -> Written:
+    """Writes the GGUF `source` in `layout`. The result says, for each tensor, whether its values were kept exactly."""
+    check_layout(layout)
+    model = open_gguf(source)
+    check_output(output, force=force, inputs=model.parts)
+    with Workers(threads) as workers:
+        return write_in_layout(model, output, layout, workers, progress, force=force, inputs=model.parts)

@@ -1,0 +1,41 @@
+"""What `quantize` and `repack` report."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mxtile.formats.model import TensorInfo, bits_per_weight
+
+
+@dataclass(frozen=True)
+class Change:
+    """What happened to a tensor of the source."""
+
+    source_format: str
+    source_bytes: int | None
+    """Known for a GGUF that is repacked."""
+    note: str
+    """Why it is not stored as asked, and what it lost."""
+    exact: bool
+    """Whether every weight has the value that it had."""
+
+
+@dataclass(frozen=True)
+class Written:
+    output: Path
+    bytes: int
+    tensors: Sequence[TensorInfo]
+    changes: Mapping[str, Change]
+    """By name; a sibling that is new has none."""
+
+    @property
+    def bits_per_weight(self) -> float:
+        return bits_per_weight(self.tensors)
+
+    @property
+    def inexact(self) -> list[str]:
+        return [name for name, change in self.changes.items() if not change.exact]
+
+
+def name_some(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
