@@ -57,16 +57,13 @@ static void multiply_row_by_row(const mx_group *group, const mx_inputs *inputs, 
     }
 }
 
-// Rows and columns that do not exist are zero.
-static void decode_each_row(const mx_group *group, int first, int count, float *rows) {
+// By way of rows[row][column], which lie after the panel. Rows and columns that do not exist are zero.
+static void fill_panel(const mx_group *group, int first, int count, float *panel) {
+    float *rows = panel + MX_PANEL_COLUMNS * MX_GROUP_ROWS;
     if (group->rows < MX_GROUP_ROWS || count % LANES)
         memset(rows, 0, MX_GROUP_ROWS * MX_PANEL_COLUMNS * sizeof *rows);
     for (int row = 0; row < group->rows; row++)
         mx_decode_row(group, row, first, count, rows + row * MX_PANEL_COLUMNS);
-}
-
-// From rows[row][column] to panel[column][row].
-static void fill_panel(const float *rows, int count, float *panel) {
     for (int column = 0; column < count; column += LANES) {
         for (int row = 0; row < MX_GROUP_ROWS; row += LANES) {
             f32x8 square[LANES];
@@ -77,12 +74,11 @@ static void fill_panel(const float *rows, int count, float *panel) {
     }
 }
 
-void mx_multiply_by_panels(mx_decode_rows *decode, const mx_group *group, const mx_inputs *inputs, float *out, void *scratch) {
-    float *panel = scratch, *rows = panel + MX_PANEL_COLUMNS * MX_GROUP_ROWS;
+void mx_multiply_by_panels(mx_fill_panel *fill, const mx_group *group, const mx_inputs *inputs, float *out, void *scratch) {
+    float *panel = scratch;
     for (int first = 0; first < group->columns; first += MX_PANEL_COLUMNS) {
         int count = min_int(MX_PANEL_COLUMNS, group->columns - first);
-        decode(group, first, count, rows);
-        fill_panel(rows, count, panel);
+        fill(group, first, count, panel);
         for (int token = 0; token < inputs->count; token += STRIP_SUMS) {
             const float *x[STRIP_SUMS];
             for (int i = 0; i < STRIP_SUMS; i++)
@@ -95,7 +91,7 @@ void mx_multiply_by_panels(mx_decode_rows *decode, const mx_group *group, const 
 }
 
 static void multiply_by_panels(const mx_group *group, const mx_inputs *inputs, float *out, void *scratch) {
-    mx_multiply_by_panels(decode_each_row, group, inputs, out, scratch);
+    mx_multiply_by_panels(fill_panel, group, inputs, out, scratch);
 }
 
 const mx_kernel mx_float_decode = {.multiply = multiply_row_by_row};

@@ -50,9 +50,10 @@ extern const mx_kernel mx_float_decode, mx_float_prefill;
 // Decodes `count` weights of a row from column `first`. Both are whole units of the layout.
 void mx_decode_row(const mx_group *group, int row, int first, int count, float *out);
 
-// The float prefill kernel, for a back end with a faster way to fill rows[MX_GROUP_ROWS][MX_PANEL_COLUMNS].
-typedef void mx_decode_rows(const mx_group *group, int first, int count, float *rows);
-void mx_multiply_by_panels(mx_decode_rows *decode, const mx_group *group, const mx_inputs *inputs, float *out,
+// The float prefill kernel, for a back end with a faster way to decode at most MX_PANEL_COLUMNS into
+// panel[column][row].
+typedef void mx_fill_panel(const mx_group *group, int first, int count, float *panel);
+void mx_multiply_by_panels(mx_fill_panel *fill, const mx_group *group, const mx_inputs *inputs, float *out,
                            void *scratch);
 
 // For layouts that store row after row. The last row stands in for those that do not exist.
@@ -86,13 +87,15 @@ INLINE void prefetch_past(const void *at, size_t distance) { __builtin_prefetch(
 // Runs `call`, in which N is the smaller of `count` and `most` (at most 6) as a constant, so that its loops unroll.
 #define WITH_CONSTANT(N, count, most, call)                                                                            \
     switch (min_int(count, most)) {                                                                                    \
-        CONSTANT_CASE(N, 1, call)                                                                                      \
-        CONSTANT_CASE(N, 2, call)                                                                                      \
-        CONSTANT_CASE(N, 3, call) CONSTANT_CASE(N, 4, call) CONSTANT_CASE(N, 5, call) CONSTANT_CASE(N, 6, call)        \
+        CONSTANT_CASE(N, 1, call);                                                                                     \
+        CONSTANT_CASE(N, 2, call);                                                                                     \
+        CONSTANT_CASE(N, 3, call);                                                                                     \
+        CONSTANT_CASE(N, 4, call);                                                                                     \
+        CONSTANT_CASE(N, 5, call);                                                                                     \
+        CONSTANT_CASE(N, 6, call);                                                                                     \
     }
 #define CONSTANT_CASE(N, value, call)                                                                                  \
     case value: {                                                                                                      \
         enum { N = value };                                                                                            \
         call;                                                                                                          \
-        break;                                                                                                         \
-    }
+    } break

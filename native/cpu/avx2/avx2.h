@@ -23,6 +23,12 @@ INLINE __m256i opaque(__m256i v) {
     return v;
 }
 
+// The same, and values that pass through here are computed in the order written.
+INLINE __m256i in_turn(__m256i v) {
+    __asm__ volatile("" : "+x"(v));
+    return v;
+}
+
 INLINE __m256i load_bytes(const void *from) { return _mm256_loadu_si256(from); }
 INLINE __m256i load_halves(const void *low, const void *high) { return _mm256_loadu2_m128i(high, low); }
 
@@ -32,20 +38,34 @@ INLINE __m256i broadcast_word(const void *from) {
     return _mm256_set1_epi32(word);
 }
 
+// Each two 16-bit sums as one of 32 bits.
+INLINE __m256i widened(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+
+INLINE __m256 add_scaled(__m256 sum, __m256i whole, __m256 scales) {
+    return _mm256_fmadd_ps(_mm256_cvtepi32_ps(whole), scales, sum);
+}
+
 // The 32 E2M3 codes in the last 12 bytes of the low half and the first 12 of the high half, as a load from four bytes
-// before a lane has them. Each code ends up at the top of a byte, so the byte's sign is its sign.
-INLINE __m256i e2m3_spread(__m256i packed) {
-    // Every 16 bits get two codes: the first two of three bytes hold them at bits 0-11, the last two at bits 4-15.
+// before a lane has them. Two end up in the top 12 of each 16 bits.
+INLINE __m256i e2m3_pairs(__m256i packed) {
+    // The first two of three bytes hold their pair at bits 0-11, and the last two at bits 4-15.
     const __m256i order = _mm256_setr_epi8(4, 5, 5, 6, 7, 8, 8, 9, 10, 11, 11, 12, 13, 14, 14, 15, //
                                            0, 1, 1, 2, 3, 4, 4, 5, 6, 7, 7, 8, 9, 10, 10, 11);
-    __m256i pairs = _mm256_mullo_epi16(_mm256_shuffle_epi8(packed, order), opaque(_mm256_set1_epi32(0x00010010)));
+    return _mm256_mullo_epi16(_mm256_shuffle_epi8(packed, order), opaque(_mm256_set1_epi32(0x00010010)));
+}
+
+// Each code at the top of a byte, so that the byte's sign is its sign.
+INLINE __m256i e2m3_spread(__m256i pairs) {
     return _mm256_blendv_epi8(pairs, _mm256_srli_epi16(pairs, 2), opaque(_mm256_set1_epi16(0x00ff)));
 }
 
-// E2M3_UNITS x the magnitudes of spread codes: the 5-bit code itself, plus a table's entry from 16 up.
-INLINE __m256i e2m3_magnitudes(__m256i spread) {
+INLINE __m256i e2m3_unsigned(__m256i spread) {
+    return _mm256_and_si256(_mm256_srli_epi16(spread, 2), _mm256_set1_epi8(31));
+}
+
+// E2M3_UNITS x the magnitudes of codes without their sign: the code itself, plus a table's entry from 16 up.
+INLINE __m256i e2m3_magnitudes(__m256i code) {
     const __m256i excess = BOTH_HALVES(0, 1, 2, 3, 4, 5, 6, 7, 8, 11, 14, 17, 20, 23, 26, 29);
-    __m256i code = _mm256_and_si256(_mm256_srli_epi16(spread, 2), _mm256_set1_epi8(31));
     // Below 16 the index is negative, and the shuffle gives zero.
     return _mm256_add_epi8(code, _mm256_shuffle_epi8(excess, _mm256_sub_epi8(code, _mm256_set1_epi8(16))));
 }

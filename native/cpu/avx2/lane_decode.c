@@ -27,40 +27,58 @@ INLINE void prepare_fp4(mx_storage storage, const float *from, int columns, fp4_
     }
 }
 
-INLINE __m256 dot(const __m256i *weights, int words, const int8_t (*codes)[4], const int16_t *start) {
-    __m256i sums = broadcast_word(start);
-    UNROLL for (int w = 0; w < words; w++)
-        sums = _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights[w], broadcast_word(codes[w])));
-    return _mm256_cvtepi32_ps(_mm256_madd_epi16(sums, _mm256_set1_epi16(1)));
+// Both halves of the rows go together, to share each broadcast.
+typedef __m256i token_sums[TOGETHER][2];
+
+INLINE void add_word(__m256i sums[2], __m256i first, __m256i second, const int8_t codes[4]) {
+    __m256i four = broadcast_word(codes);
+    sums[0] = opaque(_mm256_add_epi16(sums[0], _mm256_maddubs_epi16(first, four)));
+    sums[1] = opaque(_mm256_add_epi16(sums[1], _mm256_maddubs_epi16(second, four)));
 }
 
-INLINE void add_mxfp6(mx_storage storage, int tokens, const mx_group *group, size_t block, int half,
-                      const void *const *x, __m256 (*totals)[2]) {
-    __m256i weights[WORDS];
-    read_e2m3(storage, group, block, half, weights);
-    __m256 scales = read_e8m0(storage, group, block, half);
-    UNROLL for (int t = 0; t < tokens; t++) {
-        const input_block *input = (const input_block *)x[t] + block;
-        totals[t][half] = _mm256_fmadd_ps(dot(weights, WORDS, input->codes, input->start), scales * input->step, totals[t][half]);
+INLINE void add_mxfp6(mx_storage storage, int tokens, const mx_group *group, size_t block, const void *const *x,
+                      __m256 (*totals)[2]) {
+    __m256i weights[2][WORDS];
+    token_sums sums;
+    UNROLL for (int half = 0; half < 2; half++) read_e2m3(storage, group, block, half, weights[half]);
+    UNROLL for (int t = 0; t < tokens; t++)
+        sums[t][0] = sums[t][1] = broadcast_word(((const input_block *)x[t])[block].start);
+    UNROLL for (int w = 0; w < WORDS; w++) {
+        UNROLL for (int t = 0; t < tokens; t++)
+            add_word(sums[t], weights[0][w], weights[1][w], ((const input_block *)x[t])[block].codes[w]);
+    }
+    UNROLL for (int half = 0; half < 2; half++) {
+        __m256 scales = read_e8m0(storage, group, block, half);
+        UNROLL for (int t = 0; t < tokens; t++) {
+            float step = ((const input_block *)x[t])[block].step;
+            totals[t][half] = add_scaled(totals[t][half], widened(sums[t][half]), scales * step);
+        }
     }
 }
 
-INLINE void add_fp4(mx_storage storage, int tokens, const mx_group *group, size_t block, int half, const void *const *x,
+INLINE void add_fp4(mx_storage storage, int tokens, const mx_group *group, size_t block, const void *const *x,
                     __m256 (*totals)[2]) {
-    __m256i words[4];
-    __m256 scales[2];
-    read_e2m1(storage, group, block, half, words);
-    if (is_nvfp4(storage))
-        read_e4m3(storage, group, block, half, scales);
-    else
-        scales[0] = scales[1] = read_e8m0(storage, group, block, half);
+    __m256i words[2][4];
+    __m256 scales[2][2];
+    UNROLL for (int half = 0; half < 2; half++) {
+        read_e2m1(storage, group, block, half, words[half]);
+        if (is_nvfp4(storage))
+            read_e4m3(storage, group, block, half, scales[half]);
+        else
+            scales[half][0] = scales[half][1] = read_e8m0(storage, group, block, half);
+    }
     UNROLL for (int run = 0; run < 2; run++) {
-        __m256i weights[4];
-        UNROLL for (int i = 0; i < 4; i++) weights[i] = e2m1_biased(words[2 * run + i / 2], i % 2, BIAS);
-        UNROLL for (int t = 0; t < tokens; t++) {
-            const fp4_input *input = (const fp4_input *)x[t] + block;
-            __m256 whole = dot(weights, 4, input->codes + 4 * run, input->starts[run]);
-            totals[t][half] = _mm256_fmadd_ps(whole, scales[run] * input->steps[run], totals[t][half]);
+        token_sums sums;
+        UNROLL for (int t = 0; t < tokens; t++)
+            sums[t][0] = sums[t][1] = broadcast_word(((const fp4_input *)x[t])[block].starts[run]);
+        UNROLL for (int i = 4 * run; i < 4 * run + 4; i++) {
+            __m256i first = e2m1_biased(words[0][i / 2], i % 2, BIAS), second = e2m1_biased(words[1][i / 2], i % 2, BIAS);
+            UNROLL for (int t = 0; t < tokens; t++) add_word(sums[t], first, second, ((const fp4_input *)x[t])[block].codes[i]);
+        }
+        UNROLL for (int i = 0; i < 2 * tokens; i++) {
+            int t = i / 2, half = i % 2;
+            float step = ((const fp4_input *)x[t])[block].steps[run];
+            totals[t][half] = add_scaled(totals[t][half], widened(sums[t][half]), scales[half][run] * step);
         }
     }
 }
@@ -69,13 +87,10 @@ INLINE void multiply_together(mx_storage storage, int tokens, const mx_group gro
     __m256 totals[TOGETHER][2] = {0};
     for (size_t block = 0; block < (size_t)group.columns / MX_BLOCK; block++) {
         prefetch_block(storage, &group, block);
-        UNROLL for (int half = 0; half < 2; half++) {
-            __asm__("" : : : "memory"); // Broadcasting again costs less than spilling to keep the words.
-            if (is_mxfp6(storage))
-                add_mxfp6(storage, tokens, &group, block, half, x, totals);
-            else
-                add_fp4(storage, tokens, &group, block, half, x, totals);
-        }
+        if (is_mxfp6(storage))
+            add_mxfp6(storage, tokens, &group, block, x, totals);
+        else
+            add_fp4(storage, tokens, &group, block, x, totals);
     }
     UNROLL for (int i = 0; i < 2 * tokens; i++)
         store(out + i * LANES, totals[i / 2][i % 2] * (is_nvfp4(storage) ? E4M3_AS_HALF : 1.0f));

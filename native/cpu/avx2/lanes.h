@@ -54,8 +54,8 @@ INLINE __m128i pairs_of_rows(const mx_group *group, int half, size_t offset) {
 // The same lane of quads g and g + 2.
 INLINE __m256i e2m3_tile_lanes(const uint8_t *fragment, int g, int t) {
     const uint8_t *lane = fragment + (4 * g + t) * MXFP6_LANE_BYTES;
-    __m256i spread = e2m3_spread(load_halves(lane - 4, lane + 2 * 4 * MXFP6_LANE_BYTES));
-    return _mm256_add_epi8(_mm256_sign_epi8(e2m3_magnitudes(spread), spread), _mm256_set1_epi8(BIAS));
+    __m256i spread = e2m3_spread(e2m3_pairs(load_halves(lane - 4, lane + 2 * 4 * MXFP6_LANE_BYTES)));
+    return _mm256_add_epi8(_mm256_sign_epi8(e2m3_magnitudes(e2m3_unsigned(spread)), spread), _mm256_set1_epi8(BIAS));
 }
 
 // weights[w] is columns 4w to 4w + 3, in E2M3_UNITS and plus BIAS.
@@ -111,7 +111,7 @@ INLINE void read_e2m1(mx_storage storage, const mx_group *group, size_t block, i
         }
     } else {
         UNROLL for (int w = 0; w < 4; w++)
-            words[w] = opaque(load_bytes(unit + (block % 2 * 4 + w) * PLANE_BYTES + half * sizeof(__m256i)));
+            words[w] = load_bytes(unit + (block % 2 * 4 + w) * PLANE_BYTES + half * sizeof(__m256i));
     }
 }
 

@@ -130,8 +130,8 @@ INLINE void multiply_panel(int tokens, const panel_block *panel, int blocks, con
             __m256i factors = block->factors[h];
             __m256 scales = block->scales[h];
             UNROLL for (int t = 0; t < tokens; t++) {
-                __m256 whole = _mm256_cvtepi32_ps(_mm256_madd_epi16(sums[t][h], factors));
-                totals[t][h] = _mm256_fmadd_ps(whole, scales * x[t][b].step, totals[t][h]);
+                __m256i whole = _mm256_madd_epi16(sums[t][h], factors);
+                totals[t][h] = add_scaled(totals[t][h], whole, scales * x[t][b].step);
             }
         }
     }

@@ -27,8 +27,8 @@ static void prepare(const float *from, int columns, void *to) {
     }
 }
 
-// A block's first (0) or last (1) 16 weights.
-INLINE __m256i widened(const uint8_t *block, int part) {
+// A block's first (0) or last (1), in 16 bits each.
+INLINE __m256i sixteen_weights(const uint8_t *block, int part) {
     return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(block + SCALE_BYTES) + part));
 }
 
@@ -36,7 +36,7 @@ INLINE void multiply_row(int tokens, const uint8_t *block, int blocks, const voi
     __m256 totals[TOGETHER] = {0};
     for (int b = 0; b < blocks; b++, block += Q8_0_BLOCK_BYTES) {
         prefetch_past(block, MX_PREFETCH_BYTES);
-        __m256i first = widened(block, 0), last = widened(block, 1);
+        __m256i first = sixteen_weights(block, 0), last = sixteen_weights(block, 1);
         int16_t half;
         memcpy(&half, block, sizeof half);
         __m256 scale = _mm256_cvtph_ps(_mm_set1_epi16(half));
@@ -44,7 +44,7 @@ INLINE void multiply_row(int tokens, const uint8_t *block, int blocks, const voi
             const wide_input *input = (const wide_input *)x[t] + b;
             __m256i whole = _mm256_add_epi32(_mm256_madd_epi16(first, load_bytes(input->codes)),
                                              _mm256_madd_epi16(last, load_bytes(input->codes + PAIRS)));
-            totals[t] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(whole), scale * input->step, totals[t]);
+            totals[t] = add_scaled(totals[t], whole, scale * input->step);
         }
     }
     UNROLL for (int t = 0; t < tokens; t++) out[t * MX_GROUP_ROWS] = sum_lanes(totals[t]);
@@ -70,7 +70,7 @@ static void unpack_block(const mx_group *group, size_t block, panel_block *out) 
         for (int part = 0; part < 2; part++) {
             f32x8 square[LANES];
             UNROLL for (int r = 0; r < LANES; r++)
-                square[r] = (f32x8)widened(group_row(group, LANES * half + r) + offset, part);
+                square[r] = (f32x8)sixteen_weights(group_row(group, LANES * half + r) + offset, part);
             transpose(square);
             UNROLL for (int i = 0; i < LANES; i++) out->weights[LANES * part + i][half] = (__m256i)square[i];
         }
@@ -93,7 +93,7 @@ INLINE void multiply_panel(int tokens, const panel_block *panel, int first, int 
         UNROLL for (int t = 0; t < tokens; t++) {
             float step = ((const wide_input *)x[t])[b].step;
             UNROLL for (int h = 0; h < 2; h++)
-                totals[t][h] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums[t][h]), panel->scales[h] * step, totals[t][h]);
+                totals[t][h] = add_scaled(totals[t][h], sums[t][h], panel->scales[h] * step);
         }
     }
 }

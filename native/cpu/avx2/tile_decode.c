@@ -8,11 +8,6 @@ enum { TOGETHER = 4 }; // tokens that share one unpacking
 
 typedef __m256 quad_sums[TOGETHER][QUADS];
 
-INLINE void add_scaled(__m256 *sum, __m256i pairs, __m256 scales) {
-    __m256 whole = _mm256_cvtepi32_ps(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-    *sum = _mm256_fmadd_ps(whole, scales, *sum);
-}
-
 typedef void accumulate_tokens(int tokens, const mx_group *group, const void *const *x, quad_sums sums);
 
 INLINE void multiply(accumulate_tokens *accumulate, const mx_group *group, const mx_inputs *inputs, float *out) {
@@ -52,37 +47,67 @@ static void prepare_mxfp6(const float *from, int columns, void *to) {
     }
 }
 
+// A tile is 32 vectors of codes, taken quad by quad: two from its first fragment, then two from its second.
+enum { VECTORS = 32 };
+INLINE bool is_vector(int v) { return v >= 0 && v < VECTORS; }
+INLINE int fragment_of(int v) { return v / 2 % 2; }
+
+// A vector's way from load to sum is a chain of some 30 cycles, more than a CPU's scheduler looks past. So each turn
+// takes one step for each of several vectors.
+INLINE void add_mxfp6_tile(int tokens, const uint8_t *tile, const mxfp6_input *const *x, const __m256 (*scales)[2][2],
+                           quad_sums sums) {
+    const int lag = tokens == 1; // More tokens give a turn enough to do, and need the registers.
+    __m256i pairs[VECTORS], signs[VECTORS], codes[VECTORS], products[TOGETHER][VECTORS], wholes[TOGETHER][VECTORS];
+    UNROLL for (int turn = 0; turn < VECTORS + 4; turn++) {
+        int v = turn;
+        if (v % 2 == 0 && v / 2 * CACHE_LINE < 2 * MXFP6_FRAGMENT_BYTES)
+            prefetch_past(tile, MX_PREFETCH_BYTES + v / 2 * CACHE_LINE);
+        if (is_vector(v)) {
+            const uint8_t *lane = tile + fragment_of(v) * MXFP6_FRAGMENT_BYTES + (v / 4 * 4 + v % 2 * 2) * MXFP6_LANE_BYTES;
+            pairs[v] = in_turn(e2m3_pairs(load_bytes(lane - 4)));
+        }
+        if (is_vector(v -= 1)) {
+            signs[v] = e2m3_spread(pairs[v]);
+            codes[v] = in_turn(e2m3_unsigned(signs[v]));
+        }
+        if (is_vector(v -= 1)) {
+            __m256i sizes = e2m3_magnitudes(codes[v]);
+            UNROLL for (int t = 0; t < tokens; t++) {
+                __m256i signed_x = _mm256_sign_epi8(x[t]->codes[fragment_of(v)][v % 2], signs[v]);
+                products[t][v] = in_turn(_mm256_maddubs_epi16(sizes, signed_x));
+            }
+        }
+        if (is_vector(v -= lag) && v % 2) { // Four products of at most 60 x 127 fit in 16 bits.
+            UNROLL for (int t = 0; t < tokens; t++)
+                wholes[t][v] = in_turn(widened(_mm256_add_epi16(products[t][v - 1], products[t][v])));
+        }
+        if (is_vector(v -= lag) && v % 2) {
+            int g = v / 4;
+            UNROLL for (int t = 0; t < tokens; t++) {
+                double both;
+                memcpy(&both, (const double *)&scales[t][fragment_of(v)][g / 2 % 2] + g / 4 * 2 + g % 2, sizeof both);
+                sums[t][g] = (__m256)in_turn((__m256i)add_scaled(sums[t][g], wholes[t][v], (__m256)_mm256_set1_pd(both)));
+            }
+        }
+    }
+}
+
 INLINE void accumulate_mxfp6(int tokens, const mx_group *group, const void *const *x, quad_sums sums) {
-    const uint8_t *fragment = group->bytes;
-    for (unsigned block = 0; block < (unsigned)group->columns / MX_BLOCK; block++, fragment += MXFP6_FRAGMENT_BYTES) {
-        __m256 weight_scales[2], scales[TOGETHER][2];
-        const __m256i *codes[TOGETHER];
-        mxfp6_scales(fragment, weight_scales);
-        UNROLL for (int t = 0; t < tokens; t++) {
-            const mxfp6_input *input = (const mxfp6_input *)x[t] + block / 2;
-            codes[t] = input->codes[block % 2];
-            UNROLL for (int i = 0; i < 2; i++) scales[t][i] = weight_scales[i] * input->steps[block % 2];
+    const uint8_t *tile = group->bytes;
+    for (int index = 0; index < group->columns / TILE_COLUMNS; index++, tile += 2 * MXFP6_FRAGMENT_BYTES) {
+        const mxfp6_input *inputs[TOGETHER];
+        __m256 scales[TOGETHER][2][2];
+        UNROLL for (int fragment = 0; fragment < 2; fragment++) {
+            __m256 stored[2];
+            mxfp6_scales(tile + fragment * MXFP6_FRAGMENT_BYTES, stored);
+            UNROLL for (int t = 0; t < tokens; t++) {
+                inputs[t] = (const mxfp6_input *)x[t] + index;
+                UNROLL for (int i = 0; i < 2; i++) scales[t][fragment][i] = stored[i] * inputs[t]->steps[fragment];
+            }
         }
         // Through memory, a quad's two scales are broadcast by the load unit and cost no shuffle.
         __asm__("" : : "r"(scales), "r"(sums) : "memory");
-        UNROLL for (int g = 0; g < QUADS; g++) {
-            if (g * CACHE_LINE < MXFP6_FRAGMENT_BYTES)
-                prefetch_past(fragment, MX_PREFETCH_BYTES + g * CACHE_LINE);
-            const uint8_t *quad = fragment + g * 4 * MXFP6_LANE_BYTES;
-            __m256i signs[2], sizes[2];
-            UNROLL for (int i = 0; i < 2; i++) {
-                signs[i] = e2m3_spread(load_bytes(quad + i * 2 * MXFP6_LANE_BYTES - 4));
-                sizes[i] = e2m3_magnitudes(signs[i]);
-            }
-            UNROLL for (int t = 0; t < tokens; t++) {
-                // Four products of at most 60 x 127 fit in 16 bits.
-                __m256i pairs = _mm256_add_epi16(_mm256_maddubs_epi16(sizes[0], _mm256_sign_epi8(codes[t][0], signs[0])),
-                                                 _mm256_maddubs_epi16(sizes[1], _mm256_sign_epi8(codes[t][1], signs[1])));
-                double both;
-                memcpy(&both, (const double *)&scales[t][g / 2 % 2] + g / 4 * 2 + g % 2, sizeof both);
-                add_scaled(&sums[t][g], pairs, (__m256)_mm256_set1_pd(both));
-            }
-        }
+        add_mxfp6_tile(tokens, tile, inputs, scales, sums);
     }
 }
 
@@ -147,7 +172,7 @@ INLINE void accumulate_fp4(bool is_nvfp4, int tokens, const mx_group *group, con
                 __m256i pairs = input->start;
                 UNROLL for (int i = 0; i < 4; i++)
                     pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(weights[i], input->codes[i / 2][i % 2]));
-                add_scaled(&sums[t][g], pairs, scales * input->steps);
+                sums[t][g] = add_scaled(sums[t][g], widened(pairs), scales * input->steps);
             }
         }
         tile += is_nvfp4 ? NVFP4_TILE_BYTES : MXFP4_TILE_BYTES;
