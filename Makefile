@@ -7,9 +7,11 @@ RECIPE ?= mxfp6
 BIN := .venv/bin
 PACKAGES := cli recipes runtime native formats
 DEMO := demo/$(notdir $(MODEL))-$(RECIPE).gguf
+LLAMA_CPP := .llama.cpp
 C_FILES = $(shell find native tests -name '*.[ch]')
+ORACLE_PYTEST := PATH="$$PATH:$(CURDIR)/$(LLAMA_CPP)/bin" .venv-oracle/bin/pytest
 
-.PHONY: help install demo test test-oracle test-full lint format clean
+.PHONY: help install demo test test-oracle test-full llama-cpp lint format clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -26,11 +28,11 @@ demo: install ## Download SmolLM2-135M-Instruct, quantize it, ask it a question 
 test: .venv/.has-test ## The quick tests, which need no model and no PyTorch
 	$(BIN)/pytest $(ARGS)
 
-test-oracle: .venv-oracle/.has-oracle ## Compare with transformers on downloaded models
-	.venv-oracle/bin/pytest -m 'oracle and not full' $(ARGS)
+test-oracle: .venv-oracle/.has-oracle llama-cpp ## Compare with transformers and llama.cpp on downloaded models
+	$(ORACLE_PYTEST) -m 'oracle and not full' $(ARGS)
 
-test-full: .venv-oracle/.has-oracle ## Every test, those on the larger models included
-	.venv-oracle/bin/pytest -m '' $(ARGS)
+test-full: .venv-oracle/.has-oracle llama-cpp ## Every test, those on the larger models included
+	$(ORACLE_PYTEST) -m '' $(ARGS)
 
 lint: .venv/.has-lint | mxtile ## Check style and types
 	$(BIN)/ruff check .
@@ -44,9 +46,16 @@ format: .venv/.has-lint ## Format the Python and the C
 	$(BIN)/clang-format -i $(C_FILES)
 
 clean: ## Remove the environments and all that was built
-	rm -rf .venv .venv-oracle build demo dist mxtile.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-oracle $(LLAMA_CPP) build demo dist mxtile.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
 	rm -f mxtile
 	find . -name __pycache__ -prune -exec rm -rf {} +
+
+# conda-forge's build, unless MXTILE_LLAMA_CPP names a folder of llama.cpp's programs or they are on PATH.
+llama-cpp:
+	@if [ -n "$$MXTILE_LLAMA_CPP" ] || PATH="$$PATH:$(LLAMA_CPP)/bin" command -v llama-perplexity >/dev/null; then :; \
+	elif command -v micromamba >/dev/null; then \
+	    micromamba create --yes --quiet --prefix "$(CURDIR)/$(LLAMA_CPP)" --channel conda-forge 'llama.cpp>=9222=cpu*'; \
+	else echo "Neither llama.cpp nor micromamba is installed, so the tests that need llama.cpp will be skipped"; fi
 
 # mypy cannot follow an editable install, so it finds the package through this link.
 mxtile:

@@ -15,7 +15,7 @@ import typer
 from mxtile.cli.output import notice
 from mxtile.formats.errors import MxtileError
 
-COMMANDS = ("quantize", "run", "bench", "inspect", "recipes", "backends")
+COMMANDS = ("quantize", "repack", "run", "bench", "eval", "inspect", "recipes", "backends")
 """Each is a module of this package with a typer function named `command`."""
 
 FAILED = 1

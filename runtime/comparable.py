@@ -1,5 +1,6 @@
 """Opens the reference of an evaluation, and refuses what cannot be compared."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ from mxtile.formats.model import ModelFile
 from mxtile.runtime.architectures import vocabulary_size
 from mxtile.runtime.chunks import Chunks
 from mxtile.runtime.model import Model
+
+log = logging.getLogger(__name__)
 
 
 def open_reference(source: str, *, download: bool) -> ModelFile | LogitsFile:
@@ -48,8 +51,13 @@ def check_vocabularies(first: ModelFile, others: list[ModelFile | LogitsFile]) -
     for other in others:
         if (found := other.vocabulary if isinstance(other, LogitsFile) else vocabulary_size(other)) != size:
             raise different(other, f"{size} and {found} tokens")
-        theirs = _ordinary_tokens(other) if isinstance(other, ModelFile) else {}
-        for index, token in theirs.items():
+        if isinstance(other, LogitsFile):
+            continue
+        if {file.metadata.get(keys.ADD_BOS) for file in (first, other)} == {True, False}:
+            log.warning(
+                "%s and %s disagree on whether a text begins with BOS; the first decides", first.path, other.path
+            )
+        for index, token in _ordinary_tokens(other).items():
             if ours.get(index, token) != token:
                 raise different(other, f"token {index} is {ours[index]!r} in one and {token!r} in the other")
 

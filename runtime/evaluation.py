@@ -23,12 +23,14 @@ from mxtile.native.program import Limits
 from mxtile.runtime.architectures import vocabulary_size
 from mxtile.runtime.chunks import Chunks, read_chunks
 from mxtile.runtime.comparable import check_text, check_vocabularies, open_reference, stored_extent
+from mxtile.runtime.memory import memory_bytes
 from mxtile.runtime.model import Context, Model
 from mxtile.runtime.scores import SCORE, Figures
 from mxtile.runtime.scoring import score_text
 from mxtile.runtime.substitution import loaded_bytes
 
 DEFAULT_CONTEXT = 512
+SAVE_FLAG = "--save-reference"
 MEMORY_SHARE = 0.6
 """Of this machine's memory, for the weights of the models that run side by side."""
 
@@ -53,6 +55,14 @@ def _passes(models: Sequence[ModelFile], taken: int, memory: float) -> list[list
         passes[-1].append(model)
         taken += loaded_bytes(model, exact=True)
     return passes
+
+
+def _part_of(progress: Progress, number: int, parts: int) -> Progress:
+    return lambda done, total, step: progress(number * total + done, parts * total, step)
+
+
+def _is_downloaded(model: ModelFile) -> bool:
+    return all(origin.path.exists() for tensor in model.tensors.values() for origin in tensor.origins)
 
 
 class Evaluation:
@@ -97,11 +107,13 @@ class Evaluation:
                 inputs += file.path.iterdir() if file.path.is_dir() else file.parts
         for flag, path in outputs.items():
             check_output(path, force=force, inputs=inputs, flag=flag)
+            if not os.access(path.parent, os.W_OK):
+                raise MxtileError(f"cannot write {path}: its folder is read-only. Choose another place with {flag}")
 
     @contextmanager
-    def _saving(self, path: Path, force: bool, flag: str) -> Iterator[BinaryIO]:
+    def _saving(self, path: Path, force: bool) -> Iterator[BinaryIO]:
         size = logits_file.file_size(len(self.chunks.tokens), self.chunks.context, self._vocabulary)
-        with whole_file(path, size, force=force, flag=flag) as file:
+        with whole_file(path, size, force=force, flag=SAVE_FLAG) as file:
             file.write(logits_file.header(self.chunks.tokens, self._vocabulary))
             yield file
 
@@ -153,35 +165,23 @@ class Evaluation:
         reference = self._reference
         if save:
             if not isinstance(reference, ModelFile):
-                raise MxtileError(f"cannot write {save}: --save-reference needs a checkpoint or a GGUF as --reference")
-            self.check_outputs({"--save-reference": save}, force)
+                raise MxtileError(f"cannot write {save}: {SAVE_FLAG} needs a checkpoint or a GGUF as --reference")
+            self.check_outputs({SAVE_FLAG: save}, force)
         if self._source and isinstance(reference, ModelFile) and not _is_downloaded(reference):
             reference = open_reference(self._source, download=True)
-        memory = memory or MEMORY_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        passes = _passes(
-            self._models, loaded_bytes(reference, exact=True) if isinstance(reference, ModelFile) else 0, memory
-        )
+        taken = loaded_bytes(reference, exact=True) if isinstance(reference, ModelFile) else 0
+        passes = _passes(self._models, taken, memory or MEMORY_SHARE * memory_bytes())
         limits, results = Limits(self.chunks.context, batch, threads), []
         with ExitStack() as cleanup:
-            flag = "--save-reference"
-            if len(passes) > 1 and isinstance(reference, ModelFile) and not save:
+            if len(passes) > 1 and taken and not save:
                 save = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="mxtile-"))) / "reference.kld"
                 log.info("The models do not fit in memory together, so the reference is kept in %s", save)
             for number, models in enumerate(passes):
-
-                def report(done: int, total: int, step: str, before: int = number) -> None:
-                    progress(before * total + done, len(passes) * total, step)
-
+                report = _part_of(progress, number, len(passes))
                 if save and not number:
-                    with self._saving(save, force, flag) as file:
+                    with self._saving(save, force) as file:
                         results += self._measure(models, reference, file, backend, limits, report)
                     reference = LogitsFile.open(save)
                 else:
                     results += self._measure(models, reference, None, backend, limits, report)
         return results
-
-
-def _is_downloaded(model: ModelFile) -> bool:
-    return all(
-        path.exists() for path in {origin.path for tensor in model.tensors.values() for origin in tensor.origins}
-    )

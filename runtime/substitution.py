@@ -14,6 +14,7 @@ from mxtile.formats.foreign import ForeignFormat
 from mxtile.formats.model import ModelFile, Tensor
 from mxtile.formats.rows import slices
 from mxtile.formats.table import F32, Q8_0, Format
+from mxtile.runtime.memory import memory_bytes
 
 log = logging.getLogger(__name__)
 
@@ -22,13 +23,13 @@ def foreign_types(model: ModelFile) -> list[str]:
     return sorted({tensor.format.name for tensor in model.tensors.values() if isinstance(tensor.format, ForeignFormat)})
 
 
-def substitute_format(exact: bool) -> Format:
+def _stand_in(exact: bool) -> Format:
     return F32 if exact else Q8_0
 
 
 def loaded_bytes(model: ModelFile, exact: bool) -> int:
     """The memory that the weights take up in an engine."""
-    layout = substitute_format(exact).layouts[0]
+    layout = _stand_in(exact).layouts[0]
     return sum(
         (layout if isinstance(tensor.format, ForeignFormat) else tensor.layout).stored_bytes(tensor.shape)
         for tensor in model.tensors.values()
@@ -48,7 +49,7 @@ def _to_q8_0(values: Floats) -> Bytes:
 
 
 def _converted(model: ModelFile, tensor: Tensor, exact: bool, pool: ThreadPoolExecutor) -> Tensor:
-    source, format, columns = tensor.format, substitute_format(exact), tensor.shape[-1]
+    source, format, columns = tensor.format, _stand_in(exact), tensor.shape[-1]
     assert isinstance(source, ForeignFormat)
     encode: Callable[[Floats], Bytes] = F32.encode if exact else _to_q8_0
     rows, layout = math.prod(tensor.shape[:-1]), format.layouts[0]
@@ -66,14 +67,20 @@ def _converted(model: ModelFile, tensor: Tensor, exact: bool, pool: ThreadPoolEx
 def substitute(model: ModelFile, exact: bool, threads: int) -> ModelFile:
     """The model with copies in place of its foreign tensors: in F32 if `exact`, and otherwise rounded to Q8_0."""
     foreign = [tensor for tensor in model.tensors.values() if isinstance(tensor.format, ForeignFormat)]
+    types, size = ", ".join(foreign_types(model)), loaded_bytes(model, exact)
+    if size > (memory := memory_bytes()):
+        raise MxtileError(
+            f"{model.path}: there are no kernels for {types}, and converted the weights take {size / 1e9:.1f} GB, "
+            f"more than this machine's {memory / 1e9:.1f}. Use llama.cpp for this file"
+        )
     log.info(
         "%s: there are no kernels for %s, so %d tensors are converted %s %s; the weights take %.0f MB of memory",
         model.path,
-        ", ".join(foreign_types(model)),
+        types,
         len(foreign),
         "exactly to" if exact else "to the nearest",
-        substitute_format(exact).name,
-        loaded_bytes(model, exact) / 1e6,
+        _stand_in(exact).name,
+        size / 1e6,
     )
     with ThreadPoolExecutor(threads) as pool:
         copies = {tensor.name: _converted(model, tensor, exact, pool) for tensor in foreign}

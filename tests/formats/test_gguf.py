@@ -46,13 +46,13 @@ def test_the_gguf_package_reads_what_we_write(path):
     assert path.stat().st_size == gguf_size(METADATA, TENSORS)
 
 
-def write_with_the_package(path, tensor_type=None):
+def write_with_the_package(path):
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_custom_alignment(128)
     writer.add_token_list(["x", "字"])
     writer.add_token_scores([0.5, -1.0])
     writer.add_tensor("vector", VECTOR)
-    writer.add_tensor("matrix", np.zeros((1, 144), np.uint8) if tensor_type else MATRIX, raw_dtype=tensor_type)
+    writer.add_tensor("matrix", MATRIX)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -140,8 +140,7 @@ def test_files_of_other_kinds_are_explained(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(gguf_spec, "FORMAT_VERSION", 2)
         write_gguf(tmp_path / "newer.gguf", {}, [], [])
-    write_with_the_package(tmp_path / "k.gguf", gguf.GGMLQuantizationType.Q4_K)
-    causes = {"split.gguf": "split", "newer.gguf": "format_version 2.*Upgrade", "k.gguf": "Q4_K"}
+    causes = {"split.gguf": "split", "newer.gguf": "format_version 2.*Upgrade"}
     for name, cause in (causes | {"absent.gguf": "No such file", ".": "not a file"}).items():
         with pytest.raises(MxtileError, match=cause):
             open_gguf(tmp_path / name)

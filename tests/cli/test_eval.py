@@ -1,0 +1,116 @@
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from mxtile.cli.main import execute
+from mxtile.runtime.model import Model
+from tests.tiny_models import write_checkpoint
+from tests.tiny_tokenizer import CORPUS, write_sentencepiece_tokenizer
+
+
+@pytest.fixture(scope="module")
+def files(tiny_gguf, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("eval")
+    shutil.copy(tiny_gguf, folder / "six.gguf")
+    checkpoint = shutil.copytree(tiny_gguf.parent / "llama", folder / "checkpoint")
+    write_checkpoint(folder / "smaller")
+    write_sentencepiece_tokenizer(write_checkpoint(folder / "pieces", vocab_size=400))
+    for name, text in {"text": CORPUS, "other": CORPUS.replace("lazy", "idle"), "short": "the dog"}.items():
+        (folder / name).write_text(text)
+    assert execute(["quantize", str(checkpoint), "--recipe", "nvfp4", "-o", str(folder / "four.gguf")]) == 0
+    saving = ["--reference", checkpoint, "--save-reference", folder / "saved.kld", "-c", 16, "--chunks", 4]
+    assert execute(["eval", "--text", *map(str, (folder / "text", *saving))]) == 0
+    (folder / "cut.kld").write_bytes((folder / "saved.kld").read_bytes()[:-9])
+    (folder / "link.png").symlink_to("text")
+    return folder
+
+
+@pytest.fixture
+def evaluate(mxtile, files, monkeypatch):
+    monkeypatch.chdir(files)
+    return lambda line, *more: mxtile("eval", "--text", "text", *line.split(), *more)
+
+
+def test_json(evaluate, backend):
+    found = evaluate("six.gguf four.gguf --reference six.gguf -c 16 --chunks 3 --json --backend", backend.name).json()
+    assert (found["chunks"], found["context"], found["scored_tokens"], found["backend"]) == (3, 16, 21, backend.name)
+    same, other = found["results"]
+    assert (same["model"], same["ppl_ratio"], same["kld_max"], same["same_top"]) == ("six.gguf", 1, 0, 1)
+    assert 0 < other["kld_median"] < other["kld_p99"] < other["kld_p999"] < other["kld_max"]
+    assert (other["reference_ppl"], other["bytes"]) == (same["ppl"], Path("four.gguf").stat().st_size)
+
+
+def test_without_a_reference_there_is_only_perplexity(evaluate):
+    outcome = evaluate("six.gguf -c 16 --chunks 99 --json")
+    (result,) = outcome.json()["results"]
+    assert result["ppl"] > 1 and result["kld_mean"] is result["kld_p99"] is result["same_top"] is None
+    assert "of the 99 chunks" in outcome.err
+    head, row = evaluate("six.gguf -c 16").out.splitlines()
+    assert "KLD" not in head and f"{result['ppl']:.4f}" in row
+
+
+@pytest.mark.parametrize(("stored", "live"), [("", "--chunks 4"), ("--chunks 2", "--chunks 2")])
+def test_a_saved_reference_gives_the_checkpoints_figures(evaluate, stored, live):
+    (expected,) = evaluate(f"four.gguf --reference checkpoint -c 16 {live} --json").json()["results"]
+    (found,) = evaluate(f"four.gguf --reference saved.kld {stored} --json").json()["results"]
+    assert found.pop("model") == expected.pop("model")
+    assert found == pytest.approx(expected, rel=2e-3)
+
+
+def test_the_gate_names_the_models_that_miss_it_after_the_table(evaluate):
+    line = "six.gguf four.gguf --reference saved.kld"
+    low, high = (result["kld_mean"] for result in evaluate(line, "--json").json()["results"])
+    missed = evaluate(line, "--max-kld", low)
+    assert (missed.status, "four.gguf" in missed.err, "six.gguf" in missed.err) == (3, True, False)
+    assert [f"{high:.6f}" in row for row in missed.out.splitlines()] == [False, False, True]
+    assert evaluate(line, "--max-kld", high).status == 0
+
+
+def test_the_plot(evaluate, tmp_path):
+    line, path = "six.gguf four.gguf --reference saved.kld --plot", tmp_path / "a.svg"
+    assert evaluate(line, path).status == 0
+    first = path.read_text()
+    assert all(f">{words}<" in first for words in ("six.gguf", "four.gguf", "Mean KL divergence"))
+    assert (evaluate(line, path, "--force").status, path.read_text()) == (0, first)
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "cause"),
+    [
+        ("six.gguf --reference smaller", 1, "different vocabularies: 400 and 299 tokens"),
+        ("six.gguf --reference pieces", 1, "different vocabularies: token"),
+        ("six.gguf --text short -c 16", 1, "short is too short"),
+        ("six.gguf --text absent", 1, "cannot read absent"),
+        ("six.gguf --text four.gguf", 1, "UTF-8"),
+        ("six.gguf --reference saved.kld --text other", 1, "another text"),
+        ("six.gguf --reference saved.kld -c 32", 1, "context of 16, not 32"),
+        ("six.gguf --reference saved.kld --chunks 5", 1, "holds 4 chunks"),
+        ("six.gguf --reference cut.kld", 1, "not a whole logits file"),
+        ("six.gguf --reference absent.kld", 1, "no such file"),
+        ("six.gguf --reference other", 1, "neither a GGUF nor a logits file"),
+        ("six.gguf --reference saved.kld --save-reference new.kld", 1, "needs a checkpoint or a GGUF"),
+        ("--reference saved.kld --save-reference new.kld", 1, "logits file already"),
+        ("six.gguf -c 16 --reference checkpoint --save-reference saved.kld", 1, "already exists"),
+        ("six.gguf -c 16 --reference checkpoint --save-reference six.gguf --force", 1, "one of the input files"),
+        ("-c 16 --reference checkpoint --save-reference checkpoint/config.json --force", 1, "one of the input files"),
+        ("six.gguf --reference saved.kld --plot link.png --force", 1, "another output with --plot"),
+        ("six.gguf --reference saved.kld --plot absent/a.png", 1, "no folder"),
+        ("six.gguf --reference saved.kld --plot a.doc", 1, "should end in"),
+        ("six.gguf --reference saved.kld --plot a.png", 1, "mxtile[plot]"),
+        ("six.gguf --reference checkpoint --plot a.png --save-reference a.png", 2, "the same file"),
+        ("six.gguf --max-kld 0", 2, "needs --reference"),
+        ("six.gguf --reference saved.kld --max-kld nan", 2, "should be a number"),
+        ("--reference checkpoint", 2, "at least one"),
+    ],
+)
+def test_bad_input_is_refused_before_any_model_runs(evaluate, files, monkeypatch, line, status, cause):
+    def state():
+        return {path: path.stat().st_mtime_ns for path in files.rglob("*")}
+
+    monkeypatch.delattr(Model, "open")
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    before, outcome = state(), evaluate(line)
+    assert (outcome.status, outcome.out, state()) == (status, "", before)
+    assert cause in outcome.err

@@ -1,0 +1,82 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+from mxtile.formats import tokenizer_keys as keys
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.pretokenizers import SPLITTERS, SYNONYMS
+from mxtile.formats.tokenizer import Detokenizer, Tokenizer
+from tests.formats.test_tokenizer import TEXTS
+from tests.tiny_tokenizer import text_model, write_sentencepiece_tokenizer, write_tokenizer
+
+
+def by_keys(model, changed=None, *removed):
+    gone = (keys.HUGGING_FACE, keys.STOP_IDS, *removed)
+    kept = {key: value for key, value in model.metadata.items() if key not in gone}
+    return Tokenizer(replace(model, metadata=kept | (changed or {})))
+
+
+@pytest.fixture(scope="module")
+def byte_level(tmp_path_factory):
+    return text_model(tmp_path_factory.mktemp("text"), write_tokenizer, padding=3)
+
+
+@pytest.fixture(scope="module")
+def pieces(tmp_path_factory):
+    return text_model(tmp_path_factory.mktemp("text"), write_sentencepiece_tokenizer, padding=3)
+
+
+@settings(max_examples=8)
+@given(text=TEXTS)
+def test_the_keys_give_the_original_tokenizer(byte_level, pieces, text):
+    for model in (byte_level, pieces):
+        ours, original = by_keys(model), Tokenizer(model)
+        assert ours.encode_prompt(f"{text}</s><|im_end|>a") == original.encode_prompt(f"{text}</s><|im_end|>a")
+        assert Detokenizer(ours, starts_text=True).add(ours.encode(text)) == text
+        assert ours.padding_ids(400) == original.padding_ids(400)
+
+
+def test_every_splitter_keeps_the_text_whole(byte_level):
+    text = "It's 12345 o'clock,\n\n  日本語 (x+=1)"
+    assert set(SYNONYMS.values()) <= set(SPLITTERS)
+    for name in (*SPLITTERS, "refact"):
+        tokenizer = by_keys(byte_level, {keys.PRE: name})
+        assert Detokenizer(tokenizer).add(tokenizer.encode(text)) == text
+
+
+def test_absent_keys_mean_what_they_do_in_llama_cpp(byte_level, pieces, caplog):
+    old = by_keys(pieces, None, keys.ADD_BOS, keys.ADD_SPACE_PREFIX, *keys.ROLE_IDS.values())
+    assert (old.encode_prompt("the"), old.stop_ids) == (Tokenizer(pieces).encode_prompt("the"), {2})
+    assert by_keys(byte_level, None, keys.ADD_BOS).bos is None
+    assert by_keys(byte_level, {keys.PRE: "llama3"}, keys.ADD_BOS).bos == 0
+    assert by_keys(byte_level, {keys.ROLE_IDS["eos_token"]: 1, keys.ROLE_IDS["pad_token"]: 2**32 - 1}).stop_ids == {
+        1,
+        2,
+    }
+    assert not caplog.text
+    by_keys(byte_level, None, keys.PRE)
+    assert "does not say how its text is split" in caplog.text
+
+
+@pytest.mark.parametrize("splitter", ["gpt-2", "default"])
+def test_like_llama_cpp_special_tokens_are_text(byte_level, splitter):
+    tokenizer = Tokenizer(replace(byte_level, metadata=byte_level.metadata | {keys.PRE: splitter}), like_llama_cpp=True)
+    assert Detokenizer(tokenizer).add(tokenizer.encode("a<|im_end|>")) == "a<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("changed", "removed", "cause"),
+    [
+        ({keys.PRE: "viking"}, "", "pre-tokenizer viking"),
+        ({keys.MODEL: "bert"}, "", "tokenizer model bert"),
+        ({}, keys.TOKENS, "holds no tokenizer"),
+        ({}, keys.MERGES, "damaged"),
+        ({keys.TOKEN_TYPES: np.ones(3, np.int32)}, "", "fewer entries"),
+        ({keys.MERGES: np.ones(3, np.int32)}, "", "damaged"),
+    ],
+)
+def test_what_cannot_be_built_is_named(byte_level, changed, removed, cause):
+    with pytest.raises(MxtileError, match=rf"model\.gguf.*{cause}"):
+        by_keys(byte_level, changed, removed)
