@@ -15,8 +15,8 @@ from mxtile.formats.text import read_json
 QUANTIZATION_CONFIG = "hf_quant_config.json"
 METHODS = ("modelopt", "modelopt_fp4", "modelopt_mixed", "compressed-tensors", "fp8", "fbgemm_fp8")
 FORMATS = (
-    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized", "float-quantized", "naive-quantized"),
-    *("mixed-precision", "dense"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp6-pack-quantized", "mxfp8-quantized"),
+    *("float-quantized", "naive-quantized", "mixed-precision", "dense"),
 )
 """Of compressed-tensors."""
 _ALGORITHMS = re.compile(r"(W4A(16|8)_)?(NVFP4|MXFP4|MXFP8|FP8)(_FP8|_PER_CHANNEL_PER_TOKEN|_PB_WO)?|MIXED_PRECISION")

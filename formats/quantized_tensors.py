@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats, Shape
-from mxtile.formats.elements import E2M1, E4M3, E8M0
+from mxtile.formats.elements import E2M1, E2M3, E4M3, E5M2, E8M0, Element
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.imported import BYTE, Coded, imported
 from mxtile.formats.layouts import as_matrices, split_nibbles
@@ -21,7 +21,7 @@ from mxtile.formats.rows import row_tensor
 from mxtile.formats.safetensors_file import FP8_TYPES, StoredTensor
 from mxtile.formats.scale_grid import ScaleGrid
 from mxtile.formats.scales import UNCALIBRATED
-from mxtile.formats.table import F32, MXFP4, MXFP8, NVFP4, BlockFormat, PlainFormat
+from mxtile.formats.table import F32, MXFP4, MXFP6, MXFP8, NVFP4, BlockFormat, PlainFormat
 
 BLOCK_SCALES = ("weight_scale", "weight_scale_inv", "scale_inv", "scale")
 """All of them multiply, whatever their names suggest."""
@@ -33,6 +33,12 @@ _SIDE = re.compile(rf"[._]({'|'.join(SIDES)})$")
 _ACTIVATIONS_ONLY = re.compile(r"\.(k|v|q|kv|prob|output)_(scale|zero_point)$")
 
 log = logging.getLogger(__name__)
+
+
+def _split_sixes(packed: Bytes) -> Bytes:
+    """Three bytes, read as one little-endian integer, hold four codes."""
+    low, middle, high = packed.reshape(-1, 3).T
+    return np.stack([low, low >> 6 | middle << 2, middle >> 4 | high << 4, high >> 2], axis=1).ravel() & np.uint8(0x3F)
 
 
 @dataclass(frozen=True)
@@ -52,9 +58,21 @@ class QuantizedMatrix:
     def _packed(self) -> bool:
         return self.stored.dtype == "U8"
 
+    @cached_property
+    def _block_scales(self) -> StoredTensor | None:
+        return next((self.sides[side] for side in BLOCK_SCALES if side in self.sides), None)
+
+    @cached_property
+    def _element(self) -> Element:
+        """Packed codes have 6 bits if that gives each scale a block of MXFP6."""
+        if not self._packed:
+            return FP8_TYPES[self.stored.dtype]
+        scales, block_bytes = self._block_scales, MXFP6.block * E2M3.bits // 8
+        return E2M3 if scales and math.prod(scales.shape[-1:]) * block_bytes == self.stored.shape[-1] else E2M1
+
     @property
     def shape(self) -> Shape:
-        return (*self.stored.shape[:-1], self.stored.shape[-1] * (2 if self._packed else 1))
+        return (*self.stored.shape[:-1], self.stored.shape[-1] * 8 // self._element.bits)
 
     @cached_property
     def _at_hand(self) -> bool:
@@ -66,10 +84,9 @@ class QuantizedMatrix:
 
     @cached_property
     def _grid(self) -> ScaleGrid:
-        scales = next((self.sides[side] for side in BLOCK_SCALES if side in self.sides), None)
-        if scales is None and (self._packed or self.declared.quantized):
+        if self._block_scales is None and (self._packed or self.declared.quantized):
             raise self._damaged("is quantized, but has no weight_scale beside it")
-        return ScaleGrid.of(scales, self.shape, self.declared.blocks)
+        return ScaleGrid.of(self._block_scales, self.shape, self.declared.blocks)
 
     @cached_property
     def _format(self) -> BlockFormat:
@@ -82,10 +99,10 @@ class QuantizedMatrix:
                 raise self._damaged(f"is NVFP4, but has no {' or '.join(WEIGHT_SCALES)} beside it")
             return NVFP4
         if self._grid.block == (1, MXFP4.block) and self._grid.holds_exponents:
-            return MXFP4
+            return MXFP6 if self._element is E2M3 else MXFP4
         raise MxtileError(
             f"{self.path}: tensor {self.stored.name} has {scales.dtype} scales of shape {list(scales.shape)}, so it is "
-            "neither NVFP4 nor MXFP4. Use the model's BF16, F16 or F32 checkpoint"
+            "not NVFP4, MXFP4 or MXFP6. Use the model's BF16, F16 or F32 checkpoint"
         )
 
     def _matrix_scales(self, sides: tuple[str, str]) -> Floats:
@@ -98,7 +115,7 @@ class QuantizedMatrix:
             raise self._damaged(f"has a {side} of shape {list(self.sides[side].shape)}, not one for each matrix")
         found = self.sides[side].numbers(0, count)
         with np.errstate(divide="ignore", over="ignore"):
-            found = found if side == sides[0] else 1 / found
+            found = found if side == sides[0] else np.reciprocal(found)
         return np.resize(found, (experts, max(count // experts, 1)))
 
     @cached_property
@@ -110,13 +127,14 @@ class QuantizedMatrix:
 
     def _codes(self, start: int, stop: int) -> Bytes:
         stored = self.stored.rows(start, stop)
-        if self.stored.dtype == "F8_E4M3" and (stored & 0x7F).max() == 0x7F:
+        if self._element is E4M3 and (stored & 0x7F).max() == 0x7F:
             raise self._damaged("holds NaN")
+        if self._element is E2M3:
+            return _split_sixes(stored)
         return split_nibbles(stored) if self._packed else stored
 
     def _values(self, start: int, stop: int) -> Bytes:
-        element = E2M1 if self._packed else FP8_TYPES[self.stored.dtype]
-        values = element.decode(self._codes(start, stop)).reshape(stop - start, -1)
+        values = self._element.decode(self._codes(start, stop)).reshape(stop - start, -1)
         values *= self._grid.expanded(start, stop, 1)
         height = as_matrices(self.shape)[1] // self._weight_scales.shape[1]
         return F32.encode(values * self._weight_scales.ravel()[np.arange(start, stop) // height, None])
@@ -126,7 +144,7 @@ class QuantizedMatrix:
 
     def _coded(self) -> Coded | str:
         format, grid = self._format, self._grid
-        if not self._packed and FP8_TYPES[self.stored.dtype] is not E4M3:
+        if self._element is E5M2:
             return "its elements are E5M2"
         if self.shape[-1] % format.block or (grid.block[1] % format.block and grid.block[1] < self.shape[-1]):
             return f"its columns do not share scales in runs of {format.block}"

@@ -8,7 +8,7 @@ times one F32 for the whole matrix.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,12 +49,12 @@ def _codes(format: BlockFormat) -> Bytes:
 
 def _nonzero(format: BlockFormat, codes: Codes) -> NDArray[np.bool_]:
     """Which blocks hold a weight other than zero. The others' scales do not matter."""
-    found: NDArray[np.bool_] = translate(_integers(format), codes).reshape(len(codes), -1, format.block).any(axis=2)
-    return found
+    words = translate(_integers(format), codes).view(np.uint64).reshape(len(codes), -1, format.block // 8)
+    return np.asarray(reduce(np.bitwise_or, np.moveaxis(words, 2, 0)) != 0)
 
 
 def _to_half(scales: NDArray[np.floating]) -> NDArray[np.float16]:
-    return np.clip(scales, SMALLEST_HALF, LARGEST_HALF).astype(np.float16)
+    return np.asarray(np.clip(scales, SMALLEST_HALF, LARGEST_HALF), np.float16)
 
 
 def round_to_q8(values: Floats, steps: NDArray[np.floating] | None = None) -> Blocks:

@@ -117,9 +117,8 @@ def quantize(
             return result
         for tensor in plan.tensors:
             check_exportable(tensor.name, tensor.format, source, "Choose another layout, or give it q8_0 with --set")
-        with (
-            foreseen(plan, output) if dry_run else spooled(plan, Encoder(plan).data(workers, progress), output) as file
-        ):
+        rounded = foreseen(plan, output) if dry_run else spooled(plan, Encoder(plan).data(workers, progress), output)
+        with rounded as file:
             exported = write_in_layout(
                 file, output, layout, workers, progress, force=force, inputs=inputs, dry_run=dry_run
             )

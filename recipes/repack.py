@@ -96,7 +96,7 @@ def _report(moves: Sequence[Move], losses: Mapping[str, Loss]) -> dict[str, Chan
             alike[move.note].append(move)
     for note, group in alike.items():
         before, after = sum(move.source.stored_bytes for move in group), sum(move.stored_bytes for move in group)
-        growth = f"; that grows {before / 1e6:.1f} MB to {after / 1e6:.1f} MB" if after > before else ""
+        growth = f"; it grows by {after / before - 1:.0%}, to {after / 1e6:.1f} MB" if after > before else ""
         log.info("%s: %s%s", name_some([move.name for move in group]), note, growth)
     changes = {}
     for move in moves:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from safetensors.numpy import load_file, save_file
+from safetensors import deserialize
+from safetensors.numpy import save_file
 
 from tests.tiny_tokenizer import write_tokenizer
 
@@ -83,7 +84,11 @@ def write_checkpoint(folder, architecture="llama", *, seed=0, **config_overrides
 
 
 def load_weights(folder):
-    return {name: values.copy() for name, values in load_file(folder / "model.safetensors").items()}
+    types = {"BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn, "F16": "f2", "F32": "f4", "U8": "u1"}
+    return {
+        name: np.frombuffer(entry["data"], types[entry["dtype"]]).reshape(entry["shape"]).copy()
+        for name, entry in deserialize((folder / "model.safetensors").read_bytes())
+    }
 
 
 def save_weights(folder, weights, name="model.safetensors"):

@@ -1,5 +1,8 @@
+import json
+
 from mxtile.formats.gguf_reader import open_gguf
 from mxtile.recipes.quantize import quantize
+from tests.gguf_edits import overwrite, without_checksums
 from tests.tiny_models import write_checkpoint
 
 
@@ -35,3 +38,19 @@ def test_a_truncated_file_is_an_error(mxtile, tiny_gguf, tmp_path):
     outcome = mxtile("inspect", tmp_path / "cut.gguf")
     assert (outcome.status, outcome.out) == (1, "")
     assert "cut.gguf is damaged: it is cut short" in outcome.err
+
+
+def test_verify_passes_fails_or_says_that_there_is_no_checksum(mxtile, tiny_gguf, tmp_path):
+    assert "every tensor matches its checksum" in mxtile("inspect", tiny_gguf, "--verify").out
+    (path := tmp_path / "a.gguf").write_bytes(tiny_gguf.read_bytes())
+    unchecked = mxtile("inspect", without_checksums(path), "--verify")
+    assert unchecked.status == 0 and "has no checksum" in unchecked.out
+    overwrite(path, "blk.1.ffn_up.weight", 0, b"\xff" * 4)
+    text, as_json = mxtile("inspect", path, "--verify"), mxtile("inspect", path, "--verify", "--json")
+    assert text.status == as_json.status == 1
+    assert "FAILED: tensor blk.1.ffn_up.weight" in text.out and "a.gguf is damaged" in text.err
+    assert json.loads(as_json.out)["verify"] == {
+        "ok": False,
+        "checksum": "absent",
+        "problems": ["tensor blk.1.ffn_up.weight has the weight scale nan in its header"],
+    }

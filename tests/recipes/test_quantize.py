@@ -7,6 +7,7 @@ from mxtile.formats.gguf_reader import open_gguf
 from mxtile.formats.layouts import HEADER
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.sources import open_source
+from tests.gguf_edits import overwrite
 from tests.tiny_models import load_weights, save_weights, write_checkpoint
 
 UP, UP_NAME = "model.layers.1.mlp.up_proj.weight", "blk.1.ffn_up.weight"
@@ -163,3 +164,18 @@ def test_the_output_is_never_an_input(dense, name):
     with pytest.raises(MxtileError, match="one of the input files"):
         quantize(str(dense), dense / name, force=True)
     assert (dense / name).read_bytes() == before
+
+
+@pytest.mark.parametrize("format", ["bf16", "f32"])
+def test_an_unquantized_gguf_gives_the_file_that_its_checkpoint_does(tmp_path, monkeypatch, format):
+    monkeypatch.chdir(tmp_path)
+    folder = str(write_checkpoint(tmp_path / "in", "granitemoe", num_hidden_layers=1))
+    plain = quantize(folder, tmp_path / "plain.gguf", overrides=[f"*={format}"]).output
+    output = quantize(str(plain), recipe="nvfp4").output
+    assert output.name == "plain-nvfp4.gguf"
+    assert output.read_bytes() == quantize(folder, recipe="nvfp4").output.read_bytes()
+    with pytest.raises(MxtileError, match="one of the input files"):
+        quantize(str(plain), plain, force=True)
+    overwrite(plain, "blk.0.attn_q.weight", 0, b"\x55")
+    with pytest.raises(MxtileError, match="does not match its checksum"):
+        quantize(str(plain))

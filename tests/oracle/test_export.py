@@ -1,0 +1,56 @@
+"""Stock llama.cpp runs the ggml layout as we run our own."""
+
+import numpy as np
+import pytest
+
+from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.tokenizer import Tokenizer
+from mxtile.recipes.quantize import quantize
+from mxtile.recipes.repack import repack
+from tests.oracle import llama_cpp
+from tests.oracle.test_evaluation import CHUNKS, CONTEXT, MODELS
+from tests.tiny_models import load_weights, save_weights, write_checkpoint
+from tests.tiny_tokenizer import CORPUS
+
+pytestmark = pytest.mark.oracle
+
+SAMPLE_CHARACTERS = 20_000
+
+
+@pytest.mark.parametrize("recipe", ["mxfp6", "nvfp4"])
+@pytest.mark.parametrize("source", MODELS)
+def test_tokens_and_perplexity_agree(mxtile, shared, tmp_path, source, recipe):
+    llama_cpp.program("llama-perplexity")
+    sample = llama_cpp.evaluation_text(shared).read_text(encoding="utf-8")[:SAMPLE_CHARACTERS].rstrip()
+    (text := tmp_path / "text").write_text(sample, encoding="utf-8")
+    ours = quantize(source, tmp_path / "ours.gguf", recipe=recipe, layout="cpu", threads=2).output
+    exported = repack(ours, tmp_path / "export.gguf", "ggml", threads=2)
+    assert not exported.inexact
+    assert llama_cpp.tokenize(exported.output, text) == Tokenizer(open_gguf(ours)).encode_prompt(sample)
+    theirs = llama_cpp.perplexity(exported.output, text, context=CONTEXT, chunks=CHUNKS)
+    (found,) = mxtile("eval", ours, "--text", text, "-c", CONTEXT, "--chunks", CHUNKS, "--json").json()["results"]
+    for path in (ours, exported.output):
+        path.unlink()
+    assert found["ppl"] == pytest.approx(theirs["ppl"], rel=0.01)
+
+
+@pytest.mark.parametrize("format", ["mxfp6", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("architecture", ["llama", "granitemoe"])
+def test_siblings_of_every_kind_are_applied(mxtile, tmp_path, architecture, format):
+    """The head is untied. The gate and up weights are so tiny that Q8_0 needs siblings too."""
+    llama_cpp.program("llama-perplexity")
+    folder = write_checkpoint(tmp_path / "in", architecture, tie_word_embeddings=False)
+    factors = {"post_attention_layernorm": 2.0**16}
+    factors |= dict.fromkeys(("gate_proj", "up_proj", "input_linear", "layer"), 2.0**-16)
+    weights = {name: values.astype(np.float32) for name, values in load_weights(folder).items()}
+    save_weights(folder, {name: weights[name] * factors.get(name.split(".")[-2], 1) for name in weights})
+    overrides = [f"*={format}", "token_embd=mxfp6"]
+    result = quantize(str(folder), tmp_path / "export.gguf", overrides=overrides, layout="ggml")
+    assert not result.altered_by_layout
+    assert any(tensor.name.startswith("blk.0.ffn_up") and not tensor.weights for tensor in result.tensors)
+    (text := tmp_path / "text").write_text(CORPUS * 8)
+    extent, logits = ("-c", 64, "-b", 64, "--chunks", 4, "-t", 1), tmp_path / "theirs.kld"
+    llama_cpp.run("llama-perplexity", "-m", result.output, "-f", text, *extent, "--kl-divergence-base", logits)
+    ours = quantize(str(folder), tmp_path / "ours.gguf", overrides=overrides).output
+    (found,) = mxtile("eval", ours, "--text", text, "--reference", logits, "--json").json()["results"]
+    assert found["kld_mean"] < 0.01
