@@ -18,9 +18,9 @@ class ForeignFormat:
         """The weights in any whole number of blocks."""
         import gguf
 
-        (layout,) = self.layouts
+        # As one row, because the package loops in Python over groups of rows.
         with np.errstate(all="ignore"):
-            values = gguf.dequantize(data.reshape(-1, layout.unit_bytes), gguf.GGMLQuantizationType(layout.gguf_type))
+            values = gguf.dequantize(data.reshape(1, -1), gguf.GGMLQuantizationType(self.layouts[0].gguf_type))
         return np.asarray(values, np.float32).ravel()
 
 
