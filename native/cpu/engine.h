@@ -123,6 +123,9 @@ typedef struct mx_engine mx_engine;
 
 size_t mx_cache_bytes(int context, int kv_heads, int head_size);
 
+// Asks the system to map a file's bytes in now, all at once: page by page on first use, it stalls every thread.
+void mx_map_in(const uint8_t *bytes, size_t size);
+
 // NULL if memory or threads cannot be had.
 mx_engine *mx_engine_open(int threads);
 void mx_engine_close(mx_engine *engine);

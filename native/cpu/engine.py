@@ -58,6 +58,8 @@ class CpuEngine:
         }
         self._logits = self._buffers[program.logits]
         self._ops = self._ffi.new("mx_op[]", [self._op(op) for op in program.ops])
+        for weight in program.operands(Weight):
+            self._lib.mx_map_in(self._ffi.from_buffer("uint8_t[]", weight.data), weight.data.size)
         self._engine = self._lib.mx_engine_open(limits.threads)
         if not self._engine:
             raise MxtileError(f"cannot start {limits.threads} threads; try fewer (-t)")

@@ -59,13 +59,10 @@ INLINE __m256i e2m3_spread(__m256i pairs) {
     return _mm256_blendv_epi8(pairs, _mm256_srli_epi16(pairs, 2), opaque(_mm256_set1_epi16(0x00ff)));
 }
 
-INLINE __m256i e2m3_unsigned(__m256i spread) {
-    return _mm256_and_si256(_mm256_srli_epi16(spread, 2), _mm256_set1_epi8(31));
-}
-
-// E2M3_UNITS x the magnitudes of codes without their sign: the code itself, plus a table's entry from 16 up.
-INLINE __m256i e2m3_magnitudes(__m256i code) {
+// E2M3_UNITS x the magnitudes of spread codes: the 5-bit code itself, plus a table's entry from 16 up.
+INLINE __m256i e2m3_magnitudes(__m256i spread) {
     const __m256i excess = BOTH_HALVES(0, 1, 2, 3, 4, 5, 6, 7, 8, 11, 14, 17, 20, 23, 26, 29);
+    __m256i code = _mm256_and_si256(_mm256_srli_epi16(spread, 2), _mm256_set1_epi8(31));
     // Below 16 the index is negative, and the shuffle gives zero.
     return _mm256_add_epi8(code, _mm256_shuffle_epi8(excess, _mm256_sub_epi8(code, _mm256_set1_epi8(16))));
 }

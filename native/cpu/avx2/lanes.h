@@ -55,7 +55,7 @@ INLINE __m128i pairs_of_rows(const mx_group *group, int half, size_t offset) {
 INLINE __m256i e2m3_tile_lanes(const uint8_t *fragment, int g, int t) {
     const uint8_t *lane = fragment + (4 * g + t) * MXFP6_LANE_BYTES;
     __m256i spread = e2m3_spread(e2m3_pairs(load_halves(lane - 4, lane + 2 * 4 * MXFP6_LANE_BYTES)));
-    return _mm256_add_epi8(_mm256_sign_epi8(e2m3_magnitudes(e2m3_unsigned(spread)), spread), _mm256_set1_epi8(BIAS));
+    return _mm256_add_epi8(_mm256_sign_epi8(e2m3_magnitudes(spread), spread), _mm256_set1_epi8(BIAS));
 }
 
 // weights[w] is columns 4w to 4w + 3, in E2M3_UNITS and plus BIAS.

@@ -48,7 +48,7 @@ static void prepare_mxfp6(const float *from, int columns, void *to) {
 }
 
 // A tile is 32 vectors of codes, taken quad by quad: two from its first fragment, then two from its second.
-enum { VECTORS = 32 };
+enum { VECTORS = 32, STEPS = 6 };
 INLINE bool is_vector(int v) { return v >= 0 && v < VECTORS; }
 INLINE int fragment_of(int v) { return v / 2 % 2; }
 
@@ -57,8 +57,8 @@ INLINE int fragment_of(int v) { return v / 2 % 2; }
 INLINE void add_mxfp6_tile(int tokens, const uint8_t *tile, const mxfp6_input *const *x, const __m256 (*scales)[2][2],
                            quad_sums sums) {
     const int lag = tokens == 1; // More tokens give a turn enough to do, and need the registers.
-    __m256i pairs[VECTORS], signs[VECTORS], codes[VECTORS], products[TOGETHER][VECTORS], wholes[TOGETHER][VECTORS];
-    UNROLL for (int turn = 0; turn < VECTORS + 4; turn++) {
+    __m256i pairs[VECTORS], signs[VECTORS], sizes[VECTORS], products[TOGETHER][VECTORS], wholes[TOGETHER][VECTORS];
+    UNROLL for (int turn = 0; turn < VECTORS + STEPS; turn++) {
         int v = turn;
         if (v % 2 == 0 && v / 2 * CACHE_LINE < 2 * MXFP6_FRAGMENT_BYTES)
             prefetch_past(tile, MX_PREFETCH_BYTES + v / 2 * CACHE_LINE);
@@ -66,15 +66,14 @@ INLINE void add_mxfp6_tile(int tokens, const uint8_t *tile, const mxfp6_input *c
             const uint8_t *lane = tile + fragment_of(v) * MXFP6_FRAGMENT_BYTES + (v / 4 * 4 + v % 2 * 2) * MXFP6_LANE_BYTES;
             pairs[v] = in_turn(e2m3_pairs(load_bytes(lane - 4)));
         }
-        if (is_vector(v -= 1)) {
-            signs[v] = e2m3_spread(pairs[v]);
-            codes[v] = in_turn(e2m3_unsigned(signs[v]));
-        }
-        if (is_vector(v -= 1)) {
-            __m256i sizes = e2m3_magnitudes(codes[v]);
+        if (is_vector(v -= 1))
+            signs[v] = in_turn(e2m3_spread(pairs[v]));
+        if (is_vector(v -= 1))
+            sizes[v] = in_turn(e2m3_magnitudes(signs[v]));
+        if (is_vector(v -= lag)) {
             UNROLL for (int t = 0; t < tokens; t++) {
                 __m256i signed_x = _mm256_sign_epi8(x[t]->codes[fragment_of(v)][v % 2], signs[v]);
-                products[t][v] = in_turn(_mm256_maddubs_epi16(sizes, signed_x));
+                products[t][v] = in_turn(_mm256_maddubs_epi16(sizes[v], signed_x));
             }
         }
         if (is_vector(v -= lag) && v % 2) { // Four products of at most 60 x 127 fit in 16 bits.
