@@ -4,7 +4,7 @@ from contextlib import closing
 
 import numpy as np
 
-from mxtile.formats.table import F32, PlainFormat
+from mxtile.formats.table import F32, MXFP4, MXFP6, NVFP4, Q8_0
 from mxtile.native.program import (
     Attention,
     Buffer,
@@ -48,8 +48,8 @@ def relative_error(found, wanted):
 
 def tolerance(backend, format):
     """Of one product, relative to the size of its result. Only `scalar` promises not to round activations."""
-    if backend.name == "scalar" or (isinstance(format, PlainFormat) and backend.name == "avx2"):
-        return 1e-5
+    if backend.name == "scalar" or (backend.name == "avx2" and format not in (MXFP6, NVFP4, MXFP4)):
+        return 1e-4 if format is Q8_0 else 1e-5
     return 1.5e-2
 
 

@@ -1,8 +1,11 @@
 """What the CPU back ends promise beyond being close: the same bits however the work is divided."""
 
+import ctypes
+import mmap
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from mxtile.formats.table import BF16, F16, FORMATS, MXFP6, NVFP4
 from mxtile.native.backends import CpuBackend
 from mxtile.native.program import Attention, Buffer, Embed, Limits, Project, Target
 from tests.native.programs import ending_in, given, rope, run, small_model
-from tests.native.weights import from_body, random_weight
+from tests.native.weights import STORAGE_IDS, STORAGES, from_body, random_weight
 
 
 @pytest.fixture
@@ -83,3 +86,30 @@ def test_rounding_activations_does_not_hide_a_nan(cpu, format, batch):
     (source, fill), out = given(inputs), Buffer("out", 16)
     op = Project(source, (Target(out, random_weight(np.random.default_rng(0), format, 16, 64)),))
     assert np.isnan(run(cpu, ending_in(out, fill, op), [batch])).all()
+
+
+def beside_a_forbidden_page(data, side):
+    pages = -(-data.size // mmap.PAGESIZE)
+    room = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
+    for fence in (0, pages + 1):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(room.ctypes.data + fence * mmap.PAGESIZE), 1, 0) == 0
+    inside = room[mmap.PAGESIZE : -mmap.PAGESIZE]
+    placed = inside[: data.size] if side == "start" else inside[-data.size :]
+    placed[:] = data
+    return placed
+
+
+@pytest.mark.parametrize(("format", "layout"), STORAGES, ids=STORAGE_IDS)
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_no_kernel_reads_outside_its_tensor(cpu, format, layout, side):
+    """A tensor may end where the mapped file does. Three units wide, so that row-wise layouts end mid-vector."""
+    rng, columns = np.random.default_rng(0), 3 * layout.unit_columns
+    weight = random_weight(rng, format, 19, columns, layout=layout)
+
+    def logits(weight):
+        source, out = Buffer("source", columns), Buffer("out", 19)
+        program = ending_in(out, Embed(source, weight), Project(source, (Target(out, weight),)))
+        return run(cpu, program, [1, 18])
+
+    fenced = replace(weight, data=beside_a_forbidden_page(weight.data, side))
+    np.testing.assert_array_equal(logits(fenced), logits(weight))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mxtile.formats.elements import E4M3, E8M0
-from mxtile.formats.table import BlockFormat, PlainFormat
+from mxtile.formats.table import MXFP4, Q8_0, BlockFormat, PlainFormat
 from mxtile.native.program import Buffer, Embed, Project, Target
 from tests.native.programs import ending_in, given, relative_error, run, tolerance
 from tests.native.weights import STORAGE_IDS, STORAGES, exact_values, from_body, random_weight, writable_codes
@@ -41,6 +41,13 @@ def test_awkward_shapes(backend, format, layout, rows, columns):
     rng = np.random.default_rng(rows)
     weight = random_weight(rng, format, rows, columns, layout=layout)
     assert_close(backend, weight, rng.standard_normal((sum(BATCHES), columns)), BATCHES)
+
+
+@pytest.mark.parametrize("format", [MXFP4, Q8_0], ids=lambda f: f.name)
+def test_stock_blocks_take_an_odd_number_of_32_columns(backend, format):
+    rng = np.random.default_rng(5)
+    weight = random_weight(rng, format, 21, 160, layout=format.layouts[-1])
+    assert_close(backend, weight, rng.standard_normal((25, 160)), [1, 5, 19])
 
 
 @pytest.mark.parametrize("format", [f for f, _ in STORAGES if isinstance(f, PlainFormat)], ids=lambda f: f.name)
