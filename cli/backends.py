@@ -58,7 +58,8 @@ def command(
     from mxtile.native.backends import BACKENDS, select_backend
     from mxtile.native.build import cache_root
 
-    built = {} if build is None else {target: artifact.get() for target, artifact in _chosen(build).items()}
+    chosen = {} if build is None else _chosen(build)
+    built = {target: artifact.get_with_companions() for target, artifact in chosen.items()}
     automatic = select_backend()
     records = [_describe(backend, automatic) for backend in BACKENDS]
     if as_json:

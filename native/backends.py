@@ -1,11 +1,11 @@
 """The back ends by name: which exist, which run here, and how to open an engine on one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from mxtile.formats.errors import MxtileError
 from mxtile.native.build import Artifact
-from mxtile.native.cpu.targets import AVX2, SCALAR, CpuTarget
+from mxtile.native.cpu.targets import AVX2, SCALAR, CpuTarget, probe_artifact
 from mxtile.native.gpu.backend import CudaBackend
 from mxtile.native.library import host_machine
 from mxtile.native.program import Engine, Limits, Program
@@ -48,7 +48,13 @@ class CpuBackend:
         return self.target.runs_here()
 
     def artifacts(self) -> dict[str, Artifact]:
-        return {self.name: self.target.artifact()} if self.machine in (None, host_machine()) else {}
+        from mxtile.native.packing.binding import packing_artifact
+        from mxtile.native.search.binding import search_artifact
+
+        if self.machine not in (None, host_machine()):
+            return {}
+        companions = search_artifact(self.target), packing_artifact(), probe_artifact()
+        return {self.name: replace(self.target.artifact(), companions=companions)}
 
     def open(self, program: Program, limits: Limits) -> Engine:
         from mxtile.native.cpu.engine import CpuEngine

@@ -11,9 +11,13 @@ FOLDER = Path(__file__).parent
 PROBE = FOLDER / "probe.c"
 
 
+def probe_artifact() -> Artifact:
+    return library_artifact("CPU detection", FOLDER / "probe.h", [PROBE])
+
+
 @cache
 def _probe() -> Library:
-    return load(library_artifact("CPU detection", FOLDER / "probe.h", [PROBE]))
+    return load(probe_artifact())
 
 
 @dataclass(frozen=True)

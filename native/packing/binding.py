@@ -12,6 +12,7 @@ from mxtile.formats.arrays import Bytes, Codes
 from mxtile.formats.interleaved import SIX_BIT_CODES
 from mxtile.formats.layouts import BlockLayout, GroupedLayout, Layout, padded
 from mxtile.formats.table import GGUF_TYPES, BlockFormat
+from mxtile.native.build import Artifact
 from mxtile.native.library import Library, library_artifact, load
 
 FOLDER = Path(__file__).parent
@@ -19,10 +20,14 @@ _STORED_CODES = np.argsort(SIX_BIT_CODES).astype(np.uint8)
 _loading = Lock()
 
 
+def packing_artifact() -> Artifact:
+    artifact = library_artifact("packing", FOLDER / "packing.h", [FOLDER / "packing.c"])
+    return replace(artifact, inputs=[*artifact.inputs, FOLDER.parent / "cpu" / "layouts.h"])
+
+
 @cache
 def _load() -> Library:
-    artifact = library_artifact("packing", FOLDER / "packing.h", [FOLDER / "packing.c"])
-    return load(replace(artifact, inputs=[*artifact.inputs, FOLDER.parent / "cpu" / "layouts.h"]))
+    return load(packing_artifact())
 
 
 def _library() -> Library:

@@ -1,3 +1,7 @@
+import os
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -5,6 +9,8 @@ import pytest
 
 from mxtile.native import backends
 from mxtile.native.build import Artifact
+from mxtile.native.cpu.targets import best_cpu_target
+from tests.tiny_models import write_checkpoint
 
 
 def made_up_backend(name, obstacle, *targets):
@@ -49,3 +55,24 @@ def test_the_table_says_why_one_is_unavailable(mxtile, made_up):
 def test_an_unknown_target(mxtile, made_up):
     status, _, err = mxtile("backends", "--build", "abacus")
     assert (status, "abacus; choose all or one of far, far1, far2, near" in err) == (1, True)
+
+
+def test_what_was_built_ahead_is_all_that_the_commands_need(mxtile, tmp_path):
+    """In a process of its own, which has loaded nothing yet, with a cache of only what `--build` asked for."""
+    name = best_cpu_target().name
+    engine = backends.select_backend(name).artifacts()[name]
+    assert mxtile("backends", "--build", name).status == 0
+    for artifact in (engine, *engine.companions):
+        shutil.copytree(artifact.cached(), tmp_path / "cache" / artifact.cached().name)
+    write_checkpoint(tmp_path / "source")
+    lines = (
+        "quantize source -o a.gguf",
+        "repack a.gguf -o b.gguf --layout cpu",
+        f"run b.gguf -p a -n 1 --backend {name}",
+    )
+    script = (
+        "import sys; from mxtile.native import build; from mxtile.cli.main import execute;"
+        "build.zig_version = lambda: None; sys.exit(any(execute(line.split()) for line in sys.argv[1:]))"
+    )
+    environment = os.environ | {"MXTILE_CACHE": str(tmp_path / "cache")}
+    assert subprocess.run([sys.executable, "-c", script, *lines], cwd=tmp_path, env=environment).returncode == 0
