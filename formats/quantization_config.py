@@ -56,9 +56,15 @@ def _check(settings: Settings) -> None:
 
 
 def _block(settings: Settings) -> Iterator[tuple[int, int]]:
-    match settings.get("weight_block_size", settings.table("weights").get("block_structure")):
-        case [int(rows), int(columns)] if rows > 0 and columns > 0:
-            yield rows, columns
+    if (found := settings.get("weight_block_size", settings.table("weights").get("block_structure"))) is None:
+        return
+    if isinstance(found, str):  # As in "128x128".
+        found = [int(side) if side.strip().isdecimal() else side for side in found.split("x")]
+    if not isinstance(found, list) or len(found) != 2:
+        raise MxtileError(f"{settings.path}: the size of FP8 blocks should be [rows, columns]. Get an intact copy")
+    sides = Settings(settings.path, {"an FP8 block's height": found[0], "an FP8 block's width": found[1]})
+    rows, columns = map(sides.count, sides.values)
+    yield rows, columns
 
 
 def read_declaration(config: Settings) -> Declared:

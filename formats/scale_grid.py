@@ -75,7 +75,8 @@ class ScaleGrid:
         expert, row = np.divmod(np.arange(start, stop), self.matrices[1])
         down = expert * self._counts[0] + row // self.block[0]
         across = np.arange(0, self.matrices[2], run) // self.block[1]
-        return self._read(int(down[0]), int(down[-1]) + 1).take(down - down[0], axis=0).take(across, axis=1)
+        grid = self._read(int(down[0]), int(down[-1]) + 1)
+        return np.asarray(grid.take(down - down[0], axis=0).take(across, axis=1))
 
     def common_factors(self, readable: bool) -> Floats | None:
         """For each expert, a number of which all its scales are E8M0 multiples; None if there is none."""

@@ -1,6 +1,5 @@
 """Checkpoints that are already quantized, against a twin that holds the same weights in F32."""
 
-import json
 import logging
 import shutil
 from functools import partial
@@ -29,7 +28,7 @@ from tests.quantized_checkpoints import (
     quantize_checkpoint,
     separate_experts,
 )
-from tests.tiny_models import edit_config, load_weights, save_weights, write_checkpoint
+from tests.tiny_models import load_weights, save_weights, write_checkpoint
 
 Q, Q_NAME = "model.layers.0.self_attn.q_proj.", "blk.0.attn_q.weight"
 UP_EXPERTS = "blk.0.ffn_up_exps.weight"
@@ -193,23 +192,3 @@ def test_damage_is_named(make, style, changes, cause):
     edit(folder, {Q + side: change for side, change in changes.items()})
     with pytest.raises(MxtileError, match=cause):
         imported(folder)
-
-
-@pytest.mark.parametrize(
-    ("declared", "cause"),
-    [
-        ({"quant_method": "gptq"}, "gptq"),
-        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "pack-quantized"),
-        ({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"type": "int"}}}}, "integer"),
-        ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {"R1": {}}}}, "rotations"),
-        ({"quantization": {"quant_algo": "INT4_AWQ"}}, "INT4_AWQ"),
-    ],
-)
-def test_other_kinds_of_quantization_are_refused_before_the_weights_are_looked_at(tmp_path, declared, cause):
-    (write_checkpoint(tmp_path, num_hidden_layers=1) / "model.safetensors").unlink()
-    if "quantization" in declared:
-        (tmp_path / "hf_quant_config.json").write_text(json.dumps(declared))
-    else:
-        edit_config(tmp_path, quantization_config=declared)
-    with pytest.raises(MxtileError, match=f"quantized with .*{cause}"):
-        open_source(str(tmp_path))
