@@ -25,7 +25,7 @@ def count_tensors(names: Sized) -> str:
 
 def _described(change: "Change | None") -> dict[str, Any]:
     if change is None:
-        return {"note": None, "source_format": None, "source_bytes": None, "exact": True}
+        return {"note": None, "source_format": None, "source_bytes": None, "exact": True, "layout_error": 0.0}
     return vars(change) | {"note": change.note or None}
 
 

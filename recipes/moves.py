@@ -93,7 +93,10 @@ def check_exportable(name: str, format: Format, where: object, remedy: str) -> N
 
 
 def _carrier(tensor: Tensor, format: BlockFormat, expert: int, scale: float, scan: bool) -> tuple[Carrier, bool]:
-    """The weight scale goes into the blocks' if that is exact, or else into a sibling. Also says if all is exact."""
+    """The weight scale goes into the blocks' if that is exact, or else into a sibling.
+
+    Also says whether the result can return to `format`.
+    """
     carrier = Carrier(format, scale)
     if format.scale is not E8M0:
         return carrier, False
@@ -101,8 +104,7 @@ def _carrier(tensor: Tensor, format: BlockFormat, expert: int, scale: float, sca
         return carrier, True
     if not _TAKES_SIBLINGS.fullmatch(tensor.name):
         return carrier, False
-    carrier = shifted_carrier(format, scale, _matrix(tensor, expert))
-    return carrier, all(map(carrier.is_exact, _matrix(tensor, expert)))
+    return shifted_carrier(format, scale, _matrix(tensor, expert)), True
 
 
 def _exported(model: ModelFile, tensor: Tensor, format: BlockFormat, scan: bool) -> Move:
@@ -116,11 +118,12 @@ def _exported(model: ModelFile, tensor: Tensor, format: BlockFormat, scan: bool)
     if stock.name == "ggml" and (weight == 1).all():
         return Move(name, tensor.shape, format, stock, tensor, b"", (), original if (inputs != 1).any() else None)
 
-    carriers, exact = zip(*(_carrier(tensor, format, *item, scan) for item in enumerate(weight.tolist())), strict=True)
+    found = (_carrier(tensor, format, expert, scale, scan) for expert, scale in enumerate(weight.tolist()))
+    carriers, returns = zip(*found, strict=True)
     remaining = np.array([carrier.sibling_scale for carrier in carriers], np.float32)
     siblings = sibling_tensors(name, remaining if (remaining != 1).any() else None, inputs) if takes_siblings else ()
     cause = f"llama.cpp has no {format.name}" if stock.name != "ggml" else "llama.cpp reads no scale beside it"
-    stored = name, tensor.shape, Q8_0, Q8_0.layouts[0], tensor, b"", siblings, original if all(exact) else None
+    stored = name, tensor.shape, Q8_0, Q8_0.layouts[0], tensor, b"", siblings, original if all(returns) else None
     return _IntoQ8(*stored, f"q8_0 instead of {format.name}, as {cause}", carriers=carriers)
 
 

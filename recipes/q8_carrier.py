@@ -57,10 +57,10 @@ def _to_half(scales: NDArray[np.floating]) -> NDArray[np.float16]:
     return np.asarray(np.clip(scales, SMALLEST_HALF, LARGEST_HALF), np.float16)
 
 
-def round_to_q8(values: Floats, steps: NDArray[np.floating] | None = None) -> Blocks:
-    """With the scales nearest to `steps`, or else those that span each block."""
+def round_to_q8(values: Floats) -> Blocks:
+    """For what it cannot carry: each block's largest magnitude becomes 127."""
     blocks = np.nan_to_num(values).reshape(len(values), -1, Q8_0.block)
-    halves = _to_half(np.abs(blocks).max(axis=2) / INT8.largest if steps is None else np.nan_to_num(steps))
+    halves = _to_half(np.abs(blocks).max(axis=2) / INT8.largest)
     integers = np.rint(blocks / halves.astype(np.float64)[..., None]).clip(-INT8.largest, INT8.largest)
     return integers.astype(np.int8).view(np.uint8).reshape(values.shape), halves.view(np.uint16)
 
@@ -89,11 +89,16 @@ class Carrier:
         return not missed.any() or not (missed & _nonzero(self.format, codes)).any()
 
     def widen(self, blocks: Blocks) -> Blocks:
+        """A block whose scale is out of range gets the nearest that is not, and the format's nearest codes under it."""
         codes, scales = blocks
-        if self.is_exact(blocks):
-            return translate(_integers(self.format), codes), self._halves[0].take(scales)
-        values = self.format.decode(codes, scales) * np.float32(self.weight_scale / self.sibling_scale)
-        return round_to_q8(values, self._steps(scales))
+        halves = self._halves[0].take(scales)
+        if (missed := translate(self._halves[1], scales).view(np.bool_)).any():
+            codes, element = codes.reshape(*scales.shape, -1).copy(), self.format.element
+            ratios = np.nan_to_num(self._steps(scales[missed])) / halves[missed].view(np.float16)
+            moved = missed.copy()
+            moved[missed] = far = np.abs(ratios - 1) > np.finfo(np.float16).eps
+            codes[moved] = element.encode(element.decode(codes[moved]) * ratios[far, None])
+        return translate(_integers(self.format), codes).reshape(len(scales), -1), halves
 
     def narrow(self, blocks: Blocks) -> Blocks | None:
         """The inverse of `widen`; None if these blocks are not what it makes exactly."""

@@ -69,7 +69,7 @@ def _with_export(rounded: Quantized, exported: Written) -> Quantized:
     for name in changes.keys() & exported.changes.keys():
         first, then = changes[name], exported.changes[name]
         note = "; ".join(filter(None, (first.note, then.note)))
-        changes[name] = replace(first, note=note, exact=first.exact and then.exact)
+        changes[name] = replace(first, note=note, exact=first.exact and then.exact, layout_error=then.layout_error)
     return Quantized(exported.output, exported.bytes, exported.tensors, changes, rounded.recipe, exported.inexact)
 
 

@@ -3,7 +3,6 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -100,12 +99,13 @@ def _report(moves: Sequence[Move], losses: Mapping[str, Loss]) -> dict[str, Chan
         log.info("%s: %s%s", name_some([move.name for move in group]), note, growth)
     changes = {}
     for move in moves:
-        loss = losses.get(move.name, Loss())
-        changes[move.name] = Change(move.source.format.name, move.source.stored_bytes, move.note, not loss.weights)
+        loss, note = losses.get(move.name, Loss()), move.note
         if loss.weights:
             cause = f"{loss.weights:,} of {move.weights:,} weights change, by at most {loss.largest:.3g}"
             log.warning("%s is not kept exactly in %s: %s", move.name, move.format.name, cause)
-            changes[move.name] = replace(changes[move.name], note=f"{move.note}; {cause}")
+            note = f"{note}; {cause}"
+        source = move.source.format.name, move.source.stored_bytes
+        changes[move.name] = Change(*source, note, not loss.weights, loss.largest)
     return changes
 
 

@@ -18,6 +18,8 @@ class Change:
     """Why it is not stored as asked, and what it lost."""
     exact: bool
     """Whether every weight has the value that it had."""
+    layout_error: float = 0.0
+    """The largest change to a weight that the layout caused."""
 
 
 @dataclass(frozen=True)

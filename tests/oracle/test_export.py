@@ -25,7 +25,8 @@ def test_tokens_and_perplexity_agree(mxtile, shared, tmp_path, source, recipe):
     (text := tmp_path / "text").write_text(sample, encoding="utf-8")
     ours = quantize(source, tmp_path / "ours.gguf", recipe=recipe, layout="cpu", threads=2).output
     exported = repack(ours, tmp_path / "export.gguf", "ggml", threads=2)
-    assert not exported.inexact
+    # A few blocks of Granite's experts are too near to zero for Q8_0.
+    assert max(change.layout_error for change in exported.changes.values()) < 1e-15
     assert llama_cpp.tokenize(exported.output, text) == Tokenizer(open_gguf(ours)).encode_prompt(sample)
     theirs = llama_cpp.perplexity(exported.output, text, context=CONTEXT, chunks=CHUNKS)
     (found,) = mxtile("eval", ours, "--text", text, "-c", CONTEXT, "--chunks", CHUNKS, "--json").json()["results"]

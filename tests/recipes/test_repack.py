@@ -111,7 +111,10 @@ def test_a_loss_is_small_and_counted(tmp_path, caplog, name, format, weight_scal
     assert result.inexact == [name] and "token_embd.scale" not in open_gguf(result.output).tensors
     said = f"{np.count_nonzero(errors):,} of 12,800 weights change, by at most {errors.max():.3g}"
     assert said in result.changes[name].note and said in caplog.text
-    assert open_gguf(repacked(result.output, "tile").output).tensors[name].format is Q8_0
+    assert result.changes[name].layout_error == errors.max()
+    back = open_gguf(repacked(result.output, "tile").output)
+    assert back.tensors[name].format is (Q8_0 if name == EMBEDDING else format)
+    assert_same(weights(back), stock_weights(result.output))
 
 
 @pytest.mark.parametrize(("weight_scale", "stored"), [(1.0, MXFP4), (1.75, Q8_0)])
