@@ -7,6 +7,7 @@
 
 enum {
     BATCH_THREADS = BATCH_WARPS * WARP,
+    BATCH_BLOCKS = WARPGROUPS && WHOLE_TILES ? 2 : 1, // otherwise shared memory or registers hold only one
     BATCH_PANELS = BATCH_TOKENS / PANEL_TOKENS,
     TOKENS_PER_COPY = BATCH_THREADS / TOKEN_PIECES,
     RESULT_PITCH = BATCH_WARPS * TILE_ROWS + 4, // the padding spreads a warp's stores over the banks
@@ -67,7 +68,7 @@ INLINE uint8_t *stage_tile(int stage, int panels) {
 
 INLINE void fetch_stage(const Feed *feed, int stage, int tile) {
     if (tile < feed->tiles) {
-        fetch_tile(stage_tile(stage, feed->panels), feed->strip, tile, feed->rows, feed->columns, false);
+        fetch_tile(stage_tile(stage, feed->panels), feed->strip, tile, feed->rows, feed->columns);
         uint8_t *to = stage_panels(stage, feed->panels) +
                       piece_offset(thread_index() / TOKEN_PIECES, thread_index() % TOKEN_PIECES);
         UNROLL
@@ -150,7 +151,7 @@ INLINE void multiply_strips(const Product *product, int tokens, const int panels
     sync_block();
 }
 
-KERNEL(multiply_batch, BATCH_THREADS, WHOLE_TILES ? 2 : 1, Product) {
+KERNEL(multiply_batch, BATCH_THREADS, BATCH_BLOCKS, Product) {
     await_inputs();
     int all_tokens = args.use_of_experts == EXPERTS_NONE ? args.tokens : args.routing.counts[block_index(Z)];
     int tokens = smaller(all_tokens - block_index(X) * BATCH_TOKENS, BATCH_TOKENS);

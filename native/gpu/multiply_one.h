@@ -53,7 +53,7 @@ INLINE void fetch_next(uint8_t *slot, Cursor *ahead, const Strip *strips, int ti
             ahead->tile = 0;
             ahead->strip++;
         }
-        fetch_tile(slot, strips[ahead->strip].start, ahead->tile++, strips[ahead->strip].rows, columns, true);
+        fetch_tile(slot, strips[ahead->strip].start, ahead->tile++, strips[ahead->strip].rows, columns);
         ahead->left--;
     }
     commit_copies();

@@ -60,16 +60,9 @@ INLINE void copy_4(void *shared, const void *global) {
     __asm__ volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_offset(shared)), "l"(global) : "memory");
 }
 
+// No cache hint: with one, ptxas 13.0 can emit an illegal instruction.
 INLINE void copy_16(void *shared, const void *global) {
     __asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_offset(shared)), "l"(global) : "memory");
-}
-
-INLINE void copy_16_once(void *shared, const void *global) {
-    uint64_t policy;
-    __asm__("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    __asm__ volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_offset(shared)),
-                     "l"(global), "l"(policy)
-                     : "memory");
 }
 
 INLINE void commit_copies(void) { __asm__ volatile("cp.async.commit_group;" ::: "memory"); }

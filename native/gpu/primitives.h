@@ -54,7 +54,6 @@ INLINE void await_inputs(void);
 // Copies from global to shared memory, in the background. A thread waits for its own, in the groups it committed.
 INLINE void copy_4(void *shared, const void *global);
 INLINE void copy_16(void *shared, const void *global);
-INLINE void copy_16_once(void *shared, const void *global); // for bytes that are not worth keeping in the cache
 INLINE void commit_copies(void);
 INLINE void await_copies(int groups_left);
 INLINE void prefetch(const void *global);

@@ -61,7 +61,7 @@ INLINE const uint8_t *strip_start(Matrix matrix, int expert, int row, int column
     return matrix.weights + ((size_t)expert * matrix.rows + row) * row_bytes(columns);
 }
 
-INLINE void fetch_tile(uint8_t *shared, const uint8_t *strip, int tile, int rows, int columns, bool once) {
+INLINE void fetch_tile(uint8_t *shared, const uint8_t *strip, int tile, int rows, int columns) {
     unsigned pitch = row_bytes(columns), left = pitch - tile * TILE_ROW_BYTES;
     const uint8_t *from = strip + tile * TILE_ROW_BYTES;
     if (pitch % PIECE == 0 && left >= TILE_ROW_BYTES && rows >= TILE_ROWS) {
@@ -71,9 +71,7 @@ INLINE void fetch_tile(uint8_t *shared, const uint8_t *strip, int tile, int rows
         from += lane_index() / ROW_LANES * pitch + lane_index() % ROW_LANES * PIECE;
         UNROLL
         for (int row = 0; row < TILE_ROWS; row += ROWS_AT_ONCE, from += ROWS_AT_ONCE * pitch)
-            (PIECE == 4 ? copy_4
-             : once     ? copy_16_once
-                        : copy_16)(shared + row * TILE_ROW_BYTES + lane_index() * PIECE, from);
+            (PIECE == 4 ? copy_4 : copy_16)(shared + row * TILE_ROW_BYTES + lane_index() * PIECE, from);
         return;
     }
     // A tile at the matrix's edge, or with rows at odd addresses. What is missing is zero.

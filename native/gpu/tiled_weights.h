@@ -110,25 +110,28 @@ INLINE const uint8_t *strip_start(Matrix matrix, int expert, int row, int column
     return matrix.weights + strip * (columns / TILE_COLUMNS) * TILE_BYTES;
 }
 
-INLINE void fetch_tile(uint8_t *shared, const uint8_t *strip, int tile, int rows, int columns, bool once) {
+INLINE void fetch_tile(uint8_t *shared, const uint8_t *strip, int tile, int rows, int columns) {
     (void)rows, (void)columns;
     const uint8_t *from = strip + 16 * lane_index() + (size_t)(unsigned)tile * TILE_BYTES;
     UNROLL
     for (int at = 0; at < TILE_BYTES; at += 16 * WARP) {
         if (at + 16 * lane_index() < TILE_BYTES)
-            (once ? copy_16_once : copy_16)(shared + 16 * lane_index() + at, from + at);
+            copy_16(shared + 16 * lane_index() + at, from + at);
     }
 }
 
 INLINE void read_row(float *out, Matrix matrix, int row, int columns, float factor) {
     const uint8_t *strip = strip_start(matrix, 0, row, columns);
-    if (lane_index() / 4 != row % 8)
-        return;
-    for (int half = warp_index(); half < columns / (TILE_COLUMNS / 2); half += thread_count() / WARP) {
-        const uint8_t *tile = strip + half / 2 * TILE_BYTES;
-        Words pairs = row % TILE_ROWS < 8 ? unpack_weights(tile, half % 2, 0) : unpack_weights(tile, half % 2, 1);
-        Quad *first = (Quad *)(out + half * (TILE_COLUMNS / 2) + lane_index() % 4 * LANE_COLUMNS);
-        first[0] = (Quad)(pairs << 16) * (float)UNPACKED_FACTOR * factor;
-        first[PAIR_DISTANCE / 4] = (Quad)(pairs & 0xFFFF0000) * (float)UNPACKED_FACTOR * factor;
+    for (int tile = warp_index(); tile < columns / TILE_COLUMNS; tile += thread_count() / WARP) {
+        UNROLL
+        for (int part = 0; part < 4; part++) {
+            const int half = part / 2, lower = part % 2;
+            if (lane_index() / 4 + 8 * lower != row % TILE_ROWS)
+                continue;
+            Words pairs = unpack_weights(strip + tile * TILE_BYTES, half, lower);
+            Quad *first = (Quad *)(out + (2 * tile + half) * (TILE_COLUMNS / 2) + lane_index() % 4 * LANE_COLUMNS);
+            first[0] = (Quad)(pairs << 16) * (float)UNPACKED_FACTOR * factor;
+            first[PAIR_DISTANCE / 4] = (Quad)(pairs & 0xFFFF0000) * (float)UNPACKED_FACTOR * factor;
+        }
     }
 }

@@ -10,8 +10,8 @@ enum { TILE_STEPS = 4 }; // matrix instructions along a tile
 
 // The strip that holds `row`.
 INLINE const uint8_t *strip_start(Matrix matrix, int expert, int row, int columns);
-// A warp starts to copy a tile into TILE_BYTES of shared memory. `once` says that no other block will want it.
-INLINE void fetch_tile(uint8_t *shared, const uint8_t *strip, int tile, int rows, int columns, bool once);
+// A warp starts to copy a tile into TILE_BYTES of shared memory.
+INLINE void fetch_tile(uint8_t *shared, const uint8_t *strip, int tile, int rows, int columns);
 // This lane's pairs in one half of row g + 8 lower: the weights divided by UNPACKED_FACTOR,
 INLINE Words unpack_weights(const uint8_t *tile, int half, int lower);
 // or the codes' values times 2^CODE_EXPONENT, which leaves the scale of block `lane_block(half)` to be applied.

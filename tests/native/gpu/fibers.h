@@ -1,4 +1,4 @@
-// What the emulator offers to kernels. Its matrix instructions follow the PTX manual's figures.
+// What the emulator offers to kernels.
 #pragma once
 #include <stdint.h>
 #pragma GCC visibility push(default)

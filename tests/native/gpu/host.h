@@ -35,7 +35,6 @@ INLINE float shuffle_xor(float value, int lanes) {
 
 INLINE void copy_4(void *shared, const void *global) { emulate_copy(shared, global, 4); }
 INLINE void copy_16(void *shared, const void *global) { emulate_copy(shared, global, 16); }
-INLINE void copy_16_once(void *shared, const void *global) { emulate_copy(shared, global, 16); }
 INLINE void commit_copies(void) { emulate_commit(); }
 INLINE void await_copies(int groups_left) { emulate_await(groups_left); }
 INLINE void prefetch(const void *global) { (void)*(const volatile uint8_t *)global; }
