@@ -12,15 +12,15 @@ from mxtile.cli import options, output
 
 GATE_MISSED = 3
 
-PLAIN_COLUMNS = {"bits": "{bits_per_weight:.2f}", "perplexity": "{ppl:.4f} ± {ppl_error:.4f}"}
+PLAIN_COLUMNS = {"bits": "{bits_per_weight:.2f}", "perplexity": "{ppl:.4f} +/- {ppl_error:.4f}"}
 COMPARED_COLUMNS = {
-    "ratio": "{ppl_ratio:.4f} ± {ppl_ratio_error:.4f}",
-    "mean KLD": "{kld_mean:.6f} ± {kld_mean_error:.6f}",
+    "ratio": "{ppl_ratio:.4f} +/- {ppl_ratio_error:.4f}",
+    "mean KLD": "{kld_mean:.6f} +/- {kld_mean_error:.6f}",
     "median": "{kld_median:.5f}",
     "99%": "{kld_p99:.4f}",
     "99.9%": "{kld_p999:.4f}",
     "max": "{kld_max:.4f}",
-    "RMS Δp": "{delta_p_rms:.2%}",
+    "RMS dp": "{delta_p_rms:.2%}",
     "same top": "{same_top:.2%}",
 }
 
