@@ -1,11 +1,13 @@
 """The `cuda` back end. Without an NVIDIA driver, asking about it imports nothing more."""
 
 import ctypes
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from mxtile.formats.errors import MxtileError
 from mxtile.native.build import Artifact
+from mxtile.native.cpu.targets import SCALAR
 from mxtile.native.gpu.targets import TARGETS, GpuTarget
 from mxtile.native.program import Engine, Limits, Program
 
@@ -56,13 +58,14 @@ class CudaBackend:
         return target.passed_on is not None and target.capability == self.device.capability
 
     def artifacts(self) -> dict[str, Artifact]:
-        return {target.name: target.artifact() for target in TARGETS}
+        from mxtile.native.packing.binding import packing_artifact
+
+        needed = SCALAR.artifact(), packing_artifact()  # for the self-check, and for files in other layouts
+        return {target.name: replace(target.artifact(), companions=needed) for target in TARGETS}
 
     def open(self, program: Program, limits: Limits) -> Engine:
         from mxtile.native.gpu.engine import GpuEngine
         from mxtile.native.gpu.selfcheck import check_kernels
-        from mxtile.native.relayout import in_layout
 
-        program = in_layout(program, "tile")  # Files also come in the cpu and ggml layouts.
         check_kernels(self.device, program)
         return GpuEngine(self.device, program, limits)

@@ -53,10 +53,8 @@ class Memory:
         )
 
     def weight(self, weight: Weight) -> Any:
-        layout, shape = device_layout(weight), (weight.experts, weight.rows, weight.columns)
-        if misfit := layout.misfit(shape):
-            raise MxtileError(f"{weight.name} cannot be tiled for the GPU: {misfit}. Use a CPU back end")
-        return self._copy(weight, layout.body_bytes(shape), lambda: device_bytes(weight))
+        size = device_layout(weight).body_bytes((weight.experts, weight.rows, weight.columns))
+        return self._copy(weight, size, lambda: device_bytes(weight))
 
     def _copy(self, key: Hashable, size: int, content: Callable[[], Bytes]) -> Any:
         assert not self._allocated or key in self._regions

@@ -9,6 +9,7 @@ from mxtile.native.gpu.driver import C
 from mxtile.native.gpu.launches import FLOAT, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import CACHE, Memory
 from mxtile.native.gpu.products import Matrix, Product
+from mxtile.native.gpu.retiling import device_format
 from mxtile.native.gpu.targets import ROWS, attention_module, padded_head_size, product_module
 from mxtile.native.program import Attention, Buffer, Embed, Experts, Gated, KeepOutputs, Limits, Norm, Op, Project
 
@@ -69,7 +70,7 @@ class Plan:
     def _embed(self, op: Embed) -> Launch:
         table = Matrix(op.table, self.address(op.out)).fields(self._memory)
         arguments = {"table": table, "tokens": self.inputs + FLOAT, "columns": op.out.width, "scale": op.scale}
-        return Launch(product_module(op.table.format), "embed", "Embedding", arguments, (self._tokens,))
+        return Launch(product_module(device_format(op.table)), "embed", "Embedding", arguments, (self._tokens,))
 
     def _normalize(self, op: Norm) -> Launch:
         runs = self._tokens * op.source.width // op.gain.size
@@ -80,7 +81,7 @@ class Plan:
         by_format: dict[str, list[Matrix]] = {}
         for target in op.targets:
             matrix = Matrix(target.weight, self.address(target.out), target.bias)
-            by_format.setdefault(target.weight.format.name, []).append(matrix)
+            by_format.setdefault(device_format(target.weight).name, []).append(matrix)
         source, finish = self._source(op, op.source), C.FINISH_ADD if op.accumulate else C.FINISH_STORE
         return [Product(source, matrices, self._tokens, finish, op.scale) for matrices in by_format.values()]
 

@@ -9,7 +9,7 @@ from mxtile.native.gpu.device import Device
 from mxtile.native.gpu.driver import C, ffi
 from mxtile.native.gpu.launches import FLOAT, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
-from mxtile.native.gpu.retiling import device_layout
+from mxtile.native.gpu.retiling import device_format, device_layout
 from mxtile.native.gpu.targets import product_module
 from mxtile.native.program import Weight
 
@@ -50,7 +50,7 @@ class Product:
     def gated(self) -> list["Product"]:
         """silu(first matrix's result) x the second's."""
         gate, up = self.matrices
-        if gate.weight.format is up.weight.format:
+        if device_format(gate.weight) is device_format(up.weight):
             return [replace(self, paired=True)]
         return [replace(self, matrices=[gate]), replace(self, matrices=[up], finish=C.FINISH_GATE)]
 
@@ -89,12 +89,12 @@ class Product:
         warps = min(C.STREAM_WARPS, (device.shared_limit - fixed) // (ring_bytes + sums_bytes))
         if warps < 1:
             return None
-        module, arguments = product_module(self._weight.format), self._fields(memory) | {"groups": groups}
+        module, arguments = product_module(device_format(self._weight)), self._fields(memory) | {"groups": groups}
         shared_bytes = fixed + warps * (ring_bytes + sums_bytes)
         return Launch(module, "multiply_one", "Product", arguments, (blocks,), warps * C.WARP, shared_bytes)
 
     def for_batch(self, memory: Memory) -> list[Launch]:
-        module = product_module(self._weight.format)
+        module = product_module(device_format(self._weight))
         arguments = self._fields(memory) | {"narrowed": memory.zeros("narrowed", self._narrowed_bytes)}
         rows, strips = self.tokens * self._repeats(C.EXPERTS_FAN_IN), self._groups * (1 + self.paired)
         grid = divide_up(self.tokens, C.BATCH_TOKENS), divide_up(strips, C.BATCH_WARPS), self._weight.experts

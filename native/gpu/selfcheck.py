@@ -12,6 +12,7 @@ from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import SCALAR
 from mxtile.native.gpu.device import Device
 from mxtile.native.gpu.engine import GpuEngine
+from mxtile.native.gpu.retiling import device_format
 from mxtile.native.gpu.targets import padded_head_size
 from mxtile.native.program import (
     Attention,
@@ -102,7 +103,7 @@ def _compare(device: Device, name: str, ops: list[Op], out: Buffer) -> None:
 def check_kernels(device: Device, program: Program) -> None:
     """Checks the kernels that `program` uses, each once in a process."""
     passed, rng = _passed.setdefault(device, set()), np.random.default_rng
-    for name, format in {weight.format.name: weight.format for weight in program.operands(Weight)}.items():
+    for name, format in {format.name: format for format in map(device_format, program.operands(Weight))}.items():
         if name not in passed:
             _compare(device, name, *_products(rng(0), format))
             passed.add(name)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.table import MXFP4, MXFP6, layout_of
+from mxtile.formats.table import MXFP4, MXFP6
 from mxtile.native.gpu import backend as backend_module
 from mxtile.native.gpu import products, targets
 from mxtile.native.gpu.backend import CudaBackend
@@ -85,13 +85,6 @@ def test_every_layout_reaches_the_gpu_as_the_first(format, layout, experts, rows
     weight, first = (random_weight(np.random.default_rng(0), format, rows, 128, experts, at) for at in (layout, None))
     assert np.array_equal(device_bytes(weight), first.data[first.layout.header_bytes :])
     assert np.shares_memory(device_bytes(first), first.data)
-
-
-def test_a_shape_that_has_no_tiles_is_refused():
-    table = random_weight(np.random.default_rng(0), MXFP4, 16, 96, layout=layout_of(MXFP4, "ggml"))
-    out = Buffer("out", 96)
-    with pytest.raises(MxtileError, match="cannot be tiled for the GPU: its 96 columns"):
-        unchecked(Double(), ending_in(out, Embed(out, table)))
 
 
 def test_a_failure_of_any_call_is_reported_and_leaves_nothing_behind():
