@@ -53,7 +53,7 @@ class CpuBackend:
 
         if self.machine not in (None, host_machine()):
             return {}
-        companions = search_artifact(self.target), packing_artifact(), probe_artifact()
+        companions = search_artifact(self.target), packing_artifact(self.target), probe_artifact()
         return {self.name: replace(self.target.artifact(), companions=companions)}
 
     def open(self, program: Program, limits: Limits) -> Engine:

@@ -36,7 +36,7 @@ def _step(format: BlockFormat) -> float:
 @cache
 def _integers(format: BlockFormat) -> Bytes:
     """The Q8_0 byte of each code."""
-    return np.resize(format.element.values / _step(format), 256).astype(np.int8).view(np.uint8)
+    return np.resize(format.element.values / _step(format), 64).astype(np.int8).view(np.uint8)
 
 
 @cache

@@ -13,6 +13,7 @@ from mxtile.formats.interleaved import SIX_BIT_CODES
 from mxtile.formats.layouts import BlockLayout, GroupedLayout, Layout, padded
 from mxtile.formats.table import GGUF_TYPES, BlockFormat
 from mxtile.native.build import Artifact
+from mxtile.native.cpu.targets import CpuTarget, best_cpu_target
 from mxtile.native.library import Library, library_artifact, load
 
 FOLDER = Path(__file__).parent
@@ -20,8 +21,9 @@ _STORED_CODES = np.argsort(SIX_BIT_CODES).astype(np.uint8)
 _loading = Lock()
 
 
-def packing_artifact() -> Artifact:
-    artifact = library_artifact("packing", FOLDER / "packing.h", [FOLDER / "packing.c"])
+def packing_artifact(target: CpuTarget | None = None) -> Artifact:
+    target = target or best_cpu_target()
+    artifact = library_artifact(f"{target.name} packing", FOLDER / "packing.h", [FOLDER / "packing.c"], target.cpu)
     return replace(artifact, inputs=[*artifact.inputs, FOLDER.parent / "cpu" / "layouts.h"])
 
 
@@ -78,8 +80,9 @@ def relay(source: Layout, target: Layout, body: Bytes, rows: int, columns: int) 
 
 
 def translate(table: Bytes, codes: Codes) -> Bytes:
-    """`table[codes]`, for a table of 256 bytes."""
-    assert table.size == 256
+    """`table[codes]`, for a table of 256 bytes, or of 64 and whole blocks of codes."""
+    assert table.size == 256 or (table.size == 64 and codes.size % 16 == 0)
+    look_up = _library().lib.mx_translate if table.size == 256 else _library().lib.mx_recode
     results = np.empty(codes.shape, np.uint8)
-    _library().lib.mx_translate(_pointer(table), _pointer(codes), codes.size, _pointer(results))
+    look_up(_pointer(table), _pointer(codes), codes.size, _pointer(results))
     return results

@@ -16,6 +16,10 @@ enum {
     UNUSED_SCALE = 127,
 };
 
+typedef uint8_t Codes __attribute__((ext_vector_type(16)));
+typedef char Chars __attribute__((vector_size(16)));
+typedef uint32_t Words __attribute__((ext_vector_type(4)));
+
 INLINE uint64_t load(const uint8_t *from, size_t bytes) {
     uint64_t value = 0;
     memcpy(&value, from, bytes);
@@ -75,40 +79,48 @@ INLINE void move_six_bit_tile(bool packs, uint8_t *unit, int row, uint8_t *codes
 }
 
 // The codes in the top bits of three words. Each 16-bit half shifts by itself.
-INLINE uint32_t fourth(const uint32_t words[3]) {
+INLINE uint32_t fourth(Words words) {
     return (words[0] >> 2 ^ (words[1] >> 4 & 0x0FFF0FFF) ^ (words[2] >> 6 & 0x03FF03FF)) & 0x3F3F3F3F;
 }
 
-INLINE uint32_t recode(const uint8_t *table, uint32_t four) {
-    uint32_t result = 0;
+// Entries of a table of 64. With a byte shuffle, each quarter of the table serves 16 codes at once.
+INLINE Codes recode(const uint8_t *table, Codes codes) {
+    Codes results;
+#ifdef __SSSE3__
+    Codes quarters[4];
+    memcpy(quarters, table, sizeof quarters);
 #pragma unroll
-    for (int shift = 0; shift < 32; shift += 8) {
-        result |= (uint32_t)table[four >> shift & SIX_BIT_MASK] << shift;
-    }
-    return result;
+    for (int i = 0; i < 4; i++)
+        quarters[i] = (Codes)__builtin_ia32_pshufb128((Chars)quarters[i], (Chars)(codes & 15));
+    Codes odd = (Codes)((codes & 16) != 0), upper = (Codes)((codes & 32) != 0);
+    Codes low = (odd & quarters[1]) | (~odd & quarters[0]), high = (odd & quarters[3]) | (~odd & quarters[2]);
+    results = (upper & high) | (~upper & low);
+#else
+    for (size_t i = 0; i < sizeof codes; i++)
+        results[i] = table[codes[i] & SIX_BIT_MASK];
+#endif
+    return results;
 }
 
 INLINE void move_six_bit_planes(bool packs, const uint8_t *table, uint8_t *unit, int row, uint8_t *codes) {
+#pragma unroll
     for (int part = 0; part < TILE_COLUMNS / 16; part++, codes += 16) {
         uint8_t *first = unit + 3 * part * PLANE_BYTES + WORD_BYTES * row;
-        uint32_t words[3];
+        Words words;
         if (packs) {
+            memcpy(&words, codes, sizeof words);
+            words = (Words)recode(table, (Codes)words);
+            uint32_t missing = words[3] ^ fourth(words);
 #pragma unroll
-            for (int i = 0; i < 3; i++) {
-                words[i] = recode(table, load(codes + WORD_BYTES * i, WORD_BYTES));
-            }
-            uint32_t missing = recode(table, load(codes + 3 * WORD_BYTES, WORD_BYTES)) ^ fourth(words);
-#pragma unroll
-            for (int i = 0; i < 3; i++) {
+            for (int i = 0; i < 3; i++)
                 store(first + i * PLANE_BYTES, words[i] | (missing << (2 * i + 2) & 0xC0C0C0C0), WORD_BYTES);
-            }
         } else {
 #pragma unroll
-            for (int i = 0; i < 3; i++) {
+            for (int i = 0; i < 3; i++)
                 words[i] = load(first + i * PLANE_BYTES, WORD_BYTES);
-                store(codes + WORD_BYTES * i, recode(table, words[i]), WORD_BYTES);
-            }
-            store(codes + 3 * WORD_BYTES, recode(table, fourth(words)), WORD_BYTES);
+            words[3] = fourth(words);
+            words = (Words)recode(table, (Codes)words);
+            memcpy(codes, &words, sizeof words);
         }
     }
 }
@@ -180,4 +192,13 @@ void mx_translate(const uint8_t *table, const uint8_t *bytes, size_t count, uint
 #pragma clang loop unroll_count(8)
     for (size_t i = 0; i < count; i++)
         results[i] = table[bytes[i]];
+}
+
+void mx_recode(const uint8_t *restrict table, const uint8_t *codes, size_t count, uint8_t *results) {
+    for (size_t i = 0; i < count; i += sizeof(Codes)) {
+        Codes some;
+        memcpy(&some, codes + i, sizeof some);
+        some = recode(table, some);
+        memcpy(results + i, &some, sizeof some);
+    }
 }

@@ -21,4 +21,7 @@ void mx_unpack(const MxPacking *packing, const uint8_t *units, size_t groups, si
 // Looks each byte up in a table of 256.
 void mx_translate(const uint8_t *table, const uint8_t *bytes, size_t count, uint8_t *results);
 
+// The same, but faster, for a table of 64 and a multiple of 16 codes.
+void mx_recode(const uint8_t *table, const uint8_t *codes, size_t count, uint8_t *results);
+
 #pragma GCC visibility pop

@@ -3,8 +3,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mxtile.native.cpu.targets import CPU_TARGETS
+from mxtile.native.packing import binding
 from mxtile.native.packing.binding import pack, translate, unpack
 from tests.formats.test_layouts import BLOCK_STORAGES
+
+
+@pytest.fixture(autouse=True, scope="module", params=CPU_TARGETS, ids=lambda target: target.name)
+def each_target(request):
+    if not request.param.runs_here():
+        pytest.skip(f"this CPU has no {request.param.name}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(binding, "best_cpu_target", lambda: request.param)
+        binding._load.cache_clear()
+        binding._packing.cache_clear()
+        yield
+    binding._load.cache_clear()
+    binding._packing.cache_clear()
 
 
 @pytest.mark.parametrize(("format", "layout"), [case for case in BLOCK_STORAGES if case.values[1].header_bytes])
@@ -19,7 +34,8 @@ def test_c_gives_the_bytes_of_the_reference(format, layout, rows, tiles, seed):
         assert np.array_equal(found, wanted)
 
 
-def test_translate_is_a_look_up_even_in_a_strided_view():
+@pytest.mark.parametrize(("entries", "columns"), [(256, 37), (64, 48)])
+def test_translate_is_a_look_up_even_in_a_strided_view(entries, columns):
     rng = np.random.default_rng(0)
-    table, codes = rng.permutation(256).astype(np.uint8), rng.integers(0, 256, (7, 40), np.uint8)[:, 3:]
+    table, codes = rng.integers(0, 256, entries, np.uint8), rng.integers(0, entries, (7, 50), np.uint8)[:, :columns]
     assert np.array_equal(translate(table, codes), table[codes])
