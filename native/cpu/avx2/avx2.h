@@ -45,18 +45,27 @@ INLINE __m256 add_scaled(__m256 sum, __m256i whole, __m256 scales) {
     return _mm256_fmadd_ps(_mm256_cvtepi32_ps(whole), scales, sum);
 }
 
+// Made once, outside the loops: each `opaque` copy of a constant costs an instruction.
+typedef struct {
+    __m256i shifts, low_bytes;
+} e2m3_constants;
+
+INLINE e2m3_constants make_e2m3_constants(void) {
+    return (e2m3_constants){opaque(_mm256_set1_epi32(0x00010010)), opaque(_mm256_set1_epi16(0x00ff))};
+}
+
 // The 32 E2M3 codes in the last 12 bytes of the low half and the first 12 of the high half, as a load from four bytes
 // before a lane has them. Two end up in the top 12 of each 16 bits.
-INLINE __m256i e2m3_pairs(__m256i packed) {
+INLINE __m256i e2m3_pairs(e2m3_constants k, __m256i packed) {
     // The first two of three bytes hold their pair at bits 0-11, and the last two at bits 4-15.
     const __m256i order = _mm256_setr_epi8(4, 5, 5, 6, 7, 8, 8, 9, 10, 11, 11, 12, 13, 14, 14, 15, //
                                            0, 1, 1, 2, 3, 4, 4, 5, 6, 7, 7, 8, 9, 10, 10, 11);
-    return _mm256_mullo_epi16(_mm256_shuffle_epi8(packed, order), opaque(_mm256_set1_epi32(0x00010010)));
+    return _mm256_mullo_epi16(_mm256_shuffle_epi8(packed, order), k.shifts);
 }
 
 // Each code at the top of a byte, so that the byte's sign is its sign.
-INLINE __m256i e2m3_spread(__m256i pairs) {
-    return _mm256_blendv_epi8(pairs, _mm256_srli_epi16(pairs, 2), opaque(_mm256_set1_epi16(0x00ff)));
+INLINE __m256i e2m3_spread(e2m3_constants k, __m256i pairs) {
+    return _mm256_blendv_epi8(pairs, _mm256_srli_epi16(pairs, 2), k.low_bytes);
 }
 
 // E2M3_UNITS x the magnitudes of spread codes: the 5-bit code itself, plus a table's entry from 16 up.

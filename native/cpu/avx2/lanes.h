@@ -52,9 +52,9 @@ INLINE __m128i pairs_of_rows(const mx_group *group, int half, size_t offset) {
 }
 
 // The same lane of quads g and g + 2.
-INLINE __m256i e2m3_tile_lanes(const uint8_t *fragment, int g, int t) {
+INLINE __m256i e2m3_tile_lanes(e2m3_constants k, const uint8_t *fragment, int g, int t) {
     const uint8_t *lane = fragment + (4 * g + t) * MXFP6_LANE_BYTES;
-    __m256i spread = e2m3_spread(e2m3_pairs(load_halves(lane - 4, lane + 2 * 4 * MXFP6_LANE_BYTES)));
+    __m256i spread = e2m3_spread(k, e2m3_pairs(k, load_halves(lane - 4, lane + 2 * 4 * MXFP6_LANE_BYTES)));
     return _mm256_add_epi8(_mm256_sign_epi8(e2m3_magnitudes(spread), spread), _mm256_set1_epi8(BIAS));
 }
 
@@ -62,8 +62,9 @@ INLINE __m256i e2m3_tile_lanes(const uint8_t *fragment, int g, int t) {
 INLINE void read_e2m3(mx_storage storage, const mx_group *group, size_t block, int half, __m256i weights[WORDS]) {
     if (is_tile(storage)) {
         const uint8_t *fragment = group->bytes + block * MXFP6_FRAGMENT_BYTES;
+        const e2m3_constants k = make_e2m3_constants();
         UNROLL for (int t = 0; t < 4; t++) {
-            __m256i even = e2m3_tile_lanes(fragment, 4 * half, t), odd = e2m3_tile_lanes(fragment, 4 * half + 1, t);
+            __m256i even = e2m3_tile_lanes(k, fragment, 4 * half, t), odd = e2m3_tile_lanes(k, fragment, 4 * half + 1, t);
             weights[t] = _mm256_unpacklo_epi64(even, odd);
             weights[t + 4] = _mm256_unpackhi_epi64(even, odd);
         }

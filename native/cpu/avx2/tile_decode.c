@@ -54,20 +54,21 @@ INLINE int fragment_of(int v) { return v / 2 % 2; }
 
 // A vector's way from load to sum is a chain of some 30 cycles, more than a CPU's scheduler looks past. So each turn
 // takes one step for each of several vectors.
-INLINE void add_mxfp6_tile(int tokens, const uint8_t *tile, const mxfp6_input *const *x, const __m256 (*scales)[2][2],
+INLINE void add_mxfp6_tile(e2m3_constants k, int tokens, const uint8_t *tile, const mxfp6_input *const *x, const __m256 (*scales)[2][2],
                            quad_sums sums) {
     const int lag = tokens == 1; // More tokens give a turn enough to do, and need the registers.
     __m256i pairs[VECTORS], signs[VECTORS], sizes[VECTORS], products[TOGETHER][VECTORS], wholes[TOGETHER][VECTORS];
+    __m256 latest[TOGETHER]; // a quad's sums, between its two fragments
     UNROLL for (int turn = 0; turn < VECTORS + STEPS; turn++) {
         int v = turn;
         if (v % 2 == 0 && v / 2 * CACHE_LINE < 2 * MXFP6_FRAGMENT_BYTES)
             prefetch_past(tile, MX_PREFETCH_BYTES + v / 2 * CACHE_LINE);
         if (is_vector(v)) {
             const uint8_t *lane = tile + fragment_of(v) * MXFP6_FRAGMENT_BYTES + (v / 4 * 4 + v % 2 * 2) * MXFP6_LANE_BYTES;
-            pairs[v] = in_turn(e2m3_pairs(load_bytes(lane - 4)));
+            pairs[v] = in_turn(e2m3_pairs(k, load_bytes(lane - 4)));
         }
         if (is_vector(v -= 1))
-            signs[v] = in_turn(e2m3_spread(pairs[v]));
+            signs[v] = in_turn(e2m3_spread(k, pairs[v]));
         if (is_vector(v -= 1))
             sizes[v] = in_turn(e2m3_magnitudes(signs[v]));
         if (is_vector(v -= lag)) {
@@ -85,7 +86,10 @@ INLINE void add_mxfp6_tile(int tokens, const uint8_t *tile, const mxfp6_input *c
             UNROLL for (int t = 0; t < tokens; t++) {
                 double both;
                 memcpy(&both, (const double *)&scales[t][fragment_of(v)][g / 2 % 2] + g / 4 * 2 + g % 2, sizeof both);
-                sums[t][g] = (__m256)in_turn((__m256i)add_scaled(sums[t][g], wholes[t][v], (__m256)_mm256_set1_pd(both)));
+                __m256 before = fragment_of(v) ? latest[t] : sums[t][g];
+                latest[t] = (__m256)in_turn((__m256i)add_scaled(before, wholes[t][v], (__m256)_mm256_set1_pd(both)));
+                if (fragment_of(v))
+                    sums[t][g] = latest[t];
             }
         }
     }
@@ -93,7 +97,8 @@ INLINE void add_mxfp6_tile(int tokens, const uint8_t *tile, const mxfp6_input *c
 
 INLINE void accumulate_mxfp6(int tokens, const mx_group *group, const void *const *x, quad_sums sums) {
     const uint8_t *tile = group->bytes;
-    for (int index = 0; index < group->columns / TILE_COLUMNS; index++, tile += 2 * MXFP6_FRAGMENT_BYTES) {
+    const e2m3_constants k = make_e2m3_constants();
+    for (int index = 0, tiles = group->columns / TILE_COLUMNS; index < tiles; index++, tile += 2 * MXFP6_FRAGMENT_BYTES) {
         const mxfp6_input *inputs[TOGETHER];
         __m256 scales[TOGETHER][2][2];
         UNROLL for (int fragment = 0; fragment < 2; fragment++) {
@@ -106,7 +111,7 @@ INLINE void accumulate_mxfp6(int tokens, const mx_group *group, const void *cons
         }
         // Through memory, a quad's two scales are broadcast by the load unit and cost no shuffle.
         __asm__("" : : "r"(scales), "r"(sums) : "memory");
-        add_mxfp6_tile(tokens, tile, inputs, scales, sums);
+        add_mxfp6_tile(k, tokens, tile, inputs, scales, sums);
     }
 }
 
