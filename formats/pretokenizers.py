@@ -21,6 +21,7 @@ def _by_case(digits: str, ending: str = "") -> str:
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
+_DEEPSEEK_CJK = "[\u0800-\u9fa5\uac00-\ud7ff]+"
 _DEEPSEEK_V3 = (
     THREE_DIGITS,
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
@@ -41,7 +42,9 @@ SPLITTERS: dict[str, tuple[tuple[str, ...], bool]] = {
     "tekken": ((_by_case(ONE_DIGIT),), True),
     "gpt-4o": ((_by_case(THREE_DIGITS, f"(?i:{_CONTRACTIONS})?"),), False),
     "deepseek-v3": (_DEEPSEEK_V3, False),
-    "deepseek-coder": ((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", ONE_DIGIT), False),
+    "deepseek-coder": ((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, ONE_DIGIT), False),
+    "seed-coder": ((_by_words(ONE_DIGIT).replace(r"\p{N}]+[\r\n]*", r"\p{N}\r\n]+"),), False),
+    "minicpm5": ((THREE_DIGITS, _by_words(r"\p{N}+")), True),
     "falcon": ((r"[\p{P}\$\+<=>\^~\|`]+", GPT2, "[0-9][0-9][0-9]"), False),
     FALLBACK: ((r"[\p{P}\$\+<=>\^~\|]+", GPT2, r"\p{N}+", "[0-9][0-9][0-9]"), False),
 }
@@ -63,6 +66,7 @@ _SPELLINGS = {
     "\r": r"\r",
     "\n": r"\n",
     r"\p{N}{1}": ONE_DIGIT,
+    "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+": _DEEPSEEK_CJK,
     "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])": f"(?i:{_CONTRACTIONS})",
 }
 

@@ -37,10 +37,6 @@ def compile_tokenizer(source: Mapping[str, Any]) -> Any:
         raise ValueError(f"{error} (tokenizers {tokenizers.__version__})") from error
 
 
-def _pieces(compiled: Any, text: str) -> list[str]:
-    return [compiled.id_to_token(index) for index in compiled.encode(text).ids]
-
-
 class Tokenizer:
     """A byte-level or SentencePiece-style BPE with its special tokens."""
 
@@ -87,6 +83,11 @@ class Tokenizer:
         source = self._source | {"model": model, "post_processor": None, "padding": None, "truncation": None}
         return compile_tokenizer(source)
 
+    def _pieces(self, compiled: Any, text: str) -> list[str]:
+        # `id_to_token` would give an added token as the normalizer spells it.
+        added = {compiled.token_to_id(token["content"]): token["content"] for token in self._source["added_tokens"]}
+        return [added.get(index) or compiled.id_to_token(index) for index in compiled.encode(text).ids]
+
     @cached_property
     def _whole(self) -> Any:
         return self._compile(self._vocab, self._source["model"]["merges"])
@@ -100,7 +101,7 @@ class Tokenizer:
 
     def _narrowed(self, text: str) -> Any:
         """A tokenizer that treats `text` as the whole one does: a merge can apply only if its result occurs in it."""
-        spelled = "".join(_pieces(self._compile(self._alphabet, []), text))
+        spelled = "".join(self._pieces(self._compile(self._alphabet, []), text))
         vocab = self._alphabet | {token: index for token, index in self._vocab.items() if token in spelled}
         merges = self._source["model"]["merges"]
         if merges and isinstance(merges[0], str):
@@ -118,7 +119,7 @@ class Tokenizer:
             return self._scored.pieces(text)
         model = self._source["model"]
         marks_words = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
-        return _pieces(self._whole if marks_words or len(text) > SHORT_TEXT else self._narrowed(text), text)
+        return self._pieces(self._whole if marks_words or len(text) > SHORT_TEXT else self._narrowed(text), text)
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, in which special tokens may be spelled out. Nothing is added."""

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.text import read_json
 from mxtile.formats.tokenizer import SHORT_TEXT, Detokenizer, Tokenizer, compile_tokenizer
-from tests.tiny_tokenizer import CORPUS, text_model, write_sentencepiece_tokenizer, write_tokenizer
+from tests.tiny_tokenizer import CORPUS, edit_json, text_model, write_sentencepiece_tokenizer, write_tokenizer
 
 WORDS = st.sampled_from([*CORPUS.split(), " ", " ", "  ", "\r\n", "é", "日本", "🙂", "12"])
 TEXTS = st.lists(WORDS | st.sampled_from("etsT\0\x7f\xadĠ\u0301"), max_size=20).map("".join)
@@ -84,3 +84,16 @@ def test_bytes_from_the_command_line(model):
 def test_damaged_metadata(model, changed):
     with pytest.raises(MxtileError, match=r"model\.gguf: the tokenizer is damaged"):
         Tokenizer(replace(model, metadata=model.metadata | changed)).encode("a")
+
+
+def test_added_tokens_that_the_normalizer_respells(tmp_path):
+    def write(folder):
+        rows = write_sentencepiece_tokenizer(folder)
+        added = [token | {"normalized": True} for token in read_json(folder / "tokenizer.json")["added_tokens"]]
+        edit_json(folder / "tokenizer.json", added_tokens=added)
+        return rows
+
+    ids, text = Tokenizer(text_model(tmp_path, write)).encode, "<s> the dog </s>"
+    library = compile_tokenizer(read_json(tmp_path / "tokenizer.json"))
+    assert ids(text) == list(library.encode(text, add_special_tokens=False).ids)
+    assert (ids(text)[0], ids(text)[-1]) == (1, 2)

@@ -32,6 +32,9 @@ def ggml_keys(folder, rows, config=None):
     }
 
 
+DEEPSEEK_CODER = "[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+
+
 def split(pattern):
     step = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     return {"type": "Sequence", "pretokenizers": [step, BYTE_LEVEL | {"use_regex": False}]}
@@ -89,6 +92,18 @@ def test_other_forms_of_the_file_give_the_same_keys(tmp_path, write):
             "smollm",
         ),
         (split(r"\w+"), False, "default"),
+        (
+            {
+                "type": "Sequence",
+                "pretokenizers": [
+                    *(split(pattern)["pretokenizers"][0] for pattern in DEEPSEEK_CODER),
+                    {"type": "Digits", "individual_digits": True},
+                    BYTE_LEVEL | {"use_regex": False},
+                ],
+            },
+            False,
+            "deepseek-coder",
+        ),
     ],
 )
 def test_pre_follows_the_structure(tmp_path, rows, caplog, pre_tokenizer, ignore_merges, name):
