@@ -15,6 +15,7 @@ MAX_PROBLEMS = 20
 CHECKSUM_WORDS = {
     "match": "Verified: sizes and scales are sound, and every tensor matches its checksum",
     "absent": "Sizes and scales are sound. The file has no checksum, so a changed weight would go unnoticed",
+    "stale": "Sizes and scales are sound. Another tool rewrote the weights, so the checksums no longer apply",
 }
 
 

@@ -25,7 +25,7 @@ from mxtile.formats.table import BlockFormat, PlainFormat
 @dataclass(frozen=True)
 class Verdict:
     checksum: str
-    """`match`, `mismatch` or `absent`."""
+    """`match`, `mismatch`, `absent`, or `stale` where another tool rewrote the weights and copied the keys."""
     problems: list[str]
 
 
@@ -50,7 +50,8 @@ def _bad_numbers(tensor: Tensor, body: Bytes, rows: int) -> Iterator[str]:
 def _bad_scales(model: ModelFile, tensor: Tensor) -> Iterator[str]:
     if header := tensor.header():
         for kind, scale in zip(("weight", "input"), HEADER.unpack(header), strict=True):
-            if not 0 < scale < math.inf:
+            # Other writers may leave a scale at 0, which reads as 1.
+            if not math.isfinite(scale) or (scale <= 0 and spec.FORMAT_VERSION_KEY in model.metadata):
                 yield f"has the {kind} scale {scale:g} in its header"
     for sibling in model.siblings(tensor.name):
         experts = math.prod(tensor.shape[:-2])
@@ -69,8 +70,8 @@ def _surplus(model: ModelFile) -> Iterator[str]:
 def verify(model: ModelFile, progress: Progress = silent) -> Verdict:
     """Reads the whole file once."""
     checksums, problems = stored_checksums(model), list(_surplus(model))
-    if mismatch := checksums is None:
-        problems.append("the checksums are for other tensors: the header is damaged, or another tool rewrote the file")
+    listed = set(np.ravel(model.metadata.get(spec.CHECKSUMS_KEY, ())).tolist())
+    mismatch, recognized = False, 0
     done, total = 0, sum(tensor.stored_bytes for tensor in model.tensors.values())
     for name, tensor in model.tensors.items():
         found, checksum = list(_bad_scales(model, tensor)), zlib.crc32(tensor.header())
@@ -82,5 +83,11 @@ def verify(model: ModelFile, progress: Progress = silent) -> Verdict:
         if checksums and checksums[name] != checksum:
             found.append("does not match its checksum")
             mismatch = True
+        recognized += tensor.stored_bytes * (checksum in listed)
         problems += [f"tensor {name} {problem}" for problem in dict.fromkeys(found)]
+    if checksums is None:
+        # A damaged header leaves most of the data as its checksums know it. Quantizing again does not.
+        if 2 * recognized < total:
+            return Verdict("stale", problems)
+        return Verdict("mismatch", ["the checksums are for other tensors, so the header is damaged", *problems])
     return Verdict("mismatch" if mismatch else "match" if checksums else "absent", problems)

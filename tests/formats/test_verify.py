@@ -1,6 +1,7 @@
 import struct
 import zlib
 
+import gguf
 import numpy as np
 import pytest
 
@@ -80,3 +81,22 @@ def test_a_sibling_of_the_wrong_length(tmp_path):
     tensors = block_tensor("a.weight", MXFP6, *random_blocks(MXFP6, (3, 16, 64))), from_values("a.scale", np.ones(2))
     (found,) = verify(open_gguf(write_tensors(tmp_path / "a.gguf", *tensors))).problems
     assert "a.scale beside it" in found
+
+
+def test_checksums_that_another_tool_copied_are_stale_and_no_damage(path, tmp_path):
+    """As after llama-quantize, which keeps the keys and the norms."""
+    kept = open_gguf(path).metadata
+    writer = gguf.GGUFWriter(tmp_path / "b.gguf", "llama")
+    writer.add_array("mxtile.checksum.tensors", kept["mxtile.checksum.tensors"].view(np.int32).tolist())
+    writer.add_uint32("mxtile.checksum.list", kept["mxtile.checksum.list"])
+    writer.add_tensor("six", np.ones((19, 64), np.float16))
+    writer.add_tensor("norm", np.float32([-1, 0, 1]))
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+        step()
+    assert verify(open_gguf(tmp_path / "b.gguf")) == Verdict("stale", [])
+
+
+def test_another_writer_may_leave_a_header_scale_at_zero(path):
+    overwrite(without_checksums(path), "six", 0, bytes(8))
+    path.write_bytes(path.read_bytes().replace(b"mxtile.format_version", b"others.format_version"))
+    assert verify(open_gguf(path)) == Verdict("absent", [])
