@@ -36,9 +36,12 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _CACHED_MODEL = re.compile(r"models--.+--(.+)")
 
 
-def _read_config(folder: Path) -> Settings:
+def _read_config(folder: Path, snapshot: "Snapshot | None" = None) -> Settings:
+    def has_weights() -> bool:
+        return any(folder.glob("model*.safetensors*")) or bool(snapshot and snapshot.list_tensors(WEIGHTS))
+
     path = folder / CONFIG
-    if (folder / ADAPTER_CONFIG).exists() and not (path.exists() and any(folder.glob("model*.safetensors*"))):
+    if (folder / ADAPTER_CONFIG).exists() and not (path.exists() and has_weights()):
         raise MxtileError(
             f"{folder} holds a PEFT adapter, not a whole model. Merge it into its base model with peft's "
             "merge_and_unload(), save that, and quantize the result"
@@ -145,4 +148,4 @@ def find_checkpoint(source: str) -> Checkpoint:
     from mxtile.formats.hub import fetch_snapshot
 
     snapshot = fetch_snapshot(source, SMALL_FILES)
-    return Checkpoint(snapshot.folder, _read_config(snapshot.folder), snapshot=snapshot)
+    return Checkpoint(snapshot.folder, _read_config(snapshot.folder, snapshot), snapshot=snapshot)

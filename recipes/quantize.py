@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -64,6 +65,18 @@ def _check_gguf(model: ModelFile, dry_run: bool) -> None:
         ChecksumGuard(model).check(model.tensors.values())
 
 
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """For work whose notices will be given again."""
+    logger = logging.getLogger("mxtile")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def _with_export(rounded: Quantized, exported: Written) -> Quantized:
     changes = dict(rounded.changes)
     for name in changes.keys() & exported.changes.keys():
@@ -95,6 +108,10 @@ def quantize(
     rules = load_recipe(recipe or DEFAULT_RECIPE).with_overrides(overrides)
     if output and not dry_run:
         check_output(output, force=force, inputs=_input_files(Path(source), recipe))
+    if not dry_run and not Path(source).exists():  # Whatever a plan can find wrong is found before the download.
+        with _unlogged():
+            planned = quantize(source, output, recipe=recipe, overrides=overrides, layout=layout, dry_run=True)
+        check_output(planned.output, force=force, inputs=[])
     model = open_source(source, download=not dry_run)
     if model.parts:
         _check_gguf(model, dry_run)

@@ -65,6 +65,21 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     assert hub.downloaded() == []
 
 
+def test_a_mistyped_rule_and_a_taken_output_are_refused_before_the_weights_are_fetched(hub, tmp_path):
+    with pytest.raises(MxtileError, match="matches no tensor"):
+        quantize(NAME, overrides=["typo=nvfp4"])
+    (tmp_path / "tiny-1.0-mxfp6.gguf").touch()
+    with pytest.raises(MxtileError, match="--force"):
+        quantize(NAME)
+    assert hub.downloaded() == []
+
+
+def test_a_merged_model_that_still_has_its_adapter_config(hub):
+    shutil.rmtree(hub.remote)
+    (write_checkpoint(hub.remote) / "adapter_config.json").write_text("{}")
+    assert quantize(NAME).output.exists()
+
+
 @pytest.mark.parametrize("dry_run", [False, True])
 def test_a_model_without_safetensors(hub, dry_run):
     (hub.remote / "model.safetensors.index.json").unlink()
