@@ -1,6 +1,6 @@
 """Options that several subcommands share, as annotations: `threads: Threads = None`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -18,8 +18,10 @@ Threads = Annotated[
     ),
 ]
 BackendName = Annotated[
-    str, typer.Option("--backend", metavar="NAME", help="Where to compute: auto, or a name from `mxtile backends`.")
+    Literal["auto", "scalar", "avx2", "avxvnni", "avx512", "neon", "cuda", "hip"],
+    typer.Option("--backend", metavar="NAME", help="Where to compute: auto, or a name from `mxtile backends`."),
 ]
+"""A name that this version has no back end for is a failure, as where the machine cannot run it, not wrong usage."""
 Batch = Annotated[
     int, typer.Option("--batch-size", "-b", min=1, max=65536, metavar="N", help="Prompt tokens per forward pass.")
 ]

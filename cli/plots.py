@@ -27,7 +27,7 @@ def check_plot(path: Path) -> None:
     try:
         import matplotlib  # noqa: F401
     except ImportError as error:
-        raise MxtileError(f"cannot draw {path} without matplotlib. Install it: pip install 'mxtile[plot]'") from error
+        raise MxtileError(f"cannot draw {path} without matplotlib. Install it: pip install matplotlib") from error
 
 
 def plot_divergence(path: Path, points: Sequence[Point], title: str, force: bool) -> None:

@@ -1,7 +1,7 @@
 """What `quantize` and `repack` share: the layout option, and the report on the file."""
 
 from collections.abc import Mapping, Sized
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from mxtile.recipes.written import Change, Written
 
 Layout = Annotated[
-    str,
+    Literal["tile", "cpu", "ggml"],
     typer.Option(
         "--layout", metavar="tile|cpu|ggml", help="The order of bytes: for GPUs, for CPUs, or for stock llama.cpp."
     ),

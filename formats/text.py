@@ -29,7 +29,7 @@ def _encoding(data: bytes) -> str:
     return "utf-8"
 
 
-def decode_text(data: bytes, source: object) -> str:
+def decode_text(data: bytes, source: object, *, keep_line_ends: bool = False) -> str:
     """UTF-8, UTF-16 or UTF-32 as text, with no byte-order mark and with LF line ends. Errors name `source`."""
     encoding = _encoding(data)
     try:
@@ -41,15 +41,16 @@ def decode_text(data: bytes, source: object) -> str:
         ) from error
     if "\0" in text:
         raise MxtileError(f"{source} holds zero bytes, so it is not text; if it should be, save it as UTF-8")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.lstrip("\ufeff")
+    return text if keep_line_ends else text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, *, keep_line_ends: bool = False) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
         raise MxtileError(f"cannot read {path}: {error.strerror}") from error
-    return decode_text(data, path)
+    return decode_text(data, path, keep_line_ends=keep_line_ends)
 
 
 def read_json(path: Path) -> dict[str, Any]:

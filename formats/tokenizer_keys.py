@@ -1,6 +1,12 @@
 """The GGUF keys that describe a model's text: its tokenizer, chat template and sampling defaults."""
 
+from collections.abc import Sequence
 from enum import IntEnum
+
+import numpy as np
+
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.model import ModelFile
 
 MODEL = "tokenizer.ggml.model"
 PRE = "tokenizer.ggml.pre"
@@ -48,3 +54,29 @@ class TokenType(IntEnum):
     USER_DEFINED = 4
     UNUSED = 5
     BYTE = 6
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, str):
+        return "text"
+    if isinstance(value, np.ndarray):
+        return "a list of numbers"
+    return "a list of texts" if isinstance(value, Sequence) else "a number or a flag"
+
+
+_KINDS = {
+    "text": (MODEL, PRE, HUGGING_FACE, CHAT_TEMPLATE),
+    "a list of texts": (TOKENS, MERGES),
+    "a list of numbers": (TOKEN_TYPES, SCORES, STOP_IDS),
+    "a number or a flag": (ADD_BOS, ADD_EOS, ADD_SPACE_PREFIX, *ROLE_IDS.values(), *END_IDS),
+}
+
+
+def check_kinds(model: ModelFile) -> None:
+    """Refuses a file in which one of these keys holds the wrong kind of value."""
+    for kind, keys in _KINDS.items():
+        for key in keys:
+            value = model.metadata.get(key)
+            is_empty_list = kind.startswith("a list") and isinstance(value, Sequence | np.ndarray) and not len(value)
+            if value is not None and not is_empty_list and _kind(value) != kind:
+                raise MxtileError(f"{model.path}: {key} should be {kind}, not {_kind(value)}. Get an intact copy")

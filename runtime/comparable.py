@@ -76,9 +76,14 @@ def stored_extent(stored: LogitsFile, context: int | None, count: int | None) ->
     return own, count or held
 
 
+def first_difference(stored: LogitsFile, chunks: Chunks) -> int | None:
+    differing = np.flatnonzero(stored.tokens[: len(chunks.tokens)] != chunks.tokens)
+    return int(differing[0]) if differing.size else None
+
+
 def check_text(stored: LogitsFile, chunks: Chunks, text: Path) -> None:
-    if (differing := np.flatnonzero(stored.tokens[: len(chunks.tokens)] != chunks.tokens)).size:
+    if (place := first_difference(stored, chunks)) is not None:
         raise MxtileError(
             f"{stored.path} was made from another text than {text}, or with another tokenizer: they differ at token "
-            f"{differing[0]}. Give its own text, or save the reference again"
+            f"{place}. Give its own text, or save the reference again"
         )

@@ -22,7 +22,7 @@ from mxtile.native.backends import Backend
 from mxtile.native.program import Limits
 from mxtile.runtime.architectures import vocabulary_size
 from mxtile.runtime.chunks import Chunks, read_chunks
-from mxtile.runtime.comparable import check_text, check_vocabularies, open_reference, stored_extent
+from mxtile.runtime.comparable import check_text, check_vocabularies, first_difference, open_reference, stored_extent
 from mxtile.runtime.memory import memory_bytes
 from mxtile.runtime.model import Context, Model
 from mxtile.runtime.scores import SCORE, Figures
@@ -32,7 +32,7 @@ from mxtile.runtime.substitution import loaded_bytes
 DEFAULT_CONTEXT = 512
 SAVE_FLAG = "--save-reference"
 MEMORY_SHARE = 0.6
-"""Of this machine's memory, for the weights of the models that run side by side."""
+"""Of the available memory, for the weights of the models that run side by side."""
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,12 @@ class Evaluation:
         self._vocabulary = vocabulary_size(first)
         stored = self._reference if isinstance(self._reference, LogitsFile) else None
         context, chunks = stored_extent(stored, context, chunks) if stored else (context or DEFAULT_CONTEXT, chunks)
-        self.chunks: Chunks = read_chunks(text, Tokenizer(first, like_llama_cpp=True), context, chunks)
+        tokenizer = Tokenizer(first, like_llama_cpp=True)
+        self.chunks: Chunks = read_chunks(text, tokenizer, context, chunks)
+        if stored and first_difference(stored, self.chunks) is not None:
+            # llama-perplexity reads CRLF as it stands.
+            as_it_stands = read_chunks(text, tokenizer, context, chunks, keep_line_ends=True)
+            self.chunks = as_it_stands if first_difference(stored, as_it_stands) is None else self.chunks
         if self.chunks.tokens.max() >= self._vocabulary:
             raise MxtileError(f"{text} has tokens that the embedding of {first.path} lacks. Use another text")
         if stored:

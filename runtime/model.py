@@ -11,6 +11,7 @@ from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_reader import open_gguf
 from mxtile.formats.model import ModelFile
 from mxtile.formats.progress import Progress, silent
+from mxtile.formats.tokenizer_keys import check_kinds
 from mxtile.native.backends import Backend
 from mxtile.native.program import Engine, Limits, Program
 from mxtile.runtime.architectures import build_program, trained_context
@@ -95,6 +96,7 @@ class Model:
 
     @classmethod
     def of(cls, file: ModelFile) -> Self:
+        check_kinds(file)
         return cls(file, build_program(file), trained_context(file))
 
     def context_size(self, asked: int | None, prompt: int, reply: int | None) -> int:

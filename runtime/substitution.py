@@ -71,7 +71,7 @@ def substitute(model: ModelFile, exact: bool, threads: int) -> ModelFile:
     if size > (memory := memory_bytes()):
         raise MxtileError(
             f"{model.path}: there are no kernels for {types}, and converted the weights take {size / 1e9:.1f} GB, "
-            f"more than this machine's {memory / 1e9:.1f}. Use llama.cpp for this file"
+            f"more than the {memory / 1e9:.1f} that are available. Use llama.cpp for this file"
         )
     log.info(
         "%s: there are no kernels for %s, so %d tensors are converted %s %s; the weights take %.0f MB of memory",

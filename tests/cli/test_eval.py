@@ -1,10 +1,12 @@
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from mxtile.cli.main import execute
+from mxtile.runtime import evaluation
 from mxtile.runtime.model import Model
 from tests.tiny_models import write_checkpoint
 from tests.tiny_tokenizer import CORPUS, write_sentencepiece_tokenizer
@@ -98,7 +100,7 @@ def test_the_plot(evaluate, tmp_path):
         ("six.gguf --reference saved.kld --plot link.png --force", 1, "another output with --plot"),
         ("six.gguf --reference saved.kld --plot absent/a.png", 1, "no folder"),
         ("six.gguf --reference saved.kld --plot a.doc", 1, "should end in"),
-        ("six.gguf --reference saved.kld --plot a.png", 1, "mxtile[plot]"),
+        ("six.gguf --reference saved.kld --plot a.png", 1, "pip install matplotlib"),
         ("six.gguf --reference checkpoint --plot a.png --save-reference a.png", 2, "the same file"),
         ("six.gguf --max-kld 0", 2, "needs --reference"),
         ("six.gguf --reference saved.kld --max-kld nan", 2, "should be a number"),
@@ -114,3 +116,14 @@ def test_bad_input_is_refused_before_any_model_runs(evaluate, files, monkeypatch
     before, outcome = state(), evaluate(line)
     assert (outcome.status, outcome.out, state()) == (status, "", before)
     assert cause in outcome.err
+
+
+def test_a_logits_file_of_a_text_whose_crlf_was_kept(evaluate, files, tmp_path, monkeypatch):
+    """As llama-perplexity writes one."""
+    (tmp_path / "crlf").write_bytes(CORPUS.replace(" ", "\r\n", 9).encode())
+    common = "--text", tmp_path / "crlf", "-c", 16, "--chunks", 2
+    with monkeypatch.context() as patch:
+        patch.setattr(evaluation, "read_chunks", partial(evaluation.read_chunks, keep_line_ends=True))
+        assert evaluate("--reference six.gguf --save-reference", tmp_path / "a.kld", *common).status == 0
+    (result,) = evaluate("six.gguf --json --reference", tmp_path / "a.kld", *common).json()["results"]
+    assert result["kld_mean"] < 1e-4

@@ -41,6 +41,6 @@ def test_an_existing_output_needs_force(mxtile, folder):
 @pytest.mark.parametrize("option", [("--layout", "rows"), ("--recipe", "fp5"), ("--set", "nothing=mxfp6")])
 def test_bad_options_write_nothing(mxtile, folder, option):
     outcome = mxtile("quantize", folder, *option)
-    assert (outcome.status, outcome.out) == (1, "")
+    assert (outcome.status, outcome.out) == (2 if option[0] == "--layout" else 1, "")
     assert option[1] in outcome.err
     assert list(folder.parent.iterdir()) == [folder]

@@ -40,7 +40,6 @@ def test_bad_requests_change_nothing(mxtile, tiny_gguf, tmp_path, monkeypatch):
         "repack a.gguf -o a.gguf --layout cpu --force": "one of the input files",
         "repack a.gguf -o link.gguf --layout cpu --force": "one of the input files",
         "repack a.gguf -o eight.gguf --layout cpu": "--force",
-        "repack a.gguf -o b.gguf --layout rows": "tile, cpu, ggml",
         "repack eight.gguf -o a.gguf --layout ggml --force": "no type for mxfp8",
         "quantize in --recipe mxfp8 -o a.gguf --layout ggml --force": "no type for mxfp8",
         "quantize a.gguf -o b.gguf": "already quantized",

@@ -5,7 +5,7 @@ import pytest
 from mxtile.formats.tokenizer import Tokenizer
 from mxtile.runtime import chunks
 from mxtile.runtime.chunks import read_chunks
-from tests.tiny_tokenizer import CORPUS, text_model
+from tests.tiny_tokenizer import CORPUS, text_model, write_sentencepiece_tokenizer, write_tokenizer
 
 
 @pytest.mark.parametrize("bos", [True, False])
@@ -19,8 +19,21 @@ def test_bos_begins_the_text_and_replaces_each_chunks_first_token(tmp_path, bos)
     assert found.following().tolist() == tokenizer.encode("EFKL")
 
 
-def test_tokenizing_only_the_start_changes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "CHARACTERS_PER_TOKEN", 1)
+@pytest.mark.parametrize("write", [write_tokenizer, write_sentencepiece_tokenizer])
+def test_tokenizing_in_pieces_changes_nothing(tmp_path, monkeypatch, write):
+    monkeypatch.setattr(chunks, "PIECE", 150)
+    tokenizer, path = Tokenizer(text_model(tmp_path, write)), tmp_path / "text"
+    text = (CORPUS + "  1234567   é\n\n \n" + "日本" * 200 + ".\n the") * 3
+    path.write_text(text, encoding="utf-8")
+    whole = tokenizer.encode_prompt(text)
+    assert read_chunks(path, tokenizer, 1).tokens.ravel().tolist() == whole
+    assert read_chunks(path, tokenizer, 50, 7).tokens.ravel().tolist() == whole[:350]
+
+
+def test_line_ends_become_lf_unless_they_are_to_be_kept(tmp_path):
     tokenizer, path = Tokenizer(text_model(tmp_path)), tmp_path / "text"
-    path.write_text(CORPUS * 40)
-    assert read_chunks(path, tokenizer, 50, 7).tokens.tolist() == read_chunks(path, tokenizer, 50).tokens[:7].tolist()
+    path.write_bytes(b"the\r\ndog")
+    for keep, text in ((False, "the\ndog"), (True, "the\r\ndog")):
+        assert read_chunks(path, tokenizer, 1, keep_line_ends=keep).tokens.ravel().tolist() == tokenizer.encode_prompt(
+            text
+        )

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -52,3 +54,13 @@ def test_context_size(tiny_gguf, trained, asked, prompt, reply, size):
 def test_a_prompt_longer_than_the_context(tiny_gguf, asked, size):
     with pytest.raises(MxtileError, match=f"prompt of 257 tokens is longer than the context of {size}"):
         Model.load(tiny_gguf).context_size(asked, 257, None)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("tokenizer.chat_template", np.arange(3)), ("tokenizer.ggml.tokens", 5), ("tokenizer.ggml.add_bos_token", ["a"])],
+)
+def test_a_tokenizer_key_of_the_wrong_kind_is_named(tiny_gguf, key, value):
+    file = Model.load(tiny_gguf).file
+    with pytest.raises(MxtileError, match=f"{key} should be"):
+        Model.of(replace(file, metadata={**file.metadata, key: value}))

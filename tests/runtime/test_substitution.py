@@ -37,7 +37,7 @@ def test_damaged_and_oversized_models_are_refused(tmp_path, monkeypatch):
     with pytest.raises(MxtileError, match="tensor w holds NaN"):
         substitute(model, False, 1)
     monkeypatch.setattr(substitution, "memory_bytes", lambda: 200)
-    with pytest.raises(MxtileError, match="more than this machine's"):
+    with pytest.raises(MxtileError, match="that are available"):
         substitute(model, True, 1)
 
 
