@@ -46,7 +46,8 @@ def test_figures_agree_on_llama_cpps_own_files(mxtile, text, bf16):
     theirs = [llama_cpp.perplexity(path, text, reference=stored, **extent) for path in paths]
     line = ("--text", text, "-c", CONTEXT, "--chunks", CHUNKS, "--json")
     ours = mxtile("eval", *paths, "--reference", bf16, *line).json()["results"]
-    print(*ours, *theirs, unquantized, sep="\n")
+    (from_their_file,) = mxtile("eval", paths[1], "--reference", stored, *line).json()["results"]
+    print(*ours, from_their_file, *theirs, unquantized, sep="\n")
     assert ours[0]["reference_ppl"] == pytest.approx(unquantized["ppl"], rel=0.01)
     for one, other in zip(ours, theirs, strict=True):
         assert one["ppl"] == pytest.approx(other["ppl"], rel=0.01)
@@ -54,8 +55,6 @@ def test_figures_agree_on_llama_cpps_own_files(mxtile, text, bf16):
     for key in ("kld_mean", "kld_median", "delta_p_rms"):
         assert ours[1][key] == pytest.approx(theirs[1][key], rel=0.15)
     assert ours[1]["same_top"] == pytest.approx(theirs[1]["same_top"], abs=0.03)
-
-    (from_their_file,) = mxtile("eval", paths[1], "--reference", stored, *line).json()["results"]
     assert from_their_file["kld_mean"] == pytest.approx(ours[1]["kld_mean"], rel=0.03)
 
 
