@@ -34,6 +34,9 @@ test-oracle: .venv-oracle/.has-oracle llama-cpp ## Compare with transformers and
 test-full: .venv-oracle/.has-oracle llama-cpp ## Every test, those on the larger models included
 	$(ORACLE_PYTEST) -m '' $(ARGS)
 
+test-gpu: .venv/.has-test ## Parity, sanitizers and a benchmark on a real NVIDIA GPU
+	$(BIN)/python -m tests.native.gpu.hardware
+
 lint: .venv/.has-lint | mxtile ## Check style and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
