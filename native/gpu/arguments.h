@@ -9,7 +9,7 @@ enum {
     MAX_MATRICES = 3,
     ROW_THREADS = 256, // for the kernels that take a row, or a few, to a block
 
-    STREAM_WARPS = 16,      // the most that multiply_one takes
+    STREAM_WARPS = 32,      // the most that multiply_one takes
     STREAM_RING = 5120,     // bytes of weights that each of them keeps in flight, if that is two tiles or more
     STREAM_MAX_STRIPS = 80, // to a block
 

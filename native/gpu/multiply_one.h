@@ -122,7 +122,8 @@ INLINE float strip_result(const float *partials, const Strip *strips, int strip,
     return sum * strips[strip].factor;
 }
 
-KERNEL(multiply_one, STREAM_WARPS *WARP, RING_BYTES > STREAM_RING ? 1 : 2, Product) {
+// A format with larger rings gets half the warps, and so twice the registers.
+KERNEL(multiply_one, (STREAM_WARPS * WARP) >> (RING_BYTES > STREAM_RING), 1, Product) {
     const int columns = args.source.width, tiles = divide_up(columns, TILE_COLUMNS), warps = thread_count() / WARP;
     const int source_rows = args.use_of_experts == EXPERTS_FAN_IN ? args.routing.top_k : 1;
     const int first_group = (unsigned)args.groups * block_index(X) / block_count(X);

@@ -86,7 +86,7 @@ class GpuTarget:
 
 SM_80 = GpuTarget("sm_80", (8, 0), "sm_80")
 SM_89 = GpuTarget("sm_89", (8, 9), "sm_89")
-SM_90 = GpuTarget("sm_90", (9, 0), "sm_90a", hopper=True)
+SM_90 = GpuTarget("sm_90", (9, 0), "sm_90a", hopper=True, passed_on="H200")
 TARGETS = (SM_80, SM_89, SM_90)
 
 
