@@ -1,6 +1,5 @@
 """Turns a program into the launches for one batch."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, assert_never
@@ -27,7 +26,7 @@ class Plan:
         self, device: Device, memory: Memory, limits: Limits, norms: Mapping[tuple[Op, Buffer], Norm], tokens: int
     ) -> None:
         self._device, self._memory, self._limits, self._norms = device, memory, limits, norms
-        self._tokens, self._turns = tokens, itertools.count()
+        self._tokens = tokens
         self._dropped: dict[Buffer, int] = {}
         """The rows that `KeepOutputs` took off a buffer's front. Nothing is moved: the buffer starts later."""
         self.inputs = memory.zeros("inputs", (1 + limits.batch) * FLOAT)
@@ -88,7 +87,7 @@ class Plan:
 
     def _multiply(self, products: Sequence[Product]) -> Iterator[Launch]:
         for product in products:
-            launch = product.for_one(self._device, self._memory, next(self._turns))
+            launch = product.for_one(self._device, self._memory)
             yield from [launch] if launch else product.for_batch(self._device, self._memory)
 
     def _experts(self, op: Experts) -> Iterator[Launch]:
@@ -112,7 +111,7 @@ class Plan:
         # For one token, the products do their own routing and mixing.
         out = self.address(op.out)
         mixing = replace(down, matrices=[Matrix(op.down, out)], finish=C.FINISH_ADD, scale=op.scale)
-        alone = [product.for_one(self._device, memory, next(self._turns)) for product in (*ups.gated(), mixing)]
+        alone = [product.for_one(self._device, memory) for product in (*ups.gated(), mixing)]
         if all(alone):
             yield from filter(None, alone)
             return

@@ -17,17 +17,6 @@ from mxtile.native.program import Weight
 BF16 = 2
 """Bytes."""
 
-TURNS = ((20, False), (12, True))
-"""Warps, and whether shared memory is padded, for successive products on one token. One takes more than half of the
-registers and the next more than half of the shared memory, so a block fits beside the other's but not beside its own.
-"""
-
-
-def _more_than_half(device: Device) -> int:
-    """Shared memory that keeps a kernel's blocks on a multiprocessor each. A kernel that starts early goes wherever
-    there is room first, so without this some multiprocessors get two blocks and others none."""
-    return device.shared_limit // 2
-
 
 @dataclass(frozen=True)
 class Matrix:
@@ -86,7 +75,7 @@ class Product:
     def _fields(self, memory: Memory) -> Fields:
         return vars(self) | {"matrices": [matrix.fields(memory) for matrix in self.matrices], "groups": self._groups}
 
-    def for_one(self, device: Device, memory: Memory, turn: int) -> Launch | None:
+    def for_one(self, device: Device, memory: Memory) -> Launch | None:
         """None if there are more tokens than one, or if one's activations are too many for shared memory."""
         parts = self._repeats(C.EXPERTS_FAN_IN) * (1 + self.paired)
         if self.tokens > 1 or parts > C.STREAM_MAX_STRIPS:
@@ -98,16 +87,13 @@ class Product:
         ring_bytes = max(2, C.STREAM_RING // tile_bytes) * tile_bytes
         sums_bytes = C.TILE_ROWS * FLOAT
         fixed = ffi.sizeof("StreamNotes") + self._narrowed_bytes + divide_up(groups, blocks) * parts * sums_bytes
-        most, padded = TURNS[turn % len(TURNS)] if device.overlaps else (C.STREAM_WARPS, False)
-        warps = min(
-            most,
-            C.STREAM_WARPS >> (ring_bytes > C.STREAM_RING),
-            (device.shared_limit - fixed) // (ring_bytes + sums_bytes),
-        )
+        # That many warps fill a multiprocessor, so the blocks spread evenly even when they start early.
+        most = C.STREAM_WARPS >> (ring_bytes > C.STREAM_RING)
+        warps = min(most, (device.shared_limit - fixed) // (ring_bytes + sums_bytes))
         if warps < 1:
             return None
         module, arguments = product_module(device_format(self._weight)), self._fields(memory) | {"groups": groups}
-        shared_bytes = max(fixed + warps * (ring_bytes + sums_bytes), padded * _more_than_half(device))
+        shared_bytes = fixed + warps * (ring_bytes + sums_bytes)
         return Launch(module, "multiply_one", "Product", arguments, (blocks,), warps * C.WARP, shared_bytes)
 
     def for_batch(self, device: Device, memory: Memory) -> list[Launch]:
@@ -115,7 +101,10 @@ class Product:
         arguments = self._fields(memory) | {"narrowed": memory.zeros("narrowed", self._narrowed_bytes)}
         rows, strips = self.tokens * self._repeats(C.EXPERTS_FAN_IN), self._groups * (1 + self.paired)
         grid = divide_up(self.tokens, C.BATCH_TOKENS), divide_up(strips, C.BATCH_WARPS), self._weight.experts
-        shared_bytes = max(C.BATCH_SHARED, _more_than_half(device) * (math.prod(grid) <= device.multiprocessors))
+        # Blocks that start early go where there is room first, even two to a multiprocessor while others stay idle.
+        # Where each can have its own, they ask for too much shared memory to share one.
+        few = math.prod(grid) <= device.multiprocessors
+        shared_bytes = max(C.BATCH_SHARED, device.shared_limit // 2 if few else 0)
         return [
             Launch(module, "narrow", "Product", arguments, (rows,), shared_bytes=C.ROW_THREADS // C.WARP * FLOAT),
             Launch(module, "multiply_batch", "Product", arguments, grid, C.BATCH_WARPS * C.WARP, shared_bytes),
