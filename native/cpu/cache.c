@@ -52,7 +52,8 @@ static void store_head(const mx_attention *op, int kv_head, int position, const 
     for (int i = 0; i < size; i += LANES) {
         u16x8 key_part = to_f16(load_some(key + i, size - i)), value_part = to_f16(load_some(value + i, size - i));
         memcpy(values + i, &value_part, sizeof value_part);
-    UNROLL for (int lane = 0; lane < LANES; lane++) {
+        UNROLL
+        for (int lane = 0; lane < LANES; lane++) {
             if (i + lane < size)
                 keys[(i + lane) * STRIP] = key_part[lane];
         }

@@ -12,9 +12,11 @@ _Static_assert(2 * MX_PANEL_COLUMNS * MX_GROUP_ROWS * sizeof(float) <= MX_KERNEL
 INLINE float dot(const uint8_t *weights, int weight_bytes, f32x8 (*widen)(const void *), const float *x, int count) {
     f32x8 sums[DOT_SUMS] = {0};
     for (int i = 0; i < count; i += DOT_COLUMNS, weights += DOT_COLUMNS * weight_bytes) {
-    UNROLL for (int at = 0; at < DOT_COLUMNS * weight_bytes; at += CACHE_LINE)
+        UNROLL
+        for (int at = 0; at < DOT_COLUMNS * weight_bytes; at += CACHE_LINE)
             prefetch_past(weights, MX_PREFETCH_BYTES + at);
-        UNROLL for (int v = 0; v < DOT_SUMS; v++)
+        UNROLL
+        for (int v = 0; v < DOT_SUMS; v++)
             sums[v] += widen(weights + v * LANES * weight_bytes) * load(x + i + v * LANES);
     }
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
@@ -67,14 +69,19 @@ static void fill_panel(const mx_group *group, int first, int count, float *panel
     for (int column = 0; column < count; column += LANES) {
         for (int row = 0; row < MX_GROUP_ROWS; row += LANES) {
             f32x8 square[LANES];
-            UNROLL for (int i = 0; i < LANES; i++) square[i] = load(rows + (row + i) * MX_PANEL_COLUMNS + column);
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                square[i] = load(rows + (row + i) * MX_PANEL_COLUMNS + column);
             transpose(square);
-            UNROLL for (int i = 0; i < LANES; i++) store(panel + (column + i) * MX_GROUP_ROWS + row, square[i]);
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                store(panel + (column + i) * MX_GROUP_ROWS + row, square[i]);
         }
     }
 }
 
-void mx_multiply_by_panels(mx_fill_panel *fill, const mx_group *group, const mx_inputs *inputs, float *out, void *scratch) {
+void mx_multiply_by_panels(mx_fill_panel *fill, const mx_group *group, const mx_inputs *inputs, float *out,
+                           void *scratch) {
     float *panel = scratch;
     for (int first = 0; first < group->columns; first += MX_PANEL_COLUMNS) {
         int count = min_int(MX_PANEL_COLUMNS, group->columns - first);

@@ -43,22 +43,29 @@ static int scale_slot(int row) { return 2 * (row % QUADS) + row / QUADS; }
 
 static void mxfp6_fragment(const uint8_t *fragment, int row, float *out) {
     float scale = e8m0(fragment[MXFP6_CODE_BYTES + lane_of(row, 0) + row / QUADS]);
-    UNROLL for (int column = 0; column < MX_BLOCK; column += 4) {
-        const uint8_t *at = fragment + MXFP6_LANE_BYTES * lane_of(row, column / 4 % 4) + 3 * register_of(row, column / 16);
+    UNROLL
+    for (int column = 0; column < MX_BLOCK; column += 4) {
+        const uint8_t *at =
+            fragment + MXFP6_LANE_BYTES * lane_of(row, column / 4 % 4) + 3 * register_of(row, column / 16);
         uint32_t codes = at[0] | at[1] << 8 | at[2] << 16;
-        UNROLL for (int i = 0; i < 4; i++) out[column + i] = E2M3[codes >> 6 * i & 63] * scale;
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            out[column + i] = E2M3[codes >> 6 * i & 63] * scale;
     }
 }
 
 INLINE float fp4_scale(uint8_t code, int block) { return block == NVFP4_BLOCK ? E4M3[code] : e8m0(code); }
 
 INLINE void eight_fp4(const uint8_t *word, float scale, float *out) {
-    UNROLL for (int i = 0; i < 8; i++) out[i] = E2M1[word[i / 2] >> 4 * (i % 2) & 15] * scale;
+    UNROLL
+    for (int i = 0; i < 8; i++)
+        out[i] = E2M1[word[i / 2] >> 4 * (i % 2) & 15] * scale;
 }
 
 INLINE void fp4_tile(const uint8_t *tile, int row, int block, float *out) {
     const uint8_t *scales = tile + FRAGMENT_BYTES + scale_slot(row) * (TILE_COLUMNS / block);
-    UNROLL for (int column = 0; column < TILE_COLUMNS; column += 8) {
+    UNROLL
+    for (int column = 0; column < TILE_COLUMNS; column += 8) {
         const uint8_t *word = tile + LANE_BYTES * lane_of(row, column / 8 % 4) + 4 * register_of(row, column / 32);
         eight_fp4(word, fp4_scale(scales[column / block], block), out + column);
     }
@@ -66,11 +73,14 @@ INLINE void fp4_tile(const uint8_t *tile, int row, int block, float *out) {
 
 static void mxfp8_tile(const uint8_t *tile, int row, float *out) {
     const uint8_t *scales = tile + 2 * FRAGMENT_BYTES + 2 * scale_slot(row);
-    UNROLL for (int column = 0; column < TILE_COLUMNS; column += 4) {
+    UNROLL
+    for (int column = 0; column < TILE_COLUMNS; column += 4) {
         float scale = e8m0(scales[column / MX_BLOCK]);
         const uint8_t *at = tile + column / MX_BLOCK * FRAGMENT_BYTES + LANE_BYTES * lane_of(row, column / 4 % 4) +
                             4 * register_of(row, column / 16 % 2);
-        UNROLL for (int i = 0; i < 4; i++) out[column + i] = E4M3[at[i]] * scale;
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            out[column + i] = E4M3[at[i]] * scale;
     }
 }
 
@@ -79,10 +89,13 @@ static void mxfp6_interleaved(const uint8_t *unit, int row, float *out) {
     for (int column = 0; column < TILE_COLUMNS; column += 16, out += 16) {
         float scale = e8m0(unit[MXFP6_CPU_CODE_BYTES + column / MX_BLOCK * MX_GROUP_ROWS + row]);
         uint32_t words[4];
-        UNROLL for (int i = 0; i < 3; i++) memcpy(&words[i], unit + (column / 16 * 3 + i) * PLANE_BYTES + 4 * row, 4);
+        UNROLL
+        for (int i = 0; i < 3; i++)
+            memcpy(&words[i], unit + (column / 16 * 3 + i) * PLANE_BYTES + 4 * row, 4);
         // The format shifts 16 bits at a time; what 32 bits bring across is masked off.
         words[3] = (words[0] >> 2) ^ (words[1] >> 4 & 0x0fff0fff) ^ (words[2] >> 6 & 0x03ff03ff);
-        UNROLL for (int i = 0; i < 16; i++) {
+        UNROLL
+        for (int i = 0; i < 16; i++) {
             int code = words[i / 4] >> 8 * (i % 4) & 63;
             out[i] = (BASES[code % 16] + 8 * (code / 16)) * 0.125f * scale;
         }
@@ -90,7 +103,8 @@ static void mxfp6_interleaved(const uint8_t *unit, int row, float *out) {
 }
 
 INLINE void fp4_interleaved(const uint8_t *unit, int row, int block, float *out) {
-    UNROLL for (int column = 0; column < TILE_COLUMNS; column += 8) {
+    UNROLL
+    for (int column = 0; column < TILE_COLUMNS; column += 8) {
         int slot = (column / MX_BLOCK * MX_GROUP_ROWS + row) * (MX_BLOCK / block) + column % MX_BLOCK / block;
         float scale = fp4_scale(unit[FRAGMENT_BYTES + slot], block);
         eight_fp4(unit + column / 8 * PLANE_BYTES + 4 * row, scale, out + column);
@@ -98,16 +112,20 @@ INLINE void fp4_interleaved(const uint8_t *unit, int row, int block, float *out)
 }
 
 static void mxfp8_interleaved(const uint8_t *unit, int row, float *out) {
-    UNROLL for (int column = 0; column < TILE_COLUMNS; column += 4) {
+    UNROLL
+    for (int column = 0; column < TILE_COLUMNS; column += 4) {
         float scale = e8m0(unit[2 * FRAGMENT_BYTES + column / MX_BLOCK * MX_GROUP_ROWS + row]);
-        UNROLL for (int i = 0; i < 4; i++) out[column + i] = E4M3[unit[column / 4 * PLANE_BYTES + 4 * row + i]] * scale;
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            out[column + i] = E4M3[unit[column / 4 * PLANE_BYTES + 4 * row + i]] * scale;
     }
 }
 
 INLINE void fp4_ggml(const uint8_t *unit, int blocks, int block, float *out) {
     for (int b = 0; b < blocks; b++, out += block) {
         float scale = fp4_scale(unit[b], block);
-        UNROLL for (int i = 0; i < block / 2; i++) {
+        UNROLL
+        for (int i = 0; i < block / 2; i++) {
             uint8_t both = unit[blocks + b * block / 2 + i];
             out[i] = E2M1[both & 15] * scale;
             out[i + block / 2] = E2M1[both >> 4] * scale;

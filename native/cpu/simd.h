@@ -122,16 +122,19 @@ INLINE f32x8 silu(f32x8 x) {
 // Rows become columns.
 INLINE void transpose(f32x8 v[LANES]) {
     f32x8 pairs[LANES], quads[LANES];
-    UNROLL for (int i = 0; i < LANES; i += 2) {
+    UNROLL
+    for (int i = 0; i < LANES; i += 2) {
         pairs[i] = __builtin_shufflevector(v[i], v[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
         pairs[i + 1] = __builtin_shufflevector(v[i], v[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
     }
-    UNROLL for (int i = 0; i < LANES; i += 2) {
+    UNROLL
+    for (int i = 0; i < LANES; i += 2) {
         int from = i / 4 * 4 + i / 2 % 2;
         quads[i] = __builtin_shufflevector(pairs[from], pairs[from + 2], 0, 1, 8, 9, 4, 5, 12, 13);
         quads[i + 1] = __builtin_shufflevector(pairs[from], pairs[from + 2], 2, 3, 10, 11, 6, 7, 14, 15);
     }
-    UNROLL for (int i = 0; i < LANES / 2; i++) {
+    UNROLL
+    for (int i = 0; i < LANES / 2; i++) {
         v[i] = __builtin_shufflevector(quads[i], quads[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
         v[i + 4] = __builtin_shufflevector(quads[i], quads[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
     }

@@ -25,23 +25,32 @@ typedef struct {
 INLINE void multiply_strips(int row_count, const float *const *rows, int strip_count, mx_strips strips, int depth,
                             float *out, size_t out_stride, bool accumulate) {
     f32x8 sums[STRIP_SUMS][2 * STRIP_SUMS];
-    UNROLL for (int r = 0; r < row_count; r++) {
-        UNROLL for (int v = 0; v < 2 * strip_count; v++) {
+    UNROLL
+    for (int r = 0; r < row_count; r++) {
+        UNROLL
+        for (int v = 0; v < 2 * strip_count; v++) {
             sums[r][v] = accumulate ? load(out + r * out_stride + v * LANES) : splat(0);
         }
     }
     for (int i = 0; i < depth; i++) {
         f32x8 columns[2 * STRIP_SUMS];
-        UNROLL for (int v = 0; v < 2 * strip_count; v++) {
+        UNROLL
+        for (int v = 0; v < 2 * strip_count; v++) {
             size_t at = i * strips.step + v / 2 * strips.stride + v % 2 * LANES;
-            columns[v] = strips.is_half ? load_f16((const uint16_t *)strips.base + at)
-                                        : load((const float *)strips.base + at);
+            columns[v] =
+                strips.is_half ? load_f16((const uint16_t *)strips.base + at) : load((const float *)strips.base + at);
         }
-        UNROLL for (int r = 0; r < row_count; r++) {
-            UNROLL for (int v = 0; v < 2 * strip_count; v++) sums[r][v] += columns[v] * rows[r][i];
+        UNROLL
+        for (int r = 0; r < row_count; r++) {
+            UNROLL
+            for (int v = 0; v < 2 * strip_count; v++)
+                sums[r][v] += columns[v] * rows[r][i];
         }
     }
-    UNROLL for (int r = 0; r < row_count; r++) {
-        UNROLL for (int v = 0; v < 2 * strip_count; v++) store(out + r * out_stride + v * LANES, sums[r][v]);
+    UNROLL
+    for (int r = 0; r < row_count; r++) {
+        UNROLL
+        for (int v = 0; v < 2 * strip_count; v++)
+            store(out + r * out_stride + v * LANES, sums[r][v]);
     }
 }

@@ -9,7 +9,9 @@ INLINE __m256 magnitudes(__m256 v) { return _mm256_andnot_ps(_mm256_set1_ps(-0.0
 // The step that makes the largest magnitude `largest`. Comparing bits, not numbers, lets a NaN through to the result.
 INLINE float rounding_step(const float *x, int count, int largest) {
     __m256i most = _mm256_setzero_si256();
-    UNROLL for (int i = 0; i < count; i += LANES) most = _mm256_max_epi32(most, (__m256i)magnitudes(load(x + i)));
+    UNROLL
+    for (int i = 0; i < count; i += LANES)
+        most = _mm256_max_epi32(most, (__m256i)magnitudes(load(x + i)));
     __m128i half = _mm_max_epi32(_mm256_castsi256_si128(most), _mm256_extracti128_si256(most, 1));
     half = _mm_max_epi32(half, _mm_shuffle_epi32(half, _MM_SHUFFLE(1, 0, 3, 2)));
     half = _mm_max_epi32(half, _mm_shuffle_epi32(half, _MM_SHUFFLE(2, 3, 0, 1)));
@@ -20,7 +22,8 @@ INLINE float rounding_step(const float *x, int count, int largest) {
 // 32 activations as signed bytes in their own order, the first and the last 16 each in their own steps.
 INLINE __m256i round_activations(const float *x, float low_step, float high_step) {
     __m256i whole[4];
-    UNROLL for (int i = 0; i < 4; i++)
+    UNROLL
+    for (int i = 0; i < 4; i++)
         whole[i] = _mm256_cvtps_epi32(load(x + i * LANES) * (1 / (i < 2 ? low_step : high_step)));
     __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]), _mm256_packs_epi32(whole[2], whole[3]));
     return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
@@ -43,8 +46,8 @@ INLINE __m256i bias_removers(__m256i codes, char bias) {
 }
 
 // For kernels that have a row in each 32-bit lane and broadcast a word of activations at a time. They sum all 32
-// columns in the 16-bit halves of those lanes, with the weights biased to be unsigned. The sums may wrap on the way: the
-// starting value takes the bias out, and the true totals fit.
+// columns in the 16-bit halves of those lanes, with the weights biased to be unsigned. The sums may wrap on the way:
+// the starting value takes the bias out, and the true totals fit.
 enum { WORDS = MX_BLOCK / 4, BIAS = 64 };
 
 typedef struct {

@@ -12,15 +12,19 @@ typedef struct {
 
 INLINE void prepare_fp4(mx_storage storage, const float *from, int columns, fp4_input *input) {
     uint8_t order[MX_BLOCK];
-    UNROLL for (int i = 0; i < MX_BLOCK; i++) order[i] = e2m1_column(storage, i / 8, 2 * (i % 4) + i / 4 % 2);
+    UNROLL
+    for (int i = 0; i < MX_BLOCK; i++)
+        order[i] = e2m1_column(storage, i / 8, 2 * (i % 4) + i / 4 % 2);
     for (; columns; columns -= MX_BLOCK, from += MX_BLOCK, input++) {
         float steps[2];
-        UNROLL for (int run = 0; run < 2; run++) {
+        UNROLL
+        for (int run = 0; run < 2; run++) {
             steps[run] = storage == MX_MXFP4_GGML ? rounding_step(from, MX_BLOCK, INT8_MAX)
                                                   : rounding_step(from + run * NVFP4_BLOCK, NVFP4_BLOCK, INT8_MAX);
             input->steps[run] = steps[run] / E2M1_UNITS;
         }
-        __m256i codes = reorder(round_activations(from, steps[0], steps[1]), order), starts = bias_removers(codes, BIAS);
+        __m256i codes = reorder(round_activations(from, steps[0], steps[1]), order),
+                starts = bias_removers(codes, BIAS);
         _mm256_storeu_si256((void *)input->codes, codes);
         _mm_storeu_si32(input->starts[0], _mm256_castsi256_si128(starts));
         _mm_storeu_si32(input->starts[1], _mm256_extracti128_si256(starts, 1));
@@ -40,16 +44,23 @@ INLINE void add_mxfp6(mx_storage storage, int tokens, const mx_group *group, siz
                       __m256 (*totals)[2]) {
     __m256i weights[2][WORDS];
     token_sums sums;
-    UNROLL for (int half = 0; half < 2; half++) read_e2m3(storage, group, block, half, weights[half]);
-    UNROLL for (int t = 0; t < tokens; t++)
+    UNROLL
+    for (int half = 0; half < 2; half++)
+        read_e2m3(storage, group, block, half, weights[half]);
+    UNROLL
+    for (int t = 0; t < tokens; t++)
         sums[t][0] = sums[t][1] = broadcast_word(((const input_block *)x[t])[block].start);
-    UNROLL for (int w = 0; w < WORDS; w++) {
-        UNROLL for (int t = 0; t < tokens; t++)
+    UNROLL
+    for (int w = 0; w < WORDS; w++) {
+        UNROLL
+        for (int t = 0; t < tokens; t++)
             add_word(sums[t], weights[0][w], weights[1][w], ((const input_block *)x[t])[block].codes[w]);
     }
-    UNROLL for (int half = 0; half < 2; half++) {
+    UNROLL
+    for (int half = 0; half < 2; half++) {
         __m256 scales = read_e8m0(storage, group, block, half);
-        UNROLL for (int t = 0; t < tokens; t++) {
+        UNROLL
+        for (int t = 0; t < tokens; t++) {
             float step = ((const input_block *)x[t])[block].step;
             totals[t][half] = add_scaled(totals[t][half], widened(sums[t][half]), scales * step);
         }
@@ -60,22 +71,30 @@ INLINE void add_fp4(mx_storage storage, int tokens, const mx_group *group, size_
                     __m256 (*totals)[2]) {
     __m256i words[2][4];
     __m256 scales[2][2];
-    UNROLL for (int half = 0; half < 2; half++) {
+    UNROLL
+    for (int half = 0; half < 2; half++) {
         read_e2m1(storage, group, block, half, words[half]);
         if (is_nvfp4(storage))
             read_e4m3(storage, group, block, half, scales[half]);
         else
             scales[half][0] = scales[half][1] = read_e8m0(storage, group, block, half);
     }
-    UNROLL for (int run = 0; run < 2; run++) {
+    UNROLL
+    for (int run = 0; run < 2; run++) {
         token_sums sums;
-        UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL
+        for (int t = 0; t < tokens; t++)
             sums[t][0] = sums[t][1] = broadcast_word(((const fp4_input *)x[t])[block].starts[run]);
-        UNROLL for (int i = 4 * run; i < 4 * run + 4; i++) {
-            __m256i first = e2m1_biased(words[0][i / 2], i % 2, BIAS), second = e2m1_biased(words[1][i / 2], i % 2, BIAS);
-            UNROLL for (int t = 0; t < tokens; t++) add_word(sums[t], first, second, ((const fp4_input *)x[t])[block].codes[i]);
+        UNROLL
+        for (int i = 4 * run; i < 4 * run + 4; i++) {
+            __m256i first = e2m1_biased(words[0][i / 2], i % 2, BIAS),
+                    second = e2m1_biased(words[1][i / 2], i % 2, BIAS);
+            UNROLL
+            for (int t = 0; t < tokens; t++)
+                add_word(sums[t], first, second, ((const fp4_input *)x[t])[block].codes[i]);
         }
-        UNROLL for (int i = 0; i < 2 * tokens; i++) {
+        UNROLL
+        for (int i = 0; i < 2 * tokens; i++) {
             int t = i / 2, half = i % 2;
             float step = ((const fp4_input *)x[t])[block].steps[run];
             totals[t][half] = add_scaled(totals[t][half], widened(sums[t][half]), scales[half][run] * step);
@@ -92,7 +111,8 @@ INLINE void multiply_together(mx_storage storage, int tokens, const mx_group gro
         else
             add_fp4(storage, tokens, &group, block, x, totals);
     }
-    UNROLL for (int i = 0; i < 2 * tokens; i++)
+    UNROLL
+    for (int i = 0; i < 2 * tokens; i++)
         store(out + i * LANES, totals[i / 2][i % 2] * (is_nvfp4(storage) ? E4M3_AS_HALF : 1.0f));
 }
 

@@ -34,7 +34,8 @@ void mx_prepare_for_e2m3(const float *from, int columns, void *to) {
 // In the order that `unpack_e2m1` gives the weights.
 INLINE void prepare_for_e2m1(mx_storage storage, const float *from, int columns, input_block *input) {
     uint8_t order[MX_BLOCK];
-    UNROLL for (int i = 0; i < MX_BLOCK; i++) {
+    UNROLL
+    for (int i = 0; i < MX_BLOCK; i++) {
         int word = i / 4, byte = i % 4;
         order[i] = e2m1_column(storage, word / 4 + byte / 2 * 2, word / 2 % 2 * 4 + byte % 2 * 2 + word % 2);
     }
@@ -47,10 +48,13 @@ INLINE void prepare_for_e2m1(mx_storage storage, const float *from, int columns,
 // The low 16 bits of each lane get the first two words' codes and the high ones the others', so that each 16-bit sum
 // keeps to one NVFP4 scale.
 INLINE void unpack_e2m1(const __m256i words[4], __m256i weights[WORDS]) {
-    UNROLL for (int w = 0; w < 2; w++) {
+    UNROLL
+    for (int w = 0; w < 2; w++) {
         __m256i mixed[2] = {_mm256_blend_epi16(words[w], _mm256_slli_epi32(words[w + 2], 16), 0xaa),
                             _mm256_blend_epi16(_mm256_srli_epi32(words[w], 16), words[w + 2], 0xaa)};
-        UNROLL for (int i = 0; i < 4; i++) weights[4 * w + i] = e2m1_biased(mixed[i / 2], i % 2, BIAS);
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            weights[4 * w + i] = e2m1_biased(mixed[i / 2], i % 2, BIAS);
     }
 }
 
@@ -67,7 +71,8 @@ INLINE void split_scales(const __m256 both[2], __m256i *factors, __m256 *scales)
 INLINE void unpack_blocks(mx_storage storage, const mx_group group, size_t first, size_t end, panel_block *out) {
     for (size_t block = first; block < end; block++, out++) {
         prefetch_block(storage, &group, block);
-        UNROLL for (int half = 0; half < 2; half++) {
+        UNROLL
+        for (int half = 0; half < 2; half++) {
             __m256i weights[WORDS], words[4];
             if (is_mxfp6(storage)) {
                 read_e2m3(storage, &group, block, half, weights);
@@ -75,7 +80,9 @@ INLINE void unpack_blocks(mx_storage storage, const mx_group group, size_t first
                 read_e2m1(storage, &group, block, half, words);
                 unpack_e2m1(words, weights);
             }
-            UNROLL for (int w = 0; w < WORDS; w++) out->weights[w][half] = weights[w];
+            UNROLL
+            for (int w = 0; w < WORDS; w++)
+                out->weights[w][half] = weights[w];
             if (is_nvfp4(storage)) {
                 __m256 both[2];
                 read_e4m3(storage, &group, block, half, both);
@@ -113,23 +120,29 @@ INLINE void multiply_panel(int tokens, const panel_block *panel, int blocks, con
     for (int b = 0; b < blocks; b++) {
         const panel_block *block = &panel[b];
         __m256i sums[TOGETHER][2];
-        UNROLL for (int t = 0; t < tokens; t++) {
+        UNROLL
+        for (int t = 0; t < tokens; t++) {
             sums[t][0] = sums[t][1] = broadcast_word(x[t][b].start);
             __builtin_prefetch(&next[t][b]);
         }
-        UNROLL for (int w = 0; w < WORDS; w++) {
+        UNROLL
+        for (int w = 0; w < WORDS; w++) {
             __m256i weights[2] = {block->weights[w][0], block->weights[w][1]};
-            UNROLL for (int t = 0; t < tokens; t++) {
+            UNROLL
+            for (int t = 0; t < tokens; t++) {
                 __m256i four = broadcast_word(x[t][b].codes[w]);
-                UNROLL for (int h = 0; h < 2; h++)
+                UNROLL
+                for (int h = 0; h < 2; h++)
                     sums[t][h] = opaque(_mm256_add_epi16(sums[t][h], _mm256_maddubs_epi16(weights[h], four)));
             }
         }
         __asm__("" : : : "memory"); // The totals stay in memory: there are no registers left for them.
-        UNROLL for (int h = 0; h < 2; h++) {
+        UNROLL
+        for (int h = 0; h < 2; h++) {
             __m256i factors = block->factors[h];
             __m256 scales = block->scales[h];
-            UNROLL for (int t = 0; t < tokens; t++) {
+            UNROLL
+            for (int t = 0; t < tokens; t++) {
                 __m256i whole = _mm256_madd_epi16(sums[t][h], factors);
                 totals[t][h] = add_scaled(totals[t][h], whole, scales * x[t][b].step);
             }

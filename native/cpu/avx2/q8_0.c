@@ -19,7 +19,8 @@ _Static_assert(PANEL_BLOCKS * sizeof(panel_block) <= MX_KERNEL_SCRATCH_BYTES, "t
 static void prepare(const float *from, int columns, void *to) {
     for (wide_input *input = to; columns; columns -= MX_BLOCK, from += MX_BLOCK, input++) {
         input->step = rounding_step(from, MX_BLOCK, INT16_MAX);
-    UNROLL for (int i = 0; i < MX_BLOCK; i += 2 * LANES) {
+        UNROLL
+        for (int i = 0; i < MX_BLOCK; i += 2 * LANES) {
             __m256i codes = _mm256_packs_epi32(_mm256_cvtps_epi32(load(from + i) * (1 / input->step)),
                                                _mm256_cvtps_epi32(load(from + i + LANES) * (1 / input->step)));
             _mm256_storeu_si256((void *)(input->codes + i), _mm256_permute4x64_epi64(codes, _MM_SHUFFLE(3, 1, 2, 0)));
@@ -40,14 +41,17 @@ INLINE void multiply_row(int tokens, const uint8_t *block, int blocks, const voi
         int16_t half;
         memcpy(&half, block, sizeof half);
         __m256 scale = _mm256_cvtph_ps(_mm_set1_epi16(half));
-        UNROLL for (int t = 0; t < tokens; t++) {
+        UNROLL
+        for (int t = 0; t < tokens; t++) {
             const wide_input *input = (const wide_input *)x[t] + b;
             __m256i whole = _mm256_add_epi32(_mm256_madd_epi16(first, load_bytes(input->codes)),
                                              _mm256_madd_epi16(last, load_bytes(input->codes + PAIRS)));
             totals[t] = add_scaled(totals[t], whole, scale * input->step);
         }
     }
-    UNROLL for (int t = 0; t < tokens; t++) out[t * MX_GROUP_ROWS] = sum_lanes(totals[t]);
+    UNROLL
+    for (int t = 0; t < tokens; t++)
+        out[t * MX_GROUP_ROWS] = sum_lanes(totals[t]);
 }
 
 static void multiply_by_rows(const mx_group *group, const mx_inputs *inputs, float *out, void *scratch) {
@@ -69,10 +73,13 @@ static void unpack_block(const mx_group *group, size_t block, panel_block *out) 
         out->scales[half] = _mm256_cvtph_ps(pairs_of_rows(group, half, offset));
         for (int part = 0; part < 2; part++) {
             f32x8 square[LANES];
-            UNROLL for (int r = 0; r < LANES; r++)
+            UNROLL
+            for (int r = 0; r < LANES; r++)
                 square[r] = (f32x8)sixteen_weights(group_row(group, LANES * half + r) + offset, part);
             transpose(square);
-            UNROLL for (int i = 0; i < LANES; i++) out->weights[LANES * part + i][half] = (__m256i)square[i];
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                out->weights[LANES * part + i][half] = (__m256i)square[i];
         }
     }
 }
@@ -81,18 +88,23 @@ INLINE void multiply_panel(int tokens, const panel_block *panel, int first, int 
                            __m256 (*totals)[2]) {
     for (int b = first; b < end; b++, panel++) {
         __m256i sums[TOGETHER][2] = {0};
-        UNROLL for (int pair = 0; pair < PAIRS; pair++) {
+        UNROLL
+        for (int pair = 0; pair < PAIRS; pair++) {
             __m256i weights[2] = {panel->weights[pair][0], panel->weights[pair][1]};
-            UNROLL for (int t = 0; t < tokens; t++) {
+            UNROLL
+            for (int t = 0; t < tokens; t++) {
                 __m256i two = broadcast_word(((const wide_input *)x[t])[b].codes + 2 * pair);
-                UNROLL for (int h = 0; h < 2; h++)
+                UNROLL
+                for (int h = 0; h < 2; h++)
                     sums[t][h] = opaque(_mm256_add_epi32(sums[t][h], _mm256_madd_epi16(weights[h], two)));
             }
         }
         __asm__("" : : : "memory"); // The totals stay in memory: there are no registers left for them.
-        UNROLL for (int t = 0; t < tokens; t++) {
+        UNROLL
+        for (int t = 0; t < tokens; t++) {
             float step = ((const wide_input *)x[t])[b].step;
-            UNROLL for (int h = 0; h < 2; h++)
+            UNROLL
+            for (int h = 0; h < 2; h++)
                 totals[t][h] = add_scaled(totals[t][h], sums[t][h], panel->scales[h] * step);
         }
     }

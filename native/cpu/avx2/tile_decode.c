@@ -17,7 +17,9 @@ INLINE void multiply(accumulate_tokens *accumulate, const mx_group *group, const
         quad_sums sums;
         for (int t = 0; t < tokens; t++) {
             x[t] = input_row(inputs, first + t);
-    UNROLL for (int g = 0; g < QUADS; g++) sums[t][g] = _mm256_setzero_ps();
+            UNROLL
+            for (int g = 0; g < QUADS; g++)
+                sums[t][g] = _mm256_setzero_ps();
         }
         WITH_CONSTANT(TOKENS, tokens, TOGETHER, accumulate(TOKENS, group, x, sums));
         for (int t = 0; t < tokens; t++, out += MX_GROUP_ROWS) {
@@ -54,17 +56,19 @@ INLINE int fragment_of(int v) { return v / 2 % 2; }
 
 // A vector's way from load to sum is a chain of some 30 cycles, more than a CPU's scheduler looks past. So each turn
 // takes one step for each of several vectors.
-INLINE void add_mxfp6_tile(e2m3_constants k, int tokens, const uint8_t *tile, const mxfp6_input *const *x, const __m256 (*scales)[2][2],
-                           quad_sums sums) {
+INLINE void add_mxfp6_tile(e2m3_constants k, int tokens, const uint8_t *tile, const mxfp6_input *const *x,
+                           const __m256 (*scales)[2][2], quad_sums sums) {
     const int lag = tokens == 1; // More tokens give a turn enough to do, and need the registers.
     __m256i pairs[VECTORS], signs[VECTORS], sizes[VECTORS], products[TOGETHER][VECTORS], wholes[TOGETHER][VECTORS];
     __m256 latest[TOGETHER]; // a quad's sums, between its two fragments
-    UNROLL for (int turn = 0; turn < VECTORS + STEPS; turn++) {
+    UNROLL
+    for (int turn = 0; turn < VECTORS + STEPS; turn++) {
         int v = turn;
         if (v % 2 == 0 && v / 2 * CACHE_LINE < 2 * MXFP6_FRAGMENT_BYTES)
             prefetch_past(tile, MX_PREFETCH_BYTES + v / 2 * CACHE_LINE);
         if (is_vector(v)) {
-            const uint8_t *lane = tile + fragment_of(v) * MXFP6_FRAGMENT_BYTES + (v / 4 * 4 + v % 2 * 2) * MXFP6_LANE_BYTES;
+            const uint8_t *lane =
+                tile + fragment_of(v) * MXFP6_FRAGMENT_BYTES + (v / 4 * 4 + v % 2 * 2) * MXFP6_LANE_BYTES;
             pairs[v] = in_turn(e2m3_pairs(k, load_bytes(lane - 4)));
         }
         if (is_vector(v -= 1))
@@ -72,18 +76,21 @@ INLINE void add_mxfp6_tile(e2m3_constants k, int tokens, const uint8_t *tile, co
         if (is_vector(v -= 1))
             sizes[v] = in_turn(e2m3_magnitudes(signs[v]));
         if (is_vector(v -= lag)) {
-            UNROLL for (int t = 0; t < tokens; t++) {
+            UNROLL
+            for (int t = 0; t < tokens; t++) {
                 __m256i signed_x = _mm256_sign_epi8(x[t]->codes[fragment_of(v)][v % 2], signs[v]);
                 products[t][v] = in_turn(_mm256_maddubs_epi16(sizes[v], signed_x));
             }
         }
         if (is_vector(v -= lag) && v % 2) { // Four products of at most 60 x 127 fit in 16 bits.
-            UNROLL for (int t = 0; t < tokens; t++)
+            UNROLL
+            for (int t = 0; t < tokens; t++)
                 wholes[t][v] = in_turn(widened(_mm256_add_epi16(products[t][v - 1], products[t][v])));
         }
         if (is_vector(v -= lag) && v % 2) {
             int g = v / 4;
-            UNROLL for (int t = 0; t < tokens; t++) {
+            UNROLL
+            for (int t = 0; t < tokens; t++) {
                 double both;
                 memcpy(&both, (const double *)&scales[t][fragment_of(v)][g / 2 % 2] + g / 4 * 2 + g % 2, sizeof both);
                 __m256 before = fragment_of(v) ? latest[t] : sums[t][g];
@@ -98,15 +105,20 @@ INLINE void add_mxfp6_tile(e2m3_constants k, int tokens, const uint8_t *tile, co
 INLINE void accumulate_mxfp6(int tokens, const mx_group *group, const void *const *x, quad_sums sums) {
     const uint8_t *tile = group->bytes;
     const e2m3_constants k = make_e2m3_constants();
-    for (int index = 0, tiles = group->columns / TILE_COLUMNS; index < tiles; index++, tile += 2 * MXFP6_FRAGMENT_BYTES) {
+    for (int index = 0, tiles = group->columns / TILE_COLUMNS; index < tiles;
+         index++, tile += 2 * MXFP6_FRAGMENT_BYTES) {
         const mxfp6_input *inputs[TOGETHER];
         __m256 scales[TOGETHER][2][2];
-        UNROLL for (int fragment = 0; fragment < 2; fragment++) {
+        UNROLL
+        for (int fragment = 0; fragment < 2; fragment++) {
             __m256 stored[2];
             mxfp6_scales(tile + fragment * MXFP6_FRAGMENT_BYTES, stored);
-            UNROLL for (int t = 0; t < tokens; t++) {
+            UNROLL
+            for (int t = 0; t < tokens; t++) {
                 inputs[t] = (const mxfp6_input *)x[t] + index;
-                UNROLL for (int i = 0; i < 2; i++) scales[t][fragment][i] = stored[i] * inputs[t]->steps[fragment];
+                UNROLL
+                for (int i = 0; i < 2; i++)
+                    scales[t][fragment][i] = stored[i] * inputs[t]->steps[fragment];
             }
         }
         // Through memory, a quad's two scales are broadcast by the load unit and cost no shuffle.
@@ -132,13 +144,16 @@ typedef struct {
 static void prepare_fp4(const float *from, int columns, void *to) {
     for (fp4_input *input = to; columns; columns -= TILE_COLUMNS, from += TILE_COLUMNS, input++) {
         float steps[4];
-        UNROLL for (int i = 0; i < 4; i++) steps[i] = rounding_step(from + i * NVFP4_BLOCK, NVFP4_BLOCK, INT8_MAX);
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            steps[i] = rounding_step(from + i * NVFP4_BLOCK, NVFP4_BLOCK, INT8_MAX);
         __m256i left = round_activations(from, steps[0], steps[1]);
         __m256i right = round_activations(from + MX_BLOCK, steps[2], steps[3]);
         __m256i first = _mm256_unpacklo_epi64(left, right), second = _mm256_unpackhi_epi64(left, right);
         __m256i lanes[2] = {_mm256_blend_epi32(first, second, 0xf0), _mm256_blend_epi32(second, first, 0xf0)};
         __m256i start = _mm256_setzero_si256();
-        UNROLL for (int i = 0; i < 4; i++) {
+        UNROLL
+        for (int i = 0; i < 4; i++) {
             const __m256i evens_twice = BOTH_HALVES(0, 2, 4, 6, 0, 2, 4, 6, 8, 10, 12, 14, 8, 10, 12, 14);
             __m256i codes = _mm256_shuffle_epi8(lanes[i / 2], _mm256_add_epi8(evens_twice, _mm256_set1_epi8(i % 2)));
             input->codes[i / 2][i % 2] = codes;
@@ -165,16 +180,21 @@ INLINE void accumulate_fp4(bool is_nvfp4, int tokens, const mx_group *group, con
     for (int index = 0; index < group->columns / TILE_COLUMNS; index++) {
         __asm__("" : : "r"(sums) : "memory"); // The sums stay in memory, leaving the registers to the activations.
         prefetch_past(tile, MX_PREFETCH_BYTES + FRAGMENT_BYTES);
-        UNROLL for (int g = 0; g < QUADS; g++) {
+        UNROLL
+        for (int g = 0; g < QUADS; g++) {
             const uint8_t *quad = tile + g * 4 * LANE_BYTES;
             prefetch_past(quad, MX_PREFETCH_BYTES);
             __m256i packed[2] = {load_halves(quad, quad + 3 * LANE_BYTES), load_bytes(quad + LANE_BYTES)}, weights[4];
-            UNROLL for (int i = 0; i < 4; i++) weights[i] = e2m1_biased(packed[i / 2], i % 2, BIAS);
+            UNROLL
+            for (int i = 0; i < 4; i++)
+                weights[i] = e2m1_biased(packed[i / 2], i % 2, BIAS);
             __m256 scales = fp4_scales(tile, g, is_nvfp4);
-            UNROLL for (int t = 0; t < tokens; t++) {
+            UNROLL
+            for (int t = 0; t < tokens; t++) {
                 const fp4_input *input = (const fp4_input *)x[t] + index;
                 __m256i pairs = input->start;
-                UNROLL for (int i = 0; i < 4; i++)
+                UNROLL
+                for (int i = 0; i < 4; i++)
                     pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(weights[i], input->codes[i / 2][i % 2]));
                 sums[t][g] = add_scaled(sums[t][g], widened(pairs), scales * input->steps);
             }
@@ -186,7 +206,9 @@ INLINE void accumulate_fp4(bool is_nvfp4, int tokens, const mx_group *group, con
 INLINE void accumulate_nvfp4(int tokens, const mx_group *group, const void *const *x, quad_sums sums) {
     accumulate_fp4(true, tokens, group, x, sums);
     for (int t = 0; t < tokens; t++) {
-        UNROLL for (int g = 0; g < QUADS; g++) sums[t][g] *= (float)E4M3_AS_HALF;
+        UNROLL
+        for (int g = 0; g < QUADS; g++)
+            sums[t][g] *= (float)E4M3_AS_HALF;
     }
 }
 
