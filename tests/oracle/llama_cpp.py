@@ -14,6 +14,8 @@ import pytest
 
 FOLDER_VARIABLE = "MXTILE_LLAMA_CPP"
 THREADS = 2
+ATTEMPTS = 8
+"""llama-perplexity logs from a thread of its own, and on a busy machine it can exit before the last lines are out."""
 
 _FIGURES = {
     "ppl": r"(?:Final estimate: PPL =|Mean PPL\(Q\) +:) *(\S+)",
@@ -76,7 +78,11 @@ def perplexity(model, text, *, context=128, chunks=2, save=None, reference=None)
     arguments = ["-m", model, "-f", text, "-c", context, "-b", context, "--chunks", chunks, "-t", THREADS, "-ngl", 0]
     if save or reference:
         arguments += ["--kl-divergence-base", save or reference, *(["--kl-divergence"] if reference else [])]
-    done = run("llama-perplexity", *arguments, "--no-warmup")
-    found = {key: re.search(pattern, done.stdout + done.stderr) for key, pattern in _FIGURES.items()}
-    assert found["ppl"], done.stderr[-2000:]
+    last = "same_top" if reference else "ppl"
+    for _ in range(ATTEMPTS):
+        done = run("llama-perplexity", *arguments, "--no-warmup")
+        found = {key: re.search(pattern, done.stdout + done.stderr) for key, pattern in _FIGURES.items()}
+        if found[last]:
+            break
+    assert found[last], done.stderr[-2000:]
     return {key: float(match[1]) / (100 if key in _PERCENTAGES else 1) for key, match in found.items() if match}
