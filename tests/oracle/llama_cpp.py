@@ -49,6 +49,12 @@ def run(name, *arguments):
     return done
 
 
+def is_build_9222():
+    """conda-forge's build, whose limits docs/interchange.md lists."""
+    done = subprocess.run([program("llama-perplexity"), "--version"], capture_output=True, text=True)
+    return "3c585b3" in done.stdout + done.stderr
+
+
 def evaluation_text(shared):
     """The start of WikiText-2's raw test split, given the `shared` fixture."""
     if not (path := shared / "data" / "eval.txt").is_file():

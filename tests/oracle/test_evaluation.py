@@ -98,6 +98,7 @@ def test_splitter_names_mean_what_they_do_in_llama_cpp(bf16):
     path, sample = bf16.with_name("vocabulary.gguf"), bf16.with_name("awkward.txt")
     sample.write_bytes((content := "".join(AWKWARD) + " McDonald's HTTPServer a/b.\n/c `x`").encode())
     metadata = {key: value for key, value in open_gguf(bf16).metadata.items() if key != keys.HUGGING_FACE}
-    for name in (*SPLITTERS, "refact", "llama3", "deepseek-r1-qwen"):
+    too_new = {"minicpm5"} if llama_cpp.is_build_9222() else set()
+    for name in (*sorted(SPLITTERS.keys() - too_new), "refact", "llama3", "deepseek-r1-qwen"):
         write_gguf(path, metadata | {keys.PRE: name}, [], [], force=True)
         assert Tokenizer(open_gguf(path), like_llama_cpp=True).encode(content) == llama_cpp.tokenize(path, sample), name

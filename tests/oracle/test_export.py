@@ -39,7 +39,8 @@ def test_tokens_and_perplexity_agree(mxtile, shared, tmp_path, source, recipe):
 @pytest.mark.parametrize("architecture", ["llama", "granitemoe"])
 def test_siblings_of_every_kind_are_applied(mxtile, tmp_path, architecture, format):
     """The head is untied. The gate and up weights are so tiny that Q8_0 needs siblings too."""
-    llama_cpp.program("llama-perplexity")
+    if llama_cpp.is_build_9222() and (architecture == "granitemoe" or format == "mxfp4"):
+        pytest.skip("llama.cpp 9222 gets Granite's experts wrong with siblings, and refuses this MXFP4 file's")
     folder = write_checkpoint(tmp_path / "in", architecture, tie_word_embeddings=False)
     factors = {"post_attention_layernorm": 2.0**16}
     factors |= dict.fromkeys(("gate_proj", "up_proj", "input_linear", "layer"), 2.0**-16)
