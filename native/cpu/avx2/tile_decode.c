@@ -1,4 +1,4 @@
-// Decode kernels: a few tokens straight from the tiles, at the speed of memory.
+// Decode kernels: a few tokens straight from the tiles.
 //
 // They take a quad at a time. In its vectors the 32-bit lanes belong to rows g and g + 8 in turn, so the activations
 // are prepared with every four bytes twice, and lanes are summed only when the row ends.
@@ -14,9 +14,9 @@ INLINE void multiply(accumulate_tokens *accumulate, const mx_group *group, const
     for (int first = 0; first < inputs->count; first += TOGETHER) {
         int tokens = min_int(TOGETHER, inputs->count - first);
         const void *x[TOGETHER];
+        input_rows(inputs, first, tokens, x);
         quad_sums sums;
         for (int t = 0; t < tokens; t++) {
-            x[t] = input_row(inputs, first + t);
             UNROLL
             for (int g = 0; g < QUADS; g++)
                 sums[t][g] = _mm256_setzero_ps();
