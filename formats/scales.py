@@ -1,12 +1,19 @@
 """Where a file keeps a tensor's weight and input scales. `ModelFile.scales` reads them back."""
 
 from mxtile.formats.arrays import Floats, Shape
+from mxtile.formats.elements import E4M3
 from mxtile.formats.layouts import HEADER
 from mxtile.formats.model import INPUT_SCALE_SUFFIX, WEIGHT_SCALE_SUFFIX, Tensor, sibling_name
 from mxtile.formats.rows import from_values
+from mxtile.formats.table import NVFP4, Format
 
 UNCALIBRATED = 1.0
 """The input scale of a matrix whose inputs were never measured."""
+
+
+def input_range(format: Format) -> float:
+    """An input scale is the largest input over this: what NVFP4 spans for that format, and E4M3 for the others."""
+    return E4M3.largest * (NVFP4.element.largest if format is NVFP4 else 1)
 
 
 def sibling_tensors(name: str, weight: Floats | None, inputs: Floats) -> tuple[Tensor, ...]:

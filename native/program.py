@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.layouts import Layout
+from mxtile.formats.scales import UNCALIBRATED
 from mxtile.formats.table import Format
 
 MAX_TARGETS = 3
@@ -54,6 +55,12 @@ class Weight:
         _require(self.layout.misfit(shape) is None, f"{self.name}: {self.layout.misfit(shape)}")
         _require(self.data.size == self.layout.stored_bytes(shape), f"{self.name} has the wrong number of bytes")
         _require(len(self.scales) == len(self.input_scales) == self.experts, f"{self.name} lacks a scale per expert")
+
+    @property
+    def takes_input_scale(self) -> bool:
+        """Whether it is in a format that GPUs multiply by FP8 or FP4 inputs, or stands in for one in a `ggml` file."""
+        own = any(layout.header_bytes for layout in self.format.layouts)
+        return own or bool((self.input_scales != UNCALIBRATED).any())
 
     def expect(self, rows: int, columns: int, experts: int = 1) -> None:
         found, wanted = (self.experts, self.rows, self.columns), (experts, rows, columns)
@@ -203,6 +210,8 @@ class Program:
 
     ops: tuple[Op, ...]
     logits: Buffer
+    narrowing: str | None = None
+    """`fp8` or `fp4`: products round their inputs as a GPU's block-scaled kernels do. For CPU back ends."""
 
     def __post_init__(self) -> None:
         (cut,) = (index for index, op in enumerate(self.ops) if isinstance(op, KeepOutputs))
@@ -237,12 +246,12 @@ class Limits:
     batch: int = 512
     threads: int = 1
 
-    def check(self, vocabulary: int, tokens: Sequence[int], position: int, outputs: int) -> None:
+    def check(self, vocabulary: int, tokens: Sequence[int], position: int, outputs: int, texts: int = 1) -> None:
         """Refuses a call of `Engine.forward` that would reach outside a buffer."""
-        if not 0 < len(tokens) <= self.batch or not 0 <= outputs <= len(tokens):
+        if not 0 < len(tokens) <= self.batch or not 0 <= outputs <= len(tokens) or len(tokens) % texts:
             raise ValueError(f"{len(tokens)} tokens and {outputs} outputs in a batch of at most {self.batch}")
-        if position < 0 or position + len(tokens) > self.context:
-            raise MxtileError(f"{position + len(tokens)} tokens do not fit in a context of {self.context}")
+        if (end := position + len(tokens) // texts) > self.context or position < 0:
+            raise MxtileError(f"{end} tokens do not fit in a context of {self.context}")
         if min(tokens) < 0 or max(tokens) >= vocabulary:
             raise MxtileError(f"a token id is outside the model's vocabulary of {vocabulary}")
 

@@ -50,6 +50,20 @@ static void keep_outputs(mx_buffer buffer, mx_batch *batch) {
     batch->count = batch->outputs;
 }
 
+static bool attend_each_text(mx_engine *engine, mx_attention op, mx_batch text) {
+    text.count /= text.texts;
+    for (int i = 0; i < text.texts; i++) {
+        engine->lent = 0;
+        if (!mx_run_attention(engine, &op, &text))
+            return false;
+        mx_buffer *buffers[] = {&op.out, &op.query, &op.key, &op.value};
+        for (size_t b = 0; b < sizeof buffers / sizeof *buffers; b++)
+            buffers[b]->rows = buffer_row(*buffers[b], text.count);
+        op.cache += op.cache_bytes / sizeof *op.cache;
+    }
+    return true;
+}
+
 static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
     engine->lent = 0;
     switch (op->kind) {
@@ -64,7 +78,7 @@ static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
     case MX_GATED:
         return mx_run_gated(engine, &op->gated, batch->count);
     case MX_ATTENTION:
-        return mx_run_attention(engine, &op->attention, batch);
+        return attend_each_text(engine, op->attention, *batch);
     case MX_EXPERTS:
         return mx_run_experts(engine, &op->experts, batch->count);
     case MX_KEEP_OUTPUTS:

@@ -26,6 +26,9 @@ typedef enum {
 
 enum { MX_GROUP_ROWS = 16, MX_MAX_TARGETS = 3 };
 
+// What a matrix's inputs are rounded to, in imitation of a GPU. MX_OWN leaves that to the kernel.
+typedef enum { MX_OWN, MX_FP8, MX_FP4 } mx_narrowing;
+
 typedef struct {
     mx_storage storage;
     int rows, columns;
@@ -33,6 +36,8 @@ typedef struct {
     size_t group_bytes;  // of MX_GROUP_ROWS rows
     size_t expert_bytes;
     const float *scales; // [experts]
+    mx_narrowing narrowing;
+    const float *input_limits; // [experts], for narrowing: the largest magnitude expected, or 0 for each token's own
 } mx_weight;
 
 typedef struct {
@@ -83,7 +88,8 @@ typedef struct {
     int heads, kv_heads, head_size, window;
     float scale;
     mx_rope rope;
-    uint16_t *cache; // mx_cache_bytes, zeroed
+    uint16_t *cache; // for each text, zeroed
+    size_t cache_bytes; // of one text: mx_cache_bytes
 } mx_attention;
 
 typedef struct {
@@ -117,6 +123,7 @@ typedef struct {
     int count;    // rows in use; MX_KEEP_OUTPUTS lowers it to `outputs`
     int position; // of the first token
     int outputs;
+    int texts; // the rows are equal runs from this many texts, which cannot see each other
 } mx_batch;
 
 typedef struct mx_engine mx_engine;

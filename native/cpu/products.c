@@ -17,6 +17,8 @@ static void prepare_rows(const void *argument, int begin, int end, int thread) {
 bool mx_bind(mx_engine *engine, mx_source *source, const mx_weight *weight, mx_factor *factor) {
     mx_kernel_pair kernels = mx_kernels_for(weight->storage);
     const mx_kernel *kernel = source->is_prefill ? kernels.prefill : kernels.decode;
+    if (weight->narrowing != MX_OWN)
+        kernel = source->is_prefill ? &mx_float_prefill : &mx_float_decode;
     mx_buffer floats = source->floats;
     *factor = (mx_factor){weight, kernel, {(uint8_t *)floats.rows, floats.width * sizeof(float), NULL, source->count}};
     if (!kernel->prepare)
@@ -90,7 +92,9 @@ static void run_groups(const void *argument, int begin, int end, int thread) {
     }
 }
 
-bool mx_run_products(mx_engine *engine, const mx_product *products, int count) {
+bool mx_run_products(mx_engine *engine, mx_product *products, int count) {
+    if (!mx_narrow_inputs(engine, products, count))
+        return false;
     int units = 0, tokens = 0;
     for (int i = 0; i < count; i++) {
         units += group_count(&products[i]);

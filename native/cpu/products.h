@@ -40,4 +40,7 @@ static inline mx_source source_of(mx_buffer floats, int count, int tokens) {
 // Chooses the weight's kernel, and prepares the source for it unless that has been done.
 bool mx_bind(mx_engine *engine, mx_source *source, const mx_weight *weight, mx_factor *factor);
 
-bool mx_run_products(mx_engine *engine, const mx_product *products, int count);
+// Points each factor whose weight asks for narrowing at a rounded copy of its inputs.
+bool mx_narrow_inputs(mx_engine *engine, mx_product *products, int count);
+
+bool mx_run_products(mx_engine *engine, mx_product *products, int count);

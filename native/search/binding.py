@@ -1,4 +1,4 @@
-"""Calls search.c for any block format of the table. The calls release the GIL."""
+"""Calls search.c and feedback.c for any block format of the table. The calls release the GIL."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -17,10 +17,12 @@ from mxtile.native.library import Library, library_artifact, load
 FOLDER = Path(__file__).parent
 MAX_REACH = 8
 """An octave of E4M3. Only F16 scales are finer, and for them the search is not exhaustive."""
+STRIP, MAX_PATCH = 8, 256
+"""As in search.h."""
 
 
 def search_artifact(target: CpuTarget) -> Artifact:
-    return library_artifact(f"{target.name} scale search", FOLDER / "search.h", [FOLDER / "search.c"], target.cpu)
+    return library_artifact(f"{target.name} scale search", FOLDER / "search.h", sorted(FOLDER.glob("*.c")), target.cpu)
 
 
 @cache
@@ -36,6 +38,22 @@ class Rounded:
     """How many blocks became all zero without having been so."""
 
 
+@dataclass(frozen=True)
+class Patch:
+    """search.h's `MxPatch`. The arrays are views whose last axis is contiguous."""
+
+    weights: Floats
+    column_feedback: Floats
+    row_feedback: Floats | None
+    column_costs: Floats
+    errors: Floats
+    carried: Floats
+    offsets: Floats
+    losses: Floats
+    codes: Bytes
+    chosen: NDArray[np.uint16]
+
+
 class ScaleSearch:
     """Every method takes values whose last axis is a whole number of blocks. Threads may share an instance."""
 
@@ -45,7 +63,8 @@ class ScaleSearch:
         assert format.block % 8 == 0 and format.block <= self._lib.MX_MAX_BLOCK
 
         usable = np.isfinite(format.scale.values) & (format.scale.values > 0)
-        self._scale_codes = np.flatnonzero(usable).astype(format.scale.dtype)
+        self.scale_codes = np.flatnonzero(usable).astype(format.scale.dtype)
+        """The code of each scale that the C functions choose by index."""
         self._scales = format.scale.values[usable]
         sign_bit = 1 << (format.element.bits - 1)
         magnitudes = format.element.values[:sign_bit]
@@ -96,4 +115,15 @@ class ScaleSearch:
         codes = np.empty(values.shape, np.uint8)
         arrays = self._pointer("uint16_t", chosen), self._pointer("uint8_t", codes)
         vanished = self._lib.mx_round(*self._blocks(values), weight_scale, *arrays)
-        return Rounded(codes, self._scale_codes.take(chosen).reshape(len(values), -1), vanished)
+        return Rounded(codes, self.scale_codes.take(chosen).reshape(len(values), -1), vanished)
+
+    def round_patch(self, patch: Patch) -> None:
+        (columns, rows), stride = patch.weights.shape, patch.weights.strides[0] // 4
+        assert columns % self.format.block == rows % STRIP == 0 and max(columns, rows) <= MAX_PATCH
+        fields = {"columns": columns, "rows": rows, "stride": stride}
+        fields["column_stride"] = patch.column_feedback.strides[0] // 4
+        fields["row_stride"] = 0 if patch.row_feedback is None else patch.row_feedback.strides[0] // 4
+        for name, array in vars(patch).items():
+            if array is not None:
+                fields[name] = self._ffi.cast("void *", array.ctypes.data)
+        self._lib.mx_round_patch(self._grid, self._ffi.new("MxPatch *", fields))

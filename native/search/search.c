@@ -1,47 +1,5 @@
 // The search gives each vector lane a block of its own, so that no sum runs across lanes.
-#include "search.h"
-
-#include <string.h>
-
-// Without AVX, clang warns that these vectors are passed in pieces. None of them leaves this file.
-#pragma clang diagnostic ignored "-Wpsabi"
-
-enum {
-    LANES = 8,
-    FLOAT_MANTISSA_BITS = 23,
-    FLOAT_EXPONENT_MASK = 0x7F800000,
-    FLOAT_MAGNITUDE_MASK = 0x7FFFFFFF,
-    FLOAT_SIGN_SHIFT = 31,
-};
-
-typedef float Floats __attribute__((ext_vector_type(LANES)));
-typedef int32_t Ints __attribute__((ext_vector_type(LANES)));
-typedef uint8_t Bytes __attribute__((ext_vector_type(LANES)));
-
-// Floats that are not negative sort as their bits do, so they are compared as integers throughout.
-static inline Ints bits(Floats x) { return __builtin_bit_cast(Ints, x); }
-static inline Floats floats(Ints x) { return __builtin_bit_cast(Floats, x); }
-static inline Ints least(Ints a, Ints b) { return __builtin_elementwise_min(a, b); }
-static inline Ints most(Ints a, Ints b) { return __builtin_elementwise_max(a, b); }
-static inline Ints pick(Ints mask, Ints yes, Ints no) { return (mask & yes) | (~mask & no); }
-static inline int any(Ints mask) { return __builtin_reduce_or(mask) != 0; }
-
-static inline Ints load_bits(const float *values) {
-    Ints loaded;
-    memcpy(&loaded, values, sizeof loaded);
-    return loaded;
-}
-
-static inline Floats clip(const MxGrid *grid, Floats magnitude) {
-    return floats(least(bits(magnitude), bits((Floats)grid->largest)));
-}
-
-// The power of two whose last bit is worth one step of the element at `magnitude`. Adding it makes the
-// floating-point unit round to the element, and leaves the number of steps in the low bits of the sum.
-static inline Floats rounder(const MxGrid *grid, Floats magnitude) {
-    Ints binade = most(bits(magnitude) & FLOAT_EXPONENT_MASK, bits((Floats)grid->smallest_normal));
-    return floats(binade + ((FLOAT_MANTISSA_BITS - grid->mantissa_bits) << FLOAT_MANTISSA_BITS));
-}
+#include "grid.h"
 
 // One block in each lane, as magnitudes over the weight scale.
 typedef struct {
@@ -63,22 +21,6 @@ static inline void gather(const MxGrid *grid, const float *values, size_t left, 
         maximum = most(maximum, bits(blocks->columns[column]));
     }
     blocks->maximum = floats(maximum);
-}
-
-static inline Floats scales_at(const MxGrid *grid, Ints index) {
-    Floats scales;
-    for (int lane = 0; lane < LANES; lane++)
-        scales[lane] = grid->scales[index[lane]];
-    return scales;
-}
-
-// The first scale that clips nothing, or else the last, by bisection.
-static inline Ints first_unclipped(const MxGrid *grid, Floats maximum) {
-    Floats needed = maximum / grid->largest;
-    Ints index = 0;
-    for (int span = grid->scale_count; span > 1; span -= span / 2)
-        index += (scales_at(grid, index + (span / 2 - 1)) < needed) & (span / 2);
-    return pick(maximum == 0, (Ints)grid->zero_scale, index);
 }
 
 static inline Floats miss(const MxGrid *grid, Floats magnitude) {
@@ -160,21 +102,14 @@ void mx_search_scales(const MxGrid *grid, const float *values, size_t blocks, fl
 size_t mx_round(const MxGrid *shared, const float *values, size_t blocks, float weight_scale, const uint16_t *chosen,
                 uint8_t *codes) {
     const MxGrid copy = *shared, *grid = &copy; // Bytes written to `codes` might alias the original.
-    const Ints lowest = bits(rounder(grid, (Floats)0));
     size_t vanished = 0;
     for (size_t block = 0; block < blocks; block++) {
         float inverse = 1 / grid->scales[chosen[block]];
         Ints before = 0, after = 0;
         for (size_t at = block * grid->block; at < (block + 1) * grid->block; at += LANES) {
             Ints value = load_bits(values + at), magnitude = value & FLOAT_MAGNITUDE_MASK;
-            Floats clipped = clip(grid, floats(magnitude) * (1 / weight_scale) * inverse), big = rounder(grid, clipped);
-            // The steps count the implicit leading bit too; each binade above the lowest adds a mantissa's worth.
-            Ints steps = bits(clipped + big) - bits(big);
-            Ints code = steps + ((bits(big) - lowest) >> (FLOAT_MANTISSA_BITS - grid->mantissa_bits));
-            Ints negative = (value >> FLOAT_SIGN_SHIFT) & (code != 0);
-            Ints with_sign = pick(negative, grid->sign_bit ? code | grid->sign_bit : -code, code);
-            Bytes narrow = __builtin_convertvector(with_sign, Bytes);
-            memcpy(codes + at, &narrow, sizeof narrow);
+            Ints code = magnitude_code(grid, floats(magnitude) * (1 / weight_scale) * inverse);
+            store_codes(grid, code, value, codes + at);
             before |= magnitude;
             after |= code;
         }

@@ -1,10 +1,10 @@
-// Rounds blocks of weights to a block format. Callers own memory and threads; every block is treated on its own.
+// Rounds blocks of weights to a block format. Callers own memory and threads.
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
 #pragma GCC visibility push(default)
 
-enum { MX_MAX_BLOCK = 32 };
+enum { MX_MAX_BLOCK = 32, MX_STRIP = 8, MX_MAX_PATCH = 256 };
 
 // A block format. Its element is a small float; an integer is a float whose values are all subnormal.
 typedef struct {
@@ -30,5 +30,28 @@ void mx_search_scales(const MxGrid *grid, const float *values, size_t blocks, fl
 // weight other than zero and now hold none.
 size_t mx_round(const MxGrid *grid, const float *values, size_t blocks, float weight_scale, const uint16_t *chosen,
                 uint8_t *codes);
+
+// A patch of a matrix that is rounded with error feedback. With E = weights - rounded [row][column], the loss is the sum
+// of the squares of (row_feedback' E column_feedback), each weighted by its row's and its column's cost. Both feedback
+// matrices are unit upper triangular, so every term holds one new rounding error, and otherwise only earlier ones.
+// Arrays of weights are [column][row], `stride` apart.
+typedef struct {
+    int columns, rows; // whole blocks and whole strips, at most MX_MAX_PATCH
+    size_t stride;
+    const float *weights;         // over the weight scale
+    const float *column_feedback; // [column][column], `column_stride` apart
+    const float *row_feedback;    // [row][row], `row_stride` apart and unused within a strip; or NULL for none
+    size_t column_stride, row_stride;
+    const float *column_costs;
+    const float *offsets; // what earlier patches of these columns add to the terms
+    float *errors;   // out: E
+    float *carried;  // in: what earlier patches of these rows add to (E column_feedback); out: all of that product
+    float *losses;   // [row], added to, without the row's cost
+    uint8_t *codes;  // out
+    uint16_t *chosen; // out: [block][row], the index of each scale
+} MxPatch;
+
+// Takes MX_STRIP rows at a time. Each block is rounded under several scales, feedback included, and the best is kept.
+void mx_round_patch(const MxGrid *grid, const MxPatch *patch);
 
 #pragma GCC visibility pop

@@ -1,0 +1,143 @@
+"""Hands ops to the C engine, and runs them there."""
+
+import mmap
+import weakref
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from mxtile.formats.arrays import Bytes, Floats
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.scales import UNCALIBRATED, input_range
+from mxtile.formats.table import NVFP4
+from mxtile.native.cpu.targets import CpuTarget
+from mxtile.native.library import Library, load
+from mxtile.native.program import Attention, Buffer, Embed, Experts, Gated, KeepOutputs, Norm, Op, Project, Weight
+
+OP_TOKENS_PER_CALL = 2048
+"""A large batch comes back to Python after this many ops x tokens, so that Ctrl-C is heard."""
+
+
+@cache
+def _library(target: CpuTarget) -> Library:
+    return load(target.artifact())
+
+
+def untouched(size: int) -> Bytes:
+    """Zeros, aligned to a page, that take up memory only once they are used."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    try:
+        return np.frombuffer(mmap.mmap(-1, max(size, 1), flags=flags), np.uint8, size)
+    except (OSError, OverflowError) as error:
+        raise MxtileError(f"cannot reserve {size / 1e6:.0f} MB of memory; try a shorter context (-c)") from error
+
+
+def map_in(target: CpuTarget, weight: Weight) -> None:
+    library = _library(target)
+    library.lib.mx_map_in(library.ffi.from_buffer("uint8_t[]", weight.data), weight.data.size)
+
+
+class Pool:
+    """The C engine's threads and working memory. It runs one batch at a time."""
+
+    def __init__(self, target: CpuTarget, threads: int) -> None:
+        self.library = _library(target)
+        self.handle = self.library.lib.mx_engine_open(threads)
+        if not self.handle:
+            raise MxtileError(f"cannot start {threads} threads; try fewer (-t)")
+        self.close = weakref.finalize(self, self.library.lib.mx_engine_close, self.handle)
+
+
+class BoundOps:
+    """Ops over the arrays [rows, width] of their buffers, with a KV cache of `context` positions for each text."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        ops: Sequence[Op],
+        buffers: Mapping[Buffer, Floats],
+        context: int = 0,
+        texts: int = 1,
+        narrowing: str | None = None,
+    ) -> None:
+        self._pool, self._ffi, self._lib = pool, pool.library.ffi, pool.library.lib
+        self._buffers, self._context, self._texts, self._narrowing = buffers, context, texts, narrowing
+        self._lent: list[object] = []
+        """Every array that the C ops point into."""
+        self._ops = self._ffi.new("mx_op[]", [self._op(op) for op in ops])
+
+    def run(self, count: int, tokens: Sequence[int] = (), position: int = 0, outputs: int | None = None) -> None:
+        """Runs the first `count` rows. The caller sees to it that they, the tokens and the positions are in range."""
+        ids = self._ffi.new("int32_t[]", list(tokens))
+        batch = self._ffi.new("mx_batch *", (ids, count, position, count if outputs is None else outputs, self._texts))
+        step = max(1, OP_TOKENS_PER_CALL // count)
+        for first in range(0, len(self._ops), step):
+            if not self._lib.mx_engine_run(self._pool.handle, self._ops + first, min(step, len(self._ops) - first), batch):
+                raise MxtileError(f"out of memory while running a batch of {count} tokens")
+
+    def _pointer(self, kind: str, array: Bytes | Floats) -> Any:
+        self._lent.append(array)
+        return self._ffi.cast(f"{kind} *", self._ffi.from_buffer(array))
+
+    def _floats(self, array: Floats | None) -> Any:
+        return self._ffi.NULL if array is None else self._pointer("float", np.require(array, np.float32, ["C", "A"]))
+
+    def _operands(self, **operands: Buffer | Weight) -> dict[str, Any]:
+        return {name: self._operand(operand) for name, operand in operands.items()}
+
+    def _operand(self, operand: Buffer | Weight) -> dict[str, Any]:
+        if isinstance(operand, Buffer):
+            return {"rows": self._pointer("float", self._buffers[operand]), "width": operand.width}
+        layout = operand.layout
+        return {
+            "storage": getattr(self._lib, f"MX_{operand.format.name}_{layout.name}".upper()),
+            "rows": operand.rows,
+            "columns": operand.columns,
+            "body": self._pointer("uint8_t", operand.data) + layout.header_bytes,
+            "group_bytes": layout.body_bytes((self._lib.MX_GROUP_ROWS, operand.columns)),
+            "expert_bytes": layout.body_bytes((operand.rows, operand.columns)),
+            "scales": self._floats(operand.scales),
+            **self._narrowed(operand),
+        }
+
+    def _narrowed(self, weight: Weight) -> dict[str, Any]:
+        """Only the formats that a GPU multiplies as they are have their inputs narrowed, and only NVFP4 to FP4."""
+        if not self._narrowing or not weight.takes_input_scale:
+            return {}
+        kind = self._lib.MX_FP4 if self._narrowing == "fp4" and weight.format is NVFP4 else self._lib.MX_FP8
+        limits = np.where(weight.input_scales == UNCALIBRATED, 0, weight.input_scales * input_range(weight.format))
+        return {"narrowing": kind, "input_limits": self._floats(limits)}
+
+    def _op(self, op: Op) -> dict[str, Any]:
+        """The initializer of an `mx_op`."""
+        match op:
+            case Embed():
+                kind, fields = "embed", self._operands(out=op.out, table=op.table) | {"scale": op.scale}
+            case Norm():
+                kind, fields = "norm", self._operands(out=op.out, source=op.source)
+                fields |= {"gain": self._floats(op.gain), "run": op.gain.size, "epsilon": op.epsilon}
+            case Project():
+                kind, fields = "project", self._operands(source=op.source)
+                targets = [
+                    self._operands(out=t.out, weight=t.weight) | {"bias": self._floats(t.bias)} for t in op.targets
+                ]
+                fields |= {"targets": targets, "target_count": len(targets)}
+                fields |= {"scale": op.scale, "accumulate": op.accumulate}
+            case Gated():
+                kind, fields = "gated", self._operands(out=op.out, source=op.source, gate=op.gate, up=op.up)
+            case Attention():
+                kind, fields = "attention", self._operands(out=op.out, query=op.query, key=op.key, value=op.value)
+                cache_bytes = self._lib.mx_cache_bytes(self._context, op.kv_heads, op.head_size)
+                fields |= {"heads": op.heads, "kv_heads": op.kv_heads, "head_size": op.head_size, "scale": op.scale}
+                fields["window"] = min(op.window, self._context)
+                fields["rope"] = (self._floats(op.rope.frequencies), len(op.rope.frequencies), op.rope.interleaved)
+                fields["cache"] = self._pointer("uint16_t", untouched(self._texts * cache_bytes))
+                fields["cache_bytes"] = cache_bytes
+            case Experts():
+                kind, fields = "experts", self._operands(out=op.out, source=op.source, router=op.router)
+                fields |= self._operands(gate=op.gate, up=op.up, down=op.down) | {"top_k": op.top_k, "scale": op.scale}
+            case KeepOutputs():
+                kind, fields = "keep_outputs", self._operands(buffer=op.buffer)
+        return {"kind": getattr(self._lib, f"MX_{kind.upper()}"), kind: fields}

@@ -1,0 +1,1 @@
+"""Rounding that looks at what the model does with each weight."""

@@ -1,0 +1,70 @@
+"""Rounds a matrix so that later weights make up for the errors of earlier ones, along its rows and down its columns."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mxtile.formats.arrays import Bytes, Codes, Floats
+from mxtile.native.search.binding import STRIP, Patch, ScaleSearch
+from mxtile.recipes.calibration.metric import Metric
+
+PATCH = 128
+"""The C kernel feeds errors forward inside a square of this size, and matrix products do so between squares."""
+SKEW = 16
+"""Added to the length of a working array's rows, or a column of a patch would fall into one set of the cache."""
+_NO_FEEDBACK = np.zeros((PATCH, PATCH), np.float32)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    codes: Bytes
+    scales: Codes
+    loss: float
+    """The cost of the errors under the two metrics, in units of the squared weight scale."""
+
+
+def _put_back(transposed: Codes, down: Codes, across: Codes) -> Codes:
+    """From [column][row] in the metrics' orders."""
+    return transposed[np.argsort(across)].T[np.argsort(down)]
+
+
+def round_with_feedback(search: ScaleSearch, values: Floats, weight_scale: float, inputs: Metric, outputs: Metric) -> Fitted:
+    """`inputs` is the metric along a row of `values`, and `outputs` the one down a column."""
+    (count, columns), block = values.shape, search.format.block
+    rows = count + -count % STRIP
+    assert outputs.feedback is None or rows == count
+    weights, errors = np.zeros((2, columns, rows + SKEW), np.float32)[..., :rows]
+    carried, offsets = np.zeros((2, PATCH, rows + SKEW), np.float32)[..., :rows]
+    codes = np.empty((columns, rows + SKEW), np.uint8)[:, :rows]
+    chosen = np.empty((columns // block, rows + SKEW), np.uint16)[:, :rows]
+    losses = np.zeros(rows, np.float32)
+    for top in range(0, count, PATCH):
+        part = values[outputs.order[top : top + PATCH]].take(inputs.order, axis=1)
+        weights[:, top : top + len(part)] = (part / np.float32(weight_scale)).T
+
+    for left in range(0, columns, PATCH):
+        across, width = slice(left, left + PATCH), min(PATCH, columns - left)
+        if inputs.feedback is not None:
+            np.matmul(inputs.feedback[:left, across].T, errors[:left], out=carried[:width])
+        else:
+            carried[:] = 0
+        for top in range(0, rows, PATCH):
+            down = slice(top, top + PATCH)
+            if outputs.feedback is not None:
+                np.matmul(carried[:width, :top], outputs.feedback[:top, down], out=offsets[:width, down])
+            patch = Patch(
+                weights=weights[across, down],
+                column_feedback=_NO_FEEDBACK if inputs.feedback is None else inputs.feedback[across, across],
+                row_feedback=None if outputs.feedback is None else outputs.feedback[down, down],
+                column_costs=inputs.costs[across],
+                errors=errors[across, down],
+                carried=carried[:width, down],
+                offsets=offsets[:width, down],
+                losses=losses[down],
+                codes=codes[across, down],
+                chosen=chosen[left // block :, down],
+            )
+            search.round_patch(patch)
+    scales = search.scale_codes.take(_put_back(chosen[:, :count], outputs.order, inputs.order[::block]))
+    loss = float(losses[:count].astype(np.float64) @ outputs.costs)
+    return Fitted(_put_back(codes[:, :count], outputs.order, inputs.order), scales, loss)

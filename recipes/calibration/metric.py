@@ -1,0 +1,67 @@
+"""What errors cost along one side of a matrix, factored so that they can be fed forward in one sweep."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mxtile.formats.arrays import Floats
+
+PANEL = 64
+
+
+@dataclass(frozen=True)
+class Metric:
+    """Taken in `order`, a vector e of errors costs the sum of `costs` x (e `feedback`)^2."""
+
+    order: NDArray[np.intp]
+    costs: Floats
+    feedback: Floats | None
+    """Unit upper triangular; None stands for the identity."""
+
+
+def _factor_in_place(matrix: Floats, strip: int) -> Floats:
+    """Turns a positive definite matrix into U, where it was U D U' with D block diagonal. Returns D's diagonal.
+
+    This is Cholesky's method from the last row up, in F32: numpy's would take four times the memory.
+    """
+    costs = np.empty(len(matrix), np.float32)
+    for end in range(len(matrix), 0, -PANEL):
+        start = max(end - PANEL, 0)
+        panel = matrix[:end, start:end]
+        panel -= matrix[:end, end:] @ matrix[start:end, end:].T
+        corner = np.linalg.cholesky(panel[start:][::-1, ::-1].astype(np.float64))[::-1, ::-1]
+        panel[:start] = panel[:start] @ np.linalg.inv(corner).T.astype(np.float32)
+        panel[start:] = corner
+        matrix[end:, start:end] = 0
+    for start in range(0, len(matrix), PANEL):
+        panel = matrix[: start + PANEL, start : start + PANEL]
+        strips = np.arange(panel.shape[1]) // strip
+        own = np.where(strips[:, None] == strips, panel[start:], 0)
+        costs[start : start + PANEL] = np.square(own).sum(axis=1)
+        panel[:] = panel @ np.linalg.inv(own) if strip > 1 else panel / np.diagonal(own)
+    return costs
+
+
+def by_importance(importance: Floats, block: int) -> NDArray[np.intp]:
+    """The most important block first, and in each its most important entry, since the last cannot be made up for."""
+    blocks = importance.reshape(-1, block)
+    order = np.argsort(-blocks.sum(axis=1), kind="stable")
+    return np.asarray(order[:, None] * block + np.argsort(-blocks[order], axis=1, kind="stable")).ravel()
+
+
+def diagonal_metric(importance: Floats) -> Metric:
+    return Metric(np.arange(len(importance)), importance, None)
+
+
+def full_metric(moments: Floats, added: Floats, *, block: int = 1, strip: int = 1) -> Metric:
+    """For `moments` with `added` on the diagonal. Raises LinAlgError unless that is positive definite.
+
+    The order keeps each `block` together, and no error is fed forward inside a `strip`.
+    """
+    order = by_importance(np.diagonal(moments) + added, block)
+    matrix = np.empty_like(moments)
+    for start in range(0, len(order), PANEL):
+        moments[order[start : start + PANEL]].take(order, axis=1, out=matrix[start : start + PANEL], mode="clip")
+    matrix.reshape(-1)[:: len(matrix) + 1] += added[order]
+    return Metric(order, _factor_in_place(matrix, strip), matrix)
