@@ -1,5 +1,6 @@
-"""A block layout's `pack` and `unpack`, with packing.c for those that are slow in numpy. The calls release the GIL."""
+"""Packing, unpacking and checksums, with C for what is slow in numpy or zlib. The calls release the GIL."""
 
+import zlib
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mxtile.formats.arrays import Bytes, Codes
+from mxtile.formats.ggml_blocks import Q8Blocks
 from mxtile.formats.interleaved import SIX_BIT_CODES
 from mxtile.formats.layouts import BlockLayout, GroupedLayout, Layout, padded
 from mxtile.formats.table import GGUF_TYPES, BlockFormat
@@ -23,7 +25,8 @@ _loading = Lock()
 
 def packing_artifact(target: CpuTarget | None = None) -> Artifact:
     target = target or best_cpu_target()
-    artifact = library_artifact(f"{target.name} packing", FOLDER / "packing.h", [FOLDER / "packing.c"], target.cpu)
+    sources = [FOLDER / "packing.c", FOLDER / "checksum.c"]
+    artifact = library_artifact(f"{target.name} packing", FOLDER / "packing.h", sources, target.cpu)
     return replace(artifact, inputs=[*artifact.inputs, FOLDER.parent / "cpu" / "layouts.h"])
 
 
@@ -50,8 +53,17 @@ def _packing(layout: GroupedLayout) -> Any:
     return _library().ffi.new("MxPacking *", (layout.name == "tile", *sizes, *tables))
 
 
+def _pack_q8(layout: Q8Blocks, codes: Codes, scales: Codes) -> Bytes:
+    assert codes.size == scales.size * layout.unit_columns
+    halves, body = np.ascontiguousarray(scales, "<u2"), np.empty(scales.size * layout.unit_bytes, np.uint8)
+    _library().lib.mx_pack_q8(_pointer(codes), _pointer(halves.view(np.uint8)), scales.size, _pointer(body))
+    return body
+
+
 def pack(layout: Layout, codes: Codes, scales: Codes) -> Bytes:
     assert isinstance(layout, BlockLayout)
+    if isinstance(layout, Q8Blocks):
+        return _pack_q8(layout, codes, scales)
     if not isinstance(layout, GroupedLayout):
         return layout.pack(codes, scales)
     codes, scales = padded(codes, scales, layout.unit_rows)
@@ -86,3 +98,19 @@ def translate(table: Bytes, codes: Codes) -> Bytes:
     results = np.empty(codes.shape, np.uint8)
     look_up(_pointer(table), _pointer(codes), codes.size, _pointer(results))
     return results
+
+
+@cache
+def _can_fold() -> bool:
+    return bool(_library().lib.mx_can_fold())
+
+
+def crc32(data: memoryview, checksum: int) -> int:
+    """`zlib.crc32`, which is left only the last hundred bytes or so."""
+    library, whole = _library(), np.frombuffer(data, np.uint8)
+    stripes, rest = divmod(whole.size, library.lib.MX_STRIPE_BYTES)
+    if not stripes or not _can_fold():
+        return zlib.crc32(data, checksum)
+    folded = np.empty(library.lib.MX_STRIPE_BYTES, np.uint8)
+    library.lib.mx_fold(_pointer(whole), stripes, checksum, _pointer(folded))
+    return zlib.crc32(folded.tobytes() + whole[whole.size - rest :].tobytes(), 0xFFFFFFFF)  # zlib inverts its start.

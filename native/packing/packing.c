@@ -47,16 +47,24 @@ INLINE void move_nibbles(bool packs, uint8_t *stored, uint8_t *codes) {
     }
 }
 
-// Four 6-bit codes in three bytes. The fourth byte that is loaded lies within the fragment, and is masked away.
+// Sixteen 6-bit codes, four in three bytes of each of a quad's lanes. The fourth byte that is loaded lies within the
+// fragment, and is masked away.
 INLINE void move_sixes(bool packs, uint8_t *stored, uint8_t *codes) {
+    Words x;
     if (packs) {
-        uint64_t x = load(codes, WORD_BYTES);
+        memcpy(&x, codes, sizeof x);
         x = (x & 0x003F003F) | (x >> 2 & 0x0FC00FC0);
-        store(stored, (x & 0x000FFF) | (x >> 4 & 0xFFF000), 3);
+        x = (x & 0x000FFF) | (x >> 4 & 0xFFF000);
+#pragma unroll
+        for (int lane = 0; lane < 4; lane++)
+            store(stored + lane * MXFP6_LANE_BYTES, x[lane], 3);
     } else {
-        uint64_t x = load(stored, WORD_BYTES);
+#pragma unroll
+        for (int lane = 0; lane < 4; lane++)
+            x[lane] = load(stored + lane * MXFP6_LANE_BYTES, WORD_BYTES);
         x = (x & 0x00000FFF) | (x << 4 & 0x0FFF0000);
-        store(codes, (x & 0x003F003F) | (x << 2 & 0x3F003F00), WORD_BYTES);
+        x = (x & 0x003F003F) | (x << 2 & 0x3F003F00);
+        memcpy(codes, &x, sizeof x);
     }
 }
 
@@ -68,7 +76,7 @@ INLINE void move_six_bit_tile(bool packs, uint8_t *unit, int row, uint8_t *codes
     for (int half = 0; half < 2; half++) {
         uint8_t *fragment = unit + half * MXFP6_FRAGMENT_BYTES;
 #pragma unroll
-        for (int word = 0; word < FRAGMENT_WORDS; word++) {
+        for (int word = 0; word < FRAGMENT_WORDS; word += 4) {
             move_sixes(packs, fragment + 3 * tile_register(row, word), codes + half * MX_BLOCK + WORD_BYTES * word);
         }
         uint8_t *slot = fragment + MXFP6_CODE_BYTES + 4 * (row % QUADS) + row / QUADS;
@@ -186,6 +194,14 @@ void mx_pack(const MxPacking *packing, const uint8_t *codes, const uint8_t *scal
 void mx_unpack(const MxPacking *packing, const uint8_t *units, size_t groups, size_t across, uint8_t *codes,
                uint8_t *scales) {
     move_units(false, *packing, (uint8_t *)units, groups, across, codes, scales);
+}
+
+void mx_pack_q8(const uint8_t *codes, const uint8_t *scales, size_t count, uint8_t *blocks) {
+    enum { SCALE_BYTES = Q8_0_BLOCK_BYTES - MX_BLOCK };
+    for (size_t i = 0; i < count; i++, blocks += Q8_0_BLOCK_BYTES) {
+        memcpy(blocks, scales + i * SCALE_BYTES, SCALE_BYTES);
+        memcpy(blocks + SCALE_BYTES, codes + i * MX_BLOCK, MX_BLOCK);
+    }
 }
 
 void mx_translate(const uint8_t *table, const uint8_t *bytes, size_t count, uint8_t *results) {
