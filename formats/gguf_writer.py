@@ -2,7 +2,7 @@
 
 import struct
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ import numpy as np
 from mxtile.formats import gguf_spec as spec
 from mxtile.formats.arrays import Bytes
 from mxtile.formats.checksums import list_checksum
+from mxtile.formats.direct_writer import DirectWriter
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_reader import StringArray
 from mxtile.formats.model import TensorInfo
-from mxtile.formats.output_file import EagerWriter, whole_file
+from mxtile.formats.output_file import whole_file
 
 _TYPE_CODES = {dtype: code for code, dtype in spec.NUMBER_TYPES.items()}
 _PYTHON_TYPES = {bool: spec.BOOL, int: spec.UINT32, float: spec.FLOAT32}
@@ -82,27 +83,29 @@ def write_gguf(
     *,
     force: bool = False,
     inputs: Iterable[Path] = (),
+    crc32: Callable[[memoryview, int], int] = zlib.crc32,
 ) -> int:
     """Writes the file whole or not at all, never over one of `inputs`, and returns its size.
 
     `data` yields the tensors' stored bytes in order, each tensor in as many pieces as is convenient.
     A value of `metadata` is a str, a bool, an int (UINT32), a float (F32), a sequence of str, or a numpy scalar or
-    array, which keeps its type.
+    array, which keeps its type. `crc32` is the place for a faster equal of zlib's.
     """
     header, checksums_at, size = _header(metadata, tensors)
     pieces, checksums = iter(data), []
     with whole_file(path, size, force=force, inputs=inputs) as file:
-        write = EagerWriter(file).write
-        write(header)
-        for tensor in tensors:
-            missing, checksum = tensor.stored_bytes, 0
-            while missing > 0 and (piece := next(pieces, None)) is not None:
-                stored = np.ascontiguousarray(piece).data
-                missing, checksum = missing - write(stored), zlib.crc32(stored, checksum)
-            if missing:
-                raise ValueError(f"{tensor.name} got {tensor.stored_bytes - missing} of {tensor.stored_bytes} bytes")
-            write(bytes(-tensor.stored_bytes % _alignment(metadata)))
-            checksums.append(checksum)
+        with DirectWriter(file.fileno()) as writer:
+            writer.write(header)
+            for tensor in tensors:
+                missing, checksum = tensor.stored_bytes, 0
+                while missing > 0 and (piece := next(pieces, None)) is not None:
+                    stored = np.ascontiguousarray(piece).data
+                    missing, checksum = missing - writer.write(stored), crc32(stored, checksum)
+                if missing:
+                    got = tensor.stored_bytes - missing
+                    raise ValueError(f"{tensor.name} got {got} of {tensor.stored_bytes} bytes")
+                writer.write(bytes(-tensor.stored_bytes % _alignment(metadata)))
+                checksums.append(checksum)
         if next(pieces, None) is not None:
             raise ValueError("there is data left after the last tensor")
         file.seek(checksums_at)

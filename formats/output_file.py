@@ -4,7 +4,6 @@ import errno
 import fcntl
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,8 +11,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mxtile.formats.errors import MxtileError
-
-WRITE_BACK_BYTES = 16 << 20
 
 
 def _unwritable(path: Path, error: OSError, flag: str = "-o") -> MxtileError:
@@ -96,18 +93,3 @@ def scratch_file(beside: Path, room: int) -> Iterator[BinaryIO]:
             yield file
     except OSError as error:
         raise _unwritable(beside, error) from error
-
-
-class EagerWriter:
-    """Sends data to the disk while more is computed. The system by itself would leave most of it to the last fsync."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._sent, self._unsent = file, file.tell(), 0
-
-    def write(self, data: bytes | memoryview) -> int:
-        self._unsent += (written := self._file.write(data))
-        if sys.platform == "linux" and self._unsent >= WRITE_BACK_BYTES:
-            # For pages not yet written, this advice starts the writing and drops nothing.
-            os.posix_fadvise(self._file.fileno(), self._sent, self._unsent, os.POSIX_FADV_DONTNEED)
-            self._sent, self._unsent = self._sent + self._unsent, 0
-        return written
