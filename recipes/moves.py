@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mxtile.formats.arrays import Bytes
+from mxtile.formats.arrays import Bytes, Shape
 from mxtile.formats.elements import E8M0
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.layouts import as_matrices
+from mxtile.formats.layouts import BlockLayout, as_matrices
 from mxtile.formats.model import ModelFile, Tensor, TensorInfo
 from mxtile.formats.rows import expert_slices
 from mxtile.formats.scales import header_and_siblings, sibling_tensors
@@ -35,8 +35,14 @@ class Loss:
         return Loss(self.weights + other.weights, max(self.largest, other.largest))
 
 
+def long_slices(shape: Shape, expert: int) -> Iterator[tuple[int, int]]:
+    """Two usual slices in one. Moving takes so little per weight that Python's cost per slice would show."""
+    usual = list(expert_slices(shape, expert))
+    return ((usual[at][0], usual[at : at + 2][-1][1]) for at in range(0, len(usual), 2))
+
+
 def _matrix(tensor: Tensor, expert: int) -> Iterator[Blocks]:
-    for start, stop in expert_slices(tensor.shape, expert):
+    for start, stop in long_slices(tensor.shape, expert):
         yield unpack(tensor.layout, tensor.rows(start, stop), stop - start, tensor.shape[-1])
 
 
@@ -92,6 +98,17 @@ def check_exportable(name: str, format: Format, where: object, remedy: str) -> N
         )
 
 
+def _carries_exactly(carrier: Carrier, tensor: Tensor, expert: int) -> bool:
+    """Codes are unpacked only beside a scale that misses, where a block of zeros would excuse it."""
+    layout, columns = tensor.layout, tensor.shape[-1]
+    assert isinstance(layout, BlockLayout)
+    for start, stop in long_slices(tensor.shape, expert):
+        part = tensor.rows(start, stop), stop - start, columns
+        if carrier.misses(layout.unpack_scales(*part)).any() and not carrier.is_exact(unpack(layout, *part)):
+            return False
+    return True
+
+
 def _carrier(tensor: Tensor, format: BlockFormat, expert: int, scale: float, scan: bool) -> tuple[Carrier, bool]:
     """The weight scale goes into the blocks' if that is exact, or else into a sibling.
 
@@ -100,7 +117,7 @@ def _carrier(tensor: Tensor, format: BlockFormat, expert: int, scale: float, sca
     carrier = Carrier(format, scale)
     if format.scale is not E8M0:
         return carrier, False
-    if not scan or all(map(carrier.is_exact, _matrix(tensor, expert))):
+    if not scan or _carries_exactly(carrier, tensor, expert):
         return carrier, True
     if not _TAKES_SIBLINGS.fullmatch(tensor.name):
         return carrier, False

@@ -83,16 +83,20 @@ class Carrier:
         halves = _to_half(np.nan_to_num(steps))
         return halves.view(np.uint16), (halves != steps).astype(np.uint8)
 
+    def misses(self, scales: Codes) -> NDArray[np.bool_]:
+        """Which blocks' scales F16 cannot hold."""
+        return translate(self._halves[1], scales).view(np.bool_)
+
     def is_exact(self, blocks: Blocks) -> bool:
         codes, scales = blocks
-        missed = translate(self._halves[1], scales).view(np.bool_)
+        missed = self.misses(scales)
         return not missed.any() or not (missed & _nonzero(self.format, codes)).any()
 
     def widen(self, blocks: Blocks) -> Blocks:
         """A block whose scale is out of range gets the nearest that is not, and the format's nearest codes under it."""
         codes, scales = blocks
         halves = self._halves[0].take(scales)
-        if (missed := translate(self._halves[1], scales).view(np.bool_)).any():
+        if (missed := self.misses(scales)).any():
             codes, element = codes.reshape(*scales.shape, -1).copy(), self.format.element
             ratios = np.nan_to_num(self._steps(scales[missed])) / halves[missed].view(np.float16)
             moved = missed.copy()

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from zlib import crc32
 
 import numpy as np
 
@@ -18,10 +17,10 @@ from mxtile.formats.layouts import as_matrices
 from mxtile.formats.model import ModelFile, TensorInfo
 from mxtile.formats.output_file import check_output
 from mxtile.formats.progress import Progress, silent
-from mxtile.formats.rows import expert_slices
 from mxtile.formats.table import LAYOUTS
+from mxtile.native.packing.binding import crc32
 from mxtile.recipes.file_type import file_type_key
-from mxtile.recipes.moves import Loss, Move, plan_move
+from mxtile.recipes.moves import Loss, Move, long_slices, plan_move
 from mxtile.recipes.originals import ORIGINAL_KEYS, original_keys, read_originals
 from mxtile.recipes.parallel import Workers
 from mxtile.recipes.written import Change, Written, name_some
@@ -32,6 +31,11 @@ log = logging.getLogger(__name__)
 def check_layout(layout: str) -> None:
     if layout not in LAYOUTS:
         raise MxtileError(f"there is no layout {layout!r}. Choose one of {', '.join(LAYOUTS)}")
+
+
+def _keep_freed_memory() -> None:
+    """glibc keeps twice the largest block ever freed. With less, it hands back each slice and faults in the next."""
+    np.empty(16 << 20, np.uint8)
 
 
 def _plan(model: ModelFile, layout: str, scan: bool, workers: Workers, progress: Progress) -> list[Move]:
@@ -63,7 +67,7 @@ class _Stream:
     def data(self, workers: Workers, progress: Progress) -> Iterator[Bytes]:
         def jobs(move: Move) -> Iterator[tuple[Move, int, int, int]]:
             experts = range(as_matrices(move.shape)[0])
-            return ((move, expert, *rows) for expert in experts for rows in expert_slices(move.shape, expert))
+            return ((move, expert, *rows) for expert in experts for rows in long_slices(move.shape, expert))
 
         def convert(job: tuple[Move, int, int, int]) -> tuple[Bytes, Bytes, Loss]:
             move, expert, start, stop = job
@@ -75,7 +79,7 @@ class _Stream:
         done, total = 0, sum(move.stored_bytes for move in self._moves)
         for move in self._moves:
             yield np.frombuffer(move.header, np.uint8)
-            checksum, done = crc32(move.source.header()), done + len(move.header)
+            checksum, done = crc32(memoryview(move.source.header()), 0), done + len(move.header)
             for _ in jobs(move):
                 before, after, loss = next(pieces)
                 checksum, done = crc32(before.data, checksum), done + after.size
@@ -121,13 +125,15 @@ def write_in_layout(
     dry_run: bool = False,
 ) -> Written:
     """A dry run reads no weights and writes nothing."""
+    _keep_freed_memory()
     moves = _plan(model, layout, not dry_run, workers, progress)
     metadata, stream = _metadata(model, layout, moves), _Stream(model, moves)
     entries: list[TensorInfo] = [entry for move in moves for entry in (move, *(move.siblings or ()))]
     if dry_run:
         size = gguf_size(metadata, entries)
     else:
-        size = write_gguf(output, metadata, entries, stream.data(workers, progress), force=force, inputs=inputs)
+        data = stream.data(workers, progress)
+        size = write_gguf(output, metadata, entries, data, force=force, inputs=inputs, crc32=crc32)
     return Written(output, size, entries, _report(moves, stream.losses))
 
 
