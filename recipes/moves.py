@@ -11,12 +11,13 @@ from mxtile.formats.elements import E8M0
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.layouts import BlockLayout, as_matrices
 from mxtile.formats.model import ModelFile, Tensor, TensorInfo
+from mxtile.formats.q8_rounding import round_to_q8
 from mxtile.formats.rows import expert_slices
 from mxtile.formats.scales import header_and_siblings, sibling_tensors
 from mxtile.formats.table import MXFP8, Q8_0, BlockFormat, Format, layout_of
 from mxtile.native.packing.binding import pack, relay, unpack
 from mxtile.recipes.originals import Original
-from mxtile.recipes.q8_carrier import Blocks, Carrier, round_to_q8, shifted_carrier
+from mxtile.recipes.q8_carrier import Blocks, Carrier, shifted_carrier
 
 _TAKES_SIBLINGS = re.compile(
     r"(output|blk\.\d+\.(attn_(q|k|v|qkv|output|gate)|ffn_(gate|up|down)(_exps|_shexp)?|ssm_(in|out|alpha|beta)"
@@ -72,7 +73,7 @@ class _IntoQ8(Move):
         if carrier.format.scale is E8M0 and carrier.is_exact(blocks):
             return pack(self.layout, *carrier.widen(blocks)), Loss()
         wanted = carrier.format.decode(*blocks) * np.float32(carrier.weight_scale)
-        carried = carrier.widen(blocks) if carrier.format.scale is E8M0 else round_to_q8(wanted)
+        carried = carrier.widen(blocks) if carrier.format.scale is E8M0 else round_to_q8(np.nan_to_num(wanted))
         errors = np.abs(Q8_0.decode(*carried) * np.float32(carrier.sibling_scale) - wanted)
         return pack(self.layout, *carried), Loss(int(np.count_nonzero(errors)), float(np.nan_to_num(errors).max()))
 

@@ -13,9 +13,10 @@ from functools import cache, cached_property, reduce
 import numpy as np
 from numpy.typing import NDArray
 
-from mxtile.formats.arrays import Bytes, Codes, Floats
+from mxtile.formats.arrays import Bytes, Codes
 from mxtile.formats.elements import E8M0, INT8
-from mxtile.formats.table import Q8_0, BlockFormat
+from mxtile.formats.q8_rounding import nearest_scales
+from mxtile.formats.table import BlockFormat
 from mxtile.native.packing.binding import translate
 
 Blocks = tuple[Codes, Codes]
@@ -24,7 +25,6 @@ Blocks = tuple[Codes, Codes]
 HALF_EXPONENTS = (-24, 15)
 SAFE_EXPONENT = 10
 """Up to this scale, a block's weights are within F16's range too, which matters where a GPU decodes to F16."""
-SMALLEST_HALF, LARGEST_HALF = 2.0 ** HALF_EXPONENTS[0], float(np.finfo(np.float16).max)
 INVALID = 0xFF
 """Neither an E8M0 scale nor a code of 4 or 6 bits."""
 
@@ -53,18 +53,6 @@ def _nonzero(format: BlockFormat, codes: Codes) -> NDArray[np.bool_]:
     return np.asarray(reduce(np.bitwise_or, np.moveaxis(words, 2, 0)) != 0)
 
 
-def _to_half(scales: NDArray[np.floating]) -> NDArray[np.float16]:
-    return np.asarray(np.clip(scales, SMALLEST_HALF, LARGEST_HALF), np.float16)
-
-
-def round_to_q8(values: Floats) -> Blocks:
-    """For what it cannot carry: each block's largest magnitude becomes 127."""
-    blocks = np.nan_to_num(values).reshape(len(values), -1, Q8_0.block)
-    halves = _to_half(np.abs(blocks).max(axis=2) / INT8.largest)
-    integers = np.rint(blocks / halves.astype(np.float64)[..., None]).clip(-INT8.largest, INT8.largest)
-    return integers.astype(np.int8).view(np.uint8).reshape(values.shape), halves.view(np.uint16)
-
-
 @dataclass(frozen=True)
 class Carrier:
     """Between a matrix with E8M0 scales and its Q8_0 form, whose sibling holds `sibling_scale`."""
@@ -80,7 +68,7 @@ class Carrier:
     def _halves(self) -> tuple[NDArray[np.uint16], Bytes]:
         """For each scale byte, the nearest F16, and whether that misses."""
         steps = self._steps(np.arange(256, dtype=np.uint8))
-        halves = _to_half(np.nan_to_num(steps))
+        halves = nearest_scales(np.nan_to_num(steps))
         return halves.view(np.uint16), (halves != steps).astype(np.uint8)
 
     def misses(self, scales: Codes) -> NDArray[np.bool_]:

@@ -2,16 +2,15 @@
 
 import logging
 import math
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 
-from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.foreign import ForeignFormat
 from mxtile.formats.model import ModelFile, Tensor
+from mxtile.formats.q8_rounding import round_to_q8
 from mxtile.formats.rows import slices
 from mxtile.formats.table import F32, Q8_0, Format
 from mxtile.runtime.memory import memory_bytes
@@ -36,29 +35,17 @@ def loaded_bytes(model: ModelFile, exact: bool) -> int:
     )
 
 
-def _to_q8_0(values: Floats) -> Bytes:
-    """Each block's largest magnitude becomes 127."""
-    blocks = values.reshape(-1, Q8_0.block)
-    largest = np.abs(blocks).ravel()
-    while len(largest) > len(blocks):  # Far quicker than a maximum along so short an axis.
-        largest = np.maximum(largest[0::2], largest[1::2])
-    scales = np.minimum(largest / 127, np.finfo(np.float16).max).astype(np.float16)
-    steps = blocks / np.where(scales > 0, scales.astype(np.float32), np.float32(1))[:, None]
-    codes = np.rint(steps.clip(-127, 127, out=steps), out=steps).astype(np.int8)
-    return Q8_0.layouts[0].pack(codes.view(np.uint8), scales.view(np.uint16))
-
-
 def _converted(model: ModelFile, tensor: Tensor, exact: bool, pool: ThreadPoolExecutor) -> Tensor:
     source, format, columns = tensor.format, _stand_in(exact), tensor.shape[-1]
     assert isinstance(source, ForeignFormat)
-    encode: Callable[[Floats], Bytes] = F32.encode if exact else _to_q8_0
     rows, layout = math.prod(tensor.shape[:-1]), format.layouts[0]
     stored, data = tensor.read().reshape(rows, -1), np.empty((rows, layout.body_bytes((columns,))), np.uint8)
 
     def convert(part: slice) -> None:
         if not np.isfinite(values := source.decode(stored[part])).all():
             raise MxtileError(f"{model.path}: tensor {tensor.name} holds NaN or infinity. Get an intact copy")
-        data[part] = encode(values).reshape(-1, data.shape[1])
+        body = F32.encode(values) if exact else Q8_0.layouts[0].pack(*round_to_q8(values.reshape(-1, columns)))
+        data[part] = body.reshape(-1, data.shape[1])
 
     list(pool.map(convert, (slice(*part) for part in slices(0, rows, columns))))
     return Tensor(tensor.name, tensor.shape, format, layout, data.ravel)
