@@ -7,6 +7,7 @@ import os
 import sys
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from types import TracebackType
 
 import numpy as np
@@ -19,8 +20,12 @@ CHUNKS = 4
 
 
 def _fresh_chunk() -> Bytes:
-    """Starts at a page."""
-    return np.frombuffer(mmap.mmap(-1, CHUNK_BYTES, flags=mmap.MAP_PRIVATE), np.uint8)
+    """Starts at a page. Huge pages reach the disk in fewer requests, which can halve the time."""
+    memory = mmap.mmap(-1, CHUNK_BYTES, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with suppress(OSError):  # Not every kernel has them.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
 
 
 class DirectWriter:
