@@ -6,17 +6,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mxtile.formats.arrays import Bytes
+from mxtile.formats.arrays import Bytes, Shape
 from mxtile.formats.elements import E8M0
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.layouts import as_matrices
+from mxtile.formats.layouts import BlockLayout, as_matrices
 from mxtile.formats.model import ModelFile, Tensor, TensorInfo
+from mxtile.formats.q8_rounding import round_to_q8
 from mxtile.formats.rows import expert_slices
 from mxtile.formats.scales import header_and_siblings, sibling_tensors
 from mxtile.formats.table import MXFP8, Q8_0, BlockFormat, Format, layout_of
 from mxtile.native.packing.binding import pack, relay, unpack
 from mxtile.recipes.originals import Original
-from mxtile.recipes.q8_carrier import Blocks, Carrier, round_to_q8, shifted_carrier
+from mxtile.recipes.q8_carrier import Blocks, Carrier, shifted_carrier
 
 _TAKES_SIBLINGS = re.compile(
     r"(output|blk\.\d+\.(attn_(q|k|v|qkv|output|gate)|ffn_(gate|up|down)(_exps|_shexp)?|ssm_(in|out|alpha|beta)"
@@ -35,8 +36,14 @@ class Loss:
         return Loss(self.weights + other.weights, max(self.largest, other.largest))
 
 
+def long_slices(shape: Shape, expert: int) -> Iterator[tuple[int, int]]:
+    """Two usual slices in one. Moving takes so little per weight that Python's cost per slice would show."""
+    usual = list(expert_slices(shape, expert))
+    return ((usual[at][0], usual[at : at + 2][-1][1]) for at in range(0, len(usual), 2))
+
+
 def _matrix(tensor: Tensor, expert: int) -> Iterator[Blocks]:
-    for start, stop in expert_slices(tensor.shape, expert):
+    for start, stop in long_slices(tensor.shape, expert):
         yield unpack(tensor.layout, tensor.rows(start, stop), stop - start, tensor.shape[-1])
 
 
@@ -66,7 +73,7 @@ class _IntoQ8(Move):
         if carrier.format.scale is E8M0 and carrier.is_exact(blocks):
             return pack(self.layout, *carrier.widen(blocks)), Loss()
         wanted = carrier.format.decode(*blocks) * np.float32(carrier.weight_scale)
-        carried = carrier.widen(blocks) if carrier.format.scale is E8M0 else round_to_q8(wanted)
+        carried = carrier.widen(blocks) if carrier.format.scale is E8M0 else round_to_q8(np.nan_to_num(wanted))
         errors = np.abs(Q8_0.decode(*carried) * np.float32(carrier.sibling_scale) - wanted)
         return pack(self.layout, *carried), Loss(int(np.count_nonzero(errors)), float(np.nan_to_num(errors).max()))
 
@@ -92,6 +99,17 @@ def check_exportable(name: str, format: Format, where: object, remedy: str) -> N
         )
 
 
+def _carries_exactly(carrier: Carrier, tensor: Tensor, expert: int) -> bool:
+    """Codes are unpacked only beside a scale that misses, where a block of zeros would excuse it."""
+    layout, columns = tensor.layout, tensor.shape[-1]
+    assert isinstance(layout, BlockLayout)
+    for start, stop in long_slices(tensor.shape, expert):
+        part = tensor.rows(start, stop), stop - start, columns
+        if carrier.misses(layout.unpack_scales(*part)).any() and not carrier.is_exact(unpack(layout, *part)):
+            return False
+    return True
+
+
 def _carrier(tensor: Tensor, format: BlockFormat, expert: int, scale: float, scan: bool) -> tuple[Carrier, bool]:
     """The weight scale goes into the blocks' if that is exact, or else into a sibling.
 
@@ -100,7 +118,7 @@ def _carrier(tensor: Tensor, format: BlockFormat, expert: int, scale: float, sca
     carrier = Carrier(format, scale)
     if format.scale is not E8M0:
         return carrier, False
-    if not scan or all(map(carrier.is_exact, _matrix(tensor, expert))):
+    if not scan or _carries_exactly(carrier, tensor, expert):
         return carrier, True
     if not _TAKES_SIBLINGS.fullmatch(tensor.name):
         return carrier, False
