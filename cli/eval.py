@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -85,6 +85,12 @@ def command(
         float | None,
         typer.Option("--max-kld", min=0, metavar="X", help="Exit with status 3 if a mean KL divergence is above X."),
     ] = None,
+    activations: Annotated[
+        Literal["fp8", "fp4"] | None,
+        typer.Option(
+            "--activations", metavar="fp8|fp4", help="Round activations with the file's input scales, as GPU kernels do."
+        ),
+    ] = None,
     plot: Annotated[
         Path | None, typer.Option("--plot", metavar="FILE", help="Draw divergence against size: .png, .svg or .pdf.")
     ] = None,
@@ -118,8 +124,8 @@ def command(
     from mxtile.native.backends import select_backend
     from mxtile.runtime.evaluation import Evaluation
 
-    backend = select_backend(backend_name)
-    evaluation = Evaluation(models or (), text, reference, context=context, chunks=chunks)
+    backend = select_backend(backend_name, narrowing=activations is not None)
+    evaluation = Evaluation(models or (), text, reference, context=context, chunks=chunks, narrowing=activations)
     if plot:
         evaluation.check_outputs({"--plot": plot}, force)
         check_plot(plot)
@@ -136,12 +142,13 @@ def command(
     extent = f"{chunks} chunk{'s' * (chunks > 1)} of {context} tokens"
     if as_json:
         facts = {"reference": reference, "text": text, "chunks": chunks, "context": context, "scored_tokens": scored}
-        output.print_json({"results": records, **facts, "backend": backend.name})
+        output.print_json({"results": records, **facts, "backend": backend.name, "activations": activations})
     else:
         if records:
             _print_table(records, reference is not None)
+        narrowed = f", activations in {activations.upper()}" if activations else ""
         known = f"; reference perplexity {results[0].figures.reference_ppl:.4f}" if results and reference else ""
-        output.notice(f"{extent}, {scored} scored{known}; {backend.name}")
+        output.notice(f"{extent}, {scored} scored{known}; {backend.name}{narrowed}")
     if save:
         output.notice(f"Wrote {save}: {output.human_bytes(save.stat().st_size)}")
     if plot:

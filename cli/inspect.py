@@ -33,8 +33,16 @@ def _value(value: Any) -> str:
     return text if len(text) <= MAX_CELL else text[: MAX_CELL - 3] + "..."
 
 
+def _calibration(facts: dict[str, Any]) -> str:
+    method, tokens = _value(facts["method"]), _value(facts["tokens"])
+    words = {"text": f"{tokens} tokens of text", "self": f"{tokens} tokens of its own text", "None": "not recorded"}
+    words |= {"none": "not calibrated", "imatrix": "an importance matrix only"}
+    return f"{words.get(method, method)}; {'with' if facts['input_scales'] else 'no'} input scales"
+
+
 def _print_summary(summary: dict[str, Any], tensors: bool) -> None:
     facts = [(key, _value(summary[key])) for key in ("name", "architecture", "recipe") if summary[key] is not None]
+    facts += [("calibration", _calibration(summary["calibration"]))]
     facts += [("weights", f"{summary['weights']:,}"), ("size", human_bytes(summary["bytes"]))]
     print_table((), [*facts, ("bits per weight", f"{summary['bits_per_weight']:.2f}")])
     print_text("")

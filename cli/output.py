@@ -110,6 +110,10 @@ def human_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
+
+
 def plain_progress(title: str, clock: Callable[[], float] = time.monotonic) -> Progress:
     """A line now and then, for logs."""
     started = last = clock()
@@ -118,7 +122,8 @@ def plain_progress(title: str, clock: Callable[[], float] = time.monotonic) -> P
         nonlocal last
         if (now := clock()) - last >= PLAIN_LINE_SECONDS:
             last = now
-            notice(f"{title}: {100 * done // max(total, 1)}% after {now - started:.0f} s" + (step and f" ({step})"))
+            left = f", about {_duration((now - started) * (total - done) / done)} left" if done else ""
+            notice(f"{title}: {100 * done // max(total, 1)}% after {now - started:.0f} s{left}" + (step and f" ({step})"))
 
     return report
 
@@ -137,6 +142,7 @@ def _start_bar(title: str, stack: ExitStack) -> Progress:
         transient=True,
         redirect_stdout=False,
         refresh_per_second=2,
+        speed_estimate_period=3600,
     )
     task = bar.add_task(_cell(title), total=None, step="")
     stack.enter_context(bar)

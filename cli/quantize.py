@@ -1,5 +1,6 @@
 """`mxtile quantize`."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -35,6 +36,32 @@ def command(
         list[str] | None,
         typer.Option("--set", metavar="GLOB=FORMAT", help="Give matching tensors a format. Repeatable; the last wins."),
     ] = None,
+    calibration: Annotated[
+        str | None,
+        typer.Option(
+            "--calibration",
+            metavar="FILE|self",
+            help="Run the model on this text, or on its own, to round more accurately and to measure input scales.",
+        ),
+    ] = None,
+    calibration_tokens: Annotated[
+        int | None,
+        typer.Option("--calibration-tokens", min=1, max=1 << 24, metavar="N", help="How much text. Default: 8192."),
+    ] = None,
+    imatrix: Annotated[
+        Path | None, typer.Option("--imatrix", metavar="FILE", help="Weigh errors by llama.cpp's importance matrix.")
+    ] = None,
+    bpw: Annotated[
+        float | None, typer.Option("--bpw", metavar="X", help="For the mixed recipe: the bits per weight to stay under.")
+    ] = None,
+    size: Annotated[
+        str | None,
+        typer.Option("--size", metavar="SIZE", help="Or the file size to stay under: bytes, 800MB or 4GiB."),
+    ] = None,
+    save_recipe: Annotated[
+        Path | None,
+        typer.Option("--save-recipe", metavar="FILE.toml", help="Write a recipe that gives the same formats again."),
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the plan and the size; download no weights and write nothing.")
     ] = False,
@@ -46,25 +73,42 @@ def command(
 
     \b
     Examples:
-      mxtile quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf
+      mxtile quantize HuggingFaceTB/SmolLM2-135M-Instruct --calibration self -o smol.gguf
+      mxtile quantize ./checkpoint --recipe mixed --size 800MB --calibration wiki.txt --save-recipe mine.toml
       mxtile quantize ./checkpoint --recipe nvfp4 --set '*ffn_down*=mxfp6' --dry-run
       mxtile quantize ./nvfp4-checkpoint --layout ggml
     """
+    from mxtile.recipes.budget import parse_size
+    from mxtile.recipes.job import Request
     from mxtile.recipes.quantize import quantize
 
+    if bpw is not None and size is not None:
+        raise typer.BadParameter("give --bpw or --size, not both")
+    if bpw is not None and not math.isfinite(bpw):
+        raise typer.BadParameter("--bpw should be a number")
+    try:
+        size_in_bytes = None if size is None else parse_size(size)
+    except ValueError as error:
+        raise typer.BadParameter(f"--size {error}") from error
+    request = Request(
+        source,
+        output,
+        recipe=recipe,
+        overrides=overrides or (),
+        layout=layout,
+        calibration=calibration,
+        calibration_tokens=calibration_tokens,
+        imatrix=imatrix,
+        bpw=bpw,
+        size=size_in_bytes,
+        save_recipe=save_recipe,
+        force=force,
+        dry_run=dry_run,
+    )
     with progress_bar("Quantizing") as progress:
-        result = quantize(
-            source,
-            output,
-            recipe=recipe,
-            overrides=overrides or (),
-            layout=layout,
-            threads=thread_count(threads),
-            force=force,
-            dry_run=dry_run,
-            progress=progress,
-        )
+        result = quantize(request, thread_count(threads), progress)
     altered = result.altered_by_layout
     verdict = f"NOT exact in this layout: {count_tensors(altered)} changed in value" if altered else ""
-    details = {"recipe": result.recipe, "layout": layout, "dry_run": dry_run, "altered_by_layout": altered}
+    details: dict[str, object] = {"recipe": result.recipe, "layout": layout, "dry_run": dry_run, "altered_by_layout": altered}
+    details["calibration"] = {"method": result.method.name, "tokens": result.method.tokens, **vars(result.fallbacks)}
     print_written(result, details, json=json, verdict=verdict if result.inexact else "lossless", dry_run=dry_run)

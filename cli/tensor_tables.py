@@ -17,6 +17,18 @@ def print_tensors(tensors: Records, extra: Mapping[str, Sequence[str]]) -> None:
     print_table(("tensor", "shape", "format", "layout", "size", *extra), rows, right={4})
 
 
+def print_errors(tensors: Records) -> None:
+    """The tensors that were rounded, the worst first: by their effect on the output, where that was measured."""
+    ranked = sorted((t for t in tensors if t["error"]), key=lambda t: (-(t["divergence"] or 0), -t["error"]))
+    headers = ["tensor", "format", "size", "RMS error"]
+    rows = [[t["name"], t["format"], human_bytes(t["bytes"]), f"{t['error']:.2%}"] for t in ranked]
+    if any(t["divergence"] is not None for t in ranked):
+        headers.append("estimated KLD")
+        for row, tensor in zip(rows, ranked, strict=True):
+            row.append("" if tensor["divergence"] is None else f"{tensor['divergence']:.6f}")
+    print_table(headers, rows, right={2, 3, 4})
+
+
 def print_formats(totals: Records) -> None:
     rows = [(t["format"], t["tensors"], f"{t['weights']:,}", human_bytes(t["bytes"])) for t in totals]
     print_table(("format", "tensors", "weights", "size"), rows, right={1, 2, 3})

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from mxtile.cli.output import human_bytes, print_json, print_text
-from mxtile.cli.tensor_tables import print_formats, print_tensors
+from mxtile.cli.tensor_tables import print_errors, print_formats, print_tensors
 
 if TYPE_CHECKING:
     from mxtile.recipes.written import Change, Written
@@ -25,7 +25,8 @@ def count_tensors(names: Sized) -> str:
 
 def _described(change: "Change | None") -> dict[str, Any]:
     if change is None:
-        return {"note": None, "source_format": None, "source_bytes": None, "exact": True, "layout_error": 0.0}
+        unknown = dict.fromkeys(("note", "source_format", "source_bytes", "error", "divergence"))
+        return unknown | {"exact": True, "layout_error": 0.0}
     return vars(change) | {"note": change.note or None}
 
 
@@ -43,6 +44,9 @@ def print_written(
         return
     if dry_run:
         print_tensors(tensors, {"note": [tensor["note"] or "" for tensor in tensors]})
+        print_text("")
+    elif any(tensor["error"] for tensor in tensors):
+        print_errors(tensors)
         print_text("")
     print_formats(formats)
     facts = filter(None, (human_bytes(result.bytes), f"{result.bits_per_weight:.2f} bits per weight", verdict))

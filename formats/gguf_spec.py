@@ -11,6 +11,8 @@ FORMAT_VERSION_KEY = "mxtile.format_version"
 FORMAT_VERSION = 1
 RECIPE_KEY = "mxtile.recipe"
 RECIPE_NAME_KEY = "mxtile.recipe_name"
+CALIBRATION_KEY = "mxtile.calibration.method"
+CALIBRATION_TOKENS_KEY = "mxtile.calibration.tokens"
 CHECKSUMS_KEY = "mxtile.checksum.tensors"
 LIST_CHECKSUM_KEY = "mxtile.checksum.list"
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_spec import FORMAT_VERSION_KEY, RECIPE_NAME_KEY
+from mxtile.formats.gguf_spec import CALIBRATION_KEY, CALIBRATION_TOKENS_KEY, FORMAT_VERSION_KEY, RECIPE_NAME_KEY
 from mxtile.formats.model import ModelFile, TensorInfo, bits_per_weight
+from mxtile.formats.scales import UNCALIBRATED
 
 MAX_SHOWN_ENTRIES = 16
 MAX_SHOWN_CHARACTERS = 1 << 15
@@ -61,15 +62,21 @@ def summarize(model: ModelFile, *, despite_damage: bool = False) -> dict[str, An
     """A scale that cannot be read is an error or, `despite_damage`, NaN."""
     tensors = model.tensors.values()
     metadata = {key: _abridged(value) for key, value in model.metadata.items()}
+    listed = [_with_scales(model, tensor, despite_damage) for tensor in tensors]
     return {
         "architecture": metadata.get("general.architecture"),
         "name": metadata.get("general.name"),
         "recipe": metadata.get(RECIPE_NAME_KEY),
+        "calibration": {
+            "method": metadata.get(CALIBRATION_KEY),
+            "tokens": metadata.get(CALIBRATION_TOKENS_KEY),
+            "input_scales": any(np.any(np.nan_to_num(t["input_scale"], nan=1) != UNCALIBRATED) for t in listed),
+        },
         "format_version": metadata.get(FORMAT_VERSION_KEY),
         "bytes": model.file_bytes(),
         "weights": sum(tensor.weights for tensor in tensors),
         "bits_per_weight": bits_per_weight(tensors),
         "formats": format_totals(tensors),
         "metadata": metadata,
-        "tensors": [_with_scales(model, tensor, despite_damage) for tensor in tensors],
+        "tensors": listed,
     }

@@ -70,12 +70,18 @@ BACKENDS: tuple[Backend, ...] = (
 """In the order that `auto` tries them."""
 
 
-def select_backend(name: str = "auto") -> Backend:
-    """The back end of that name. One that cannot run here is an error, never replaced by another."""
+def select_backend(name: str = "auto", *, narrowing: bool = False) -> Backend:
+    """The back end of that name. One that cannot run here is an error, never replaced by another.
+
+    With `narrowing` it must honour a program's, which only those for CPUs do.
+    """
+    able = [backend for backend in BACKENDS if isinstance(backend, CpuBackend) or not narrowing]
     if name == "auto":
-        return next(backend for backend in BACKENDS if backend.is_automatic())
+        return next(backend for backend in able if backend.is_automatic())
     for backend in BACKENDS:
         if backend.name == name:
+            if backend not in able:
+                raise MxtileError(f"the {name} back end cannot round activations to FP8 or FP4. Choose one for CPUs")
             if obstacle := backend.obstacle():
                 raise MxtileError(f"the {name} back end cannot run here: {obstacle}. See `mxtile backends`")
             return backend

@@ -4,7 +4,7 @@ Every op checks its operands' shapes when it is made, so that no engine is hande
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Protocol, TypeVar
 
 from mxtile.formats.arrays import Bytes, Floats
@@ -61,6 +61,12 @@ class Weight:
         """Whether it is in a format that GPUs multiply by FP8 or FP4 inputs, or stands in for one in a `ggml` file."""
         own = any(layout.header_bytes for layout in self.format.layouts)
         return own or bool((self.input_scales != UNCALIBRATED).any())
+
+    def expert(self, index: int) -> "Weight":
+        """One of its matrices. What lies before that takes the place of the header, which engines skip."""
+        size, own = self.layout.body_bytes((self.rows, self.columns)), slice(index, index + 1)
+        data = self.data[index * size : self.layout.header_bytes + (index + 1) * size]
+        return replace(self, experts=1, data=data, scales=self.scales[own], input_scales=self.input_scales[own])
 
     def expect(self, rows: int, columns: int, experts: int = 1) -> None:
         found, wanted = (self.experts, self.rows, self.columns), (experts, rows, columns)
@@ -204,6 +210,22 @@ class KeepOutputs:
 Op = Embed | Norm | Project | Gated | Attention | Experts | KeepOutputs
 
 
+def operands(ops: tuple[Op, ...], kind: type[T]) -> list[T]:
+    """Every distinct operand of one kind, such as `Buffer` or `Weight`, in order of first use."""
+
+    def walk(item: object) -> Iterator[T]:
+        if isinstance(item, kind):
+            yield item
+        elif isinstance(item, tuple):
+            for part in item:
+                yield from walk(part)
+        elif is_dataclass(item) and not isinstance(item, Weight):
+            for field in fields(item):
+                yield from walk(getattr(item, field.name))
+
+    return list({id(found): found for found in walk(ops)}.values())
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """A forward pass. It holds one `KeepOutputs`, after every op that depends on tokens or positions."""
@@ -218,19 +240,7 @@ class Program:
         assert not any(isinstance(op, Embed | Attention) for op in self.ops[cut:])
 
     def operands(self, kind: type[T]) -> list[T]:
-        """Every distinct operand of one kind, such as `Buffer` or `Weight`, in order of first use."""
-
-        def walk(item: object) -> Iterator[T]:
-            if isinstance(item, kind):
-                yield item
-            elif isinstance(item, tuple):
-                for part in item:
-                    yield from walk(part)
-            elif is_dataclass(item) and not isinstance(item, Weight):
-                for field in fields(item):
-                    yield from walk(getattr(item, field.name))
-
-        return list({id(found): found for found in walk(self.ops)}.values())
+        return operands(self.ops, kind)
 
     @property
     def vocabulary(self) -> int:

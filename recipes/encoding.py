@@ -4,137 +4,122 @@ Each matrix is read twice: once to choose its weight scale, and once to round it
 shapes alone, so the bytes do not depend on the number of threads.
 """
 
-import logging
 import math
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 
 import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats
-from mxtile.formats.errors import MxtileError
 from mxtile.formats.layouts import HEADER, as_matrices
 from mxtile.formats.progress import Progress
-from mxtile.formats.rows import expert_slices, row_values
 from mxtile.formats.scales import UNCALIBRATED
 from mxtile.formats.table import F32, BlockFormat, Format, PlainFormat
 from mxtile.native.packing.binding import pack, relay
-from mxtile.native.search.binding import ScaleSearch
+from mxtile.native.search.binding import Rounded, ScaleSearch
+from mxtile.recipes.calibration.damping import uninformed
+from mxtile.recipes.calibration.feedback import round_with_feedback
+from mxtile.recipes.matrices import Matrix, Prepared, RoundingError, sum_of_squares
 from mxtile.recipes.parallel import Workers
 from mxtile.recipes.plan import Plan, PlannedTensor
-from mxtile.recipes.weight_scale import choose_weight_scale
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Matrix:
-    tensor: PlannedTensor
-    expert: int
-    weight_scale: float = 1.0
-
-    def slices(self) -> Iterator[tuple[int, int]]:
-        return expert_slices(self.tensor.shape, self.expert)
-
-    def values(self, start: int, stop: int) -> Floats:
-        values, scale = row_values(self.tensor.source, start, stop), self.tensor.source_scales[self.expert]
-        return values if scale == 1 else values * scale
 
 
 @dataclass(frozen=True)
 class _Piece:
-    matrix: _Matrix
+    matrix: Matrix
     data: Bytes
-    weights: int
-    vanished: int
+    error: RoundingError = RoundingError()
+    vanished: int = 0
     """How many of the weights became zero along with all that share their scale."""
 
 
-def _not_finite(matrix: _Matrix) -> MxtileError:
-    origins = matrix.tensor.source.origins
-    origin = origins[matrix.expert % len(origins)] if origins else None  # One for each expert, or one for all.
-    named = f"{origin.path}: tensor {origin.name} ({matrix.tensor.name})" if origin else f"tensor {matrix.tensor.name}"
-    return MxtileError(
-        f"{named} holds NaN or infinity. The checkpoint is damaged or its training diverged; get an intact copy"
-    )
+def _header(tensor: PlannedTensor, weight_scale: float, input_scale: float) -> Iterator[Bytes]:
+    if tensor.layout.header_bytes:
+        scales = (1.0, UNCALIBRATED) if tensor.siblings else (weight_scale, input_scale)
+        yield np.frombuffer(tensor.source.header() if tensor.kept else HEADER.pack(*scales), np.uint8)
 
 
-def _too_large(tensor: PlannedTensor) -> MxtileError:
-    return MxtileError(
-        f"tensor {tensor.name} holds weights too large for {tensor.format.name}. "
-        f"Give it a wider format, as with --set {tensor.name}=f32"
-    )
+def _prepared_data(tensor: PlannedTensor, prepared: Prepared) -> Iterator[Bytes]:
+    yield from _header(tensor, prepared.weight_scales[0], prepared.input_scales[0])
+    yield from (read() for read in prepared.body)
+    if tensor.siblings:
+        yield from map(F32.encode, (prepared.weight_scales, prepared.input_scales))
 
 
 class Encoder:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(
+        self,
+        plan: Plan,
+        importance: Mapping[str, Floats] | None = None,
+        prepared: Mapping[tuple[str, str], Prepared] | None = None,
+    ) -> None:
+        """`importance` weighs each [expert, column] of a tensor. `prepared` holds those that are already rounded."""
+        self._plan, self._importance = plan, importance or {}
+        self.prepared = {t.name: found for t in plan.tensors if (found := (prepared or {}).get((t.name, t.format.name)))}
         formats = {tensor.format for tensor in plan.tensors if not tensor.kept}
         self._searches: dict[Format, ScaleSearch] = {f: ScaleSearch(f) for f in formats if isinstance(f, BlockFormat)}
+        self.errors: dict[str, RoundingError] = defaultdict(RoundingError, {n: p.error for n, p in self.prepared.items()})
+        self.vanished: Counter[str] = Counter()
+        """How many of a tensor's weights became zero along with all that share their scale."""
 
-    def _scaled(self, matrix: _Matrix) -> _Matrix:
-        tensor = matrix.tensor
-        if tensor.kept or not tensor.layout.header_bytes:
-            return matrix
-        values = (matrix.values(*rows) for rows in matrix.slices())
-        scale = choose_weight_scale(self._searches[tensor.format], values, math.prod(tensor.shape[-2:]))
-        if math.isnan(scale):
-            raise _not_finite(matrix)
-        return _Matrix(tensor, matrix.expert, scale)
+    def _scaled(self, matrix: Matrix) -> Matrix:
+        return matrix.scaled(self._searches[matrix.tensor.format]) if matrix.tensor.is_rounded else matrix
 
-    def _encode_blocks(self, matrix: _Matrix, values: Floats) -> _Piece:
+    def _encode_blocks(self, matrix: Matrix, values: Floats) -> _Piece:
         tensor, search = matrix.tensor, self._searches[matrix.tensor.format]
-        if not tensor.layout.header_bytes:  # So no weight scale was chosen to fit the values.
-            if not math.isfinite(maximum := float(search.maxima(values).max())):
-                raise _not_finite(matrix)
-            if maximum > search.format.element.largest * search.format.scale.largest:
-                raise _too_large(tensor)
-        rounded = search.round(values, matrix.weight_scale)
-        data = pack(tensor.layout, rounded.codes, rounded.scales)
-        return _Piece(matrix, data, values.size, rounded.vanished * search.format.block)
+        matrix.check_range(search, values)
+        rounded: Rounded
+        if tensor.name in self._importance:
+            inputs = uninformed(values.shape[1], self._importance[tensor.name][matrix.expert])
+            rounded = round_with_feedback(search, values, matrix.weight_scale, inputs, uninformed(len(values)))
+        else:
+            rounded = search.round(values, matrix.weight_scale)
+        data, error = pack(tensor.layout, rounded.codes, rounded.scales), RoundingError.of(values, rounded.squared_error)
+        return _Piece(matrix, data, error, rounded.vanished * search.format.block)
 
-    def _encode(self, job: tuple[_Matrix, tuple[int, int]]) -> _Piece:
+    def _encode(self, job: tuple[Matrix, tuple[int, int]]) -> _Piece:
         matrix, (start, stop) = job
         tensor, columns = matrix.tensor, matrix.tensor.shape[-1]
         if tensor.kept:
             data = relay(tensor.source.layout, tensor.layout, tensor.source.rows(start, stop), stop - start, columns)
-            return _Piece(matrix, data, (stop - start) * columns, 0)
+            return _Piece(matrix, data)
         values = matrix.values(start, stop)
         if not isinstance(tensor.format, PlainFormat):
             return self._encode_blocks(matrix, values)
         if not np.isfinite(values).all():
-            raise _not_finite(matrix)
+            raise matrix.not_finite()
         data = tensor.format.encode(values)
         if tensor.format in (F32, tensor.source.format):
-            return _Piece(matrix, data, values.size, 0)
+            return _Piece(matrix, data)
         if not np.isfinite(kept := tensor.format.decode(data)).all():
-            raise _too_large(tensor)
-        return _Piece(matrix, data, values.size, int(np.count_nonzero(values) - np.count_nonzero(kept)))
+            raise matrix.too_large()
+        error = RoundingError.of(values, sum_of_squares(kept - values.ravel()))
+        return _Piece(matrix, data, error, int(np.count_nonzero(values) - np.count_nonzero(kept)))
+
+    def _encoded_data(self, tensor: PlannedTensor, pieces: Iterator[_Piece]) -> Iterator[Bytes]:
+        first, scales = next(pieces), {}
+        yield from _header(tensor, first.matrix.weight_scale, UNCALIBRATED)
+        for piece in chain([first], pieces):
+            yield piece.data
+            scales[piece.matrix.expert] = piece.matrix.weight_scale
+            self.errors[tensor.name] += piece.error
+            self.vanished[tensor.name] += piece.vanished
+        if tensor.siblings:
+            yield F32.encode(list(scales.values()))
 
     def data(self, workers: Workers, progress: Progress) -> Iterator[Bytes]:
         """The stored bytes of the plan's entries, in order."""
-        tensors = self._plan.tensors
-        matrices = (_Matrix(tensor, expert) for tensor in tensors for expert in range(as_matrices(tensor.shape)[0]))
+        fresh = (tensor for tensor in self._plan.tensors if tensor.name not in self.prepared)
+        matrices = (Matrix(tensor, expert) for tensor in fresh for expert in range(as_matrices(tensor.shape)[0]))
         jobs = ((matrix, rows) for matrix in workers.map(self._scaled, matrices) for rows in matrix.slices())
-        done, total = 0, sum(math.prod(tensor.shape) for tensor in tensors)
-        for tensor, pieces in groupby(workers.map(self._encode, jobs), lambda piece: piece.matrix.tensor):
-            scales: dict[int, float] = {}
-            vanished = 0
-            for piece in pieces:
-                if tensor.layout.header_bytes and not scales:
-                    in_header = 1.0 if tensor.sibling else piece.matrix.weight_scale
-                    header = tensor.source.header() if tensor.kept else HEADER.pack(in_header, UNCALIBRATED)
-                    yield np.frombuffer(header, np.uint8)
-                yield piece.data
-                scales[piece.matrix.expert] = piece.matrix.weight_scale
-                vanished, done = vanished + piece.vanished, done + piece.weights
-                progress(done, total, tensor.name)
-            if tensor.sibling:
-                yield F32.encode(list(scales.values()))
-            if 2 * vanished > tensor.weights:
-                log.warning(
-                    "%d%% of %s rounds to zero, as its weights lie outside the range of %s. "
-                    "Give it a format with a wider one, as with --set %s=mxfp6",
-                    *(100 * vanished // tensor.weights, tensor.name, tensor.format.name, tensor.name),
-                )
+        encoded = groupby(workers.map(self._encode, jobs), lambda piece: piece.matrix.tensor)
+        done, total = 0, sum(math.prod(tensor.shape) for tensor in self._plan.tensors)
+        for tensor in self._plan.tensors:
+            prepared, written = self.prepared.get(tensor.name), 0
+            for data in _prepared_data(tensor, prepared) if prepared else self._encoded_data(*next(encoded)):
+                yield data
+                written = min(written + data.size, tensor.stored_bytes)
+                progress(done + math.prod(tensor.shape) * written // tensor.stored_bytes, total, tensor.name)
+            done += math.prod(tensor.shape)

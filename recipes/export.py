@@ -19,7 +19,12 @@ from mxtile.recipes.plan import Plan
 GROWTH = 1.4
 """At most, from the cpu layout to ggml, but for a 4-bit embedding: MXFP6 goes from 6.25 bits to 8.5."""
 SOME_SCALE = 2.0
-"""Stands for a weight scale that is yet to be chosen, and seldom will be 1."""
+"""Stands for a scale that is yet to be chosen, and seldom will be 1."""
+
+
+def staging_layout(layout: str) -> str:
+    """The one that weights are first rounded into."""
+    return "cpu" if layout == "ggml" else layout
 
 
 def _tensor(info: TensorInfo, data: Bytes) -> Tensor:
@@ -29,11 +34,11 @@ def _tensor(info: TensorInfo, data: Bytes) -> Tensor:
 @contextmanager
 def foreseen(plan: Plan, path: Path) -> Iterator[ModelFile]:
     """For a dry run: the planned file, of which only the scales can be read."""
-    header, tensors = np.frombuffer(HEADER.pack(SOME_SCALE, UNCALIBRATED), np.uint8), []
+    tensors = []
     for tensor in plan.tensors:
+        header = np.frombuffer(HEADER.pack(SOME_SCALE, SOME_SCALE if tensor.calibrated else UNCALIBRATED), np.uint8)
         tensors.append(tensor.source if tensor.kept or not tensor.weights else _tensor(tensor, header))
-        if sibling := tensor.sibling:
-            tensors.append(from_values(sibling.name, np.ones(sibling.shape, np.float32)))
+        tensors += [from_values(sibling.name, np.ones(sibling.shape, np.float32)) for sibling in tensor.siblings]
     yield ModelFile(path, plan.metadata, {tensor.name: tensor for tensor in tensors})
 
 

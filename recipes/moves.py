@@ -23,7 +23,11 @@ _TAKES_SIBLINGS = re.compile(
     r"(output|blk\.\d+\.(attn_(q|k|v|qkv|output|gate)|ffn_(gate|up|down)(_exps|_shexp)?|ssm_(in|out|alpha|beta)"
     r"|nextn\.(eh_proj|shared_head_head)))\.weight"
 )
-"""The tensors whose scales stock llama.cpp looks for. Any other sibling makes it refuse the file."""
+
+
+def takes_siblings(name: str) -> bool:
+    """Whether stock llama.cpp looks for this tensor's scales. Any other sibling makes it refuse the file."""
+    return bool(_TAKES_SIBLINGS.fullmatch(name))
 
 
 @dataclass(frozen=True)
@@ -120,7 +124,7 @@ def _carrier(tensor: Tensor, format: BlockFormat, expert: int, scale: float, sca
         return carrier, False
     if not scan or _carries_exactly(carrier, tensor, expert):
         return carrier, True
-    if not _TAKES_SIBLINGS.fullmatch(tensor.name):
+    if not takes_siblings(tensor.name):
         return carrier, False
     return shifted_carrier(format, scale, _matrix(tensor, expert)), True
 
@@ -130,8 +134,8 @@ def _exported(model: ModelFile, tensor: Tensor, format: BlockFormat, scan: bool)
         tensor.name, format, model.path, "Choose the tile or cpu layout, or quantize again with q8_0 in its place"
     )
     name, (weight, inputs), stock = tensor.name, model.scales(tensor.name), layout_of(format, "ggml")
-    takes_siblings, original = _TAKES_SIBLINGS.fullmatch(name), Original(format, weight, inputs)
-    if stock.name == "ggml" and takes_siblings:
+    original = Original(format, weight, inputs)
+    if stock.name == "ggml" and takes_siblings(name):
         return Move(name, tensor.shape, format, stock, tensor, siblings=sibling_tensors(name, weight, inputs))
     if stock.name == "ggml" and (weight == 1).all():
         return Move(name, tensor.shape, format, stock, tensor, b"", (), original if (inputs != 1).any() else None)
@@ -139,7 +143,7 @@ def _exported(model: ModelFile, tensor: Tensor, format: BlockFormat, scan: bool)
     found = (_carrier(tensor, format, expert, scale, scan) for expert, scale in enumerate(weight.tolist()))
     carriers, returns = zip(*found, strict=True)
     remaining = np.array([carrier.sibling_scale for carrier in carriers], np.float32)
-    siblings = sibling_tensors(name, remaining if (remaining != 1).any() else None, inputs) if takes_siblings else ()
+    siblings = sibling_tensors(name, remaining if (remaining != 1).any() else None, inputs) if takes_siblings(name) else ()
     cause = f"llama.cpp has no {format.name}" if stock.name != "ggml" else "llama.cpp reads no scale beside it"
     stored = name, tensor.shape, Q8_0, Q8_0.layouts[0], tensor, b"", siblings, original if all(returns) else None
     return _IntoQ8(*stored, f"q8_0 instead of {format.name}, as {cause}", carriers=carriers)

@@ -14,6 +14,7 @@ Result = TypeVar("Result")
 
 class Workers:
     def __init__(self, threads: int) -> None:
+        self.threads = threads
         self._executor, self._ahead = ThreadPoolExecutor(threads), AHEAD_PER_THREAD * threads
 
     def __enter__(self) -> "Workers":
@@ -21,6 +22,13 @@ class Workers:
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self._executor.shutdown(cancel_futures=True)
+
+    def submit(self, work: Callable[[], Result]) -> Future[Result]:
+        """Work starts in the order in which it was submitted."""
+        return self._executor.submit(work)
+
+    def run(self, work: Callable[[Item], None], items: Iterable[Item]) -> None:
+        deque(self.map(work, items), maxlen=0)
 
     def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Like the built-in, a few items ahead of the reader. `items` may draw on another `map` of the same workers."""

@@ -2,19 +2,19 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_spec import RECIPE_KEY, RECIPE_NAME_KEY
+from mxtile.formats.gguf_spec import CALIBRATION_KEY, CALIBRATION_TOKENS_KEY, RECIPE_KEY, RECIPE_NAME_KEY
 from mxtile.formats.imported import Imported
-from mxtile.formats.model import WEIGHT_SCALE_SUFFIX, ModelFile, Tensor, TensorInfo, sibling_name
+from mxtile.formats.model import INPUT_SCALE_SUFFIX, WEIGHT_SCALE_SUFFIX, ModelFile, Tensor, TensorInfo, sibling_name
 from mxtile.formats.scales import UNCALIBRATED
 from mxtile.formats.table import BF16, F16, F32, LAYOUTS, Q8_0, BlockFormat, Format, PlainFormat, layout_of
 from mxtile.recipes.file_type import file_type_key
-from mxtile.recipes.recipe import Recipe, suggestion
+from mxtile.recipes.recipe import AUTO, Recipe, suggestion
 from mxtile.recipes.written import Change, name_some
 
 ROUTER_SUFFIX = "ffn_gate_inp.weight"
@@ -39,6 +39,8 @@ class PlannedTensor(TensorInfo):
     """The weight scale that the source's values still need, for each expert."""
     note: str = ""
     """Why the format is not the one that the recipe asks for, or that the source has."""
+    calibrated: bool = False
+    """Whether it gets input scales, if it is rounded."""
 
     @property
     def kept(self) -> bool:
@@ -46,16 +48,35 @@ class PlannedTensor(TensorInfo):
         return self.format is self.source.format and isinstance(self.format, BlockFormat)
 
     @property
+    def is_rounded(self) -> bool:
+        """Whether its codes and scales have to be chosen."""
+        return isinstance(self.format, BlockFormat) and not self.kept
+
+    @property
     def change(self) -> Change:
         copied = self.format is self.source.format and (self.kept or bool((self.source_scales == 1).all()))
         return Change(_stored_as(self.source), None, self.note, copied or self.format is F32)
 
     @property
-    def sibling(self) -> TensorInfo | None:
-        """The tensor that follows this one with a weight scale for each expert. A kept one brings its own."""
+    def siblings(self) -> tuple[TensorInfo, ...]:
+        """The tensors that follow this one with scales for each expert. A kept one brings its own."""
         if self.kept or len(self.shape) < 3 or not self.layout.header_bytes:
-            return None
-        return TensorInfo(sibling_name(self.name, WEIGHT_SCALE_SUFFIX), self.shape[:1], F32, F32.layouts[0])
+            return ()
+        suffixes = (WEIGHT_SCALE_SUFFIX, INPUT_SCALE_SUFFIX) if self.calibrated else (WEIGHT_SCALE_SUFFIX,)
+        return tuple(TensorInfo(sibling_name(self.name, end), self.shape[:1], F32, F32.layouts[0]) for end in suffixes)
+
+
+@dataclass(frozen=True)
+class Method:
+    """What guides the rounding."""
+
+    name: str
+    """`none`, `imatrix`, `self` or `text`."""
+    tokens: int = 0
+    """How many the model is run on."""
+
+
+PLAIN = Method("none")
 
 
 @dataclass(frozen=True)
@@ -66,7 +87,7 @@ class Plan:
     @property
     def entries(self) -> list[TensorInfo]:
         """Every tensor of the file in order, siblings included."""
-        return [entry for tensor in self.tensors for entry in (tensor, tensor.sibling) if entry]
+        return [entry for tensor in self.tensors for entry in (tensor, *tensor.siblings)]
 
 
 def _stays_f32(tensor: Tensor) -> bool:
@@ -91,13 +112,20 @@ def _check_rules(model: ModelFile, recipe: Recipe) -> None:
             )
 
 
+def automatic_tensors(model: ModelFile, recipe: Recipe) -> list[Tensor]:
+    """Those that the recipe leaves to `auto`."""
+    _check_rules(model, recipe)
+    ruled = ((tensor, recipe.rule_for(name)) for name, tensor in model.tensors.items() if not _stays_f32(tensor))
+    return [tensor for tensor, rule in ruled if rule and rule.format is AUTO]
+
+
 def _choose(tensor: Tensor, recipe: Recipe, layout: str) -> tuple[Format, str]:
     """The format, and a note if it is not the recipe's."""
     if _stays_f32(tensor):
         return F32, ""
-    rule = next((rule for rule in reversed(recipe.rules) if rule.matches(tensor.name)), None)
-    if rule is None:
+    if (rule := recipe.rule_for(tensor.name)) is None:
         raise MxtileError(f'recipe {recipe.name} has no rule for {tensor.name}. Start it with a rule that matches "*"')
+    assert rule.format is not AUTO
     # Of the formats near FP8's size, Q8_0 adds the least error to what cannot be kept.
     wanted = rule.format or (Q8_0 if isinstance(tensor, Imported) else tensor.format)
     if (problem := layout_of(wanted, layout).misfit(tensor.shape)) is None:
@@ -107,17 +135,19 @@ def _choose(tensor: Tensor, recipe: Recipe, layout: str) -> tuple[Format, str]:
     return fallback, f"{fallback.name} instead of {wanted.name}, as {problem}"
 
 
-def _plan_tensor(model: ModelFile, tensor: Tensor, recipe: Recipe, layout: str) -> PlannedTensor:
+def _plan_tensor(model: ModelFile, tensor: Tensor, recipe: Recipe, layout: str, calibrated: bool) -> PlannedTensor:
     format, note = _choose(tensor, recipe, layout)
     if isinstance(tensor, Imported) or (is_quantized(tensor) and format is not tensor.format):
         step = "decoded" if format is F32 else "decoded and rounded again"
         obstacle = f" (it cannot be kept, as {tensor.coded})" if isinstance(tensor, Imported) else ""
         note = f"{note or format.name}, {step} from {_stored_as(tensor)}{obstacle}"
     stored = tensor.name, tensor.shape, format, layout_of(format, layout)
-    return PlannedTensor(*stored, tensor, model.scales(tensor.name)[0], note)
+    return PlannedTensor(*stored, tensor, model.scales(tensor.name)[0], note, calibrated)
 
 
-def _report(model: ModelFile, tensors: Sequence[PlannedTensor]) -> None:
+def report_plan(model: ModelFile, plan: Plan) -> None:
+    """Logs what is not stored as the recipe or the source has it."""
+    tensors = plan.tensors
     changed: dict[str, list[str]] = defaultdict(list)
     for tensor in tensors:
         changed[tensor.note].append(tensor.name)
@@ -133,16 +163,17 @@ def _report(model: ModelFile, tensors: Sequence[PlannedTensor]) -> None:
         log.warning("%s: some experts have no input scale, and get 1 (not calibrated)", name_some(partly))
 
 
-def make_plan(model: ModelFile, recipe: Recipe, layout: str = LAYOUTS[0]) -> Plan:
-    """Reads no weights. `layout` is tile or cpu. What is not stored as the recipe or the source has it is logged."""
+def make_plan(model: ModelFile, recipe: Recipe, layout: str = LAYOUTS[0], method: Method = PLAIN) -> Plan:
+    """Reads no weights. `layout` is tile or cpu, and the recipe leaves nothing to `auto`."""
     _check_rules(model, recipe)
-    planned = [_plan_tensor(model, tensor, recipe, layout) for tensor in model.tensors.values()]
+    planned = [_plan_tensor(model, tensor, recipe, layout, bool(method.tokens)) for tensor in model.tensors.values()]
     applied = {sibling.name for tensor in planned if not tensor.kept for sibling in model.siblings(tensor.name)}
     tensors = tuple(tensor for tensor in planned if tensor.name not in applied)
-    _report(model, tensors)
     own = {
         "general.quantization_version": QUANTIZATION_VERSION,
         RECIPE_NAME_KEY: recipe.name,
         RECIPE_KEY: recipe.toml(),
     }
+    if any(tensor.is_rounded for tensor in tensors):
+        own |= {CALIBRATION_KEY: method.name, CALIBRATION_TOKENS_KEY: method.tokens}
     return Plan({**model.metadata, **file_type_key(tensors), **own}, tensors)

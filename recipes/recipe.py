@@ -5,6 +5,7 @@ import json
 import tomllib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,23 @@ PRESET_FOLDER = Path(__file__).parent
 DEFAULT_RECIPE = "mxfp6"
 KEEP = "keep"
 """In place of a format: the one that the source has. Also the recipe that says so of every tensor."""
+MIXED_RECIPE = "mixed"
+MOST_BITS = 32
+
+
+class Auto(Enum):
+    """In place of a format: whichever does most for its bytes, within a size for the whole file."""
+
+    auto = "auto"
+
+
+AUTO = Auto.auto
 
 
 @dataclass(frozen=True)
 class Rule:
     match: str
-    format: Format | None
+    format: Format | Auto | None
     """None keeps the source's."""
     optional: bool = False
     """Whether it may match nothing."""
@@ -43,6 +55,17 @@ class Recipe:
     description: str
     rules: tuple[Rule, ...]
     """Of those that match a tensor, the last decides."""
+    bpw: float | None = None
+    """The bits per weight that `auto` aims at, unless the user gives a target."""
+
+    def rule_for(self, name: str) -> Rule | None:
+        return next((rule for rule in reversed(self.rules) if rule.matches(name)), None)
+
+    def resolved(self, formats: Mapping[str, Format]) -> "Recipe":
+        """With a rule for each of these tensors in place of the `auto` rules."""
+        fixed = [rule for rule in self.rules if rule.format is not AUTO]
+        rules = (*fixed, *(Rule(name, format) for name, format in formats.items()))
+        return Recipe(self.name, "Each matrix in the format that was chosen for it", rules)
 
     def with_overrides(self, overrides: Sequence[str]) -> "Recipe":
         """Adds a rule for each `GLOB=FORMAT`."""
@@ -57,11 +80,13 @@ class Recipe:
     def table(self) -> dict[str, Any]:
         """Plain data with a recipe file's keys."""
         rules = [{"match": rule.match, "format": rule.format_name, "optional": rule.optional} for rule in self.rules]
-        return {"name": self.name, "description": self.description, "rules": rules}
+        return {"name": self.name, "description": self.description, "bpw": self.bpw, "rules": rules}
 
     def toml(self) -> str:
         """The text of a file that loads as this recipe."""
         lines = [f"name = {_quoted(self.name)}", f"description = {_quoted(self.description)}"]
+        if self.bpw is not None:
+            lines.append(f"bpw = {self.bpw}")
         for rule in self.rules:
             lines += ["", "[[rules]]", f"match = {_quoted(rule.match)}", f"format = {_quoted(rule.format_name)}"]
             if rule.optional:
@@ -79,18 +104,18 @@ def suggestion(word: str, choices: Collection[str]) -> str:
     return "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(word, choices, 1))
 
 
-def _format(name: str, origin: str) -> Format | None:
-    if (word := name.strip().lower()) not in (*FORMATS, KEEP):
-        raise MxtileError(f"{origin}: there is no format {name!r}. Choose one of {', '.join(FORMATS)}, or {KEEP}")
-    return FORMATS.get(word)
+def _format(name: str, origin: str) -> Format | Auto | None:
+    if (word := name.strip().lower()) not in (*FORMATS, KEEP, AUTO.name):
+        raise MxtileError(f"{origin}: there is no format {name!r}. Choose one of {', '.join(FORMATS)}, {KEEP} or auto")
+    return AUTO if word == AUTO.name else FORMATS.get(word)
 
 
 def _check_keys(table: Mapping[str, Any], kinds: Mapping[str, type], required: Sequence[str], origin: str) -> None:
-    spelled = {str: "a string in quotes", bool: "true or false", list: "a list of [[rules]] tables"}
+    spelled = {str: "a string in quotes", bool: "true or false", list: "a list of [[rules]] tables", float: "a number"}
     for key, value in table.items():
         if key not in kinds:
             raise MxtileError(f"{origin}: unknown key {key!r}{suggestion(key, kinds)}. The keys are {', '.join(kinds)}")
-        if not isinstance(value, kinds[key]):
+        if (float if type(value) is int else type(value)) is not kinds[key]:
             raise MxtileError(f"{origin}: {key} should be {spelled[kinds[key]]}")
     for key in required:
         if not table.get(key):
@@ -109,9 +134,11 @@ def _read(path: Path, origin: str) -> Recipe:
         table = tomllib.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise MxtileError(f"{origin} is not valid TOML: {error}") from error
-    _check_keys(table, {"name": str, "description": str, "rules": list}, ("rules",), origin)
+    _check_keys(table, {"name": str, "description": str, "bpw": float, "rules": list}, ("rules",), origin)
+    if not 0 < table.get("bpw", 1) <= MOST_BITS:
+        raise MxtileError(f"{origin}: bpw should be above 0 and at most {MOST_BITS}")
     rules = (_rule(rule, f"{origin}, rule {number}") for number, rule in enumerate(table["rules"], 1))
-    return Recipe(table.get("name") or path.stem, table.get("description", ""), tuple(rules))
+    return Recipe(table.get("name") or path.stem, table.get("description", ""), tuple(rules), table.get("bpw"))
 
 
 def preset_names() -> list[str]:

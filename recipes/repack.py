@@ -113,6 +113,17 @@ def _report(moves: Sequence[Move], losses: Mapping[str, Loss]) -> dict[str, Chan
     return changes
 
 
+def _entries(moves: Sequence[Move]) -> list[TensorInfo]:
+    return [entry for move in moves for entry in (move, *(move.siblings or ()))]
+
+
+def contents_in_layout(model: ModelFile, layout: str) -> tuple[dict[str, Any], list[TensorInfo]]:
+    """The metadata and the tensors that a dry run finds."""
+    with Workers(1) as workers:
+        moves = _plan(model, layout, False, workers, silent)
+    return _metadata(model, layout, moves), _entries(moves)
+
+
 def write_in_layout(
     model: ModelFile,
     output: Path,
@@ -128,7 +139,7 @@ def write_in_layout(
     _keep_freed_memory()
     moves = _plan(model, layout, not dry_run, workers, progress)
     metadata, stream = _metadata(model, layout, moves), _Stream(model, moves)
-    entries: list[TensorInfo] = [entry for move in moves for entry in (move, *(move.siblings or ()))]
+    entries = _entries(moves)
     if dry_run:
         size = gguf_size(metadata, entries)
     else:

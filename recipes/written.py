@@ -20,6 +20,10 @@ class Change:
     """Whether every weight has the value that it had."""
     layout_error: float = 0.0
     """The largest change to a weight that the layout caused."""
+    error: float | None = None
+    """The root mean square of the rounding errors over that of the weights. A dry run does not know it."""
+    divergence: float | None = None
+    """What calibration estimates the tensor to add to the mean KL divergence."""
 
 
 @dataclass(frozen=True)

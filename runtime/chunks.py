@@ -56,8 +56,8 @@ def _next_cut(tokenizer: Tokenizer, text: str, start: int) -> int:
     return len(text)
 
 
-def _tokens(tokenizer: Tokenizer, text: str, wanted: float) -> Ids:
-    """The text's tokens, or at least the first `wanted`."""
+def text_tokens(tokenizer: Tokenizer, text: str, wanted: float = math.inf) -> Ids:
+    """BOS if the model wants one, then the text's tokens, or at least the first `wanted`."""
     pieces = [np.array([] if tokenizer.bos is None else [tokenizer.bos], np.int32)]
     start = 0
     while start < len(text) and sum(map(len, pieces)) < wanted:
@@ -73,7 +73,7 @@ def read_chunks(
 ) -> Chunks:
     """The first `count` whole chunks, or all there are."""
     text = read_text(path, keep_line_ends=keep_line_ends).removesuffix("\n")
-    ids = _tokens(tokenizer, text, math.inf if count is None else count * context)
+    ids = text_tokens(tokenizer, text, math.inf if count is None else count * context)
     if not (whole := len(ids) // context):
         raise MxtileError(
             f"{path} is too short: it has {len(ids)} tokens, and one chunk takes {context}. "

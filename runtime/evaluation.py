@@ -17,9 +17,10 @@ from mxtile.formats.logits_file import LogitsFile
 from mxtile.formats.model import ModelFile, bits_per_weight
 from mxtile.formats.output_file import check_output, whole_file
 from mxtile.formats.progress import Progress, silent
+from mxtile.formats.scales import UNCALIBRATED
 from mxtile.formats.tokenizer import Tokenizer
 from mxtile.native.backends import Backend
-from mxtile.native.program import Limits
+from mxtile.native.program import Limits, Weight
 from mxtile.runtime.architectures import vocabulary_size
 from mxtile.runtime.chunks import Chunks, read_chunks
 from mxtile.runtime.comparable import check_text, check_vocabularies, first_difference, open_reference, stored_extent
@@ -65,6 +66,14 @@ def _is_downloaded(model: ModelFile) -> bool:
     return all(origin.path.exists() for tensor in model.tensors.values() for origin in tensor.origins)
 
 
+def _report_narrowing(model: Model) -> None:
+    scales = [weight.input_scales for weight in model.program.operands(Weight) if weight.takes_input_scale]
+    if not scales:
+        log.warning("%s has no tensor in a format that takes FP8 or FP4 activations", model.file.path)
+    elif all((each == UNCALIBRATED).all() for each in scales):
+        log.warning("%s is not calibrated, so each token's activations are scaled by their own largest", model.file.path)
+
+
 class Evaluation:
     """Making one reads the headers and the text and checks all that can be checked; `run` does the long work."""
 
@@ -76,10 +85,17 @@ class Evaluation:
         *,
         context: int | None = None,
         chunks: int | None = None,
+        narrowing: str | None = None,
     ) -> None:
-        """`reference` is a checkpoint, a GGUF or a logits file. There may be no `models`, only to save it."""
-        self._text, self._source = text, reference
-        self._models = [Model.load(path).file for path in models]
+        """`reference` is a checkpoint, a GGUF or a logits file. There may be no `models`, only to save it.
+
+        `narrowing` rounds the models' activations to `fp8` or `fp4`, but not the reference's.
+        """
+        self._text, self._source, self._narrowing = text, reference, narrowing
+        loaded = [Model.load(path) for path in models]
+        self._models = [model.file for model in loaded]
+        for model in loaded if narrowing else ():
+            _report_narrowing(model)
         self._reference = None if reference is None else open_reference(reference, download=False)
         self._files: list[ModelFile | LogitsFile] = [*self._models, *filter(None, [self._reference])]
         first, *others = self._files
@@ -135,10 +151,10 @@ class Evaluation:
         scores = np.zeros((len(models), count, per_chunk), SCORE)
         with ExitStack() as stack:
 
-            def start(file: ModelFile) -> Context:
-                return stack.enter_context(Model.of(file).open(backend, limits, exact=True))
+            def start(file: ModelFile, narrowing: str | None = None) -> Context:
+                return stack.enter_context(Model.of(file).open(backend, limits, exact=True, narrowing=narrowing))
 
-            contexts = [start(model) for model in models]
+            contexts = [start(model, self._narrowing) for model in models]
             source = start(reference) if isinstance(reference, ModelFile) else reference
             progress(0, count, "")
             for chunk, found in enumerate(score_text(self.chunks, contexts, source, limits.threads, save)):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -106,7 +106,7 @@ class Model:
         check_fit(prompt, size, self.file.path)
         return size
 
-    def open(self, backend: Backend, limits: Limits, *, exact: bool = False) -> Context:
+    def open(self, backend: Backend, limits: Limits, *, exact: bool = False, narrowing: str | None = None) -> Context:
         """Weights of a type that has no kernels are converted first: quickly and closely, unless `exact`."""
         path, size = self.file.path, limits.context
         if size > LARGEST_CONTEXT:
@@ -117,4 +117,4 @@ class Model:
         program = (
             build_program(substitute(self.file, exact, limits.threads)) if foreign_types(self.file) else self.program
         )
-        return Context(backend.open(program, limits), limits, path)
+        return Context(backend.open(replace(program, narrowing=narrowing), limits), limits, path)

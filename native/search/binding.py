@@ -36,6 +36,7 @@ class Rounded:
     scales: Codes
     vanished: int
     """How many blocks became all zero without having been so."""
+    squared_error: float
 
 
 @dataclass(frozen=True)
@@ -111,11 +112,11 @@ class ScaleSearch:
 
     def round(self, values: Floats, weight_scale: float) -> Rounded:
         """Codes [rows, columns] and scales [rows, blocks] for finite values [rows, columns]."""
-        chosen, _ = self._search(values, weight_scale)
+        chosen, errors = self._search(values, weight_scale)
         codes = np.empty(values.shape, np.uint8)
         arrays = self._pointer("uint16_t", chosen), self._pointer("uint8_t", codes)
         vanished = self._lib.mx_round(*self._blocks(values), weight_scale, *arrays)
-        return Rounded(codes, self.scale_codes.take(chosen).reshape(len(values), -1), vanished)
+        return Rounded(codes, self.scale_codes.take(chosen).reshape(len(values), -1), vanished, float(errors.sum()))
 
     def round_patch(self, patch: Patch) -> None:
         (columns, rows), stride = patch.weights.shape, patch.weights.strides[0] // 4

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mxtile.formats.arrays import Bytes, Codes, Floats
-from mxtile.native.search.binding import STRIP, Patch, ScaleSearch
+from mxtile.formats.arrays import Codes, Floats
+from mxtile.native.search.binding import STRIP, Patch, Rounded, ScaleSearch
 from mxtile.recipes.calibration.metric import Metric
 
 PATCH = 128
@@ -16,16 +16,14 @@ _NO_FEEDBACK = np.zeros((PATCH, PATCH), np.float32)
 
 
 @dataclass(frozen=True)
-class Fitted:
-    codes: Bytes
-    scales: Codes
+class Fitted(Rounded):
     loss: float
     """The cost of the errors under the two metrics, in units of the squared weight scale."""
 
 
 def _put_back(transposed: Codes, down: Codes, across: Codes) -> Codes:
     """From [column][row] in the metrics' orders."""
-    return transposed[np.argsort(across)].T[np.argsort(down)]
+    return np.ascontiguousarray(transposed[np.argsort(across)].T[np.argsort(down)])
 
 
 def round_with_feedback(search: ScaleSearch, values: Floats, weight_scale: float, inputs: Metric, outputs: Metric) -> Fitted:
@@ -67,4 +65,7 @@ def round_with_feedback(search: ScaleSearch, values: Floats, weight_scale: float
             search.round_patch(patch)
     scales = search.scale_codes.take(_put_back(chosen[:, :count], outputs.order, inputs.order[::block]))
     loss = float(losses[:count].astype(np.float64) @ outputs.costs)
-    return Fitted(_put_back(codes[:, :count], outputs.order, inputs.order), scales, loss)
+    codes = _put_back(codes[:, :count], outputs.order, inputs.order)
+    was_zero, is_zero = (~array.reshape(-1, block).any(axis=1) for array in (values, codes))
+    squared_error = float(np.vecdot(errors, errors).sum(dtype=np.float64)) * weight_scale**2
+    return Fitted(codes, scales, int(np.count_nonzero(is_zero & ~was_zero)), squared_error, loss)

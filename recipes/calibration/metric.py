@@ -54,14 +54,17 @@ def diagonal_metric(importance: Floats) -> Metric:
     return Metric(np.arange(len(importance)), importance, None)
 
 
-def full_metric(moments: Floats, added: Floats, *, block: int = 1, strip: int = 1) -> Metric:
-    """For `moments` with `added` on the diagonal. Raises LinAlgError unless that is positive definite.
+def full_metric(moments: Floats, unit: float, added: Floats, *, block: int = 1, strip: int = 1) -> Metric:
+    """For `moments` / `unit` with `added` on the diagonal. Raises LinAlgError unless that is positive definite.
 
     The order keeps each `block` together, and no error is fed forward inside a `strip`.
     """
-    order = by_importance(np.diagonal(moments) + added, block)
+    order = by_importance(np.diagonal(moments) / np.float32(unit) + added, block)
     matrix = np.empty_like(moments)
     for start in range(0, len(order), PANEL):
         moments[order[start : start + PANEL]].take(order, axis=1, out=matrix[start : start + PANEL], mode="clip")
+    matrix /= np.float32(unit)
     matrix.reshape(-1)[:: len(matrix) + 1] += added[order]
-    return Metric(order, _factor_in_place(matrix, strip), matrix)
+    if not np.isfinite(costs := _factor_in_place(matrix, strip)).all():
+        raise np.linalg.LinAlgError("the moments are not finite")
+    return Metric(order, costs, matrix)

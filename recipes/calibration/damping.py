@@ -1,0 +1,68 @@
+"""From measured moments to metrics that also hold on other text.
+
+The fewer tokens there were for each channel, the more of the diagonal is added, and the less errors are fed forward.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mxtile.formats.arrays import Floats
+from mxtile.recipes.calibration.metric import Metric, diagonal_metric, full_metric
+
+DEAD = 1e-10
+"""Of the median: a channel below this was never active."""
+RETRY_FACTOR = 10
+
+
+@dataclass(frozen=True)
+class Damping:
+    own: float
+    """The share of each diagonal entry that is added to it."""
+    median: float
+    """The share of their median. The mean would follow a few huge channels."""
+    scarcity: float
+    """Both grow by this times channels / tokens."""
+
+
+INPUTS = Damping(0.05, 0.04, 0.3)
+OUTPUTS = Damping(0.45, 0.15, 1.0)
+
+
+@dataclass(frozen=True)
+class Damped:
+    metric: Metric
+    unit: float
+    """What a cost of 1 under the metric is under the moments."""
+    dead_channels: int = 0
+    singular: bool = False
+    """Whether the moments were unusable, and gave way to their diagonal or to equal weights."""
+
+
+def uninformed(channels: int, importance: Floats | None = None) -> Metric:
+    """Without moments. `importance` has a mean of 1."""
+    if importance is None:
+        return diagonal_metric(np.ones(channels, np.float32))
+    return diagonal_metric(importance + np.float32(INPUTS.median * np.median(importance[importance > 0])))
+
+
+def damp(
+    moments: Floats, tokens: int, damping: Damping, importance: Floats | None = None, *, block: int = 1, strip: int = 1
+) -> Damped:
+    """`importance` is another estimate of the diagonal, with a mean of 1. It gives half of what is added."""
+    diagonal = np.diagonal(moments)
+    mean = float(diagonal.mean(dtype=np.float64))
+    if not np.finfo(np.float32).tiny < mean < np.finfo(np.float32).max:
+        return Damped(uninformed(len(moments), importance), 0.0, singular=True)
+    own = diagonal / np.float32(mean)
+    median, extra = float(np.median(own[own > 0])), damping.scarcity * len(own) / tokens
+    dead = int(np.count_nonzero(own < DEAD * median))
+    guess = own if importance is None else (own + importance) / 2
+    added = (damping.own + extra) * guess + np.float32((damping.median + extra) * median)
+    for factor in (1, RETRY_FACTOR):
+        try:
+            metric = full_metric(moments, mean, factor * added, block=block, strip=strip)
+        except np.linalg.LinAlgError:
+            continue
+        return Damped(metric, mean / (1 + factor * float(added.mean())), dead)
+    return Damped(diagonal_metric(own + added), mean / (1 + float(added.mean())), dead, singular=True)

@@ -1,0 +1,169 @@
+"""Second moments of each matrix's inputs and of its outputs' gradients.
+
+With H and G those two, an error E in the matrix adds about trace(G E H E') / trace(G) / (2 tokens) to the mean KL
+divergence. A token counts in H by the squared size of its gradient.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from mxtile.formats.arrays import Floats
+from mxtile.native.program import Weight
+from mxtile.recipes.parallel import Workers
+
+TEMPER = 0.7
+"""Tokens' weights are raised to this power, or a few tokens would be all that counts."""
+MOST_ROWS, ROW_MULTIPLE = 640, 64
+"""G is kept for runs of at most so many rows, so its cost grows no faster than the matrix."""
+PANEL = 768
+ALL_EXPERTS = -1
+
+
+def row_runs(rows: int) -> list[slice]:
+    """Runs of nearly equal length that every layout can pack by themselves."""
+    runs = -(-rows // MOST_ROWS)
+    step = -(-rows // (runs * ROW_MULTIPLE)) * ROW_MULTIPLE
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+class Inputs(NamedTuple):
+    names: tuple[str, ...]
+    """The matrices that read them."""
+    expert: int
+    common: bool
+    """Whether every expert's inputs are of the same kind."""
+
+
+class Outputs(NamedTuple):
+    name: str
+    expert: int
+
+
+Side = Inputs | Outputs
+
+
+def _squares(rows: Floats) -> Floats:
+    return np.asarray(np.vecdot(rows, rows))
+
+
+def _tempered(weights: Floats) -> Floats:
+    """With the same sum."""
+    softened = weights**TEMPER
+    return np.asarray(softened * (weights.sum() / max(softened.sum(), np.finfo(np.float32).tiny)))
+
+
+def _directions(gradient: Floats, squares: Floats) -> Floats:
+    """Rows whose squared sizes are the tempered ones."""
+    factors = np.divide(_tempered(squares), squares, out=np.zeros_like(squares), where=squares > 0)
+    return np.asarray(gradient * np.sqrt(factors)[:, None])
+
+
+@dataclass
+class Sample:
+    """What one batch showed. An `Observer`."""
+
+    wanted: Collection[str]
+    """The matrices to keep anything for."""
+    with_outputs: bool = True
+    rows: dict[Side, Floats] = field(default_factory=dict)
+    sensitivities: dict[Outputs, float] = field(default_factory=dict)
+    """The sum of the squared gradients."""
+    largest: dict[Outputs, float] = field(default_factory=dict)
+    """The largest magnitude of an input."""
+
+    def _keep_inputs(self, side: Inputs, inputs: Floats, squares: Sequence[Floats]) -> None:
+        if any(name in self.wanted for name in side.names):
+            self.rows[side] = inputs * np.sqrt(_tempered(np.sum(squares, axis=0)))[:, None]
+            largest = float(max(inputs.max(), -inputs.min()))
+            for name, own in zip(side.names, squares, strict=True):
+                key = Outputs(name, side.expert)
+                self.sensitivities[key], self.largest[key] = float(own.sum()), largest
+
+    def _keep_outputs(self, side: Outputs, gradient: Floats, squares: Floats) -> None:
+        if self.with_outputs and side.name in self.wanted:
+            self.rows[side] = _directions(gradient, squares)
+
+    def product(self, weights: Sequence[Weight], expert: int, inputs: Floats, gradients: Sequence[Floats]) -> None:
+        squares = [_squares(gradient) for gradient in gradients]
+        self._keep_inputs(Inputs(tuple(weight.name for weight in weights), expert, True), inputs, squares)
+        for weight, gradient, own in zip(weights, gradients, squares, strict=True):
+            self._keep_outputs(Outputs(weight.name, expert), gradient, own)
+
+    def expert_output(self, weight: Weight, expert: int, inputs: Floats, gradient: Floats) -> None:
+        self._keep_inputs(Inputs((weight.name,), expert, False), inputs, [_squares(gradient)])
+
+    def experts_output(self, weight: Weight, gradient: Floats) -> None:
+        self._keep_outputs(Outputs(weight.name, ALL_EXPERTS), gradient, _squares(gradient))
+
+    def lookup(self, table: Weight, gradient: Floats) -> None:
+        """A table's row meets its gradient as a matrix's row meets an input, so a tied head's moments simply add."""
+        if table.name in self.wanted:
+            squares = _squares(gradient)
+            self.rows[Inputs((table.name,), 0, True)] = _directions(gradient, squares)
+            self.sensitivities[Outputs(table.name, 0)] = float(squares.sum())
+
+
+@dataclass
+class Moments:
+    blocks: list[Floats]
+    """Those on the diagonal: one for inputs, and one for each run of rows for outputs."""
+    tokens: int = 0
+
+
+class _Square(NamedTuple):
+    total: Floats
+    side: Side
+    down: slice
+    across: slice
+
+
+class Statistics:
+    """Sums over all batches, in an order that does not depend on the threads."""
+
+    def __init__(self) -> None:
+        self.moments: dict[Side, Moments] = {}
+        self.sensitivities: dict[Outputs, float] = defaultdict(float)
+        self.largest: dict[Outputs, float] = defaultdict(float)
+
+    def _squares_of(self, side: Side, width: int) -> Iterator[_Square]:
+        runs = row_runs(width) if isinstance(side, Outputs) else [slice(0, width)]
+        if side not in self.moments:
+            self.moments[side] = Moments([np.zeros((run.stop - run.start,) * 2, np.float32) for run in runs])
+        blocks = self.moments[side].blocks
+        if len(blocks) > 1:
+            return (_Square(block, side, run, run) for block, run in zip(blocks, runs, strict=True))
+        panels = [slice(start, start + PANEL) for start in range(0, width, PANEL)]
+        return (_Square(blocks[0][a, b], side, a, b) for a in panels for b in panels if a.start <= b.start)
+
+    def add(self, samples: Sequence[Sample], workers: Workers) -> None:
+        parts: dict[Side, list[Floats]] = defaultdict(list)
+        for sample in samples:
+            for side, rows in sample.rows.items():
+                parts[side].append(rows)
+            for key, sensitivity in sample.sensitivities.items():
+                self.sensitivities[key] += sensitivity
+            for key, largest in sample.largest.items():
+                self.largest[key] = max(self.largest[key], largest)
+
+        def accumulate(square: _Square) -> None:
+            total, side, down, across = square
+            left = np.concatenate([rows[:, down] for rows in parts[side]])
+            right = left if down == across else np.concatenate([rows[:, across] for rows in parts[side]])
+            with np.errstate(all="ignore"):
+                total += left.T @ right
+            if down != across:
+                self.moments[side].blocks[0][across, down] = total.T
+
+        squares = [square for side, rows in parts.items() for square in self._squares_of(side, rows[0].shape[1])]
+        workers.run(accumulate, squares)
+        for side, pieces in parts.items():
+            self.moments[side].tokens += sum(map(len, pieces))
+
+    def take(self, names: Collection[str]) -> dict[Side, Moments]:
+        """Hands over the moments of these matrices."""
+        sides = [s for s in self.moments if any(n in names for n in (s.names if isinstance(s, Inputs) else [s.name]))]
+        return {side: self.moments.pop(side) for side in sides}

@@ -1,0 +1,82 @@
+"""Cuts a forward pass where nothing but the residual stream is alive, and runs one such stage on the CPU engine."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mxtile.formats.arrays import Floats
+from mxtile.native.cpu.binding import BoundOps, Pool
+from mxtile.native.cpu.targets import best_cpu_target
+from mxtile.native.program import Buffer, Embed, Experts, KeepOutputs, Op, Program, Project, Target, Weight, operands
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Its last op writes the stream or the logits, and no other does."""
+
+    ops: tuple[Op, ...]
+    stream: Buffer
+
+    @property
+    def weights(self) -> list[Weight]:
+        return operands(self.ops, Weight)
+
+    @property
+    def multiplied(self) -> list[Weight]:
+        """Its weights, but for a table that is only looked up."""
+        return operands(tuple(op for op in self.ops if not isinstance(op, Embed)), Weight)
+
+    @property
+    def products_per_token(self) -> int:
+        chosen = {w: op.top_k for op in self.ops if isinstance(op, Experts) for w in (op.gate, op.up, op.down)}
+        return sum(weight.rows * weight.columns * chosen.get(weight, 1) for weight in self.multiplied)
+
+
+def _stages(program: Program) -> Iterator[Stage]:
+    stream = next(op.out for op in program.ops if isinstance(op, Embed))
+    ops: list[Op] = []
+    for op in program.ops:
+        if isinstance(op, KeepOutputs):
+            continue
+        ops.append(op)
+        written = [target.out for target in op.targets] if isinstance(op, Project) else [op.out]
+        if stream in written or program.logits in written:
+            yield Stage(tuple(ops), stream)
+            ops = []
+    assert not ops
+
+
+def cut_into_stages(program: Program) -> list[Stage]:
+    """The embedding first and the head last."""
+    return list(_stages(program))
+
+
+class Runner:
+    """Any number of threads may call it, and each computes by itself."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        """Of each text. The rows of a batch are whole texts."""
+        self._own = threading.local()
+
+    def run(self, ops: Sequence[Op], buffers: Mapping[Buffer, Floats], count: int, tokens: Sequence[int] = ()) -> None:
+        if not hasattr(self._own, "pool"):
+            self._own.pool = Pool(best_cpu_target(), 1)
+        BoundOps(self._own.pool, ops, buffers, self.length, max(count // self.length, 1)).run(count, tokens)
+
+    def advance(self, stage: Stage, stream: Floats, tokens: Sequence[int]) -> None:
+        """Updates `stream` in place."""
+        own = (buffer for buffer in operands(stage.ops, Buffer) if buffer is not stage.stream)
+        buffers = {buffer: np.empty((len(stream), buffer.width), np.float32) for buffer in own}
+        self.run(stage.ops, buffers | {stage.stream: stream}, len(stream), tokens)
+
+    def multiply(self, weight: Weight, rows: Floats) -> Floats:
+        """`rows` times the transpose of `weight`. Columns that they lack count as zeros."""
+        if missing := weight.columns - rows.shape[1]:
+            rows = np.pad(rows, ((0, 0), (0, missing)))
+        source, out = Buffer("source", weight.columns), Buffer("out", weight.rows)
+        result = np.empty((len(rows), weight.rows), np.float32)
+        self.run([Project(source, (Target(out, weight),))], {source: np.ascontiguousarray(rows), out: result}, len(rows))
+        return result

@@ -1,0 +1,134 @@
+"""The tokens that calibration runs: pieces of the user's text, and text that the model writes itself."""
+
+import logging
+import tomllib
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from mxtile.formats.arrays import Ids
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.model import ModelFile
+from mxtile.formats.text import read_text
+from mxtile.formats.tokenizer import Tokenizer
+from mxtile.formats.tokenizer_keys import CHAT_TEMPLATE
+from mxtile.native.cpu.engine import CpuEngine
+from mxtile.native.cpu.targets import best_cpu_target
+from mxtile.native.program import Limits, Program
+from mxtile.runtime.architectures import trained_context, vocabulary_size
+from mxtile.runtime.chunks import text_tokens
+from mxtile.runtime.conversation import Conversation
+from mxtile.runtime.sampling import Sampler, Sampling, require_finite
+
+SELF = "self"
+DEFAULT_TOKENS = 8192
+LENGTH = 256
+OWN_SHARE = 3 / 16
+"""Of the texts, even beside a file: one kind of text alone leaves the model worse on every other kind."""
+CHARACTERS_PER_TOKEN = 16
+"""More than any text needs. So much of a long file is tokenized, in pieces from all over it."""
+SIDE_BY_SIDE = 32
+SAMPLING = Sampling(temperature=1.0, top_k=100, top_p=0.98, min_p=0.0, repeat_penalty=1.1)
+OPENINGS = Path(__file__).with_name("openings.toml")
+
+log = logging.getLogger(__name__)
+
+
+def _spread(total: int, pieces: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in np.linspace(0, total - size, pieces).astype(int).tolist()]
+
+
+def _from_file(path: Path, tokenizer: Tokenizer, texts: int, length: int) -> Ids:
+    """At most `texts`, spread evenly over the file."""
+    text, lead = read_text(path), [] if tokenizer.bos is None else [tokenizer.bos]
+    if not text.strip():
+        raise MxtileError(f"{path} is empty. Name a file of text, or use --calibration {SELF}")
+    if sum(c < " " and c not in "\t\n\f" for c in text[: 1 << 16]) > min(len(text), 1 << 16) / 16:
+        raise MxtileError(f"{path} is full of control characters, so it is not text. Name a file of plain text")
+    if len(text) > texts * (size := length * CHARACTERS_PER_TOKEN):
+        text = "".join(text[piece] for piece in _spread(len(text), texts, size))
+    ids, size = text_tokens(tokenizer, text)[len(lead) :], length - len(lead)
+    if len(ids) < length:
+        raise MxtileError(
+            f"{path} is too short: it has {len(ids)} tokens, and calibration needs at least {length}. "
+            f"Use a longer text, or --calibration {SELF}"
+        )
+    return np.array([[*lead, *ids[piece]] for piece in _spread(len(ids), min(texts, len(ids) // size), size)], np.int32)
+
+
+def _openings(model: ModelFile, tokenizer: Tokenizer) -> list[list[int]]:
+    """A question is put through the chat template. Without one that works, it is only followed by a blank line."""
+    chat = Conversation(model, tokenizer) if model.metadata.get(CHAT_TEMPLATE) else None
+    entries = tomllib.loads(OPENINGS.read_text(encoding="utf-8"))["openings"]
+    return [
+        chat.prompt(entry["ask"])
+        if chat and "ask" in entry
+        else tokenizer.encode_prompt(entry.get("text") or entry["ask"] + "\n\n")
+        for entry in entries
+    ]
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Making it checks the input; `complete` does the long work."""
+
+    model: ModelFile
+    tokenizer: Tokenizer
+    given: Ids
+    """[texts, length], from the user's file."""
+    own: int
+    """How many texts the model is to write."""
+    openings: list[list[int]]
+
+    @classmethod
+    def of(cls, model: ModelFile, source: str, tokens: int | None) -> "Texts":
+        """`source` is a file or `self`."""
+        tokenizer, length = Tokenizer(model), min(LENGTH, trained_context(model))
+        if tokens is not None and tokens < length:
+            raise MxtileError(f"--calibration-tokens {tokens} is too few. Give at least {length}")
+        own = wanted = (tokens or DEFAULT_TOKENS) // length
+        given = np.empty((0, length), np.int32)
+        if source != SELF:
+            given = _from_file(Path(source), tokenizer, wanted - (own := round(wanted * OWN_SHARE)), length)
+            if len(given) + own < wanted:
+                log.warning("%s gives only %d of the %d tokens wanted", source, given.size, (wanted - own) * length)
+        openings = _openings(model, tokenizer)
+        if max(given.max(initial=0), *map(max, openings)) >= vocabulary_size(model):
+            raise MxtileError(f"{model.path}: its tokenizer makes tokens that its embedding lacks. Get an intact copy")
+        return cls(model, tokenizer, given, own, openings)
+
+    @property
+    def length(self) -> int:
+        return int(self.given.shape[1])
+
+    @property
+    def tokens(self) -> int:
+        return (len(self.given) + self.own) * self.length
+
+    def _write(self, program: Program, first: int, texts: int, threads: int, step: Callable[[int], None]) -> Ids:
+        """Each text starts with an opening, and goes on with another whenever the model ends it."""
+        banned = self.tokenizer.padding_ids(program.logits.width)
+        samplers = [Sampler(SAMPLING, first + text, banned) for text in range(texts)]
+        numbers: list[Iterator[int]] = [count(first + text, self.own) for text in range(texts)]
+        written: list[list[int]] = [[] for _ in range(texts)]
+        logits = np.empty((texts, 0), np.float32)
+        with closing(CpuEngine(best_cpu_target(), program, Limits(self.length, texts, threads), texts)) as engine:
+            for position in range(self.length):
+                for ids, sampler, row, own in zip(written, samplers, logits, numbers, strict=True):
+                    if len(ids) == position and ids and ids[-1] not in self.tokenizer.stop_ids:
+                        require_finite(row, self.model.path)
+                        ids.append(sampler.sample(row, ids))
+                    elif len(ids) == position:
+                        ids += self.openings[next(own) % len(self.openings)]
+                logits = engine.forward([ids[position] for ids in written], position, texts)
+                step(texts)
+        return np.array([ids[: self.length] for ids in written], np.int32)
+
+    def complete(self, program: Program, threads: int, step: Callable[[int], None]) -> Ids:
+        """All texts. `step` is told of each few tokens written."""
+        lots = ((first, min(SIDE_BY_SIDE, self.own - first)) for first in range(0, self.own, SIDE_BY_SIDE))
+        return np.concatenate([self.given, *(self._write(program, *lot, threads, step) for lot in lots)])

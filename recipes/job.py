@@ -1,0 +1,164 @@
+"""What `quantize` is asked to do, and all that can be checked of it before the long work."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from mxtile.formats.arrays import Floats
+from mxtile.formats.checkpoint import SMALL_FILES, published_name
+from mxtile.formats.checksums import ChecksumGuard
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.imatrix import read_importance
+from mxtile.formats.model import ModelFile
+from mxtile.formats.output_file import check_output
+from mxtile.formats.table import LAYOUTS
+from mxtile.recipes.budget import Budget
+from mxtile.recipes.calibration.texts import SELF, Texts
+from mxtile.recipes.mixing import Mixing
+from mxtile.recipes.moves import check_exportable
+from mxtile.recipes.plan import PLAIN, Method, automatic_tensors, is_quantized
+from mxtile.recipes.recipe import DEFAULT_RECIPE, KEEP, MIXED_RECIPE, Recipe, load_recipe
+from mxtile.recipes.repack import check_layout
+from mxtile.runtime.sources import open_source
+
+SAVE_FLAG = "--save-recipe"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    source: str
+    """A checkpoint folder, a .safetensors file in one, a Hugging Face model, or an unquantized GGUF."""
+    output: Path | None = None
+    recipe: str | None = None
+    """A built-in one's name or a TOML file. By default `mxfp6`; `mixed` with a target; `keep` for a quantized source."""
+    overrides: Sequence[str] = ()
+    """Each is `GLOB=FORMAT`."""
+    layout: str = LAYOUTS[0]
+    calibration: str | None = None
+    """A file of text, or `self`."""
+    calibration_tokens: int | None = None
+    imatrix: Path | None = None
+    bpw: float | None = None
+    size: int | None = None
+    save_recipe: Path | None = None
+    force: bool = False
+    dry_run: bool = False
+    """Downloads no weights and writes nothing."""
+
+    def input_files(self, source: Path) -> list[Path]:
+        folder = source.parent if source.is_file() else source
+        files = [source, *(folder / name for name in SMALL_FILES), *folder.glob("*.safetensors")]
+        return [*files, *(Path(name) for name in (self.recipe, self.calibration, self.imatrix) if name)]
+
+    def check_outputs(self, output: Path | None, inputs: Sequence[Path]) -> None:
+        for flag, path in (("-o", output), (SAVE_FLAG, self.save_recipe)):
+            if path and not self.dry_run:
+                check_output(path, force=self.force, inputs=inputs, flag=flag)
+        if output and self.save_recipe and output.resolve() == self.save_recipe.resolve():
+            raise MxtileError(f"-o and {SAVE_FLAG} both name {output}. Give the recipe a file of its own")
+
+
+@dataclass(frozen=True)
+class Job:
+    mixing: Mixing
+    budget: Budget | None
+    texts: Texts | None
+    importance: Mapping[str, Floats]
+    output: Path
+    inputs: Sequence[Path]
+
+
+def _default_output(source: Path, recipe: str) -> Path:
+    """MODEL-RECIPE.gguf in the working folder."""
+    folder = source.parent if source.is_file() else source
+    model = source.stem if source.suffix == ".gguf" else published_name(folder) or folder.resolve().name
+    return Path(re.sub(r"[^\w.+ -]", "_", f"{model}-{recipe}.gguf"))
+
+
+def _recipe(request: Request, model: ModelFile | None) -> Recipe:
+    name = request.recipe
+    if name is None and (request.bpw, request.size) != (None, None):
+        name = MIXED_RECIPE
+    if name is None and model and any(map(is_quantized, model.tensors.values())):
+        log.info("%s is already quantized, so its formats are kept; --recipe or --set chooses others", model.path)
+        name = KEEP
+    return load_recipe(name or DEFAULT_RECIPE).with_overrides(request.overrides)
+
+
+def _check_gguf(model: ModelFile) -> None:
+    if rounded := next(filter(is_quantized, model.tensors.values()), None):
+        raise MxtileError(
+            f"{model.path} is already quantized ({rounded.name} is {rounded.format.name}). Name the model's checkpoint "
+            "or a BF16, F16 or F32 GGUF; `mxtile repack` changes this file's layout"
+        )
+
+
+def _texts(request: Request, model: ModelFile, recipe: Recipe) -> Texts | None:
+    source = request.calibration
+    if source is None and automatic_tensors(model, recipe):
+        log.info("Choosing formats takes measurements, so this run uses --calibration %s", source := SELF)
+    if source is None and request.calibration_tokens is not None:
+        raise MxtileError(f"--calibration-tokens needs --calibration FILE, or --calibration {SELF}")
+    return None if source is None else Texts.of(model, source, request.calibration_tokens)
+
+
+def _job(request: Request, *, download: bool) -> Job:
+    model = open_source(request.source, download=download)
+    if model.parts:
+        _check_gguf(model)
+    recipe = _recipe(request, model)
+    output = request.output or _default_output(Path(request.source), recipe.name)
+    shards = {origin.path for tensor in model.tensors.values() for origin in tensor.origins}
+    inputs = [*request.input_files(model.path), *shards, *model.parts]
+    request.check_outputs(output, inputs)
+
+    importance = read_importance(request.imatrix, model) if request.imatrix else {}
+    method = Method("imatrix") if importance else PLAIN
+    if texts := _texts(request, model, recipe):
+        method = Method("text" if texts.given.size else SELF, texts.tokens)
+    mixing = Mixing(model, recipe, request.layout, method, request.bpw, request.size)
+    budget = mixing.budget()
+    if request.layout == "ggml":
+        remedy = "Choose another layout, or give it q8_0 with --set"
+        for tensor in mixing.plan(budget.smallest if budget else {}).tensors:
+            check_exportable(tensor.name, tensor.format, request.source, remedy)
+    if not mixing.candidates() and method != PLAIN:
+        log.warning("Recipe %s rounds no tensor to a block format, so there is nothing to calibrate", recipe.name)
+        texts = None
+    return Job(mixing, budget, texts, importance, output, inputs)
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """For work whose notices will be given again."""
+    logger = logging.getLogger("mxtile")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def prepare(request: Request) -> Job:
+    """Whatever can be found wrong without the weights is found before they are downloaded."""
+    check_layout(request.layout)
+    _recipe(request, None)
+    if request.bpw is not None and request.size is not None:
+        raise MxtileError("--bpw and --size are two ways to give one target. Use one")
+    request.check_outputs(request.output, request.input_files(Path(request.source)))
+    if request.dry_run:
+        return _job(request, download=False)
+    with _unlogged():
+        # Only the headers are known yet, and an imported tensor's plan also depends on its scales.
+        if not Path(request.source).exists():
+            _job(request, download=False)
+    job = _job(request, download=True)
+    if (model := job.mixing.model).parts:
+        ChecksumGuard(model).check(model.tensors.values())
+    return job

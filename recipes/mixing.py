@@ -1,0 +1,95 @@
+"""A recipe on one model: the formats that its `auto` tensors may get, and the plan that follows from each choice."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.gguf_writer import gguf_size
+from mxtile.formats.model import ModelFile, Tensor, TensorInfo
+from mxtile.formats.table import MXFP6, NVFP4, Q8_0, Format, layout_of
+from mxtile.recipes.budget import Assignment, Budget
+from mxtile.recipes.export import foreseen, staging_layout
+from mxtile.recipes.moves import takes_siblings
+from mxtile.recipes.plan import Method, Plan, PlannedTensor, automatic_tensors, make_plan
+from mxtile.recipes.recipe import MIXED_RECIPE, Recipe
+from mxtile.recipes.repack import contents_in_layout
+
+CHOICES = (NVFP4, MXFP6, Q8_0)
+
+
+@dataclass(frozen=True)
+class Mixing:
+    model: ModelFile
+    recipe: Recipe
+    layout: str
+    method: Method
+    bpw: float | None = None
+    size: int | None = None
+
+    def _sizes(self, tensor: Tensor) -> dict[Format, int]:
+        """In the ggml layout MXFP6 takes Q8_0's room, and so does NVFP4 where it can have no scale beside it."""
+        wasted = () if self.layout != "ggml" else (MXFP6,) if takes_siblings(tensor.name) else (MXFP6, NVFP4)
+        fitting = [f for f in CHOICES if f not in wasted and not layout_of(f, staging_layout(self.layout)).misfit(tensor.shape)]
+        sizes = [(f, layout_of(f, self.layout).stored_bytes(tensor.shape)) for f in fitting or [Q8_0]]
+        return dict(sorted(sizes, key=lambda pair: pair[1]))
+
+    @cached_property
+    def _options(self) -> dict[str, dict[Format, int]]:
+        return {tensor.name: self._sizes(tensor) for tensor in automatic_tensors(self.model, self.recipe)}
+
+    def resolved(self, assignment: Assignment) -> Recipe:
+        return self.recipe.resolved(assignment) if self._options else self.recipe
+
+    def plan(self, assignment: Assignment) -> Plan:
+        return make_plan(self.model, self.resolved(assignment), staging_layout(self.layout), self.method)
+
+    def candidates(self) -> list[PlannedTensor]:
+        """Each tensor that is to be rounded, in each format that it may get."""
+        found = {}
+        for rank in range(len(CHOICES) if self._options else 1):
+            assignment = {name: list(sizes)[min(rank, len(sizes) - 1)] for name, sizes in self._options.items()}
+            found |= {(t.name, t.format.name): t for t in self.plan(assignment).tensors if t.is_rounded}
+        return list(found.values())
+
+    def _measure(self, assignment: Assignment) -> int:
+        """The bytes of the file if the target is a size, and otherwise those of its tensors."""
+        plan = self.plan(assignment)
+        metadata, entries = plan.metadata, plan.entries
+        if self.layout == "ggml":
+            with foreseen(plan, Path()) as file:
+                metadata, entries = contents_in_layout(file, self.layout)
+        return sum(entry.stored_bytes for entry in entries) if self.size is None else gguf_size(metadata, entries)
+
+    def budget(self) -> Budget | None:
+        """None if nothing is left to choose. A target that cannot be reached is an error."""
+        flag = "--bpw" if self.size is None else "--size"
+        if not self._options:
+            if self.bpw is not None or self.size is not None:
+                raise MxtileError(
+                    f"{flag} has nothing to choose, as recipe {self.recipe.name} fixes every tensor's format. "
+                    f"Use --recipe {MIXED_RECIPE}, or leave some to it with --set GLOB=auto"
+                )
+            return None
+        if self.size is not None:
+            budget = Budget(self._options, self.size, self._measure)
+            budget.check(f"--size {_as_sizes([self.size])[0]}", _as_sizes)
+            return budget
+        if (bpw := self.recipe.bpw if self.bpw is None else self.bpw) is None:
+            raise MxtileError(f"recipe {self.recipe.name} leaves formats to auto. Give it a target with --bpw or --size")
+        weights = _weights(list(self.model.tensors.values()))
+        budget = Budget(self._options, int(bpw * weights / 8), self._measure)
+        budget.check(f"--bpw {bpw:g}", lambda sizes: [f"{math.ceil(8000 * size / weights) / 1000:g}" for size in sizes])
+        return budget
+
+
+def _weights(tensors: Sequence[TensorInfo]) -> int:
+    return sum(tensor.weights for tensor in tensors)
+
+
+def _as_sizes(sizes: Sequence[int]) -> list[str]:
+    """Rounded up to four digits, so that each can be given back to --size."""
+    steps = (10 ** max(len(str(size)) - 4, 0) for size in sizes)
+    return [f"{-(-size // step) * step / 1e6:.10g}MB" for size, step in zip(sizes, steps, strict=True)]

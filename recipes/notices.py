@@ -1,0 +1,42 @@
+"""What a user should know about how a file was rounded."""
+
+import logging
+from collections.abc import Mapping
+
+from mxtile.recipes.calibration.fitting import SELDOM, Fallbacks
+from mxtile.recipes.plan import Method, Plan
+from mxtile.recipes.written import name_some
+
+log = logging.getLogger(__name__)
+
+
+def report_missing(plan: Plan, method: Method) -> None:
+    if not method.tokens and any(tensor.is_rounded for tensor in plan.tensors):
+        log.info("Not calibrated: no error feedback and no input scales. --calibration self adds both, and needs no data")
+
+
+def report_vanished(plan: Plan, vanished: Mapping[str, int]) -> None:
+    for tensor in plan.tensors:
+        if 2 * (count := vanished.get(tensor.name, 0)) > tensor.weights:
+            log.warning(
+                "%d%% of %s rounds to zero, as its weights lie outside the range of %s. "
+                "Give it a format with a wider one, as with --set %s=mxfp6",
+                *(100 * count // tensor.weights, tensor.name, tensor.format.name, tensor.name),
+            )
+
+
+def report_fallbacks(found: Fallbacks) -> None:
+    def count_experts(by_tensor: Mapping[str, list[int]]) -> int:
+        return len({(name.rsplit(".", 2)[0], expert) for name, experts in by_tensor.items() for expert in experts})
+
+    for experts, how in ((found.unreached_experts, "no token"), (found.seldom_reached_experts, f"under {SELDOM} tokens")):
+        if experts:
+            log.info(
+                "%d experts got %s (in %s), so they lean on their layers' statistics. More --calibration-tokens helps",
+                *(count_experts(experts), how, name_some(sorted(experts))),
+            )
+    if found.dead_channels:
+        count, names = sum(found.dead_channels.values()), name_some(sorted(found.dead_channels))
+        log.info("%d input channels were never active (in %s), so their weights are rounded without feedback", count, names)
+    if found.singular:
+        log.warning("%s: the statistics are singular, so some weights are rounded without feedback", name_some(found.singular))
