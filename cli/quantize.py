@@ -46,7 +46,7 @@ def command(
     ] = None,
     calibration_tokens: Annotated[
         int | None,
-        typer.Option("--calibration-tokens", min=1, max=1 << 24, metavar="N", help="How much text. Default: 8192."),
+        typer.Option("--calibration-tokens", min=1, max=1 << 24, metavar="N", help="How much text. Default: 2048 to 8192."),
     ] = None,
     imatrix: Annotated[
         Path | None, typer.Option("--imatrix", metavar="FILE", help="Weigh errors by llama.cpp's importance matrix.")

@@ -25,17 +25,24 @@ from mxtile.runtime.conversation import Conversation
 from mxtile.runtime.sampling import Sampler, Sampling, require_finite
 
 SELF = "self"
-DEFAULT_TOKENS = 8192
+TOKENS_PER_CHANNEL, FEWEST_TOKENS, MOST_TOKENS = 4, 2048, 8192
 LENGTH = 256
 OWN_SHARE = 3 / 16
 """Of the texts, even beside a file: one kind of text alone leaves the model worse on every other kind."""
-CHARACTERS_PER_TOKEN = 16
-"""More than any text needs. So much of a long file is tokenized, in pieces from all over it."""
+CHARACTERS_PER_TOKEN = 8
+"""More than prose or code needs. So much of a long file is tokenized, in pieces from all over it."""
 SIDE_BY_SIDE = 32
 SAMPLING = Sampling(temperature=1.0, top_k=100, top_p=0.98, min_p=0.0, repeat_penalty=1.1)
 OPENINGS = Path(__file__).with_name("openings.toml")
 
 log = logging.getLogger(__name__)
+
+
+def _default_tokens(model: ModelFile) -> int:
+    """By the widest matrix's inputs. Experts share the tokens out, so they get the most."""
+    shapes = [tensor.shape for tensor in model.tensors.values()]
+    wanted = max(TOKENS_PER_CHANNEL * shape[-1] if len(shape) < 3 else MOST_TOKENS for shape in shapes)
+    return min(max(wanted, FEWEST_TOKENS), MOST_TOKENS)
 
 
 def _spread(total: int, pieces: int, size: int) -> list[slice]:
@@ -90,7 +97,7 @@ class Texts:
         tokenizer, length = Tokenizer(model), min(LENGTH, trained_context(model))
         if tokens is not None and tokens < length:
             raise MxtileError(f"--calibration-tokens {tokens} is too few. Give at least {length}")
-        own = wanted = (tokens or DEFAULT_TOKENS) // length
+        own = wanted = (tokens or _default_tokens(model)) // length
         given = np.empty((0, length), np.int32)
         if source != SELF:
             given = _from_file(Path(source), tokenizer, wanted - (own := round(wanted * OWN_SHARE)), length)
