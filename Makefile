@@ -19,9 +19,9 @@ help: ## List the targets
 
 install: .venv/.has-mxtile ## Install the mxtile command into .venv/bin
 
-demo: install ## Download SmolLM2-135M-Instruct, quantize it, ask it a question and benchmark it
+demo: install ## Download SmolLM2-135M-Instruct, calibrate and quantize it, ask it a question and benchmark it
 	mkdir -p demo
-	$(BIN)/mxtile quantize $(MODEL) --recipe $(RECIPE) -o $(DEMO) --force
+	$(BIN)/mxtile quantize $(MODEL) --recipe $(RECIPE) --calibration self --calibration-tokens 1024 -o $(DEMO) --force
 	$(BIN)/mxtile run $(DEMO) -p "What is the capital of France?" -n 64 --temp 0
 	$(BIN)/mxtile bench $(DEMO) -r 3
 

@@ -88,7 +88,9 @@ def command(
     activations: Annotated[
         Literal["fp8", "fp4"] | None,
         typer.Option(
-            "--activations", metavar="fp8|fp4", help="Round activations with the file's input scales, as GPU kernels do."
+            "--activations",
+            metavar="fp8|fp4",
+            help="Round activations with the file's input scales, as GPU kernels do.",
         ),
     ] = None,
     plot: Annotated[

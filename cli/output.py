@@ -123,7 +123,9 @@ def plain_progress(title: str, clock: Callable[[], float] = time.monotonic) -> P
         if (now := clock()) - last >= PLAIN_LINE_SECONDS:
             last = now
             left = f", about {_duration((now - started) * (total - done) / done)} left" if done else ""
-            notice(f"{title}: {100 * done // max(total, 1)}% after {now - started:.0f} s{left}" + (step and f" ({step})"))
+            notice(
+                f"{title}: {100 * done // max(total, 1)}% after {now - started:.0f} s{left}" + (step and f" ({step})")
+            )
 
     return report
 

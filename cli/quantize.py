@@ -46,13 +46,16 @@ def command(
     ] = None,
     calibration_tokens: Annotated[
         int | None,
-        typer.Option("--calibration-tokens", min=1, max=1 << 24, metavar="N", help="How much text. Default: 2048 to 8192."),
+        typer.Option(
+            "--calibration-tokens", min=1, max=1 << 24, metavar="N", help="How much text. Default: 2048 to 8192."
+        ),
     ] = None,
     imatrix: Annotated[
         Path | None, typer.Option("--imatrix", metavar="FILE", help="Weigh errors by llama.cpp's importance matrix.")
     ] = None,
     bpw: Annotated[
-        float | None, typer.Option("--bpw", metavar="X", help="For the mixed recipe: the bits per weight to stay under.")
+        float | None,
+        typer.Option("--bpw", metavar="X", help="For the mixed recipe: the bits per weight to stay under."),
     ] = None,
     size: Annotated[
         str | None,
@@ -79,7 +82,6 @@ def command(
       mxtile quantize ./nvfp4-checkpoint --layout ggml
     """
     from mxtile.recipes.budget import parse_size
-    from mxtile.recipes.job import Request
     from mxtile.recipes.quantize import quantize
 
     if bpw is not None and size is not None:
@@ -90,25 +92,31 @@ def command(
         size_in_bytes = None if size is None else parse_size(size)
     except ValueError as error:
         raise typer.BadParameter(f"--size {error}") from error
-    request = Request(
-        source,
-        output,
-        recipe=recipe,
-        overrides=overrides or (),
-        layout=layout,
-        calibration=calibration,
-        calibration_tokens=calibration_tokens,
-        imatrix=imatrix,
-        bpw=bpw,
-        size=size_in_bytes,
-        save_recipe=save_recipe,
-        force=force,
-        dry_run=dry_run,
-    )
     with progress_bar("Quantizing") as progress:
-        result = quantize(request, thread_count(threads), progress)
+        result = quantize(
+            source,
+            output,
+            recipe=recipe,
+            overrides=overrides or (),
+            layout=layout,
+            calibration=calibration,
+            calibration_tokens=calibration_tokens,
+            imatrix=imatrix,
+            bpw=bpw,
+            size=size_in_bytes,
+            save_recipe=save_recipe,
+            force=force,
+            dry_run=dry_run,
+            threads=thread_count(threads),
+            progress=progress,
+        )
     altered = result.altered_by_layout
     verdict = f"NOT exact in this layout: {count_tensors(altered)} changed in value" if altered else ""
-    details: dict[str, object] = {"recipe": result.recipe, "layout": layout, "dry_run": dry_run, "altered_by_layout": altered}
+    details: dict[str, object] = {
+        "recipe": result.recipe,
+        "layout": layout,
+        "dry_run": dry_run,
+        "altered_by_layout": altered,
+    }
     details["calibration"] = {"method": result.method.name, "tokens": result.method.tokens, **vars(result.fallbacks)}
     print_written(result, details, json=json, verdict=verdict if result.inexact else "lossless", dry_run=dry_run)

@@ -39,14 +39,14 @@ def _to_json(value: object, ensure_ascii: bool = False, **style: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, role_texts: Mapping[str, str], origin: object) -> None:
-        """`role_texts` holds `bos_token` and its like. Errors name `origin`."""
+    def __init__(self, source: str, role_texts: Mapping[str, str], origin: object, now: datetime | None = None) -> None:
+        """`role_texts` holds `bos_token` and its like. Errors name `origin`. `now` stops the template's clock."""
         self._origin = origin
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         sandbox.filters["tojson"] = _to_json
-        functions = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        functions = {"raise_exception": _refuse, "strftime_now": lambda form: (now or datetime.now()).strftime(form)}
         try:
             self._template = sandbox.from_string(source, {**role_texts, **functions, "tools": None, "documents": None})
         except Exception as error:

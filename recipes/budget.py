@@ -4,15 +4,27 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.table import Format
 
 WINDOW = 0.01
 BUCKETS = 1 << 14
-UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
+UNITS = {
+    "": 1,
+    "k": 10**3,
+    "m": 10**6,
+    "g": 10**9,
+    "t": 10**12,
+    "ki": 1 << 10,
+    "mi": 1 << 20,
+    "gi": 1 << 30,
+    "ti": 1 << 40,
+}
 
 Assignment = dict[str, Format]
 Losses = Callable[[str, Format], float]
@@ -22,7 +34,7 @@ def parse_size(text: str) -> int:
     """Bytes, or a number with a unit such as `800MB` or `4GiB`."""
     if not (match := re.fullmatch(r"\s*(\d{1,20}(?:\.\d*)?|\.\d+)\s*([kmgt]i?|)b?\s*", text.lower(), re.ASCII)):
         raise ValueError(f"{text!r} is not a size. Give bytes, or a number with a unit, as in 800MB or 4GiB")
-    return int(float(match[1]) * UNITS[match[2]])
+    return int(Decimal(match[1]) * UNITS[match[2]])
 
 
 @dataclass(frozen=True)
@@ -40,7 +52,9 @@ class Budget:
     def smallest(self) -> Assignment:
         return self._end(0)
 
-    def _table(self, room: int, losses: Losses) -> tuple[np.ndarray, np.ndarray, Callable[[int], Assignment]]:
+    def _table(
+        self, room: int, losses: Losses
+    ) -> tuple[NDArray[np.float64], NDArray[np.int64], Callable[[int], Assignment]]:
         """A knapsack over buckets of extra bytes. Returns each bucket's best loss, its bytes, and a way to trace it."""
         unit = max(1, -(-room // BUCKETS))
         loss, extra = np.full(room // unit + 1, np.inf), np.zeros(room // unit + 1, np.int64)
@@ -92,9 +106,13 @@ class Budget:
             raise MxtileError(f"{asked} cannot be reached with this model and recipe. Give from {low} to {high}")
         if (below := self.measure(self.choose(guessed_loss))) < (1 - WINDOW) * self.limit:
             loss, extra, trace = self._table(self._span(), guessed_loss)
-            beyond = (self.measure(trace(b)) for b in np.flatnonzero(np.isfinite(loss) & (least + extra > below)).tolist())
+            beyond = (
+                self.measure(trace(b)) for b in np.flatnonzero(np.isfinite(loss) & (least + extra > below)).tolist()
+            )
             low, high = spell([below, next((size for size in beyond if size > self.limit), most)])
-            raise MxtileError(f"{asked} cannot be reached within {WINDOW:.0%}. The nearest that can are {low} and {high}")
+            raise MxtileError(
+                f"{asked} cannot be reached within {WINDOW:.0%}. The nearest that can are {low} and {high}"
+            )
 
 
 def guessed_loss(name: str, format: Format) -> float:

@@ -7,7 +7,7 @@ shapes alone, so the bytes do not depend on the number of threads.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, groupby
 
 import numpy as np
@@ -30,7 +30,7 @@ from mxtile.recipes.plan import Plan, PlannedTensor
 class _Piece:
     matrix: Matrix
     data: Bytes
-    error: RoundingError = RoundingError()
+    error: RoundingError = field(default_factory=RoundingError)
     vanished: int = 0
     """How many of the weights became zero along with all that share their scale."""
 
@@ -57,10 +57,14 @@ class Encoder:
     ) -> None:
         """`importance` weighs each [expert, column] of a tensor. `prepared` holds those that are already rounded."""
         self._plan, self._importance = plan, importance or {}
-        self.prepared = {t.name: found for t in plan.tensors if (found := (prepared or {}).get((t.name, t.format.name)))}
+        self.prepared = {
+            t.name: found for t in plan.tensors if (found := (prepared or {}).get((t.name, t.format.name)))
+        }
         formats = {tensor.format for tensor in plan.tensors if not tensor.kept}
         self._searches: dict[Format, ScaleSearch] = {f: ScaleSearch(f) for f in formats if isinstance(f, BlockFormat)}
-        self.errors: dict[str, RoundingError] = defaultdict(RoundingError, {n: p.error for n, p in self.prepared.items()})
+        self.errors: dict[str, RoundingError] = defaultdict(
+            RoundingError, {n: p.error for n, p in self.prepared.items()}
+        )
         self.vanished: Counter[str] = Counter()
         """How many of a tensor's weights became zero along with all that share their scale."""
 
@@ -76,7 +80,10 @@ class Encoder:
             rounded = round_with_feedback(search, values, matrix.weight_scale, inputs, uninformed(len(values)))
         else:
             rounded = search.round(values, matrix.weight_scale)
-        data, error = pack(tensor.layout, rounded.codes, rounded.scales), RoundingError.of(values, rounded.squared_error)
+        data, error = (
+            pack(tensor.layout, rounded.codes, rounded.scales),
+            RoundingError.of(values, rounded.squared_error),
+        )
         return _Piece(matrix, data, error, rounded.vanished * search.format.block)
 
     def _encode(self, job: tuple[Matrix, tuple[int, int]]) -> _Piece:

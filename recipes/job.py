@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mxtile.formats.arrays import Floats
@@ -35,7 +35,7 @@ class Request:
     """A checkpoint folder, a .safetensors file in one, a Hugging Face model, or an unquantized GGUF."""
     output: Path | None = None
     recipe: str | None = None
-    """A built-in one's name or a TOML file. By default `mxfp6`; `mixed` with a target; `keep` for a quantized source."""
+    """A preset's name or a TOML file. By default `mxfp6`; `mixed` with a target; `keep` for a quantized source."""
     overrides: Sequence[str] = ()
     """Each is `GLOB=FORMAT`."""
     layout: str = LAYOUTS[0]
@@ -101,7 +101,8 @@ def _check_gguf(model: ModelFile) -> None:
 def _texts(request: Request, model: ModelFile, recipe: Recipe) -> Texts | None:
     source = request.calibration
     if source is None and automatic_tensors(model, recipe):
-        log.info("Choosing formats takes measurements, so this run uses --calibration %s", source := SELF)
+        source = SELF
+        log.info("Choosing formats takes measurements, so this run uses --calibration %s", SELF)
     if source is None and request.calibration_tokens is not None:
         raise MxtileError(f"--calibration-tokens needs --calibration FILE, or --calibration {SELF}")
     return None if source is None else Texts.of(model, source, request.calibration_tokens)
@@ -127,9 +128,9 @@ def _job(request: Request, *, download: bool) -> Job:
         remedy = "Choose another layout, or give it q8_0 with --set"
         for tensor in mixing.plan(budget.smallest if budget else {}).tensors:
             check_exportable(tensor.name, tensor.format, request.source, remedy)
-    if not mixing.candidates() and method != PLAIN:
+    if method != PLAIN and not mixing.candidates():
         log.warning("Recipe %s rounds no tensor to a block format, so there is nothing to calibrate", recipe.name)
-        texts = None
+        texts, mixing = None, replace(mixing, method=PLAIN)
     return Job(mixing, budget, texts, importance, output, inputs)
 
 

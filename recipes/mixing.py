@@ -32,7 +32,9 @@ class Mixing:
     def _sizes(self, tensor: Tensor) -> dict[Format, int]:
         """In the ggml layout MXFP6 takes Q8_0's room, and so does NVFP4 where it can have no scale beside it."""
         wasted = () if self.layout != "ggml" else (MXFP6,) if takes_siblings(tensor.name) else (MXFP6, NVFP4)
-        fitting = [f for f in CHOICES if f not in wasted and not layout_of(f, staging_layout(self.layout)).misfit(tensor.shape)]
+        fitting = [
+            f for f in CHOICES if f not in wasted and not layout_of(f, staging_layout(self.layout)).misfit(tensor.shape)
+        ]
         sizes = [(f, layout_of(f, self.layout).stored_bytes(tensor.shape)) for f in fitting or [Q8_0]]
         return dict(sorted(sizes, key=lambda pair: pair[1]))
 
@@ -78,7 +80,9 @@ class Mixing:
             budget.check(f"--size {_as_sizes([self.size])[0]}", _as_sizes)
             return budget
         if (bpw := self.recipe.bpw if self.bpw is None else self.bpw) is None:
-            raise MxtileError(f"recipe {self.recipe.name} leaves formats to auto. Give it a target with --bpw or --size")
+            raise MxtileError(
+                f"recipe {self.recipe.name} leaves formats to auto. Give it a target with --bpw or --size"
+            )
         weights = _weights(list(self.model.tensors.values()))
         budget = Budget(self._options, int(bpw * weights / 8), self._measure)
         budget.check(f"--bpw {bpw:g}", lambda sizes: [f"{math.ceil(8000 * size / weights) / 1000:g}" for size in sizes])

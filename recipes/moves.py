@@ -143,7 +143,9 @@ def _exported(model: ModelFile, tensor: Tensor, format: BlockFormat, scan: bool)
     found = (_carrier(tensor, format, expert, scale, scan) for expert, scale in enumerate(weight.tolist()))
     carriers, returns = zip(*found, strict=True)
     remaining = np.array([carrier.sibling_scale for carrier in carriers], np.float32)
-    siblings = sibling_tensors(name, remaining if (remaining != 1).any() else None, inputs) if takes_siblings(name) else ()
+    siblings = (
+        sibling_tensors(name, remaining if (remaining != 1).any() else None, inputs) if takes_siblings(name) else ()
+    )
     cause = f"llama.cpp has no {format.name}" if stock.name != "ggml" else "llama.cpp reads no scale beside it"
     stored = name, tensor.shape, Q8_0, Q8_0.layouts[0], tensor, b"", siblings, original if all(returns) else None
     return _IntoQ8(*stored, f"q8_0 instead of {format.name}, as {cause}", carriers=carriers)

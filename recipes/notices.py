@@ -12,7 +12,9 @@ log = logging.getLogger(__name__)
 
 def report_missing(plan: Plan, method: Method) -> None:
     if not method.tokens and any(tensor.is_rounded for tensor in plan.tensors):
-        log.info("Not calibrated: no error feedback and no input scales. --calibration self adds both, and needs no data")
+        log.info(
+            "Not calibrated: no error feedback and no input scales. --calibration self adds both, and needs no data"
+        )
 
 
 def report_vanished(plan: Plan, vanished: Mapping[str, int]) -> None:
@@ -29,7 +31,10 @@ def report_fallbacks(found: Fallbacks) -> None:
     def count_experts(by_tensor: Mapping[str, list[int]]) -> int:
         return len({(name.rsplit(".", 2)[0], expert) for name, experts in by_tensor.items() for expert in experts})
 
-    for experts, how in ((found.unreached_experts, "no token"), (found.seldom_reached_experts, f"under {SELDOM} tokens")):
+    for experts, how in (
+        (found.unreached_experts, "no token"),
+        (found.seldom_reached_experts, f"under {SELDOM} tokens"),
+    ):
         if experts:
             log.info(
                 "%d experts got %s (in %s), so they lean on their layers' statistics. More --calibration-tokens helps",
@@ -37,6 +42,10 @@ def report_fallbacks(found: Fallbacks) -> None:
             )
     if found.dead_channels:
         count, names = sum(found.dead_channels.values()), name_some(sorted(found.dead_channels))
-        log.info("%d input channels were never active (in %s), so their weights are rounded without feedback", count, names)
+        log.info(
+            "The inputs of %d columns were never active (in %s), so those are rounded without feedback", count, names
+        )
     if found.singular:
-        log.warning("%s: the statistics are singular, so some weights are rounded without feedback", name_some(found.singular))
+        log.warning(
+            "%s: the statistics are singular, so some weights are rounded without feedback", name_some(found.singular)
+        )

@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_writer import gguf_size, write_gguf
@@ -30,7 +32,7 @@ class Quantized(Written):
     recipe: str
     method: Method
     fallbacks: Fallbacks
-    altered_by_layout: Sequence[str] = field(default=())
+    altered_by_layout: Sequence[str]
     """The tensors whose rounded values the ggml layout could not keep exactly."""
 
 
@@ -71,8 +73,14 @@ def _changes(plan: Plan, encoder: Encoder, by_layout: Mapping[str, Change]) -> d
     return changes
 
 
-def quantize(request: Request, threads: int = 1, progress: Progress = silent) -> Quantized:
-    """A dry run gives the same result, but for the errors and for formats that are chosen by them."""
+def quantize(
+    source: str, output: Path | None = None, *, threads: int = 1, progress: Progress = silent, **options: Any
+) -> Quantized:
+    """`options` are the other fields of a `Request`.
+
+    A dry run gives the same result, but for the errors and for formats that are chosen by them.
+    """
+    request = Request(source, output, **options)
     if request.dry_run and request.save_recipe:
         raise MxtileError(f"a dry run measures and writes nothing, so it cannot {SAVE_FLAG}. Leave one of them out")
     job, calibrated = prepare(request), None

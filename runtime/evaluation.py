@@ -71,7 +71,9 @@ def _report_narrowing(model: Model) -> None:
     if not scales:
         log.warning("%s has no tensor in a format that takes FP8 or FP4 activations", model.file.path)
     elif all((each == UNCALIBRATED).all() for each in scales):
-        log.warning("%s is not calibrated, so each token's activations are scaled by their own largest", model.file.path)
+        log.warning(
+            "%s is not calibrated, so each token's activations are scaled by their own largest", model.file.path
+        )
 
 
 class Evaluation:

@@ -74,7 +74,9 @@ class BoundOps:
         batch = self._ffi.new("mx_batch *", (ids, count, position, count if outputs is None else outputs, self._texts))
         step = max(1, OP_TOKENS_PER_CALL // count)
         for first in range(0, len(self._ops), step):
-            if not self._lib.mx_engine_run(self._pool.handle, self._ops + first, min(step, len(self._ops) - first), batch):
+            if not self._lib.mx_engine_run(
+                self._pool.handle, self._ops + first, min(step, len(self._ops) - first), batch
+            ):
                 raise MxtileError(f"out of memory while running a batch of {count} tokens")
 
     def _pointer(self, kind: str, array: Bytes | Floats) -> Any:

@@ -88,7 +88,7 @@ typedef struct {
     int heads, kv_heads, head_size, window;
     float scale;
     mx_rope rope;
-    uint16_t *cache; // for each text, zeroed
+    uint16_t *cache;    // for each text, zeroed
     size_t cache_bytes; // of one text: mx_cache_bytes
 } mx_attention;
 

@@ -20,7 +20,9 @@ class CpuEngine:
         }
         self._logits = buffers[program.logits]
         self._pool = Pool(target, limits.threads)
-        self._ops: BoundOps | None = BoundOps(self._pool, program.ops, buffers, limits.context, texts, program.narrowing)
+        self._ops: BoundOps | None = BoundOps(
+            self._pool, program.ops, buffers, limits.context, texts, program.narrowing
+        )
         for weight in program.operands(Weight):
             map_in(target, weight)
 

@@ -31,10 +31,10 @@ void mx_search_scales(const MxGrid *grid, const float *values, size_t blocks, fl
 size_t mx_round(const MxGrid *grid, const float *values, size_t blocks, float weight_scale, const uint16_t *chosen,
                 uint8_t *codes);
 
-// A patch of a matrix that is rounded with error feedback. With E = weights - rounded [row][column], the loss is the sum
-// of the squares of (row_feedback' E column_feedback), each weighted by its row's and its column's cost. Both feedback
-// matrices are unit upper triangular, so every term holds one new rounding error, and otherwise only earlier ones.
-// Arrays of weights are [column][row], `stride` apart.
+// A patch of a matrix that is rounded with error feedback. With E = weights - rounded [row][column], the loss is the
+// sum of the squares of (row_feedback' E column_feedback), each weighted by its row's and its column's cost. Both
+// feedback matrices are unit upper triangular, so every term holds one new rounding error, and otherwise only earlier
+// ones. Arrays of weights are [column][row], `stride` apart.
 typedef struct {
     int columns, rows; // whole blocks and whole strips, at most MX_MAX_PATCH
     size_t stride;
@@ -44,11 +44,11 @@ typedef struct {
     size_t column_stride, row_stride;
     const float *column_costs;
     const float *offsets; // what earlier patches of these columns add to the terms
-    float *errors;   // out: E
-    float *carried;  // in: what earlier patches of these rows add to (E column_feedback); out: all of that product
-    float *losses;   // [row], added to, without the row's cost
-    uint8_t *codes;  // out
-    uint16_t *chosen; // out: [block][row], the index of each scale
+    float *errors;        // out: E
+    float *carried;       // in: what earlier patches of these rows add to (E column_feedback); out: all of that product
+    float *losses;        // [row], added to, without the row's cost
+    uint8_t *codes;       // out
+    uint16_t *chosen;     // out: [block][row], the index of each scale
 } MxPatch;
 
 // Takes MX_STRIP rows at a time. Each block is rounded under several scales, feedback included, and the best is kept.

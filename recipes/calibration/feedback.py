@@ -26,7 +26,9 @@ def _put_back(transposed: Codes, down: Codes, across: Codes) -> Codes:
     return np.ascontiguousarray(transposed[np.argsort(across)].T[np.argsort(down)])
 
 
-def round_with_feedback(search: ScaleSearch, values: Floats, weight_scale: float, inputs: Metric, outputs: Metric) -> Fitted:
+def round_with_feedback(
+    search: ScaleSearch, values: Floats, weight_scale: float, inputs: Metric, outputs: Metric
+) -> Fitted:
     """`inputs` is the metric along a row of `values`, and `outputs` the one down a column."""
     (count, columns), block = values.shape, search.format.block
     rows = count + -count % STRIP

@@ -1,5 +1,6 @@
 """Rounds the matrices whose statistics are complete, in every format that they may get, into a scratch file."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -84,7 +85,8 @@ class _Batch:
         return damp(own, tokens + (0 if pooled is None else BORROWED_TOKENS), INPUTS, importance, block=block)
 
     def inputs(self, matrix: Matrix) -> Future[Damped]:
-        assert isinstance(format := matrix.tensor.format, BlockFormat)
+        format = matrix.tensor.format
+        assert isinstance(format, BlockFormat)
         key = self.side(matrix.tensor.name, matrix.expert) or Inputs((matrix.tensor.name,), matrix.expert, False)
         if (key, format.block) not in self._inputs:
             self._inputs[key, format.block] = self._workers.submit(partial(self._damp_inputs, matrix, format.block))
@@ -156,9 +158,11 @@ class Fitter:
 
     def _share(self, name: str, side: Inputs | None, statistics: Statistics) -> float:
         """The part of its inputs' weights that a matrix's own gradients gave."""
-        if side is None or not 0 < (whole := sum(statistics.sensitivities[Outputs(n, side.expert)] for n in side.names)):
+        if side is None:
             return 0.0
-        return statistics.sensitivities[Outputs(name, side.expert)] / whole
+        each = {reader: statistics.sensitivities[Outputs(reader, side.expert)] for reader in side.names}
+        whole = sum(each.values())
+        return each[name] / whole if 0 < whole < math.inf else 0.0
 
     def _read(self, start: int, size: int) -> Bytes:
         return np.frombuffer(os.pread(self._scratch.fileno(), size, start), np.uint8)

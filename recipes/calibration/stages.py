@@ -78,5 +78,7 @@ class Runner:
             rows = np.pad(rows, ((0, 0), (0, missing)))
         source, out = Buffer("source", weight.columns), Buffer("out", weight.rows)
         result = np.empty((len(rows), weight.rows), np.float32)
-        self.run([Project(source, (Target(out, weight),))], {source: np.ascontiguousarray(rows), out: result}, len(rows))
+        self.run(
+            [Project(source, (Target(out, weight),))], {source: np.ascontiguousarray(rows), out: result}, len(rows)
+        )
         return result

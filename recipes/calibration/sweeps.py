@@ -138,13 +138,17 @@ def calibrate(
         ):
             stages = cut_into_stages(program)
             products = sum(stage.products_per_token for stage in stages)
-            meter = _Meter(progress, products * (texts.own * texts.length * WRITING_COST + texts.tokens * (1 + BACKWARD_COST)))
+            meter = _Meter(
+                progress, products * (texts.own * texts.length * WRITING_COST + texts.tokens * (1 + BACKWARD_COST))
+            )
             meter.done = STAND_IN_COST * sum(tensor.weights for tensor in model.tensors.values())
             meter.total += meter.done + ROUNDING_COST * sum(tensor.weights for tensor in tensors)
             kept_bytes = 2 * texts.tokens * stages[0].stream.width * len(stages)
             with scratch_file(beside, kept_bytes + 2 * rounded_bytes) as kept:
                 ids = texts.complete(
-                    program, workers.threads, lambda count: meter.advance(count * products * WRITING_COST, "writing text")
+                    program,
+                    workers.threads,
+                    lambda count: meter.advance(count * products * WRITING_COST, "writing text"),
                 )
                 sweeps = _Sweeps(model, stages, ids, kept, workers)
                 for number, stage in enumerate(stages[:-1]):

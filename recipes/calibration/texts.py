@@ -5,12 +5,14 @@ import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import count
 from pathlib import Path
 
 import numpy as np
 
 from mxtile.formats.arrays import Ids
+from mxtile.formats.chat import ChatTemplate
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.model import ModelFile
 from mxtile.formats.text import read_text
@@ -21,7 +23,6 @@ from mxtile.native.cpu.targets import best_cpu_target
 from mxtile.native.program import Limits, Program
 from mxtile.runtime.architectures import trained_context, vocabulary_size
 from mxtile.runtime.chunks import text_tokens
-from mxtile.runtime.conversation import Conversation
 from mxtile.runtime.sampling import Sampler, Sampling, require_finite
 
 SELF = "self"
@@ -34,6 +35,8 @@ CHARACTERS_PER_TOKEN = 8
 SIDE_BY_SIDE = 32
 SAMPLING = Sampling(temperature=1.0, top_k=100, top_p=0.98, min_p=0.0, repeat_penalty=1.1)
 OPENINGS = Path(__file__).with_name("openings.toml")
+FIXED_DAY = datetime(2026, 12, 25)
+"""Some chat templates tell the date, and a file's bytes must not depend on the day it was made."""
 
 log = logging.getLogger(__name__)
 
@@ -69,14 +72,15 @@ def _from_file(path: Path, tokenizer: Tokenizer, texts: int, length: int) -> Ids
 
 def _openings(model: ModelFile, tokenizer: Tokenizer) -> list[list[int]]:
     """A question is put through the chat template. Without one that works, it is only followed by a blank line."""
-    chat = Conversation(model, tokenizer) if model.metadata.get(CHAT_TEMPLATE) else None
     entries = tomllib.loads(OPENINGS.read_text(encoding="utf-8"))["openings"]
-    return [
-        chat.prompt(entry["ask"])
-        if chat and "ask" in entry
-        else tokenizer.encode_prompt(entry.get("text") or entry["ask"] + "\n\n")
-        for entry in entries
-    ]
+    asked = {entry["ask"]: entry["ask"] + "\n\n" for entry in entries if "ask" in entry}
+    if source := model.metadata.get(CHAT_TEMPLATE):
+        try:
+            template = ChatTemplate(str(source), tokenizer.role_texts, model.path, FIXED_DAY)
+            asked = {question: template.render([{"role": "user", "content": question}]) or " " for question in asked}
+        except MxtileError as error:
+            log.warning("%s: the chat template fails (%s), so calibration does without", model.path, error.__cause__)
+    return [tokenizer.encode_prompt(entry.get("text") or asked[entry["ask"]]) for entry in entries]
 
 
 @dataclass(frozen=True)

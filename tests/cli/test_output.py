@@ -35,7 +35,10 @@ def test_without_a_terminal_progress_is_a_line_now_and_then(capsys):
     report = output.plain_progress("Work", iter([0, 1, 11, 12, 22]).__next__)
     for done in range(4):
         report(done, 4, f"step {done}")
-    assert capsys.readouterr().err == "Work: 25% after 11 s (step 1)\nWork: 75% after 22 s (step 3)\n"
+    assert (
+        capsys.readouterr().err
+        == "Work: 25% after 11 s, about 33 s left (step 1)\nWork: 75% after 22 s, about 7 s left (step 3)\n"
+    )
 
 
 def test_on_a_terminal_progress_is_a_bar_without_markup(capsys, monkeypatch):

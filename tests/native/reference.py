@@ -5,6 +5,8 @@ import numpy as np
 from mxtile.native.program import Attention, Embed, Experts, Gated, KeepOutputs, Norm, Project
 from tests.native.weights import exact_values
 
+CACHE_TYPE = np.float16
+
 
 def silu(x):
     return x * (1 + np.tanh(x / 2)) / 2
@@ -30,7 +32,7 @@ def attend(op, query, key, value):
     count = len(query)
     query, key, value = (x.reshape(count, -1, op.head_size) for x in (query, key, value))
     query, key = turn(query, op.rope), turn(key, op.rope)
-    key, value = (x.astype(np.float16).astype(np.float64).repeat(op.heads // op.kv_heads, 1) for x in (key, value))
+    key, value = (x.astype(CACHE_TYPE).astype(np.float64).repeat(op.heads // op.kv_heads, 1) for x in (key, value))
     distance = np.arange(count)[:, None] - np.arange(count)
     visible = (distance >= 0) & (distance < (op.window or count))
     scores = query.transpose(1, 0, 2) @ key.transpose(1, 2, 0) * op.scale

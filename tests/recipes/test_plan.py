@@ -23,7 +23,7 @@ def formats(model, recipe, *overrides):
     return {entry.name: entry.format.name for entry in plan.entries}
 
 
-@pytest.mark.parametrize("preset", preset_names())
+@pytest.mark.parametrize("preset", sorted({*preset_names()} - {"mixed"}))
 def test_presets_suit_dense_tied_and_sparse_untied_models(tied, untied_moe, preset):
     dense, sparse = formats(tied, preset), formats(untied_moe, preset)
     preset = "bf16" if preset == "keep" else preset

@@ -1,0 +1,104 @@
+"""Gradients against finite differences of the float64 reference."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from mxtile.formats.rows import from_values
+from mxtile.native.program import Attention, Rope, Weight
+from mxtile.recipes.calibration import attention
+from mxtile.recipes.calibration.backward import Backward, probe_logits
+from mxtile.recipes.calibration.stages import Runner, cut_into_stages
+from mxtile.recipes.calibration.stand_in import transposed
+from mxtile.runtime.architectures import build_program
+from mxtile.runtime.sources import open_source
+from tests.native import reference
+from tests.native.weights import exact_values, plain_weight
+from tests.tiny_models import write_checkpoint
+
+LENGTH, TEXTS = 12, 2
+
+
+class WeightGradients:
+    def __init__(self, tokens):
+        self.tokens, self.found = tokens, defaultdict(float)
+
+    def product(self, weights, expert, inputs, gradients):
+        for weight, gradient in zip(weights, gradients, strict=True):
+            self.found[weight.name, expert] += gradient.T @ inputs
+
+    def expert_output(self, weight, expert, inputs, gradient):
+        self.product([weight], expert, inputs, [gradient])
+
+    def experts_output(self, weight, gradient):
+        pass
+
+    def lookup(self, table, gradient):
+        self.found[table.name, 0] += np.eye(table.rows)[self.tokens].T @ gradient
+
+
+def split_rope(program):
+    def split(op):
+        return replace(op, rope=Rope(op.rope.frequencies[:-2], False), window=5) if isinstance(op, Attention) else op
+
+    return replace(program, ops=tuple(map(split, program.ops)))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "edit"), [("llama", lambda p: p), ("llama", split_rope), ("granitemoe", lambda p: p)]
+)
+def test_every_matrix_gets_the_true_gradient(tmp_path, monkeypatch, architecture, edit):
+    monkeypatch.setattr(reference, "CACHE_TYPE", np.float64)
+    monkeypatch.setattr(attention, "QUERIES", 5)
+    model, rng = open_source(str(write_checkpoint(tmp_path, architecture))), np.random.default_rng(0)
+    program = edit(build_program(model))
+    tokens = rng.integers(program.vocabulary, size=TEXTS * LENGTH).tolist()
+    probe = rng.standard_normal((len(tokens), program.logits.width), np.float32)
+
+    stages, runner, observer = cut_into_stages(program), Runner(LENGTH), WeightGradients(tokens)
+    streams = [np.zeros((len(tokens), stages[0].stream.width), np.float32)]
+    for stage in stages[:-1]:
+        streams.append(streams[-1].copy())
+        runner.advance(stage, streams[-1], tokens)
+    weights = program.operands(Weight)
+    transposes = {(w.name, e): plain_weight(values.T) for w in weights for e, values in enumerate(exact_values(w))}
+    gradient = lambda logits: probe  # noqa: E731
+    for stage, stream in zip(reversed(stages), reversed(streams), strict=True):
+        gradient = Backward(runner, transposes, observer).through(stage, stream, gradient)
+
+    def loss(name, values):
+        moved = edit(build_program(replace(model, tensors={**model.tensors, name: from_values(name, values)})))
+        texts = np.reshape(tokens, (TEXTS, LENGTH))
+        return (np.concatenate([reference.reference_logits(moved, text) for text in texts]) * probe).sum()
+
+    for weight in (w for w in weights if not w.name.startswith("blk.1.")):
+        values = model.values(weight.name)
+        up, down = (
+            values + sign * step for step in [rng.standard_normal(values.shape, np.float32) * 1e-5] for sign in (1, -1)
+        )
+        terms = np.array(
+            [
+                observer.found[weight.name, e] * part
+                for e, part in enumerate((up - down).reshape(weight.experts, weight.rows, -1))
+            ]
+        )
+        wanted = loss(weight.name, up) - loss(weight.name, down)
+        assert terms.sum() == pytest.approx(wanted, abs=0.01 * np.linalg.norm(terms)), weight.name
+
+
+def test_probes_have_the_curvature_of_the_divergence_as_their_covariance():
+    logits = np.float32([2, 0.5, -1, 1.5, 0, -200])
+    rows = [probe_logits(np.tile(logits, (2, 1)), np.random.default_rng(seed)) for seed in range(3000)]
+    probes, p = np.concatenate(rows), reference.softmax(logits)
+    np.testing.assert_allclose(probes.T @ probes / len(probes), np.diag(p) - np.outer(p, p), atol=0.01)
+
+
+@pytest.mark.parametrize(("name", "expert"), [("token_embd.weight", 0), ("blk.1.ffn_down_exps.weight", 3)])
+def test_a_transposed_copy_is_near_the_matrix_and_padded_with_zeros(tmp_path, name, expert):
+    model = open_source(str(write_checkpoint(tmp_path, "granitemoe")))
+    values = model.values(name).reshape(-1, *model.tensors[name].shape[-2:])[expert]
+    (found,) = exact_values(transposed(model, name, expert))
+    assert np.linalg.norm(found[:, : len(values)] - values.T) < 0.032 * np.linalg.norm(values)
+    assert not found[:, len(values) :].any()

@@ -1,0 +1,35 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from mxtile.recipes.calibration import moments
+from mxtile.recipes.calibration.moments import Inputs, Outputs, Sample, Statistics, row_runs
+from mxtile.recipes.parallel import Workers
+
+
+@pytest.mark.parametrize("rows", [1, 64, 640, 641, 1536, 49155])
+def test_runs_cover_the_rows_and_start_where_layouts_can(rows):
+    runs = row_runs(rows)
+    assert [row for run in runs for row in range(rows)[run]] == list(range(rows))
+    assert all(run.start % 16 == 0 and run.stop - run.start <= moments.MOST_ROWS for run in runs)
+
+
+def test_sums_over_batches_and_panels_are_the_weighted_moments(monkeypatch):
+    monkeypatch.setattr(moments, "TEMPER", 1.0)
+    monkeypatch.setattr(moments, "PANEL", 24)
+    rng, statistics = np.random.default_rng(0), Statistics()
+    inputs, gradients = rng.standard_normal((3, 20, 64), np.float32), rng.standard_normal((3, 20, 700), np.float32)
+    samples = [Sample({"w"}) for _ in inputs]
+    for sample, rows, gradient in zip(samples, inputs, gradients, strict=True):
+        sample.product([SimpleNamespace(name="w")], 0, rows, [gradient])
+    with Workers(2) as workers:
+        statistics.add(samples[:2], workers)
+        statistics.add(samples[2:], workers)
+    found, x, g = statistics.take({"w"}), inputs.reshape(60, -1), gradients.reshape(60, -1)
+    assert found[Inputs(("w",), 0, True)].tokens == 60
+    np.testing.assert_allclose(found[Inputs(("w",), 0, True)].blocks[0], x.T * (g * g).sum(axis=1) @ x, atol=0.1)
+    for block, run in zip(found[Outputs("w", 0)].blocks, row_runs(700), strict=True):
+        np.testing.assert_allclose(block, g[:, run].T @ g[:, run], atol=1e-3)
+    assert statistics.largest[Outputs("w", 0)] == np.abs(x).max()
+    assert not statistics.moments

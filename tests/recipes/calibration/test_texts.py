@@ -1,0 +1,56 @@
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from mxtile.formats.tokenizer_keys import CHAT_TEMPLATE
+from mxtile.native.backends import select_backend
+from mxtile.native.program import Limits
+from mxtile.recipes.calibration import texts
+from mxtile.recipes.calibration.texts import Texts
+from mxtile.runtime.model import Model
+from mxtile.runtime.sampling import Sampling
+
+
+@pytest.fixture
+def model(tiny_gguf):
+    return Model.load(tiny_gguf)
+
+
+def spelled(found, ids):
+    return b"".join(map(found.tokenizer.token_bytes, ids.tolist())).decode(errors="replace")
+
+
+def test_a_long_file_is_sampled_from_end_to_end_and_the_model_adds_its_share(model, tmp_path):
+    (path := tmp_path / "long.txt").write_text("".join(letter * 20_000 for letter in "ABCDEFGHIJKLM"))
+    found = Texts.of(model.file, str(path), 4096)
+    assert (found.given.shape, found.own, found.tokens) == ((13, 256), 3, 4096)
+    assert "".join(spelled(found, ids[128:129]) for ids in found.given) == "ABCDEFGHIJKLM"
+
+
+def test_own_texts_are_repeatable_varied_and_include_chat(model):
+    found = Texts.of(model.file, "self", 1024)
+    ids, again = (found.complete(model.program, threads, lambda count: None) for threads in (1, 2))
+    assert ids.shape == (4, 256) and (ids == again).all()
+    assert len({tuple(row[-20:]) for row in ids}) == 4
+    assert not set(ids.ravel().tolist()) & set(found.tokenizer.padding_ids(400))
+    assert CHAT_TEMPLATE in model.file.metadata and "<|im_start|>user" in spelled(found, ids[1])
+
+
+def test_each_text_is_continued_as_if_it_were_alone(model, monkeypatch):
+    monkeypatch.setattr(texts, "SAMPLING", Sampling(temperature=0))
+    found = Texts.of(model.file, "self", 768)
+    ids, start = found.complete(model.program, 1, lambda count: None)[2].tolist(), len(found.openings[2])
+    with closing(select_backend(narrowing=True).open(model.program, Limits(256, 1))) as engine:
+        greedy = [int(np.argmax(engine.forward([token], at)[0, :299])) for at, token in enumerate(ids[: start + 5])]
+    assert ids[start : start + 5] == greedy[start - 1 : start + 4]
+
+
+@pytest.mark.parametrize(
+    ("template", "chat"),
+    [("{{ strftime_now('%d %b %Y, %H:%M:%S') }}", "25 Dec 2026, 00:00:00"), ("{{ 1 / 0 }}", "I have rice")],
+)
+def test_a_template_sees_no_clock_and_may_fail(model, template, chat):
+    found = Texts.of(replace(model.file, metadata={**model.file.metadata, CHAT_TEMPLATE: template}), "self", 512)
+    assert spelled(found, np.array(found.openings[1])).startswith(chat)
