@@ -116,13 +116,15 @@ def _duration(seconds: float) -> str:
 
 def plain_progress(title: str, clock: Callable[[], float] = time.monotonic) -> Progress:
     """A line now and then, for logs."""
-    started = last = clock()
+    started = last = idle = clock()  # Work that has several passes reports 0 again before each.
 
     def report(done: int, total: int, step: str) -> None:
-        nonlocal last
-        if (now := clock()) - last >= PLAIN_LINE_SECONDS:
+        nonlocal last, idle
+        now = clock()
+        idle = idle if done else now
+        if now - last >= PLAIN_LINE_SECONDS:
             last = now
-            left = f", about {_duration((now - started) * (total - done) / done)} left" if done else ""
+            left = f", about {_duration((now - idle) * (total - done) / done)} left" if done else ""
             notice(
                 f"{title}: {100 * done // max(total, 1)}% after {now - started:.0f} s{left}" + (step and f" ({step})")
             )

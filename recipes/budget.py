@@ -2,15 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.table import Format
+from mxtile.formats.table import BlockFormat, Format
 
 WINDOW = 0.01
 BUCKETS = 1 << 14
@@ -27,6 +26,8 @@ UNITS = {
 }
 
 Assignment = dict[str, Format]
+Options = Mapping[str, Mapping[Format, int]]
+"""For each tensor the bytes that it takes in each format, rising."""
 Losses = Callable[[str, Format], float]
 
 
@@ -37,13 +38,37 @@ def parse_size(text: str) -> int:
     return int(Decimal(match[1]) * UNITS[match[2]])
 
 
+class _Knapsack:
+    """For each bucket of bytes beyond the smallest assignment, the assignment in it that has the least loss."""
+
+    def __init__(self, options: Options, losses: Losses) -> None:
+        span = sum(max(sizes.values()) - min(sizes.values()) for sizes in options.values())
+        unit = max(1, -(-span // BUCKETS))
+        self._options, self._steps = options, []
+        self.loss, self.extra = np.zeros(1), np.zeros(1, np.int64)
+        """Of each bucket that holds one, by rising bytes."""
+        for name, sizes in options.items():
+            more = np.array(list(sizes.values())) - min(sizes.values())
+            extra = (self.extra + more[:, None]).ravel()
+            loss = (self.loss + np.array([losses(name, format) for format in sizes])[:, None]).ravel()
+            order = np.argsort(loss, kind="stable")
+            best = order[np.unique(extra[order] // unit, return_index=True)[1]]
+            self._steps.append(np.array(np.divmod(best, len(self.loss)), np.uint16))
+            self.loss, self.extra = loss[best], extra[best]
+
+    def assignment(self, index: int) -> Assignment:
+        chosen = {}
+        for (name, sizes), step in zip(reversed(list(self._options.items())), reversed(self._steps), strict=True):
+            chosen[name], index = list(sizes)[step[0, index]], step[1, index]
+        return {name: chosen[name] for name in self._options}
+
+
 @dataclass(frozen=True)
 class Budget:
-    options: Mapping[str, Mapping[Format, int]]
-    """For each tensor the bytes that it takes in each format, rising."""
+    options: Options
     limit: int
     measure: Callable[[Assignment], int]
-    """The exact size of the whole, which differs from the sum of its parts by a nearly constant amount."""
+    """The exact size of the whole. It is slow, and differs from the sum of the parts by a nearly constant amount."""
 
     def _end(self, index: int) -> Assignment:
         return {name: list(sizes)[index] for name, sizes in self.options.items()}
@@ -52,69 +77,37 @@ class Budget:
     def smallest(self) -> Assignment:
         return self._end(0)
 
-    def _table(
-        self, room: int, losses: Losses
-    ) -> tuple[NDArray[np.float64], NDArray[np.int64], Callable[[int], Assignment]]:
-        """A knapsack over buckets of extra bytes. Returns each bucket's best loss, its bytes, and a way to trace it."""
-        unit = max(1, -(-room // BUCKETS))
-        loss, extra = np.full(room // unit + 1, np.inf), np.zeros(room // unit + 1, np.int64)
-        loss[0], steps = 0.0, []
-        for name, sizes in self.options.items():
-            more, alive = np.array(list(sizes.values())) - min(sizes.values()), np.flatnonzero(np.isfinite(loss))
-            new_extra = (extra[alive] + more[:, None]).ravel()
-            new_loss = (loss[alive] + np.array([losses(name, format) for format in sizes])[:, None]).ravel()
-            fitting = np.flatnonzero(new_extra <= room)
-            fitting = fitting[np.argsort(new_loss[fitting], kind="stable")]
-            buckets, firsts = np.unique(new_extra[fitting] // unit, return_index=True)
-            best = fitting[firsts]
-            loss[:] = np.inf
-            loss[buckets], extra[buckets] = new_loss[best], new_extra[best]
-            step = np.zeros((2, len(loss)), np.uint16)
-            step[:, buckets] = best // len(alive), alive[best % len(alive)]
-            steps.append(step)
-
-        def trace(bucket: int) -> Assignment:
-            chosen = {}
-            for (name, sizes), step in zip(reversed(list(self.options.items())), reversed(steps), strict=True):
-                chosen[name], bucket = list(sizes)[step[0, bucket]], step[1, bucket]
-            return {name: chosen[name] for name in self.options}
-
-        return loss, extra, trace
-
-    def _span(self) -> int:
-        return sum(max(sizes.values()) - min(sizes.values()) for sizes in self.options.values())
+    def _first(self, table: _Knapsack, order: Iterable[int], low: float, high: float) -> Assignment | None:
+        """The first whose size is within the bounds. Each measurement corrects the guess at the others' sizes."""
+        near = int(np.abs(self.measure(self.smallest) + table.extra - self.limit).argmin())
+        rest = self.measure(table.assignment(near)) - table.extra[near]
+        for index in order:
+            if low <= rest + table.extra[index] <= high:
+                if low <= (size := self.measure(chosen := table.assignment(index))) <= high:
+                    return chosen
+                rest = size - table.extra[index]
+        return None
 
     def choose(self, losses: Losses) -> Assignment:
         """The best within the window or, if there is none, the largest below it. The smallest must fit."""
-        least = self.measure(self._end(0))
-        loss, extra, trace = self._table(self._span(), losses)
-        alive, lowest = np.flatnonzero(np.isfinite(loss)), (1 - WINDOW) * self.limit
-        # Sums are only near the true sizes, so those just outside the window are measured too.
-        slack = abs(self.measure(self._end(-1)) - least - self._span()) + 64 * len(self.options)
-        near = alive[least + extra[alive] <= self.limit + slack]
-        inside = near[least + extra[near] >= lowest - slack]
-        for bucket in inside[np.argsort(loss[inside], kind="stable")].tolist():
-            if lowest <= self.measure(chosen := trace(bucket)) <= self.limit:
-                return chosen
-        return next((c for c in map(trace, near[::-1].tolist()) if self.measure(c) <= self.limit), self._end(0))
+        table = _Knapsack(self.options, losses)
+        best = self._first(table, np.argsort(table.loss, kind="stable"), (1 - WINDOW) * self.limit, self.limit)
+        return best or self._first(table, reversed(range(len(table.loss))), 0, self.limit) or self.smallest
 
     def check(self, asked: str, spell: Callable[[Sequence[int]], Sequence[str]]) -> None:
         """Refuses a limit that no assignment comes near. `spell` writes sizes as limits that would reach them."""
-        least, most = self.measure(self._end(0)), self.measure(self._end(-1))
+        least, most = self.measure(self.smallest), self.measure(self._end(-1))
         if not least <= self.limit <= most / (1 - WINDOW):
             low, high = spell([least, most])
             raise MxtileError(f"{asked} cannot be reached with this model and recipe. Give from {low} to {high}")
         if (below := self.measure(self.choose(guessed_loss))) < (1 - WINDOW) * self.limit:
-            loss, extra, trace = self._table(self._span(), guessed_loss)
-            beyond = (
-                self.measure(trace(b)) for b in np.flatnonzero(np.isfinite(loss) & (least + extra > below)).tolist()
-            )
-            low, high = spell([below, next((size for size in beyond if size > self.limit), most)])
-            raise MxtileError(
-                f"{asked} cannot be reached within {WINDOW:.0%}. The nearest that can are {low} and {high}"
-            )
+            table = _Knapsack(self.options, guessed_loss)
+            above = self._first(table, range(len(table.loss)), self.limit, most)
+            low, high = spell([below, self.measure(above) if above else most])
+            raise MxtileError(f"{asked} cannot be reached within 1%. The nearest that can are {low} and {high}")
 
 
 def guessed_loss(name: str, format: Format) -> float:
     """Before anything is measured: every tensor matters as much, and each bit of an element quarters the loss."""
+    assert isinstance(format, BlockFormat)
     return math.ldexp(1, -2 * format.element.bits)

@@ -5,7 +5,7 @@ shapes alone, so the bytes do not depend on the number of threads.
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, groupby
@@ -17,7 +17,7 @@ from mxtile.formats.layouts import HEADER, as_matrices
 from mxtile.formats.progress import Progress
 from mxtile.formats.scales import UNCALIBRATED
 from mxtile.formats.table import F32, BlockFormat, Format, PlainFormat
-from mxtile.native.packing.binding import pack, relay
+from mxtile.native.packing.binding import pack
 from mxtile.native.search.binding import Rounded, ScaleSearch
 from mxtile.recipes.calibration.damping import uninformed
 from mxtile.recipes.calibration.feedback import round_with_feedback
@@ -31,14 +31,12 @@ class _Piece:
     matrix: Matrix
     data: Bytes
     error: RoundingError = field(default_factory=RoundingError)
-    vanished: int = 0
-    """How many of the weights became zero along with all that share their scale."""
 
 
 def _header(tensor: PlannedTensor, weight_scale: float, input_scale: float) -> Iterator[Bytes]:
     if tensor.layout.header_bytes:
         scales = (1.0, UNCALIBRATED) if tensor.siblings else (weight_scale, input_scale)
-        yield np.frombuffer(tensor.source.header() if tensor.kept else HEADER.pack(*scales), np.uint8)
+        yield np.frombuffer(tensor.source.header() if tensor.is_copy else HEADER.pack(*scales), np.uint8)
 
 
 def _prepared_data(tensor: PlannedTensor, prepared: Prepared) -> Iterator[Bytes]:
@@ -65,8 +63,6 @@ class Encoder:
         self.errors: dict[str, RoundingError] = defaultdict(
             RoundingError, {n: p.error for n, p in self.prepared.items()}
         )
-        self.vanished: Counter[str] = Counter()
-        """How many of a tensor's weights became zero along with all that share their scale."""
 
     def _scaled(self, matrix: Matrix) -> Matrix:
         return matrix.scaled(self._searches[matrix.tensor.format]) if matrix.tensor.is_rounded else matrix
@@ -80,18 +76,12 @@ class Encoder:
             rounded = round_with_feedback(search, values, matrix.weight_scale, inputs, uninformed(len(values)))
         else:
             rounded = search.round(values, matrix.weight_scale)
-        data, error = (
-            pack(tensor.layout, rounded.codes, rounded.scales),
-            RoundingError.of(values, rounded.squared_error),
-        )
-        return _Piece(matrix, data, error, rounded.vanished * search.format.block)
+        return _Piece(matrix, pack(tensor.layout, rounded.codes, rounded.scales), RoundingError.of(values, rounded))
 
     def _encode(self, job: tuple[Matrix, tuple[int, int]]) -> _Piece:
         matrix, (start, stop) = job
-        tensor, columns = matrix.tensor, matrix.tensor.shape[-1]
-        if tensor.kept:
-            data = relay(tensor.source.layout, tensor.layout, tensor.source.rows(start, stop), stop - start, columns)
-            return _Piece(matrix, data)
+        if (tensor := matrix.tensor).kept:
+            return _Piece(matrix, matrix.relaid(start, stop))
         values = matrix.values(start, stop)
         if not isinstance(tensor.format, PlainFormat):
             return self._encode_blocks(matrix, values)
@@ -102,8 +92,10 @@ class Encoder:
             return _Piece(matrix, data)
         if not np.isfinite(kept := tensor.format.decode(data)).all():
             raise matrix.too_large()
-        error = RoundingError.of(values, sum_of_squares(kept - values.ravel()))
-        return _Piece(matrix, data, error, int(np.count_nonzero(values) - np.count_nonzero(kept)))
+        vanished = int(np.count_nonzero(values) - np.count_nonzero(kept))
+        return _Piece(
+            matrix, data, RoundingError(sum_of_squares(values), sum_of_squares(kept - values.ravel()), vanished)
+        )
 
     def _encoded_data(self, tensor: PlannedTensor, pieces: Iterator[_Piece]) -> Iterator[Bytes]:
         first, scales = next(pieces), {}
@@ -112,7 +104,6 @@ class Encoder:
             yield piece.data
             scales[piece.matrix.expert] = piece.matrix.weight_scale
             self.errors[tensor.name] += piece.error
-            self.vanished[tensor.name] += piece.vanished
         if tensor.siblings:
             yield F32.encode(list(scales.values()))
 

@@ -37,7 +37,7 @@ def foreseen(plan: Plan, path: Path) -> Iterator[ModelFile]:
     tensors = []
     for tensor in plan.tensors:
         header = np.frombuffer(HEADER.pack(SOME_SCALE, SOME_SCALE if tensor.calibrated else UNCALIBRATED), np.uint8)
-        tensors.append(tensor.source if tensor.kept or not tensor.weights else _tensor(tensor, header))
+        tensors.append(tensor.source if tensor.is_copy or not tensor.weights else _tensor(tensor, header))
         tensors += [from_values(sibling.name, np.ones(sibling.shape, np.float32)) for sibling in tensor.siblings]
     yield ModelFile(path, plan.metadata, {tensor.name: tensor for tensor in tensors})
 

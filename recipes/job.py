@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -108,30 +108,14 @@ def _texts(request: Request, model: ModelFile, recipe: Recipe) -> Texts | None:
     return None if source is None else Texts.of(model, source, request.calibration_tokens)
 
 
-def _job(request: Request, *, download: bool) -> Job:
-    model = open_source(request.source, download=download)
-    if model.parts:
-        _check_gguf(model)
-    recipe = _recipe(request, model)
-    output = request.output or _default_output(Path(request.source), recipe.name)
-    shards = {origin.path for tensor in model.tensors.values() for origin in tensor.origins}
-    inputs = [*request.input_files(model.path), *shards, *model.parts]
-    request.check_outputs(output, inputs)
-
-    importance = read_importance(request.imatrix, model) if request.imatrix else {}
-    method = Method("imatrix") if importance else PLAIN
-    if texts := _texts(request, model, recipe):
-        method = Method("text" if texts.given.size else SELF, texts.tokens)
-    mixing = Mixing(model, recipe, request.layout, method, request.bpw, request.size)
+def _checked_budget(request: Request, mixing: Mixing) -> Budget | None:
     budget = mixing.budget()
+    plan = mixing.plan(budget.smallest if budget else {})
     if request.layout == "ggml":
         remedy = "Choose another layout, or give it q8_0 with --set"
-        for tensor in mixing.plan(budget.smallest if budget else {}).tensors:
+        for tensor in plan.tensors:
             check_exportable(tensor.name, tensor.format, request.source, remedy)
-    if method != PLAIN and not mixing.candidates():
-        log.warning("Recipe %s rounds no tensor to a block format, so there is nothing to calibrate", recipe.name)
-        texts, mixing = None, replace(mixing, method=PLAIN)
-    return Job(mixing, budget, texts, importance, output, inputs)
+    return budget
 
 
 @contextmanager
@@ -153,13 +137,29 @@ def prepare(request: Request) -> Job:
     if request.bpw is not None and request.size is not None:
         raise MxtileError("--bpw and --size are two ways to give one target. Use one")
     request.check_outputs(request.output, request.input_files(Path(request.source)))
-    if request.dry_run:
-        return _job(request, download=False)
-    with _unlogged():
-        # Only the headers are known yet, and an imported tensor's plan also depends on its scales.
-        if not Path(request.source).exists():
-            _job(request, download=False)
-    job = _job(request, download=True)
-    if (model := job.mixing.model).parts:
+    is_remote = not request.dry_run and not Path(request.source).exists()
+    with _unlogged() if is_remote else nullcontext():
+        model = open_source(request.source, download=not request.dry_run and not is_remote)
+    if model.parts:
+        _check_gguf(model)
+    recipe = _recipe(request, model)
+    output = request.output or _default_output(Path(request.source), recipe.name)
+    shards = {origin.path for tensor in model.tensors.values() for origin in tensor.origins}
+    inputs = [*request.input_files(model.path), *shards, *model.parts]
+    request.check_outputs(output, inputs)
+
+    importance = read_importance(request.imatrix, model) if request.imatrix else {}
+    method = Method("imatrix") if importance else PLAIN
+    if texts := _texts(request, model, recipe):
+        method = Method("text" if texts.given.size else SELF, texts.tokens)
+    mixing = Mixing(model, recipe, request.layout, method, request.bpw, request.size)
+    if is_remote:  # The weights can change the plan: a saved head may differ, and scales may not be importable.
+        _checked_budget(request, mixing)
+        mixing = replace(mixing, model=open_source(request.source))
+    budget = _checked_budget(request, mixing)
+    if not mixing.candidates() and method != PLAIN:
+        log.warning("Recipe %s rounds no tensor to a block format, so there is nothing to calibrate", recipe.name)
+        texts, mixing = None, replace(mixing, method=PLAIN)
+    if model.parts and not request.dry_run:
         ChecksumGuard(model).check(model.tensors.values())
-    return job
+    return Job(mixing, budget, texts, importance, output, inputs)

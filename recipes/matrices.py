@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.rows import expert_slices, row_values
-from mxtile.native.search.binding import ScaleSearch
+from mxtile.native.packing.binding import relay
+from mxtile.native.search.binding import Rounded, ScaleSearch
 from mxtile.recipes.plan import PlannedTensor
 from mxtile.recipes.weight_scale import choose_weight_scale
 
@@ -23,13 +24,16 @@ def sum_of_squares(values: Floats) -> float:
 class RoundingError:
     squared_weights: float = 0.0
     squared_error: float = 0.0
+    vanished: int = 0
+    """How many of the weights became zero along with all that share their scale."""
 
     @classmethod
-    def of(cls, values: Floats, squared_error: float) -> "RoundingError":
-        return cls(sum_of_squares(values), squared_error)
+    def of(cls, values: Floats, rounded: Rounded) -> "RoundingError":
+        block = rounded.codes.size // rounded.scales.size
+        return cls(sum_of_squares(values), rounded.squared_error, rounded.vanished * block)
 
     def __add__(self, other: "RoundingError") -> "RoundingError":
-        return RoundingError(self.squared_weights + other.squared_weights, self.squared_error + other.squared_error)
+        return RoundingError(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
 
     @property
     def relative(self) -> float:
@@ -39,7 +43,7 @@ class RoundingError:
 
 @dataclass(frozen=True)
 class Prepared:
-    """A tensor that calibration has rounded."""
+    """A tensor that calibration has dealt with."""
 
     body: Sequence[Callable[[], Bytes]]
     """Each reads the next piece of the bytes after the header."""
@@ -64,6 +68,11 @@ class Matrix:
     def values(self, start: int, stop: int) -> Floats:
         values, scale = row_values(self.tensor.source, start, stop), self.tensor.source_scales[self.expert]
         return values if scale == 1 else values * scale
+
+    def relaid(self, start: int, stop: int) -> Bytes:
+        """Rows of a tensor that is kept, in the planned layout."""
+        source = self.tensor.source
+        return relay(source.layout, self.tensor.layout, source.rows(start, stop), stop - start, source.shape[-1])
 
     def not_finite(self) -> MxtileError:
         name, origins = self.tensor.name, self.tensor.source.origins

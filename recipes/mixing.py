@@ -8,13 +8,13 @@ from pathlib import Path
 
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_writer import gguf_size
-from mxtile.formats.model import ModelFile, Tensor, TensorInfo
-from mxtile.formats.table import MXFP6, NVFP4, Q8_0, Format, layout_of
+from mxtile.formats.model import WEIGHT_SCALE_SUFFIX, ModelFile, Tensor
+from mxtile.formats.table import MXFP6, MXFP8, NVFP4, Q8_0, BlockFormat, Format, layout_of
 from mxtile.recipes.budget import Assignment, Budget
 from mxtile.recipes.export import foreseen, staging_layout
 from mxtile.recipes.moves import takes_siblings
 from mxtile.recipes.plan import Method, Plan, PlannedTensor, automatic_tensors, make_plan
-from mxtile.recipes.recipe import MIXED_RECIPE, Recipe
+from mxtile.recipes.recipe import MIXED_RECIPE, MOST_BITS, Recipe
 from mxtile.recipes.repack import contents_in_layout
 
 CHOICES = (NVFP4, MXFP6, Q8_0)
@@ -32,8 +32,13 @@ class Mixing:
     def _sizes(self, tensor: Tensor) -> dict[Format, int]:
         """In the ggml layout MXFP6 takes Q8_0's room, and so does NVFP4 where it can have no scale beside it."""
         wasted = () if self.layout != "ggml" else (MXFP6,) if takes_siblings(tensor.name) else (MXFP6, NVFP4)
+        choices, own = list(CHOICES), tensor.format
+        if isinstance(own, BlockFormat):  # Rounding it again to a wider format would only add error.
+            choices = [f for f in CHOICES if f.element.bits < own.element.bits]
+            choices.append(Q8_0 if (own, self.layout) == (MXFP8, "ggml") else own)
+        staging = staging_layout(self.layout)
         fitting = [
-            f for f in CHOICES if f not in wasted and not layout_of(f, staging_layout(self.layout)).misfit(tensor.shape)
+            f for f in choices if (f is own or f not in wasted) and not layout_of(f, staging).misfit(tensor.shape)
         ]
         sizes = [(f, layout_of(f, self.layout).stored_bytes(tensor.shape)) for f in fitting or [Q8_0]]
         return dict(sorted(sizes, key=lambda pair: pair[1]))
@@ -49,11 +54,11 @@ class Mixing:
         return make_plan(self.model, self.resolved(assignment), staging_layout(self.layout), self.method)
 
     def candidates(self) -> list[PlannedTensor]:
-        """Each tensor that is to be rounded, in each format that it may get."""
-        found = {}
+        """Each tensor that is to be rounded or given input scales, in each format that it may get."""
+        found: dict[tuple[str, str], PlannedTensor] = {}
         for rank in range(len(CHOICES) if self._options else 1):
             assignment = {name: list(sizes)[min(rank, len(sizes) - 1)] for name, sizes in self._options.items()}
-            found |= {(t.name, t.format.name): t for t in self.plan(assignment).tensors if t.is_rounded}
+            found |= {(t.name, t.format.name): t for t in self.plan(assignment).tensors if t.is_rounded or t.calibrated}
         return list(found.values())
 
     def _measure(self, assignment: Assignment) -> int:
@@ -63,6 +68,9 @@ class Mixing:
         if self.layout == "ggml":
             with foreseen(plan, Path()) as file:
                 metadata, entries = contents_in_layout(file, self.layout)
+            # Whether Q8_0 needs a weight scale beside it to carry MXFP6 shows only once that is rounded.
+            carried = (t for t in plan.tensors if t.format is MXFP6 and takes_siblings(t.name))
+            entries += [t.scale_sibling(WEIGHT_SCALE_SUFFIX) for t in carried]
         return sum(entry.stored_bytes for entry in entries) if self.size is None else gguf_size(metadata, entries)
 
     def budget(self) -> Budget | None:
@@ -83,14 +91,11 @@ class Mixing:
             raise MxtileError(
                 f"recipe {self.recipe.name} leaves formats to auto. Give it a target with --bpw or --size"
             )
-        weights = _weights(list(self.model.tensors.values()))
-        budget = Budget(self._options, int(bpw * weights / 8), self._measure)
-        budget.check(f"--bpw {bpw:g}", lambda sizes: [f"{math.ceil(8000 * size / weights) / 1000:g}" for size in sizes])
+        weights = sum(tensor.weights for tensor in self.model.tensors.values())
+        budget = Budget(self._options, int(min(max(bpw, 0), 2 * MOST_BITS) * weights / 8), self._measure)
+        asked = f"--bpw {bpw:g}" + (" (the recipe's own)" if self.bpw is None else "")
+        budget.check(asked, lambda sizes: [f"{math.ceil(8000 * size / weights) / 1000:g}" for size in sizes])
         return budget
-
-
-def _weights(tensors: Sequence[TensorInfo]) -> int:
-    return sum(tensor.weights for tensor in tensors)
 
 
 def _as_sizes(sizes: Sequence[int]) -> list[str]:

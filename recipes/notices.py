@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from mxtile.recipes.calibration.fitting import SELDOM, Fallbacks
+from mxtile.recipes.matrices import RoundingError
 from mxtile.recipes.plan import Method, Plan
 from mxtile.recipes.written import name_some
 
@@ -13,13 +14,13 @@ log = logging.getLogger(__name__)
 def report_missing(plan: Plan, method: Method) -> None:
     if not method.tokens and any(tensor.is_rounded for tensor in plan.tensors):
         log.info(
-            "Not calibrated: no error feedback and no input scales. --calibration self adds both, and needs no data"
+            "Not calibrated: what was rounded has no error feedback and no input scales. --calibration self adds both"
         )
 
 
-def report_vanished(plan: Plan, vanished: Mapping[str, int]) -> None:
+def report_vanished(plan: Plan, errors: Mapping[str, RoundingError]) -> None:
     for tensor in plan.tensors:
-        if 2 * (count := vanished.get(tensor.name, 0)) > tensor.weights:
+        if 2 * (count := errors.get(tensor.name, RoundingError()).vanished) > tensor.weights:
             log.warning(
                 "%d%% of %s rounds to zero, as its weights lie outside the range of %s. "
                 "Give it a format with a wider one, as with --set %s=mxfp6",
@@ -37,7 +38,7 @@ def report_fallbacks(found: Fallbacks) -> None:
     ):
         if experts:
             log.info(
-                "%d experts got %s (in %s), so they lean on their layers' statistics. More --calibration-tokens helps",
+                "%d of the experts got %s (in %s), so they lean on their layers. More --calibration-tokens helps",
                 *(count_experts(experts), how, name_some(sorted(experts))),
             )
     if found.dead_channels:

@@ -3,13 +3,14 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_spec import CALIBRATION_KEY, CALIBRATION_TOKENS_KEY, RECIPE_KEY, RECIPE_NAME_KEY
 from mxtile.formats.imported import Imported
+from mxtile.formats.layouts import as_matrices
 from mxtile.formats.model import INPUT_SCALE_SUFFIX, WEIGHT_SCALE_SUFFIX, ModelFile, Tensor, TensorInfo, sibling_name
 from mxtile.formats.scales import UNCALIBRATED
 from mxtile.formats.table import BF16, F16, F32, LAYOUTS, Q8_0, BlockFormat, Format, PlainFormat, layout_of
@@ -40,12 +41,17 @@ class PlannedTensor(TensorInfo):
     note: str = ""
     """Why the format is not the one that the recipe asks for, or that the source has."""
     calibrated: bool = False
-    """Whether it gets input scales, if it is rounded."""
+    """Whether calibration rounds it, or gives it the input scales that the source lacks."""
 
     @property
     def kept(self) -> bool:
         """Whether the source's codes and scales are taken over."""
         return self.format is self.source.format and isinstance(self.format, BlockFormat)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether its weight and input scales are taken over too."""
+        return self.kept and not self.calibrated
 
     @property
     def is_rounded(self) -> bool:
@@ -59,11 +65,14 @@ class PlannedTensor(TensorInfo):
 
     @property
     def siblings(self) -> tuple[TensorInfo, ...]:
-        """The tensors that follow this one with scales for each expert. A kept one brings its own."""
-        if self.kept or len(self.shape) < 3 or not self.layout.header_bytes:
+        """The tensors that follow this one with scales for each expert. A copy brings its own."""
+        if self.is_copy or len(self.shape) < 3 or not self.layout.header_bytes:
             return ()
         suffixes = (WEIGHT_SCALE_SUFFIX, INPUT_SCALE_SUFFIX) if self.calibrated else (WEIGHT_SCALE_SUFFIX,)
-        return tuple(TensorInfo(sibling_name(self.name, end), self.shape[:1], F32, F32.layouts[0]) for end in suffixes)
+        return tuple(map(self.scale_sibling, suffixes))
+
+    def scale_sibling(self, suffix: str) -> TensorInfo:
+        return TensorInfo(sibling_name(self.name, suffix), as_matrices(self.shape)[:1], F32, F32.layouts[0])
 
 
 @dataclass(frozen=True)
@@ -98,7 +107,8 @@ def _check_rules(model: ModelFile, recipe: Recipe) -> None:
     for rule in recipe.rules:
         if rule.optional:
             continue
-        matched = [tensor for name, tensor in model.tensors.items() if rule.matches(name)]
+        named = [rule.match] if rule.match in model.tensors else model.tensors  # A resolved recipe has hundreds.
+        matched = [model.tensors[name] for name in named if rule.matches(name)]
         if not matched:
             tied = " (the head is tied to token_embd.weight)" if rule.matches("output.weight") else ""
             raise MxtileError(
@@ -142,7 +152,10 @@ def _plan_tensor(model: ModelFile, tensor: Tensor, recipe: Recipe, layout: str, 
         obstacle = f" (it cannot be kept, as {tensor.coded})" if isinstance(tensor, Imported) else ""
         note = f"{note or format.name}, {step} from {_stored_as(tensor)}{obstacle}"
     stored = tensor.name, tensor.shape, format, layout_of(format, layout)
-    return PlannedTensor(*stored, tensor, model.scales(tensor.name)[0], note, calibrated)
+    weight_scales, input_scales = model.scales(tensor.name)
+    planned = PlannedTensor(*stored, tensor, weight_scales, note)
+    lacks_scales = bool(planned.layout.header_bytes and (input_scales == UNCALIBRATED).all())
+    return replace(planned, calibrated=calibrated and (planned.is_rounded or lacks_scales))
 
 
 def report_plan(model: ModelFile, plan: Plan) -> None:
@@ -167,13 +180,13 @@ def make_plan(model: ModelFile, recipe: Recipe, layout: str = LAYOUTS[0], method
     """Reads no weights. `layout` is tile or cpu, and the recipe leaves nothing to `auto`."""
     _check_rules(model, recipe)
     planned = [_plan_tensor(model, tensor, recipe, layout, bool(method.tokens)) for tensor in model.tensors.values()]
-    applied = {sibling.name for tensor in planned if not tensor.kept for sibling in model.siblings(tensor.name)}
+    applied = {sibling.name for tensor in planned if not tensor.is_copy for sibling in model.siblings(tensor.name)}
     tensors = tuple(tensor for tensor in planned if tensor.name not in applied)
     own = {
         "general.quantization_version": QUANTIZATION_VERSION,
         RECIPE_NAME_KEY: recipe.name,
         RECIPE_KEY: recipe.toml(),
     }
-    if any(tensor.is_rounded for tensor in tensors):
+    if any(tensor.is_rounded or tensor.calibrated for tensor in tensors):
         own |= {CALIBRATION_KEY: method.name, CALIBRATION_TOKENS_KEY: method.tokens}
     return Plan({**model.metadata, **file_type_key(tensors), **own}, tensors)

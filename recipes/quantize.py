@@ -38,7 +38,7 @@ class Quantized(Written):
 
 def _assignment(job: Job, calibrated: Calibrated | None) -> Assignment:
     def measured(name: str, format: Format) -> float:
-        """A tensor that was not rounded is the source's own."""
+        """A tensor that calibration left alone is the source's own."""
         assert calibrated
         return prepared.divergence if (prepared := calibrated.prepared.get((name, format.name))) else 0.0
 
@@ -90,7 +90,7 @@ def quantize(
             work = mixing.model, mixing.candidates(), job.texts, job.importance, job.output
             calibrated = stack.enter_context(calibrate(*work, workers, progress))
             report_fallbacks(calibrated.fallbacks)
-        elif job.budget:
+        elif job.budget and request.dry_run:
             log.info("A dry run measures nothing, so the formats are only an example of that size")
         assignment = _assignment(job, calibrated)
         plan = mixing.plan(assignment)
@@ -101,7 +101,7 @@ def quantize(
         text = mixing.resolved(assignment).toml().encode()
         with whole_file(request.save_recipe, len(text), force=request.force, inputs=job.inputs, flag=SAVE_FLAG) as file:
             file.write(text)
-    report_vanished(plan, encoder.vanished)
+    report_vanished(plan, encoder.errors)
     report_missing(plan, mixing.method)
     facts = mixing.recipe.name, mixing.method, calibrated.fallbacks if calibrated else Fallbacks(), written.inexact
     return Quantized(written.output, written.bytes, written.tensors, _changes(plan, encoder, written.changes), *facts)

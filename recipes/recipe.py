@@ -2,11 +2,13 @@
 
 import difflib
 import json
+import re
 import tomllib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from fnmatch import fnmatchcase
+from fnmatch import translate
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +47,12 @@ class Rule:
     def format_name(self) -> str:
         return self.format.name if self.format else KEEP
 
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        return re.compile(translate(self.match))
+
     def matches(self, name: str) -> bool:
-        return fnmatchcase(name, self.match) or fnmatchcase(name.removesuffix(".weight"), self.match)
+        return bool(self._pattern.match(name) or self._pattern.match(name.removesuffix(".weight")))
 
 
 @dataclass(frozen=True)

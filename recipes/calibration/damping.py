@@ -58,7 +58,7 @@ def damp(
     median, extra = float(np.median(own[own > 0])), damping.scarcity * len(own) / tokens
     dead = int(np.count_nonzero(own < DEAD * median))
     guess = own if importance is None else (own + importance) / 2
-    added = (damping.own + extra) * guess + np.float32((damping.median + extra) * median)
+    added = np.asarray((damping.own + extra) * guess + (damping.median + extra) * median, np.float32)
     for factor in (1, RETRY_FACTOR):
         try:
             metric = full_metric(moments, mean, factor * added, block=block, strip=strip)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Codes, Floats
 from mxtile.native.search.binding import STRIP, Patch, Rounded, ScaleSearch
@@ -21,7 +22,7 @@ class Fitted(Rounded):
     """The cost of the errors under the two metrics, in units of the squared weight scale."""
 
 
-def _put_back(transposed: Codes, down: Codes, across: Codes) -> Codes:
+def _put_back(transposed: Codes, down: NDArray[np.intp], across: NDArray[np.intp]) -> Codes:
     """From [column][row] in the metrics' orders."""
     return np.ascontiguousarray(transposed[np.argsort(across)].T[np.argsort(down)])
 

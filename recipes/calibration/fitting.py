@@ -116,7 +116,7 @@ def _round(scaled: Future[Matrix], run: slice, inputs: Future[Damped], outputs: 
     matrix.check_range(search, values)
     fitted = round_with_feedback(search, values, matrix.weight_scale, along.metric, down.metric)
     loss = fitted.loss * matrix.weight_scale**2 * along.unit * down.unit
-    error = RoundingError.of(values, fitted.squared_error)
+    error = RoundingError.of(values, fitted)
     return _Run(pack(tensor.layout, fitted.codes, fitted.scales), error, loss)
 
 
@@ -168,10 +168,10 @@ class Fitter:
         return np.frombuffer(os.pread(self._scratch.fileno(), size, start), np.uint8)
 
     def fit(self, tensors: Sequence[PlannedTensor], statistics: Statistics) -> None:
-        """A tensor may come several times, in different formats."""
+        """A tensor may come several times, in different formats. One that is kept only gets input scales."""
         batch = _Batch(statistics.take({tensor.name for tensor in tensors}), self._importance, self._workers)
         # The widest metrics take longest, so they start first and are needed last.
-        ordered = sorted(tensors, key=lambda tensor: tensor.shape[-1])
+        ordered = sorted((tensor for tensor in tensors if not tensor.kept), key=lambda tensor: tensor.shape[-1])
         for tensor in reversed(ordered):
             batch.inputs(Matrix(tensor, 0))
         started = [list(self._start(tensor, batch)) for tensor in ordered]
@@ -187,5 +187,10 @@ class Fitter:
             scales = weight_scales, self._input_scales(tensor, batch, statistics)
             self.prepared[tensor.name, tensor.format.name] = Prepared(pieces, *scales, error, divergence)
         self._scratch.flush()
-        for tensor in {tensor.name: tensor for tensor in tensors}.values():
+        for tensor in {tensor.name: tensor for tensor in ordered}.values():
             self._note_fallbacks(tensor, batch)
+        for tensor in (tensor for tensor in tensors if tensor.kept):
+            kept = (Matrix(tensor, expert) for expert in range(len(tensor.source_scales)))
+            body = [partial(matrix.relaid, *rows) for matrix in kept for rows in matrix.slices()]
+            scales = tensor.source_scales, self._input_scales(tensor, batch, statistics)
+            self.prepared[tensor.name, tensor.format.name] = Prepared(body, *scales, RoundingError(), 0.0)

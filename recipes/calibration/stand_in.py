@@ -9,7 +9,7 @@ import numpy as np
 from mxtile.formats.model import ModelFile
 from mxtile.formats.progress import Progress
 from mxtile.formats.rows import row_values, slices
-from mxtile.formats.table import MXFP6, layout_of
+from mxtile.formats.table import F32, MXFP6, layout_of
 from mxtile.native.packing.binding import pack
 from mxtile.native.program import Program, Weight
 from mxtile.native.search.binding import ScaleSearch
@@ -26,7 +26,8 @@ LAYOUT = layout_of(MXFP6, "cpu")
 @contextmanager
 def stand_in(model: ModelFile, beside: Path, workers: Workers, progress: Progress) -> Iterator[Program]:
     """The forward pass, with its weights mapped from a scratch file."""
-    plan = make_plan(model, Recipe("stand-in", "", (Rule("*", MXFP6),)), LAYOUT.name)
+    misfits = (Rule(name, F32) for name, tensor in model.tensors.items() if LAYOUT.misfit(tensor.shape))
+    plan = make_plan(model, Recipe("stand-in", "", (Rule("*", MXFP6), *misfits)), LAYOUT.name)
     with spooled(plan, Encoder(plan).data(workers, progress), beside) as file:
         yield build_program(file)
 

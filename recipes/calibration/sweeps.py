@@ -33,7 +33,7 @@ BATCHES_PER_SUM = 8
 """What so many batches showed is held in memory at once."""
 
 # For the time estimate: the cost of each step, in products of the forward sweep.
-WRITING_COST, BACKWARD_COST, ROUNDING_COST, STAND_IN_COST = 2.0, 3.0, 3000, 600
+WRITING_COST, BACKWARD_COST, ROUNDING_COST = 2.0, 3.0, 3000
 
 
 @dataclass(frozen=True)
@@ -141,8 +141,7 @@ def calibrate(
             meter = _Meter(
                 progress, products * (texts.own * texts.length * WRITING_COST + texts.tokens * (1 + BACKWARD_COST))
             )
-            meter.done = STAND_IN_COST * sum(tensor.weights for tensor in model.tensors.values())
-            meter.total += meter.done + ROUNDING_COST * sum(tensor.weights for tensor in tensors)
+            meter.total += ROUNDING_COST * sum(tensor.weights for tensor in tensors)
             kept_bytes = 2 * texts.tokens * stages[0].stream.width * len(stages)
             with scratch_file(beside, kept_bytes + 2 * rounded_bytes) as kept:
                 ids = texts.complete(

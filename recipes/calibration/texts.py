@@ -32,6 +32,7 @@ OWN_SHARE = 3 / 16
 """Of the texts, even beside a file: one kind of text alone leaves the model worse on every other kind."""
 CHARACTERS_PER_TOKEN = 8
 """More than prose or code needs. So much of a long file is tokenized, in pieces from all over it."""
+FEWEST_DISTINCT = 24
 SIDE_BY_SIDE = 32
 SAMPLING = Sampling(temperature=1.0, top_k=100, top_p=0.98, min_p=0.0, repeat_penalty=1.1)
 OPENINGS = Path(__file__).with_name("openings.toml")
@@ -105,7 +106,11 @@ class Texts:
         given = np.empty((0, length), np.int32)
         if source != SELF:
             given = _from_file(Path(source), tokenizer, wanted - (own := round(wanted * OWN_SHARE)), length)
-            if len(given) + own < wanted:
+            if (distinct := len(np.unique(given))) < FEWEST_DISTINCT:
+                log.warning("%s has only %d different tokens, so the model writes most of the text", source, distinct)
+                given = given[: max(own, 1)]
+                own = wanted - len(given)
+            elif len(given) + own < wanted:
                 log.warning("%s gives only %d of the %d tokens wanted", source, given.size, (wanted - own) * length)
         openings = _openings(model, tokenizer)
         if max(given.max(initial=0), *map(max, openings)) >= vocabulary_size(model):

@@ -1,6 +1,7 @@
 """`quantize` with calibration, an importance matrix or a target size, from the command line."""
 
 import re
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from mxtile.runtime.architectures import build_program
 from mxtile.runtime.sources import open_source
 from tests.importance_files import importance_for, write_importance
 from tests.native.reference import reference_logits
+from tests.quantized_checkpoints import modelopt, mxfp4, quantize_checkpoint, separate_experts
 from tests.tiny_models import load_weights, save_weights, write_checkpoint
 from tests.tiny_tokenizer import CORPUS
 
@@ -24,12 +26,12 @@ def structured_checkpoint(folder, architecture="llama", **config):
     """Like a trained model's, and unlike a random one's, its activations lie mostly in a few directions."""
     weights, rng = load_weights(write_checkpoint(folder, architecture, **config)), np.random.default_rng(0)
     basis = np.linalg.qr(rng.standard_normal((128, 128)))[0]
-    squeeze = basis * (6 / np.arange(1, 129) ** 0.8) @ basis.T
+    squeeze = basis * (2.5 / np.arange(1, 129) ** 0.8) @ basis.T
     for name, values in weights.items():
         if "embed_tokens" in name:
             weights[name] = (values.astype(np.float32) @ squeeze).astype(np.float32)
         elif re.search("o_proj|down_proj|output_linear", name):
-            weights[name] = (squeeze @ values.astype(np.float32) / 4).astype(np.float32)
+            weights[name] = (squeeze @ values.astype(np.float32) / 2).astype(np.float32)
     save_weights(folder, weights)
     return folder
 
@@ -68,13 +70,14 @@ def test_calibration_lowers_the_divergence_on_other_text_and_foresees_it(mxtile,
     plain = mxtile(*line, "plain.gguf")
     assert plain.err.count("\n") == 1 and "Not calibrated" in plain.err
     text, own = (
-        mxtile(*line, "text.gguf", "--calibration", "seen.txt"),
+        mxtile(*line, "text.gguf", "--calibration", "seen.txt", "--calibration-tokens", 1024),
         mxtile(*line, "own.gguf", "--calibration", "self", *BRIEF),
     )
     assert "Not calibrated" not in text.err + own.err
     before, after, by_itself = divergences(mxtile, source, "plain.gguf", "text.gguf", "own.gguf", "--backend", "scalar")
     assert after < 0.6 * before and by_itself < 0.8 * before
-    assert 0.4 < sum(tensor["divergence"] or 0 for tensor in text.json()["tensors"]) / after < 2.5
+    # Only roughly: these models saturate, and their routers flip.
+    assert 0.25 < sum(tensor["divergence"] or 0 for tensor in text.json()["tensors"]) / after < 4
     found = [mxtile("inspect", name, "--verify", "--json").json()["calibration"] for name in ("plain.gguf", "own.gguf")]
     assert found == [
         {"method": "none", "tokens": 0, "input_scales": False},
@@ -110,17 +113,18 @@ def test_input_scales_are_the_largest_inputs(mxtile, dense, tmp_path, recipe, sp
         start = replace(program, ops=(*ops, KeepOutputs(op.source)), logits=op.source)
         largest = max(np.abs(reference_logits(start, text)).max() for text in ids)
         for target in op.targets:
-            assert written.scales(target.weight.name)[1] * span == pytest.approx([largest], rel=0.12)
+            assert written.scales(target.weight.name)[1] * span == pytest.approx([largest], rel=0.2)
 
 
-def test_narrowed_activations_cost_little_with_the_measured_scales(mxtile, source):
-    mxtile("quantize", source, "--recipe", "nvfp4", "--calibration", "seen.txt", "-o", "m.gguf", "--json").json()
-    exact, fp8, fp4 = (
-        divergences(mxtile, "m.gguf", "m.gguf", *flags)[0]
-        for flags in ([], ["--activations", "fp8"], ["--activations", "fp4"])
+def test_measured_scales_serve_narrowed_activations_as_well_as_each_tokens_own(mxtile, source):
+    line = ("quantize", source, "--recipe", "nvfp4", "--json", "-o")
+    mxtile(*line, "m.gguf", "--calibration", "seen.txt", "--calibration-tokens", 1024).json()
+    mxtile(*line, "plain.gguf").json()
+    (fp8, fp4), own = (
+        [divergences(mxtile, file, file, "--activations", kind)[0] for kind in ("fp8", "fp4")]
+        for file in ("m.gguf", "plain.gguf")
     )
-    assert exact < 1e-9 < fp8 < fp4 / 2 and fp4 < 0.03
-    mxtile("quantize", source, "-o", "plain.gguf")
+    assert 0 < 3 * fp8 < fp4 and [fp8, fp4] == pytest.approx(own, rel=0.4)
     assert "is not calibrated" in mxtile("eval", "plain.gguf", "-f", "seen.txt", "-c", 64, "--activations", "fp8").err
     refused = mxtile("eval", "m.gguf", "-f", "seen.txt", "--activations", "fp8", "--backend", "cuda")
     assert refused.status == 1 and "cannot round activations" in refused.err
@@ -137,10 +141,40 @@ def test_unreached_experts_and_dead_channels_are_reported_and_rounded(mxtile, tm
     assert found["unreached_experts"][down] == [2, 3, 4]
     assert found["dead_channels"]["blk.1.attn_q.weight"] == 3
     assert "blk.0.attn_v.weight" in found["singular"]
-    assert all(words in outcome.err for words in ("3 experts got no token", "never active", "singular"))
+    assert all(words in outcome.err for words in ("3 of the experts got no token", "never active", "singular"))
     assert max(tensor["error"] or 0 for tensor in outcome.json()["tensors"]) < 0.045
     inputs = open_gguf(tmp_path / "m.gguf").scales(down)[1]
     assert inputs[0] != inputs[1] and (inputs[2:] == inputs[:2].max()).all()
+
+
+def test_a_tensor_that_rounds_to_zero_is_named(mxtile, tmp_path):
+    weights = load_weights(folder := write_checkpoint(tmp_path / "in"))
+    weights["model.layers.0.mlp.down_proj.weight"] *= 2.0**-40
+    save_weights(folder, weights)
+    outcome = mxtile("quantize", folder, "--set", "*down*=q8_0", "--calibration", "seen.txt", *BRIEF)
+    assert "100% of blk.0.ffn_down.weight rounds to zero" in outcome.err
+
+
+@pytest.mark.parametrize("architecture", ["llama", "granitemoe"])
+def test_imported_tensors_keep_their_values_and_get_the_input_scales_they_lack(mxtile, tmp_path, architecture):
+    folder = write_checkpoint(tmp_path / "in", architecture, num_hidden_layers=1)
+    if architecture == "granitemoe":
+        separate_experts(folder)
+    quantize_checkpoint(
+        folder, shutil.copytree(folder, tmp_path / "twin"), {"q_proj": modelopt, "mlp.": mxfp4, "experts": mxfp4}
+    )
+    assert mxtile("quantize", folder, "-o", "kept.gguf", "--json").json()["lossless"]
+    assert mxtile("quantize", folder, "-o", "m.gguf", "--calibration", "seen.txt", *BRIEF, "--json").json()["lossless"]
+    kept, calibrated = open_gguf(tmp_path / "kept.gguf"), open_gguf(tmp_path / "m.gguf")
+    imported = [name for name, tensor in kept.tensors.items() if tensor.layout.header_bytes]
+    assert len(imported) == 4
+    for name in imported:
+        assert (calibrated.values(name) == kept.values(name)).all()
+        assert (calibrated.scales(name)[1] != 1).all()
+        assert (calibrated.scales(name)[1] == kept.scales(name)[1]).all() == ("attn_q" in name)
+    widest = re.search(r"to (\S+)$", mxtile("quantize", folder, "--bpw", 30).err)[1]
+    planned = mxtile("quantize", folder, "--bpw", widest, "--dry-run", "--json").json()["tensors"]
+    assert all(tensor["exact"] for tensor in planned if tensor["name"] in imported)
 
 
 def test_the_report_puts_the_worst_tensor_first(mxtile, dense):

@@ -37,7 +37,7 @@ def test_without_a_terminal_progress_is_a_line_now_and_then(capsys):
         report(done, 4, f"step {done}")
     assert (
         capsys.readouterr().err
-        == "Work: 25% after 11 s, about 33 s left (step 1)\nWork: 75% after 22 s, about 7 s left (step 3)\n"
+        == "Work: 25% after 11 s, about 30 s left (step 1)\nWork: 75% after 22 s, about 7 s left (step 3)\n"
     )
 
 

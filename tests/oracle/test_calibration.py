@@ -80,4 +80,6 @@ def test_a_mixed_file_is_closer_than_q5_1_at_its_size(mxtile, shared, calibratio
     """llama.cpp's Q5_1 with an importance matrix has 111.6 MB and a divergence of 0.0149."""
     result = quantize(SMOL, tmp_path / "m.gguf", size=112_000_000, calibration=calibration, layout="cpu", threads=2)
     assert 0.99 * 112e6 <= result.bytes <= 112e6
-    assert divergences(mxtile, shared, 8, result.output, "--reference", SMOL)[0] < 0.0149
+    (found,) = divergences(mxtile, shared, 8, result.output, "--reference", SMOL)
+    assert found < 0.0149
+    assert sum(change.divergence or 0 for change in result.changes.values()) == pytest.approx(found, rel=0.3)

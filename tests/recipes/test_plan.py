@@ -2,7 +2,7 @@ import pytest
 
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.table import MXFP6
-from mxtile.recipes.plan import make_plan
+from mxtile.recipes.plan import make_plan, report_plan
 from mxtile.recipes.recipe import Recipe, Rule, load_recipe, preset_names
 from mxtile.runtime.sources import open_source
 from tests.tiny_models import write_checkpoint
@@ -20,6 +20,7 @@ def untied_moe(tmp_path_factory):
 
 def formats(model, recipe, *overrides):
     plan = make_plan(model, load_recipe(recipe).with_overrides(overrides))
+    report_plan(model, plan)
     return {entry.name: entry.format.name for entry in plan.entries}
 
 

@@ -116,7 +116,7 @@ def test_an_outlier_and_a_zero_row_leave_the_rest_intact(dense, out, format):
 def test_a_tensor_that_rounds_to_nothing_is_reported(dense, out, caplog, format, edit):
     change(dense, UP, edit)
     quantize(str(dense), out, overrides=[f"*={format}"])
-    (warning,) = caplog.messages
+    (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
     assert f"{UP_NAME} rounds to zero" in warning
 
 

@@ -10,7 +10,7 @@ RULE = '[[rules]]\nmatch = "*"\nformat = "nvfp4"\n'
 
 
 def test_presets_load_under_their_own_names_with_the_default_first():
-    assert preset_names() == ["mxfp6", "bf16", "keep", "mxfp4", "mxfp8", "nvfp4"]
+    assert preset_names() == ["mxfp6", "bf16", "keep", "mixed", "mxfp4", "mxfp8", "nvfp4"]
     for name in preset_names():
         recipe = load_recipe(name)
         assert recipe.name == recipe.rules[0].format_name == name
@@ -62,3 +62,14 @@ def test_overrides_follow_the_rules():
     for wrong, cause in [("mxfp6", "GLOB=FORMAT"), ("=mxfp6", "GLOB=FORMAT"), ("*=q4", "no format 'q4'")]:
         with pytest.raises(MxtileError, match=cause):
             recipe.with_overrides([wrong])
+
+
+def test_a_recipe_may_give_auto_its_target(tmp_path):
+    rules = '[[rules]]\nmatch = "*"\nformat = "Auto"\n'
+    (path := tmp_path / "mine.toml").write_text(f"bpw = 6\n{rules}")
+    path.write_text(load_recipe(str(path)).toml())
+    assert (load_recipe(str(path)).bpw, load_recipe(str(path)).rules[0].format_name) == (6, "auto")
+    for wrong in ("0", "nan", "99", "true", '"6"'):
+        path.write_text(f"bpw = {wrong}\n{rules}")
+        with pytest.raises(MxtileError, match="bpw should be"):
+            load_recipe(str(path))

@@ -85,7 +85,7 @@ def test_every_matrix_gets_the_true_gradient(tmp_path, monkeypatch, architecture
             ]
         )
         wanted = loss(weight.name, up) - loss(weight.name, down)
-        assert terms.sum() == pytest.approx(wanted, abs=0.01 * np.linalg.norm(terms)), weight.name
+        assert terms.sum() == pytest.approx(wanted, abs=0.01 * float(np.linalg.norm(terms))), weight.name
 
 
 def test_probes_have_the_curvature_of_the_divergence_as_their_covariance():

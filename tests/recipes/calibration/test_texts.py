@@ -1,5 +1,6 @@
 from contextlib import closing
 from dataclasses import replace
+from string import ascii_uppercase
 
 import numpy as np
 import pytest
@@ -23,10 +24,16 @@ def spelled(found, ids):
 
 
 def test_a_long_file_is_sampled_from_end_to_end_and_the_model_adds_its_share(model, tmp_path):
-    (path := tmp_path / "long.txt").write_text("".join(letter * 20_000 for letter in "ABCDEFGHIJKLM"))
+    (path := tmp_path / "long.txt").write_text("".join(letter * 20_000 for letter in ascii_uppercase))
+    found = Texts.of(model.file, str(path), 8192)
+    assert (found.given.shape, found.own, found.tokens) == ((26, 256), 6, 8192)
+    assert "".join(spelled(found, ids[128:129]) for ids in found.given) == ascii_uppercase
+
+
+def test_a_monotonous_file_mostly_gives_way_to_the_models_own_text(model, tmp_path, caplog):
+    (path := tmp_path / "dull.txt").write_text("A" * 50_000)
     found = Texts.of(model.file, str(path), 4096)
-    assert (found.given.shape, found.own, found.tokens) == ((13, 256), 3, 4096)
-    assert "".join(spelled(found, ids[128:129]) for ids in found.given) == "ABCDEFGHIJKLM"
+    assert (len(found.given), found.own) == (3, 13) and "different tokens" in caplog.text
 
 
 def test_own_texts_are_repeatable_varied_and_include_chat(model):
@@ -35,7 +42,7 @@ def test_own_texts_are_repeatable_varied_and_include_chat(model):
     assert ids.shape == (4, 256) and (ids == again).all()
     assert len({tuple(row[-20:]) for row in ids}) == 4
     assert not set(ids.ravel().tolist()) & set(found.tokenizer.padding_ids(400))
-    assert CHAT_TEMPLATE in model.file.metadata and "<|im_start|>user" in spelled(found, ids[1])
+    assert spelled(found, ids[1]).startswith("user\nI have rice")
 
 
 def test_each_text_is_continued_as_if_it_were_alone(model, monkeypatch):
