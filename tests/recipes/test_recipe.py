@@ -13,7 +13,7 @@ def test_presets_load_under_their_own_names_with_the_default_first():
     assert preset_names() == ["mxfp6", "bf16", "keep", "mixed", "mxfp4", "mxfp8", "nvfp4"]
     for name in preset_names():
         recipe = load_recipe(name)
-        assert recipe.name == recipe.rules[0].format_name == name
+        assert (recipe.name, recipe.rules[0].format_name) == (name, "auto" if name == "mixed" else name)
 
 
 @given(description=st.text(), match=st.text(min_size=1).map(lambda text: f"*{text}*"), optional=st.booleans())
