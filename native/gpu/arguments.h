@@ -9,9 +9,11 @@ enum {
     MAX_MATRICES = 3,
     ROW_THREADS = 256, // for the kernels that take a row, or a few, to a block
 
-    STREAM_WARPS = 32,      // the most that multiply_one takes
-    STREAM_RING = 5120,     // bytes of weights that each of them keeps in flight, if that is two tiles or more
-    STREAM_MAX_STRIPS = 80, // to a block
+    STREAM_WARPS = 16,       // the most that multiply_one takes
+    STREAM_CHUNK = 3584,     // a warp fetches as many tiles at once as these bytes hold, and at least one
+    STREAM_MAX_SLOTS = 8,    // chunks in a warp's ring
+    STREAM_MAX_LINKS = 4,    // products in a chain
+    STREAM_MAX_STRIPS = 128, // to a block, over the whole chain
 
     BATCH_WARPS = 8,
     BATCH_TOKENS = 128,
@@ -74,6 +76,16 @@ typedef struct {
     float scale;
 } Product;
 
+// Products for one token that share a format and run in one kernel. Each may read what those before it wrote.
+typedef struct {
+    Product links[STREAM_MAX_LINKS];
+    int first_strips[STREAM_MAX_LINKS]; // where each link's are among a block's notes
+    int length;
+    int slots;         // in a warp's ring
+    int staged_bytes;  // of the longest source
+    uint32_t *arrived; // for sync_grid
+} Chain;
+
 // multiply_one's notes on a strip.
 typedef struct {
     const uint8_t *start;
@@ -81,15 +93,27 @@ typedef struct {
     float *out;
     int rows; // that exist, from its first on
     float factor;
-    int source_row;
-    uint16_t first_warp, last_warp;
+    int columns;
+    uint16_t source_row;
+    uint8_t first_warp, last_warp;
 } Strip;
+
+// What is left of a warp's part in one link.
+typedef struct {
+    int strip, tile, chunks;
+} Stretch;
+
+typedef uint64_t Signal;
 
 // The start of multiply_one's shared memory. The rings, the source and the partial sums follow.
 typedef struct {
     Strip strips[STREAM_MAX_STRIPS];
+    Stretch stretches[STREAM_MAX_LINKS][STREAM_WARPS];
+    Signal signals[STREAM_WARPS][STREAM_MAX_SLOTS];
+    int groups[STREAM_MAX_LINKS];
     int chosen[STREAM_MAX_STRIPS];
     float squares[STREAM_WARPS];
+    uint8_t padding[48]; // the rings start on a cache line
 } StreamNotes;
 
 typedef struct {

@@ -45,7 +45,7 @@ INLINE void join_splits(const Attention *op, int head, int splits) {
 
 KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
     SplitShared *shared = (SplitShared *)shared_memory();
-    const int position = *args.position, oldest = first_visible(&args, position), g = lane_index() / 4,
+    const int position = *args->position, oldest = first_visible(args, position), g = lane_index() / 4,
               t = lane_index() % 4;
     const int all_pages = position / PAGE_KEYS + 1 - oldest / PAGE_KEYS;
     const int split_pages = larger(divide_up(all_pages, block_count(X)), FEWEST_PAGES),
@@ -55,25 +55,25 @@ KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
         return;
     const int first_page = oldest / PAGE_KEYS + block_index(X) * split_pages;
     const int pages = smaller(split_pages, all_pages - block_index(X) * split_pages);
-    const int kv_head = block_index(Z), group = args.heads / args.kv_heads;
+    const int kv_head = block_index(Z), group = args->heads / args->kv_heads;
     const int first_head = kv_head * group + block_index(Y) * SPLIT_HEADS,
               heads = smaller(SPLIT_HEADS, group - block_index(Y) * SPLIT_HEADS);
-    const Words *cache = page_of(&args, kv_head, first_page);
+    const Words *cache = page_of(args, kv_head, first_page);
     prefetch_all(cache, smaller(pages, 2 * FEWEST_PAGES) * PAGE_WORDS * sizeof(Words));
-    if (args.query.gain)
-        prefetch_all(args.query.gain, args.query.width * sizeof(float));
-    if (args.key.gain)
-        prefetch_all(args.key.gain, args.key.width * sizeof(float));
-    Head rotation = rotation_at(&args, position);
+    if (args->query.gain)
+        prefetch_all(args->query.gain, args->query.width * sizeof(float));
+    if (args->key.gain)
+        prefetch_all(args->key.gain, args->key.width * sizeof(float));
+    Head rotation = rotation_at(args, position);
     await_inputs();
 
     // Blocks that share a key head all store the same new key and value, and each reads only after its own store.
     if (warp_index() < heads)
-        store_query(shared->queries[warp_index()], &args, 0, first_head + warp_index(), rotation);
+        store_query(shared->queries[warp_index()], args, 0, first_head + warp_index(), rotation);
     if (block_index(X) == splits - 1 && warp_index() == SPLIT_WARPS - 1)
-        store_key(&args, 0, kv_head, position, rotation);
+        store_key(args, 0, kv_head, position, rotation);
     if (block_index(X) == splits - 1 && warp_index() == SPLIT_WARPS - 2)
-        store_value(&args, 0, kv_head, position);
+        store_value(args, 0, kv_head, position);
     sync_block();
 
     // Row g of the matrix instructions is a head, and rows 8 to 15 are empty.
@@ -105,7 +105,7 @@ KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
         UNROLL
         for (int i = 0; i < 4; i++) {
             int key = (first_page + own_page) * PAGE_KEYS + i / 2 * 8 + 2 * t + i % 2;
-            own[i] = own_page < pages && key >= oldest && key <= position ? products[i / 2][i % 2] * score_scale(&args)
+            own[i] = own_page < pages && key >= oldest && key <= position ? products[i / 2][i % 2] * score_scale(args)
                                                                           : -INFINITE;
         }
         scores[thread_index()] = own;
@@ -138,9 +138,10 @@ KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
     }
     total = sum_lanes(total, 4);
 
-    const int size = args.value.width;
-    float *partial = args.partials + ((size_t)(first_head + g) * block_count(X) + block_index(X)) * PARTIAL_PITCH;
-    float *out = splits > 1 ? partial : args.out + (first_head + g) * size, factor = splits > 1 ? 1 : reciprocal(total);
+    const int size = args->value.width;
+    float *partial = args->partials + ((size_t)(first_head + g) * block_count(X) + block_index(X)) * PARTIAL_PITCH;
+    float *out = splits > 1 ? partial : args->out + (first_head + g) * size,
+          factor = splits > 1 ? 1 : reciprocal(total);
     UNROLL
     for (int i = 0; i < 4 * WARP_SLICES; i++) {
         int number = (i / 4 * SPLIT_WARPS + warp_index()) * 16 + i / 2 % 2 * 8 + 2 * t + i % 2;
@@ -154,12 +155,12 @@ KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
     sync_block();
     if (thread_index() == 0) {
         fence_device();
-        shared->arrived = count_up(&args.arrivals[first_head]) + 1;
+        shared->arrived = count_up(&args->arrivals[first_head]) + 1;
         fence_device();
         if (shared->arrived == splits)
-            args.arrivals[first_head] = 0;
+            args->arrivals[first_head] = 0;
     }
     sync_block();
     if (shared->arrived == splits && warp_index() < heads)
-        join_splits(&args, first_head + warp_index(), splits);
+        join_splits(args, first_head + warp_index(), splits);
 }

@@ -30,14 +30,20 @@ class Launch:
     grid: tuple[int, ...]
     threads: int = C.ROW_THREADS
     shared_bytes: int = 0
+    together: bool = False
+    """Whether its blocks wait for each other, so that all must run at once."""
 
 
 def enqueue(device: Device, stream: Any, launches: Sequence[Launch]) -> None:
     """Each kernel but the first may start early. The first is the one that waits for the copies before it."""
-    overlap = ffi.new("CUlaunchAttribute *", (C.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 0, [1]))
     for index, launch in enumerate(launches):
+        wanted = {
+            C.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: device.overlaps and index > 0,
+            C.CU_LAUNCH_ATTRIBUTE_COOPERATIVE: launch.together,
+        }
+        attributes = ffi.new("CUlaunchAttribute[]", [(name, 0, [1]) for name, on in wanted.items() if on])
         shape = (*launch.grid, 1, 1)[:3], (launch.threads, 1, 1), launch.shared_bytes
-        config = ffi.new("CUlaunchConfig *", (*shape, stream, overlap, int(device.overlaps and index > 0)))
+        config = ffi.new("CUlaunchConfig *", (*shape, stream, attributes, len(attributes)))
         arguments = ffi.new(f"{launch.struct} *", launch.arguments)
         kernel = device.kernel(launch.module, launch.kernel)
         device.driver.call("cuLaunchKernelEx", config, kernel, ffi.new("void *[]", [arguments]), ffi.NULL)

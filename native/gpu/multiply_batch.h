@@ -15,7 +15,7 @@ enum {
 
 // A block for each row.
 KERNEL(narrow, ROW_THREADS, 1, Product) {
-    const Source source = args.source;
+    const Source source = args->source;
     const int shares = divide_up(source.width, TILE_COLUMNS) * TILE_SHARES;
     const float *row = source.values + (size_t)block_index(X) * source.width;
     float *squares = (float *)shared_memory(), sum = 0;
@@ -36,7 +36,7 @@ KERNEL(narrow, ROW_THREADS, 1, Product) {
             share = multiply_shares(share, load_share(source.gain, index, source.width));
         Words pairs = narrow_share(share, norm_factor(source, sum));
         // Pair i of lane t is word t of piece i in this half of the tile.
-        uint32_t *half = args.narrowed + ((size_t)block_index(X) * shares + index / 4 * 4) * 4;
+        uint32_t *half = args->narrowed + ((size_t)block_index(X) * shares + index / 4 * 4) * 4;
         UNROLL
         for (int i = 0; i < 4; i++)
             half[4 * i + index % 4] = pairs[i];
@@ -153,25 +153,25 @@ INLINE void multiply_strips(const Product *product, int tokens, const int panels
 
 KERNEL(multiply_batch, BATCH_THREADS, BATCH_BLOCKS, Product) {
     await_inputs();
-    int all_tokens = args.use_of_experts == EXPERTS_NONE ? args.tokens : args.routing.counts[block_index(Z)];
+    int all_tokens = args->use_of_experts == EXPERTS_NONE ? args->tokens : args->routing.counts[block_index(Z)];
     int tokens = smaller(all_tokens - block_index(X) * BATCH_TOKENS, BATCH_TOKENS);
     if (tokens <= 0)
         return;
     if (tokens <= PANEL_TOKENS)
-        multiply_strips(&args, tokens, 1);
+        multiply_strips(args, tokens, 1);
     else
-        multiply_strips(&args, tokens, BATCH_PANELS);
+        multiply_strips(args, tokens, BATCH_PANELS);
     let_next_kernel_start();
 
     // Each thread keeps to one output, and neighbours write neighbours.
-    const unsigned outputs = BATCH_WARPS * TILE_ROWS >> args.paired, output = thread_index() % outputs;
+    const unsigned outputs = BATCH_WARPS * TILE_ROWS >> args->paired, output = thread_index() % outputs;
     const int group = (block_index(Y) * outputs + output) / TILE_ROWS;
-    Place place = locate(&args, smaller(group, args.groups - 1), 0);
+    Place place = locate(args, smaller(group, args->groups - 1), 0);
     const int row = place.row + output % TILE_ROWS;
-    if (group >= args.groups || row >= place.matrix.rows)
+    if (group >= args->groups || row >= place.matrix.rows)
         return;
     const float *results =
-        (float *)shared_memory() + (output / TILE_ROWS << args.paired) * TILE_ROWS + output % TILE_ROWS;
+        (float *)shared_memory() + (output / TILE_ROWS << args->paired) * TILE_ROWS + output % TILE_ROWS;
     const float bias = place.matrix.bias ? place.matrix.bias[row] : 0;
     enum { AT_ONCE = 4 };
     for (int first = thread_index() / outputs * AT_ONCE; first < tokens; first += BATCH_THREADS / outputs * AT_ONCE) {
@@ -179,15 +179,15 @@ KERNEL(multiply_batch, BATCH_THREADS, BATCH_BLOCKS, Product) {
         int rows[AT_ONCE];
         UNROLL
         for (int i = 0; i < AT_ONCE; i++) {
-            rows[i] = output_row(&args, smaller(first + i, tokens - 1));
+            rows[i] = output_row(args, smaller(first + i, tokens - 1));
             values[i] = results[(first + i) * RESULT_PITCH] + bias;
-            if (args.paired)
+            if (args->paired)
                 values[i] = silu(values[i]) * results[(first + i) * RESULT_PITCH + TILE_ROWS];
         }
         UNROLL
         for (int i = 0; i < AT_ONCE; i++) {
             if (first + i < tokens)
-                finish(&args, place.matrix.out + (size_t)rows[i] * place.matrix.rows + row, values[i]);
+                finish(args, place.matrix.out + (size_t)rows[i] * place.matrix.rows + row, values[i]);
         }
     }
 }

@@ -3,12 +3,12 @@
 
 // C has no way to state a kernel's bounds, so they go into a comment that the build turns into directives.
 #define KERNEL(name, threads, blocks, Arguments)                                                                       \
-    INLINE void name##_body(const Arguments args);                                                                     \
+    INLINE void name##_body(const Arguments *args);                                                                    \
     __attribute__((nvptx_kernel)) void name(const Arguments args) {                                                    \
         __asm__ volatile("// bounds: .maxntid %0 .minnctapersm %1" ::"n"(threads), "n"(blocks));                       \
-        name##_body(args);                                                                                             \
+        name##_body(&args);                                                                                            \
     }                                                                                                                  \
-    INLINE void name##_body(const Arguments args)
+    INLINE void name##_body(const Arguments *args)
 
 #define SHARED __attribute__((address_space(3)))
 extern SHARED uint8_t dynamic_shared[] __attribute__((aligned(1024)));
@@ -36,6 +36,13 @@ INLINE void sync_warp(void) { __nvvm_bar_warp_sync(~0u); }
 INLINE void fence_device(void) { __asm__ volatile("fence.acq_rel.gpu;" ::: "memory"); }
 INLINE float shuffle_xor(float value, int lanes) { return __nvvm_shfl_sync_bfly_f32(~0u, value, lanes, WARP - 1); }
 
+INLINE int uniform(int value) { return __nvvm_shfl_sync_idx_i32(~0u, value, 0, WARP - 1); }
+
+INLINE int afresh(int value) {
+    __asm__ volatile("" : "+r"(value));
+    return value;
+}
+
 INLINE int count_up(int *counter) {
     int before;
     __asm__ volatile("atom.global.add.s32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
@@ -43,6 +50,21 @@ INLINE int count_up(int *counter) {
 }
 
 INLINE void add_to(float *sum, float value) { __asm__ volatile("red.global.add.f32 [%0], %1;" ::"l"(sum), "f"(value)); }
+
+INLINE uint32_t announce(uint32_t *counter, uint32_t step) {
+    uint32_t before;
+    __asm__ volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
+                     : "=r"(before)
+                     : "l"(counter), "r"(step)
+                     : "memory");
+    return before + step;
+}
+
+INLINE uint32_t poll(const uint32_t *counter) {
+    uint32_t count;
+    __asm__ volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+    return count;
+}
 
 INLINE void let_next_kernel_start(void) {
 #if OVERLAP
@@ -68,6 +90,45 @@ INLINE void copy_16(void *shared, const void *global) {
 INLINE void commit_copies(void) { __asm__ volatile("cp.async.commit_group;" ::: "memory"); }
 INLINE void await_copies(int groups_left) { __asm__ volatile("cp.async.wait_group %0;" ::"n"(groups_left) : "memory"); }
 INLINE void prefetch(const void *global) { __asm__ volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+INLINE void prepare_signal(Signal *signal, int senders) {
+    __asm__ volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_offset(signal)), "r"(senders) : "memory");
+#if BULK_COPIES
+    __asm__ volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+INLINE void signal_copies(Signal *signal) {
+    __asm__ volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_offset(signal)) : "memory");
+}
+
+#if BULK_COPIES
+#define CHECK_SIGNAL "mbarrier.try_wait" // which sleeps for a while
+#else
+#define CHECK_SIGNAL "mbarrier.test_wait"
+#endif
+
+INLINE void await_signal(Signal *signal, int round_parity) {
+    __asm__ volatile("{ .reg .pred ended;\n"
+                     "again: " CHECK_SIGNAL ".parity.shared.b64 ended, [%0], %1;\n"
+                     "@!ended bra again; }" ::"r"(shared_offset(signal)),
+                     "r"(round_parity)
+                     : "memory");
+}
+
+#if BULK_COPIES
+INLINE void copy_bulk(void *shared, const void *global, int bytes, Signal *signal) {
+    uint64_t policy;
+    __asm__("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    __asm__ volatile("{ .reg .pred one;\n"
+                     "elect.sync _|one, -1;\n"
+                     "@one mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;\n"
+                     "@one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                     "[%0], [%1], %2, [%3], %4; }" ::"r"(shared_offset(shared)),
+                     "l"(global), "r"(bytes), "r"(shared_offset(signal)), "l"(policy)
+                     : "memory");
+}
+#endif
 
 INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) { return __nvvm_prmt(low, high, selector); }
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, assert_never
 
+from mxtile.native.gpu.chains import can_stream, join_products
 from mxtile.native.gpu.device import Device
 from mxtile.native.gpu.driver import C
 from mxtile.native.gpu.launches import FLOAT, Fields, Launch, divide_up
@@ -37,6 +38,9 @@ class Plan:
         return start + self._dropped.get(buffer, 0) * buffer.width * FLOAT
 
     def launches(self, ops: Sequence[Op], outputs: int) -> Iterator[Launch]:
+        return join_products(self._device, self._memory, self._steps(ops, outputs))
+
+    def _steps(self, ops: Sequence[Op], outputs: int) -> Iterator[Launch | Product]:
         for op in ops:
             match op:
                 case Embed():
@@ -85,12 +89,11 @@ class Plan:
         source, finish = self._source(op, op.source), C.FINISH_ADD if op.accumulate else C.FINISH_STORE
         return [Product(source, matrices, self._tokens, finish, op.scale) for matrices in by_format.values()]
 
-    def _multiply(self, products: Sequence[Product]) -> Iterator[Launch]:
+    def _multiply(self, products: Sequence[Product]) -> Iterator[Launch | Product]:
         for product in products:
-            launch = product.for_one(self._device, self._memory)
-            yield from [launch] if launch else product.for_batch(self._device, self._memory)
+            yield from [product] if can_stream(self._device, product) else product.for_batch(self._device, self._memory)
 
-    def _experts(self, op: Experts) -> Iterator[Launch]:
+    def _experts(self, op: Experts) -> Iterator[Launch | Product]:
         memory, tokens, experts = self._memory, self._tokens, op.router.width
         choices = tokens * op.top_k
         routing = {
@@ -111,9 +114,9 @@ class Plan:
         # For one token, the products do their own routing and mixing.
         out = self.address(op.out)
         mixing = replace(down, matrices=[Matrix(op.down, out)], finish=C.FINISH_ADD, scale=op.scale)
-        alone = [product.for_one(self._device, memory) for product in (*ups.gated(), mixing)]
-        if all(alone):
-            yield from filter(None, alone)
+        alone = *ups.gated(), mixing
+        if all(can_stream(self._device, product) for product in alone):
+            yield from alone
             return
         yield Launch(ROWS, "route", "Routing", routing, (tokens,), shared_bytes=(experts + op.top_k) * FLOAT)
         for product in (*ups.gated(), down):

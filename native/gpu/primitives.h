@@ -31,7 +31,7 @@ enum { X, Y, Z };
 enum { F32_BIAS = 127, F32_MANTISSA = 23 };
 enum { CACHE_LINE = 128, PANEL_TOKENS = 64, PANEL_SUMS = TILE_ROWS * PANEL_TOKENS / WARP };
 
-// A platform also defines KERNEL(name, most threads, fewest blocks to a multiprocessor, type of `args`).
+// A platform also defines KERNEL(name, most threads, fewest blocks to a multiprocessor, type that `args` points to).
 INLINE int thread_index(void);
 INLINE int thread_count(void);
 INLINE int block_index(int axis);
@@ -43,8 +43,14 @@ INLINE void sync_block(void);
 INLINE void sync_warp(void);
 INLINE void fence_device(void);
 INLINE float shuffle_xor(float value, int lanes);
+INLINE int uniform(int value);     // that the whole warp shares, which the compiler then knows
+INLINE int afresh(int value);      // so that what is made of it is not kept in registers around a loop
 INLINE int count_up(int *counter); // atomic; returns the count before
 INLINE void add_to(float *sum, float value);
+
+// Whoever sees the sum that `announce` made also sees what its caller had written or seen. It returns that sum.
+INLINE uint32_t announce(uint32_t *counter, uint32_t step);
+INLINE uint32_t poll(const uint32_t *counter);
 
 // Where kernels can overlap, one may start before the last has ended. Until await_inputs it may read only what no
 // running kernel writes, and may write no global memory.
@@ -57,6 +63,16 @@ INLINE void copy_16(void *shared, const void *global);
 INLINE void commit_copies(void);
 INLINE void await_copies(int groups_left);
 INLINE void prefetch(const void *global);
+
+// Or a warp waits for a signal in shared memory, which goes through rounds. One ends when `senders` threads have sent
+// it and their copies have landed.
+INLINE void prepare_signal(Signal *signal, int senders);
+INLINE void signal_copies(Signal *signal);
+INLINE void await_signal(Signal *signal, int round_parity);
+#if BULK_COPIES
+// By a whole warp, which counts as one sender. For bytes that are read once, in multiples of 16.
+INLINE void copy_bulk(void *shared, const void *global, int bytes, Signal *signal);
+#endif
 
 // Byte i of the result is byte (nibble i of `selector`) of high:low; 8 added to a nibble spreads that byte's sign.
 INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector);
@@ -92,6 +108,7 @@ INLINE Words load_matrices(const void *shared);
 
 INLINE int lane_index(void) { return thread_index() & (WARP - 1); }
 INLINE int warp_index(void) { return (unsigned)thread_index() / WARP; }
+INLINE int warp_count(void) { return (unsigned)thread_count() / WARP; }
 INLINE int smaller(int a, int b) { return a < b ? a : b; }
 INLINE int larger(int a, int b) { return a > b ? a : b; }
 INLINE int divide_up(int a, int b) { return (unsigned)(a + b - 1) / (unsigned)b; }
@@ -117,8 +134,21 @@ INLINE float norm_factor(Source source, float squares) {
     return source.gain ? inverse_root(squares * reciprocal(source.width) + source.epsilon) : 1;
 }
 
+// A barrier for a grid whose blocks all run at once. Their steps add up to the counter's top bit, so it needs no reset.
+INLINE void sync_grid(uint32_t *counter) {
+    const uint32_t top = 1u << 31, step = block_index(X) ? 1 : top - (block_count(X) - 1);
+    sync_block();
+    if (thread_index() == 0) {
+        uint32_t now = announce(counter, step);
+        for (const uint32_t before = now - step; !((now ^ before) & top);)
+            now = poll(counter);
+    }
+    sync_block();
+}
+
 // By the whole block.
 INLINE void prefetch_all(const void *start, int bytes) {
+    ROLLED
     for (int at = thread_index() * CACHE_LINE; at < bytes; at += thread_count() * CACHE_LINE)
         prefetch((const uint8_t *)start + at);
 }

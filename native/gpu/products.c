@@ -6,6 +6,6 @@
 KERNEL(embed, ROW_THREADS, 1, Embedding) {
     let_next_kernel_start();
     await_inputs();
-    float *out = args.table.out + (size_t)block_index(X) * args.columns;
-    read_row(out, args.table, args.tokens[block_index(X)], args.columns, args.table.scales[0] * args.scale);
+    float *out = args->table.out + (size_t)block_index(X) * args->columns;
+    read_row(out, args->table, args->tokens[block_index(X)], args->columns, args->table.scales[0] * args->scale);
 }

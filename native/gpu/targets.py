@@ -54,7 +54,7 @@ class GpuTarget:
     architecture: str
     """What the PTX names. With an `a`, it runs on that compute capability alone."""
     hopper: bool = False
-    """Whether it has warpgroup instructions, and kernels that start while the one before is running."""
+    """Whether it has warpgroup instructions, bulk copies, and kernels that start while the one before is running."""
     passed_on: str | None = None
     """The card of this very capability on which the parity suite has passed."""
 
@@ -63,7 +63,7 @@ class GpuTarget:
 
     @property
     def defines(self) -> tuple[str, ...]:
-        return f"-DWARPGROUPS={self.hopper:d}", f"-DOVERLAP={self.hopper:d}"
+        return tuple(f"-D{feature}={self.hopper:d}" for feature in ("WARPGROUPS", "OVERLAP", "BULK_COPIES"))
 
     def artifact(self) -> Artifact:
         flags = ["-target", "nvptx64-cuda", f"-mcpu={self.architecture}+ptx80", "-O3", "-Xclang", "-O3", "-g0", "-S"]

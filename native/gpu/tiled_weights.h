@@ -29,12 +29,16 @@ enum { FRAGMENT_BYTES = TILE_BYTES / 2, LANE_WORDS = 3 };
 INLINE Words unpack_codes(const uint8_t *tile, int half, int lower) {
     enum { TO = 4 };
     const Word *lane = (const Word *)(tile + half * FRAGMENT_BYTES) + LANE_WORDS * lane_index();
-    // The lane's 12 bytes are four runs of four codes. A row has runs `lower` and `lower` + 2.
-    uint32_t left = lower ? permute(lane[0], lane[1], 0x0543) : lane[0];
-    uint32_t right = lower ? lane[2] : permute(lane[1], lane[2], 0x4320);
-    uint32_t front = permute(left, right, 0x6510), back = permute(left, right, 0x7621); // bytes 0, 1 and 1, 2 of both
-    uint32_t last = (back >> 6 & (0x1F << TO) * BOTH) | (back & (uint32_t)SIGN * BOTH); // its sign is in place
-    return (Words){place(front, 6, 0, TO), place(front >> 6, 6, 0, TO), place(back, 6, 4, TO), last};
+    // The lane's 12 bytes are four runs of four codes, and a row has runs `lower` and `lower` + 2. So the codes of a
+    // pair lie 6 bytes apart, and from_n holds the two bytes from byte n on beside the two from byte n + 6 on.
+    const uint32_t from_0 = permute(lane[0], lane[1], 0x7610), from_2 = permute(lane[0], lane[2], 0x5432),
+                   from_4 = permute(lane[1], lane[2], 0x7610);
+    const uint32_t from_1 = permute(from_0, from_2, 0x6341), from_3 = permute(from_2, from_4, 0x6341);
+    if (!lower)
+        return (Words){place(from_0, 6, 0, TO), place(from_0 >> 6, 6, 0, TO), place(from_1, 6, 4, TO),
+                       place(from_2, 6, 2, TO)};
+    uint32_t last = (from_4 >> 6 & (0x1F << TO) * BOTH) | (from_4 & (uint32_t)SIGN * BOTH); // its sign is in place
+    return (Words){place(from_3, 6, 0, TO), place(from_3 >> 6, 6, 0, TO), place(from_4, 6, 4, TO), last};
 }
 
 INLINE uint32_t scale_code(const uint8_t *tile, int block, int lower) {
@@ -122,7 +126,7 @@ INLINE void fetch_tile(uint8_t *shared, const uint8_t *strip, int tile, int rows
 
 INLINE void read_row(float *out, Matrix matrix, int row, int columns, float factor) {
     const uint8_t *strip = strip_start(matrix, 0, row, columns);
-    for (int tile = warp_index(); tile < columns / TILE_COLUMNS; tile += thread_count() / WARP) {
+    for (int tile = warp_index(); tile < columns / TILE_COLUMNS; tile += warp_count()) {
         UNROLL
         for (int part = 0; part < 4; part++) {
             const int half = part / 2, lower = part % 2;

@@ -5,6 +5,7 @@ Its functions are called through C, with the prototypes of driver.h. Every alloc
 
 import ctypes
 import itertools
+import math
 import mmap
 import os
 import re
@@ -48,10 +49,10 @@ def host_kernels(source, defines):
     return ctypes.CDLL(str(Artifact("emulated", inputs, flags, make).get() / LIBRARY_FILE))
 
 
-def emulate(function, arguments, grid, threads, shared_bytes):
+def emulate(function, arguments, grid, threads, shared_bytes, at_once=1):
     """What the kernel did wrong, or None."""
     host, address = emulator(), ctypes.cast(function, ctypes.c_void_p).value
-    failure = host.lib.emulate(host.ffi.cast("void *", address), arguments, grid, threads, shared_bytes)
+    failure = host.lib.emulate(host.ffi.cast("void *", address), arguments, grid, threads, shared_bytes, at_once)
     return host.ffi.string(failure).decode() if failure else None
 
 
@@ -183,11 +184,15 @@ class Double:
         kernel, grid, threads = self.loaded[number(function)], list(config.grid), config.block[0]
         shared_bytes, values = config.shared_bytes, ffi.buffer(arguments[0], kernel.size)[:]
         require(shared_bytes <= kernel.shared_limit and min(grid) > 0 and max(grid[1:]) < 1 << 16)
-        require(not config.attribute_count or self.capability >= (9, 0))
-        self.launched.append((kernel.name, bool(config.attribute_count)))
+        attributes = {attribute.id for attribute in config.attributes[0 : config.attribute_count] if attribute.value[0]}
+        early = C.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION in attributes
+        at_once = math.prod(grid) if C.CU_LAUNCH_ATTRIBUTE_COOPERATIVE in attributes else 1
+        require(not early or self.capability >= (9, 0))
+        require(at_once <= self.attributes[C.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT])
+        self.launched.append((kernel.name, early))
 
         def work():
-            self._fault = emulate(kernel.code, values, grid, threads, shared_bytes)
+            self._fault = emulate(kernel.code, values, grid, threads, shared_bytes, at_once)
             self._fault = self._fault and f"{kernel.name}: {self._fault}"
             require(not self._fault, LAUNCH_FAILED)
 

@@ -9,16 +9,21 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
-enum { MOST_THREADS = 1024, STACK_BYTES = 1 << 15, MOST_COPIES = 256, POISON = 0xFF };
+enum { MOST_THREADS = 1024, MOST_SEATS = 4, STACK_BYTES = 1 << 15, MOST_COPIES = 256, POISON = 0xFF };
 enum { SHARED_ROOM = 1 << 18, SHARED_ALIGNMENT = 1024, GUARD_BYTES = 1 << 20 };
 
-typedef enum { READY, AT_INSTRUCTION, AT_BARRIER, DONE } State;
+typedef enum { READY, AT_INSTRUCTION, AT_BARRIER, PAUSED, DONE } State;
 
 typedef struct {
     void *to;
     const void *from;
     int bytes, group;
+    const void *signal;
 } Copy;
+
+typedef struct {
+    uint16_t senders, sent, round;
+} SignalState;
 
 typedef struct {
     jmp_buf resume;
@@ -32,8 +37,18 @@ typedef struct {
     _Alignas(16) char stack[STACK_BYTES];
 } Fiber;
 
+// The place of a running block. It runs until it ends or polls, and then the next seat has its turn.
+typedef struct {
+    Fiber fibers[MOST_THREADS];
+    uint8_t *room;
+    Running running;
+    bool taken, backwards;
+} Seat;
+
 Running running;
-static Fiber fibers[MOST_THREADS];
+static Seat seats[MOST_SEATS];
+static Fiber *fibers;
+static bool progressed;
 static jmp_buf scheduler;
 static sigjmp_buf escape;
 static const char *failure;
@@ -57,6 +72,7 @@ static void stop(State state) {
 }
 
 void emulate_barrier(void) { stop(AT_BARRIER); }
+void emulate_pause(void) { stop(PAUSED); }
 
 void emulate_warp(Instruction instruction, Operands *operands) {
     fibers[running.thread].instruction = instruction;
@@ -66,12 +82,12 @@ void emulate_warp(Instruction instruction, Operands *operands) {
 
 void emulate_copy(void *shared, const void *global, int bytes) {
     Fiber *self = &fibers[running.thread];
-    if (((uintptr_t)shared | (uintptr_t)global) % bytes)
+    if (((uintptr_t)shared | (uintptr_t)global | bytes) % (bytes < 16 ? bytes : 16))
         fail("a misaligned copy");
     if (self->issued - self->landed == MOST_COPIES)
         fail("too many copies in flight");
     memset(shared, POISON, bytes);
-    self->copies[self->issued++ % MOST_COPIES] = (Copy){shared, global, bytes, self->group};
+    self->copies[self->issued++ % MOST_COPIES] = (Copy){shared, global, bytes, self->group, 0};
 }
 
 void emulate_commit(void) { fibers[running.thread].group++; }
@@ -84,6 +100,30 @@ void emulate_await(int groups_left) {
             break;
         memcpy(copy.to, copy.from, copy.bytes);
     }
+}
+
+void emulate_prepare_signal(void *signal, int senders) { *(SignalState *)signal = (SignalState){.senders = senders}; }
+
+void emulate_signal(void *signal) {
+    Fiber *self = &fibers[running.thread];
+    SignalState *state = signal;
+    for (unsigned at = self->issued; at != self->landed && !self->copies[(at - 1) % MOST_COPIES].signal; at--)
+        self->copies[(at - 1) % MOST_COPIES].signal = signal;
+    if (++state->sent == state->senders)
+        state->sent = 0, state->round++;
+}
+
+// Only for a warp that waits for its own signals, in the order it sent them.
+void emulate_await_signal(void *signal, int round_parity) {
+    Fiber *self = &fibers[running.thread];
+    for (; self->landed != self->issued && self->copies[self->landed % MOST_COPIES].signal == signal; self->landed++) {
+        Copy copy = self->copies[self->landed % MOST_COPIES];
+        memcpy(copy.to, copy.from, copy.bytes);
+    }
+    emulate_warp(SYNC_WARP, 0);
+    const SignalState *state = signal;
+    if (state->sent || state->round % 2 == round_parity)
+        fail("a wait for a signal that does not come");
 }
 
 static void run_threads(void) {
@@ -114,20 +154,20 @@ static void resume(int thread) {
     start(&fibers[thread]);
 }
 
-// Runs a warp until each lane is at a barrier or done. Returns whether any is at a barrier.
-static bool run_warp(int first, bool backwards) {
+// Runs a warp until each lane is at a barrier, paused or done.
+static void run_warp(int first, bool backwards) {
     for (Fiber *lanes = fibers + first;;) {
         Operands *operands[LANES];
         int in_state[DONE + 1] = {0};
         for (int i = 0; i < LANES; i++) {
             int lane = backwards ? LANES - 1 - i : i;
-            if (lanes[lane].state != DONE)
+            if (lanes[lane].state != DONE && lanes[lane].state != AT_BARRIER)
                 resume(first + lane);
             in_state[lanes[lane].state]++;
             operands[lane] = lanes[lane].operands;
         }
         if (!in_state[AT_INSTRUCTION])
-            return in_state[AT_BARRIER];
+            return;
         for (int lane = 0; lane < LANES; lane++) {
             if (lanes[lane].state != AT_INSTRUCTION || lanes[lane].instruction != lanes[0].instruction)
                 fail("a warp's instruction that not all lanes reached");
@@ -137,56 +177,86 @@ static bool run_warp(int first, bool backwards) {
     }
 }
 
-static void run_block(int shared_bytes, bool backwards) {
-    memset(running.shared, POISON, shared_bytes);
-    for (int thread = 0; thread < running.threads; thread++)
-        fibers[thread].state = READY;
-    for (bool waiting = true; waiting;) {
-        waiting = false;
+// Runs a block until it is done, or until a thread pauses. Returns whether it is done.
+static bool run_block(bool backwards) {
+    for (;; progressed = true) {
+        int in_state[DONE + 1] = {0};
         for (int first = 0; first < running.threads; first += LANES)
-            waiting |= run_warp(backwards ? running.threads - LANES - first : first, backwards);
-    }
-}
-
-// Shared memory ends as near to a guard as its alignment allows. The gap is poisoned, and checked afterwards.
-static void run_grid(int shared_bytes) {
-    static uint8_t *room;
-    static unsigned blocks_run;
-    if (!room) {
-        room = mmap(0, SHARED_ROOM + GUARD_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        if (room == MAP_FAILED || mprotect(room, SHARED_ROOM, PROT_READ | PROT_WRITE))
-            fail("no room for shared memory");
-    }
-    int padded = (shared_bytes + SHARED_ALIGNMENT - 1) / SHARED_ALIGNMENT * SHARED_ALIGNMENT, *block = running.block;
-    running.shared = room + SHARED_ROOM - padded;
-    for (block[2] = 0; block[2] < running.grid[2]; block[2]++) {
-        for (block[1] = 0; block[1] < running.grid[1]; block[1]++) {
-            for (block[0] = 0; block[0] < running.grid[0]; block[0]++) {
-                run_block(padded, blocks_run++ % 2);
-                for (int at = shared_bytes; at < padded; at++) {
-                    if (running.shared[at] != POISON)
-                        fail("an access out of bounds");
-                }
-            }
+            run_warp(backwards ? running.threads - LANES - first : first, backwards);
+        for (int thread = 0; thread < running.threads; thread++)
+            in_state[fibers[thread].state]++;
+        if (in_state[PAUSED] || !in_state[AT_BARRIER])
+            return !in_state[PAUSED];
+        for (int thread = 0; thread < running.threads; thread++) {
+            if (fibers[thread].state == AT_BARRIER)
+                fibers[thread].state = READY;
         }
     }
 }
 
-const char *emulate(void *function, const void *values, const unsigned *grid, int threads, int shared_bytes) {
+// Shared memory ends as near to a guard as its alignment allows. The gap is poisoned, and checked afterwards.
+static void take_seat(Seat *seat, int block, int shared_bytes) {
+    static unsigned blocks_run;
+    if (!seat->room) {
+        seat->room = mmap(0, SHARED_ROOM + GUARD_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (seat->room == MAP_FAILED || mprotect(seat->room, SHARED_ROOM, PROT_READ | PROT_WRITE))
+            fail("no room for shared memory");
+    }
+    const int padded = (shared_bytes + SHARED_ALIGNMENT - 1) / SHARED_ALIGNMENT * SHARED_ALIGNMENT;
+    seat->running = running, seat->taken = true, seat->backwards = blocks_run++ % 2;
+    seat->running.shared = memset(seat->room + SHARED_ROOM - padded, POISON, padded);
+    for (int axis = 0; axis < 3; block /= running.grid[axis++])
+        seat->running.block[axis] = block % running.grid[axis];
+    for (int thread = 0; thread < running.threads; thread++)
+        seat->fibers[thread].state = READY;
+}
+
+static void leave_seat(Seat *seat, int shared_bytes) {
+    for (const uint8_t *at = running.shared + shared_bytes; at < seat->room + SHARED_ROOM; at++) {
+        if (*at != POISON)
+            fail("an access out of bounds");
+    }
+    seat->taken = false, progressed = true;
+}
+
+static void run_grid(int shared_bytes, int at_once) {
+    const int blocks = running.grid[0] * running.grid[1] * running.grid[2];
+    for (int started = 0, ended = 0; ended < blocks;) {
+        progressed = false;
+        for (Seat *seat = seats; seat < seats + at_once; seat++) {
+            if (!seat->taken && started < blocks)
+                take_seat(seat, started++, shared_bytes), progressed = true;
+            if (!seat->taken)
+                continue;
+            running = seat->running, fibers = seat->fibers;
+            if (run_block(seat->backwards))
+                leave_seat(seat, shared_bytes), ended++;
+        }
+        if (!progressed)
+            fail("blocks that wait for each other for ever");
+    }
+}
+
+const char *emulate(void *function, const void *values, const unsigned *grid, int threads, int shared_bytes,
+                    int at_once) {
     static const int signals[] = {SIGSEGV, SIGBUS, SIGILL, SIGTRAP};
     enum { SIGNALS = sizeof signals / sizeof *signals };
     static struct sigaction before[SIGNALS];
-    if (threads < LANES || threads > MOST_THREADS || threads % LANES || shared_bytes > SHARED_ROOM)
+    if (threads < LANES || threads > MOST_THREADS || threads % LANES || shared_bytes > SHARED_ROOM ||
+        at_once > MOST_SEATS)
         return "a block of a shape that no GPU takes";
     kernel = function, arguments = values, failure = 0;
     running = (Running){.threads = threads, .grid = {grid[0], grid[1], grid[2]}};
     for (int i = 0; i < SIGNALS; i++)
         sigaction(signals[i], &(struct sigaction){.sa_handler = on_signal}, &before[i]);
     if (!sigsetjmp(escape, 1))
-        run_grid(shared_bytes);
+        run_grid(shared_bytes, at_once);
     for (int i = 0; i < SIGNALS; i++)
         sigaction(signals[i], &before[i], 0);
-    for (int thread = 0; failure && thread < MOST_THREADS; thread++)
-        fibers[thread].started = false;
+    for (Seat *seat = seats; failure && seat < seats + at_once; seat++) {
+        seat->taken = false;
+        for (int thread = 0; thread < threads; thread++)
+            seat->fibers[thread].started = false;
+    }
     return failure;
 }

@@ -2,7 +2,8 @@
 #pragma once
 #pragma GCC visibility push(default)
 
-// Returns null, or what the kernel did wrong.
-const char *emulate(void *kernel, const void *arguments, const unsigned *grid, int threads, int shared_bytes);
+// Up to `at_once` blocks may wait for each other. Returns null, or what the kernel did wrong.
+const char *emulate(void *kernel, const void *arguments, const unsigned *grid, int threads, int shared_bytes,
+                    int at_once);
 
 #pragma GCC visibility pop

@@ -32,6 +32,10 @@ void emulate_barrier(void);
 void emulate_copy(void *shared, const void *global, int bytes);
 void emulate_commit(void);
 void emulate_await(int groups_left);
+void emulate_pause(void);
+void emulate_prepare_signal(void *signal, int senders);
+void emulate_signal(void *signal);
+void emulate_await_signal(void *signal, int round_parity);
 float from_f16(uint16_t bits);
 uint16_t to_f16(float value);
 

@@ -12,7 +12,7 @@ from mxtile.native.gpu.backend import CudaBackend
 
 HERE = Path(__file__).parent
 PYTEST = (sys.executable, "-m", "pytest", "-q")
-SANITIZED = "rings_that_wrap or more_tokens or crowded or in_splits or unfused"
+SANITIZED = "rings_that_wrap or uneven_links or more_tokens or crowded or in_splits or unfused"
 
 
 def main():

@@ -3,14 +3,14 @@
 #include "fibers.h"
 
 #define KERNEL(name, most_threads, blocks, Arguments)                                                                  \
-    static void name##_body(const Arguments args);                                                                     \
+    static void name##_body(const Arguments *args);                                                                    \
     __attribute__((visibility("default"))) void name(const Arguments *args) {                                          \
         if (running.threads > (most_threads))                                                                          \
             __builtin_trap();                                                                                          \
-        name##_body(*args);                                                                                            \
+        name##_body(args);                                                                                             \
     }                                                                                                                  \
     __attribute__((visibility("default"))) const int name##_bytes = sizeof(Arguments);                                 \
-    static void name##_body(const Arguments args)
+    static void name##_body(const Arguments *args)
 
 INLINE int thread_index(void) { return running.thread; }
 INLINE int thread_count(void) { return running.threads; }
@@ -22,10 +22,19 @@ INLINE uint32_t shared_offset(const void *shared) { return (const uint8_t *)shar
 INLINE void sync_block(void) { emulate_barrier(); }
 INLINE void sync_warp(void) { emulate_warp(SYNC_WARP, 0); }
 INLINE void fence_device(void) {}
+INLINE int uniform(int value) { return value; }
+INLINE int afresh(int value) { return value; }
 INLINE int count_up(int *counter) { return (*counter)++; }
 INLINE void add_to(float *sum, float value) { *sum += value; }
 INLINE void let_next_kernel_start(void) {}
 INLINE void await_inputs(void) {}
+
+INLINE uint32_t announce(uint32_t *counter, uint32_t step) { return *counter += step; }
+
+INLINE uint32_t poll(const uint32_t *counter) {
+    emulate_pause();
+    return *counter;
+}
 
 INLINE float shuffle_xor(float value, int lanes) {
     Operands operands = {.a = {__builtin_bit_cast(uint32_t, value), lanes}};
@@ -38,6 +47,19 @@ INLINE void copy_16(void *shared, const void *global) { emulate_copy(shared, glo
 INLINE void commit_copies(void) { emulate_commit(); }
 INLINE void await_copies(int groups_left) { emulate_await(groups_left); }
 INLINE void prefetch(const void *global) { (void)*(const volatile uint8_t *)global; }
+
+INLINE void prepare_signal(Signal *signal, int senders) { emulate_prepare_signal(signal, senders); }
+INLINE void signal_copies(Signal *signal) { emulate_signal(signal); }
+INLINE void await_signal(Signal *signal, int round_parity) { emulate_await_signal(signal, round_parity); }
+
+#if BULK_COPIES
+INLINE void copy_bulk(void *shared, const void *global, int bytes, Signal *signal) {
+    if (running.thread % WARP == 0) {
+        emulate_copy(shared, global, bytes);
+        emulate_signal(signal);
+    }
+}
+#endif
 
 INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
     uint32_t result = 0;

@@ -109,15 +109,15 @@ def test_memory_that_another_process_takes_first():
 
 
 @pytest.mark.parametrize(("version", "overlaps"), [(12020, False), (12030, True)])
-def test_a_decoding_step_is_one_graph_of_five_kernels_to_a_layer(version, overlaps):
+def test_a_decoding_step_is_one_graph_of_two_kernels_to_a_layer(version, overlaps):
     double = Double(SM_90, version=version)
     with unchecked(double, small_model(MXFP6)) as engine:
         engine.forward([1], 0)
         double.calls.clear()
         engine.forward([2], 1)
         assert double.calls == ["cuCtxSetCurrent", "cuGraphLaunch", "cuStreamSynchronize"]
-    layer = ["multiply_one", "attend_one", "multiply_one", "multiply_one", "multiply_one"]
-    assert double.launched == [("embed", False), *((kernel, overlaps) for kernel in [*layer, *layer, "multiply_one"])]
+    kernels = ["multiply_one", *["attend_one", "multiply_one"] * 2]
+    assert double.launched == [("embed", False), *((kernel, overlaps) for kernel in kernels)]
 
 
 def test_graphs_are_bounded_and_the_logits_outlive_the_engine():

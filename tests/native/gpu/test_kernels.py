@@ -41,12 +41,27 @@ def test_an_unfused_norm(backend):
 
 @pytest.mark.parametrize(
     ("format", "rows", "columns"),
-    [(MXFP6, 4000, 64), (MXFP6, 40, 8320), (NVFP4, 112, 4160), (Q8_0, 33, 96), (BF16, 70, 2056)],
+    [(MXFP6, 6400, 64), (MXFP6, 40, 20544), (NVFP4, 112, 4160), (Q8_0, 33, 96), (BF16, 70, 2056)],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_many_strips_to_a_block_and_rings_that_wrap(backend, format, rows, columns):
     rng = np.random.default_rng(rows)
     assert_close(backend, random_weight(rng, format, rows, columns), rng.standard_normal((3, columns)), [1, 2])
+
+
+@pytest.mark.parametrize("format", [MXFP6, NVFP4, Q8_0], ids=lambda format: format.name)
+def test_chains_of_uneven_links(backend, format):
+    """More products than one chain takes. Some leave blocks or warps without work, and some end in part of a chunk."""
+    rng, widths = np.random.default_rng(0), [128, 2368, 64, 448, 64, 320, 16]
+    assert len(widths) - 1 > C.STREAM_MAX_LINKS
+    source, fill = given(rng.standard_normal((2, widths[0])))
+    ops = [fill]
+    for width in widths[1:]:
+        normed, out = Buffer("normed", source.width), Buffer("out", width)
+        ops.append(Norm(normed, source, gain(rng, source.width), 1e-5))
+        ops.append(Project(normed, (Target(out, random_weight(rng, format, width, source.width)),)))
+        source = out
+    assert error(backend, ending_in(source, *ops), [1, 1]) < 0.015
 
 
 def test_more_tokens_than_a_block_takes(backend):
