@@ -9,11 +9,13 @@ enum {
     MAX_MATRICES = 3,
     ROW_THREADS = 256, // for the kernels that take a row, or a few, to a block
 
-    STREAM_WARPS = 16,       // the most that multiply_one takes
+    STREAM_WARPS = 16,       // the most that a block of a chain has
     STREAM_CHUNK = 3584,     // a warp fetches as many tiles at once as these bytes hold, and at least one
+    STREAM_MAX_TILES = 4,    // in a chunk
     STREAM_MAX_SLOTS = 8,    // chunks in a warp's ring
     STREAM_MAX_LINKS = 4,    // products in a chain
     STREAM_MAX_STRIPS = 128, // to a block, over the whole chain
+    FEW_TOKENS = 16,         // the most that multiply_few takes
 
     BATCH_WARPS = 8,
     BATCH_TOKENS = 128,
@@ -70,13 +72,15 @@ typedef struct {
     Routing routing;
     int use_of_experts;
     int paired; // the matrices are a gate and an up, and y = silu(gate) up
+    int few;    // it is narrowed for multiply_few
     int groups;
     int tokens;
     int finish;
     float scale;
 } Product;
 
-// Products for one token that share a format and run in one kernel. Each may read what those before it wrote.
+// Products that share a format and run in one kernel. Each may read what those before it wrote.
+// Only for one token is there more than one link.
 typedef struct {
     Product links[STREAM_MAX_LINKS];
     int first_strips[STREAM_MAX_LINKS]; // where each link's are among a block's notes
@@ -86,16 +90,15 @@ typedef struct {
     uint32_t *arrived; // for sync_grid
 } Chain;
 
-// multiply_one's notes on a strip.
+// A block's notes on a strip.
 typedef struct {
     const uint8_t *start;
     const float *scale, *bias;
     float *out;
-    int rows; // that exist, from its first on
     float factor;
-    int columns;
-    uint16_t source_row;
-    uint8_t first_warp, last_warp;
+    int columns, all_rows; // of its matrix
+    uint8_t rows;          // that exist
+    uint8_t source_row, first_warp, last_warp;
 } Strip;
 
 // What is left of a warp's part in one link.
@@ -105,7 +108,7 @@ typedef struct {
 
 typedef uint64_t Signal;
 
-// The start of multiply_one's shared memory. The rings, the source and the partial sums follow.
+// The start of a chain's shared memory. The rings, the source and the partial sums follow.
 typedef struct {
     Strip strips[STREAM_MAX_STRIPS];
     Stretch stretches[STREAM_MAX_LINKS][STREAM_WARPS];

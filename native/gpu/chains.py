@@ -1,4 +1,4 @@
-"""Joins one token's consecutive products into launches of `multiply_one`."""
+"""The launches that stream weights: chains of products for one token, and single products for a few."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -7,13 +7,14 @@ from itertools import accumulate
 
 from mxtile.native.gpu.device import Device
 from mxtile.native.gpu.driver import C, ffi
-from mxtile.native.gpu.launches import FLOAT, Launch, divide_up
+from mxtile.native.gpu.launches import FLOAT, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.products import Product
-from mxtile.native.gpu.retiling import device_format, device_layout
-from mxtile.native.gpu.targets import product_module
+from mxtile.native.gpu.retiling import device_layout
 
 FEWEST_SLOTS = 2
+FEW_MAX_STRIPS = 32
+"""To a block of `multiply_few`, which keeps partial sums for each token."""
 SUMS_BYTES = C.TILE_ROWS * FLOAT
 ATTENTION_ROOM = C.SPLIT_SHARED + 1024
 """The shared memory of a block of `attend_one`, with what the driver adds to each block."""
@@ -35,12 +36,17 @@ class Chain:
     device: Device
     links: tuple[Product, ...]
 
+    @property
+    def _tokens(self) -> int:
+        return self.links[0].tokens
+
     @cached_property
     def _blocks(self) -> int:
         """One to a multiprocessor. A single link has no barrier, so it may take several waves."""
         first, room = self.links[0], self.device.multiprocessors
         if len(self.links) == 1:
-            room *= divide_up(_groups(first), room * max(C.STREAM_MAX_STRIPS // _parts(first), 1))
+            strips = C.STREAM_MAX_STRIPS if self._tokens == 1 else FEW_MAX_STRIPS
+            room *= divide_up(_groups(first), room * max(strips // _parts(first), 1))
         return min(max(map(_groups, self.links)), room)
 
     @cached_property
@@ -52,17 +58,18 @@ class Chain:
     def _staged_bytes(self) -> int:
         """The router's scores are sorted in the same place."""
         keys = divide_up(self.links[0].weight.experts, C.TILE_COLUMNS) * C.TILE_COLUMNS * FLOAT
-        return max(keys, *(link.narrowed_bytes for link in self.links))
+        return max(keys, *(link.narrowed_bytes for link in self.links)) if self._tokens == 1 else 0
 
     @cached_property
     def _chunk_bytes(self) -> int:
         tile = device_layout(self.links[0].weight).body_bytes((C.TILE_ROWS, C.TILE_COLUMNS))
-        return int(max(C.STREAM_CHUNK // tile, 1) * tile)
+        return int(min(max(C.STREAM_CHUNK // tile, 1), C.STREAM_MAX_TILES) * tile)
 
     @cached_property
     def _fixed_bytes(self) -> int:
         """All the shared memory but the rings."""
-        return int(ffi.sizeof("StreamNotes") + self._staged_bytes + (max(self._strips) + C.STREAM_WARPS) * SUMS_BYTES)
+        sums = self._tokens * (max(self._strips) + C.STREAM_WARPS) * SUMS_BYTES
+        return int(ffi.sizeof("StreamNotes") + self._staged_bytes + sums)
 
     @property
     def _ring_chunks(self) -> int:
@@ -73,33 +80,39 @@ class Chain:
     def is_possible(self) -> bool:
         first, *others = self.links
         return (
-            first.tokens == 1
-            and len(self.links) <= C.STREAM_MAX_LINKS
-            and all(device_format(link.weight) is device_format(first.weight) for link in others)
+            self._tokens <= C.FEW_TOKENS
+            and len(self.links) <= (C.STREAM_MAX_LINKS if self._tokens == 1 else 1)
+            and all(link.tokens == self._tokens for link in others)
+            and all(link.module == first.module for link in others)
             and all(link.use_of_experts != C.EXPERTS_FAN_OUT for link in others)
             and sum(self._strips) <= C.STREAM_MAX_STRIPS
             and self._ring_chunks >= FEWEST_SLOTS
         )
 
-    def launch(self, memory: Memory) -> Launch:
+    def launches(self, memory: Memory) -> list[Launch]:
+        if self._tokens == 1:
+            return [self._launch("multiply_one", [link.fields(memory) for link in self.links], memory)]
+        narrowing = self.links[0].narrowing(memory, few=True)
+        return [narrowing, self._launch("multiply_few", [narrowing.arguments], memory)]
+
+    def _launch(self, kernel: str, links: list[Fields], memory: Memory) -> Launch:
         warps = min(self._ring_chunks // FEWEST_SLOTS, C.STREAM_WARPS)
         slots = min(self._ring_chunks // warps, C.STREAM_MAX_SLOTS)
         arguments = {
-            "links": [link.fields(memory) | {"groups": _groups(link)} for link in self.links],
+            "links": [fields | {"groups": _groups(link)} for fields, link in zip(links, self.links, strict=True)],
             "first_strips": [0, *accumulate(self._strips[:-1])],
             "length": len(self.links),
             "slots": slots,
             "staged_bytes": self._staged_bytes,
             "arrived": memory.zeros("arrived", FLOAT),
         }
-        module = product_module(device_format(self.links[0].weight))
         shared_bytes = self._fixed_bytes + warps * slots * self._chunk_bytes
         shape = (self._blocks,), warps * C.WARP, shared_bytes
-        return Launch(module, "multiply_one", "Chain", arguments, *shape, together=len(self.links) > 1)
+        return Launch(self.links[0].module, kernel, "Chain", arguments, *shape, together=len(self.links) > 1)
 
 
 def can_stream(device: Device, product: Product) -> bool:
-    """False if there are more tokens than one, or if one's activations are too many for shared memory."""
+    """False if the tokens are too many, or if one's activations are too many for shared memory."""
     return Chain(device, (product,)).is_possible()
 
 
@@ -108,11 +121,11 @@ def join_products(device: Device, memory: Memory, steps: Iterable[Launch | Produ
     links: tuple[Product, ...] = ()
     for step in steps:
         if links and (isinstance(step, Launch) or not Chain(device, (*links, step)).is_possible()):
-            yield Chain(device, links).launch(memory)
+            yield from Chain(device, links).launches(memory)
             links = ()
         if isinstance(step, Launch):
             yield step
         else:
             links += (step,)
     if links:
-        yield Chain(device, links).launch(memory)
+        yield from Chain(device, links).launches(memory)

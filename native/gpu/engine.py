@@ -50,8 +50,8 @@ class GpuEngine:
     def _prepare(self, cleanup: ExitStack) -> None:
         device = self._device
         device.enter()
-        # Planning the smallest and the largest batch lists all the memory and kernels that any batch needs.
-        for tokens in {1, self._limits.batch}:
+        # Planning the largest batch of each kind lists all the memory and kernels that any batch needs.
+        for tokens in {1, min(C.FEW_TOKENS, self._limits.batch), self._limits.batch}:
             plan = self._plan(tokens)
             for launch in plan.launches(self._ops, tokens):
                 device.kernel(launch.module, launch.kernel)

@@ -35,6 +35,10 @@ KERNEL(narrow, ROW_THREADS, 1, Product) {
         if (source.gain)
             share = multiply_shares(share, load_share(source.gain, index, source.width));
         Words pairs = narrow_share(share, norm_factor(source, sum));
+        if (args->few) { // the tokens' shares in one half of a tile lie together
+            ((Words *)args->narrowed)[(index / 4 * args->tokens + block_index(X)) * 4 + index % 4] = pairs;
+            continue;
+        }
         // Pair i of lane t is word t of piece i in this half of the tile.
         uint32_t *half = args->narrowed + ((size_t)block_index(X) * shares + index / 4 * 4) * 4;
         UNROLL

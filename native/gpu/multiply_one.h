@@ -3,6 +3,7 @@
 // A block stays on its multiprocessor for the whole chain. While it waits for the kernel before, or for the other
 // blocks between two links, its rings fill with the weights that come next, so the memory does not fall idle.
 #pragma once
+#include "partials.h"
 #include "ring.h"
 
 // Activations are multiplied by 2^LIFT, so that their products with the tiny unpacked codes are normal F32 numbers.
@@ -71,7 +72,6 @@ INLINE void multiply_tile(float sums[2], Words halves[2], const uint8_t *tile, c
                        block_scale(tile, lane_index() % TILE_BLOCKS, lower);
 }
 
-// Warp w leaves its part of a link's strip s in row s + w of the partial sums, which no other pair shares.
 INLINE void multiply_stretch(float *partials, Ring *ring, const StreamNotes *notes, const Chain *chain, int link,
                              const Words *staged) {
     const int tiles = tiles_in(chain->links[link].source.width);
@@ -96,7 +96,7 @@ INLINE void multiply_stretch(float *partials, Ring *ring, const StreamNotes *not
             replace_chunk(ring, notes, chain);
             shares += CHUNK_TILES * TILE_SHARES;
         }
-        float *row = partials + (at.strip - chain->first_strips[link] + ring->warp) * TILE_ROWS;
+        float *row = partials + partial_row(at.strip - chain->first_strips[link], ring->warp);
         UNROLL
         for (int lower = 0; lower < 2; lower++) {
             float sum = sum_lanes(sums[lower], TILE_BLOCKS);
@@ -106,36 +106,10 @@ INLINE void multiply_stretch(float *partials, Ring *ring, const StreamNotes *not
     }
 }
 
-INLINE float strip_result(const float *partials, const Strip *strips, int strip, int row) {
-    float sum = 0;
-    UNROLL_BY(4)
-    for (int warp = strips[strip].first_warp; warp <= strips[strip].last_warp; warp++)
-        sum += partials[(strip + warp) * TILE_ROWS + row];
-    return sum * strips[strip].factor;
-}
-
-INLINE void write_results(const Product *product, const Strip *strips, int groups, const float *partials, float norm) {
-    const int parts = parts_of_group(product);
-    ROLLED
-    for (int output = afresh(thread_index()); output < groups * TILE_ROWS; output += thread_count()) {
-        const int first = (unsigned)output / TILE_ROWS * parts, row = output & (TILE_ROWS - 1);
-        const Strip *strip = &strips[first];
-        if (row >= strip->rows)
-            continue;
-        float result = strip->bias ? strip->bias[row] : 0;
-        ROLLED
-        for (int part = 0; part < parts; part++) {
-            float sum = strip_result(partials, strips, first + part, row) * norm;
-            result = product->paired && part ? silu(result) * sum : result + sum;
-        }
-        finish(product, strip->out + row, result);
-    }
-}
-
 // Registers for two blocks: the second half is left to the attention before or after, which starts alongside.
 KERNEL(multiply_one, STREAM_WARPS *WARP, WHOLE_TILES ? 2 : 1, Chain) {
     StreamNotes *notes = (StreamNotes *)shared_memory();
-    Words *staged = (Words *)((uint8_t *)(notes + 1) + warp_count() * args->slots * CHUNK_BYTES);
+    Words *staged = (Words *)after_rings(notes, args);
     float *partials = (float *)((uint8_t *)staged + args->staged_bytes);
 
     // Only a first link fans out. It waits for the router before the next kernel may start, so fanning in need not.
@@ -152,12 +126,8 @@ KERNEL(multiply_one, STREAM_WARPS *WARP, WHOLE_TILES ? 2 : 1, Chain) {
 
     Ring ring = start_ring(notes, args);
     ROLLED
-    for (int link = warp_index(); link < args->length; link += warp_count()) {
-        const Product *product = &args->links[link];
-        ROLLED
-        for (int index = lane_index(); index < notes->groups[link] * parts_of_group(product); index += WARP)
-            complete_strip(&notes->strips[args->first_strips[link] + index], product, notes->chosen);
-    }
+    for (int link = warp_index(); link < args->length; link += warp_count())
+        complete_link(notes, &args->links[link], link, args->first_strips[link]);
 
     ROLLED
     for (int link = 0; link < args->length; link++) {
@@ -179,6 +149,8 @@ KERNEL(multiply_one, STREAM_WARPS *WARP, WHOLE_TILES ? 2 : 1, Chain) {
         const float norm = norm_factor(source, sum_lanes(warp < warp_count() ? notes->squares[warp] : 0, STREAM_WARPS));
         multiply_stretch(partials, &ring, notes, args, link, staged);
         sync_block();
-        write_results(product, notes->strips + args->first_strips[link], notes->groups[link], partials, norm);
+        ROLLED
+        for (int output = afresh(thread_index()); output < notes->groups[link] * TILE_ROWS; output += thread_count())
+            write_result(product, notes->strips + args->first_strips[link], partials, output, 0, norm);
     }
 }

@@ -115,7 +115,7 @@ class Plan:
         out = self.address(op.out)
         mixing = replace(down, matrices=[Matrix(op.down, out)], finish=C.FINISH_ADD, scale=op.scale)
         alone = *ups.gated(), mixing
-        if all(can_stream(self._device, product) for product in alone):
+        if tokens == 1 and all(can_stream(self._device, product) for product in alone):
             yield from alone
             return
         yield Launch(ROWS, "route", "Routing", routing, (tokens,), shared_bytes=(experts + op.top_k) * FLOAT)

@@ -1,5 +1,6 @@
 // The kernels that read weights. Compiled once for each format.
 #include "multiply_batch.h"
+#include "multiply_few.h"
 #include "multiply_one.h"
 
 // A block for each token.

@@ -11,7 +11,7 @@ from mxtile.native.gpu.driver import C
 from mxtile.native.gpu.launches import FLOAT, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.retiling import device_format
-from mxtile.native.gpu.targets import product_module
+from mxtile.native.gpu.targets import Module, product_module
 from mxtile.native.program import Weight
 
 BF16 = 2
@@ -60,6 +60,10 @@ class Product:
         return self.matrices[0].weight
 
     @property
+    def module(self) -> Module:
+        return product_module(device_format(self.weight))
+
+    @property
     def groups(self) -> int:
         strips = sum(divide_up(matrix.weight.rows, C.TILE_ROWS) for matrix in self.matrices)
         return strips // (1 + self.paired)
@@ -75,16 +79,18 @@ class Product:
     def fields(self, memory: Memory) -> Fields:
         return vars(self) | {"matrices": [matrix.fields(memory) for matrix in self.matrices], "groups": self.groups}
 
+    def narrowing(self, memory: Memory, few: bool) -> Launch:
+        """The launch that rounds a batch's source. The product's own launch takes the same arguments."""
+        arguments = self.fields(memory) | {"narrowed": memory.zeros("narrowed", self.narrowed_bytes), "few": few}
+        rows, shared_bytes = self.tokens * self.repeats(C.EXPERTS_FAN_IN), C.ROW_THREADS // C.WARP * FLOAT
+        return Launch(self.module, "narrow", "Product", arguments, (rows,), shared_bytes=shared_bytes)
+
     def for_batch(self, device: Device, memory: Memory) -> list[Launch]:
-        module = product_module(device_format(self.weight))
-        arguments = self.fields(memory) | {"narrowed": memory.zeros("narrowed", self.narrowed_bytes)}
-        rows, strips = self.tokens * self.repeats(C.EXPERTS_FAN_IN), self.groups * (1 + self.paired)
+        narrowing, strips = self.narrowing(memory, few=False), self.groups * (1 + self.paired)
         grid = divide_up(self.tokens, C.BATCH_TOKENS), divide_up(strips, C.BATCH_WARPS), self.weight.experts
         # Blocks that start early go where there is room first, even two to a multiprocessor while others stay idle.
         # Where each can have its own, they ask for too much shared memory to share one.
-        few = math.prod(grid) <= device.multiprocessors
-        shared_bytes = max(C.BATCH_SHARED, device.shared_limit // 2 if few else 0)
-        return [
-            Launch(module, "narrow", "Product", arguments, (rows,), shared_bytes=C.ROW_THREADS // C.WARP * FLOAT),
-            Launch(module, "multiply_batch", "Product", arguments, grid, C.BATCH_WARPS * C.WARP, shared_bytes),
-        ]
+        sparse = math.prod(grid) <= device.multiprocessors
+        shared_bytes = max(C.BATCH_SHARED, device.shared_limit // 2 if sparse else 0)
+        shape = grid, C.BATCH_WARPS * C.WARP, shared_bytes
+        return [narrowing, Launch(self.module, "multiply_batch", "Product", narrowing.arguments, *shape)]

@@ -61,6 +61,10 @@ INLINE Ring start_ring(StreamNotes *notes, const Chain *chain) {
     return ring;
 }
 
+INLINE uint8_t *after_rings(StreamNotes *notes, const Chain *chain) {
+    return (uint8_t *)(notes + 1) + warp_count() * chain->slots * CHUNK_BYTES;
+}
+
 INLINE const uint8_t *await_chunk(const Ring *ring) {
     await_signal(ring->signals + ring->slot, ring->parity);
     return ring->chunks + ring->slot * CHUNK_BYTES;

@@ -1,11 +1,14 @@
-// How multiply_one deals out a product: a run of groups to each block, and a stretch of their chunks to each warp.
+// How a link is dealt out: a run of groups to each block, and a stretch of their chunks to each warp.
 // A chunk is a few neighbouring tiles of one strip.
 #pragma once
 #include "groups.h"
 #include "routing.h"
 #include "weights.h"
 
-enum { CHUNK_TILES = STREAM_CHUNK < TILE_BYTES ? 1 : STREAM_CHUNK / TILE_BYTES };
+enum {
+    FITTING_TILES = STREAM_CHUNK < TILE_BYTES ? 1 : STREAM_CHUNK / TILE_BYTES,
+    CHUNK_TILES = FITTING_TILES < (int)STREAM_MAX_TILES ? FITTING_TILES : STREAM_MAX_TILES,
+};
 
 INLINE int tiles_in(int columns) { return divide_up(columns, TILE_COLUMNS); }
 
@@ -23,20 +26,12 @@ INLINE Strip describe_strip(const Product *product, const int *chosen, unsigned 
         .start = strip_start(place.matrix, expert, place.row, product->source.width),
         .bias = place.matrix.bias ? place.matrix.bias + place.row : NULL,
         .out = place.matrix.out + rank * place.matrix.rows + place.row,
-        .rows = place.matrix.rows - place.row,
+        .rows = smaller(place.matrix.rows - place.row, TILE_ROWS),
+        .all_rows = place.matrix.rows,
         .scale = place.matrix.scales + expert,
         .columns = product->source.width,
         .source_row = fans_in ? part : 0,
     };
-}
-
-// The part that waits for memory, and so comes after the weights have been asked for.
-INLINE void complete_strip(Strip *strip, const Product *product, const int *chosen) {
-    if (strip->bias)
-        prefetch(strip->bias);
-    strip->factor = *strip->scale;
-    if (product->use_of_experts == EXPERTS_FAN_IN)
-        strip->factor *= expert_share(chosen, product->routing.router, product->routing.top_k, strip->source_row);
 }
 
 // By one warp.
@@ -56,5 +51,19 @@ INLINE void deal_link(StreamNotes *notes, const Product *product, int link, int 
         Strip strip = describe_strip(product, notes->chosen, first_group + index / parts, index % parts);
         strip.first_warp = index * chunks / stretch, strip.last_warp = ((index + 1) * chunks - 1) / stretch;
         notes->strips[first_strip + index] = strip;
+    }
+}
+
+// By one warp. The part that waits for memory, and so comes after the weights have been asked for.
+INLINE void complete_link(StreamNotes *notes, const Product *product, int link, int first_strip) {
+    ROLLED
+    for (int index = lane_index(); index < notes->groups[link] * parts_of_group(product); index += WARP) {
+        Strip *strip = &notes->strips[first_strip + index];
+        if (strip->bias)
+            prefetch(strip->bias);
+        strip->factor = *strip->scale;
+        if (product->use_of_experts == EXPERTS_FAN_IN)
+            strip->factor *=
+                expert_share(notes->chosen, product->routing.router, product->routing.top_k, strip->source_row);
     }
 }

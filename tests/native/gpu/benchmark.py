@@ -22,6 +22,7 @@ from tests.native.programs import relative_error
 
 CASES = ("qwen3-4b:mxfp6", "llama3-8b:mxfp6", "llama3-8b:nvfp4", "qwen3-30b-a3b:mxfp6")
 BATCH, STEPS, DEPTH, REPEATS = 512, 128, 4096, 5
+FEW = 8
 CHECKED_TOKENS = 3
 TOLERANCE, ROUTED_TOLERANCE = 0.02, 0.1
 """Rounding can send a token to another expert."""
@@ -89,8 +90,8 @@ def exact_logits(program, tokens):
 
 
 def worst_error(engine, tokens, exact):
-    """The start of a full batch and of decoding against the CPU, and decoding against prefill at depth."""
-    pairs = [(engine.forward(tokens[:BATCH], 0, BATCH)[:CHECKED_TOKENS].copy(), exact)]
+    """The start of a full batch, a short one and decoding against the CPU, and decoding against prefill at depth."""
+    pairs = [(engine.forward(tokens[:count], 0, count)[:CHECKED_TOKENS].copy(), exact) for count in (BATCH, FEW)]
     pairs.append((decode(engine, tokens, 0, CHECKED_TOKENS).copy(), exact[-1:]))
     deep = prefill(engine, tokens, 0, DEPTH + STEPS).copy()
     pairs.append((decode(engine, tokens, DEPTH, DEPTH + STEPS), deep))
@@ -101,6 +102,7 @@ def speeds(engine, tokens):
     """Tokens a second, by llama-bench's names. Each test finds the cache as the one before left it."""
     tests = {
         f"tg{STEPS}": (decode, 0, STEPS),
+        f"pp{FEW}": (prefill, 0, FEW),
         f"pp{BATCH}": (prefill, 0, BATCH),
         f"pp{DEPTH}": (prefill, 0, DEPTH),
         f"pp{BATCH}@{DEPTH}": (prefill, DEPTH, DEPTH + BATCH),

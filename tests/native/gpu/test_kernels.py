@@ -28,10 +28,10 @@ def gain(rng, size):
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
-def test_each_weight_is_read_exactly_by_both_kernels(backend, format):
+def test_each_weight_is_read_exactly_by_every_kernel(backend, format):
     """A one-hot input picks one weight, which is exact in BF16 or else rounded once."""
     weight = random_weight(np.random.default_rng(0), format, 19, 64)
-    found, wanted = product(backend, weight, np.tile(np.eye(64), (2, 1)), [1] * 40 + [88])
+    found, wanted = product(backend, weight, np.tile(np.eye(64), (3, 1)), [1] * 40 + [16, 16, 16, 9, 7, 88])
     np.testing.assert_allclose(found, wanted, rtol=2**-8 if format in (Q8_0, F16, F32) else 1e-6)
 
 
@@ -46,7 +46,7 @@ def test_an_unfused_norm(backend):
 )
 def test_many_strips_to_a_block_and_rings_that_wrap(backend, format, rows, columns):
     rng = np.random.default_rng(rows)
-    assert_close(backend, random_weight(rng, format, rows, columns), rng.standard_normal((3, columns)), [1, 2])
+    assert_close(backend, random_weight(rng, format, rows, columns), rng.standard_normal((27, columns)), [1, 9, 17])
 
 
 @pytest.mark.parametrize("format", [MXFP6, NVFP4, Q8_0], ids=lambda format: format.name)
@@ -54,14 +54,14 @@ def test_chains_of_uneven_links(backend, format):
     """More products than one chain takes. Some leave blocks or warps without work, and some end in part of a chunk."""
     rng, widths = np.random.default_rng(0), [128, 2368, 64, 448, 64, 320, 16]
     assert len(widths) - 1 > C.STREAM_MAX_LINKS
-    source, fill = given(rng.standard_normal((2, widths[0])))
+    source, fill = given(rng.standard_normal((5, widths[0])))
     ops = [fill]
     for width in widths[1:]:
         normed, out = Buffer("normed", source.width), Buffer("out", width)
         ops.append(Norm(normed, source, gain(rng, source.width), 1e-5))
         ops.append(Project(normed, (Target(out, random_weight(rng, format, width, source.width)),)))
         source = out
-    assert error(backend, ending_in(source, *ops), [1, 1]) < 0.015
+    assert error(backend, ending_in(source, *ops), [1, 1, 3]) < 0.015
 
 
 def test_more_tokens_than_a_block_takes(backend):

@@ -35,6 +35,7 @@ def test_ptx_assembles_without_spills_and_uses_the_matrix_cores(target, module, 
     wanted = {
         "products.c": {
             "multiply_one": mma + "bf16",
+            "multiply_few": mma + "bf16",
             "multiply_batch": "wgmma.mma_async" if target.hopper else mma + "bf16",
         },
         "attention.c": {"attend_one": mma + "f16", "attend_batch": mma + "f16"},
