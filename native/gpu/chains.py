@@ -12,6 +12,9 @@ from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.products import Product
 from mxtile.native.gpu.retiling import device_layout
 
+DECODING_WARPS = 8
+DECODING_RINGS = 108_000
+"""The most bytes in a block's rings for one token. More in flight slows the loads that attention and barriers await."""
 FEWEST_SLOTS = 2
 FEW_MAX_STRIPS = 32
 """To a block of `multiply_few`, which keeps partial sums for each token."""
@@ -96,8 +99,12 @@ class Chain:
         return [narrowing, self._launch("multiply_few", [narrowing.arguments], memory)]
 
     def _launch(self, kernel: str, links: list[Fields], memory: Memory) -> Launch:
-        warps = min(self._ring_chunks // FEWEST_SLOTS, C.STREAM_WARPS)
-        slots = min(self._ring_chunks // warps, C.STREAM_MAX_SLOTS)
+        chunks, warps = self._ring_chunks, C.STREAM_WARPS
+        if self._tokens == 1:
+            warps = DECODING_WARPS
+            chunks = min(chunks, max(DECODING_RINGS // self._chunk_bytes, FEWEST_SLOTS * warps))
+        warps = min(chunks // FEWEST_SLOTS, warps)
+        slots = min(chunks // warps, C.STREAM_MAX_SLOTS)
         arguments = {
             "links": [fields | {"groups": _groups(link)} for fields, link in zip(links, self.links, strict=True)],
             "first_strips": [0, *accumulate(self._strips[:-1])],
