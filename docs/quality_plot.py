@@ -31,9 +31,10 @@ def main() -> None:
             axes.scatter([x for _, x, _ in points], [y for *_, y in points], marker=marker, color=colour, label=label)
             for name, x, y in points:
                 text = name.strip("`").split("`")[0]
-                axes.annotate(text, (x, y), (5, 2), textcoords="offset points", color=colour, fontsize=8)
+                offset, side = ((6, -3), "left") if label == "llama.cpp" else ((-6, -3), "right")
+                axes.annotate(text, (x, y), offset, textcoords="offset points", ha=side, color=colour, fontsize=8)
         axes.set_yticks([0.003, 0.01, 0.03, 0.1], ["0.003", "0.01", "0.03", "0.1"])
-        axes.margins(0.12)
+        axes.margins(0.26, 0.1)
         axes.grid(alpha=0.3)
         axes.legend()
     figure.savefig(FOLDER / "quality.svg", metadata={"Date": None})

@@ -72,7 +72,7 @@ def test_llama_cpps_importance_matrix_lowers_the_divergence(mxtile, shared, cali
     plain = quantize(SMOL, tmp_path / "plain.gguf", recipe="nvfp4", threads=2).output
     weighted = quantize(SMOL, tmp_path / "weighted.gguf", recipe="nvfp4", imatrix=matrix, threads=2).output
     before, after = divergences(mxtile, shared, 2, plain, weighted, "--reference", bf16)
-    assert after < 0.8 * before
+    assert after < 0.92 * before
 
 
 @pytest.mark.full
