@@ -13,11 +13,12 @@ from mxtile.formats.layouts import BlockLayout, as_matrices
 from mxtile.formats.model import ModelFile, Tensor, TensorInfo
 from mxtile.formats.q8_rounding import round_to_q8
 from mxtile.formats.rows import expert_slices
-from mxtile.formats.scales import header_and_siblings, sibling_tensors
+from mxtile.formats.scales import UNCALIBRATED, header_and_siblings, sibling_tensors
 from mxtile.formats.table import MXFP8, Q8_0, BlockFormat, Format, layout_of
 from mxtile.native.packing.binding import pack, relay, unpack
 from mxtile.recipes.originals import Original
 from mxtile.recipes.q8_carrier import Blocks, Carrier, shifted_carrier
+from mxtile.runtime.architectures.conversion import HEAD
 
 _TAKES_SIBLINGS = re.compile(
     r"(output|blk\.\d+\.(attn_(q|k|v|qkv|output|gate)|ffn_(gate|up|down)(_exps|_shexp)?|ssm_(in|out|alpha|beta)"
@@ -143,6 +144,8 @@ def _exported(model: ModelFile, tensor: Tensor, format: BlockFormat, scan: bool)
     found = (_carrier(tensor, format, expert, scale, scan) for expert, scale in enumerate(weight.tolist()))
     carriers, returns = zip(*found, strict=True)
     remaining = np.array([carrier.sibling_scale for carrier in carriers], np.float32)
+    if name == HEAD:  # Older builds refuse siblings beside a head that is not NVFP4. `original` keeps the scale.
+        inputs = np.full_like(inputs, UNCALIBRATED)
     siblings = (
         sibling_tensors(name, remaining if (remaining != 1).any() else None, inputs) if takes_siblings(name) else ()
     )

@@ -56,3 +56,18 @@ def test_siblings_of_every_kind_are_applied(mxtile, tmp_path, architecture, form
     ours = quantize(str(folder), tmp_path / "ours.gguf", overrides=overrides).output
     (found,) = mxtile("eval", ours, "--text", text, "--reference", logits, "--json").json()["results"]
     assert found["kld_mean"] < 0.01
+
+
+@pytest.mark.parametrize("recipe", ["mxfp6", "nvfp4"])
+def test_a_calibrated_export_with_an_untied_head_loads(mxtile, tmp_path, recipe):
+    llama_cpp.program("llama-perplexity")
+    folder, text = write_checkpoint(tmp_path / "in", tie_word_embeddings=False), tmp_path / "text"
+    text.write_text(CORPUS * 8)
+    ours = quantize(
+        str(folder), tmp_path / "ours.gguf", recipe=recipe, calibration="self", calibration_tokens=256
+    ).output
+    exported = repack(ours, tmp_path / "export.gguf", "ggml").output
+    assert repack(exported, tmp_path / "back.gguf", "tile").output.read_bytes() == ours.read_bytes()
+    llama_cpp.perplexity(exported, text, context=64, chunks=4, save=(logits := tmp_path / "theirs.kld"))
+    (found,) = mxtile("eval", ours, "--text", text, "--reference", logits, "--json").json()["results"]
+    assert found["kld_mean"] < 0.01
