@@ -12,7 +12,7 @@ import numpy as np
 from mxtile.formats.arrays import Floats
 from mxtile.native.program import Attention, Buffer, Embed, Experts, Gated, Norm, Op, Project, Weight
 from mxtile.recipes.calibration.attention import attention_gradients
-from mxtile.recipes.calibration.stages import Runner, Stage
+from mxtile.recipes.calibration.stages import Runner, Stage, written_by
 
 LOWEST_EXPONENT = -30.0
 """Keeps exp() and what is multiplied by it away from subnormal numbers, which are slow."""
@@ -98,7 +98,7 @@ class Backward:
             self._values[op.out] = self._gates[op].value
             return
         assert isinstance(op, Norm | Project | Attention)
-        for out in [target.out for target in op.targets] if isinstance(op, Project) else [op.out]:
+        for out in written_by(op):
             assert out not in self._values, "an op's input was overwritten before its gradient was taken"
             self._values[out] = np.empty((count, out.width), np.float32)
         self.runner.run([op], self._values, count)

@@ -1,7 +1,7 @@
 """Cuts a forward pass where nothing but the residual stream is alive, and runs one such stage on the CPU engine."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,23 +34,25 @@ class Stage:
         return sum(weight.rows * weight.columns * chosen.get(weight, 1) for weight in self.multiplied)
 
 
-def _stages(program: Program) -> Iterator[Stage]:
+def written_by(op: Op) -> list[Buffer]:
+    assert not isinstance(op, KeepOutputs)
+    return [target.out for target in op.targets] if isinstance(op, Project) else [op.out]
+
+
+def cut_into_stages(program: Program) -> list[Stage]:
+    """The embedding first and the head last."""
+    stages = []
     stream = next(op.out for op in program.ops if isinstance(op, Embed))
     ops: list[Op] = []
     for op in program.ops:
         if isinstance(op, KeepOutputs):
             continue
         ops.append(op)
-        written = [target.out for target in op.targets] if isinstance(op, Project) else [op.out]
-        if stream in written or program.logits in written:
-            yield Stage(tuple(ops), stream)
+        if {stream, program.logits}.intersection(written_by(op)):
+            stages.append(Stage(tuple(ops), stream))
             ops = []
     assert not ops
-
-
-def cut_into_stages(program: Program) -> list[Stage]:
-    """The embedding first and the head last."""
-    return list(_stages(program))
+    return stages
 
 
 class Runner:

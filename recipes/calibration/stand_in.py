@@ -1,4 +1,4 @@
-"""Plainly rounded MXFP6 copies of the weights. Their statistics are the model's, at over twice the speed of F32."""
+"""Plainly rounded MXFP6 copies of the weights. Their statistics are near the model's, and they run faster than F32."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
