@@ -11,7 +11,7 @@ LLAMA_CPP := .llama.cpp
 C_FILES = $(shell find native tests -name '*.[ch]')
 ORACLE_PYTEST := PATH="$$PATH:$(CURDIR)/$(LLAMA_CPP)/bin" .venv-oracle/bin/pytest
 
-.PHONY: help install demo test test-oracle test-full llama-cpp lint format clean
+.PHONY: help install demo test test-isa test-oracle test-full llama-cpp emulators lint format clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -28,11 +28,14 @@ demo: install ## Download SmolLM2-135M-Instruct, calibrate and quantize it, ask 
 test: .venv/.has-test ## The quick tests, which need no model and no PyTorch
 	$(BIN)/pytest $(ARGS)
 
+test-isa: .venv/.has-test emulators ## Run the kernels that this CPU cannot in emulation, and build for other systems
+	$(BIN)/pytest --emulate -m '' tests/native/test_products.py tests/native/test_ops.py tests/native/cpu $(ARGS)
+
 test-oracle: .venv-oracle/.has-oracle llama-cpp ## Compare with transformers and llama.cpp on downloaded models
 	$(ORACLE_PYTEST) -m 'oracle and not full' $(ARGS)
 
-test-full: .venv-oracle/.has-oracle llama-cpp ## Every test, those on the larger models included
-	$(ORACLE_PYTEST) -m '' $(ARGS)
+test-full: .venv-oracle/.has-oracle llama-cpp ## The quick and the oracle tests, those on the larger models included
+	$(ORACLE_PYTEST) -m 'not foreign' $(ARGS)
 
 test-gpu: .venv/.has-test ## Parity, sanitizers and a benchmark on a real NVIDIA GPU
 	$(BIN)/python -m tests.native.gpu.hardware
@@ -59,6 +62,13 @@ llama-cpp:
 	elif command -v micromamba >/dev/null; then \
 	    micromamba create --yes --quiet --prefix "$(CURDIR)/$(LLAMA_CPP)" --channel conda-forge 'llama.cpp>=9222=cpu*'; \
 	else echo "Neither llama.cpp nor micromamba is installed, so the tests that need llama.cpp will be skipped"; fi
+
+EMULATORS := qemu-user libc6-arm64-cross libsimde-dev
+emulators:
+	@if command -v qemu-aarch64 >/dev/null && [ -d /usr/aarch64-linux-gnu/lib ] && [ -d /usr/include/simde ]; then :; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+	    apt-get update -qq && apt-get install -y -qq --no-install-recommends $(EMULATORS) >/dev/null; \
+	else echo "Install these first, as Debian and Ubuntu name them: $(EMULATORS)"; exit 1; fi
 
 # mypy cannot follow an editable install, so it finds the package through this link.
 mxtile:

@@ -25,12 +25,15 @@ def _chosen(choice: str) -> dict[str, "Artifact"]:
 
 
 def _describe(backend: "Backend", automatic: "Backend") -> dict[str, Any]:
+    from mxtile.native.backends import target_name
+
     obstacle = backend.obstacle()
     return {
         "name": backend.name,
         "description": backend.description,
         "available": obstacle is None,
         "reason": obstacle,
+        "target": None if obstacle else target_name(backend),
         "default": backend is automatic,
         "targets": [{"name": name, "built": bool(artifact.cached())} for name, artifact in backend.artifacts().items()],
     }
@@ -38,6 +41,7 @@ def _describe(backend: "Backend", automatic: "Backend") -> dict[str, Any]:
 
 def _row(record: dict[str, Any]) -> list[str]:
     state = "default" if record["default"] else "available" if record["available"] else "unavailable"
+    state += f" ({record['target']})" if record["target"] not in (None, record["name"]) else ""
     built = ", ".join(target["name"] for target in record["targets"] if target["built"])
     return [record["name"], state, built or "-", record["description"]]
 

@@ -1,6 +1,9 @@
 """`mxtile bench`."""
 
 import enum
+import itertools
+import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,9 +11,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mxtile.cli import options, output
+from mxtile.formats.errors import MxtileError
 
 if TYPE_CHECKING:
-    from mxtile.runtime.benchmark import Result
+    from mxtile.runtime.benchmark.models import Setting
+    from mxtile.runtime.benchmark.report import Report
+
+Words = list[str] | None
+"""Each of them may be several, with commas between."""
 
 
 class Style(enum.StrEnum):
@@ -20,90 +28,193 @@ class Style(enum.StrEnum):
     JSON = "json"
 
 
-def _counts(given: Sequence[str] | None, default: int, flag: str) -> list[int]:
-    words = [word.strip() for part in given or [str(default)] for word in part.split(",")]
-    if not all(word.isdecimal() and len(word) < 10 for word in words):
-        raise typer.BadParameter(f"{','.join(words)!r} is not a list of counts such as 512,4096", param_hint=flag)
-    return [int(word) for word in words]
+def _words(given: Words) -> list[str]:
+    return list(dict.fromkeys(word.strip() for part in given or () for word in part.split(",")))
 
 
-def _render(results: Sequence["Result"], style: Style, backend: str, threads: int, batch: int) -> None:
-    records = [
-        {
-            "model": str(result.model),
-            "test": result.workload.name,
-            "depth": result.workload.depth,
-            "backend": backend,
-            "threads": threads,
-            "batch_size": batch,
-            "tokens_per_second": result.median,
-            "stdev": result.stdev,
-            "samples": result.samples,
-            "converted_from": list(result.converted_from),
-        }
-        for result in results
-    ]
+def _counts(given: Words, default: int, flag: str, least: int = 0, most: int = 999_999_999) -> list[int]:
+    words = _words(given) or [str(default)]
+    if not all(word.isdecimal() and len(word) < 10 and least <= int(word) <= most for word in words):
+        problem = f"{','.join(words)!r} is not a list of counts from {least} to {most}, with commas between"
+        raise typer.BadParameter(problem, param_hint=flag)
+    return list(dict.fromkeys(map(int, words)))
+
+
+def _shapes(given: Words) -> list[tuple[int, int]]:
+    found = [re.fullmatch(r"(\d{1,7})x(\d{1,7})", word) for word in _words(given)]
+    if not all(found):
+        raise typer.BadParameter("a shape is rows and columns, as in 4096x14336", param_hint="--shape")
+    return [(int(match[1]), int(match[2])) for match in found if match]
+
+
+def _settings(names: Words, threads: Words, batches: Words, prefetches: Words, every_backend: bool) -> list["Setting"]:
+    """Every combination."""
+    from mxtile.native.backends import CpuBackend, select_backend, single_target_backends
+    from mxtile.runtime.benchmark.models import Setting
+
+    if unknown := [name for name in _words(names) if name not in options.BACKEND_NAMES]:
+        problem = f"{unknown[0]!r} is not one of {', '.join(options.BACKEND_NAMES)}"
+        raise typer.BadParameter(problem, param_hint="--backend")
+    lists = (
+        _counts(threads, options.thread_count(None), "-t", 1, options.MOST_THREADS),
+        _counts(batches, 512, "-b", 1, options.LARGEST_BATCH),
+        _counts(prefetches, options.DEFAULT_PREFETCH, "--prefetch", 0, options.FARTHEST_PREFETCH),
+    )
+    if every_backend and not names:
+        backends = [one for one in single_target_backends() if isinstance(one, CpuBackend) and not one.obstacle()]
+        return [Setting(*values) for values in itertools.product(backends, *lists)]
+    chosen = {backend.name: backend for backend in map(select_backend, _words(names) or ["auto"])}
+    return [Setting(*values) for values in itertools.product(chosen.values(), *lists)]
+
+
+def _check_plot(path: Path, inputs: Sequence[Path], force: bool) -> None:
+    from mxtile.cli.plots import check_plot
+    from mxtile.formats.output_file import check_output
+
+    check_plot(path)
+    check_output(path, force=force, flag="--plot", inputs=inputs)
+
+
+def _show(report: "Report", style: Style, plot: Path | None, force: bool) -> None:
+    from mxtile.cli import bench_report
+    from mxtile.cli.plots import Bar, plot_rates
+    from mxtile.native.topology import cpu_name
+
     if style is Style.JSON:
-        output.print_json({"results": records})
+        bench_report.print_json(report)
     elif style is Style.CSV:
-        for record, result in zip(records, results, strict=True):
-            record["samples"] = " ".join(map(str, result.samples))
-            record["converted_from"] = " ".join(result.converted_from)
-        output.print_csv(list(records[0]), [list(record.values()) for record in records])
+        bench_report.print_csv(report)
     else:
-        headers = ["model", "backend", "threads", "test", "tokens/s", "stdev", "min", "max"]
-        rows = []
-        for result in results:
-            figures = (result.median, result.stdev, min(result.samples), max(result.samples))
-            note = f" ({', '.join(result.converted_from)} run as q8_0)" if result.converted_from else ""
-            rows.append(
-                [f"{result.model}{note}", backend, threads, result.workload.label, *(f"{x:.2f}" for x in figures)]
-            )
-        (output.print_markdown if style is Style.MARKDOWN else output.print_table)(headers, rows, {2, 4, 5, 6, 7})
+        bench_report.print_tables(report, style is Style.MARKDOWN)
+    if plot:
+        name = bench_report.namer(report.results)
+        bars = [Bar(r.workload.label, name(r.setup), [] if r.fault else r.rates) for r in report.results]
+        plot_rates(plot, bars, cpu_name(), force)
+
+
+def _judge(report: "Report", fail_below: float | None) -> None:
+    from mxtile.cli.bench_report import namer
+
+    name = namer(report.results)
+    if faults := dict.fromkeys(f"{name(r.setup)}: {r.fault}" for r in report.results if r.fault):
+        raise MxtileError("these figures are void, because the results are wrong:\n" + "\n".join(faults))
+    missed = [c for c in report.comparisons if not c.other and fail_below is not None and c.ratio.value < fail_below]
+    for c in missed:
+        output.notice(
+            f"{name(c.result.setup)}: {c.result.workload.label} is {c.ratio.value:.3f} of the baseline, "
+            f"which is below --fail-below {fail_below:g}"
+        )
+    if missed:
+        raise typer.Exit(options.GATE_MISSED)
 
 
 def command(
-    models: Annotated[list[Path], typer.Argument(metavar="MODEL.gguf...", help="The files to measure.")],
+    models: Annotated[
+        list[Path] | None, typer.Argument(metavar="MODEL.gguf...", help="The files to measure.", show_default=False)
+    ] = None,
     prompts: Annotated[
-        list[str] | None,
-        typer.Option("--n-prompt", "-p", metavar="N,...", help="Prompt lengths to test; 0 for none. Default: 512."),
+        Words,
+        typer.Option(
+            "--n-prompt", "-p", metavar="N,...", help="Prompt lengths; 0 for none. Default: 512, or 128 for kernels."
+        ),
     ] = None,
     generations: Annotated[
-        list[str] | None,
-        typer.Option("--n-gen", "-n", metavar="N,...", help="Tokens to decode; 0 for none. Default: 128."),
+        Words, typer.Option("--n-gen", "-n", metavar="N,...", help="Tokens to decode; 0 for none. Default: 128.")
     ] = None,
     depths: Annotated[
-        list[str] | None,
-        typer.Option("--n-depth", "-d", metavar="N,...", help="Tokens already in the context. Default: 0."),
+        Words, typer.Option("--n-depth", "-d", metavar="N,...", help="Tokens already in the context. Default: 0.")
     ] = None,
     repetitions: Annotated[
         int, typer.Option("--repetitions", "-r", min=1, metavar="N", help="Timed runs of each test, after a warm-up.")
     ] = 5,
+    peers: Annotated[
+        list[str] | None,
+        typer.Option("--peer", metavar="COMMAND", help='Take turns with "llama-bench -m FILE". Repeatable.'),
+    ] = None,
+    backend_names: Annotated[
+        Words, typer.Option("--backend", metavar="NAME,...", help="auto, or names from `mxtile backends`.")
+    ] = None,
+    threads: Annotated[
+        Words, typer.Option("--threads", "-t", metavar="N,...", help="Thread counts. Default: one for each core.")
+    ] = None,
+    batches: Annotated[
+        Words, typer.Option("--batch-size", "-b", metavar="N,...", help="Prompt tokens per forward pass. Default: 512.")
+    ] = None,
+    prefetches: Annotated[
+        Words,
+        typer.Option(
+            "--prefetch", metavar="BYTES,...", help=f"{options.PREFETCH_HELP} Default: {options.DEFAULT_PREFETCH}."
+        ),
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check/--no-check", help="Compare some logits with the scalar back end's first.")
+    ] = True,
+    profile: Annotated[bool, typer.Option("--profile", help="Split a token's time by op.")] = False,
+    kernels: Annotated[bool, typer.Option("--kernels", help="Time single matrix products, not models.")] = False,
+    only: Annotated[
+        Words, typer.Option("--only", metavar="FORMAT,...", help="With --kernels: such as nvfp4 or mxfp6-cpu.")
+    ] = None,
+    shapes: Annotated[
+        Words, typer.Option("--shape", metavar="ROWSxCOLUMNS,...", help="With --kernels: other matrices.")
+    ] = None,
+    baseline: Annotated[
+        Path | None, typer.Option("--baseline", metavar="OLD.json", help="Compare with an earlier run's --json.")
+    ] = None,
+    fail_below: Annotated[
+        float | None,
+        typer.Option("--fail-below", min=0, metavar="X", help="Exit with status 3 under X times the baseline."),
+    ] = None,
     style: Annotated[Style | None, typer.Option("--format", help="How to print the results. Default: table.")] = None,
-    backend_name: options.BackendName = "auto",
-    threads: options.Threads = None,
-    batch: options.Batch = 512,
+    plot: Annotated[
+        Path | None, typer.Option("--plot", metavar="FILE", help="Draw the rates: .png, .svg or .pdf.")
+    ] = None,
+    force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
     """Measure prefill (pp) and decoding (tg) in tokens per second.
 
-    The tests are those of llama-bench. Each figure is the median of the repetitions, and several models take turns.
+    The tests are those of llama-bench. Files, settings and peers take turns, and are compared run by run.
 
     \b
-    Example:
+    Examples:
       mxtile bench smol-mxfp6.gguf smol-nvfp4.gguf -p 512,2048 -n 128 --format md
+      mxtile bench smol.gguf --peer "llama-bench -m smol-Q6_K.gguf" -t 4,8
+      mxtile bench smol.gguf --baseline old.json --fail-below 0.95
+      mxtile bench --kernels --only mxfp6
     """
-    from mxtile.native.backends import select_backend
-    from mxtile.runtime.benchmark import benchmark, workloads
-
     if as_json and style not in (None, Style.JSON):
         raise typer.BadParameter(f"--json and --format {style} ask for different things; give one")
-    tests = workloads(_counts(prompts, 512, "-p"), _counts(generations, 128, "-n"), _counts(depths, 0, "-d"))
-    if not tests:
+    style = Style.JSON if as_json else style or Style.TABLE
+    for_models = {"MODEL.gguf": models, "--peer": peers, "--profile": profile, "-d": depths, "-b": batches}
+    for flag, given in (for_models if kernels else {"--only": only, "--shape": shapes}).items():
+        if given:
+            raise typer.BadParameter(f"--kernels takes no {flag}" if kernels else f"{flag} needs --kernels")
+    if not kernels and not models:
+        raise typer.BadParameter("name at least one MODEL.gguf, or ask for --kernels")
+    if fail_below is not None and (baseline is None or math.isnan(fail_below)):
+        raise typer.BadParameter("--fail-below needs a number, and --baseline")
+    if profile and style is Style.CSV:
+        raise typer.BadParameter("CSV has no room for --profile; choose another --format")
+
+    from mxtile.runtime.benchmark.baseline import Baseline
+    from mxtile.runtime.benchmark.kernels import SHAPES, matrix_sets
+    from mxtile.runtime.benchmark.report import Benchmark
+    from mxtile.runtime.benchmark.workloads import workloads
+
+    lengths = _counts(prompts, 128, "-p", 0, options.LARGEST_BATCH) if kernels else _counts(prompts, 512, "-p")
+    steps = _counts(generations, 1, "-n", 0, 1) if kernels else _counts(generations, 128, "-n")
+    if not (tests := workloads(lengths, steps, _counts(depths, 0, "-d"))):
         raise typer.BadParameter("with -p 0 and -n 0 there is nothing to measure")
-    backend, threads = select_backend(backend_name), options.thread_count(threads)
+    settings = _settings(backend_names, threads, batches, prefetches, every_backend=kernels)
+    sets = matrix_sets(_words(only), _shapes(shapes) or SHAPES) if kernels else []
+    earlier = Baseline(baseline) if baseline else None
+    if plot:
+        _check_plot(plot, [*(models or ()), *([baseline] if baseline else [])], force)
     with output.progress_bar("Measuring") as progress:
-        results = benchmark(
-            models, tests, backend, repetitions=repetitions, batch=batch, threads=threads, progress=progress
-        )
-    _render(results, Style.JSON if as_json else style or Style.TABLE, backend.name, threads, batch)
+        benchmark = Benchmark(settings, tests, repetitions, earlier, fail_below is not None, progress)
+        if kernels:
+            report = benchmark.of_kernels(sets)
+        else:
+            report = benchmark.of_models(models or (), peers or (), check=check, profile=profile)
+    _show(report, style, plot, force)
+    _judge(report, fail_below)

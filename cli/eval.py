@@ -10,8 +10,6 @@ import typer
 
 from mxtile.cli import options, output
 
-GATE_MISSED = 3
-
 PLAIN_COLUMNS = {"bits": "{bits_per_weight:.2f}", "perplexity": "{ppl:.4f} +/- {ppl_error:.4f}"}
 COMPARED_COLUMNS = {
     "ratio": "{ppl_ratio:.4f} +/- {ppl_ratio_error:.4f}",
@@ -52,7 +50,7 @@ def _gate(records: Sequence[Record], limit: float) -> None:
     for record in missed:
         output.notice(f"{record['model']}: mean KL divergence {record['kld_mean']:.6g} is above --max-kld {limit:g}")
     if missed:
-        raise typer.Exit(GATE_MISSED)
+        raise typer.Exit(options.GATE_MISSED)
 
 
 def command(
@@ -100,6 +98,7 @@ def command(
     backend_name: options.BackendName = "auto",
     threads: options.Threads = None,
     batch: options.Batch = 512,
+    prefetch: options.Prefetch = options.DEFAULT_PREFETCH,
     as_json: options.Json = False,
 ) -> None:
     """Measure perplexity, and KL divergence from a reference.
@@ -133,7 +132,13 @@ def command(
         check_plot(plot)
     with output.progress_bar("Evaluating") as progress:
         results = evaluation.run(
-            backend, threads=options.thread_count(threads), batch=batch, save=save, force=force, progress=progress
+            backend,
+            threads=options.thread_count(threads),
+            batch=batch,
+            prefetch=prefetch,
+            save=save,
+            force=force,
+            progress=progress,
         )
     records = [
         {"model": result.model, "bytes": result.bytes, "bits_per_weight": result.bits_per_weight}

@@ -1,8 +1,19 @@
 """Options that several subcommands share, as annotations: `threads: Threads = None`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import typer
+
+GATE_MISSED = 3
+"""The exit status."""
+MOST_THREADS, LARGEST_BATCH, FARTHEST_PREFETCH = 1024, 65536, 1 << 20
+PREFETCH_HELP = "How far ahead a CPU fetches weights; 0: off. It changes no result."
+
+_Backends = Literal[
+    "auto", "scalar", "avx2", "avxvnni", "avx512", "avx512-bw", "avx512-vnni", "avx512-vbmi", "avx512-bf16",
+    "neon", "neon-dotprod", "neon-i8mm", "cuda", "hip",
+]  # fmt: skip
+BACKEND_NAMES: tuple[str, ...] = get_args(_Backends)
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
@@ -12,19 +23,23 @@ Threads = Annotated[
         "--threads",
         "-t",
         min=1,
-        max=1024,
+        max=MOST_THREADS,
         metavar="N",
-        help="Threads to compute on. Default: the CPUs that affinity and quotas allow.",
+        help="Threads to compute on. Default: one for each core that affinity and quotas allow.",
     ),
 ]
 BackendName = Annotated[
-    Literal["auto", "scalar", "avx2", "avxvnni", "avx512", "neon", "cuda", "hip"],
+    _Backends,
     typer.Option("--backend", metavar="NAME", help="Where to compute: auto, or a name from `mxtile backends`."),
 ]
 """A name that this version has no back end for is a failure, as where the machine cannot run it, not wrong usage."""
 Batch = Annotated[
-    int, typer.Option("--batch-size", "-b", min=1, max=65536, metavar="N", help="Prompt tokens per forward pass.")
+    int,
+    typer.Option("--batch-size", "-b", min=1, max=LARGEST_BATCH, metavar="N", help="Prompt tokens per forward pass."),
 ]
+Prefetch = Annotated[int, typer.Option("--prefetch", min=0, max=FARTHEST_PREFETCH, metavar="BYTES", help=PREFETCH_HELP)]
+DEFAULT_PREFETCH = 2048
+"""That of `Limits`, which `--help` should not have to import."""
 
 
 def thread_count(chosen: int | None) -> int:

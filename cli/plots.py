@@ -1,13 +1,19 @@
 """Charts, drawn with matplotlib, which is an optional extra."""
 
 import io
-from collections.abc import Sequence
+import os
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mxtile.cli.output import plain
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.output_file import whole_file
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 KINDS = ("png", "svg", "pdf")
 MARKERS = "osD^vPX"
@@ -20,26 +26,64 @@ class Point(NamedTuple):
     error: float
 
 
+class Bar(NamedTuple):
+    test: str
+    label: str
+    rates: Sequence[float]
+    """Empty if the results were wrong."""
+
+
 def check_plot(path: Path) -> None:
     """Refuses a chart that could not be drawn, so that callers can do so before long work."""
     if path.suffix[1:].lower() not in KINDS:
         raise MxtileError(f"cannot draw {path}: its name should end in .png, .svg or .pdf")
+    if path.parent.is_dir() and not os.access(path.parent, os.W_OK):
+        raise MxtileError(f"cannot write {path}: its folder is read-only. Choose another place with --plot")
     try:
         import matplotlib  # noqa: F401
     except ImportError as error:
         raise MxtileError(f"cannot draw {path} without matplotlib. Install it: pip install matplotlib") from error
 
 
-def plot_divergence(path: Path, points: Sequence[Point], title: str, force: bool) -> None:
-    """Mean KL divergence against file size. The same points give the same bytes."""
+@contextmanager
+def _drawing(path: Path, size: tuple[float, float], force: bool) -> Iterator["Figure"]:
+    """The same drawing gives the same bytes."""
     import matplotlib
-    from matplotlib import ticker
     from matplotlib.figure import Figure
 
     kind, picture = path.suffix[1:].lower(), io.BytesIO()
-    unit, size = ("GB", 1e9) if max(point.bytes for point in points) >= 1e10 else ("MB", 1e6)
     with matplotlib.rc_context({"text.parse_math": False, "svg.hashsalt": "mxtile", "svg.fonttype": "none"}):
-        figure = Figure(figsize=(8, 5), dpi=150)
+        figure = Figure(figsize=size, dpi=min(150, 30000 / max(size)))
+        yield figure
+        undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
+        figure.savefig(picture, format=kind, metadata=undated, bbox_inches="tight")
+    with whole_file(path, picture.tell(), force=force, flag="--plot") as file:
+        file.write(picture.getvalue())
+
+
+def plot_rates(path: Path, bars: Sequence[Bar], title: str, force: bool) -> None:
+    """A panel for each test, with a bar for each median and a dot for each sample."""
+    tests, labels = (list(dict.fromkeys(bar[field] for bar in bars)) for field in (0, 1))
+    with _drawing(path, (1 + 3.5 * len(tests), 1.2 + 0.35 * len(labels)), force) as figure:
+        figure.set_layout_engine("constrained")
+        figure.suptitle(plain(title))
+        for test, axes in zip(tests, figure.subplots(1, len(tests), sharey=True, squeeze=False)[0], strict=True):
+            axes.set(title=test, xlabel="Tokens per second", ylim=(len(labels) - 0.5, -0.5))
+            axes.set_yticks(range(len(labels)), [plain(str(label)) for label in labels])
+            for bar in (bar for bar in bars if bar.test == test):
+                row = labels.index(bar.label)
+                axes.barh(row, statistics.median(bar.rates or [0]), color=f"C{row % 10}")
+                axes.plot(bar.rates, [row] * len(bar.rates), "k.", markersize=4)
+                if not bar.rates:
+                    axes.text(0, row, " wrong results", va="center")
+
+
+def plot_divergence(path: Path, points: Sequence[Point], title: str, force: bool) -> None:
+    """Mean KL divergence against file size."""
+    from matplotlib import ticker
+
+    unit, size = ("GB", 1e9) if max(point.bytes for point in points) >= 1e10 else ("MB", 1e6)
+    with _drawing(path, (8, 5), force) as figure:
         axes = figure.add_subplot(xlabel=f"File size ({unit})", ylabel="Mean KL divergence", title=plain(title))
         marks = [
             axes.errorbar(point.bytes / size, point.divergence, point.error, fmt=MARKERS[n % len(MARKERS)], capsize=3)
@@ -56,7 +100,3 @@ def plot_divergence(path: Path, points: Sequence[Point], title: str, force: bool
         axes.margins(0.1)
         axes.grid(alpha=0.3)
         axes.legend(marks, [plain(point.label) for point in points], loc="upper left", bbox_to_anchor=(1.01, 1))
-        undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
-        figure.savefig(picture, format=kind, metadata=undated, bbox_inches="tight")
-    with whole_file(path, picture.tell(), force=force, flag="--plot") as file:
-        file.write(picture.getvalue())

@@ -73,6 +73,7 @@ def command(
     backend_name: options.BackendName = "auto",
     threads: options.Threads = None,
     batch: options.Batch = 512,
+    prefetch: options.Prefetch = options.DEFAULT_PREFETCH,
     as_json: options.Json = False,
 ) -> None:
     """Answer a prompt, or chat with a model.
@@ -120,7 +121,7 @@ def command(
     size = model.context_size(context_size, len(ids), None if text is None else limit)
 
     backend = select_backend(backend_name)
-    with model.open(backend, Limits(size, batch, options.thread_count(threads))) as context:
+    with model.open(backend, Limits(size, batch, options.thread_count(threads), prefetch)) as context:
         generator = Generator(context, tokenizer, sampler, limit, stops or ())
         if text is None:
             replies.chat(generator, conversation)

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from mxtile.formats.errors import MxtileError
 from mxtile.native.build import Artifact
-from mxtile.native.cpu.targets import AVX2, SCALAR, CpuTarget, probe_artifact
+from mxtile.native.cpu.targets import AVX2, CPU_TARGETS, SCALAR, CpuTarget, best_cpu_target, probe_artifact
 from mxtile.native.gpu.backend import CudaBackend
 from mxtile.native.library import host_machine
 from mxtile.native.program import Engine, Limits, Program
@@ -32,29 +32,35 @@ class Backend(Protocol):
 
 @dataclass(frozen=True)
 class CpuBackend:
-    target: CpuTarget
+    name: str
     description: str
-    machine: str | None = None
-    """The CPU family it is for, if only one."""
+    targets: tuple[CpuTarget, ...]
+    """The preferred first, and the least demanding last."""
 
     @property
-    def name(self) -> str:
-        return self.target.name
+    def target(self) -> CpuTarget:
+        return best_cpu_target(self.targets)
+
+    def variants(self) -> list["CpuBackend"]:
+        """One for each target, under the target's name."""
+        return [replace(self, name=target.name, targets=(target,)) for target in self.targets]
 
     def obstacle(self) -> str | None:
-        return None if self.target.runs_here() else f"this CPU lacks {self.name.upper()}"
+        lacking = " and ".join(map(str.upper, self.targets[-1].lacking()))
+        return f"this CPU or its operating system lacks {lacking}" if lacking else None
 
     def is_automatic(self) -> bool:
-        return self.target.runs_here()
+        return self.obstacle() is None
 
     def artifacts(self) -> dict[str, Artifact]:
         from mxtile.native.packing.binding import packing_artifact
         from mxtile.native.search.binding import search_artifact
 
-        if self.machine not in (None, host_machine()):
+        if self.targets[0].machine not in (None, host_machine()):
             return {}
-        companions = search_artifact(self.target), packing_artifact(self.target), probe_artifact()
-        return {self.name: replace(self.target.artifact(), companions=companions)}
+        tools = AVX2 if self.targets[0].machine == AVX2.machine else SCALAR
+        companions = search_artifact(tools), packing_artifact(tools), probe_artifact()
+        return {target.name: replace(target.artifact(), companions=companions) for target in self.targets}
 
     def open(self, program: Program, limits: Limits) -> Engine:
         from mxtile.native.cpu.engine import CpuEngine
@@ -62,25 +68,47 @@ class CpuBackend:
         return CpuEngine(self.target, program, limits)
 
 
+def _cpu_backend(name: str, description: str) -> CpuBackend:
+    return CpuBackend(name, description, tuple(target for target in CPU_TARGETS if target.name.split("-")[0] == name))
+
+
 BACKENDS: tuple[Backend, ...] = (
     CudaBackend(),
-    CpuBackend(AVX2, "x86-64 with AVX2 and FMA; 8-bit activations", "x86_64"),
-    CpuBackend(SCALAR, "portable reference; F32 activations"),
+    _cpu_backend("avx512", "x86-64 with AVX-512, and VNNI and VBMI where present; 8-bit activations. Only emulated"),
+    _cpu_backend("avxvnni", "x86-64 with AVX-VNNI; 8-bit activations. Only emulated"),
+    _cpu_backend("avx2", "x86-64 with AVX2 and FMA; 8-bit activations"),
+    _cpu_backend("neon", "Arm with dotprod, and i8mm where present; 8-bit activations. Only emulated"),
+    _cpu_backend("scalar", "portable reference; F32 activations"),
 )
 """In the order that `auto` tries them."""
 
 
+def single_target_backends() -> list[Backend]:
+    """Every back end, with one for each target in place of a CPU's that has several."""
+    return [
+        one for backend in BACKENDS for one in (backend.variants() if isinstance(backend, CpuBackend) else [backend])
+    ]
+
+
+def target_name(backend: Backend) -> str:
+    """Which build of a back end runs here."""
+    return backend.target.name if isinstance(backend, CpuBackend) else backend.name
+
+
 def select_backend(name: str = "auto", *, narrowing: bool = False) -> Backend:
-    """The back end of that name. One that cannot run here is an error, never replaced by another.
+    """The back end, or the CPU target, of that name. One that cannot run here is an error, never replaced by another.
 
     With `narrowing` it must honour a program's, which only those for CPUs do.
     """
-    able = [backend for backend in BACKENDS if isinstance(backend, CpuBackend) or not narrowing]
+
+    def is_able(backend: Backend) -> bool:
+        return isinstance(backend, CpuBackend) or not narrowing
+
     if name == "auto":
-        return next(backend for backend in able if backend.is_automatic())
-    for backend in BACKENDS:
+        return next(backend for backend in BACKENDS if is_able(backend) and backend.is_automatic())
+    for backend in (*BACKENDS, *single_target_backends()):
         if backend.name == name:
-            if backend not in able:
+            if not is_able(backend):
                 raise MxtileError(f"the {name} back end cannot round activations to FP8 or FP4. Choose one for CPUs")
             if obstacle := backend.obstacle():
                 raise MxtileError(f"the {name} back end cannot run here: {obstacle}. See `mxtile backends`")

@@ -43,23 +43,47 @@ def _write_binding(api: Path, binding: Path) -> None:
         ffi.emit_python_code(str(binding))
 
 
-def library_artifact(name: str, api: Path, sources: Sequence[Path], cpu: str = "baseline") -> Artifact:
-    """A library of `sources` for zig's `-mcpu=cpu`. The header `api` declares what Python may call.
+def compiler_flags(triple: str, cpu: str) -> list[str]:
+    return ["-target", triple, f"-mcpu={cpu}", "-O3", "-Xclang", "-O3", "-g0", "-fno-math-errno", *WARNINGS]
 
-    Sources include headers from their own folders, or by a path from native/.
-    """
-    flags = ["-target", _host_target(), f"-mcpu={cpu}", "-O3", "-Xclang", "-O3", "-g0", "-fno-math-errno"]
-    flags += ["-shared", "-fPIC", "-fvisibility=hidden", *WARNINGS]
-    if sys.platform == "linux":
-        flags.append("-rtlib=none")  # Nothing here needs zig's runtime, and building it takes longer than all the rest.
+
+def with_headers(sources: Sequence[Path]) -> list[Path]:
+    """`sources`, and all headers beside them."""
     folders = sorted({SOURCE_ROOT, *(source.parent for source in sources)})
-    headers = [header for folder in folders for header in sorted(folder.glob("*.h"))]
+    return [*sources, *(header for folder in folders for header in sorted(folder.glob("*.h")))]
+
+
+def library_artifact(
+    name: str,
+    api: Path,
+    sources: Sequence[Path],
+    cpu: str = "baseline",
+    extra: Sequence[str] = (),
+    triple: str | None = None,
+) -> Artifact:
+    """A library of `sources` for zig's `-mcpu=cpu`, and for this system unless there is a `triple`.
+
+    The header `api` declares what Python may call. Sources include headers from their own folders, or by a path from
+    native/; a header from any other folder has to be listed among them.
+    """
+    triple = triple or _host_target()
+    flags = [*compiler_flags(triple, cpu), "-shared", "-fPIC", "-fvisibility=hidden", *extra]
+    if "linux" in triple:
+        flags.append("-rtlib=none")  # Nothing here needs zig's runtime, and building it takes longer than all the rest.
 
     def make(folder: Path) -> None:
-        zig("cc", *flags, "-I", SOURCE_ROOT, *sources, "-o", folder / LIBRARY_FILE)
+        zig(
+            "cc",
+            *flags,
+            "-I",
+            SOURCE_ROOT,
+            *(path for path in sources if path.suffix == ".c"),
+            "-o",
+            folder / LIBRARY_FILE,
+        )
         _write_binding(api, folder / BINDING_FILE)
 
-    return Artifact(name, [api, *sources, *headers], flags, make)
+    return Artifact(name, [api, *with_headers(sources)], flags, make)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from mxtile.formats.table import Format
 MAX_TARGETS = 3
 MAX_HEAD_SIZE = 256
 MAX_EXPERTS = 1024
+PREFETCH = 2048
 
 T = TypeVar("T")
 
@@ -250,11 +251,13 @@ class Program:
 
 @dataclass(frozen=True)
 class Limits:
-    """What an engine sets aside room for."""
+    """What an engine sets aside room for, and how it uses the machine."""
 
     context: int
     batch: int = 512
     threads: int = 1
+    prefetch: int = PREFETCH
+    """How many bytes ahead a CPU fetches weights; 0 for not at all. It changes no result."""
 
     def check(self, vocabulary: int, tokens: Sequence[int], position: int, outputs: int, texts: int = 1) -> None:
         """Refuses a call of `Engine.forward` that would reach outside a buffer."""

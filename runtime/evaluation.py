@@ -20,7 +20,7 @@ from mxtile.formats.progress import Progress, silent
 from mxtile.formats.scales import UNCALIBRATED
 from mxtile.formats.tokenizer import Tokenizer
 from mxtile.native.backends import Backend
-from mxtile.native.program import Limits, Weight
+from mxtile.native.program import PREFETCH, Limits, Weight
 from mxtile.runtime.architectures import vocabulary_size
 from mxtile.runtime.chunks import Chunks, read_chunks
 from mxtile.runtime.comparable import check_text, check_vocabularies, first_difference, open_reference, stored_extent
@@ -175,6 +175,7 @@ class Evaluation:
         *,
         threads: int = 1,
         batch: int = 512,
+        prefetch: int = PREFETCH,
         save: Path | None = None,
         force: bool = False,
         progress: Progress = silent,
@@ -194,7 +195,7 @@ class Evaluation:
             reference = open_reference(self._source, download=True)
         taken = loaded_bytes(reference, exact=True) if isinstance(reference, ModelFile) else 0
         passes = _passes(self._models, taken, memory or MEMORY_SHARE * memory_bytes())
-        limits, results = Limits(self.chunks.context, batch, threads), []
+        limits, results = Limits(self.chunks.context, batch, threads, prefetch), []
         with ExitStack() as cleanup:
             if len(passes) > 1 and taken and not save:
                 save = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="mxtile-"))) / "reference.kld"

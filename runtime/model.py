@@ -36,7 +36,7 @@ class Context:
     """Whatever a new sequence shares with the start of the last one is not computed again."""
 
     def __init__(self, engine: Engine, limits: Limits, name: object) -> None:
-        self._engine = engine
+        self.engine = engine
         self._batch = limits.batch
         self.size = limits.context
         self.name = name
@@ -47,7 +47,7 @@ class Context:
         return self
 
     def __exit__(self, *failure: object) -> None:
-        self._engine.close()
+        self.engine.close()
 
     def rewind(self, length: int) -> None:
         del self.tokens[length:]
@@ -65,7 +65,7 @@ class Context:
             if start:
                 progress(start, len(tokens), "")
             batch = tokens[start : start + self._batch]
-            logits = self._engine.forward(batch, len(self.tokens), int(start + len(batch) == len(tokens)))
+            logits = self.engine.forward(batch, len(self.tokens), int(start + len(batch) == len(tokens)))
             self.tokens += batch
         last: Floats = logits[0]
         return last
@@ -76,7 +76,7 @@ class Context:
         for start in range(0, len(tokens), self._batch):
             batch = tokens[start : start + self._batch]
             outputs = max(0, start + len(batch) - max(start, first))
-            logits = self._engine.forward(batch, start, outputs)
+            logits = self.engine.forward(batch, start, outputs)
             self.tokens += batch
             if outputs:
                 require_finite(logits, self.name)
@@ -113,7 +113,7 @@ class Model:
             raise MxtileError(f"{path}: a context of {size} tokens is past the limit of {LARGEST_CONTEXT}")
         if size > self.trained_context:
             log.warning("%s was trained on a context of %d tokens, not %d", path, self.trained_context, size)
-        limits = Limits(size, min(limits.batch, size), limits.threads)
+        limits = replace(limits, batch=min(limits.batch, size))
         program = (
             build_program(substitute(self.file, exact, limits.threads)) if foreign_types(self.file) else self.program
         )

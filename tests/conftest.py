@@ -6,19 +6,33 @@ import pytest
 from hypothesis import settings
 
 from mxtile.cli.main import execute
-from mxtile.native.backends import BACKENDS
+from mxtile.native.backends import single_target_backends
+from mxtile.runtime.benchmark import kernels, machine, turns
+from tests.native.cpu.emulated import emulated_backends
 from tests.tiny_models import write_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=BACKENDS, ids=lambda backend: backend.name)
-def backend(request):
-    """Each back end in turn; one that this machine cannot run is reported as skipped."""
-    if obstacle := request.param.obstacle():
-        pytest.skip(f"{request.param.name}: {obstacle}")
-    return request.param
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate", action="store_true", help="test the CPU targets that this machine lacks, in emulation"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "any_backend" in metafunc.fixturenames:
+        backends = emulated_backends() if metafunc.config.option.emulate else single_target_backends()
+        metafunc.parametrize("any_backend", backends, ids=lambda backend: backend.name)
+
+
+@pytest.fixture
+def backend(any_backend, request):
+    """Each back end in turn; one that this machine cannot run is skipped, but a missing emulator is a failure."""
+    if obstacle := any_backend.obstacle():
+        (pytest.fail if request.config.option.emulate else pytest.skip)(f"{any_backend.name}: {obstacle}")
+    return any_backend
 
 
 @pytest.fixture
@@ -28,6 +42,18 @@ def shared():
     if not folder.is_dir():
         pytest.skip("no shared/ folder beside the checkout")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def brief_benchmarks(monkeypatch):
+    """No test looks at a speed, so none waits for a good measurement."""
+    for module in (machine, kernels):
+        monkeypatch.setattr(module, "uncached_bytes", lambda: 1 << 20)
+    for module in (machine, turns):
+        monkeypatch.setattr(module, "SETTLING_SECONDS", 0)
+    monkeypatch.setattr(machine, "MEASURING_SECONDS", 0)
+    monkeypatch.setattr(machine, "ROUNDS", 1 << 10)
+    monkeypatch.setattr(kernels, "LEAST_PRODUCTS", 1)
 
 
 class Outcome(NamedTuple):

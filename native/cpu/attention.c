@@ -1,122 +1,242 @@
-// Causal attention over the cache, for a few queries of one key head at a time: scores, softmax, mixed values.
+// Causal attention over the cache, for a set of a few queries of one key head at a time: scores, softmax, mixed values.
+//
+// Positions are taken in spans, and a query's results for each span are merged in order. That keeps the scores in L1,
+// and lets many threads share one long context. The spans are fixed, so no bit depends on who computes which.
 #include "cache.h"
-#include "kernels.h"
 
 #include <math.h>
 
-enum { MAX_STRIPS = PAGE_POSITIONS / STRIP };
+enum {
+    MAX_STRIPS = PAGE_POSITIONS / STRIP,
+    SPAN = 8 * PAGE_POSITIONS,
+    SCORE_STRIDE = SPAN + STRIP, // so that the rows do not all start in the same cache set
+    MAX_SETS = 8,                // that go through a span while it is in L2
+    UNITS_PER_THREAD = 4,        // With fewer, the spans are shared out too.
+};
 
-// A unit is STRIP_SUMS queries. A key head's queries are counted token by token, then head by head.
+// A key head's queries are counted token by token, then head by head.
+typedef struct {
+    int kv_head, count;
+    const float *rows[STRIP_ROWS];
+    float *outs[STRIP_ROWS];
+    int firsts[STRIP_ROWS], ends[STRIP_ROWS]; // the positions that each sees
+} query_set;
+
+// What a set has gathered from some spans, with weights of e^(score - most). A total of 0 means nothing yet.
+typedef struct {
+    float most[STRIP_ROWS], total[STRIP_ROWS];
+    _Alignas(CACHE_LINE) float mixed[]; // [query][padded size]
+} gathering;
+
 typedef struct {
     const mx_attention *op;
     const mx_batch *batch;
-    int units_per_head;
-    size_t score_stride;
-    mx_private scratch; // scores [query][score_stride], then mixed values [query][padded size]
+    bool prefetches;
+    int sets_per_head, sets_per_unit, units_per_head, first_span, spans;
+    size_t gathering_bytes;
+    mx_private scratch; // scores [query][SCORE_STRIDE], then 1 + MAX_SETS gatherings
+    uint8_t *by_span;   // gatherings [key head][set][span], if the spans are shared out
 } attention_job;
+
+static int first_seen(const mx_attention *op, int position) {
+    return op->window ? max_int(0, position + 1 - op->window) : 0;
+}
+
+static query_set set_of(const attention_job *job, int kv_head, int index) {
+    const mx_attention *op = job->op;
+    int group = op->heads / op->kv_heads, first = index * STRIP_ROWS;
+    query_set set = {.kv_head = kv_head, .count = min_int(STRIP_ROWS, job->batch->count * group - first)};
+    for (int q = 0; q < set.count; q++) {
+        int token = (first + q) / group, head = kv_head * group + (first + q) % group;
+        set.rows[q] = buffer_row(op->query, token) + head * op->head_size;
+        set.outs[q] = buffer_row(op->out, token) + head * op->head_size;
+        set.firsts[q] = first_seen(op, job->batch->position + token);
+        set.ends[q] = job->batch->position + token + 1;
+    }
+    return set;
+}
 
 // As many strips at once as the registers have room for: a lone query needs them to keep the multipliers busy.
 INLINE void multiply_all_strips(int queries, const float *const *rows, int strip_count, mx_strips strips, int depth,
                                 float *out, size_t out_stride, bool accumulate) {
     const int together = min_int(MAX_STRIPS, 1 << (31 - __builtin_clz(STRIP_SUMS / queries)));
-    const uint16_t *base = strips.base;
-    int strip = 0;
-    for (; together > 1 && strip + together <= strip_count; strip += together) {
-        strips.base = base + strip * strips.stride;
-        multiply_strips(queries, rows, together, strips, depth, out + strip * STRIP, out_stride, accumulate);
-    }
-    for (; strip < strip_count; strip++) {
-        strips.base = base + strip * strips.stride;
-        multiply_strips(queries, rows, 1, strips, depth, out + strip * STRIP, out_stride, accumulate);
+    for (int strip = 0, taken; strip < strip_count; strip += taken) {
+        taken = strip + together <= strip_count ? together : 1;
+        if (taken == 1)
+            multiply_strips(queries, rows, 1, strips, depth, out + strip * STRIP, out_stride, accumulate);
+        else
+            multiply_strips(queries, rows, together, strips, depth, out + strip * STRIP, out_stride, accumulate);
+        strips.base = (const uint16_t *)strips.base + taken * strips.stride;
+        strips.next = (const uint16_t *)strips.next + taken * STRIP * depth;
     }
 }
 
-static void multiply_page(int queries, const float *const *rows, int strip_count, const uint16_t *base, size_t step,
-                          size_t stride, int depth, float *out, size_t out_stride, bool accumulate) {
-    WITH_CONSTANT(QUERIES, queries, STRIP_SUMS,
-                  multiply_all_strips(QUERIES, rows, strip_count, (mx_strips){base, step, stride, .is_half = true},
-                                      depth, out, out_stride, accumulate));
+static void multiply_page(int queries, const float *const *rows, int strip_count, mx_strips strips, int depth,
+                          float *out, size_t out_stride, bool accumulate) {
+    strips.is_half = true;
+    WITH_CONSTANT(QUERIES, queries, STRIP_ROWS,
+                  multiply_all_strips(QUERIES, rows, strip_count, strips, depth, out, out_stride, accumulate));
 }
 
-// Turns scores [first, end) into weights that are zero outside [seen_first, seen_end), and returns their sum.
-static float soften(float *scores, int first, int end, int seen_first, int seen_end, float scale) {
-    end = divide_up(end, LANES) * LANES;
-    for (int i = seen_first; i < seen_end; i++)
+// Turns `count` scores into weights that are zero outside [first, end), and returns their sum.
+static float soften(float *scores, int count, int first, int end, float scale, float *largest) {
+    count = divide_up(count, LANES) * LANES;
+    if (first >= end) {
+        memset(scores, 0, count * sizeof *scores);
+        return 0;
+    }
+    for (int i = first; i < end; i++)
         scores[i] *= scale;
-    for (int i = first; i < seen_first; i++)
+    for (int i = 0; i < first; i++)
         scores[i] = -INFINITY;
-    for (int i = seen_end; i < end; i++)
+    for (int i = end; i < count; i++)
         scores[i] = -INFINITY;
-    f32x8 most = splat(-INFINITY), total = {0};
-    for (int i = first; i < end; i += LANES)
+    floats most = splat(-INFINITY), total = {0};
+    for (int i = 0; i < count; i += LANES)
         most = larger(load(scores + i), most);
-    most = splat(max_lanes(most));
-    for (int i = first; i < end; i += LANES) {
-        f32x8 weights = exp_negative(load(scores + i) - most);
+    most = splat(*largest = max_lanes(most));
+    for (int i = 0; i < count; i += LANES) {
+        floats weights = exp_negative(load(scores + i) - most);
         store(scores + i, weights);
         total += weights;
     }
     return sum_lanes(total);
 }
 
-static int first_seen(const mx_attention *op, int position) {
-    return op->window ? max_int(0, position + 1 - op->window) : 0;
-}
-
-static void attend(const attention_job *job, int kv_head, int first_query, float *scores) {
+static void gather(const attention_job *job, const query_set *set, int span, float *scores, gathering *found) {
     const mx_attention *op = job->op;
-    int group = op->heads / op->kv_heads, size = op->head_size, padded = padded_size(size);
-    int queries = min_int(STRIP_SUMS, job->batch->count * group - first_query);
-    float *mixed = scores + STRIP_SUMS * job->score_stride, *outs[STRIP_SUMS], totals[STRIP_SUMS];
-    const float *rows[STRIP_SUMS];
-    int positions[STRIP_SUMS];
-    for (int q = 0; q < queries; q++) {
-        int token = (first_query + q) / group, head = kv_head * group + (first_query + q) % group;
-        rows[q] = buffer_row(op->query, token) + head * size;
-        outs[q] = buffer_row(op->out, token) + head * size;
-        positions[q] = job->batch->position + token;
-    }
-    int first = first_seen(op, positions[0]) / PAGE_POSITIONS * PAGE_POSITIONS, end = positions[queries - 1] + 1;
+    int size = op->head_size, padded = padded_size(size), head = set->kv_head;
+    int first_page = max_int(span * SPAN, set->firsts[0]) / PAGE_POSITIONS, first = first_page * PAGE_POSITIONS;
+    int count = min_int((span + 1) * SPAN, set->ends[set->count - 1]) - first;
+    memset(found->total, 0, sizeof found->total);
 
-    for (int at = first; at < end; at += PAGE_POSITIONS)
-        multiply_page(queries, rows, min_int(MAX_STRIPS, divide_up(end - at, STRIP)),
-                      page_keys(op, at / PAGE_POSITIONS, kv_head), STRIP, STRIP * size, size, scores + at,
-                      job->score_stride, false);
-    for (int q = 0; q < queries; q++)
-        totals[q] = soften(scores + q * job->score_stride, first, end, first_seen(op, positions[q]), positions[q] + 1,
-                           op->scale);
-    for (int at = first; at < end; at += PAGE_POSITIONS) {
-        for (int q = 0; q < queries; q++)
-            rows[q] = scores + q * job->score_stride + at;
-        multiply_page(queries, rows, padded / STRIP, page_values(op, at / PAGE_POSITIONS, kv_head), padded, STRIP,
-                      min_int(PAGE_POSITIONS, end - at), mixed, padded, at > first);
+    for (int at = 0, page = first_page; at < count; at += PAGE_POSITIONS, page++) {
+        mx_strips keys = {.base = page_keys(op, page, head), .step = STRIP, .stride = STRIP * size};
+        keys.next = !job->prefetches              ? keys.base
+                    : at + PAGE_POSITIONS < count ? page_keys(op, page + 1, head)
+                                                  : page_values(op, first_page, head);
+        multiply_page(set->count, set->rows, min_int(MAX_STRIPS, divide_up(count - at, STRIP)), keys, size, scores + at,
+                      SCORE_STRIDE, false);
     }
-    for (int q = 0; q < queries; q++) {
-        for (int i = 0; i < size; i += LANES)
-            store_some(outs[q] + i, load(mixed + q * padded + i) / totals[q], size - i);
+    for (int q = 0; q < set->count && count > 0; q++)
+        found->total[q] = soften(scores + q * SCORE_STRIDE, count, max_int(0, set->firsts[q] - first),
+                                 min_int(count, set->ends[q] - first), op->scale, &found->most[q]);
+    for (int at = 0, page = first_page; at < count; at += PAGE_POSITIONS, page++) {
+        const float *weights[STRIP_ROWS];
+        for (int q = 0; q < set->count; q++)
+            weights[q] = scores + q * SCORE_STRIDE + at;
+        mx_strips values = {.base = page_values(op, page, head), .step = padded, .stride = STRIP};
+        bool is_last = first + at + PAGE_POSITIONS >= set->ends[set->count - 1];
+        values.next = !job->prefetches || is_last   ? values.base
+                      : at + PAGE_POSITIONS < count ? page_values(op, page + 1, head)
+                                                    : page_keys(op, page + 1, head);
+        multiply_page(set->count, weights, padded / STRIP, values, min_int(PAGE_POSITIONS, count - at), found->mixed,
+                      padded, at > 0);
     }
 }
 
-static void attend_units(const void *argument, int begin, int end, int thread) {
+// One copy of its code serves both ways of sharing the work, so that they cannot round differently.
+__attribute__((noinline)) static void merge(int queries, int padded, const gathering *more, gathering *all) {
+    for (int q = 0; q < queries; q++) {
+        const float *from = more->mixed + q * padded;
+        float *to = all->mixed + q * padded;
+        if (more->total[q] == 0)
+            continue;
+        if (all->total[q] == 0) {
+            all->most[q] = more->most[q];
+            all->total[q] = more->total[q];
+            memcpy(to, from, padded * sizeof *to);
+            continue;
+        }
+        float most = all->most[q] > more->most[q] ? all->most[q] : more->most[q];
+        floats factors = exp_negative((floats){all->most[q] - most, more->most[q] - most});
+        all->most[q] = most;
+        all->total[q] = all->total[q] * factors[0] + more->total[q] * factors[1];
+        for (int i = 0; i < padded; i += LANES)
+            store(to + i, load(to + i) * factors[0] + load(from + i) * factors[1]);
+    }
+}
+
+static void write_out(const query_set *set, int size, const gathering *all) {
+    for (int q = 0; q < set->count; q++) {
+        for (int i = 0; i < size; i += LANES)
+            store_some(set->outs[q] + i, load(all->mixed + q * padded_size(size) + i) / all->total[q], size - i);
+    }
+}
+
+static float *own_scores(const attention_job *job, int thread) {
+    return (float *)(job->scratch.base + thread * job->scratch.stride);
+}
+
+static gathering *own_gathering(const attention_job *job, int thread, int index) {
+    return (gathering *)((uint8_t *)(own_scores(job, thread) + STRIP_ROWS * SCORE_STRIDE) +
+                         index * job->gathering_bytes);
+}
+
+static gathering *span_gathering(const attention_job *job, int unit, int span) {
+    return (gathering *)(job->by_span + ((size_t)unit * job->spans + span) * job->gathering_bytes);
+}
+
+// A unit is one span of one set.
+static void gather_spans(const void *argument, int begin, int end, int thread) {
     const attention_job *job = argument;
-    float *scores = (float *)(job->scratch.base + thread * job->scratch.stride);
-    for (int unit = begin; unit < end; unit++)
-        attend(job, unit / job->units_per_head, unit % job->units_per_head * STRIP_SUMS, scores);
+    for (int unit = begin; unit < end; unit++) {
+        int index = unit / job->spans, span = unit % job->spans;
+        query_set set = set_of(job, index / job->sets_per_head, index % job->sets_per_head);
+        gather(job, &set, job->first_span + span, own_scores(job, thread), span_gathering(job, index, span));
+    }
+}
+
+// A unit is some sets of one key head. If the spans were shared out it is one set, with only the merging left to do.
+static void attend(const void *argument, int begin, int end, int thread) {
+    const attention_job *job = argument;
+    for (int unit = begin; unit < end; unit++) {
+        int first = unit % job->units_per_head * job->sets_per_unit;
+        int count = min_int(job->sets_per_unit, job->sets_per_head - first);
+        query_set sets[MAX_SETS];
+        for (int i = 0; i < count; i++) {
+            sets[i] = set_of(job, unit / job->units_per_head, first + i);
+            memset(own_gathering(job, thread, i), 0, sizeof(gathering));
+        }
+        for (int span = 0; span < job->spans; span++) {
+            for (int i = 0; i < count; i++) {
+                gathering *found =
+                    job->by_span ? span_gathering(job, unit, span) : own_gathering(job, thread, MAX_SETS);
+                if (!job->by_span)
+                    gather(job, &sets[i], job->first_span + span, own_scores(job, thread), found);
+                merge(sets[i].count, padded_size(job->op->head_size), found, own_gathering(job, thread, i));
+            }
+        }
+        for (int i = 0; i < count; i++)
+            write_out(&sets[i], job->op->head_size, own_gathering(job, thread, i));
+    }
 }
 
 bool mx_run_attention(mx_engine *engine, const mx_attention *op, const mx_batch *batch) {
-    int end = batch->position + batch->count;
+    int first = first_seen(op, batch->position), end = batch->position + batch->count;
     attention_job job = {
         .op = op,
         .batch = batch,
-        .units_per_head = divide_up(batch->count * (op->heads / op->kv_heads), STRIP_SUMS),
-        // One strip more, so that the rows do not all start in the same cache set.
-        .score_stride = (size_t)divide_up(end, PAGE_POSITIONS) * PAGE_POSITIONS + STRIP,
+        .prefetches = mx_prefetch_distance(engine) > 0,
+        .sets_per_head = divide_up(batch->count * (op->heads / op->kv_heads), STRIP_ROWS),
+        .first_span = first / SPAN,
+        .spans = divide_up(end, SPAN) - first / SPAN,
+        .gathering_bytes = sizeof(gathering) + STRIP_ROWS * padded_size(op->head_size) * sizeof(float),
     };
+    int sets = op->kv_heads * job.sets_per_head, wanted = UNITS_PER_THREAD * mx_threads(engine);
+    job.sets_per_unit = max_int(1, min_int(MAX_SETS, min_int(job.sets_per_head, sets / wanted)));
+    job.units_per_head = divide_up(job.sets_per_head, job.sets_per_unit);
     job.scratch =
-        mx_borrow_private(engine, STRIP_SUMS * (job.score_stride + padded_size(op->head_size)) * sizeof(float));
+        mx_borrow_private(engine, STRIP_ROWS * SCORE_STRIDE * sizeof(float) + (1 + MAX_SETS) * job.gathering_bytes);
     if (!job.scratch.base || !mx_extend_cache(engine, op, batch))
         return false;
-    mx_share(engine, attend_units, &job, op->kv_heads * job.units_per_head, (size_t)4 * end * op->head_size);
+    size_t cost = (size_t)4 * (end - first) * op->head_size;
+    if (sets < wanted && job.spans > 1) {
+        if (!(job.by_span = mx_borrow(engine, (size_t)sets * job.spans * job.gathering_bytes)))
+            return false;
+        mx_share(engine, gather_spans, &job, sets * job.spans, cost / job.spans);
+        cost = (size_t)STRIP_ROWS * job.spans * op->head_size;
+    }
+    mx_share(engine, attend, &job, op->kv_heads * job.units_per_head, cost);
     return true;
 }

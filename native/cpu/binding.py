@@ -1,6 +1,7 @@
 """Hands ops to the C engine, and runs them there."""
 
 import mmap
+import time
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -14,7 +15,19 @@ from mxtile.formats.scales import UNCALIBRATED, input_range
 from mxtile.formats.table import NVFP4
 from mxtile.native.cpu.targets import CpuTarget
 from mxtile.native.library import Library, load
-from mxtile.native.program import Attention, Buffer, Embed, Experts, Gated, KeepOutputs, Norm, Op, Project, Weight
+from mxtile.native.program import (
+    PREFETCH,
+    Attention,
+    Buffer,
+    Embed,
+    Experts,
+    Gated,
+    KeepOutputs,
+    Norm,
+    Op,
+    Project,
+    Weight,
+)
 
 OP_TOKENS_PER_CALL = 2048
 """A large batch comes back to Python after this many ops x tokens, so that Ctrl-C is heard."""
@@ -42,9 +55,9 @@ def map_in(target: CpuTarget, weight: Weight) -> None:
 class Pool:
     """The C engine's threads and working memory. It runs one batch at a time."""
 
-    def __init__(self, target: CpuTarget, threads: int) -> None:
+    def __init__(self, target: CpuTarget, threads: int, prefetch: int = PREFETCH) -> None:
         self.library = _library(target)
-        self.handle = self.library.lib.mx_engine_open(threads)
+        self.handle = self.library.lib.mx_engine_open(threads, prefetch)
         if not self.handle:
             raise MxtileError(f"cannot start {threads} threads; try fewer (-t)")
         self.close = weakref.finalize(self, self.library.lib.mx_engine_close, self.handle)
@@ -68,16 +81,27 @@ class BoundOps:
         """Every array that the C ops point into."""
         self._ops = self._ffi.new("mx_op[]", [self._op(op) for op in ops])
 
-    def run(self, count: int, tokens: Sequence[int] = (), position: int = 0, outputs: int | None = None) -> None:
-        """Runs the first `count` rows. The caller sees to it that they, the tokens and the positions are in range."""
+    def run(
+        self,
+        count: int,
+        tokens: Sequence[int] = (),
+        position: int = 0,
+        outputs: int | None = None,
+        seconds: list[float] | None = None,
+    ) -> None:
+        """Runs the first `count` rows. The caller sees to it that they, the tokens and the positions are in range.
+
+        Each op's time is added to its place in `seconds`.
+        """
         ids = self._ffi.new("int32_t[]", list(tokens))
         batch = self._ffi.new("mx_batch *", (ids, count, position, count if outputs is None else outputs, self._texts))
-        step = max(1, OP_TOKENS_PER_CALL // count)
+        step = 1 if seconds else max(1, OP_TOKENS_PER_CALL // count)
         for first in range(0, len(self._ops), step):
-            if not self._lib.mx_engine_run(
-                self._pool.handle, self._ops + first, min(step, len(self._ops) - first), batch
-            ):
+            ops, length, started = self._ops + first, min(step, len(self._ops) - first), time.perf_counter()
+            if not self._lib.mx_engine_run(self._pool.handle, ops, length, batch):
                 raise MxtileError(f"out of memory while running a batch of {count} tokens")
+            if seconds:
+                seconds[first] += time.perf_counter() - started
 
     def _pointer(self, kind: str, array: Bytes | Floats) -> Any:
         self._lent.append(array)

@@ -50,7 +50,7 @@ static void store_head(const mx_attention *op, int kv_head, int position, const 
     uint16_t *keys = page_keys(op, page, kv_head) + place / STRIP * STRIP * size + place % STRIP;
     uint16_t *values = page_values(op, page, kv_head) + place * padded_size(size);
     for (int i = 0; i < size; i += LANES) {
-        u16x8 key_part = to_f16(load_some(key + i, size - i)), value_part = to_f16(load_some(value + i, size - i));
+        halves key_part = to_f16(load_some(key + i, size - i)), value_part = to_f16(load_some(value + i, size - i));
         memcpy(values + i, &value_part, sizeof value_part);
         UNROLL
         for (int lane = 0; lane < LANES; lane++) {

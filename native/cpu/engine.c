@@ -1,13 +1,11 @@
 // Walks the op list on the calling thread, and lends each op threads and working memory.
 #include "ops.h"
 #include "simd.h"
+#include "system.h"
 
 #include <stdlib.h>
 
-enum {
-    MAX_LOANS = 16,           // in one op
-    COST_PER_GRAIN = 1 << 14, // a few microseconds, against the fraction of one that handing work over takes
-};
+enum { MAX_LOANS = 16 }; // in one op
 
 typedef struct {
     void *memory;
@@ -17,6 +15,7 @@ typedef struct {
 struct mx_engine {
     mx_pool *pool;
     int threads;
+    size_t prefetch;
     // An op's n-th request is served from the n-th block, which only grows: a steady run allocates nothing.
     loan loans[MAX_LOANS];
     int lent;
@@ -27,10 +26,9 @@ void *mx_borrow(mx_engine *engine, size_t bytes) {
         return NULL;
     loan *next = &engine->loans[engine->lent++];
     if (!next->memory || next->bytes < bytes) {
-        free(next->memory);
+        mx_free_aligned(next->memory);
         next->bytes = bytes + CACHE_LINE;
-        if (posix_memalign(&next->memory, CACHE_LINE, next->bytes))
-            next->memory = NULL;
+        next->memory = mx_allocate_aligned(next->bytes);
     }
     return next->memory;
 }
@@ -40,8 +38,11 @@ mx_private mx_borrow_private(mx_engine *engine, size_t bytes) {
     return (mx_private){mx_borrow(engine, stride * engine->threads), stride};
 }
 
-void mx_share(mx_engine *engine, mx_work *work, const void *job, int units, size_t cost) {
-    mx_pool_run(engine->pool, work, job, units, 1 + COST_PER_GRAIN / (cost + 1));
+int mx_threads(const mx_engine *engine) { return engine->threads; }
+size_t mx_prefetch_distance(const mx_engine *engine) { return engine->prefetch; }
+
+void mx_share_by(mx_engine *engine, mx_work *work, const void *job, int units, int grain) {
+    mx_pool_run(engine->pool, work, job, units, grain);
 }
 
 static void keep_outputs(mx_buffer buffer, mx_batch *batch) {
@@ -96,11 +97,12 @@ bool mx_engine_run(mx_engine *engine, const mx_op *ops, int count, mx_batch *bat
     return true;
 }
 
-mx_engine *mx_engine_open(int threads) {
+mx_engine *mx_engine_open(int threads, size_t prefetch) {
     mx_engine *engine = calloc(1, sizeof *engine);
     if (!engine)
         return NULL;
     engine->threads = threads;
+    engine->prefetch = prefetch;
     engine->pool = mx_pool_open(threads);
     if (engine->pool)
         return engine;
@@ -111,6 +113,6 @@ mx_engine *mx_engine_open(int threads) {
 void mx_engine_close(mx_engine *engine) {
     mx_pool_close(engine->pool);
     for (int i = 0; i < MAX_LOANS; i++)
-        free(engine->loans[i].memory);
+        mx_free_aligned(engine->loans[i].memory);
     free(engine);
 }

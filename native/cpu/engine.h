@@ -133,11 +133,18 @@ size_t mx_cache_bytes(int context, int kv_heads, int head_size);
 // Asks the system to map a file's bytes in now, all at once: page by page on first use, it stalls every thread.
 void mx_map_in(const uint8_t *bytes, size_t size);
 
-// NULL if memory or threads cannot be had.
-mx_engine *mx_engine_open(int threads);
+// NULL if memory or threads cannot be had. Weights are fetched `prefetch` bytes before they are needed.
+mx_engine *mx_engine_open(int threads, size_t prefetch);
 void mx_engine_close(mx_engine *engine);
 
 // Executes `count` ops on a batch. False if working memory cannot be had.
 bool mx_engine_run(mx_engine *engine, const mx_op *ops, int count, mx_batch *batch);
+
+// Work that reaches the machine's limits on all the engine's threads, for the caller to time. The first reads whole
+// blocks, each as a number of side-by-side streams, and returns the exclusive or of all their 32-bit words. The second
+// returns how many products it made.
+enum { MX_READ_BLOCK = 1 << 20 };
+uint32_t mx_read_memory(mx_engine *engine, const uint8_t *bytes, int blocks, int streams);
+double mx_repeat_products(mx_engine *engine, bool integers, int rounds);
 
 #pragma GCC visibility pop

@@ -7,8 +7,8 @@ enum {
     // Up to this many tokens go through the decode kernels, whose result for a token does not depend on the others.
     MX_DECODE_TOKENS = 16,
     MX_KERNEL_SCRATCH_BYTES = 64 << 10,
-    MX_PANEL_COLUMNS = 256, // 16 KB of floats, which stay in L1
-    MX_PREFETCH_BYTES = 2048,
+    MX_PANEL_COLUMNS = 256,        // even as floats, 16 rows of them stay in L1
+    PARTS = MX_GROUP_ROWS / LANES, // the vectors that hold a number for each row of a group
 };
 
 // One group of rows of a matrix.
@@ -18,6 +18,7 @@ typedef struct {
     size_t size; // the distance to the next group
     int rows;    // at most MX_GROUP_ROWS; the rest may not exist
     int columns;
+    size_t prefetch; // how many bytes ahead
 } mx_group;
 
 // Tokens' activations, in the form that a kernel's `prepare` gives them.
@@ -33,16 +34,20 @@ typedef struct {
     void (*prepare)(const float *from, int columns, void *to);
     int prepared_bytes_per_64; // columns
 
-    // Writes out[token][MX_GROUP_ROWS], without the tensor's scale. `out` and `scratch` are aligned to a cache line.
+    // A kernel has one of these. Both leave out the tensor's scale, and `out` and `scratch` are aligned to a cache
+    // line. Writes out[token][MX_GROUP_ROWS].
     void (*multiply)(const mx_group *group, const mx_inputs *inputs, float *out, void *scratch);
+    // Adds the products of `count` columns to it: at most MX_PANEL_COLUMNS, from a multiple of that.
+    void (*add_panel)(const mx_group *group, int first, int count, const mx_inputs *inputs, float *out, void *scratch);
+
+    // Whether the results are for rows 0, 8, 1, 9 and so on, as a tile has them.
+    bool in_tile_order;
 } mx_kernel;
 
-typedef struct {
-    const mx_kernel *decode, *prefill;
-} mx_kernel_pair;
-
-// Each back end defines this.
-mx_kernel_pair mx_kernels_for(mx_storage storage);
+// Each back end defines these.
+mx_kernel mx_kernel_for(mx_storage storage, bool is_prefill);
+// Runs the fastest instruction for 8-bit products on registers alone, and returns how many products that was.
+double mx_repeat_integer_products(int rounds);
 
 // For any storage, with F32 activations.
 extern const mx_kernel mx_float_decode, mx_float_prefill;
@@ -50,15 +55,22 @@ extern const mx_kernel mx_float_decode, mx_float_prefill;
 // Decodes `count` weights of a row from column `first`. Both are whole units of the layout.
 void mx_decode_row(const mx_group *group, int row, int first, int count, float *out);
 
-// The float prefill kernel, for a back end with a faster way to decode at most MX_PANEL_COLUMNS into
-// panel[column][row].
-typedef void mx_fill_panel(const mx_group *group, int first, int count, float *panel);
-void mx_multiply_by_panels(mx_fill_panel *fill, const mx_group *group, const mx_inputs *inputs, float *out,
-                           void *scratch);
+// The same for F32 products.
+double mx_repeat_float_products(int rounds);
+
+// The second half of the float prefill kernel, for a back end with a faster way to fill panel[column][row].
+void mx_add_float_panel(const float *panel, int first, int count, const mx_inputs *inputs, float *out);
 
 // For layouts that store row after row. The last row stands in for those that do not exist.
 INLINE const uint8_t *group_row(const mx_group *group, int row) {
     return group->bytes + min_int(row, group->rows - 1) * (group->size / MX_GROUP_ROWS);
+}
+
+// Those of one part.
+INLINE void group_rows(const mx_group *group, int part, const uint8_t *rows[LANES]) {
+    UNROLL
+    for (int r = 0; r < LANES; r++)
+        rows[r] = group_row(group, LANES * part + r);
 }
 
 INLINE const void *input_row(const mx_inputs *inputs, int token) {
@@ -71,31 +83,13 @@ INLINE void input_rows(const mx_inputs *inputs, int first, int count, const void
         rows[i] = input_row(inputs, min_int(first + i, inputs->count - 1));
 }
 
-INLINE mx_group weight_group(const mx_weight *weight, int expert, int group) {
+INLINE mx_group weight_group(const mx_weight *weight, int expert, int group, size_t prefetch) {
     return (mx_group){
         .storage = weight->storage,
         .bytes = weight->body + expert * weight->expert_bytes + group * weight->group_bytes,
         .size = weight->group_bytes,
         .rows = min_int(MX_GROUP_ROWS, weight->rows - group * MX_GROUP_ROWS),
         .columns = weight->columns,
+        .prefetch = prefetch,
     };
 }
-
-// The address may lie past the weights: a prefetch never faults.
-INLINE void prefetch_past(const void *at, size_t distance) { __builtin_prefetch((void *)((uintptr_t)at + distance)); }
-
-// Runs `call`, in which N is the smaller of `count` and `most` (at most 6) as a constant, so that its loops unroll.
-#define WITH_CONSTANT(N, count, most, call)                                                                            \
-    switch (min_int(count, most)) {                                                                                    \
-        CONSTANT_CASE(N, 1, call);                                                                                     \
-        CONSTANT_CASE(N, 2, call);                                                                                     \
-        CONSTANT_CASE(N, 3, call);                                                                                     \
-        CONSTANT_CASE(N, 4, call);                                                                                     \
-        CONSTANT_CASE(N, 5, call);                                                                                     \
-        CONSTANT_CASE(N, 6, call);                                                                                     \
-    }
-#define CONSTANT_CASE(N, value, call)                                                                                  \
-    case value: {                                                                                                      \
-        enum { N = value };                                                                                            \
-        call;                                                                                                          \
-    } break

@@ -13,8 +13,21 @@ typedef struct {
 void *mx_borrow(mx_engine *engine, size_t bytes);
 mx_private mx_borrow_private(mx_engine *engine, size_t bytes);
 
-// Shares `units` among the threads. `cost` is roughly the numbers that a unit touches: little work is not split.
-void mx_share(mx_engine *engine, mx_work *work, const void *job, int units, size_t cost);
+int mx_threads(const mx_engine *engine);
+size_t mx_prefetch_distance(const mx_engine *engine);
+
+// Shares `units` among the threads, `grain` or more at a time.
+void mx_share_by(mx_engine *engine, mx_work *work, const void *job, int units, int grain);
+
+// The fewest units that are worth handing over. `cost` is roughly the numbers that one touches.
+static inline int mx_grain(size_t cost) {
+    enum { COST_PER_GRAIN = 1 << 14 }; // a few microseconds, against the fraction of one that handing over takes
+    return 1 + COST_PER_GRAIN / (cost + 1);
+}
+
+static inline void mx_share(mx_engine *engine, mx_work *work, const void *job, int units, size_t cost) {
+    mx_share_by(engine, work, job, units, mx_grain(cost));
+}
 
 void mx_run_embed(mx_engine *engine, const mx_embed *op, const mx_batch *batch);
 void mx_run_norm(mx_engine *engine, const mx_norm *op, int count);

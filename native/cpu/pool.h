@@ -10,6 +10,6 @@ typedef void mx_work(const void *job, int begin, int end, int thread);
 mx_pool *mx_pool_open(int threads);
 void mx_pool_close(mx_pool *pool);
 
-// Returns when all `units` are done. They are handed out in shrinking ranges of at least `grain`; a job of one grain
-// runs on the caller alone.
+// Returns when all `units` are done. They are handed out in multiples of `grain`, to no more threads than there are
+// grains: a small op leaves the other threads alone.
 void mx_pool_run(mx_pool *pool, mx_work *work, const void *job, int units, int grain);

@@ -1,22 +1,79 @@
 #include "probe.h"
 
+#include <stdbool.h>
+#include <stddef.h>
+
+#define BIT(n) (1u << (n))
+
+static bool has_all(uint64_t found, uint64_t wanted) { return (found & wanted) == wanted; }
+
+static const uint32_t FMA = BIT(12), MOVBE = BIT(22), OSXSAVE = BIT(27), AVX = BIT(28), F16C = BIT(29); // basic_c
+static const uint32_t LZCNT = BIT(5);                                                                   // extended_c
+static const uint32_t BMI = BIT(3), AVX2 = BIT(5), BMI2 = BIT(8);                                       // structured_b
+static const uint32_t AVX512_F_DQ_CD_BW_VL = BIT(16) | BIT(17) | BIT(28) | BIT(30) | BIT(31);
+static const uint32_t VBMI = BIT(1), VNNI = BIT(11);   // structured_c
+static const uint32_t AVXVNNI = BIT(4), BF16 = BIT(5); // structured_1_a
+static const uint32_t XMM_AND_YMM = 0x06, MASKS_AND_ZMM = 0xe0;
+
+int mx_x86_features(mx_x86_report cpu) {
+    if (!has_all(cpu.basic_c, FMA | MOVBE | OSXSAVE | AVX | F16C) || !has_all(cpu.extended_c, LZCNT) ||
+        !has_all(cpu.structured_b, BMI | AVX2 | BMI2) || !has_all(cpu.saved_state, XMM_AND_YMM))
+        return 0;
+    int found = MX_HAS_AVX2 | has_all(cpu.structured_1_a, AVXVNNI) * MX_HAS_AVXVNNI;
+    if (!has_all(cpu.structured_b, AVX512_F_DQ_CD_BW_VL) || !has_all(cpu.saved_state, MASKS_AND_ZMM))
+        return found;
+    return found | MX_HAS_AVX512 | has_all(cpu.structured_c, VNNI) * MX_HAS_AVX512VNNI |
+           has_all(cpu.structured_c, VBMI) * MX_HAS_AVX512VBMI | has_all(cpu.structured_1_a, BF16) * MX_HAS_AVX512BF16;
+}
+
+#if defined(__APPLE__)
+int sysctlbyname(const char *name, void *value, size_t *size, void *new_value, size_t new_size);
+
+static bool system_has(const char *name) {
+    int value = 0;
+    size_t size = sizeof value;
+    return !sysctlbyname(name, &value, &size, NULL, 0) && value;
+}
+#endif
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-static int has_all(unsigned found, unsigned wanted) { return (found & wanted) == wanted; }
+int mx_features(void) {
+    mx_x86_report cpu = {0};
+    unsigned last_subleaf = 0, a, b, c, d;
+    __get_cpuid(1, &a, &b, &cpu.basic_c, &d);
+    __get_cpuid(0x80000001, &a, &b, &cpu.extended_c, &d);
+    __get_cpuid_count(7, 0, &last_subleaf, &cpu.structured_b, &cpu.structured_c, &d);
+    if (last_subleaf >= 1)
+        __get_cpuid_count(7, 1, &cpu.structured_1_a, &b, &c, &d);
+    if (has_all(cpu.basic_c, OSXSAVE))
+        __asm__ volatile("xgetbv" : "=a"(cpu.saved_state), "=d"(d) : "c"(0));
+#if defined(__APPLE__)
+    if (system_has("hw.optional.avx512f")) // macOS starts saving those registers when a thread first uses them.
+        cpu.saved_state |= MASKS_AND_ZMM;
+#endif
+    return mx_x86_features(cpu);
+}
+#elif defined(__aarch64__) && defined(__APPLE__)
+int mx_features(void) { // Every Apple CPU that runs macOS has dot products, and older systems have no name for them.
+    return MX_HAS_DOTPROD | system_has("hw.optional.arm.FEAT_I8MM") * MX_HAS_I8MM;
+}
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 
-int mx_has_avx2(void) {
-    enum { SAVES_XMM_AND_YMM = 0x6 };
-    unsigned a, b, c, d;
-    if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C | bit_MOVBE))
-        return 0;
-    __asm__("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
-    if (!has_all(a, SAVES_XMM_AND_YMM))
-        return 0;
-    if (!__get_cpuid(0x80000001, &a, &b, &c, &d) || !has_all(c, bit_LZCNT))
-        return 0;
-    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && has_all(b, bit_AVX2 | bit_BMI | bit_BMI2);
+int mx_features(void) {
+    enum { SECOND_CAPABILITIES = 26, DOTPROD = BIT(20), I8MM = BIT(13) }; // newer than the headers
+    return has_all(getauxval(AT_HWCAP), DOTPROD) * MX_HAS_DOTPROD |
+           has_all(getauxval(SECOND_CAPABILITIES), I8MM) * MX_HAS_I8MM;
+}
+#elif defined(__aarch64__) && defined(_WIN32)
+#include <windows.h>
+
+int mx_features(void) {
+    enum { DOTPROD = 43, I8MM = 66 };
+    return !!IsProcessorFeaturePresent(DOTPROD) * MX_HAS_DOTPROD | !!IsProcessorFeaturePresent(I8MM) * MX_HAS_I8MM;
 }
 #else
-int mx_has_avx2(void) { return 0; }
+int mx_features(void) { return 0; }
 #endif

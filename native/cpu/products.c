@@ -2,7 +2,7 @@
 
 typedef struct {
     const mx_kernel *kernel;
-    mx_buffer floats;
+    mx_buffer values;
     uint8_t *prepared;
     size_t stride;
 } prepare_job;
@@ -11,64 +11,92 @@ static void prepare_rows(const void *argument, int begin, int end, int thread) {
     (void)thread;
     const prepare_job *job = argument;
     for (int row = begin; row < end; row++)
-        job->kernel->prepare(buffer_row(job->floats, row), job->floats.width, job->prepared + row * job->stride);
+        job->kernel->prepare(buffer_row(job->values, row), job->values.width, job->prepared + row * job->stride);
 }
 
 bool mx_bind(mx_engine *engine, mx_source *source, const mx_weight *weight, mx_factor *factor) {
-    mx_kernel_pair kernels = mx_kernels_for(weight->storage);
-    const mx_kernel *kernel = source->is_prefill ? kernels.prefill : kernels.decode;
+    mx_kernel kernel = mx_kernel_for(weight->storage, source->is_prefill);
     if (weight->narrowing != MX_OWN)
-        kernel = source->is_prefill ? &mx_float_prefill : &mx_float_decode;
-    mx_buffer floats = source->floats;
-    *factor = (mx_factor){weight, kernel, {(uint8_t *)floats.rows, floats.width * sizeof(float), NULL, source->count}};
-    if (!kernel->prepare)
+        kernel = source->is_prefill ? mx_float_prefill : mx_float_decode;
+    mx_buffer values = source->values;
+    *factor = (mx_factor){weight, kernel, {(uint8_t *)values.rows, values.width * sizeof(float), NULL, source->count}};
+    if (!kernel.prepare)
         return true;
     for (int i = 0; i < source->form_count; i++) {
-        if (source->forms[i].kernel->prepare == kernel->prepare) {
+        if (source->forms[i].kernel.prepare == kernel.prepare) {
             factor->inputs = source->forms[i].inputs;
             return true;
         }
     }
     // An odd number of cache lines, so that neighbouring tokens fall in different cache sets.
-    size_t bytes = (size_t)divide_up(floats.width, 64) * kernel->prepared_bytes_per_64;
+    size_t bytes = (size_t)divide_up(values.width, 64) * kernel.prepared_bytes_per_64;
     size_t stride = ((bytes + CACHE_LINE - 1) / CACHE_LINE | 1) * CACHE_LINE;
-    prepare_job job = {kernel, floats, mx_borrow(engine, stride * source->count), stride};
+    prepare_job job = {&kernel, values, mx_borrow(engine, stride * source->count), stride};
     if (!job.prepared)
         return false;
-    mx_share(engine, prepare_rows, &job, source->count, floats.width);
+    mx_share(engine, prepare_rows, &job, source->count, values.width);
     factor->inputs = (mx_inputs){job.prepared, stride, NULL, source->count};
     source->forms[source->form_count].kernel = kernel;
     source->forms[source->form_count++].inputs = factor->inputs;
     return true;
 }
 
+// Panel kernels take this many groups through each run of columns in turn, so that all but the first find those
+// columns' activations in L2.
+enum { BUNDLE = 4 };
+
 // A unit is one group of rows of one product.
 typedef struct {
     const mx_product *products;
-    mx_private scratch; // the kernel's, then the main and the gate results
-    size_t result_floats;
+    mx_private scratch; // the kernel's, then the main and the gate results of each group in a bundle
+    size_t result_floats, prefetch;
+    int bundle;
 } product_job;
 
 static int group_count(const mx_product *product) { return divide_up(product->main.weight->rows, MX_GROUP_ROWS); }
 
-static void multiply(const mx_factor *factor, int expert, int index, float *results, void *scratch) {
-    mx_group group = weight_group(factor->weight, expert, index);
-    factor->kernel->multiply(&group, &factor->inputs, results, scratch);
+static void put_rows_in_order(float *results, int tokens) {
+    typedef VECTOR_OF(float, MX_GROUP_ROWS) group_floats;
+    for (group_floats *rows = (group_floats *)results; tokens--; rows++)
+        *rows = __builtin_shufflevector(*rows, *rows, 0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
 }
 
-static void finish_group(const mx_product *product, int index, const float *main, const float *gate) {
+static void multiply(const product_job *job, const mx_factor *factor, int expert, int index, int groups, float *results,
+                     void *scratch) {
+    const mx_kernel *kernel = &factor->kernel;
+    int columns = factor->weight->columns, step = kernel->multiply ? columns : MX_PANEL_COLUMNS;
+    for (int first = 0; first < columns; first += step) {
+        for (int i = 0; i < groups; i++) {
+            mx_group group = weight_group(factor->weight, expert, index + i, job->prefetch);
+            float *out = results + i * job->result_floats;
+            if (kernel->multiply) {
+                kernel->multiply(&group, &factor->inputs, out, scratch);
+            } else {
+                if (!first)
+                    memset(out, 0, sizeof *out * factor->inputs.count * MX_GROUP_ROWS);
+                kernel->add_panel(&group, first, min_int(step, columns - first), &factor->inputs, out, scratch);
+            }
+            if (kernel->in_tile_order && first + step >= columns)
+                put_rows_in_order(out, factor->inputs.count);
+        }
+    }
+}
+
+static void finish(const product_job *job, const mx_product *product, int index, int groups, const float *main,
+                   const float *gate) {
     const mx_product p = *product;
     float main_scale = p.main.weight->scales[p.expert],
           gate_scale = p.gate.weight ? p.gate.weight->scales[p.expert] : 0;
-    int first = index * MX_GROUP_ROWS, rows = min_int(MX_GROUP_ROWS, p.main.weight->rows - first);
-    for (int token = 0; token < p.main.inputs.count; token++, main += MX_GROUP_ROWS, gate += MX_GROUP_ROWS) {
+    int first = index * MX_GROUP_ROWS, rows = min_int(groups * MX_GROUP_ROWS, p.main.weight->rows - first);
+    for (int token = 0; token < p.main.inputs.count; token++) {
         float *out = buffer_row(p.out, token) + first;
         for (int row = 0; row < rows; row += LANES) {
-            f32x8 y = load(main + row) * main_scale;
+            size_t at = row / MX_GROUP_ROWS * job->result_floats + token * MX_GROUP_ROWS + row % MX_GROUP_ROWS;
+            floats y = load(main + at) * main_scale;
             if (p.bias)
                 y += load_some(p.bias + first + row, rows - row);
             if (p.gate.weight)
-                y *= silu(load(gate + row) * gate_scale);
+                y *= silu(load(gate + at) * gate_scale);
             y *= p.scale;
             if (p.accumulate)
                 y += load_some(out + row, rows - row);
@@ -80,15 +108,16 @@ static void finish_group(const mx_product *product, int index, const float *main
 static void run_groups(const void *argument, int begin, int end, int thread) {
     const product_job *job = argument;
     uint8_t *scratch = job->scratch.base + thread * job->scratch.stride;
-    float *main = (float *)(scratch + MX_KERNEL_SCRATCH_BYTES), *gate = main + job->result_floats;
+    float *main = (float *)(scratch + MX_KERNEL_SCRATCH_BYTES), *gate = main + job->bundle * job->result_floats;
     const mx_product *product = job->products;
-    for (int unit = begin, index = begin; unit < end; unit++, index++) {
+    for (int left = end - begin, index = begin, groups; left; left -= groups, index += groups) {
         while (index >= group_count(product))
             index -= group_count(product++);
-        multiply(&product->main, product->expert, index, main, scratch);
+        groups = min_int(job->bundle, min_int(left, group_count(product) - index));
+        multiply(job, &product->main, product->expert, index, groups, main, scratch);
         if (product->gate.weight)
-            multiply(&product->gate, product->expert, index, gate, scratch);
-        finish_group(product, index, main, gate);
+            multiply(job, &product->gate, product->expert, index, groups, gate, scratch);
+        finish(job, product, index, groups, main, gate);
     }
 }
 
@@ -100,11 +129,18 @@ bool mx_run_products(mx_engine *engine, mx_product *products, int count) {
         units += group_count(&products[i]);
         tokens = max_int(tokens, products[i].main.inputs.count);
     }
-    product_job job = {.products = products, .result_floats = (size_t)tokens * MX_GROUP_ROWS};
-    job.scratch = mx_borrow_private(engine, MX_KERNEL_SCRATCH_BYTES + 2 * job.result_floats * sizeof(float));
+    product_job job = {
+        .products = products,
+        .result_floats = (size_t)tokens * MX_GROUP_ROWS,
+        .prefetch = mx_prefetch_distance(engine),
+        .bundle = products->main.kernel.multiply ? 1 : max_int(1, min_int(BUNDLE, units / (2 * mx_threads(engine)))),
+    };
+    job.scratch =
+        mx_borrow_private(engine, MX_KERNEL_SCRATCH_BYTES + 2 * job.bundle * job.result_floats * sizeof(float));
     if (!job.scratch.base)
         return false;
-    mx_share(engine, run_groups, &job, units, (size_t)products->main.weight->columns * tokens * 4);
+    int grain = mx_grain((size_t)products->main.weight->columns * tokens * 4);
+    mx_share_by(engine, run_groups, &job, units, max_int(grain, job.bundle));
     return true;
 }
 

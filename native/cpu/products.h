@@ -5,12 +5,12 @@
 
 // Rows of activations, and the forms that kernels have had them prepared in so far.
 typedef struct {
-    mx_buffer floats;
+    mx_buffer values;
     int count;
     bool is_prefill;
     int form_count;
     struct {
-        const mx_kernel *kernel;
+        mx_kernel kernel;
         mx_inputs inputs;
     } forms[MX_MAX_TARGETS];
 } mx_source;
@@ -18,7 +18,7 @@ typedef struct {
 // A matrix, with its kernel and that kernel's inputs.
 typedef struct {
     const mx_weight *weight;
-    const mx_kernel *kernel;
+    mx_kernel kernel;
     mx_inputs inputs;
 } mx_factor;
 
@@ -33,8 +33,8 @@ typedef struct {
 } mx_product;
 
 // `tokens` is the size of the batch, which alone chooses between decode and prefill kernels.
-static inline mx_source source_of(mx_buffer floats, int count, int tokens) {
-    return (mx_source){.floats = floats, .count = count, .is_prefill = tokens > MX_DECODE_TOKENS};
+static inline mx_source source_of(mx_buffer values, int count, int tokens) {
+    return (mx_source){.values = values, .count = count, .is_prefill = tokens > MX_DECODE_TOKENS};
 }
 
 // Chooses the weight's kernel, and prepares the source for it unless that has been done.

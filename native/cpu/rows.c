@@ -30,11 +30,7 @@ static float e8m0(uint8_t code) {
     return value;
 }
 
-static float f16(const uint8_t *bytes) {
-    uint16_t halves[LANES] = {0};
-    memcpy(halves, bytes, sizeof *halves);
-    return load_f16(halves)[0];
-}
+static float f16(const uint8_t *bytes) { return from_f16((halves){LOAD(uint16_t, bytes)})[0]; }
 
 // Which of its lanes' four registers holds a row's left or right half of a fragment.
 static int register_of(int row, int half) { return 2 * half + row / QUADS; }
@@ -139,7 +135,7 @@ static void q8_0_block(const uint8_t *block, float *out) {
         out[i] = (int8_t)block[sizeof(uint16_t) + i] * scale;
 }
 
-INLINE void halves(const uint8_t *from, int count, f32x8 (*widen)(const void *), float *out) {
+INLINE void widen_all(const uint8_t *from, int count, floats (*widen)(const void *), float *out) {
     int i = 0;
     for (; i + LANES <= count; i += LANES)
         store(out + i, widen(from + 2 * i));
@@ -163,10 +159,10 @@ void mx_decode_row(const mx_group *group, int row, int first, int count, float *
         memcpy(out, own + sizeof(float) * first, sizeof(float) * count);
         break;
     case MX_F16_PLAIN:
-        halves(own + sizeof(uint16_t) * first, count, load_f16, out);
+        widen_all(own + sizeof(uint16_t) * first, count, load_f16, out);
         break;
     case MX_BF16_PLAIN:
-        halves(own + sizeof(uint16_t) * first, count, load_bf16, out);
+        widen_all(own + sizeof(uint16_t) * first, count, load_bf16, out);
         break;
     case MX_Q8_0_GGML:
         EACH_UNIT(own, MX_BLOCK, Q8_0_BLOCK_BYTES, q8_0_block(unit, out));

@@ -6,10 +6,17 @@
 #include <stddef.h>
 
 enum {
-    STRIP = 2 * LANES,
-#if defined(__AVX2__) || defined(__aarch64__)
-    STRIP_SUMS = 6, // rows x strips that the registers hold
+    STRIP = 16,
+    STRIP_VECTORS = STRIP / LANES,
+// The most rows at once, and the rows x strips that the registers hold.
+#if defined(MX_AVX512)
+    STRIP_ROWS = 8,
+    STRIP_SUMS = 16,
+#elif defined(__AVX2__) || defined(__aarch64__)
+    STRIP_ROWS = 6,
+    STRIP_SUMS = 6,
 #else
+    STRIP_ROWS = 2,
     STRIP_SUMS = 2,
 #endif
 };
@@ -18,39 +25,44 @@ enum {
 typedef struct {
     const void *base;
     size_t step, stride;
-    bool is_half; // F16, or else F32
+    bool is_half;     // F16, or else F32
+    const void *next; // for F16: where as many numbers lie that will be wanted soon
 } mx_strips;
 
 // out[r x out_stride + 16 s + j] = (or +=) the sum over i < depth of rows[r][i] x element (i, j of s).
 INLINE void multiply_strips(int row_count, const float *const *rows, int strip_count, mx_strips strips, int depth,
                             float *out, size_t out_stride, bool accumulate) {
-    f32x8 sums[STRIP_SUMS][2 * STRIP_SUMS];
+    floats sums[STRIP_ROWS][STRIP_VECTORS * STRIP_SUMS];
     UNROLL
     for (int r = 0; r < row_count; r++) {
         UNROLL
-        for (int v = 0; v < 2 * strip_count; v++) {
+        for (int v = 0; v < STRIP_VECTORS * strip_count; v++) {
             sums[r][v] = accumulate ? load(out + r * out_stride + v * LANES) : splat(0);
         }
     }
     for (int i = 0; i < depth; i++) {
-        f32x8 columns[2 * STRIP_SUMS];
+        const int step_bytes = strip_count * STRIP * sizeof(uint16_t);
         UNROLL
-        for (int v = 0; v < 2 * strip_count; v++) {
-            size_t at = i * strips.step + v / 2 * strips.stride + v % 2 * LANES;
+        for (int at = 0; at < (strips.is_half ? step_bytes : 0); at += CACHE_LINE)
+            prefetch_past(strips.next, i * step_bytes + at);
+        floats columns[STRIP_VECTORS * STRIP_SUMS];
+        UNROLL
+        for (int v = 0; v < STRIP_VECTORS * strip_count; v++) {
+            size_t at = i * strips.step + v / STRIP_VECTORS * strips.stride + v % STRIP_VECTORS * LANES;
             columns[v] =
                 strips.is_half ? load_f16((const uint16_t *)strips.base + at) : load((const float *)strips.base + at);
         }
         UNROLL
         for (int r = 0; r < row_count; r++) {
             UNROLL
-            for (int v = 0; v < 2 * strip_count; v++)
+            for (int v = 0; v < STRIP_VECTORS * strip_count; v++)
                 sums[r][v] += columns[v] * rows[r][i];
         }
     }
     UNROLL
     for (int r = 0; r < row_count; r++) {
         UNROLL
-        for (int v = 0; v < 2 * strip_count; v++)
+        for (int v = 0; v < STRIP_VECTORS * strip_count; v++)
             store(out + r * out_stride + v * LANES, sums[r][v]);
     }
 }

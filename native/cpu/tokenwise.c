@@ -15,7 +15,7 @@ static void embed_rows(const void *argument, int begin, int end, int thread) {
     const mx_weight *table = &job->op->table;
     for (int row = begin; row < end; row++) {
         float *out = buffer_row(job->op->out, row);
-        mx_group group = weight_group(table, 0, job->tokens[row] / MX_GROUP_ROWS);
+        mx_group group = weight_group(table, 0, job->tokens[row] / MX_GROUP_ROWS, 0);
         mx_decode_row(&group, job->tokens[row] % MX_GROUP_ROWS, 0, table->columns, out);
         float scale = table->scales[0] * job->op->scale;
         for (int i = 0; i < group.columns; i++)
@@ -32,9 +32,9 @@ static void normalize_rows(const void *argument, int begin, int end, int thread)
     const mx_norm op = *(const mx_norm *)argument;
     float *out = buffer_row(op.out, begin);
     for (const float *x = buffer_row(op.source, begin); x < buffer_row(op.source, end); x += op.run, out += op.run) {
-        f32x8 squares = {0};
+        floats squares = {0};
         for (int i = 0; i < op.run; i += LANES) {
-            f32x8 v = load_some(x + i, op.run - i);
+            floats v = load_some(x + i, op.run - i);
             squares += v * v;
         }
         float scale = 1 / sqrtf(sum_lanes(squares) / op.run + op.epsilon);

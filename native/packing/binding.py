@@ -15,7 +15,7 @@ from mxtile.formats.interleaved import SIX_BIT_CODES
 from mxtile.formats.layouts import BlockLayout, GroupedLayout, Layout, padded
 from mxtile.formats.table import GGUF_TYPES, BlockFormat
 from mxtile.native.build import Artifact
-from mxtile.native.cpu.targets import CpuTarget, best_cpu_target
+from mxtile.native.cpu.targets import CpuTarget, best_tool_target
 from mxtile.native.library import Library, library_artifact, load
 
 FOLDER = Path(__file__).parent
@@ -24,7 +24,7 @@ _loading = Lock()
 
 
 def packing_artifact(target: CpuTarget | None = None) -> Artifact:
-    target = target or best_cpu_target()
+    target = target or best_tool_target()
     sources = [FOLDER / "packing.c", FOLDER / "checksum.c"]
     artifact = library_artifact(f"{target.name} packing", FOLDER / "packing.h", sources, target.cpu)
     return replace(artifact, inputs=[*artifact.inputs, FOLDER.parent / "cpu" / "layouts.h"])

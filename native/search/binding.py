@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from mxtile.formats.arrays import Bytes, Codes, Floats
 from mxtile.formats.table import BlockFormat
 from mxtile.native.build import Artifact
-from mxtile.native.cpu.targets import CpuTarget, best_cpu_target
+from mxtile.native.cpu.targets import CpuTarget, best_tool_target
 from mxtile.native.library import Library, library_artifact, load
 
 FOLDER = Path(__file__).parent
@@ -59,7 +59,7 @@ class ScaleSearch:
     """Every method takes values whose last axis is a whole number of blocks. Threads may share an instance."""
 
     def __init__(self, format: BlockFormat, target: CpuTarget | None = None) -> None:
-        library = _library(target or best_cpu_target())
+        library = _library(target or best_tool_target())
         self.format, self._ffi, self._lib = format, library.ffi, library.lib
         assert format.block % 8 == 0 and format.block <= self._lib.MX_MAX_BLOCK
 

@@ -1,46 +1,232 @@
 import csv
+import json
+import shlex
 import statistics
+import sys
 
+import numpy as np
 import pytest
+
+from mxtile.native.cpu.engine import CpuEngine
+from mxtile.native.cpu.targets import SCALAR, best_cpu_target
+
+TUNED = best_cpu_target().name
+needs_tuned = pytest.mark.skipif(TUNED == "scalar", reason="this CPU has no back end but scalar")
 
 
 @pytest.fixture
 def bench(mxtile, tiny_gguf):
-    return lambda *arguments: mxtile("bench", tiny_gguf, "-r", 3, "-t", 1, *arguments)
+    return lambda *arguments: mxtile("bench", tiny_gguf, "-r", 2, "-t", 1, "-p", 0, "-n", 0, *arguments)
 
 
 def test_json(bench, tiny_gguf, backend):
-    results = bench("-p", "8,16", "-n", 4, "-d", "0,5", "--backend", backend.name, "--json").json()["results"]
-    tests = [(test, depth) for depth in (0, 5) for test in ("pp8", "pp16", "tg4")]
-    assert [(result["test"], result["depth"]) for result in results] == tests
-    for result in results:
-        assert (result["model"], result["backend"], len(result["samples"])) == (str(tiny_gguf), backend.name, 3)
+    report = bench("-p", "8,20", "-n", 4, "-d", "0,5", "--backend", backend.name, "--json").json()
+    tests = [(test, depth) for depth in (0, 5) for test in ("pp8", "pp20", "tg4")]
+    assert [(result["test"], result["depth"]) for result in report["results"]] == tests
+    for result in report["results"]:
+        assert (result["model"], result["backend"], result["layout"]) == (str(tiny_gguf), backend.name, "tile")
         assert result["tokens_per_second"] == statistics.median(result["samples"]) > 0
+        assert len(result["samples"]) == len(result["page_faults"]) == len(result["token_hashes"]) == 2
+        assert (result["fault"], result["error"] < 0.05) == (None, True)
+    assert len({result["token_hashes"][0] for result in report["results"]}) > 1
+    assert report["machine"]["cpu"]
 
 
-def test_the_defaults_run_past_a_short_trained_context(bench):
-    outcome = bench("-r", 1, "--format", "json")
+def test_the_defaults_run_past_a_short_trained_context(mxtile, tiny_gguf):
+    outcome = mxtile("bench", tiny_gguf, "-r", 1, "--format", "json")
     assert [result["test"] for result in outcome.json()["results"]] == ["pp512", "tg128"]
     assert "trained on a context of 256" in outcome.err
 
 
-def test_other_formats(bench, tiny_gguf):
-    arguments = (tiny_gguf, "-p", 0, "-n", 2, "-d", 3)
-    assert ["tg2 @ d3" in line for line in bench(*arguments).out.splitlines()] == [False, True, True]
-    assert [line.count("|") for line in bench(*arguments, "--format", "md").out.splitlines()] == [9] * 4
-    first, _ = csv.DictReader(bench(*arguments, "--format", "csv").out.splitlines())
+def test_every_combination_of_settings_is_compared_with_the_first(bench):
+    report = bench("-n", 3, "-t", 2, "--prefetch", "0,4096", "--backend", TUNED, "-r", 5, "--json").json()
+    results, peaks = report["results"], {entry["threads"]: entry for entry in report["machine"]["peaks"]}
+    assert [(result["threads"], result["prefetch"]) for result in results] == [(1, 0), (1, 4096), (2, 0), (2, 4096)]
+    assert [(entry["result"], entry["against"]) for entry in report["comparisons"]] == [(1, 0), (2, 0), (3, 0)]
+    for entry in report["comparisons"]:
+        ratios = np.divide(results[entry["result"]]["samples"], results[0]["samples"])
+        assert entry["low"] <= entry["ratio"] == pytest.approx(np.median(ratios))
+        assert (entry["verdict"] == "no difference") == (entry["low"] <= 1 <= entry["high"])
+    assert all(min(peaks[result["threads"]].values()) > 0 < result["share_of_limit"] for result in results)
+
+
+def test_other_formats(bench, tmp_path):
+    arguments = ("-n", 2, "-d", 3, "-b", "2,4")
+    lines = bench(*arguments, "--plot", tmp_path / "plot.svg").out.splitlines()
+    assert ["tg2 @ d3" in line for line in lines[:6]] == [False, True, True, False, False, True]
+    assert lines[5].startswith("tiny.gguf b=4  tiny.gguf b=2") and lines[5].endswith("too few runs")
+    assert "tiny.gguf b=4" in (tmp_path / "plot.svg").read_text()
+    assert "already exists" in bench(*arguments, "--plot", tmp_path / "plot.svg").err
+    lines = bench(*arguments, "--format", "md").out.splitlines()
+    assert [line.count("|") for line in lines[:8]] == [11, 11, 11, 11, 0, 7, 7, 7]
+    first, second = csv.DictReader(bench(*arguments, "--format", "csv").out.splitlines())
     assert float(first["tokens_per_second"]) == statistics.median(map(float, first["samples"].split()))
+    assert (first["ratio"], second["against"]) == ("", "tiny.gguf b=2")
+
+
+def test_the_profile_accounts_for_all_the_work(bench):
+    arguments = ("-n", 4, "--profile", "--backend", TUNED)
+    (result,) = bench(*arguments, "--json").json()["results"]
+    ops = {entry["op"]: entry for entry in result["profile"]}
+    assert {"attention", "norm", "embed", "ffn_gate + ffn_up", "ffn_down"} < set(ops)
+    assert min(entry["seconds"] for entry in ops.values()) > 0
+    total = sum(entry["bytes"] for entry in ops.values())
+    assert total == pytest.approx(result["bytes_per_second"] / result["tokens_per_second"])
+    assert "ms/token" in bench(*arguments).out
+
+
+@pytest.fixture
+def break_kernels(monkeypatch):
+    """Makes every target but scalar return each row backwards, in batches of the sizes for which `when` holds."""
+
+    def spoil(when):
+        opened, forward = CpuEngine.__init__, CpuEngine.forward
+
+        def remember(self, target, *arguments):
+            opened(self, target, *arguments)
+            self.is_spoilt = target is not SCALAR
+
+        def spoilt(self, tokens, *arguments):
+            return forward(self, tokens, *arguments)[:, :: -1 if self.is_spoilt and when(len(tokens)) else 1]
+
+        monkeypatch.setattr(CpuEngine, "__init__", remember)
+        monkeypatch.setattr(CpuEngine, "forward", spoilt)
+
+    return spoil
+
+
+@needs_tuned
+@pytest.mark.parametrize("when", [lambda tokens: tokens == 1, lambda tokens: tokens > 16], ids=["decode", "prefill"])
+def test_garbage_is_flagged_and_gets_no_figure(bench, break_kernels, when):
+    break_kernels(when)
+    status, out, err = bench("-n", 2, "--backend", f"scalar,{TUNED}")
+    assert [("WRONG" in line) for line in out.splitlines()[1:3]] == [False, True]
+    assert (status, "verdict" in out, f"tiny.gguf {TUNED}: its outputs differ" in err) == (1, False, True)
+    assert bench("-n", 2, "--backend", TUNED, "--no-check", "--json").json()["results"][0]["error"] is None
+
+
+def test_kernels(mxtile):
+    report = mxtile("bench", "--kernels", "--shape", "256x512", "-p", 20, "-r", 1, "--backend", TUNED, "--json").json()
+    results = {(result["model"], result["test"]): result for result in report["results"]}
+    assert len(results) == 2 * 14
+    assert max(result["error"] for result in results.values()) < 0.02
+    decoding = results["mxfp6 cpu 256x512", "tg1"]
+    assert decoding["bytes_per_second"] / decoding["tokens_per_second"] == pytest.approx(32 + 256 * 512 * 6.25 / 8)
+
+
+@needs_tuned
+def test_a_wrong_kernel_is_flagged(mxtile, break_kernels):
+    break_kernels(lambda tokens: True)
+    status, out, _ = mxtile(
+        "bench", "--kernels", "--only", "nvfp4-cpu", "--shape", "256x512", "-p", 0, "-r", 1, "--json"
+    )
+    faults = {result["backend"]: bool(result["fault"]) for result in json.loads(out)["results"]}
+    assert (status, faults["scalar"], faults[TUNED]) == (1, False, True)
+
+
+FAKE_PEER = """
+import json, sys
+flag, log, *words = sys.argv[1:]
+if "--help" in words:
+    sys.exit(print("  -m, --model <filename>\\n  -" + flag + " <n>"))
+if "crash.gguf" in words:
+    sys.exit("loading\\nerror: no such model")
+print(*words, file=open(log, "a"))
+print("a line of logging")
+print(json.dumps([{"avg_ts": 12.5}] * (2 if "a,b" in words else 1), indent=2))
+"""
+
+
+@pytest.fixture
+def peer(tmp_path):
+    (tmp_path / "peer.py").write_text(FAKE_PEER)
+    return lambda flag, *words: shlex.join(
+        map(str, [sys.executable, tmp_path / "peer.py", flag, tmp_path / flag, *words])
+    )
+
+
+def test_peers_are_given_each_test_in_their_own_flags(bench, peer, tmp_path, tiny_gguf):
+    peers = ("--peer", peer("d", "-m", tiny_gguf), "--peer", peer("gp", "-m", "other.gguf", "-t", 3))
+    outcome = bench("-p", 4, "-n", 2, "-d", 7, "-r", 1, *peers, "--json")
+    ending = " -r 1 -o json"
+    assert (tmp_path / "d").read_text().splitlines()[1:] == [
+        f"-m {tiny_gguf} -t 1 -p 4 -n 0 -d 7{ending}",
+        f"-m {tiny_gguf} -t 1 -p 0 -n 2 -d 7{ending}",
+    ]
+    assert (tmp_path / "gp").read_text().splitlines()[1:] == [f"-m other.gguf -t 3 -p 0 -n 0 -gp 7,2{ending}"]
+    assert "cannot run pp4 @ d7" in outcome.err
+    report = outcome.json()
+    theirs = [(r["samples"], r["threads"], r["limit"] is not None) for r in report["results"] if r["peer"]]
+    assert theirs == [([12.5], 1, True), ([12.5], 1, True), ([12.5], 3, False)]
+    assert report["comparisons"][0]["ratio"] == report["results"][0]["tokens_per_second"] / 12.5
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["-m", "crash.gguf"], "failed with status 1: error: no such model"),
+        (["-m", "a,b"], "should print one result"),
+        (["-m", "a", "-n", "3"], "sets -n"),
+        (["-m", "a", "-t", "1,2"], "one thread count"),
+        ([], "names no model"),
+    ],
+)
+def test_a_bad_peer(bench, peer, words, cause):
+    outcome = bench("-n", 1, "--peer", peer("d", *words))
+    assert (outcome.status, outcome.out, cause in outcome.err) == (1, "", True)
+
+
+def test_the_gate(bench, tmp_path):
+    report, old = bench("-n", 2, "--json").json(), tmp_path / "old.json"
+
+    def against(samples, *arguments):
+        report["results"][0] |= {"samples": samples, "model": "elsewhere/tiny.gguf"}
+        old.write_text(json.dumps(report), encoding="utf-16")
+        return bench("-n", 2, "--baseline", old, *arguments)
+
+    assert against([1e-3], "--fail-below", 0.95).status == 0
+    missed = against([1e12], "--fail-below", 0.95, "--json")
+    assert (missed.status, "below --fail-below 0.95" in missed.err) == (3, True)
+    assert json.loads(missed.out)["comparisons"][0]["against"] is None
+    assert against([1e12]).status == 0
+    unmatched = against([1e-3], "--fail-below", 0.95, "-t", 2)
+    assert (unmatched.status, unmatched.out, "has no tg2" in unmatched.err) == (1, "", True)
+    for samples in ([], [0], ["x"], None):
+        assert "is not a report" in against(samples).err
 
 
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
         (["-p", "8,x"], 2, "not a list of counts"),
-        (["-p", 0, "-n", 0], 2, "nothing to measure"),
+        (["-n", 1, "-t", 0], 2, "counts from 1 to 1024"),
+        ([], 2, "nothing to measure"),
         (["--json", "--format", "csv"], 2, "give one"),
-        (["absent.gguf"], 1, "absent.gguf"),
+        (["-n", 1, "--backend", "scalar,abacus"], 2, "'abacus' is not one of"),
+        (["--kernels"], 2, "takes no MODEL"),
+        (["--only", "mxfp6"], 2, "needs --kernels"),
+        (["--fail-below", 1], 2, "--baseline"),
+        (["-n", 1, "absent.gguf"], 1, "absent.gguf"),
+        (["-n", 1, "--baseline", "absent.json"], 1, "absent.json"),
+        (["-n", 1, "--peer", "absent-program -m a"], 1, "cannot start the peer"),
+        (["-n", 1, "--peer", "a 'b"], 1, "no closing quotation"),
     ],
 )
 def test_bad_input(bench, arguments, status, cause):
     outcome = bench(*arguments)
+    assert (outcome.status, outcome.out, cause in outcome.err) == (status, "", True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        ([], 2, "at least one MODEL"),
+        (["--kernels", "--shape", "64"], 2, "rows and columns"),
+        (["--kernels", "--shape", "20x64"], 1, "not a multiple of 16x64"),
+        (["--kernels", "--shape", "6400000x6400000"], 1, "not enough memory"),
+        (["--kernels", "--only", "mxfp6-ggml"], 1, "choose from mxfp6-tile, mxfp6-cpu"),
+    ],
+)
+def test_bad_input_without_a_model(mxtile, arguments, status, cause):
+    outcome = mxtile("bench", *arguments)
     assert (outcome.status, outcome.out, cause in outcome.err) == (status, "", True)

@@ -5,7 +5,9 @@ from contextlib import closing
 import numpy as np
 
 from mxtile.formats.table import F32, MXFP4, MXFP6, NVFP4, Q8_0
+from mxtile.native.backends import CpuBackend
 from mxtile.native.program import (
+    PREFETCH,
     Attention,
     Buffer,
     Embed,
@@ -32,9 +34,9 @@ def ending_in(out, *ops):
     return Program((*ops, KeepOutputs(out)), out)
 
 
-def run(backend, program, batches, threads=2):
+def run(backend, program, batches, threads=2, prefetch=PREFETCH):
     """Every token's logits, with the tokens 0, 1, 2 ... fed in batches of the given sizes."""
-    with closing(backend.open(program, Limits(sum(batches), max(batches), threads))) as engine:
+    with closing(backend.open(program, Limits(sum(batches), max(batches), threads, prefetch))) as engine:
         starts = np.cumsum([0, *batches]).tolist()
         parts = [engine.forward(range(at, at + n), at, n).copy() for at, n in zip(starts, batches, strict=False)]
     return np.concatenate(parts)
@@ -48,13 +50,22 @@ def relative_error(found, wanted):
 
 def tolerance(backend, format):
     """Of one product, relative to the size of its result. Only `scalar` promises not to round activations."""
-    if backend.name == "scalar" or (backend.name == "avx2" and format not in (MXFP6, NVFP4, MXFP4)):
+    if backend.name == "scalar" or (isinstance(backend, CpuBackend) and format not in (MXFP6, NVFP4, MXFP4)):
         return 1e-4 if format is Q8_0 else 1e-5
     return 1.5e-2
 
 
 def rope(pairs, interleaved=True):
     return Rope((100.0 ** (-np.arange(pairs) / max(pairs, 1))).astype(np.float32), interleaved)
+
+
+def attention(tokens, heads, kv_heads, size, pairs, interleaved=True, window=0):
+    rng = np.random.default_rng(size)
+    made = [given(rng.standard_normal((tokens, count * size))) for count in (heads, kv_heads, kv_heads)]
+    (query, key, value), fills = zip(*made, strict=True)
+    out = Buffer("out", heads * size)
+    op = Attention(out, query, key, value, heads, kv_heads, size, 2 * size**-0.5, rope(pairs, interleaved), window)
+    return ending_in(out, *fills, op)
 
 
 def small_model(format, experts=0, seed=0):

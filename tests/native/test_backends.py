@@ -1,24 +1,25 @@
-import sys
-from pathlib import Path
-
 import pytest
 
+from mxtile.cli import options
 from mxtile.formats.errors import MxtileError
-from mxtile.native.backends import select_backend
-from mxtile.native.cpu.targets import AVX2, CpuTarget
+from mxtile.native.backends import BACKENDS, select_backend, single_target_backends
+from mxtile.native.cpu import targets
+from mxtile.native.program import PREFETCH
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/cpuinfo")
-def test_detection_agrees_with_the_kernel():
-    flags = set(Path("/proc/cpuinfo").read_text().split())
-    assert AVX2.runs_here() == (flags >= {"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"})
+@pytest.mark.parametrize(
+    ("name", "lacking"), [("avx2", "AVX2"), ("neon", "DOTPROD"), ("avx512-vnni", "AVX512 and AVX512VNNI")]
+)
+def test_a_back_end_that_cannot_run_is_an_error_and_auto_passes_it_over(monkeypatch, name, lacking):
+    monkeypatch.setattr(targets, "host_features", frozenset)
+    with pytest.raises(MxtileError, match=f"lacks {lacking}\\."):
+        select_backend(name)
+    assert select_backend("auto", narrowing=True).name == "scalar"
 
 
-def test_a_back_end_that_cannot_run_is_an_error_and_auto_passes_it_over(monkeypatch):
-    monkeypatch.setattr(CpuTarget, "runs_here", lambda self: self.probe is None)
-    with pytest.raises(MxtileError, match="lacks AVX2"):
-        select_backend("avx2")
-    assert select_backend("auto").name != "avx2"
+def test_the_command_line_knows_every_name_and_default():
+    assert {backend.name for backend in (*BACKENDS, *single_target_backends())} <= set(options.BACKEND_NAMES)
+    assert options.DEFAULT_PREFETCH == PREFETCH
 
 
 def test_an_unknown_name_lists_the_known_ones():

@@ -7,8 +7,8 @@ import pytest
 
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.table import BF16, F32, FORMATS, MXFP6, NVFP4
-from mxtile.native.program import Attention, Buffer, Experts, Gated, Limits, Norm, Project, Target
-from tests.native.programs import ending_in, given, relative_error, rope, run, small_model, tolerance
+from mxtile.native.program import Buffer, Experts, Gated, Limits, Norm, Project, Target
+from tests.native.programs import attention, ending_in, given, relative_error, run, small_model, tolerance
 from tests.native.reference import reference_logits
 from tests.native.weights import random_weight
 
@@ -62,12 +62,9 @@ def test_gated(backend, gate, up):
     ],
 )
 def test_attention(backend, heads, kv_heads, size, pairs, interleaved, window):
-    rng, batches = np.random.default_rng(size), [1, 1, 2, 59, 1, 1, 70, 5, 1]
-    made = [given(rng.standard_normal((sum(batches), count * size))) for count in (heads, kv_heads, kv_heads)]
-    (query, key, value), fills = zip(*made, strict=True)
-    out = Buffer("out", heads * size)
-    op = Attention(out, query, key, value, heads, kv_heads, size, 2 * size**-0.5, rope(pairs, interleaved), window)
-    assert error(backend, ending_in(out, *fills, op), batches) < 3e-3  # A key may round to the neighbouring F16.
+    batches = [1, 1, 2, 59, 1, 1, 70, 5, 1]
+    program = attention(sum(batches), heads, kv_heads, size, pairs, interleaved, window)
+    assert error(backend, program, batches) < 3e-3  # A key may round to the neighbouring F16.
 
 
 @every_format

@@ -6,18 +6,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxtile.formats.table import Q8_0
-from mxtile.native.cpu.targets import CPU_TARGETS
+from mxtile.native.cpu.targets import TOOL_TARGETS
 from mxtile.native.packing import binding
 from mxtile.native.packing.binding import crc32, pack, translate, unpack
 from tests.formats.test_layouts import BLOCK_STORAGES
 
 
-@pytest.fixture(autouse=True, scope="module", params=CPU_TARGETS, ids=lambda target: target.name)
+@pytest.fixture(autouse=True, scope="module", params=TOOL_TARGETS, ids=lambda target: target.name)
 def each_target(request):
     if not request.param.runs_here():
         pytest.skip(f"this CPU has no {request.param.name}")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(binding, "best_cpu_target", lambda: request.param)
+        patch.setattr(binding, "best_tool_target", lambda: request.param)
         binding._load.cache_clear()
         binding._packing.cache_clear()
         yield

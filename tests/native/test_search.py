@@ -4,14 +4,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mxtile.formats.table import MXFP4, MXFP6, MXFP8, NVFP4, Q8_0
-from mxtile.native.cpu.targets import CPU_TARGETS
+from mxtile.native.cpu.targets import TOOL_TARGETS
 from mxtile.native.search.binding import ScaleSearch
 
 TILED = [MXFP6, NVFP4, MXFP4, MXFP8]
 each_format = pytest.mark.parametrize("format", [*TILED, Q8_0], ids=lambda format: format.name)
 
 
-@pytest.fixture(scope="module", params=CPU_TARGETS, ids=lambda target: target.name)
+@pytest.fixture(scope="module", params=TOOL_TARGETS, ids=lambda target: target.name)
 def target(request):
     if not request.param.runs_here():
         pytest.skip(f"this CPU lacks {request.param.name}")

@@ -1,5 +1,4 @@
 import math
-import os
 
 import pytest
 
@@ -24,8 +23,18 @@ def test_the_tightest_quota_counts(tmp_path, files, cores):
     assert threads.cpu_quota(tmp_path, tmp_path / "own") == cores
 
 
-@pytest.mark.parametrize(("quota", "wanted"), [(math.inf, 6), (4.5, 4), (0.2, 1)])
-def test_the_default_respects_affinity_and_quota(monkeypatch, quota, wanted):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
+@pytest.mark.parametrize(
+    ("cores", "quota", "wanted"),
+    [
+        ([1] * 6, math.inf, 6),
+        ([1] * 6, 4.5, 4),
+        ([1] * 6, 0.2, 1),
+        ([2] * 8, math.inf, 8),
+        ([2] * 3, 9, 4),
+        ([2], 9, 2),
+    ],
+)
+def test_the_default(monkeypatch, cores, quota, wanted):
+    monkeypatch.setattr(threads, "strong_cores", lambda _: cores)
     monkeypatch.setattr(threads, "cpu_quota", lambda: quota)
     assert threads.default_threads() == wanted

@@ -1,7 +1,9 @@
 // The reference back end: every storage is decoded to floats, and activations are never rounded.
 #include "cpu/kernels.h"
 
-mx_kernel_pair mx_kernels_for(mx_storage storage) {
+mx_kernel mx_kernel_for(mx_storage storage, bool is_prefill) {
     (void)storage;
-    return (mx_kernel_pair){&mx_float_decode, &mx_float_prefill};
+    return is_prefill ? mx_float_prefill : mx_float_decode;
 }
+
+double mx_repeat_integer_products(int rounds) { return mx_repeat_float_products(rounds); }

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mxtile.formats.table import FORMATS, BlockFormat
-from mxtile.native.cpu.targets import CPU_TARGETS
+from mxtile.native.cpu.targets import TOOL_TARGETS
 from mxtile.native.search.binding import STRIP, ScaleSearch
 from mxtile.recipes.calibration.damping import INPUTS, damp, uninformed
 from mxtile.recipes.calibration.feedback import round_with_feedback
@@ -38,7 +38,7 @@ def test_a_metric_is_its_moments_factored(size):
     np.testing.assert_allclose(rebuilt, matrix[np.ix_(metric.order, metric.order)], atol=1e-5 * matrix.max())
 
 
-@pytest.mark.parametrize("target", CPU_TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize("target", TOOL_TARGETS, ids=lambda target: target.name)
 @pytest.mark.parametrize("format", BLOCK_FORMATS, ids=lambda format: format.name)
 def test_each_side_of_feedback_lowers_the_loss_and_reports_it(format, target):
     if not target.runs_here():

@@ -13,7 +13,8 @@ import pytest
 from mxtile.formats.table import BF16, F16, FORMATS, MXFP6, NVFP4
 from mxtile.native.backends import CpuBackend
 from mxtile.native.program import Attention, Buffer, Embed, Limits, Project, Target
-from tests.native.programs import ending_in, given, rope, run, small_model
+from tests.native.programs import attention, ending_in, given, relative_error, rope, run, small_model
+from tests.native.reference import reference_logits
 from tests.native.weights import STORAGE_IDS, STORAGES, from_body, random_weight
 
 
@@ -38,6 +39,24 @@ def test_logits_do_not_depend_on_the_thread_count(cpu, format, experts):
 def test_a_token_gets_the_same_logits_alone_and_in_a_batch_of_up_to_16(cpu, format, experts):
     program = small_model(format, experts)
     np.testing.assert_array_equal(run(cpu, program, [16, 2, 3, 4, 5, 7, 16, 15, 9]), run(cpu, program, [1] * 77))
+
+
+@pytest.mark.parametrize(("format", "layout"), STORAGES, ids=STORAGE_IDS)
+def test_no_product_depends_on_a_small_batch_the_threads_or_the_prefetch_distance(cpu, format, layout):
+    rng = np.random.default_rng(0)
+    (source, fill), out = given(rng.standard_normal((46, 320))), Buffer("out", 300)
+    program = ending_in(out, fill, Project(source, (Target(out, random_weight(rng, format, 300, 320, layout=layout)),)))
+    alone = run(cpu, program, [1] * 26 + [20], threads=1, prefetch=0)
+    np.testing.assert_array_equal(run(cpu, program, [16, 7, 3, 20], threads=3, prefetch=1 << 20), alone)
+
+
+@pytest.mark.parametrize("window", [0, 40, 530])
+def test_attention_over_several_spans_is_right_however_it_is_shared_out(cpu, window):
+    """Batches straddle the spans' borders at 512 and 1024, and so do the windows' starts."""
+    program = attention(1070, 3, 1, 16, 8, window=window)
+    found = run(cpu, program, [505, 16, 1, 20, 15, 460, 16, 1, 16, 20], threads=1)
+    assert relative_error(found, reference_logits(program, np.arange(1070))) < 3e-3
+    np.testing.assert_array_equal(run(cpu, program, [500] + [1] * 70 + [430] + [1] * 70, 5, prefetch=0), found)
 
 
 def test_crowded_engines_all_get_the_right_answer(cpu):

@@ -1,0 +1,142 @@
+"""What `mxtile bench` prints."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mxtile.cli import output
+from mxtile.native.topology import cpu_name
+from mxtile.runtime.benchmark.report import Report
+from mxtile.runtime.benchmark.results import Comparison, Result, Setup
+
+SETTINGS = {"backend": "{}", "threads": "t={}", "batch_size": "b={}", "prefetch": "prefetch={}"}
+
+Record = dict[str, Any]
+Namer = Callable[[Setup], str]
+
+
+def namer(results: Sequence[Result]) -> Namer:
+    """Short names, with only the settings that tell the subjects apart."""
+    setups = list(dict.fromkeys(result.setup for result in results))
+    ours = [setup for setup in setups if not setup.peer]
+    varied = [key for key in SETTINGS if len({getattr(setup, key) for setup in ours}) > 1]
+
+    def name(setup: Setup, is_short: bool) -> str:
+        model = Path(setup.model).name if is_short else setup.model
+        if setup.peer:
+            model = f"peer {list(dict.fromkeys(s.peer for s in setups if s.peer)).index(setup.peer) + 1}: {model}"
+        keys = [key for key in varied if getattr(setup, key) is not None and (key == "threads" or not setup.peer)]
+        return " ".join([model, *(SETTINGS[key].format(getattr(setup, key)) for key in keys)])
+
+    is_short = len({name(setup, True) for setup in setups}) == len(setups)
+    return lambda setup: name(setup, is_short)
+
+
+def _record(result: Result) -> Record:
+    setup, work = asdict(result.setup), result.work
+    limit, share = result.share() or (None, None)
+    return {
+        "model": setup.pop("model"),
+        "test": result.workload.name,
+        "depth": result.workload.depth,
+        **setup,
+        "tokens_per_second": result.median,
+        "stdev": result.stdev,
+        "samples": result.rates,
+        "page_faults": [sample.page_faults for sample in result.samples],
+        "token_hashes": None if result.setup.peer else [sample.token_hash for sample in result.samples],
+        "bytes_per_second": work and work.bytes * result.median,
+        "products_per_second": work and work.products * result.median,
+        "limit": limit,
+        "share_of_limit": share,
+        "error": result.error,
+        "fault": result.fault,
+    }
+
+
+def _ratio_record(comparison: Comparison) -> Record:
+    low, high = comparison.ratio.interval or (None, None)
+    return {"ratio": comparison.ratio.value, "low": low, "high": high, "verdict": comparison.ratio.verdict}
+
+
+def print_json(report: Report) -> None:
+    records = [_record(result) for result in report.results]
+    for record, result in zip(records, report.results, strict=True):
+        if result.profile:
+            record["profile"] = [
+                {"op": op.name, "seconds": op.seconds, "bytes": op.work.bytes, "products": op.work.products}
+                for op in result.profile
+            ]
+    comparisons = [
+        {"result": report.results.index(c.result), "against": c.other and report.results.index(c.other)}
+        | _ratio_record(c)
+        for c in report.comparisons
+    ]
+    peaks = [{"threads": threads, **asdict(found)} for threads, found in report.peaks.items()]
+    output.print_json({"results": records, "comparisons": comparisons, "machine": {"cpu": cpu_name(), "peaks": peaks}})
+
+
+def print_csv(report: Report) -> None:
+    """A row for each result, with its last comparison."""
+    name, last = namer(report.results), {comparison.result: comparison for comparison in report.comparisons}
+    records = []
+    for result in report.results:
+        record = _record(result) | dict.fromkeys(("against", "ratio", "low", "high", "verdict")) | {"cpu": cpu_name()}
+        if comparison := last.get(result):
+            record |= {"against": name(comparison.other.setup) if comparison.other else "baseline"}
+            record |= _ratio_record(comparison)
+        records.append(record)
+    rows = [[" ".join(map(str, x)) if isinstance(x, list | tuple) else x for x in r.values()] for r in records]
+    output.print_csv(list(records[0]), rows)
+
+
+def _result_row(result: Result, name: Namer) -> list[object]:
+    setup, work, share = result.setup, result.work, result.share()
+    note = f" ({', '.join(setup.converted_from)} run as q8_0)" if setup.converted_from else ""
+    facts = [name(setup) + note, setup.target or "-", setup.threads, setup.layout or "-", result.workload.label]
+    if result.fault:
+        return [*facts, "WRONG", "-", "-", "-", "-"]
+    rates = [f"{amount * result.median / 1e9:.1f}" for amount in (work.bytes, work.products)] if work else ["-", "-"]
+    reached = f"{share[1]:.0%} of {share[0]}" if share else "-"
+    return [*facts, f"{result.median:.2f}", f"{result.stdev:.2f}", *rates, reached]
+
+
+def _comparison_row(comparison: Comparison, name: Namer) -> list[object]:
+    result, other, ratio = comparison.result, comparison.other, comparison.ratio
+    interval = "{:.3f} to {:.3f}".format(*ratio.interval) if ratio.interval else "-"
+    against = name(other.setup) if other else "baseline"
+    return [name(result.setup), against, result.workload.label, f"{ratio.value:.3f}", interval, ratio.verdict]
+
+
+def _profile_rows(result: Result) -> list[list[str]]:
+    total = sum(op.seconds for op in result.profile)
+    return [
+        [op.name, f"{op.seconds * 1e3:.3f}", f"{op.seconds / total:.1%}"]
+        + [f"{amount / op.seconds / 1e9:.1f}" if amount else "-" for amount in (op.work.bytes, op.work.products)]
+        for op in result.profile
+    ]
+
+
+def print_tables(report: Report, is_markdown: bool) -> None:
+    show, name = output.print_markdown if is_markdown else output.print_table, namer(report.results)
+    headers = ["model", "backend", "threads", "layout", "test", "tokens/s", "stdev", "GB/s", "GMAC/s", "limit"]
+    show(headers, [_result_row(result, name) for result in report.results], {2, 5, 6, 7, 8})
+    if report.comparisons:
+        output.print_text("")
+        headers = ["model", "against", "test", "ratio", "95% interval", "verdict"]
+        show(headers, [_comparison_row(comparison, name) for comparison in report.comparisons], {3})
+    for result in report.results:
+        if result.profile:
+            output.print_text("")
+            title = f"{name(result.setup)}, {result.workload.label}"
+            show([title, "ms/token", "share", "GB/s", "GMAC/s"], _profile_rows(result), {1, 2, 3, 4})
+    peers = dict.fromkeys(result.setup.peer for result in report.results if result.setup.peer)
+    lines = [f"CPU: {cpu_name()}", *(f"Peer {number}: {command}" for number, command in enumerate(peers, 1))]
+    lines += [
+        f"With {threads} thread{'s' * (threads > 1)} it reads {peaks.bytes_per_second / 1e9:.1f} GB/s, and multiplies "
+        f"{peaks.integer_products_per_second / 1e9:.0f} GMAC/s in 8 bits "
+        f"or {peaks.float_products_per_second / 1e9:.0f} in F32"
+        for threads, peaks in report.peaks.items()
+    ]
+    output.print_text("\n".join(["", *(f"- {line}" if is_markdown else line for line in lines)]))

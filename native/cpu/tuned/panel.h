@@ -1,0 +1,23 @@
+// For prefill, 16 rows of 4- or 6-bit weights are unpacked into L1 once, then multiplied by every token.
+#pragma once
+#include "lanes.h"
+
+enum { PANEL_BLOCKS = MX_PANEL_COLUMNS / MX_BLOCK };
+
+// In the order of the storage's input blocks.
+typedef struct {
+    words weights[WORDS][PARTS];
+    union {
+        floats scales[2][PARTS]; // of each run
+        struct {
+            floats first_scales[PARTS];
+            words factors[PARTS]; // for narrow sums
+        };
+    };
+} panel_block;
+_Static_assert(2 * PANEL_BLOCKS * sizeof(panel_block) <= MX_KERNEL_SCRATCH_BYTES / 2, "the panel must fit, with room");
+
+// Narrow sums take a whole block before anything is widened, which is what makes these formats cheap there.
+INLINE int panel_runs(mx_storage storage) { return SUMS_ARE_NARROW || is_mxfp6(storage) ? 1 : 2; }
+
+void mx_unpack_panel(const mx_group *group, int first_block, int blocks, panel_block *panel);

@@ -1,0 +1,133 @@
+// The primitives of tuned/isa.h for AVX2 and AVX-512, with VNNI and VBMI where the target has them.
+#pragma once
+#include "cpu/tuned/integers.h"
+
+#include <immintrin.h>
+
+#if defined(MX_AVX512)
+#define X86(name) _mm512_##name
+typedef __m512i x86_vector;
+enum { PANEL_TOKENS = 8 };
+#else
+#define X86(name) _mm256_##name
+typedef __m256i x86_vector;
+enum { PANEL_TOKENS = 6 }; // 12 sums, two vectors of weights and two spare registers
+#endif
+
+#define BINARY(name, a, b) ((words)X86(name)((x86_vector)(a), (x86_vector)(b)))
+#define TERNARY(name, a, b, c) ((words)X86(name)((x86_vector)(a), (x86_vector)(b), (x86_vector)(c)))
+
+enum { BIAS = 64, WIDE_IS_SPLIT = false };
+
+#if defined(__AVX512F__) || (defined(__AVX__) && LANES == 8)
+#define IN_REGISTER(v) "+v"(v)
+#else
+#define IN_REGISTER(v) // An emulation has no register of this size.
+#endif
+
+INLINE words opaque(words v) {
+    __asm__("" : IN_REGISTER(v));
+    return v;
+}
+
+INLINE words in_turn(words v) {
+    __asm__ volatile("" : IN_REGISTER(v));
+    return v;
+}
+
+INLINE words broadcast_word(const void *from) { return (words){0} + LOAD(uint32_t, from); }
+INLINE words look_up(byte_table table, words indices) { return BINARY(shuffle_epi8, in_every_piece(table), indices); }
+
+#if defined(MX_VNNI)
+enum { SUMS_ARE_NARROW = false };
+
+INLINE words add_dot(words sums, words weights, words x) { return TERNARY(dpbusd_epi32, sums, weights, x); }
+INLINE words add_wide_dot(words sums, words weights, words x) { return TERNARY(dpwssd_epi32, sums, weights, x); }
+
+INLINE words whole_sums(words sums, words factors) {
+    (void)factors;
+    return sums;
+}
+#else
+// The sums may wrap on the way: the starting value takes the bias out, and the true totals fit.
+enum { SUMS_ARE_NARROW = true };
+
+INLINE words add_dot(words sums, words weights, words x) {
+    return opaque((words)((shorts)sums + (shorts)BINARY(maddubs_epi16, weights, x)));
+}
+
+INLINE words add_wide_dot(words sums, words weights, words x) { return opaque(sums + BINARY(madd_epi16, weights, x)); }
+INLINE words whole_sums(words sums, words factors) { return BINARY(madd_epi16, sums, factors); }
+#endif
+
+#if defined(MX_VBMI)
+// The permutation ignores the top two bits of each byte.
+INLINE words e2m3_of_codes(bool is_tile, words codes) {
+    byte_table table[PIECES];
+    UNROLL
+    for (int i = 0; i < PIECES; i++)
+        table[i] = e2m3_table(is_tile, i * PIECE_BYTES, BIAS);
+    return BINARY(permutexvar_epi8, codes, LOAD(words, table));
+}
+
+INLINE words e2m3_of_cpu_codes(words codes) { return e2m3_of_codes(false, codes); }
+
+INLINE words e2m3_of_tile_codes(words packed, int lead) {
+    const byte_table first_bits = {0, 6, 12, 18, 24, 30, 36, 42, 0, 6, 12, 18, 24, 30, 36, 42};
+    return e2m3_of_codes(true, BINARY(multishift_epi64_epi8, in_every_piece(first_bits + (uint8_t)(8 * lead)), packed));
+}
+#else
+// Averaging code x with entry x % 16 of the table gives its base, plus BIAS, plus half of its upper bits' worth.
+INLINE words e2m3_of_cpu_codes(words packed) {
+    const byte_table indices = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    words codes = packed & 0x3f3f3f3f;
+    return BINARY(avg_epu8, codes, look_up(((byte_table){SIX_BIT_BASES} + (uint8_t)BIAS) * 2 - indices, codes));
+}
+
+// Made once, outside the loops: each `opaque` copy of a constant costs an instruction.
+typedef struct {
+    words shifts, low_bytes;
+} e2m3_constants;
+
+INLINE e2m3_constants make_e2m3_constants(void) {
+    return (e2m3_constants){opaque((words){0} + 0x00010010), opaque((words){0} + 0x00ff00ff)};
+}
+
+// Where to find the pairs of codes in three packed bytes: at bits 0-11 of the first two, and 4-15 of the last two.
+#define PAIRS_AT(byte) byte, byte + 1, byte + 1, byte + 2
+
+// Two codes end up in the top 12 of each 16 bits.
+INLINE words e2m3_pairs(e2m3_constants k, words packed, words order) {
+    return BINARY(mullo_epi16, BINARY(shuffle_epi8, packed, order), k.shifts);
+}
+
+// Each code at the top of a byte, so that the byte's sign is its sign.
+INLINE words e2m3_spread(e2m3_constants k, words pairs) {
+    words lower = (words)((shorts)pairs >> 2);
+#if defined(MX_AVX512)
+    return (lower & k.low_bytes) | (pairs & ~k.low_bytes);
+#else
+    return TERNARY(blendv_epi8, pairs, lower, k.low_bytes);
+#endif
+}
+
+// E2M3_UNITS x the magnitudes of spread codes: the 5-bit code itself, plus a table's entry from 16 up.
+INLINE words e2m3_magnitudes(words spread) {
+    const byte_table excess = {0, 1, 2, 3, 4, 5, 6, 7, 8, 11, 14, 17, 20, 23, 26, 29};
+    bytes code = (bytes)((shorts)spread >> 2) & 31;
+    // Below 16 the index is negative, and the shuffle gives zero.
+    return (words)(code + (bytes)look_up(excess, (words)(code - 16)));
+}
+
+INLINE words e2m3_of_tile_codes(words packed, int lead) {
+    const byte_table order = {PAIRS_AT(0), PAIRS_AT(3), PAIRS_AT(8), PAIRS_AT(11)};
+    const e2m3_constants k = make_e2m3_constants();
+    words spread = e2m3_spread(k, e2m3_pairs(k, packed, in_every_piece(order + (uint8_t)lead)));
+#if defined(MX_AVX512)
+    bytes sizes = (bytes)e2m3_magnitudes(spread), negative = (bytes)((bytes)spread >= 128);
+    return (words)((negative & -sizes) + (~negative & sizes) + (uint8_t)BIAS);
+#else
+    return (words)((bytes)BINARY(sign_epi8, e2m3_magnitudes(spread), spread) + (uint8_t)BIAS);
+#endif
+}
+#endif

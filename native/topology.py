@@ -1,0 +1,71 @@
+"""What the operating system says about the CPU: its name, its cores and its caches."""
+
+import os
+import platform
+import re
+import sys
+from collections.abc import Collection
+from pathlib import Path
+
+CPU_ROOT = Path("/sys/devices/system/cpu")
+CPU_INFO = Path("/proc/cpuinfo")
+WEAKEST_SHARE = 0.55
+"""Of the best core's capacity or clock. Below it lie Arm's little cores and Intel's low-power ones."""
+
+
+def read_words(path: Path) -> list[str]:
+    """No words if it cannot be read."""
+    try:
+        return path.read_text(errors="replace").split()
+    except OSError:
+        return []
+
+
+def _sysctl(name: str) -> str:
+    import subprocess
+
+    return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
+
+
+def cpu_name() -> str:
+    if sys.platform == "darwin":
+        return _sysctl("machdep.cpu.brand_string")
+    text = CPU_INFO.read_text(errors="replace") if CPU_INFO.exists() else ""
+    keys = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
+    found = {key: match[1].strip() for key in keys if (match := re.search(rf"^{key}\s*:(.*)", text, re.MULTILINE))}
+    name = found.pop("model name", platform.machine())
+    # A virtual machine often has a name that fits several generations, and an Arm has none.
+    return f"{name} ({', '.join(f'{key} {value}' for key, value in found.items())})" if found else name
+
+
+def allowed_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _strong(cpus: Collection[int], root: Path) -> Collection[int]:
+    for measure in ("cpu_capacity", "cpufreq/cpuinfo_max_freq"):
+        words = {cpu: "".join(read_words(root / f"cpu{cpu}" / measure)) for cpu in cpus}
+        if all(word.isdecimal() for word in words.values()) and len(set(words.values())) > 1:
+            best = max(map(int, words.values()))
+            return [cpu for cpu in cpus if int(words[cpu]) >= WEAKEST_SHARE * best]
+    return cpus
+
+
+def strong_cores(cpus: Collection[int], root: Path = CPU_ROOT) -> list[int]:
+    """For each core that is not far weaker than the best, how many of `cpus` are its hardware threads."""
+    if sys.platform == "darwin":
+        count = _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")
+        return [1] * (int(count) if count.isdecimal() else len(cpus))
+    cores = [
+        "".join(read_words(root / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in _strong(cpus, root)
+    ]
+    return [cores.count(core) for core in dict.fromkeys(cores)]
+
+
+def cache_bytes(root: Path = CPU_ROOT) -> int:
+    """All levels of all CPUs together, or 0 where the system does not say."""
+    sizes = {
+        (index.name, *read_words(index / "shared_cpu_list")): "".join(read_words(index / "size"))
+        for index in root.glob("cpu[0-9]*/cache/index[0-9]*")
+    }
+    return sum(int(size[:-1]) << 10 for size in sizes.values() if re.fullmatch(r"\d+K", size))

@@ -1,0 +1,88 @@
+"""The most that this machine can read and multiply in a second, which every result is held against."""
+
+import time
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from functools import cached_property, partial
+from statistics import median
+
+import numpy as np
+
+from mxtile.formats.arrays import Bytes
+from mxtile.native.cpu.peaks import READ_BLOCK, PeakLoops
+from mxtile.native.program import PREFETCH
+from mxtile.native.topology import cache_bytes
+from mxtile.runtime.benchmark.workloads import Work
+from mxtile.runtime.memory import memory_bytes
+
+LEAST_UNCACHED = 256 << 20
+MEASURING_SECONDS = 0.1
+SETTLING_SECONDS = 0.004
+"""After this long, the threads of the engine that ran last have stopped spinning."""
+STREAMS = (1, 2, 4, 8)
+ROUNDS = 1 << 18
+
+
+def uncached_bytes() -> int:
+    """So much that reading it again finds next to nothing in the CPU's caches."""
+    return min(max(LEAST_UNCACHED, 4 * cache_bytes()), memory_bytes() // 8)
+
+
+@dataclass(frozen=True)
+class Peaks:
+    bytes_per_second: float
+    integer_products_per_second: float
+    float_products_per_second: float
+
+    def least_seconds(self, work: Work) -> dict[str, float]:
+        """By each of the limits."""
+        multiplying = work.integer_products / self.integer_products_per_second
+        multiplying += work.float_products / self.float_products_per_second
+        return {"memory": work.bytes / self.bytes_per_second, "multiply": multiplying}
+
+
+def median_peaks(readings: list[Peaks]) -> Peaks:
+    return Peaks(*map(median, zip(*map(astuple, readings), strict=True)))
+
+
+def _rate(run: Callable[[], float], seconds: float) -> float:
+    """Of the amounts that `run` returns."""
+    time.sleep(SETTLING_SECONDS)
+    amount, started = 0.0, time.perf_counter()
+    while not amount or time.perf_counter() - started < seconds:
+        amount += run()
+    return amount / (time.perf_counter() - started)
+
+
+class Yardstick:
+    """Reads the peaks as often as asked, since they drift as the results do."""
+
+    def __init__(self) -> None:
+        self._readers: dict[int, Callable[[], float]] = {}
+        self._loops: dict[int, PeakLoops] = {}
+        self.readings: dict[int, list[Peaks]] = {}
+        """By the number of threads."""
+
+    @cached_property
+    def _memory(self) -> Bytes:
+        return np.full(max(1, uncached_bytes() // READ_BLOCK) * READ_BLOCK, 1, np.uint8)
+
+    def _read(self, loops: PeakLoops, streams: int) -> float:
+        loops.read(self._memory, streams)
+        return self._memory.size
+
+    def _prepare(self, threads: int) -> None:
+        """Keeps the fastest way of reading, so that no kernel is flattered by a slow one."""
+        plain, self._loops[threads] = PeakLoops(threads, 0), PeakLoops(threads, PREFETCH)
+        ways = [partial(self._read, loops, streams) for loops in (plain, self._loops[threads]) for streams in STREAMS]
+        rates = [[_rate(way, 0) for way in ways] for _ in range(3)]
+        self._readers[threads] = ways[int(np.max(rates, axis=0).argmax())]
+
+    def read(self, threads: int) -> Peaks:
+        if threads not in self._loops:
+            self._prepare(threads)
+        multiply = self._loops[threads].multiply
+        runs = [self._readers[threads], partial(multiply, True, ROUNDS), partial(multiply, False, ROUNDS)]
+        peaks = Peaks(*(_rate(run, MEASURING_SECONDS) for run in runs))
+        self.readings.setdefault(threads, []).append(peaks)
+        return peaks

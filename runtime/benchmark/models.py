@@ -1,0 +1,125 @@
+"""Prefill and decoding speed of whole models, measured as llama-bench measures them so that the figures compare."""
+
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mxtile.formats.arrays import Floats
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.table import LAYOUTS
+from mxtile.native.backends import Backend, CpuBackend, select_backend, target_name
+from mxtile.native.cpu.engine import CpuEngine
+from mxtile.native.program import Attention, Embed, Limits, Op, Weight, operands
+from mxtile.runtime.benchmark import accuracy
+from mxtile.runtime.benchmark.results import OpTime, Result, Setup
+from mxtile.runtime.benchmark.turns import Run, Stopwatch
+from mxtile.runtime.benchmark.workloads import Work, Workload, position_bytes, token_work, work_by_op
+from mxtile.runtime.model import Context, Model
+from mxtile.runtime.sampling import require_finite
+from mxtile.runtime.substitution import foreign_types
+
+TURN_TOKENS = 16
+"""Decoding gives way to the other subjects after this many."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    backend: Backend
+    threads: int
+    batch: int
+    prefetch: int
+
+    def limits(self, context: int) -> Limits:
+        return Limits(context, self.batch, self.threads, self.prefetch)
+
+    def setup(self, model: str, layout: str | None) -> Setup:
+        prefetch = self.prefetch if isinstance(self.backend, CpuBackend) else None
+        return Setup(model, self.backend.name, self.threads, target_name(self.backend), layout, self.batch, prefetch)
+
+
+def _op_name(op: Op) -> str:
+    """The same in every layer."""
+    weights = [] if isinstance(op, Embed) else operands((op,), Weight)
+    names = [re.sub(r"^blk\.\d+\.|\.weight$", "", weight.name) for weight in weights]
+    return " + ".join(names) or re.sub(r"\B(?=[A-Z])", " ", type(op).__name__).lower()
+
+
+class ModelSubject:
+    """A file under one setting."""
+
+    def __init__(self, model: Model, setting: Setting, size: int) -> None:
+        self.model, self.setting, self._size = model, setting, size
+        layouts = {weight.layout.name for weight in model.program.operands(Weight)}
+        self.setup = replace(
+            setting.setup(str(model.file.path), next((name for name in LAYOUTS if name in layouts), None)),
+            kv_cache_bytes=size * sum(position_bytes(op) for op in model.program.ops if isinstance(op, Attention)),
+            converted_from=tuple(foreign_types(model.file)),
+        )
+        self.error: float | None = None
+        self._tokens = accuracy.random_tokens(model.program.vocabulary, size)
+
+    def open(self, stack: ExitStack) -> None:
+        self.context: Context = stack.enter_context(
+            self.model.open(self.setting.backend, self.setting.limits(self._size))
+        )
+
+    def run(self, test: Workload) -> Run:
+        self.context.rewind(test.depth)
+        if missing := self._tokens[len(self.context.tokens) : test.depth]:
+            self.context.extend(missing)
+        tokens, watch = self._tokens[test.depth : test.depth + test.tokens], Stopwatch()
+        for index, call in enumerate([tokens] if test.kind == "pp" else [[token] for token in tokens]):
+            if index and index % TURN_TOKENS == 0:
+                yield
+            with watch.running():
+                logits = self.context.extend(call)
+            watch.note(logits)
+        require_finite(logits, self.context.name)
+        return watch.sample(test.tokens)
+
+    def prepare(self, test: Workload) -> Result:
+        """A batch of prefill, or a few decoding steps, to map the weights in and wake the threads."""
+        list(self.run(replace(test, tokens=min(test.tokens, self.setting.batch if test.kind == "pp" else 8))))
+        engine = self.context.engine
+        work = token_work(engine.program, test, self.setting.batch) if isinstance(engine, CpuEngine) else None
+        return Result(self.setup, test, work, self.error, accuracy.fault_of(self.error))
+
+    def profile(self, test: Workload) -> list[OpTime]:
+        """From one more run, with a clock around each op. The slowest first."""
+        engine = self.context.engine
+        assert isinstance(engine, CpuEngine)
+        program = engine.program
+        with engine.timing() as seconds:
+            list(self.run(test))
+        found: dict[str, OpTime] = {}
+        for op, taken, work in zip(program.ops, seconds, work_by_op(program, test, self.setting.batch), strict=True):
+            so_far = found.get(name := _op_name(op), OpTime(name, 0, Work()))
+            found[name] = OpTime(name, so_far.seconds + taken / test.tokens, so_far.work + work)
+        return sorted(found.values(), key=lambda entry: -entry.seconds)
+
+
+def model_subjects(paths: Sequence[Path], settings: Sequence[Setting], tests: Sequence[Workload]) -> list[ModelSubject]:
+    """Each file under each setting, not yet opened."""
+    size = max(accuracy.PROBE_TOKENS, *(test.depth + test.tokens for test in tests))
+    return [ModelSubject(model, setting, size) for model in map(Model.load, paths) for setting in settings]
+
+
+def require_profiles(settings: Sequence[Setting]) -> None:
+    for setting in settings:
+        if not isinstance(setting.backend, CpuBackend):
+            raise MxtileError(f"the {setting.backend.name} back end cannot time single ops. Choose one for CPUs")
+
+
+def check_subjects(subjects: Sequence[ModelSubject]) -> None:
+    """Gives each open subject its error against the `scalar` back end."""
+    exact: dict[Path, list[Floats]] = {}
+    limits = Limits(accuracy.PROBE_TOKENS, threads=max(subject.setting.threads for subject in subjects))
+    for subject in subjects:
+        model, vocabulary = subject.model, subject.model.program.vocabulary
+        if model.file.path not in exact:
+            with model.open(select_backend("scalar"), limits) as context:
+                exact[model.file.path] = accuracy.probe(context, vocabulary)
+        found = accuracy.probe(subject.context, vocabulary)
+        subject.error = max(map(accuracy.relative_error, found, exact[model.file.path]))

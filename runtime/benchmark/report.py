@@ -1,0 +1,89 @@
+"""Whole benchmarks: of models beside their peers, and of kernels."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from mxtile.formats.progress import Progress, silent
+from mxtile.runtime.benchmark.baseline import Baseline
+from mxtile.runtime.benchmark.kernels import KernelSubject, Matrix
+from mxtile.runtime.benchmark.machine import Peaks, Yardstick, median_peaks
+from mxtile.runtime.benchmark.models import Setting, check_subjects, model_subjects, require_profiles
+from mxtile.runtime.benchmark.peers import peer_subjects
+from mxtile.runtime.benchmark.results import Comparison, Result
+from mxtile.runtime.benchmark.turns import compare, measure
+from mxtile.runtime.benchmark.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Report:
+    results: list[Result]
+    comparisons: list[Comparison]
+    peaks: dict[int, Peaks]
+    """Their medians, by the number of threads."""
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    settings: Sequence[Setting]
+    tests: Sequence[Workload]
+    repetitions: int = 5
+    baseline: Baseline | None = None
+    is_gate: bool = False
+    progress: Progress = silent
+    _yardstick: Yardstick = field(default_factory=Yardstick)
+
+    def _counter(self, sets: int) -> Callable[[str], None]:
+        total, done = sets * len(self.tests) * (self.repetitions + 1), itertools.count()
+        return lambda step: self.progress(next(done), total, step)
+
+    def _report(self, rounds: Sequence[Sequence[Result]]) -> Report:
+        """Results by subject, then by test."""
+        results = [result for group in rounds for result in group]
+        comparisons = [comparison for group in rounds for comparison in compare(group)]
+        order = list(dict.fromkeys(result.setup for result in results))
+        results.sort(key=lambda result: order.index(result.setup))
+        peaks = {threads: median_peaks(readings) for threads, readings in sorted(self._yardstick.readings.items())}
+        return Report(results, comparisons + (self.baseline.compare(results) if self.baseline else []), peaks)
+
+    def of_models(
+        self, paths: Sequence[Path], commands: Sequence[str] = (), *, check: bool = True, profile: bool = False
+    ) -> Report:
+        """All are loaded at once. Whatever is wrong with the request shows before any is timed."""
+        subjects = model_subjects(paths, self.settings, self.tests)
+        peers = peer_subjects(commands, [setting.threads for setting in self.settings])
+        if profile:
+            require_profiles(self.settings)
+        if self.baseline:
+            self.baseline.require([(subject.setup, test) for subject in subjects for test in self.tests], self.is_gate)
+        for peer in peers:
+            peer.open()
+        with ExitStack() as stack:
+            for subject in subjects:
+                subject.open(stack)
+            if check:
+                self.progress(0, 1, "checking results")
+                check_subjects(subjects)
+            starting, rounds = self._counter(1), []
+            for test in self.tests:
+                rounds.append(measure([*subjects, *peers], test, self.repetitions, self._yardstick, starting))
+                for subject, result in zip(subjects if profile else (), rounds[-1], strict=False):
+                    result.profile = subject.profile(test)
+        return self._report(rounds)
+
+    def of_kernels(self, sets: Sequence[Sequence[Matrix]]) -> Report:
+        """The matrices of a set take turns. Only one set is in memory at a time."""
+        if self.baseline:
+            setups = [KernelSubject(m, setting).setup for group in sets for m in group for setting in self.settings]
+            self.baseline.require(list(itertools.product(setups, self.tests)), self.is_gate)
+        starting, rounds = self._counter(len(sets)), []
+        for group in sets:
+            subjects = [KernelSubject(matrix, setting) for matrix in map(replace, group) for setting in self.settings]
+            for test in self.tests:
+                with ExitStack() as stack:
+                    for subject in subjects:
+                        subject.open(stack, test)
+                    rounds.append(measure(subjects, test, self.repetitions, self._yardstick, starting))
+        return self._report(rounds)

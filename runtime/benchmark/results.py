@@ -1,0 +1,90 @@
+"""What a benchmark finds."""
+
+import statistics
+from dataclasses import dataclass, field
+
+from mxtile.runtime.benchmark.machine import Peaks
+from mxtile.runtime.benchmark.ratios import Ratio
+from mxtile.runtime.benchmark.workloads import Work, Workload
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What was measured. None where a fact does not apply, or a peer does not tell."""
+
+    model: str
+    backend: str
+    threads: int
+    target: str | None = None
+    layout: str | None = None
+    batch_size: int | None = None
+    prefetch: int | None = None
+    kv_cache_bytes: int | None = None
+    converted_from: tuple[str, ...] = ()
+    """The file's types that have no kernels. The speed is that of Q8_0 in their place."""
+    peer: str | None = None
+    """The command, if it is another program."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    rate: float
+    """Tokens per second."""
+    page_faults: int
+    token_hash: str | None = None
+
+
+@dataclass(frozen=True)
+class OpTime:
+    """One kind of op, summed over the layers, for one token."""
+
+    name: str
+    seconds: float
+    work: Work
+
+
+@dataclass(eq=False)
+class Result:
+    setup: Setup
+    workload: Workload
+    work: Work | None = None
+    """For one token. None if the CPU's peaks do not apply."""
+    error: float | None = None
+    """How far its outputs are from the exact ones, relative to their size. None if that was not checked."""
+    fault: str | None = None
+    """Why the figures are not to be believed."""
+    samples: list[Sample] = field(default_factory=list)
+    peaks: list[Peaks] = field(default_factory=list)
+    """Around each sample."""
+    profile: list[OpTime] = field(default_factory=list)
+
+    @property
+    def rates(self) -> list[float]:
+        return [sample.rate for sample in self.samples]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.rates)
+
+    @property
+    def stdev(self) -> float:
+        return statistics.stdev(self.rates) if len(self.samples) > 1 else 0.0
+
+    def share(self) -> tuple[str, float] | None:
+        """The limit that binds, and how much of it is reached."""
+        if self.work is None or self.fault:
+            return None
+        least = [peaks.least_seconds(self.work) for peaks in self.peaks]
+        shares = {
+            limit: statistics.median(rate * seconds[limit] for rate, seconds in zip(self.rates, least, strict=True))
+            for limit in least[0]
+        }
+        return max(shares.items(), key=lambda item: item[1])
+
+
+@dataclass(frozen=True)
+class Comparison:
+    result: Result
+    other: Result | None
+    """None for the baseline."""
+    ratio: Ratio

@@ -1,0 +1,117 @@
+"""Lets subjects take turns, so that drift in the machine's speed falls on all alike."""
+
+import hashlib
+import resource
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+import numpy as np
+
+from mxtile.formats.arrays import Floats
+from mxtile.runtime.benchmark.machine import SETTLING_SECONDS, Yardstick, median_peaks
+from mxtile.runtime.benchmark.ratios import paired_ratio
+from mxtile.runtime.benchmark.results import Comparison, Result, Sample, Setup
+from mxtile.runtime.benchmark.workloads import Workload
+
+Run = Generator[None, None, Sample]
+"""Takes one sample, and yields wherever another subject may have a turn."""
+
+
+class Subject(Protocol):
+    @property
+    def setup(self) -> Setup: ...
+
+    def prepare(self, test: Workload) -> Result | None:
+        """Warms up, and returns a result with no samples yet. None if it cannot run the test."""
+
+    def run(self, test: Workload) -> Run: ...
+
+
+def page_faults(who: int = resource.RUSAGE_SELF) -> int:
+    usage = resource.getrusage(who)
+    return usage.ru_minflt + usage.ru_majflt
+
+
+class Stopwatch:
+    """Adds up the timed parts of one sample."""
+
+    clock = staticmethod(time.perf_counter)
+
+    def __init__(self) -> None:
+        self._seconds, self._faults, self._hash = 0.0, 0, hashlib.sha256()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        faults, started = page_faults(), self.clock()
+        yield
+        self._seconds += self.clock() - started
+        self._faults += page_faults() - faults
+
+    def note(self, logits: Floats) -> None:
+        """The likeliest token goes into the hash."""
+        self._hash.update(int(np.argmax(logits)).to_bytes(4, "little"))
+
+    def sample(self, tokens: int) -> Sample:
+        return Sample(tokens / self._seconds, self._faults, self._hash.hexdigest()[:16])
+
+
+def _take_samples(entrants: Sequence[tuple[Subject, Result]], yardstick: Yardstick) -> None:
+    """One for each, between two readings of the machine's peaks."""
+    counts = {result.setup.threads for _, result in entrants if result.work}
+    before = {threads: yardstick.read(threads) for threads in counts}
+    running = [(subject.run(result.workload), result) for subject, result in entrants]
+    while running:
+        for run, result in list(running):
+            time.sleep(SETTLING_SECONDS)
+            try:
+                next(run)
+            except StopIteration as end:
+                result.samples.append(end.value)
+                running.remove((run, result))
+        running.reverse()
+    around = {threads: median_peaks([before[threads], yardstick.read(threads)]) for threads in counts}
+    for _, result in entrants:
+        if result.work:
+            result.peaks.append(around[result.setup.threads])
+
+
+def _flag_changing_tokens(results: Sequence[Result]) -> None:
+    """On a CPU, the tokens depend on nothing but the file, the target and the batch size."""
+    hashes: dict[object, set[str | None]] = {}
+    keys = {r: (r.setup.model, r.setup.target, r.setup.batch_size) for r in results if r.work and not r.setup.peer}
+    for result, key in keys.items():
+        hashes.setdefault(key, set()).update(sample.token_hash for sample in result.samples)
+    for result, key in keys.items():
+        if len(hashes[key]) > 1:
+            result.fault = result.fault or "the same input gave different tokens"
+
+
+def measure(
+    subjects: Sequence[Subject], test: Workload, repetitions: int, yardstick: Yardstick, starting: Callable[[str], None]
+) -> list[Result]:
+    """`starting` is called before the warm-ups, and before each repetition."""
+    starting(f"{test.label}, warming up")
+    entrants = [(subject, result) for subject in subjects if (result := subject.prepare(test))]
+    # A peer's run cannot be cut into turns, so it comes before or after all of ours.
+    parties = [[entrant for entrant in entrants if not entrant[1].setup.peer]]
+    parties += [[entrant] for entrant in entrants if entrant[1].setup.peer]
+    for _ in range(repetitions):
+        starting(test.label)
+        for party in parties:
+            _take_samples(party, yardstick)
+        parties = [party[::-1] for party in reversed(parties)]
+    results = [result for _, result in entrants]
+    _flag_changing_tokens(results)
+    return results
+
+
+def compare(results: Sequence[Result]) -> list[Comparison]:
+    """Of one test's results: each of ours with the first, and with each peer that has as many threads, or else all."""
+    sound = [result for result in results if not result.fault]
+    ours, peers = ([result for result in sound if bool(result.setup.peer) == wanted] for wanted in (False, True))
+    pairs = [(result, ours[0]) for result in ours[1:]]
+    for result in ours:
+        pairs += [(result, peer) for peer in [p for p in peers if p.setup.threads == result.setup.threads] or peers]
+    return [Comparison(result, other, paired_ratio(result.rates, other.rates)) for result, other in pairs]
