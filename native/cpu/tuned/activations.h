@@ -74,5 +74,5 @@ INLINE void add_word(words sums[PARTS], const words weights[PARTS], const input_
     words four = broadcast_word(input->codes[w]);
     UNROLL
     for (int part = 0; part < PARTS; part++)
-        sums[part] = add_dot(sums[part], weights[part], four);
+        sums[part] = in_turn(add_dot(sums[part], weights[part], four));
 }

@@ -24,6 +24,7 @@ INLINE void add_block(mx_storage storage, int tokens, const mx_group *group, siz
             sums[i / PARTS][i % PARTS] = first_sums(input_at(x[i / PARTS], runs, block), run);
         UNROLL
         for (int w = run * WORDS / runs; w < (run + 1) * WORDS / runs; w++) {
+            prefetch_for_word(storage, group, block, w);
             words weights[PARTS];
             UNROLL
             for (int part = 0; part < PARTS; part++)
@@ -46,10 +47,8 @@ INLINE void add_block(mx_storage storage, int tokens, const mx_group *group, siz
 
 INLINE void multiply_together(mx_storage storage, int tokens, const mx_group group, const void *const *x, float *out) {
     floats totals[TOGETHER][PARTS] = {0};
-    for (size_t block = 0; block < (size_t)group.columns / MX_BLOCK; block++) {
-        prefetch_block(storage, &group, block);
+    for (size_t block = 0; block < (size_t)group.columns / MX_BLOCK; block++)
         add_block(storage, tokens, &group, block, x, totals);
-    }
     UNROLL
     for (int i = 0; i < tokens * PARTS; i++)
         store(out + i * LANES, totals[i / PARTS][i % PARTS] * scale_shortfall(storage));

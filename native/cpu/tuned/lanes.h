@@ -41,16 +41,19 @@ INLINE const uint8_t *unit_of(mx_storage storage, const mx_group *group, size_t 
     return group->bytes + block / 2 * unit_bytes(storage);
 }
 
-// Rows that lie one after another are 16 short streams, so there it is the next group that is fetched, in order.
-INLINE void prefetch_run(const mx_group *group, bool is_by_rows, size_t block, size_t size) {
+// Prefetches one of `turns` shares of what lies ahead of a block of `size` bytes. Rows that lie one after another are
+// 16 short streams, so there it is the next group that is fetched, in order.
+INLINE void prefetch_share(const mx_group *group, bool is_by_rows, size_t block, size_t size, int turn, int turns) {
     size_t distance = is_by_rows && group->prefetch ? group->size : group->prefetch;
+    const int lines = divide_up(size, CACHE_LINE);
     UNROLL
-    for (size_t at = 0; at < size; at += CACHE_LINE)
-        prefetch_past(group->bytes, block * size + distance + at);
+    for (int line = turn * lines / turns; line < (turn + 1) * lines / turns; line++)
+        prefetch_past(group->bytes, block * size + distance + line * CACHE_LINE);
 }
 
-INLINE void prefetch_block(mx_storage storage, const mx_group *group, size_t block) {
-    prefetch_run(group, is_ggml(storage), block, unit_bytes(storage) / 2);
+// One word's share. Asking for a whole block's lines at once stalls the loads behind them.
+INLINE void prefetch_for_word(mx_storage storage, const mx_group *group, size_t block, int w) {
+    prefetch_share(group, is_ggml(storage), block, unit_bytes(storage) / 2, w, WORDS);
 }
 
 INLINE words load_plane(const uint8_t *planes, int index, int part) {

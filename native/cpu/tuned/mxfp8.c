@@ -22,7 +22,7 @@ INLINE void shrunken_weights(words codes, floats weights[4]) {
 // A block's codes as the cpu layout's planes, in `room` if they have to be made.
 static const uint8_t *read_block(const mx_group *group, size_t block, words room[WORDS][PARTS], floats scales[PARTS]) {
     const uint8_t *unit = group->bytes + block / 2 * MXFP8_TILE_BYTES, *codes = unit + block % 2 * FRAGMENT_BYTES;
-    prefetch_run(group, false, block, MXFP8_TILE_BYTES / 2);
+    prefetch_share(group, false, block, MXFP8_TILE_BYTES / 2, 0, 1);
     UNROLL
     for (int part = 0; part < PARTS; part++)
         scales[part] = unit_scales(is_tile(group->storage), unit + 2 * FRAGMENT_BYTES, block, part);

@@ -52,7 +52,7 @@ INLINE void unpack_part(mx_storage storage, const mx_group *group, size_t block,
 
 INLINE void unpack_blocks(mx_storage storage, const mx_group group, size_t first, size_t end, panel_block *out) {
     for (size_t block = first; block < end; block++, out++) {
-        prefetch_block(storage, &group, block);
+        prefetch_share(&group, is_ggml(storage), block, unit_bytes(storage) / 2, 0, 1);
         UNROLL
         for (int part = 0; part < PARTS; part++)
             unpack_part(storage, &group, block, part, out);

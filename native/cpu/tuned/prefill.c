@@ -20,12 +20,8 @@ INLINE void add_tokens(int tokens, int runs, const panel_block *panel, int block
                 words weights[PARTS];
                 memcpy(weights, panel->weights[w], sizeof weights);
                 UNROLL
-                for (int t = 0; t < tokens; t++) {
+                for (int t = 0; t < tokens; t++)
                     add_word(sums[t], weights, input_at(x[t], runs, b), w);
-                    UNROLL
-                    for (int part = 0; part < PARTS; part++)
-                        sums[t][part] = in_turn(sums[t][part]);
-                }
             }
             __asm__("" : : : "memory"); // The totals stay in memory: there are no registers left for them.
             UNROLL

@@ -93,7 +93,7 @@ INLINE words widen_pair(words four, int half) {
 
 static void unpack_block(const mx_group *group, size_t block, wide_block *out) {
     size_t offset = block * Q8_0_BLOCK_BYTES;
-    prefetch_run(group, true, block, MX_GROUP_ROWS * Q8_0_BLOCK_BYTES);
+    prefetch_share(group, true, block, MX_GROUP_ROWS * Q8_0_BLOCK_BYTES, 0, 1);
     for (int part = 0; part < PARTS; part++) {
         words fours[WORDS];
         words_of_rows(group, part, offset + SCALE_BYTES, fours);
