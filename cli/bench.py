@@ -135,7 +135,7 @@ def command(
         Words, typer.Option("--backend", metavar="NAME,...", help="auto, or names from `mxtile backends`.")
     ] = None,
     threads: Annotated[
-        Words, typer.Option("--threads", "-t", metavar="N,...", help="Thread counts. Default: one for each core.")
+        Words, typer.Option("--threads", "-t", metavar="N,...", help="Thread counts. Default: about one for each core.")
     ] = None,
     batches: Annotated[
         Words, typer.Option("--batch-size", "-b", metavar="N,...", help="Prompt tokens per forward pass. Default: 512.")
@@ -202,7 +202,9 @@ def command(
     from mxtile.runtime.benchmark.workloads import workloads
 
     lengths = _counts(prompts, 128, "-p", 0, options.LARGEST_BATCH) if kernels else _counts(prompts, 512, "-p")
-    steps = _counts(generations, 1, "-n", 0, 1) if kernels else _counts(generations, 128, "-n")
+    steps = _counts(generations, 1 if kernels else 128, "-n")
+    if kernels and max(steps) > 1:
+        raise typer.BadParameter("a kernel decodes one token, so give 1, or 0 for no such test", param_hint="-n")
     if not (tests := workloads(lengths, steps, _counts(depths, 0, "-d"))):
         raise typer.BadParameter("with -p 0 and -n 0 there is nothing to measure")
     settings = _settings(backend_names, threads, batches, prefetches, every_backend=kernels)

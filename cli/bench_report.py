@@ -11,6 +11,7 @@ from mxtile.runtime.benchmark.report import Report
 from mxtile.runtime.benchmark.results import Comparison, Result, Setup
 
 SETTINGS = {"backend": "{}", "threads": "t={}", "batch_size": "b={}", "prefetch": "prefetch={}"}
+PEER_SETTINGS = ("threads", "batch_size")
 
 Record = dict[str, Any]
 Namer = Callable[[Setup], str]
@@ -20,13 +21,14 @@ def namer(results: Sequence[Result]) -> Namer:
     """Short names, with only the settings that tell the subjects apart."""
     setups = list(dict.fromkeys(result.setup for result in results))
     ours = [setup for setup in setups if not setup.peer]
-    varied = [key for key in SETTINGS if len({getattr(setup, key) for setup in ours}) > 1]
+    told = {key: {getattr(setup, key) for setup in (setups if key in PEER_SETTINGS else ours)} for key in SETTINGS}
+    varied = [key for key, values in told.items() if len(values - {None}) > 1]
 
     def name(setup: Setup, is_short: bool) -> str:
         model = Path(setup.model).name if is_short else setup.model
         if setup.peer:
             model = f"peer {list(dict.fromkeys(s.peer for s in setups if s.peer)).index(setup.peer) + 1}: {model}"
-        keys = [key for key in varied if getattr(setup, key) is not None and (key == "threads" or not setup.peer)]
+        keys = [key for key in varied if getattr(setup, key) is not None and (key in PEER_SETTINGS or not setup.peer)]
         return " ".join([model, *(SETTINGS[key].format(getattr(setup, key)) for key in keys)])
 
     is_short = len({name(setup, True) for setup in setups}) == len(setups)
@@ -78,15 +80,19 @@ def print_json(report: Report) -> None:
 
 
 def print_csv(report: Report) -> None:
-    """A row for each result, with its last comparison."""
-    name, last = namer(report.results), {comparison.result: comparison for comparison in report.comparisons}
-    records = []
+    """A row for each result. If it is in several comparisons, semicolons part their values."""
+    name, records = namer(report.results), []
     for result in report.results:
-        record = _record(result) | dict.fromkeys(("against", "ratio", "low", "high", "verdict")) | {"cpu": cpu_name()}
-        if comparison := last.get(result):
-            record |= {"against": name(comparison.other.setup) if comparison.other else "baseline"}
-            record |= _ratio_record(comparison)
-        records.append(record)
+        compared = [
+            {"against": name(c.other.setup) if c.other else "baseline"} | _ratio_record(c)
+            for c in report.comparisons
+            if c.result is result
+        ]
+        columns = {
+            key: ";".join("" if entry[key] is None else str(entry[key]) for entry in compared)
+            for key in ("against", "ratio", "low", "high", "verdict")
+        }
+        records.append(_record(result) | columns | {"cpu": cpu_name()})
     rows = [[" ".join(map(str, x)) if isinstance(x, list | tuple) else x for x in r.values()] for r in records]
     output.print_csv(list(records[0]), rows)
 

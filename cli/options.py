@@ -25,7 +25,7 @@ Threads = Annotated[
         min=1,
         max=MOST_THREADS,
         metavar="N",
-        help="Threads to compute on. Default: one for each core that affinity and quotas allow.",
+        help="Threads to compute on. Default: about one for each core that affinity and quotas allow.",
     ),
 ]
 BackendName = Annotated[

@@ -51,18 +51,20 @@ uint32_t mx_read_memory(mx_engine *engine, const uint8_t *bytes, int blocks, int
 typedef struct {
     double (*repeat)(int rounds);
     int rounds;
+    _Atomic int64_t *products;
 } repeat_job;
 
 static void repeat_units(const void *argument, int begin, int end, int thread) {
     (void)thread;
     const repeat_job *job = argument;
     for (int unit = begin; unit < end; unit++)
-        job->repeat(job->rounds);
+        atomic_fetch_add(job->products, (int64_t)job->repeat(job->rounds));
 }
 
 double mx_repeat_products(mx_engine *engine, bool integers, int rounds) {
-    repeat_job job = {integers ? mx_repeat_integer_products : mx_repeat_float_products, rounds / UNITS_PER_THREAD};
-    int units = UNITS_PER_THREAD * mx_threads(engine);
-    mx_share_by(engine, repeat_units, &job, units, 1);
-    return job.repeat(1) * job.rounds * units;
+    _Atomic int64_t products = 0;
+    repeat_job job = {integers ? mx_repeat_integer_products : mx_repeat_float_products, rounds / UNITS_PER_THREAD,
+                      &products};
+    mx_share_by(engine, repeat_units, &job, UNITS_PER_THREAD * mx_threads(engine), 1);
+    return (double)products;
 }

@@ -12,12 +12,13 @@
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <time.h>
 
 enum {
     SPINS_PER_YIELD = 128,
-    YIELDS_BEFORE_SLEEP = 400, // a millisecond or two, which outlasts the pause between two tokens
-    OWNER_DIVISOR = 4,         // A range is this fraction of what is left of a slice,
-    HELPER_DIVISOR = 3,        // or this of another thread's.
+    SPIN_MICROSECONDS = 2000, // before a thread sleeps; longer than the pause between two tokens
+    OWNER_DIVISOR = 4,        // A range is this fraction of what is left of a slice,
+    HELPER_DIVISOR = 3,       // or this of another thread's.
 };
 
 typedef struct {
@@ -95,10 +96,17 @@ static bool is_idle(member *self) {
     return !length(unpacked(atomic_load(&self->slice))) && !atomic_load(&self->pool->closing);
 }
 
+static int64_t microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
 static void wait_for_offer(member *self) {
     mx_pool *pool = self->pool;
+    int64_t since = microseconds();
     for (unsigned spins = 1; is_idle(self); spins++) {
-        if (spins % (SPINS_PER_YIELD * YIELDS_BEFORE_SLEEP)) {
+        if (spins % SPINS_PER_YIELD || microseconds() - since < SPIN_MICROSECONDS) {
             relax(spins);
             continue;
         }
@@ -108,6 +116,7 @@ static void wait_for_offer(member *self) {
             pthread_cond_wait(&pool->wake, &pool->lock);
         atomic_fetch_sub(&pool->sleepers, 1);
         pthread_mutex_unlock(&pool->lock);
+        since = microseconds();
     }
 }
 

@@ -1,17 +1,20 @@
 """Tells a fast engine from one that computes garbage."""
 
+import math
 import random
+from collections.abc import Sequence
 
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.runtime.model import Context
+from mxtile.native.program import Engine
 
 PROBE_PROMPT, PROBE_STEPS = 17, 5
 """The shortest prompt that goes through the prefill kernels, and the tokens after it."""
 PROBE_TOKENS = PROBE_PROMPT + PROBE_STEPS
-LARGEST_ERROR = 0.3
-"""Rounding activations costs a few hundredths. Unrelated outputs are off by 1 or more."""
+LARGEST_MODEL_ERROR, LARGEST_PRODUCT_ERROR = 0.3, 0.03
+"""Rounding activations costs a product under 0.01, and a model up to 0.07. Unrelated outputs are off by 1 or more."""
+NOT_FINITE = "its outputs are not finite"
 
 
 def random_tokens(vocabulary: int, count: int) -> list[int]:
@@ -19,20 +22,31 @@ def random_tokens(vocabulary: int, count: int) -> list[int]:
     return random.Random(0).choices(range(vocabulary), k=count)
 
 
-def probe(context: Context, vocabulary: int) -> list[Floats]:
-    """Some logits from a batch, and some from single tokens."""
-    tokens = random_tokens(vocabulary, PROBE_TOKENS)
-    batches = [logits.copy() for logits in context.predict(tokens[:PROBE_PROMPT], PROBE_PROMPT - PROBE_STEPS)]
-    singles = [context.extend([token]).copy() for token in tokens[PROBE_PROMPT:]]
-    context.rewind(0)
-    return [np.concatenate(batches), np.stack(singles)]
+def probe(engine: Engine, vocabulary: int, batch: int) -> list[Floats]:
+    """Some logits from a batch, and some from single tokens. It overwrites the start of the cache."""
+    tokens, logits = random_tokens(vocabulary, PROBE_TOKENS), []
+    first_wanted = PROBE_PROMPT - PROBE_STEPS
+    for start in (*range(0, PROBE_PROMPT, batch), *range(PROBE_PROMPT, PROBE_TOKENS)):
+        end = min(start + batch, PROBE_PROMPT) if start < PROBE_PROMPT else start + 1
+        logits.append(engine.forward(tokens[start:end], start, max(0, end - max(start, first_wanted))).copy())
+    return np.split(np.concatenate(logits), 2)
 
 
-def relative_error(found: Floats, exact: Floats) -> float:
-    """The median token's: one that rounding sends to another expert is no fault. Nor is a shift of a whole row."""
-    errors = np.std(found - exact, axis=1) / np.maximum(np.std(exact, axis=1), np.finfo(np.float32).tiny)
-    return float(np.median(np.nan_to_num(errors, nan=np.inf)))
+def relative_errors(found: Floats, exact: Floats) -> Floats:
+    """Each token's. A shift of a whole row is no error."""
+    if not np.isfinite(found).all():
+        return np.full(len(found), np.inf, np.float32)
+    spread = np.maximum(np.std(exact, axis=1, dtype=np.float64), np.finfo(np.float32).tiny)
+    errors: Floats = np.std(found.astype(np.float64) - exact, axis=1) / spread
+    return errors
 
 
-def fault_of(error: float | None) -> str | None:
-    return None if error is None or error <= LARGEST_ERROR else f"its outputs differ from the exact ones by {error:.0%}"
+def model_error(found: Sequence[Floats], exact: Sequence[Floats]) -> float:
+    """Of two probes. The median token counts: one that rounding sends to another expert is no fault."""
+    return max(float(np.median(relative_errors(*pair))) for pair in zip(found, exact, strict=True))
+
+
+def fault_of(error: float | None, limit: float) -> str | None:
+    if error is None or error <= limit:
+        return None
+    return f"its outputs differ from the exact ones by {error:.0%}" if math.isfinite(error) else NOT_FINITE

@@ -26,6 +26,7 @@ SHAPES = ((2048, 2048), (8192, 2048), (2048, 8192), (512, 1024))
 UNIT_ROWS, UNIT_COLUMNS = 16, 64
 LEAST_PRODUCTS = 1 << 29
 """A small product is repeated until a sample has made this many."""
+DISTINCT_ROWS = 7 * UNIT_ROWS
 MOST_COPIES = 4096
 
 
@@ -36,7 +37,7 @@ def _weight(format: Format, layout: Layout, rows: int, columns: int, body: Bytes
 
 @dataclass(frozen=True)
 class Matrix:
-    """One random group of rows, over and over. No kernel's speed depends on the values."""
+    """A few random groups of rows, over and over. No kernel's speed depends on the values."""
 
     format: Format
     layout: Layout
@@ -48,26 +49,29 @@ class Matrix:
         return f"{self.format.name} {self.layout.name} {self.rows}x{self.columns}"
 
     @cached_property
-    def _group(self) -> Bytes:
-        random, shape = np.random.default_rng(0), (UNIT_ROWS, self.columns)
+    def _pattern(self) -> Bytes:
+        random, shape = np.random.default_rng(0), (DISTINCT_ROWS, self.columns)
         if isinstance(self.format, PlainFormat):
             return self.format.encode(random.standard_normal(shape))
         assert isinstance(self.format, BlockFormat) and isinstance(self.layout, BlockLayout)
         codes = self.format.element.encode(random.uniform(-1, 1, shape) * self.format.element.largest)
-        scales = self.format.scale.encode(2 ** random.uniform(-3, 0, (UNIT_ROWS, self.columns // self.format.block)))
+        scales = self.format.scale.encode(
+            2 ** random.uniform(-3, 0, (DISTINCT_ROWS, self.columns // self.format.block))
+        )
         return self.layout.pack(codes, scales)
 
     @cached_property
     def copies(self) -> list[Weight]:
         """Enough that each has left the CPU's caches before it is read again."""
-        body = np.tile(self._group, self.rows // UNIT_ROWS)
+        body = np.resize(self._pattern, self.layout.body_bytes((self.rows, self.columns)))
         first = _weight(self.format, self.layout, self.rows, self.columns, body)
         count = min(MOST_COPIES, -(-uncached_bytes() // first.data.size))
         return [replace(first, data=data) for data in np.tile(first.data, (count, 1))]
 
     def exact(self, inputs: Floats) -> Floats:
-        values = decode_body(self.format, self.layout, self._group, (UNIT_ROWS, self.columns))
-        return np.tile(inputs @ values.T, self.rows // UNIT_ROWS)
+        values = decode_body(self.format, self.layout, self._pattern, (DISTINCT_ROWS, self.columns))
+        products: Floats = inputs @ values.T
+        return products[:, np.arange(self.rows) % DISTINCT_ROWS]
 
 
 class KernelSubject:
@@ -94,10 +98,12 @@ class KernelSubject:
 
     def prepare(self, test: Workload) -> Result:
         found = self._engine.forward(range(test.tokens), 0, test.tokens)
-        error = accuracy.relative_error(found, self._matrix.exact(self._inputs))
+        error = float(accuracy.relative_errors(found, self._matrix.exact(self._inputs)).max())
         work = product_work(self._matrix.copies[0], test.tokens) * (1 / test.tokens)
         is_cpu = isinstance(self._setting.backend, CpuBackend)
-        return Result(self.setup, test, work if is_cpu else None, error, accuracy.fault_of(error))
+        return Result(
+            self.setup, test, work if is_cpu else None, error, accuracy.fault_of(error, accuracy.LARGEST_PRODUCT_ERROR)
+        )
 
     def run(self, test: Workload) -> Run:
         yield from ()

@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from mxtile.formats.arrays import Floats
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.table import LAYOUTS
@@ -58,12 +60,12 @@ class ModelSubject:
             converted_from=tuple(foreign_types(model.file)),
         )
         self.error: float | None = None
-        self._tokens = accuracy.random_tokens(model.program.vocabulary, size)
 
     def open(self, stack: ExitStack) -> None:
         self.context: Context = stack.enter_context(
             self.model.open(self.setting.backend, self.setting.limits(self._size))
         )
+        self._tokens = accuracy.random_tokens(self.model.program.vocabulary, self._size)
 
     def run(self, test: Workload) -> Run:
         self.context.rewind(test.depth)
@@ -76,7 +78,6 @@ class ModelSubject:
             with watch.running():
                 logits = self.context.extend(call)
             watch.note(logits)
-        require_finite(logits, self.context.name)
         return watch.sample(test.tokens)
 
     def prepare(self, test: Workload) -> Result:
@@ -84,7 +85,7 @@ class ModelSubject:
         list(self.run(replace(test, tokens=min(test.tokens, self.setting.batch if test.kind == "pp" else 8))))
         engine = self.context.engine
         work = token_work(engine.program, test, self.setting.batch) if isinstance(engine, CpuEngine) else None
-        return Result(self.setup, test, work, self.error, accuracy.fault_of(self.error))
+        return Result(self.setup, test, work, self.error, accuracy.fault_of(self.error, accuracy.LARGEST_MODEL_ERROR))
 
     def profile(self, test: Workload) -> list[OpTime]:
         """From one more run, with a clock around each op. The slowest first."""
@@ -113,13 +114,14 @@ def require_profiles(settings: Sequence[Setting]) -> None:
 
 
 def check_subjects(subjects: Sequence[ModelSubject]) -> None:
-    """Gives each open subject its error against the `scalar` back end."""
+    """Gives each open, unused subject its error against the `scalar` back end."""
     exact: dict[Path, list[Floats]] = {}
     limits = Limits(accuracy.PROBE_TOKENS, threads=max(subject.setting.threads for subject in subjects))
     for subject in subjects:
         model, vocabulary = subject.model, subject.model.program.vocabulary
         if model.file.path not in exact:
             with model.open(select_backend("scalar"), limits) as context:
-                exact[model.file.path] = accuracy.probe(context, vocabulary)
-        found = accuracy.probe(subject.context, vocabulary)
-        subject.error = max(map(accuracy.relative_error, found, exact[model.file.path]))
+                exact[model.file.path] = accuracy.probe(context.engine, vocabulary, limits.batch)
+            require_finite(np.stack(exact[model.file.path]), model.file.path)
+        found = accuracy.probe(subject.context.engine, vocabulary, subject.setting.batch)
+        subject.error = accuracy.model_error(found, exact[model.file.path])

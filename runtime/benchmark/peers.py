@@ -4,13 +4,18 @@ import itertools
 import json
 import logging
 import math
+import re
 import resource
 import shlex
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mxtile.formats.errors import MxtileError
+from mxtile.runtime.benchmark.models import Setting
 from mxtile.runtime.benchmark.results import Result, Sample, Setup
 from mxtile.runtime.benchmark.turns import Run, page_faults
 from mxtile.runtime.benchmark.workloads import Workload, token_work
@@ -18,7 +23,10 @@ from mxtile.runtime.model import Model
 
 OURS_TO_SET = {"-p", "--n-prompt", "-n", "--n-gen", "-d", "--n-depth", "-pg", "-gp", "-r", "--repetitions"}
 OURS_TO_SET |= {"-o", "--output"}
-DEFAULT_BATCH = 512
+JSON_LINE = re.compile(r'".*|[][{}],?|[\d.e+-]+,?')
+BATCH_FLAGS = ("-ub", "--ubatch-size", "-b", "--batch-size")
+GPU_KEYS = ("cuda", "vulkan", "metal", "sycl")
+"""ik_llama.cpp says with these what llama.cpp says in `backends`."""
 
 log = logging.getLogger(__name__)
 
@@ -42,28 +50,38 @@ def _words(command: str) -> list[str]:
 
 
 class Peer:
-    def __init__(self, command: str, threads: int) -> None:
-        """`threads` applies unless the command has its own."""
-        self._words = _words(command)
-        own = _value(self._words, "-t", "--threads")
-        self._words += [] if own else ["-t", str(threads)]
-        model = _value(self._words, "-m", "--model") or ""
+    def __init__(self, command: str, threads: int, batch: int) -> None:
+        """`threads` and `batch` apply unless the command has its own."""
+        self.words = _words(command)
+        own = _value(self.words, "-t", "--threads")
+        self.words += [] if own else ["-t", str(threads)]
+        self.words += [] if _value(self.words, *BATCH_FLAGS) else ["-b", str(batch), "-ub", str(batch)]
+        model = _value(self.words, "-m", "--model") or ""
         self.setup = Setup(model, "peer", int(own or threads), peer=command)
         self._flags: set[str] = set()
+        self._uses_gpu = False
 
     def _call(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         try:
             return subprocess.run(
-                [*self._words, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+                [*self.words, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
             )
         except OSError as error:
-            raise MxtileError(f"cannot start the peer {self._words[0]}: {error.strerror}") from error
+            raise MxtileError(f"cannot start the peer {self.words[0]}: {error.strerror}") from error
 
     def open(self) -> None:
         """Finds out what it can do, and that it works at all. That also brings its file into memory."""
         usage = self._call("--help")
         self._flags = set((usage.stdout + usage.stderr).replace(",", " ").split())
-        self._rate(["-p", "0", "-n", "1"])
+        record = self._record(["-p", "0", "-n", "1", "-r", "1"])
+        batches = [
+            record[key] for key in ("n_batch", "n_ubatch") if isinstance(record.get(key), int) and record[key] > 0
+        ]
+        self.setup = replace(self.setup, batch_size=min(batches, default=None))
+        has_gpu = set(str(record.get("backends", "CPU")).split(",")) - {"CPU", "BLAS"} or any(map(record.get, GPU_KEYS))
+        self._uses_gpu = bool(has_gpu) and record.get("n_gpu_layers") != 0
+        if self._uses_gpu:
+            log.warning("the peer %r runs on a GPU. For its speed on the CPU, add -ngl 0", self.setup.peer)
 
     def _arguments(self, test: Workload) -> list[str] | None:
         prompt, steps = (test.tokens, 0) if test.kind == "pp" else (0, test.tokens)
@@ -75,18 +93,19 @@ class Peer:
         # ik_llama.cpp's way to decode after a prompt that is not timed.
         return ["-p", "0", "-n", "0", "-gp", f"{test.depth},{steps}"] if steps and "-gp" in self._flags else None
 
-    def _rate(self, arguments: Sequence[str]) -> float:
-        done = self._call(*arguments, "-r", "1", "-o", "json")
+    def _record(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """With the last repetition's rate as `rate`."""
+        done = self._call(*arguments, "-o", "json")
         if done.returncode:
             said = (done.stderr.strip() or done.stdout.strip() or "no message").splitlines()[-1]
             raise MxtileError(f"the peer {self.setup.peer!r} failed with status {done.returncode}: {said[:300]}")
         # Some builds log to standard output, before the list or inside it.
-        lines = [line for line in done.stdout.splitlines() if line.strip()[:1] in ('"', "{", "}") or line in ("[", "]")]
+        lines = [line for line in done.stdout.splitlines() if JSON_LINE.fullmatch(line.strip())]
         try:
             (record,) = json.loads("".join(lines) if len(lines) > 1 else done.stdout)
-            if math.isfinite(rate := float(record["avg_ts"])) and rate > 0:
-                return rate
-        except (ValueError, TypeError, KeyError):
+            if math.isfinite(rate := float(record["samples_ts"][-1])) and rate > 0:
+                return dict(record, rate=rate)
+        except (ValueError, TypeError, LookupError):
             pass
         raise MxtileError(f"the peer {self.setup.peer!r} should print one result, as `llama-bench -o json` does")
 
@@ -94,19 +113,21 @@ class Peer:
         if self._arguments(test) is None:
             log.warning("the peer %r cannot run %s, and is left out of it", self.setup.peer, test.label)
             return None
-        try:
-            work = token_work(Model.load(Path(self.setup.model)).program, test, DEFAULT_BATCH)
-        except (MxtileError, OSError):
-            work = None  # A file that mxtile cannot read has no share of a limit.
+        work = None
+        if self.setup.batch_size and not self._uses_gpu:
+            with suppress(MxtileError, OSError):  # A file that mxtile cannot read has no share of a limit.
+                work = token_work(Model.load(Path(self.setup.model)).program, test, self.setup.batch_size)
         return Result(self.setup, test, work)
 
     def run(self, test: Workload) -> Run:
         yield from ()
+        # ik_llama.cpp warms up on one token, which leaves a batch's buffers untouched. So a first repetition serves.
+        warming = ["-r", "2", *({"--no-warmup"} & self._flags)] if test.kind == "pp" else ["-r", "1"]
         faults = page_faults(resource.RUSAGE_CHILDREN)
-        rate = self._rate(self._arguments(test) or ())
-        return Sample(rate, page_faults(resource.RUSAGE_CHILDREN) - faults)
+        record = self._record([*(self._arguments(test) or ()), *warming])
+        return Sample(record["rate"], page_faults(resource.RUSAGE_CHILDREN) - faults)
 
 
-def peer_subjects(commands: Sequence[str], thread_counts: Sequence[int]) -> list[Peer]:
-    peers = [Peer(command, threads) for command in commands for threads in thread_counts]
-    return list({peer.setup: peer for peer in peers}.values())
+def peer_subjects(commands: Sequence[str], settings: Sequence[Setting]) -> list[Peer]:
+    peers = [Peer(command, setting.threads, setting.batch) for command in commands for setting in settings]
+    return list({tuple(peer.words): peer for peer in peers}.values())

@@ -1,5 +1,6 @@
 """How much faster one series of samples is than another, and whether the difference can be believed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -34,10 +35,25 @@ def _ratio(value: float, resampled: Sequence[float], samples: int) -> Ratio:
     return Ratio(value, (low, high) if samples >= FEWEST_SAMPLES else None)
 
 
+def _sign_test_interval(values: Sequence[float]) -> tuple[float, float]:
+    """The narrowest pair of order statistics that holds the true median often enough, or else the extremes."""
+    count, dropped = len(values), 0
+    outcomes = 1 + count  # with at most `dropped` + 1 values below the median
+    while 2 * outcomes / 2**count <= 1 - CONFIDENCE:
+        dropped += 1
+        outcomes += math.comb(count, dropped + 1)
+    return sorted(values)[dropped], sorted(values)[-1 - dropped]
+
+
 def paired_ratio(rates: Sequence[float], others: Sequence[float]) -> Ratio:
     """The median ratio of samples that were taken side by side, in which the machine's drift cancels."""
     ratios = [rate / other for rate, other in zip(rates, others, strict=True)]
-    return _ratio(float(np.median(ratios)), _resampled_medians(ratios, np.random.default_rng(0)), len(ratios))
+    found = _ratio(float(np.median(ratios)), _resampled_medians(ratios, np.random.default_rng(0)), len(ratios))
+    if found.interval is None:
+        return found
+    # With few samples the bootstrap alone is too sure: at seven, it is wrong one time in eight.
+    ends = (*found.interval, *_sign_test_interval(ratios))
+    return Ratio(found.value, (min(ends), max(ends)))
 
 
 def unpaired_ratio(rates: Sequence[float], others: Sequence[float]) -> Ratio:

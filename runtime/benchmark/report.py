@@ -53,7 +53,7 @@ class Benchmark:
     ) -> Report:
         """All are loaded at once. Whatever is wrong with the request shows before any is timed."""
         subjects = model_subjects(paths, self.settings, self.tests)
-        peers = peer_subjects(commands, [setting.threads for setting in self.settings])
+        peers = peer_subjects(commands, self.settings)
         if profile:
             require_profiles(self.settings)
         if self.baseline:

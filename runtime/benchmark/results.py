@@ -32,6 +32,7 @@ class Sample:
     """Tokens per second."""
     page_faults: int
     token_hash: str | None = None
+    is_finite: bool = True
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from mxtile.formats.arrays import Floats
+from mxtile.runtime.benchmark.accuracy import NOT_FINITE
 from mxtile.runtime.benchmark.machine import SETTLING_SECONDS, Yardstick, median_peaks
 from mxtile.runtime.benchmark.ratios import paired_ratio
 from mxtile.runtime.benchmark.results import Comparison, Result, Sample, Setup
@@ -41,6 +42,7 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self._seconds, self._faults, self._hash = 0.0, 0, hashlib.sha256()
+        self._is_finite = True
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -52,9 +54,10 @@ class Stopwatch:
     def note(self, logits: Floats) -> None:
         """The likeliest token goes into the hash."""
         self._hash.update(int(np.argmax(logits)).to_bytes(4, "little"))
+        self._is_finite &= bool(np.isfinite(logits).all())
 
     def sample(self, tokens: int) -> Sample:
-        return Sample(tokens / self._seconds, self._faults, self._hash.hexdigest()[:16])
+        return Sample(tokens / self._seconds, self._faults, self._hash.hexdigest()[:16], self._is_finite)
 
 
 def _take_samples(entrants: Sequence[tuple[Subject, Result]], yardstick: Yardstick) -> None:
@@ -103,6 +106,9 @@ def measure(
             _take_samples(party, yardstick)
         parties = [party[::-1] for party in reversed(parties)]
     results = [result for _, result in entrants]
+    for result in results:
+        if not all(sample.is_finite for sample in result.samples):
+            result.fault = NOT_FINITE
     _flag_changing_tokens(results)
     return results
 

@@ -1,12 +1,15 @@
 import csv
+import itertools
 import json
 import shlex
 import statistics
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from mxtile.native.cpu import binding
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import SCALAR, best_cpu_target
 
@@ -64,12 +67,13 @@ def test_other_formats(bench, tmp_path):
     assert (first["ratio"], second["against"]) == ("", "tiny.gguf b=2")
 
 
-def test_the_profile_accounts_for_all_the_work(bench):
+def test_the_profile_accounts_for_all_the_work(bench, monkeypatch):
+    monkeypatch.setattr(binding, "time", SimpleNamespace(perf_counter=itertools.count().__next__))  # a second an op
     arguments = ("-n", 4, "--profile", "--backend", TUNED)
     (result,) = bench(*arguments, "--json").json()["results"]
     ops = {entry["op"]: entry for entry in result["profile"]}
     assert {"attention", "norm", "embed", "ffn_gate + ffn_up", "ffn_down"} < set(ops)
-    assert min(entry["seconds"] for entry in ops.values()) > 0
+    assert [ops[name]["seconds"] for name in ("embed", "attention", "ffn_down", "norm")] == [1, 2, 2, 5]
     total = sum(entry["bytes"] for entry in ops.values())
     assert total == pytest.approx(result["bytes_per_second"] / result["tokens_per_second"])
     assert "ms/token" in bench(*arguments).out
@@ -77,9 +81,9 @@ def test_the_profile_accounts_for_all_the_work(bench):
 
 @pytest.fixture
 def break_kernels(monkeypatch):
-    """Makes every target but scalar return each row backwards, in batches of the sizes for which `when` holds."""
+    """Spoils the results of every target but scalar, in batches of the sizes for which `when` holds."""
 
-    def spoil(when):
+    def spoil(when, how=lambda logits: logits[:, ::-1]):
         opened, forward = CpuEngine.__init__, CpuEngine.forward
 
         def remember(self, target, *arguments):
@@ -87,7 +91,8 @@ def break_kernels(monkeypatch):
             self.is_spoilt = target is not SCALAR
 
         def spoilt(self, tokens, *arguments):
-            return forward(self, tokens, *arguments)[:, :: -1 if self.is_spoilt and when(len(tokens)) else 1]
+            logits = forward(self, tokens, *arguments)
+            return how(logits) if self.is_spoilt and when(len(tokens)) else logits
 
         monkeypatch.setattr(CpuEngine, "__init__", remember)
         monkeypatch.setattr(CpuEngine, "forward", spoilt)
@@ -105,6 +110,17 @@ def test_garbage_is_flagged_and_gets_no_figure(bench, break_kernels, when):
     assert bench("-n", 2, "--backend", TUNED, "--no-check", "--json").json()["results"][0]["error"] is None
 
 
+@needs_tuned
+@pytest.mark.parametrize("flag", ["--check", "--no-check"])
+def test_a_nan_voids_one_subject_and_spares_the_others(bench, break_kernels, flag):
+    break_kernels(lambda tokens: True, lambda logits: logits * np.nan)
+    status, out, _ = bench("-n", 2, "--backend", f"scalar,{TUNED}", flag, "--json")
+    assert (status, [result["fault"] for result in json.loads(out)["results"]]) == (
+        1,
+        [None, "its outputs are not finite"],
+    )
+
+
 def test_kernels(mxtile):
     report = mxtile("bench", "--kernels", "--shape", "256x512", "-p", 20, "-r", 1, "--backend", TUNED, "--json").json()
     results = {(result["model"], result["test"]): result for result in report["results"]}
@@ -115,10 +131,15 @@ def test_kernels(mxtile):
 
 
 @needs_tuned
-def test_a_wrong_kernel_is_flagged(mxtile, break_kernels):
-    break_kernels(lambda tokens: True)
+@pytest.mark.parametrize(
+    "how",
+    [lambda out: out * 1.1, lambda out: np.roll(out, 16, axis=1), lambda out: np.vstack([out[:-1], 0 * out[-1:]])],
+    ids=["too large", "another group", "one token"],
+)
+def test_a_wrong_kernel_is_flagged(mxtile, break_kernels, how):
+    break_kernels(lambda tokens: True, how)
     status, out, _ = mxtile(
-        "bench", "--kernels", "--only", "nvfp4-cpu", "--shape", "256x512", "-p", 0, "-r", 1, "--json"
+        "bench", "--kernels", "--only", "nvfp4-cpu", "--shape", "256x512", "-p", 20, "-n", 0, "-r", 1, "--json"
     )
     faults = {result["backend"]: bool(result["fault"]) for result in json.loads(out)["results"]}
     assert (status, faults["scalar"], faults[TUNED]) == (1, False, True)
@@ -132,8 +153,9 @@ if "--help" in words:
 if "crash.gguf" in words:
     sys.exit("loading\\nerror: no such model")
 print(*words, file=open(log, "a"))
+record = {"samples_ts": [1, 12.5], "n_ubatch": 512, "backends": "CUDA" if "-mg" in words else "CPU"}
 print("a line of logging")
-print(json.dumps([{"avg_ts": 12.5}] * (2 if "a,b" in words else 1), indent=2))
+print(json.dumps([record] * (2 if "a,b" in words else 1), indent=2))
 """
 
 
@@ -146,14 +168,13 @@ def peer(tmp_path):
 
 
 def test_peers_are_given_each_test_in_their_own_flags(bench, peer, tmp_path, tiny_gguf):
-    peers = ("--peer", peer("d", "-m", tiny_gguf), "--peer", peer("gp", "-m", "other.gguf", "-t", 3))
+    peers = ("--peer", peer("d", "-m", tiny_gguf), "--peer", peer("gp", "-m", "other.gguf", "-t", 3, "-ub", 9))
     outcome = bench("-p", 4, "-n", 2, "-d", 7, "-r", 1, *peers, "--json")
-    ending = " -r 1 -o json"
     assert (tmp_path / "d").read_text().splitlines()[1:] == [
-        f"-m {tiny_gguf} -t 1 -p 4 -n 0 -d 7{ending}",
-        f"-m {tiny_gguf} -t 1 -p 0 -n 2 -d 7{ending}",
+        f"-m {tiny_gguf} -t 1 -b 512 -ub 512 -p 4 -n 0 -d 7 -r 2 -o json",
+        f"-m {tiny_gguf} -t 1 -b 512 -ub 512 -p 0 -n 2 -d 7 -r 1 -o json",
     ]
-    assert (tmp_path / "gp").read_text().splitlines()[1:] == [f"-m other.gguf -t 3 -p 0 -n 0 -gp 7,2{ending}"]
+    assert (tmp_path / "gp").read_text().splitlines()[1:] == ["-m other.gguf -t 3 -ub 9 -p 0 -n 0 -gp 7,2 -r 1 -o json"]
     assert "cannot run pp4 @ d7" in outcome.err
     report = outcome.json()
     theirs = [(r["samples"], r["threads"], r["limit"] is not None) for r in report["results"] if r["peer"]]
@@ -174,6 +195,15 @@ def test_peers_are_given_each_test_in_their_own_flags(bench, peer, tmp_path, tin
 def test_a_bad_peer(bench, peer, words, cause):
     outcome = bench("-n", 1, "--peer", peer("d", *words))
     assert (outcome.status, outcome.out, cause in outcome.err) == (1, "", True)
+
+
+def test_a_peer_on_a_gpu_is_pointed_out_and_csv_keeps_every_comparison(bench, peer, tiny_gguf):
+    outcome = bench(
+        "-n", 1, "--peer", peer("d", "-m", tiny_gguf), "--peer", peer("d", "-m", tiny_gguf, "-mg", 0), "--format", "csv"
+    )
+    ours, *theirs = csv.DictReader(outcome.out.splitlines())
+    assert ([bool(row["limit"]) for row in theirs], outcome.err.count("runs on a GPU")) == ([True, False], 1)
+    assert ours["against"] == "peer 1: tiny.gguf;peer 2: tiny.gguf"
 
 
 def test_the_gate(bench, tmp_path):
@@ -203,6 +233,7 @@ def test_the_gate(bench, tmp_path):
         ([], 2, "nothing to measure"),
         (["--json", "--format", "csv"], 2, "give one"),
         (["-n", 1, "--backend", "scalar,abacus"], 2, "'abacus' is not one of"),
+        (["-n", 1, "-d", 999999999], 1, "past the limit"),
         (["--kernels"], 2, "takes no MODEL"),
         (["--only", "mxfp6"], 2, "needs --kernels"),
         (["--fail-below", 1], 2, "--baseline"),

@@ -18,6 +18,20 @@ INLINE float rounding_step(const float *x, int count, int largest) {
     return step < FLT_MIN ? FLT_MIN : step;
 }
 
+// 16 activations share a narrow sum. E2M1 weights cannot overflow it; E2M3 ones cannot if the activations' magnitudes
+// add up to at most this before rounding, which adds up to a half to each.
+enum { E2M3_ACTIVATION_TOTAL = INT16_MAX / 60 - 16 / 2 };
+
+INLINE float e2m3_step(const float *x) {
+    typedef VECTOR_OF(float, 4) four_floats;
+    run_floats sizes = (run_floats)magnitude_bits(x) + (run_floats)magnitude_bits(x + NVFP4_BLOCK);
+    const four_floats *fours = (const four_floats *)&sizes, totals = (fours[0] + fours[2]) + (fours[1] + fours[3]);
+    float first = totals[0] + totals[1], second = totals[2] + totals[3];
+    float safe = (first > second ? first : second) * (1.0f / E2M3_ACTIVATION_TOTAL);
+    float step = rounding_step(x, MX_BLOCK, INT8_MAX);
+    return SUMS_ARE_NARROW && safe > step ? safe : step;
+}
+
 // 16 activations, rounded to the nearest step. Only the low 16 bits of each count.
 INLINE run_ints round_run(const float *x, float step) {
     return (run_ints)(LOAD(run_floats, x) * (1 / step) + 0x1.8p23f);

@@ -3,22 +3,9 @@
 #include "lanes.h"
 #include "tuned.h"
 
-// 16 activations share a narrow sum. E2M1 weights cannot overflow it; E2M3 ones cannot if the activations' magnitudes
-// add up to at most this before rounding, which adds up to a half to each.
-enum { E2M3_ACTIVATION_TOTAL = INT16_MAX / 60 - 16 / 2 };
-
-INLINE float step_for_narrow_sums(const float *x) {
-    typedef VECTOR_OF(float, 4) four_floats;
-    run_floats sizes = (run_floats)magnitude_bits(x) + (run_floats)magnitude_bits(x + NVFP4_BLOCK);
-    const four_floats *fours = (const four_floats *)&sizes, totals = (fours[0] + fours[2]) + (fours[1] + fours[3]);
-    float first = totals[0] + totals[1], second = totals[2] + totals[3];
-    return (first > second ? first : second) * (1.0f / E2M3_ACTIVATION_TOTAL);
-}
-
 static void prepare_e2m3(const float *from, int columns, void *to) {
     for (int block = 0; block < columns / MX_BLOCK; block++, from += MX_BLOCK) {
-        float step = rounding_step(from, MX_BLOCK, INT8_MAX), safe = SUMS_ARE_NARROW ? step_for_narrow_sums(from) : 0;
-        step = safe > step ? safe : step;
+        float step = e2m3_step(from);
         fill_input_block(input_at(to, 1, block), 1, round_activations(from, step, step), &step, E2M3_UNITS);
     }
 }

@@ -1,20 +1,20 @@
 // All that an instruction set supplies to the loops in this folder:
 //
-// BIAS                        What weights are raised by, where the multiplier wants one operand unsigned. Sums start
-//                             from a value that takes it out again.
-// SUMS_ARE_NARROW             Whether a lane has two 16-bit sums, for its low and its high two bytes, or one of 32
-// bits. PANEL_TOKENS                The tokens whose sums for 16 rows fit in the registers. opaque(v) Hides v's origin
-// from the compiler, which would otherwise reorder sums until the registers
-//                             spill, or rebuild an instruction that has a constant operand out of several slower ones.
-// in_turn(v)                  The same, and values that pass through here are computed in the order written.
-// broadcast_word(from)        Four bytes in every lane.
-// add_dot(sums, w, x)         Adds the products of four weights and four signed bytes to each lane.
-// whole_sums(sums, factors)   32-bit sums. Narrow ones are multiplied by 16-bit factors on the way.
-// look_up(table, indices)     Bytes from a table of 16, for indices below 16.
-// e2m3_of_cpu_codes(v)        E2M3_UNITS x the value, plus BIAS, of the cpu layout's code in each byte's low six bits.
-// e2m3_of_tile_codes(v, lead) The same for the eight packed codes that start `lead` (0 or 2) bytes into each 64 bits.
-// WIDE_IS_SPLIT               How weights meet 16-bit activations: as high bytes then low bytes, or widened themselves.
-// add_wide_dot(sums, w, x)    The product for that, into 32-bit sums.
+// BIAS: what weights are raised by, where the multiplier wants one operand unsigned. Sums start from a value that takes
+//     it out again.
+// SUMS_ARE_NARROW: whether a lane has two 16-bit sums, for its low and its high two bytes, or one of 32 bits.
+// PANEL_TOKENS: the tokens whose sums for 16 rows fit in the registers.
+// opaque(v): hides v's origin from the compiler, which would otherwise reorder sums until the registers spill, or
+//     rebuild an instruction that has a constant operand out of several slower ones.
+// in_turn(v): the same, and values that pass through here are computed in the order written.
+// broadcast_word(from): four bytes in every lane.
+// add_dot(sums, weights, x): adds the products of four weights and four signed bytes to each lane.
+// whole_sums(sums, factors): 32-bit sums. Narrow ones are multiplied by 16-bit factors on the way.
+// look_up(table, indices): bytes from a table of 16, for indices below 16.
+// e2m3_of_cpu_codes(v): E2M3_UNITS x the value, plus BIAS, of the cpu layout's code in each byte's low six bits.
+// e2m3_of_tile_codes(v, lead): the same for the eight packed codes that start `lead` (0 or 2) bytes into each 64 bits.
+// WIDE_IS_SPLIT: whether 16-bit activations come as high bytes and then low ones, or the weights are widened instead.
+// add_wide_dot(sums, weights, x): the product for that, into 32-bit sums.
 #pragma once
 
 #if defined(MX_NEON)

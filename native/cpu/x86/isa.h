@@ -86,11 +86,15 @@ INLINE words e2m3_of_cpu_codes(words packed) {
 
 // Made once, outside the loops: each `opaque` copy of a constant costs an instruction.
 typedef struct {
-    words shifts, low_bytes;
+    words low_bytes, excess;          // An instruction needs these in registers,
+    words shifts, five_bits, sixteen; // and can take these from memory.
 } e2m3_constants;
 
 INLINE e2m3_constants make_e2m3_constants(void) {
-    return (e2m3_constants){opaque((words){0} + 0x00010010), opaque((words){0} + 0x00ff00ff)};
+    const byte_table excess = {0, 1, 2, 3, 4, 5, 6, 7, 8, 11, 14, 17, 20, 23, 26, 29};
+    const words zero = {0};
+    return (e2m3_constants){opaque(zero + 0x00ff00ff), opaque(in_every_piece(excess)), opaque(zero + 0x00010010),
+                            zero + 0x1f1f1f1f, zero + 0x10101010};
 }
 
 // Where to find the pairs of codes in three packed bytes: at bits 0-11 of the first two, and 4-15 of the last two.
@@ -112,11 +116,10 @@ INLINE words e2m3_spread(e2m3_constants k, words pairs) {
 }
 
 // E2M3_UNITS x the magnitudes of spread codes: the 5-bit code itself, plus a table's entry from 16 up.
-INLINE words e2m3_magnitudes(words spread) {
-    const byte_table excess = {0, 1, 2, 3, 4, 5, 6, 7, 8, 11, 14, 17, 20, 23, 26, 29};
-    bytes code = (bytes)((shorts)spread >> 2) & 31;
+INLINE words e2m3_magnitudes(e2m3_constants k, words spread) {
+    bytes code = (bytes)((words)((shorts)spread >> 2) & k.five_bits);
     // Below 16 the index is negative, and the shuffle gives zero.
-    return (words)(code + (bytes)look_up(excess, (words)(code - 16)));
+    return (words)(code + (bytes)BINARY(shuffle_epi8, k.excess, code - (bytes)k.sixteen));
 }
 
 INLINE words e2m3_of_tile_codes(words packed, int lead) {
@@ -124,10 +127,10 @@ INLINE words e2m3_of_tile_codes(words packed, int lead) {
     const e2m3_constants k = make_e2m3_constants();
     words spread = e2m3_spread(k, e2m3_pairs(k, packed, in_every_piece(order + (uint8_t)lead)));
 #if defined(MX_AVX512)
-    bytes sizes = (bytes)e2m3_magnitudes(spread), negative = (bytes)((bytes)spread >= 128);
+    bytes sizes = (bytes)e2m3_magnitudes(k, spread), negative = (bytes)((bytes)spread >= 128);
     return (words)((negative & -sizes) + (~negative & sizes) + (uint8_t)BIAS);
 #else
-    return (words)((bytes)BINARY(sign_epi8, e2m3_magnitudes(spread), spread) + (uint8_t)BIAS);
+    return (words)((bytes)BINARY(sign_epi8, e2m3_magnitudes(k, spread), spread) + (uint8_t)BIAS);
 #endif
 }
 #endif

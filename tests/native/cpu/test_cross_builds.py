@@ -1,8 +1,8 @@
-"""The engine and its probe compile and link for other systems. Nothing here runs them."""
+"""The engine and its probe compile and link for other CPUs and systems. Nothing here runs them."""
 
 import pytest
 
-from mxtile.native.cpu.targets import AVX2, AVX512_BF16, NEON_I8MM, SCALAR, probe_artifact
+from mxtile.native.cpu.targets import AVX2, CPU_TARGETS, NEON_I8MM, SCALAR, probe_artifact
 from mxtile.native.library import LIBRARY_FILE
 
 ELF, MACH_O, PE = b"\x7fELF", b"\xcf\xfa\xed\xfe", b"MZ"
@@ -12,7 +12,7 @@ ELF, MACH_O, PE = b"\x7fELF", b"\xcf\xfa\xed\xfe", b"MZ"
 @pytest.mark.parametrize(
     ("triple", "target", "magic"),
     [
-        ("x86_64-linux-gnu.2.17", AVX512_BF16, ELF),
+        *(("x86_64-linux-gnu.2.17", target, ELF) for target in CPU_TARGETS if target.machine == "x86_64"),
         ("aarch64-linux-gnu.2.17", SCALAR, ELF),
         ("x86_64-macos", AVX2, MACH_O),
         ("aarch64-macos", NEON_I8MM, MACH_O),

@@ -2,10 +2,12 @@
 
 import ctypes
 import mmap
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ import pytest
 from mxtile.formats.table import BF16, F16, FORMATS, MXFP6, NVFP4
 from mxtile.native.backends import CpuBackend
 from mxtile.native.program import Attention, Buffer, Embed, Limits, Project, Target
+from tests.native.cpu.qemu import QemuBackend
 from tests.native.programs import attention, ending_in, given, relative_error, rope, run, small_model
 from tests.native.reference import reference_logits
 from tests.native.weights import STORAGE_IDS, STORAGES, from_body, random_weight
@@ -67,12 +70,27 @@ def test_crowded_engines_all_get_the_right_answer(cpu):
             np.testing.assert_array_equal(found, wanted)
 
 
+def sleeps(thread, least):
+    """How often a thread has gone to sleep, once it is asleep and that is at least `least`."""
+    for _ in range(3000):
+        status = dict(line.split(":", 1) for line in thread.joinpath("status").read_text().splitlines())
+        if "sleeping" in status["State"] and (count := int(status["voluntary_ctxt_switches"])) >= least:
+            return count
+        time.sleep(0.01)
+    pytest.fail("a thread did not wake, or did not go back to sleep")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_threads_that_fell_asleep_wake_for_work_and_for_closing(cpu):
+    others = set(Path("/proc/self/task").iterdir())
     with closing(cpu.open(small_model(NVFP4), Limits(context=64, batch=64, threads=4))) as engine:
         first = engine.forward(range(64), 0).copy()
-        time.sleep(0.1)
+        time.sleep(0.05)
+        before = {thread: sleeps(thread, 1) for thread in set(Path("/proc/self/task").iterdir()) - others}
+        assert len(before) == (0 if isinstance(cpu, QemuBackend) else 3)
         np.testing.assert_array_equal(engine.forward(range(64), 0), first)
-        time.sleep(0.1)
+        for thread, count in before.items():
+            sleeps(thread, count + 1)
     with pytest.raises(ValueError, match="closed"):
         engine.forward([0], 0)
 

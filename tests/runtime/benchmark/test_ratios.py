@@ -15,15 +15,20 @@ def verdicts(ratio, change, samples, trials=100):
     return found
 
 
-@pytest.mark.parametrize("samples", [5, 12])
+@pytest.mark.parametrize("samples", [5, 7, 12])
 def test_noise_is_seldom_called_a_difference(samples):
-    assert verdicts(paired_ratio, 1, samples)["no difference"] >= 88
+    assert verdicts(paired_ratio, 1, samples, trials=150)["no difference"] >= 137
 
 
 def test_pairing_finds_three_percent_under_drift_that_hides_it_otherwise():
-    assert verdicts(paired_ratio, 1.03, 10)["faster"] >= 90
-    assert verdicts(paired_ratio, 0.97, 10)["slower"] >= 90
+    assert verdicts(paired_ratio, 1.03, 12)["faster"] >= 90
+    assert verdicts(paired_ratio, 0.97, 12)["slower"] >= 90
     assert verdicts(unpaired_ratio, 1.03, 10, trials=20)["faster"] == 0
+
+
+@pytest.mark.parametrize(("count", "ranks"), [(7, (1, 7)), (9, (2, 8)), (20, (6, 15))])
+def test_the_interval_is_as_wide_as_the_sign_tests_tables_say(count, ranks):
+    assert paired_ratio(range(1, count + 1), [1] * count).interval == ranks
 
 
 def test_one_disturbed_run_does_not_move_the_ratio():
