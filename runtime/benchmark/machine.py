@@ -82,7 +82,7 @@ class Yardstick:
         if threads not in self._loops:
             self._prepare(threads)
         multiply = self._loops[threads].multiply
-        runs = [self._readers[threads], partial(multiply, True, ROUNDS), partial(multiply, False, ROUNDS)]
+        runs = [self._readers[threads], lambda: multiply(True, ROUNDS), lambda: multiply(False, ROUNDS)]
         peaks = Peaks(*(_rate(run, MEASURING_SECONDS) for run in runs))
         self.readings.setdefault(threads, []).append(peaks)
         return peaks
