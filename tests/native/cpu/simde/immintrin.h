@@ -10,6 +10,10 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
+// SIMDe 0.7 gives this alias the arguments of the masked form.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
 // SIMDe lacks this one: to nearest with ties to even, subnormal numbers as zero, and `low` first.
 #define _mm512_cvtne2ps_pbh(high, low)                                                                                 \
     ({                                                                                                                 \
