@@ -37,19 +37,58 @@ CONFIGS = {
         "residual_multiplier": 0.6,
         "logits_scaling": 1.5,
     },
+    "mixtral": COMMON
+    | {
+        "model_type": "mixtral",
+        "architectures": ["MixtralForCausalLM"],
+        "intermediate_size": 64,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "tie_word_embeddings": False,
+    },
+    "qwen2": COMMON
+    | {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "sliding_window": 5, "use_sliding_window": False},
+    "qwen3": COMMON | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "head_dim": 64},
+    "qwen3moe": COMMON
+    | {
+        "model_type": "qwen3_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "head_dim": 64,
+        "moe_intermediate_size": 64,
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "norm_topk_prob": True,
+        "tie_word_embeddings": False,
+    },
 }
+CONFIGS["granite"] = {key: value for key, value in CONFIGS["granitemoe"].items() if "experts" not in key}
+CONFIGS["granite"] |= {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
+
+
+def separate_experts(module, parts, experts, inner, width):
+    sides = dict(zip(parts, ((inner, width), (inner, width), (width, inner)), strict=True))
+    shapes = {f"{module}.experts.{expert}.{part}.weight": sides[part] for expert in range(experts) for part in parts}
+    return shapes | {f"{module}.gate.weight": (experts, width)}
 
 
 def tensor_shapes(config):
     width, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+    kind = config.get("model_type") or ""
     head = config.get("head_dim") or width // heads
     queries, keys = heads * head, (config.get("num_key_value_heads") or heads) * head
     layer = {"input_layernorm.weight": (width,), "post_attention_layernorm.weight": (width,)}
     for name, shape in {"q": (queries, width), "k": (keys, width), "v": (keys, width), "o": (width, queries)}.items():
         layer[f"self_attn.{name}_proj.weight"] = shape
-        if config.get("attention_bias"):
+        if config.get("attention_bias") or (kind == "qwen2" and name != "o"):
             layer[f"self_attn.{name}_proj.bias"] = shape[:1]
-    if experts := config.get("num_local_experts"):
+    if kind.startswith("qwen3"):
+        layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (head,)
+    if kind == "mixtral":
+        layer |= separate_experts("block_sparse_moe", ("w1", "w3", "w2"), config["num_local_experts"], inner, width)
+    elif kind == "qwen3_moe":
+        parts = ("gate_proj", "up_proj", "down_proj")
+        layer |= separate_experts("mlp", parts, config["num_experts"], config["moe_intermediate_size"], width)
+    elif experts := config.get("num_local_experts"):
         layer["block_sparse_moe.router.layer.weight"] = (experts, width)
         layer["block_sparse_moe.input_linear.weight"] = (experts, 2 * inner, width)
         layer["block_sparse_moe.output_linear.weight"] = (experts, width, inner)

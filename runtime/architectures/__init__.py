@@ -6,10 +6,11 @@ from mxtile.formats.settings import Settings
 from mxtile.native.program import Program
 from mxtile.runtime.architectures.base import ARCHITECTURE_KEY, Architecture, hyperparameters
 from mxtile.runtime.architectures.conversion import EMBEDDING
-from mxtile.runtime.architectures.granitemoe import GRANITE_MOE
+from mxtile.runtime.architectures.granite import GRANITE, GRANITE_MOE
 from mxtile.runtime.architectures.llama import LLAMA
+from mxtile.runtime.architectures.qwen import QWEN2, QWEN3, QWEN3_MOE
 
-ARCHITECTURES = (LLAMA, GRANITE_MOE)
+ARCHITECTURES = (LLAMA, GRANITE_MOE, GRANITE, QWEN2, QWEN3, QWEN3_MOE)
 
 
 def architecture_for(config: Settings) -> Architecture:
@@ -18,7 +19,7 @@ def architecture_for(config: Settings) -> Architecture:
     named = str(classes[0]) if isinstance(classes, list) and classes else ""
     model_type = config.text("model_type", named.removesuffix("ForCausalLM").lower() or None)
     for architecture in ARCHITECTURES:
-        if model_type in architecture.model_types:
+        if model_type.replace("_", "") in (known.replace("_", "") for known in architecture.model_types):
             return architecture
     known = ", ".join(model_type for architecture in ARCHITECTURES for model_type in architecture.model_types)
     found = f"{model_type} ({named})" if named else model_type

@@ -24,6 +24,8 @@ HEAD = "output.weight"
 
 _WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)+")
 _OTHER_MODALITIES = ("vision_", "visual.", "multi_modal_projector.", "connector.", "audio_tower.", "image_newline")
+_EXPERT_MODULES = ("block_sparse_moe", "mlp")
+_ROUTERS = ("router.layer.weight", "router.weight", "gate.weight")
 _DERIVED = "rotary_emb.inv_freq"
 
 log = logging.getLogger(__name__)
@@ -86,8 +88,12 @@ class Conversion:
         if (factors := rope_factors(self.config, self.size.head_size)) is not None:
             self.put(FACTORS, rows.from_values(FACTORS, factors))
 
-    def attention(self, layer: int) -> None:
-        """With the norms before and after it. Q and K get the order of rows in which RoPE turns neighbours."""
+    def attention(self, layer: int, *, interleaved: bool = True, biased: str | None = None) -> None:
+        """With the norms before and after it. If `interleaved`, Q and K get the order in which RoPE turns neighbours.
+
+        `biased` has the letters of the projections with a bias; by default all or none, as the config says.
+        """
+        biased = "qkvo" * self.config.flag("attention_bias", False) if biased is None else biased
         source, block, size = f"layers.{layer}.", f"blk.{layer}.", self.size
         queries, keys = size.heads * size.head_size, size.kv_heads * size.head_size
         self.rename(source + "input_layernorm.weight", block + "attn_norm.weight", size.width)
@@ -98,26 +104,34 @@ class Conversion:
             ("o", "attn_output", size.width, queries),
         ):
             shapes: dict[str, Shape] = {"weight": (outputs, inputs)}
-            if self.config.flag("attention_bias", False):
+            if letter in biased:
                 shapes["bias"] = (outputs,)
             for part, shape in shapes.items():
                 tensor = self.take(f"{source}self_attn.{letter}_proj.{part}", shape)
-                if letter in "qk":
+                if interleaved and letter in "qk":
                     tensor = rearranged(partial(rows.interleave_heads, head_size=size.head_size), tensor)
                 self.put(f"{block}{name}.{part}", tensor)
         self.rename(source + "post_attention_layernorm.weight", block + "ffn_norm.weight", size.width)
 
+    def head_norms(self, layer: int) -> None:
+        for letter in "qk":
+            source, name = f"layers.{layer}.self_attn.{letter}_norm.weight", f"blk.{layer}.attn_{letter}_norm.weight"
+            self.rename(source, name, self.size.head_size)
+
     def feed_forward(self, layer: int) -> None:
+        """One network, or the experts if the model has any."""
+        if self.size.experts:
+            self._experts(layer)
+            return
         shape = (self.size.inner, self.size.width)
         for part, sides in (("gate", shape), ("up", shape), ("down", shape[::-1])):
             self.rename(f"layers.{layer}.mlp.{part}_proj.weight", f"blk.{layer}.ffn_{part}.weight", *sides)
 
-    def experts(self, layer: int, module: str) -> None:
-        """The router and the experts under `module`, whether they are stored fused or one by one."""
-        source = f"layers.{layer}.{module}."
-        routers = [source + name for name in ("router.layer.weight", "router.weight", "gate.weight")]
-        router = next(filter(self.has, routers), routers[0])
-        self.rename(router, f"blk.{layer}.ffn_gate_inp.weight", self.size.experts, self.size.width)
+    def _experts(self, layer: int) -> None:
+        """The router and the experts, whether they are stored fused or one by one."""
+        routers = [(f"layers.{layer}.{module}.", name) for module in _EXPERT_MODULES for name in _ROUTERS]
+        source, router = next((pair for pair in routers if self.has("".join(pair))), routers[0])
+        self.rename(source + router, f"blk.{layer}.ffn_gate_inp.weight", self.size.experts, self.size.width)
         if self.has(source + "experts.0.w1.weight"):
             tensors = self._separate_experts(source, ("w1", "w3", "w2"))
         elif self.has(source + "experts.0.gate_proj.weight"):

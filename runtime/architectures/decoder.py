@@ -15,20 +15,23 @@ from mxtile.runtime.architectures.rope import FACTORS, rope_frequencies, rope_sc
 
 
 class Decoder:
-    """Starts with the embedding; call `attention` and a feed-forward piece for each layer, then `finish`."""
+    """Starts with the embedding; call `attention` and `feed_forward` for each layer, then `finish`."""
 
-    def __init__(self, model: ModelFile, *, embedding_scale: float = 1.0, residual_scale: float = 1.0) -> None:
+    def __init__(
+        self, model: ModelFile, *, embedding_scale: float = 1.0, residual_scale: float = 1.0, interleaved: bool = True
+    ) -> None:
         self.keys = hyperparameters(model)
         self.size = size = read_dimensions(self.keys)
         self._model, self._unused = model, dict.fromkeys(model.tensors)
         self._residual_scale = residual_scale
         self._epsilon = self.keys.number("attention.layer_norm_rms_epsilon")
         factors = self._optional_vector(FACTORS, size.head_size // 2)
-        self._rope = ops.Rope(rope_frequencies(self.keys, size.head_size, factors), interleaved=True)
+        self._rope = ops.Rope(rope_frequencies(self.keys, size.head_size, factors), interleaved)
 
         queries, keys = size.heads * size.head_size, size.kv_heads * size.head_size
         self._stream, self._normed = Buffer("stream", size.width), Buffer("normed", size.width)
         self._heads = Buffer("query", queries), Buffer("key", keys), Buffer("value", keys)
+        self._normed_heads = Buffer("normed query", queries), Buffer("normed key", keys)
         self._attended = Buffer("attended", queries)
         self._inner, self._router = Buffer("inner", size.inner), Buffer("router", size.experts)
 
@@ -78,29 +81,38 @@ class Decoder:
         target = self._target(name, self._stream, source)
         self._ops.append(ops.Project(source, (target,), self._residual_scale, accumulate=True))
 
-    def attention(self, layer: int, *, scale: float | None = None, window: int = 0) -> None:
+    def attention(self, layer: int, *, scale: float | None = None, window: int = 0, head_norms: bool = False) -> None:
         block, size = f"blk.{layer}.", self.size
         self._normalize(block + "attn_norm")
         names = (block + name for name in ("attn_q", "attn_k", "attn_v"))
         targets = tuple(self._target(name, out, self._normed) for name, out in zip(names, self._heads, strict=True))
         self._ops.append(ops.Project(self._normed, targets))
+        *inputs, value = self._heads
+        if head_norms:
+            for letter, out, source in zip("qk", self._normed_heads, inputs, strict=True):
+                gain = self._vector(f"{block}attn_{letter}_norm.weight", size.head_size)
+                self._ops.append(ops.Norm(out, source, gain, self._epsilon))
+        query, key = self._normed_heads if head_norms else inputs
         scale = (size.head_size**-0.5 if scale is None else scale) * rope_score_scale(self.keys)
         heads = size.heads, size.kv_heads, size.head_size
-        self._ops.append(ops.Attention(self._attended, *self._heads, *heads, scale, self._rope, window))
+        self._ops.append(ops.Attention(self._attended, query, key, value, *heads, scale, self._rope, window))
         self._add_to_stream(block + "attn_output", self._attended)
         if layer == size.layers - 1:  # From here on no token affects another.
             self._ops.append(ops.KeepOutputs(self._stream))
 
     def feed_forward(self, layer: int) -> None:
+        """One network, or the experts if the model has any."""
         block, size = f"blk.{layer}.", self.size
         self._normalize(block + "ffn_norm")
+        if size.experts:
+            self._experts(block)
+            return
         gate, up = (self._weight(f"{block}ffn_{part}.weight", size.inner, size.width) for part in ("gate", "up"))
         self._ops.append(ops.Gated(self._inner, self._normed, gate, up))
         self._add_to_stream(block + "ffn_down", self._inner)
 
-    def experts(self, layer: int) -> None:
-        block, size = f"blk.{layer}.", self.size
-        self._normalize(block + "ffn_norm")
+    def _experts(self, block: str) -> None:
+        size = self.size
         self._ops.append(ops.Project(self._normed, (self._target(block + "ffn_gate_inp", self._router, self._normed),)))
         gate = self._weight(block + "ffn_gate_exps.weight", size.experts, size.inner, size.width)
         up = self._weight(block + "ffn_up_exps.weight", size.experts, size.inner, size.width)

@@ -8,23 +8,32 @@ from mxtile.formats.settings import Settings
 from mxtile.native.program import MAX_EXPERTS, MAX_HEAD_SIZE
 
 
-def decoder_keys(config: Settings, default_context: int = 2048) -> dict[str, Any]:
+def decoder_keys(
+    config: Settings, context: int = 2048, head_size: int | None = None, epsilon: float = 1e-6
+) -> dict[str, Any]:
+    """The arguments are what transformers takes for this architecture where the config is silent."""
+    if config.flag("mlp_bias", False):
+        raise config.unsupported("mlp_bias", "biases in attention only")
     if config.text("hidden_act", "silu") not in ("silu", "swish"):
         raise config.unsupported("hidden_act", "the activation silu")
     width, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    head_size = config.count("head_dim", width // heads)
+    head_size = config.count("head_dim", head_size or width // heads)
     return {
         "block_count": config.count("num_hidden_layers"),
-        "context_length": config.count("max_position_embeddings", default_context),
+        "context_length": config.count("max_position_embeddings", context),
         "embedding_length": width,
         "feed_forward_length": config.count("intermediate_size"),
         "attention.head_count": heads,
         "attention.head_count_kv": config.count("num_key_value_heads", heads),
         "attention.key_length": head_size,
         "attention.value_length": head_size,
-        "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
+        "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", epsilon),
         "rope.dimension_count": head_size,
     }
+
+
+def expert_keys(config: Settings) -> dict[str, Any]:
+    return {"expert_count": config.count("num_local_experts"), "expert_used_count": config.count("num_experts_per_tok")}
 
 
 @dataclass(frozen=True)
@@ -57,5 +66,6 @@ def read_dimensions(keys: Settings) -> Dimensions:
         raise keys.unsupported("attention.value_length", "values as long as the keys")
     if not top_k <= experts <= MAX_EXPERTS:
         raise MxtileError(f"{keys.path}: cannot choose {top_k} of {experts} experts (the limit is {MAX_EXPERTS})")
-    layers, inner = keys.count("block_count"), keys.count("feed_forward_length")
-    return Dimensions(layers, width, inner, heads, kv_heads, head_size, experts, top_k)
+    has_own_length = experts and keys.get("expert_feed_forward_length")
+    inner = keys.count("expert_feed_forward_length" if has_own_length else "feed_forward_length")
+    return Dimensions(keys.count("block_count"), width, inner, heads, kv_heads, head_size, experts, top_k)

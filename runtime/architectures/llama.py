@@ -1,4 +1,4 @@
-"""Llama 2 and 3, SmolLM2 and Mistral."""
+"""Llama 2 and 3, SmolLM2, Mistral and Mixtral."""
 
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
@@ -6,28 +6,34 @@ from mxtile.native.program import Program
 from mxtile.runtime.architectures.base import Architecture, Keys
 from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
-from mxtile.runtime.architectures.dimensions import decoder_keys
+from mxtile.runtime.architectures.dimensions import decoder_keys, expert_keys
 from mxtile.runtime.architectures.rope import rope_keys
 
-MISTRAL_CONTEXT, MISTRAL_WINDOW = 131072, 4096
+MISTRAL_CONTEXT, MISTRAL_WINDOW, MIXTRAL_BASE, MIXTRAL_EPSILON = 131072, 4096, 1e6, 1e-5
 """transformers' defaults."""
 
 
+def _is(config: Settings, name: str) -> bool:
+    return bool(config.get("model_type") == name.lower() or config.get("architectures") == [f"{name}ForCausalLM"])
+
+
 def _keys(config: Settings) -> Keys:
-    if config.flag("mlp_bias", False):
-        raise config.unsupported("mlp_bias", "biases in attention only")
-    if config.get("model_type") != "mistral" and config.get("architectures") != ["MistralForCausalLM"]:
-        return decoder_keys(config) | rope_keys(config)
-    keys = decoder_keys(config, MISTRAL_CONTEXT) | rope_keys(config)
-    # An absent window is the default one, and a null window is none.
-    windowed = config.values.get("sliding_window", MISTRAL_WINDOW) is not None
-    if windowed:
-        keys["attention.sliding_window"] = config.count("sliding_window", MISTRAL_WINDOW)
+    if _is(config, "Mixtral"):
+        keys = decoder_keys(config, MISTRAL_CONTEXT, epsilon=MIXTRAL_EPSILON) | rope_keys(config, MIXTRAL_BASE)
+        return keys | expert_keys(config) | _window_keys(config, None)
+    if _is(config, "Mistral"):
+        return decoder_keys(config, MISTRAL_CONTEXT) | rope_keys(config) | _window_keys(config, MISTRAL_WINDOW)
+    return decoder_keys(config) | rope_keys(config)
+
+
+def _window_keys(config: Settings, default: int | None) -> Keys:
+    """An absent window is the default one, and a null window is none."""
+    windowed = config.values.get("sliding_window", default) is not None
     kinds = config.get("layer_types", [])
     allowed = ("sliding_attention",) if windowed else ("sliding_attention", "full_attention")
     if not isinstance(kinds, list) or any(kind not in allowed for kind in kinds):
         raise config.unsupported("layer_types", "the same kind of attention in every layer")
-    return keys
+    return {"attention.sliding_window": config.count("sliding_window", default)} if windowed else {}
 
 
 def _convert(tensors: Conversion) -> None:
@@ -39,8 +45,6 @@ def _convert(tensors: Conversion) -> None:
 
 def _build(model: ModelFile) -> Program:
     decoder = Decoder(model)
-    if decoder.size.experts:
-        raise decoder.keys.unsupported("expert_count", "dense llama models")
     window = decoder.keys.count("attention.sliding_window", 0, least=0)
     for layer in range(decoder.size.layers):
         decoder.attention(layer, window=window)
@@ -48,4 +52,4 @@ def _build(model: ModelFile) -> Program:
     return decoder.finish()
 
 
-LLAMA = Architecture("llama", ("llama", "mistral"), _keys, _convert, _build)
+LLAMA = Architecture("llama", ("llama", "mistral", "mixtral"), _keys, _convert, _build)

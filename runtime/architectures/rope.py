@@ -50,9 +50,9 @@ def _unscaled(base: float, rotated: int) -> NDArray[np.float64]:
     return base ** (np.arange(0, rotated, 2, dtype=np.float64) / -rotated)
 
 
-def rope_keys(config: Settings) -> dict[str, Any]:
+def rope_keys(config: Settings, default_base: float = DEFAULT_BASE) -> dict[str, Any]:
     rope = _parameters(config)
-    keys: dict[str, Any] = {"rope.freq_base": rope.number("rope_theta", DEFAULT_BASE)}
+    keys: dict[str, Any] = {"rope.freq_base": rope.number("rope_theta", default_base)}
     if (scaling := rope.get("rope_type")) in ("linear", "yarn"):
         keys |= {"rope.scaling.type": scaling, "rope.scaling.factor": rope.number("factor")}
     if scaling == "yarn":

@@ -9,7 +9,7 @@ from mxtile.recipes.quantize import quantize
 from mxtile.recipes.repack import repack
 from tests.oracle import llama_cpp
 from tests.oracle.test_evaluation import CHUNKS, CONTEXT, MODELS
-from tests.tiny_models import load_weights, save_weights, write_checkpoint
+from tests.tiny_models import CONFIGS, load_weights, save_weights, write_checkpoint
 from tests.tiny_tokenizer import CORPUS
 
 pytestmark = pytest.mark.oracle
@@ -58,10 +58,33 @@ def test_siblings_of_every_kind_are_applied(mxtile, tmp_path, architecture, form
     assert found["kld_mean"] < 0.01
 
 
-@pytest.mark.parametrize("recipe", ["mxfp6", "nvfp4"])
-def test_a_calibrated_export_with_an_untied_head_loads(mxtile, tmp_path, recipe):
+@pytest.mark.parametrize("architecture", CONFIGS)
+def test_llama_cpp_reads_every_architecture_as_we_do(mxtile, tmp_path, architecture):
+    """Unquantized, so that rounding sends no token to another expert."""
     llama_cpp.program("llama-perplexity")
-    folder, text = write_checkpoint(tmp_path / "in", tie_word_embeddings=False), tmp_path / "text"
+    folder, text = write_checkpoint(tmp_path / "in", architecture), tmp_path / "text"
+    text.write_text(CORPUS * 8)
+    exported = quantize(str(folder), tmp_path / "export.gguf", recipe="bf16", overrides=["*=f32"], layout="ggml").output
+    llama_cpp.perplexity(exported, text, context=64, chunks=4, save=(logits := tmp_path / "theirs.kld"))
+    (found,) = mxtile("eval", exported, "--text", text, "--reference", logits, "--json").json()["results"]
+    assert found["kld_mean"] < 0.001
+
+
+@pytest.mark.parametrize(
+    ("architecture", "recipe"),
+    [
+        ("llama", "mxfp6"),
+        ("llama", "nvfp4"),
+        ("qwen2", "nvfp4"),
+        ("qwen3", "nvfp4"),
+        ("granite", "nvfp4"),
+        ("mixtral", "nvfp4"),
+        ("qwen3moe", "nvfp4"),
+    ],
+)
+def test_a_calibrated_export_with_an_untied_head_loads(mxtile, tmp_path, architecture, recipe):
+    llama_cpp.program("llama-perplexity")
+    folder, text = write_checkpoint(tmp_path / "in", architecture, tie_word_embeddings=False), tmp_path / "text"
     text.write_text(CORPUS * 8)
     ours = quantize(
         str(folder), tmp_path / "ours.gguf", recipe=recipe, calibration="self", calibration_tokens=256

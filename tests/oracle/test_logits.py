@@ -60,7 +60,7 @@ def test_tiny_variants(tmp_path, name):
 def test_a_checkpoint_saved_again_by_transformers_gives_the_same_logits(tmp_path):
     from transformers import AutoModelForCausalLM
 
-    for name in ("llama-llama3-rope", "mistral-window", "granitemoe"):
+    for name in ("llama-llama3-rope", "mistral-window", "granitemoe", "mixtral", "qwen2", "qwen3moe"):
         folder = write_variant(tmp_path / name, name)
         model = AutoModelForCausalLM.from_pretrained(folder)
         (folder / "model.safetensors").unlink()

@@ -186,7 +186,7 @@ REFUSED = {
     "PEFT adapter": lambda f: (f / "config.json").rename(f / "adapter_config.json"),
     "has no config.json": lambda f: (f / "config.json").unlink(),
     "stored as I8": lambda f: add(f, "model.norm.weight", np.ones(128, np.int8)),
-    "gpt2 .*not supported.*llama, mistral, granitemoe": config(model_type="gpt2"),
+    "gpt2 .*not supported.*llama, mistral, .*granitemoe.*qwen3_moe": config(model_type="gpt2"),
     "hidden_size is missing": config("hidden_size"),
     "num_hidden_layers is True": config(num_hidden_layers=True),
     "'gelu' is not supported": config(hidden_act="gelu"),
@@ -212,6 +212,30 @@ def test_refusals_name_the_cause(folder, cause):
     with pytest.raises(MxtileError, match=cause) as refusal:
         open_source(str(folder))
     assert str(folder) in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changed", "cause"),
+    [
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
+        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("qwen3", {"head_dim": None}, r"q_proj.weight has shape \[256, 128\].*\[512, 128\]"),
+        ("qwen3moe", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen3moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen3moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ("qwen3moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("granite", {"mlp_bias": True}, "mlp_bias"),
+    ],
+)
+def test_variants_that_are_not_implemented_are_refused(tmp_path, architecture, changed, cause):
+    edit_config(write_checkpoint(tmp_path, architecture), **changed)
+    with pytest.raises(MxtileError, match=cause):
+        open_source(str(tmp_path))
+
+
+def test_a_window_that_no_layer_reaches_is_no_obstacle(tmp_path):
+    folder = write_checkpoint(tmp_path, "qwen2", use_sliding_window=True, max_window_layers=2)
+    assert open_source(str(folder)).metadata["general.architecture"] == "qwen2"
 
 
 def test_sources_that_are_no_checkpoint(folder):

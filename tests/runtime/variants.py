@@ -26,6 +26,17 @@ VARIANTS = {
         "attention_bias": True,
         "intermediate_size": 128,
     },
+    "granite": {"architecture": "granite"},
+    "mixtral": {"architecture": "mixtral"},
+    "mixtral-window": {"architecture": "mixtral", "sliding_window": 9},
+    "qwen2": {"architecture": "qwen2"},
+    "qwen3": {"architecture": "qwen3"},
+    "qwen3-yarn-biased": {
+        "architecture": "qwen3",
+        "attention_bias": True,
+        "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
+    },
+    "qwen3moe": {"architecture": "qwen3moe"},
 }
 VOCABULARY = 307
 TOKENS = [(7 + 41 * position + position**2) % VOCABULARY for position in range(24)]

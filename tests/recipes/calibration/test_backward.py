@@ -47,7 +47,8 @@ def split_rope(program):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "edit"), [("llama", lambda p: p), ("llama", split_rope), ("granitemoe", lambda p: p)]
+    ("architecture", "edit"),
+    [("llama", lambda p: p), ("llama", split_rope), ("granitemoe", lambda p: p), ("qwen3moe", lambda p: p)],
 )
 def test_every_matrix_gets_the_true_gradient(tmp_path, monkeypatch, architecture, edit):
     monkeypatch.setattr(reference, "CACHE_TYPE", np.float64)

@@ -1,4 +1,4 @@
-"""Granite MoE: Llama's attention, routed experts, and four constant multipliers."""
+"""Granite, dense or with routed experts: Llama with four constant multipliers."""
 
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
@@ -6,16 +6,15 @@ from mxtile.native.program import Program
 from mxtile.runtime.architectures.base import Architecture, Keys, hyperparameters
 from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
-from mxtile.runtime.architectures.dimensions import decoder_keys
+from mxtile.runtime.architectures.dimensions import decoder_keys, expert_keys
 from mxtile.runtime.architectures.rope import rope_keys
 
 
-def _keys(config: Settings) -> Keys:
+def _keys(config: Settings, experts: Keys | None = None) -> Keys:
     return {
         **decoder_keys(config),
         **rope_keys(config),
-        "expert_count": config.count("num_local_experts"),
-        "expert_used_count": config.count("num_experts_per_tok"),
+        **(experts or {}),
         "embedding_scale": config.number("embedding_multiplier", 1),
         "attention.scale": config.number("attention_multiplier", 1),
         "residual_scale": config.number("residual_multiplier", 1),
@@ -23,11 +22,15 @@ def _keys(config: Settings) -> Keys:
     }
 
 
+def _moe_keys(config: Settings) -> Keys:
+    return _keys(config, expert_keys(config))
+
+
 def _convert(tensors: Conversion) -> None:
     tensors.ends()
     for layer in range(tensors.size.layers):
         tensors.attention(layer)
-        tensors.experts(layer, "block_sparse_moe")
+        tensors.feed_forward(layer)
 
 
 def _build(model: ModelFile) -> Program:
@@ -38,8 +41,9 @@ def _build(model: ModelFile) -> Program:
     scale = keys.number("attention.scale", decoder.size.head_size**-0.5)
     for layer in range(decoder.size.layers):
         decoder.attention(layer, scale=scale)
-        decoder.experts(layer)
+        decoder.feed_forward(layer)
     return decoder.finish(1 / keys.number("logit_scale"))
 
 
-GRANITE_MOE = Architecture("granitemoe", ("granitemoe",), _keys, _convert, _build)
+GRANITE = Architecture("granite", ("granite",), _keys, _convert, _build)
+GRANITE_MOE = Architecture("granitemoe", ("granitemoe",), _moe_keys, _convert, _build)

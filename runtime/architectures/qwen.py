@@ -1,0 +1,69 @@
+"""Qwen2 and 2.5, whose attention has biases; Qwen3, which normalizes each head instead; and Qwen3 MoE."""
+
+from functools import partial
+
+from mxtile.formats.model import ModelFile
+from mxtile.formats.settings import Settings
+from mxtile.native.program import Program
+from mxtile.runtime.architectures.base import Architecture, Keys
+from mxtile.runtime.architectures.conversion import Conversion
+from mxtile.runtime.architectures.decoder import Decoder
+from mxtile.runtime.architectures.dimensions import decoder_keys
+from mxtile.runtime.architectures.rope import rope_keys
+
+CONTEXT, QWEN3_HEAD_SIZE, WINDOW, FULL_LAYERS = 32768, 128, 4096, 28
+"""transformers' defaults."""
+
+
+def _keys(config: Settings, head_size: int | None = None, full_layers: int | None = None) -> Keys:
+    keys = decoder_keys(config, CONTEXT, head_size) | rope_keys(config)
+    if config.flag("use_sliding_window", False) and config.values.get("sliding_window", WINDOW) is not None:
+        full = config.count("max_window_layers", FULL_LAYERS, least=0) if full_layers is None else full_layers
+        if full < keys["block_count"]:
+            raise config.unsupported("use_sliding_window", "full attention in every layer")
+    kinds = config.get("layer_types", [])
+    if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
+        raise config.unsupported("layer_types", "full attention in every layer")
+    return keys
+
+
+def _moe_keys(config: Settings) -> Keys:
+    if not config.flag("norm_topk_prob", False):
+        raise config.unsupported("norm_topk_prob", "routing weights that add up to 1")
+    if config.count("decoder_sparse_step", 1) != 1:
+        raise config.unsupported("decoder_sparse_step", "experts in every layer")
+    if config.get("mlp_only_layers"):
+        raise config.unsupported("mlp_only_layers", "experts in every layer")
+    return _keys(config, full_layers=0) | {
+        "expert_count": config.count("num_experts", config.get("num_local_experts")),
+        "expert_used_count": config.count("num_experts_per_tok"),
+        "expert_feed_forward_length": config.count("moe_intermediate_size"),
+    }
+
+
+def _convert_qwen2(tensors: Conversion) -> None:
+    tensors.ends()
+    for layer in range(tensors.size.layers):
+        tensors.attention(layer, interleaved=False, biased="qkv")
+        tensors.feed_forward(layer)
+
+
+def _convert_qwen3(tensors: Conversion) -> None:
+    tensors.ends()
+    for layer in range(tensors.size.layers):
+        tensors.attention(layer, interleaved=False)
+        tensors.head_norms(layer)
+        tensors.feed_forward(layer)
+
+
+def _build(model: ModelFile, head_norms: bool = True) -> Program:
+    decoder = Decoder(model, interleaved=False)
+    for layer in range(decoder.size.layers):
+        decoder.attention(layer, head_norms=head_norms)
+        decoder.feed_forward(layer)
+    return decoder.finish()
+
+
+QWEN2 = Architecture("qwen2", ("qwen2",), _keys, _convert_qwen2, partial(_build, head_norms=False))
+QWEN3 = Architecture("qwen3", ("qwen3",), partial(_keys, head_size=QWEN3_HEAD_SIZE), _convert_qwen3, _build)
+QWEN3_MOE = Architecture("qwen3moe", ("qwen3_moe",), _moe_keys, _convert_qwen3, _build)
