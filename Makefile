@@ -29,13 +29,13 @@ test: .venv/.has-test ## The quick tests, which need no model and no PyTorch
 	$(BIN)/pytest $(ARGS)
 
 test-isa: .venv/.has-test emulators ## Run the kernels that this CPU cannot in emulation, and build for other systems
-	$(BIN)/pytest --emulate -m '' tests/native/test_products.py tests/native/test_ops.py tests/native/cpu $(ARGS)
+	$(BIN)/pytest --emulate -m 'not full' tests/native/test_products.py tests/native/test_ops.py tests/native/cpu $(ARGS)
 
 test-oracle: .venv-oracle/.has-oracle llama-cpp ## Compare with transformers and llama.cpp on downloaded models
 	$(ORACLE_PYTEST) -m 'oracle and not full' $(ARGS)
 
 test-full: .venv-oracle/.has-oracle llama-cpp ## The quick and the oracle tests, those on the larger models included
-	$(ORACLE_PYTEST) -m 'not foreign' $(ARGS)
+	$(ORACLE_PYTEST) -m 'full or not foreign' $(ARGS)
 
 test-gpu: .venv/.has-test ## Parity, sanitizers and a benchmark on a real NVIDIA GPU
 	$(BIN)/python -m tests.native.gpu.hardware

@@ -2,10 +2,12 @@
 
 import pytest
 
-from mxtile.native.cpu.targets import AVX2, CPU_TARGETS, NEON_I8MM, SCALAR, probe_artifact
-from mxtile.native.library import LIBRARY_FILE
+from mxtile.native.build import SOURCE_ROOT, zig
+from mxtile.native.cpu.targets import AVX2, CPU_TARGETS, NEON_I8MM, PROBE, SCALAR, probe_artifact
+from mxtile.native.library import LIBRARY_FILE, compiler_flags
 
 ELF, MACH_O, PE = b"\x7fELF", b"\xcf\xfa\xed\xfe", b"MZ"
+WINDOWS, COFF_X86_64 = "x86_64-windows-gnu", b"\x64\x86"
 
 
 @pytest.mark.foreign
@@ -16,7 +18,7 @@ ELF, MACH_O, PE = b"\x7fELF", b"\xcf\xfa\xed\xfe", b"MZ"
         ("aarch64-linux-gnu.2.17", SCALAR, ELF),
         ("x86_64-macos", AVX2, MACH_O),
         ("aarch64-macos", NEON_I8MM, MACH_O),
-        ("x86_64-windows-gnu", AVX2, PE),
+        pytest.param(WINDOWS, AVX2, PE, marks=pytest.mark.full),
     ],
     ids=lambda value: value if isinstance(value, str) else getattr(value, "name", ""),
 )
@@ -24,3 +26,11 @@ def test_builds(triple, target, magic):
     for artifact, entry in ((target.artifact(triple), b"mx_engine_run"), (probe_artifact(triple), b"mx_features")):
         library = (artifact.get() / LIBRARY_FILE).read_bytes()
         assert library.startswith(magic) and entry in library
+
+
+@pytest.mark.foreign
+def test_compiles_for_windows(tmp_path):
+    """Without linking, for which zig first spends many minutes building Windows' C library."""
+    for source in (path for path in (*AVX2.sources(), PROBE) if path.suffix == ".c"):
+        zig("cc", *compiler_flags(WINDOWS, AVX2.cpu), "-I", SOURCE_ROOT, "-c", source, "-o", tmp_path / "out.obj")
+        assert (tmp_path / "out.obj").read_bytes().startswith(COFF_X86_64)
