@@ -76,8 +76,9 @@ def test_calibration_lowers_the_divergence_on_other_text_and_foresees_it(mxtile,
     assert "Not calibrated" not in text.err + own.err
     before, after, by_itself = divergences(mxtile, source, "plain.gguf", "text.gguf", "own.gguf", "--backend", "scalar")
     assert after < 0.6 * before and by_itself < 0.8 * before
-    # Only roughly: these models saturate, and their routers flip.
-    assert 0.25 < sum(tensor["divergence"] or 0 for tensor in text.json()["tensors"]) / after < 4
+    # Only roughly: these models saturate, and their routers flip. Text and last bits alone move the dense one from
+    # 2.6 to 5. A real model is held to 30% in tests/oracle/test_calibration.py.
+    assert 0.25 < sum(tensor["divergence"] or 0 for tensor in text.json()["tensors"]) / after < 7
     found = [mxtile("inspect", name, "--verify", "--json").json()["calibration"] for name in ("plain.gguf", "own.gguf")]
     assert found == [
         {"method": "none", "tokens": 0, "input_scales": False},
