@@ -19,8 +19,8 @@ def main() -> None:
     rows = ROW.findall((FOLDER / "quality.md").read_text(encoding="utf-8"))
     models = list(dict.fromkeys(model for model, *_ in rows))
     matplotlib.rcParams.update({"svg.hashsalt": "mxtile", "svg.fonttype": "none"})
-    figure = Figure(figsize=(4.8 * len(models), 4.5), layout="constrained")
-    for axes, model in zip(figure.subplots(1, len(models)), models, strict=True):
+    figure = Figure(figsize=(5.5 * len(models), 4.5), layout="constrained")
+    for axes, model in zip(figure.subplots(1, len(models), sharey=True), models, strict=True):
         axes.set(title=model, xlabel="File size (MB)", ylabel="Mean KL divergence", yscale="log")
         for label, (marker, colour) in STYLES.items():
             points = [
