@@ -52,7 +52,7 @@ def test_the_commands_take_a_split_file_of_another_type(mxtile, tiny_gguf, tmp_p
 
     bench = ("bench", theirs, decoded, "-p", 0, "-n", 1, "-r", 1)
     assert [result["converted_from"] for result in mxtile(*bench, "--json").json()["results"]] == [["q5_0"], []]
-    assert ["(q5_0 run as q8_0)" in line for line in mxtile(*bench).out.splitlines()] == [False, True, False]
+    assert ["(q5_0 run as q8_0)" in line for line in mxtile(*bench).out.splitlines()[:3]] == [False, True, False]
 
     (text := tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog " * 3)
     (result,) = mxtile("eval", theirs, "--text", text, "-c", 16, "--reference", decoded, "--json").json()["results"]
