@@ -4,9 +4,9 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
 from mxtile.native.program import Program
 from mxtile.runtime.architectures.base import Architecture, Keys, hyperparameters
-from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
 from mxtile.runtime.architectures.dimensions import decoder_keys, expert_keys
+from mxtile.runtime.architectures.llama import convert
 from mxtile.runtime.architectures.rope import rope_keys
 
 
@@ -26,13 +26,6 @@ def _moe_keys(config: Settings) -> Keys:
     return _keys(config, expert_keys(config))
 
 
-def _convert(tensors: Conversion) -> None:
-    tensors.ends()
-    for layer in range(tensors.size.layers):
-        tensors.attention(layer)
-        tensors.feed_forward(layer)
-
-
 def _build(model: ModelFile) -> Program:
     keys = hyperparameters(model)
     decoder = Decoder(
@@ -45,5 +38,5 @@ def _build(model: ModelFile) -> Program:
     return decoder.finish(1 / keys.number("logit_scale"))
 
 
-GRANITE = Architecture("granite", ("granite",), _keys, _convert, _build)
-GRANITE_MOE = Architecture("granitemoe", ("granitemoe",), _moe_keys, _convert, _build)
+GRANITE = Architecture("granite", ("granite",), _keys, convert, _build)
+GRANITE_MOE = Architecture("granitemoe", ("granitemoe",), _moe_keys, convert, _build)

@@ -36,7 +36,7 @@ def _window_keys(config: Settings, default: int | None) -> Keys:
     return {"attention.sliding_window": config.count("sliding_window", default)} if windowed else {}
 
 
-def _convert(tensors: Conversion) -> None:
+def convert(tensors: Conversion) -> None:
     tensors.ends()
     for layer in range(tensors.size.layers):
         tensors.attention(layer)
@@ -52,4 +52,4 @@ def _build(model: ModelFile) -> Program:
     return decoder.finish()
 
 
-LLAMA = Architecture("llama", ("llama", "mistral", "mixtral"), _keys, _convert, _build)
+LLAMA = Architecture("llama", ("llama", "mistral", "mixtral"), _keys, convert, _build)
