@@ -12,10 +12,12 @@ import typer
 
 from mxtile.cli import options, output
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.text import read_text
 
 if TYPE_CHECKING:
     from mxtile.runtime.benchmark.models import Setting
     from mxtile.runtime.benchmark.report import Report
+    from mxtile.runtime.benchmark.workloads import Workload
 
 Words = list[str] | None
 """Each of them may be several, with commas between."""
@@ -47,7 +49,9 @@ def _shapes(given: Words) -> list[tuple[int, int]]:
     return [(int(match[1]), int(match[2])) for match in found if match]
 
 
-def _settings(names: Words, threads: Words, batches: Words, prefetches: Words, every_backend: bool) -> list["Setting"]:
+def _settings(
+    names: Words, threads: Words, batches: Words, prefetches: Words, steps: Words, specs: Words, every_backend: bool
+) -> list["Setting"]:
     """Every combination."""
     from mxtile.native.backends import CpuBackend, select_backend, single_target_backends
     from mxtile.runtime.benchmark.models import Setting
@@ -55,16 +59,39 @@ def _settings(names: Words, threads: Words, batches: Words, prefetches: Words, e
     if unknown := [name for name in _words(names) if name not in options.BACKEND_NAMES]:
         problem = f"{unknown[0]!r} is not one of {', '.join(options.BACKEND_NAMES)}"
         raise typer.BadParameter(problem, param_hint="--backend")
+    sizes = _counts(batches, 512, "-b", 1, options.LARGEST_BATCH)
     lists = (
         _counts(threads, options.thread_count(None), "-t", 1, options.MOST_THREADS),
-        _counts(batches, 512, "-b", 1, options.LARGEST_BATCH),
+        sizes,
         _counts(prefetches, options.DEFAULT_PREFETCH, "--prefetch", 0, options.FARTHEST_PREFETCH),
+        _counts(steps, 1, "--step", 1, min(1 + options.LONGEST_DRAFT, *sizes)),
+        _words(specs) or ["off"],
     )
     if every_backend and not names:
         backends = [one for one in single_target_backends() if isinstance(one, CpuBackend) and not one.obstacle()]
         return [Setting(*values) for values in itertools.product(backends, *lists)]
     chosen = {backend.name: backend for backend in map(select_backend, _words(names) or ["auto"])}
     return [Setting(*values) for values in itertools.product(chosen.values(), *lists)]
+
+
+def _refuse(is_given: bool, flag: str, excluded: dict[str, object], dependent: dict[str, object]) -> None:
+    for other, value in (excluded if is_given else dependent).items():
+        if value:
+            raise typer.BadParameter(f"{flag} takes no {other}" if is_given else f"{other} needs {flag}")
+
+
+def _tests(prompts: Words, generations: Words, depths: Words, kernels: bool, replies: bool) -> list["Workload"]:
+    from mxtile.runtime.benchmark.workloads import Workload, workloads
+
+    if replies:
+        return [Workload("gen", count) for count in _counts(generations, 128, "-n", 1)]
+    lengths = _counts(prompts, 128, "-p", 0, options.LARGEST_BATCH) if kernels else _counts(prompts, 512, "-p")
+    steps = _counts(generations, 1 if kernels else 128, "-n")
+    if kernels and max(steps) > 1:
+        raise typer.BadParameter("a kernel decodes one token, so give 1, or 0 for no such test", param_hint="-n")
+    if not (tests := workloads(lengths, steps, _counts(depths, 0, "-d"))):
+        raise typer.BadParameter("with -p 0 and -n 0 there is nothing to measure")
+    return tests
 
 
 def _check_plot(path: Path, inputs: Sequence[Path], force: bool) -> None:
@@ -146,6 +173,16 @@ def command(
             "--prefetch", metavar="BYTES,...", help=f"{options.PREFETCH_HELP} Default: {options.DEFAULT_PREFETCH}."
         ),
     ] = None,
+    steps: Annotated[
+        Words, typer.Option("--step", metavar="N,...", help="Tokens in each pass of tg, as in speculation. Default: 1.")
+    ] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option("--file", "-f", metavar="FILE", help="Time a greedy reply to this prompt, in place of pp and tg."),
+    ] = None,
+    specs: Annotated[
+        Words, typer.Option("--spec", metavar="METHOD,...", help="With -f: off, ngram, mtp or a draft model's GGUF.")
+    ] = None,
     check: Annotated[
         bool, typer.Option("--check/--no-check", help="Compare some logits with the scalar back end's first.")
     ] = True,
@@ -180,15 +217,20 @@ def command(
       mxtile bench smol-mxfp6.gguf smol-nvfp4.gguf -p 512,2048 -n 128 --format md
       mxtile bench smol.gguf --peer "llama-bench -m smol-Q6_K.gguf" -t 4,8
       mxtile bench smol.gguf --baseline old.json --fail-below 0.95
+      mxtile bench smol.gguf -f prompt.txt --spec off,ngram
       mxtile bench --kernels --only mxfp6
     """
     if as_json and style not in (None, Style.JSON):
         raise typer.BadParameter(f"--json and --format {style} ask for different things; give one")
     style = Style.JSON if as_json else style or Style.TABLE
-    for_models = {"MODEL.gguf": models, "--peer": peers, "--profile": profile, "-d": depths, "-b": batches}
-    for flag, given in (for_models if kernels else {"--only": only, "--shape": shapes}).items():
-        if given:
-            raise typer.BadParameter(f"--kernels takes no {flag}" if kernels else f"{flag} needs --kernels")
+    for_random = {"--peer": peers, "--profile": profile, "-d": depths, "--step": steps}
+    _refuse(
+        kernels,
+        "--kernels",
+        {"MODEL.gguf": models, "-b": batches, "-f": file, **for_random},
+        {"--only": only, "--shape": shapes},
+    )
+    _refuse(file is not None, "-f", {"-p": prompts, **for_random}, {"--spec": specs})
     if not kernels and not models:
         raise typer.BadParameter("name at least one MODEL.gguf, or ask for --kernels")
     if fail_below is not None and (baseline is None or math.isnan(fail_below)):
@@ -199,24 +241,19 @@ def command(
     from mxtile.runtime.benchmark.baseline import Baseline
     from mxtile.runtime.benchmark.kernels import SHAPES, matrix_sets
     from mxtile.runtime.benchmark.report import Benchmark
-    from mxtile.runtime.benchmark.workloads import workloads
 
-    lengths = _counts(prompts, 128, "-p", 0, options.LARGEST_BATCH) if kernels else _counts(prompts, 512, "-p")
-    steps = _counts(generations, 1 if kernels else 128, "-n")
-    if kernels and max(steps) > 1:
-        raise typer.BadParameter("a kernel decodes one token, so give 1, or 0 for no such test", param_hint="-n")
-    if not (tests := workloads(lengths, steps, _counts(depths, 0, "-d"))):
-        raise typer.BadParameter("with -p 0 and -n 0 there is nothing to measure")
-    settings = _settings(backend_names, threads, batches, prefetches, every_backend=kernels)
+    tests = _tests(prompts, generations, depths, kernels, file is not None)
+    settings = _settings(backend_names, threads, batches, prefetches, steps, specs, every_backend=kernels)
+    prompt = read_text(file).removesuffix("\n") if file else None
     sets = matrix_sets(_words(only), _shapes(shapes) or SHAPES) if kernels else []
     earlier = Baseline(baseline) if baseline else None
     if plot:
-        _check_plot(plot, [*(models or ()), *([baseline] if baseline else [])], force)
+        _check_plot(plot, [*(models or ()), *filter(None, (baseline, file))], force)
     with output.progress_bar("Measuring") as progress:
         benchmark = Benchmark(settings, tests, repetitions, earlier, fail_below is not None, progress)
         if kernels:
             report = benchmark.of_kernels(sets)
         else:
-            report = benchmark.of_models(models or (), peers or (), check=check, profile=profile)
+            report = benchmark.of_models(models or (), peers or (), prompt=prompt, check=check, profile=profile)
     _show(report, style, plot, force)
     _judge(report, fail_below)

@@ -11,6 +11,7 @@ from mxtile.runtime.benchmark.report import Report
 from mxtile.runtime.benchmark.results import Comparison, Result, Setup
 
 SETTINGS = {"backend": "{}", "threads": "t={}", "batch_size": "b={}", "prefetch": "prefetch={}"}
+SETTINGS |= {"step": "step={}", "speculation": "spec={}"}
 PEER_SETTINGS = ("threads", "batch_size")
 
 Record = dict[str, Any]
@@ -48,6 +49,8 @@ def _record(result: Result) -> Record:
         "samples": result.rates,
         "page_faults": [sample.page_faults for sample in result.samples],
         "token_hashes": None if result.setup.peer else [sample.token_hash for sample in result.samples],
+        "drafted": [sample.drafted for sample in result.samples] if result.workload.kind == "gen" else None,
+        "accepted": [sample.accepted for sample in result.samples] if result.workload.kind == "gen" else None,
         "bytes_per_second": work and work.bytes * result.median,
         "products_per_second": work and work.products * result.median,
         "limit": limit,
@@ -139,6 +142,11 @@ def print_tables(report: Report, is_markdown: bool) -> None:
             show([title, "ms/token", "share", "GB/s", "GMAC/s"], _profile_rows(result), {1, 2, 3, 4})
     peers = dict.fromkeys(result.setup.peer for result in report.results if result.setup.peer)
     lines = [f"CPU: {cpu_name()}", *(f"Peer {number}: {command}" for number, command in enumerate(peers, 1))]
+    lines += [
+        f"{name(r.setup)}, {r.workload.label}: {sum(s.accepted for s in r.samples)} of {drafted} guesses accepted"
+        for r in report.results
+        if (drafted := sum(sample.drafted for sample in r.samples))
+    ]
     lines += [
         f"With {threads} thread{'s' * (threads > 1)} it reads {peaks.bytes_per_second / 1e9:.1f} GB/s, and multiplies "
         f"{peaks.integer_products_per_second / 1e9:.0f} GMAC/s in 8 bits "

@@ -38,8 +38,8 @@ Batch = Annotated[
     typer.Option("--batch-size", "-b", min=1, max=LARGEST_BATCH, metavar="N", help="Prompt tokens per forward pass."),
 ]
 Prefetch = Annotated[int, typer.Option("--prefetch", min=0, max=FARTHEST_PREFETCH, metavar="BYTES", help=PREFETCH_HELP)]
-DEFAULT_PREFETCH = 2048
-"""That of `Limits`, which `--help` should not have to import."""
+DEFAULT_PREFETCH, LONGEST_DRAFT = 2048, 15
+"""Those of `Limits` and `Speculation`, which `--help` should not have to import."""
 
 
 def thread_count(chosen: int | None) -> int:

@@ -40,8 +40,9 @@ def stream(generator: Generator, conversation: Conversation, prompt: Sequence[in
     return reply
 
 
-def timings(reply: Reply) -> str:
+def timings(generator: Generator, reply: Reply) -> str:
     decoding = f" at {reply.decode_rate:.1f}/s" if reply.decoded else ""
+    decoding += f"; {reply.accepted} of {reply.drafted} guesses accepted" if generator.speculation else ""
     return f"{reply.prefilled} prompt tokens at {reply.prefill_rate:.1f}/s; {len(reply.tokens)} generated{decoding}"
 
 
@@ -56,6 +57,8 @@ def record(generator: Generator, conversation: Conversation, prompt: Sequence[in
         "finish_reason": reply.finish,
         "prefill_tokens_per_second": reply.prefill_rate,
         "decode_tokens_per_second": reply.decode_rate,
+        "drafted": reply.drafted,
+        "accepted": reply.accepted,
     }
 
 
@@ -70,7 +73,7 @@ def _turn(generator: Generator, conversation: Conversation, text: str) -> None:
         _show(generator, reply, pieces)
     finally:
         conversation.remember(text, reply.text)
-    output.notice(f"({timings(reply)})")
+    output.notice(f"({timings(generator, reply)})")
 
 
 def _ask() -> str:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -70,6 +71,20 @@ def command(
     stops: Annotated[
         list[str] | None, typer.Option("--stop", metavar="TEXT", help="End the reply before this text. Repeatable.")
     ] = None,
+    spec: Annotated[
+        str,
+        typer.Option(
+            "--spec",
+            metavar="ngram|mtp|DRAFT.gguf",
+            help="Guess tokens ahead from the context, the model's own head or a smaller model. The reply is the same.",
+        ),
+    ] = "off",
+    longest_draft: Annotated[
+        int,
+        typer.Option(
+            "--draft-max", min=1, max=options.LONGEST_DRAFT, metavar="N", help="The most guesses that a pass checks."
+        ),
+    ] = options.LONGEST_DRAFT,
     backend_name: options.BackendName = "auto",
     threads: options.Threads = None,
     batch: options.Batch = 512,
@@ -82,8 +97,9 @@ def command(
     own, and otherwise to --temp 0.8 --top-k 40 --top-p 0.95 --min-p 0.05 --repeat-penalty 1.
 
     \b
-    Example:
+    Examples:
       mxtile run smol.gguf -p "What is the capital of France?" --temp 0
+      mxtile run smol.gguf --system "Mend the spelling." -f letter.txt --spec ngram
     """
     if prompt is not None and file is not None:
         raise typer.BadParameter("give the prompt with -p or with -f, not both")
@@ -101,8 +117,11 @@ def command(
     from mxtile.runtime.generation import Generator
     from mxtile.runtime.model import Model
     from mxtile.runtime.sampling import Sampler, Sampling
+    from mxtile.runtime.speculation.choice import method_for
+    from mxtile.runtime.speculation.pacing import Speculation
 
     model = Model.load(path)
+    method = method_for(spec, model)
     tokenizer = Tokenizer(model.file)
     conversation = Conversation(model.file, tokenizer, system, raw)
     sampling = Sampling.for_model(
@@ -121,11 +140,15 @@ def command(
     size = model.context_size(context_size, len(ids), None if text is None else limit)
 
     backend = select_backend(backend_name)
-    with model.open(backend, Limits(size, batch, options.thread_count(threads), prefetch)) as context:
-        generator = Generator(context, tokenizer, sampler, limit, stops or ())
+    limits = Limits(size, batch, options.thread_count(threads), prefetch)
+    with ExitStack() as stack:
+        context = stack.enter_context(model.open(backend, limits))
+        speculation = Speculation(method.open(backend, limits, stack), longest_draft) if method else None
+        generator = Generator(context, tokenizer, sampler, limit, stops or (), speculation)
         if text is None:
             replies.chat(generator, conversation)
         elif as_json:
             output.print_json(replies.record(generator, conversation, ids) | {"backend": backend.name, "seed": seed})
         else:
-            output.notice(f"{replies.timings(replies.stream(generator, conversation, ids))}; {backend.name}")
+            reply = replies.stream(generator, conversation, ids)
+            output.notice(f"{replies.timings(generator, reply)}; {backend.name}")

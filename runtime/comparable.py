@@ -41,13 +41,22 @@ def _ordinary_tokens(model: ModelFile) -> dict[int, str]:
     return {index: tokens[index] for index in np.flatnonzero(types[: len(tokens)] == keys.TokenType.NORMAL).tolist()}
 
 
+def token_difference(first: ModelFile, other: ModelFile) -> str | None:
+    """The first id that they read differently, in words."""
+    ours = _ordinary_tokens(first)
+    for index, token in _ordinary_tokens(other).items():
+        if ours.get(index, token) != token:
+            return f"token {index} is {ours[index]!r} in one and {token!r} in the other"
+    return None
+
+
 def check_vocabularies(first: ModelFile, others: list[ModelFile | LogitsFile]) -> None:
     def different(other: ModelFile | LogitsFile, how: str) -> MxtileError:
         return MxtileError(
             f"{first.path} and {other.path} have different vocabularies: {how}. Compare files of the same model"
         )
 
-    size, ours = vocabulary_size(first), _ordinary_tokens(first) if others else {}
+    size = vocabulary_size(first)
     for other in others:
         if (found := other.vocabulary if isinstance(other, LogitsFile) else vocabulary_size(other)) != size:
             raise different(other, f"{size} and {found} tokens")
@@ -57,9 +66,8 @@ def check_vocabularies(first: ModelFile, others: list[ModelFile | LogitsFile]) -
             log.warning(
                 "%s and %s disagree on whether a text begins with BOS; the first decides", first.path, other.path
             )
-        for index, token in _ordinary_tokens(other).items():
-            if ours.get(index, token) != token:
-                raise different(other, f"token {index} is {ours[index]!r} in one and {token!r} in the other")
+        if difference := token_difference(first, other):
+            raise different(other, difference)
 
 
 def stored_extent(stored: LogitsFile, context: int | None, count: int | None) -> tuple[int, int]:

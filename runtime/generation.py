@@ -1,7 +1,9 @@
 """Generating text after a prompt."""
 
+import itertools
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,6 +12,7 @@ from mxtile.formats.progress import Progress, silent
 from mxtile.formats.tokenizer import Detokenizer, Tokenizer
 from mxtile.runtime.model import Context
 from mxtile.runtime.sampling import Sampler, require_finite
+from mxtile.runtime.speculation.pacing import Speculation
 from mxtile.runtime.stops import StopStrings
 
 Finish = Literal["eos", "stop", "length", "context"]
@@ -28,8 +31,11 @@ class Reply:
     """The prompt's tokens that were computed, not found in the KV cache."""
     prefill_seconds: float = 0.0
     decoded: int = 0
-    """The single-token passes. The first token of a reply comes from the prefill."""
+    """The tokens drawn after the first, which comes from the prefill."""
     decode_seconds: float = 0.0
+    drafted: int = 0
+    """The guesses that the model checked."""
+    accepted: int = 0
 
     @property
     def prefill_rate(self) -> float:
@@ -47,15 +53,34 @@ class Generator:
     sampler: Sampler
     max_tokens: int | None = None
     stops: Sequence[str] = ()
+    speculation: Speculation | None = None
+
+    def _drawn(self, reply: Reply, logits: Floats, most: int) -> Iterator[int]:
+        """Each token is drawn from the model's own logits. A right guess only means that the next ones are at hand."""
+        context, speculation, tokens = self.context, self.speculation, list(reply.prompt_tokens)
+        rows, draft, end = logits[None], list[int](), len(tokens) + most
+        while True:
+            for row, guess in itertools.zip_longest(rows, draft):
+                require_finite(row, context.name)
+                tokens.append(token := self.sampler.sample(row, tokens))
+                reply.accepted += token == guess
+                yield token
+                if token != guess:
+                    break
+            context.rewind(len(tokens) - 1)
+            if speculation:
+                draft = speculation.draft(tokens, self.sampler, min(end - len(tokens), context.batch) - 1)
+                reply.drafted += len(draft)
+            with speculation.checking(draft) if speculation else nullcontext():
+                rows = context.extend_each([token, *draft])
 
     def _tokens(self, reply: Reply, logits: Floats) -> Iterator[int]:
         room = self.context.size - len(reply.prompt_tokens)
-        while len(reply.tokens) not in (self.max_tokens, room):
+        most = room if self.max_tokens is None else min(room, self.max_tokens)
+        drawn = self._drawn(reply, logits, most)
+        while len(reply.tokens) < most:
             started = time.perf_counter()
-            if reply.tokens:
-                logits = self.context.extend(reply.tokens[-1:])
-            require_finite(logits, self.context.name)
-            token = self.sampler.sample(logits, self.context.tokens)
+            token = next(drawn)
             if reply.tokens:
                 reply.decode_seconds += time.perf_counter() - started
                 reply.decoded += 1
@@ -66,9 +91,9 @@ class Generator:
             yield token
         reply.finish = "length" if len(reply.tokens) == self.max_tokens else "context"
 
-    def _pieces(self, reply: Reply, logits: Floats, starts_text: bool) -> Iterator[str]:
+    def _pieces(self, reply: Reply, tokens: Iterator[int], starts_text: bool) -> Iterator[str]:
         detokenizer, stops = Detokenizer(self.tokenizer, starts_text), StopStrings(self.stops)
-        for token in self._tokens(reply, logits):
+        for token in tokens:
             piece = stops.add(detokenizer.add([token]))
             reply.text += piece
             yield piece
@@ -78,15 +103,19 @@ class Generator:
         reply.text += stops.held
         yield stops.held
 
-    def start(
-        self, prompt: Sequence[int], starts_text: bool = False, progress: Progress = silent
-    ) -> tuple[Reply, Iterator[str]]:
-        """Computes the prompt. Returns the reply, which fills as the iterator gives out its pieces of text.
-
-        `starts_text` says that the reply is a text of its own, not the prompt's continuation.
-        """
+    def start_tokens(self, prompt: Sequence[int], progress: Progress = silent) -> tuple[Reply, Iterator[int]]:
+        """Computes the prompt. Returns the reply, which fills as the iterator gives out its tokens."""
         fresh = self.context.rewind_for(prompt)
         started = time.perf_counter()
         logits = self.context.extend(fresh, progress)
+        if self.speculation:
+            self.speculation.begin(prompt, progress)
         reply = Reply(list(prompt), prefilled=len(fresh), prefill_seconds=time.perf_counter() - started)
-        return reply, filter(None, self._pieces(reply, logits, starts_text))
+        return reply, self._tokens(reply, logits)
+
+    def start(
+        self, prompt: Sequence[int], starts_text: bool = False, progress: Progress = silent
+    ) -> tuple[Reply, Iterator[str]]:
+        """The same with pieces of text. `starts_text` says that it is a text of its own, not the prompt's sequel."""
+        reply, tokens = self.start_tokens(prompt, progress)
+        return reply, filter(None, self._pieces(reply, tokens, starts_text))

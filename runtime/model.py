@@ -37,7 +37,7 @@ class Context:
 
     def __init__(self, engine: Engine, limits: Limits, name: object) -> None:
         self.engine = engine
-        self._batch = limits.batch
+        self.batch = limits.batch
         self.size = limits.context
         self.name = name
         """What errors call the model."""
@@ -61,20 +61,26 @@ class Context:
 
     def extend(self, tokens: Sequence[int], progress: Progress = silent) -> Floats:
         """Runs one or more further tokens. Returns the last one's logits, which are valid until the next call."""
-        for start in range(0, len(tokens), self._batch):
+        for start in range(0, len(tokens), self.batch):
             if start:
                 progress(start, len(tokens), "")
-            batch = tokens[start : start + self._batch]
+            batch = tokens[start : start + self.batch]
             logits = self.engine.forward(batch, len(self.tokens), int(start + len(batch) == len(tokens)))
             self.tokens += batch
         last: Floats = logits[0]
         return last
 
+    def extend_each(self, tokens: Sequence[int]) -> Floats:
+        """Runs at most a batch of further tokens. Returns the logits of each, which are valid until the next call."""
+        logits = self.engine.forward(tokens, len(self.tokens), len(tokens))
+        self.tokens += tokens
+        return logits
+
     def predict(self, tokens: Sequence[int], first: int) -> Iterator[Floats]:
         """Runs a new sequence. Yields the logits from position `first` on, a batch at a time, valid until the next."""
         self.rewind(0)
-        for start in range(0, len(tokens), self._batch):
-            batch = tokens[start : start + self._batch]
+        for start in range(0, len(tokens), self.batch):
+            batch = tokens[start : start + self.batch]
             outputs = max(0, start + len(batch) - max(start, first))
             logits = self.engine.forward(batch, start, outputs)
             self.tokens += batch

@@ -1,7 +1,6 @@
 """Choosing the next token from logits."""
 
 import math
-import random
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -16,7 +15,6 @@ from mxtile.formats.tokenizer_keys import SAMPLING
 
 GROUPS = 1024
 """Top-k first finds the largest logit in each of this many groups, to avoid sorting the vocabulary."""
-RUN = 512
 COLDEST = 1e-6
 """A lower temperature is greedy."""
 
@@ -76,10 +74,25 @@ def _largest(logits: Floats, count: int) -> NDArray[np.intp]:
     return found[np.argsort(-logits[found], kind="stable")[:count]]
 
 
+def _scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The SplitMix64 generator's output after that many steps."""
+    values = values * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
+    return values ^ (values >> np.uint64(31))
+
+
 class Sampler:
+    """A draw is a race: each token waits for an exponential time divided by its weight, and the first to end wins.
+
+    The times depend only on the seed, the draw's number and the token. So a draft model can run the same race ahead of
+    time, and whatever it guesses, the tokens drawn are those that would have been drawn without it.
+    """
+
     def __init__(self, settings: Sampling, seed: int, banned: Collection[int] = ()) -> None:
         self._settings = settings
-        self._random = random.Random(seed)
+        self._key = np.random.SeedSequence(seed).generate_state(1, np.uint64)
+        self._draws = 0
         self._banned = np.fromiter(banned, np.intp)
 
     def _adjusted(self, logits: Floats, history: Sequence[int]) -> Floats:
@@ -113,14 +126,16 @@ class Sampler:
         chosen = np.flatnonzero(weights >= floor)
         return chosen if ids is None else ids[chosen], weights[chosen]
 
-    def _draw(self, weights: Floats) -> int:
-        """A running sum over a whole vocabulary is slow, so from many weights a run of them is drawn first."""
-        if len(weights) > RUN:
-            start = RUN * self._draw(np.add.reduceat(weights, np.arange(0, len(weights), RUN)))
-            return start + self._draw(weights[start : start + RUN])
-        bounds = weights.cumsum(dtype=np.float64)
-        return int(bounds.searchsorted(self._random.random() * bounds[-1]))
+    def foresee(self, logits: Floats, history: Sequence[int], ahead: int) -> int:
+        """What `sample` would give for these logits after `ahead` other draws."""
+        ids, weights = self.distribution(logits, history)
+        if len(ids) == 1:
+            return int(ids[0])
+        bits = _scrambled(_scrambled(self._key + np.uint64(self._draws + ahead)) + ids.astype(np.uint64))
+        uniform = ((bits >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52
+        return int(ids[(np.log(uniform) / weights).argmax()])
 
     def sample(self, logits: Floats, history: Sequence[int]) -> int:
-        ids, weights = self.distribution(logits, history)
-        return int(ids[self._draw(weights)])
+        token = self.foresee(logits, history, 0)
+        self._draws += 1
+        return token

@@ -13,7 +13,7 @@ from mxtile.runtime.benchmark.ratios import unpaired_ratio
 from mxtile.runtime.benchmark.results import Comparison, Result, Setup
 from mxtile.runtime.benchmark.workloads import Workload
 
-SETTINGS = ("backend", "threads", "batch_size", "prefetch")
+SETTINGS = ("backend", "threads", "batch_size", "prefetch", "step", "speculation")
 
 log = logging.getLogger(__name__)
 

@@ -20,6 +20,7 @@ from mxtile.runtime.benchmark.turns import Run, Stopwatch
 from mxtile.runtime.benchmark.workloads import Work, Workload, position_bytes, token_work, work_by_op
 from mxtile.runtime.model import Context, Model
 from mxtile.runtime.sampling import require_finite
+from mxtile.runtime.speculation.choice import OFF
 from mxtile.runtime.substitution import foreign_types
 
 TURN_TOKENS = 16
@@ -32,6 +33,12 @@ class Setting:
     threads: int
     batch: int
     prefetch: int
+    step: int = 1
+    """The tokens in each pass of `tg`."""
+    speculation: str = OFF
+
+    def pass_tokens(self, test: Workload) -> int:
+        return self.batch if test.kind == "pp" else self.step
 
     def limits(self, context: int) -> Limits:
         return Limits(context, self.batch, self.threads, self.prefetch)
@@ -52,40 +59,48 @@ class ModelSubject:
     """A file under one setting."""
 
     def __init__(self, model: Model, setting: Setting, size: int) -> None:
-        self.model, self.setting, self._size = model, setting, size
+        self.model, self.setting, self.limits = model, setting, setting.limits(size)
         layouts = {weight.layout.name for weight in model.program.operands(Weight)}
         self.setup = replace(
             setting.setup(str(model.file.path), next((name for name in LAYOUTS if name in layouts), None)),
+            step=setting.step,
+            speculation=setting.speculation,
             kv_cache_bytes=size * sum(position_bytes(op) for op in model.program.ops if isinstance(op, Attention)),
             converted_from=tuple(foreign_types(model.file)),
         )
         self.error: float | None = None
 
     def open(self, stack: ExitStack) -> None:
-        self.context: Context = stack.enter_context(
-            self.model.open(self.setting.backend, self.setting.limits(self._size))
+        self.context: Context = stack.enter_context(self.model.open(self.setting.backend, self.limits))
+        self._tokens = accuracy.random_tokens(self.model.program.vocabulary, self.limits.context)
+
+    def work(self, test: Workload) -> Work | None:
+        engine = self.context.engine
+        return (
+            token_work(engine.program, test, self.setting.pass_tokens(test)) if isinstance(engine, CpuEngine) else None
         )
-        self._tokens = accuracy.random_tokens(self.model.program.vocabulary, self._size)
 
     def run(self, test: Workload) -> Run:
         self.context.rewind(test.depth)
         if missing := self._tokens[len(self.context.tokens) : test.depth]:
             self.context.extend(missing)
         tokens, watch = self._tokens[test.depth : test.depth + test.tokens], Stopwatch()
-        for index, call in enumerate([tokens] if test.kind == "pp" else [[token] for token in tokens]):
-            if index and index % TURN_TOKENS == 0:
+        step, extend = (
+            (len(tokens), self.context.extend) if test.kind == "pp" else (self.setting.step, self.context.extend_each)
+        )
+        for start in range(0, len(tokens), step):
+            if start and start % TURN_TOKENS < step:
                 yield
             with watch.running():
-                logits = self.context.extend(call)
+                logits = extend(tokens[start : start + step])
             watch.note(logits)
         return watch.sample(test.tokens)
 
     def prepare(self, test: Workload) -> Result:
         """A batch of prefill, or a few decoding steps, to map the weights in and wake the threads."""
         list(self.run(replace(test, tokens=min(test.tokens, self.setting.batch if test.kind == "pp" else 8))))
-        engine = self.context.engine
-        work = token_work(engine.program, test, self.setting.batch) if isinstance(engine, CpuEngine) else None
-        return Result(self.setup, test, work, self.error, accuracy.fault_of(self.error, accuracy.LARGEST_MODEL_ERROR))
+        fault = accuracy.fault_of(self.error, accuracy.LARGEST_MODEL_ERROR)
+        return Result(self.setup, test, self.work(test), self.error, fault)
 
     def profile(self, test: Workload) -> list[OpTime]:
         """From one more run, with a clock around each op. The slowest first."""
@@ -95,16 +110,11 @@ class ModelSubject:
         with engine.timing() as seconds:
             list(self.run(test))
         found: dict[str, OpTime] = {}
-        for op, taken, work in zip(program.ops, seconds, work_by_op(program, test, self.setting.batch), strict=True):
+        works = work_by_op(program, test, self.setting.pass_tokens(test))
+        for op, taken, work in zip(program.ops, seconds, works, strict=True):
             so_far = found.get(name := _op_name(op), OpTime(name, 0, Work()))
             found[name] = OpTime(name, so_far.seconds + taken / test.tokens, so_far.work + work)
         return sorted(found.values(), key=lambda entry: -entry.seconds)
-
-
-def model_subjects(paths: Sequence[Path], settings: Sequence[Setting], tests: Sequence[Workload]) -> list[ModelSubject]:
-    """Each file under each setting, not yet opened."""
-    size = max(accuracy.PROBE_TOKENS, *(test.depth + test.tokens for test in tests))
-    return [ModelSubject(model, setting, size) for model in map(Model.load, paths) for setting in settings]
 
 
 def require_profiles(settings: Sequence[Setting]) -> None:

@@ -116,7 +116,8 @@ class Peer:
         work = None
         if self.setup.batch_size and not self._uses_gpu:
             with suppress(MxtileError, OSError):  # A file that mxtile cannot read has no share of a limit.
-                work = token_work(Model.load(Path(self.setup.model)).program, test, self.setup.batch_size)
+                batch = self.setup.batch_size if test.kind == "pp" else 1
+                work = token_work(Model.load(Path(self.setup.model)).program, test, batch)
         return Result(self.setup, test, work)
 
     def run(self, test: Workload) -> Run:

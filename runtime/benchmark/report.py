@@ -7,14 +7,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mxtile.formats.progress import Progress, silent
+from mxtile.runtime.benchmark.accuracy import PROBE_TOKENS
 from mxtile.runtime.benchmark.baseline import Baseline
 from mxtile.runtime.benchmark.kernels import KernelSubject, Matrix
 from mxtile.runtime.benchmark.machine import Peaks, Yardstick, median_peaks
-from mxtile.runtime.benchmark.models import Setting, check_subjects, model_subjects, require_profiles
+from mxtile.runtime.benchmark.models import ModelSubject, Setting, check_subjects, require_profiles
 from mxtile.runtime.benchmark.peers import peer_subjects
+from mxtile.runtime.benchmark.replies import ReplySubject
 from mxtile.runtime.benchmark.results import Comparison, Result
 from mxtile.runtime.benchmark.turns import compare, measure
 from mxtile.runtime.benchmark.workloads import Workload
+from mxtile.runtime.model import Model
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,25 @@ class Benchmark:
         peaks = {threads: median_peaks(readings) for threads, readings in sorted(self._yardstick.readings.items())}
         return Report(results, comparisons + (self.baseline.compare(results) if self.baseline else []), peaks)
 
+    def _subject(self, model: Model, setting: Setting, prompt: str | None) -> ModelSubject:
+        size = max(test.depth + test.tokens for test in self.tests)
+        if prompt is None:
+            return ModelSubject(model, setting, max(PROBE_TOKENS, size))
+        return ReplySubject(model, setting, size, prompt)
+
     def of_models(
-        self, paths: Sequence[Path], commands: Sequence[str] = (), *, check: bool = True, profile: bool = False
+        self,
+        paths: Sequence[Path],
+        commands: Sequence[str] = (),
+        *,
+        prompt: str | None = None,
+        check: bool = True,
+        profile: bool = False,
     ) -> Report:
         """All are loaded at once. Whatever is wrong with the request shows before any is timed."""
-        subjects = model_subjects(paths, self.settings, self.tests)
+        subjects = [
+            self._subject(model, setting, prompt) for model in map(Model.load, paths) for setting in self.settings
+        ]
         peers = peer_subjects(commands, self.settings)
         if profile:
             require_profiles(self.settings)

@@ -19,11 +19,18 @@ class Setup:
     layout: str | None = None
     batch_size: int | None = None
     prefetch: int | None = None
+    step: int | None = None
+    speculation: str | None = None
     kv_cache_bytes: int | None = None
     converted_from: tuple[str, ...] = ()
     """The file's types that have no kernels. The speed is that of Q8_0 in their place."""
     peer: str | None = None
     """The command, if it is another program."""
+
+    @property
+    def is_on_cpu(self) -> bool:
+        """Whether it is known to be, and ours."""
+        return self.prefetch is not None
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,8 @@ class Sample:
     page_faults: int
     token_hash: str | None = None
     is_finite: bool = True
+    drafted: int = 0
+    accepted: int = 0
 
 
 @dataclass(frozen=True)

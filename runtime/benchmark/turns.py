@@ -51,9 +51,12 @@ class Stopwatch:
         self._seconds += self.clock() - started
         self._faults += page_faults() - faults
 
+    def note_tokens(self, tokens: Sequence[int]) -> None:
+        self._hash.update(np.array(tokens, "<u4").tobytes())
+
     def note(self, logits: Floats) -> None:
-        """The likeliest token goes into the hash."""
-        self._hash.update(int(np.argmax(logits)).to_bytes(4, "little"))
+        """The likeliest token of each row goes into the hash."""
+        self.note_tokens(np.atleast_2d(logits).argmax(axis=1).tolist())
         self._is_finite &= bool(np.isfinite(logits).all())
 
     def sample(self, tokens: int) -> Sample:
@@ -83,7 +86,7 @@ def _take_samples(entrants: Sequence[tuple[Subject, Result]], yardstick: Yardsti
 def _flag_changing_tokens(results: Sequence[Result]) -> None:
     """On a CPU, the tokens depend on nothing but the file, the target and the batch size."""
     hashes: dict[object, set[str | None]] = {}
-    keys = {r: (r.setup.model, r.setup.target, r.setup.batch_size) for r in results if r.work and not r.setup.peer}
+    keys = {r: (r.setup.model, r.setup.target, r.setup.batch_size) for r in results if r.setup.is_on_cpu}
     for result, key in keys.items():
         hashes.setdefault(key, set()).update(sample.token_hash for sample in result.samples)
     for result, key in keys.items():

@@ -12,9 +12,12 @@ CACHE_NUMBER_BYTES = 2
 
 @dataclass(frozen=True)
 class Workload:
-    """`pp` runs random tokens in batches, for the last one's logits; `tg` runs them singly. Neither samples."""
+    """`pp` runs random tokens in batches, for the last one's logits; `tg` runs them singly. Neither samples.
 
-    kind: Literal["pp", "tg"]
+    `gen` is a greedy reply to a prompt.
+    """
+
+    kind: Literal["pp", "tg", "gen"]
     tokens: int
     depth: int = 0
     """The tokens that are in the KV cache before the clock starts."""
@@ -84,13 +87,14 @@ def _op_work(op: Op, tokens: int, position: int) -> Work:
 
 def _passes(test: Workload, batch: int) -> Iterator[tuple[int, int, int]]:
     """The tokens, the position and the outputs of each forward pass."""
-    step, end = batch if test.kind == "pp" else 1, test.depth + test.tokens
-    for position in range(test.depth, end, step):
-        yield min(step, end - position), position, int(test.kind == "tg" or position + step >= end)
+    end = test.depth + test.tokens
+    for position in range(test.depth, end, batch):
+        tokens = min(batch, end - position)
+        yield tokens, position, tokens if test.kind == "tg" else int(position + batch >= end)
 
 
 def work_by_op(program: Program, test: Workload, batch: int) -> list[Work]:
-    """For one token of the test, on average."""
+    """For one token of the test, on average, with `batch` tokens in a pass."""
     passes, found, is_cut = list(_passes(test, batch)), [], False
     for op in program.ops:
         is_cut = is_cut or isinstance(op, KeepOutputs)

@@ -1,4 +1,5 @@
 import csv
+import hashlib
 import itertools
 import json
 import shlex
@@ -261,3 +262,24 @@ def test_bad_input(bench, arguments, status, cause):
 def test_bad_input_without_a_model(mxtile, arguments, status, cause):
     outcome = mxtile("bench", *arguments)
     assert (outcome.status, outcome.out, cause in outcome.err) == (status, "", True)
+
+
+def test_steps_of_several_tokens_give_the_same_tokens(bench):
+    one, several = bench("-n", 20, "--step", "1,3", "--json").json()["results"]
+    assert (one["step"], several["step"], several["token_hashes"]) == (1, 3, one["token_hashes"])
+    weight_passes = [r["bytes_per_second"] / r["tokens_per_second"] for r in (one, several)]
+    assert weight_passes[1] / weight_passes[0] == pytest.approx(7 / 20, abs=0.01)
+
+
+def test_replies_with_and_without_speculation(mxtile, tiny_gguf, tmp_path):
+    (prompt := tmp_path / "p.txt").write_text("hello hello\n")
+    arguments = ("bench", tiny_gguf, "-f", prompt, "-n", 20, "-r", 2, "--spec", f"off,ngram,{tiny_gguf}")
+    results = mxtile(*arguments, "--json").json()["results"]
+    assert [(r["test"], r["speculation"]) for r in results] == [("gen20", s) for s in ("off", "ngram", str(tiny_gguf))]
+    tokens = mxtile("run", tiny_gguf, "-f", prompt, "-n", 21, "--temp", 0, "--json").json()["tokens"]
+    expected = hashlib.sha256(np.array(tokens, "<u4").tobytes()).hexdigest()[:16]
+    assert {found for result in results for found in result["token_hashes"]} == {expected}
+    assert results[0]["drafted"] == [0, 0] < results[2]["drafted"] == results[2]["accepted"]
+    assert "tiny.gguf spec=ngram  " in mxtile(*arguments).out
+    for wrong in (["--spec", "ngram"], ["-f", prompt, "-p", 8], ["--step", 17], ["--step", 4, "-b", 3]):
+        assert mxtile("bench", tiny_gguf, *wrong).status == 2

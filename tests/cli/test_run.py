@@ -3,6 +3,7 @@ import os
 import pty
 import re
 import select
+import string
 import subprocess
 import sys
 
@@ -10,7 +11,11 @@ import pytest
 
 from mxtile.formats.gguf_reader import open_gguf
 from mxtile.formats.tokenizer import Detokenizer, Tokenizer
+from mxtile.formats.tokenizer_keys import TOKENS
 from mxtile.runtime.sampling import Sampler
+from mxtile.runtime.speculation.estimates import PassTimes
+from mxtile.runtime.speculation.pacing import Speculation
+from tests.gguf_edits import write_tensors
 
 PATIENCE_SECONDS = 120
 
@@ -138,3 +143,26 @@ def test_a_chat_on_a_terminal(tiny_gguf):
         finally:
             chat.kill()
             os.close(screen)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_speculation_is_asked_for_and_changes_only_the_counts(run, tiny_gguf, monkeypatch, temperature):
+    monkeypatch.setattr(PassTimes, "add", lambda self, *timed: vars(self).update(alone=1.0, each=0.0))
+    monkeypatch.setattr(Speculation, "_token_seconds", lambda self: 1000.0)
+    arguments = ("-p", string.printable, "-n", 40, "--temp", temperature)
+    plain = run(*arguments, "--json").json()
+    assert (plain["drafted"], plain["accepted"]) == (0, 0)
+    looked_up = run(*arguments, "--json", "--spec", "ngram").json()
+    assert (looked_up["tokens"], looked_up["drafted"] > 0) == (plain["tokens"], True)
+    assert run(*arguments, "--json", "--spec", tiny_gguf, "-b", 2).json()["accepted"] == 19
+    status, out, err = run(*arguments, "--spec", tiny_gguf, "--draft-max", 2)
+    assert (status, out, "26 of 26 guesses accepted" in err) == (0, plain["text"] + "\n", True)
+
+
+def test_a_drafter_that_cannot_serve(run, tiny_gguf, tmp_path):
+    model = open_gguf(tiny_gguf)
+    tokens = ["other" if index == 100 else token for index, token in enumerate(model.metadata[TOKENS])]
+    other = write_tensors(tmp_path / "other.gguf", *model.tensors.values(), metadata={**model.metadata, TOKENS: tokens})
+    for spec, problem in {"ngrams": "--spec takes ngram, mtp", other: "cannot draft for .*: token 100 is"}.items():
+        status, out, err = run("-p", "hello", "--spec", spec)
+        assert (status, out, bool(re.search(problem, err))) == (1, "", True)

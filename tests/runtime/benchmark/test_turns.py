@@ -61,7 +61,7 @@ def test_models_get_the_same_tokens_and_are_not_charged_for_each_others_turns(re
 
 class MadeUp:
     def __init__(self, name, log, turns=1, rate=1.0, hashes="a", threads=1, model=None):
-        self.setup = Setup(model or name, "made up", threads, peer=name if name.isupper() else None)
+        self.setup = Setup(model or name, "made up", threads, **{"peer": name} if name.isupper() else {"prefetch": 0})
         self.name, self.log, self.turns, self.rate, self.hashes = name, log, turns, rate, itertools.cycle(hashes)
 
     def prepare(self, test):

@@ -18,7 +18,7 @@ def test_workloads():
 
 
 def test_decoding_reads_every_matrix_and_the_cache_but_not_the_embedding():
-    work = token_work(small_model(MXFP6), Workload("tg", 3, depth=10), 512)
+    work = token_work(small_model(MXFP6), Workload("tg", 3, depth=10), 1)
     weights = (2 * (ATTENTION + FEED_FORWARD) + 112 * 128) * BYTES_PER_WEIGHT + 15 * HEADERS
     assert work.bytes == pytest.approx(weights + 2 * 12 * POSITION_BYTES)
     assert work.integer_products == pytest.approx(2 * (ATTENTION + FEED_FORWARD) + HEAD)
@@ -38,7 +38,7 @@ def test_only_the_chosen_experts_and_the_window_count():
     program = small_model(MXFP6, experts=8)
     ops = [replace(op, top_k=2) if hasattr(op, "top_k") else op for op in program.ops]
     ops = [replace(op, window=5) if isinstance(op, Attention) else op for op in ops]
-    work = token_work(replace(program, ops=tuple(ops)), Workload("tg", 1, depth=100), 512)
+    work = token_work(replace(program, ops=tuple(ops)), Workload("tg", 1, depth=100), 1)
     assert work.integer_products == 2 * (ATTENTION + 2 * FEED_FORWARD) + HEAD
     assert work.float_products == 2 * (5 * 2 * 128 + 8 * 128)
     weights = (2 * (ATTENTION + 2 * FEED_FORWARD) + 112 * 128) * BYTES_PER_WEIGHT + 2 * 8 * 128 * 4

@@ -1,0 +1,50 @@
+"""The speed of a greedy reply to a real prompt, on which speculation can be judged."""
+
+import itertools
+from contextlib import ExitStack
+from dataclasses import replace
+
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.tokenizer import Tokenizer
+from mxtile.runtime.benchmark import accuracy
+from mxtile.runtime.benchmark.models import TURN_TOKENS, ModelSubject, Setting
+from mxtile.runtime.benchmark.turns import Run, Stopwatch
+from mxtile.runtime.benchmark.workloads import Work, Workload
+from mxtile.runtime.conversation import Conversation
+from mxtile.runtime.generation import Generator
+from mxtile.runtime.model import Model
+from mxtile.runtime.sampling import Sampler, Sampling
+from mxtile.runtime.speculation.choice import method_for
+from mxtile.runtime.speculation.pacing import Speculation
+
+
+class ReplySubject(ModelSubject):
+    """Every sample learns its draft lengths afresh, as a run of `mxtile run` does."""
+
+    def __init__(self, model: Model, setting: Setting, longest: int, text: str) -> None:
+        self._tokenizer = Tokenizer(model.file)
+        self._prompt = Conversation(model.file, self._tokenizer).prompt(text)
+        self._method = method_for(setting.speculation, model)
+        self._sampler = Sampler(Sampling(temperature=0), 0, self._tokenizer.padding_ids(model.program.logits.width))
+        super().__init__(model, setting, max(accuracy.PROBE_TOKENS, len(self._prompt) + 1 + longest))
+
+    def open(self, stack: ExitStack) -> None:
+        super().open(stack)
+        self._drafter = self._method and self._method.open(self.setting.backend, self.limits, stack)
+
+    def work(self, test: Workload) -> Work | None:
+        return None
+
+    def run(self, test: Workload) -> Run:
+        speculation = Speculation(self._drafter) if self._drafter else None
+        generator = Generator(self.context, self._tokenizer, self._sampler, 1 + test.tokens, (), speculation)
+        reply, tokens = generator.start_tokens(self._prompt)
+        watch = Stopwatch()
+        while reply.finish is None:
+            yield
+            with watch.running():
+                turn = list(itertools.islice(tokens, TURN_TOKENS))
+            watch.note_tokens(turn)
+        if not reply.decoded:
+            raise MxtileError(f"{self.model.file.path} replies with nothing, so there is nothing to time")
+        return replace(watch.sample(reply.decoded), drafted=reply.drafted, accepted=reply.accepted)

@@ -1,0 +1,21 @@
+"""What a source of guesses supplies."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from mxtile.formats.progress import Progress
+from mxtile.runtime.sampling import Sampler
+
+
+class Guess(NamedTuple):
+    token: int
+    confidence: float
+    """Roughly the chance that it is right if those before it are. Experience corrects it."""
+
+
+class Drafter(Protocol):
+    def begin(self, prompt: Sequence[int], progress: Progress) -> None:
+        """Gets ready for a reply."""
+
+    def guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[Guess]:
+        """What may follow the prompt and the reply so far. Each is worked out only when it is asked for."""

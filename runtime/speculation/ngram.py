@@ -1,0 +1,51 @@
+"""Guesses that the text goes on as it did where its last tokens occurred before."""
+
+import itertools
+from array import array
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from mxtile.formats.progress import Progress
+from mxtile.runtime.sampling import Sampler
+from mxtile.runtime.speculation.drafter import Guess
+
+LONGEST_MATCH = 32
+EVEN_MATCH = 3
+"""The length of a match that is expected to go on as often as not."""
+
+
+class NgramDrafter:
+    def __init__(self) -> None:
+        self._tokens = array("i")
+        self._offset = 0
+        """How far back the text was last seen to be copied from."""
+
+    def begin(self, prompt: Sequence[int], progress: Progress) -> None:
+        self._tokens, self._offset = array("i", prompt), 0
+
+    def _match(self) -> tuple[int, int]:
+        """How far back the longest match lies, and its length.
+
+        Of equals it takes the nearest to the last long match's distance: a rewrite goes on from there after an edit.
+        """
+        tokens = np.frombuffer(self._tokens, np.intc)
+        ends, length = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
+        if not ends.size:
+            return 0, 0
+        while length < min(LONGEST_MATCH, len(tokens) - 1):
+            longer = ends[(ends >= length) & (tokens[ends - length] == tokens[-1 - length])]
+            if not longer.size:
+                break
+            ends, length = longer, length + 1
+        offsets = len(tokens) - 1 - ends
+        return int(offsets[np.abs(offsets - self._offset).argmin()]), length
+
+    def guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[Guess]:
+        self._tokens.extend(tokens[len(self._tokens) :])
+        offset, length = self._match()
+        if length > EVEN_MATCH:
+            self._offset = offset
+        for ahead in itertools.count() if length else ():
+            odds = ((length + ahead) / EVEN_MATCH) ** 1.5
+            yield Guess(tokens[ahead % offset - offset], odds / (1 + odds))

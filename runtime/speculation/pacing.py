@@ -1,0 +1,86 @@
+"""Decides how many guesses each pass checks."""
+
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from mxtile.formats.progress import Progress
+from mxtile.runtime.sampling import Sampler
+from mxtile.runtime.speculation.drafter import Drafter, Guess
+from mxtile.runtime.speculation.estimates import HitRates, PassTimes
+
+LONGEST_DRAFT = 15
+"""With the token before them they make 16: up to there, a CPU gives each token the logits that it would have alone."""
+PROBING_SHARE = 0.01
+"""The share of the time that goes into finding out whether a drafter that does not pay has begun to."""
+PLAIN_EVERY = 20
+"""One pass in this many checks nothing, or drafts of a steady length would never show what a lone token costs."""
+MEMORY = 0.9
+
+
+class Speculation:
+    """A guess is made, and then checked, only while the time that it is expected to save exceeds what it costs."""
+
+    def __init__(
+        self, drafter: Drafter, longest: int = LONGEST_DRAFT, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self._drafter, self._longest, self._clock = drafter, longest, clock
+        self._times, self._rates = PassTimes(), HitRates()
+        self._guess_seconds: deque[float] = deque([0.0], maxlen=9)
+        self._recent_seconds = self._recent_tokens = self._probing_debt = 0.0
+        self._guesses: list[Guess] = []
+        """The last ones made, checked or not, which followed `_length` tokens."""
+        self._length = self._drafts_in_a_row = 0
+
+    def begin(self, prompt: Sequence[int], progress: Progress) -> None:
+        self._guesses, self._length = [], len(prompt) + 1
+        self._drafter.begin(prompt, progress)
+
+    def _learn(self, tokens: Sequence[int]) -> None:
+        for guess, token in zip(self._guesses, tokens[self._length :], strict=False):
+            self._rates.add(guess.confidence, guess.token == token)
+        self._recent_tokens = MEMORY * self._recent_tokens + len(tokens) - self._length
+        self._guesses, self._length = [], len(tokens)
+
+    def _token_seconds(self) -> float:
+        """What one more token from a pass is worth."""
+        return min(self._times.alone, self._recent_seconds / max(self._recent_tokens, 1))
+
+    def draft(self, tokens: Sequence[int], sampler: Sampler, room: int) -> list[int]:
+        """At most `room` guesses to follow the prompt and the reply so far. The very first pass has none."""
+        self._learn(tokens)
+        worth, price = self._token_seconds(), self._times.each
+        self._recent_seconds *= MEMORY
+        self._probing_debt = max(0, self._probing_debt - PROBING_SHARE * self._times.alone)
+        source, chance, draft = self._drafter.guesses(tokens, sampler), 1.0, list[int]()
+        most = min(room, self._longest) if worth and self._drafts_in_a_row + 1 < PLAIN_EVERY else 0
+        while len(draft) < most:
+            pays = self._rates.expected_gain(chance * worth, price) > statistics.median_low(self._guess_seconds)
+            if not pays and (draft or self._probing_debt):
+                break
+            started = self._clock()
+            guess = next(source, None)
+            seconds = self._clock() - started
+            self._guess_seconds.append(seconds)
+            self._recent_seconds += seconds
+            self._probing_debt += 0 if pays else seconds
+            if guess is None:
+                break
+            self._guesses.append(guess)
+            chance *= self._rates.chance(guess.confidence)
+            if chance * worth <= price:
+                break
+            draft.append(guess.token)
+        self._drafts_in_a_row = self._drafts_in_a_row + 1 if draft else 0
+        return draft
+
+    @contextmanager
+    def checking(self, draft: Sequence[int]) -> Iterator[None]:
+        """Around the model's pass."""
+        started = self._clock()
+        yield
+        seconds = self._clock() - started
+        self._times.add(len(draft), seconds)
+        self._recent_seconds += seconds
