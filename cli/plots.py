@@ -1,7 +1,6 @@
 """Charts, drawn with matplotlib, which is an optional extra."""
 
 import io
-import os
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -37,8 +36,6 @@ def check_plot(path: Path) -> None:
     """Refuses a chart that could not be drawn, so that callers can do so before long work."""
     if path.suffix[1:].lower() not in KINDS:
         raise MxtileError(f"cannot draw {path}: its name should end in .png, .svg or .pdf")
-    if path.parent.is_dir() and not os.access(path.parent, os.W_OK):
-        raise MxtileError(f"cannot write {path}: its folder is read-only. Choose another place with --plot")
     try:
         import matplotlib  # noqa: F401
     except ImportError as error:

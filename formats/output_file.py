@@ -22,6 +22,8 @@ def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = (), flag: 
     try:
         if not path.parent.is_dir():
             raise MxtileError(f"cannot write {path}: there is no folder {path.parent}. Create it first")
+        if not os.access(path.parent, os.W_OK):
+            raise MxtileError(f"cannot write {path}: its folder is read-only. Choose another place with {flag}")
         if not path.exists():
             return
         if any(source.exists() and path.samefile(source) for source in inputs):

@@ -1,7 +1,6 @@
 """Perplexity and divergence from a reference: the function behind `mxtile eval`."""
 
 import logging
-import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -130,8 +129,6 @@ class Evaluation:
                 inputs += file.path.iterdir() if file.path.is_dir() else file.parts
         for flag, path in outputs.items():
             check_output(path, force=force, inputs=inputs, flag=flag)
-            if not os.access(path.parent, os.W_OK):
-                raise MxtileError(f"cannot write {path}: its folder is read-only. Choose another place with {flag}")
 
     @contextmanager
     def _saving(self, path: Path, force: bool) -> Iterator[BinaryIO]:

@@ -1,9 +1,10 @@
 import errno
+import os
 
 import pytest
 
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.output_file import whole_file
+from mxtile.formats.output_file import check_output, whole_file
 
 
 def write(path, data=b"new", *, force=False, inputs=()):
@@ -61,3 +62,9 @@ def test_places_that_cannot_be_outputs(tmp_path):
         with pytest.raises(MxtileError, match=cause):
             write(tmp_path / name, force=True, inputs=[tmp_path / "input"])
     assert contents(tmp_path) == {"input": b"old", "link": b"old"}
+
+
+def test_a_read_only_folder_is_refused_before_the_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: path != tmp_path)  # Permissions do not bind root.
+    with pytest.raises(MxtileError, match=r"folder is read-only.*--plot"):
+        check_output(tmp_path / "a", force=True, flag="--plot")
