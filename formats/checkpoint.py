@@ -1,5 +1,6 @@
 """Finds a checkpoint's configuration and weight files, in a folder or on Hugging Face."""
 
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -27,6 +28,7 @@ SMALL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
 )
@@ -35,18 +37,34 @@ SMALL_FILES = (
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _CACHED_MODEL = re.compile(r"models--.+--(.+)")
 
+log = logging.getLogger(__name__)
+
+
+def _exists(path: Path) -> bool:
+    """A link to nothing is refused: taken for an absent file, it would silently change the model."""
+    if path.is_symlink() and not path.exists():
+        raise MxtileError(
+            f"{path} is a link to {path.readlink()}, which is not there. Download the file again; "
+            "to copy a folder out of the Hugging Face cache, use `cp -rL`"
+        )
+    return path.exists()
+
 
 def _read_config(folder: Path, snapshot: "Snapshot | None" = None) -> Settings:
     def has_weights() -> bool:
         return any(folder.glob("model*.safetensors*")) or bool(snapshot and snapshot.list_tensors(WEIGHTS))
 
     path = folder / CONFIG
-    if (folder / ADAPTER_CONFIG).exists() and not (path.exists() and has_weights()):
+    present = {name for name in SMALL_FILES if _exists(folder / name)}
+    has_adapter = any(folder.glob("adapter_model.*"))
+    if (has_adapter or ADAPTER_CONFIG in present) and not (CONFIG in present and has_weights()):
         raise MxtileError(
             f"{folder} holds a PEFT adapter, not a whole model. Merge it into its base model with peft's "
             "merge_and_unload(), save that, and quantize the result"
         )
-    if not path.exists():
+    if has_adapter:
+        log.warning("%s also holds a PEFT adapter, which is not applied; peft's merge_and_unload() does that", folder)
+    if CONFIG not in present:
         raise MxtileError(f"{folder} has no {CONFIG}. Name the folder that holds a checkpoint's config and weights")
     top = Settings(path, read_json(path))
     return Settings(path, {**top.values, **top.table("text_config")})
@@ -103,7 +121,7 @@ class Checkpoint:
             if not download:
                 return self.snapshot.list_tensors(file)
             self.snapshot.fetch(file)
-        return list_tensors(path) if path.exists() else None
+        return list_tensors(path) if _exists(path) else None
 
     def tensors(self, *, download: bool = True) -> dict[str, StoredTensor]:
         """Every tensor by name. Without `download`, those that are not yet on this machine cannot be read."""
@@ -116,6 +134,9 @@ class Checkpoint:
         found: dict[str, StoredTensor] = {}
         for file in sorted(set(places.values())):
             if (tensors := self._list_file(file, download)) is None:
+                if WEIGHTS not in places.values() and (whole := self._list_file(WEIGHTS, download)):
+                    log.warning("%s lists %s, which is missing, so %s is read", self.folder / INDEX, file, WEIGHTS)
+                    return {tensor.name: tensor for tensor in whole}
                 raise MxtileError(f"{self.folder / file} is missing, though {INDEX} lists it. Download that shard")
             found |= {tensor.name: tensor for tensor in tensors if places.get(tensor.name, file) == file}
         if missing := next((name for name in places if name not in found), None):

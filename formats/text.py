@@ -50,14 +50,15 @@ def read_text(path: Path, *, keep_line_ends: bool = False) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise MxtileError(f"cannot read {path}: {error.strerror}") from error
-    return decode_text(data, path, keep_line_ends=keep_line_ends)
+    text = decode_text(data, path, keep_line_ends=keep_line_ends)
+    if text.startswith(LFS_POINTER):
+        raise MxtileError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")
+    return text
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in a file."""
     text = read_text(path)
-    if text.startswith(LFS_POINTER):
-        raise MxtileError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")
     try:
         content = json.loads(text)
     except json.JSONDecodeError as error:
@@ -70,3 +71,8 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise MxtileError(f"{path} should hold a JSON object, but holds a {type(content).__name__}")
     return content
+
+
+def optional_json(path: Path) -> dict[str, Any]:
+    """As `read_json`, but empty if there is no such file."""
+    return read_json(path) if path.exists() else {}

@@ -65,6 +65,9 @@ class Tokenizer:
             ends = [metadata[key] for key in keys.END_IDS if key in metadata]
             self.stop_ids = frozenset(map(int, (*ends, *metadata.get(keys.STOP_IDS, ()))))
             self.role_texts = {role: self._names[index] for role, index in roles.items()}
+            """What a chat template calls `bos_token` and so on."""
+            if keys.TEMPLATE_TOKENS in metadata:
+                self.role_texts = {name: str(text) for name, text in json.loads(metadata[keys.TEMPLATE_TOKENS]).items()}
             self.bos = roles["bos_token"] if metadata.get(keys.ADD_BOS) else None
             """The id that a text is to begin with, if the model wants one."""
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
@@ -102,11 +105,11 @@ class Tokenizer:
     def _narrowed(self, text: str) -> Any:
         """A tokenizer that treats `text` as the whole one does: a merge can apply only if its result occurs in it."""
         spelled = "".join(self._pieces(self._compile(self._alphabet, []), text))
-        vocab = self._alphabet | {token: index for token, index in self._vocab.items() if token in spelled}
-        merges = self._source["model"]["merges"]
+        found = {token: index for token, index in self._vocab.items() if token in spelled}
+        vocab, merges = self._alphabet | found, self._source["model"]["merges"]
         if merges and isinstance(merges[0], str):
-            return self._compile(vocab, [merge for merge in merges if merge.replace(" ", "") in vocab])
-        return self._compile(vocab, [merge for merge in merges if merge[0] + merge[1] in vocab])
+            return self._compile(vocab, [merge for merge in merges if merge.replace(" ", "") in found])
+        return self._compile(vocab, [merge for merge in merges if merge[0] + merge[1] in found])
 
     @cached_property
     def _scored(self) -> SentencePiece:
@@ -134,9 +137,16 @@ class Tokenizer:
             raise self._damaged(error) from error
 
     def encode_prompt(self, text: str) -> list[int]:
-        """As `encode`, beginning with BOS if the model wants it and the text does not bring it."""
+        """As `encode`, beginning with BOS if the model wants it and the text does not bring it.
+
+        A template may write blank lines before its BOS, and a fine-tune's may have another BOS than the base model.
+        """
         ids = self.encode(text)
-        return ids if self.bos is None or ids[:1] == [self.bos] else [self.bos, *ids]
+        if self.bos is None:
+            return ids
+        openers = {self.bos, self._ids.get(self.role_texts.get("bos_token", ""), self.bos)}
+        first = next((index for index in ids if index in openers or not self.token_bytes(index).isspace()), None)
+        return ids if first in openers else [self.bos, *ids]
 
     def padding_ids(self, rows: int) -> Collection[int]:
         """The ids below `rows` that stand for no token."""

@@ -20,6 +20,8 @@ ADD_SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
 CLEAN_SPACES = "tokenizer.ggml.clean_spaces"
 HUGGING_FACE = "tokenizer.huggingface.json"
 CHAT_TEMPLATE = "tokenizer.chat_template"
+TEMPLATE_TOKENS = "mxtile.template_tokens"
+"""A JSON object of the special tokens that the chat template knows by name."""
 
 ROLE_IDS = {
     "bos_token": "tokenizer.ggml.bos_token_id",
@@ -65,7 +67,7 @@ def _kind(value: object) -> str:
 
 
 _KINDS = {
-    "text": (MODEL, PRE, HUGGING_FACE, CHAT_TEMPLATE),
+    "text": (MODEL, PRE, HUGGING_FACE, CHAT_TEMPLATE, TEMPLATE_TOKENS),
     "a list of texts": (TOKENS, MERGES),
     "a list of numbers": (TOKEN_TYPES, SCORES, STOP_IDS),
     "a number or a flag": (ADD_BOS, ADD_EOS, ADD_SPACE_PREFIX, *ROLE_IDS.values(), *END_IDS),

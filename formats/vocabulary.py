@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ import numpy as np
 from mxtile.formats import tokenizer_keys as keys
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.pretokenizers import FALLBACK, splitter_name
-from mxtile.formats.text import read_json, read_text
+from mxtile.formats.special_tokens import SpecialTokens
+from mxtile.formats.text import optional_json, read_json, read_text
 from mxtile.formats.tokenizer import compile_tokenizer
 from mxtile.formats.tokenizer_keys import TokenType
 
@@ -24,27 +25,22 @@ Json = Mapping[str, Any]
 log = logging.getLogger(__name__)
 
 
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
-
-
 def _chat_template(folder: Path, settings: Json) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
-    template = _optional_json(folder / "chat_template.json").get("chat_template") or settings.get("chat_template")
+    if (path := folder / "chat_template.jinja").exists():
+        if not (text := read_text(path)).strip():
+            raise MxtileError(f"{path} is empty. Download it again, or remove it")
+        return text
+    template = optional_json(folder / "chat_template.json").get("chat_template") or settings.get("chat_template")
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}
     if isinstance(template, dict):
-        template = template.get("default", next(iter(template.values()), None))
+        name = "default" if "default" in template or not template else next(iter(template))
+        if name != "default":
+            log.warning("%s has no chat template named default, so the one named %s is kept", folder, name)
+        template = template.get(name)
     if template is not None and not isinstance(template, str):
         raise MxtileError(f"{folder}: chat_template should be text or a list of named templates")
     return template
-
-
-def _role_texts(folder: Path, settings: Json) -> dict[str, str]:
-    fallback = _optional_json(folder / "special_tokens_map.json")
-    named = {role: settings.get(role) or fallback.get(role) for role in keys.ROLE_IDS}
-    return {role: token["content"] if isinstance(token, dict) else token for role, token in named.items() if token}
 
 
 def _ids(value: object) -> list[int]:
@@ -53,22 +49,6 @@ def _ids(value: object) -> list[int]:
     if not all(isinstance(item, int | float) and item == int(item) for item in listed):
         raise ValueError(f"{value!r} is not a token id or a list of ids")
     return [int(item) for item in listed if item >= 0]
-
-
-def _complete_added_tokens(tokenizer: dict[str, Any], settings: Json, roles: Mapping[str, str]) -> None:
-    """Adds the tokens that transformers takes from tokenizer_config.json when tokenizer.json lacks them."""
-    added = {token["content"]: token for token in tokenizer.get("added_tokens") or []}
-    taken = {token["id"] for token in added.values()}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
-    for index, token in (settings.get("added_tokens_decoder") or {}).items():
-        if token["content"] and token["content"] not in added and int(index) not in taken:
-            own = {flag: bool(token.get(flag)) for flag in flags}
-            added[token["content"]] = {"id": int(index), "content": token["content"], **own}
-    vocab = tokenizer["model"]["vocab"]
-    for text in roles.values():
-        if text not in added and text in vocab:
-            added[text] = {"id": vocab[text], "content": text, **flags, "special": True}
-    tokenizer["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
 
 
 def _steps(component: object) -> Iterator[Json]:
@@ -184,26 +164,40 @@ def _check_rows(tokenizer: Json, names: Mapping[int, str], rows: int, needed: se
     log.warning("%s; a prompt cannot use the added tokens from %s on", problem, names[surplus[0]])
 
 
+def _role_ids(
+    tokenizer: Json, special: SpecialTokens, names: Mapping[int, str], configs: Sequence[Json]
+) -> dict[str, list[int]]:
+    """For BOS, EOS and their like, every id that some file gives, the most authoritative first."""
+    ids: dict[str | None, int] = {text: index for index, text in names.items()}
+    roles = {}
+    for role in keys.ROLE_IDS:
+        found = [*(_adds(tokenizer, 0) if role == "bos_token" else ()), ids.get(special.named.get(role), -1)]
+        found += [index for config in configs for index in _ids(config.get(f"{role}_id"))]
+        found += [ids.get(text, -1) for text in special.ends if role == "eos_token"]
+        roles[role] = [index for index in dict.fromkeys(found) if index in names]
+    return roles
+
+
+def _template_tokens(special: SpecialTokens, names: Mapping[int, str], roles: Mapping[str, list[int]]) -> str:
+    """Qwen's tokenizer says that there is no BOS though its config.json names one, and templates go by the first."""
+    known = set(names.values())
+    texts: dict[str, str | None] = {role: names[found[0]] for role, found in roles.items() if found}
+    texts |= {name: text for name, text in special.named.items() if text is None or text in known}
+    return json.dumps({name: text for name, text in sorted(texts.items()) if text}, ensure_ascii=False)
+
+
 def _metadata(folder: Path, config: Json, rows: int) -> dict[str, Any]:
     path = folder / "tokenizer.json"
     tokenizer = read_json(path)
     if (kind := tokenizer["model"].get("type", "BPE")) != "BPE":
         raise MxtileError(f"{path} is a {kind} tokenizer; only byte-level and SentencePiece-style BPE are supported")
-    settings = _optional_json(folder / "tokenizer_config.json")
-    generation = _optional_json(folder / "generation_config.json")
+    settings = optional_json(folder / "tokenizer_config.json")
+    generation = optional_json(folder / "generation_config.json")
     template = _chat_template(folder, settings)
-    role_texts = _role_texts(folder, settings)
-    _complete_added_tokens(tokenizer, settings, role_texts)
+    special = SpecialTokens(folder, settings)
+    tokenizer["added_tokens"] = special.added_tokens(tokenizer, rows)
     names = _numbered_tokens(tokenizer, path)
-
-    ids = {text: index for index, text in names.items()}
-    configs = (generation, config, config.get("text_config") or {})
-    roles: dict[str, list[int]] = {}
-    for role in keys.ROLE_IDS:
-        found = [ids[role_texts[role]]] if role_texts.get(role) in ids else []
-        found += _adds(tokenizer, 0) if role == "bos_token" else []
-        found += [index for settings_file in configs for index in _ids(settings_file.get(f"{role}_id"))]
-        roles[role] = [index for index in dict.fromkeys(found) if index in names]
+    roles = _role_ids(tokenizer, special, names, (generation, config, config.get("text_config") or {}))
     in_template = {token["id"] for token in tokenizer["added_tokens"] if token["content"] in (template or "")}
     _check_rows(tokenizer, names, rows, {*roles["bos_token"], *roles["eos_token"], *in_template}, path)
 
@@ -220,7 +214,7 @@ def _metadata(folder: Path, config: Json, rows: int) -> dict[str, Any]:
         metadata[key] = bool(roles[role]) and bool(_adds(tokenizer, end) if stated is None else stated)
     metadata[keys.HUGGING_FACE] = json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":"))
     if template:
-        metadata[keys.CHAT_TEMPLATE] = template
+        metadata |= {keys.CHAT_TEMPLATE: template, keys.TEMPLATE_TOKENS: _template_tokens(special, names, roles)}
     return metadata | _sampling_keys(generation, folder / "generation_config.json")
 
 
@@ -236,5 +230,5 @@ def tokenizer_metadata(folder: Path, config: Mapping[str, Any], rows: int) -> di
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"an entry {error} is missing" if isinstance(error, KeyError) else error
         raise MxtileError(
-            f"{folder}: tokenizer.json, tokenizer_config.json or a *_token_id setting is malformed: {cause}"
+            f"{folder}: one of the tokenizer's files or a *_token_id setting is malformed: {cause}"
         ) from error

@@ -8,6 +8,7 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.quantization_config import read_declaration
 from mxtile.formats.quantized_tensors import group_quantized
 from mxtile.formats.settings import Settings
+from mxtile.formats.text import read_json
 from mxtile.formats.vocabulary import tokenizer_metadata
 from mxtile.runtime.architectures import architecture_for, build_program
 from mxtile.runtime.architectures.base import ARCHITECTURE_KEY
@@ -44,5 +45,6 @@ def open_source(source: str, *, download: bool = True) -> ModelFile:
     if name := published_name(checkpoint.folder):
         metadata["general.name"] = name
     metadata |= {f"{architecture.name}.{key}": value for key, value in keys.items()}
-    metadata |= tokenizer_metadata(checkpoint.folder, config.values, keys["vocab_size"])
+    # In `config`, the token ids of `text_config` hide those at the top, and both count.
+    metadata |= tokenizer_metadata(checkpoint.folder, read_json(config.path), keys["vocab_size"])
     return ModelFile(checkpoint.folder, metadata, tensors)

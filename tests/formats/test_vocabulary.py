@@ -115,8 +115,10 @@ def test_pre_follows_the_structure(tmp_path, rows, caplog, pre_tokenizer, ignore
 
 def test_every_eos_stops(tmp_path, rows):
     edit_json(tmp_path / "generation_config.json", eos_token_id=[7, 8, 2])
+    edit_json(tmp_path / "special_tokens_map.json", eos_token="<|im_start|>")
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder={2: {"content": "<|im_end|>"}})
     metadata = tokenizer_metadata(tmp_path, {"eos_token_id": 9, "text_config": {"eos_token_id": [10, -1]}}, rows)
-    assert Tokenizer(ModelFile(tmp_path, metadata, {})).stop_ids == {2, 7, 8, 9, 10}
+    assert Tokenizer(ModelFile(tmp_path, metadata, {})).stop_ids == {1, 2, 7, 8, 9, 10}
     assert [metadata[f"tokenizer.ggml.{end}_token_id"] for end in ("eos", "eot", "eom")] == [2, 7, 8]
 
 
@@ -135,6 +137,19 @@ def test_templates_in_order_of_precedence(tmp_path, rows):
     assert ggml_keys(tmp_path, rows)["tokenizer.chat_template"] == "from json"
     (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbffrom\r\njinja")
     assert ggml_keys(tmp_path, rows)["tokenizer.chat_template"] == "from\njinja"
+
+
+def test_a_list_of_templates_without_a_default(tmp_path, rows, caplog):
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=[{"name": "rag", "template": "listed"}])
+    assert ggml_keys(tmp_path, rows)["tokenizer.chat_template"] == "listed"
+    assert "the one named rag is kept" in caplog.text
+
+
+def test_a_named_token_without_an_id_takes_a_spare_row_if_there_is_one(tmp_path, rows):
+    clean = ggml_keys(tmp_path, rows)
+    edit_json(tmp_path / "tokenizer_config.json", pad_token="<pad>")
+    assert ggml_keys(tmp_path, rows) == clean
+    assert ggml_keys(tmp_path, rows + 1)["padding_token_id"] == rows
 
 
 def test_tokens_added_only_in_the_config(tmp_path, rows, caplog):
@@ -172,6 +187,7 @@ def test_sampling_defaults(tmp_path, rows):
         ("tokenizer.json", {"model": {"type": "BPE", "vocab": {"a": 0}, "merges": ["a b"]}}, "can be loaded"),
         ("tokenizer_config.json", {"chat_template": 3}, "chat_template should be text"),
         ("tokenizer_config.json", {"add_bos_token": "perhaps"}, "add_bos_token should be true or false"),
+        ("tokenizer_config.json", {"eos_token": 2}, "2 is not the text of a token"),
         ("generation_config.json", {"eos_token_id": "two"}, "'two' is not a token id"),
         ("generation_config.json", {"top_p": "high"}, "top_p should be a number"),
     ],

@@ -12,21 +12,11 @@ from mxtile.formats.tokenizer import SHORT_TEXT, Detokenizer, Tokenizer
 from mxtile.formats.vocabulary import tokenizer_metadata
 from mxtile.runtime.conversation import Conversation
 from mxtile.runtime.sampling import Sampler, Sampling
+from tests.tokenizer_families import AWKWARD
 
 pytestmark = pytest.mark.oracle
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
-AWKWARD = [
-    "Hello, world! It's John's; they'LL say \"we'd've\".",
-    "  two leading,   three inside, and trailing    ",
-    "a\r\nb\n\n\nc\t\td \n e\r",
-    "1 22 333 4444 3.14159 -0.5e-10 x86_64  42\n\n7 ١٢٣ ½",
-    "👩‍👩‍👧‍👦 🙂🙃 🇯🇵 ❤️",
-    "日本語のテキスト、中文。한국어 русский عربي हिन्दी",
-    "café cafe\u0301 ﬁ \u00a0\u200b\u2028 ▁ Ġ",
-    "def f(x):\n    return {'a': x ** 2}  # <|im_end|> <|end_of_text|><|im_start",
-    "=" * 300 + " " * 100 + "a" * 200,
-]
 
 
 @pytest.fixture(scope="module", params=MODELS)

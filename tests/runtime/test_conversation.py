@@ -1,9 +1,11 @@
 import pytest
 
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.model import ModelFile
 from mxtile.formats.tokenizer import Tokenizer
+from mxtile.formats.vocabulary import tokenizer_metadata
 from mxtile.runtime.conversation import Conversation
-from tests.tiny_tokenizer import text_model
+from tests.tiny_tokenizer import edit_json, text_model, write_tokenizer
 
 
 def chat_text(*turns):
@@ -19,6 +21,23 @@ def test_turns_accumulate_until_cleared(tmp_path):
     assert conversation.prompt("C") == tokenizer.encode(chat_text("system\nS", "user\nA", "assistant\nB", "user\nC"))
     conversation.clear()
     assert conversation.prompt("C") == tokenizer.encode(chat_text("system\nS", "user\nC"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "opening", "expected"),
+    [
+        ({}, "", "<|begin|>"),
+        ({}, "{{ ' \\n' + bos_token }}", " \n<|begin|>"),
+        ({"bos_token": None, "add_bos_token": False}, "{{ bos_token }}", ""),
+        ({"add_bos_token": False, "boi_token": "<|im_start|>"}, "{{ boi_token }}", "<|im_start|>"),
+    ],
+)
+def test_bos_and_other_named_tokens(tmp_path, settings, opening, expected):
+    rows = write_tokenizer(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=opening + "{{ messages[0].content }}", **settings)
+    model = ModelFile(tmp_path, tokenizer_metadata(tmp_path, {"bos_token_id": 0}, rows), {})
+    tokenizer = Tokenizer(model)
+    assert Conversation(model, tokenizer).prompt("A") == tokenizer.encode(expected + "A")
 
 
 def test_raw_leaves_even_a_broken_template_alone(tmp_path):

@@ -40,7 +40,9 @@ def remove(folder, name):
 
 def shards_among_strays(folder):
     write_shards(folder)
-    (folder / "consolidated.safetensors").write_text("never read")
+    for stray in ("consolidated.safetensors", "original/model.safetensors", "onnx/config.json"):
+        (folder / stray).parent.mkdir(exist_ok=True)
+        (folder / stray).write_text("never read")
 
 
 def linked_as_in_the_cache(folder):
@@ -63,6 +65,7 @@ def nested_with_a_vision_tower(folder, prefix="model.language_model."):
 
 SAME = {
     "shards among strays": shards_among_strays,
+    "an index left from the shards": lambda f: index({EMBEDDING: "model-00001-of-00002.safetensors"})(f),
     "another file name": lambda f: (f / "model.safetensors").rename(f / "weights.safetensors"),
     "links": linked_as_in_the_cache,
     "windows": saved_on_windows,
@@ -103,6 +106,20 @@ def test_rope_settings_in_either_place(folder, scaling):
     older = contents(folder)
     edit_config(folder, "rope_theta", "rope_scaling", rope_parameters={"rope_theta": 500.0, **scaling})
     assert contents(folder) == older != plain
+
+
+def test_the_eos_of_both_levels_of_a_nested_config_stops(folder):
+    edit_config(folder, eos_token_id=7)
+    nested_with_a_vision_tower(folder)
+    edit_config(folder, eos_token_id=[8, 9])
+    assert set(open_source(str(folder)).metadata["mxtile.stop_token_ids"]) == {2, 7, 8, 9}
+
+
+def test_an_adapter_beside_whole_weights_is_mentioned(folder, caplog):
+    clean = contents(folder)
+    (folder / "adapter_model.safetensors").write_text("never read")
+    assert contents(folder) == clean
+    assert "PEFT adapter, which is not applied" in caplog.text
 
 
 def test_absent_key_heads_are_as_many_as_the_heads(tmp_path):
@@ -167,6 +184,18 @@ def shards_without_an_index(folder):
     (folder / "model.safetensors").rename(folder / "model-00001-of-00002.safetensors")
 
 
+def broken_link(name):
+    def link(folder):
+        (folder / name).unlink()
+        (folder / name).symlink_to("../../blobs/0")
+
+    return link
+
+
+def template(text):
+    return lambda folder: (folder / "chat_template.jinja").write_text(text)
+
+
 ENTRY = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
 REFUSED = {
     "part-1.safetensors is missing": lambda f: write_shards(f)[1].unlink(),
@@ -184,6 +213,11 @@ REFUSED = {
     "does not match its shape": header(**{EMBEDDING: ENTRY | {"shape": [299, 128]}}),
     "pytorch_model.bin, a pickle.*save_pretrained": lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),
     "PEFT adapter": lambda f: (f / "config.json").rename(f / "adapter_config.json"),
+    "holds a PEFT adapter": lambda f: (f / "model.safetensors").rename(f / "adapter_model.safetensors"),
+    "model.safetensors is a link to .*blobs": broken_link("model.safetensors"),
+    "tokenizer_config.json is a link to .*blobs": broken_link("tokenizer_config.json"),
+    "chat_template.jinja is a Git LFS pointer": template("version https://git-lfs.github.com/spec/v1\n"),
+    "chat_template.jinja is empty": template(""),
     "has no config.json": lambda f: (f / "config.json").unlink(),
     "stored as I8": lambda f: add(f, "model.norm.weight", np.ones(128, np.int8)),
     "gpt2 .*not supported.*llama, mistral, .*granitemoe.*qwen3_moe": config(model_type="gpt2"),
