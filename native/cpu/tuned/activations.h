@@ -82,11 +82,3 @@ INLINE void fill_input_block(input_block *input, int run_count, block_codes code
 INLINE words first_sums(const input_block *input, int run) {
     return BIAS ? broadcast_word(&input->runs[run].start) : (words){0};
 }
-
-// All parts of the rows go together, to share the broadcast.
-INLINE void add_word(words sums[PARTS], const words weights[PARTS], const input_block *input, int w) {
-    words four = broadcast_word(input->codes[w]);
-    UNROLL
-    for (int part = 0; part < PARTS; part++)
-        sums[part] = in_turn(add_dot(sums[part], weights[part], four));
-}

@@ -1,54 +1,56 @@
 // Decode kernels for 4- and 6-bit weights: a row in each 32-bit lane, times broadcast words of activations.
-#include "activations.h"
 #include "lanes.h"
 #include "tuned.h"
 
+typedef struct {
+    mx_storage storage;
+    const mx_group *group;
+    words (*packed)[4]; // of each part
+} weight_source;
+
+#include "pipeline.h"
+
 enum { TOGETHER = 4 }; // tokens that share one unpacking
+enum { ADD_LAG = 2, SCALE_LAG = 4 };
 
 INLINE int run_count(mx_storage storage) { return is_mxfp6(storage) ? 1 : 2; }
 
-INLINE void add_block(mx_storage storage, int tokens, const mx_group *group, size_t block, const void *const *x,
-                      floats (*totals)[PARTS]) {
-    const int runs = run_count(storage);
-    words stored[PARTS][4];
-    UNROLL
-    for (int part = 0; part < PARTS; part++) {
-        if (!is_mxfp6(storage))
-            read_e2m1(storage, group, block, part, stored[part]);
-    }
-    UNROLL
-    for (int run = 0; run < runs; run++) {
-        words sums[TOGETHER][PARTS];
-        UNROLL
-        for (int i = 0; i < tokens * PARTS; i++)
-            sums[i / PARTS][i % PARTS] = first_sums(input_at(x[i / PARTS], runs, block), run);
-        UNROLL
-        for (int w = run * WORDS / runs; w < (run + 1) * WORDS / runs; w++) {
-            prefetch_for_word(storage, group, block, w);
-            words weights[PARTS];
-            UNROLL
-            for (int part = 0; part < PARTS; part++)
-                weights[part] = is_mxfp6(storage) ? read_e2m3(storage, group, block, part, w)
-                                                  : e2m1_weights(stored[part][w / 2], w % 2);
-            UNROLL
-            for (int t = 0; t < tokens; t++)
-                add_word(sums[t], weights, input_at(x[t], runs, block), w);
-        }
-        UNROLL
-        for (int i = 0; i < tokens * PARTS; i++) {
-            int t = i / PARTS, part = i % PARTS;
-            floats scales[2];
-            read_scales(storage, group, block, part, scales);
-            float step = input_at(x[t], runs, block)->runs[run].step;
-            totals[t][part] = add_scaled(totals[t][part], widened(sums[t][part]), scales[run] * step);
-        }
-    }
+INLINE words weights_of(weight_source source, size_t block, int part, int w) {
+    if (is_mxfp6(source.storage))
+        return read_e2m3(source.storage, source.group, block, part, w);
+    if (w == 0 || !(is_ggml(source.storage) || is_tile(source.storage))) // Those take shuffles, which are done once.
+        read_e2m1(source.storage, source.group, block, part, source.packed[part]);
+    return e2m1_weights(source.packed[part][w / 2], w % 2);
 }
 
-INLINE void multiply_together(mx_storage storage, int tokens, const mx_group group, const void *const *x, float *out) {
+INLINE floats scales_of(weight_source source, size_t block, int part, int run) {
+    floats scales[2];
+    read_scales(source.storage, source.group, block, part, scales);
+    return scales[run];
+}
+
+INLINE words factors_of(weight_source source, size_t block, int part) {
+    (void)source, (void)block, (void)part;
+    return unit_factors();
+}
+
+INLINE void prefetch_at(weight_source source, size_t block, int w) {
+    prefetch_for_word(source.storage, source.group, block, w);
+}
+
+INLINE void multiply_together(mx_storage storage, int tokens, const mx_group group, const void *const *rows,
+                              float *out) {
+    const void *x[TOGETHER]; // A copy can stay in registers.
+    memcpy(x, rows, tokens * sizeof *x);
     floats totals[TOGETHER][PARTS] = {0};
-    for (size_t block = 0; block < (size_t)group.columns / MX_BLOCK; block++)
-        add_block(storage, tokens, &group, block, x, totals);
+    words packed[PARTS][4];
+    const int blocks = tokens == 1 && !is_ggml(storage) ? MOST_BLOCKS : 1;
+    for (size_t block = 0; block < (size_t)group.columns / MX_BLOCK; block += blocks) {
+        if (tokens > 1 && LANES == 8)
+            __asm__("" : : "r"(totals) : "memory"); // The totals stay in memory: there are no registers left for them.
+        add_blocks((weight_source){storage, &group, packed}, block, blocks, run_count(storage), tokens, x, ADD_LAG,
+                   SCALE_LAG, totals);
+    }
     UNROLL
     for (int i = 0; i < tokens * PARTS; i++)
         store(out + i * LANES, totals[i / PARTS][i % PARTS] * scale_shortfall(storage));

@@ -23,7 +23,9 @@
 #include "cpu/x86/isa.h"
 #endif
 
-INLINE words widened(words sums) { return whole_sums(sums, (words){0} + 0x00010001); }
+INLINE words add_sums(words a, words b) { return SUMS_ARE_NARROW ? (words)((shorts)a + (shorts)b) : a + b; }
+INLINE words unit_factors(void) { return (words){0} + 0x00010001; }
+INLINE words widened(words sums) { return whole_sums(sums, unit_factors()); }
 
 // E2M1_UNITS x the codes in the low (0) or high (1) half of each byte, plus BIAS.
 INLINE words e2m1_weights(words packed, int nibble) {

@@ -46,7 +46,7 @@ INLINE void unpack_part(mx_storage storage, const mx_group *group, size_t block,
         out->first_scales[part] = split_scales(scales, &out->factors[part]);
     } else {
         out->first_scales[part] = scales[0];
-        out->factors[part] = (words){0} + 0x00010001;
+        out->factors[part] = unit_factors();
     }
 }
 

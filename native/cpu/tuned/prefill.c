@@ -1,40 +1,38 @@
 // The prefill kernel for 4- and 6-bit weights, with dot products of four bytes.
-#include "activations.h"
 #include "panel.h"
 #include "tuned.h"
 
-INLINE void add_tokens(int tokens, int runs, const panel_block *panel, int blocks, const void *const *x,
+typedef struct {
+    const panel_block *panel;
+    const void *const *next; // the inputs of the following tokens
+    int runs;
+} weight_source;
+
+#include "pipeline.h"
+
+enum { ADD_LAG = 3, SCALE_LAG = 7 };
+
+INLINE words weights_of(weight_source source, size_t block, int part, int w) {
+    return source.panel[block].weights[w][part];
+}
+
+INLINE floats scales_of(weight_source source, size_t block, int part, int run) {
+    return source.panel[block].scales[run][part];
+}
+
+INLINE words factors_of(weight_source source, size_t block, int part) { return source.panel[block].factors[part]; }
+
+// Each block fetches all that one of the following tokens needs.
+INLINE void prefetch_at(weight_source source, size_t block, int w) {
+    if ((size_t)w * CACHE_LINE < PANEL_BLOCKS * INPUT_BYTES(source.runs))
+        prefetch_past(source.next[block], w * CACHE_LINE);
+}
+
+INLINE void add_tokens(int tokens, int runs, const panel_block *panel, size_t blocks, const void *const *x,
                        const void *const *next, floats (*totals)[PARTS]) {
-    for (int b = 0; b < blocks; b++, panel++) {
-        UNROLL
-        for (size_t at = 0; at < PANEL_BLOCKS * INPUT_BYTES(runs); at += CACHE_LINE)
-            prefetch_past(next[b], at); // all that one of the following tokens needs
-        UNROLL
-        for (int run = 0; run < runs; run++) {
-            words sums[PANEL_TOKENS][PARTS];
-            UNROLL
-            for (int i = 0; i < tokens * PARTS; i++)
-                sums[i / PARTS][i % PARTS] = first_sums(input_at(x[i / PARTS], runs, b), run);
-            UNROLL
-            for (int w = run * WORDS / runs; w < (run + 1) * WORDS / runs; w++) {
-                words weights[PARTS];
-                memcpy(weights, panel->weights[w], sizeof weights);
-                UNROLL
-                for (int t = 0; t < tokens; t++)
-                    add_word(sums[t], weights, input_at(x[t], runs, b), w);
-            }
-            __asm__("" : : : "memory"); // The totals stay in memory: there are no registers left for them.
-            UNROLL
-            for (int part = 0; part < PARTS; part++) {
-                words factors = panel->factors[part];
-                floats scales = panel->scales[run][part];
-                UNROLL
-                for (int t = 0; t < tokens; t++) {
-                    float step = input_at(x[t], runs, b)->runs[run].step;
-                    totals[t][part] = add_scaled(totals[t][part], whole_sums(sums[t][part], factors), scales * step);
-                }
-            }
-        }
+    for (size_t b = 0; b < blocks; b++) {
+        __asm__("" : : : "memory"); // The totals stay in memory: there are no registers left for them.
+        add_blocks((weight_source){panel, next, runs}, b, 1, runs, tokens, x, ADD_LAG, SCALE_LAG, totals);
     }
 }
 

@@ -11,7 +11,11 @@ enum { PANEL_TOKENS = 8 };
 #else
 #define X86(name) _mm256_##name
 typedef __m256i x86_vector;
-enum { PANEL_TOKENS = 6 }; // 12 sums, two vectors of weights and two spare registers
+#if defined(MX_VNNI)
+enum { PANEL_TOKENS = 6 }; // 12 sums, two vectors of weights and one of activations
+#else
+enum { PANEL_TOKENS = 5 }; // Products wait in registers too.
+#endif
 #endif
 
 #define BINARY(name, a, b) ((words)X86(name)((x86_vector)(a), (x86_vector)(b)))

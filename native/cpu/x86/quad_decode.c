@@ -42,8 +42,6 @@ typedef struct {
 enum { VECTORS = 32, FRAGMENT_VECTORS = 16, STEPS = 7 };
 INLINE bool is_vector(int v) { return v >= 0 && v < VECTORS; }
 
-INLINE words add_sums(words a, words b) { return SUMS_ARE_NARROW ? (words)((shorts)a + (shorts)b) : a + b; }
-
 // The total of a's halves, then that of b's. Early Zen CPUs take eight operations for one shuffle across halves.
 INLINE words add_halves(words a, words b) {
     piece high = __builtin_shufflevector(a, a, 4, 5, 6, 7), low = __builtin_shufflevector(b, b, 0, 1, 2, 3);
