@@ -27,6 +27,8 @@ JSON_LINE = re.compile(r'".*|[][{}],?|[\d.e+-]+,?')
 BATCH_FLAGS = ("-ub", "--ubatch-size", "-b", "--batch-size")
 GPU_KEYS = ("cuda", "vulkan", "metal", "sycl")
 """ik_llama.cpp says with these what llama.cpp says in `backends`."""
+WARMING_BATCHES = 8
+"""In a prompt of this many, the first one's page faults are lost in the noise."""
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +125,8 @@ class Peer:
     def run(self, test: Workload) -> Run:
         yield from ()
         # ik_llama.cpp warms up on one token, which leaves a batch's buffers untouched. So a first repetition serves.
-        warming = ["-r", "2", *({"--no-warmup"} & self._flags)] if test.kind == "pp" else ["-r", "1"]
+        runs = "2" if test.tokens < WARMING_BATCHES * (self.setup.batch_size or test.tokens) else "1"
+        warming = ["-r", runs, *({"--no-warmup"} & self._flags)] if test.kind == "pp" else ["-r", "1"]
         faults = page_faults(resource.RUSAGE_CHILDREN)
         record = self._record([*(self._arguments(test) or ()), *warming])
         return Sample(record["rate"], page_faults(resource.RUSAGE_CHILDREN) - faults)
