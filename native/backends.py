@@ -1,5 +1,6 @@
 """The back ends by name: which exist, which run here, and how to open an engine on one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -23,6 +24,9 @@ class Backend(Protocol):
 
     def is_automatic(self) -> bool:
         """Whether `auto` may pick it here."""
+
+    def covers(self, program: Program) -> bool:
+        """Whether it has every op that the program needs."""
 
     def artifacts(self) -> dict[str, Artifact]:
         """What can be built for it on this machine, by target name."""
@@ -51,6 +55,9 @@ class CpuBackend:
 
     def is_automatic(self) -> bool:
         return self.obstacle() is None
+
+    def covers(self, program: Program) -> bool:
+        return True
 
     def artifacts(self) -> dict[str, Artifact]:
         from mxtile.native.packing.binding import packing_artifact
@@ -95,17 +102,18 @@ def target_name(backend: Backend) -> str:
     return backend.target.name if isinstance(backend, CpuBackend) else backend.name
 
 
-def select_backend(name: str = "auto", *, narrowing: bool = False) -> Backend:
+def select_backend(name: str = "auto", *, narrowing: bool = False, programs: Sequence[Program] = ()) -> Backend:
     """The back end, or the CPU target, of that name. One that cannot run here is an error, never replaced by another.
 
-    With `narrowing` it must honour a program's, which only those for CPUs do.
+    With `narrowing` it must honour a program's, which only those for CPUs do. `auto` passes over one that could not
+    run all `programs`.
     """
 
     def is_able(backend: Backend) -> bool:
         return isinstance(backend, CpuBackend) or not narrowing
 
     if name == "auto":
-        return next(backend for backend in BACKENDS if is_able(backend) and backend.is_automatic())
+        return next(b for b in BACKENDS if is_able(b) and b.is_automatic() and all(b.covers(p) for p in programs))
     for backend in (*BACKENDS, *single_target_backends()):
         if backend.name == name:
             if not is_able(backend):

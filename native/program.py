@@ -5,7 +5,7 @@ Every op checks its operands' shapes when it is made, so that no engine is hande
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar, runtime_checkable
 
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.errors import MxtileError
@@ -13,10 +13,15 @@ from mxtile.formats.layouts import Layout
 from mxtile.formats.scales import UNCALIBRATED
 from mxtile.formats.table import Format
 
-MAX_TARGETS = 3
+MAX_TARGETS = 4
 MAX_HEAD_SIZE = 256
 MAX_EXPERTS = 1024
 PREFETCH = 2048
+REWIND_TOKENS = 16
+"""Any engine can drop so many of its last batch's tokens."""
+
+Activation = Literal["silu", "gelu", "sigmoid"]
+"""`gelu` is the approximation by tanh."""
 
 T = TypeVar("T")
 
@@ -88,12 +93,16 @@ class Embed:
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    """RMS normalization times `gain`, over each run of len(gain) numbers: the whole row, or each head."""
+    """RMS normalization times `gain`, over each run of len(gain) numbers: the whole row, or each head.
+
+    With `accumulate`, it is added to what out holds.
+    """
 
     out: Buffer
     source: Buffer
     gain: Floats
     epsilon: float
+    accumulate: bool = False
 
     def __post_init__(self) -> None:
         fits = self.gain.ndim == 1 and self.gain.size > 0 and self.source.width % self.gain.size == 0
@@ -126,17 +135,50 @@ class Project:
 
 @dataclass(frozen=True, eq=False)
 class Gated:
-    """out = silu(gate source) x (up source)."""
+    """out = activation(gate source) x (up source)."""
 
     out: Buffer
     source: Buffer
     gate: Weight
     up: Weight
+    activation: Activation = "silu"
 
     def __post_init__(self) -> None:
         assert self.out is not self.source
         for weight in (self.gate, self.up):
             weight.expect(self.out.width, self.source.width)
+
+
+@dataclass(frozen=True, eq=False)
+class Gate:
+    """out = source x activation(gate), where `gate` has a number for each of a row's, or one for the whole row."""
+
+    out: Buffer
+    source: Buffer
+    gate: Buffer
+    activation: Activation
+
+    def __post_init__(self) -> None:
+        fits = self.out.width == self.source.width and self.gate.width in (1, self.source.width)
+        _require(fits, f"{self.gate} cannot gate {self.source} into {self.out}")
+
+
+@dataclass(frozen=True, eq=False)
+class Copy:
+    """Copies a part of a wider buffer into a narrower one, or a narrower one into a part of a wider one.
+
+    The rows of both are cut into `runs` equal runs, such as heads. The part lies from `start` in each of the wider.
+    """
+
+    out: Buffer
+    source: Buffer
+    start: int
+    runs: int = 1
+
+    def __post_init__(self) -> None:
+        narrow, wide = sorted((self.out.width, self.source.width))
+        fits = self.runs > 0 and not narrow % self.runs and not wide % self.runs and narrow < wide
+        _require(fits and 0 <= self.start * self.runs <= wide - narrow, f"a copy from {self.source} to {self.out}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,6 +220,53 @@ class Attention:
 
 
 @dataclass(frozen=True, eq=False)
+class DeltaNet:
+    """Gated DeltaNet: linear attention, with a matrix S [key size, value size] for each value head as its only memory.
+
+    `source` holds queries, keys and values in turn. Each channel is convolved causally with its `taps`, and goes
+    through SiLU. Queries and keys are divided by sqrt(their squared length + epsilon). Then for each token, where value
+    head h has the query q and the key k of key head h % key_heads:
+
+        S *= exp(decay_scale[h] x softplus(decay[h] + decay_bias[h]))
+        S += sigmoid(rate[h]) x k (v - S'k)'
+        out = S'q / sqrt(key size)
+    """
+
+    out: Buffer
+    source: Buffer
+    decay: Buffer
+    rate: Buffer
+    taps: Floats
+    """[span, channels]. The last is for the token's own input."""
+    decay_scale: Floats
+    decay_bias: Floats
+    key_heads: int
+    epsilon: float
+
+    @property
+    def value_heads(self) -> int:
+        return self.rate.width
+
+    @property
+    def key_size(self) -> int:
+        return (self.source.width - self.out.width) // (2 * self.key_heads)
+
+    @property
+    def value_size(self) -> int:
+        return self.out.width // self.value_heads
+
+    def __post_init__(self) -> None:
+        heads, channels = self.value_heads, self.source.width
+        grouped = 0 < self.key_heads <= heads and heads % self.key_heads == 0
+        _require(grouped, f"{heads} value heads cannot share {self.key_heads} key heads")
+        whole = 2 * self.key_heads * self.key_size + heads * self.value_size == channels
+        _require(whole and self.out.width == heads * self.value_size > 0, "the widths of a DeltaNet's heads")
+        _require(0 < self.key_size <= MAX_HEAD_SIZE, f"a key of {self.key_size} (the limit is {MAX_HEAD_SIZE})")
+        _require(self.taps.shape[1:] == (channels,) and len(self.taps) > 0, f"taps of shape {self.taps.shape}")
+        _require(self.decay_scale.shape == self.decay_bias.shape == (self.decay.width,) == (heads,), "the decays")
+
+
+@dataclass(frozen=True, eq=False)
 class Experts:
     """out += scale x the weighted sum of down(silu(gate source) x (up source)) over each token's chosen experts.
 
@@ -208,7 +297,7 @@ class KeepOutputs:
     buffer: Buffer
 
 
-Op = Embed | Norm | Project | Gated | Attention | Experts | KeepOutputs
+Op = Embed | Norm | Project | Gated | Gate | Copy | Attention | DeltaNet | Experts | KeepOutputs
 
 
 def operands(ops: tuple[Op, ...], kind: type[T]) -> list[T]:
@@ -235,13 +324,22 @@ class Program:
     logits: Buffer
     narrowing: str | None = None
     """`fp8` or `fp4`: products round their inputs as a GPU's block-scaled kernels do. For CPU back ends."""
+    given: Buffer | None = None
+    """One that no op writes: the caller has a row of it for each token. For CPU back ends."""
 
     def __post_init__(self) -> None:
         (cut,) = (index for index, op in enumerate(self.ops) if isinstance(op, KeepOutputs))
-        assert not any(isinstance(op, Embed | Attention) for op in self.ops[cut:])
+        assert not any(isinstance(op, Embed | Attention | DeltaNet) for op in self.ops[cut:])
 
     def operands(self, kind: type[T]) -> list[T]:
         return operands(self.ops, kind)
+
+    @property
+    def hidden(self) -> Buffer:
+        """What the logits are projected from: the residual stream after the last norm."""
+        head = self.ops[-1]
+        assert isinstance(head, Project)
+        return head.source
 
     @property
     def vocabulary(self) -> int:
@@ -280,3 +378,18 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """Frees threads and memory. Calling it again does nothing."""
+
+
+@runtime_checkable
+class RecurrentEngine(Engine, Protocol):
+    """One that may hold a recurrent state, which unlike a KV cache cannot be cut back to any length.
+
+    A batch may start at 0, at the end of the last batch, or up to `REWIND_TOKENS` tokens back within that batch. It
+    then gives the bits that it would if the dropped tokens had never run. Any other position raises ValueError.
+    """
+
+    def rewind(self, position: int) -> int:
+        """Gets ready for the latest position that it can, up to `position`, and returns that."""
+
+    def snapshot(self) -> None:
+        """Lets `rewind` return to where a batch could start now, until an earlier token changes or the next call."""

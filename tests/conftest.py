@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from mxtile.cli.main import execute
-from mxtile.native.backends import single_target_backends
+from mxtile.native.backends import CpuBackend, single_target_backends
 from mxtile.runtime.benchmark import kernels, machine, turns
 from tests.native.cpu.emulated import emulated_backends
 from tests.tiny_models import write_checkpoint
@@ -33,6 +33,13 @@ def backend(any_backend, request):
     if obstacle := any_backend.obstacle():
         (pytest.fail if request.config.option.emulate else pytest.skip)(f"{any_backend.name}: {obstacle}")
     return any_backend
+
+
+@pytest.fixture
+def cpu(backend):
+    if not isinstance(backend, CpuBackend):
+        pytest.skip(f"{backend.name} is no CPU back end")
+    return backend
 
 
 @pytest.fixture

@@ -19,8 +19,11 @@ from mxtile.native.program import (
     PREFETCH,
     Attention,
     Buffer,
+    Copy,
+    DeltaNet,
     Embed,
     Experts,
+    Gate,
     Gated,
     KeepOutputs,
     Norm,
@@ -79,6 +82,8 @@ class BoundOps:
         self._buffers, self._context, self._texts, self._narrowing = buffers, context, texts, narrowing
         self._lent: list[object] = []
         """Every array that the C ops point into."""
+        self.memories: list[Bytes] = []
+        """Those of the recurrent ops."""
         self._ops = self._ffi.new("mx_op[]", [self._op(op) for op in ops])
 
     def run(
@@ -88,20 +93,27 @@ class BoundOps:
         position: int = 0,
         outputs: int | None = None,
         seconds: list[float] | None = None,
+        pending: int = 0,
+        part: slice = slice(None),
     ) -> None:
         """Runs the first `count` rows. The caller sees to it that they, the tokens and the positions are in range.
 
-        Each op's time is added to its place in `seconds`.
+        Each op's time is added to its place in `seconds`. `pending` is from a `Recurrence`, and `part` picks the ops.
         """
         ids = self._ffi.new("int32_t[]", list(tokens))
-        batch = self._ffi.new("mx_batch *", (ids, count, position, count if outputs is None else outputs, self._texts))
+        outputs = count if outputs is None else outputs
+        batch = self._ffi.new("mx_batch *", (ids, count, position, outputs, self._texts, pending))
+        start, stop, _ = part.indices(len(self._ops))
         step = 1 if seconds else max(1, OP_TOKENS_PER_CALL // count)
-        for first in range(0, len(self._ops), step):
-            ops, length, started = self._ops + first, min(step, len(self._ops) - first), time.perf_counter()
+        for first in range(start, stop, step):
+            ops, length, started = self._ops + first, min(step, stop - first), time.perf_counter()
             if not self._lib.mx_engine_run(self._pool.handle, ops, length, batch):
                 raise MxtileError(f"out of memory while running a batch of {count} tokens")
             if seconds:
                 seconds[first] += time.perf_counter() - started
+
+    def _constant(self, name: str) -> Any:
+        return getattr(self._lib, f"MX_{name.upper()}")
 
     def _pointer(self, kind: str, array: Bytes | Floats) -> Any:
         self._lent.append(array)
@@ -118,7 +130,7 @@ class BoundOps:
             return {"rows": self._pointer("float", self._buffers[operand]), "width": operand.width}
         layout = operand.layout
         return {
-            "storage": getattr(self._lib, f"MX_{operand.format.name}_{layout.name}".upper()),
+            "storage": self._constant(f"{operand.format.name}_{layout.name}"),
             "rows": operand.rows,
             "columns": operand.columns,
             "body": self._pointer("uint8_t", operand.data) + layout.header_bytes,
@@ -144,6 +156,7 @@ class BoundOps:
             case Norm():
                 kind, fields = "norm", self._operands(out=op.out, source=op.source)
                 fields |= {"gain": self._floats(op.gain), "run": op.gain.size, "epsilon": op.epsilon}
+                fields["accumulate"] = op.accumulate
             case Project():
                 kind, fields = "project", self._operands(source=op.source)
                 targets = [
@@ -153,6 +166,21 @@ class BoundOps:
                 fields |= {"scale": op.scale, "accumulate": op.accumulate}
             case Gated():
                 kind, fields = "gated", self._operands(out=op.out, source=op.source, gate=op.gate, up=op.up)
+                fields["activation"] = self._constant(op.activation)
+            case Gate():
+                kind, fields = "gate", self._operands(out=op.out, source=op.source, gate=op.gate)
+                fields["activation"] = self._constant(op.activation)
+            case Copy():
+                kind, fields = "copy", self._operands(out=op.out, source=op.source)
+                fields |= {"start": op.start, "runs": op.runs}
+            case DeltaNet():
+                kind, fields = "delta_net", self._operands(out=op.out, source=op.source, decay=op.decay, rate=op.rate)
+                shape = op.key_heads, op.value_heads, op.key_size, op.value_size, len(op.taps)
+                size = self._lib.mx_delta_net_bytes(self._ffi.new("mx_delta_sizes *", shape))
+                self.memories.append(memory := untouched(self._texts * size))
+                fields |= {"shape": shape, "taps": self._floats(op.taps), "epsilon": op.epsilon}
+                fields |= {"decay_scale": self._floats(op.decay_scale), "decay_bias": self._floats(op.decay_bias)}
+                fields["memory"] = self._pointer("uint8_t", memory)
             case Attention():
                 kind, fields = "attention", self._operands(out=op.out, query=op.query, key=op.key, value=op.value)
                 cache_bytes = self._lib.mx_cache_bytes(self._context, op.kv_heads, op.head_size)
@@ -166,4 +194,4 @@ class BoundOps:
                 fields |= self._operands(gate=op.gate, up=op.up, down=op.down) | {"top_k": op.top_k, "scale": op.scale}
             case KeepOutputs():
                 kind, fields = "keep_outputs", self._operands(buffer=op.buffer)
-        return {"kind": getattr(self._lib, f"MX_{kind.upper()}"), kind: fields}
+        return {"kind": self._constant(kind), kind: fields}

@@ -51,16 +51,31 @@ static void keep_outputs(mx_buffer buffer, mx_batch *batch) {
     batch->count = batch->outputs;
 }
 
+static void skip_rows(int rows, mx_buffer *const buffers[4]) {
+    for (int i = 0; i < 4; i++)
+        buffers[i]->rows = buffer_row(*buffers[i], rows);
+}
+
 static bool attend_each_text(mx_engine *engine, mx_attention op, mx_batch text) {
     text.count /= text.texts;
     for (int i = 0; i < text.texts; i++) {
         engine->lent = 0;
         if (!mx_run_attention(engine, &op, &text))
             return false;
-        mx_buffer *buffers[] = {&op.out, &op.query, &op.key, &op.value};
-        for (size_t b = 0; b < sizeof buffers / sizeof *buffers; b++)
-            buffers[b]->rows = buffer_row(*buffers[b], text.count);
+        skip_rows(text.count, (mx_buffer *[]){&op.out, &op.query, &op.key, &op.value});
         op.cache += op.cache_bytes / sizeof *op.cache;
+    }
+    return true;
+}
+
+static bool recur_in_each_text(mx_engine *engine, mx_delta_net op, mx_batch text) {
+    text.count /= text.texts;
+    for (int i = 0; i < text.texts; i++) {
+        engine->lent = 0;
+        if (!mx_run_delta_net(engine, &op, &text))
+            return false;
+        skip_rows(text.count, (mx_buffer *[]){&op.out, &op.source, &op.decay, &op.rate});
+        op.memory += mx_delta_net_bytes(&op.shape);
     }
     return true;
 }
@@ -78,6 +93,14 @@ static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
         return mx_run_project(engine, &op->project, batch->count);
     case MX_GATED:
         return mx_run_gated(engine, &op->gated, batch->count);
+    case MX_GATE:
+        mx_run_gate(engine, &op->gate, batch->count);
+        return true;
+    case MX_COPY:
+        mx_run_copy(engine, &op->copy, batch->count);
+        return true;
+    case MX_DELTA_NET:
+        return recur_in_each_text(engine, op->delta_net, *batch);
     case MX_ATTENTION:
         return attend_each_text(engine, op->attention, *batch);
     case MX_EXPERTS:

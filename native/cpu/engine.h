@@ -24,7 +24,9 @@ typedef enum {
     MX_MXFP4_GGML,
 } mx_storage;
 
-enum { MX_GROUP_ROWS = 16, MX_MAX_TARGETS = 3 };
+enum { MX_GROUP_ROWS = 16, MX_MAX_TARGETS = 4, MX_MAX_HEAD_SIZE = 256, MX_REWIND_TOKENS = 16 };
+
+typedef enum { MX_SILU, MX_GELU, MX_SIGMOID } mx_activation;
 
 // What a matrix's inputs are rounded to, in imitation of a GPU. MX_OWN leaves that to the kernel.
 typedef enum { MX_OWN, MX_FP8, MX_FP4 } mx_narrowing;
@@ -56,6 +58,7 @@ typedef struct {
     const float *gain; // [run]
     int run;
     float epsilon;
+    bool accumulate;
 } mx_norm;
 
 typedef struct {
@@ -75,7 +78,18 @@ typedef struct {
 typedef struct {
     mx_buffer out, source;
     mx_weight gate, up;
+    mx_activation activation;
 } mx_gated;
+
+typedef struct {
+    mx_buffer out, source, gate;
+    mx_activation activation;
+} mx_gate;
+
+typedef struct {
+    mx_buffer out, source;
+    int start, runs;
+} mx_copy;
 
 typedef struct {
     const float *frequencies; // [pairs]
@@ -93,6 +107,20 @@ typedef struct {
 } mx_attention;
 
 typedef struct {
+    int key_heads, value_heads, key_size, value_size;
+    int span; // of the convolution
+} mx_delta_sizes;
+
+typedef struct {
+    mx_buffer out, source, decay, rate;
+    mx_delta_sizes shape;
+    const float *taps;                     // [span][source.width]
+    const float *decay_scale, *decay_bias; // [value_heads]
+    float epsilon;
+    uint8_t *memory; // for each text: mx_delta_net_bytes, aligned to a cache line
+} mx_delta_net;
+
+typedef struct {
     mx_buffer out, source, router;
     mx_weight gate, up, down;
     int top_k;
@@ -103,7 +131,18 @@ typedef struct {
     mx_buffer buffer;
 } mx_keep_outputs;
 
-typedef enum { MX_EMBED, MX_NORM, MX_PROJECT, MX_GATED, MX_ATTENTION, MX_EXPERTS, MX_KEEP_OUTPUTS } mx_op_kind;
+typedef enum {
+    MX_EMBED,
+    MX_NORM,
+    MX_PROJECT,
+    MX_GATED,
+    MX_GATE,
+    MX_COPY,
+    MX_ATTENTION,
+    MX_DELTA_NET,
+    MX_EXPERTS,
+    MX_KEEP_OUTPUTS
+} mx_op_kind;
 
 typedef struct {
     mx_op_kind kind;
@@ -112,7 +151,10 @@ typedef struct {
         mx_norm norm;
         mx_project project;
         mx_gated gated;
+        mx_gate gate;
+        mx_copy copy;
         mx_attention attention;
+        mx_delta_net delta_net;
         mx_experts experts;
         mx_keep_outputs keep_outputs;
     };
@@ -124,11 +166,15 @@ typedef struct {
     int position; // of the first token
     int outputs;
     int texts; // the rows are equal runs from this many texts, which cannot see each other
+    // A recurrent op keeps its last batch's last MX_REWIND_TOKENS tokens in a log. So many of those come before
+    // `position`.
+    int pending;
 } mx_batch;
 
 typedef struct mx_engine mx_engine;
 
 size_t mx_cache_bytes(int context, int kv_heads, int head_size);
+size_t mx_delta_net_bytes(const mx_delta_sizes *shape);
 
 // Asks the system to map a file's bytes in now, all at once: page by page on first use, it stalls every thread.
 void mx_map_in(const uint8_t *bytes, size_t size);

@@ -7,33 +7,85 @@ import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.native.cpu.binding import BoundOps, Pool, map_in, untouched
+from mxtile.native.cpu.recurrence import Recurrence
 from mxtile.native.cpu.targets import CpuTarget
-from mxtile.native.program import Buffer, Limits, Program, Weight
+from mxtile.native.program import Buffer, KeepOutputs, Limits, Program, Weight
 
 
 class CpuEngine:
-    def __init__(self, target: CpuTarget, program: Program, limits: Limits, texts: int = 1) -> None:
+    def __init__(
+        self, target: CpuTarget, program: Program, limits: Limits, texts: int = 1, pool: Pool | None = None
+    ) -> None:
         """With several `texts`, a batch holds an equal run of tokens from each in turn, all from one position."""
         self.program, self._limits, self._vocabulary, self._texts = program, limits, program.vocabulary, texts
         self._seconds: list[float] | None = None
-        buffers = {
+        self._buffers = {
             buffer: untouched(4 * limits.batch * buffer.width).view(np.float32).reshape(limits.batch, buffer.width)
             for buffer in program.operands(Buffer)
         }
-        self._logits = buffers[program.logits]
-        self._pool = Pool(target, limits.threads, limits.prefetch)
+        self._target, self._pool = target, pool or Pool(target, limits.threads, limits.prefetch)
         self._ops: BoundOps | None = BoundOps(
-            self._pool, program.ops, buffers, limits.context, texts, program.narrowing
+            self._pool, program.ops, self._buffers, limits.context, texts, program.narrowing
         )
+        self._recurrence = Recurrence(self._ops.memories)
         for weight in program.operands(Weight):
             map_in(target, weight)
 
-    def forward(self, tokens: Sequence[int], position: int, outputs: int = 1) -> Floats:
-        if self._ops is None:
+    def beside(self, program: Program) -> "CpuEngine":
+        """An engine with a cache of its own that takes turns on this one's threads. Closing either closes both."""
+        return CpuEngine(self._target, program, self._limits, self._texts, self._pool)
+
+    def forward(
+        self,
+        tokens: Sequence[int],
+        position: int,
+        outputs: int = 1,
+        *,
+        given: Floats | None = None,
+        hidden: Floats | None = None,
+    ) -> Floats:
+        """As `Engine.forward`. `given` has a row for each token, if the program takes any.
+
+        `hidden` is filled with the hidden states of as many of the last tokens as it has rows. That changes no logit.
+        """
+        if self._ops is None or not self._pool.close.alive:
             raise ValueError("the engine is closed")
         self._limits.check(self._vocabulary, tokens, position, outputs, self._texts)
-        self._ops.run(len(tokens), tokens, position, outputs, self._seconds)
-        return self._logits[:outputs]
+        program, count = self.program, len(tokens)
+        if hidden is not None and (hidden.shape[1:] != (program.hidden.width,) or len(hidden) > count):
+            raise ValueError(f"an array {hidden.shape} cannot take the hidden states of {count} tokens")
+        if (wanted := program.given and (count, program.given.width)) != (None if given is None else given.shape):
+            raise ValueError(f"the program takes given rows of shape {wanted}")
+        if program.given and given is not None:
+            self._buffers[program.given][:count] = given
+        with self._recurrence.advancing(position, count // self._texts) as pending:
+            if hidden is not None and len(hidden) > outputs:
+                self._run_with_more_hidden(self._ops, tokens, position, outputs, pending, hidden)
+            else:
+                self._ops.run(count, tokens, position, outputs, self._seconds, pending)
+                if hidden is not None:
+                    hidden[:] = self._buffers[program.hidden][outputs - len(hidden) : outputs]
+        return self._buffers[program.logits][:outputs]
+
+    def _run_with_more_hidden(
+        self, ops: BoundOps, tokens: Sequence[int], position: int, outputs: int, pending: int, hidden: Floats
+    ) -> None:
+        """What follows `KeepOutputs` runs for those rows without the head, then for the outputs as it always does."""
+        cut, keep = next((at, op) for at, op in enumerate(self.program.ops) if isinstance(op, KeepOutputs))
+        stream, count = self._buffers[keep.buffer], len(tokens)
+        ops.run(count, tokens, position, count, self._seconds, pending, slice(cut))
+        last = stream[count - outputs : count].copy()
+        ops.run(count, outputs=len(hidden), seconds=self._seconds, part=slice(cut, -1))
+        hidden[:] = self._buffers[self.program.hidden][: len(hidden)]
+        if outputs:
+            stream[:outputs] = last
+            ops.run(outputs, seconds=self._seconds, part=slice(cut, None))
+
+    def rewind(self, position: int) -> int:
+        return self._recurrence.rewind(position)
+
+    def snapshot(self) -> None:
+        self._recurrence.snapshot()
 
     @contextmanager
     def timing(self) -> Iterator[list[float]]:
@@ -46,4 +98,4 @@ class CpuEngine:
 
     def close(self) -> None:
         self._pool.close()
-        self._ops = None
+        self._ops, self._buffers, self._recurrence = None, {}, Recurrence([])

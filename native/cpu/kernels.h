@@ -11,6 +11,10 @@ enum {
     PARTS = MX_GROUP_ROWS / LANES, // the vectors that hold a number for each row of a group
 };
 
+INLINE floats activate(mx_activation kind, floats x) {
+    return kind == MX_SILU ? silu(x) : kind == MX_GELU ? gelu(x) : sigmoid(x);
+}
+
 // One group of rows of a matrix.
 typedef struct {
     mx_storage storage;

@@ -31,9 +31,12 @@ static inline void mx_share(mx_engine *engine, mx_work *work, const void *job, i
 
 void mx_run_embed(mx_engine *engine, const mx_embed *op, const mx_batch *batch);
 void mx_run_norm(mx_engine *engine, const mx_norm *op, int count);
+void mx_run_gate(mx_engine *engine, const mx_gate *op, int count);
+void mx_run_copy(mx_engine *engine, const mx_copy *op, int count);
 bool mx_run_project(mx_engine *engine, const mx_project *op, int count);
 bool mx_run_gated(mx_engine *engine, const mx_gated *op, int count);
 bool mx_run_attention(mx_engine *engine, const mx_attention *op, const mx_batch *batch);
+bool mx_run_delta_net(mx_engine *engine, const mx_delta_net *op, const mx_batch *batch);
 bool mx_run_experts(mx_engine *engine, const mx_experts *op, int count);
 
 static inline float *buffer_row(mx_buffer buffer, int row) { return buffer.rows + (size_t)row * buffer.width; }

@@ -96,7 +96,7 @@ static void finish(const product_job *job, const mx_product *product, int index,
             if (p.bias)
                 y += load_some(p.bias + first + row, rows - row);
             if (p.gate.weight)
-                y *= silu(load(gate + at) * gate_scale);
+                y *= activate(p.activation, load(gate + at) * gate_scale);
             y *= p.scale;
             if (p.accumulate)
                 y += load_some(out + row, rows - row);
@@ -159,7 +159,7 @@ bool mx_run_project(mx_engine *engine, const mx_project *op, int count) {
 
 bool mx_run_gated(mx_engine *engine, const mx_gated *op, int count) {
     mx_source source = source_of(op->source, count, count);
-    mx_product product = {.out = op->out, .scale = 1};
+    mx_product product = {.out = op->out, .scale = 1, .activation = op->activation};
     return mx_bind(engine, &source, &op->up, &product.main) && mx_bind(engine, &source, &op->gate, &product.gate) &&
            mx_run_products(engine, &product, 1);
 }

@@ -22,7 +22,7 @@ typedef struct {
     mx_inputs inputs;
 } mx_factor;
 
-// out = (or +=) scale x (main + bias), or with a gate, scale x silu(gate) x (main + bias).
+// out = (or +=) scale x (main + bias), or with a gate, scale x activation(gate) x (main + bias).
 typedef struct {
     mx_factor main, gate; // the gate's weight may be NULL
     int expert;
@@ -30,6 +30,7 @@ typedef struct {
     const float *bias;
     float scale;
     bool accumulate;
+    mx_activation activation;
 } mx_product;
 
 // `tokens` is the size of the batch, which alone chooses between decode and prefill kernels.

@@ -128,9 +128,18 @@ INLINE floats exp_negative(floats x) {
     return choose(x < SMALLEST, splat(0), series * power);
 }
 
-INLINE floats silu(floats x) {
+INLINE floats times_sigmoid(floats factor, floats x) {
     floats e = exp_negative((floats)((words)x | 0x80000000));
-    return choose(x < 0.0f, x * e, x) / (1.0f + e);
+    return choose(x < 0.0f, factor * e, factor) / (1.0f + e);
+}
+
+INLINE floats sigmoid(floats x) { return times_sigmoid(splat(1), x); }
+INLINE floats silu(floats x) { return times_sigmoid(x, x); }
+
+// By tanh, of which (1 + tanh y) / 2 is sigmoid 2y.
+INLINE floats gelu(floats x) {
+    const float TWICE_ROOT_OF_2_OVER_PI = 1.59576912f, CUBIC = 0.044715f;
+    return times_sigmoid(x, x * TWICE_ROOT_OF_2_OVER_PI * (x * x * CUBIC + 1.0f));
 }
 
 // Piece i comes from at[i].

@@ -1,4 +1,4 @@
-// The ops that make one row of activations at a time: embedding and normalization.
+// The ops that make one row of activations at a time: embedding, normalization, gating and copying.
 #include "kernels.h"
 #include "ops.h"
 
@@ -39,10 +39,42 @@ static void normalize_rows(const void *argument, int begin, int end, int thread)
         }
         float scale = 1 / sqrtf(sum_lanes(squares) / op.run + op.epsilon);
         for (int i = 0; i < op.run; i++)
-            out[i] = x[i] * scale * op.gain[i];
+            out[i] = op.accumulate ? out[i] + x[i] * scale * op.gain[i] : x[i] * scale * op.gain[i];
     }
 }
 
 void mx_run_norm(mx_engine *engine, const mx_norm *op, int count) {
     mx_share(engine, normalize_rows, op, count, op->out.width);
+}
+
+static void gate_rows(const void *argument, int begin, int end, int thread) {
+    (void)thread;
+    const mx_gate op = *(const mx_gate *)argument;
+    for (int row = begin, width = op.out.width; row < end; row++) {
+        const float *x = buffer_row(op.source, row), *gates = buffer_row(op.gate, row);
+        floats common = activate(op.activation, splat(gates[0]));
+        for (int i = 0; i < width; i += LANES) {
+            floats factor = op.gate.width == 1 ? common : activate(op.activation, load_some(gates + i, width - i));
+            store_some(buffer_row(op.out, row) + i, load_some(x + i, width - i) * factor, width - i);
+        }
+    }
+}
+
+void mx_run_gate(mx_engine *engine, const mx_gate *op, int count) {
+    mx_share(engine, gate_rows, op, count, op->out.width);
+}
+
+static void copy_rows(const void *argument, int begin, int end, int thread) {
+    (void)thread;
+    const mx_copy *op = argument;
+    size_t out_run = op->out.width / op->runs, source_run = op->source.width / op->runs;
+    bool widens = out_run > source_run;
+    float *out = op->out.rows + (widens ? op->start : 0);
+    const float *source = op->source.rows + (widens ? 0 : op->start);
+    for (size_t run = (size_t)begin * op->runs; run < (size_t)end * op->runs; run++)
+        memcpy(out + run * out_run, source + run * source_run, sizeof *out * (widens ? source_run : out_run));
+}
+
+void mx_run_copy(mx_engine *engine, const mx_copy *op, int count) {
+    mx_share(engine, copy_rows, op, count, min_int(op->out.width, op->source.width));
 }

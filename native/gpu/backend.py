@@ -57,6 +57,11 @@ class CudaBackend:
         target = self.device.target
         return target.passed_on is not None and target.capability == self.device.capability
 
+    def covers(self, program: Program) -> bool:
+        from mxtile.native.gpu.coverage import lacking_for
+
+        return not lacking_for(program)
+
     def artifacts(self) -> dict[str, Artifact]:
         from mxtile.native.packing.binding import packing_artifact
 
@@ -64,8 +69,10 @@ class CudaBackend:
         return {target.name: replace(target.artifact(), companions=needed) for target in TARGETS}
 
     def open(self, program: Program, limits: Limits) -> Engine:
+        from mxtile.native.gpu.coverage import gpu_ops
         from mxtile.native.gpu.engine import GpuEngine
         from mxtile.native.gpu.selfcheck import check_kernels
 
+        gpu_ops(program)
         check_kernels(self.device, program)
         return GpuEngine(self.device, program, limits)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import assert_never
 
+from mxtile.native.gpu.coverage import GpuOp, gpu_ops
 from mxtile.native.program import Attention, Buffer, Embed, Experts, Gated, KeepOutputs, Norm, Op, Program, Project
 
 
@@ -19,7 +20,7 @@ class Access:
     """The length of the norms that it can apply."""
 
 
-def _access(op: Op) -> Access:
+def _access(op: GpuOp) -> Access:
     match op:
         case Embed():
             return Access((), (op.out,))
@@ -40,9 +41,10 @@ def _access(op: Op) -> Access:
             assert_never(op)
 
 
-def _readers(norm: Norm, later: Sequence[Op], logits: Buffer) -> list[Op] | None:
+def _readers(norm: Norm, later: Sequence[GpuOp], logits: Buffer) -> list[Op] | None:
     """The ops that read the norm's result, or None if one of them needs it written out."""
-    readers, source_changed = [], False
+    readers: list[Op] = []
+    source_changed = False
     for op in later:
         access = _access(op)
         if norm.out in access.reads:
@@ -59,12 +61,13 @@ def _readers(norm: Norm, later: Sequence[Op], logits: Buffer) -> list[Op] | None
     return None if norm.out is logits else readers
 
 
-def fuse_norms(program: Program) -> tuple[list[Op], dict[tuple[Op, Buffer], Norm]]:
+def fuse_norms(program: Program) -> tuple[list[GpuOp], dict[tuple[Op, Buffer], Norm]]:
     """The ops that remain, and the norm through which an op reads a buffer."""
-    remaining: list[Op] = []
+    ops = gpu_ops(program)
+    remaining: list[GpuOp] = []
     fused: dict[tuple[Op, Buffer], Norm] = {}
-    for index, op in enumerate(program.ops):
-        if isinstance(op, Norm) and (readers := _readers(op, program.ops[index + 1 :], program.logits)) is not None:
+    for index, op in enumerate(ops):
+        if isinstance(op, Norm) and (readers := _readers(op, ops[index + 1 :], program.logits)) is not None:
             fused |= {(reader, op.out): op for reader in readers}
         else:
             remaining.append(op)

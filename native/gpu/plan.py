@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, assert_never
 
 from mxtile.native.gpu.chains import can_stream, join_products
+from mxtile.native.gpu.coverage import GpuOp
 from mxtile.native.gpu.device import Device
 from mxtile.native.gpu.driver import C
 from mxtile.native.gpu.launches import FLOAT, Fields, Launch, divide_up
@@ -37,10 +38,10 @@ class Plan:
         start = self._memory.zeros(buffer, self._limits.batch * buffer.width * FLOAT)
         return start + self._dropped.get(buffer, 0) * buffer.width * FLOAT
 
-    def launches(self, ops: Sequence[Op], outputs: int) -> Iterator[Launch]:
+    def launches(self, ops: Sequence[GpuOp], outputs: int) -> Iterator[Launch]:
         return join_products(self._device, self._memory, self._steps(ops, outputs))
 
-    def _steps(self, ops: Sequence[Op], outputs: int) -> Iterator[Launch | Product]:
+    def _steps(self, ops: Sequence[GpuOp], outputs: int) -> Iterator[Launch | Product]:
         for op in ops:
             match op:
                 case Embed():

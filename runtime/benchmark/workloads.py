@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mxtile.formats.table import MXFP8, PlainFormat
-from mxtile.native.program import Attention, Embed, Experts, KeepOutputs, Op, Program, Weight, operands
+from mxtile.native.program import Attention, DeltaNet, Embed, Experts, KeepOutputs, Op, Program, Weight, operands
 
-CACHE_NUMBER_BYTES = 2
+CACHE_NUMBER_BYTES, STATE_NUMBER_BYTES = 2, 4
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def workloads(prompts: Sequence[int], generations: Sequence[int], depths: Sequen
 
 @dataclass(frozen=True)
 class Work:
-    """Bytes to read from weights and the KV cache, and products to make. Activations count for nothing."""
+    """Bytes to read from weights, the KV cache and states, and products to make. Activations count for nothing."""
 
     bytes: float = 0
     integer_products: float = 0
@@ -81,6 +81,9 @@ def _op_work(op: Op, tokens: int, position: int) -> Work:
     if isinstance(op, Attention):
         seen = [min(end, op.window or end) for end in range(position + 1, position + tokens + 1)]
         return Work((seen[0] + tokens - 1) * position_bytes(op), 0, 2 * op.query.width * sum(seen))
+    if isinstance(op, DeltaNet):  # A token reads the state by its key and its query, and adds to it.
+        state = op.key_size * op.out.width
+        return Work(state * STATE_NUMBER_BYTES, 0, tokens * (3 * state + op.taps.size))
     chosen = op.top_k if isinstance(op, Experts) else 1
     return sum((product_work(weight, tokens, chosen) for weight in operands((op,), Weight)), Work())
 

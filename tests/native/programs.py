@@ -10,6 +10,7 @@ from mxtile.native.program import (
     PREFETCH,
     Attention,
     Buffer,
+    DeltaNet,
     Embed,
     Experts,
     Gated,
@@ -66,6 +67,16 @@ def attention(tokens, heads, kv_heads, size, pairs, interleaved=True, window=0):
     out = Buffer("out", heads * size)
     op = Attention(out, query, key, value, heads, kv_heads, size, 2 * size**-0.5, rope(pairs, interleaved), window)
     return ending_in(out, *fills, op)
+
+
+def delta_net(tokens, key_heads=2, value_heads=4, key_size=24, value_size=40, span=4):
+    """The first head never forgets, and the last forgets everything."""
+    rng = np.random.default_rng(key_size)
+    widths = 2 * key_heads * key_size + value_heads * value_size, value_heads, value_heads
+    inputs, fills = zip(*(given(2 * rng.standard_normal((tokens, width))) for width in widths), strict=True)
+    out, taps = Buffer("out", value_heads * value_size), rng.standard_normal((span, widths[0]), np.float32)
+    decays = -np.geomspace(1e-4, 1e3, value_heads, dtype=np.float32), rng.standard_normal(value_heads, np.float32)
+    return ending_in(out, *fills, DeltaNet(out, *inputs, taps, *decays, key_heads, 1e-3))
 
 
 def small_model(format, experts=0, seed=0):

@@ -2,14 +2,25 @@
 
 import numpy as np
 
-from mxtile.native.program import Attention, Embed, Experts, Gated, KeepOutputs, Norm, Project
+from mxtile.native.program import Attention, Copy, DeltaNet, Embed, Experts, Gate, Gated, KeepOutputs, Norm, Project
 from tests.native.weights import exact_values
 
 CACHE_TYPE = np.float16
 
 
+def sigmoid(x):
+    return (1 + np.tanh(x / 2)) / 2
+
+
 def silu(x):
-    return x * (1 + np.tanh(x / 2)) / 2
+    return x * sigmoid(x)
+
+
+def gelu(x):
+    return x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
+
+
+ACTIVATIONS = {"silu": silu, "gelu": gelu, "sigmoid": sigmoid}
 
 
 def softmax(x):
@@ -40,6 +51,34 @@ def attend(op, query, key, value):
     return mixed.transpose(1, 0, 2).reshape(count, -1)
 
 
+def recur(op, source, decay, rate):
+    count, span = len(source), len(op.taps)
+    padded = np.pad(source, ((span - 1, 0), (0, 0)))
+    mixed = silu(sum(padded[tap : tap + count] * op.taps[tap] for tap in range(span)))
+    parts = np.split(mixed, [op.key_heads * op.key_size, 2 * op.key_heads * op.key_size], axis=1)
+    query, key = (
+        np.tile(x.reshape(count, op.key_heads, -1), (1, op.value_heads // op.key_heads, 1)) for x in parts[:2]
+    )
+    query, key = (x / np.sqrt((x**2).sum(-1, keepdims=True) + op.epsilon) for x in (query, key))
+    value, decay = parts[2].reshape(count, op.value_heads, -1), np.logaddexp(0, decay + op.decay_bias) * op.decay_scale
+    state, out = np.zeros((op.value_heads, op.key_size, op.value_size)), np.empty_like(value)
+    for token in range(count):
+        state *= np.exp(decay[token])[:, None, None]
+        correction = sigmoid(rate[token])[:, None] * (value[token] - np.einsum("hk,hkv->hv", key[token], state))
+        state += key[token][:, :, None] * correction[:, None]
+        out[token] = np.einsum("hk,hkv->hv", query[token], state) / op.key_size**0.5
+    return out.reshape(count, -1)
+
+
+def copy(op, source, out):
+    source, out = (x.reshape(len(x), op.runs, -1).copy() for x in (source, out))
+    if op.out.width > op.source.width:
+        out[..., op.start : op.start + source.shape[2]] = source
+    else:
+        out = source[..., op.start : op.start + out.shape[2]]
+    return out.reshape(len(out), -1)
+
+
 def mix_experts(op, source, router):
     gate, up, down = (exact_values(weight) for weight in (op.gate, op.up, op.down))
     mixed = np.zeros((len(source), op.out.width))
@@ -60,14 +99,21 @@ def reference_logits(program, tokens):
             case Norm():
                 x = held[op.source].reshape(len(tokens), -1, len(op.gain))
                 normed = x / np.sqrt(np.mean(x**2, -1, keepdims=True) + op.epsilon) * op.gain
-                held[op.out] = normed.reshape(len(tokens), -1)
+                held[op.out] = normed.reshape(len(tokens), -1) + (held[op.out] if op.accumulate else 0)
             case Project():
                 for target in op.targets:
                     y = held[op.source] @ exact_values(target.weight)[0].T + (0 if target.bias is None else target.bias)
                     held[target.out] = y * op.scale + (held[target.out] if op.accumulate else 0)
             case Gated():
                 x = held[op.source]
-                held[op.out] = silu(x @ exact_values(op.gate)[0].T) * (x @ exact_values(op.up)[0].T)
+                gate, up = (x @ exact_values(weight)[0].T for weight in (op.gate, op.up))
+                held[op.out] = ACTIVATIONS[op.activation](gate) * up
+            case Gate():
+                held[op.out] = held[op.source] * ACTIVATIONS[op.activation](held[op.gate])
+            case Copy():
+                held[op.out] = copy(op, held[op.source], held.get(op.out, np.zeros((len(tokens), op.out.width))))
+            case DeltaNet():
+                held[op.out] = recur(op, held[op.source], held[op.decay], held[op.rate])
             case Attention():
                 held[op.out] = attend(op, held[op.query], held[op.key], held[op.value])
             case Experts():

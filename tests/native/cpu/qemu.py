@@ -12,6 +12,7 @@ import numpy as np
 from mxtile.native.backends import CpuBackend
 from mxtile.native.build import SOURCE_ROOT, Artifact, zig
 from mxtile.native.cpu.binding import BoundOps
+from mxtile.native.cpu.recurrence import Recurrence
 from mxtile.native.cpu.targets import PROBE, SCALAR
 from mxtile.native.library import compiler_flags, load, with_headers
 from mxtile.native.program import Buffer
@@ -71,6 +72,8 @@ class GuestEngine:
             self._write(start, array)
         logits = buffers[program.logits]
         self._logits = np.ndarray(logits.shape, np.float32, self._memory, ops.place(logits))
+        self._recurrence = Recurrence([self._memory[ops.place(memory) :][: memory.size] for memory in ops.memories])
+        self.rewind, self.snapshot = self._recurrence.rewind, self._recurrence.snapshot
         numbers = [ADDRESS, limits.threads, limits.prefetch, ADDRESS + self._ops_at, len(program.ops)]
         numbers += [ADDRESS + at for at in (self._batch_at, *ops.fences)]
         self._guest = subprocess.Popen(
@@ -86,11 +89,12 @@ class GuestEngine:
             raise ValueError("the engine is closed")
         self._limits.check(self._vocabulary, tokens, position, outputs)
         ids = self._ffi.cast("int32_t *", ADDRESS + self._tokens_at)
-        batch = self._ffi.new("mx_batch *", (ids, len(tokens), position, outputs, 1))
-        self._write(self._tokens_at, np.array(tokens, np.int32))
-        self._write(self._batch_at, self._ffi.buffer(batch))
-        self._guest.stdin.write(b".")
-        assert self._guest.stdout.read(1), f"the emulated engine ended with status {self._guest.wait()}"
+        with self._recurrence.advancing(position, len(tokens)) as pending:
+            batch = self._ffi.new("mx_batch *", (ids, len(tokens), position, outputs, 1, pending))
+            self._write(self._tokens_at, np.array(tokens, np.int32))
+            self._write(self._batch_at, self._ffi.buffer(batch))
+            self._guest.stdin.write(b".")
+            assert self._guest.stdout.read(1), f"the emulated engine ended with status {self._guest.wait()}"
         return self._logits[:outputs]
 
     def close(self):

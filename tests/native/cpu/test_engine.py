@@ -13,19 +13,11 @@ import numpy as np
 import pytest
 
 from mxtile.formats.table import BF16, F16, FORMATS, MXFP6, NVFP4
-from mxtile.native.backends import CpuBackend
 from mxtile.native.program import Attention, Buffer, Embed, Limits, Project, Target
 from tests.native.cpu.qemu import QemuBackend
 from tests.native.programs import attention, ending_in, given, relative_error, rope, run, small_model
 from tests.native.reference import reference_logits
 from tests.native.weights import STORAGE_IDS, STORAGES, from_body, random_weight
-
-
-@pytest.fixture
-def cpu(backend):
-    if not isinstance(backend, CpuBackend):
-        pytest.skip(f"{backend.name} is no CPU back end")
-    return backend
 
 
 @pytest.mark.parametrize("format", [MXFP6, NVFP4, BF16], ids=lambda format: format.name)

@@ -5,7 +5,7 @@ import pytest
 from mxtile.formats.table import MXFP6
 from mxtile.native.program import Attention
 from mxtile.runtime.benchmark.workloads import Workload, token_work, workloads
-from tests.native.programs import small_model
+from tests.native.programs import delta_net, small_model
 
 ATTENTION, FEED_FORWARD, HEAD = 128 * (128 + 64 + 64 + 128), 3 * 128 * 192, 101 * 128
 """The weights of `small_model`, which has two layers. Its head is padded to 112 rows."""
@@ -32,6 +32,12 @@ def test_prefill_uses_the_head_once_and_the_other_weights_once_a_batch():
     assert work.bytes == pytest.approx(3 * layers + head + 2 * (4 + 8 + 10) * POSITION_BYTES)
     assert work.integer_products == pytest.approx(10 * 2 * (ATTENTION + FEED_FORWARD) + HEAD)
     assert work.float_products == pytest.approx(2 * 55 * 2 * 128)
+
+
+def test_a_recurrent_state_is_read_once_a_batch_at_any_depth():
+    state, taps = 4 * 24 * 40, 4 * (2 * 2 * 24 + 4 * 40)
+    work = token_work(delta_net(1), Workload("pp", 10, depth=1000), 5)
+    assert (work.bytes, work.products) == pytest.approx((4 * state / 5, 3 * state + taps))
 
 
 def test_only_the_chosen_experts_and_the_window_count():
