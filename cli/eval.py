@@ -125,8 +125,8 @@ def command(
     from mxtile.native.backends import select_backend
     from mxtile.runtime.evaluation import Evaluation
 
-    backend = select_backend(backend_name, narrowing=activations is not None)
     evaluation = Evaluation(models or (), text, reference, context=context, chunks=chunks, narrowing=activations)
+    backend = select_backend(backend_name, narrowing=activations is not None, programs=evaluation.programs)
     if plot:
         evaluation.check_outputs({"--plot": plot}, force)
         check_plot(plot)

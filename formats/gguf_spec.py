@@ -4,6 +4,9 @@ import numpy as np
 
 MAGIC = b"GGUF"
 VERSION = 3
+ARCHITECTURE_KEY = "general.architecture"
+DRAFT_LAYERS = "nextn_predict_layers"
+"""Under the architecture's name: how many of the last blocks are a draft head's."""
 ALIGNMENT_KEY = "general.alignment"
 DEFAULT_ALIGNMENT = 32
 

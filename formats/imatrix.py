@@ -13,6 +13,12 @@ from mxtile.formats.model import ModelFile
 
 SUMS, COUNTS = ".in_sum2", ".counts"
 MAX_NAME = 256
+SAME_INPUTS = {
+    "output": ("token_embd",),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
+"""What stands in a model for a matrix that it lacks: a tied embedding, or the two that llama.cpp's converter stacks."""
 _NUMBER = struct.Struct("<i")
 
 
@@ -55,6 +61,13 @@ def _from_older_file(path: Path) -> dict[str, Floats]:
     return found
 
 
+def _readers(name: str, model: ModelFile) -> list[str]:
+    block, dot, kind = name.removesuffix(".weight").rpartition(".")
+    if name in model.tensors or kind not in SAME_INPUTS:
+        return [name]
+    return [f"{block}{dot}{other}.weight" for other in SAME_INPUTS[kind]]
+
+
 def read_importance(path: Path, model: ModelFile) -> dict[str, Floats]:
     """[experts, columns] for the matrices that it covers. Each row has a mean of 1, and is uniform if it was all 0."""
     try:
@@ -68,8 +81,7 @@ def read_importance(path: Path, model: ModelFile) -> dict[str, Floats]:
         return MxtileError(f"{path} is the importance matrix of another model: {problem}. Make one for this model")
 
     found = {}
-    for stored_as, sums in entries.items():
-        name = "token_embd.weight" if stored_as == "output.weight" and stored_as not in model.tensors else stored_as
+    for name, sums in ((name, sums) for stored_as, sums in entries.items() for name in _readers(stored_as, model)):
         if name not in model.tensors:
             raise foreign(f"it has an entry for {name}, which {model.path} lacks")
         experts, _, columns = as_matrices(model.tensors[name].shape)
@@ -80,7 +92,8 @@ def read_importance(path: Path, model: ModelFile) -> dict[str, Floats]:
         means = sums.reshape(experts, columns).mean(axis=1, keepdims=True, dtype=np.float64)
         scaled = np.divide(sums.reshape(experts, columns), means, out=np.ones((experts, columns)), where=means > 0)
         found[name] = scaled.astype(np.float32)
-    layers = [{name.split(".")[1] for name in names if name.startswith("blk.")} for names in (model.tensors, found)]
+    main = (names.keys() - model.draft_tensors for names in (model.tensors, found))
+    layers = [{name.split(".")[1] for name in names if name.startswith("blk.")} for names in main]
     if layers[0] != layers[1]:
         raise foreign(f"it covers {len(layers[1])} layers, and {model.path} has {len(layers[0])}")
     return found

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -44,7 +45,7 @@ def imported(values: Tensor, stored_as: str, coded: Coded | str) -> Imported:
 
 
 def rearranged(arrange: Callable[..., Tensor], *tensors: Tensor, part: int = 0) -> Tensor:
-    """`arrange(*tensors)`, which moves whole rows, and for quantized ones the same with their codes and scales.
+    """`arrange(*tensors)`, which moves rows or blocks, and for quantized ones the same with their codes and scales.
 
     Several tensors are experts. `part` says which of the fused gate and up matrices results.
     """
@@ -64,6 +65,13 @@ def rearranged(arrange: Callable[..., Tensor], *tensors: Tensor, part: int = 0) 
     blocks = arrange(*(each.codes for each in coded)), arrange(*(each.scales for each in coded))
     scales = joined([each.weight_scales for each in coded]), joined([each.input_scales for each in coded])
     return imported(values, stored_as, Coded(coded[0].format, *blocks, *scales))
+
+
+def with_columns_reordered(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """As `rows.reorder_columns`. Codes and scales are kept unless that would tear blocks apart."""
+    if isinstance(tensor, Imported) and isinstance(tensor.coded, Coded) and tensor.coded.scales.shape[-1] % len(order):
+        tensor = replace(tensor, coded="its columns are reordered within blocks")
+    return rearranged(partial(rows.reorder_columns, order=order), tensor)
 
 
 def transposed(tensor: Tensor) -> Tensor:

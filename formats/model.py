@@ -1,8 +1,10 @@
 """A model as metadata and named tensors, whether it lies in a GGUF or in a checkpoint."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,10 @@ import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats, Shape
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.gguf_spec import ARCHITECTURE_KEY, DRAFT_LAYERS
 from mxtile.formats.layouts import HEADER, Layout, as_matrices
 from mxtile.formats.mapping import detached
+from mxtile.formats.settings import Settings
 from mxtile.formats.table import Format, PlainFormat, decode_body
 
 WEIGHT_SCALE_SUFFIX = ".scale"
@@ -84,6 +88,15 @@ class ModelFile:
 
     def file_bytes(self) -> int:
         return sum(part.stat().st_size for part in self.parts)
+
+    @cached_property
+    def draft_tensors(self) -> set[str]:
+        """Those of the last blocks, if these are a head for drafting tokens and no part of the model's forward pass."""
+        keys = Settings(self.path, self.metadata, f"{self.metadata.get(ARCHITECTURE_KEY)}.")
+        if not (count := keys.count(DRAFT_LAYERS, 0, least=0)):
+            return set()
+        blocks = range(keys.count("block_count"))[-count:]
+        return {name for name in self.tensors if (n := re.match(r"blk\.([0-9]{1,9})\.", name)) and int(n[1]) in blocks}
 
     def siblings(self, name: str) -> list[Tensor]:
         """The tensors that hold scales for the tensor `name`."""

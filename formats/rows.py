@@ -4,7 +4,7 @@ Rows are counted through all experts, and a vector is one row.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -82,7 +82,7 @@ def _numbers(tensor: Tensor, start: int, stop: int) -> NDArray[Any]:
 
 
 def _by_expert(rows: int, read: Callable[[int, int, int], Bytes]) -> RowReader:
-    """A reader of stacked experts, from `read(expert, start, stop)`."""
+    """A reader of stacked experts or other runs of `rows`, from `read(expert, start, stop)`."""
 
     def reader(start: int, stop: int) -> Bytes:
         experts = range(start // rows, -(-stop // rows))
@@ -106,6 +106,40 @@ def interleave_heads(tensor: Tensor, head_size: int) -> Tensor:
         return heads[start - first : stop - first].ravel()
 
     return row_tensor(tensor.name, tensor.shape, _format(tensor), reader, tensor.origins)
+
+
+def reorder_rows(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """Cuts a matrix into equal runs of rows, such as heads. Run i of the result is its run order[i]."""
+    size = tensor.shape[0] // len(order)
+
+    def read(run: int, start: int, stop: int) -> Bytes:
+        return tensor.rows(order[run] * size + start, order[run] * size + stop)
+
+    return row_tensor(tensor.name, tensor.shape, _format(tensor), _by_expert(size, read), tensor.origins)
+
+
+def reorder_columns(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """The same for runs of columns, or of a vector's entries."""
+
+    def reader(start: int, stop: int) -> Bytes:
+        return tensor.rows(start, stop).reshape(stop - start, len(order), -1).take(order, axis=1).ravel()
+
+    return row_tensor(tensor.name, tensor.shape, _format(tensor), reader, tensor.origins)
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    shape = math.prod(tensor.shape[:-1]), tensor.shape[-1]
+    return row_tensor(tensor.name, shape, _format(tensor), tensor.rows, tensor.origins)
+
+
+def mapped(tensor: Tensor, function: Callable[[Floats], NDArray[Any]]) -> Tensor:
+    """`function` of each value, in F32. Whoever reads it notices a result that is not finite."""
+
+    def reader(start: int, stop: int) -> Bytes:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return F32.encode(function(row_values(tensor, start, stop)).astype(np.float32))
+
+    return row_tensor(tensor.name, tensor.shape, F32, reader, tensor.origins)
 
 
 def expert_rows(tensor: Tensor, first: int, count: int) -> Tensor:

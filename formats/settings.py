@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,10 @@ class Settings:
     def get(self, key: str, default: Any = None) -> Any:
         found = self.values.get(self.prefix + key)
         return default if found is None else found.item() if isinstance(found, np.generic) else found
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+        missing = {self.prefix + key: value for key, value in defaults.items() if self.get(key) is None}
+        return replace(self, values={**self.values, **missing})
 
     def _wrong(self, key: str, wanted: str) -> MxtileError:
         found = "is missing" if self.get(key) is None else f"is {reprlib.repr(self.get(key))}"

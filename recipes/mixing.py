@@ -31,7 +31,9 @@ class Mixing:
 
     def _sizes(self, tensor: Tensor) -> dict[Format, int]:
         """In the ggml layout MXFP6 takes Q8_0's room, and so does NVFP4 where it can have no scale beside it."""
-        wasted = () if self.layout != "ggml" else (MXFP6,) if takes_siblings(tensor.name) else (MXFP6, NVFP4)
+        wasted = (
+            () if self.layout != "ggml" else (MXFP6,) if takes_siblings(self.model, tensor.name) else (MXFP6, NVFP4)
+        )
         choices, own = list(CHOICES), tensor.format
         if isinstance(own, BlockFormat):  # Rounding it again to a wider format would only add error.
             choices = [f for f in CHOICES if f.element.bits < own.element.bits]
@@ -69,7 +71,7 @@ class Mixing:
             with foreseen(plan, Path()) as file:
                 metadata, entries = contents_in_layout(file, self.layout)
             # Whether Q8_0 needs a weight scale beside it to carry MXFP6 shows only once that is rounded.
-            carried = (t for t in plan.tensors if t.format is MXFP6 and takes_siblings(t.name))
+            carried = (t for t in plan.tensors if t.format is MXFP6 and takes_siblings(self.model, t.name))
             entries += [t.scale_sibling(WEIGHT_SCALE_SUFFIX) for t in carried]
         return sum(entry.stored_bytes for entry in entries) if self.size is None else gguf_size(metadata, entries)
 

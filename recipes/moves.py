@@ -21,14 +21,17 @@ from mxtile.recipes.q8_carrier import Blocks, Carrier, shifted_carrier
 from mxtile.runtime.architectures.conversion import HEAD
 
 _TAKES_SIBLINGS = re.compile(
-    r"(output|blk\.\d+\.(attn_(q|k|v|qkv|output|gate)|ffn_(gate|up|down)(_exps|_shexp)?|ssm_(in|out|alpha|beta)"
-    r"|nextn\.(eh_proj|shared_head_head)))\.weight"
+    r"(output|blk\.\d+\.(attn_(q|k|v|qkv|output|gate)|ffn_(gate|up|down)(_exps|_shexp)?|ssm_(in|out|alpha|beta)))"
+    r"\.weight"
 )
 
 
-def takes_siblings(name: str) -> bool:
-    """Whether stock llama.cpp looks for this tensor's scales. Any other sibling makes it refuse the file."""
-    return bool(_TAKES_SIBLINGS.fullmatch(name))
+def takes_siblings(model: ModelFile, name: str) -> bool:
+    """Whether stock llama.cpp looks for this tensor's scales. Any other sibling makes it refuse the file.
+
+    It looks for a draft head's only when it is told to draft.
+    """
+    return bool(_TAKES_SIBLINGS.fullmatch(name)) and name not in model.draft_tensors
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,9 @@ def _carries_exactly(carrier: Carrier, tensor: Tensor, expert: int) -> bool:
     return True
 
 
-def _carrier(tensor: Tensor, format: BlockFormat, expert: int, scale: float, scan: bool) -> tuple[Carrier, bool]:
+def _carrier(
+    model: ModelFile, tensor: Tensor, format: BlockFormat, expert: int, scale: float, scan: bool
+) -> tuple[Carrier, bool]:
     """The weight scale goes into the blocks' if that is exact, or else into a sibling.
 
     Also says whether the result can return to `format`.
@@ -125,7 +130,7 @@ def _carrier(tensor: Tensor, format: BlockFormat, expert: int, scale: float, sca
         return carrier, False
     if not scan or _carries_exactly(carrier, tensor, expert):
         return carrier, True
-    if not takes_siblings(tensor.name):
+    if not takes_siblings(model, tensor.name):
         return carrier, False
     return shifted_carrier(format, scale, _matrix(tensor, expert)), True
 
@@ -136,18 +141,20 @@ def _exported(model: ModelFile, tensor: Tensor, format: BlockFormat, scan: bool)
     )
     name, (weight, inputs), stock = tensor.name, model.scales(tensor.name), layout_of(format, "ggml")
     original = Original(format, weight, inputs)
-    if stock.name == "ggml" and takes_siblings(name):
+    if stock.name == "ggml" and takes_siblings(model, name):
         return Move(name, tensor.shape, format, stock, tensor, siblings=sibling_tensors(name, weight, inputs))
     if stock.name == "ggml" and (weight == 1).all():
         return Move(name, tensor.shape, format, stock, tensor, b"", (), original if (inputs != 1).any() else None)
 
-    found = (_carrier(tensor, format, expert, scale, scan) for expert, scale in enumerate(weight.tolist()))
+    found = (_carrier(model, tensor, format, expert, scale, scan) for expert, scale in enumerate(weight.tolist()))
     carriers, returns = zip(*found, strict=True)
     remaining = np.array([carrier.sibling_scale for carrier in carriers], np.float32)
     if name == HEAD:  # Older builds refuse siblings beside a head that is not NVFP4. `original` keeps the scale.
         inputs = np.full_like(inputs, UNCALIBRATED)
     siblings = (
-        sibling_tensors(name, remaining if (remaining != 1).any() else None, inputs) if takes_siblings(name) else ()
+        sibling_tensors(name, remaining if (remaining != 1).any() else None, inputs)
+        if takes_siblings(model, name)
+        else ()
     )
     cause = f"llama.cpp has no {format.name}" if stock.name != "ggml" else "llama.cpp reads no scale beside it"
     stored = name, tensor.shape, Q8_0, Q8_0.layouts[0], tensor, b"", siblings, original if all(returns) else None

@@ -17,8 +17,10 @@ from mxtile.formats.table import BF16, F16, F32, LAYOUTS, Q8_0, BlockFormat, For
 from mxtile.recipes.file_type import file_type_key
 from mxtile.recipes.recipe import AUTO, Recipe, suggestion
 from mxtile.recipes.written import Change, name_some
+from mxtile.runtime.architectures.conversion import DRAFT
 
-ROUTER_SUFFIX = "ffn_gate_inp.weight"
+F32_SUFFIXES = ("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "ssm_conv1d.weight")
+"""Routers, and the taps of convolutions."""
 QUANTIZATION_VERSION = 2
 """llama.cpp's, which Q8_0 is subject to."""
 
@@ -100,7 +102,12 @@ class Plan:
 
 
 def _stays_f32(tensor: Tensor) -> bool:
-    return len(tensor.shape) == 1 or tensor.name.endswith(ROUTER_SUFFIX)
+    return len(tensor.shape) == 1 or tensor.name.endswith(F32_SUFFIXES)
+
+
+def _names(model: ModelFile, name: str) -> tuple[str, ...]:
+    """A draft head's block has a number that depends on the model, so to rules it is `mtp` as well."""
+    return (name, DRAFT + name.split(".", 2)[2]) if name in model.draft_tensors else (name,)
 
 
 def _check_rules(model: ModelFile, recipe: Recipe) -> None:
@@ -108,7 +115,7 @@ def _check_rules(model: ModelFile, recipe: Recipe) -> None:
         if rule.optional:
             continue
         named = [rule.match] if rule.match in model.tensors else model.tensors  # A resolved recipe has hundreds.
-        matched = [model.tensors[name] for name in named if rule.matches(name)]
+        matched = [model.tensors[name] for name in named if rule.matches(*_names(model, name))]
         if not matched:
             tied = " (the head is tied to token_embd.weight)" if rule.matches("output.weight") else ""
             raise MxtileError(
@@ -117,23 +124,23 @@ def _check_rules(model: ModelFile, recipe: Recipe) -> None:
             )
         if rule.format not in (F32, None) and all(map(_stays_f32, matched)):
             raise MxtileError(
-                f"{rule.origin}: {rule.match!r} matches only norms, biases or routers, such as {matched[0].name}, "
-                "and those stay F32. Remove the rule"
+                f"{rule.origin}: {rule.match!r} matches only norms, biases, routers or convolutions, such as "
+                f"{matched[0].name}, and those stay F32. Remove the rule"
             )
 
 
 def automatic_tensors(model: ModelFile, recipe: Recipe) -> list[Tensor]:
     """Those that the recipe leaves to `auto`."""
     _check_rules(model, recipe)
-    ruled = ((tensor, recipe.rule_for(name)) for name, tensor in model.tensors.items() if not _stays_f32(tensor))
+    ruled = ((t, recipe.rule_for(*_names(model, t.name))) for t in model.tensors.values() if not _stays_f32(t))
     return [tensor for tensor, rule in ruled if rule and rule.format is AUTO]
 
 
-def _choose(tensor: Tensor, recipe: Recipe, layout: str) -> tuple[Format, str]:
+def _choose(model: ModelFile, tensor: Tensor, recipe: Recipe, layout: str) -> tuple[Format, str]:
     """The format, and a note if it is not the recipe's."""
     if _stays_f32(tensor):
         return F32, ""
-    if (rule := recipe.rule_for(tensor.name)) is None:
+    if (rule := recipe.rule_for(*_names(model, tensor.name))) is None:
         raise MxtileError(f'recipe {recipe.name} has no rule for {tensor.name}. Start it with a rule that matches "*"')
     assert rule.format is not AUTO
     # Of the formats near FP8's size, Q8_0 adds the least error to what cannot be kept.
@@ -146,7 +153,7 @@ def _choose(tensor: Tensor, recipe: Recipe, layout: str) -> tuple[Format, str]:
 
 
 def _plan_tensor(model: ModelFile, tensor: Tensor, recipe: Recipe, layout: str, calibrated: bool) -> PlannedTensor:
-    format, note = _choose(tensor, recipe, layout)
+    format, note = _choose(model, tensor, recipe, layout)
     if isinstance(tensor, Imported) or (is_quantized(tensor) and format is not tensor.format):
         step = "decoded" if format is F32 else "decoded and rounded again"
         obstacle = f" (it cannot be kept, as {tensor.coded})" if isinstance(tensor, Imported) else ""
@@ -179,7 +186,8 @@ def report_plan(model: ModelFile, plan: Plan) -> None:
 def make_plan(model: ModelFile, recipe: Recipe, layout: str = LAYOUTS[0], method: Method = PLAIN) -> Plan:
     """Reads no weights. `layout` is tile or cpu, and the recipe leaves nothing to `auto`."""
     _check_rules(model, recipe)
-    planned = [_plan_tensor(model, tensor, recipe, layout, bool(method.tokens)) for tensor in model.tensors.values()]
+    measured = model.tensors.keys() - model.draft_tensors if method.tokens else set()
+    planned = [_plan_tensor(model, tensor, recipe, layout, name in measured) for name, tensor in model.tensors.items()]
     applied = {sibling.name for tensor in planned if not tensor.is_copy for sibling in model.siblings(tensor.name)}
     tensors = tuple(tensor for tensor in planned if tensor.name not in applied)
     own = {

@@ -38,7 +38,7 @@ class Quantized(Written):
 
 def _assignment(job: Job, calibrated: Calibrated | None) -> Assignment:
     def measured(name: str, format: Format) -> float:
-        """A tensor that calibration left alone is the source's own."""
+        """A tensor that calibration left alone is the source's own, or a draft head's, which changes no output."""
         assert calibrated
         return prepared.divergence if (prepared := calibrated.prepared.get((name, format.name))) else 0.0
 
@@ -87,7 +87,13 @@ def quantize(
     mixing = job.mixing
     with Workers(threads) as workers, ExitStack() as stack:
         if job.texts and not request.dry_run:
-            work = mixing.model, mixing.candidates(), job.texts, job.importance, job.output
+            work = (
+                mixing.model,
+                [tensor for tensor in mixing.candidates() if tensor.calibrated],
+                job.texts,
+                job.importance,
+                job.output,
+            )
             calibrated = stack.enter_context(calibrate(*work, workers, progress))
             report_fallbacks(calibrated.fallbacks)
         elif job.budget and request.dry_run:

@@ -51,8 +51,8 @@ class Rule:
     def _pattern(self) -> re.Pattern[str]:
         return re.compile(translate(self.match))
 
-    def matches(self, name: str) -> bool:
-        return bool(self._pattern.match(name) or self._pattern.match(name.removesuffix(".weight")))
+    def matches(self, *names: str) -> bool:
+        return any(self._pattern.match(name) or self._pattern.match(name.removesuffix(".weight")) for name in names)
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class Recipe:
     bpw: float | None = None
     """The bits per weight that `auto` aims at, unless the user gives a target."""
 
-    def rule_for(self, name: str) -> Rule | None:
-        return next((rule for rule in reversed(self.rules) if rule.matches(name)), None)
+    def rule_for(self, *names: str) -> Rule | None:
+        return next((rule for rule in reversed(self.rules) if rule.matches(*names)), None)
 
     def resolved(self, formats: Mapping[str, Format]) -> "Recipe":
         """With a rule for each of these tensors in place of the `auto` rules."""

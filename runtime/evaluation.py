@@ -94,7 +94,7 @@ class Evaluation:
         """
         self._text, self._source, self._narrowing = text, reference, narrowing
         loaded = [Model.load(path) for path in models]
-        self._models = [model.file for model in loaded]
+        self._models, self.programs = [model.file for model in loaded], [model.program for model in loaded]
         for model in loaded if narrowing else ():
             _report_narrowing(model)
         self._reference = None if reference is None else open_reference(reference, download=False)

@@ -12,9 +12,10 @@ from mxtile.formats.gguf_reader import open_gguf
 from mxtile.formats.model import ModelFile
 from mxtile.formats.progress import Progress, silent
 from mxtile.formats.tokenizer_keys import check_kinds
-from mxtile.native.backends import Backend
-from mxtile.native.program import Engine, Limits, Program
-from mxtile.runtime.architectures import build_program, trained_context
+from mxtile.native.backends import Backend, CpuBackend
+from mxtile.native.cpu.engine import CpuEngine
+from mxtile.native.program import REWIND_TOKENS, Engine, Limits, Program, RecurrentEngine
+from mxtile.runtime.architectures import build_draft, build_program, trained_context
 from mxtile.runtime.sampling import require_finite
 from mxtile.runtime.substitution import foreign_types, substitute
 
@@ -42,6 +43,11 @@ class Context:
         self.name = name
         """What errors call the model."""
         self.tokens: list[int] = []
+        self.draft: CpuEngine | None = None
+        """The model's own draft head, if that was asked for. It keeps a cache of its own."""
+        self._recurrent = engine if isinstance(engine, RecurrentEngine) else None
+        self._mark: int | None = None
+        """A position near the end of the coming prompt, which the next prompt will probably share."""
 
     def __enter__(self) -> Self:
         return self
@@ -49,15 +55,42 @@ class Context:
     def __exit__(self, *failure: object) -> None:
         self.engine.close()
 
-    def rewind(self, length: int) -> None:
+    def _drop(self, length: int) -> list[int]:
+        """Keeps at most `length` tokens. Returns those among them that the engine's state could not keep."""
         del self.tokens[length:]
+        reached = self._recurrent.rewind(len(self.tokens)) if self._recurrent else length
+        lost, self._mark = self.tokens[reached:], None
+        del self.tokens[reached:]
+        return lost
+
+    def rewind(self, length: int) -> None:
+        """Keeps the first `length` tokens. Where a recurrent state cannot return there, some are computed again."""
+        if lost := self._drop(length):
+            self.extend(lost)
+
+    def snapshot(self) -> None:
+        """Makes it cheap to rewind to the present length later."""
+        if self._recurrent:
+            self._recurrent.snapshot()
 
     def rewind_for(self, tokens: Sequence[int]) -> Sequence[int]:
-        """Keeps the start that is common with `tokens` and returns the rest: at least the last, for its logits."""
+        """Keeps the start that is common with `tokens` and returns the rest: at least the last, for its logits.
+
+        A recurrent state may keep less. It is set to outlast a change to the last `REWIND_TOKENS` of `tokens`, which
+        some chat templates make in the next turn.
+        """
         check_fit(len(tokens), self.size, self.name)
         most = min(len(self.tokens), len(tokens) - 1)
-        self.rewind(next((index for index in range(most) if self.tokens[index] != tokens[index]), most))
+        self._drop(next((index for index in range(most) if self.tokens[index] != tokens[index]), most))
+        self._mark = len(tokens) - REWIND_TOKENS
         return tokens[len(self.tokens) :]
+
+    def record(self, batch: Sequence[int]) -> None:
+        """Notes a batch that the engine has just run from the end of `tokens`."""
+        self.tokens += batch
+        if self._mark is not None and self._mark < len(self.tokens):
+            self._mark = None
+            self.snapshot()
 
     def extend(self, tokens: Sequence[int], progress: Progress = silent) -> Floats:
         """Runs one or more further tokens. Returns the last one's logits, which are valid until the next call."""
@@ -66,14 +99,14 @@ class Context:
                 progress(start, len(tokens), "")
             batch = tokens[start : start + self.batch]
             logits = self.engine.forward(batch, len(self.tokens), int(start + len(batch) == len(tokens)))
-            self.tokens += batch
+            self.record(batch)
         last: Floats = logits[0]
         return last
 
     def extend_each(self, tokens: Sequence[int]) -> Floats:
         """Runs at most a batch of further tokens. Returns the logits of each, which are valid until the next call."""
         logits = self.engine.forward(tokens, len(self.tokens), len(tokens))
-        self.tokens += tokens
+        self.record(tokens)
         return logits
 
     def predict(self, tokens: Sequence[int], first: int) -> Iterator[Floats]:
@@ -83,7 +116,7 @@ class Context:
             batch = tokens[start : start + self.batch]
             outputs = max(0, start + len(batch) - max(start, first))
             logits = self.engine.forward(batch, start, outputs)
-            self.tokens += batch
+            self.record(batch)
             if outputs:
                 require_finite(logits, self.name)
                 yield logits
@@ -112,7 +145,19 @@ class Model:
         check_fit(prompt, size, self.file.path)
         return size
 
-    def open(self, backend: Backend, limits: Limits, *, exact: bool = False, narrowing: str | None = None) -> Context:
+    @property
+    def has_draft(self) -> bool:
+        return bool(self.file.draft_tensors)
+
+    def open(
+        self,
+        backend: Backend,
+        limits: Limits,
+        *,
+        exact: bool = False,
+        narrowing: str | None = None,
+        draft: bool = False,
+    ) -> Context:
         """Weights of a type that has no kernels are converted first: quickly and closely, unless `exact`."""
         path, size = self.file.path, limits.context
         if size > LARGEST_CONTEXT:
@@ -120,7 +165,13 @@ class Model:
         if size > self.trained_context:
             log.warning("%s was trained on a context of %d tokens, not %d", path, self.trained_context, size)
         limits = replace(limits, batch=min(limits.batch, size))
-        program = (
-            build_program(substitute(self.file, exact, limits.threads)) if foreign_types(self.file) else self.program
-        )
-        return Context(backend.open(replace(program, narrowing=narrowing), limits), limits, path)
+        if draft and not isinstance(backend, CpuBackend):
+            raise MxtileError(f"the {backend.name} back end cannot run a draft head. Choose one for CPUs")
+        file = substitute(self.file, exact, limits.threads) if foreign_types(self.file) else self.file
+        program = self.program if file is self.file else build_program(file)
+        head = build_draft(file) if draft else None
+        context = Context(backend.open(replace(program, narrowing=narrowing), limits), limits, path)
+        if head:
+            assert isinstance(context.engine, CpuEngine)
+            context.draft = context.engine.beside(head)
+        return context

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from mxtile.formats.checkpoint import find_checkpoint, published_name
 from mxtile.formats.gguf_reader import is_gguf, open_gguf
+from mxtile.formats.gguf_spec import ARCHITECTURE_KEY
 from mxtile.formats.model import ModelFile
 from mxtile.formats.quantization_config import read_declaration
 from mxtile.formats.quantized_tensors import group_quantized
@@ -11,7 +12,6 @@ from mxtile.formats.settings import Settings
 from mxtile.formats.text import read_json
 from mxtile.formats.vocabulary import tokenizer_metadata
 from mxtile.runtime.architectures import architecture_for, build_program
-from mxtile.runtime.architectures.base import ARCHITECTURE_KEY
 from mxtile.runtime.architectures.conversion import EMBEDDING, Conversion
 from mxtile.runtime.architectures.dimensions import read_dimensions
 
@@ -35,11 +35,11 @@ def open_source(source: str, *, download: bool = True) -> ModelFile:
     keys = architecture.keys(config)
     size = read_dimensions(Settings(config.path, keys))
 
-    conversion = Conversion(config, size, group_quantized(checkpoint.tensors(download=download), declared))
+    conversion = Conversion(config, keys, size, group_quantized(checkpoint.tensors(download=download), declared))
     architecture.convert(conversion)
     tensors = conversion.finish()
 
-    keys["vocab_size"] = tensors[EMBEDDING].shape[0]
+    keys = conversion.keys | {"vocab_size": tensors[EMBEDDING].shape[0]}
     metadata = {ARCHITECTURE_KEY: architecture.name, "general.type": "model"}
     # A local folder's name is left out, so that a file's bytes do not depend on where its source lay.
     if name := published_name(checkpoint.folder):

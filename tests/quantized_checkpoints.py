@@ -79,7 +79,8 @@ def quantize_checkpoint(folder, twin, styles, declared=None):
     rng, stored, meant = np.random.default_rng(0), {}, {}
     for name, values in sorted(load_weights(folder).items()):
         style = next((styles[key] for key in reversed(styles) if key in name), None)
-        parts, meant[name] = style(rng, values.shape) if style else ({"weight": values}, values)
+        parts, meant[name] = style(rng, values.shape) if style else ({}, values)
+        stored |= {} if style else {name: values}
         stored |= {name.removesuffix("weight") + part: parts[part] for part in parts}
     save_weights(folder, stored)
     save_weights(twin, meant)

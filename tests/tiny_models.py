@@ -61,6 +61,36 @@ CONFIGS = {
         "tie_word_embeddings": False,
     },
 }
+CONFIGS["qwen35"] = COMMON | {
+    "model_type": "qwen3_5_text",
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "head_dim": 64,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "mtp_num_hidden_layers": 1,
+}
+CONFIGS["qwen35moe"] = {key: value for key, value in CONFIGS["qwen35"].items() if key != "intermediate_size"} | {
+    "model_type": "qwen3_5_moe_text",
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 128,
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "tie_word_embeddings": False,
+}
+CONFIGS["gemma3"] = {key: value for key, value in COMMON.items() if key != "hidden_act"} | {
+    "model_type": "gemma3_text",
+    "architectures": ["Gemma3ForCausalLM"],
+    "head_dim": 64,
+    "query_pre_attn_scalar": 90,
+    "sliding_window": 7,
+    "sliding_window_pattern": 2,
+    "rope_local_base_freq": 300.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+}
 CONFIGS["granite"] = {key: value for key, value in CONFIGS["granitemoe"].items() if "experts" not in key}
 CONFIGS["granite"] |= {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
 
@@ -71,54 +101,98 @@ def separate_experts(module, parts, experts, inner, width):
     return shapes | {f"{module}.gate.weight": (experts, width)}
 
 
-def tensor_shapes(config):
-    width, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+def network_shapes(module, inner, width):
+    sides = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
+    return {f"{module}.{part}_proj.weight": shape for part, shape in sides.items()}
+
+
+def delta_net_shapes(config):
+    width, heads, size = config["hidden_size"], config["linear_num_value_heads"], config["linear_key_head_dim"]
+    channels = (2 * config["linear_num_key_heads"] + heads) * size
+    rows = {"qkv": channels, "z": heads * size, "a": heads, "b": heads}
+    shapes = {f"in_proj_{part}.weight": (count, width) for part, count in rows.items()}
+    shapes |= {"conv1d.weight": (channels, 1, config.get("linear_conv_kernel_dim", 4)), "norm.weight": (size,)}
+    shapes |= {"A_log": (heads,), "dt_bias": (heads,), "out_proj.weight": (width, heads * size)}
+    return {"linear_attn." + name: shape for name, shape in shapes.items()}
+
+
+def layer_shapes(config, recurrent=False):
+    width, inner, heads = config["hidden_size"], config.get("intermediate_size"), config["num_attention_heads"]
     kind = config.get("model_type") or ""
     head = config.get("head_dim") or width // heads
     queries, keys = heads * head, (config.get("num_key_value_heads") or heads) * head
     layer = {"input_layernorm.weight": (width,), "post_attention_layernorm.weight": (width,)}
-    for name, shape in {"q": (queries, width), "k": (keys, width), "v": (keys, width), "o": (width, queries)}.items():
+    with_gates = queries * (2 if kind.startswith("qwen3_5") else 1)
+    for name, shape in {
+        "q": (with_gates, width),
+        "k": (keys, width),
+        "v": (keys, width),
+        "o": (width, queries),
+    }.items():
         layer[f"self_attn.{name}_proj.weight"] = shape
         if config.get("attention_bias") or (kind == "qwen2" and name != "o"):
             layer[f"self_attn.{name}_proj.bias"] = shape[:1]
-    if kind.startswith("qwen3"):
+    if kind.startswith(("qwen3", "gemma3")):
         layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (head,)
+    if kind.startswith("gemma3"):
+        layer["pre_feedforward_layernorm.weight"] = layer["post_feedforward_layernorm.weight"] = (width,)
+    if recurrent:
+        layer = {name: shape for name, shape in layer.items() if "self_attn" not in name} | delta_net_shapes(config)
     if kind == "mixtral":
         layer |= separate_experts("block_sparse_moe", ("w1", "w3", "w2"), config["num_local_experts"], inner, width)
     elif kind == "qwen3_moe":
         parts = ("gate_proj", "up_proj", "down_proj")
         layer |= separate_experts("mlp", parts, config["num_experts"], config["moe_intermediate_size"], width)
+    elif shared := config.get("shared_expert_intermediate_size"):
+        experts, inner = config["num_experts"], config["moe_intermediate_size"]
+        layer |= {"mlp.gate.weight": (experts, width), "mlp.shared_expert_gate.weight": (1, width)}
+        layer["mlp.experts.gate_up_proj"] = (experts, 2 * inner, width)
+        layer["mlp.experts.down_proj"] = (experts, width, inner)
+        layer |= network_shapes("mlp.shared_expert", shared, width)
     elif experts := config.get("num_local_experts"):
         layer["block_sparse_moe.router.layer.weight"] = (experts, width)
         layer["block_sparse_moe.input_linear.weight"] = (experts, 2 * inner, width)
         layer["block_sparse_moe.output_linear.weight"] = (experts, width, inner)
     else:
-        layer["mlp.gate_proj.weight"] = layer["mlp.up_proj.weight"] = (inner, width)
-        layer["mlp.down_proj.weight"] = (width, inner)
+        layer |= network_shapes("mlp", inner, width)
+    return layer
+
+
+def tensor_shapes(config):
+    width = config["hidden_size"]
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], width), "model.norm.weight": (width,)}
     for index in range(config["num_hidden_layers"]):
+        layer = layer_shapes(config, recurrent=(index + 1) % config.get("full_attention_interval", 1) > 0)
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    if config.get("mtp_num_hidden_layers"):
+        shapes |= {f"mtp.layers.0.{name}": shape for name, shape in layer_shapes(config).items()}
+        shapes |= {f"mtp.{name}.weight": (width,) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+        shapes["mtp.fc.weight"] = (width, 2 * width)
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = (config["vocab_size"], width)
     return shapes
 
 
-def random_tensor(name, shape, seed):
+def random_tensor(name, shape, seed, centred=False):
+    """If `centred`, the model adds 1 to its norms' weights."""
     # RandomState's stream is frozen across numpy versions, which the stored logits depend on.
     normal = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
-    if name.endswith("norm.weight"):
-        return 1 + 0.3 * normal
+    if "norm" in name:
+        return (not centred or "linear_attn" in name) + 0.3 * normal
+    if name.endswith(("A_log", "dt_bias")):
+        return normal - 1
     return 0.3 * normal if name.endswith(".bias") else normal * 1.5 / shape[-1] ** 0.5
 
 
-def write_checkpoint(folder, architecture="llama", *, seed=0, **config_overrides):
+def write_checkpoint(folder, architecture="llama", *, seed=0, tokenizer=write_tokenizer, **config_overrides):
     """Writes config.json, BF16 weights and a tokenizer into `folder`, and returns it."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    config = CONFIGS[architecture] | {"vocab_size": write_tokenizer(folder)} | config_overrides
+    config = CONFIGS[architecture] | {"vocab_size": tokenizer(folder)} | config_overrides
     (folder / "config.json").write_text(json.dumps(config, indent=1))
-    shapes = tensor_shapes(config)
-    save_weights(folder, {name: random_tensor(name, shapes[name], seed).astype(ml_dtypes.bfloat16) for name in shapes})
+    centred = str(config.get("model_type")).startswith(("qwen3_5", "gemma3"))
+    weights = {name: random_tensor(name, shape, seed, centred) for name, shape in tensor_shapes(config).items()}
+    save_weights(folder, {name: values.astype(ml_dtypes.bfloat16) for name, values in weights.items()})
     return folder
 
 

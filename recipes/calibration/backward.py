@@ -5,17 +5,31 @@ The engine does the products, and numpy what lies between them.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.native.program import Attention, Buffer, Embed, Experts, Gated, Norm, Op, Project, Weight
+from mxtile.native.program import (
+    Activation,
+    Attention,
+    Buffer,
+    Copy,
+    DeltaNet,
+    Embed,
+    Experts,
+    Gate,
+    Gated,
+    Norm,
+    Op,
+    Project,
+    Weight,
+)
+from mxtile.recipes.calibration.activations import LOWEST_EXPONENT, activate
 from mxtile.recipes.calibration.attention import attention_gradients
+from mxtile.recipes.calibration.delta_net import delta_net_gradients
 from mxtile.recipes.calibration.stages import Runner, Stage, written_by
-
-LOWEST_EXPONENT = -30.0
-"""Keeps exp() and what is multiplied by it away from subnormal numbers, which are slow."""
 
 
 class Observer(Protocol):
@@ -48,21 +62,18 @@ def probe_logits(logits: Floats, random: np.random.Generator) -> Floats:
 
 @dataclass(frozen=True)
 class _Gate:
-    """silu(gate) x up, and its slopes."""
+    """activation(gate) x up, and its slopes."""
 
     value: Floats
     by_gate: Floats
     by_up: Floats
 
     @classmethod
-    def of(cls, gate: Floats, up: Floats) -> "_Gate":
+    def of(cls, gate: Floats, up: Floats, activation: Activation) -> "_Gate":
         """Overwrites both."""
-        sigmoid = np.negative(np.clip(gate, LOWEST_EXPONENT, -LOWEST_EXPONENT))
-        np.reciprocal(np.add(np.exp(sigmoid, out=sigmoid), 1, out=sigmoid), out=sigmoid)
-        silu = np.multiply(gate, sigmoid, out=gate)
-        sigmoid += silu * (1 - sigmoid)
-        sigmoid *= up
-        return cls(np.multiply(up, silu, out=up), sigmoid, silu)
+        value, slope = activate(activation, gate)
+        slope *= up
+        return cls(np.multiply(up, value, out=up), slope, value)
 
 
 @dataclass
@@ -78,13 +89,13 @@ class Backward:
 
     def through(self, stage: Stage, stream: Floats, after: Floats | Callable[[Floats], Floats]) -> Floats:
         """The gradient of `stream`, the stage's input. `after` is that of its output, or makes it from the logits."""
-        *inner, last = stage.ops
         self._values[stage.stream] = stream
-        for op in inner:
-            self._forward(op, len(stream))
+        for op in stage.ops:
+            if stage.stream not in written_by(op):
+                self._forward(op, len(stream))
         if callable(after):
+            last = stage.ops[-1]
             assert isinstance(last, Project)
-            self._forward(last, len(stream))
             self._gradients[last.targets[0].out] = after(self._values[last.targets[0].out])
         else:
             self._gradients[stage.stream] = after
@@ -97,14 +108,14 @@ class Backward:
             self._gates[op] = self._gate(op, 0, self._values[op.source])
             self._values[op.out] = self._gates[op].value
             return
-        assert isinstance(op, Norm | Project | Attention)
         for out in written_by(op):
             assert out not in self._values, "an op's input was overwritten before its gradient was taken"
             self._values[out] = np.empty((count, out.width), np.float32)
         self.runner.run([op], self._values, count)
 
     def _gate(self, op: Gated | Experts, expert: int, rows: Floats) -> _Gate:
-        return _Gate.of(*(self.runner.multiply(weight.expert(expert), rows) for weight in (op.gate, op.up)))
+        gate, up = (self.runner.multiply(weight.expert(expert), rows) for weight in (op.gate, op.up))
+        return _Gate.of(gate, up, op.activation if isinstance(op, Gated) else "silu")
 
     def _add(self, buffer: Buffer, gradient: Floats) -> None:
         self._gradients[buffer] = gradient + self._gradients[buffer] if buffer in self._gradients else gradient
@@ -140,14 +151,30 @@ class Backward:
                 self._add(op.source, self._product([t.weight for t in op.targets], 0, values[op.source], outs))
             case Gated():
                 self._add(op.source, self._ungate(op, 0, values[op.source], self._gates.pop(op), gradients[op.out]))
+            case Gate():
+                factor, slope = activate(op.activation, values[op.gate].copy())
+                by_gate = gradients[op.out] * values[op.source] * slope
+                self._add(op.gate, by_gate.sum(axis=1, keepdims=True) if op.gate.width == 1 else by_gate)
+                self._add(op.source, gradients[op.out] * factor)
+            case Copy():
+                assert op.out.width < op.source.width, "only draft heads join buffers, and they are not calibrated"
+                part = gradients[op.out].reshape(-1, op.out.width // op.runs)
+                whole = np.zeros((len(part), op.source.width // op.runs), np.float32)
+                whole[:, op.start : op.start + part.shape[1]] = part
+                self._add(op.source, whole.reshape(-1, op.source.width))
             case Attention():
-                arrays = values[op.query], values[op.key], values[op.value], gradients[op.out]
-                texts = zip(*(array.reshape(-1, self.runner.length, array.shape[1]) for array in arrays), strict=True)
-                found = zip(*(attention_gradients(op, *text) for text in texts), strict=True)
-                for buffer, parts in zip((op.query, op.key, op.value), found, strict=True):
-                    self._add(buffer, np.concatenate(parts))
+                self._text_by_text(partial(attention_gradients, op), (op.query, op.key, op.value), op.out)
+            case DeltaNet():
+                self._text_by_text(partial(delta_net_gradients, op), (op.source, op.decay, op.rate), op.out)
             case Experts():
                 self._experts(op)
+
+    def _text_by_text(self, back: Callable[..., Sequence[Floats]], inputs: Sequence[Buffer], out: Buffer) -> None:
+        """`back` gives the gradients of one text's `inputs`, from their values and the gradient of `out`."""
+        arrays = *(self._values[buffer] for buffer in inputs), self._gradients[out]
+        texts = zip(*(array.reshape(-1, self.runner.length, array.shape[1]) for array in arrays), strict=True)
+        for buffer, parts in zip(inputs, zip(*(back(*text) for text in texts), strict=True), strict=True):
+            self._add(buffer, np.concatenate(parts))
 
     def _experts(self, op: Experts) -> None:
         source, logits, out = self._values[op.source], self._values[op.router], self._gradients[op.out] * op.scale

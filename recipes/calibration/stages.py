@@ -3,18 +3,31 @@
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.native.cpu.binding import BoundOps, Pool
 from mxtile.native.cpu.targets import best_cpu_target
-from mxtile.native.program import Buffer, Embed, Experts, KeepOutputs, Op, Program, Project, Target, Weight, operands
+from mxtile.native.program import (
+    Buffer,
+    Embed,
+    Experts,
+    KeepOutputs,
+    Norm,
+    Op,
+    Program,
+    Project,
+    Target,
+    Weight,
+    operands,
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """Its last op writes the stream or the logits, and no other does."""
+    """The embedding, or a norm of the stream and the ops up to the next. Those may only add to the stream."""
 
     ops: tuple[Op, ...]
     stream: Buffer
@@ -41,18 +54,12 @@ def written_by(op: Op) -> list[Buffer]:
 
 def cut_into_stages(program: Program) -> list[Stage]:
     """The embedding first and the head last."""
-    stages = []
     stream = next(op.out for op in program.ops if isinstance(op, Embed))
-    ops: list[Op] = []
-    for op in program.ops:
-        if isinstance(op, KeepOutputs):
-            continue
-        ops.append(op)
-        if {stream, program.logits}.intersection(written_by(op)):
-            stages.append(Stage(tuple(ops), stream))
-            ops = []
-    assert not ops
-    return stages
+    ops = [op for op in program.ops if not isinstance(op, KeepOutputs)]
+    starts = [
+        at for at, op in enumerate(ops) if isinstance(op, Embed) or (isinstance(op, Norm) and op.source is stream)
+    ]
+    return [Stage(tuple(ops[start:stop]), stream) for start, stop in pairwise([*starts, len(ops)])]
 
 
 class Runner:

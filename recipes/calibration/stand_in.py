@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mxtile.formats.layouts import as_matrices
 from mxtile.formats.model import ModelFile
 from mxtile.formats.progress import Progress
 from mxtile.formats.rows import row_values, slices
@@ -35,7 +36,7 @@ def stand_in(model: ModelFile, beside: Path, workers: Workers, progress: Progres
 def transposed(model: ModelFile, name: str, expert: int) -> Weight:
     """What a gradient is multiplied by on its way back. Columns of zeros fill its last unit."""
     tensor, search = model.tensors[name], ScaleSearch(MXFP6)
-    rows, columns = tensor.shape[-2:]
+    _, rows, columns = as_matrices(tensor.shape)
     padded, first = rows + -rows % LAYOUT.unit_columns, expert * rows
     codes, scales = np.empty((columns, padded), np.uint8), np.empty((columns, padded // MXFP6.block), np.uint8)
     for start, stop in slices(0, padded, columns, LAYOUT.unit_columns):

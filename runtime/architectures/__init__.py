@@ -1,23 +1,26 @@
 """The architectures by name. Each is a file that maps a checkpoint to llama.cpp's names and lists its ops."""
 
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.gguf_spec import ARCHITECTURE_KEY
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
 from mxtile.native.program import Program
-from mxtile.runtime.architectures.base import ARCHITECTURE_KEY, Architecture, hyperparameters
+from mxtile.runtime.architectures.base import Architecture, hyperparameters
 from mxtile.runtime.architectures.conversion import EMBEDDING
+from mxtile.runtime.architectures.gemma import GEMMA3
 from mxtile.runtime.architectures.granite import GRANITE, GRANITE_MOE
 from mxtile.runtime.architectures.llama import LLAMA
 from mxtile.runtime.architectures.qwen import QWEN2, QWEN3, QWEN3_MOE
+from mxtile.runtime.architectures.qwen35 import QWEN35, QWEN35_MOE
 
-ARCHITECTURES = (LLAMA, GRANITE_MOE, GRANITE, QWEN2, QWEN3, QWEN3_MOE)
+ARCHITECTURES = (LLAMA, GRANITE_MOE, GRANITE, QWEN2, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE, GEMMA3)
 
 
 def architecture_for(config: Settings) -> Architecture:
     """The architecture of a checkpoint, by its `model_type` or, lacking that, its class."""
     classes = config.get("architectures")
     named = str(classes[0]) if isinstance(classes, list) and classes else ""
-    model_type = config.text("model_type", named.removesuffix("ForCausalLM").lower() or None)
+    model_type = config.text("model_type", named.partition("For")[0].lower() or None)
     for architecture in ARCHITECTURES:
         if model_type.replace("_", "") in (known.replace("_", "") for known in architecture.model_types):
             return architecture
@@ -38,6 +41,13 @@ def _architecture_of(model: ModelFile) -> Architecture:
 def build_program(model: ModelFile) -> Program:
     """The model's forward pass. A GGUF's weights are views of its mapping."""
     return _architecture_of(model).build(model)
+
+
+def build_draft(model: ModelFile) -> Program:
+    """The forward pass of the model's own draft head."""
+    if (build := _architecture_of(model).build_draft) is None or not model.draft_tensors:
+        raise MxtileError(f"{model.path} has no draft head (multi-token prediction) that mxtile can run")
+    return build(model)
 
 
 def vocabulary_size(model: ModelFile) -> int:

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from mxtile.formats.gguf_spec import ARCHITECTURE_KEY
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
 from mxtile.native.program import Program
 from mxtile.runtime.architectures.conversion import Conversion
-
-ARCHITECTURE_KEY = "general.architecture"
 
 Keys = dict[str, Any]
 """GGUF keys and values, without the architecture's name in front."""
@@ -26,6 +25,8 @@ class Architecture:
     convert: Callable[[Conversion], None]
     """Gives the checkpoint's tensors llama.cpp's names and order of rows."""
     build: Callable[[ModelFile], Program]
+    build_draft: Callable[[ModelFile], Program] | None = None
+    """The draft head. From a token, and `given` the hidden state of the one before, it predicts the one after."""
 
 
 def hyperparameters(model: ModelFile) -> Settings:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mxtile.formats import rows
 from mxtile.formats.arrays import Shape
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
+DRAFT = "mtp."
+"""What the names of a draft head's tensors start with in a checkpoint."""
 
 _WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)+")
 _OTHER_MODALITIES = ("vision_", "visual.", "multi_modal_projector.", "connector.", "audio_tower.", "image_newline")
@@ -34,8 +36,14 @@ log = logging.getLogger(__name__)
 class Conversion:
     """Checkpoint names are given without the `model.` or `language_model.` in front."""
 
-    def __init__(self, config: Settings, size: Dimensions, stored: Mapping[str, "Entry"]) -> None:
+    def __init__(
+        self, config: Settings, keys: Mapping[str, Any], size: Dimensions, stored: Mapping[str, "Entry"]
+    ) -> None:
         self.config, self.size, self._folder = config, size, config.path.parent
+        self.keys = dict(keys)
+        """The GGUF's. Those that follow from the tensors can be added."""
+        self.gain_offset = 0
+        """What the model adds to its norms' weights before it multiplies by them. A GGUF holds the sums."""
         self._converted: dict[str, Tensor] = {}
         self._left: dict[str, Entry] = {}
         for tensor in stored.values():
@@ -44,6 +52,14 @@ class Conversion:
 
     def has(self, name: str) -> bool:
         return name in self._left
+
+    @property
+    def has_draft(self) -> bool:
+        return any(name.startswith(DRAFT) for name in self._left)
+
+    def source(self, layer: int) -> str:
+        """What a layer's names start with. A draft head's layers are counted after the model's."""
+        return f"layers.{layer}." if layer < self.size.layers else f"{DRAFT}layers.{layer - self.size.layers}."
 
     def _find(self, name: str) -> "Entry":
         if name not in self._left:
@@ -67,15 +83,24 @@ class Conversion:
     def rename(self, source: str, name: str, *shape: int) -> None:
         self.put(name, self.take(source, shape))
 
+    def gain(self, source: str, name: str, length: int, factor: float = 1.0) -> None:
+        tensor, offset = self.take(source, (length,)), self.gain_offset
+        self.put(
+            name, rows.mapped(tensor, lambda values: (values + offset) * factor) if offset or factor != 1 else tensor
+        )
+
+    def norm(self, layer: int, source: str, name: str) -> None:
+        self.gain(f"{self.source(layer)}{source}.weight", f"blk.{layer}.{name}.weight", self.size.width)
+
     def ends(self) -> None:
-        """The embedding, the last norm, the head unless it repeats a tied embedding, and RoPE's factors."""
+        """The embedding, the last norm, and the head unless it repeats a tied embedding."""
         table, head = "embed_tokens.weight", "lm_head.weight"
         tied = self.config.flag("tie_word_embeddings", True)
         if tied and self.has(head) and not self.has(table):
             table = head
         shape = (self.config.count("vocab_size", next(iter(self._find(table).shape), None)), self.size.width)
         self.rename(table, EMBEDDING, *shape)
-        self.rename("norm.weight", "output_norm.weight", self.size.width)
+        self.gain("norm.weight", "output_norm.weight", self.size.width)
         if self.has(head) or not tied:
             declared = self.config.flag("tie_word_embeddings", False)
             downloaded = self._find(head).path.exists()
@@ -85,20 +110,25 @@ class Conversion:
             elif downloaded and not rows.same_values(own, self._converted[EMBEDDING]):
                 log.warning("%s differs from the embedding that the config ties it to, so it is kept", own.name)
                 self.put(HEAD, own)
+
+    def rope_factors(self) -> None:
         if (factors := rope_factors(self.config, self.size.head_size)) is not None:
             self.put(FACTORS, rows.from_values(FACTORS, factors))
 
-    def attention(self, layer: int, *, interleaved: bool = True, biased: str | None = None) -> None:
-        """With the norms before and after it. If `interleaved`, Q and K get the order in which RoPE turns neighbours.
+    def attention(
+        self, layer: int, *, interleaved: bool = True, biased: str | None = None, gated: bool = False
+    ) -> None:
+        """With the norm before it. If `interleaved`, Q and K get the order in which RoPE turns neighbours.
 
         `biased` has the letters of the projections with a bias; by default all or none, as the config says.
+        If `gated`, Q also has the rows of a gate.
         """
         biased = "qkvo" * self.config.flag("attention_bias", False) if biased is None else biased
-        source, block, size = f"layers.{layer}.", f"blk.{layer}.", self.size
+        source, block, size = self.source(layer), f"blk.{layer}.", self.size
         queries, keys = size.heads * size.head_size, size.kv_heads * size.head_size
-        self.rename(source + "input_layernorm.weight", block + "attn_norm.weight", size.width)
+        self.norm(layer, "input_layernorm", "attn_norm")
         for letter, name, outputs, inputs in (
-            ("q", "attn_q", queries, size.width),
+            ("q", "attn_q", queries * (1 + gated), size.width),
             ("k", "attn_k", keys, size.width),
             ("v", "attn_v", keys, size.width),
             ("o", "attn_output", size.width, queries),
@@ -111,25 +141,34 @@ class Conversion:
                 if interleaved and letter in "qk":
                     tensor = rearranged(partial(rows.interleave_heads, head_size=size.head_size), tensor)
                 self.put(f"{block}{name}.{part}", tensor)
-        self.rename(source + "post_attention_layernorm.weight", block + "ffn_norm.weight", size.width)
 
-    def head_norms(self, layer: int) -> None:
-        for letter in "qk":
-            source, name = f"layers.{layer}.self_attn.{letter}_norm.weight", f"blk.{layer}.attn_{letter}_norm.weight"
-            self.rename(source, name, self.size.head_size)
+    def head_norms(self, layer: int, query_factor: float = 1.0) -> None:
+        for letter, factor in (("q", query_factor), ("k", 1.0)):
+            source = f"{self.source(layer)}self_attn.{letter}_norm.weight"
+            self.gain(source, f"blk.{layer}.attn_{letter}_norm.weight", self.size.head_size, factor)
 
-    def feed_forward(self, layer: int) -> None:
-        """One network, or the experts if the model has any."""
-        if self.size.experts:
+    def feed_forward(
+        self, layer: int, *, source_norm: str = "post_attention_layernorm", norm: str = "ffn_norm"
+    ) -> None:
+        """One network, or the experts if the model has any, with the norm before."""
+        source, block, size = self.source(layer) + "mlp.", f"blk.{layer}.", self.size
+        self.norm(layer, source_norm, norm)
+        if size.experts:
             self._experts(layer)
-            return
-        shape = (self.size.inner, self.size.width)
+        else:
+            self._network(source, block + "ffn_{}.weight", size.inner)
+        if size.shared:
+            self.rename(source + "shared_expert_gate.weight", block + "ffn_gate_inp_shexp.weight", 1, size.width)
+            self._network(source + "shared_expert.", block + "ffn_{}_shexp.weight", size.shared)
+
+    def _network(self, source: str, names: str, inner: int) -> None:
+        shape = (inner, self.size.width)
         for part, sides in (("gate", shape), ("up", shape), ("down", shape[::-1])):
-            self.rename(f"layers.{layer}.mlp.{part}_proj.weight", f"blk.{layer}.ffn_{part}.weight", *sides)
+            self.rename(f"{source}{part}_proj.weight", names.format(part), *sides)
 
     def _experts(self, layer: int) -> None:
         """The router and the experts, whether they are stored fused or one by one."""
-        routers = [(f"layers.{layer}.{module}.", name) for module in _EXPERT_MODULES for name in _ROUTERS]
+        routers = [(f"{self.source(layer)}{module}.", name) for module in _EXPERT_MODULES for name in _ROUTERS]
         source, router = next((pair for pair in routers if self.has("".join(pair))), routers[0])
         self.rename(source + router, f"blk.{layer}.ffn_gate_inp.weight", self.size.experts, self.size.width)
         if self.has(source + "experts.0.w1.weight"):

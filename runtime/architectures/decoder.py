@@ -1,134 +1,162 @@
 """The pieces that a decoder's op list is made of."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
-from mxtile.formats.arrays import Floats, Shape
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.layouts import as_matrices
-from mxtile.formats.model import INPUT_SCALE_SUFFIX, WEIGHT_SCALE_SUFFIX, ModelFile, Tensor, sibling_name
+from mxtile.formats.arrays import Floats
+from mxtile.formats.model import ModelFile
 from mxtile.native import program as ops
-from mxtile.native.program import Buffer, Op, Program, Target, Weight
+from mxtile.native.program import Activation, Buffer, Op, Program, Target
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
 from mxtile.runtime.architectures.dimensions import read_dimensions
-from mxtile.runtime.architectures.rope import FACTORS, rope_frequencies, rope_score_scale
+from mxtile.runtime.architectures.rope import FACTORS, rope_frequencies, rope_magnitude, rotated_size
+from mxtile.runtime.architectures.tensors import Tensors
 
 
 class Decoder:
-    """Starts with the embedding; call `attention` and `feed_forward` for each layer, then `finish`."""
+    """Starts with the embedding; call `attention` and `feed_forward` for each layer, then `finish`.
+
+    Tensors are named without their `.weight`.
+    """
 
     def __init__(
-        self, model: ModelFile, *, embedding_scale: float = 1.0, residual_scale: float = 1.0, interleaved: bool = True
+        self,
+        model: ModelFile,
+        *,
+        embedding_scale: float = 1.0,
+        residual_scale: float = 1.0,
+        interleaved: bool = True,
+        partial_rope: bool = False,
+        draft: bool = False,
     ) -> None:
+        """With `draft` it is for the model's draft head, whose tensors it otherwise passes over."""
         self.keys = hyperparameters(model)
         self.size = size = read_dimensions(self.keys)
-        self._model, self._unused = model, dict.fromkeys(model.tensors)
+        drafting = model.draft_tensors
+        self.tensors = Tensors(model, (name for name in model.tensors if (name in drafting) == draft))
         self._residual_scale = residual_scale
         self._epsilon = self.keys.number("attention.layer_norm_rms_epsilon")
-        factors = self._optional_vector(FACTORS, size.head_size // 2)
-        self._rope = ops.Rope(rope_frequencies(self.keys, size.head_size, factors), interleaved)
+        rotated = rotated_size(self.keys, size.head_size, partial_rope)
+        factors = self.tensors.optional_values(FACTORS, rotated // 2)
+        self._rope = ops.Rope(rope_frequencies(self.keys, rotated, factors), interleaved)
 
-        queries, keys = size.heads * size.head_size, size.kv_heads * size.head_size
-        self._stream, self._normed = Buffer("stream", size.width), Buffer("normed", size.width)
-        self._heads = Buffer("query", queries), Buffer("key", keys), Buffer("value", keys)
-        self._normed_heads = Buffer("normed query", queries), Buffer("normed key", keys)
-        self._attended = Buffer("attended", queries)
-        self._inner, self._router = Buffer("inner", size.inner), Buffer("router", size.experts)
+        self._buffers: dict[tuple[str, int], Buffer] = {}
+        self.stream = self.buffer("stream", size.width)
+        self._table = self.tensors.weight(EMBEDDING, self.tensors.shape(EMBEDDING)[0], size.width)
+        self.ops: list[Op] = [ops.Embed(self.stream, self._table, embedding_scale)]
 
-        self._table = self._weight(EMBEDDING, self._find(EMBEDDING).shape[0], size.width)
-        self._ops: list[Op] = [ops.Embed(self._stream, self._table, embedding_scale)]
+    def buffer(self, name: str, width: int) -> Buffer:
+        """The same one in every layer."""
+        return self._buffers.setdefault((name, width), Buffer(name, width))
 
-    def _find(self, name: str) -> Tensor:
-        if name not in self._model.tensors:
-            raise MxtileError(f"{self._model.path} lacks the tensor {name}. Download or quantize it again")
-        return self._model.tensors[name]
+    def target(self, name: str, out: Buffer, source: Buffer) -> Target:
+        weight = self.tensors.weight(name + ".weight", out.width, source.width)
+        return Target(out, weight, self.tensors.optional_values(name + ".bias", out.width))
 
-    def _take(self, name: str, shape: Shape) -> Tensor:
-        tensor = self._find(name)
-        if tensor.shape != shape:
-            raise MxtileError(
-                f"{self._model.path}: tensor {name} has shape {list(tensor.shape)}, but the file's hyperparameters "
-                f"call for {list(shape)}. Download or quantize it again"
-            )
-        self._unused.pop(name, None)
-        return tensor
+    def project(self, source: Buffer, block: str, widths: Mapping[str, int]) -> list[Buffer]:
+        """By each of these tensors of a block, in one op."""
+        targets = tuple(self.target(block + name, self.buffer(name, width), source) for name, width in widths.items())
+        self.ops.append(ops.Project(source, targets))
+        return [target.out for target in targets]
 
-    def _weight(self, name: str, *shape: int) -> Weight:
-        tensor = self._take(name, shape)
-        for suffix in (WEIGHT_SCALE_SUFFIX, INPUT_SCALE_SUFFIX):
-            self._unused.pop(sibling_name(name, suffix), None)
-        scales = self._model.scales(name)
-        return Weight(name, tensor.format, tensor.layout, *as_matrices(shape), tensor.read(), *scales)
+    def normalize(
+        self, name: str, source: Buffer | None = None, run: int | None = None, factors: float | Floats = 1.0
+    ) -> Buffer:
+        """By default the stream, as a whole. The gain is multiplied by `factors`."""
+        source = source or self.stream
+        out, gain = self.buffer("normed " + source.name, source.width), name + ".weight"
+        self.ops.append(ops.Norm(out, source, self.tensors.values(gain, run or source.width) * factors, self._epsilon))
+        return out
 
-    def _vector(self, name: str, length: int) -> Floats:
-        self._take(name, (length,))
-        if not np.isfinite(values := self._model.values(name)).all():
-            raise MxtileError(f"{self._model.path}: tensor {name} holds NaN or infinity. Get an intact copy")
-        return values
+    def part(self, source: Buffer, start: int, width: int, runs: int = 1) -> Buffer:
+        """`width` numbers from `start` in each of `runs`."""
+        out = self.buffer(f"{source.name} from {start}", width * runs)
+        self.ops.append(ops.Copy(out, source, start, runs))
+        return out
 
-    def _optional_vector(self, name: str, length: int) -> Floats | None:
-        return self._vector(name, length) if name in self._model.tensors else None
+    def gate(self, source: Buffer, gate: Buffer, activation: Activation) -> Buffer:
+        out = self.buffer("gated " + source.name, source.width)
+        self.ops.append(ops.Gate(out, source, gate, activation))
+        return out
 
-    def _target(self, name: str, out: Buffer, source: Buffer) -> Target:
-        weight = self._weight(name + ".weight", out.width, source.width)
-        return Target(out, weight, self._optional_vector(name + ".bias", out.width))
+    def add_to_stream(self, name: str, source: Buffer, post_norm: str | None = None) -> None:
+        """Through the matrix `name`, and then the norm if there is one."""
+        out = self.buffer("branch", self.size.width) if post_norm else self.stream
+        self.ops.append(ops.Project(source, (self.target(name, out, source),), self._residual_scale, not post_norm))
+        if post_norm:
+            gain = self.tensors.values(post_norm + ".weight", out.width)
+            self.ops.append(ops.Norm(self.stream, out, gain, self._epsilon, accumulate=True))
 
-    def _normalize(self, name: str) -> None:
-        gain = self._vector(name + ".weight", self.size.width)
-        self._ops.append(ops.Norm(self._normed, self._stream, gain, self._epsilon))
+    def attention(
+        self,
+        layer: int,
+        *,
+        scale: float | None = None,
+        window: int = 0,
+        head_norms: bool = False,
+        gated: bool = False,
+        rope: ops.Rope | None = None,
+        post_norm: str | None = None,
+    ) -> None:
+        """If `gated`, a gate for its result follows each head's query. A `rope` replaces the model's and its YaRN."""
+        block, size, head = f"blk.{layer}.", self.size, self.size.head_size
+        queries, keys = size.heads * head, size.kv_heads * head
+        widths = {"attn_q": queries * (1 + gated), "attn_k": keys, "attn_v": keys}
+        query, key, value = self.project(self.normalize(block + "attn_norm"), block, widths)
+        if gated:
+            query, gate = (self.part(query, start, head, size.heads) for start in (0, head))
+        scale, magnitude = head**-0.5 if scale is None else scale, 1.0 if rope else rope_magnitude(self.keys)
+        rope = rope or self._rope
+        if head_norms:  # Their gains can lengthen just the part that RoPE turns.
+            factors = np.where(np.arange(head) < 2 * len(rope.frequencies), np.float32(magnitude), np.float32(1))
+            query = self.normalize(block + "attn_q_norm", query, head, factors)
+            key = self.normalize(block + "attn_k_norm", key, head, factors)
+        else:
+            assert 2 * len(rope.frequencies) == head
+            scale *= magnitude**2
+        out = self.buffer("attended", queries)
+        self.ops.append(ops.Attention(out, query, key, value, size.heads, size.kv_heads, head, scale, rope, window))
+        out = self.gate(out, gate, "sigmoid") if gated else out
+        self.add_to_stream(block + "attn_output", out, post_norm and block + post_norm)
 
-    def _add_to_stream(self, name: str, source: Buffer) -> None:
-        target = self._target(name, self._stream, source)
-        self._ops.append(ops.Project(source, (target,), self._residual_scale, accumulate=True))
+    def _widen(self, names: str, source: Buffer, width: int, activation: Activation = "silu") -> Buffer:
+        """`names` has braces for `gate` and `up`."""
+        gate, up = (self.tensors.weight(names.format(part) + ".weight", width, source.width) for part in ("gate", "up"))
+        self.ops.append(ops.Gated(inner := self.buffer("inner", width), source, gate, up, activation))
+        return inner
 
-    def attention(self, layer: int, *, scale: float | None = None, window: int = 0, head_norms: bool = False) -> None:
-        block, size = f"blk.{layer}.", self.size
-        self._normalize(block + "attn_norm")
-        names = (block + name for name in ("attn_q", "attn_k", "attn_v"))
-        targets = tuple(self._target(name, out, self._normed) for name, out in zip(names, self._heads, strict=True))
-        self._ops.append(ops.Project(self._normed, targets))
-        *inputs, value = self._heads
-        if head_norms:
-            for letter, out, source in zip("qk", self._normed_heads, inputs, strict=True):
-                gain = self._vector(f"{block}attn_{letter}_norm.weight", size.head_size)
-                self._ops.append(ops.Norm(out, source, gain, self._epsilon))
-        query, key = self._normed_heads if head_norms else inputs
-        scale = (size.head_size**-0.5 if scale is None else scale) * rope_score_scale(self.keys)
-        heads = size.heads, size.kv_heads, size.head_size
-        self._ops.append(ops.Attention(self._attended, query, key, value, *heads, scale, self._rope, window))
-        self._add_to_stream(block + "attn_output", self._attended)
-        if layer == size.layers - 1:  # From here on no token affects another.
-            self._ops.append(ops.KeepOutputs(self._stream))
-
-    def feed_forward(self, layer: int) -> None:
+    def feed_forward(
+        self, layer: int, *, norm: str = "ffn_norm", activation: Activation = "silu", post_norm: str | None = None
+    ) -> None:
         """One network, or the experts if the model has any."""
         block, size = f"blk.{layer}.", self.size
-        self._normalize(block + "ffn_norm")
-        if size.experts:
-            self._experts(block)
-            return
-        gate, up = (self._weight(f"{block}ffn_{part}.weight", size.inner, size.width) for part in ("gate", "up"))
-        self._ops.append(ops.Gated(self._inner, self._normed, gate, up))
-        self._add_to_stream(block + "ffn_down", self._inner)
+        if layer >= size.layers - 1:  # From here on no token affects another.
+            self.ops.append(ops.KeepOutputs(self.stream))
+        normed = self.normalize(block + norm)
+        if size.experts and activation == "silu" and not post_norm:
+            self._experts(block, normed)
+        else:
+            inner = self._widen(block + "ffn_{}", normed, size.inner, activation)
+            self.add_to_stream(block + "ffn_down", inner, post_norm and block + post_norm)
 
-    def _experts(self, block: str) -> None:
-        size = self.size
-        self._ops.append(ops.Project(self._normed, (self._target(block + "ffn_gate_inp", self._router, self._normed),)))
-        gate = self._weight(block + "ffn_gate_exps.weight", size.experts, size.inner, size.width)
-        up = self._weight(block + "ffn_up_exps.weight", size.experts, size.inner, size.width)
-        down = self._weight(block + "ffn_down_exps.weight", size.experts, size.width, size.inner)
-        buffers = self._stream, self._normed, self._router
-        self._ops.append(ops.Experts(*buffers, gate, up, down, size.top_k, self._residual_scale))
+    def _experts(self, block: str, normed: Buffer) -> None:
+        """A shared expert sees every token, and has a gate of its own."""
+        size, routers = self.size, {"ffn_gate_inp": self.size.experts}
+        router, *shares = self.project(normed, block, routers | ({"ffn_gate_inp_shexp": 1} if size.shared else {}))
+        gate = self.tensors.weight(block + "ffn_gate_exps.weight", size.experts, size.inner, size.width)
+        up = self.tensors.weight(block + "ffn_up_exps.weight", size.experts, size.inner, size.width)
+        down = self.tensors.weight(block + "ffn_down_exps.weight", size.experts, size.width, size.inner)
+        self.ops.append(ops.Experts(self.stream, normed, router, gate, up, down, size.top_k, self._residual_scale))
+        if shares:
+            inner = self._widen(block + "ffn_{}_shexp", normed, size.shared)
+            self.add_to_stream(block + "ffn_down_shexp", self.gate(inner, shares[0], "sigmoid"))
 
-    def finish(self, logit_scale: float = 1.0) -> Program:
-        """Adds the head. A tensor that no op uses would be computed without, so it is an error."""
-        self._normalize("output_norm")
-        logits = Buffer("logits", self._table.rows)
-        head = self._weight(HEAD, logits.width, self.size.width) if HEAD in self._model.tensors else self._table
-        self._ops.append(ops.Project(self._normed, (Target(logits, head),), logit_scale))
-        if self._unused:
-            raise MxtileError(
-                f"{self._model.path}: tensor {next(iter(self._unused))} has no place in the model as mxtile "
-                "implements it. The file is damaged, or of a variant that is not supported"
-            )
-        return Program(tuple(self._ops), logits)
+    def finish(self, logit_scale: float = 1.0, *, norm: str = "output_norm", given: Buffer | None = None) -> Program:
+        """Adds the head."""
+        normed, logits = self.normalize(norm), Buffer("logits", self._table.rows)
+        head = self.tensors.weight(HEAD, logits.width, self.size.width) if HEAD in self.tensors else self._table
+        self.ops.append(ops.Project(normed, (Target(logits, head),), logit_scale))
+        self.tensors.finish()
+        return Program(tuple(self.ops), logits, given=given)

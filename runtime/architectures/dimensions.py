@@ -4,18 +4,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.gguf_spec import DRAFT_LAYERS
 from mxtile.formats.settings import Settings
 from mxtile.native.program import MAX_EXPERTS, MAX_HEAD_SIZE
 
 
 def decoder_keys(
-    config: Settings, context: int = 2048, head_size: int | None = None, epsilon: float = 1e-6
+    config: Settings,
+    context: int = 2048,
+    head_size: int | None = None,
+    epsilon: float = 1e-6,
+    activation: tuple[str, ...] = ("hidden_act", "silu", "swish"),
 ) -> dict[str, Any]:
-    """The arguments are what transformers takes for this architecture where the config is silent."""
+    """The arguments are what transformers takes for this architecture where the config is silent.
+
+    `activation` is the key that names it, and then its names.
+    """
     if config.flag("mlp_bias", False):
         raise config.unsupported("mlp_bias", "biases in attention only")
-    if config.text("hidden_act", "silu") not in ("silu", "swish"):
-        raise config.unsupported("hidden_act", "the activation silu")
+    key, *names = activation
+    if config.text(key, names[0]) not in names:
+        raise config.unsupported(key, f"the activation {names[0]}")
     width, heads = config.count("hidden_size"), config.count("num_attention_heads")
     head_size = config.count("head_dim", head_size or width // heads)
     return {
@@ -39,6 +48,7 @@ def expert_keys(config: Settings) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Dimensions:
     layers: int
+    """Without a draft head's."""
     width: int
     inner: int
     """Of the feed-forward network, or of one expert."""
@@ -48,6 +58,8 @@ class Dimensions:
     experts: int
     """0 in a dense model."""
     top_k: int
+    shared: int
+    """The inner size of a shared expert, or 0."""
 
 
 def read_dimensions(keys: Settings) -> Dimensions:
@@ -68,4 +80,7 @@ def read_dimensions(keys: Settings) -> Dimensions:
         raise MxtileError(f"{keys.path}: cannot choose {top_k} of {experts} experts (the limit is {MAX_EXPERTS})")
     has_own_length = experts and keys.get("expert_feed_forward_length")
     inner = keys.count("expert_feed_forward_length" if has_own_length else "feed_forward_length")
-    return Dimensions(keys.count("block_count"), width, inner, heads, kv_heads, head_size, experts, top_k)
+    shared = keys.count("expert_shared_feed_forward_length", 0, least=0)
+    drafting = keys.count(DRAFT_LAYERS, 0, least=0)
+    layers = keys.count("block_count", least=1 + drafting) - drafting
+    return Dimensions(layers, width, inner, heads, kv_heads, head_size, experts, top_k, shared)

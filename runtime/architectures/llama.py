@@ -38,6 +38,7 @@ def _window_keys(config: Settings, default: int | None) -> Keys:
 
 def convert(tensors: Conversion) -> None:
     tensors.ends()
+    tensors.rope_factors()
     for layer in range(tensors.size.layers):
         tensors.attention(layer)
         tensors.feed_forward(layer)

@@ -27,22 +27,27 @@ def _keys(config: Settings, head_size: int | None = None, full_layers: int | Non
     return keys
 
 
-def _moe_keys(config: Settings) -> Keys:
+def routing_keys(config: Settings) -> Keys:
     if not config.flag("norm_topk_prob", False):
         raise config.unsupported("norm_topk_prob", "routing weights that add up to 1")
     if config.count("decoder_sparse_step", 1) != 1:
         raise config.unsupported("decoder_sparse_step", "experts in every layer")
     if config.get("mlp_only_layers"):
         raise config.unsupported("mlp_only_layers", "experts in every layer")
-    return _keys(config, full_layers=0) | {
+    return {
         "expert_count": config.count("num_experts", config.get("num_local_experts")),
         "expert_used_count": config.count("num_experts_per_tok"),
         "expert_feed_forward_length": config.count("moe_intermediate_size"),
     }
 
 
+def _moe_keys(config: Settings) -> Keys:
+    return _keys(config, full_layers=0) | routing_keys(config)
+
+
 def _convert_qwen2(tensors: Conversion) -> None:
     tensors.ends()
+    tensors.rope_factors()
     for layer in range(tensors.size.layers):
         tensors.attention(layer, interleaved=False, biased="qkv")
         tensors.feed_forward(layer)
@@ -50,6 +55,7 @@ def _convert_qwen2(tensors: Conversion) -> None:
 
 def _convert_qwen3(tensors: Conversion) -> None:
     tensors.ends()
+    tensors.rope_factors()
     for layer in range(tensors.size.layers):
         tensors.attention(layer, interleaved=False)
         tensors.head_norms(layer)

@@ -1,6 +1,8 @@
 """Rotary position embeddings: from config.json to GGUF keys and factors, and from those to frequencies."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,21 +18,29 @@ DEFAULT_BASE = 10000.0
 YARN_BETAS = {"beta_fast": 32, "beta_slow": 1}
 """The default turns over the original context above which a pair is left alone, and below which it is slowed."""
 
+SCALINGS = ("linear", "llama3", "yarn")
+SECTIONS = [11, 11, 10]
+"""transformers' default shares of time, height and width among the pairs of a multimodal RoPE."""
+
 _PARAMETERS = {
     *("type", "rope_type", "rope_theta", "partial_rotary_factor", "factor"),
     *("low_freq_factor", "high_freq_factor", "original_max_position_embeddings", "finetuned", *YARN_BETAS),
 }
 
 
-def _parameters(config: Settings) -> Settings:
+def _gathered(config: Settings) -> dict[str, Any]:
     """The RoPE settings in one place, wherever the config's version of transformers put them."""
     found = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     for table in ("rope_parameters", "rope_scaling"):
         given = {key: value for key, value in config.table(table).items() if value is not None}
         found |= {"rope_type": given["type"], **given} if "type" in given else given
-    rope = Settings(config.path, found)
-    if rope.text("rope_type", "default") not in ("default", "linear", "llama3", "yarn"):
-        raise rope.unsupported("rope_type", "plain RoPE, and linear, llama3 and yarn scaling")
+    return found
+
+
+def _parameters(config: Settings, scalings: Sequence[str] = SCALINGS) -> Settings:
+    rope = Settings(config.path, found := _gathered(config))
+    if rope.text("rope_type", "default") not in ("default", *scalings):
+        raise rope.unsupported("rope_type", f"only {', '.join(['default', *scalings])} here")
     if rope.get("rope_type") is None and rope.number("factor", 1) != 1:
         raise MxtileError(f"{config.path}: the RoPE scaling has a factor but no rope_type. Add the type")
     if unknown := sorted(found.keys() - _PARAMETERS):
@@ -50,8 +60,14 @@ def _unscaled(base: float, rotated: int) -> NDArray[np.float64]:
     return base ** (np.arange(0, rotated, 2, dtype=np.float64) / -rotated)
 
 
-def rope_keys(config: Settings, default_base: float = DEFAULT_BASE) -> dict[str, Any]:
-    rope = _parameters(config)
+def plain_frequencies(base: float, rotated: int) -> Floats:
+    return _unscaled(base, rotated).astype(np.float32)
+
+
+def rope_keys(
+    config: Settings, default_base: float = DEFAULT_BASE, scalings: Sequence[str] = SCALINGS
+) -> dict[str, Any]:
+    rope = _parameters(config, scalings)
     keys: dict[str, Any] = {"rope.freq_base": rope.number("rope_theta", default_base)}
     if (scaling := rope.get("rope_type")) in ("linear", "yarn"):
         keys |= {"rope.scaling.type": scaling, "rope.scaling.factor": rope.number("factor")}
@@ -59,6 +75,24 @@ def rope_keys(config: Settings, default_base: float = DEFAULT_BASE) -> dict[str,
         keys["rope.scaling.original_context_length"] = _original_context(config)
         keys |= {f"rope.scaling.yarn_{name}": rope.number(name, default) for name, default in YARN_BETAS.items()}
     return keys
+
+
+def multimodal_rope_keys(config: Settings, head_size: int) -> dict[str, Any]:
+    """For a RoPE over part of each head, with a section of it for each axis of an image. In text all axes agree."""
+    rope = Settings(config.path, found := _gathered(config))
+    rotated, sections = int(head_size * rope.number("partial_rotary_factor", 1)), rope.get("mrope_section", SECTIONS)
+    if rotated % 2 or not 0 < rotated <= head_size:
+        raise rope.unsupported("partial_rotary_factor", "RoPE over an even number of a head's elements")
+    if (
+        not isinstance(sections, list)
+        or len(sections) != len(SECTIONS)
+        or any(n not in range(head_size) for n in sections)
+    ):
+        raise rope.unsupported("mrope_section", "three counts of pairs")
+    plain = {key: value for key, value in found.items() if key not in ("mrope_section", "mrope_interleaved")}
+    tables = {"rope_parameters": plain | {"partial_rotary_factor": 1}, "rope_scaling": None}
+    keys = rope_keys(replace(config, values={**config.values, **tables}), scalings=("linear", "yarn"))
+    return keys | {"rope.dimension_count": rotated, "rope.dimension_sections": np.array([*sections, 0], np.int32)}
 
 
 def rope_factors(config: Settings, head_size: int) -> Floats | None:
@@ -74,27 +108,32 @@ def rope_factors(config: Settings, head_size: int) -> Floats | None:
     return np.asarray(1 / (kept + (1 - kept) / rope.number("factor")), np.float32)
 
 
-def _yarn_slowed(keys: Settings, base: float, head_size: int) -> NDArray[np.float64]:
+def _yarn_slowed(keys: Settings, base: float, rotated: int) -> NDArray[np.float64]:
     """How much of the slowing each pair gets, from 0 to 1."""
     if base <= 1:
         raise keys.unsupported("rope.freq_base", "YaRN for bases above 1")
     context = keys.count("rope.scaling.original_context_length", keys.get("context_length"))
     betas = (keys.number(f"rope.scaling.yarn_{name}", default) for name, default in YARN_BETAS.items())
-    fast, slow = (head_size / 2 * math.log(context / (2 * math.pi * turns), base) for turns in betas)
-    first, last = max(math.floor(fast), 0), min(math.ceil(slow), head_size - 1)
-    return np.clip((np.arange(head_size // 2) - first) / max(last - first, 1), 0, 1)
+    fast, slow = (rotated / 2 * math.log(context / (2 * math.pi * turns), base) for turns in betas)
+    first, last = max(math.floor(fast), 0), min(math.ceil(slow), rotated - 1)
+    return np.clip((np.arange(rotated // 2) - first) / max(last - first, 1), 0, 1)
 
 
-def rope_score_scale(keys: Settings) -> float:
-    """What attention scores are multiplied by: YaRN lengthens both queries and keys."""
+def rope_magnitude(keys: Settings) -> float:
+    """What YaRN multiplies the turned part of both queries and keys by."""
     if keys.get("rope.scaling.type") != "yarn":
         return 1.0
-    return (1 + 0.1 * math.log(max(keys.number("rope.scaling.factor"), 1))) ** 2
+    return 1 + 0.1 * math.log(max(keys.number("rope.scaling.factor"), 1))
 
 
-def rope_frequencies(keys: Settings, head_size: int, factors: Floats | None) -> Floats:
-    if keys.count("rope.dimension_count", head_size) != head_size:
-        raise keys.unsupported("rope.dimension_count", "RoPE over the whole head")
+def rotated_size(keys: Settings, head_size: int, partial: bool) -> int:
+    rotated = keys.count("rope.dimension_count", head_size)
+    if rotated not in (range(2, head_size + 1, 2) if partial else [head_size]):
+        raise keys.unsupported("rope.dimension_count", f"RoPE over {'pairs within a' if partial else 'the whole'} head")
+    return rotated
+
+
+def rope_frequencies(keys: Settings, rotated: int, factors: Floats | None) -> Floats:
     scaling = keys.text("rope.scaling.type", "linear")
     if scaling not in ("none", "linear", "yarn"):
         raise keys.unsupported("rope.scaling.type", "linear and yarn scaling")
@@ -102,9 +141,9 @@ def rope_frequencies(keys: Settings, head_size: int, factors: Floats | None) -> 
         if keys.get(f"rope.scaling.{option}") is not None:
             raise keys.unsupported(f"rope.scaling.{option}", "scaling without this option")
     base = keys.number("rope.freq_base", DEFAULT_BASE)
-    frequencies = _unscaled(base, head_size)
+    frequencies = _unscaled(base, rotated)
     if scaling == "yarn":
-        frequencies *= 1 + _yarn_slowed(keys, base, head_size) * (1 / keys.number("rope.scaling.factor") - 1)
+        frequencies *= 1 + _yarn_slowed(keys, base, rotated) * (1 / keys.number("rope.scaling.factor") - 1)
     if scaling == "linear":
         frequencies /= keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 1))
     if factors is not None:

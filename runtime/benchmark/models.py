@@ -84,6 +84,8 @@ class ModelSubject:
         self.context.rewind(test.depth)
         if missing := self._tokens[len(self.context.tokens) : test.depth]:
             self.context.extend(missing)
+        if test.depth:
+            self.context.snapshot()
         tokens, watch = self._tokens[test.depth : test.depth + test.tokens], Stopwatch()
         step, extend = (
             (len(tokens), self.context.extend) if test.kind == "pp" else (self.setting.step, self.context.extend_each)

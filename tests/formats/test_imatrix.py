@@ -25,6 +25,14 @@ def test_both_forms_give_each_expert_its_own_importance(model, tmp_path, write):
     assert found["token_embd.weight"][0, -1] == 2
 
 
+def test_stacked_matrices_share_an_entry_and_a_draft_head_needs_none(tmp_path):
+    model = open_source(str(write_checkpoint(tmp_path, "qwen35")))
+    sums = {name: values for name, values in importance_for(model).items() if name.startswith("blk.1.")}
+    sums["blk.0.attn_qkv_gate.weight"] = np.arange(128, dtype=np.float32)[None]
+    found = read_importance(write_importance(tmp_path / "m", sums), model)
+    assert found["blk.0.attn_qkv.weight"][0, -1] == found["blk.0.attn_gate.weight"][0, -1] == 2
+
+
 def test_an_expert_that_was_never_counted_is_uniform(model, tmp_path):
     path = write_importance(tmp_path / "m", importance_for(model), {UP: [5, 0, 5, 5, 5]})
     assert (read_importance(path, model)[UP] == 1).all(axis=1).tolist() == [False, True, False, False, False]

@@ -1,5 +1,7 @@
 """Stock llama.cpp runs the ggml layout as we run our own."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -10,7 +12,8 @@ from mxtile.recipes.repack import repack
 from tests.oracle import llama_cpp
 from tests.oracle.test_evaluation import CHUNKS, CONTEXT, MODELS
 from tests.tiny_models import CONFIGS, load_weights, save_weights, write_checkpoint
-from tests.tiny_tokenizer import CORPUS
+from tests.tiny_tokenizer import CORPUS, edit_json
+from tests.tokenizer_families import FAMILIES
 
 pytestmark = pytest.mark.oracle
 
@@ -70,6 +73,21 @@ def test_llama_cpp_reads_every_architecture_as_we_do(mxtile, tmp_path, architect
     assert found["kld_mean"] < 0.001
 
 
+def test_llama_cpp_splits_text_as_gemmas_tokenizer_does(tmp_path):
+    rows = len(FAMILIES["gemma3"].write(tmp_path).metadata["tokenizer.ggml.tokens"])
+    model = json.loads((tmp_path / "tokenizer.json").read_text())["model"]
+    # As in any tokenizer.json made from a SentencePiece model, every way to cut a token in two is a merge.
+    cuts = ([token[:at], token[at:]] for token in map("".join, model["merges"]) for at in range(1, len(token)))
+    edit_json(
+        tmp_path / "tokenizer.json", model=model | {"merges": [c for c in cuts if set(c) <= model["vocab"].keys()]}
+    )
+    write_checkpoint(tmp_path, "gemma3", tokenizer=lambda folder: rows)
+    sample = f"<start_of_turn>user\n{CORPUS}\n\n\n   the  naïve 日本語<end_of_turn>Hello, world!"
+    (text := tmp_path / "text").write_text(sample, "utf-8")
+    path = quantize(str(tmp_path), tmp_path / "export.gguf", layout="ggml").output
+    assert llama_cpp.tokenize(path, text, parse_special=True) == Tokenizer(open_gguf(path)).encode_prompt(sample)
+
+
 @pytest.mark.parametrize(
     ("architecture", "recipe"),
     [
@@ -80,10 +98,15 @@ def test_llama_cpp_reads_every_architecture_as_we_do(mxtile, tmp_path, architect
         ("granite", "nvfp4"),
         ("mixtral", "nvfp4"),
         ("qwen3moe", "nvfp4"),
+        ("qwen35", "mxfp6"),
+        ("qwen35", "nvfp4"),
+        ("qwen35moe", "nvfp4"),
+        ("gemma3", "mxfp6"),
+        ("gemma3", "nvfp4"),
     ],
 )
 def test_a_calibrated_export_with_an_untied_head_loads(mxtile, tmp_path, architecture, recipe):
-    if llama_cpp.is_build_9222() and architecture in ("qwen2", "granite"):
+    if llama_cpp.is_build_9222() and architecture in ("qwen2", "granite", "gemma3") and recipe == "nvfp4":
         pytest.skip("llama.cpp 9222 gets this architecture wrong with siblings")
     folder, text = write_checkpoint(tmp_path / "in", architecture, tie_word_embeddings=False), tmp_path / "text"
     text.write_text(CORPUS * 8)
@@ -95,4 +118,4 @@ def test_a_calibrated_export_with_an_untied_head_loads(mxtile, tmp_path, archite
     llama_cpp.perplexity(exported, text, context=64, chunks=4, save=(logits := tmp_path / "theirs.kld"))
     (found,) = mxtile("eval", ours, "--text", text, "--reference", logits, "--json").json()["results"]
     # The two engines round activations differently, which sends a few tokens to other experts.
-    assert found["kld_median" if architecture in ("mixtral", "qwen3moe") else "kld_mean"] < 0.01
+    assert found["kld_median" if architecture in ("mixtral", "qwen3moe", "qwen35moe") else "kld_mean"] < 0.01

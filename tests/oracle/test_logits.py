@@ -60,7 +60,16 @@ def test_tiny_variants(tmp_path, name):
 def test_a_checkpoint_saved_again_by_transformers_gives_the_same_logits(tmp_path):
     from transformers import AutoModelForCausalLM
 
-    for name in ("llama-llama3-rope", "mistral-window", "granitemoe", "mixtral", "qwen2", "qwen3moe"):
+    for name in (
+        "llama-llama3-rope",
+        "mistral-window",
+        "granitemoe",
+        "mixtral",
+        "qwen2",
+        "qwen3moe",
+        "qwen35moe",
+        "gemma3",
+    ):
         folder = write_variant(tmp_path / name, name)
         model = AutoModelForCausalLM.from_pretrained(folder)
         (folder / "model.safetensors").unlink()
@@ -68,6 +77,30 @@ def test_a_checkpoint_saved_again_by_transformers_gives_the_same_logits(tmp_path
         path = quantize(str(folder), folder / "model.gguf", recipe="bf16").output
         logits = our_logits(path, TOKENS, select_backend("scalar"))
         np.testing.assert_allclose(logits[STORED], json.loads(STORED_LOGITS.read_text())[name], atol=0.02)
+
+
+QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+GEMMA_TOWER = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type", "tower"),
+    [("qwen35", "qwen3_5", QWEN_TOWER), ("qwen35moe", "qwen3_5_moe", QWEN_TOWER), ("gemma3", "gemma3", GEMMA_TOWER)],
+)
+def test_a_model_that_transformers_saved_with_a_vision_tower(tmp_path, name, model_type, tower):
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    text = AutoModelForCausalLM.from_pretrained(folder := write_variant(tmp_path, name))
+    parts = {"text_config": text.config.to_dict(), "vision_config": tower}
+    config = AutoConfig.for_model(model_type, **parts, tie_word_embeddings=text.config.tie_word_embeddings)
+    whole = AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    (folder / "model.safetensors").unlink()
+    whole.save_pretrained(folder)
+    path = quantize(str(folder), folder / "model.gguf", recipe="bf16").output
+    logits = our_logits(path, TOKENS, select_backend("scalar"))
+    np.testing.assert_allclose(logits[STORED], json.loads(STORED_LOGITS.read_text())[name], atol=0.02)
 
 
 @pytest.mark.parametrize(

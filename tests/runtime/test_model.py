@@ -7,7 +7,9 @@ from mxtile.formats.errors import MxtileError
 from mxtile.native.backends import select_backend
 from mxtile.native.program import Limits
 from mxtile.runtime.model import REPLY_ROOM, Model
+from mxtile.runtime.sources import open_source
 from tests.runtime.scripted import scripted_context
+from tests.tiny_models import write_checkpoint
 
 
 def test_prefill_goes_in_batches_and_asks_for_one_row():
@@ -64,3 +66,39 @@ def test_a_tokenizer_key_of_the_wrong_kind_is_named(tiny_gguf, key, value):
     file = Model.load(tiny_gguf).file
     with pytest.raises(MxtileError, match=f"{key} should be"):
         Model.of(replace(file, metadata={**file.metadata, key: value}))
+
+
+@pytest.fixture(scope="module")
+def recurrent(tmp_path_factory):
+    return Model.of(open_source(str(write_checkpoint(tmp_path_factory.mktemp("recurrent"), "qwen35"))))
+
+
+def fresh_logits(model, tokens):
+    with model.open(select_backend("scalar"), Limits(256, batch=16)) as context:
+        return context.extend(tokens).copy()
+
+
+@pytest.mark.parametrize("length", [0, 1, 30, 47, 48, 55, 60, 99])
+def test_a_recurrent_model_rewinds_to_any_length(recurrent, length):
+    tokens = list(range(10, 70))
+    with recurrent.open(select_backend("scalar"), Limits(256, batch=16)) as context:
+        context.extend(tokens)
+        context.rewind(length)
+        assert context.tokens == tokens[:length]
+        np.testing.assert_array_equal(context.extend([5]), fresh_logits(recurrent, [*tokens[:length], 5]))
+
+
+@pytest.mark.parametrize(
+    ("batch", "prompt", "common", "kept"), [(16, 48, 44, 44), (16, 49, 45, 45), (3, 49, 45, 36), (16, 48, 31, 0)]
+)
+def test_a_recurrent_model_resumes_near_the_end_of_the_last_prompt(recurrent, batch, prompt, common, kept):
+    """As in a chat whose template rewrites the end of that prompt, and the reply."""
+    first, second = list(range(10, 10 + prompt)), [*range(10, 10 + common), *range(200, 230)]
+    with recurrent.open(select_backend("scalar"), Limits(256, batch)) as context:
+        context.extend(context.rewind_for(first))
+        for token in range(100, 120):
+            context.extend([token])
+        assert context.rewind_for(second) == second[kept:]
+        np.testing.assert_array_equal(context.extend(second[kept:]), fresh_logits(recurrent, second))
+        context.extend([1] * 20)
+        assert len(context.rewind_for([*second[:-3], 7])) <= 16

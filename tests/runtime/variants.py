@@ -37,7 +37,36 @@ VARIANTS = {
         "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
     },
     "qwen3moe": {"architecture": "qwen3moe"},
+    "qwen35": {"architecture": "qwen35"},
+    "qwen35-yarn-recurrent-last": {
+        "architecture": "qwen35",
+        "num_hidden_layers": 3,
+        "mtp_num_hidden_layers": 0,
+        "linear_num_value_heads": 2,
+        "linear_conv_kernel_dim": 3,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 64,
+            "partial_rotary_factor": 0.5,
+            "mrope_section": [6, 5, 5],
+            "mrope_interleaved": True,
+        },
+    },
+    "qwen35moe": {"architecture": "qwen35moe"},
+    "gemma3": {"architecture": "gemma3"},
+    "gemma3-rope-tables": {
+        "architecture": "gemma3",
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "rope_scaling": None,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 5000.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
+        },
+    },
 }
+CPU_ONLY = [name for name in VARIANTS if name.startswith(("qwen35", "gemma3"))]
 VOCABULARY = 307
 TOKENS = [(7 + 41 * position + position**2) % VOCABULARY for position in range(24)]
 STORED = (slice(2, None, 7), slice(0, None, 26))

@@ -10,7 +10,7 @@ from mxtile.native.program import Limits
 from mxtile.runtime.model import Model
 from tests.native.gpu.backends import backend_fixture
 from tests.native.programs import relative_error
-from tests.runtime.variants import TOKENS, VARIANTS, write_variant
+from tests.runtime.variants import CPU_ONLY, TOKENS, VARIANTS, write_variant
 
 backend = backend_fixture(quick=())
 
@@ -25,7 +25,7 @@ def logits(backend, program):
     return np.concatenate(rows)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if name not in CPU_ONLY])
 def test_logits(backend, mxtile, tmp_path, variant):
     path = tmp_path / "tiny.gguf"
     assert mxtile("quantize", write_variant(tmp_path / variant, variant), "-o", path).status == 0

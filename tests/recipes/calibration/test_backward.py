@@ -1,5 +1,6 @@
 """Gradients against finite differences of the float64 reference."""
 
+import re
 from collections import defaultdict
 from dataclasses import replace
 
@@ -48,7 +49,10 @@ def split_rope(program):
 
 @pytest.mark.parametrize(
     ("architecture", "edit"),
-    [("llama", lambda p: p), ("llama", split_rope), ("granitemoe", lambda p: p), ("qwen3moe", lambda p: p)],
+    [
+        ("llama", split_rope),
+        *((name, lambda p: p) for name in ("llama", "granitemoe", "qwen3moe", "qwen35moe", "gemma3")),
+    ],
 )
 def test_every_matrix_gets_the_true_gradient(tmp_path, monkeypatch, architecture, edit):
     monkeypatch.setattr(reference, "CACHE_TYPE", np.float64)
@@ -74,7 +78,8 @@ def test_every_matrix_gets_the_true_gradient(tmp_path, monkeypatch, architecture
         texts = np.reshape(tokens, (TEXTS, LENGTH))
         return (np.concatenate([reference.reference_logits(moved, text) for text in texts]) * probe).sum()
 
-    for weight in (w for w in weights if not w.name.startswith("blk.1.")):
+    first_of_each_kind = {re.sub(r"\d+", "", weight.name): weight for weight in reversed(weights)}
+    for weight in first_of_each_kind.values():
         values = model.values(weight.name)
         up, down = (
             values + sign * step for step in [rng.standard_normal(values.shape, np.float32) * 1e-5] for sign in (1, -1)

@@ -1,0 +1,124 @@
+"""Qwen3.5's linear attention: its keys, its tensors and its ops."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from mxtile.formats import rows
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.imported import rearranged, with_columns_reordered
+from mxtile.formats.settings import Settings
+from mxtile.native.program import MAX_HEAD_SIZE, Buffer, DeltaNet
+from mxtile.runtime.architectures.base import Keys
+from mxtile.runtime.architectures.conversion import Conversion
+from mxtile.runtime.architectures.decoder import Decoder
+
+LENGTH_EPSILON = 1e-6
+"""For the lengths of queries and keys. It does not follow `rms_norm_eps`."""
+
+
+def delta_net_keys(config: Settings) -> Keys:
+    size, heads = config.count("linear_key_head_dim"), config.count("linear_num_value_heads")
+    if config.count("linear_value_head_dim") != size:
+        raise config.unsupported("linear_value_head_dim", "values as long as the keys")
+    keys = {
+        "ssm.conv_kernel": config.count("linear_conv_kernel_dim"),
+        "ssm.state_size": size,
+        "ssm.group_count": config.count("linear_num_key_heads"),
+        "ssm.time_step_rank": heads,
+        "ssm.inner_size": heads * size,
+    }
+    _Sizes.of(Settings(config.path, keys))
+    return keys
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    span: int
+    head: int
+    key_heads: int
+    value_heads: int
+
+    @classmethod
+    def of(cls, keys: Settings) -> Self:
+        size = cls(
+            *(keys.count("ssm." + key) for key in ("conv_kernel", "state_size", "group_count", "time_step_rank"))
+        )
+        if size.value_heads % size.key_heads:
+            raise MxtileError(
+                f"{keys.path}: {size.value_heads} value heads cannot share {size.key_heads} key heads. "
+                "Get an intact copy"
+            )
+        if size.head > MAX_HEAD_SIZE:
+            raise MxtileError(f"{keys.path}: linear heads of size {size.head} are past the limit of {MAX_HEAD_SIZE}")
+        if keys.count("ssm.inner_size") != size.values:
+            raise keys.unsupported("ssm.inner_size", "values as long as the keys")
+        return size
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.head
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.head + self.values
+
+
+def convert_delta_net(tensors: Conversion, layer: int) -> None:
+    """A checkpoint has the value heads of one key head together. A GGUF has one for each key head in turn."""
+    size, width = _Sizes.of(Settings(tensors.config.path, tensors.keys)), tensors.size.width
+    source, block = tensors.source(layer) + "linear_attn.", f"blk.{layer}."
+    qkv = tensors.take(source + "in_proj_qkv.weight", (size.channels, width))
+    order = np.arange(size.value_heads).reshape(size.key_heads, -1).T.ravel().tolist()
+    by_head = partial(rows.reorder_rows, order=order)
+    by_channel = partial(rows.reorder_rows, order=[*range(first := 2 * size.key_heads), *(first + h for h in order)])
+
+    tensors.norm(layer, "input_layernorm", "attn_norm")
+    tensors.put(block + "attn_qkv.weight", rearranged(by_channel, qkv))
+    for letter, name in {"z": "attn_gate", "b": "ssm_beta", "a": "ssm_alpha"}.items():
+        shape = size.values if letter == "z" else size.value_heads, width
+        tensors.put(
+            f"{block}{name}.weight", rearranged(by_head, tensors.take(f"{source}in_proj_{letter}.weight", shape))
+        )
+    taps = tensors.take(source + "conv1d.weight", (size.channels, 1, size.span))
+    tensors.put(block + "ssm_conv1d.weight", by_channel(rows.as_matrix(taps)))
+    logs, bias = (
+        rows.reorder_columns(tensors.take(source + n, (size.value_heads,)), order) for n in ("A_log", "dt_bias")
+    )
+    tensors.put(block + "ssm_a", rows.mapped(logs, lambda values: -np.exp(values.astype(np.float64))))
+    tensors.put(block + "ssm_dt.bias", bias)
+    tensors.rename(source + "norm.weight", block + "ssm_norm.weight", size.head)
+    out = tensors.take(source + "out_proj.weight", (width, size.values))
+    tensors.put(block + "ssm_out.weight", with_columns_reordered(out, order))
+
+
+def _inputs(decoder: Decoder, block: str, size: _Sizes) -> list[Buffer]:
+    """llama.cpp's converter may have stacked either pair of matrices into one."""
+    pairs = {
+        "attn_qkv_gate": {"attn_qkv": size.channels, "attn_gate": size.values},
+        "ssm_beta_alpha": {"ssm_beta": size.value_heads, "ssm_alpha": size.value_heads},
+    }
+    widths: dict[str, int] = {}
+    for name, pair in pairs.items():
+        widths |= {name: sum(pair.values())} if f"{block}{name}.weight" in decoder.tensors else pair
+    found = []
+    for name, out in zip(widths, decoder.project(decoder.normalize(block + "attn_norm"), block, widths), strict=True):
+        if name in pairs:
+            first, second = pairs[name].values()
+            found += [decoder.part(out, 0, first), decoder.part(out, first, second)]
+        else:
+            found.append(out)
+    return found
+
+
+def add_delta_net(decoder: Decoder, layer: int) -> None:
+    size, block, values = _Sizes.of(decoder.keys), f"blk.{layer}.", decoder.tensors.values
+    mixed, gate, rate, decay = _inputs(decoder, block, size)
+    taps = values(block + "ssm_conv1d.weight", size.channels, size.span).T
+    decays = values(block + "ssm_a", size.value_heads), values(block + "ssm_dt.bias", size.value_heads)
+    out = decoder.buffer("recalled", size.values)
+    decoder.ops.append(DeltaNet(out, mixed, decay, rate, taps, *decays, size.key_heads, LENGTH_EPSILON))
+    normed = decoder.normalize(block + "ssm_norm", out, size.head)
+    decoder.add_to_stream(block + "ssm_out", decoder.gate(normed, gate, "silu"))

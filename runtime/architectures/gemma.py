@@ -1,0 +1,96 @@
+"""Gemma 3: a sliding window and a RoPE of its own in most layers, GELU, and a norm on each side of every branch."""
+
+import math
+from dataclasses import replace
+
+from mxtile.formats.model import ModelFile
+from mxtile.formats.settings import Settings
+from mxtile.native.program import Program, Rope
+from mxtile.runtime.architectures.base import Architecture, Keys, hyperparameters
+from mxtile.runtime.architectures.conversion import Conversion
+from mxtile.runtime.architectures.decoder import Decoder
+from mxtile.runtime.architectures.dimensions import Dimensions, decoder_keys
+from mxtile.runtime.architectures.layer_kinds import FULL, full_attention_period, is_cheaper
+from mxtile.runtime.architectures.rope import DEFAULT_BASE, plain_frequencies, rope_keys
+
+SLIDING, PATTERN = "sliding_attention", "attention.sliding_window_pattern"
+PERIOD, GLOBAL_BASE, QUERY_SCALAR = 6, 1e6, 256
+DEFAULTS = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+}
+"""transformers', which the published configs leave out."""
+LAYERS_OF_27B = 62
+
+
+def _rope_keys(config: Settings) -> Keys:
+    tables = Settings(config.path, config.table("rope_parameters"))
+    if tables.values.keys() - {FULL, SLIDING}:
+        raise config.unsupported("rope_parameters", f"a table each for {FULL} and {SLIDING}")
+    full = replace(config, values={**config.values, "rope_parameters": tables.table(FULL)})
+    local = {"rope_theta": config.get("rope_local_base_freq"), "rope_parameters": tables.table(SLIDING)}
+    local_base = rope_keys(Settings(config.path, local), scalings=())["rope.freq_base"]
+    return rope_keys(full, GLOBAL_BASE, scalings=("linear",)) | {"rope.freq_base_swa": local_base}
+
+
+def _keys(config: Settings) -> Keys:
+    config = config.with_defaults(DEFAULTS)
+    for key in ("attn_logit_softcapping", "final_logit_softcapping"):
+        if config.get(key) is not None:
+            raise config.unsupported(key, "Gemma 3 without soft-capping, as it was published")
+    if config.flag("use_bidirectional_attention", False):
+        raise config.unsupported("use_bidirectional_attention", "causal attention")
+    return {
+        **decoder_keys(config, activation=("hidden_activation", "gelu_pytorch_tanh")),
+        **_rope_keys(config),
+        "attention.sliding_window": config.count("sliding_window"),
+        PATTERN: full_attention_period(config, SLIDING, "sliding_window_pattern", PERIOD),
+    }
+
+
+def _implied_query_scalar(size: Dimensions) -> int:
+    """A GGUF has no key for `query_pre_attn_scalar`. llama.cpp takes it to be the published models'."""
+    return size.width // size.heads if size.layers == LAYERS_OF_27B else size.head_size
+
+
+def _convert(tensors: Conversion) -> None:
+    """Any other `query_pre_attn_scalar` goes into the gains of the queries' norms."""
+    ratio = _implied_query_scalar(tensors.size) / tensors.config.number("query_pre_attn_scalar", QUERY_SCALAR)
+    tensors.gain_offset = 1
+    tensors.ends()
+    for layer in range(tensors.size.layers):
+        tensors.attention(layer, interleaved=False)
+        tensors.head_norms(layer, query_factor=math.sqrt(ratio))
+        tensors.norm(layer, "post_attention_layernorm", "post_attention_norm")
+        tensors.feed_forward(layer, source_norm="pre_feedforward_layernorm")
+        tensors.norm(layer, "post_feedforward_layernorm", "post_ffw_norm")
+
+
+def _build(model: ModelFile) -> Program:
+    keys = hyperparameters(model)
+    if keys.get("final_logit_softcapping"):
+        raise keys.unsupported("final_logit_softcapping", "Gemma 3 without soft-capping, as it was published")
+    decoder = Decoder(model, embedding_scale=math.sqrt(keys.count("embedding_length")), interleaved=False)
+    size, window = decoder.size, keys.count("attention.sliding_window", 0, least=0)
+    local = Rope(plain_frequencies(keys.number("rope.freq_base_swa", DEFAULT_BASE), size.head_size), interleaved=False)
+    for layer in range(size.layers):
+        slides = window > 0 and is_cheaper(keys, layer, PATTERN, PATTERN, PERIOD)
+        decoder.attention(
+            layer,
+            scale=_implied_query_scalar(size) ** -0.5,
+            window=window if slides else 0,
+            head_norms=True,
+            rope=local if slides else None,
+            post_norm="post_attention_norm",
+        )
+        decoder.feed_forward(layer, activation="gelu", post_norm="post_ffw_norm")
+    return decoder.finish()
+
+
+GEMMA3 = Architecture("gemma3", ("gemma3", "gemma3_text"), _keys, _convert, _build)

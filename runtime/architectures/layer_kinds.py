@@ -1,0 +1,28 @@
+"""Models in which every so many layers one has full attention, and the others a cheaper kind."""
+
+import numpy as np
+
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.settings import Settings
+
+FULL = "full_attention"
+
+
+def full_attention_period(config: Settings, other: str, key: str, default: int) -> int:
+    """From config.json's `layer_types`, which calls the cheaper kind `other`, or else from its `key`."""
+    if (kinds := config.get("layer_types")) is None:
+        return config.count(key, default)
+    if isinstance(kinds, list) and len(kinds) == config.count("num_hidden_layers"):
+        period = [*kinds, FULL].index(FULL) + 1
+        if all(kind == (other if (layer + 1) % period else FULL) for layer, kind in enumerate(kinds)):
+            return period
+    raise config.unsupported("layer_types", f"one for each layer: {other}, with {FULL} at regular intervals")
+
+
+def is_cheaper(keys: Settings, layer: int, flags: str, period: str, default: int) -> bool:
+    """By a GGUF's list of `flags` if it has one, and otherwise by its `period`."""
+    if not isinstance(listed := keys.get(flags), np.ndarray):
+        return bool((layer + 1) % keys.count(period, default))
+    if layer >= len(listed):
+        raise MxtileError(f"{keys.path}: {keys.prefix}{flags} has no entry for layer {layer}. Get an intact copy")
+    return bool(listed[layer])

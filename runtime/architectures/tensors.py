@@ -1,0 +1,59 @@
+"""Takes a model's tensors as the operands of ops, checking each shape against the hyperparameters."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from mxtile.formats.arrays import Floats, Shape
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.layouts import as_matrices
+from mxtile.formats.model import ModelFile, Tensor
+from mxtile.native.program import Weight
+
+
+class Tensors:
+    def __init__(self, model: ModelFile, expected: Iterable[str]) -> None:
+        """`expected` names those that `finish` will require to have been taken."""
+        self._model, self._unused = model, dict.fromkeys(expected)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._model.tensors
+
+    def shape(self, name: str) -> Shape:
+        if name not in self:
+            raise MxtileError(f"{self._model.path} lacks the tensor {name}. Download or quantize it again")
+        return self._model.tensors[name].shape
+
+    def _take(self, name: str, shape: Shape) -> Tensor:
+        """A single row may be stored as a vector."""
+        if shape not in (found := self.shape(name), (1, *found)):
+            raise MxtileError(
+                f"{self._model.path}: tensor {name} has shape {list(found)}, but the file's hyperparameters "
+                f"call for {list(shape)}. Download or quantize it again"
+            )
+        self._unused.pop(name, None)
+        return self._model.tensors[name]
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        tensor = self._take(name, shape)
+        for sibling in self._model.siblings(name):
+            self._unused.pop(sibling.name, None)
+        scales = self._model.scales(name)
+        return Weight(name, tensor.format, tensor.layout, *as_matrices(shape), tensor.read(), *scales)
+
+    def values(self, name: str, *shape: int) -> Floats:
+        self._take(name, shape)
+        if not np.isfinite(values := self._model.values(name)).all():
+            raise MxtileError(f"{self._model.path}: tensor {name} holds NaN or infinity. Get an intact copy")
+        return values
+
+    def optional_values(self, name: str, length: int) -> Floats | None:
+        return self.values(name, length) if name in self else None
+
+    def finish(self) -> None:
+        """A tensor that no op uses would be computed without, so it is an error."""
+        if self._unused:
+            raise MxtileError(
+                f"{self._model.path}: tensor {next(iter(self._unused))} has no place in the model as mxtile "
+                "implements it. The file is damaged, or of a variant that is not supported"
+            )
