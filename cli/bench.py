@@ -50,27 +50,33 @@ def _shapes(given: Words) -> list[tuple[int, int]]:
 
 
 def _settings(
-    names: Words, threads: Words, batches: Words, prefetches: Words, steps: Words, specs: Words, every_backend: bool
+    names: Words, threads: Words, batches: Words, prefetches: Words, steps: Words, specs: Words, models: Sequence[Path]
 ) -> list["Setting"]:
-    """Every combination."""
+    """Every combination. Without models it is for kernels, and the default is every CPU target."""
     from mxtile.native.backends import CpuBackend, select_backend, single_target_backends
     from mxtile.runtime.benchmark.models import Setting
+    from mxtile.runtime.model import Model
+    from mxtile.runtime.speculation.method import Method
 
     if unknown := [name for name in _words(names) if name not in options.BACKEND_NAMES]:
         problem = f"{unknown[0]!r} is not one of {', '.join(options.BACKEND_NAMES)}"
         raise typer.BadParameter(problem, param_hint="--backend")
     sizes = _counts(batches, 512, "-b", 1, options.LARGEST_BATCH)
+    spec_names = _words(specs) or ["off"]
     lists = (
         _counts(threads, options.thread_count(None), "-t", 1, options.MOST_THREADS),
         sizes,
         _counts(prefetches, options.DEFAULT_PREFETCH, "--prefetch", 0, options.FARTHEST_PREFETCH),
         _counts(steps, 1, "--step", 1, min(1 + options.LONGEST_DRAFT, *sizes)),
-        _words(specs) or ["off"],
+        spec_names,
     )
-    if every_backend and not names:
-        backends = [one for one in single_target_backends() if isinstance(one, CpuBackend) and not one.obstacle()]
-        return [Setting(*values) for values in itertools.product(backends, *lists)]
-    chosen = {backend.name: backend for backend in map(select_backend, _words(names) or ["auto"])}
+    if not models and not names:
+        cpus = [one for one in single_target_backends() if isinstance(one, CpuBackend) and not one.obstacle()]
+        return [Setting(*values) for values in itertools.product(cpus, *lists)]
+    methods = [Method(spec, model) for model in map(Model.load, models) for spec in spec_names]
+    programs = [program for method in methods for program in method.programs]
+    backends = [select_backend(name, programs=programs) for name in _words(names) or ["auto"]]
+    chosen = {backend.name: backend for backend in backends}
     return [Setting(*values) for values in itertools.product(chosen.values(), *lists)]
 
 
@@ -243,7 +249,7 @@ def command(
     from mxtile.runtime.benchmark.report import Benchmark
 
     tests = _tests(prompts, generations, depths, kernels, file is not None)
-    settings = _settings(backend_names, threads, batches, prefetches, steps, specs, every_backend=kernels)
+    settings = _settings(backend_names, threads, batches, prefetches, steps, specs, models or ())
     prompt = read_text(file).removesuffix("\n") if file else None
     sets = matrix_sets(_words(only), _shapes(shapes) or SHAPES) if kernels else []
     earlier = Baseline(baseline) if baseline else None

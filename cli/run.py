@@ -75,16 +75,17 @@ def command(
         str,
         typer.Option(
             "--spec",
+            show_default=False,
             metavar="ngram|mtp|DRAFT.gguf",
-            help="Guess tokens ahead from the context, the model's own head or a smaller model. The reply is the same.",
+            help="Guess tokens ahead from the context, the model's own head or a smaller model. Default: off.",
         ),
     ] = "off",
     longest_draft: Annotated[
-        int,
+        int | None,
         typer.Option(
             "--draft-max", min=1, max=options.LONGEST_DRAFT, metavar="N", help="The most guesses that a pass checks."
         ),
-    ] = options.LONGEST_DRAFT,
+    ] = None,
     backend_name: options.BackendName = "auto",
     threads: options.Threads = None,
     batch: options.Batch = 512,
@@ -105,6 +106,8 @@ def command(
         raise typer.BadParameter("give the prompt with -p or with -f, not both")
     if raw and system is not None:
         raise typer.BadParameter("--system needs the chat template, which --raw turns off")
+    if longest_draft and spec == "off":
+        raise typer.BadParameter("--draft-max needs --spec")
     text = _prompt_text(prompt, file)
     if text is None and as_json:
         raise typer.BadParameter("--json needs a prompt: -p, -f or text on standard input")
@@ -117,11 +120,11 @@ def command(
     from mxtile.runtime.generation import Generator
     from mxtile.runtime.model import Model
     from mxtile.runtime.sampling import Sampler, Sampling
-    from mxtile.runtime.speculation.choice import method_for
+    from mxtile.runtime.speculation.method import Method
     from mxtile.runtime.speculation.pacing import Speculation
 
     model = Model.load(path)
-    method = method_for(spec, model)
+    method = Method(spec, model)
     tokenizer = Tokenizer(model.file)
     conversation = Conversation(model.file, tokenizer, system, raw)
     sampling = Sampling.for_model(
@@ -139,11 +142,11 @@ def command(
     ids = [] if text is None else conversation.prompt(text)
     size = model.context_size(context_size, len(ids), None if text is None else limit)
 
-    backend = select_backend(backend_name)
+    backend = select_backend(backend_name, programs=method.programs)
     limits = Limits(size, batch, options.thread_count(threads), prefetch)
     with ExitStack() as stack:
-        context = stack.enter_context(model.open(backend, limits))
-        speculation = Speculation(method.open(backend, limits, stack), longest_draft) if method else None
+        context, drafter = method.open(backend, limits, stack)
+        speculation = Speculation(drafter, longest_draft or options.LONGEST_DRAFT) if drafter else None
         generator = Generator(context, tokenizer, sampler, limit, stops or (), speculation)
         if text is None:
             replies.chat(generator, conversation)

@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_spec import CALIBRATION_KEY, CALIBRATION_TOKENS_KEY, FORMAT_VERSION_KEY, RECIPE_NAME_KEY
+from mxtile.formats.gguf_spec import (
+    ARCHITECTURE_KEY,
+    CALIBRATION_KEY,
+    CALIBRATION_TOKENS_KEY,
+    FORMAT_VERSION_KEY,
+    RECIPE_NAME_KEY,
+)
 from mxtile.formats.model import ModelFile, TensorInfo, bits_per_weight
 from mxtile.formats.scales import UNCALIBRATED
 
@@ -64,7 +70,7 @@ def summarize(model: ModelFile, *, despite_damage: bool = False) -> dict[str, An
     metadata = {key: _abridged(value) for key, value in model.metadata.items()}
     listed = [_with_scales(model, tensor, despite_damage) for tensor in tensors]
     return {
-        "architecture": metadata.get("general.architecture"),
+        "architecture": metadata.get(ARCHITECTURE_KEY),
         "name": metadata.get("general.name"),
         "recipe": metadata.get(RECIPE_NAME_KEY),
         "calibration": {

@@ -391,5 +391,5 @@ class RecurrentEngine(Engine, Protocol):
     def rewind(self, position: int) -> int:
         """Gets ready for the latest position that it can, up to `position`, and returns that."""
 
-    def snapshot(self) -> None:
-        """Lets `rewind` return to where a batch could start now, until an earlier token changes or the next call."""
+    def snapshot(self, name: str = "") -> None:
+        """Lets `rewind` return to where a batch could start now, until an earlier token changes or `name` is reused."""

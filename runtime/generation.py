@@ -46,7 +46,7 @@ class Reply:
         return self.decoded / self.decode_seconds if self.decoded else 0.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Generator:
     context: Context
     tokenizer: Tokenizer
@@ -54,6 +54,8 @@ class Generator:
     max_tokens: int | None = None
     stops: Sequence[str] = ()
     speculation: Speculation | None = None
+    _needed: int = field(default=0, init=False)
+    """How many tokens the last reply would have computed by now without speculation, if it has checked any guesses."""
 
     def _drawn(self, reply: Reply, logits: Floats, most: int) -> Iterator[int]:
         """Each token is drawn from the model's own logits. A right guess only means that the next ones are at hand."""
@@ -64,6 +66,7 @@ class Generator:
                 require_finite(row, context.name)
                 tokens.append(token := self.sampler.sample(row, tokens))
                 reply.accepted += token == guess
+                self._needed = len(tokens) - 1 if reply.drafted else 0
                 yield token
                 if token != guess:
                     break
@@ -73,6 +76,13 @@ class Generator:
                 reply.drafted += len(draft)
             with speculation.checking(draft) if speculation else nullcontext():
                 rows = context.extend_each([token, *draft])
+
+    def _settle(self) -> None:
+        """Leaves the context as plain decoding would have: what it holds decides how the next prompt is batched."""
+        needed, self._needed = self._needed, 0
+        if last := self.context.tokens[needed - 1 : needed]:
+            self.context.rewind(needed - 1)
+            self.context.extend(last)
 
     def _tokens(self, reply: Reply, logits: Floats) -> Iterator[int]:
         room = self.context.size - len(reply.prompt_tokens)
@@ -105,6 +115,7 @@ class Generator:
 
     def start_tokens(self, prompt: Sequence[int], progress: Progress = silent) -> tuple[Reply, Iterator[int]]:
         """Computes the prompt. Returns the reply, which fills as the iterator gives out its tokens."""
+        self._settle()
         fresh = self.context.rewind_for(prompt)
         started = time.perf_counter()
         logits = self.context.extend(fresh, progress)

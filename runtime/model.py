@@ -1,10 +1,12 @@
 """A model ready to run, and an engine together with the tokens that its KV cache holds."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
+
+import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.errors import MxtileError
@@ -45,6 +47,8 @@ class Context:
         self.tokens: list[int] = []
         self.draft: CpuEngine | None = None
         """The model's own draft head, if that was asked for. It keeps a cache of its own."""
+        self.on_hidden: Callable[[int, Floats], None] | None = None
+        """Is given each batch's position and hidden states, for that head."""
         self._recurrent = engine if isinstance(engine, RecurrentEngine) else None
         self._mark: int | None = None
         """A position near the end of the coming prompt, which the next prompt will probably share."""
@@ -68,29 +72,38 @@ class Context:
         if lost := self._drop(length):
             self.extend(lost)
 
-    def snapshot(self) -> None:
-        """Makes it cheap to rewind to the present length later."""
+    def snapshot(self, name: str = "") -> None:
+        """Makes it cheap to rewind to the present length later, until `name` is reused."""
         if self._recurrent:
-            self._recurrent.snapshot()
+            self._recurrent.snapshot(name)
 
-    def rewind_for(self, tokens: Sequence[int]) -> Sequence[int]:
+    def rewind_for(self, tokens: Sequence[int], is_prompt: bool = True) -> Sequence[int]:
         """Keeps the start that is common with `tokens` and returns the rest: at least the last, for its logits.
 
-        A recurrent state may keep less. It is set to outlast a change to the last `REWIND_TOKENS` of `tokens`, which
+        A recurrent state may keep less. It is set to outlast a change to the last `REWIND_TOKENS` of a prompt, which
         some chat templates make in the next turn.
         """
         check_fit(len(tokens), self.size, self.name)
         most = min(len(self.tokens), len(tokens) - 1)
         self._drop(next((index for index in range(most) if self.tokens[index] != tokens[index]), most))
-        self._mark = len(tokens) - REWIND_TOKENS
+        self._mark = len(tokens) - REWIND_TOKENS if is_prompt else None
         return tokens[len(self.tokens) :]
 
-    def record(self, batch: Sequence[int]) -> None:
-        """Notes a batch that the engine has just run from the end of `tokens`."""
-        self.tokens += batch
+    def _run(self, batch: Sequence[int], outputs: int) -> Floats:
+        position = len(self.tokens)
+        if self.on_hidden:
+            assert isinstance(self.engine, CpuEngine)
+            hidden = np.empty((len(batch), self.engine.program.hidden.width), np.float32)
+            logits = self.engine.forward(batch, position, outputs, hidden=hidden)
+            self.tokens += batch
+            self.on_hidden(position, hidden)
+        else:
+            logits = self.engine.forward(batch, position, outputs)
+            self.tokens += batch
         if self._mark is not None and self._mark < len(self.tokens):
             self._mark = None
             self.snapshot()
+        return logits
 
     def extend(self, tokens: Sequence[int], progress: Progress = silent) -> Floats:
         """Runs one or more further tokens. Returns the last one's logits, which are valid until the next call."""
@@ -98,16 +111,13 @@ class Context:
             if start:
                 progress(start, len(tokens), "")
             batch = tokens[start : start + self.batch]
-            logits = self.engine.forward(batch, len(self.tokens), int(start + len(batch) == len(tokens)))
-            self.record(batch)
+            logits = self._run(batch, int(start + len(batch) == len(tokens)))
         last: Floats = logits[0]
         return last
 
     def extend_each(self, tokens: Sequence[int]) -> Floats:
         """Runs at most a batch of further tokens. Returns the logits of each, which are valid until the next call."""
-        logits = self.engine.forward(tokens, len(self.tokens), len(tokens))
-        self.record(tokens)
-        return logits
+        return self._run(tokens, len(tokens))
 
     def predict(self, tokens: Sequence[int], first: int) -> Iterator[Floats]:
         """Runs a new sequence. Yields the logits from position `first` on, a batch at a time, valid until the next."""
@@ -115,8 +125,7 @@ class Context:
         for start in range(0, len(tokens), self.batch):
             batch = tokens[start : start + self.batch]
             outputs = max(0, start + len(batch) - max(start, first))
-            logits = self.engine.forward(batch, start, outputs)
-            self.record(batch)
+            logits = self._run(batch, outputs)
             if outputs:
                 require_finite(logits, self.name)
                 yield logits

@@ -91,7 +91,7 @@ class Sampler:
 
     def __init__(self, settings: Sampling, seed: int, banned: Collection[int] = ()) -> None:
         self._settings = settings
-        self._key = np.random.SeedSequence(seed).generate_state(1, np.uint64)
+        self._key = _scrambled(np.array([seed % 2**64], np.uint64))
         self._draws = 0
         self._banned = np.fromiter(banned, np.intp)
 

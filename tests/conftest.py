@@ -8,6 +8,8 @@ from hypothesis import settings
 from mxtile.cli.main import execute
 from mxtile.native.backends import CpuBackend, single_target_backends
 from mxtile.runtime.benchmark import kernels, machine, turns
+from mxtile.runtime.speculation.estimates import PassTimes
+from mxtile.runtime.speculation.pacing import Speculation
 from tests.native.cpu.emulated import emulated_backends
 from tests.tiny_models import write_checkpoint
 
@@ -61,6 +63,13 @@ def brief_benchmarks(monkeypatch):
     monkeypatch.setattr(machine, "MEASURING_SECONDS", 0)
     monkeypatch.setattr(machine, "ROUNDS", 1 << 10)
     monkeypatch.setattr(kernels, "LEAST_PRODUCTS", 1)
+
+
+@pytest.fixture
+def free_guesses(monkeypatch):
+    """Speculation drafts as much as it may, whatever the clock says."""
+    monkeypatch.setattr(PassTimes, "add", lambda self, *timed: vars(self).update(alone=1.0, each=0.0))
+    monkeypatch.setattr(Speculation, "_token_seconds", lambda self: 1000.0)
 
 
 class Outcome(NamedTuple):

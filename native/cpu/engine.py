@@ -84,8 +84,8 @@ class CpuEngine:
     def rewind(self, position: int) -> int:
         return self._recurrence.rewind(position)
 
-    def snapshot(self) -> None:
-        self._recurrence.snapshot()
+    def snapshot(self, name: str = "") -> None:
+        self._recurrence.snapshot(name)
 
     @contextmanager
     def timing(self) -> Iterator[list[float]]:

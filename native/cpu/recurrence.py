@@ -2,11 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 
 from mxtile.formats.arrays import Bytes
 from mxtile.native.program import REWIND_TOKENS
+
+
+@dataclass
+class _Snapshot:
+    copies: list[Bytes]
+    reach: range
+
+
+def _latest(reach: range, position: int) -> int:
+    return min(position, reach[-1]) if reach and reach.start <= position else 0
 
 
 class Recurrence:
@@ -17,9 +28,9 @@ class Recurrence:
 
     def __init__(self, memories: Sequence[Bytes]) -> None:
         self._memories = memories
-        self._copies: list[Bytes] = []
-        self._live = self._kept = range(0)
-        """The positions that the memories reach, and those that the copies do."""
+        self._snapshots: dict[str, _Snapshot] = {}
+        self._live = range(0)
+        """The positions that the memories reach."""
 
     @contextmanager
     def advancing(self, position: int, count: int) -> Iterator[int]:
@@ -31,25 +42,27 @@ class Recurrence:
             raise ValueError(f"the recurrent state cannot go on from position {position}; rewind it first")
         pending, end = position and position - self._live.start, position + count
         # The KV cache is about to change from here on, and a later state is no use without it.
-        self._live, self._kept = range(0), range(self._kept.start, min(self._kept.stop, position + 1))
+        for kept in self._snapshots.values():
+            kept.reach = range(kept.reach.start, min(kept.reach.stop, position + 1))
+        self._live = range(0)
         yield pending
         self._live = range(max(position, end - REWIND_TOKENS), end + 1)
 
-    def snapshot(self) -> None:
+    def snapshot(self, name: str = "") -> None:
         if self._live:
-            self._kept = range(0)
-            self._copies = self._copies or [np.empty_like(memory) for memory in self._memories]
-            for copy, memory in zip(self._copies, self._memories, strict=True):
+            earlier = self._snapshots.pop(name, None)
+            copies = earlier.copies if earlier else [np.empty_like(memory) for memory in self._memories]
+            for copy, memory in zip(copies, self._memories, strict=True):
                 copy[:] = memory
-            self._kept = self._live
+            self._snapshots[name] = _Snapshot(copies, self._live)
 
     def rewind(self, position: int) -> int:
         if not self._memories:
             return position
-        live, kept = (min(position, r[-1]) if r and r.start <= position else 0 for r in (self._live, self._kept))
-        if kept > live:
-            self._live = range(0)
-            for copy, memory in zip(self._copies, self._memories, strict=True):
-                memory[:] = copy
-            self._live = self._kept
-        return max(live, kept)
+        for kept in sorted(self._snapshots.values(), key=lambda kept: -_latest(kept.reach, position)):
+            if _latest(kept.reach, position) > _latest(self._live, position):
+                self._live = range(0)
+                for copy, memory in zip(kept.copies, self._memories, strict=True):
+                    memory[:] = copy
+                self._live = kept.reach
+        return _latest(self._live, position)

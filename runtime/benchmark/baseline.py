@@ -13,7 +13,7 @@ from mxtile.runtime.benchmark.ratios import unpaired_ratio
 from mxtile.runtime.benchmark.results import Comparison, Result, Setup
 from mxtile.runtime.benchmark.workloads import Workload
 
-SETTINGS = ("backend", "threads", "batch_size", "prefetch", "step", "speculation")
+SETTINGS = ("backend", "threads", "batch_size", "prefetch", "step", "speculation", "prompt_hash")
 
 log = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ from mxtile.runtime.benchmark import accuracy
 from mxtile.runtime.benchmark.results import OpTime, Result, Setup
 from mxtile.runtime.benchmark.turns import Run, Stopwatch
 from mxtile.runtime.benchmark.workloads import Work, Workload, position_bytes, token_work, work_by_op
-from mxtile.runtime.model import Context, Model
+from mxtile.runtime.model import Model
 from mxtile.runtime.sampling import require_finite
-from mxtile.runtime.speculation.choice import OFF
+from mxtile.runtime.speculation.method import OFF, Method
 from mxtile.runtime.substitution import foreign_types
 
 TURN_TOKENS = 16
@@ -60,6 +60,7 @@ class ModelSubject:
 
     def __init__(self, model: Model, setting: Setting, size: int) -> None:
         self.model, self.setting, self.limits = model, setting, setting.limits(size)
+        self._method = Method(setting.speculation, model)
         layouts = {weight.layout.name for weight in model.program.operands(Weight)}
         self.setup = replace(
             setting.setup(str(model.file.path), next((name for name in LAYOUTS if name in layouts), None)),
@@ -71,7 +72,7 @@ class ModelSubject:
         self.error: float | None = None
 
     def open(self, stack: ExitStack) -> None:
-        self.context: Context = stack.enter_context(self.model.open(self.setting.backend, self.limits))
+        self.context, self.drafter = self._method.open(self.setting.backend, self.limits, stack)
         self._tokens = accuracy.random_tokens(self.model.program.vocabulary, self.limits.context)
 
     def work(self, test: Workload) -> Work | None:

@@ -1,7 +1,7 @@
 """The speed of a greedy reply to a real prompt, on which speculation can be judged."""
 
+import hashlib
 import itertools
-from contextlib import ExitStack
 from dataclasses import replace
 
 from mxtile.formats.errors import MxtileError
@@ -14,7 +14,6 @@ from mxtile.runtime.conversation import Conversation
 from mxtile.runtime.generation import Generator
 from mxtile.runtime.model import Model
 from mxtile.runtime.sampling import Sampler, Sampling
-from mxtile.runtime.speculation.choice import method_for
 from mxtile.runtime.speculation.pacing import Speculation
 
 
@@ -24,19 +23,15 @@ class ReplySubject(ModelSubject):
     def __init__(self, model: Model, setting: Setting, longest: int, text: str) -> None:
         self._tokenizer = Tokenizer(model.file)
         self._prompt = Conversation(model.file, self._tokenizer).prompt(text)
-        self._method = method_for(setting.speculation, model)
         self._sampler = Sampler(Sampling(temperature=0), 0, self._tokenizer.padding_ids(model.program.logits.width))
         super().__init__(model, setting, max(accuracy.PROBE_TOKENS, len(self._prompt) + 1 + longest))
-
-    def open(self, stack: ExitStack) -> None:
-        super().open(stack)
-        self._drafter = self._method and self._method.open(self.setting.backend, self.limits, stack)
+        self.setup = replace(self.setup, prompt_hash=hashlib.sha256(text.encode()).hexdigest()[:16])
 
     def work(self, test: Workload) -> Work | None:
         return None
 
     def run(self, test: Workload) -> Run:
-        speculation = Speculation(self._drafter) if self._drafter else None
+        speculation = Speculation(self.drafter) if self.drafter else None
         generator = Generator(self.context, self._tokenizer, self._sampler, 1 + test.tokens, (), speculation)
         reply, tokens = generator.start_tokens(self._prompt)
         watch = Stopwatch()

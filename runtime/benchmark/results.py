@@ -21,6 +21,7 @@ class Setup:
     prefetch: int | None = None
     step: int | None = None
     speculation: str | None = None
+    prompt_hash: str | None = None
     kv_cache_bytes: int | None = None
     converted_from: tuple[str, ...] = ()
     """The file's types that have no kernels. The speed is that of Q8_0 in their place."""

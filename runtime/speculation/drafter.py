@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
+from mxtile.formats.arrays import Floats
 from mxtile.formats.progress import Progress
 from mxtile.runtime.sampling import Sampler
 
@@ -11,6 +14,12 @@ class Guess(NamedTuple):
     token: int
     confidence: float
     """Roughly the chance that it is right if those before it are. Experience corrects it."""
+
+
+def guess_from(logits: Floats, sampler: Sampler, history: Sequence[int], ahead: int) -> Guess:
+    token = sampler.foresee(logits, history, ahead)
+    weights = np.exp(logits - logits.max())
+    return Guess(token, float(weights[token] / weights.sum()))
 
 
 class Drafter(Protocol):

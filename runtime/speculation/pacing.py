@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from mxtile.formats.progress import Progress
+from mxtile.native.program import REWIND_TOKENS
 from mxtile.runtime.sampling import Sampler
 from mxtile.runtime.speculation.drafter import Drafter, Guess
 from mxtile.runtime.speculation.estimates import HitRates, PassTimes
 
-LONGEST_DRAFT = 15
+LONGEST_DRAFT = REWIND_TOKENS - 1
 """With the token before them they make 16: up to there, a CPU gives each token the logits that it would have alone."""
 PROBING_SHARE = 0.01
 """The share of the time that goes into finding out whether a drafter that does not pay has begun to."""
@@ -38,11 +39,14 @@ class Speculation:
         self._guesses, self._length = [], len(prompt) + 1
         self._drafter.begin(prompt, progress)
 
-    def _learn(self, tokens: Sequence[int]) -> None:
-        for guess, token in zip(self._guesses, tokens[self._length :], strict=False):
-            self._rates.add(guess.confidence, guess.token == token)
+    def _learn(self, tokens: Sequence[int]) -> list[bool]:
+        """Returns which of the last guesses were right, as far as that is known."""
+        outcomes = [guess.token == token for guess, token in zip(self._guesses, tokens[self._length :], strict=False)]
+        for guess, is_right in zip(self._guesses, outcomes, strict=False):
+            self._rates.add(guess.confidence, is_right)
         self._recent_tokens = MEMORY * self._recent_tokens + len(tokens) - self._length
         self._guesses, self._length = [], len(tokens)
+        return outcomes
 
     def _token_seconds(self) -> float:
         """What one more token from a pass is worth."""
@@ -50,20 +54,24 @@ class Speculation:
 
     def draft(self, tokens: Sequence[int], sampler: Sampler, room: int) -> list[int]:
         """At most `room` guesses to follow the prompt and the reply so far. The very first pass has none."""
-        self._learn(tokens)
+        outcomes = self._learn(tokens)
         worth, price = self._token_seconds(), self._times.each
         self._recent_seconds *= MEMORY
         self._probing_debt = max(0, self._probing_debt - PROBING_SHARE * self._times.alone)
+        cost = statistics.median_low(self._guess_seconds)
+        # One guess tells little, so a probe goes on for as long as it is right, unless not even that would pay.
+        may_probe = not self._probing_debt or (outcomes == [True] and worth > price + cost)
         source, chance, draft = self._drafter.guesses(tokens, sampler), 1.0, list[int]()
         most = min(room, self._longest) if worth and self._drafts_in_a_row + 1 < PLAIN_EVERY else 0
         while len(draft) < most:
             pays = self._rates.expected_gain(chance * worth, price) > statistics.median_low(self._guess_seconds)
-            if not pays and (draft or self._probing_debt):
+            if not pays and (draft or not may_probe):
                 break
             started = self._clock()
             guess = next(source, None)
             seconds = self._clock() - started
-            self._guess_seconds.append(seconds)
+            if outcomes or draft:  # After a pause, the first includes catching up.
+                self._guess_seconds.append(seconds)
             self._recent_seconds += seconds
             self._probing_debt += 0 if pays else seconds
             if guess is None:

@@ -271,7 +271,7 @@ def test_steps_of_several_tokens_give_the_same_tokens(bench):
     assert weight_passes[1] / weight_passes[0] == pytest.approx(7 / 20, abs=0.01)
 
 
-def test_replies_with_and_without_speculation(mxtile, tiny_gguf, tmp_path):
+def test_replies_with_and_without_speculation(mxtile, tiny_gguf, tmp_path, free_guesses):
     (prompt := tmp_path / "p.txt").write_text("hello hello\n")
     arguments = ("bench", tiny_gguf, "-f", prompt, "-n", 20, "-r", 2, "--spec", f"off,ngram,{tiny_gguf}")
     results = mxtile(*arguments, "--json").json()["results"]

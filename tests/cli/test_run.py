@@ -13,8 +13,6 @@ from mxtile.formats.gguf_reader import open_gguf
 from mxtile.formats.tokenizer import Detokenizer, Tokenizer
 from mxtile.formats.tokenizer_keys import TOKENS
 from mxtile.runtime.sampling import Sampler
-from mxtile.runtime.speculation.estimates import PassTimes
-from mxtile.runtime.speculation.pacing import Speculation
 from tests.gguf_edits import write_tensors
 
 PATIENCE_SECONDS = 120
@@ -146,9 +144,7 @@ def test_a_chat_on_a_terminal(tiny_gguf):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_speculation_is_asked_for_and_changes_only_the_counts(run, tiny_gguf, monkeypatch, temperature):
-    monkeypatch.setattr(PassTimes, "add", lambda self, *timed: vars(self).update(alone=1.0, each=0.0))
-    monkeypatch.setattr(Speculation, "_token_seconds", lambda self: 1000.0)
+def test_speculation_is_asked_for_and_changes_only_the_counts(run, tiny_gguf, free_guesses, temperature):
     arguments = ("-p", string.printable, "-n", 40, "--temp", temperature)
     plain = run(*arguments, "--json").json()
     assert (plain["drafted"], plain["accepted"]) == (0, 0)
@@ -163,6 +159,8 @@ def test_a_drafter_that_cannot_serve(run, tiny_gguf, tmp_path):
     model = open_gguf(tiny_gguf)
     tokens = ["other" if index == 100 else token for index, token in enumerate(model.metadata[TOKENS])]
     other = write_tensors(tmp_path / "other.gguf", *model.tensors.values(), metadata={**model.metadata, TOKENS: tokens})
-    for spec, problem in {"ngrams": "--spec takes ngram, mtp", other: "cannot draft for .*: token 100 is"}.items():
+    assert run("-p", "hello", "--draft-max", 3).status == 2
+    problems = {"ngrams": "--spec takes ngram", "mtp": "has no multi-token", other: "cannot draft .*: token 100 is"}
+    for spec, problem in problems.items():
         status, out, err = run("-p", "hello", "--spec", spec)
         assert (status, out, bool(re.search(problem, err))) == (1, "", True)

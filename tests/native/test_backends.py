@@ -5,6 +5,7 @@ from mxtile.formats.errors import MxtileError
 from mxtile.native.backends import BACKENDS, select_backend, single_target_backends
 from mxtile.native.cpu import targets
 from mxtile.native.program import PREFETCH
+from mxtile.runtime.speculation.pacing import LONGEST_DRAFT
 
 
 @pytest.mark.parametrize(
@@ -19,7 +20,7 @@ def test_a_back_end_that_cannot_run_is_an_error_and_auto_passes_it_over(monkeypa
 
 def test_the_command_line_knows_every_name_and_default():
     assert {backend.name for backend in (*BACKENDS, *single_target_backends())} <= set(options.BACKEND_NAMES)
-    assert options.DEFAULT_PREFETCH == PREFETCH
+    assert (options.DEFAULT_PREFETCH, options.LONGEST_DRAFT) == (PREFETCH, LONGEST_DRAFT)
 
 
 def test_an_unknown_name_lists_the_known_ones():

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from mxtile.formats.progress import silent
+from mxtile.runtime.speculation.draft_model import MOST_BEHIND
 from mxtile.runtime.speculation.drafter import Guess
 from mxtile.runtime.speculation.estimates import PassTimes
 from mxtile.runtime.speculation.pacing import Speculation
@@ -15,7 +16,7 @@ class World:
 
     def __init__(self, hit_rate, guess_cost, check_cost, confidence=0.7):
         self.hit_rate, self.guess_cost, self.check_cost, self.confidence = hit_rate, guess_cost, check_cost, confidence
-        self.now, self.tokens, self.random = 0.0, [1, 1], random.Random(0)
+        self.now, self.seen, self.tokens, self.random = 0.0, 1, [1, 1], random.Random(0)
         self.speculation = Speculation(self, clock=lambda: self.now)
         self.speculation.begin([1], silent)
 
@@ -23,6 +24,8 @@ class World:
         pass
 
     def guesses(self, tokens, sampler):
+        self.now += self.guess_cost * min(len(tokens) - self.seen, MOST_BEHIND) * 0.3 * (len(tokens) - self.seen > 16)
+        self.seen = len(tokens)
         while True:
             self.now += self.guess_cost
             yield Guess(int(self.random.random() < self.hit_rate), self.confidence)
@@ -59,7 +62,7 @@ def test_it_comes_near_the_best_fixed_length(hit_rate, guess_cost, check_cost):
 @pytest.mark.parametrize("guess_cost", [0.0001, 0.1])
 def test_it_takes_up_a_drafter_that_has_begun_to_pay(guess_cost):
     world = World(0, guess_cost, 0.2)
-    world.speed(500)
+    world.speed(2000)
     world.hit_rate = 1
     world.speed(150)
     assert world.speed(100) > 0.9 * world.best_fixed_speed()

@@ -1,0 +1,60 @@
+"""From what `--spec` says to a model and its drafter."""
+
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+
+from mxtile.formats.errors import MxtileError
+from mxtile.native.backends import Backend, CpuBackend
+from mxtile.native.program import Limits, Program
+from mxtile.runtime.comparable import token_difference
+from mxtile.runtime.model import Context, Model
+from mxtile.runtime.speculation.draft_head import HeadDrafter
+from mxtile.runtime.speculation.draft_model import ModelDrafter
+from mxtile.runtime.speculation.drafter import Drafter
+from mxtile.runtime.speculation.ngram import NgramDrafter
+
+OFF, NGRAM, MTP = "off", "ngram", "mtp"
+
+log = logging.getLogger(__name__)
+
+
+def _draft_model(name: str, target: Model) -> Model:
+    if not name or not Path(name).exists():
+        raise MxtileError(f"{name!r}: no such file. --spec takes {NGRAM}, {MTP}, {OFF} or a smaller model's GGUF")
+    draft = Model.load(Path(name))
+    if difference := token_difference(target.file, draft.file):
+        raise MxtileError(
+            f"{name} cannot draft for {target.file.path}: {difference}. Choose a model with the same tokenizer"
+        )
+    return draft
+
+
+class Method:
+    """A way to draft for one model, or none, checked before anything is opened."""
+
+    def __init__(self, name: str, target: Model) -> None:
+        if name == MTP and not target.has_draft:
+            raise MxtileError(
+                f"{target.file.path} has no multi-token-prediction head. Try --spec {NGRAM}, or a smaller model's GGUF"
+            )
+        self._name, self._target = name, target
+        self._draft = None if name in (OFF, NGRAM, MTP) else _draft_model(name, target)
+
+    @property
+    def programs(self) -> list[Program]:
+        """What the back end has to run."""
+        return [model.program for model in (self._target, self._draft) if model]
+
+    def open(self, backend: Backend, limits: Limits, stack: ExitStack) -> tuple[Context, Drafter | None]:
+        if self._name != OFF and not isinstance(backend, CpuBackend):
+            log.warning(
+                "on %s, speculation changes the logits' last bits, so a near tie may fall otherwise", backend.name
+            )
+        context = stack.enter_context(self._target.open(backend, limits, draft=self._name == MTP))
+        if self._draft:
+            own = stack.enter_context(self._draft.open(backend, limits))
+            return context, ModelDrafter(own, self._draft.program.vocabulary, self._target.program.logits.width)
+        if self._name == MTP:
+            return context, HeadDrafter(context)
+        return context, NgramDrafter() if self._name == NGRAM else None
