@@ -28,8 +28,9 @@ demo: install ## Download SmolLM2-135M-Instruct, calibrate and quantize it, ask 
 test: .venv/.has-test ## The quick tests, which need no model and no PyTorch
 	$(BIN)/pytest $(ARGS)
 
-test-isa: .venv/.has-test emulators ## Run the kernels that this CPU cannot in emulation, and build for other systems
-	$(BIN)/pytest --emulate -m 'not full' tests/native/test_products.py tests/native/test_ops.py tests/native/cpu $(ARGS)
+test-isa: .venv/.has-test emulators ## Run the kernels that this CPU cannot in emulation, build for other systems, and run sanitizers
+	$(BIN)/pytest --emulate -m 'not full' tests/native/test_products.py tests/native/test_ops.py tests/native/cpu \
+	    tests/native/streaming/test_sanitizers.py $(ARGS)
 
 test-oracle: .venv-oracle/.has-oracle llama-cpp ## Compare with transformers and llama.cpp on downloaded models
 	$(ORACLE_PYTEST) -m 'oracle and not full' $(ARGS)

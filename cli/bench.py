@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mxtile.cli import options, output
+from mxtile.cli import options, output, streaming
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.text import read_text
+from mxtile.runtime.streaming.settings import Streaming
 
 if TYPE_CHECKING:
     from mxtile.runtime.benchmark.models import Setting
@@ -50,7 +51,14 @@ def _shapes(given: Words) -> list[tuple[int, int]]:
 
 
 def _settings(
-    names: Words, threads: Words, batches: Words, prefetches: Words, steps: Words, specs: Words, models: Sequence[Path]
+    names: Words,
+    threads: Words,
+    batches: Words,
+    prefetches: Words,
+    steps: Words,
+    specs: Words,
+    streams: Sequence[Streaming | None],
+    models: Sequence[Path],
 ) -> list["Setting"]:
     """Every combination. Without models it is for kernels, and the default is every CPU target."""
     from mxtile.native.backends import CpuBackend, select_backend, single_target_backends
@@ -69,13 +77,16 @@ def _settings(
         _counts(prefetches, options.DEFAULT_PREFETCH, "--prefetch", 0, options.FARTHEST_PREFETCH),
         _counts(steps, 1, "--step", 1, min(1 + options.LONGEST_DRAFT, *sizes)),
         spec_names,
+        streams,
     )
+    streaming.require_lone_tokens(streams, "--step", lists[3] != [1])
+    streaming.require_lone_tokens(streams, "--spec", spec_names != ["off"])
     if not models and not names:
         cpus = [one for one in single_target_backends() if isinstance(one, CpuBackend) and not one.obstacle()]
         return [Setting(*values) for values in itertools.product(cpus, *lists)]
     methods = [Method(spec, model) for model in map(Model.load, models) for spec in spec_names]
     programs = [program for method in methods for program in method.programs]
-    backends = [select_backend(name, programs=programs) for name in _words(names) or ["auto"]]
+    backends = [select_backend(name, streaming=any(streams), programs=programs) for name in _words(names) or ["auto"]]
     chosen = {backend.name: backend for backend in backends}
     return [Setting(*values) for values in itertools.product(chosen.values(), *lists)]
 
@@ -189,6 +200,22 @@ def command(
     specs: Annotated[
         Words, typer.Option("--spec", metavar="METHOD,...", help="With -f: off, ngram, mtp or a draft model's GGUF.")
     ] = None,
+    moe_stream: streaming.MoeStream = False,
+    caches: Annotated[
+        Words, typer.Option("--cache-mb", metavar="N|auto,...", help=streaming.HELP["--cache-mb"])
+    ] = None,
+    lanes: Annotated[Words, typer.Option("--io-threads", metavar="N,...", help=streaming.HELP["--io-threads"])] = None,
+    overlaps: Annotated[
+        list[bool] | None,
+        typer.Option(
+            "--overlap/--no-overlap",
+            help="Compute cached experts while others are read. Give both to compare.",
+            show_default=False,
+        ),
+    ] = None,
+    droppings: Annotated[
+        Words, typer.Option("--drop-cold-experts", metavar="X,...", help=streaming.HELP["--drop-cold-experts"])
+    ] = None,
     check: Annotated[
         bool, typer.Option("--check/--no-check", help="Compare some logits with the scalar back end's first.")
     ] = True,
@@ -233,7 +260,7 @@ def command(
     _refuse(
         kernels,
         "--kernels",
-        {"MODEL.gguf": models, "-b": batches, "-f": file, **for_random},
+        {"MODEL.gguf": models, "-b": batches, "-f": file, "--moe-stream": moe_stream, **for_random},
         {"--only": only, "--shape": shapes},
     )
     _refuse(file is not None, "-f", {"-p": prompts, **for_random}, {"--spec": specs})
@@ -249,7 +276,8 @@ def command(
     from mxtile.runtime.benchmark.report import Benchmark
 
     tests = _tests(prompts, generations, depths, kernels, file is not None)
-    settings = _settings(backend_names, threads, batches, prefetches, steps, specs, models or ())
+    streams = streaming.combinations(moe_stream, _words(caches), _words(lanes), overlaps or (), _words(droppings))
+    settings = _settings(backend_names, threads, batches, prefetches, steps, specs, streams, models or ())
     prompt = read_text(file).removesuffix("\n") if file else None
     sets = matrix_sets(_words(only), _shapes(shapes) or SHAPES) if kernels else []
     earlier = Baseline(baseline) if baseline else None

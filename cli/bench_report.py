@@ -5,13 +5,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mxtile.cli import output
+from mxtile.cli import output, streaming
 from mxtile.native.topology import cpu_name
 from mxtile.runtime.benchmark.report import Report
 from mxtile.runtime.benchmark.results import Comparison, Result, Setup
+from mxtile.runtime.streaming.figures import StreamFigures
 
 SETTINGS = {"backend": "{}", "threads": "t={}", "batch_size": "b={}", "prefetch": "prefetch={}"}
-SETTINGS |= {"step": "step={}", "speculation": "spec={}"}
+SETTINGS |= {"step": "step={}", "speculation": "spec={}", "cache_mb": "cache={}", "io_threads": "io={}"}
+SETTINGS |= {"overlap": "overlap={}", "drop_cold_experts": "drop={:g}"}
 PEER_SETTINGS = ("threads", "batch_size")
 
 Record = dict[str, Any]
@@ -51,6 +53,7 @@ def _record(result: Result) -> Record:
         "token_hashes": None if result.setup.peer else [sample.token_hash for sample in result.samples],
         "drafted": [sample.drafted for sample in result.samples] if result.workload.kind == "gen" else None,
         "accepted": [sample.accepted for sample in result.samples] if result.workload.kind == "gen" else None,
+        **streaming.record(result.streamed),
         "bytes_per_second": work and work.bytes * result.median,
         "products_per_second": work and work.products * result.median,
         "limit": limit,
@@ -118,6 +121,13 @@ def _comparison_row(comparison: Comparison, name: Namer) -> list[object]:
     return [name(result.setup), against, result.workload.label, f"{ratio.value:.3f}", interval, ratio.verdict]
 
 
+def _streaming_row(result: Result, figures: StreamFigures, name: Namer) -> list[object]:
+    times = figures.compute_seconds, figures.expert_seconds, figures.stall_seconds, figures.reading_seconds
+    amounts = (result.setup.cache_bytes or 0) / 1e6, *(seconds * 1e3 for seconds in times), figures.bytes_read / 1e6
+    shares = f"{figures.hit_rate:.1%}", f"{figures.dropped_share:.1%}"
+    return [name(result.setup), result.workload.label, *(f"{amount:.1f}" for amount in amounts), *shares]
+
+
 def _profile_rows(result: Result) -> list[list[str]]:
     total = sum(op.seconds for op in result.profile)
     return [
@@ -131,6 +141,10 @@ def print_tables(report: Report, is_markdown: bool) -> None:
     show, name = output.print_markdown if is_markdown else output.print_table, namer(report.results)
     headers = ["model", "backend", "threads", "layout", "test", "tokens/s", "stdev", "GB/s", "GMAC/s", "limit"]
     show(headers, [_result_row(result, name) for result in report.results], {2, 5, 6, 7, 8})
+    if streamed := [_streaming_row(result, figures, name) for result in report.results if (figures := result.streamed)]:
+        output.print_text("")
+        headers = ["for a token", "test", "cache MB", "compute ms", "of experts", "stall ms", "reading ms", "MB read"]
+        show([*headers, "hits", "dropped"], streamed, range(2, 10))
     if report.comparisons:
         output.print_text("")
         headers = ["model", "against", "test", "ratio", "95% interval", "verdict"]

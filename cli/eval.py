@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from mxtile.cli import options, output
+from mxtile.cli import options, output, streaming
 
 PLAIN_COLUMNS = {"bits": "{bits_per_weight:.2f}", "perplexity": "{ppl:.4f} +/- {ppl_error:.4f}"}
 COMPARED_COLUMNS = {
@@ -21,12 +21,13 @@ COMPARED_COLUMNS = {
     "RMS dp": "{delta_p_rms:.2%}",
     "same top": "{same_top:.2%}",
 }
+STREAMED_COLUMNS = {"hits": "{hit_rate:.1%}", "dropped": "{dropped_share:.1%}"}
 
 Record = Mapping[str, Any]
 
 
-def _print_table(records: Sequence[Record], compared: bool) -> None:
-    columns = PLAIN_COLUMNS | (COMPARED_COLUMNS if compared else {})
+def _print_table(records: Sequence[Record], further: Mapping[str, str]) -> None:
+    columns = {**PLAIN_COLUMNS, **further}
     rows = [
         [record["model"], output.human_bytes(record["bytes"]), *(cell.format_map(record) for cell in columns.values())]
         for record in records
@@ -99,6 +100,11 @@ def command(
     threads: options.Threads = None,
     batch: options.Batch = 512,
     prefetch: options.Prefetch = options.DEFAULT_PREFETCH,
+    moe_stream: streaming.MoeStream = False,
+    cache: streaming.CacheSize = None,
+    lanes: streaming.Lanes = None,
+    overlap: streaming.Overlap = None,
+    dropping: streaming.Dropping = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure perplexity, and KL divergence from a reference.
@@ -120,13 +126,18 @@ def command(
         raise typer.BadParameter("--max-kld should be a number")
     if plot and save and plot.resolve() == save.resolve():
         raise typer.BadParameter("--plot and --save-reference name the same file")
+    streamed = streaming.settings(moe_stream, cache, lanes, overlap, dropping)
 
     from mxtile.cli.plots import check_plot
     from mxtile.native.backends import select_backend
     from mxtile.runtime.evaluation import Evaluation
 
-    evaluation = Evaluation(models or (), text, reference, context=context, chunks=chunks, narrowing=activations)
-    backend = select_backend(backend_name, narrowing=activations is not None, programs=evaluation.programs)
+    evaluation = Evaluation(
+        models or (), text, reference, context=context, chunks=chunks, narrowing=activations, streaming=streamed
+    )
+    backend = select_backend(
+        backend_name, narrowing=activations is not None, streaming=moe_stream, programs=evaluation.programs
+    )
     if plot:
         evaluation.check_outputs({"--plot": plot}, force)
         check_plot(plot)
@@ -143,6 +154,7 @@ def command(
     records = [
         {"model": result.model, "bytes": result.bytes, "bits_per_weight": result.bits_per_weight}
         | dataclasses.asdict(result.figures)
+        | {key: result.streamed and getattr(result.streamed, key) for key in ("hit_rate", "dropped_share")}
         for result in results
     ]
     (chunks, context), scored = evaluation.chunks.tokens.shape, len(evaluation.chunks.following())
@@ -152,7 +164,7 @@ def command(
         output.print_json({"results": records, **facts, "backend": backend.name, "activations": activations})
     else:
         if records:
-            _print_table(records, reference is not None)
+            _print_table(records, (COMPARED_COLUMNS if reference else {}) | (STREAMED_COLUMNS if streamed else {}))
         narrowed = f", activations in {activations.upper()}" if activations else ""
         known = f"; reference perplexity {results[0].figures.reference_ppl:.4f}" if results and reference else ""
         output.notice(f"{extent}, {scored} scored{known}; {backend.name}{narrowed}")

@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 
-from mxtile.cli import output
+from mxtile.cli import output, streaming
 from mxtile.formats.errors import MxtileError
 from mxtile.runtime.conversation import Conversation
 from mxtile.runtime.generation import Generator, Reply
@@ -43,6 +43,7 @@ def stream(generator: Generator, conversation: Conversation, prompt: Sequence[in
 def timings(generator: Generator, reply: Reply) -> str:
     decoding = f" at {reply.decode_rate:.1f}/s" if reply.decoded else ""
     decoding += f"; {reply.accepted} of {reply.drafted} guesses accepted" if generator.speculation else ""
+    decoding += f"; {streaming.describe(reply.streamed)}" if reply.streamed else ""
     return f"{reply.prefilled} prompt tokens at {reply.prefill_rate:.1f}/s; {len(reply.tokens)} generated{decoding}"
 
 
@@ -59,6 +60,8 @@ def record(generator: Generator, conversation: Conversation, prompt: Sequence[in
         "decode_tokens_per_second": reply.decode_rate,
         "drafted": reply.drafted,
         "accepted": reply.accepted,
+        "cache_bytes": generator.context.store and generator.context.store.bytes,
+        **streaming.record(reply.streamed),
     }
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from mxtile.cli import options, output
+from mxtile.cli import options, output, streaming
 from mxtile.formats.text import decode_text, read_text
 
 
@@ -90,6 +90,11 @@ def command(
     threads: options.Threads = None,
     batch: options.Batch = 512,
     prefetch: options.Prefetch = options.DEFAULT_PREFETCH,
+    moe_stream: streaming.MoeStream = False,
+    cache: streaming.CacheSize = None,
+    lanes: streaming.Lanes = None,
+    overlap: streaming.Overlap = None,
+    dropping: streaming.Dropping = None,
     as_json: options.Json = False,
 ) -> None:
     """Answer a prompt, or chat with a model.
@@ -108,6 +113,8 @@ def command(
         raise typer.BadParameter("--system needs the chat template, which --raw turns off")
     if longest_draft and spec == "off":
         raise typer.BadParameter("--draft-max needs --spec")
+    streamed = streaming.settings(moe_stream, cache, lanes, overlap, dropping)
+    streaming.require_lone_tokens([streamed], "--spec", spec != "off")
     text = _prompt_text(prompt, file)
     if text is None and as_json:
         raise typer.BadParameter("--json needs a prompt: -p, -f or text on standard input")
@@ -140,12 +147,12 @@ def command(
     sampler = Sampler(sampling, seed, tokenizer.padding_ids(model.program.logits.width))
     limit = None if max_tokens < 0 else max_tokens
     ids = [] if text is None else conversation.prompt(text)
-    size = model.context_size(context_size, len(ids), None if text is None else limit)
+    size = model.context_size(context_size, len(ids), None if text is None else limit, is_streamed=moe_stream)
 
-    backend = select_backend(backend_name, programs=method.programs)
+    backend = select_backend(backend_name, programs=method.programs, streaming=moe_stream)
     limits = Limits(size, batch, options.thread_count(threads), prefetch)
     with ExitStack() as stack:
-        context, drafter = method.open(backend, limits, stack)
+        context, drafter = method.open(backend, limits, stack, streamed)
         speculation = Speculation(drafter, longest_draft or options.LONGEST_DRAFT) if drafter else None
         generator = Generator(context, tokenizer, sampler, limit, stops or (), speculation)
         if text is None:

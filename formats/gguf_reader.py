@@ -18,8 +18,9 @@ from mxtile.formats.arrays import Shape
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.foreign import foreign_format, stock_name
 from mxtile.formats.layouts import Layout
-from mxtile.formats.model import ModelFile, Tensor
+from mxtile.formats.model import ModelFile, Place, Tensor
 from mxtile.formats.table import GGUF_TYPES, MXFP6, Format
+from mxtile.formats.uncached import Version
 
 MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 18
@@ -72,8 +73,8 @@ class StringArray(Sequence[str]):
 
 
 class _Cursor:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self.path, self.data, self.at = path, data, 0
+    def __init__(self, version: Version, data: mmap.mmap) -> None:
+        self.version, self.path, self.data, self.at = version, version.path, data, 0
 
     def damaged(self, problem: str) -> MxtileError:
         return MxtileError(f"{self.path} is damaged: {problem}. Download or quantize it again")
@@ -126,7 +127,7 @@ class _Cursor:
         return number.item() if kind in (spec.UINT32, spec.FLOAT32, spec.BOOL) else number
 
 
-def _map(path: Path) -> mmap.mmap:
+def _map(path: Path) -> _Cursor:
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise MxtileError(f"{path} is not a file. Name a GGUF; `mxtile quantize` makes one from a checkpoint")
@@ -134,7 +135,7 @@ def _map(path: Path) -> mmap.mmap:
             if file.read(len(spec.MAGIC)) != spec.MAGIC:
                 found = "is empty" if os.fstat(file.fileno()).st_size == 0 else "does not start as one"
                 raise MxtileError(f"{path} is not a GGUF file: it {found}. `mxtile quantize` makes one")
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            return _Cursor(Version.of(path, file.fileno()), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except OSError as error:
         raise MxtileError(f"cannot read {path}: {error.strerror}. Check the path") from error
 
@@ -224,7 +225,7 @@ def _read_tensors(cursor: _Cursor, count: int, alignment: int) -> dict[str, Tens
             raise cursor.damaged(f"tensor {name} does not start at a multiple of {alignment} bytes")
         if end > file.size:
             raise cursor.damaged(f"it is cut short at {file.size} bytes, and tensor {name} ends at {end}")
-        tensors[name] = Tensor(name, shape, format, layout, file[start:end].view)
+        tensors[name] = Tensor(name, shape, format, layout, file[start:end].view, place=Place(cursor.version, start))
         spans.append((start, end, name))
     for (_, end, first), (start, _, second) in pairwise(sorted(spans)):
         if start < end:
@@ -233,7 +234,7 @@ def _read_tensors(cursor: _Cursor, count: int, alignment: int) -> dict[str, Tens
 
 
 def _open_part(path: Path) -> ModelFile:
-    cursor = _Cursor(path, _map(path))
+    cursor = _map(path)
     cursor.skip(len(spec.MAGIC))
     if (version := cursor.integer(_U32)) not in (2, spec.VERSION):
         found = "is big-endian" if version and version % (1 << 16) == 0 else f"has GGUF version {version}"

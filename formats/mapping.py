@@ -1,13 +1,23 @@
-"""Reads from a mapped file without making it resident."""
+"""Mapped memory, kept from becoming resident before it has to."""
 
 import mmap
 
 import numpy as np
 
 from mxtile.formats.arrays import Bytes
+from mxtile.formats.errors import MxtileError
 
 LOOK_BEHIND = 4 << 20
 """The system maps the neighbours of a touched page too, up to a huge page of them."""
+
+
+def untouched(size: int, remedy: str = "a shorter context (-c)") -> Bytes:
+    """Zeros, aligned to a page, that take up memory only once they are used."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    try:
+        return np.frombuffer(mmap.mmap(-1, max(size, 1), flags=flags), np.uint8, size)
+    except (OSError, OverflowError) as error:
+        raise MxtileError(f"cannot reserve {size / 1e6:.0f} MB of memory; try {remedy}") from error
 
 
 def _locate(view: Bytes) -> tuple[mmap.mmap, int] | None:

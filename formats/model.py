@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from mxtile.formats.layouts import HEADER, Layout, as_matrices
 from mxtile.formats.mapping import detached
 from mxtile.formats.settings import Settings
 from mxtile.formats.table import Format, PlainFormat, decode_body
+from mxtile.formats.uncached import Version
 
 WEIGHT_SCALE_SUFFIX = ".scale"
 INPUT_SCALE_SUFFIX = ".input_scale"
@@ -28,6 +29,11 @@ class Origin:
 
     path: Path
     name: str
+
+
+class Place(NamedTuple):
+    file: Version
+    offset: int
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,8 @@ class Tensor(TensorInfo):
     """Returns the stored bytes, header included: a view of a mapped GGUF, or a fresh array from a checkpoint."""
     origins: tuple[Origin, ...] = field(default=(), kw_only=True)
     """The checkpoint's tensors that it is made from."""
+    place: Place | None = field(default=None, kw_only=True)
+    """Where it was found, if in a GGUF."""
 
     def header(self) -> bytes:
         return detached(self.read()[: self.layout.header_bytes]).tobytes() if self.layout.header_bytes else b""

@@ -62,11 +62,12 @@ class CpuBackend:
     def artifacts(self) -> dict[str, Artifact]:
         from mxtile.native.packing.binding import packing_artifact
         from mxtile.native.search.binding import search_artifact
+        from mxtile.native.streaming.binding import streaming_artifact
 
         if self.targets[0].machine not in (None, host_machine()):
             return {}
         tools = AVX2 if self.targets[0].machine == AVX2.machine else SCALAR
-        companions = search_artifact(tools), packing_artifact(tools), probe_artifact()
+        companions = search_artifact(tools), packing_artifact(tools), probe_artifact(), streaming_artifact()
         return {target.name: replace(target.artifact(), companions=companions) for target in self.targets}
 
     def open(self, program: Program, limits: Limits) -> Engine:
@@ -102,22 +103,25 @@ def target_name(backend: Backend) -> str:
     return backend.target.name if isinstance(backend, CpuBackend) else backend.name
 
 
-def select_backend(name: str = "auto", *, narrowing: bool = False, programs: Sequence[Program] = ()) -> Backend:
+def select_backend(
+    name: str = "auto", *, narrowing: bool = False, streaming: bool = False, programs: Sequence[Program] = ()
+) -> Backend:
     """The back end, or the CPU target, of that name. One that cannot run here is an error, never replaced by another.
 
-    With `narrowing` it must honour a program's, which only those for CPUs do. `auto` passes over one that could not
+    `narrowing` and `streaming` ask for what only those for CPUs do. `auto` passes over one that could not
     run all `programs`.
     """
 
     def is_able(backend: Backend) -> bool:
-        return isinstance(backend, CpuBackend) or not narrowing
+        return isinstance(backend, CpuBackend) or not (narrowing or streaming)
 
     if name == "auto":
         return next(b for b in BACKENDS if is_able(b) and b.is_automatic() and all(b.covers(p) for p in programs))
     for backend in (*BACKENDS, *single_target_backends()):
         if backend.name == name:
             if not is_able(backend):
-                raise MxtileError(f"the {name} back end cannot round activations to FP8 or FP4. Choose one for CPUs")
+                wanted = "round activations to FP8 or FP4" if narrowing else "stream experts"
+                raise MxtileError(f"the {name} back end cannot {wanted}. Choose one for CPUs")
             if obstacle := backend.obstacle():
                 raise MxtileError(f"the {name} back end cannot run here: {obstacle}. See `mxtile backends`")
             return backend

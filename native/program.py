@@ -209,6 +209,11 @@ class Attention:
     window: int = 0
     """If not 0, a token sees only this many positions, its own included."""
 
+    @property
+    def position_bytes(self) -> int:
+        """In the cache: an F16 key and value."""
+        return 2 * 2 * self.key.width
+
     def __post_init__(self) -> None:
         grouped = 0 < self.kv_heads <= self.heads and self.heads % self.kv_heads == 0
         _require(grouped, f"{self.heads} heads cannot share {self.kv_heads} key heads")
@@ -281,6 +286,13 @@ class Experts:
     down: Weight
     top_k: int
     scale: float = 1.0
+    forecast: Buffer | None = None
+    """A guess at the next such op's `router`. A streaming engine reads its `foreseen` best early."""
+    foreseen: int = 0
+
+    @property
+    def weights(self) -> tuple[Weight, Weight, Weight]:
+        return self.gate, self.up, self.down
 
     def __post_init__(self) -> None:
         experts = self.router.width
@@ -288,6 +300,7 @@ class Experts:
         for weight in (self.gate, self.up):
             weight.expect(self.down.columns, self.source.width, experts)
         self.down.expect(self.out.width, self.gate.rows, experts)
+        assert not self.foreseen or (self.forecast and self.foreseen <= self.forecast.width == experts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -333,6 +346,9 @@ class Program:
 
     def operands(self, kind: type[T]) -> list[T]:
         return operands(self.ops, kind)
+
+    def cache_bytes(self, context: int) -> int:
+        return context * sum(op.position_bytes for op in self.ops if isinstance(op, Attention))
 
     @property
     def hidden(self) -> Buffer:

@@ -3,18 +3,18 @@
 import math
 from pathlib import Path
 
+from mxtile.native.control_groups import CGROUP_ROOT, OWN_CGROUPS, control_groups
 from mxtile.native.topology import allowed_cpus, read_words, strong_cores
 
-CGROUP_ROOT = Path("/sys/fs/cgroup")
-OWN_CGROUPS = Path("/proc/self/cgroup")
 FEW_THREADS = 4
 
 
 def cpu_quota(root: Path = CGROUP_ROOT, own: Path = OWN_CGROUPS) -> float:
     """The tightest CPU quota on this process's control group and its parents, in cores."""
-    unified = Path(next((line[4:] for line in read_words(own) if line.startswith("0::/")), ""))
-    limits = [read_words(root / group / "cpu.max") for group in (unified, *unified.parents)]
-    limits.append(read_words(root / "cpu/cpu.cfs_quota_us") + read_words(root / "cpu/cpu.cfs_period_us"))
+    files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    limits = [
+        [word for name in files for word in read_words(group / name)] for group in control_groups("cpu", root, own)
+    ]
     set_limits = [limit for limit in limits if len(limit) == 2 and all(word.isdigit() for word in limit)]
     return min((int(quota) / int(period) for quota, period in set_limits), default=math.inf)
 

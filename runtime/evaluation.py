@@ -2,9 +2,9 @@
 
 import logging
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,13 +20,16 @@ from mxtile.formats.scales import UNCALIBRATED
 from mxtile.formats.tokenizer import Tokenizer
 from mxtile.native.backends import Backend
 from mxtile.native.program import PREFETCH, Limits, Weight
-from mxtile.runtime.architectures import vocabulary_size
+from mxtile.native.streaming.binding import Tally
+from mxtile.runtime.architectures import build_program, vocabulary_size
 from mxtile.runtime.chunks import Chunks, read_chunks
 from mxtile.runtime.comparable import check_text, check_vocabularies, first_difference, open_reference, stored_extent
 from mxtile.runtime.memory import memory_bytes
 from mxtile.runtime.model import Context, Model
 from mxtile.runtime.scores import SCORE, Figures
 from mxtile.runtime.scoring import score_text
+from mxtile.runtime.streaming.eligibility import require_streamable, resident_tensors, why_not_streamable
+from mxtile.runtime.streaming.settings import MEGABYTE, Streaming
 from mxtile.runtime.substitution import loaded_bytes
 
 DEFAULT_CONTEXT = 512
@@ -43,17 +46,20 @@ class Result:
     bytes: int
     bits_per_weight: float
     figures: Figures
+    streamed: Tally | None = None
 
 
-def _passes(models: Sequence[ModelFile], taken: int, memory: float) -> list[list[ModelFile]]:
+def _passes(
+    models: Sequence[ModelFile], size: Callable[[ModelFile], int], taken: int, memory: float
+) -> list[list[ModelFile]]:
     """Groups of models that fit in memory together. The first shares it with a reference of `taken` bytes."""
     passes: list[list[ModelFile]] = [[]]
     for model in models:
-        if taken and taken + loaded_bytes(model, exact=True) > memory:
+        if taken and taken + size(model) > memory:
             passes.append([])
             taken = 0
         passes[-1].append(model)
-        taken += loaded_bytes(model, exact=True)
+        taken += size(model)
     return passes
 
 
@@ -87,14 +93,19 @@ class Evaluation:
         context: int | None = None,
         chunks: int | None = None,
         narrowing: str | None = None,
+        streaming: Streaming | None = None,
     ) -> None:
         """`reference` is a checkpoint, a GGUF or a logits file. There may be no `models`, only to save it.
 
-        `narrowing` rounds the models' activations to `fp8` or `fp4`, but not the reference's.
+        `narrowing` rounds the models' activations to `fp8` or `fp4`, but not the reference's. With `streaming`, a
+        reference that can be streamed is too, but drops nothing. Dropping makes all go token by token.
         """
         self._text, self._source, self._narrowing = text, reference, narrowing
         loaded = [Model.load(path) for path in models]
         self._models, self.programs = [model.file for model in loaded], [model.program for model in loaded]
+        self._streaming = streaming
+        for model in loaded if streaming else ():
+            require_streamable(model.file, model.program)
         for model in loaded if narrowing else ():
             _report_narrowing(model)
         self._reference = None if reference is None else open_reference(reference, download=False)
@@ -137,6 +148,11 @@ class Evaluation:
             file.write(logits_file.header(self.chunks.tokens, self._vocabulary))
             yield file
 
+    def _size(self, file: ModelFile) -> int:
+        if not self._streaming or why_not_streamable(file, program := build_program(file)):
+            return loaded_bytes(file, exact=True)
+        return sum(resident_tensors(file, program).values()) + (self._streaming.cache_mb or 0) * MEGABYTE
+
     def _measure(
         self,
         models: Sequence[ModelFile],
@@ -150,20 +166,29 @@ class Evaluation:
         scores = np.zeros((len(models), count, per_chunk), SCORE)
         with ExitStack() as stack:
 
-            def start(file: ModelFile, narrowing: str | None = None) -> Context:
-                return stack.enter_context(Model.of(file).open(backend, limits, exact=True, narrowing=narrowing))
+            def start(file: ModelFile, streaming: Streaming | None, narrowing: str | None = None) -> Context:
+                model = Model.of(file)
+                streaming = None if why_not_streamable(file, model.program) else streaming
+                return stack.enter_context(
+                    model.open(backend, limits, exact=True, narrowing=narrowing, streaming=streaming)
+                )
 
-            contexts = [start(model, self._narrowing) for model in models]
-            source = start(reference) if isinstance(reference, ModelFile) else reference
+            share = memory_bytes() // (len(models) + isinstance(reference, ModelFile))
+            logits_bytes = 4 * min(limits.batch, per_chunk) * self._vocabulary
+            shared = self._streaming and replace(self._streaming, memory=share, other_bytes=logits_bytes)
+            whole = shared and replace(shared, drop_below=0)
+            contexts = [start(model, shared, self._narrowing) for model in models]
+            source = start(reference, whole) if isinstance(reference, ModelFile) else reference
             progress(0, count, "")
             for chunk, found in enumerate(score_text(self.chunks, contexts, source, limits.threads, save)):
                 for row, part in zip(scores, found, strict=True):
                     row[chunk] = part
                 progress(chunk + 1, count, f"chunk {chunk + 1} of {count}")
+            tallies = [context.tally() for context in contexts]
         figures = [Figures.from_scores(row.ravel(), reference is not None) for row in scores]
         return [
-            Result(model.path, model.file_bytes(), bits_per_weight(model.tensors.values()), found)
-            for model, found in zip(models, figures, strict=True)
+            Result(model.path, model.file_bytes(), bits_per_weight(model.tensors.values()), found, tally)
+            for model, found, tally in zip(models, figures, tallies, strict=True)
         ]
 
     def run(
@@ -190,8 +215,9 @@ class Evaluation:
             self.check_outputs({SAVE_FLAG: save}, force)
         if self._source and isinstance(reference, ModelFile) and not _is_downloaded(reference):
             reference = open_reference(self._source, download=True)
-        taken = loaded_bytes(reference, exact=True) if isinstance(reference, ModelFile) else 0
-        passes = _passes(self._models, taken, memory or MEMORY_SHARE * memory_bytes())
+        taken = self._size(reference) if isinstance(reference, ModelFile) else 0
+        passes = _passes(self._models, self._size, taken, memory or MEMORY_SHARE * memory_bytes())
+        batch = 1 if self._streaming and self._streaming.drop_below else batch
         limits, results = Limits(self.chunks.context, batch, threads, prefetch), []
         with ExitStack() as cleanup:
             if len(passes) > 1 and taken and not save:

@@ -14,6 +14,7 @@ from mxtile.runtime.model import Context
 from mxtile.runtime.sampling import Sampler, require_finite
 from mxtile.runtime.speculation.pacing import Speculation
 from mxtile.runtime.stops import StopStrings
+from mxtile.runtime.streaming.figures import StreamFigures
 
 Finish = Literal["eos", "stop", "length", "context"]
 
@@ -36,6 +37,8 @@ class Reply:
     drafted: int = 0
     """The guesses that the model checked."""
     accepted: int = 0
+    streamed: StreamFigures | None = None
+    """For the decoded tokens, if experts are streamed."""
 
     @property
     def prefill_rate(self) -> float:
@@ -87,13 +90,15 @@ class Generator:
     def _tokens(self, reply: Reply, logits: Floats) -> Iterator[int]:
         room = self.context.size - len(reply.prompt_tokens)
         most = room if self.max_tokens is None else min(room, self.max_tokens)
-        drawn = self._drawn(reply, logits, most)
+        drawn, before = self._drawn(reply, logits, most), self.context.tally()
         while len(reply.tokens) < most:
             started = time.perf_counter()
             token = next(drawn)
             if reply.tokens:
                 reply.decode_seconds += time.perf_counter() - started
                 reply.decoded += 1
+                if before and (now := self.context.tally()):
+                    reply.streamed = StreamFigures.of(now - before, reply.decoded, reply.decode_seconds)
             if token in self.tokenizer.stop_ids:
                 reply.finish = "eos"
                 return

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -18,8 +18,14 @@ from mxtile.native.backends import Backend, CpuBackend
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.program import REWIND_TOKENS, Engine, Limits, Program, RecurrentEngine
 from mxtile.runtime.architectures import build_draft, build_program, trained_context
+from mxtile.runtime.memory import memory_bytes
 from mxtile.runtime.sampling import require_finite
-from mxtile.runtime.substitution import foreign_types, substitute
+from mxtile.runtime.streaming.eligibility import why_not_streamable
+from mxtile.runtime.streaming.settings import Streaming
+from mxtile.runtime.substitution import foreign_types, loaded_bytes, substitute
+
+if TYPE_CHECKING:
+    from mxtile.native.streaming.binding import Tally
 
 REPLY_ROOM = 8192
 """The tokens of context set aside beyond the prompt when nothing else limits the reply."""
@@ -49,9 +55,14 @@ class Context:
         """The model's own draft head, if that was asked for. It keeps a cache of its own."""
         self.on_hidden: Callable[[int, Floats], None] | None = None
         """Is given each batch's position and hidden states, for that head."""
+        self.store = engine.store if isinstance(engine, CpuEngine) else None
         self._recurrent = engine if isinstance(engine, RecurrentEngine) else None
         self._mark: int | None = None
         """A position near the end of the coming prompt, which the next prompt will probably share."""
+
+    def tally(self) -> "Tally | None":
+        """Of the cache of experts, if they are streamed."""
+        return self.store.tally() if self.store else None
 
     def __enter__(self) -> Self:
         return self
@@ -89,8 +100,10 @@ class Context:
         self._mark = len(tokens) - REWIND_TOKENS if is_prompt else None
         return tokens[len(self.tokens) :]
 
-    def _run(self, batch: Sequence[int], outputs: int) -> Floats:
+    def _run(self, batch: Sequence[int], outputs: int, is_prompt: bool = False) -> Floats:
         position = len(self.tokens)
+        if self.store:
+            self.store.is_decoding = len(batch) == 1 and not is_prompt
         if self.on_hidden:
             assert isinstance(self.engine, CpuEngine)
             hidden = np.empty((len(batch), self.engine.program.hidden.width), np.float32)
@@ -111,7 +124,7 @@ class Context:
             if start:
                 progress(start, len(tokens), "")
             batch = tokens[start : start + self.batch]
-            logits = self._run(batch, int(start + len(batch) == len(tokens)))
+            logits = self._run(batch, int(start + len(batch) == len(tokens)), is_prompt=True)
         last: Floats = logits[0]
         return last
 
@@ -147,9 +160,12 @@ class Model:
         check_kinds(file)
         return cls(file, build_program(file), trained_context(file))
 
-    def context_size(self, asked: int | None, prompt: int, reply: int | None) -> int:
+    def context_size(self, asked: int | None, prompt: int, reply: int | None, *, is_streamed: bool = False) -> int:
         """`asked`, where 0 means the trained context; by default what prompt and reply need, up to the trained."""
-        needed = prompt + (REPLY_ROOM if reply is None else reply)
+        room = REPLY_ROOM
+        if is_streamed:  # The cache of experts has better use for the memory.
+            room = min(room, max(room // 16, memory_bytes() // 8 // max(1, self.program.cache_bytes(1))))
+        needed = prompt + (room if reply is None else reply)
         size = min(self.trained_context, max(needed, 1)) if asked is None else asked or self.trained_context
         check_fit(prompt, size, self.file.path)
         return size
@@ -157,6 +173,20 @@ class Model:
     @property
     def has_draft(self) -> bool:
         return bool(self.file.draft_tensors)
+
+    def _is_oversized(self) -> bool:
+        """Says so, if it is."""
+        if (size := loaded_bytes(self.file, exact=False)) <= (memory := memory_bytes()):
+            return False
+        has_experts = not why_not_streamable(self.file, self.program)
+        log.warning(
+            "%s takes %.0f MB, and only %.0f MB of memory are available, so it will run very slowly. %s",
+            self.file.path,
+            size / 1e6,
+            memory / 1e6,
+            "--moe-stream keeps only some of its experts in memory" if has_experts else "Try a smaller recipe",
+        )
+        return True
 
     def open(
         self,
@@ -166,6 +196,7 @@ class Model:
         exact: bool = False,
         narrowing: str | None = None,
         draft: bool = False,
+        streaming: Streaming | None = None,
     ) -> Context:
         """Weights of a type that has no kernels are converted first: quickly and closely, unless `exact`."""
         path, size = self.file.path, limits.context
@@ -174,12 +205,22 @@ class Model:
         if size > self.trained_context:
             log.warning("%s was trained on a context of %d tokens, not %d", path, self.trained_context, size)
         limits = replace(limits, batch=min(limits.batch, size))
-        if draft and not isinstance(backend, CpuBackend):
-            raise MxtileError(f"the {backend.name} back end cannot run a draft head. Choose one for CPUs")
-        file = substitute(self.file, exact, limits.threads) if foreign_types(self.file) else self.file
-        program = self.program if file is self.file else build_program(file)
-        head = build_draft(file) if draft else None
-        context = Context(backend.open(replace(program, narrowing=narrowing), limits), limits, path)
+        if not isinstance(backend, CpuBackend) and (draft or streaming):
+            wanted = "run a draft head" if draft else "stream experts"
+            raise MxtileError(f"the {backend.name} back end cannot {wanted}. Choose one for CPUs")
+        engine: Engine
+        if streaming and isinstance(backend, CpuBackend):
+            from mxtile.runtime.streaming.opening import open_streamed
+
+            file, engine = open_streamed(self.file, self.program, backend.target, limits, streaming, narrowing, draft)
+        else:
+            file = substitute(self.file, exact, limits.threads) if foreign_types(self.file) else self.file
+            program = replace(self.program if file is self.file else build_program(file), narrowing=narrowing)
+            if isinstance(backend, CpuBackend) and file is self.file and self._is_oversized():
+                engine = CpuEngine(backend.target, program, limits, is_oversized=True)
+            else:
+                engine = backend.open(program, limits)
+        head, context = build_draft(file) if draft else None, Context(engine, limits, path)
         if head:
             assert isinstance(context.engine, CpuEngine)
             context.draft = context.engine.beside(head)

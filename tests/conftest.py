@@ -72,6 +72,12 @@ def free_guesses(monkeypatch):
     monkeypatch.setattr(Speculation, "_token_seconds", lambda self: 1000.0)
 
 
+@pytest.fixture
+def kilobytes(monkeypatch):
+    """Sizes of a cache of experts count in kB, since a tiny model's take about 1 MB in all."""
+    monkeypatch.setattr("mxtile.runtime.streaming.opening.MEGABYTE", 1000)
+
+
 class Outcome(NamedTuple):
     status: int
     out: str
@@ -99,3 +105,12 @@ def tiny_gguf(tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("tiny") / "llama", vocab_size=400)
     assert execute(["quantize", str(folder), "-o", str(folder.parent / "tiny.gguf")]) == 0
     return folder.parent / "tiny.gguf"
+
+
+@pytest.fixture(scope="session")
+def tiny_mixture(tmp_path_factory):
+    """Three layers of 12 experts in MXFP6, of which a token takes 4. Each has a slot of 36,864 bytes when streamed."""
+    sizes = {"num_hidden_layers": 3, "num_local_experts": 12, "num_experts_per_tok": 4}
+    folder = write_checkpoint(tmp_path_factory.mktemp("tiny") / "mixture", "granitemoe", **sizes)
+    assert execute(["quantize", str(folder), "-o", str(folder.parent / "mixture.gguf")]) == 0
+    return folder.parent / "mixture.gguf"

@@ -1,16 +1,16 @@
 """Hands ops to the C engine, and runs them there."""
 
-import mmap
 import time
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.mapping import untouched
 from mxtile.formats.scales import UNCALIBRATED, input_range
 from mxtile.formats.table import NVFP4
 from mxtile.native.cpu.targets import CpuTarget
@@ -32,22 +32,17 @@ from mxtile.native.program import (
     Weight,
 )
 
+if TYPE_CHECKING:
+    from mxtile.native.streaming.binding import ExpertStore
+
 OP_TOKENS_PER_CALL = 2048
 """A large batch comes back to Python after this many ops x tokens, so that Ctrl-C is heard."""
+STREAMED_OPS_PER_CALL = 16
 
 
 @cache
 def _library(target: CpuTarget) -> Library:
     return load(target.artifact())
-
-
-def untouched(size: int) -> Bytes:
-    """Zeros, aligned to a page, that take up memory only once they are used."""
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-    try:
-        return np.frombuffer(mmap.mmap(-1, max(size, 1), flags=flags), np.uint8, size)
-    except (OSError, OverflowError) as error:
-        raise MxtileError(f"cannot reserve {size / 1e6:.0f} MB of memory; try a shorter context (-c)") from error
 
 
 def map_in(target: CpuTarget, weight: Weight) -> None:
@@ -77,7 +72,9 @@ class BoundOps:
         context: int = 0,
         texts: int = 1,
         narrowing: str | None = None,
+        store: "ExpertStore | None" = None,
     ) -> None:
+        self._store = store
         self._pool, self._ffi, self._lib = pool, pool.library.ffi, pool.library.lib
         self._buffers, self._context, self._texts, self._narrowing = buffers, context, texts, narrowing
         self._lent: list[object] = []
@@ -102,12 +99,17 @@ class BoundOps:
         """
         ids = self._ffi.new("int32_t[]", list(tokens))
         outputs = count if outputs is None else outputs
-        batch = self._ffi.new("mx_batch *", (ids, count, position, outputs, self._texts, pending))
+        drop_below = self._store.drop_below if self._store and self._store.is_decoding else 0
+        batch = self._ffi.new("mx_batch *", (ids, count, position, outputs, self._texts, pending, drop_below))
         start, stop, _ = part.indices(len(self._ops))
         step = 1 if seconds else max(1, OP_TOKENS_PER_CALL // count)
+        step = min(step, STREAMED_OPS_PER_CALL) if self._store else step
         for first in range(start, stop, step):
             ops, length, started = self._ops + first, min(step, stop - first), time.perf_counter()
-            if not self._lib.mx_engine_run(self._pool.handle, ops, length, batch):
+            is_done = self._lib.mx_engine_run(self._pool.handle, ops, length, batch)
+            if self._store and (not is_done or first + length == stop):
+                self._store.require_sound()
+            if not is_done:
                 raise MxtileError(f"out of memory while running a batch of {count} tokens")
             if seconds:
                 seconds[first] += time.perf_counter() - started
@@ -192,6 +194,13 @@ class BoundOps:
             case Experts():
                 kind, fields = "experts", self._operands(out=op.out, source=op.source, router=op.router)
                 fields |= self._operands(gate=op.gate, up=op.up, down=op.down) | {"top_k": op.top_k, "scale": op.scale}
+                if self._store:
+                    fields |= {
+                        "store": self._ffi.cast("mx_store *", self._store.handle),
+                        "layer": self._store.layers[op],
+                    }
+                if op.forecast:
+                    fields |= self._operands(forecast=op.forecast) | {"foreseen": op.foreseen}
             case KeepOutputs():
                 kind, fields = "keep_outputs", self._operands(buffer=op.buffer)
         return {"kind": self._constant(kind), kind: fields}

@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-enum { MAX_LOANS = 16 }; // in one op
+enum { MAX_LOANS = 24 }; // in one op
 
 typedef struct {
     void *memory;
@@ -37,6 +37,9 @@ mx_private mx_borrow_private(mx_engine *engine, size_t bytes) {
     size_t stride = (bytes / CACHE_LINE + 1) * CACHE_LINE;
     return (mx_private){mx_borrow(engine, stride * engine->threads), stride};
 }
+
+int mx_loans(const mx_engine *engine) { return engine->lent; }
+void mx_return_loans(mx_engine *engine, int kept) { engine->lent = kept; }
 
 int mx_threads(const mx_engine *engine) { return engine->threads; }
 size_t mx_prefetch_distance(const mx_engine *engine) { return engine->prefetch; }
@@ -104,7 +107,7 @@ static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
     case MX_ATTENTION:
         return attend_each_text(engine, op->attention, *batch);
     case MX_EXPERTS:
-        return mx_run_experts(engine, &op->experts, batch->count);
+        return mx_run_experts(engine, &op->experts, batch);
     case MX_KEEP_OUTPUTS:
         keep_outputs(op->keep_outputs.buffer, batch);
         return true;

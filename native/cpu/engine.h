@@ -120,11 +120,40 @@ typedef struct {
     uint8_t *memory; // for each text: mx_delta_net_bytes, aligned to a cache line
 } mx_delta_net;
 
+enum { MX_EXPERT_GATE, MX_EXPERT_UP, MX_EXPERT_DOWN, MX_EXPERT_MATRICES };
+
+typedef struct {
+    int expert, tokens;
+    bool is_dropped; // It was chosen, but is not to be read.
+} mx_wish;
+
+typedef struct {
+    int expert;
+    const uint8_t *bodies[MX_EXPERT_MATRICES];
+} mx_held_expert;
+
+// Where experts that are not in memory come from. Only the thread that runs the engine calls it.
+typedef struct mx_store mx_store;
+struct mx_store {
+    bool (*holds)(mx_store *store, int layer, int expert);
+    // The distinct experts that a batch of `tokens` chose.
+    void (*request)(mx_store *store, int layer, const mx_wish *wishes, int count, int tokens);
+    // After a request: distinct experts that the next layer is likely to choose.
+    void (*foresee)(mx_store *store, const int *experts, int count);
+    // Gives some of the requested experts, which stay until the next call. Returns how many: 0 at the end, -1 on a
+    // fault.
+    int (*next)(mx_store *store, mx_held_expert *wave);
+};
+
 typedef struct {
     mx_buffer out, source, router;
-    mx_weight gate, up, down;
+    mx_weight gate, up, down; // With a store, their bodies are not read.
     int top_k;
     float scale;
+    mx_store *store; // or NULL
+    int layer;       // as the store counts them
+    mx_buffer forecast;
+    int foreseen;
 } mx_experts;
 
 typedef struct {
@@ -169,6 +198,7 @@ typedef struct {
     // A recurrent op keeps its last batch's last MX_REWIND_TOKENS tokens in a log. So many of those come before
     // `position`.
     int pending;
+    float drop_below; // A store's experts are skipped if not at hand and weighted under this over top_k.
 } mx_batch;
 
 typedef struct mx_engine mx_engine;
@@ -183,7 +213,7 @@ void mx_map_in(const uint8_t *bytes, size_t size);
 mx_engine *mx_engine_open(int threads, size_t prefetch);
 void mx_engine_close(mx_engine *engine);
 
-// Executes `count` ops on a batch. False if working memory cannot be had.
+// Executes `count` ops on a batch. False if working memory cannot be had, or a store has a fault.
 bool mx_engine_run(mx_engine *engine, const mx_op *ops, int count, mx_batch *batch);
 
 // Work that reaches the machine's limits on all the engine's threads, for the caller to time. The first reads whole

@@ -2,21 +2,37 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.native.cpu.binding import BoundOps, Pool, map_in, untouched
+from mxtile.formats.mapping import untouched
+from mxtile.native.cpu.binding import BoundOps, Pool, map_in
 from mxtile.native.cpu.recurrence import Recurrence
 from mxtile.native.cpu.targets import CpuTarget
 from mxtile.native.program import Buffer, KeepOutputs, Limits, Program, Weight
 
+if TYPE_CHECKING:
+    from mxtile.native.streaming.binding import ExpertStore
+
 
 class CpuEngine:
     def __init__(
-        self, target: CpuTarget, program: Program, limits: Limits, texts: int = 1, pool: Pool | None = None
+        self,
+        target: CpuTarget,
+        program: Program,
+        limits: Limits,
+        texts: int = 1,
+        pool: Pool | None = None,
+        store: "ExpertStore | None" = None,
+        is_oversized: bool = False,
     ) -> None:
-        """With several `texts`, a batch holds an equal run of tokens from each in turn, all from one position."""
+        """With several `texts`, a batch holds an equal run of tokens from each in turn, all from one position.
+
+        It takes over the `store`, from which its experts then come. `is_oversized` weights are paged in only when used.
+        """
+        self.store = store
         self.program, self._limits, self._vocabulary, self._texts = program, limits, program.vocabulary, texts
         self._seconds: list[float] | None = None
         self._buffers = {
@@ -25,10 +41,10 @@ class CpuEngine:
         }
         self._target, self._pool = target, pool or Pool(target, limits.threads, limits.prefetch)
         self._ops: BoundOps | None = BoundOps(
-            self._pool, program.ops, self._buffers, limits.context, texts, program.narrowing
+            self._pool, program.ops, self._buffers, limits.context, texts, program.narrowing, store
         )
         self._recurrence = Recurrence(self._ops.memories)
-        for weight in program.operands(Weight):
+        for weight in () if store or is_oversized else program.operands(Weight):
             map_in(target, weight)
 
     def beside(self, program: Program) -> "CpuEngine":
@@ -98,4 +114,6 @@ class CpuEngine:
 
     def close(self) -> None:
         self._pool.close()
+        if self.store:
+            self.store.close()
         self._ops, self._buffers, self._recurrence = None, {}, Recurrence([])

@@ -1,86 +1,82 @@
-// A mixture of experts. A token's choices are sorted by expert into slots, so that each expert's weights are read once
-// for all its tokens; the results are then summed in the token's own order, whatever else was in the batch.
+// A mixture of experts. Each expert's weights are read once for all its tokens, in waves of those that are at hand.
+// The results are summed in the token's own order, whatever else was in the batch and whichever expert came first.
 #include "products.h"
-
-#include <math.h>
-
-typedef struct {
-    int expert, slot;
-    float share;
-} choice;
+#include "routing.h"
 
 typedef struct {
     const mx_experts *op;
-    choice *choices;   // [token][top_k], the heaviest first
-    mx_buffer results; // [slot]
+    mx_routing routing;
+    int tokens, filled; // slots so far
+    int *slot_tokens;
+    mx_buffer hidden, results; // [slot]
+    mx_product widen, *products;
+    mx_weight *weights; // [product][2]
 } experts_job;
 
-static void choose_experts(const void *argument, int begin, int end, int thread) {
-    (void)thread;
-    const experts_job *job = argument;
-    int top_k = job->op->top_k;
-    for (int token = begin; token < end; token++) {
-        const float *logits = buffer_row(job->op->router, token);
-        choice *best = job->choices + (size_t)token * top_k;
-        // An insertion sort, which gives distinct experts in range even if the logits are NaN.
-        for (int expert = 0; expert < job->op->router.width; expert++) {
-            int place = min_int(expert, top_k);
-            for (; place > 0 && logits[expert] > logits[best[place - 1].expert]; place--) {
-                if (place < top_k)
-                    best[place] = best[place - 1];
-            }
-            if (place < top_k)
-                best[place] = (choice){.expert = expert};
-        }
-        float total = 0;
-        for (int i = 0; i < top_k; i++)
-            total += best[i].share = expf(logits[best[i].expert] - logits[best[0].expert]);
-        for (int i = 0; i < top_k; i++)
-            best[i].share *= job->op->scale / total;
-    }
+static int slots_of(const experts_job *job, int expert) {
+    return job->routing.starts[expert + 1] - job->routing.starts[expert];
 }
 
-// Expert e gets the slots [starts[e], starts[e + 1]). `starts` has room for experts + 2 numbers.
-static void assign_slots(const experts_job *job, int slots, int *starts, int *slot_tokens) {
-    int experts = job->op->router.width;
-    memset(starts, 0, (experts + 2) * sizeof *starts);
-    for (int i = 0; i < slots; i++)
-        starts[job->choices[i].expert + 2]++;
-    for (int expert = 0; expert < experts; expert++)
-        starts[expert + 2] += starts[expert + 1];
-    for (int i = 0; i < slots; i++) {
-        job->choices[i].slot = starts[job->choices[i].expert + 1]++;
-        slot_tokens[job->choices[i].slot] = i / job->op->top_k;
-    }
-}
-
-static void narrow(mx_inputs *inputs, const int *slot_rows, int first, int count) {
-    inputs->count = count;
+// Points a factor at one expert's matrix, wherever that lies, and at some slots. `slot_rows` gives each slot's input,
+// unless those are in slot order.
+static void narrow(mx_factor *factor, mx_weight *own, const uint8_t *body, const int *slot_rows, int first, int count) {
+    *own = *factor->weight;
+    own->body = body;
+    own->expert_bytes = 0;
+    factor->weight = own;
+    factor->inputs.count = count;
     if (slot_rows)
-        inputs->picks = slot_rows + first;
-    else if (inputs->base)
-        inputs->base += first * inputs->stride;
+        factor->inputs.picks = slot_rows + first;
+    else
+        factor->inputs.base += first * factor->inputs.stride;
 }
 
-// Runs `whole` for every expert that has slots. `slot_rows` gives each slot's input, unless those are in slot order.
-static bool run_by_expert(mx_engine *engine, const mx_product *whole, int experts, const int *starts,
-                          const int *slot_rows) {
-    mx_product *products = mx_borrow(engine, experts * sizeof *products);
-    if (!products)
-        return false;
-    int count = 0;
-    for (int expert = 0; expert < experts; expert++) {
-        int first = starts[expert], slots = starts[expert + 1] - first;
-        if (!slots)
-            continue;
-        mx_product *product = &products[count++];
+// Runs `whole` for each expert of a wave, with its matrix `main`, and its gate if `whole` has one.
+static bool run_by_expert(mx_engine *engine, const experts_job *job, const mx_product *whole, int main,
+                          const mx_held_expert *wave, int count, const int *slot_rows) {
+    for (int i = 0, first = 0, slots; i < count; i++, first += slots) {
+        mx_product *product = &job->products[i];
+        slots = slots_of(job, wave[i].expert);
         *product = *whole;
-        product->expert = expert;
+        product->expert = wave[i].expert;
         product->out.rows = buffer_row(whole->out, first);
-        narrow(&product->main.inputs, slot_rows, first, slots);
-        narrow(&product->gate.inputs, slot_rows, first, slots);
+        narrow(&product->main, &job->weights[2 * i], wave[i].bodies[main], slot_rows, first, slots);
+        if (whole->gate.weight)
+            narrow(&product->gate, &job->weights[2 * i + 1], wave[i].bodies[MX_EXPERT_GATE], slot_rows, first, slots);
     }
-    return mx_run_products(engine, products, count);
+    return mx_run_products(engine, job->products, count);
+}
+
+// A wave's choices get the next slots, expert by expert.
+static bool run_wave(mx_engine *engine, experts_job *job, const mx_held_expert *wave, int count) {
+    int first = job->filled;
+    for (int i = 0; i < count; i++) {
+        const int *order = job->routing.order + job->routing.starts[wave[i].expert];
+        for (int left = slots_of(job, wave[i].expert); left--; order++) {
+            job->slot_tokens[job->filled - first] = *order / job->op->top_k;
+            job->routing.choices[*order].slot = job->filled++;
+        }
+    }
+    mx_source middle = source_of(job->hidden, job->filled - first, job->tokens);
+    mx_product shrink = {.out = {buffer_row(job->results, first), job->results.width}, .scale = 1};
+    return run_by_expert(engine, job, &job->widen, MX_EXPERT_UP, wave, count, job->slot_tokens) &&
+           mx_bind(engine, &middle, &job->op->down, &shrink.main) &&
+           run_by_expert(engine, job, &shrink, MX_EXPERT_DOWN, wave, count, NULL);
+}
+
+// Without a store, all chosen experts are one wave.
+static int resident_wave(const experts_job *job, mx_held_expert *wave) {
+    const mx_weight *weights[] = {&job->op->gate, &job->op->up, &job->op->down};
+    int count = 0;
+    for (int expert = 0; !job->filled && expert < job->op->router.width; expert++) {
+        if (!slots_of(job, expert))
+            continue;
+        wave[count].expert = expert;
+        for (int i = 0; i < MX_EXPERT_MATRICES; i++)
+            wave[count].bodies[i] = weights[i]->body + expert * weights[i]->expert_bytes;
+        count++;
+    }
+    return count;
 }
 
 static void add_results(const void *argument, int begin, int end, int thread) {
@@ -90,34 +86,38 @@ static void add_results(const void *argument, int begin, int end, int thread) {
     for (int token = begin; token < end; token++) {
         float *restrict out = buffer_row(job->op->out, token);
         for (int k = 0; k < top_k; k++) {
-            choice chosen = job->choices[(size_t)token * top_k + k];
+            mx_choice chosen = job->routing.choices[(size_t)token * top_k + k];
             const float *restrict result = buffer_row(job->results, chosen.slot);
-            for (int i = 0; i < width; i++)
+            for (int i = 0; chosen.expert != MX_DROPPED && i < width; i++)
                 out[i] += chosen.share * result[i];
         }
     }
 }
 
-bool mx_run_experts(mx_engine *engine, const mx_experts *op, int count) {
-    int experts = op->router.width, slots = count * op->top_k;
-    int *starts = mx_borrow(engine, (experts + 2) * sizeof(int)), *slot_tokens = mx_borrow(engine, slots * sizeof(int));
-    mx_buffer hidden = {mx_borrow(engine, sizeof(float) * slots * op->up.rows), op->up.rows};
+bool mx_run_experts(mx_engine *engine, const mx_experts *op, const mx_batch *batch) {
+    int count = batch->count, experts = op->router.width, slots = count * op->top_k;
     experts_job job = {
         .op = op,
-        .choices = mx_borrow(engine, slots * sizeof(choice)),
+        .tokens = count,
+        .slot_tokens = mx_borrow(engine, slots * sizeof(int)),
+        .hidden = {mx_borrow(engine, sizeof(float) * slots * op->up.rows), op->up.rows},
         .results = {mx_borrow(engine, sizeof(float) * slots * op->out.width), op->out.width},
+        .products = mx_borrow(engine, experts * sizeof(mx_product)),
+        .weights = mx_borrow(engine, 2 * experts * sizeof(mx_weight)),
     };
-    if (!starts || !slot_tokens || !hidden.rows || !job.choices || !job.results.rows)
+    mx_held_expert *wave = mx_borrow(engine, experts * sizeof *wave);
+    mx_source source = source_of(op->source, count, count);
+    job.widen = (mx_product){.out = job.hidden, .scale = 1};
+    if (!job.slot_tokens || !job.hidden.rows || !job.results.rows || !job.products || !job.weights || !wave ||
+        !mx_route(engine, op, count, batch->drop_below, &job.routing) ||
+        !mx_bind(engine, &source, &op->up, &job.widen.main) || !mx_bind(engine, &source, &op->gate, &job.widen.gate))
         return false;
-    mx_share(engine, choose_experts, &job, count, (size_t)experts * op->top_k * LANES);
-    assign_slots(&job, slots, starts, slot_tokens);
-
-    mx_source source = source_of(op->source, count, count), middle = source_of(hidden, slots, count);
-    mx_product widen = {.out = hidden, .scale = 1}, shrink = {.out = job.results, .scale = 1};
-    if (!mx_bind(engine, &source, &op->up, &widen.main) || !mx_bind(engine, &source, &op->gate, &widen.gate) ||
-        !run_by_expert(engine, &widen, experts, starts, slot_tokens) ||
-        !mx_bind(engine, &middle, &op->down, &shrink.main) || !run_by_expert(engine, &shrink, experts, starts, NULL))
-        return false;
+    for (int held, loans = mx_loans(engine);
+         (held = op->store ? op->store->next(op->store, wave) : resident_wave(&job, wave));) {
+        if (held < 0 || !run_wave(engine, &job, wave, held))
+            return false;
+        mx_return_loans(engine, loans);
+    }
     mx_share(engine, add_results, &job, count, (size_t)op->top_k * op->out.width);
     return true;
 }

@@ -12,6 +12,9 @@ typedef struct {
 // Memory aligned to a cache line that lasts until the op ends, or NULL. Not for use inside a job.
 void *mx_borrow(mx_engine *engine, size_t bytes);
 mx_private mx_borrow_private(mx_engine *engine, size_t bytes);
+// How many loans the op has, and the end of all that came after that many.
+int mx_loans(const mx_engine *engine);
+void mx_return_loans(mx_engine *engine, int kept);
 
 int mx_threads(const mx_engine *engine);
 size_t mx_prefetch_distance(const mx_engine *engine);
@@ -37,6 +40,6 @@ bool mx_run_project(mx_engine *engine, const mx_project *op, int count);
 bool mx_run_gated(mx_engine *engine, const mx_gated *op, int count);
 bool mx_run_attention(mx_engine *engine, const mx_attention *op, const mx_batch *batch);
 bool mx_run_delta_net(mx_engine *engine, const mx_delta_net *op, const mx_batch *batch);
-bool mx_run_experts(mx_engine *engine, const mx_experts *op, int count);
+bool mx_run_experts(mx_engine *engine, const mx_experts *op, const mx_batch *batch);
 
 static inline float *buffer_row(mx_buffer buffer, int row) { return buffer.rows + (size_t)row * buffer.width; }

@@ -17,9 +17,9 @@ LARGEST_MODEL_ERROR, LARGEST_PRODUCT_ERROR = 0.3, 0.03
 NOT_FINITE = "its outputs are not finite"
 
 
-def random_tokens(vocabulary: int, count: int) -> list[int]:
+def random_tokens(vocabulary: int, count: int, seed: int = 0) -> list[int]:
     """Always the same, and the start of any longer list."""
-    return random.Random(0).choices(range(vocabulary), k=count)
+    return random.Random(seed).choices(range(vocabulary), k=count)
 
 
 def probe(engine: Engine, vocabulary: int, batch: int) -> list[Floats]:

@@ -13,7 +13,8 @@ from mxtile.runtime.benchmark.ratios import unpaired_ratio
 from mxtile.runtime.benchmark.results import Comparison, Result, Setup
 from mxtile.runtime.benchmark.workloads import Workload
 
-SETTINGS = ("backend", "threads", "batch_size", "prefetch", "step", "speculation", "prompt_hash")
+STREAMING = ("cache_mb", "io_threads", "overlap", "drop_cold_experts")
+SETTINGS = ("backend", "threads", "batch_size", "prefetch", "step", "speculation", "prompt_hash", *STREAMING)
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,9 @@ class Baseline:
         try:
             report = json.loads(read_text(path))
             self._records = [
-                record for record in report["results"] if not record.get("peer") and not record.get("fault")
+                dict.fromkeys(STREAMING) | record
+                for record in report["results"]
+                if not record.get("peer") and not record.get("fault")
             ]
             for record in self._records:
                 record["model"], record["samples"] = Path(record["model"]), [float(x) for x in record["samples"]]

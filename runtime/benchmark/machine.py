@@ -67,6 +67,10 @@ class Yardstick:
     def _memory(self) -> Bytes:
         return np.full(max(1, uncached_bytes() // READ_BLOCK) * READ_BLOCK, 1, np.uint8)
 
+    def reserve(self) -> Bytes:
+        """Takes the memory that it reads now, before others have used up what is available."""
+        return self._memory
+
     def _read(self, loops: PeakLoops, streams: int) -> float:
         loops.read(self._memory, streams)
         return self._memory.size

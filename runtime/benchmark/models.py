@@ -13,18 +13,21 @@ from mxtile.formats.errors import MxtileError
 from mxtile.formats.table import LAYOUTS
 from mxtile.native.backends import Backend, CpuBackend, select_backend, target_name
 from mxtile.native.cpu.engine import CpuEngine
-from mxtile.native.program import Attention, Embed, Limits, Op, Weight, operands
+from mxtile.native.program import Embed, Limits, Op, Weight, operands
 from mxtile.runtime.benchmark import accuracy
 from mxtile.runtime.benchmark.results import OpTime, Result, Setup
 from mxtile.runtime.benchmark.turns import Run, Stopwatch
-from mxtile.runtime.benchmark.workloads import Work, Workload, position_bytes, token_work, work_by_op
+from mxtile.runtime.benchmark.workloads import Work, Workload, token_work, work_by_op
 from mxtile.runtime.model import Model
 from mxtile.runtime.sampling import require_finite
 from mxtile.runtime.speculation.method import OFF, Method
+from mxtile.runtime.streaming.eligibility import require_streamable
+from mxtile.runtime.streaming.settings import LEAST, Streaming
 from mxtile.runtime.substitution import foreign_types
 
 TURN_TOKENS = 16
 """Decoding gives way to the other subjects after this many."""
+WARMING_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Setting:
     step: int = 1
     """The tokens in each pass of `tg`."""
     speculation: str = OFF
+    streaming: Streaming | None = None
 
     def pass_tokens(self, test: Workload) -> int:
         return self.batch if test.kind == "pp" else self.step
@@ -66,14 +70,31 @@ class ModelSubject:
             setting.setup(str(model.file.path), next((name for name in LAYOUTS if name in layouts), None)),
             step=setting.step,
             speculation=setting.speculation,
-            kv_cache_bytes=size * sum(position_bytes(op) for op in model.program.ops if isinstance(op, Attention)),
+            kv_cache_bytes=model.program.cache_bytes(size),
             converted_from=tuple(foreign_types(model.file)),
         )
+        if streaming := setting.streaming:
+            require_streamable(model.file, model.program)
+            self.setup = replace(
+                self.setup,
+                cache_mb=streaming.cache_mb or "auto",
+                drop_cold_experts=streaming.drop_below,
+                io_threads=streaming.io_threads,
+                overlap=streaming.overlap,
+            )
         self.error: float | None = None
 
-    def open(self, stack: ExitStack) -> None:
-        self.context, self.drafter = self._method.open(self.setting.backend, self.limits, stack)
+    def open(self, stack: ExitStack, memory: int) -> None:
+        streaming = self.setting.streaming and replace(self.setting.streaming, memory=memory)
+        self.context, self.drafter = self._method.open(self.setting.backend, self.limits, stack, streaming)
+        if self.context.store:
+            self.setup = replace(self.setup, cache_bytes=self.context.store.bytes)
         self._tokens = accuracy.random_tokens(self.model.program.vocabulary, self.limits.context)
+
+    def check(self, exact: Sequence[Floats]) -> None:
+        """Before any other use."""
+        found = accuracy.probe(self.context.engine, self.model.program.vocabulary, self.setting.batch)
+        self.error = accuracy.model_error(found, exact)
 
     def work(self, test: Workload) -> Work | None:
         engine = self.context.engine
@@ -81,13 +102,23 @@ class ModelSubject:
             token_work(engine.program, test, self.setting.pass_tokens(test)) if isinstance(engine, CpuEngine) else None
         )
 
+    def _refill_experts(self, test: Workload) -> None:
+        """A cache that had met a sample's tokens before would flatter it. Decoding follows a prompt of others."""
+        if self.context.store:
+            self.context.store.clear()
+            if test.kind == "tg":
+                count = min(WARMING_TOKENS, self.limits.context - test.depth)
+                self.context.extend(accuracy.random_tokens(self.model.program.vocabulary, count, seed=1))
+                self.context.rewind(test.depth)
+
     def run(self, test: Workload) -> Run:
         self.context.rewind(test.depth)
         if missing := self._tokens[len(self.context.tokens) : test.depth]:
             self.context.extend(missing)
         if test.depth:
             self.context.snapshot()
-        tokens, watch = self._tokens[test.depth : test.depth + test.tokens], Stopwatch()
+        self._refill_experts(test)
+        tokens, watch = self._tokens[test.depth : test.depth + test.tokens], Stopwatch(self.context.store)
         step, extend = (
             (len(tokens), self.context.extend) if test.kind == "pp" else (self.setting.step, self.context.extend_each)
         )
@@ -126,15 +157,15 @@ def require_profiles(settings: Sequence[Setting]) -> None:
             raise MxtileError(f"the {setting.backend.name} back end cannot time single ops. Choose one for CPUs")
 
 
-def check_subjects(subjects: Sequence[ModelSubject]) -> None:
-    """Gives each open, unused subject its error against the `scalar` back end."""
-    exact: dict[Path, list[Floats]] = {}
+def exact_logits(subjects: Sequence[ModelSubject]) -> dict[Path, list[Floats]]:
+    """Each file's probe on the `scalar` back end. It takes memory, so it comes before the subjects are opened."""
     limits = Limits(accuracy.PROBE_TOKENS, threads=max(subject.setting.threads for subject in subjects))
-    for subject in subjects:
-        model, vocabulary = subject.model, subject.model.program.vocabulary
-        if model.file.path not in exact:
-            with model.open(select_backend("scalar"), limits) as context:
-                exact[model.file.path] = accuracy.probe(context.engine, vocabulary, limits.batch)
-            require_finite(np.stack(exact[model.file.path]), model.file.path)
-        found = accuracy.probe(subject.context.engine, vocabulary, subject.setting.batch)
-        subject.error = accuracy.model_error(found, exact[model.file.path])
+
+    def probe(subject: ModelSubject) -> list[Floats]:
+        model, streaming = subject.model, subject.setting.streaming and Streaming(LEAST)
+        with model.open(select_backend("scalar"), limits, streaming=streaming) as context:
+            logits = accuracy.probe(context.engine, model.program.vocabulary, limits.batch)
+        require_finite(np.stack(logits), model.file.path)
+        return logits
+
+    return {path: probe(subject) for path, subject in {each.model.file.path: each for each in subjects}.items()}

@@ -28,13 +28,16 @@ class ReplySubject(ModelSubject):
         self.setup = replace(self.setup, prompt_hash=hashlib.sha256(text.encode()).hexdigest()[:16])
 
     def work(self, test: Workload) -> Work | None:
-        return None
+        return None if self.drafter else super().work(replace(test, kind="tg", depth=len(self._prompt)))
 
     def run(self, test: Workload) -> Run:
+        if self.context.store:  # It is to know the prompt alone, as in a run.
+            self.context.store.clear()
+            self.context.rewind(0)
         speculation = Speculation(self.drafter) if self.drafter else None
         generator = Generator(self.context, self._tokenizer, self._sampler, 1 + test.tokens, (), speculation)
         reply, tokens = generator.start_tokens(self._prompt)
-        watch = Stopwatch()
+        watch = Stopwatch(self.context.store)
         while reply.finish is None:
             yield
             with watch.running():

@@ -11,12 +11,13 @@ from mxtile.runtime.benchmark.accuracy import PROBE_TOKENS
 from mxtile.runtime.benchmark.baseline import Baseline
 from mxtile.runtime.benchmark.kernels import KernelSubject, Matrix
 from mxtile.runtime.benchmark.machine import Peaks, Yardstick, median_peaks
-from mxtile.runtime.benchmark.models import ModelSubject, Setting, check_subjects, require_profiles
+from mxtile.runtime.benchmark.models import ModelSubject, Setting, exact_logits, require_profiles
 from mxtile.runtime.benchmark.peers import peer_subjects
 from mxtile.runtime.benchmark.replies import ReplySubject
 from mxtile.runtime.benchmark.results import Comparison, Result
 from mxtile.runtime.benchmark.turns import compare, measure
 from mxtile.runtime.benchmark.workloads import Workload
+from mxtile.runtime.memory import memory_bytes
 from mxtile.runtime.model import Model
 
 
@@ -77,12 +78,16 @@ class Benchmark:
             self.baseline.require([(subject.setup, test) for subject in subjects for test in self.tests], self.is_gate)
         for peer in peers:
             peer.open()
+        if check:
+            self.progress(0, 1, "checking results")
+        exact = exact_logits(subjects) if check else {}
+        self._yardstick.reserve()
+        share = memory_bytes() // len(subjects)
         with ExitStack() as stack:
             for subject in subjects:
-                subject.open(stack)
-            if check:
-                self.progress(0, 1, "checking results")
-                check_subjects(subjects)
+                subject.open(stack, share)
+            for subject in subjects if check else ():
+                subject.check(exact[subject.model.file.path])
             starting, rounds = self._counter(1), []
             for test in self.tests:
                 rounds.append(measure([*subjects, *peers], test, self.repetitions, self._yardstick, starting))

@@ -1,11 +1,12 @@
 """What a benchmark finds."""
 
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 from mxtile.runtime.benchmark.machine import Peaks
 from mxtile.runtime.benchmark.ratios import Ratio
 from mxtile.runtime.benchmark.workloads import Work, Workload
+from mxtile.runtime.streaming.figures import StreamFigures
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class Setup:
     step: int | None = None
     speculation: str | None = None
     prompt_hash: str | None = None
+    cache_mb: int | str | None = None
+    cache_bytes: int | None = None
+    io_threads: int | None = None
+    overlap: bool | None = None
+    drop_cold_experts: float | None = None
     kv_cache_bytes: int | None = None
     converted_from: tuple[str, ...] = ()
     """The file's types that have no kernels. The speed is that of Q8_0 in their place."""
@@ -29,9 +35,9 @@ class Setup:
     """The command, if it is another program."""
 
     @property
-    def is_on_cpu(self) -> bool:
-        """Whether it is known to be, and ours."""
-        return self.prefetch is not None
+    def is_repeatable(self) -> bool:
+        """Whether the same input has to give the same tokens: on our CPU back ends, unless experts are dropped."""
+        return self.prefetch is not None and not self.drop_cold_experts
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,7 @@ class Sample:
     is_finite: bool = True
     drafted: int = 0
     accepted: int = 0
+    streamed: StreamFigures | None = None
 
 
 @dataclass(frozen=True)
@@ -81,11 +88,20 @@ class Result:
     def stdev(self) -> float:
         return statistics.stdev(self.rates) if len(self.samples) > 1 else 0.0
 
+    @property
+    def streamed(self) -> StreamFigures | None:
+        """The mean over the samples."""
+        found = [astuple(sample.streamed) for sample in self.samples if sample.streamed]
+        return StreamFigures(*map(statistics.fmean, zip(*found, strict=True))) if found else None
+
     def share(self) -> tuple[str, float] | None:
-        """The limit that binds, and how much of it is reached."""
+        """The limit that binds, and how much of it is reached. The disk's is the time that it is being read."""
         if self.work is None or self.fault:
             return None
-        least = [peaks.least_seconds(self.work) for peaks in self.peaks]
+        least = [
+            peaks.least_seconds(self.work) | ({"disk": sample.streamed.reading_seconds} if sample.streamed else {})
+            for peaks, sample in zip(self.peaks, self.samples, strict=True)
+        ]
         shares = {
             limit: statistics.median(rate * seconds[limit] for rate, seconds in zip(self.rates, least, strict=True))
             for limit in least[0]

@@ -10,11 +10,13 @@ from typing import Protocol
 import numpy as np
 
 from mxtile.formats.arrays import Floats
+from mxtile.native.streaming.binding import ExpertStore
 from mxtile.runtime.benchmark.accuracy import NOT_FINITE
 from mxtile.runtime.benchmark.machine import SETTLING_SECONDS, Yardstick, median_peaks
 from mxtile.runtime.benchmark.ratios import paired_ratio
 from mxtile.runtime.benchmark.results import Comparison, Result, Sample, Setup
 from mxtile.runtime.benchmark.workloads import Workload
+from mxtile.runtime.streaming.figures import StreamFigures
 
 Run = Generator[None, None, Sample]
 """Takes one sample, and yields wherever another subject may have a turn."""
@@ -40,7 +42,8 @@ class Stopwatch:
 
     clock = staticmethod(time.perf_counter)
 
-    def __init__(self) -> None:
+    def __init__(self, store: ExpertStore | None = None) -> None:
+        self._store, self._before = store, store and store.tally()
         self._seconds, self._faults, self._hash = 0.0, 0, hashlib.sha256()
         self._is_finite = True
 
@@ -60,7 +63,11 @@ class Stopwatch:
         self._is_finite &= bool(np.isfinite(logits).all())
 
     def sample(self, tokens: int) -> Sample:
-        return Sample(tokens / self._seconds, self._faults, self._hash.hexdigest()[:16], self._is_finite)
+        tally = self._store.tally() - self._before if self._store and self._before else None
+        streamed = StreamFigures.of(tally, tokens, self._seconds) if tally else None
+        return Sample(
+            tokens / self._seconds, self._faults, self._hash.hexdigest()[:16], self._is_finite, streamed=streamed
+        )
 
 
 def _take_samples(entrants: Sequence[tuple[Subject, Result]], yardstick: Yardstick) -> None:
@@ -84,9 +91,9 @@ def _take_samples(entrants: Sequence[tuple[Subject, Result]], yardstick: Yardsti
 
 
 def _flag_changing_tokens(results: Sequence[Result]) -> None:
-    """On a CPU, the tokens depend on nothing but the file, the target and the batch size."""
+    """On a CPU, the tokens depend on nothing but the file, the target, the batch size and dropped experts."""
     hashes: dict[object, set[str | None]] = {}
-    keys = {r: (r.setup.model, r.setup.target, r.setup.batch_size) for r in results if r.setup.is_on_cpu}
+    keys = {r: (r.setup.model, r.setup.target, r.setup.batch_size) for r in results if r.setup.is_repeatable}
     for result, key in keys.items():
         hashes.setdefault(key, set()).update(sample.token_hash for sample in result.samples)
     for result, key in keys.items():

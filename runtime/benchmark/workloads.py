@@ -7,7 +7,7 @@ from typing import Literal
 from mxtile.formats.table import MXFP8, PlainFormat
 from mxtile.native.program import Attention, DeltaNet, Embed, Experts, KeepOutputs, Op, Program, Weight, operands
 
-CACHE_NUMBER_BYTES, STATE_NUMBER_BYTES = 2, 4
+STATE_NUMBER_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -71,16 +71,12 @@ def product_work(weight: Weight, tokens: int, chosen: int = 1) -> Work:
     return Work(read, 0 if is_float else products, products if is_float else 0)
 
 
-def position_bytes(op: Attention) -> int:
-    return 2 * op.key.width * CACHE_NUMBER_BYTES
-
-
 def _op_work(op: Op, tokens: int, position: int) -> Work:
     if isinstance(op, Embed) or not tokens:
         return Work()
     if isinstance(op, Attention):
         seen = [min(end, op.window or end) for end in range(position + 1, position + tokens + 1)]
-        return Work((seen[0] + tokens - 1) * position_bytes(op), 0, 2 * op.query.width * sum(seen))
+        return Work((seen[0] + tokens - 1) * op.position_bytes, 0, 2 * op.query.width * sum(seen))
     if isinstance(op, DeltaNet):  # A token reads the state by its key and its query, and adds to it.
         state = op.key_size * op.out.width
         return Work(state * STATE_NUMBER_BYTES, 0, tokens * (3 * state + op.taps.size))

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from mxtile.formats.errors import MxtileError
@@ -13,6 +14,8 @@ from mxtile.runtime.speculation.draft_head import HeadDrafter
 from mxtile.runtime.speculation.draft_model import ModelDrafter
 from mxtile.runtime.speculation.drafter import Drafter
 from mxtile.runtime.speculation.ngram import NgramDrafter
+from mxtile.runtime.streaming.settings import Streaming
+from mxtile.runtime.substitution import loaded_bytes
 
 OFF, NGRAM, MTP = "off", "ngram", "mtp"
 
@@ -46,12 +49,17 @@ class Method:
         """What the back end has to run."""
         return [model.program for model in (self._target, self._draft) if model]
 
-    def open(self, backend: Backend, limits: Limits, stack: ExitStack) -> tuple[Context, Drafter | None]:
+    def open(
+        self, backend: Backend, limits: Limits, stack: ExitStack, streaming: Streaming | None = None
+    ) -> tuple[Context, Drafter | None]:
         if self._name != OFF and not isinstance(backend, CpuBackend):
             log.warning(
                 "on %s, speculation changes the logits' last bits, so a near tie may fall otherwise", backend.name
             )
-        context = stack.enter_context(self._target.open(backend, limits, draft=self._name == MTP))
+        if streaming and self._draft:
+            taken = loaded_bytes(self._draft.file, exact=False) + self._draft.program.cache_bytes(limits.context)
+            streaming = replace(streaming, other_bytes=taken)
+        context = stack.enter_context(self._target.open(backend, limits, draft=self._name == MTP, streaming=streaming))
         if self._draft:
             own = stack.enter_context(self._draft.open(backend, limits))
             return context, ModelDrafter(own, self._draft.program.vocabulary, self._target.program.logits.width)

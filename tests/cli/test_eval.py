@@ -57,7 +57,8 @@ def test_without_a_reference_there_is_only_perplexity(evaluate):
 def test_a_saved_reference_gives_the_checkpoints_figures(evaluate, stored, live):
     (expected,) = evaluate(f"four.gguf --reference checkpoint -c 16 {live} --json").json()["results"]
     (found,) = evaluate(f"four.gguf --reference saved.kld {stored} --json").json()["results"]
-    assert found.pop("model") == expected.pop("model")
+    for key in ("model", "hit_rate", "dropped_share"):
+        assert found.pop(key) == expected.pop(key)
     assert found == pytest.approx(expected, rel=2e-3)
 
 

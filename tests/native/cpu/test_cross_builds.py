@@ -5,6 +5,7 @@ import pytest
 from mxtile.native.build import SOURCE_ROOT, zig
 from mxtile.native.cpu.targets import AVX2, CPU_TARGETS, NEON_I8MM, PROBE, SCALAR, probe_artifact
 from mxtile.native.library import LIBRARY_FILE, compiler_flags
+from mxtile.native.streaming.binding import streaming_artifact
 
 ELF, MACH_O, PE = b"\x7fELF", b"\xcf\xfa\xed\xfe", b"MZ"
 WINDOWS, COFF_X86_64 = "x86_64-windows-gnu", b"\x64\x86"
@@ -26,6 +27,13 @@ def test_builds(triple, target, magic):
     for artifact, entry in ((target.artifact(triple), b"mx_engine_run"), (probe_artifact(triple), b"mx_features")):
         library = (artifact.get() / LIBRARY_FILE).read_bytes()
         assert library.startswith(magic) and entry in library
+
+
+@pytest.mark.foreign
+@pytest.mark.parametrize(("triple", "magic"), [("aarch64-linux-gnu.2.17", ELF), ("aarch64-macos", MACH_O)])
+def test_the_cache_of_experts_builds(triple, magic):
+    library = (streaming_artifact(triple).get() / LIBRARY_FILE).read_bytes()
+    assert library.startswith(magic) and b"mx_cache_open" in library
 
 
 @pytest.mark.foreign

@@ -1,0 +1,102 @@
+#include "routing.h"
+#include "simd.h"
+
+#include <math.h>
+
+typedef struct {
+    const mx_experts *op;
+    mx_choice *choices;
+} routing_job;
+
+// An insertion sort, which gives distinct experts in range even if the logits are NaN.
+static void find_best(const float *logits, int experts, int top_k, mx_choice *best) {
+    for (int expert = 0; expert < experts; expert++) {
+        int place = min_int(expert, top_k);
+        for (; place > 0 && logits[expert] > logits[best[place - 1].expert]; place--) {
+            if (place < top_k)
+                best[place] = best[place - 1];
+        }
+        if (place < top_k)
+            best[place] = (mx_choice){.expert = expert};
+    }
+}
+
+static void choose_experts(const void *argument, int begin, int end, int thread) {
+    (void)thread;
+    const routing_job *job = argument;
+    int top_k = job->op->top_k;
+    for (int token = begin; token < end; token++) {
+        const float *logits = buffer_row(job->op->router, token);
+        mx_choice *best = job->choices + (size_t)token * top_k;
+        find_best(logits, job->op->router.width, top_k, best);
+        float total = 0;
+        for (int i = 0; i < top_k; i++)
+            total += best[i].share = expf(logits[best[i].expert] - logits[best[0].expert]);
+        for (int i = 0; i < top_k; i++)
+            best[i].share *= job->op->scale / total;
+    }
+}
+
+// Of a lone token's choices. Returns how many it dropped, each with a wish that says so.
+static int drop_cold(const mx_experts *op, float below, mx_choice *choices, mx_wish *wishes) {
+    int dropped = 0;
+    float kept = choices[0].share;
+    for (mx_choice *choice = choices + 1; choice < choices + op->top_k; choice++) {
+        if (choice->share / op->scale < below / op->top_k && !op->store->holds(op->store, op->layer, choice->expert)) {
+            wishes[dropped++] = (mx_wish){choice->expert, 1, true};
+            choice->expert = MX_DROPPED;
+        } else {
+            kept += choice->share;
+        }
+    }
+    for (int i = 0; dropped && i < op->top_k; i++)
+        choices[i].share *= op->scale / kept;
+    return dropped;
+}
+
+// `starts` has room for experts + 2 numbers.
+static void sort_by_expert(const mx_routing *routing, int experts, int choices) {
+    int *starts = routing->starts;
+    memset(starts, 0, (experts + 2) * sizeof *starts);
+    for (int i = 0; i < choices; i++)
+        starts[routing->choices[i].expert + 2] += routing->choices[i].expert != MX_DROPPED;
+    for (int expert = 0; expert < experts; expert++)
+        starts[expert + 2] += starts[expert + 1];
+    for (int i = 0; i < choices; i++) {
+        if (routing->choices[i].expert != MX_DROPPED)
+            routing->order[starts[routing->choices[i].expert + 1]++] = i;
+    }
+}
+
+static bool foresee(mx_engine *engine, const mx_experts *op) {
+    mx_choice *best = mx_borrow(engine, op->foreseen * sizeof *best);
+    int *experts = mx_borrow(engine, op->foreseen * sizeof *experts);
+    if (!best || !experts)
+        return false;
+    find_best(op->forecast.rows, op->forecast.width, op->foreseen, best);
+    for (int i = 0; i < op->foreseen; i++)
+        experts[i] = best[i].expert;
+    op->store->foresee(op->store, experts, op->foreseen);
+    return true;
+}
+
+bool mx_route(mx_engine *engine, const mx_experts *op, int count, float drop_below, mx_routing *routing) {
+    int experts = op->router.width, choices = count * op->top_k;
+    routing->choices = mx_borrow(engine, choices * sizeof(mx_choice));
+    routing->order = mx_borrow(engine, choices * sizeof(int));
+    routing->starts = mx_borrow(engine, (experts + 2) * sizeof(int));
+    mx_wish *wishes = mx_borrow(engine, experts * sizeof *wishes);
+    if (!routing->choices || !routing->order || !routing->starts || !wishes)
+        return false;
+    mx_share(engine, choose_experts, &(routing_job){op, routing->choices}, count, (size_t)experts * op->top_k * LANES);
+    int wished = op->store && count == 1 ? drop_cold(op, drop_below, routing->choices, wishes) : 0;
+    sort_by_expert(routing, experts, choices);
+    if (!op->store)
+        return true;
+    for (int expert = 0; expert < experts; expert++) {
+        if (routing->starts[expert + 1] > routing->starts[expert])
+            wishes[wished++] = (mx_wish){expert, routing->starts[expert + 1] - routing->starts[expert], false};
+    }
+    op->store->request(op->store, op->layer, wishes, wished, count);
+    return count > 1 || !op->foreseen || foresee(engine, op);
+}

@@ -1,0 +1,132 @@
+"""Opens an engine whose routed experts stay on disk."""
+
+import logging
+import mmap
+import os
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import pairwise
+
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.mapping import untouched
+from mxtile.formats.model import ModelFile
+from mxtile.formats.uncached import open_uncached, read_uncached
+from mxtile.native.cpu.engine import CpuEngine
+from mxtile.native.cpu.targets import CpuTarget
+from mxtile.native.program import Buffer, DeltaNet, Experts, Limits, Norm, Op, Program, Project, Target
+from mxtile.native.streaming.binding import ExpertStore, Shelves
+from mxtile.runtime.architectures import build_program
+from mxtile.runtime.memory import memory_bytes
+from mxtile.runtime.streaming.eligibility import require_streamable, resident_tensors
+from mxtile.runtime.streaming.settings import LEAST, MEGABYTE, Streaming
+
+WORKING_BYTES = 200 * MEGABYTE
+"""For a batch's activations, and Python."""
+STATE_COPIES = 3
+"""A recurrent state and its snapshot, each with a log of about half its size."""
+AUTO_SHARE = 0.85
+"""Of the memory that is left over. The rest is for the system and whatever else starts meanwhile."""
+
+log = logging.getLogger(__name__)
+
+
+def _with_private_copies(file: ModelFile, names: Collection[str]) -> ModelFile:
+    """Short of memory, the system takes mapped weights back. Private ones also outlast damage to the file."""
+    places = {name: tensor.place for name, tensor in file.tensors.items() if tensor.place and name in names}
+    memory = untouched(sum(file.tensors[name].stored_bytes + mmap.PAGESIZE for name in places), "a smaller recipe")
+    tensors, end = dict(file.tensors), 0
+    with ExitStack() as stack:
+        opened = {part: stack.enter_context(open_uncached(part)) for part in {part for part, _ in places.values()}}
+        for name, (part, offset) in places.items():
+            start = end + (offset - end) % mmap.PAGESIZE  # aligned as in the file
+            end = start + tensors[name].stored_bytes
+            read_uncached(opened[part], offset, memory[start:end])
+            tensors[name] = replace(tensors[name], read=memory[start:end].view)
+    return replace(file, tensors=tensors)
+
+
+def _with_forecasts(program: Program) -> Program:
+    """Each layer also puts its stream through the next layer's router, which tells most of that one's choices."""
+    ops, places = program.ops, [index for index, op in enumerate(program.ops) if isinstance(op, Experts)]
+    first = ops[places[0]]
+    assert isinstance(first, Experts)
+    normed, forecast = Buffer("normed ahead", first.source.width), Buffer("forecast", first.router.width)
+    found: list[Op] = list(ops)
+    for place, following in reversed(list(pairwise(places))):
+        op, norm, router = ops[place], ops[following - 2], ops[following - 1]
+        assert isinstance(op, Experts) and isinstance(norm, Norm) and isinstance(router, Project)
+        guess = Project(normed, (Target(forecast, router.targets[0].weight),))
+        count = int(os.environ.get("FORESEE", 0))
+        if count:
+            found[place : place + 1] = replace(norm, out=normed), guess, replace(op, forecast=forecast, foreseen=count)
+    return replace(program, ops=tuple(found))
+
+
+def _megabytes(size: float) -> str:
+    return f"{-(-size // MEGABYTE):.0f} MB"
+
+
+def _context_bytes(program: Program, context: int) -> int:
+    states = sum(4 * op.key_size * op.out.width for op in program.ops if isinstance(op, DeltaNet))
+    return program.cache_bytes(context) + STATE_COPIES * states
+
+
+def _cache_budget(file: ModelFile, program: Program, fixed: int, streaming: Streaming) -> int:
+    """In bytes. `fixed` is what all else is yet to take."""
+    shelves, available = Shelves(program), streaming.memory or memory_bytes()
+    if streaming.cache_mb == LEAST:
+        return shelves.least_bytes
+    account = f"{_megabytes(available)} are available, and all but the experts takes {_megabytes(fixed)}"
+    if streaming.cache_mb is None:
+        if available - fixed < shelves.least_bytes:
+            raise MxtileError(f"{file.path} leaves no room for a cache of experts: {account}. Free some, or lower -c")
+        return max(shelves.least_bytes, int(AUTO_SHARE * (available - fixed)))
+    if (budget := streaming.cache_mb * MEGABYTE) < shelves.least_bytes:
+        raise MxtileError(
+            f"a cache of {streaming.cache_mb} MB is too small for {file.path}: to compute one expert while another is "
+            f"read takes {_megabytes(shelves.least_bytes)}, and to hold all {_megabytes(shelves.whole_bytes)}. "
+            "Raise --cache-mb"
+        )
+    if min(budget, shelves.whole_bytes) > available - fixed + WORKING_BYTES / 2:
+        log.warning(
+            "a cache of %d MB may not fit: %s. --cache-mb auto chooses one that does", streaming.cache_mb, account
+        )
+    return budget
+
+
+def _open_store(file: ModelFile, program: Program, budget: int, streaming: Streaming) -> ExpertStore:
+    shelves = Shelves(program)
+    places = {name: tensor.place for name, tensor in file.tensors.items() if tensor.place}
+    store = ExpertStore(shelves, places, budget, streaming.io_threads, streaming.overlap, streaming.drop_below)
+    log.log(
+        logging.DEBUG if streaming.cache_mb == LEAST else logging.INFO,
+        "%s: a cache of %s%s holds %d of the %d experts; %s reads",
+        file.path,
+        _megabytes(store.bytes),
+        " (auto)" * (streaming.cache_mb is None),
+        store.slots,
+        len(shelves.ops) * shelves.experts,
+        "direct" if store.is_direct else "buffered",
+    )
+    return store
+
+
+def open_streamed(
+    file: ModelFile,
+    program: Program,
+    target: CpuTarget,
+    limits: Limits,
+    streaming: Streaming,
+    narrowing: str | None,
+    with_draft: bool,
+) -> tuple[ModelFile, CpuEngine]:
+    """Also returns the model with its dense weights as they now lie in memory, a draft head's among them if wanted."""
+    require_streamable(file, program)
+    resident = resident_tensors(file, program, with_draft)
+    fixed = sum(resident.values()) + _context_bytes(program, limits.context) + streaming.other_bytes + WORKING_BYTES
+    budget = _cache_budget(file, program, fixed, streaming)
+    file = _with_private_copies(file, resident)
+    program = replace(build_program(file), narrowing=narrowing)
+    program = _with_forecasts(program) if streaming.overlap else program
+    return file, CpuEngine(target, program, limits, store=_open_store(file, program, budget, streaming))

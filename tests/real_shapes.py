@@ -1,0 +1,72 @@
+"""Writes a GGUF of random weights in a real model's shapes, to measure speed and memory with.
+
+python -m tests.real_shapes qwen3.5-4b|qwen3-30b-a3b LAYERS OUT.gguf [QUANTIZE'S OPTIONS]
+
+With fewer layers than the model has, the vocabulary shrinks alike, so the head keeps its share of a token's time.
+"""
+
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from mxtile.cli.main import execute
+from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf_writer import write_gguf
+from tests.tiny_models import random_tensor, write_checkpoint
+
+# The architecture, the real layers and vocabulary, and the config of the few layers that are made and then repeated.
+MODELS = {
+    "qwen3.5-4b": (
+        "qwen35",
+        32,
+        248320,
+        {"num_hidden_layers": 4, "full_attention_interval": 4, "mtp_num_hidden_layers": 0}
+        | {"hidden_size": 2560, "intermediate_size": 9216}
+        | {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256}
+        | {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+        | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    ),
+    "qwen3-30b-a3b": (
+        "qwen3moe",
+        48,
+        151936,
+        {"num_hidden_layers": 1, "hidden_size": 2048}
+        | {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+        | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    ),
+}
+
+
+def repeat_layers(source, out, layers):
+    """Each layer gets a router of its own."""
+    model = open_gguf(source)
+    count_key = model.metadata["general.architecture"] + ".block_count"
+    tensors = [tensor for name, tensor in model.tensors.items() if not name.startswith("blk.")]
+    for layer in range(layers):
+        made = f"blk.{layer % model.metadata[count_key]}."
+        names = {name: name.replace(made, f"blk.{layer}.") for name in model.tensors if name.startswith(made)}
+        tensors += [replace(model.tensors[name], name=new) for name, new in names.items()]
+
+    def stored(tensor):
+        if tensor.name.endswith("ffn_gate_inp.weight"):
+            return random_tensor(tensor.name, tensor.shape, 0).astype(np.float32).ravel().view(np.uint8)
+        return tensor.read()
+
+    write_gguf(out, {**model.metadata, count_key: layers}, tensors, map(stored, tensors))
+
+
+def main(name, layers, out, *options):
+    architecture, real_layers, vocabulary, config = MODELS[name]
+    config = config | {"vocab_size": vocabulary * int(layers) // real_layers, "max_position_embeddings": 32768}
+    with tempfile.TemporaryDirectory(dir=Path(out).parent) as folder:
+        checkpoint, few = write_checkpoint(Path(folder, name), architecture, **config), Path(folder, "few.gguf")
+        return execute(["quantize", str(checkpoint), "-o", str(few), *options]) or repeat_layers(
+            few, Path(out), int(layers)
+        )
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
