@@ -8,6 +8,7 @@ enum {
     MX_DECODE_TOKENS = 16,
     MX_KERNEL_SCRATCH_BYTES = 64 << 10,
     MX_PANEL_COLUMNS = 256,        // even as floats, 16 rows of them stay in L1
+    MX_MOST_STREAMS = 4,           // A core reads faster from several places at once than from one.
     PARTS = MX_GROUP_ROWS / LANES, // the vectors that hold a number for each row of a group
 };
 
@@ -23,6 +24,10 @@ typedef struct {
     int rows;    // at most MX_GROUP_ROWS; the rest may not exist
     int columns;
     size_t prefetch; // how many bytes ahead
+    // For a lone token, a kernel that `takes_streams` does this many groups side by side, each `gap` bytes after the
+    // last, and writes out[stream][MX_GROUP_ROWS].
+    int streams;
+    size_t gap;
 } mx_group;
 
 // Tokens' activations, in the form that a kernel's `prepare` gives them.
@@ -46,6 +51,7 @@ typedef struct {
 
     // Whether the results are for rows 0, 8, 1, 9 and so on, as a tile has them.
     bool in_tile_order;
+    bool takes_streams;
 } mx_kernel;
 
 // Each back end defines these.
@@ -95,5 +101,6 @@ INLINE mx_group weight_group(const mx_weight *weight, int expert, int group, siz
         .rows = min_int(MX_GROUP_ROWS, weight->rows - group * MX_GROUP_ROWS),
         .columns = weight->columns,
         .prefetch = prefetch,
+        .streams = 1,
     };
 }

@@ -44,16 +44,22 @@ bool mx_bind(mx_engine *engine, mx_source *source, const mx_weight *weight, mx_f
 // Panel kernels take this many groups through each run of columns in turn, so that all but the first find those
 // columns' activations in L2.
 enum { BUNDLE = 4 };
+// Streams are used only so far as each thread still gets this many units.
+enum { LEAST_UNITS = 8 };
 
-// A unit is one group of rows of one product.
+// A unit is one group of rows of one product. With several streams, it is one from each such part of its rows.
 typedef struct {
     const mx_product *products;
     mx_private scratch; // the kernel's, then the main and the gate results of each group in a bundle
     size_t result_floats, prefetch;
-    int bundle;
+    int bundle, streams; // One of them is 1.
 } product_job;
 
 static int group_count(const mx_product *product) { return divide_up(product->main.weight->rows, MX_GROUP_ROWS); }
+
+static int unit_count(const product_job *job, const mx_product *product) {
+    return divide_up(group_count(product), job->streams);
+}
 
 static void put_rows_in_order(float *results, int tokens) {
     typedef VECTOR_OF(float, MX_GROUP_ROWS) group_floats;
@@ -80,6 +86,22 @@ static void multiply(const product_job *job, const mx_factor *factor, int expert
                 put_rows_in_order(out, factor->inputs.count);
         }
     }
+}
+
+// For a lone token: `count` groups from `index` on, `step` apart.
+static void multiply_streams(const product_job *job, const mx_factor *factor, int expert, int index, int step,
+                             int count, float *results, void *scratch) {
+    if (!factor->kernel.takes_streams) {
+        for (int i = 0; i < count; i++)
+            multiply(job, factor, expert, index + i * step, 1, results + i * MX_GROUP_ROWS, scratch);
+        return;
+    }
+    mx_group group = weight_group(factor->weight, expert, index, job->prefetch / job->streams);
+    group.streams = count;
+    group.gap = step * group.size;
+    factor->kernel.multiply(&group, &factor->inputs, results, scratch);
+    if (factor->kernel.in_tile_order)
+        put_rows_in_order(results, count);
 }
 
 static void finish(const product_job *job, const mx_product *product, int index, int groups, const float *main,
@@ -121,26 +143,50 @@ static void run_groups(const void *argument, int begin, int end, int thread) {
     }
 }
 
+static void run_streams(const void *argument, int begin, int end, int thread) {
+    const product_job *job = argument;
+    uint8_t *scratch = job->scratch.base + thread * job->scratch.stride;
+    float *main = (float *)(scratch + MX_KERNEL_SCRATCH_BYTES), *gate = main + job->streams * MX_GROUP_ROWS;
+    const mx_product *product = job->products;
+    for (int left = end - begin, index = begin, step; left; left--, index++) {
+        while (index >= (step = unit_count(job, product)))
+            index -= unit_count(job, product++);
+        int count = divide_up(group_count(product) - index, step);
+        multiply_streams(job, &product->main, product->expert, index, step, count, main, scratch);
+        if (product->gate.weight)
+            multiply_streams(job, &product->gate, product->expert, index, step, count, gate, scratch);
+        for (int i = 0; i < count; i++)
+            finish(job, product, index + i * step, 1, main + i * MX_GROUP_ROWS, gate + i * MX_GROUP_ROWS);
+    }
+}
+
 bool mx_run_products(mx_engine *engine, mx_product *products, int count) {
     if (!mx_narrow_inputs(engine, products, count))
         return false;
-    int units = 0, tokens = 0;
+    int groups = 0, units = 0, tokens = 0, threads = mx_threads(engine);
+    bool takes_streams = false;
     for (int i = 0; i < count; i++) {
-        units += group_count(&products[i]);
+        groups += group_count(&products[i]);
         tokens = max_int(tokens, products[i].main.inputs.count);
+        takes_streams |= products[i].main.kernel.takes_streams;
     }
     product_job job = {
         .products = products,
         .result_floats = (size_t)tokens * MX_GROUP_ROWS,
         .prefetch = mx_prefetch_distance(engine),
-        .bundle = products->main.kernel.multiply ? 1 : max_int(1, min_int(BUNDLE, units / (2 * mx_threads(engine)))),
+        .bundle = products->main.kernel.multiply ? 1 : max_int(1, min_int(BUNDLE, groups / (2 * threads))),
+        .streams = 1,
     };
-    job.scratch =
-        mx_borrow_private(engine, MX_KERNEL_SCRATCH_BYTES + 2 * job.bundle * job.result_floats * sizeof(float));
+    if (takes_streams && tokens == 1 && job.bundle == 1)
+        job.streams = max_int(1, min_int(MX_MOST_STREAMS, groups / (LEAST_UNITS * threads)));
+    for (int i = 0; i < count; i++)
+        units += unit_count(&job, &products[i]);
+    size_t results_bytes = 2 * job.bundle * job.streams * job.result_floats * sizeof(float);
+    job.scratch = mx_borrow_private(engine, MX_KERNEL_SCRATCH_BYTES + results_bytes);
     if (!job.scratch.base)
         return false;
-    int grain = mx_grain((size_t)products->main.weight->columns * tokens * 4);
-    mx_share_by(engine, run_groups, &job, units, max_int(grain, job.bundle));
+    int grain = mx_grain((size_t)products->main.weight->columns * tokens * job.streams * 4);
+    mx_share_by(engine, job.streams > 1 ? run_streams : run_groups, &job, units, max_int(grain, job.bundle));
     return true;
 }
 

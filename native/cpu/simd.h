@@ -5,6 +5,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define ROLLED _Pragma("nounroll")
 #define UNROLL _Pragma("clang loop unroll(full)")
 
 // These vectors never cross a library's border, so how they would be passed does not matter.

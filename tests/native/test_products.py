@@ -43,6 +43,15 @@ def test_awkward_shapes(backend, format, layout, rows, columns):
     assert_close(backend, weight, rng.standard_normal((sum(BATCHES), columns)), BATCHES)
 
 
+@block_storages
+@pytest.mark.parametrize("rows", [530, 790, 1100])
+def test_a_lone_token_takes_many_rows_in_streams(cpu, format, layout, rows):
+    rng = np.random.default_rng(rows)
+    weight, inputs = random_weight(rng, format, rows, 128, layout=layout), rng.standard_normal((2, 128))
+    assert_close(cpu, weight, inputs, [1, 1])
+    np.testing.assert_array_equal(*(product(cpu, weight, inputs, batches)[0] for batches in ([1, 1], [2])))
+
+
 @pytest.mark.parametrize("format", [MXFP4, Q8_0], ids=lambda f: f.name)
 def test_stock_blocks_take_an_odd_number_of_32_columns(backend, format):
     rng = np.random.default_rng(5)

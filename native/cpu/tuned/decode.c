@@ -11,6 +11,7 @@ typedef struct {
 #include "pipeline.h"
 
 enum { TOGETHER = 4 }; // tokens that share one unpacking
+_Static_assert(TOGETHER >= (int)MX_MOST_STREAMS, "streams take the tokens' totals");
 enum { ADD_LAG = 2, SCALE_LAG = 4 };
 
 INLINE int run_count(mx_storage storage) { return is_mxfp6(storage) ? 1 : 2; }
@@ -42,17 +43,20 @@ INLINE void multiply_together(mx_storage storage, int tokens, const mx_group gro
                               float *out) {
     const void *x[TOGETHER]; // A copy can stay in registers.
     memcpy(x, rows, tokens * sizeof *x);
-    floats totals[TOGETHER][PARTS] = {0};
+    floats totals[TOGETHER][PARTS] = {0}; // by token, or by stream
     words packed[PARTS][4];
     const int blocks = tokens == 1 && !is_ggml(storage) ? MOST_BLOCKS : 1;
+    const int streams = tokens == 1 && !is_ggml(storage) ? group.streams : 1;
     for (size_t block = 0; block < (size_t)group.columns / MX_BLOCK; block += blocks) {
         if (tokens > 1 && LANES == 8)
             __asm__("" : : "r"(totals) : "memory"); // The totals stay in memory: there are no registers left for them.
-        add_blocks((weight_source){storage, &group, packed}, block, blocks, run_count(storage), tokens, x, ADD_LAG,
-                   SCALE_LAG, totals);
+        mx_group own = group;
+        ROLLED
+        for (int stream = 0; stream < streams; stream++, own.bytes += group.gap)
+            add_blocks((weight_source){storage, &own, packed}, block, blocks, run_count(storage), tokens, x, ADD_LAG,
+                       SCALE_LAG, totals + stream);
     }
-    UNROLL
-    for (int i = 0; i < tokens * PARTS; i++)
+    for (int i = 0; i < streams * tokens * PARTS; i++)
         store(out + i * LANES, totals[i / PARTS][i % PARTS] * scale_shortfall(storage));
 }
 
@@ -74,5 +78,6 @@ static void multiply(const mx_group *group, const mx_inputs *inputs, float *out,
 mx_kernel mx_lane_decode(mx_storage storage) {
     mx_kernel kernel = mx_lane_kernel(storage, run_count(storage));
     kernel.multiply = multiply;
+    kernel.takes_streams = !is_ggml(storage);
     return kernel;
 }

@@ -143,6 +143,7 @@ static void add_panel(const mx_group *group, int first, int count, const mx_inpu
 }
 
 mx_kernel mx_q8_0_kernel(bool is_prefill) {
-    return (mx_kernel){prepare, 2 * sizeof(wide_input), is_prefill ? NULL : multiply_by_rows,
-                       is_prefill ? add_panel : NULL, false};
+    if (is_prefill)
+        return (mx_kernel){prepare, 2 * sizeof(wide_input), .add_panel = add_panel};
+    return (mx_kernel){prepare, 2 * sizeof(wide_input), .multiply = multiply_by_rows};
 }

@@ -7,6 +7,7 @@
 #include "cpu/tuned/tuned.h"
 
 enum { TOGETHER = 4 }; // tokens that share one unpacking
+_Static_assert(TOGETHER >= (int)MX_MOST_STREAMS, "streams take the tokens' totals");
 
 // MXFP6: magnitudes times activations that take the weights' signs.
 
@@ -110,6 +111,7 @@ INLINE void add_mxfp6_tile(e2m3_constants k, const stored_constants *stored, int
 INLINE void multiply_mxfp6(int tokens, mx_group tile, const void *const *x, float *out) {
     const e2m3_constants k = make_e2m3_constants();
     const stored_constants stored = {k, (words)TWO_LANES}, *unknown = &stored;
+    const int streams = tokens == 1 ? tile.streams : 1;
     floats totals[TOGETHER][PARTS] = {0};
     __asm__("" : "+r"(unknown) : "r"(totals) : "memory");
     for (int index = 0; index < tile.columns / TILE_COLUMNS; index++, tile.bytes += 2 * MXFP6_FRAGMENT_BYTES) {
@@ -117,9 +119,12 @@ INLINE void multiply_mxfp6(int tokens, mx_group tile, const void *const *x, floa
         UNROLL
         for (int t = 0; t < tokens; t++)
             inputs[t] = (const mxfp6_input *)x[t] + index;
-        add_mxfp6_tile(k, unknown, tokens, &tile, inputs, totals);
+        mx_group own = tile;
+        ROLLED
+        for (int stream = 0; stream < streams; stream++, own.bytes += tile.gap)
+            add_mxfp6_tile(k, unknown, tokens, &own, inputs, totals + stream);
     }
-    memcpy(out, totals, tokens * sizeof *totals);
+    memcpy(out, totals, streams * tokens * sizeof *totals);
 }
 
 // NVFP4 and MXFP4: biased weights, with the bias taken out by each sum's starting value. The 32-bit lanes are the
@@ -187,46 +192,52 @@ INLINE void store_rows(const floats sums[QUADS], float scale, float *out) {
     store(out + QUADS, __builtin_shufflevector(fours[0], fours[1], 1, 3, 5, 7, 9, 11, 13, 15) * scale);
 }
 
-INLINE void multiply_fp4(mx_storage storage, int tokens, const mx_group *group, const void *const *x, float *out) {
-    floats sums[TOGETHER][QUADS];
-    memset(sums, 0, tokens * sizeof *sums);
-    const uint8_t *tile = group->bytes;
-    const size_t prefetch = group->prefetch;
-    for (int index = 0; index < group->columns / TILE_COLUMNS; index++) {
-        __asm__("" : : "r"(sums) : "memory"); // The sums stay in memory, leaving the registers to the activations.
-        prefetch_past(tile, prefetch + FRAGMENT_BYTES);
+INLINE void add_fp4_tile(mx_storage storage, int tokens, const uint8_t *tile, size_t prefetch, const void *const *x,
+                         int index, floats (*sums)[QUADS]) {
+    prefetch_past(tile, prefetch + FRAGMENT_BYTES);
+    UNROLL
+    for (int g = 0; g < QUADS; g++) {
+        const uint8_t *quad = tile + g * 4 * LANE_BYTES;
+        prefetch_past(quad, prefetch);
+        words packed[2] = {load_pieces((const uint8_t *[]){quad, quad + 3 * LANE_BYTES}),
+                           LOAD(words, quad + LANE_BYTES)},
+              weights[4];
         UNROLL
-        for (int g = 0; g < QUADS; g++) {
-            const uint8_t *quad = tile + g * 4 * LANE_BYTES;
-            prefetch_past(quad, prefetch);
-            words packed[2] = {load_pieces((const uint8_t *[]){quad, quad + 3 * LANE_BYTES}),
-                               LOAD(words, quad + LANE_BYTES)},
-                  weights[4];
+        for (int i = 0; i < 4; i++)
+            weights[i] = e2m1_weights(packed[i / 2], i % 2);
+        floats scales = fp4_scales(storage, tile, g);
+        UNROLL
+        for (int t = 0; t < tokens; t++) {
+            const fp4_input *input = (const fp4_input *)x[t] + index;
+            words pairs = input->start;
             UNROLL
             for (int i = 0; i < 4; i++)
-                weights[i] = e2m1_weights(packed[i / 2], i % 2);
-            floats scales = fp4_scales(storage, tile, g);
-            UNROLL
-            for (int t = 0; t < tokens; t++) {
-                const fp4_input *input = (const fp4_input *)x[t] + index;
-                words pairs = input->start;
-                UNROLL
-                for (int i = 0; i < 4; i++)
-                    pairs = add_dot(pairs, weights[i], input->codes[i / 2][i % 2]);
-                sums[t][g] = add_scaled(sums[t][g], widened(pairs), scales * input->steps);
-            }
+                pairs = add_dot(pairs, weights[i], input->codes[i / 2][i % 2]);
+            sums[t][g] = add_scaled(sums[t][g], widened(pairs), scales * input->steps);
         }
-        tile += unit_bytes(storage);
     }
-    for (int t = 0; t < tokens; t++)
-        store_rows(sums[t], scale_shortfall(storage), out + t * MX_GROUP_ROWS);
+}
+
+INLINE void multiply_fp4(mx_storage storage, int tokens, const mx_group group, const void *const *x, float *out) {
+    const int streams = tokens == 1 ? group.streams : 1;
+    floats sums[TOGETHER][QUADS];
+    memset(sums, 0, streams * tokens * sizeof *sums);
+    for (int index = 0; index < group.columns / TILE_COLUMNS; index++) {
+        __asm__("" : : "r"(sums) : "memory"); // The sums stay in memory, leaving the registers to the activations.
+        const uint8_t *tile = group.bytes + index * unit_bytes(storage);
+        ROLLED
+        for (int stream = 0; stream < streams; stream++, tile += group.gap)
+            add_fp4_tile(storage, tokens, tile, group.prefetch, x, index, sums + stream);
+    }
+    for (int i = 0; i < streams * tokens; i++)
+        store_rows(sums[i], scale_shortfall(storage), out + i * MX_GROUP_ROWS);
 }
 
 INLINE void multiply_together(mx_storage storage, int tokens, const mx_group *group, const void *const *x, float *out) {
     if (is_mxfp6(storage))
         multiply_mxfp6(tokens, *group, x, out);
     else
-        multiply_fp4(storage, tokens, group, x, out);
+        multiply_fp4(storage, tokens, *group, x, out);
 }
 
 #define MULTIPLY(name, storage)                                                                                        \
@@ -245,6 +256,8 @@ MULTIPLY(mxfp4, MX_MXFP4_TILE)
 
 mx_kernel mx_quad_decode(mx_storage storage) {
     if (is_mxfp6(storage))
-        return (mx_kernel){prepare_mxfp6, sizeof(mxfp6_input), .multiply = mxfp6, .in_tile_order = true};
-    return (mx_kernel){prepare_fp4, sizeof(fp4_input), .multiply = is_nvfp4(storage) ? nvfp4 : mxfp4};
+        return (mx_kernel){prepare_mxfp6, sizeof(mxfp6_input), .multiply = mxfp6, .in_tile_order = true,
+                           .takes_streams = true};
+    return (mx_kernel){prepare_fp4, sizeof(fp4_input), .multiply = is_nvfp4(storage) ? nvfp4 : mxfp4,
+                       .takes_streams = true};
 }
