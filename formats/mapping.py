@@ -1,6 +1,7 @@
 """Mapped memory, kept from becoming resident before it has to."""
 
 import mmap
+from contextlib import suppress
 
 import numpy as np
 
@@ -11,13 +12,16 @@ LOOK_BEHIND = 4 << 20
 """The system maps the neighbours of a touched page too, up to a huge page of them."""
 
 
-def untouched(size: int, remedy: str = "a shorter context (-c)") -> Bytes:
-    """Zeros, aligned to a page, that take up memory only once they are used."""
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+def untouched(size: int, remedy: str = "a shorter context (-c)", *, huge: bool = False) -> Bytes:
+    """Zeros, aligned to a page, that take up memory only once they are used: in `huge` pages, if there are such."""
     try:
-        return np.frombuffer(mmap.mmap(-1, max(size, 1), flags=flags), np.uint8, size)
+        memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
         raise MxtileError(f"cannot reserve {size / 1e6:.0f} MB of memory; try {remedy}") from error
+    if huge:
+        with suppress(OSError, AttributeError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8, size)
 
 
 def _locate(view: Bytes) -> tuple[mmap.mmap, int] | None:

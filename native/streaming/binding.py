@@ -100,7 +100,8 @@ class ExpertStore:
         self.slots, self.bytes = sum(slots.values()), sum(size * count for size, count in slots.items())
         # Kernels read a few bytes past either end of a matrix, so a shelf has a spare sector at each.
         memories = [
-            untouched(size * count + 2 * sector, "a smaller --cache-mb")[sector:] for size, count in slots.items()
+            untouched(size * count + 2 * sector, "a smaller --cache-mb", huge=True)[sector:]
+            for size, count in slots.items()
         ]
         rooms = [(library.ffi.from_buffer("uint8_t[]", m), n) for m, n in zip(memories, slots.values(), strict=True)]
         with ExitStack() as resources:

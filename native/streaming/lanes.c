@@ -114,7 +114,8 @@ void mx_start_load(mx_lanes *lanes, mx_load *load) {
     *lanes->end = load;
     lanes->end = &load->next;
     pthread_mutex_unlock(&lanes->lock);
-    pthread_cond_broadcast(&lanes->queued);
+    for (int i = 0; i < MX_EXPERT_MATRICES; i++)
+        pthread_cond_signal(&lanes->queued);
 }
 
 bool mx_cancel_load(mx_lanes *lanes, mx_load *load) {

@@ -1,8 +1,8 @@
 """Opens an engine whose routed experts stay on disk."""
 
 import logging
+import math
 import mmap
-import os
 from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
@@ -27,6 +27,8 @@ STATE_COPIES = 3
 """A recurrent state and its snapshot, each with a log of about half its size."""
 AUTO_SHARE = 0.85
 """Of the memory that is left over. The rest is for the system and whatever else starts meanwhile."""
+FORESEEN_SHARE = 0.75
+"""Of the next layer's experts, those that are read ahead. The rest are guessed wrongly too often."""
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,9 @@ log = logging.getLogger(__name__)
 def _with_private_copies(file: ModelFile, names: Collection[str]) -> ModelFile:
     """Short of memory, the system takes mapped weights back. Private ones also outlast damage to the file."""
     places = {name: tensor.place for name, tensor in file.tensors.items() if tensor.place and name in names}
-    memory = untouched(sum(file.tensors[name].stored_bytes + mmap.PAGESIZE for name in places), "a smaller recipe")
+    memory = untouched(
+        sum(file.tensors[name].stored_bytes + mmap.PAGESIZE for name in places), "a smaller recipe", huge=True
+    )
     tensors, end = dict(file.tensors), 0
     with ExitStack() as stack:
         opened = {part: stack.enter_context(open_uncached(part)) for part in {part for part, _ in places.values()}}
@@ -57,9 +61,8 @@ def _with_forecasts(program: Program) -> Program:
         op, norm, router = ops[place], ops[following - 2], ops[following - 1]
         assert isinstance(op, Experts) and isinstance(norm, Norm) and isinstance(router, Project)
         guess = Project(normed, (Target(forecast, router.targets[0].weight),))
-        count = int(os.environ.get("FORESEE", 0))
-        if count:
-            found[place : place + 1] = replace(norm, out=normed), guess, replace(op, forecast=forecast, foreseen=count)
+        count = math.ceil(FORESEEN_SHARE * op.top_k)
+        found[place : place + 1] = replace(norm, out=normed), guess, replace(op, forecast=forecast, foreseen=count)
     return replace(program, ops=tuple(found))
 
 

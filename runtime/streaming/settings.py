@@ -11,7 +11,7 @@ LEAST = 0
 class Streaming:
     cache_mb: int | None = None
     """None for what the available memory allows."""
-    io_threads: int = 4
+    io_threads: int = 8
     overlap: bool = True
     drop_below: float = 0.0
     """In decoding, an expert that is not cached is skipped if its routing weight is below this over top-k."""
