@@ -60,19 +60,28 @@ INLINE void multiply_together(mx_storage storage, int tokens, const mx_group gro
         store(out + i * LANES, totals[i / PARTS][i % PARTS] * scale_shortfall(storage));
 }
 
-INLINE void multiply_all(mx_storage storage, const mx_group *group, const mx_inputs *inputs, float *out) {
-    if (HAS_QUAD_DECODE && is_tile(storage))
-        return;
-    for (int first = 0; first < inputs->count; first += TOGETHER, out += TOGETHER * MX_GROUP_ROWS) {
-        const void *x[TOGETHER];
-        input_rows(inputs, first, TOGETHER, x);
-        WITH_CONSTANT(TOKENS, inputs->count - first, TOGETHER, multiply_together(storage, TOKENS, *group, x, out));
+// Each storage and number of tokens has a function of its own: unrolled in one, they take minutes to compile.
+typedef void together(const mx_group *group, const void *const *x, float *out);
+
+#define TOGETHER_FOR(storage, tokens)                                                                                  \
+    static void storage##_##tokens(const mx_group *group, const void *const *x, float *out) {                          \
+        if (!HAS_QUAD_DECODE || !is_tile(storage))                                                                     \
+            multiply_together(storage, tokens, *group, x, out);                                                        \
     }
-}
+#define FUNCTIONS(storage, ...)                                                                                        \
+    TOGETHER_FOR(storage, 1) TOGETHER_FOR(storage, 2) TOGETHER_FOR(storage, 3) TOGETHER_FOR(storage, 4)
+#define ENTRY(storage, ...) [storage] = {storage##_1, storage##_2, storage##_3, storage##_4},
+
+EACH_STORAGE(FUNCTIONS, )
 
 static void multiply(const mx_group *group, const mx_inputs *inputs, float *out, void *scratch) {
     (void)scratch;
-    WITH_STORAGE(storage, group->storage, multiply_all(storage, group, inputs, out));
+    static together *const functions[][TOGETHER] = {EACH_STORAGE(ENTRY, )};
+    for (int first = 0; first < inputs->count; first += TOGETHER, out += TOGETHER * MX_GROUP_ROWS) {
+        const void *x[TOGETHER];
+        input_rows(inputs, first, TOGETHER, x);
+        functions[group->storage][min_int(inputs->count - first, TOGETHER) - 1](group, x, out);
+    }
 }
 
 mx_kernel mx_lane_decode(mx_storage storage) {

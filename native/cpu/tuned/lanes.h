@@ -10,25 +10,21 @@ INLINE bool is_ggml(mx_storage s) { return s == MX_NVFP4_GGML || s == MX_MXFP4_G
 INLINE bool is_mxfp6(mx_storage s) { return s == MX_MXFP6_TILE || s == MX_MXFP6_CPU; }
 INLINE bool is_nvfp4(mx_storage s) { return s == MX_NVFP4_TILE || s == MX_NVFP4_CPU || s == MX_NVFP4_GGML; }
 
-// Runs `call`, in which S is a 4- or 6-bit storage as a constant.
+// X(storage, ...) for each 4- or 6-bit storage.
+#define EACH_STORAGE(X, ...)                                                                                           \
+    X(MX_MXFP6_TILE, __VA_ARGS__)                                                                                      \
+    X(MX_NVFP4_TILE, __VA_ARGS__) X(MX_MXFP4_TILE, __VA_ARGS__) X(MX_MXFP6_CPU, __VA_ARGS__)                           \
+        X(MX_NVFP4_CPU, __VA_ARGS__) X(MX_MXFP4_CPU, __VA_ARGS__) X(MX_NVFP4_GGML, __VA_ARGS__)                        \
+            X(MX_MXFP4_GGML, __VA_ARGS__)
+
+// Runs `call`, in which S is such a storage as a constant.
 #define WITH_STORAGE(S, storage, call)                                                                                 \
-    switch (storage) {                                                                                                 \
-        STORAGE_CASE(S, MX_MXFP6_TILE, call);                                                                          \
-        STORAGE_CASE(S, MX_NVFP4_TILE, call);                                                                          \
-        STORAGE_CASE(S, MX_MXFP4_TILE, call);                                                                          \
-        STORAGE_CASE(S, MX_MXFP6_CPU, call);                                                                           \
-        STORAGE_CASE(S, MX_NVFP4_CPU, call);                                                                           \
-        STORAGE_CASE(S, MX_MXFP4_CPU, call);                                                                           \
-        STORAGE_CASE(S, MX_NVFP4_GGML, call);                                                                          \
-        STORAGE_CASE(S, MX_MXFP4_GGML, call);                                                                          \
-    default:                                                                                                           \
-        break;                                                                                                         \
-    }
-#define STORAGE_CASE(S, value, call)                                                                                   \
+    switch (storage) { EACH_STORAGE(STORAGE_CASE, S, call) default : break; }
+#define STORAGE_CASE(value, S, call)                                                                                   \
     case value: {                                                                                                      \
         const mx_storage S = value;                                                                                    \
         call;                                                                                                          \
-    } break
+    } break;
 
 // Of 16 rows x 64 columns.
 INLINE size_t unit_bytes(mx_storage storage) {
