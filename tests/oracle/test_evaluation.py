@@ -75,7 +75,8 @@ def test_every_figure_agrees_where_activations_are_not_rounded(mxtile, tmp_path,
     llama_cpp.perplexity(reference, text, save=theirs, **extent)
     assert LogitsFile.open(ours).tokens.tolist() == LogitsFile.open(theirs).tokens.tolist()
     (from_their_file,) = mxtile(*line, "--reference", theirs).json()["results"]
-    assert from_their_file.pop("model") == live.pop("model")
+    for key in ("model", "hit_rate", "dropped_share"):
+        assert from_their_file.pop(key) == live.pop(key)
     assert from_their_file == pytest.approx(live, rel=0.005)
     for stored in (ours, theirs):
         found = llama_cpp.perplexity(model, text, reference=stored, **extent)
