@@ -11,11 +11,12 @@ INLINE bool is_mxfp6(mx_storage s) { return s == MX_MXFP6_TILE || s == MX_MXFP6_
 INLINE bool is_nvfp4(mx_storage s) { return s == MX_NVFP4_TILE || s == MX_NVFP4_CPU || s == MX_NVFP4_GGML; }
 
 // X(storage, ...) for each 4- or 6-bit storage.
+// clang-format off
 #define EACH_STORAGE(X, ...)                                                                                           \
-    X(MX_MXFP6_TILE, __VA_ARGS__)                                                                                      \
-    X(MX_NVFP4_TILE, __VA_ARGS__) X(MX_MXFP4_TILE, __VA_ARGS__) X(MX_MXFP6_CPU, __VA_ARGS__)                           \
-        X(MX_NVFP4_CPU, __VA_ARGS__) X(MX_MXFP4_CPU, __VA_ARGS__) X(MX_NVFP4_GGML, __VA_ARGS__)                        \
-            X(MX_MXFP4_GGML, __VA_ARGS__)
+    X(MX_MXFP6_TILE, __VA_ARGS__) X(MX_NVFP4_TILE, __VA_ARGS__) X(MX_MXFP4_TILE, __VA_ARGS__)                          \
+    X(MX_MXFP6_CPU, __VA_ARGS__) X(MX_NVFP4_CPU, __VA_ARGS__) X(MX_MXFP4_CPU, __VA_ARGS__)                             \
+    X(MX_NVFP4_GGML, __VA_ARGS__) X(MX_MXFP4_GGML, __VA_ARGS__)
+// clang-format on
 
 // Runs `call`, in which S is such a storage as a constant.
 #define WITH_STORAGE(S, storage, call)                                                                                 \
