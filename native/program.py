@@ -260,6 +260,11 @@ class DeltaNet:
     def value_size(self) -> int:
         return self.out.width // self.value_heads
 
+    @property
+    def state_bytes(self) -> int:
+        """An F32 matrix for each value head."""
+        return 4 * self.key_size * self.out.width
+
     def __post_init__(self) -> None:
         heads, channels = self.value_heads, self.source.width
         grouped = 0 < self.key_heads <= heads and heads % self.key_heads == 0

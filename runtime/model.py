@@ -178,13 +178,13 @@ class Model:
         """Says so, if it is."""
         if (size := loaded_bytes(self.file, exact=False)) <= (memory := memory_bytes()):
             return False
-        has_experts = not why_not_streamable(self.file, self.program)
+        can_stream = not why_not_streamable(self.file, self.program)
         log.warning(
             "%s takes %.0f MB, and only %.0f MB of memory are available, so it will run very slowly. %s",
             self.file.path,
             size / 1e6,
             memory / 1e6,
-            "--moe-stream keeps only some of its experts in memory" if has_experts else "Try a smaller recipe",
+            "--moe-stream keeps only some of its experts in memory" if can_stream else "Try a smaller recipe",
         )
         return True
 

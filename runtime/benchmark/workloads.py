@@ -7,8 +7,6 @@ from typing import Literal
 from mxtile.formats.table import MXFP8, PlainFormat
 from mxtile.native.program import Attention, DeltaNet, Embed, Experts, KeepOutputs, Op, Program, Weight, operands
 
-STATE_NUMBER_BYTES = 4
-
 
 @dataclass(frozen=True)
 class Workload:
@@ -79,7 +77,7 @@ def _op_work(op: Op, tokens: int, position: int) -> Work:
         return Work((seen[0] + tokens - 1) * op.position_bytes, 0, 2 * op.query.width * sum(seen))
     if isinstance(op, DeltaNet):  # A token reads the state by its key and its query, and adds to it.
         state = op.key_size * op.out.width
-        return Work(state * STATE_NUMBER_BYTES, 0, tokens * (3 * state + op.taps.size))
+        return Work(op.state_bytes, 0, tokens * (3 * state + op.taps.size))
     chosen = op.top_k if isinstance(op, Experts) else 1
     return sum((product_work(weight, tokens, chosen) for weight in operands((op,), Weight)), Work())
 

@@ -71,7 +71,7 @@ def _megabytes(size: float) -> str:
 
 
 def _context_bytes(program: Program, context: int) -> int:
-    states = sum(4 * op.key_size * op.out.width for op in program.ops if isinstance(op, DeltaNet))
+    states = sum(op.state_bytes for op in program.ops if isinstance(op, DeltaNet))
     return program.cache_bytes(context) + STATE_COPIES * states
 
 
