@@ -68,11 +68,17 @@ def command(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the plan and the size; download no weights and write nothing.")
     ] = False,
+    cluster: Annotated[
+        str | None,
+        typer.Option("--cluster", metavar="ADDRESS", help="Round on the workers of this Dask scheduler."),
+    ] = None,
     force: Force = False,
     threads: Threads = None,
     json: Json = False,
 ) -> None:
     """Quantize a checkpoint into a self-contained GGUF.
+
+    A calibrated run that was stopped goes on from its last finished layer when the command is given again.
 
     \b
     Examples:
@@ -80,6 +86,7 @@ def command(
       mxtile quantize ./checkpoint --recipe mixed --size 800MB --calibration wiki.txt --save-recipe mine.toml
       mxtile quantize ./checkpoint --recipe nvfp4 --set '*ffn_down*=mxfp6' --dry-run
       mxtile quantize ./nvfp4-checkpoint --layout ggml
+      mxtile quantize ./checkpoint --calibration self --cluster tcp://scheduler:8786
     """
     from mxtile.recipes.budget import parse_size
     from mxtile.recipes.quantize import quantize
@@ -107,6 +114,7 @@ def command(
             save_recipe=save_recipe,
             force=force,
             dry_run=dry_run,
+            cluster=cluster,
             threads=thread_count(threads),
             progress=progress,
         )

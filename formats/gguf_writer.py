@@ -4,7 +4,7 @@ import struct
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -75,6 +75,38 @@ def gguf_size(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> int
     return _header(metadata, tensors)[-1]
 
 
+def gguf_header(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> bytes:
+    """With zeros for the checksums."""
+    return _header(metadata, tensors)[0]
+
+
+def fill_gguf(
+    file: BinaryIO,
+    metadata: Mapping[str, Any],
+    tensors: Sequence[TensorInfo],
+    data: Iterable[Bytes],
+    crc32: Callable[[memoryview, int], int] = zlib.crc32,
+) -> None:
+    """As `write_gguf`, into an empty file. `crc32` is the place for a faster equal of zlib's."""
+    header, checksums_at, _ = _header(metadata, tensors)
+    pieces, checksums = iter(data), []
+    with DirectWriter(file.fileno()) as writer:
+        writer.write(header)
+        for tensor in tensors:
+            missing, checksum = tensor.stored_bytes, 0
+            while missing > 0 and (piece := next(pieces, None)) is not None:
+                stored = np.ascontiguousarray(piece).data
+                missing, checksum = missing - writer.write(stored), crc32(stored, checksum)
+            if missing:
+                raise ValueError(f"{tensor.name} got {tensor.stored_bytes - missing} of {tensor.stored_bytes} bytes")
+            writer.write(bytes(-tensor.stored_bytes % _alignment(metadata)))
+            checksums.append(checksum)
+    if next(pieces, None) is not None:
+        raise ValueError("there is data left after the last tensor")
+    file.seek(checksums_at)
+    file.write(np.array(checksums, "<u4").data)
+
+
 def write_gguf(
     path: Path,
     metadata: Mapping[str, Any],
@@ -83,31 +115,14 @@ def write_gguf(
     *,
     force: bool = False,
     inputs: Iterable[Path] = (),
-    crc32: Callable[[memoryview, int], int] = zlib.crc32,
 ) -> int:
     """Writes the file whole or not at all, never over one of `inputs`, and returns its size.
 
     `data` yields the tensors' stored bytes in order, each tensor in as many pieces as is convenient.
     A value of `metadata` is a str, a bool, an int (UINT32), a float (F32), a sequence of str, or a numpy scalar or
-    array, which keeps its type. `crc32` is the place for a faster equal of zlib's.
+    array, which keeps its type.
     """
-    header, checksums_at, size = _header(metadata, tensors)
-    pieces, checksums = iter(data), []
+    size = gguf_size(metadata, tensors)
     with whole_file(path, size, force=force, inputs=inputs) as file:
-        with DirectWriter(file.fileno()) as writer:
-            writer.write(header)
-            for tensor in tensors:
-                missing, checksum = tensor.stored_bytes, 0
-                while missing > 0 and (piece := next(pieces, None)) is not None:
-                    stored = np.ascontiguousarray(piece).data
-                    missing, checksum = missing - writer.write(stored), crc32(stored, checksum)
-                if missing:
-                    got = tensor.stored_bytes - missing
-                    raise ValueError(f"{tensor.name} got {got} of {tensor.stored_bytes} bytes")
-                writer.write(bytes(-tensor.stored_bytes % _alignment(metadata)))
-                checksums.append(checksum)
-        if next(pieces, None) is not None:
-            raise ValueError("there is data left after the last tensor")
-        file.seek(checksums_at)
-        file.write(np.array(checksums, "<u4").data)
+        fill_gguf(file, metadata, tensors, data)
     return size

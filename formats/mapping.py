@@ -40,6 +40,12 @@ def bytes_after(view: Bytes) -> int:
     return len(found[0]) - found[1] - view.size if found else 0
 
 
+def release(view: Bytes) -> None:
+    """Takes all pages of the read-only mapping that `view` lies in, if any, out of this process until they are read."""
+    if found := _locate(view):
+        found[0].madvise(mmap.MADV_DONTNEED)
+
+
 def detached(view: Bytes) -> Bytes:
     """If `view` lies in a read-only mapping, a copy; its pages then leave this process, but stay in the file cache."""
     if (found := _locate(view)) is None:

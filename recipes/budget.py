@@ -2,6 +2,7 @@
 
 import math
 import re
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -43,7 +44,7 @@ class _Knapsack:
 
     def __init__(self, options: Options, losses: Losses) -> None:
         span = sum(max(sizes.values()) - min(sizes.values()) for sizes in options.values())
-        unit = max(1, -(-span // BUCKETS))
+        self._unit = max(1, -(-span // BUCKETS))
         self._options, self._steps = options, []
         self.loss, self.extra = np.zeros(1), np.zeros(1, np.int64)
         """Of each bucket that holds one, by rising bytes."""
@@ -52,14 +53,17 @@ class _Knapsack:
             extra = (self.extra + more[:, None]).ravel()
             loss = (self.loss + np.array([losses(name, format) for format in sizes])[:, None]).ravel()
             order = np.argsort(loss, kind="stable")
-            best = order[np.unique(extra[order] // unit, return_index=True)[1]]
-            self._steps.append(np.array(np.divmod(best, len(self.loss)), np.uint16))
+            buckets, firsts = np.unique(extra[order] // self._unit, return_index=True)
+            best, choices = order[firsts], np.zeros(buckets[-1] + 1, np.uint8)
+            choices[buckets] = best // len(self.loss)
+            self._steps.append(zlib.compress(choices.data, 1))  # Or this table would be what grows with the model.
             self.loss, self.extra = loss[best], extra[best]
 
     def assignment(self, index: int) -> Assignment:
-        chosen = {}
+        chosen, extra = {}, int(self.extra[index])
         for (name, sizes), step in zip(reversed(list(self._options.items())), reversed(self._steps), strict=True):
-            chosen[name], index = list(sizes)[step[0, index]], step[1, index]
+            chosen[name] = list(sizes)[zlib.decompress(step)[extra // self._unit]]
+            extra -= sizes[chosen[name]] - min(sizes.values())
         return {name: chosen[name] for name in self._options}
 
 

@@ -6,7 +6,7 @@ shapes alone, so the bytes do not depend on the number of threads.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, groupby
 
@@ -16,21 +16,59 @@ from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.layouts import HEADER, as_matrices
 from mxtile.formats.progress import Progress
 from mxtile.formats.scales import UNCALIBRATED
-from mxtile.formats.table import F32, BlockFormat, Format, PlainFormat
-from mxtile.native.packing.binding import pack
-from mxtile.native.search.binding import Rounded, ScaleSearch
+from mxtile.formats.table import F32, PlainFormat
+from mxtile.native.packing.binding import load_packing
+from mxtile.native.search.binding import Rounded
 from mxtile.recipes.calibration.damping import uninformed
 from mxtile.recipes.calibration.feedback import round_with_feedback
-from mxtile.recipes.matrices import Matrix, Prepared, RoundingError, sum_of_squares
-from mxtile.recipes.parallel import Workers
+from mxtile.recipes.matrices import Matrix, Prepared, RoundingError, Rows, chosen, search_for, sum_of_squares
+from mxtile.recipes.parallel import Here, Task, Workers
 from mxtile.recipes.plan import Plan, PlannedTensor
+
+Slices = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class _Piece:
-    matrix: Matrix
     data: Bytes
     error: RoundingError = field(default_factory=RoundingError)
+
+
+@dataclass(frozen=True)
+class _Started:
+    matrix: Matrix
+    weight_scale: float
+    pieces: Task[list[_Piece]]
+
+
+def _round(slices: Sequence[Rows], weight_scale: float, importance: Floats | None) -> list[_Piece]:
+    pieces = []
+    for rows in slices:
+        search, values = search_for(rows.gguf_type), rows.checked_values()
+        rounded: Rounded
+        if importance is None:
+            rounded = search.round(values, weight_scale)
+        else:
+            inputs = uninformed(values.shape[1], importance)
+            rounded = round_with_feedback(search, values, weight_scale, inputs, uninformed(len(values)))
+        pieces.append(_Piece(rows.packed(rounded), RoundingError.of(values, rounded)))
+    return pieces
+
+
+def _unrounded(matrix: Matrix, start: int, stop: int) -> _Piece:
+    """Of a tensor that is kept, or has no blocks."""
+    if (tensor := matrix.tensor).kept:
+        return _Piece(matrix.relaid(start, stop))
+    assert isinstance(tensor.format, PlainFormat)
+    if not np.isfinite(values := matrix.rows(start, stop).values()).all():
+        raise matrix.not_finite()
+    data = tensor.format.encode(values)
+    if tensor.format in (F32, tensor.source.format):
+        return _Piece(data)
+    if not np.isfinite(kept := tensor.format.decode(data)).all():
+        raise matrix.too_large()
+    vanished = int(np.count_nonzero(values) - np.count_nonzero(kept))
+    return _Piece(data, RoundingError(sum_of_squares(values), sum_of_squares(kept - values.ravel()), vanished))
 
 
 def _header(tensor: PlannedTensor, weight_scale: float, input_scale: float) -> Iterator[Bytes]:
@@ -41,7 +79,7 @@ def _header(tensor: PlannedTensor, weight_scale: float, input_scale: float) -> I
 
 def _prepared_data(tensor: PlannedTensor, prepared: Prepared) -> Iterator[Bytes]:
     yield from _header(tensor, prepared.weight_scales[0], prepared.input_scales[0])
-    yield from (read() for read in prepared.body)
+    yield from prepared.body()
     if tensor.siblings:
         yield from map(F32.encode, (prepared.weight_scales, prepared.input_scales))
 
@@ -58,61 +96,44 @@ class Encoder:
         self.prepared = {
             t.name: found for t in plan.tensors if (found := (prepared or {}).get((t.name, t.format.name)))
         }
-        formats = {tensor.format for tensor in plan.tensors if not tensor.kept}
-        self._searches: dict[Format, ScaleSearch] = {f: ScaleSearch(f) for f in formats if isinstance(f, BlockFormat)}
         self.errors: dict[str, RoundingError] = defaultdict(
             RoundingError, {n: p.error for n, p in self.prepared.items()}
         )
 
-    def _scaled(self, matrix: Matrix) -> Matrix:
-        return matrix.scaled(self._searches[matrix.tensor.format]) if matrix.tensor.is_rounded else matrix
+    def _start(self, matrix: Matrix, weight_scale: float, slices: Slices, workers: Workers) -> _Started:
+        name = matrix.tensor.name
+        if matrix.tensor.is_rounded:
+            importance = self._importance[name][matrix.expert] if name in self._importance else None
+            read = Here(lambda: [matrix.rows(*rows) for rows in slices])
+            return _Started(matrix, weight_scale, workers.spread(_round, read, weight_scale, importance))
+        if matrix.tensor.kept:
+            load_packing()
+        return _Started(matrix, weight_scale, workers.submit(lambda: [_unrounded(matrix, *rows) for rows in slices]))
 
-    def _encode_blocks(self, matrix: Matrix, values: Floats) -> _Piece:
-        tensor, search = matrix.tensor, self._searches[matrix.tensor.format]
-        matrix.check_range(search, values)
-        rounded: Rounded
-        if tensor.name in self._importance:
-            inputs = uninformed(values.shape[1], self._importance[tensor.name][matrix.expert])
-            rounded = round_with_feedback(search, values, matrix.weight_scale, inputs, uninformed(len(values)))
-        else:
-            rounded = search.round(values, matrix.weight_scale)
-        return _Piece(matrix, pack(tensor.layout, rounded.codes, rounded.scales), RoundingError.of(values, rounded))
+    def _tasks(self, workers: Workers) -> Iterator[_Started]:
+        fresh = (tensor for tensor in self._plan.tensors if tensor.name not in self.prepared)
+        matrices = (Matrix(tensor, expert) for tensor in fresh for expert in range(as_matrices(tensor.shape)[0]))
+        for matrix, scale in workers.leading((matrix, matrix.weight_scale(workers)) for matrix in matrices):
+            weight_scale, slices = chosen(scale), list(matrix.slices())
+            for first in range(0, len(slices), workers.grain):
+                yield self._start(matrix, weight_scale, slices[first : first + workers.grain], workers)
 
-    def _encode(self, job: tuple[Matrix, tuple[int, int]]) -> _Piece:
-        matrix, (start, stop) = job
-        if (tensor := matrix.tensor).kept:
-            return _Piece(matrix, matrix.relaid(start, stop))
-        values = matrix.values(start, stop)
-        if not isinstance(tensor.format, PlainFormat):
-            return self._encode_blocks(matrix, values)
-        if not np.isfinite(values).all():
-            raise matrix.not_finite()
-        data = tensor.format.encode(values)
-        if tensor.format in (F32, tensor.source.format):
-            return _Piece(matrix, data)
-        if not np.isfinite(kept := tensor.format.decode(data)).all():
-            raise matrix.too_large()
-        vanished = int(np.count_nonzero(values) - np.count_nonzero(kept))
-        return _Piece(
-            matrix, data, RoundingError(sum_of_squares(values), sum_of_squares(kept - values.ravel()), vanished)
-        )
-
-    def _encoded_data(self, tensor: PlannedTensor, pieces: Iterator[_Piece]) -> Iterator[Bytes]:
-        first, scales = next(pieces), {}
-        yield from _header(tensor, first.matrix.weight_scale, UNCALIBRATED)
-        for piece in chain([first], pieces):
-            yield piece.data
-            scales[piece.matrix.expert] = piece.matrix.weight_scale
-            self.errors[tensor.name] += piece.error
+    def _encoded_data(self, tensor: PlannedTensor, tasks: Iterator[_Started]) -> Iterator[Bytes]:
+        first, scales = next(tasks), {}
+        yield from _header(tensor, first.weight_scale, UNCALIBRATED)
+        for task in chain([first], tasks):
+            with task.matrix.blamed():
+                pieces = task.pieces.result()
+            scales[task.matrix.expert] = task.weight_scale
+            for piece in pieces:
+                yield piece.data
+                self.errors[tensor.name] += piece.error
         if tensor.siblings:
             yield F32.encode(list(scales.values()))
 
     def data(self, workers: Workers, progress: Progress) -> Iterator[Bytes]:
         """The stored bytes of the plan's entries, in order."""
-        fresh = (tensor for tensor in self._plan.tensors if tensor.name not in self.prepared)
-        matrices = (Matrix(tensor, expert) for tensor in fresh for expert in range(as_matrices(tensor.shape)[0]))
-        jobs = ((matrix, rows) for matrix in workers.map(self._scaled, matrices) for rows in matrix.slices())
-        encoded = groupby(workers.map(self._encode, jobs), lambda piece: piece.matrix.tensor)
+        encoded = groupby(workers.leading(self._tasks(workers)), lambda task: task.matrix.tensor)
         done, total = 0, sum(math.prod(tensor.shape) for tensor in self._plan.tensors)
         for tensor in self._plan.tensors:
             prepared, written = self.prepared.get(tensor.name), 0

@@ -16,8 +16,6 @@ from mxtile.formats.rows import from_values
 from mxtile.formats.scales import UNCALIBRATED
 from mxtile.recipes.plan import Plan
 
-GROWTH = 1.4
-"""At most, from the cpu layout to ggml, but for a 4-bit embedding: MXFP6 goes from 6.25 bits to 8.5."""
 SOME_SCALE = 2.0
 """Stands for a scale that is yet to be chosen, and seldom will be 1."""
 
@@ -46,7 +44,7 @@ def foreseen(plan: Plan, path: Path) -> Iterator[ModelFile]:
 def spooled(plan: Plan, data: Iterable[Bytes], output: Path) -> Iterator[ModelFile]:
     """The planned file, with `data` as its tensors' bytes, on the disk of `output`."""
     ends = np.cumsum([entry.stored_bytes for entry in plan.entries])
-    with scratch_file(output, int(ends[-1] * (1 + GROWTH))) as file:
+    with scratch_file(output, int(ends[-1])) as file:
         file.writelines(np.ascontiguousarray(piece).data for piece in data)
         file.flush()
         parts = np.split(np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8), ends[:-1])

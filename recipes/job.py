@@ -49,6 +49,8 @@ class Request:
     force: bool = False
     dry_run: bool = False
     """Downloads no weights and writes nothing."""
+    cluster: str | None = None
+    """The address of a Dask scheduler, whose workers then do the rounding."""
 
     def input_files(self, source: Path) -> list[Path]:
         folder = source.parent if source.is_file() else source
@@ -71,6 +73,8 @@ class Job:
     importance: Mapping[str, Floats]
     output: Path
     inputs: Sequence[Path]
+    is_remote: bool
+    """Whether the weights may still have to be downloaded."""
 
 
 def _default_output(source: Path, recipe: str) -> Path:
@@ -131,7 +135,7 @@ def _unlogged() -> Iterator[None]:
 
 
 def prepare(request: Request) -> Job:
-    """Whatever can be found wrong without the weights is found before they are downloaded."""
+    """Finds whatever can be found wrong without the weights. `with_weights` goes on from there."""
     check_layout(request.layout)
     _recipe(request, None)
     if request.bpw is not None and request.size is not None:
@@ -153,13 +157,20 @@ def prepare(request: Request) -> Job:
     if texts := _texts(request, model, recipe):
         method = Method("text" if texts.given.size else SELF, texts.tokens)
     mixing = Mixing(model, recipe, request.layout, method, request.bpw, request.size)
-    if is_remote:  # The weights can change the plan: a saved head may differ, and scales may not be importable.
-        _checked_budget(request, mixing)
-        mixing = replace(mixing, model=open_source(request.source))
-    budget = _checked_budget(request, mixing)
-    if not mixing.candidates() and method != PLAIN:
-        log.warning("Recipe %s rounds no tensor to a block format, so there is nothing to calibrate", recipe.name)
-        texts, mixing = None, replace(mixing, method=PLAIN)
-    if model.parts and not request.dry_run:
-        ChecksumGuard(model).check(model.tensors.values())
-    return Job(mixing, budget, texts, importance, output, inputs)
+    return Job(mixing, _checked_budget(request, mixing), texts, importance, output, inputs, is_remote)
+
+
+def with_weights(request: Request, job: Job) -> Job:
+    """Downloads them, or checks those of a GGUF."""
+    if job.is_remote:  # The weights can change the plan: a saved head may differ, and scales may not be importable.
+        mixing = replace(job.mixing, model=open_source(request.source))
+        job = replace(job, mixing=mixing, budget=_checked_budget(request, mixing))
+    mixing = job.mixing
+    if mixing.method != PLAIN and not mixing.candidates():
+        log.warning(
+            "Recipe %s rounds no tensor to a block format, so there is nothing to calibrate", mixing.recipe.name
+        )
+        job = replace(job, texts=None, mixing=replace(mixing, method=PLAIN))
+    if mixing.model.parts and not request.dry_run:
+        ChecksumGuard(mixing.model).check(mixing.model.tensors.values())
+    return job

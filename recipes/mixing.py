@@ -1,14 +1,15 @@
 """A recipe on one model: the formats that its `auto` tensors may get, and the plan that follows from each choice."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_writer import gguf_size
-from mxtile.formats.model import WEIGHT_SCALE_SUFFIX, ModelFile, Tensor
+from mxtile.formats.model import WEIGHT_SCALE_SUFFIX, ModelFile, Tensor, TensorInfo
 from mxtile.formats.table import MXFP6, MXFP8, NVFP4, Q8_0, BlockFormat, Format, layout_of
 from mxtile.recipes.budget import Assignment, Budget
 from mxtile.recipes.export import foreseen, staging_layout
@@ -28,6 +29,8 @@ class Mixing:
     method: Method
     bpw: float | None = None
     size: int | None = None
+    too_large: Collection[tuple[str, str]] = ()
+    """Names of tensors, each with a format that turned out not to hold its weights."""
 
     def _sizes(self, tensor: Tensor) -> dict[Format, int]:
         """In the ggml layout MXFP6 takes Q8_0's room, and so does NVFP4 where it can have no scale beside it."""
@@ -43,6 +46,7 @@ class Mixing:
             f for f in choices if (f is own or f not in wasted) and not layout_of(f, staging).misfit(tensor.shape)
         ]
         sizes = [(f, layout_of(f, self.layout).stored_bytes(tensor.shape)) for f in fitting or [Q8_0]]
+        sizes = [(f, size) for f, size in sizes if (tensor.name, f.name) not in self.too_large]
         return dict(sorted(sizes, key=lambda pair: pair[1]))
 
     @cached_property
@@ -63,8 +67,13 @@ class Mixing:
             found |= {(t.name, t.format.name): t for t in self.plan(assignment).tensors if t.is_rounded or t.calibrated}
         return list(found.values())
 
-    def _measure(self, assignment: Assignment) -> int:
-        """The bytes of the file if the target is a size, and otherwise those of its tensors."""
+    def calibrated(self) -> list[PlannedTensor]:
+        return [tensor for tensor in self.candidates() if tensor.calibrated]
+
+    def choosable(self) -> set[str]:
+        return {name for name, sizes in self._options.items() if len(sizes) > 1}
+
+    def _contents(self, assignment: Assignment) -> tuple[Mapping[str, Any], list[TensorInfo]]:
         plan = self.plan(assignment)
         metadata, entries = plan.metadata, plan.entries
         if self.layout == "ggml":
@@ -73,7 +82,16 @@ class Mixing:
             # Whether Q8_0 needs a weight scale beside it to carry MXFP6 shows only once that is rounded.
             carried = (t for t in plan.tensors if t.format is MXFP6 and takes_siblings(self.model, t.name))
             entries += [t.scale_sibling(WEIGHT_SCALE_SUFFIX) for t in carried]
-        return sum(entry.stored_bytes for entry in entries) if self.size is None else gguf_size(metadata, entries)
+        return metadata, entries
+
+    def file_bytes(self, assignment: Assignment) -> int:
+        return gguf_size(*self._contents(assignment))
+
+    def _measure(self, assignment: Assignment) -> int:
+        """The bytes of the file if the target is a size, and otherwise those of its tensors."""
+        if self.size is not None:
+            return self.file_bytes(assignment)
+        return sum(entry.stored_bytes for entry in self._contents(assignment)[1])
 
     def budget(self) -> Budget | None:
         """None if nothing is left to choose. A target that cannot be reached is an error."""

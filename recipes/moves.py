@@ -17,6 +17,7 @@ from mxtile.formats.scales import UNCALIBRATED, header_and_siblings, sibling_ten
 from mxtile.formats.table import MXFP8, Q8_0, BlockFormat, Format, layout_of
 from mxtile.native.packing.binding import pack, relay, unpack
 from mxtile.recipes.originals import Original
+from mxtile.recipes.parallel import stop_point
 from mxtile.recipes.q8_carrier import Blocks, Carrier, shifted_carrier
 from mxtile.runtime.architectures.conversion import HEAD
 
@@ -47,7 +48,9 @@ class Loss:
 def long_slices(shape: Shape, expert: int) -> Iterator[tuple[int, int]]:
     """Two usual slices in one. Moving takes so little per weight that Python's cost per slice would show."""
     usual = list(expert_slices(shape, expert))
-    return ((usual[at][0], usual[at : at + 2][-1][1]) for at in range(0, len(usual), 2))
+    for at in range(0, len(usual), 2):
+        stop_point()
+        yield usual[at][0], usual[at : at + 2][-1][1]
 
 
 def _matrix(tensor: Tensor, expert: int) -> Iterator[Blocks]:
@@ -161,14 +164,14 @@ def _exported(model: ModelFile, tensor: Tensor, format: BlockFormat, scan: bool)
     return _IntoQ8(*stored, f"q8_0 instead of {format.name}, as {cause}", carriers=carriers)
 
 
-def _restored(model: ModelFile, tensor: Tensor, original: Original, layout: str) -> Move:
+def _restored(model: ModelFile, tensor: Tensor, original: Original, layout: str, scan: bool) -> Move:
     """A Q8_0 tensor in the format that it carries, unless another tool has changed it since."""
     format, target = original.format, layout_of(original.format, layout)
     pairs = zip(original.weight_scales.tolist(), model.scales(tensor.name)[0].tolist(), strict=True)
     carriers = tuple(Carrier(format, *pair) for pair in pairs)
     possible = format.scale is E8M0 and format is not MXFP8 and not target.misfit(tensor.shape)
     if not possible or not all(
-        carrier.sibling_scale > 0 and all(map(carrier.narrow, _matrix(tensor, expert)))
+        carrier.sibling_scale > 0 and (not scan or all(map(carrier.narrow, _matrix(tensor, expert))))
         for expert, carrier in enumerate(carriers)
     ):
         return _unchanged(tensor, f"q8_0 still, as it no longer holds {format.name} values")
@@ -177,14 +180,14 @@ def _restored(model: ModelFile, tensor: Tensor, original: Original, layout: str)
 
 
 def plan_move(model: ModelFile, tensor: Tensor, layout: str, original: Original | None, *, scan: bool = True) -> Move:
-    """Reads the tensor where Q8_0 is to carry it or does. Without `scan`, it is assumed to need no sibling there."""
+    """Reads the tensor where Q8_0 is to carry it or does. Without `scan`, that is assumed to work as it is."""
     format = tensor.format
     if layout == "ggml":
         if isinstance(format, BlockFormat) and tensor.layout.header_bytes:
             return _exported(model, tensor, format, scan)
         return _unchanged(tensor)
     if format is Q8_0 and original:
-        return _restored(model, tensor, original, layout)
+        return _restored(model, tensor, original, layout, scan)
     if not isinstance(format, BlockFormat) or not (target := layout_of(format, layout)).header_bytes:
         return _unchanged(tensor)
     if tensor.layout.header_bytes:

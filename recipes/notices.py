@@ -1,9 +1,10 @@
 """What a user should know about how a file was rounded."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from mxtile.recipes.calibration.fitting import SELDOM, Fallbacks
+from mxtile.recipes.calibration.fitting import SELDOM
+from mxtile.recipes.calibration.results import Fallbacks
 from mxtile.recipes.matrices import RoundingError
 from mxtile.recipes.plan import Method, Plan
 from mxtile.recipes.written import name_some
@@ -26,6 +27,11 @@ def report_vanished(plan: Plan, errors: Mapping[str, RoundingError]) -> None:
                 "Give it a format with a wider one, as with --set %s=mxfp6",
                 *(100 * count // tensor.weights, tensor.name, tensor.format.name, tensor.name),
             )
+
+
+def report_too_large(found: Collection[tuple[str, str]]) -> None:
+    for name, format in sorted(found):
+        log.warning("%s holds weights too large for %s, so it gets one of its other formats", name, format)
 
 
 def report_fallbacks(found: Fallbacks) -> None:

@@ -1,41 +1,103 @@
-"""Work spread over threads, with results in order and memory bounded."""
+"""Work spread over threads, with results in order and memory bounded. `cluster.py` spreads it over machines."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from types import TracebackType
-from typing import TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 AHEAD_PER_THREAD = 4
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Result_co = TypeVar("Result_co", covariant=True)
+
+_own = threading.local()
+
+
+def stop_flag() -> bytearray | None:
+    """On a thread of `Workers`, the byte that is set once nobody waits for its work any more."""
+    return getattr(_own, "flag", None)
+
+
+def stop_point() -> None:
+    """Long work calls this every few tenths of a second, so that Ctrl-C need not wait for it."""
+    if (flag := stop_flag()) and flag[0]:
+        raise CancelledError
+
+
+class Task(Protocol[Result_co]):
+    def result(self) -> Result_co: ...
+
+
+@dataclass(frozen=True)
+class Here:
+    """An argument of `Workers.spread` that only this process can make, as by reading a file."""
+
+    make: Callable[[], object]
+
+
+def _ready(argument: object) -> object:
+    if isinstance(argument, Here):
+        return argument.make()
+    return argument.result() if isinstance(argument, Future) else argument
 
 
 class Workers:
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
-        self._executor, self._ahead = ThreadPoolExecutor(threads), AHEAD_PER_THREAD * threads
+    grain = 1
+    """How many slices are worth one task of `spread`."""
 
-    def __enter__(self) -> "Workers":
+    def __init__(self, threads: int) -> None:
+        self.threads, self._flag = threads, bytearray(1)
+        self._executor = ThreadPoolExecutor(threads, initializer=setattr, initargs=(_own, "flag", self._flag))
+
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Gives up all work, and returns when no thread is at any."""
+        self._flag[0] = 1
         self._executor.shutdown(cancel_futures=True)
 
-    def submit(self, work: Callable[[], Result]) -> Future[Result]:
-        """Work starts in the order in which it was submitted."""
+    def ahead(self) -> int:
+        """How many tasks of `spread` it takes to keep everyone busy."""
+        return AHEAD_PER_THREAD * self.threads
+
+    def spread(self, function: Callable[..., Result], *arguments: Any) -> Task[Result]:
+        """Starts a call that could run on any machine: a module's function, of plain data.
+
+        An argument may also be a `Here`, or an earlier task, which stands for its result. Tasks start in order, so
+        they cannot block each other.
+        """
+        return self._executor.submit(lambda: function(*map(_ready, arguments)))
+
+    def leading(self, tasks: Iterable[Item]) -> Iterator[Item]:
+        """Draws on what starts tasks of `spread`, some way ahead of the reader."""
+        return _leading(tasks, self.ahead)
+
+    def submit(self, work: Callable[[], Result]) -> Task[Result]:
+        """This and the two below always stay in this process."""
         return self._executor.submit(work)
+
+    def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """Like the built-in, a few items ahead of the reader. `items` may draw on another `map` of the same workers."""
+        started = (self._executor.submit(work, item) for item in items)
+        return (task.result() for task in _leading(started, lambda: AHEAD_PER_THREAD * self.threads))
 
     def run(self, work: Callable[[Item], None], items: Iterable[Item]) -> None:
         deque(self.map(work, items), maxlen=0)
 
-    def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """Like the built-in, a few items ahead of the reader. `items` may draw on another `map` of the same workers."""
-        pending: deque[Future[Result]] = deque()
-        for item in items:
-            pending.append(self._executor.submit(work, item))
-            if len(pending) > self._ahead:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+
+def _leading(items: Iterable[Item], ahead: Callable[[], int]) -> Iterator[Item]:
+    pending: deque[Item] = deque()
+    for item in items:
+        pending.append(item)
+        while len(pending) > ahead():
+            yield pending.popleft()
+    while pending:
+        yield pending.popleft()

@@ -1,27 +1,31 @@
 """From a checkpoint to a GGUF: the function behind `mxtile quantize`."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_writer import gguf_size, write_gguf
-from mxtile.formats.output_file import whole_file
+from mxtile.formats.gguf_writer import fill_gguf, gguf_size
+from mxtile.formats.output_file import check_output, scratch_file, whole_file
 from mxtile.formats.progress import Progress, silent
 from mxtile.formats.table import Format
 from mxtile.recipes.budget import Assignment, guessed_loss
-from mxtile.recipes.calibration.fitting import Fallbacks
-from mxtile.recipes.calibration.sweeps import Calibrated, calibrate
+from mxtile.recipes.calibration.results import Calibrated, Fallbacks
+from mxtile.recipes.calibration.saved import remove_saved
+from mxtile.recipes.calibration.steps import Calibration, calibrate
+from mxtile.recipes.cluster import Cluster
 from mxtile.recipes.encoding import Encoder
 from mxtile.recipes.export import foreseen, spooled
-from mxtile.recipes.job import SAVE_FLAG, Job, Request, prepare
-from mxtile.recipes.notices import report_fallbacks, report_missing, report_vanished
+from mxtile.recipes.job import SAVE_FLAG, Job, Request, prepare, with_weights
+from mxtile.recipes.notices import report_fallbacks, report_missing, report_too_large, report_vanished
 from mxtile.recipes.parallel import Workers
 from mxtile.recipes.plan import Method, Plan, report_plan
 from mxtile.recipes.repack import write_in_layout
+from mxtile.recipes.room import needed_room
 from mxtile.recipes.written import Change, Written
 
 log = logging.getLogger(__name__)
@@ -42,19 +46,23 @@ def _assignment(job: Job, calibrated: Calibrated | None) -> Assignment:
         assert calibrated
         return prepared.divergence if (prepared := calibrated.prepared.get((name, format.name))) else 0.0
 
-    return job.budget.choose(measured if calibrated else guessed_loss) if job.budget else {}
+    budget = job.budget
+    if calibrated and calibrated.too_large:
+        report_too_large(calibrated.too_large)
+        budget = replace(job.mixing, too_large=calibrated.too_large).budget()
+    return budget.choose(measured if calibrated else guessed_loss) if budget else {}
 
 
-def _write(request: Request, job: Job, plan: Plan, encoder: Encoder, workers: Workers, progress: Progress) -> Written:
-    """The result's changes are those of the layout alone."""
+def _write(
+    job: Job, plan: Plan, encoder: Encoder, file: BinaryIO | None, workers: Workers, progress: Progress
+) -> Written:
+    """The result's changes are those of the layout alone. A dry run has no `file`."""
     data, output = encoder.data(workers, progress), job.output
-    if request.layout == "ggml":
-        with foreseen(plan, output) if request.dry_run else spooled(plan, data, output) as file:
-            return write_in_layout(
-                file, output, "ggml", workers, progress, force=request.force, inputs=job.inputs, dry_run=request.dry_run
-            )
-    if not request.dry_run:
-        write_gguf(output, plan.metadata, plan.entries, data, force=request.force, inputs=job.inputs)
+    if job.mixing.layout == "ggml":
+        with spooled(plan, data, output) if file else foreseen(plan, output) as staged:
+            return write_in_layout(staged, output, file, "ggml", workers, progress)
+    if file:
+        fill_gguf(file, plan.metadata, plan.entries, data)
     return Written(output, gguf_size(plan.metadata, plan.entries), plan.entries, {})
 
 
@@ -73,6 +81,14 @@ def _changes(plan: Plan, encoder: Encoder, by_layout: Mapping[str, Change]) -> d
     return changes
 
 
+def _drop_saved_work(request: Request, job: Job, file: BinaryIO) -> None:
+    """While the output is still locked, but only when nothing is left to keep it from getting its name."""
+    file.flush()
+    os.fsync(file.fileno())
+    check_output(job.output, force=request.force)
+    remove_saved(job.output)
+
+
 def quantize(
     source: str, output: Path | None = None, *, threads: int = 1, progress: Progress = silent, **options: Any
 ) -> Quantized:
@@ -83,18 +99,19 @@ def quantize(
     request = Request(source, output, **options)
     if request.dry_run and request.save_recipe:
         raise MxtileError(f"a dry run measures and writes nothing, so it cannot {SAVE_FLAG}. Leave one of them out")
-    job, calibrated = prepare(request), None
-    mixing = job.mixing
-    with Workers(threads) as workers, ExitStack() as stack:
-        if job.texts and not request.dry_run:
-            work = (
-                mixing.model,
-                [tensor for tensor in mixing.candidates() if tensor.calibrated],
-                job.texts,
-                job.importance,
-                job.output,
-            )
-            calibrated = stack.enter_context(calibrate(*work, workers, progress))
+    job, calibrated, file, cluster = prepare(request), None, None, None
+    with ExitStack() as stack:
+        if not request.dry_run:  # Its lock also keeps other runs away from the saved work.
+            file = stack.enter_context(whole_file(job.output, needed_room(job), force=request.force, inputs=job.inputs))
+            cluster = None if request.cluster is None else stack.enter_context(Cluster(request.cluster, threads))
+        job = with_weights(request, job)
+        if job.is_remote:
+            with scratch_file(job.output, needed_room(job)):  # The download may have taken the room.
+                pass
+        mixing, workers = job.mixing, cluster or stack.enter_context(Workers(threads))
+        if job.texts and file:
+            work = Calibration(mixing.model, mixing.calibrated(), mixing.choosable(), job.texts, job.importance)
+            calibrated = stack.enter_context(calibrate(work, job.output, workers, progress))
             report_fallbacks(calibrated.fallbacks)
         elif job.budget and request.dry_run:
             log.info("A dry run measures nothing, so the formats are only an example of that size")
@@ -102,7 +119,9 @@ def quantize(
         plan = mixing.plan(assignment)
         report_plan(mixing.model, plan)
         encoder = Encoder(plan, job.importance, calibrated.prepared if calibrated else None)
-        written = _write(request, job, plan, encoder, workers, silent if calibrated else progress)
+        written = _write(job, plan, encoder, file, workers, silent if calibrated else progress)
+        if file:
+            _drop_saved_work(request, job, file)
     if request.save_recipe:
         text = mixing.resolved(assignment).toml().encode()
         with whole_file(request.save_recipe, len(text), force=request.force, inputs=job.inputs, flag=SAVE_FLAG) as file:

@@ -2,9 +2,9 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -12,13 +12,13 @@ from mxtile.formats.arrays import Bytes
 from mxtile.formats.checksums import ChecksumGuard
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_reader import open_gguf
-from mxtile.formats.gguf_writer import gguf_size, write_gguf
+from mxtile.formats.gguf_writer import fill_gguf, gguf_size
 from mxtile.formats.layouts import as_matrices
 from mxtile.formats.model import ModelFile, TensorInfo
-from mxtile.formats.output_file import check_output
+from mxtile.formats.output_file import check_output, whole_file
 from mxtile.formats.progress import Progress, silent
 from mxtile.formats.table import LAYOUTS
-from mxtile.native.packing.binding import crc32
+from mxtile.native.packing.binding import crc32, load_packing
 from mxtile.recipes.file_type import file_type_key
 from mxtile.recipes.moves import Loss, Move, long_slices, plan_move
 from mxtile.recipes.originals import ORIGINAL_KEYS, original_keys, read_originals
@@ -125,27 +125,18 @@ def contents_in_layout(model: ModelFile, layout: str) -> tuple[dict[str, Any], l
 
 
 def write_in_layout(
-    model: ModelFile,
-    output: Path,
-    layout: str,
-    workers: Workers,
-    progress: Progress,
-    *,
-    force: bool,
-    inputs: Iterable[Path],
-    dry_run: bool = False,
+    model: ModelFile, output: Path, file: BinaryIO | None, layout: str, workers: Workers, progress: Progress
 ) -> Written:
-    """A dry run reads no weights and writes nothing."""
+    """Into the `file` that is to become `output`. Without one it is a dry run, which reads no weights."""
     _keep_freed_memory()
-    moves = _plan(model, layout, not dry_run, workers, progress)
+    if file:
+        load_packing()
+    moves = _plan(model, layout, file is not None, workers, progress)
     metadata, stream = _metadata(model, layout, moves), _Stream(model, moves)
     entries = _entries(moves)
-    if dry_run:
-        size = gguf_size(metadata, entries)
-    else:
-        data = stream.data(workers, progress)
-        size = write_gguf(output, metadata, entries, data, force=force, inputs=inputs, crc32=crc32)
-    return Written(output, size, entries, _report(moves, stream.losses))
+    if file:
+        fill_gguf(file, metadata, entries, stream.data(workers, progress), crc32)
+    return Written(output, gguf_size(metadata, entries), entries, _report(moves, stream.losses))
 
 
 def repack(
@@ -155,5 +146,6 @@ def repack(
     check_layout(layout)
     model = open_gguf(source)
     check_output(output, force=force, inputs=model.parts)
-    with Workers(threads) as workers:
-        return write_in_layout(model, output, layout, workers, progress, force=force, inputs=model.parts)
+    size = gguf_size(*contents_in_layout(model, layout))
+    with whole_file(output, size, force=force, inputs=model.parts) as file, Workers(threads) as workers:
+        return write_in_layout(model, output, file, layout, workers, progress)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from mxtile.formats.arrays import Floats
 from mxtile.formats.elements import E8M0
 from mxtile.formats.table import BlockFormat
 from mxtile.native.search.binding import ScaleSearch
+from mxtile.recipes.parallel import stop_point
 
 FACTORS = 1 + np.arange(16) / 16
 """One octave of candidates. With so few bits, their products with power-of-two block scales are exact in F16."""
@@ -33,17 +35,24 @@ def starting_scale(format: BlockFormat, maximum: float) -> float:
     return math.ldexp(1, beyond if exponent > 0 else -beyond)
 
 
-def choose_weight_scale(search: ScaleSearch, slices: Iterable[Floats], weights: int) -> float:
-    """The candidate with the least squared error, each with its best block scales; NaN if a weight is not finite.
+@dataclass(frozen=True)
+class SampledBlocks:
+    maximum: float
+    largest: Floats
+    others: Floats
+    stride: int
+    """How many blocks each of the others stands for."""
 
-    `slices` are the matrix's rows, `weights` numbers in all. Only a sample of them is kept.
-    """
+
+def sample_blocks(search: ScaleSearch, slices: Iterable[Floats], weights: int) -> SampledBlocks | None:
+    """`slices` are a matrix's rows, `weights` numbers in all. None if one of them is not finite."""
     stride = max(weights // min(max(weights // SAMPLE_SHARE, MIN_SAMPLE), MAX_SAMPLE), 1) | 1
     maximum, largest, others = 0.0, [], []
     for values in slices:
+        stop_point()
         maxima, blocks = search.maxima(values), values.reshape(-1, search.format.block)
         if not math.isfinite(highest := float(maxima.max())):
-            return math.nan
+            return None
         maximum = max(maximum, highest)
         count = -(-len(blocks) // (stride * LARGEST_SHARE))
         top = np.sort(np.argpartition(maxima, -count)[-count:])
@@ -52,9 +61,16 @@ def choose_weight_scale(search: ScaleSearch, slices: Iterable[Floats], weights: 
         spread[top] = False
         largest.append(blocks[top])
         others.append(blocks[spread])
-    exact, sampled = np.concatenate(largest), np.concatenate(others)
+    return SampledBlocks(maximum, np.concatenate(largest), np.concatenate(others), stride)
+
+
+def choose_weight_scale(search: ScaleSearch, sample: SampledBlocks) -> float:
+    """The candidate with the least squared error, each with its best block scales."""
 
     def error(scale: float) -> float:
-        return float(search.errors(exact, scale).sum() + stride * search.errors(sampled, scale).sum())
+        stop_point()
+        exact, sampled = (search.errors(blocks, scale).sum() for blocks in (sample.largest, sample.others))
+        return float(exact + sample.stride * sampled)
 
-    return min((float(np.float32(starting_scale(search.format, maximum) * factor)) for factor in FACTORS), key=error)
+    start = starting_scale(search.format, sample.maximum)
+    return min((float(np.float32(start * factor)) for factor in FACTORS), key=error)

@@ -40,6 +40,11 @@ def _library() -> Library:
         return _load()
 
 
+def load_packing() -> None:
+    """Now, and not at the first use, which may be on a thread that Ctrl-C cannot stop while it compiles."""
+    _library()
+
+
 def _pointer(array: Codes) -> Any:
     return _library().ffi.from_buffer("uint8_t[]", np.ascontiguousarray(array, np.uint8))
 

@@ -30,6 +30,7 @@ from mxtile.recipes.calibration.activations import LOWEST_EXPONENT, activate
 from mxtile.recipes.calibration.attention import attention_gradients
 from mxtile.recipes.calibration.delta_net import delta_net_gradients
 from mxtile.recipes.calibration.stages import Runner, Stage, written_by
+from mxtile.recipes.parallel import stop_point
 
 
 class Observer(Protocol):
@@ -53,6 +54,7 @@ def probe_logits(logits: Floats, random: np.random.Generator) -> Floats:
     width = logits.shape[1]
     signs = random.integers(2, size=2 * width).astype(np.float32) * 2 - 1
     for row, shift in zip(logits, random.integers(width, size=len(logits)), strict=True):
+        stop_point()
         roots = np.exp(np.maximum((row - row.max()) * np.float32(0.5), np.float32(LOWEST_EXPONENT / 2)))
         roots /= np.sqrt(roots @ roots)
         np.multiply(roots, signs[shift : shift + width], out=row)
@@ -136,6 +138,7 @@ class Backward:
         return self._product((op.gate, op.up), expert, rows, slopes)
 
     def _backward(self, op: Op) -> None:
+        stop_point()
         values, gradients = self._values, self._gradients
         match op:
             case Embed():

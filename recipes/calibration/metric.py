@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Floats
+from mxtile.recipes.parallel import stop_point
 
 PANEL = 64
 
@@ -27,6 +28,7 @@ def _factor_in_place(matrix: Floats, strip: int) -> Floats:
     """
     costs = np.empty(len(matrix), np.float32)
     for end in range(len(matrix), 0, -PANEL):
+        stop_point()
         start = max(end - PANEL, 0)
         panel = matrix[:end, start:end]
         panel -= matrix[:end, end:] @ matrix[start:end, end:].T
@@ -35,6 +37,7 @@ def _factor_in_place(matrix: Floats, strip: int) -> Floats:
         panel[start:] = corner
         matrix[end:, start:end] = 0
     for start in range(0, len(matrix), PANEL):
+        stop_point()
         panel = matrix[: start + PANEL, start : start + PANEL]
         strips = np.arange(panel.shape[1]) // strip
         own = np.where(strips[:, None] == strips, panel[start:], 0)
@@ -62,8 +65,10 @@ def full_metric(moments: Floats, unit: float, added: Floats, *, block: int = 1, 
     order = by_importance(np.diagonal(moments) / np.float32(unit) + added, block)
     matrix = np.empty_like(moments)
     for start in range(0, len(order), PANEL):
-        moments[order[start : start + PANEL]].take(order, axis=1, out=matrix[start : start + PANEL], mode="clip")
-    matrix /= np.float32(unit)
+        stop_point()
+        panel = matrix[start : start + PANEL]
+        moments[order[start : start + PANEL]].take(order, axis=1, out=panel, mode="clip")
+        panel /= np.float32(unit)
     matrix.reshape(-1)[:: len(matrix) + 1] += added[order]
     if not np.isfinite(costs := _factor_in_place(matrix, strip)).all():
         raise np.linalg.LinAlgError("the moments are not finite")

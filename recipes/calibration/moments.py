@@ -4,8 +4,7 @@ With H and G those two, an error E in the matrix adds about trace(G E H E') / tr
 divergence. A token counts in H by the squared size of its gradient.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,13 +12,11 @@ import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.native.program import Weight
-from mxtile.recipes.parallel import Workers
 
 TEMPER = 0.7
 """Tokens' weights are raised to this power, or a few tokens would be all that counts."""
 MOST_ROWS, ROW_MULTIPLE = 640, 64
 """G is kept for runs of at most so many rows, so its cost grows no faster than the matrix."""
-PANEL = 768
 ALL_EXPERTS = -1
 
 
@@ -105,65 +102,3 @@ class Sample:
             squares = _squares(gradient)
             self.rows[Inputs((table.name,), 0, True)] = _directions(gradient, squares)
             self.sensitivities[Outputs(table.name, 0)] = float(squares.sum())
-
-
-@dataclass
-class Moments:
-    blocks: list[Floats]
-    """Those on the diagonal: one for inputs, and one for each run of rows for outputs."""
-    tokens: int = 0
-
-
-class _Square(NamedTuple):
-    total: Floats
-    side: Side
-    down: slice
-    across: slice
-
-
-class Statistics:
-    """Sums over all batches, in an order that does not depend on the threads."""
-
-    def __init__(self) -> None:
-        self.moments: dict[Side, Moments] = {}
-        self.sensitivities: dict[Outputs, float] = defaultdict(float)
-        self.largest: dict[Outputs, float] = defaultdict(float)
-
-    def _squares_of(self, side: Side, width: int) -> Iterator[_Square]:
-        runs = row_runs(width) if isinstance(side, Outputs) else [slice(0, width)]
-        if side not in self.moments:
-            self.moments[side] = Moments([np.zeros((run.stop - run.start,) * 2, np.float32) for run in runs])
-        blocks = self.moments[side].blocks
-        if len(blocks) > 1:
-            return (_Square(block, side, run, run) for block, run in zip(blocks, runs, strict=True))
-        panels = [slice(start, start + PANEL) for start in range(0, width, PANEL)]
-        return (_Square(blocks[0][a, b], side, a, b) for a in panels for b in panels if a.start <= b.start)
-
-    def add(self, samples: Sequence[Sample], workers: Workers) -> None:
-        parts: dict[Side, list[Floats]] = defaultdict(list)
-        for sample in samples:
-            for side, rows in sample.rows.items():
-                parts[side].append(rows)
-            for key, sensitivity in sample.sensitivities.items():
-                self.sensitivities[key] += sensitivity
-            for key, largest in sample.largest.items():
-                self.largest[key] = max(self.largest[key], largest)
-
-        def accumulate(square: _Square) -> None:
-            total, side, down, across = square
-            left = np.concatenate([rows[:, down] for rows in parts[side]])
-            right = left if down == across else np.concatenate([rows[:, across] for rows in parts[side]])
-            with np.errstate(all="ignore"):
-                total += left.T @ right
-            if down != across:
-                self.moments[side].blocks[0][across, down] = total.T
-
-        squares = [square for side, rows in parts.items() for square in self._squares_of(side, rows[0].shape[1])]
-        workers.run(accumulate, squares)
-        for side, pieces in parts.items():
-            self.moments[side].tokens += sum(map(len, pieces))
-
-    def take(self, names: Collection[str]) -> dict[Side, Moments]:
-        """Hands over the moments of these matrices."""
-        sides = [s for s in self.moments if any(n in names for n in (s.names if isinstance(s, Inputs) else [s.name]))]
-        return {side: self.moments.pop(side) for side in sides}

@@ -23,6 +23,7 @@ from mxtile.native.program import (
     Weight,
     operands,
 )
+from mxtile.recipes.parallel import stop_point
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,11 +70,17 @@ class Runner:
         self.length = length
         """Of each text. The rows of a batch are whole texts."""
         self._own = threading.local()
+        self._pool()  # It may have to be compiled, which Ctrl-C stops only on the main thread.
 
-    def run(self, ops: Sequence[Op], buffers: Mapping[Buffer, Floats], count: int, tokens: Sequence[int] = ()) -> None:
+    def _pool(self) -> Pool:
         if not hasattr(self._own, "pool"):
             self._own.pool = Pool(best_cpu_target(), 1)
-        BoundOps(self._own.pool, ops, buffers, self.length, max(count // self.length, 1)).run(count, tokens)
+        pool: Pool = self._own.pool
+        return pool
+
+    def run(self, ops: Sequence[Op], buffers: Mapping[Buffer, Floats], count: int, tokens: Sequence[int] = ()) -> None:
+        stop_point()
+        BoundOps(self._pool(), ops, buffers, self.length, max(count // self.length, 1)).run(count, tokens)
 
     def advance(self, stage: Stage, stream: Floats, tokens: Sequence[int]) -> None:
         """Updates `stream` in place."""

@@ -13,37 +13,43 @@ from mxtile.formats.rows import row_values, slices
 from mxtile.formats.table import F32, MXFP6, layout_of
 from mxtile.native.packing.binding import pack
 from mxtile.native.program import Program, Weight
-from mxtile.native.search.binding import ScaleSearch
 from mxtile.recipes.encoding import Encoder
 from mxtile.recipes.export import spooled
-from mxtile.recipes.parallel import Workers
-from mxtile.recipes.plan import make_plan
+from mxtile.recipes.matrices import search_for
+from mxtile.recipes.parallel import Workers, stop_point
+from mxtile.recipes.plan import Plan, make_plan
 from mxtile.recipes.recipe import Recipe, Rule
 from mxtile.runtime.architectures import build_program
 
 LAYOUT = layout_of(MXFP6, "cpu")
 
 
+def stand_in_plan(model: ModelFile) -> Plan:
+    misfits = (Rule(name, F32) for name, tensor in model.tensors.items() if LAYOUT.misfit(tensor.shape))
+    return make_plan(model, Recipe("stand-in", "", (Rule("*", MXFP6), *misfits)), LAYOUT.name)
+
+
 @contextmanager
 def stand_in(model: ModelFile, beside: Path, workers: Workers, progress: Progress) -> Iterator[Program]:
     """The forward pass, with its weights mapped from a scratch file."""
-    misfits = (Rule(name, F32) for name, tensor in model.tensors.items() if LAYOUT.misfit(tensor.shape))
-    plan = make_plan(model, Recipe("stand-in", "", (Rule("*", MXFP6), *misfits)), LAYOUT.name)
+    plan = stand_in_plan(model)
     with spooled(plan, Encoder(plan).data(workers, progress), beside) as file:
         yield build_program(file)
 
 
 def transposed(model: ModelFile, name: str, expert: int) -> Weight:
     """What a gradient is multiplied by on its way back. Columns of zeros fill its last unit."""
-    tensor, search = model.tensors[name], ScaleSearch(MXFP6)
+    tensor, search = model.tensors[name], search_for(LAYOUT.gguf_type)
     _, rows, columns = as_matrices(tensor.shape)
     padded, first = rows + -rows % LAYOUT.unit_columns, expert * rows
-    codes, scales = np.empty((columns, padded), np.uint8), np.empty((columns, padded // MXFP6.block), np.uint8)
+    data = np.zeros(LAYOUT.stored_bytes((columns, padded)), np.uint8)
+    units = data[LAYOUT.header_bytes :].reshape(-1, padded // LAYOUT.unit_columns, LAYOUT.unit_bytes)
     for start, stop in slices(0, padded, columns, LAYOUT.unit_columns):
+        stop_point()
         part = np.zeros((columns, stop - start), np.float32)
         part[:, : rows - start] = row_values(tensor, first + start, first + min(stop, rows)).T
         rounded = search.round(part, 1.0)
-        codes[:, start:stop], scales[:, start // MXFP6.block : stop // MXFP6.block] = rounded.codes, rounded.scales
-    data = np.concatenate([np.zeros(LAYOUT.header_bytes, np.uint8), pack(LAYOUT, codes, scales)])
+        packed = pack(LAYOUT, rounded.codes, rounded.scales).reshape(len(units), -1, LAYOUT.unit_bytes)
+        units[:, start // LAYOUT.unit_columns : stop // LAYOUT.unit_columns] = packed
     weight_scale, input_scale = (scales[expert : expert + 1] for scales in model.scales(name))
     return Weight(name, MXFP6, LAYOUT, 1, columns, padded, data, weight_scale, input_scale)

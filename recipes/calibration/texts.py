@@ -2,8 +2,7 @@
 
 import logging
 import tomllib
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
@@ -15,12 +14,11 @@ from mxtile.formats.arrays import Ids
 from mxtile.formats.chat import ChatTemplate
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.model import ModelFile
-from mxtile.formats.text import read_text
 from mxtile.formats.tokenizer import Tokenizer
 from mxtile.formats.tokenizer_keys import CHAT_TEMPLATE
-from mxtile.native.cpu.engine import CpuEngine
-from mxtile.native.cpu.targets import best_cpu_target
-from mxtile.native.program import Limits, Program
+from mxtile.native.program import Program
+from mxtile.recipes.calibration.excerpts import read_excerpts, spread
+from mxtile.recipes.calibration.side_by_side import side_by_side
 from mxtile.runtime.architectures import trained_context, vocabulary_size
 from mxtile.runtime.chunks import text_tokens
 from mxtile.runtime.sampling import Sampler, Sampling, require_finite
@@ -49,26 +47,21 @@ def _default_tokens(model: ModelFile) -> int:
     return min(max(wanted, FEWEST_TOKENS), MOST_TOKENS)
 
 
-def _spread(total: int, pieces: int, size: int) -> list[slice]:
-    return [slice(start, start + size) for start in np.linspace(0, total - size, pieces).astype(int).tolist()]
-
-
 def _from_file(path: Path, tokenizer: Tokenizer, texts: int, length: int) -> Ids:
     """At most `texts`, spread evenly over the file."""
-    text, lead = read_text(path), [] if tokenizer.bos is None else [tokenizer.bos]
+    text = read_excerpts(path, texts, length * CHARACTERS_PER_TOKEN)
+    lead = [] if tokenizer.bos is None else [tokenizer.bos]
     if not text.strip():
         raise MxtileError(f"{path} is empty. Name a file of text, or use --calibration {SELF}")
     if sum(c < " " and c not in "\t\n\f" for c in text[: 1 << 16]) > min(len(text), 1 << 16) / 16:
         raise MxtileError(f"{path} is full of control characters, so it is not text. Name a file of plain text")
-    if len(text) > texts * (size := length * CHARACTERS_PER_TOKEN):
-        text = "".join(text[piece] for piece in _spread(len(text), texts, size))
     ids, size = text_tokens(tokenizer, text)[len(lead) :], length - len(lead)
     if len(ids) < length:
         raise MxtileError(
             f"{path} is too short: it has {len(ids)} tokens, and calibration needs at least {length}. "
             f"Use a longer text, or --calibration {SELF}"
         )
-    return np.array([[*lead, *ids[piece]] for piece in _spread(len(ids), min(texts, len(ids) // size), size)], np.int32)
+    return np.array([[*lead, *ids[piece]] for piece in spread(len(ids), min(texts, len(ids) // size), size)], np.int32)
 
 
 def _openings(model: ModelFile, tokenizer: Tokenizer) -> list[list[int]]:
@@ -125,14 +118,14 @@ class Texts:
     def tokens(self) -> int:
         return (len(self.given) + self.own) * self.length
 
-    def _write(self, program: Program, first: int, texts: int, threads: int, step: Callable[[int], None]) -> Ids:
+    def _write(self, out: Ids, first: int, program: Program, threads: int, beside: Path) -> Iterator[int]:
         """Each text starts with an opening, and goes on with another whenever the model ends it."""
-        banned = self.tokenizer.padding_ids(program.logits.width)
+        texts, banned = len(out), self.tokenizer.padding_ids(program.logits.width)
         samplers = [Sampler(SAMPLING, first + text, banned) for text in range(texts)]
         numbers: list[Iterator[int]] = [count(first + text, self.own) for text in range(texts)]
         written: list[list[int]] = [[] for _ in range(texts)]
         logits = np.empty((texts, 0), np.float32)
-        with closing(CpuEngine(best_cpu_target(), program, Limits(self.length, texts, threads), texts)) as engine:
+        with side_by_side(program, texts, self.length, threads, beside) as step:
             for position in range(self.length):
                 for ids, sampler, row, own in zip(written, samplers, logits, numbers, strict=True):
                     if len(ids) == position and ids and ids[-1] not in self.tokenizer.stop_ids:
@@ -140,11 +133,12 @@ class Texts:
                         ids.append(sampler.sample(row, ids))
                     elif len(ids) == position:
                         ids += self.openings[next(own) % len(self.openings)]
-                logits = engine.forward([ids[position] for ids in written], position, texts)
-                step(texts)
-        return np.array([ids[: self.length] for ids in written], np.int32)
+                logits = step([ids[position] for ids in written], position)
+                yield texts
+        out[:] = [ids[: self.length] for ids in written]
 
-    def complete(self, program: Program, threads: int, step: Callable[[int], None]) -> Ids:
-        """All texts. `step` is told of each few tokens written."""
-        lots = ((first, min(SIDE_BY_SIDE, self.own - first)) for first in range(0, self.own, SIDE_BY_SIDE))
-        return np.concatenate([self.given, *(self._write(program, *lot, threads, step) for lot in lots)])
+    def complete(self, out: Ids, program: Program, threads: int, beside: Path) -> Iterator[int]:
+        """Fills `out` with all texts, and yields a count for each few tokens written. Scratch files go by `beside`."""
+        out[: len(self.given)], own = self.given, out[len(self.given) :]
+        for first in range(0, self.own, SIDE_BY_SIDE):
+            yield from self._write(own[first : first + SIDE_BY_SIDE], first, program, threads, beside)

@@ -1,17 +1,16 @@
-import math
-
 import numpy as np
 import pytest
 
 from mxtile.formats.table import MXFP4, MXFP6, MXFP8, NVFP4
 from mxtile.native.search.binding import ScaleSearch
-from mxtile.recipes.weight_scale import FACTORS, choose_weight_scale, starting_scale
+from mxtile.recipes.weight_scale import FACTORS, choose_weight_scale, sample_blocks, starting_scale
 
 each_format = pytest.mark.parametrize("format", [MXFP6, NVFP4, MXFP4, MXFP8], ids=lambda format: format.name)
 
 
 def choose(format, values):
-    return choose_weight_scale(ScaleSearch(format), np.array_split(values, 3), values.size)
+    search = ScaleSearch(format)
+    return choose_weight_scale(search, sample_blocks(search, np.array_split(values, 3), values.size))
 
 
 def candidate_errors(format, values):
@@ -45,4 +44,4 @@ def test_weights_on_a_stretched_grid_are_kept_exactly():
 def test_a_weight_that_is_not_finite_is_seen_even_outside_the_sample(bad):
     values = np.ones((1024, 512), np.float32)
     values[700, 99] = bad
-    assert math.isnan(choose(NVFP4, values))
+    assert sample_blocks(ScaleSearch(NVFP4), np.array_split(values, 3), values.size) is None

@@ -19,6 +19,12 @@ def model(tiny_gguf):
     return Model.load(tiny_gguf)
 
 
+def completed(found, model, threads):
+    ids = np.zeros((found.tokens // found.length, found.length), np.int32)
+    assert sum(found.complete(ids, model.program, threads, model.file.path)) == found.own * found.length
+    return ids
+
+
 def spelled(found, ids):
     return b"".join(map(found.tokenizer.token_bytes, ids.tolist())).decode(errors="replace")
 
@@ -38,7 +44,7 @@ def test_a_monotonous_file_mostly_gives_way_to_the_models_own_text(model, tmp_pa
 
 def test_own_texts_are_repeatable_varied_and_include_chat(model):
     found = Texts.of(model.file, "self", 1024)
-    ids, again = (found.complete(model.program, threads, lambda count: None) for threads in (1, 2))
+    ids, again = (completed(found, model, threads) for threads in (1, 2))
     assert ids.shape == (4, 256) and (ids == again).all()
     assert len({tuple(row[-20:]) for row in ids}) == 4
     assert not set(ids.ravel().tolist()) & set(found.tokenizer.padding_ids(400))
@@ -48,7 +54,7 @@ def test_own_texts_are_repeatable_varied_and_include_chat(model):
 def test_each_text_is_continued_as_if_it_were_alone(model, monkeypatch):
     monkeypatch.setattr(texts, "SAMPLING", Sampling(temperature=0))
     found = Texts.of(model.file, "self", 768)
-    ids, start = found.complete(model.program, 1, lambda count: None)[2].tolist(), len(found.openings[2])
+    ids, start = completed(found, model, 1)[2].tolist(), len(found.openings[2])
     with closing(select_backend(narrowing=True).open(model.program, Limits(256, 1))) as engine:
         greedy = [int(np.argmax(engine.forward([token], at)[0, :299])) for at, token in enumerate(ids[: start + 5])]
     assert ids[start : start + 5] == greedy[start - 1 : start + 4]

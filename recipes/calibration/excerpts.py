@@ -1,0 +1,47 @@
+"""Pieces from all over a file of text. Of a large one, nothing else is read."""
+
+import codecs
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.text import _encoding, decode_text, read_text
+
+WHOLE_BYTES = 16 << 20
+"""Up to this size a file is decoded whole, and so checked whole."""
+CHARACTER_BYTES = 4
+"""At most, in any encoding."""
+
+
+def spread(total: int, pieces: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in np.linspace(0, total - size, pieces).astype(int).tolist()]
+
+
+def _excerpt(file: BinaryIO, start: int, size: int, encoding: str, path: Path) -> str:
+    """From the first whole character after `start`."""
+    data = os.pread(file.fileno(), (size + 1) * CHARACTER_BYTES, start)
+    for skipped in range(0, CHARACTER_BYTES, len(" ".encode(encoding))):
+        try:
+            text = codecs.getincrementaldecoder(encoding)().decode(data[skipped:])
+        except UnicodeDecodeError:
+            continue
+        return decode_text(text.encode(), path)[:size]
+    raise MxtileError(f"{path} is not valid {encoding.upper()} after byte {start}; save it as UTF-8")
+
+
+def read_excerpts(path: Path, pieces: int, size: int) -> str:
+    """So many evenly spaced pieces of `size` characters, joined; or the whole text, if that is no longer."""
+    try:
+        if path.is_file() and (total := path.stat().st_size) > max(WHOLE_BYTES, pieces * size * CHARACTER_BYTES):
+            with path.open("rb") as file:
+                if (encoding := _encoding(head := file.read(1 << 16))) in ("utf-16", "utf-32"):
+                    encoding += "-le" if head.startswith(codecs.BOM_UTF16_LE) else "-be"
+                places = spread(total // CHARACTER_BYTES, pieces, size)
+                return "".join(_excerpt(file, at.start * CHARACTER_BYTES, size, encoding, path) for at in places)
+    except OSError as error:
+        raise MxtileError(f"cannot read {path}: {error.strerror}") from error
+    text = read_text(path)
+    return "".join(text[piece] for piece in spread(len(text), pieces, size)) if len(text) > pieces * size else text

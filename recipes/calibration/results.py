@@ -1,0 +1,83 @@
+"""What calibration made of each tensor. It arrives as plain records, whether from this run or from an earlier one."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mxtile.formats.arrays import Bytes
+from mxtile.recipes.calibration.saved import SavedWork
+from mxtile.recipes.matrices import Matrix, Prepared, RoundingError
+from mxtile.recipes.plan import PlannedTensor
+
+
+@dataclass
+class Fallbacks:
+    """By tensor, what calibration could not measure well."""
+
+    unreached_experts: dict[str, list[int]] = field(default_factory=dict)
+    seldom_reached_experts: dict[str, list[int]] = field(default_factory=dict)
+    dead_channels: dict[str, int] = field(default_factory=dict)
+    """Summed over the experts that were reached often."""
+    singular: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Record:
+    """One tensor in one format. Every field is fit for JSON."""
+
+    name: str
+    format: str
+    spans: list[tuple[int, int]] = field(default_factory=list)
+    """Where the bytes after its header are saved, unless they are the source's."""
+    weight_scales: list[float] = field(default_factory=list)
+    input_scales: list[float] = field(default_factory=list)
+    error: tuple[float, float, int] = (0.0, 0.0, 0)
+    divergence: float = 0.0
+    too_large: bool = False
+    unreached_experts: list[int] = field(default_factory=list)
+    seldom_reached_experts: list[int] = field(default_factory=list)
+    dead_channels: int = 0
+    singular: bool = False
+
+
+def _relaid(tensor: PlannedTensor) -> Iterator[Bytes]:
+    matrices = (Matrix(tensor, expert) for expert in range(len(tensor.source_scales)))
+    return (matrix.relaid(*rows) for matrix in matrices for rows in matrix.slices())
+
+
+def _read(saved: SavedWork, spans: NDArray[np.int64]) -> Iterator[Bytes]:
+    return (saved.read(*span) for span in spans.tolist())
+
+
+class Calibrated:
+    def __init__(self, tensors: Sequence[PlannedTensor], saved: SavedWork) -> None:
+        self._tensors, self._saved = {(tensor.name, tensor.format.name): tensor for tensor in tensors}, saved
+        self.prepared: dict[tuple[str, str], Prepared] = {}
+        """By the names of the tensor and the format."""
+        self.too_large: set[tuple[str, str]] = set()
+        self.fallbacks = Fallbacks()
+
+    def _prepared(self, record: Record) -> Prepared:
+        tensor, spans = self._tensors[record.name, record.format], np.array(record.spans, np.int64).reshape(-1, 2)
+        if not tensor.kept and spans[:, 1].sum() != tensor.stored_bytes - tensor.layout.header_bytes:
+            raise ValueError(f"{tensor.name} has the wrong number of bytes")
+        body = partial(_relaid, tensor) if tensor.kept else partial(_read, self._saved, spans)
+        weight, inputs = np.array([record.weight_scales, record.input_scales], np.float32)
+        return Prepared(body, weight, inputs, RoundingError(*record.error), float(record.divergence))
+
+    def take(self, fields: Iterable[Mapping[str, Any]]) -> None:
+        """Of a tensor's formats, the last gives its fallbacks."""
+        records = [Record(**each) for each in fields]
+        self.too_large |= {(record.name, record.format) for record in records if record.too_large}
+        rounded = [record for record in records if not record.too_large]
+        self.prepared |= {(record.name, record.format): self._prepared(record) for record in rounded}
+        for name, record in {record.name: record for record in rounded if record.spans}.items():
+            for kind in ("unreached_experts", "seldom_reached_experts", "dead_channels"):
+                if found := getattr(record, kind):
+                    getattr(self.fallbacks, kind)[name] = found
+            if record.singular:
+                self.fallbacks.singular.append(name)

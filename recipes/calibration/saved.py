@@ -1,0 +1,191 @@
+"""What a calibration has finished, kept in a folder beside its output so that a later run can go on from there.
+
+`results` only grows. `step` is replaced after each step. It holds the size and the CRC-32 of the results so far, other
+facts as JSON, the raw bytes of what the next step starts from, and last a CRC-32 of its own.
+"""
+
+import errno
+import json
+import logging
+import os
+import struct
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from mxtile.formats.arrays import Bytes
+
+RESULTS, STEP, NEXT_STEP = FILES = "results", "step", "step.next"
+PIECE = 16 << 20
+"""No more is read or waited for at once, so that Ctrl-C is heard."""
+_LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
+
+Span = tuple[int, int]
+"""A start and a size in the results."""
+
+log = logging.getLogger(__name__)
+
+
+def read_exactly(file: BinaryIO, start: int, size: int) -> Bytes:
+    rest = data = np.empty(size, np.uint8)
+    while rest.size:
+        if not (count := os.preadv(file.fileno(), [rest[:PIECE].data], start + size - rest.size)):
+            raise OSError(errno.EIO, "a scratch file was cut short")
+        rest = rest[count:]
+    return data
+
+
+def _folder(output: Path) -> Path:
+    return output.with_name(f".{output.name}.resume")
+
+
+def _own_files(output: Path) -> list[Path]:
+    folder = _folder(output)
+    return [folder / name for name in FILES] if folder.is_dir() and not folder.is_symlink() else []
+
+
+def saved_bytes(output: Path) -> int:
+    """The room that an earlier run's work takes. The next run either uses it or frees it."""
+    total = 0
+    for path in _own_files(output):
+        with suppress(FileNotFoundError):
+            total += path.lstat().st_size
+    return total
+
+
+def remove_saved(output: Path) -> None:
+    for path in _own_files(output):
+        path.unlink(missing_ok=True)
+    with suppress(OSError):
+        _folder(output).rmdir()
+
+
+class _Checked:
+    """Appends to a file, and knows the CRC-32 of it all."""
+
+    def __init__(self, file: BinaryIO, size: int = 0, checksum: int = 0) -> None:
+        self.file, self.size, self.checksum, self._synced = file, size, checksum, size
+
+    def append(self, data: bytes | memoryview) -> None:
+        rest = np.frombuffer(data, np.uint8)
+        while rest.size:
+            count = os.pwrite(self.file.fileno(), rest[:PIECE].data, self.size)
+            self.size, self.checksum, rest = (
+                self.size + count,
+                zlib.crc32(rest[:count].data, self.checksum),
+                rest[count:],
+            )
+            if self.size - self._synced >= PIECE:
+                self.sync()
+
+    def sync(self) -> None:
+        if self._synced < self.size:
+            os.fsync(self.file.fileno())
+            self._synced = self.size
+
+
+def _checksum(file: BinaryIO, size: int) -> int | None:
+    """Of the file's start. None if it is shorter."""
+    if not 0 <= size <= os.fstat(file.fileno()).st_size:
+        return None
+    checksum = 0
+    for start in range(0, size, PIECE):
+        checksum = zlib.crc32(read_exactly(file, start, min(PIECE, size - start)).data, checksum)
+    return checksum
+
+
+def _open(path: Path, flags: int = 0) -> BinaryIO:
+    return os.fdopen(os.open(path, os.O_RDWR | os.O_NOFOLLOW | flags, 0o666), "r+b", 0)
+
+
+class SavedWork:
+    def __init__(self, folder: Path, results: BinaryIO, made_from: Mapping[str, str]) -> None:
+        self.folder, self._results, self._made_from = folder, _Checked(results), made_from
+
+    def append(self, data: bytes | memoryview) -> Span:
+        start = self._results.size
+        self._results.append(data)
+        return start, self._results.size - start
+
+    def read(self, start: int, size: int) -> Bytes:
+        return read_exactly(self._results.file, start, size)
+
+    def finish_step(self, facts: Mapping[str, Any], data: Iterable[Bytes]) -> None:
+        """Whenever the run or the machine stops, either this step or the one before is whole."""
+        self._results.sync()
+        results = self._results.size, self._results.checksum
+        text = json.dumps({"made_from": self._made_from, "results": results, "facts": facts}).encode()
+        with _open(self.folder / NEXT_STEP, os.O_CREAT | os.O_TRUNC) as file:
+            step = _Checked(file)
+            step.append(_LENGTH.pack(len(text)) + text)
+            for part in data:
+                step.append(part.data)
+            step.append(_CHECKSUM.pack(step.checksum))
+            step.sync()
+        (self.folder / NEXT_STEP).replace(self.folder / STEP)
+
+    def _read_step(self) -> tuple[Any, Bytes]:
+        with _open(self.folder / STEP) as file:
+            size = os.fstat(file.fileno()).st_size - _CHECKSUM.size
+            if size < _LENGTH.size or (_checksum(file, size),) != _CHECKSUM.unpack(read_exactly(file, size, 4).data):
+                raise ValueError
+            data = read_exactly(file, 0, size)
+        end = _LENGTH.size + _LENGTH.unpack_from(data.data)[0]
+        return json.loads(data[_LENGTH.size : end].tobytes()), data[end:]
+
+    def last_step(self) -> tuple[Any, Bytes] | None:
+        """What `finish_step` was last given, by a run like this one. Anything else is dropped, with a warning."""
+        try:
+            head, data = self._read_step()
+            if changed := [name for name, value in self._made_from.items() if head["made_from"].get(name) != value]:
+                self.drop(f"is not used, as {' and '.join(changed)} changed")
+                return None
+            size, checksum = head["results"]
+            if _checksum(self._results.file, size) != checksum:
+                raise ValueError
+            self._results = _Checked(self._results.file, size, checksum)
+            self._results.file.truncate(size)
+            return head["facts"], data
+        except FileNotFoundError:
+            self._results.file.truncate(0)
+        except DAMAGE:
+            self.drop("is damaged")
+        return None
+
+    def drop(self, cause: str) -> None:
+        log.warning("The earlier work in %s %s. Calibration starts over", self.folder, cause)
+        (self.folder / STEP).unlink()
+        self._results = _Checked(self._results.file)
+        self._results.file.truncate(0)
+
+
+DAMAGE = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
+"""What comes of reading facts that are not as they were written."""
+
+
+@contextmanager
+def saved_work(output: Path, made_from: Mapping[str, str]) -> Iterator[SavedWork]:
+    """For one who holds the lock of `output`, and calls `remove_saved` once that is written.
+
+    `made_from` has a digest of each thing that the work depends on, by its name in messages.
+    """
+    folder = _folder(output)
+    if not _own_files(output):
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            raise OSError(errno.EEXIST, f"{folder} is in the way") from None
+    try:
+        with _open(folder / RESULTS, os.O_CREAT) as results:
+            yield SavedWork(folder, results, made_from)
+    except BaseException:
+        if (folder / STEP).exists():
+            (folder / NEXT_STEP).unlink(missing_ok=True)
+            log.info("What is finished stays in %s, and the same command goes on from there", folder)
+        else:
+            remove_saved(output)
+        raise

@@ -1,0 +1,159 @@
+"""The sums of what all batches showed. They lie in a scratch file, since a layer's experts may have many GB of them."""
+
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from mxtile.formats.arrays import Bytes, Floats
+from mxtile.recipes.calibration.moments import Inputs, Outputs, Sample, Side, row_runs
+from mxtile.recipes.calibration.saved import read_exactly
+from mxtile.recipes.parallel import Workers, stop_point
+
+PANEL = 768
+
+
+class _Square(NamedTuple):
+    """A part of the moments that one task sums."""
+
+    down: slice
+    across: slice
+    start: int
+    """In bytes from the first."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.down.stop - self.down.start, self.across.stop - self.across.start
+
+    @property
+    def size(self) -> int:
+        return 4 * self.shape[0] * self.shape[1]
+
+
+def _squares(width: int, of_outputs: bool) -> list[_Square]:
+    """For outputs those on the diagonal, and for inputs also those above it."""
+    if of_outputs and len(runs := row_runs(width)) > 1:
+        parts = [(run, run) for run in runs]
+    else:
+        panels = [slice(start, min(start + PANEL, width)) for start in range(0, width, PANEL)]
+        parts = [(down, across) for down in panels for across in panels if down.start <= across.start]
+    squares, start = [], 0
+    for part in parts:
+        squares.append(_Square(*part, start))
+        start += squares[-1].size
+    return squares
+
+
+def moments_bytes(width: int, of_outputs: bool) -> int:
+    return sum(square.size for square in _squares(width, of_outputs))
+
+
+@dataclass
+class Moments:
+    file: BinaryIO
+    start: int
+    width: int
+    of_outputs: bool
+    tokens: int = 0
+
+    @property
+    def squares(self) -> list[_Square]:
+        return _squares(self.width, self.of_outputs)
+
+    def read(self, square: _Square) -> Floats:
+        return read_exactly(self.file, self.start + square.start, square.size).view(np.float32).reshape(square.shape)
+
+    def write(self, square: _Square, values: Floats) -> None:
+        data, done = values.reshape(-1).view(np.uint8), 0
+        while done < data.size:
+            done += os.pwrite(self.file.fileno(), data[done:].data, self.start + square.start + done)
+
+    def block(self, run: slice | None = None) -> Floats:
+        """A fresh copy: of all of an input's, or of the part for one run of an output's rows."""
+        first, end = (run.start, run.stop) if run else (0, self.width)
+        block = np.empty((end - first,) * 2, np.float32)
+        for square in (square for square in self.squares if first <= square.down.start < end):
+            stop_point()
+            down, across = (slice(side.start - first, side.stop - first) for side in (square.down, square.across))
+            block[down, across] = values = self.read(square)
+            if down != across:
+                block[across, down] = values.T
+        return block
+
+
+def names_of(side: Side) -> tuple[str, ...]:
+    return side.names if isinstance(side, Inputs) else (side.name,)
+
+
+class Statistics:
+    """Summed in an order that does not depend on the threads."""
+
+    def __init__(self, scratch: BinaryIO) -> None:
+        self._scratch, self._end = scratch, 0
+        self.moments: dict[Side, Moments] = {}
+        self.sensitivities: dict[Outputs, float] = defaultdict(float)
+        self.largest: dict[Outputs, float] = defaultdict(float)
+
+    def _begin(self, side: Side, width: int) -> Moments:
+        self.moments[side] = moments = Moments(self._scratch, self._end, width, isinstance(side, Outputs))
+        self._end += moments_bytes(width, moments.of_outputs)
+        return moments
+
+    def add(self, samples: Sequence[Sample], workers: Workers) -> None:
+        parts: dict[Side, list[Floats]] = defaultdict(list)
+        for sample in samples:
+            for side, rows in sample.rows.items():
+                parts[side].append(rows)
+            for key, sensitivity in sample.sensitivities.items():
+                self.sensitivities[key] += sensitivity
+            for key, largest in sample.largest.items():
+                self.largest[key] = max(self.largest[key], largest)
+
+        def accumulate(job: tuple[Side, _Square]) -> None:
+            side, square = job
+            moments, (down, across, _) = self.moments[side], square
+            total = moments.read(square) if moments.tokens else np.zeros(square.shape, np.float32)
+            left = np.concatenate([rows[:, down] for rows in parts[side]])
+            right = left if down == across else np.concatenate([rows[:, across] for rows in parts[side]])
+            with np.errstate(all="ignore"):
+                total += left.T @ right
+            moments.write(square, total)
+
+        for side in (side for side in parts if side not in self.moments):
+            self._begin(side, parts[side][0].shape[1])
+        workers.run(accumulate, ((side, square) for side in parts for square in self.moments[side].squares))
+        for side, pieces in parts.items():
+            self.moments[side].tokens += sum(map(len, pieces))
+
+    def forget(self, names: Collection[str]) -> None:
+        """Frees the room of these matrices. What stays is a tied head's, whose sums go on at the embedding."""
+        self.moments = {side: m for side, m in self.moments.items() if not any(n in names for n in names_of(side))}
+        self._end = max((m.start + moments_bytes(m.width, m.of_outputs) for m in self.moments.values()), default=0)
+        staying = {name for side in self.moments for name in names_of(side)}
+        for table in (self.sensitivities, self.largest):
+            for key in [key for key in table if key.name not in staying]:
+                del table[key]
+
+    def facts(self) -> dict[str, Any]:
+        """With `data`, all that `restore` needs."""
+        tables = {"sensitivities": self.sensitivities, "largest": self.largest}
+        found: dict[str, Any] = {name: list(table.items()) for name, table in tables.items()}
+        return found | {"moments": [(side, m.width, m.tokens) for side, m in self.moments.items()]}
+
+    def data(self) -> Iterator[Bytes]:
+        return (m.read(square).reshape(-1).view(np.uint8) for m in self.moments.values() for square in m.squares)
+
+    def restore(self, facts: dict[str, Any], data: Bytes) -> None:
+        for name, table in (("sensitivities", self.sensitivities), ("largest", self.largest)):
+            table.update({Outputs(*key): float(value) for key, value in facts[name]})
+        for (names, *rest), width, tokens in facts["moments"]:
+            moments = self._begin(
+                Outputs(names, *rest) if isinstance(names, str) else Inputs(tuple(names), *rest), width
+            )
+            moments.tokens = tokens
+            for square in moments.squares:
+                moments.write(square, data[: square.size].view(np.float32).reshape(square.shape))
+                data = data[square.size :]

@@ -1,0 +1,183 @@
+"""Calibration as a whole: the text, each stage forward, then each stage back. A run can go on after any of these."""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from mxtile.formats.arrays import Bytes, Floats
+from mxtile.formats.model import ModelFile
+from mxtile.formats.output_file import scratch_file
+from mxtile.formats.progress import Progress
+from mxtile.native.program import Program
+from mxtile.recipes.calibration.fitting import Fitter
+from mxtile.recipes.calibration.results import Calibrated
+from mxtile.recipes.calibration.saved import DAMAGE, SavedWork, saved_work
+from mxtile.recipes.calibration.stages import Stage, cut_into_stages
+from mxtile.recipes.calibration.stand_in import stand_in
+from mxtile.recipes.calibration.statistics import Statistics
+from mxtile.recipes.calibration.sweeps import Sweeps
+from mxtile.recipes.calibration.texts import Texts
+from mxtile.recipes.fingerprint import digest, model_digest, toolchain
+from mxtile.recipes.parallel import Workers
+from mxtile.recipes.plan import PlannedTensor
+
+# For the time estimate: the cost of each step, in products of the forward sweep.
+WRITING_COST, BACKWARD_COST, ROUNDING_COST = 2.0, 3.0, 3000
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What is to be done."""
+
+    model: ModelFile
+    tensors: Sequence[PlannedTensor]
+    """One may stand here in several formats."""
+    choosable: Collection[str]
+    """The tensors that can do without a format that cannot hold them."""
+    texts: Texts
+    importance: Mapping[str, Floats]
+
+    def made_from(self, workers: Workers, progress: Progress) -> dict[str, str]:
+        """A target size is not among these: the choice of formats comes afterwards."""
+        texts, formats = self.texts, [(t.name, t.layout.gguf_type, t.name in self.choosable) for t in self.tensors]
+        weights = chain.from_iterable((name.encode(), each.tobytes()) for name, each in self.importance.items())
+        return {
+            "the source": model_digest(self.model, workers, progress),
+            "the calibration text": digest([texts.given.tobytes(), repr((texts.own, texts.openings)).encode()]),
+            "the importance matrix": digest(weights),
+            "the recipe or layout": digest([repr(formats).encode()]),
+            **toolchain(),
+        }
+
+
+class _Step(NamedTuple):
+    label: str
+    cost: float
+    work: Callable[[], Iterator[float]]
+    """Yields the cost of each part that is done."""
+
+
+def _label(stage: Stage) -> str:
+    return stage.weights[-1].name.removesuffix(".weight")
+
+
+class _Run:
+    def __init__(
+        self, job: Calibration, program: Program, saved: SavedWork, moments: BinaryIO, beside: Path, workers: Workers
+    ) -> None:
+        self._job, self._program, self._saved, self._beside, self._workers = job, program, saved, beside, workers
+        self._stages, self._statistics = cut_into_stages(program), Statistics(moments)
+        self._fitter = Fitter(saved, job.importance, job.texts.tokens, job.choosable, workers)
+        self._ids = np.zeros((job.texts.tokens // job.texts.length, job.texts.length), np.int32)
+        self._sweeps = Sweeps(job.model, self._stages, self._ids, saved, workers)
+        self._places: list[Any] = []
+        """For each finished step, where its results lie."""
+        self.calibrated = Calibrated(job.tensors, saved)
+        self.steps = list(self._steps())
+
+    def _steps(self) -> Iterator[_Step]:
+        stages, texts = list(enumerate(self._stages)), self._job.texts
+        each = WRITING_COST * sum(stage.products_per_token for stage in self._stages)
+        yield _Step("writing text", each * texts.own * texts.length, partial(self._write, each))
+        for number, stage in stages[:-1]:
+            cost: float = texts.tokens * stage.products_per_token
+            yield _Step(f"running {_label(stage)}", cost, partial(self._forward, number, cost))
+        first_use = {weight.name: number for number, stage in reversed(stages) for weight in stage.weights}
+        complete: dict[int, list[PlannedTensor]] = defaultdict(list)
+        for tensor in self._job.tensors:
+            complete[first_use[tensor.name]].append(tensor)
+        for number, stage in reversed(stages):
+            cost = BACKWARD_COST * texts.tokens * stage.products_per_token
+            cost += ROUNDING_COST * sum(tensor.weights for tensor in complete[number])
+            yield _Step(f"rounding {_label(stage)}", cost, partial(self._backward, number, complete[number]))
+
+    def _write(self, cost: float) -> Iterator[float]:
+        for count in self._job.texts.complete(self._ids, self._program, self._workers.threads, self._beside):
+            yield count * cost
+        self._places.append(self._saved.append(self._ids.tobytes()))
+
+    def _forward(self, number: int, cost: float) -> Iterator[float]:
+        self._places.append(self._sweeps.forward(number))
+        yield cost
+
+    def _backward(self, number: int, complete: Sequence[PlannedTensor]) -> Iterator[float]:
+        kept, wanted = self._places[number] if number else None, {tensor.name for tensor in self._job.tensors}
+        for count in self._sweeps.backward(number, kept, wanted, self._statistics):
+            yield BACKWARD_COST * count * self._stages[number].products_per_token
+        records: list[dict[str, Any]] = []
+        for weights in self._fitter.fit(complete, self._statistics, records):
+            yield ROUNDING_COST * weights
+        self._statistics.forget({tensor.name for tensor in complete})
+        self._places.append(self._saved.append(json.dumps(records).encode()))
+        self.calibrated.take(records)
+
+    def save(self) -> None:
+        stream = self._sweeps.stream.reshape(-1).view(np.uint8)
+        facts = {"places": self._places, "statistics": self._statistics.facts()}
+        self._saved.finish_step(facts, chain([stream], self._statistics.data()))
+
+    def restore(self, facts: Any, data: Bytes) -> int:
+        """Returns how many steps are finished."""
+        self._places, stream = list(facts["places"]), self._sweeps.stream
+        self._ids[:] = self._saved.read(*self._places[0]).view(np.int32).reshape(self._ids.shape)
+        if len(self._places) > len(self.steps) or self._ids.min() < 0 or self._ids.max() >= self._program.vocabulary:
+            raise ValueError
+        stream.reshape(-1).view(np.uint8)[:] = data[: stream.nbytes]
+        self._statistics.restore(facts["statistics"], data[stream.nbytes :])
+        for place in self._places[len(self._stages) :]:
+            self.calibrated.take(json.loads(self._saved.read(*place).tobytes()))
+        return len(self._places)
+
+
+def _resumed(start: Callable[[], _Run], saved: SavedWork, last: list[tuple[Any, Bytes]]) -> tuple[_Run, int]:
+    if last:
+        try:
+            done = (run := start()).restore(*last.pop())
+            log.info("Resuming from %s, where %d of %d steps are finished", saved.folder, done, len(run.steps))
+            return run, done
+        except DAMAGE:
+            saved.drop("is damaged")
+    return start(), 0
+
+
+def _finish(run: _Run, steps: Sequence[_Step], progress: Progress) -> Calibrated:
+    done, total = 0.0, sum(step.cost for step in steps)
+    for step in steps:
+        for cost in step.work():
+            done += cost
+            progress(int(min(done, total)), int(total), step.label)
+        run.save()
+    return run.calibrated
+
+
+@contextmanager
+def calibrate(job: Calibration, output: Path, workers: Workers, progress: Progress) -> Iterator[Calibrated]:
+    """The results last until the block ends. The caller holds the lock of `output`, and has checked the room."""
+    with saved_work(output, job.made_from(workers, progress)) as saved:
+        last = list(filter(None, [saved.last_step()]))
+        # Threaded BLAS changes last bits from run to run, and feedback would amplify them.
+        with (
+            threadpool_limits(1, "blas"),
+            scratch_file(output, 0) as moments,
+            stand_in(job.model, output, workers, lambda done, total, name: progress(0, 1, name)) as program,
+        ):
+            try:
+                run, done = _resumed(partial(_Run, job, program, saved, moments, output, workers), saved, last)
+                calibrated = _finish(run, run.steps[done:], progress)
+            except BaseException:
+                workers.close()  # Before the files that they write to.
+                raise
+        del run, program  # The stand-in's room on the disk is free once nothing maps it.
+        yield calibrated
