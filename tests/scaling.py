@@ -116,11 +116,7 @@ def run_jobs(folder, config, jobs, threads):
             if not (folder / "model.gguf").exists():
                 measure(folder, *JOBS["quantize"].split())
             shutil.rmtree(folder / "checkpoint", ignore_errors=True)
-        seconds, cpu, peak = measure(folder, *arguments, *(() if arguments[0] == "inspect" else ("-t", threads)))
-        print(
-            f"| {job} | {weights(config) / 1e6:,.0f} M | {seconds:.1f} s | {cpu:.1f} s | {peak / 1e6:.0f} MB |",
-            flush=True,
-        )
+        yield job, *measure(folder, *arguments, *(() if arguments[0] == "inspect" else ("-t", threads)))
         (folder / "other.gguf").unlink(missing_ok=True)
 
 
@@ -134,8 +130,11 @@ def main():
     options = parser.parse_args()
     print("| Job | Weights | Time | CPU time | Peak memory |\n|---|---|---|---|---|")
     for times in options.times:
+        config = MODELS[options.model](times)
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-            run_jobs(Path(folder), MODELS[options.model](times), options.jobs, options.threads)
+            for job, seconds, cpu, peak in run_jobs(Path(folder), config, options.jobs, options.threads):
+                figures = f"{weights(config) / 1e6:,.0f} M | {seconds:.1f} s | {cpu:.1f} s | {peak / 1e6:.0f} MB"
+                print(f"| {job} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

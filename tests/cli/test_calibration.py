@@ -262,3 +262,17 @@ def test_bad_input_is_refused_before_the_long_work(mxtile, dense, tmp_path, monk
     outcome = mxtile("quantize", dense, *flags)
     assert (outcome.status, outcome.out) == (status, "") and cause in outcome.err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bad", "seen.txt", "unseen.txt"]
+
+
+def test_mixed_passes_over_a_format_that_cannot_hold_a_tensor(mxtile, tmp_path):
+    weights = load_weights(folder := write_checkpoint(tmp_path / "in", num_hidden_layers=1, max_position_embeddings=64))
+    weights["model.layers.0.mlp.down_proj.weight"] *= 2.0**28
+    weights["model.layers.0.mlp.up_proj.weight"] *= 2.0**-8
+    save_weights(folder, weights)
+    line = ("quantize", folder, "--calibration", "seen.txt", "--calibration-tokens", 128, "--json")
+    outcome = mxtile(*line, "--bpw", 8)
+    formats = {tensor["name"]: tensor["format"] for tensor in outcome.json()["tensors"]}
+    assert formats["blk.0.ffn_down.weight"] == "mxfp6" and 7.92 <= outcome.json()["bits_per_weight"] <= 8
+    assert "blk.0.ffn_down.weight holds weights too large for q8_0, so it gets" in outcome.err
+    demanded = mxtile(*line, "--set", "*down*=q8_0")
+    assert demanded.status == 1 and "too large for q8_0. Give it a wider format" in demanded.err

@@ -1,7 +1,10 @@
 import itertools
 import threading
+from concurrent.futures import CancelledError
 
-from mxtile.recipes.parallel import AHEAD_PER_THREAD, Workers
+import pytest
+
+from mxtile.recipes.parallel import AHEAD_PER_THREAD, Here, Workers, stop_point
 
 
 def test_results_keep_their_order_when_a_later_one_finishes_first():
@@ -22,3 +25,26 @@ def test_chained_maps_run_on_one_thread_and_stay_a_bounded_way_ahead():
     with Workers(1) as workers:
         assert list(itertools.islice(workers.map(str, workers.map(abs, source)), 3)) == ["0", "1", "2"]
     assert next(source) <= 3 + 2 * AHEAD_PER_THREAD
+
+
+def test_a_task_takes_made_arguments_and_the_results_of_earlier_tasks():
+    with Workers(1) as workers:
+        first = workers.spread(divmod, Here(lambda: 17), 5)
+        assert workers.spread(sum, first, 100).result() == 105
+
+
+def test_an_interruption_stops_running_work_and_starts_no_more():
+    running, started = threading.Event(), []
+
+    def endless():
+        running.set()
+        while True:
+            stop_point()
+
+    with pytest.raises(KeyboardInterrupt), Workers(1) as workers:
+        task = workers.submit(endless)
+        workers.submit(lambda: started.append(True))
+        assert running.wait(30)
+        raise KeyboardInterrupt
+    assert isinstance(task.exception(), CancelledError) and not started
+    stop_point()  # Other threads go on.

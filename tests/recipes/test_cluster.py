@@ -1,0 +1,168 @@
+"""`quantize --cluster`, on a scheduler and workers that are processes of their own."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mxtile.formats import rows
+from mxtile.formats.errors import MxtileError
+from mxtile.recipes import cluster as clustering
+from mxtile.recipes.cluster import Cluster
+from mxtile.recipes.quantize import quantize
+from mxtile.runtime.sources import open_source
+from tests.importance_files import importance_for, write_importance
+from tests.tiny_models import load_weights, save_weights, write_checkpoint
+
+LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+CALIBRATED = {"bpw": 6.5, "calibration": "self", "calibration_tokens": 128}
+OTHER_NUMPY = "import numpy, mxtile.recipes.fingerprint as f; f.toolchain()['numpy'] = '1.0'"
+NO_MXTILE = "import sys; sys.modules['mxtile'] = None"
+DIES_IN_ITS_THIRD_TASK = """
+import itertools, os
+from mxtile.recipes.matrices import Rows
+count, packed = itertools.count(1), Rows.packed
+Rows.packed = lambda *arguments: os.kill(os.getpid(), 9) if next(count) == 3 else packed(*arguments)
+"""
+
+
+def wait_until(holds):
+    deadline = time.monotonic() + 120
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+class Processes(ExitStack):
+    """They run in a folder from which the checkpoint's relative path leads nowhere."""
+
+    def __init__(self, folder):
+        super().__init__()
+        import distributed
+
+        self.folder, note = folder, folder / "scheduler.json"
+        self.scheduler = self.start("dask_scheduler", "--port", "0", "--scheduler-file", note)
+        wait_until(lambda: note.exists() and note.read_text().rstrip().endswith("}"))
+        self.address = json.loads(note.read_text())["address"]
+        self.client = self.enter_context(distributed.Client(self.address, set_as_default=False))
+
+    def start(self, program, *arguments):
+        command = [sys.executable, "-m", f"distributed.cli.{program}", *LOOPBACK, *arguments]
+        process = self.enter_context(subprocess.Popen(command, cwd=self.folder, stderr=subprocess.DEVNULL))
+        self.callback(process.kill)
+        return process
+
+    def worker(self, preload="import sys"):
+        before = set(self.client.nthreads())
+        flags = "--no-nanny", "--nthreads", "2", "--local-directory", self.folder, "--preload", preload
+        process = self.start("dask_worker", self.address, *flags)
+        wait_until(lambda: set(self.client.nthreads()) - before)
+        return process
+
+    def stop(self, worker):
+        before = len(self.client.nthreads())
+        worker.kill()
+        wait_until(lambda: len(self.client.nthreads()) < before)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with Processes(tmp_path_factory.mktemp("cluster")) as processes:
+        processes.worker()
+        yield processes
+
+
+@pytest.fixture(autouse=True)
+def source(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(rows, "SLICE_WEIGHTS", 2048)  # More slices than one task takes.
+    return write_checkpoint(Path("in"), "granitemoe", num_hidden_layers=1, max_position_embeddings=64)
+
+
+def assert_as_on_threads(result, **options):
+    alone = quantize("in", Path("alone.gguf"), **options)
+    assert result.output.read_bytes() == alone.output.read_bytes()
+    assert (result.changes, result.fallbacks) == (alone.changes, alone.fallbacks)
+
+
+def test_without_the_extra_it_says_what_to_install(mxtile, monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    outcome = mxtile("quantize", "in", "--cluster", "tcp://127.0.0.1:1")
+    assert outcome.status == 1 and "mxtile[cluster]" in outcome.err and list(Path().iterdir()) == [Path("in")]
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("form", ["tcp://127.0.0.1:{}", "bogus://127.0.0.1:{}", "127.0.0.1:port", ""])
+def test_an_address_that_leads_nowhere(mxtile, monkeypatch, form):
+    monkeypatch.setattr(clustering, "CONNECT_SECONDS", 0.3)
+    with socket.create_server(("127.0.0.1", 0)) as closed:
+        address = form.format(closed.getsockname()[1])
+    outcome = mxtile("quantize", "in", "--cluster", address)
+    assert outcome.status == 1 and outcome.err.startswith(f"error: cannot reach a Dask scheduler at {address!r}")
+    assert outcome.err.count("\n") == 1 and list(Path().iterdir()) == [Path("in")]
+
+
+@pytest.mark.oracle
+def test_the_file_is_that_of_threads(cluster):
+    imatrix = write_importance(Path("imatrix"), importance_for(open_source("in")))
+    options = {"recipe": "nvfp4", "overrides": ["*attn_v*=bf16"], "imatrix": imatrix, "layout": "ggml"}
+    assert_as_on_threads(quantize("in", Path("m.gguf"), cluster=cluster.address, **options), **options)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("options", [{}, CALIBRATED], ids=["plain", "calibrated"])
+def test_a_worker_that_is_killed_in_a_task_changes_no_byte(cluster, options):
+    """In a calibration it is a task with feedback, and the metrics that the worker held are lost too."""
+    fitting = DIES_IN_ITS_THIRD_TASK.replace("packed", "round_patch").replace("Rows", "ScaleSearch")
+    doomed = cluster.worker(
+        fitting.replace("recipes.matrices", "native.search.binding") if options else DIES_IN_ITS_THIRD_TASK
+    )
+    result = quantize("in", Path("m.gguf"), cluster=cluster.address, **options)
+    assert doomed.poll() == -9
+    assert_as_on_threads(result, **options)
+
+
+@pytest.mark.oracle
+def test_a_workers_complaint_names_the_tensor(cluster, mxtile, source):
+    weights = load_weights(source)
+    weights["model.layers.0.self_attn.o_proj.weight"][3, 3] = np.inf
+    save_weights(source, weights)
+    outcome = mxtile("quantize", "in", "--set", "*=q8_0", "--cluster", cluster.address)
+    assert outcome.status == 1 and "o_proj.weight (blk.0.attn_output.weight) holds NaN or infinity" in outcome.err
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(("preload", "cause"), [(OTHER_NUMPY, "numpy is 1.0 there and 2."), (NO_MXTILE, "mxtile")])
+def test_an_unfit_worker_is_refused_whenever_it_joins(cluster, mxtile, preload, cause):
+    with Cluster(cluster.address, 1) as workers:
+        worker = cluster.worker(preload)
+        try:
+            with pytest.raises(MxtileError, match=cause):
+                for task in [workers.spread(time.sleep, 0.05) for _ in range(16)]:
+                    task.result()
+            outcome = mxtile("quantize", "in", "--cluster", cluster.address)
+        finally:
+            cluster.stop(worker)
+    assert outcome.status == 1 and "worker tcp://127.0.0.1:" in outcome.err and cause in outcome.err
+
+
+@pytest.mark.oracle
+def test_a_cluster_without_workers_and_one_that_goes_away(mxtile, tmp_path_factory, monkeypatch):
+    for name in ("CONNECT_SECONDS", "POLL_SECONDS", "DESERTED_SECONDS"):
+        monkeypatch.setattr(clustering, name, 1.0)
+    with Processes(tmp_path_factory.mktemp("deserted")) as deserted:
+        outcome = mxtile("quantize", "in", "--cluster", deserted.address)
+        assert outcome.status == 1 and "Waiting" in outcome.err and "has no workers. Start some" in outcome.err
+        deserted.client.close()
+        monkeypatch.setattr(clustering, "DESERTED_SECONDS", 100)
+        with Cluster(deserted.address, 1) as workers, pytest.raises(MxtileError, match="lost the cluster"):
+            task = workers.spread(abs, 1)
+            deserted.scheduler.kill()
+            task.result()
+    assert list(Path().iterdir()) == [Path("in")]
