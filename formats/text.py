@@ -18,7 +18,7 @@ _MARKS = (
 )
 
 
-def _encoding(data: bytes) -> str:
+def encoding_of(data: bytes) -> str:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
@@ -31,7 +31,7 @@ def _encoding(data: bytes) -> str:
 
 def decode_text(data: bytes, source: object, *, keep_line_ends: bool = False) -> str:
     """UTF-8, UTF-16 or UTF-32 as text, with no byte-order mark and with LF line ends. Errors name `source`."""
-    encoding = _encoding(data)
+    encoding = encoding_of(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

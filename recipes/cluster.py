@@ -180,8 +180,8 @@ class Cluster(Workers):
             raise self._unfit("a worker", str(error)) from error
         except KilledWorker as error:
             raise MxtileError(
-                f"one task killed several workers of the cluster at {self._address}. Give them more memory, or see "
-                "their logs for another cause"
+                f"one task killed several workers of the cluster at {self._address}. They may lack memory, or mxtile; "
+                "their logs tell which"
             ) from error
         except ImportError as error:
             raise MxtileError(

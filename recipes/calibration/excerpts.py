@@ -8,12 +8,14 @@ from typing import BinaryIO
 import numpy as np
 
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.text import _encoding, decode_text, read_text
+from mxtile.formats.text import decode_text, encoding_of, read_text
 
 WHOLE_BYTES = 16 << 20
 """Up to this size a file is decoded whole, and so checked whole."""
-CHARACTER_BYTES = 4
-"""At most, in any encoding."""
+UNIT_BYTES = 4
+"""The longest that any encoding takes for a code point."""
+CHARACTER_BYTES = 2 * UNIT_BYTES
+"""At most: CRLF becomes one character."""
 
 
 def spread(total: int, pieces: int, size: int) -> list[slice]:
@@ -23,7 +25,7 @@ def spread(total: int, pieces: int, size: int) -> list[slice]:
 def _excerpt(file: BinaryIO, start: int, size: int, encoding: str, path: Path) -> str:
     """From the first whole character after `start`."""
     data = os.pread(file.fileno(), (size + 1) * CHARACTER_BYTES, start)
-    for skipped in range(0, CHARACTER_BYTES, len(" ".encode(encoding))):
+    for skipped in range(0, UNIT_BYTES, len(" ".encode(encoding))):
         try:
             text = codecs.getincrementaldecoder(encoding)().decode(data[skipped:])
         except UnicodeDecodeError:
@@ -37,7 +39,7 @@ def read_excerpts(path: Path, pieces: int, size: int) -> str:
     try:
         if path.is_file() and (total := path.stat().st_size) > max(WHOLE_BYTES, pieces * size * CHARACTER_BYTES):
             with path.open("rb") as file:
-                if (encoding := _encoding(head := file.read(1 << 16))) in ("utf-16", "utf-32"):
+                if (encoding := encoding_of(head := file.read(1 << 16))) in ("utf-16", "utf-32"):
                     encoding += "-le" if head.startswith(codecs.BOM_UTF16_LE) else "-be"
                 places = spread(total // CHARACTER_BYTES, pieces, size)
                 return "".join(_excerpt(file, at.start * CHARACTER_BYTES, size, encoding, path) for at in places)

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -24,11 +24,10 @@ LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127
 CALIBRATED = {"bpw": 6.5, "calibration": "self", "calibration_tokens": 128}
 OTHER_NUMPY = "import numpy, mxtile.recipes.fingerprint as f; f.toolchain()['numpy'] = '1.0'"
 NO_MXTILE = "import sys; sys.modules['mxtile'] = None"
-DIES_IN_ITS_THIRD_TASK = """
-import itertools, os
-from mxtile.recipes.matrices import Rows
-count, packed = itertools.count(1), Rows.packed
-Rows.packed = lambda *arguments: os.kill(os.getpid(), 9) if next(count) == 3 else packed(*arguments)
+DIES_AT_THE_THIRD_CALL = """
+import itertools, os, mxtile.recipes.matrices as matrices
+count, original = itertools.count(1), matrices.{0}
+matrices.{0} = lambda *arguments: os.kill(os.getpid(), 9) if next(count) == 3 else original(*arguments)
 """
 
 
@@ -65,10 +64,14 @@ class Processes(ExitStack):
         wait_until(lambda: set(self.client.nthreads()) - before)
         return process
 
-    def stop(self, worker):
-        before = len(self.client.nthreads())
-        worker.kill()
-        wait_until(lambda: len(self.client.nthreads()) < before)
+    @contextmanager
+    def visited_by(self, preload):
+        before, worker = set(self.client.nthreads()), self.worker(preload)
+        try:
+            yield
+        finally:
+            worker.kill()
+            wait_until(lambda: set(self.client.nthreads()) == before)
 
 
 @pytest.fixture(scope="module")
@@ -101,9 +104,9 @@ def test_without_the_extra_it_says_what_to_install(mxtile, monkeypatch):
 @pytest.mark.parametrize("form", ["tcp://127.0.0.1:{}", "bogus://127.0.0.1:{}", "127.0.0.1:port", ""])
 def test_an_address_that_leads_nowhere(mxtile, monkeypatch, form):
     monkeypatch.setattr(clustering, "CONNECT_SECONDS", 0.3)
-    with socket.create_server(("127.0.0.1", 0)) as closed:
-        address = form.format(closed.getsockname()[1])
-    outcome = mxtile("quantize", "in", "--cluster", address)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        outcome = mxtile("quantize", "in", "--cluster", address := form.format(deaf.getsockname()[1]))
     assert outcome.status == 1 and outcome.err.startswith(f"error: cannot reach a Dask scheduler at {address!r}")
     assert outcome.err.count("\n") == 1 and list(Path().iterdir()) == [Path("in")]
 
@@ -119,12 +122,9 @@ def test_the_file_is_that_of_threads(cluster):
 @pytest.mark.parametrize("options", [{}, CALIBRATED], ids=["plain", "calibrated"])
 def test_a_worker_that_is_killed_in_a_task_changes_no_byte(cluster, options):
     """In a calibration it is a task with feedback, and the metrics that the worker held are lost too."""
-    fitting = DIES_IN_ITS_THIRD_TASK.replace("packed", "round_patch").replace("Rows", "ScaleSearch")
-    doomed = cluster.worker(
-        fitting.replace("recipes.matrices", "native.search.binding") if options else DIES_IN_ITS_THIRD_TASK
-    )
+    doomed = cluster.worker(DIES_AT_THE_THIRD_CALL.format("ScaleSearch.round_patch" if options else "Rows.packed"))
     result = quantize("in", Path("m.gguf"), cluster=cluster.address, **options)
-    assert doomed.poll() == -9
+    assert doomed.wait(30) == -9
     assert_as_on_threads(result, **options)
 
 
@@ -138,18 +138,23 @@ def test_a_workers_complaint_names_the_tensor(cluster, mxtile, source):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize(("preload", "cause"), [(OTHER_NUMPY, "numpy is 1.0 there and 2."), (NO_MXTILE, "mxtile")])
-def test_an_unfit_worker_is_refused_whenever_it_joins(cluster, mxtile, preload, cause):
-    with Cluster(cluster.address, 1) as workers:
-        worker = cluster.worker(preload)
-        try:
-            with pytest.raises(MxtileError, match=cause):
-                for task in [workers.spread(time.sleep, 0.05) for _ in range(16)]:
-                    task.result()
-            outcome = mxtile("quantize", "in", "--cluster", cluster.address)
-        finally:
-            cluster.stop(worker)
+@pytest.mark.parametrize(("preload", "cause"), [(OTHER_NUMPY, "numpy is 1.0 there and 2."), (NO_MXTILE, "lacks")])
+def test_an_unfit_worker_is_named_before_any_work(cluster, mxtile, preload, cause):
+    with cluster.visited_by(preload):
+        outcome = mxtile("quantize", "in", "--cluster", cluster.address)
     assert outcome.status == 1 and "worker tcp://127.0.0.1:" in outcome.err and cause in outcome.err
+    assert list(Path().iterdir()) == [Path("in")]
+
+
+@pytest.mark.oracle
+def test_a_worker_of_other_versions_that_joins_later_computes_nothing(cluster):
+    with (
+        Cluster(cluster.address, 1) as workers,
+        cluster.visited_by(OTHER_NUMPY),
+        pytest.raises(MxtileError, match=r"numpy is 1\.0 there"),
+    ):
+        for task in [workers.spread(time.sleep, 0.05) for _ in range(16)]:
+            task.result()
 
 
 @pytest.mark.oracle
