@@ -82,7 +82,7 @@ def cluster(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def source(tmp_path, monkeypatch):
+def source(tmp_path, monkeypatch, one_tokenizer):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(rows, "SLICE_WEIGHTS", 2048)  # More slices than one task takes.
     return write_checkpoint(Path("in"), "granitemoe", num_hidden_layers=1, max_position_embeddings=64)

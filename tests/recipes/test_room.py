@@ -21,7 +21,7 @@ CALIBRATED = {"calibration": "self", "calibration_tokens": 128}
 
 
 @pytest.fixture(scope="module")
-def source(tmp_path_factory):
+def source(tmp_path_factory, one_tokenizer):
     return str(write_checkpoint(tmp_path_factory.mktemp("in"), "granitemoe", max_position_embeddings=32))
 
 
@@ -82,6 +82,7 @@ def test_a_disk_that_fills_up_loses_no_finished_step_and_that_counts_as_room(sou
     assert saved and needed_room(prepare(request)) == at_first - saved
 
 
+@pytest.mark.oracle
 def test_a_read_only_source_folder_is_only_read(source, tmp_path):
     folder = shutil.copytree(source, tmp_path / "in")
     paths = [*folder.iterdir(), folder]

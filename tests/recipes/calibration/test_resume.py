@@ -29,7 +29,7 @@ OPTIONS = {"bpw": 6.5, "calibration": "text", "calibration_tokens": 192}
 
 
 @pytest.fixture(scope="module")
-def earlier(tmp_path_factory):
+def earlier(tmp_path_factory, one_tokenizer):
     """A run's inputs, its file, and a copy of what it had saved after each step. The head is tied."""
     folder, finish, count = tmp_path_factory.mktemp("earlier"), SavedWork.finish_step, iter(range(1, 100))
     sizes = {"num_hidden_layers": 1, "num_local_experts": 3, "max_position_embeddings": 64}
@@ -66,7 +66,7 @@ def assert_finished(earlier):
     assert files() == ["in", "m.gguf", "text"]
 
 
-@pytest.mark.parametrize("step", range(1, STEPS + 1))
+@pytest.mark.parametrize("step", [1, 3, 5, STEPS, *(pytest.param(n, marks=pytest.mark.oracle) for n in (2, 4, 6, 7))])
 def test_each_step_leads_to_the_same_file_and_report_and_is_not_done_again(earlier, stopped_after, monkeypatch, step):
     stopped_after(step)
     with (SAVED / "results").open("ab") as results:
@@ -126,6 +126,7 @@ def test_other_software_or_hardware_is_a_change(mxtile, stopped_after, monkeypat
     assert f"is not used, as {name} changed" in mxtile(*LINE).err
 
 
+@pytest.mark.oracle
 def test_after_a_change_the_file_is_that_of_a_fresh_run(mxtile, stopped_after):
     stopped_after(STEPS - 1)
     change_a_weight()
@@ -134,6 +135,7 @@ def test_after_a_change_the_file_is_that_of_a_fresh_run(mxtile, stopped_after):
     assert OUTPUT.read_bytes() == Path("fresh.gguf").read_bytes()
 
 
+@pytest.mark.oracle
 def test_another_target_uses_the_same_measurements(mxtile, stopped_after):
     stopped_after(STEPS)
     assert f"{STEPS} of {STEPS} steps" in mxtile(*LINE, "--bpw", 7).err
@@ -154,6 +156,7 @@ def test_damage_is_noticed(mxtile, stopped_after, monkeypatch, name, damage):
     assert f"{SAVED} is damaged. Calibration starts over" in mxtile(*LINE).err
 
 
+@pytest.mark.oracle
 def test_a_token_past_the_vocabulary_is_damage_though_the_checksums_hold(mxtile, earlier, stopped_after):
     stopped_after(1)
     (SAVED / "results").write_bytes(results := struct.pack("<i", 1 << 30) + (SAVED / "results").read_bytes()[4:])
@@ -182,6 +185,7 @@ def test_a_plain_run_clears_the_saved_work_and_a_dry_run_does_not(mxtile, stoppe
     assert mxtile("quantize", "in", "-o", OUTPUT).status == 0 and files() == ["in", "m.gguf", "text"]
 
 
+@pytest.mark.oracle
 def test_a_second_run_on_the_output_is_refused_and_disturbs_nothing(mxtile, earlier, stopped_after):
     refused = []
 
