@@ -167,4 +167,5 @@ def print_tables(report: Report, is_markdown: bool) -> None:
         f"or {peaks.float_products_per_second / 1e9:.0f} in F32"
         for threads, peaks in report.peaks.items()
     ]
-    output.print_text("\n".join(["", *(f"- {line}" if is_markdown else line for line in lines)]))
+    lines = [f"- {output.markdown_text(line)}" if is_markdown else output.one_line(line) for line in lines]
+    output.print_text("\n".join(["", *lines]))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from mxtile.cli.options import Json
-from mxtile.cli.output import human_bytes, print_json, print_table, print_text, progress_bar
+from mxtile.cli.output import human_bytes, one_line, print_json, print_table, print_text, progress_bar
 from mxtile.cli.tensor_tables import print_formats, print_tensors
 from mxtile.formats.errors import MxtileError
 
@@ -57,7 +57,7 @@ def _print_summary(summary: dict[str, Any], tensors: bool) -> None:
 
 
 def _print_verdict(checksum: str, problems: list[str]) -> None:
-    lines = [f"FAILED: {problem}" for problem in problems[:MAX_PROBLEMS]] or [CHECKSUM_WORDS[checksum]]
+    lines = [f"FAILED: {one_line(problem)}" for problem in problems[:MAX_PROBLEMS]] or [CHECKSUM_WORDS[checksum]]
     if len(problems) > MAX_PROBLEMS:
         lines.append(f"and {len(problems) - MAX_PROBLEMS} more, which --json lists")
     print_text("\n".join(["", *lines]))

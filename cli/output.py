@@ -17,9 +17,14 @@ from pathlib import Path
 from mxtile.formats.progress import Progress
 
 PLAIN_LINE_SECONDS = 10.0
+LONGEST_NOTICE = 10000
 
-# Control characters other than tab and line feed, and the marks that reorder what a terminal shows.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Control characters other than tab and line feed, what ends a line or reorders one, and what is no character at all.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+# An underscore within a word is no markup. Some viewers also know formulas, mentions, emoji names and bare addresses.
+_MARKUP = r"[\\|`*<>\[\]~&$@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=[wW]{3})\.|^[#+=-](?![\d.]|$)"
+# Where semicolons part cells, a spreadsheet starts a new one after each.
+_FORMULA = r"""(^|;)(?=[\s"]*[-=+@\uff0b\uff0d\uff1d\uff20])"""
 
 Rows = Sequence[Sequence[object]]
 
@@ -35,8 +40,10 @@ def print_text(text: str) -> None:
 
 
 def notice(text: str) -> None:
-    """A line for the person watching, not part of the result."""
-    print(plain(text), file=sys.stderr, flush=True)
+    """A line for the person watching, not part of the result. Further lines are marked, so that none can be forged."""
+    if len(text) > LONGEST_NOTICE:
+        text = f"{text[: LONGEST_NOTICE // 2]} [...] {text[-LONGEST_NOTICE // 2 :]}"
+    print(plain(text).replace("\n", "\n  | "), file=sys.stderr, flush=True)
 
 
 def _jsonable(value: object) -> object:
@@ -56,8 +63,12 @@ def print_json(result: Mapping[str, object]) -> None:
     print(json.dumps(_jsonable(result)))
 
 
-def _cell(value: object) -> str:
+def one_line(value: object) -> str:
     return plain(str(value)).replace("\n", "\\n").replace("\t", " ")
+
+
+def markdown_text(value: object) -> str:
+    return re.sub(_MARKUP, r"\\\g<0>", one_line(value))
 
 
 def _width(text: str) -> int:
@@ -76,13 +87,13 @@ def _aligned(lines: list[list[str]], right: Collection[int]) -> list[list[str]]:
 
 def print_table(headers: Sequence[str], rows: Rows, right: Collection[int] = ()) -> None:
     """Aligned columns, never cut or wrapped. `right` numbers the right-aligned ones; `headers` may be empty."""
-    lines = [[_cell(value) for value in row] for row in ([headers, *rows] if headers else rows)]
+    lines = [[one_line(value) for value in row] for row in ([headers, *rows] if headers else rows)]
     for line in _aligned(lines, right):
         print("  ".join(line).rstrip())
 
 
 def print_markdown(headers: Sequence[str], rows: Rows, right: Collection[int] = ()) -> None:
-    cells = [[re.sub(r"[\\|`*<\[]", r"\\\g<0>", _cell(value)) for value in row] for row in (headers, *rows)]
+    cells = [[markdown_text(value) for value in row] for row in (headers, *rows)]
     head, *body = _aligned(cells, right)
     rule = ["-" * max(1, len(cell) - 1) + (":" if column in right else "-") for column, cell in enumerate(head)]
     for line in (head, rule, *body):
@@ -94,10 +105,7 @@ def print_csv(headers: Sequence[str], rows: Rows) -> None:
     import csv
 
     def field(value: object) -> object:
-        if not isinstance(value, str):
-            return value
-        text = _cell(value)
-        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+        return re.sub(_FORMULA, r"\1'", one_line(value)) if isinstance(value, str | Path) else value
 
     csv.writer(sys.stdout, lineterminator="\n").writerows([field(value) for value in row] for row in (headers, *rows))
 
@@ -125,9 +133,8 @@ def plain_progress(title: str, clock: Callable[[], float] = time.monotonic) -> P
         if now - last >= PLAIN_LINE_SECONDS:
             last = now
             left = f", about {_duration((now - idle) * (total - done) / done)} left" if done else ""
-            notice(
-                f"{title}: {100 * done // max(total, 1)}% after {now - started:.0f} s{left}" + (step and f" ({step})")
-            )
+            reached = f"{title}: {100 * done // max(total, 1)}% after {now - started:.0f} s{left}"
+            notice(one_line(reached + (step and f" ({step})")))
 
     return report
 
@@ -148,9 +155,9 @@ def _start_bar(title: str, stack: ExitStack) -> Progress:
         refresh_per_second=2,
         speed_estimate_period=3600,
     )
-    task = bar.add_task(_cell(title), total=None, step="")
+    task = bar.add_task(one_line(title), total=None, step="")
     stack.enter_context(bar)
-    return lambda done, total, step: bar.update(task, completed=done, total=total, step=_cell(step))
+    return lambda done, total, step: bar.update(task, completed=done, total=total, step=one_line(step))
 
 
 @contextmanager

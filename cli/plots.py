@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from mxtile.cli.output import plain
+from mxtile.cli.output import one_line
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.output_file import whole_file
 
@@ -49,7 +49,9 @@ def _drawing(path: Path, size: tuple[float, float], force: bool) -> Iterator["Fi
     from matplotlib.figure import Figure
 
     kind, picture = path.suffix[1:].lower(), io.BytesIO()
-    with matplotlib.rc_context({"text.parse_math": False, "svg.hashsalt": "mxtile", "svg.fonttype": "none"}):
+    with matplotlib.rc_context(
+        {"text.parse_math": False, "text.usetex": False, "svg.hashsalt": "mxtile", "svg.fonttype": "none"}
+    ):
         figure = Figure(figsize=size, dpi=min(150, 30000 / max(size)))
         yield figure
         undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
@@ -63,10 +65,10 @@ def plot_rates(path: Path, bars: Sequence[Bar], title: str, force: bool) -> None
     tests, labels = (list(dict.fromkeys(bar[field] for bar in bars)) for field in (0, 1))
     with _drawing(path, (1 + 3.5 * len(tests), 1.2 + 0.35 * len(labels)), force) as figure:
         figure.set_layout_engine("constrained")
-        figure.suptitle(plain(title))
+        figure.suptitle(one_line(title))
         for test, axes in zip(tests, figure.subplots(1, len(tests), sharey=True, squeeze=False)[0], strict=True):
             axes.set(title=test, xlabel="Tokens per second", ylim=(len(labels) - 0.5, -0.5))
-            axes.set_yticks(range(len(labels)), [plain(str(label)) for label in labels])
+            axes.set_yticks(range(len(labels)), [one_line(label) for label in labels])
             for bar in (bar for bar in bars if bar.test == test):
                 row = labels.index(bar.label)
                 axes.barh(row, statistics.median(bar.rates or [0]), color=f"C{row % 10}")
@@ -81,7 +83,7 @@ def plot_divergence(path: Path, points: Sequence[Point], title: str, force: bool
 
     unit, size = ("GB", 1e9) if max(point.bytes for point in points) >= 1e10 else ("MB", 1e6)
     with _drawing(path, (8, 5), force) as figure:
-        axes = figure.add_subplot(xlabel=f"File size ({unit})", ylabel="Mean KL divergence", title=plain(title))
+        axes = figure.add_subplot(xlabel=f"File size ({unit})", ylabel="Mean KL divergence", title=one_line(title))
         marks = [
             axes.errorbar(point.bytes / size, point.divergence, point.error, fmt=MARKERS[n % len(MARKERS)], capsize=3)
             for n, point in enumerate(points)
@@ -96,4 +98,4 @@ def plot_divergence(path: Path, points: Sequence[Point], title: str, force: bool
             axes.set_ylim(0, 1.15 * max(highs) or 1)
         axes.margins(0.1)
         axes.grid(alpha=0.3)
-        axes.legend(marks, [plain(point.label) for point in points], loc="upper left", bbox_to_anchor=(1.01, 1))
+        axes.legend(marks, [one_line(point.label) for point in points], loc="upper left", bbox_to_anchor=(1.01, 1))

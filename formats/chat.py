@@ -1,16 +1,17 @@
-"""Chat templates, rendered as transformers renders them. They come from strangers, so they run in a sandbox."""
+"""Chat templates, rendered as transformers renders them. They come from strangers, so they are sandboxed."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
 from typing import Any, NoReturn, TypedDict
 
-from jinja2 import TemplateError, nodes
+from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from mxtile.formats import limits
+from mxtile.formats.confinement import Failure, confined
 from mxtile.formats.errors import MxtileError
 
 
@@ -47,40 +48,49 @@ def _in_parts(message: Message) -> dict[str, object]:
     return {"role": message["role"], "content": [{"type": "text", "text": message["content"]}]}
 
 
+def _fill(template: Template, messages: Iterable[Mapping[str, object]]) -> str:
+    return template.render(messages=list(messages), add_generation_prompt=True)
+
+
+def _shows(template: Template, probe: Mapping[str, object]) -> bool:
+    try:
+        return _PROBE["content"] in _fill(template, [probe])
+    except Exception:
+        return False
+
+
+def _render(template: Template, messages: Sequence[Message]) -> str:
+    # The template of a model with a vision tower may look only for a list of parts, and pass over plain text.
+    wants_parts = not _shows(template, _PROBE) and _shows(template, _in_parts(_PROBE))
+    text = _fill(template, map(_in_parts, messages) if wants_parts else messages)
+    if len(text) > limits.TEMPLATE_GROWTH.most + 2 * sum(len(message["content"]) for message in messages):
+        raise TemplateError(f"it writes {len(text)} characters, and the limit is {limits.TEMPLATE_GROWTH.most} more")
+    return text
+
+
 class ChatTemplate:
     def __init__(self, source: str, role_texts: Mapping[str, str], origin: object, now: datetime | None = None) -> None:
         """`role_texts` holds `bos_token` and its like. Errors name `origin`. `now` stops the template's clock."""
-        self._origin = origin
+        self._source, self._origin = source, origin
+        functions = {"raise_exception": _refuse, "strftime_now": lambda form: (now or datetime.now()).strftime(form)}
+        self._globals = {**role_texts, **functions, "tools": None, "documents": None}
+
+    def _compile(self) -> Template:
+        """This too has to be confined, since jinja works out constant expressions."""
+        limits.TEMPLATE_BYTES.check(len(self._source), "it")
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         sandbox.filters["tojson"] = _to_json
-        functions = {"raise_exception": _refuse, "strftime_now": lambda form: (now or datetime.now()).strftime(form)}
         try:
-            self._template = sandbox.from_string(source, {**role_texts, **functions, "tools": None, "documents": None})
-        except Exception as error:
-            raise self._failure("cannot be read", error) from error
-
-    def _failure(self, what: str, error: Exception) -> MxtileError:
-        return MxtileError(f"{self._origin}: the chat template {what}: {error}. With --raw it is not used")
-
-    def _fill(self, messages: Iterable[Mapping[str, object]]) -> str:
-        return self._template.render(messages=list(messages), add_generation_prompt=True)
-
-    def _shows(self, probe: Mapping[str, object]) -> bool:
-        try:
-            return _PROBE["content"] in self._fill([probe])
-        except Exception:
-            return False
-
-    @cached_property
-    def _wants_parts(self) -> bool:
-        """The template of a model with a vision tower may look only for a list of parts, and pass over plain text."""
-        return not self._shows(_PROBE) and self._shows(_in_parts(_PROBE))
+            return sandbox.from_string(self._source, self._globals)
+        except (TemplateError, SyntaxError, RecursionError) as error:
+            raise TemplateError(f"it cannot be read: {error}") from error
 
     def render(self, messages: Sequence[Message]) -> str:
         """The text after which the assistant's next reply begins."""
         try:
-            return self._fill(map(_in_parts, messages) if self._wants_parts else messages)
-        except Exception as error:  # A template can raise whatever its operators and filters can.
-            raise self._failure("failed on these messages", error) from error
+            return confined(lambda: _render(self._compile(), messages))
+        except Failure as error:
+            problem = f"{self._origin}: the chat template failed: {error}"
+            raise MxtileError(f"{problem}. With --raw it is not used") from error

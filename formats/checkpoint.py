@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
+from mxtile.formats import limits
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.paths import require_inside, require_regular
 from mxtile.formats.quantization_config import QUANTIZATION_CONFIG
 from mxtile.formats.safetensors_file import StoredTensor, list_tensors
 from mxtile.formats.settings import Settings
@@ -47,6 +49,8 @@ def _exists(path: Path) -> bool:
             f"{path} is a link to {path.readlink()}, which is not there. Download the file again; "
             "to copy a folder out of the Hugging Face cache, use `cp -rL`"
         )
+    if path.exists():
+        require_regular(path)
     return path.exists()
 
 
@@ -78,9 +82,13 @@ def _read_index(folder: Path) -> dict[str, str]:
     places = Settings(path, read_json(path)).table("weight_map")
     if not places or not all(isinstance(file, str) and file.isprintable() for file in places.values()):
         raise MxtileError(f"{path} has no weight_map from tensor names to file names. Download it again")
-    for file in set(places.values()):
+    limits.STORED_TENSORS.check(len(places), path)
+    limits.SHARDS.check(len(files := set(places.values())), path)
+    limits.NAME_LENGTH.check(max(map(len, (*places, *files))), path)
+    for file in sorted(files):
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
             raise MxtileError(f"{path} names the shard {file}, which lies outside its folder. Mend the index")
+        require_inside(folder, file)
     return dict(places)
 
 
@@ -139,7 +147,8 @@ class Checkpoint:
                     return {tensor.name: tensor for tensor in whole}
                 raise MxtileError(f"{self.folder / file} is missing, though {INDEX} lists it. Download that shard")
             found |= {tensor.name: tensor for tensor in tensors if places.get(tensor.name, file) == file}
-        if missing := next((name for name in places if name not in found), None):
+            limits.STORED_TENSORS.check(len(found), self.folder)
+        if (missing := next((name for name in places if name not in found), None)) is not None:
             raise MxtileError(
                 f"{self.folder / places[missing]} lacks tensor {missing}, though {INDEX} places it there. "
                 "Download both again"

@@ -14,21 +14,15 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from mxtile.formats import gguf_spec as spec
+from mxtile.formats import limits
 from mxtile.formats.arrays import Shape
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.foreign import foreign_format, stock_name
 from mxtile.formats.layouts import Layout
 from mxtile.formats.model import ModelFile, Place, Tensor
+from mxtile.formats.paths import open_regular
 from mxtile.formats.table import GGUF_TYPES, MXFP6, Format
 from mxtile.formats.uncached import Version
-
-MAX_KEYS = 1 << 16
-MAX_TENSORS = 1 << 18
-MAX_STRINGS = 1 << 22
-MAX_STRING_BYTES = 1 << 28
-MAX_NAME_BYTES = 1 << 10
-MAX_DIMENSIONS = 4
-MAX_EXTENT = (1 << 31) - 1
 
 CONTESTED_TYPE = 42
 """MXFP6 tiles in older files, and Q2_0 in stock llama.cpp."""
@@ -75,6 +69,7 @@ class StringArray(Sequence[str]):
 class _Cursor:
     def __init__(self, version: Version, data: mmap.mmap) -> None:
         self.version, self.path, self.data, self.at = version, version.path, data, 0
+        self._strings = 0
 
     def damaged(self, problem: str) -> MxtileError:
         return MxtileError(f"{self.path} is damaged: {problem}. Download or quantize it again")
@@ -84,25 +79,24 @@ class _Cursor:
         start, self.at = self.at, self.at + size
         if self.at > len(self.data):
             raise self.damaged("it is cut short inside its header")
+        limits.HEADER_BYTES.check(self.at, self.path)
         return start
 
     def integer(self, kind: struct.Struct) -> int:
         return int(kind.unpack_from(self.data, self.skip(kind.size))[0])
 
-    def count(self, what: str, limit: int, kind: struct.Struct = _U64) -> int:
-        if (found := self.integer(kind)) > limit:
-            raise self.damaged(f"it claims {found} {what}, and the limit is {limit}")
-        return found
+    def count(self, limit: limits.Limit, kind: struct.Struct = _U64, of: str = "") -> int:
+        return limit.check(self.integer(kind), f"{self.path}: {of}" if of else self.path)
 
-    def string(self, limit: int) -> str:
-        start = self.skip(self.count("bytes in a string", limit))
+    def string(self, limit: limits.Limit) -> str:
+        start = self.skip(self.count(limit))
         try:
             return self.data[start : self.at].decode()
         except UnicodeDecodeError:
             raise self.damaged(f"the text at byte {start} is not UTF-8") from None
 
-    def strings(self) -> StringArray:
-        length = self.count("strings in an array", MAX_STRINGS)
+    def strings(self, length: int) -> StringArray:
+        self._strings = limits.STRINGS.check(self._strings + length, self.path)
         data, end, size_at = self.data, self.at, _U64.unpack_from
         try:
             for _ in range(length):
@@ -119,10 +113,10 @@ class _Cursor:
     def value(self, key: str) -> Any:
         kind = self.integer(_U32)
         if kind == spec.STRING:
-            return self.string(MAX_STRING_BYTES)
+            return self.string(limits.HEADER_BYTES)
         if kind == spec.ARRAY:
-            kind = self.integer(_U32)
-            return self.strings() if kind == spec.STRING else self.numbers(key, kind, self.integer(_U64))
+            kind, length = self.integer(_U32), self.count(limits.ARRAY_LENGTH, of=f"key {key}")
+            return self.strings(length) if kind == spec.STRING else self.numbers(key, kind, length)
         number = self.numbers(key, kind, 1)[0]
         return number.item() if kind in (spec.UINT32, spec.FLOAT32, spec.BOOL) else number
 
@@ -143,7 +137,7 @@ def _map(path: Path) -> _Cursor:
 def _read_metadata(cursor: _Cursor, count: int) -> dict[str, Any]:
     metadata: dict[str, Any] = {}
     for _ in range(count):
-        key = cursor.string(MAX_NAME_BYTES)
+        key = cursor.string(limits.NAME_LENGTH)
         if key in metadata:
             raise cursor.damaged(f"key {key} appears twice")
         metadata[key] = cursor.value(key)
@@ -162,6 +156,7 @@ def _read_metadata(cursor: _Cursor, count: int) -> dict[str, Any]:
         whole(key, 0)
     if (alignment := whole(spec.ALIGNMENT_KEY, spec.DEFAULT_ALIGNMENT)) < 8 or alignment.bit_count() != 1:
         raise cursor.damaged(f"its alignment of {alignment} is not a power of two from 8 up")
+    limits.ALIGNMENT.check(alignment, cursor.path)
     return metadata
 
 
@@ -173,9 +168,9 @@ class _Entry(NamedTuple):
 
 
 def _read_entry(cursor: _Cursor) -> _Entry:
-    name = cursor.string(MAX_NAME_BYTES)
-    dimensions = cursor.count(f"dimensions for {name}", MAX_DIMENSIONS, _U32)
-    shape = tuple(reversed([cursor.count(f"entries along {name}", MAX_EXTENT) for _ in range(dimensions)]))
+    name = cursor.string(limits.NAME_LENGTH)
+    dimensions = cursor.count(limits.DIMENSIONS, _U32, f"tensor {name}")
+    shape = tuple(reversed([cursor.count(limits.EXTENT, of=f"tensor {name}") for _ in range(dimensions)]))
     if not shape or 0 in shape:
         raise cursor.damaged(f"tensor {name} is empty")
     return _Entry(name, shape, cursor.integer(_U32), cursor.integer(_U64))
@@ -239,7 +234,7 @@ def _open_part(path: Path) -> ModelFile:
     if (version := cursor.integer(_U32)) not in (2, spec.VERSION):
         found = "is big-endian" if version and version % (1 << 16) == 0 else f"has GGUF version {version}"
         raise MxtileError(f"{path} {found}, and this mxtile reads little-endian versions 2 and 3. Quantize it again")
-    tensor_count, key_count = cursor.count("tensors", MAX_TENSORS), cursor.count("keys", MAX_KEYS)
+    tensor_count, key_count = cursor.count(limits.TENSORS), cursor.count(limits.KEYS)
     metadata = _read_metadata(cursor, key_count)
     alignment = int(metadata.get(spec.ALIGNMENT_KEY, spec.DEFAULT_ALIGNMENT))
     return ModelFile(path, metadata, _read_tensors(cursor, tensor_count, alignment), parts=(path,))
@@ -251,6 +246,7 @@ def _join_parts(path: Path, count: int) -> ModelFile:
             f"{path} is one of the {count} parts of a split GGUF, which are found by their names. "
             f"Name them as in NAME-00001-of-{count:05}.gguf"
         )
+    limits.SHARDS.check(count, path)
     parts: list[ModelFile] = []
     tensors: dict[str, Tensor] = {}
     for number in range(count):
@@ -262,6 +258,7 @@ def _join_parts(path: Path, count: int) -> ModelFile:
         if not numbered or tensors.keys() & part.tensors.keys():
             raise MxtileError(f"{place} is not part {number + 1} of this model's {count}. Download the parts again")
         tensors |= part.tensors
+        limits.TENSORS.check(len(tensors), path)
     if (expected := parts[0].metadata.get(_ALL_TENSORS, len(tensors))) != len(tensors):
         raise MxtileError(f"the parts of {path} hold {len(tensors)} tensors, not {expected}. Download them again")
     metadata = {key: value for key, value in parts[0].metadata.items() if key not in _SPLIT_KEYS}
@@ -269,7 +266,7 @@ def _join_parts(path: Path, count: int) -> ModelFile:
 
 
 def is_gguf(path: Path) -> bool:
-    with path.open("rb") as file:
+    with open_regular(path) as file:
         return file.read(len(spec.MAGIC)) == spec.MAGIC
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mxtile.formats import limits
 from mxtile.formats.arrays import Floats
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_reader import is_gguf, open_gguf
@@ -12,7 +13,6 @@ from mxtile.formats.layouts import as_matrices
 from mxtile.formats.model import ModelFile
 
 SUMS, COUNTS = ".in_sum2", ".counts"
-MAX_NAME = 256
 SAME_INPUTS = {
     "output": ("token_embd",),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
@@ -29,7 +29,7 @@ def _not_one(path: Path) -> MxtileError:
 def _from_gguf(path: Path) -> dict[str, Floats]:
     """Each expert's sums are scaled anyway, so its count matters only if it is 0."""
     file, found = open_gguf(path), {}
-    if file.metadata.get("general.type") != "imatrix":
+    if str(file.metadata.get("general.type")) != "imatrix":
         raise _not_one(path)
     for name in (name.removesuffix(SUMS) for name in file.tensors if name.endswith(SUMS)):
         if name + COUNTS not in file.tensors:
@@ -54,8 +54,10 @@ def _from_older_file(path: Path) -> dict[str, Floats]:
         def number() -> int:
             return int(_NUMBER.unpack(take(_NUMBER.size))[0])
 
-        for _ in range(number()):
-            name = take(number(), MAX_NAME).decode(errors="replace")
+        if (entries := number()) > limits.TENSORS.most:
+            raise _not_one(path)
+        for _ in range(entries):
+            name = take(number(), limits.NAME_LENGTH.most).decode(errors="replace")
             number()
             found[name] = np.frombuffer(take(4 * number()), "<f4")
     return found

@@ -8,8 +8,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from mxtile.formats import limits
 from mxtile.formats.arrays import Floats, Ids
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.paths import open_regular
 
 MAGIC = b"_logits_"
 LARGEST_CODE = 0xFFFF
@@ -72,7 +74,7 @@ def decode(records: Records, vocabulary: int) -> tuple[Floats, NDArray[np.bool_]
 
 
 def is_logits_file(path: Path) -> bool:
-    with path.open("rb") as file:
+    with open_regular(path) as file:
         return file.read(len(MAGIC)) == MAGIC
 
 
@@ -98,6 +100,8 @@ class LogitsFile:
                 raise _damaged(path, f"it does not start with {MAGIC.decode()}")
             if min(scored_positions(context), vocabulary, chunks) < 1:
                 raise _damaged(path, f"it claims {chunks} chunks of {context} tokens and a vocabulary of {vocabulary}")
+            limits.VOCABULARY.check(vocabulary, path)
+            limits.CONTEXT.check(context, path)
             if size != (expected := file_size(chunks, context, vocabulary)):
                 raise _damaged(path, f"it has {size} bytes, and its header calls for {expected}")
             tokens = np.frombuffer(file.read(4 * chunks * context), "<i4")

@@ -18,6 +18,8 @@ def untouched(size: int, remedy: str = "a shorter context (-c)", *, huge: bool =
         memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
         raise MxtileError(f"cannot reserve {size / 1e6:.0f} MB of memory; try {remedy}") from error
+    with suppress(OSError, AttributeError):  # A fork must not copy it, or share pages that a direct read is filling.
+        memory.madvise(mmap.MADV_DONTFORK)
     if huge:
         with suppress(OSError, AttributeError):
             memory.madvise(mmap.MADV_HUGEPAGE)

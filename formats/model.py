@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mxtile.formats import limits
 from mxtile.formats.arrays import Bytes, Floats, Shape
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_spec import ARCHITECTURE_KEY, DRAFT_LAYERS
@@ -115,6 +116,8 @@ class ModelFile:
         """A tensor's weight scale and input scale for each expert: the header's times the sibling's, if any."""
         tensor = self.tensors[name]
         experts = as_matrices(tensor.shape)[0]
+        if tensor.layout.header_bytes or self.siblings(name):
+            limits.EXPERTS.check(experts, f"{self.path}: tensor {name}")
         header = HEADER.unpack(tensor.header()) if tensor.layout.header_bytes else (1.0, 1.0)
         found = []
         for in_header, suffix in zip(header, (WEIGHT_SCALE_SUFFIX, INPUT_SCALE_SUFFIX), strict=True):
@@ -123,18 +126,20 @@ class ModelFile:
             if sibling := self.tensors.get(sibling_name(name, suffix)):
                 if not isinstance(sibling.format, PlainFormat) or sibling.shape not in ((1,), (experts,)):
                     raise MxtileError(f"{self.path}: {sibling.name} should hold {experts} F32 scales, but does not")
-                scale *= sibling.format.decode(sibling.rows(0, 1))
+                with np.errstate(all="ignore"):
+                    scale *= sibling.format.decode(sibling.rows(0, 1))
             if not np.isfinite(scale).all():
                 raise MxtileError(f"{self.path}: tensor {name} has a scale that is not finite; the file is damaged")
             found.append(scale)
         return found[0], found[1]
 
     def values(self, name: str) -> Floats:
-        """A tensor's decoded weights."""
+        """A tensor's decoded weights, which need not be finite."""
         tensor = self.tensors[name]
         body = tensor.read()[tensor.layout.header_bytes :]
-        values = decode_body(tensor.format, tensor.layout, body, tensor.shape)
         weight_scale = self.scales(name)[0]
-        if (weight_scale == 1).all():
-            return values
-        return (values.reshape(len(weight_scale), -1) * weight_scale[:, None]).reshape(tensor.shape)
+        with np.errstate(all="ignore"):
+            values = decode_body(tensor.format, tensor.layout, body, tensor.shape)
+            if (weight_scale == 1).all():
+                return values
+            return (values.reshape(len(weight_scale), -1) * weight_scale[:, None]).reshape(tensor.shape)

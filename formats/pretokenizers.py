@@ -71,6 +71,18 @@ _SPELLINGS = {
 }
 
 
+def _respelled(regex: Any) -> str:
+    pattern = str(regex["pattern"] if isinstance(regex, dict) else regex)
+    for other, ours in _SPELLINGS.items():
+        pattern = pattern.replace(other, ours)
+    return pattern
+
+
+def is_known_pattern(regex: Any) -> bool:
+    """For what a tokenizer.json has under `Regex`."""
+    return any(regex in patterns or _respelled(regex) in patterns for patterns, _ in SPLITTERS.values())
+
+
 def _patterns(step: Mapping[str, Any] | None) -> Iterator[str]:
     if step is None:
         return
@@ -82,11 +94,7 @@ def _patterns(step: Mapping[str, Any] | None) -> Iterator[str]:
     elif step["type"] == "Digits" and step.get("individual_digits"):
         yield ONE_DIGIT
     elif step["type"] == "Split" and "Regex" in step["pattern"]:
-        pattern = step["pattern"]["Regex"]
-        pattern = pattern if isinstance(pattern, str) else pattern["pattern"]
-        for other, ours in _SPELLINGS.items():
-            pattern = pattern.replace(other, ours)
-        yield pattern
+        yield _respelled(step["pattern"]["Regex"])
     else:
         yield step["type"]
 

@@ -1,6 +1,5 @@
 """The tensors of one .safetensors file. Rows are read with plain reads: a mapping would make the model resident."""
 
-import json
 import math
 import struct
 from dataclasses import dataclass
@@ -10,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from mxtile.formats import limits
 from mxtile.formats.arrays import Bytes, Floats, Shape
 from mxtile.formats.elements import E4M3, E5M2, E8M0
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.model import Origin, Tensor
+from mxtile.formats.paths import open_regular
 from mxtile.formats.rows import row_tensor
 from mxtile.formats.table import BF16, F16, F32
-from mxtile.formats.text import LFS_POINTER
+from mxtile.formats.text import LFS_POINTER, parse_json
 
-MAX_HEADER_BYTES = 100_000_000
 DTYPES = {"BF16": BF16, "F16": F16, "F32": F32}
 FP8_TYPES = {"F8_E4M3": E4M3, "F8_E5M2": E5M2}
 _BYTE_TYPES = FP8_TYPES | {"F8_E8M0": E8M0, "U8": E8M0}
@@ -41,6 +41,12 @@ class StoredTensor:
     shape: Shape
     start: int
     end: int
+
+    def __post_init__(self) -> None:
+        limits.NAME_LENGTH.check(max(len(self.name), len(self.dtype)), self.path)
+        where = f"{self.path}: tensor {self.name}"
+        limits.STORED_DIMENSIONS.check(len(self.shape), where)
+        limits.EXTENT.check(max(self.shape, default=0), where)
 
     def _unreadable(self) -> MxtileError:
         return MxtileError(
@@ -87,23 +93,24 @@ class StoredTensor:
         return data
 
 
-def _read_header(path: Path) -> tuple[Any, int]:
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
     """The parsed header, and where the data starts."""
-    with path.open("rb") as file:
+    with open_regular(path) as file:
         start = file.read(len(LFS_POINTER))
         if start == LFS_POINTER.encode():
             raise MxtileError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder")
         if len(start) < _LENGTH.size:
             raise _damaged(path, "it is empty or cut short")
         (length,) = _LENGTH.unpack_from(start)
-        if length > MAX_HEADER_BYTES:
+        if length > path.stat().st_size and length > limits.HEADER_BYTES.most:
             raise _damaged(path, "it does not start as a safetensors file")
+        limits.HEADER_BYTES.check(length, path)
         file.seek(_LENGTH.size)
         if len(text := file.read(length)) < length:
             raise _damaged(path, "it is cut short inside its header")
     try:
-        return json.loads(text), _LENGTH.size + length
-    except (ValueError, RecursionError):
+        return parse_json(text.decode("utf-8-sig"), f"the header of {path}"), _LENGTH.size + length
+    except UnicodeDecodeError:
         raise _damaged(path, "its header is not valid JSON") from None
 
 
@@ -126,8 +133,6 @@ def list_tensors(path: Path) -> list[StoredTensor]:
         size = path.stat().st_size
     except OSError as error:
         raise MxtileError(f"cannot read {path}: {error.strerror}") from error
-    if not isinstance(header, dict):
-        raise _damaged(path, "its header is not a JSON object")
     tensors = [_entry(path, name, fields, base) for name, fields in header.items() if name != "__metadata__"]
     tensors.sort(key=lambda tensor: (tensor.start, tensor.end))
     for first, second in pairwise(tensors):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mxtile.formats import limits
 from mxtile.formats.errors import MxtileError
 
 MAX_COUNT = (1 << 31) - 1
@@ -39,13 +40,13 @@ class Settings:
         found = f"{self.prefix}{key} = {reprlib.repr(self.get(key))}"
         return MxtileError(f"{self.path}: {found} is not supported; mxtile implements {supported}")
 
-    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+    def count(self, key: str, default: int | None = None, *, least: int = 1, limit: limits.Limit | None = None) -> int:
         found = self.get(key, default)
         if isinstance(found, float) and found.is_integer():
             found = int(found)
         if type(found) is not int or not least <= found <= MAX_COUNT:
             raise self._wrong(key, f"a whole number from {least} to {MAX_COUNT}")
-        return found
+        return limit.check(found, f"{self.path}, by {self.prefix}{key},") if limit else found
 
     def number(self, key: str, default: float | None = None) -> float:
         """A positive number within F32's range, rounded to F32 as a GGUF stores it."""
@@ -60,8 +61,10 @@ class Settings:
         return bool(found)
 
     def text(self, key: str, default: str | None = None) -> str:
+        """A name or a word."""
         if not isinstance(found := self.get(key, default), str):
             raise self._wrong(key, "a string")
+        limits.NAME_LENGTH.check(len(found), f"{self.path}: {self.prefix}{key}")
         return found
 
     def table(self, key: str) -> Mapping[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mxtile.formats import limits
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_spec import (
     ARCHITECTURE_KEY,
@@ -45,6 +46,9 @@ def format_totals(tensors: Collection[TensorInfo]) -> list[dict[str, Any]]:
 
 def _with_scales(model: ModelFile, tensor: TensorInfo, despite_damage: bool) -> dict[str, Any]:
     """A scale is a number, or for experts a list. It is 1 where the format has none."""
+    is_scaled = tensor.layout.header_bytes or model.siblings(tensor.name)
+    if not is_scaled and math.prod(tensor.shape[:-2]) > limits.EXPERTS.most:  # Such as a convolution's kernels.
+        return describe_tensor(tensor) | {"weight_scale": 1.0, "input_scale": 1.0}
     try:
         weight, inputs = (scales.tolist() for scales in model.scales(tensor.name))
     except MxtileError:

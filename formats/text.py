@@ -5,7 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from mxtile.formats import limits
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.paths import require_regular
 
 LFS_POINTER = "version https://git-lfs"
 
@@ -45,9 +47,20 @@ def decode_text(data: bytes, source: object, *, keep_line_ends: bool = False) ->
     return text if keep_line_ends else text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path, *, keep_line_ends: bool = False) -> str:
+def _read_bytes(path: Path, limit: limits.Limit) -> bytes:
+    """A pipe has no size to go by."""
+    limit.check(path.stat().st_size, path)
+    with path.open("rb") as file:
+        data = bytearray()
+        while piece := file.read(1 << 20):
+            data += piece
+            limit.check(len(data), path)
+    return bytes(data)
+
+
+def read_text(path: Path, limit: limits.Limit | None = None, *, keep_line_ends: bool = False) -> str:
     try:
-        data = path.read_bytes()
+        data = _read_bytes(path, limit) if limit else path.read_bytes()
     except OSError as error:
         raise MxtileError(f"cannot read {path}: {error.strerror}") from error
     text = decode_text(data, path, keep_line_ends=keep_line_ends)
@@ -56,21 +69,38 @@ def read_text(path: Path, *, keep_line_ends: bool = False) -> str:
     return text
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file."""
-    text = read_text(path)
+def _nesting(content: object) -> int:
+    level, depth = [content], 0
+    while level := [each for each in level if isinstance(each, (dict, list))]:  # A union of types is slower.
+        level, depth = [part for each in level for part in (each.values() if type(each) is dict else each)], depth + 1
+    return depth
+
+
+def parse_json(text: str, source: object, *, any_depth: bool = False) -> dict[str, Any]:
+    """A JSON object within the limits. With `any_depth`, which saves time, the caller expects RecursionError."""
+    if len(text) > limits.JSON_VALUES.most:
+        limits.JSON_VALUES.check(sum(map(text.count, ",[{")), source)
     try:
         content = json.loads(text)
     except json.JSONDecodeError as error:
         raise MxtileError(
-            f"{path} is not valid JSON (line {error.lineno}, column {error.colno}: {error.msg}); "
+            f"{source} is not valid JSON (line {error.lineno}, column {error.colno}: {error.msg}); "
             "mend it or download it again"
         ) from error
     except (ValueError, RecursionError) as error:
-        raise MxtileError(f"{path} holds JSON that is nested too deeply or has a number too long to read") from error
+        raise MxtileError(f"{source} holds JSON that is nested too deeply or has a number too long to read") from error
     if not isinstance(content, dict):
-        raise MxtileError(f"{path} should hold a JSON object, but holds a {type(content).__name__}")
+        raise MxtileError(f"{source} should hold a JSON object, but holds a {type(content).__name__}")
+    if not any_depth:
+        limits.NESTING.check(_nesting(content), source)
     return content
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in one of a model's files."""
+    if path.exists():
+        require_regular(path)
+    return parse_json(read_text(path, limits.JSON_BYTES), path)
 
 
 def optional_json(path: Path) -> dict[str, Any]:

@@ -2,18 +2,21 @@
 
 import codecs
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import tokenizers
 
-from mxtile.formats import ggml_tokenizer
+from mxtile.formats import ggml_tokenizer, limits
 from mxtile.formats import tokenizer_keys as keys
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.model import ModelFile
 from mxtile.formats.sentencepiece import SentencePiece
+from mxtile.formats.text import parse_json
+from mxtile.formats.tokenizer_steps import cautiously, without_late_digits
 
 SHORT_TEXT = 4000
 """Up to this many characters, compiling the few tokens that a text can use is quicker than compiling them all."""
@@ -23,18 +26,27 @@ _BYTE_OF_LETTER = {chr(byte): bytes([byte]) for byte in _VISIBLE_BYTES} | {
     chr(0x100 + rank): bytes([byte]) for rank, byte in enumerate(sorted({*range(0x100)} - _VISIBLE_BYTES))
 }
 _BYTE_OF_FALLBACK = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(0x100)}
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError)
+
+
+@contextmanager
+def _as_value_errors() -> Iterator[None]:
+    """Versions before 1.0, which transformers requires, raise plain `Exception`. A panic in Rust is not even that."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise ValueError(f"{error} (tokenizers {tokenizers.__version__})") from error
 
 
 def compile_tokenizer(source: Mapping[str, Any]) -> Any:
-    """The library's encoder for the content of a tokenizer.json. Raises ValueError if there can be none.
-
-    Versions before 1.0, which transformers requires, have no compile step and raise plain `Exception`.
-    """
-    try:
-        loaded = tokenizers.Tokenizer.from_str(json.dumps(source))
-        return loaded.compile() if hasattr(loaded, "compile") else loaded
-    except Exception as error:
-        raise ValueError(f"{error} (tokenizers {tokenizers.__version__})") from error
+    """The library's encoder for the content of a tokenizer.json. Raises ValueError if there can be none."""
+    with _as_value_errors():
+        loaded = tokenizers.Tokenizer.from_str(json.dumps(without_late_digits(source)))
+        return loaded.compile() if hasattr(loaded, "compile") else loaded  # There is no such step before 1.0.
 
 
 class Tokenizer:
@@ -50,13 +62,15 @@ class Tokenizer:
             self._by_keys = keys.HUGGING_FACE not in metadata or (
                 like_llama_cpp and ggml_tokenizer.describes_tokenizer(metadata)
             )
-            self._source = (
-                ggml_tokenizer.tokenizer_source(model) if self._by_keys else json.loads(metadata[keys.HUGGING_FACE])
-            )
+            if self._by_keys:
+                self._source = ggml_tokenizer.tokenizer_source(model)
+            else:
+                self._source = parse_json(metadata[keys.HUGGING_FACE], f"{model.path}: the tokenizer", any_depth=True)
             self._vocab: dict[str, int] = self._source["model"]["vocab"]
             self._added = {token["id"]: token for token in self._source["added_tokens"]}
             self._ids = self._vocab | {token["content"]: index for index, token in self._added.items()}
             self._names: dict[int, str] = dict(zip(self._ids.values(), self._ids, strict=True))
+            self._check_tokens()
             if self._by_keys:
                 metadata = ggml_tokenizer.with_defaults(metadata, self._names)
             if like_llama_cpp:
@@ -67,17 +81,25 @@ class Tokenizer:
             self.role_texts = {role: self._names[index] for role, index in roles.items()}
             """What a chat template calls `bos_token` and so on."""
             if keys.TEMPLATE_TOKENS in metadata:
-                self.role_texts = {name: str(text) for name, text in json.loads(metadata[keys.TEMPLATE_TOKENS]).items()}
+                named = parse_json(metadata[keys.TEMPLATE_TOKENS], f"{model.path}: {keys.TEMPLATE_TOKENS}")
+                self.role_texts = {name: str(text) for name, text in named.items()}
             self.bos = roles["bos_token"] if metadata.get(keys.ADD_BOS) else None
             """The id that a text is to begin with, if the model wants one."""
-        except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+        except _MALFORMED as error:
             raise self._damaged(error) from error
         self._byte_level = metadata.get(keys.MODEL) == keys.BYTE_LEVEL
         self.adds_space = bool(metadata.get(keys.ADD_SPACE_PREFIX))
         """Whether a text is given a leading space that is no part of it."""
 
+    def _check_tokens(self) -> None:
+        if set(map(type, self._ids.values())) != {int} or min(self._names) < 0:
+            raise ValueError("its ids should be whole numbers from 0")
+        limits.VOCABULARY.check(max(self._names) + 1, self._path)
+        "".join(self._ids).encode()  # JSON can spell what is not text.
+
     def _damaged(self, error: Exception) -> MxtileError:
-        return MxtileError(f"{self._path}: the tokenizer is damaged ({error!r}); quantize or download the file again")
+        cause = f"{error!r}" if isinstance(error, LookupError) else error
+        return MxtileError(f"{self._path}: the tokenizer is damaged ({cause}); quantize or download the file again")
 
     def _compile(self, tokens: Iterable[str], merges: Sequence[Any]) -> Any:
         """The ids in the result are its own; only the tokens' texts mean anything outside it."""
@@ -89,7 +111,11 @@ class Tokenizer:
     def _pieces(self, compiled: Any, text: str) -> list[str]:
         # `id_to_token` would give an added token as the normalizer spells it.
         added = {compiled.token_to_id(token["content"]): token["content"] for token in self._source["added_tokens"]}
-        return [added.get(index) or compiled.id_to_token(index) for index in compiled.encode(text).ids]
+        with _as_value_errors():
+            ids = compiled.encode(text).ids
+        if len(ids) > (most := limits.TOKENIZER_GROWTH.most) * (len(text.encode()) + 1):
+            raise ValueError(f"it makes more than {most} {limits.TOKENIZER_GROWTH.what}")
+        return [added.get(index) or compiled.id_to_token(index) for index in ids]
 
     @cached_property
     def _whole(self) -> Any:
@@ -132,8 +158,8 @@ class Tokenizer:
         except (UnicodeEncodeError, UnicodeDecodeError) as error:
             raise MxtileError(f"the text is not valid UTF-8 at position {error.start + 1}") from error
         try:
-            return [self._ids[token] for token in self._split(text)]
-        except (KeyError, IndexError, TypeError, ValueError) as error:
+            return [self._ids[token] for token in cautiously(self._source, lambda: self._split(text), len(text))]
+        except _MALFORMED as error:
             raise self._damaged(error) from error
 
     def encode_prompt(self, text: str) -> list[int]:
@@ -152,7 +178,9 @@ class Tokenizer:
         """The ids below `rows` that stand for no token."""
         known = np.fromiter(self._names, np.int64)
         missing = np.ones(rows, bool)
-        missing[known[(known >= 0) & (known < rows)]] = False
+        missing[known[known < rows]] = False
+        if missing.all():
+            raise self._damaged(ValueError(f"none of its ids is below the model's {rows}"))
         return [int(index) for index in np.flatnonzero(missing)]
 
     def token_bytes(self, index: int) -> bytes:

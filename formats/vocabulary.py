@@ -4,30 +4,33 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mxtile.formats import limits
 from mxtile.formats import tokenizer_keys as keys
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.paths import require_inside, require_regular
 from mxtile.formats.pretokenizers import FALLBACK, splitter_name
 from mxtile.formats.special_tokens import SpecialTokens
 from mxtile.formats.text import optional_json, read_json, read_text
 from mxtile.formats.tokenizer import compile_tokenizer
 from mxtile.formats.tokenizer_keys import TokenType
+from mxtile.formats.tokenizer_steps import Json, cautiously, merge_pairs, steps
 
 UNMERGEABLE_SCORE = -1e9
-
-Json = Mapping[str, Any]
 
 log = logging.getLogger(__name__)
 
 
 def _chat_template(folder: Path, settings: Json) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
-        if not (text := read_text(path)).strip():
+        require_inside(folder, path.name)  # Whatever it holds would be published with the model.
+        require_regular(path)
+        if not (text := read_text(path, limits.TEMPLATE_BYTES)).strip():
             raise MxtileError(f"{path} is empty. Download it again, or remove it")
         return text
     template = optional_json(folder / "chat_template.json").get("chat_template") or settings.get("chat_template")
@@ -40,6 +43,7 @@ def _chat_template(folder: Path, settings: Json) -> str | None:
         template = template.get(name)
     if template is not None and not isinstance(template, str):
         raise MxtileError(f"{folder}: chat_template should be text or a list of named templates")
+    limits.TEMPLATE_BYTES.check(len(template or ""), folder)
     return template
 
 
@@ -51,32 +55,14 @@ def _ids(value: object) -> list[int]:
     return [int(item) for item in listed if item >= 0]
 
 
-def _steps(component: object) -> Iterator[Json]:
-    """Every step of a pipeline, however its sequences nest."""
-    if isinstance(component, dict):
-        yield component
-        component = list(component.values())
-    if isinstance(component, list):
-        for part in component:
-            yield from _steps(part)
-
-
-def _pipeline(tokenizer: Json, *parts: str) -> Iterator[Json]:
-    return _steps([tokenizer.get(part) for part in parts])
-
-
 def _is_byte_level(tokenizer: Json) -> bool:
-    steps = _pipeline(tokenizer, "normalizer", "pre_tokenizer")
-    return bool(tokenizer["model"].get("byte_level")) or any(step.get("type") == "ByteLevel" for step in steps)
-
-
-def _merges(tokenizer: Json) -> list[list[str]]:
-    return [merge.split(" ") if isinstance(merge, str) else merge for merge in tokenizer["model"]["merges"]]
+    found = steps(tokenizer, "normalizer", "pre_tokenizer")
+    return bool(tokenizer["model"].get("byte_level")) or any(step.get("type") == "ByteLevel" for step in found)
 
 
 def _adds(tokenizer: Json, end: int) -> list[int]:
     """The ids that the post-processor puts at one end of a text, 0 or -1."""
-    for step in _pipeline(tokenizer, "post_processor"):
+    for step in steps(tokenizer, "post_processor"):
         if step.get("type") == "TemplateProcessing":
             piece = step["single"][end]
             if "SpecialToken" in piece:
@@ -86,7 +72,7 @@ def _adds(tokenizer: Json, end: int) -> list[int]:
 
 
 def _adds_space(tokenizer: Json) -> bool:
-    for step in _pipeline(tokenizer, "normalizer", "piece_normalizer", "pre_tokenizer"):
+    for step in steps(tokenizer, "normalizer", "piece_normalizer", "pre_tokenizer"):
         if step.get("type") == "Metaspace":
             return step.get("add_prefix_space") is not False and "never" not in step.values()
         if step.get("type") == "Prepend":
@@ -115,7 +101,7 @@ def _byte_level_keys(tokenizer: Json, path: Path) -> dict[str, Any]:
     name = splitter_name(tokenizer)
     if name is None:
         log.warning("%s splits text in a way that llama.cpp may not; mxtile itself follows it exactly", path)
-    merges = [f"{left} {right}" for left, right in _merges(tokenizer)]
+    merges = [f"{left} {right}" for left, right in merge_pairs(tokenizer)]
     return {keys.MODEL: keys.BYTE_LEVEL, keys.PRE: name or FALLBACK, keys.MERGES: merges, keys.CLEAN_SPACES: False}
 
 
@@ -123,7 +109,7 @@ def _sentencepiece_keys(tokenizer: Json, rows: int) -> dict[str, Any]:
     """llama.cpp joins the pair whose token scores highest, so a token scores minus the rank of its first merge."""
     vocab = tokenizer["model"]["vocab"]
     scores = np.full(rows, UNMERGEABLE_SCORE, np.float32)
-    for rank, (left, right) in reversed(list(enumerate(_merges(tokenizer)))):
+    for rank, (left, right) in reversed(list(enumerate(merge_pairs(tokenizer)))):
         scores[vocab[left + right]] = -rank
     prefix = _adds_space(tokenizer)
     return {keys.MODEL: keys.SENTENCEPIECE, keys.PRE: FALLBACK, keys.SCORES: scores, keys.ADD_SPACE_PREFIX: prefix}
@@ -144,8 +130,10 @@ def _sampling_keys(generation: Json, path: Path) -> dict[str, Any]:
 
 def _numbered_tokens(tokenizer: Json, path: Path) -> dict[int, str]:
     """The library numbers added tokens itself, whatever the file says, so `tokenizer` is corrected to agree."""
+    ids = (*tokenizer["model"]["vocab"].values(), *(token["id"] for token in tokenizer["added_tokens"]))
+    limits.VOCABULARY.check(max(ids, default=0) + 1, path)
     try:
-        vocab = compile_tokenizer(tokenizer).get_vocab()
+        vocab: dict[str, int] = cautiously(tokenizer, lambda: compile_tokenizer(tokenizer).get_vocab())
     except ValueError as error:
         raise MxtileError(f"{path} is not a tokenizer that can be loaded: {error}") from error
     for token in tokenizer["added_tokens"]:
@@ -227,7 +215,7 @@ def tokenizer_metadata(folder: Path, config: Mapping[str, Any], rows: int) -> di
         )
     try:
         return _metadata(folder, config, rows)
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"an entry {error} is missing" if isinstance(error, KeyError) else error
         raise MxtileError(
             f"{folder}: one of the tokenizer's files or a *_token_id setting is malformed: {cause}"

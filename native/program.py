@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Literal, Protocol, TypeVar, runtime_checkable
 
+from mxtile.formats import limits
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.layouts import Layout
@@ -14,8 +15,7 @@ from mxtile.formats.scales import UNCALIBRATED
 from mxtile.formats.table import Format
 
 MAX_TARGETS = 4
-MAX_HEAD_SIZE = 256
-MAX_EXPERTS = 1024
+MAX_HEAD_SIZE = limits.HEAD_SIZE.most
 PREFETCH = 2048
 REWIND_TOKENS = 16
 """Any engine can drop so many of its last batch's tokens."""
@@ -31,12 +31,20 @@ def _require(holds: bool, problem: str) -> None:
         raise MxtileError(f"the model's shapes disagree: {problem}")
 
 
+def _within(limit: limits.Limit, count: int) -> None:
+    _require(count > 0, f"it has {count} {limit.what}")
+    limit.check(count, "the model")
+
+
 @dataclass(frozen=True, eq=False)
 class Buffer:
     """F32 activations: a row of `width` numbers for each token of the batch."""
 
     name: str
     width: int
+
+    def __post_init__(self) -> None:
+        _within(limits.WIDTH, self.width)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +66,8 @@ class Weight:
     def __post_init__(self) -> None:
         shape = (self.experts, self.rows, self.columns)
         _require(min(shape) > 0, f"{self.name} is empty")
+        _within(limits.EXPERTS, self.experts)
+        _within(limits.WIDTH, max(self.rows, self.columns))
         _require(self.layout.misfit(shape) is None, f"{self.name}: {self.layout.misfit(shape)}")
         _require(self.data.size == self.layout.stored_bytes(shape), f"{self.name} has the wrong number of bytes")
         _require(len(self.scales) == len(self.input_scales) == self.experts, f"{self.name} lacks a scale per expert")
@@ -217,7 +227,8 @@ class Attention:
     def __post_init__(self) -> None:
         grouped = 0 < self.kv_heads <= self.heads and self.heads % self.kv_heads == 0
         _require(grouped, f"{self.heads} heads cannot share {self.kv_heads} key heads")
-        _require(0 < self.head_size <= MAX_HEAD_SIZE, f"a head of {self.head_size} (the limit is {MAX_HEAD_SIZE})")
+        _within(limits.HEADS, self.heads)
+        _within(limits.HEAD_SIZE, self.head_size)
         _require(2 * len(self.rope.frequencies) <= self.head_size, "RoPE covers more than a head")
         _require(self.out.width == self.query.width == self.heads * self.head_size, "the queries' width")
         _require(self.key.width == self.value.width == self.kv_heads * self.head_size, "the keys' width")
@@ -271,8 +282,10 @@ class DeltaNet:
         _require(grouped, f"{heads} value heads cannot share {self.key_heads} key heads")
         whole = 2 * self.key_heads * self.key_size + heads * self.value_size == channels
         _require(whole and self.out.width == heads * self.value_size > 0, "the widths of a DeltaNet's heads")
-        _require(0 < self.key_size <= MAX_HEAD_SIZE, f"a key of {self.key_size} (the limit is {MAX_HEAD_SIZE})")
-        _require(self.taps.shape[1:] == (channels,) and len(self.taps) > 0, f"taps of shape {self.taps.shape}")
+        _within(limits.HEADS, heads)
+        _within(limits.HEAD_SIZE, self.key_size)
+        _require(self.taps.shape[1:] == (channels,), f"taps of shape {self.taps.shape}")
+        _within(limits.TAPS, len(self.taps))
         _require(self.decay_scale.shape == self.decay_bias.shape == (self.decay.width,) == (heads,), "the decays")
 
 
@@ -301,7 +314,7 @@ class Experts:
 
     def __post_init__(self) -> None:
         experts = self.router.width
-        _require(0 < self.top_k <= experts <= MAX_EXPERTS, f"{self.top_k} of {experts} experts (limit {MAX_EXPERTS})")
+        _require(0 < self.top_k <= experts, f"{self.top_k} of {experts} experts")
         for weight in (self.gate, self.up):
             weight.expect(self.down.columns, self.source.width, experts)
         self.down.expect(self.out.width, self.gate.rows, experts)
@@ -378,10 +391,16 @@ class Limits:
     prefetch: int = PREFETCH
     """How many bytes ahead a CPU fetches weights; 0 for not at all. It changes no result."""
 
+    def __post_init__(self) -> None:
+        if self.context > limits.CONTEXT.most:
+            raise MxtileError(f"a context of {self.context} tokens is past the limit of {limits.CONTEXT.most}; set -c")
+
     def check(self, vocabulary: int, tokens: Sequence[int], position: int, outputs: int, texts: int = 1) -> None:
         """Refuses a call of `Engine.forward` that would reach outside a buffer."""
         if not 0 < len(tokens) <= self.batch or not 0 <= outputs <= len(tokens) or len(tokens) % texts:
             raise ValueError(f"{len(tokens)} tokens and {outputs} outputs in a batch of at most {self.batch}")
+        if len(tokens) > limits.BATCH.most:
+            raise MxtileError(f"a batch of {len(tokens)} tokens is past the limit of {limits.BATCH.most}; lower -b")
         if (end := position + len(tokens) // texts) > self.context or position < 0:
             raise MxtileError(f"{end} tokens do not fit in a context of {self.context}")
         if min(tokens) < 0 or max(tokens) >= vocabulary:

@@ -12,6 +12,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from mxtile.formats import limits
+from mxtile.formats.confinement import confined
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.table import FORMATS, Format
 from mxtile.formats.text import read_text
@@ -100,9 +102,13 @@ class Recipe:
         return "\n".join(lines) + "\n"
 
 
+def _escaped(found: re.Match[str]) -> str:
+    return f"\\u{ord(found[0]):04x}"
+
+
 def _quoted(text: str) -> str:
-    """TOML's basic strings are JSON's, except that DEL must be escaped too."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    """TOML's basic strings are JSON's, except that DEL must be escaped too. So is all that could steer a terminal."""
+    return re.sub("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ufffe\uffff]", _escaped, json.dumps(text, ensure_ascii=False))
 
 
 def suggestion(word: str, choices: Collection[str]) -> str:
@@ -119,6 +125,7 @@ def _format(name: str, origin: str) -> Format | Auto | None:
 def _check_keys(table: Mapping[str, Any], kinds: Mapping[str, type], required: Sequence[str], origin: str) -> None:
     spelled = {str: "a string in quotes", bool: "true or false", list: "a list of [[rules]] tables", float: "a number"}
     for key, value in table.items():
+        limits.NAME_LENGTH.check(len(key), origin)
         if key not in kinds:
             raise MxtileError(f"{origin}: unknown key {key!r}{suggestion(key, kinds)}. The keys are {', '.join(kinds)}")
         if (float if type(value) is int else type(value)) is not kinds[key]:
@@ -132,17 +139,21 @@ def _rule(table: object, origin: str) -> Rule:
     if not isinstance(table, dict):
         raise MxtileError(f"{origin} should be a table with match and format. `mxtile recipes nvfp4` prints an example")
     _check_keys(table, {"match": str, "format": str, "optional": bool}, ("match", "format"), origin)
+    limits.NAME_LENGTH.check(len(table["match"]), origin)
     return Rule(table["match"].strip(), _format(table["format"], origin), table.get("optional", False), origin)
 
 
 def _read(path: Path, origin: str) -> Recipe:
+    text = read_text(path, limits.RECIPE_BYTES)
     try:
-        table = tomllib.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
+        # The parser's time and memory grow with the square of a dotted key's length.
+        table = tomllib.loads(text) if path.parent == PRESET_FOLDER else confined(lambda: tomllib.loads(text))
+    except ValueError as error:
         raise MxtileError(f"{origin} is not valid TOML: {error}") from error
     _check_keys(table, {"name": str, "description": str, "bpw": float, "rules": list}, ("rules",), origin)
     if not 0 < table.get("bpw", 1) <= MOST_BITS:
         raise MxtileError(f"{origin}: bpw should be above 0 and at most {MOST_BITS}")
+    limits.RULES.check(len(table["rules"]), origin)
     rules = (_rule(rule, f"{origin}, rule {number}") for number, rule in enumerate(table["rules"], 1))
     return Recipe(table.get("name") or path.stem, table.get("description", ""), tuple(rules), table.get("bpw"))
 

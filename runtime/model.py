@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
 REPLY_ROOM = 8192
 """The tokens of context set aside beyond the prompt when nothing else limits the reply."""
-LARGEST_CONTEXT = 1 << 24
 
 log = logging.getLogger(__name__)
 
@@ -200,8 +199,6 @@ class Model:
     ) -> Context:
         """Weights of a type that has no kernels are converted first: quickly and closely, unless `exact`."""
         path, size = self.file.path, limits.context
-        if size > LARGEST_CONTEXT:
-            raise MxtileError(f"{path}: a context of {size} tokens is past the limit of {LARGEST_CONTEXT}")
         if size > self.trained_context:
             log.warning("%s was trained on a context of %d tokens, not %d", path, self.trained_context, size)
         limits = replace(limits, batch=min(limits.batch, size))

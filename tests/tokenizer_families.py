@@ -57,6 +57,11 @@ def _words(digits):
     return _sequence("pretokenizers", split, BYTE_LEVEL | {"use_regex": False})
 
 
+def _late_digits(individual):
+    punctuation = {"type": "Punctuation", "behavior": "Contiguous"}
+    return _sequence("pretokenizers", punctuation, BYTE_LEVEL, {"type": "Digits", "individual_digits": individual})
+
+
 def _replace(old, new):
     return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
@@ -309,6 +314,8 @@ FAMILIES = {
         last={"<|start_of_role|>": {}, "<|end_of_role|>": {}},
     ),
     "smollm2": SMOLLM2,
+    "falcon3": replace(SMOLLM2, parts=SMOLLM2.parts | {"pre_tokenizer": _late_digits(individual=True)}),
+    "runs of digits after bytes": replace(SMOLLM2, parts=SMOLLM2.parts | {"pre_tokenizer": _late_digits(False)}),
     # Fine-tunes, whose other files say more than their tokenizer.json, or something else.
     "flags in the config": replace(
         SMOLLM2,

@@ -54,6 +54,19 @@ class Patch:
     codes: Bytes
     chosen: NDArray[np.uint16]
 
+    def fits(self, block: int) -> bool:
+        """Whether each array has all that C reads or writes for these weights, at the distances that C assumes."""
+        (columns, rows), stride = self.weights.shape, self.weights.strides[0] // 4
+        alike = (self.errors, self.carried, self.offsets, self.codes)
+        return (
+            all(array.shape == (columns, rows) for array in alike)
+            and all(array.strides == (stride * array.itemsize, array.itemsize) for array in (*alike, self.chosen))
+            and len(self.chosen) >= columns // block
+            and self.chosen.shape[1] == len(self.losses) == rows
+            and min(*self.column_feedback.shape, len(self.column_costs)) >= columns
+            and (self.row_feedback is None or min(self.row_feedback.shape) >= rows)
+        )
+
 
 class ScaleSearch:
     """Every method takes values whose last axis is a whole number of blocks. Threads may share an instance."""
@@ -121,6 +134,7 @@ class ScaleSearch:
     def round_patch(self, patch: Patch) -> None:
         (columns, rows), stride = patch.weights.shape, patch.weights.strides[0] // 4
         assert columns % self.format.block == rows % STRIP == 0 and max(columns, rows) <= MAX_PATCH
+        assert patch.fits(self.format.block), "the kernel would leave an array"
         fields = {"columns": columns, "rows": rows, "stride": stride}
         fields["column_stride"] = patch.column_feedback.strides[0] // 4
         fields["row_stride"] = 0 if patch.row_feedback is None else patch.row_feedback.strides[0] // 4

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from mxtile.formats import rows
+from mxtile.formats import limits, rows
 from mxtile.formats.arrays import Shape
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.imported import as_stored, rearranged, transposed
@@ -98,7 +98,8 @@ class Conversion:
         tied = self.config.flag("tie_word_embeddings", True)
         if tied and self.has(head) and not self.has(table):
             table = head
-        shape = (self.config.count("vocab_size", next(iter(self._find(table).shape), None)), self.size.width)
+        stored_rows = next(iter(self._find(table).shape), None)
+        shape = (self.config.count("vocab_size", stored_rows, limit=limits.VOCABULARY), self.size.width)
         self.rename(table, EMBEDDING, *shape)
         self.gain("norm.weight", "output_norm.weight", self.size.width)
         if self.has(head) or not tied:

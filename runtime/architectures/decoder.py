@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from mxtile.formats import limits
 from mxtile.formats.arrays import Floats
 from mxtile.formats.model import ModelFile
 from mxtile.native import program as ops
@@ -44,7 +45,8 @@ class Decoder:
 
         self._buffers: dict[tuple[str, int], Buffer] = {}
         self.stream = self.buffer("stream", size.width)
-        self._table = self.tensors.weight(EMBEDDING, self.tensors.shape(EMBEDDING)[0], size.width)
+        vocabulary = limits.VOCABULARY.check(self.tensors.shape(EMBEDDING)[0], model.path)
+        self._table = self.tensors.weight(EMBEDDING, vocabulary, size.width)
         self.ops: list[Op] = [ops.Embed(self.stream, self._table, embedding_scale)]
 
     def buffer(self, name: str, width: int) -> Buffer:

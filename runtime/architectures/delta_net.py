@@ -6,11 +6,11 @@ from typing import Self
 
 import numpy as np
 
-from mxtile.formats import rows
+from mxtile.formats import limits, rows
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.imported import rearranged, with_columns_reordered
 from mxtile.formats.settings import Settings
-from mxtile.native.program import MAX_HEAD_SIZE, Buffer, DeltaNet
+from mxtile.native.program import Buffer, DeltaNet
 from mxtile.runtime.architectures.base import Keys
 from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
@@ -43,16 +43,14 @@ class _Sizes:
 
     @classmethod
     def of(cls, keys: Settings) -> Self:
-        size = cls(
-            *(keys.count("ssm." + key) for key in ("conv_kernel", "state_size", "group_count", "time_step_rank"))
-        )
+        bounds = {"conv_kernel": limits.TAPS, "state_size": limits.HEAD_SIZE}
+        bounds |= dict.fromkeys(("group_count", "time_step_rank"), limits.HEADS)
+        size = cls(*(keys.count("ssm." + key, limit=limit) for key, limit in bounds.items()))
         if size.value_heads % size.key_heads:
             raise MxtileError(
                 f"{keys.path}: {size.value_heads} value heads cannot share {size.key_heads} key heads. "
                 "Get an intact copy"
             )
-        if size.head > MAX_HEAD_SIZE:
-            raise MxtileError(f"{keys.path}: linear heads of size {size.head} are past the limit of {MAX_HEAD_SIZE}")
         if keys.count("ssm.inner_size") != size.values:
             raise keys.unsupported("ssm.inner_size", "values as long as the keys")
         return size

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from mxtile.formats import limits
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_spec import DRAFT_LAYERS
 from mxtile.formats.settings import Settings
-from mxtile.native.program import MAX_EXPERTS, MAX_HEAD_SIZE
 
 
 def decoder_keys(
@@ -14,10 +14,12 @@ def decoder_keys(
     context: int = 2048,
     head_size: int | None = None,
     epsilon: float = 1e-6,
+    kv_heads: int | None = None,
     activation: tuple[str, ...] = ("hidden_act", "silu", "swish"),
 ) -> dict[str, Any]:
     """The arguments are what transformers takes for this architecture where the config is silent.
 
+    A null `num_key_value_heads` is not silence: it means one for each head.
     `activation` is the key that names it, and then its names.
     """
     if config.flag("mlp_bias", False):
@@ -27,13 +29,14 @@ def decoder_keys(
         raise config.unsupported(key, f"the activation {names[0]}")
     width, heads = config.count("hidden_size"), config.count("num_attention_heads")
     head_size = config.count("head_dim", head_size or width // heads)
+    kv_heads = None if "num_key_value_heads" in config.values else kv_heads
     return {
-        "block_count": config.count("num_hidden_layers"),
+        "block_count": config.count("num_hidden_layers", limit=limits.LAYERS),
         "context_length": config.count("max_position_embeddings", context),
         "embedding_length": width,
         "feed_forward_length": config.count("intermediate_size"),
         "attention.head_count": heads,
-        "attention.head_count_kv": config.count("num_key_value_heads", heads),
+        "attention.head_count_kv": config.count("num_key_value_heads", kv_heads or heads),
         "attention.key_length": head_size,
         "attention.value_length": head_size,
         "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", epsilon),
@@ -63,24 +66,27 @@ class Dimensions:
 
 
 def read_dimensions(keys: Settings) -> Dimensions:
-    width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
+    width, heads = (
+        keys.count("embedding_length", limit=limits.WIDTH),
+        keys.count("attention.head_count", limit=limits.HEADS),
+    )
     kv_heads = keys.count("attention.head_count_kv", heads)
     head_size = keys.count("attention.key_length", width // heads)
-    experts = keys.count("expert_count", 0, least=0)
+    experts = keys.count("expert_count", 0, least=0, limit=limits.EXPERTS)
     top_k = keys.count("expert_used_count") if experts else 0
     if heads % kv_heads:
         raise MxtileError(f"{keys.path}: {heads} attention heads cannot share {kv_heads} key heads. Get an intact copy")
-    if head_size % 2 or head_size > MAX_HEAD_SIZE:
+    if head_size % 2 or head_size > limits.HEAD_SIZE.most:
         raise MxtileError(
-            f"{keys.path}: heads of size {head_size} are not supported, only even sizes to {MAX_HEAD_SIZE}"
+            f"{keys.path}: heads of size {head_size} are not supported, only even sizes to {limits.HEAD_SIZE.most}"
         )
     if keys.count("attention.value_length", head_size) != head_size:
         raise keys.unsupported("attention.value_length", "values as long as the keys")
-    if not top_k <= experts <= MAX_EXPERTS:
-        raise MxtileError(f"{keys.path}: cannot choose {top_k} of {experts} experts (the limit is {MAX_EXPERTS})")
+    if top_k > experts:
+        raise MxtileError(f"{keys.path}: cannot choose {top_k} of {experts} experts. Get an intact copy")
     has_own_length = experts and keys.get("expert_feed_forward_length")
-    inner = keys.count("expert_feed_forward_length" if has_own_length else "feed_forward_length")
-    shared = keys.count("expert_shared_feed_forward_length", 0, least=0)
+    inner = keys.count("expert_feed_forward_length" if has_own_length else "feed_forward_length", limit=limits.WIDTH)
+    shared = keys.count("expert_shared_feed_forward_length", 0, least=0, limit=limits.WIDTH)
     drafting = keys.count(DRAFT_LAYERS, 0, least=0)
-    layers = keys.count("block_count", least=1 + drafting) - drafting
+    layers = keys.count("block_count", least=1 + drafting, limit=limits.LAYERS) - drafting
     return Dimensions(layers, width, inner, heads, kv_heads, head_size, experts, top_k, shared)

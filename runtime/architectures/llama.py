@@ -9,7 +9,7 @@ from mxtile.runtime.architectures.decoder import Decoder
 from mxtile.runtime.architectures.dimensions import decoder_keys, expert_keys
 from mxtile.runtime.architectures.rope import rope_keys
 
-MISTRAL_CONTEXT, MISTRAL_WINDOW, MIXTRAL_BASE, MIXTRAL_EPSILON = 131072, 4096, 1e6, 1e-5
+MISTRAL_CONTEXT, MISTRAL_WINDOW, MISTRAL_KV_HEADS, MIXTRAL_BASE, MIXTRAL_EPSILON = 131072, 4096, 8, 1e6, 1e-5
 """transformers' defaults."""
 
 
@@ -19,10 +19,11 @@ def _is(config: Settings, name: str) -> bool:
 
 def _keys(config: Settings) -> Keys:
     if _is(config, "Mixtral"):
-        keys = decoder_keys(config, MISTRAL_CONTEXT, epsilon=MIXTRAL_EPSILON) | rope_keys(config, MIXTRAL_BASE)
-        return keys | expert_keys(config) | _window_keys(config, None)
+        keys = decoder_keys(config, MISTRAL_CONTEXT, epsilon=MIXTRAL_EPSILON, kv_heads=MISTRAL_KV_HEADS)
+        return keys | rope_keys(config, MIXTRAL_BASE) | expert_keys(config) | _window_keys(config, None)
     if _is(config, "Mistral"):
-        return decoder_keys(config, MISTRAL_CONTEXT) | rope_keys(config) | _window_keys(config, MISTRAL_WINDOW)
+        keys = decoder_keys(config, MISTRAL_CONTEXT, kv_heads=MISTRAL_KV_HEADS)
+        return keys | rope_keys(config) | _window_keys(config, MISTRAL_WINDOW)
     return decoder_keys(config) | rope_keys(config)
 
 

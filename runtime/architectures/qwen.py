@@ -11,12 +11,14 @@ from mxtile.runtime.architectures.decoder import Decoder
 from mxtile.runtime.architectures.dimensions import decoder_keys
 from mxtile.runtime.architectures.rope import rope_keys
 
-CONTEXT, QWEN3_HEAD_SIZE, WINDOW, FULL_LAYERS = 32768, 128, 4096, 28
+CONTEXT, QWEN3_HEAD_SIZE, WINDOW, FULL_LAYERS, KV_HEADS, MOE_KV_HEADS = 32768, 128, 4096, 28, 32, 4
 """transformers' defaults."""
 
 
-def _keys(config: Settings, head_size: int | None = None, full_layers: int | None = None) -> Keys:
-    keys = decoder_keys(config, CONTEXT, head_size) | rope_keys(config)
+def _keys(
+    config: Settings, head_size: int | None = None, full_layers: int | None = None, kv_heads: int = KV_HEADS
+) -> Keys:
+    keys = decoder_keys(config, CONTEXT, head_size, kv_heads=kv_heads) | rope_keys(config)
     if config.flag("use_sliding_window", False) and config.values.get("sliding_window", WINDOW) is not None:
         full = config.count("max_window_layers", FULL_LAYERS, least=0) if full_layers is None else full_layers
         if full < keys["block_count"]:
@@ -42,7 +44,7 @@ def routing_keys(config: Settings) -> Keys:
 
 
 def _moe_keys(config: Settings) -> Keys:
-    return _keys(config, full_layers=0) | routing_keys(config)
+    return _keys(config, full_layers=0, kv_heads=MOE_KV_HEADS) | routing_keys(config)
 
 
 def _convert_qwen2(tensors: Conversion) -> None:

@@ -1,13 +1,13 @@
 """An earlier run's JSON, to hold new results against."""
 
-import json
 import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from mxtile.formats import limits
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.text import read_text
+from mxtile.formats.text import parse_json, read_text
 from mxtile.native.topology import cpu_name
 from mxtile.runtime.benchmark.ratios import unpaired_ratio
 from mxtile.runtime.benchmark.results import Comparison, Result, Setup
@@ -22,8 +22,9 @@ log = logging.getLogger(__name__)
 class Baseline:
     def __init__(self, path: Path) -> None:
         self._path = path
+        text = read_text(path, limits.JSON_BYTES)
         try:
-            report = json.loads(read_text(path))
+            report = parse_json(text, path)
             self._records = [
                 dict.fromkeys(STREAMING) | record
                 for record in report["results"]
@@ -34,7 +35,7 @@ class Baseline:
                 if not record["samples"] or not all(math.isfinite(rate) and rate > 0 for rate in record["samples"]):
                     raise ValueError
             cpu = report.get("machine", {}).get("cpu")
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, MxtileError) as error:
             raise MxtileError(f"{path} is not a report of `mxtile bench --json`") from error
         if cpu not in (None, cpu_name()):
             log.warning("%s was measured on %s, and this is %s", path, cpu, cpu_name())

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from mxtile.cli import output
 
@@ -19,6 +20,35 @@ def test_text_from_files_cannot_steer_a_terminal(capsys):
 def test_markdown(capsys):
     output.print_markdown(["name", "n"], [["a|b", 100]], right={1})
     assert capsys.readouterr().out.splitlines() == ["| name |   n |", "| ---- | --: |", r"| a\|b | 100 |"]
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("![a](b) <i>", r"!\[a\](b) \<i\>"),
+        ("_a_ q8_0 ~b~ &amp; $c$", r"\_a\_ q8_0 \~b\~ \&amp; \$c\$"),
+        ("http://a www.b @c", r"http\://a www\.b \@c"),
+        ("# a", r"\# a"),
+        ("-1.5", "-1.5"),
+    ],
+)
+def test_markdown_holds_no_markup(text, shown):
+    assert output.markdown_text(text) == shown
+
+
+def test_a_notice_is_short_and_forges_no_other(capsys):
+    output.notice("a" * 10**6 + "\nerror: b")
+    first, second = capsys.readouterr().err.splitlines()
+    assert (len(first) <= output.LONGEST_NOTICE, second) == (True, "  | error: b")
+
+
+@pytest.mark.parametrize(
+    ("value", "cell"),
+    [("\t@a", "' @a"), ("+a", "'+a"), (Path("-a"), "'-a"), ("a;=1", "a;'=1"), ("\n=1", r"\n=1"), ("a-b", "a-b")],
+)
+def test_csv_cells(capsys, value, cell):
+    output.print_csv([value], [])
+    assert list(csv.reader(capsys.readouterr().out.splitlines())) == [[cell]]
 
 
 def test_csv_holds_no_formulas(capsys):

@@ -119,7 +119,7 @@ def entry(name=b"other", columns=3, gguf_type=0, offset=64):
     [
         (b"GGUF\3\0\0\0", b"GGUF\4\0\0\0", "GGUF version 4"),
         (b"GGUF\3\0\0\0", b"GGUF\0\0\0\3", "big-endian"),
-        (b"GGUF\3\0\0\0\2\0\0\0", b"GGUF\3\0\0\0\0\0\0\1", "claims 16777216 tensors"),
+        (b"GGUF\3\0\0\0\2\0\0\0", b"GGUF\3\0\0\0\0\0\0\1", "has 16777216 tensors, and the limit is"),
         (b"ratio", b"count", "key count appears twice"),
         (entry(), entry(name=b"first"), "tensor first appears twice"),
         (entry(), entry(offset=32), "first and other overlap"),

@@ -44,7 +44,7 @@ def test_only_what_lies_far_down_and_does_not_follow_is_cut_off():
         (b"_logits_\0\2\0\0", "claims 0 chunks"),
         (b"GGUF" + whole()[4:], "does not start"),
         (whole()[:-1], "has 123 bytes, and its header calls for 124"),
-        (b"_logits_" + struct.pack("<3i", *[2**31 - 1] * 3), "has 20 bytes"),
+        (b"_logits_" + struct.pack("<3i", 1 << 24, 1 << 22, 2**31 - 1), "has 20 bytes"),
         *[(whole(record(*start)), "no probabilities") for start in [(np.nan, -7), (1e-4, 3), (0, 0), (1e-4, -50)]],
     ],
     ids=range(8),

@@ -82,7 +82,7 @@ def test_bytes_from_the_command_line(model):
     ],
 )
 def test_damaged_metadata(model, changed):
-    with pytest.raises(MxtileError, match=r"model\.gguf: the tokenizer is damaged"):
+    with pytest.raises(MxtileError, match=r"model\.gguf: the tokenizer is (damaged|not valid JSON)"):
         Tokenizer(replace(model, metadata=model.metadata | changed)).encode("a")
 
 

@@ -46,7 +46,7 @@ def test_weights_are_views_of_the_file_and_a_tied_head_is_the_embedding(model):
         ("llama.block_count", "2", "block_count is '2', and should be a whole number"),
         ("llama.block_count", 0, "block_count is 0"),
         ("llama.block_count", 1, "blk.1.attn_norm.weight has no place"),
-        ("llama.block_count", 1 << 30, "lacks the tensor blk.2.attn_norm"),
+        ("llama.block_count", 2000, "lacks the tensor blk.2.attn_norm"),
         ("llama.embedding_length", 64, r"token_embd.weight has shape \[400, 128\].*\[400, 64\]"),
         ("llama.attention.head_count_kv", 3, "4 attention heads cannot share 3"),
         ("llama.attention.key_length", 1 << 30, "heads of size"),

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from mxtile.formats.errors import MxtileError
+from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.sources import open_source
-from tests.runtime.variants import LLAMA3
+from tests.runtime.variants import LLAMA3, MISTRAL
 from tests.tiny_models import edit_config, load_weights, save_weights, write_checkpoint, write_shards
 
 EMBEDDING, HEAD, INDEX = "model.embed_tokens.weight", "lm_head.weight", "model.safetensors.index.json"
@@ -284,3 +285,15 @@ def test_a_file_that_shrinks_after_it_was_opened(folder):
     os.truncate(folder / "model.safetensors", 9000)
     with pytest.raises(MxtileError, match="cut short inside tensor"):
         model.values("token_embd.weight")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changed", "default"),
+    [("llama", {}, 32), ("llama", MISTRAL, 8), ("mixtral", {}, 8), ("qwen2", {}, 32), ("qwen3moe", {}, 4)],
+)
+def test_key_heads_default_to_those_of_transformers(tmp_path, architecture, changed, default):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 32, "head_dim": 2, **changed}
+    edit_config(write_checkpoint(tmp_path, architecture, num_key_value_heads=default, **sizes), "num_key_value_heads")
+    assert hyperparameters(open_source(str(tmp_path))).count("attention.head_count_kv") == default
+    write_checkpoint(tmp_path, architecture, num_key_value_heads=None, **sizes)
+    assert hyperparameters(open_source(str(tmp_path))).count("attention.head_count_kv") == 32

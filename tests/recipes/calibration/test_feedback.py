@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -26,6 +28,13 @@ def undamped(matrix, **options):
 
 def decoded(search, rounded, scale):
     return search.format.decode(rounded.codes, rounded.scales).astype(np.float64) * scale
+
+
+def test_a_metric_that_is_too_small_never_reaches_the_kernel():
+    whole = uninformed(64)
+    short = replace(whole, costs=whole.costs[:32])
+    with pytest.raises(AssertionError, match="leave"):
+        round_with_feedback(ScaleSearch(BLOCK_FORMATS[0]), np.ones((64, 64), np.float32), 1.0, short, whole)
 
 
 @pytest.mark.parametrize("size", [16, 64, 208])

@@ -1,0 +1,54 @@
+"""How much a file may ask for. Each limit is well above real use, and docs/limits.md lists them all."""
+
+from typing import NamedTuple
+
+from mxtile.formats.errors import MxtileError
+
+
+class Limit(NamedTuple):
+    most: int
+    what: str
+
+    def check(self, found: int, where: object) -> int:
+        if found > self.most:
+            raise MxtileError(f"{where} has {found} {self.what}, and the limit is {self.most}. Get an intact copy")
+        return found
+
+
+HEADER_BYTES = Limit(1 << 28, "bytes of header")
+KEYS = Limit(1 << 16, "keys")
+TENSORS = Limit(1 << 18, "tensors")
+STRINGS = Limit(1 << 23, "strings in its arrays")
+ARRAY_LENGTH = Limit(1 << 22, "entries in an array")
+NAME_LENGTH = Limit(1 << 10, "bytes in a name")
+DIMENSIONS = Limit(4, "dimensions")
+EXTENT = Limit((1 << 31) - 1, "entries along an axis")
+ALIGNMENT = Limit(1 << 21, "bytes of alignment")
+
+STORED_DIMENSIONS = Limit(16, "axes")
+STORED_TENSORS = Limit(1 << 21, "stored tensors")
+SHARDS = Limit(1 << 14, "shards")
+JSON_BYTES = Limit(1 << 28, "bytes of JSON")
+JSON_VALUES = Limit(1 << 23, "JSON values")
+NESTING = Limit(64, "levels of nesting")
+
+VOCABULARY = Limit(1 << 22, "tokens in its vocabulary")
+LAYERS = Limit(1 << 11, "layers")
+WIDTH = Limit(1 << 22, "numbers in a row of activations")
+HEADS = Limit(1 << 10, "heads in a layer")
+HEAD_SIZE = Limit(256, "numbers in a head")
+EXPERTS = Limit(1 << 10, "experts in a layer")
+TAPS = Limit(1 << 8, "taps in a convolution")
+CONTEXT = Limit(1 << 24, "tokens of context")
+BATCH = Limit(1 << 20, "tokens in a batch")
+"""The kernels count tokens x heads, tokens x experts and experts x groups of rows in 32 bits."""
+
+TEMPLATE_BYTES = Limit(1 << 20, "bytes of chat template")
+TEMPLATE_GROWTH = Limit(1 << 18, "characters that a chat template adds")
+"""Beyond twice the messages' own."""
+TOKENIZER_GROWTH = Limit(16, "tokens for each byte of text")
+RECIPE_BYTES = Limit(1 << 22, "bytes of recipe")
+RULES = Limit(1 << 14, "rules")
+
+CONFINED_SECONDS = Limit(10, "seconds of CPU time")
+CONFINED_MEGABYTES = Limit(1000, "MB of memory")
