@@ -53,8 +53,7 @@ def shared():
     return folder
 
 
-@pytest.fixture(autouse=True)
-def brief_benchmarks(monkeypatch):
+def shorten_benchmarks(monkeypatch):
     """No test looks at a speed, so none waits for a good measurement."""
     for module in (machine, kernels):
         monkeypatch.setattr(module, "uncached_bytes", lambda: 1 << 20)
@@ -63,6 +62,11 @@ def brief_benchmarks(monkeypatch):
     monkeypatch.setattr(machine, "MEASURING_SECONDS", 0)
     monkeypatch.setattr(machine, "ROUNDS", 1 << 10)
     monkeypatch.setattr(kernels, "LEAST_PRODUCTS", 1)
+
+
+@pytest.fixture(autouse=True)
+def brief_benchmarks(monkeypatch):
+    shorten_benchmarks(monkeypatch)
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ def requantize(source, path, kind, **options):
     """A model's matrices rounded to a type by the gguf package, or for F32 merely decoded. Returns the first file."""
     model, tensors = open_gguf(source), {}
     for name, tensor in model.tensors.items():
-        own = kind if len(tensor.shape) > 1 else Type.F32
+        own = kind if len(tensor.shape) > 1 and tensor.shape[-1] % 32 == 0 else Type.F32
         tensors[name] = (own, gguf.quantize(model.values(name), own))
     theirs = {key: value for key, value in model.metadata.items() if not key.startswith(("mxtile.", "tokenizer.hugg"))}
     return write_foreign(path, tensors, theirs, **options)[0]
