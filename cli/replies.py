@@ -5,8 +5,9 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 
-from mxtile.cli import output, streaming
+from mxtile.cli import output, signals, streaming
 from mxtile.formats.errors import MxtileError
+from mxtile.native import stopping
 from mxtile.runtime.conversation import Conversation
 from mxtile.runtime.generation import Generator, Reply
 
@@ -67,6 +68,7 @@ def record(generator: Generator, conversation: Conversation, prompt: Sequence[in
 
 def _turn(generator: Generator, conversation: Conversation, text: str) -> None:
     """An interrupted reply stays in the conversation as far as it got."""
+    stopping.withdraw()
     prompt = conversation.prompt(text)
     if len(prompt) >= generator.context.size:
         size = generator.context.size
@@ -86,6 +88,7 @@ def _ask() -> str:
     return input()
 
 
+@signals.surviving_ctrl_c()
 def chat(generator: Generator, conversation: Conversation) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)

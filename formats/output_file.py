@@ -6,15 +6,17 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.leftovers import rename_temporary, temporary
 
 
 def _unwritable(path: Path, error: OSError, flag: str = "-o") -> MxtileError:
-    return MxtileError(f"cannot write {path}: {error.strerror}. Choose another place with {flag}")
+    remedy = "Make room, or choose" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Choose"
+    return MxtileError(f"cannot write {path}: {error.strerror}. {remedy} another place with {flag}")
 
 
 def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = (), flag: str = "-o") -> None:
@@ -70,18 +72,14 @@ def whole_file(
         with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb") as file:
             if not _lock(file, partial):
                 raise MxtileError(f"another run is writing {path}. Wait for it, or choose another output with {flag}")
-            try:
+            with temporary(partial):
                 file.truncate()
                 _check_room(path, size, flag)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
                 check_output(path, force=force, flag=flag)
-                partial.replace(path)
-            except BaseException:
-                with suppress(OSError):
-                    partial.unlink()
-                raise
+                rename_temporary(partial, path)
     except OSError as error:
         raise _unwritable(path, error, flag) from error
 

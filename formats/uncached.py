@@ -27,6 +27,18 @@ class Version(NamedTuple):
         found = os.fstat(descriptor)
         return cls(path, found.st_ino, found.st_size, found.st_mtime_ns)
 
+    def require_same(self, now: "Version") -> None:
+        if now.size < self.size:
+            raise read_failure(now.path, now.size, None)
+        if now != self:
+            raise MxtileError(f"{now.path} has changed while in use. Run the command again")
+
+    def require_not_overwritten(self) -> None:
+        """For a mapping, which follows the file but not its name: one that is removed or renamed over stays."""
+        with suppress(OSError), self.path.open("rb") as file:
+            if (now := Version.of(self.path, file.fileno())).inode == self.inode:
+                self.require_same(now)
+
 
 class Uncached(NamedTuple):
     version: Version
@@ -36,10 +48,7 @@ class Uncached(NamedTuple):
 
     def require_unchanged(self) -> None:
         """What has been read so far belongs to the header if this passes."""
-        if (now := Version.of(self.version.path, self.descriptor)).size < self.version.size:
-            raise read_failure(now.path, now.size, None)
-        if now != self.version:
-            raise MxtileError(f"{now.path} has changed while in use. Run the command again")
+        self.version.require_same(Version.of(self.version.path, self.descriptor))
 
 
 def read_failure(path: Path, offset: int, cause: str | None) -> MxtileError:

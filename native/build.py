@@ -1,26 +1,39 @@
 """Compiles C with zig on first use, into a per-user cache.
 
 An entry is a folder named after a hash of its sources and flags and after the compiler's version. It is built beside
-its place and renamed into it, so a process never sees half of one, and two that start at once both end up with a
+its place and renamed into it, so nobody sees half of one, and processes or threads that start at once all end up with a
 whole one.
 """
 
+import atexit
+import errno
 import hashlib
 import importlib.util
 import logging
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.leftovers import clear_workspaces, temporary, workspace
+from mxtile.native.children import run_child
 
 SOURCE_ROOT = Path(__file__).parent
 WARNINGS = ("-std=gnu11", "-Wall", "-Wextra", "-Werror")
 CHECKSUM_FILE = "checksum"
+WORKSPACE_PREFIX = "building-"
+NO_ROOM = ("nospaceleft", "no space left", "diskquota", "quota exceeded")
+"""As zig and LLVM spell it."""
+LEAST_ROOM = 8 << 20
+"""A failure with fewer bytes free is put down to that, as zig may crash on a full disk without a word."""
 
 log = logging.getLogger(__name__)
+_workspaces: dict[Path, Path] = {}
+_workspaces_lock = threading.Lock()
 
 
 def cache_root() -> Path:
@@ -38,15 +51,29 @@ def zig_version() -> str | None:
     return records[-1].stem.removeprefix("ziglang-") if records else "unknown"
 
 
-def zig(*arguments: str | Path) -> None:
-    import subprocess
+def _workspace(root: Path) -> Path:
+    """This process's own folder in the cache, which its threads share."""
+    with _workspaces_lock:
+        if root not in _workspaces or not _workspaces[root].is_dir():  # The user may have emptied the cache.
+            root.mkdir(parents=True, exist_ok=True)
+            atexit.register((stack := ExitStack()).close)
+            _workspaces[root] = stack.enter_context(workspace(root, WORKSPACE_PREFIX))
+        return _workspaces[root]
 
-    private_cache = str(cache_root() / "zig")
-    environment = os.environ | {"ZIG_GLOBAL_CACHE_DIR": private_cache, "ZIG_LOCAL_CACHE_DIR": private_cache}
-    command = [sys.executable, "-m", "ziglang", *map(str, arguments)]
-    done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+
+def zig(*arguments: str | Path) -> None:
+    """zig links its cached objects unchecked, even empty ones, so they outlast the process only if the user says so."""
+    from shutil import disk_usage
+
+    own = _workspace(cache_root())
+    objects = os.environ.get("ZIG_GLOBAL_CACHE_DIR") or str(own / "zig")
+    environment = os.environ | {"ZIG_GLOBAL_CACHE_DIR": objects, "ZIG_LOCAL_CACHE_DIR": objects}
+    done = run_child([sys.executable, "-m", "ziglang", *map(str, arguments)], environment)
     if done.returncode:
-        raise MxtileError(f"zig could not compile the kernels:\n{done.stderr.strip()[-4000:]}")
+        if any(words in done.stderr.lower() for words in NO_ROOM) or disk_usage(own).free < LEAST_ROOM:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        said = done.stderr.strip()[-4000:] or f"it ended with status {done.returncode}"
+        raise MxtileError(f"zig could not compile the kernels:\n{said}")
 
 
 def _digest(paths: Sequence[Path], words: Sequence[str] = ()) -> str:
@@ -91,18 +118,20 @@ class Artifact:
 
     def get(self) -> Path:
         """The entry's folder, built now if need be."""
+        clear_workspaces(cache_root(), WORKSPACE_PREFIX)
         if entry := self.cached():
             return entry
         version = zig_version()
         if version is None:
             raise MxtileError(f"the {self.name} kernels are not in {cache_root()}; install ziglang to build them")
         entry = cache_root() / (self._stem() + version)
-        log.info("Compiling the %s kernels with zig into %s (once)", self.name, cache_root())
         try:
             self._build(entry)
         except OSError as error:
+            remedy = "Make room, or set" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Set"
             raise MxtileError(
-                f"cannot write the kernel cache {cache_root()}: {error.strerror}. Set MXTILE_CACHE to a writable folder"
+                f"cannot write the kernel cache {cache_root()}: {error.strerror}. "
+                f"{remedy} MXTILE_CACHE to a writable folder"
             ) from error
         return entry
 
@@ -114,15 +143,16 @@ class Artifact:
     def _build(self, entry: Path) -> None:
         import tempfile
 
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=entry.parent, prefix="building-") as workspace:
-            fresh = Path(workspace) / "fresh"
+        with temporary(aside := Path(tempfile.mkdtemp(dir=_workspace(entry.parent)))):
+            reason = "the cached ones are damaged" if os.path.lexists(entry) else "once"
+            log.info("Compiling the %s kernels with zig into %s (%s)", self.name, entry.parent, reason)
+            fresh = aside / "fresh"
             fresh.mkdir()
             self.make(fresh)
             (fresh / CHECKSUM_FILE).write_text(_checksum(fresh))
             try:
-                if entry.exists() and not _is_whole(entry):
-                    entry.rename(Path(workspace) / "damaged")
+                if os.path.lexists(entry) and not _is_whole(entry):
+                    entry.rename(aside / "damaged")
                 fresh.rename(entry)
             except OSError:
                 if not _is_whole(entry):  # Otherwise another process got there first.

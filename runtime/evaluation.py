@@ -12,6 +12,7 @@ import numpy as np
 
 from mxtile.formats import logits_file
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.leftovers import clear_workspaces, workspace
 from mxtile.formats.logits_file import LogitsFile
 from mxtile.formats.model import ModelFile, bits_per_weight
 from mxtile.formats.output_file import check_output, whole_file
@@ -34,6 +35,7 @@ from mxtile.runtime.substitution import loaded_bytes
 
 DEFAULT_CONTEXT = 512
 SAVE_FLAG = "--save-reference"
+WORKSPACE_PREFIX = "mxtile-reference-"
 MEMORY_SHARE = 0.6
 """Of the available memory, for the weights of the models that run side by side."""
 
@@ -219,9 +221,10 @@ class Evaluation:
         passes = _passes(self._models, self._size, taken, memory or MEMORY_SHARE * memory_bytes())
         batch = 1 if self._streaming and self._streaming.drop_below else batch
         limits, results = Limits(self.chunks.context, batch, threads, prefetch), []
+        clear_workspaces(scratch := Path(tempfile.gettempdir()), WORKSPACE_PREFIX)
         with ExitStack() as cleanup:
             if len(passes) > 1 and taken and not save:
-                save = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="mxtile-"))) / "reference.kld"
+                save = cleanup.enter_context(workspace(scratch, WORKSPACE_PREFIX)) / "reference.kld"
                 log.info("The models do not fit in memory together, so the reference is kept in %s", save)
             for number, models in enumerate(passes):
                 report = _part_of(progress, number, len(passes))

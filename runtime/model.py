@@ -1,7 +1,7 @@
 """A model ready to run, and an engine together with the tokens that its KV cache holds."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -14,6 +14,7 @@ from mxtile.formats.gguf_reader import open_gguf
 from mxtile.formats.model import ModelFile
 from mxtile.formats.progress import Progress, silent
 from mxtile.formats.tokenizer_keys import check_kinds
+from mxtile.formats.uncached import Version
 from mxtile.native.backends import Backend, CpuBackend
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.program import REWIND_TOKENS, Engine, Limits, Program, RecurrentEngine
@@ -43,8 +44,9 @@ def check_fit(tokens: int, context: int, name: object) -> None:
 class Context:
     """Whatever a new sequence shares with the start of the last one is not computed again."""
 
-    def __init__(self, engine: Engine, limits: Limits, name: object) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, limits: Limits, name: object, mapped: Collection[Version] = ()) -> None:
+        """`mapped` are the files that the engine reads its weights from in place."""
+        self.engine, self._mapped = engine, mapped
         self.batch = limits.batch
         self.size = limits.context
         self.name = name
@@ -66,8 +68,14 @@ class Context:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *failure: object) -> None:
+    def __exit__(self, failure: object, *details: object) -> None:
         self.engine.close()
+        if failure is None or failure is MxtileError:
+            self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        for version in self._mapped:
+            version.require_not_overwritten()
 
     def _drop(self, length: int) -> list[int]:
         """Keeps at most `length` tokens. Returns those among them that the engine's state could not keep."""
@@ -94,6 +102,8 @@ class Context:
         some chat templates make in the next turn.
         """
         check_fit(len(tokens), self.size, self.name)
+        if is_prompt:
+            self._require_unchanged()
         most = min(len(self.tokens), len(tokens) - 1)
         self._drop(next((index for index in range(most) if self.tokens[index] != tokens[index]), most))
         self._mark = len(tokens) - REWIND_TOKENS if is_prompt else None
@@ -133,6 +143,7 @@ class Context:
 
     def predict(self, tokens: Sequence[int], first: int) -> Iterator[Floats]:
         """Runs a new sequence. Yields the logits from position `first` on, a batch at a time, valid until the next."""
+        self._require_unchanged()
         self.rewind(0)
         for start in range(0, len(tokens), self.batch):
             batch = tokens[start : start + self.batch]
@@ -217,7 +228,9 @@ class Model:
                 engine = CpuEngine(backend.target, program, limits, is_oversized=True)
             else:
                 engine = backend.open(program, limits)
-        head, context = build_draft(file) if draft else None, Context(engine, limits, path)
+        is_mapped = isinstance(backend, CpuBackend) and not streaming
+        mapped = {tensor.place.file for tensor in file.tensors.values() if tensor.place and is_mapped}
+        head, context = build_draft(file) if draft else None, Context(engine, limits, path, mapped)
         if head:
             assert isinstance(context.engine, CpuEngine)
             context.draft = context.engine.beside(head)

@@ -13,6 +13,7 @@ from mxtile.formats.errors import MxtileError
 from mxtile.formats.mapping import untouched
 from mxtile.formats.scales import UNCALIBRATED, input_range
 from mxtile.formats.table import NVFP4
+from mxtile.native import stopping
 from mxtile.native.cpu.targets import CpuTarget
 from mxtile.native.library import Library, load
 from mxtile.native.program import (
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
     from mxtile.native.streaming.binding import ExpertStore
 
 OP_TOKENS_PER_CALL = 2048
-"""A large batch comes back to Python after this many ops x tokens, so that Ctrl-C is heard."""
+"""A large batch comes back to Python after this many ops x tokens, so that Ctrl-C is heard without `stopping`."""
 STREAMED_OPS_PER_CALL = 16
 
 
@@ -58,6 +59,7 @@ class Pool:
         self.handle = self.library.lib.mx_engine_open(threads, prefetch)
         if not self.handle:
             raise MxtileError(f"cannot start {threads} threads; try fewer (-t)")
+        self.library.lib.mx_engine_heed(self.handle, self.library.ffi.from_buffer("uint8_t[]", stopping.FLAG))
         self.close = weakref.finalize(self, self.library.lib.mx_engine_close, self.handle)
 
 
@@ -107,6 +109,8 @@ class BoundOps:
         for first in range(start, stop, step):
             ops, length, started = self._ops + first, min(step, stop - first), time.perf_counter()
             is_done = self._lib.mx_engine_run(self._pool.handle, ops, length, batch)
+            if not is_done and self._lib.mx_engine_stopped(self._pool.handle):
+                raise KeyboardInterrupt
             if self._store and (not is_done or first + length == stop):
                 self._store.require_sound()
             if not is_done:

@@ -3,6 +3,8 @@
 #include "simd.h"
 #include "system.h"
 
+#include <setjmp.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 enum { MAX_LOANS = 24 }; // in one op
@@ -19,6 +21,11 @@ struct mx_engine {
     // An op's n-th request is served from the n-th block, which only grows: a steady run allocates nothing.
     loan loans[MAX_LOANS];
     int lent;
+
+    const uint8_t *stop_flag; // or NULL
+    atomic_bool is_stopped;
+    int running_rows; // of the batch; 0 outside a run that can be stopped
+    jmp_buf way_out;
 };
 
 void *mx_borrow(mx_engine *engine, size_t bytes) {
@@ -44,8 +51,35 @@ void mx_return_loans(mx_engine *engine, int kept) { engine->lent = kept; }
 int mx_threads(const mx_engine *engine) { return engine->threads; }
 size_t mx_prefetch_distance(const mx_engine *engine) { return engine->prefetch; }
 
+// Stays true for the rest of the run, whatever becomes of the flag.
+static bool should_stop(mx_engine *engine) {
+    if (__atomic_load_n(engine->stop_flag, __ATOMIC_RELAXED))
+        atomic_store(&engine->is_stopped, true);
+    return atomic_load(&engine->is_stopped);
+}
+
+typedef struct {
+    mx_engine *engine;
+    mx_work *work;
+    const void *job;
+    int grain;
+} stoppable_job;
+
+static void work_until_stopped(const void *argument, int begin, int end, int thread) {
+    const stoppable_job *job = argument;
+    for (; begin < end && !should_stop(job->engine); begin += job->grain)
+        job->work(job->job, begin, min_int(end, begin + job->grain), thread);
+}
+
+// A prompt's job may take many seconds, so the flag is read before each grain. Those of decoding are left whole.
 void mx_share_by(mx_engine *engine, mx_work *work, const void *job, int units, int grain) {
-    mx_pool_run(engine->pool, work, job, units, grain);
+    if (engine->running_rows > MX_REWIND_TOKENS)
+        mx_pool_run(engine->pool, work_until_stopped, &(stoppable_job){engine, work, job, grain}, units, grain);
+    else
+        mx_pool_run(engine->pool, work, job, units, grain);
+    // The op must not go on from half a job, whose results may be indices. All that it holds are loans.
+    if (engine->running_rows && should_stop(engine))
+        longjmp(engine->way_out, 1);
 }
 
 static void keep_outputs(mx_buffer buffer, mx_batch *batch) {
@@ -115,13 +149,26 @@ static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
     return false;
 }
 
-bool mx_engine_run(mx_engine *engine, const mx_op *ops, int count, mx_batch *batch) {
+static bool run_ops(mx_engine *engine, const mx_op *ops, int count, mx_batch *batch) {
     for (int i = 0; i < count && batch->count > 0; i++) {
+        engine->running_rows = engine->stop_flag ? batch->count : 0;
         if (!run_op(engine, &ops[i], batch))
             return false;
     }
     return true;
 }
+
+bool mx_engine_run(mx_engine *engine, const mx_op *ops, int count, mx_batch *batch) {
+    volatile bool is_done = false;
+    atomic_store(&engine->is_stopped, false);
+    if (!setjmp(engine->way_out))
+        is_done = run_ops(engine, ops, count, batch);
+    engine->running_rows = 0;
+    return is_done;
+}
+
+void mx_engine_heed(mx_engine *engine, const uint8_t *flag) { engine->stop_flag = flag; }
+bool mx_engine_stopped(const mx_engine *engine) { return atomic_load(&engine->is_stopped); }
 
 mx_engine *mx_engine_open(int threads, size_t prefetch) {
     mx_engine *engine = calloc(1, sizeof *engine);

@@ -213,8 +213,13 @@ void mx_map_in(const uint8_t *bytes, size_t size);
 mx_engine *mx_engine_open(int threads, size_t prefetch);
 void mx_engine_close(mx_engine *engine);
 
-// Executes `count` ops on a batch. False if working memory cannot be had, or a store has a fault.
+// Executes `count` ops on a batch. False if working memory cannot be had, a store has a fault, or it was stopped.
 bool mx_engine_run(mx_engine *engine, const mx_op *ops, int count, mx_batch *batch);
+
+// From now on a run is given up, even in the middle of an op, once any thread sets the byte at `flag`.
+void mx_engine_heed(mx_engine *engine, const uint8_t *flag);
+// Whether the last run was.
+bool mx_engine_stopped(const mx_engine *engine);
 
 // Work that reaches the machine's limits on all the engine's threads, for the caller to time. The first reads whole
 // blocks, each as a number of side-by-side streams, and returns the exclusive or of all their 32-bit words. The second

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from mxtile.formats.errors import MxtileError
+from mxtile.native.children import run_child
 from mxtile.runtime.benchmark.models import Setting
 from mxtile.runtime.benchmark.results import Result, Sample, Setup
 from mxtile.runtime.benchmark.turns import Run, page_faults
@@ -65,9 +66,7 @@ class Peer:
 
     def _call(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         try:
-            return subprocess.run(
-                [*self.words, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-            )
+            return run_child([*self.words, *arguments])
         except OSError as error:
             raise MxtileError(f"cannot start the peer {self.words[0]}: {error.strerror}") from error
 

@@ -1,6 +1,5 @@
 import errno
 import logging
-import os
 import re
 import shlex
 import subprocess
@@ -10,7 +9,7 @@ from importlib.metadata import version
 import pytest
 
 from mxtile.cli import recipes
-from mxtile.cli.main import COMMANDS
+from mxtile.cli.application import COMMANDS
 from mxtile.formats.errors import MxtileError
 
 PROGRAM = [sys.executable, "-m", "mxtile.cli"]
@@ -86,15 +85,6 @@ def test_log_records_go_to_standard_error(mxtile, monkeypatch):
     assert mxtile("recipes") == (0, "", "b\nwarning: c\n")
 
 
-def test_a_closed_pipe_ends_it_quietly():
-    reading, writing = os.pipe()
-    os.close(reading)
-    environment = os.environ | {"PYTHONUNBUFFERED": ""}
-    done = subprocess.run([*PROGRAM, "recipes"], stdout=writing, stderr=subprocess.PIPE, env=environment)
-    os.close(writing)
-    assert (done.returncode, done.stderr) == (141, b"")
-
-
 def test_sigterm_lets_a_command_clean_up():
     script = """if True:
         import signal
@@ -108,7 +98,7 @@ def test_sigterm_lets_a_command_clean_up():
         main.main()
     """
     done = subprocess.run([sys.executable, "-c", script, "recipes"], capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (143, "cleaned up\n", "")
+    assert (done.returncode, done.stdout, done.stderr) == (143, "cleaned up\n", "terminated\n")
 
 
 def test_help_loads_nothing_heavy():

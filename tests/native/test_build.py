@@ -1,6 +1,8 @@
 import logging
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -24,7 +26,7 @@ def answer(tmp_path, monkeypatch):
 
 
 def entries():
-    return sorted(path.name for path in build.cache_root().iterdir() if path.name != "zig")
+    return sorted(path.name for path in build.cache_root().iterdir() if path != build._workspace(path.parent))
 
 
 def test_builds_once_without_a_system_compiler_and_again_when_the_source_changes(answer, caplog, monkeypatch):
@@ -53,6 +55,19 @@ def test_processes_that_start_at_once_all_succeed(answer, tmp_path):
     assert len(entries()) == 1
 
 
+def test_threads_that_start_at_once_all_succeed_in_one_workspace(answer):
+    together = threading.Barrier(8)
+
+    def make(folder):
+        together.wait(60)
+        (folder / "result").write_text("whole")
+
+    with ThreadPoolExecutor(8) as pool:
+        folders = list(pool.map(build.Artifact.get, [build.Artifact(name, [], [], make) for name in "ab" * 4]))
+    assert [(folder / "result").read_text() for folder in folders] == ["whole"] * 8
+    assert [name[:2] for name in entries()] == ["a-", "b-"]
+
+
 def test_a_filled_cache_needs_no_zig(answer, monkeypatch):
     answer(1).get()
     monkeypatch.setattr(build, "zig_version", lambda: None)
@@ -65,6 +80,7 @@ def test_a_failed_build_says_why_and_leaves_nothing(answer):
     with pytest.raises(MxtileError, match="undeclared identifier 'nonsense'"):
         answer("nonsense").get()
     assert entries() == []
+    assert {path.name for path in build._workspace(build.cache_root()).iterdir()} == {"owner", "zig"}
 
 
 def test_a_cache_that_cannot_be_written_is_explained(answer, tmp_path, monkeypatch):

@@ -1,0 +1,13 @@
+"""Lets another thread stop the batches that CPU engines are running, as Python hears no signal while C computes."""
+
+FLAG = bytearray(1)
+"""Engines read it between pieces of work."""
+
+
+def request() -> None:
+    """Until `withdraw`, every batch soon ends in `KeyboardInterrupt`. Its engine stays usable."""
+    FLAG[0] = 1
+
+
+def withdraw() -> None:
+    FLAG[0] = 0

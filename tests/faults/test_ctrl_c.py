@@ -1,0 +1,96 @@
+"""Ctrl-C while the CPU engine computes. latency.py measures how soon it is answered."""
+
+import os
+import pty
+import signal
+import threading
+import time
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mxtile.cli.signals import GRACE_SECONDS
+from mxtile.formats.table import MXFP6
+from mxtile.native import stopping
+from mxtile.native.backends import select_backend
+from mxtile.native.program import Buffer, Limits, Project, Target
+from mxtile.runtime.model import Model
+from mxtile.runtime.streaming.settings import Streaming
+from tests.faults.processes import Process, on_linux, slow
+from tests.native.programs import ending_in, given
+from tests.native.weights import random_weight
+from tests.tiny_models import write_checkpoint
+
+
+@pytest.fixture(autouse=True)
+def withdrawn():
+    yield
+    stopping.withdraw()
+
+
+def test_a_prompt_stops_in_the_middle_of_an_op():
+    """The engine's flag is a byte of the op's own first result."""
+    rng, out = np.random.default_rng(0), Buffer("out", 4096)
+    source, fill = given(rng.standard_normal((32, 256)))
+    program = ending_in(out, fill, Project(source, (Target(out, random_weight(rng, MXFP6, 4096, 256)),)))
+    with closing(select_backend().open(program, Limits(32, 32, 1))) as engine:
+        results, library = engine._buffers[out], engine._pool.library
+        library.lib.mx_engine_heed(engine._pool.handle, library.ffi.from_buffer("uint8_t[]", results) + 3)
+        with pytest.raises(KeyboardInterrupt):
+            engine.forward(range(32), 0, 32)
+        assert results[:, :16].all() and not results[:, 256:].any()
+
+
+@pytest.mark.parametrize("kind", ["resident", "streamed", "recurrent"])
+@pytest.mark.parametrize("batch", [1, 40])
+def test_a_context_that_was_stopped_anywhere_goes_on_rightly(mxtile, tiny_mixture, tmp_path, kilobytes, kind, batch):
+    path = tmp_path / "a.gguf" if kind == "recurrent" else tiny_mixture
+    if kind == "recurrent":
+        assert mxtile("quantize", write_checkpoint(tmp_path / "hybrid", "qwen35"), "-o", path).status == 0
+    streaming, tokens = Streaming(150) if kind == "streamed" else None, list(range(40))
+    with Model.load(path).open(select_backend(), Limits(64, batch, 2), streaming=streaming) as context:
+        wanted = context.extend(tokens).copy()
+        for delay in np.linspace(0, 0.004, 8):
+            (timer := threading.Timer(delay, stopping.request)).start()
+            with pytest.raises(KeyboardInterrupt):
+                while True:
+                    was_late = stopping.FLAG[0]
+                    context.rewind(0)
+                    context.extend(tokens)
+                    assert not was_late
+            timer.join()
+            stopping.withdraw()
+            np.testing.assert_array_equal(context.extend(context.rewind_for(tokens)), wanted)
+
+
+def compute_on(process, seconds):
+    def used():
+        return int(Path(f"/proc/{process.popen.pid}/stat").read_text().rsplit(")")[-1].split()[11])
+
+    until = used() + seconds * os.sysconf("SC_CLK_TCK")
+    while process.popen.poll() is None and used() < until:
+        time.sleep(0.02)
+
+
+@slow
+@on_linux
+def test_a_chat_stops_a_long_op_and_goes_on(mxtile, tmp_path):
+    """Its first attention alone would take several times the CPU time that the process may have."""
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 8, "head_dim": 64, "max_position_embeddings": 1 << 16}
+    assert mxtile("quantize", write_checkpoint(tmp_path / "wide", **sizes), "-o", tmp_path / "a.gguf").status == 0
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"hi\n")
+    command = "run", tmp_path / "a.gguf", "--system", "X" * 60000, "-c", 0, "-b", 1 << 16, "-t", 1
+    limited = ["sh", "-c", 'ulimit -t 15; exec "$@"', "sh"]
+    with Process(*command, prefix=limited, stdin=terminal, pause="mxtile.native.cpu.engine:untouched") as chat:
+        chat.go_on()
+        compute_on(chat, 2)
+        chat.popen.send_signal(signal.SIGINT)
+        time.sleep(2 * GRACE_SECONDS)
+        os.write(keyboard, b"/exit\n")
+        status, _, err = chat.outcome()
+    for descriptor in (keyboard, terminal):
+        os.close(descriptor)
+    assert (status, "(stopped)" in err) == (0, True), err

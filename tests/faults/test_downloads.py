@@ -1,0 +1,103 @@
+"""A model's name, through the real Hugging Face library."""
+
+import signal
+import socket
+
+import pytest
+
+from tests.faults.mock_hub import NAME, environment, serving
+from tests.faults.processes import PATIENCE_SECONDS, Process, contents, run, slow, small_disk
+
+
+@pytest.fixture
+def hub(tiny_gguf):
+    with serving(tiny_gguf.parent / "llama") as hub:
+        yield hub
+
+
+@pytest.fixture
+def env(hub, tmp_path):
+    return environment(hub.server_port, tmp_path / "home")
+
+
+@pytest.fixture
+def offline(tmp_path):
+    with socket.socket() as unheard:  # It does not listen, and keeps the port from anyone who would.
+        unheard.bind(("127.0.0.1", 0))
+        yield environment(unheard.getsockname()[1], tmp_path / "home")
+
+
+@pytest.fixture
+def out(tmp_path):
+    (folder := tmp_path / "out").mkdir()
+    return folder
+
+
+def failure(out, name=NAME, **options):
+    status, printed, err = run("quantize", name, "-o", out / "a.gguf", **options)
+    assert (status, printed, contents(out)) == (1, "", {})
+    *earlier, last = err.splitlines()
+    assert all(line.startswith("Downloading ") for line in earlier), err
+    return last
+
+
+def halves(tmp_path):
+    return list(tmp_path.rglob("*.incomplete"))
+
+
+def test_a_gated_model(hub, env, out):
+    hub.is_gated = True
+    assert failure(out, env=env).startswith(f"error: {NAME} is a gated model. Accept its terms")
+
+
+@slow
+def test_an_unknown_name(env, out):
+    assert "nobody/nothing is neither a folder here nor a model on Hugging Face" in failure(
+        out, "nobody/nothing", env=env
+    )
+
+
+@slow
+def test_without_a_network_only_what_is_cached_serves(env, offline, out):
+    assert "Check the name and the network" in failure(out, env=offline)
+    for name, circumstances in (("a.gguf", env), ("b.gguf", offline)):
+        assert run("quantize", NAME, "-o", out / name, env=circumstances)[0] == 0
+    assert (out / "a.gguf").read_bytes() == (out / "b.gguf").read_bytes()
+
+
+@slow
+def test_a_server_that_never_answers(hub, env, out):
+    hub.is_silent = True
+    assert "Check the name and the network" in failure(out, env=env | {"HF_HUB_DOWNLOAD_TIMEOUT": 1})
+
+
+@slow
+def test_a_disk_without_room_for_the_weights(hub, out, tmp_path):
+    with small_disk(tmp_path / "disk", "256k") as disk:
+        problem = failure(out, env=environment(hub.server_port, disk.place), prefix=disk.prefix)
+        assert not halves(disk.folder)
+    assert f"cannot download {NAME} into {disk.place}/hub: No space left on device" in problem
+
+
+@slow
+@pytest.mark.parametrize("file", ["tokenizer.json", "model.safetensors"])
+def test_ctrl_c_in_a_download_that_has_stalled(hub, env, out, file):
+    hub.stalls_in, env["HF_HUB_DOWNLOAD_TIMEOUT"] = file, 10 * PATIENCE_SECONDS
+    with Process("quantize", NAME, "-o", out / "a.gguf", env=env) as process:
+        assert hub.stalled.wait(PATIENCE_SECONDS)
+        status, _, err = process.end_with(signal.SIGINT)
+    assert (status, err.splitlines()[-1], contents(out)) == (130, "interrupted", {})
+
+
+@slow
+def test_a_killed_download_is_cleared_and_a_running_one_is_not(hub, env, out, tmp_path):
+    hub.stalls_in, env["HF_HUB_DOWNLOAD_TIMEOUT"] = "model.safetensors", 10 * PATIENCE_SECONDS
+    command = "quantize", NAME, "-o", out / "a.gguf"
+    with Process(*command, env=env) as process:
+        assert hub.stalled.wait(PATIENCE_SECONDS)
+        assert "is not a regular file" in run("quantize", NAME, "-o", out, env=env)[2]  # After the small files.
+        process.end_with(signal.SIGKILL)
+    assert halves(tmp_path)
+    hub.stalls_in = None
+    assert run(*command, env=env)[0] == 0
+    assert not halves(tmp_path)
