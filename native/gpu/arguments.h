@@ -20,16 +20,25 @@ enum {
     BATCH_WARPS = 8,
     BATCH_TOKENS = 128,
     BATCH_SHARED = 98304,
+    RECORD_TAIL = 16,    // bytes of scales after a record's activations
+    RESULT_PITCH = 132,  // floats for a token's results in a block. The padding spreads a warp's stores over the banks
+    RECORD_RESULTS = 64, // tokens whose results multiply_records keeps at once
 
     PAGE_KEYS = 16,
     QUERY_WARPS = 4,      // attend_batch: each takes TILE_ROWS tokens
-    QUERY_SHARED = 65536, // attend_batch
     SPLIT_WARPS = 8,      // attend_one
     SPLIT_HEADS = 8,      // attend_one: query heads to a block
-    SPLIT_SHARED = 12544, // attend_one
     PARTIAL_EXTRA = 4,    // attend_one: floats after each partial result
     CACHE_STEP = 64,      // the cache is read in runs of up to this many positions
+
+    LOGGED_TOKENS = 16, // that a recurrent state lags behind, so that they can be dropped
+    COLUMN_LANES = 8,   // share a column of that state
 };
+
+// The shared memory of attend_batch and attend_one.
+enum { QUERY_SHARED = 65536, RDNA_QUERY_SHARED = 32768, SPLIT_SHARED = 12544, RDNA_SPLIT_SHARED = 20736 };
+
+enum { ACTIVATION_SILU, ACTIVATION_GELU, ACTIVATION_SIGMOID };
 
 // What a product does with its result y.
 enum { FINISH_STORE, FINISH_ADD, FINISH_GATE /* out = silu(out) y */ };
@@ -67,7 +76,7 @@ typedef struct {
 // A strip is 16 whole rows of one matrix. A group is the strips that make 16 outputs.
 typedef struct {
     Source source;
-    uint32_t *narrowed; // a batch's source as pairs of BF16, in whole tiles
+    uint32_t *narrowed; // a batch's rounded source, in whole tiles
     Matrix matrices[MAX_MATRICES];
     Routing routing;
     int use_of_experts;
@@ -78,6 +87,14 @@ typedef struct {
     int finish;
     float scale;
 } Product;
+
+// One whose source is rounded into records [tile, row].
+typedef struct {
+    Product product;
+    const float *limits; // [experts]: the largest input that calibration saw, or 0. For FP8 and FP4
+    int rows;
+    int by_choice; // fanning out, each choice has a row of its own, rounded for its expert
+} RecordProduct;
 
 // Products that share a format and run in one kernel. Each may read what those before it wrote.
 // Only for one token is there more than one link.
@@ -133,6 +150,19 @@ typedef struct {
 } Normalization;
 
 typedef struct {
+    const float *source, *gate;
+    float *out;
+    int width, gate_width;
+    int activation;
+} Gating;
+
+typedef struct {
+    const float *source; // the first number to copy
+    float *out;
+    int source_pitch, out_pitch, length;
+} Copying;
+
+typedef struct {
     Routing routing;
     const float *results; // [choice, width]
     float *out;
@@ -154,3 +184,20 @@ typedef struct {
     int pages, window, tokens;
     float scale;
 } Attention;
+
+// A step is what one token does to the state: its queries and keys, each padded to HEAD, then its values, and a decay
+// and a rate for each value head.
+typedef struct {
+    const float *source, *decay, *rate;
+    const float *taps, *decay_scale, *decay_bias;
+    float *out;
+    const int *position;
+    const int *pending; // how many of the logged steps lie before it
+    float *state;       // [value heads x value size, HEAD]
+    float *log;         // [LOGGED_TOKENS] steps: the last batch's last, which the state does not have yet
+    float *ring;        // [ring_rows] rows of the source, by position
+    float *steps;       // a copy of the log, then the batch's
+    int key_heads, key_size, value_heads, value_size;
+    int channels, span, ring_rows, step_floats, tokens;
+    float epsilon;
+} DeltaNet;

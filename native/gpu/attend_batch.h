@@ -4,10 +4,10 @@
 
 enum {
     QUERY_THREADS = QUERY_WARPS * WARP,
-    STEP_PAGES = HEAD > 128 ? 2 : 4, // what the registers hold beside a warp's queries and results
+    STEP_PAGES = RDNA ? 256 / HEAD : HEAD > 128 ? 2 : 4, // what the registers hold beside a warp's queries and results
     STEP_WORDS = STEP_PAGES * PAGE_WORDS,
 };
-_Static_assert(2 * STEP_WORDS * sizeof(Words) <= QUERY_SHARED, "two steps are in shared memory at a time");
+_Static_assert(2 * STEP_WORDS * sizeof(Words) <= (RDNA ? RDNA_QUERY_SHARED : QUERY_SHARED), "two steps are in shared memory at a time");
 
 // A warp for each head (axis Y) of each token (X): the queries, then the keys, then the values.
 KERNEL(store_heads, ROW_THREADS, 1, Attention) {
@@ -33,12 +33,12 @@ INLINE void fetch_step(const Attention *op, int kv_head, int step) {
     commit_copies();
 }
 
-// A block takes one head (axis X) of 64 tokens (Y, the longest rows first). A lane has two tokens, 8 apart.
+// A block takes one head (axis X) of 64 tokens (Y, the longest rows first). A square's rows are tokens.
 KERNEL(attend_batch, QUERY_THREADS, 1, Attention) {
     enum { STEP_KEYS = STEP_PAGES * PAGE_KEYS, BLOCK_TOKENS = QUERY_WARPS * TILE_ROWS };
-    const int head = block_index(X), kv_head = head / (args->heads / args->kv_heads), t = lane_index() % 4;
+    const int head = block_index(X), kv_head = head / (args->heads / args->kv_heads);
     const int first_token = (block_count(Y) - 1 - block_index(Y)) * BLOCK_TOKENS, start = *args->position;
-    const int token = first_token + warp_index() * TILE_ROWS + lane_index() / 4;
+    const int token = first_token + warp_index() * TILE_ROWS + lane_row(0);
     const int last_position = start + smaller(first_token + BLOCK_TOKENS, args->tokens) - 1;
     const int first_step = first_visible(args, start + first_token) / STEP_KEYS, last_step = last_position / STEP_KEYS;
     await_inputs();
@@ -46,86 +46,85 @@ KERNEL(attend_batch, QUERY_THREADS, 1, Attention) {
 
     Words queries[SLICES];
     UNROLL
-    for (int lower = 0; lower < 2; lower++) {
+    for (int lower = 0; lower < LANE_ROWS; lower++) {
         const uint32_t *pairs =
-            args->turned + ((size_t)smaller(token + 8 * lower, args->tokens - 1) * args->heads + head) * HEAD_PAIRS + t;
+            args->turned + ((size_t)smaller(token + 8 * lower, args->tokens - 1) * args->heads + head) * HEAD_PAIRS + first_word();
         UNROLL
-        for (int slice = 0; slice < SLICES; slice++)
-            queries[slice][lower] = pairs[8 * slice], queries[slice][lower + 2] = pairs[8 * slice + 4];
+        for (int i = 0; i < SLICES * ROW_WORDS; i++)
+            queries[i / ROW_WORDS][a_word(lower, i % ROW_WORDS)] = pairs[i / ROW_WORDS * 8 + i % ROW_WORDS * WORD_STEP];
     }
 
-    float results[2 * SLICES][4] = {0}, largest[2] = {NO_SCORE, NO_SCORE}, totals[2] = {0};
+    float results[SLICES][SQUARE_SUMS] = {0}, largest[2] = {NO_SCORE, NO_SCORE}, totals[2] = {0};
     for (int step = first_step; step <= last_step; step++) {
         await_copies(0);
         sync_block();
         if (step < last_step)
             fetch_step(args, kv_head, step + 1);
-        const Words *pages = (const Words *)shared_memory() + step % 2 * STEP_WORDS + lane_index();
+        const Words *pages = (const Words *)shared_memory() + step % 2 * STEP_WORDS + first_b_lane();
 
-        float scores[2 * STEP_PAGES][4] = {0};
+        float scores[STEP_PAGES][SQUARE_SUMS] = {0};
         UNROLL
         for (int slice = 0; slice < SLICES; slice++) {
+            const Operand query = gather(queries[slice]);
             UNROLL
-            for (int page = 0; page < STEP_PAGES; page++) {
-                Words keys = pages[page * PAGE_WORDS + slice * WARP];
-                mma_f16(scores[2 * page], queries[slice], keys.x, keys.y);
-                mma_f16(scores[2 * page + 1], queries[slice], keys.z, keys.w);
-            }
+            for (int page = 0; page < STEP_PAGES; page++)
+                square_f16(scores[page], query, load_b(pages + page * PAGE_WORDS + slice * WARP));
         }
         UNROLL
-        for (int i = 0; i < 8 * STEP_PAGES; i++)
-            scores[i / 4][i % 4] *= score_scale(args);
+        for (int i = 0; i < SQUARE_SUMS * STEP_PAGES; i++)
+            scores[i / SQUARE_SUMS][i % SQUARE_SUMS] *= score_scale(args);
         if ((step + 1) * STEP_KEYS > start + first_token || step * STEP_KEYS < first_visible(args, last_position)) {
             UNROLL
-            for (int i = 0; i < 8 * STEP_PAGES; i++) {
-                int key = step * STEP_KEYS + i / 4 * 8 + 2 * t + i % 2, position = start + token + i / 2 % 2 * 8;
+            for (int i = 0; i < SQUARE_SUMS * STEP_PAGES; i++) {
+                const int page = i / SQUARE_SUMS, sum = i % SQUARE_SUMS;
+                int key = step * STEP_KEYS + page * PAGE_KEYS + sum_column(sum), position = start + token + sum_lower(sum) * 8;
                 if (key > position || key < first_visible(args, position))
-                    scores[i / 4][i % 4] = -INFINITE;
+                    scores[page][sum] = -INFINITE;
             }
         }
 
         Words weights[STEP_PAGES];
         UNROLL
-        for (int lower = 0; lower < 2; lower++) {
+        for (int lower = 0; lower < LANE_ROWS; lower++) {
             float top = largest[lower];
             UNROLL
-            for (int i = 0; i < 4 * STEP_PAGES; i++)
-                top = __builtin_fmaxf(top, scores[i / 2][2 * lower + i % 2]);
-            top = max_lanes(top, 4);
+            for (int i = 0; i < ROW_SUMS * STEP_PAGES; i++)
+                top = __builtin_fmaxf(top, scores[i / ROW_SUMS][row_sum(lower, i % ROW_SUMS)]);
+            top = max_of_row(top);
             float fade = power_of_2(largest[lower] - top);
             largest[lower] = top;
             totals[lower] *= fade;
             UNROLL
-            for (int i = 0; i < 4 * SLICES; i++)
-                results[i / 2][2 * lower + i % 2] *= fade;
+            for (int i = 0; i < ROW_SUMS * SLICES; i++)
+                results[i / ROW_SUMS][row_sum(lower, i % ROW_SUMS)] *= fade;
             UNROLL
-            for (int i = 0; i < 2 * STEP_PAGES; i++) {
-                float even = power_of_2(scores[i][2 * lower] - top), odd = power_of_2(scores[i][2 * lower + 1] - top);
+            for (int i = 0; i < ROW_WORDS * STEP_PAGES; i++) {
+                const float *pair = &scores[i / ROW_WORDS][row_sum(lower, i % ROW_WORDS * 2)];
+                float even = power_of_2(pair[0] - top), odd = power_of_2(pair[1] - top);
                 totals[lower] += even + odd;
-                weights[i / 2][i % 2 * 2 + lower] = pack_f16(even, odd);
+                weights[i / ROW_WORDS][a_word(lower, i % ROW_WORDS)] = pack_f16(even, odd);
             }
         }
         UNROLL
         for (int page = 0; page < STEP_PAGES; page++) {
+            const Operand weight = gather(weights[page]);
             UNROLL
-            for (int slice = 0; slice < SLICES; slice++) {
-                Words values = pages[page * PAGE_WORDS + VALUES_AT + slice * WARP];
-                mma_f16(results[2 * slice], weights[page], values.x, values.y);
-                mma_f16(results[2 * slice + 1], weights[page], values.z, values.w);
-            }
+            for (int slice = 0; slice < SLICES; slice++)
+                square_f16(results[slice], weight, load_b(pages + page * PAGE_WORDS + VALUES_AT + slice * WARP));
         }
     }
     let_next_kernel_start();
 
     const int size = args->value.width;
     UNROLL
-    for (int lower = 0; lower < 2; lower++) {
-        float factor = reciprocal(sum_lanes(totals[lower], 4));
-        float *out = args->out + ((size_t)(token + 8 * lower) * args->heads + head) * size + 2 * t;
+    for (int lower = 0; lower < LANE_ROWS; lower++) {
+        float factor = reciprocal(sum_of_row(totals[lower]));
+        float *out = args->out + ((size_t)(token + 8 * lower) * args->heads + head) * size + sum_column(0);
         UNROLL
-        for (int i = 0; i < 4 * SLICES; i++) {
-            if (token + 8 * lower < args->tokens && i / 2 * 8 + 2 * t + i % 2 < size)
-                out[i / 2 * 8 + i % 2] = results[i / 2][2 * lower + i % 2] * factor;
+        for (int i = 0; i < ROW_SUMS * SLICES; i++) {
+            const int sum = row_sum(lower, i % ROW_SUMS), past = i / ROW_SUMS * 16 + columns_past_first(sum);
+            if (token + 8 * lower < args->tokens && past + sum_column(0) < size)
+                out[past] = results[i / ROW_SUMS][sum] * factor;
         }
     }
 }

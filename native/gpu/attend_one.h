@@ -14,12 +14,14 @@ enum {
     PARTIAL_PITCH = HEAD + PARTIAL_EXTRA,
 };
 
+typedef float Scores __attribute__((ext_vector_type(ROW_SUMS), may_alias));
+
 typedef struct {
-    Quad scores[2][SPLIT_THREADS];
+    Scores scores[2][SPLIT_THREADS];
     uint32_t queries[SPLIT_HEADS][QUERY_PITCH];
     int arrived;
 } SplitShared;
-_Static_assert(sizeof(SplitShared) <= SPLIT_SHARED, "Python sets this much aside");
+_Static_assert(sizeof(SplitShared) <= (RDNA ? RDNA_SPLIT_SHARED : SPLIT_SHARED), "Python sets this much aside");
 
 // A warp for each head.
 INLINE void join_splits(const Attention *op, int head, int splits) {
@@ -45,8 +47,7 @@ INLINE void join_splits(const Attention *op, int head, int splits) {
 
 KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
     SplitShared *shared = (SplitShared *)shared_memory();
-    const int position = *args->position, oldest = first_visible(args, position), g = lane_index() / 4,
-              t = lane_index() % 4;
+    const int position = *args->position, oldest = first_visible(args, position), g = lane_row(0);
     const int all_pages = position / PAGE_KEYS + 1 - oldest / PAGE_KEYS;
     const int split_pages = larger(divide_up(all_pages, block_count(X)), FEWEST_PAGES),
               splits = divide_up(all_pages, split_pages);
@@ -76,9 +77,9 @@ KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
         store_value(args, 0, kv_head, position);
     sync_block();
 
-    // Row g of the matrix instructions is a head, and rows 8 to 15 are empty.
-    const uint32_t *query = shared->queries[smaller(g, heads - 1)] + t;
-    float results[WARP_SLICES][2][4] = {0}, largest = NO_SCORE, total = 0;
+    // Row g of the squares is a head, and rows 8 to 15 are not used.
+    const uint32_t *query = shared->queries[smaller(g, heads - 1)] + first_word();
+    float results[WARP_SLICES][SQUARE_SUMS] = {0}, largest = NO_SCORE, total = 0;
     for (int round = 0; round * SPLIT_WARPS < pages; round++) {
         // Pages past the split's end repeat its last, and get no weight.
         const int own_page = round * SPLIT_WARPS + warp_index();
@@ -94,18 +95,20 @@ KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
                 values[page][i] = from[(i * SPLIT_THREADS + thread_index()) % VALUES_AT];
         }
 
-        float products[2][4] = {0};
+        float products[SQUARE_SUMS] = {0};
         UNROLL
         for (int slice = 0; slice < SLICES; slice++) {
-            Words a = {query[8 * slice], 0, query[8 * slice + 4], 0};
-            mma_f16(products[0], a, keys[slice].x, keys[slice].y);
-            mma_f16(products[1], a, keys[slice].z, keys[slice].w);
+            Words a = 0;
+            UNROLL
+            for (int word = 0; word < ROW_WORDS; word++)
+                a[a_word(0, word)] = query[8 * slice + word * WORD_STEP];
+            square_f16(products, gather(a), gather(keys[slice]));
         }
-        Quad own, *scores = shared->scores[round % 2];
+        Scores own, *scores = shared->scores[round % 2];
         UNROLL
-        for (int i = 0; i < 4; i++) {
-            int key = (first_page + own_page) * PAGE_KEYS + i / 2 * 8 + 2 * t + i % 2;
-            own[i] = own_page < pages && key >= oldest && key <= position ? products[i / 2][i % 2] * score_scale(args)
+        for (int i = 0; i < ROW_SUMS; i++) {
+            int key = (first_page + own_page) * PAGE_KEYS + sum_column(row_sum(0, i));
+            own[i] = own_page < pages && key >= oldest && key <= position ? products[row_sum(0, i)] * score_scale(args)
                                                                           : -INFINITE;
         }
         scores[thread_index()] = own;
@@ -113,44 +116,45 @@ KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
 
         float top = largest;
         UNROLL
-        for (int i = 0; i < 4 * SPLIT_WARPS; i++)
-            top = __builtin_fmaxf(top, scores[i / 4 * WARP + lane_index()][i % 4]);
-        top = max_lanes(top, 4);
+        for (int i = 0; i < ROW_SUMS * SPLIT_WARPS; i++)
+            top = __builtin_fmaxf(top, scores[i / ROW_SUMS * WARP + lane_index()][i % ROW_SUMS]);
+        top = max_of_row(top);
         float fade = power_of_2(largest - top);
         largest = top;
         total *= fade;
         UNROLL
-        for (int i = 0; i < 4 * WARP_SLICES; i++)
-            results[i / 4][i / 2 % 2][i % 2] *= fade;
+        for (int i = 0; i < ROW_SUMS * WARP_SLICES; i++)
+            results[i / ROW_SUMS][row_sum(0, i % ROW_SUMS)] *= fade;
         UNROLL
         for (int page = 0; page < SPLIT_WARPS; page++) {
-            Quad weights = scores[page * WARP + lane_index()];
+            Scores weights = scores[page * WARP + lane_index()];
             UNROLL
-            for (int i = 0; i < 4; i++)
+            for (int i = 0; i < ROW_SUMS; i++)
                 total += weights[i] = power_of_2(weights[i] - top);
-            Words a = {pack_f16(weights.x, weights.y), 0, pack_f16(weights.z, weights.w), 0};
+            Words a = 0;
             UNROLL
-            for (int i = 0; i < WARP_SLICES; i++) {
-                mma_f16(results[i][0], a, values[page][i].x, values[page][i].y);
-                mma_f16(results[i][1], a, values[page][i].z, values[page][i].w);
-            }
+            for (int word = 0; word < ROW_WORDS; word++)
+                a[a_word(0, word)] = pack_f16(weights[2 * word], weights[2 * word + 1]);
+            UNROLL
+            for (int i = 0; i < WARP_SLICES; i++)
+                square_f16(results[i], gather(a), gather(values[page][i]));
         }
     }
-    total = sum_lanes(total, 4);
+    total = sum_of_row(total);
 
     const int size = args->value.width;
     float *partial = args->partials + ((size_t)(first_head + g) * block_count(X) + block_index(X)) * PARTIAL_PITCH;
     float *out = splits > 1 ? partial : args->out + (first_head + g) * size,
           factor = splits > 1 ? 1 : reciprocal(total);
     UNROLL
-    for (int i = 0; i < 4 * WARP_SLICES; i++) {
-        int number = (i / 4 * SPLIT_WARPS + warp_index()) * 16 + i / 2 % 2 * 8 + 2 * t + i % 2;
+    for (int i = 0; i < ROW_SUMS * WARP_SLICES; i++) {
+        const int sum = row_sum(0, i % ROW_SUMS), number = (i / ROW_SUMS * SPLIT_WARPS + warp_index()) * 16 + sum_column(sum);
         if (g < heads && number < size)
-            out[number] = results[i / 4][i / 2 % 2][i % 2] * factor;
+            out[number] = results[i / ROW_SUMS][sum] * factor;
     }
     if (splits == 1)
         return;
-    if (g < heads && t == 0 && warp_index() == 0)
+    if (g < heads && lane_part() == 0 && warp_index() == 0)
         partial[HEAD] = largest, partial[HEAD + 1] = total;
     sync_block();
     if (thread_index() == 0) {

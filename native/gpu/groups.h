@@ -22,8 +22,6 @@ INLINE Place locate(const Product *product, int group, int part) {
     return (Place){matrix, group * TILE_ROWS};
 }
 
-INLINE float silu(float x) { return x * reciprocal(1 + exponential(-x)); }
-
 INLINE void finish(const Product *product, float *out, float result) {
     result *= product->scale;
     if (product->finish == FINISH_ADD)

@@ -1,10 +1,10 @@
 // Heads on their way into the F16 cache, padded with zeros to HEAD numbers.
 //
 // A page holds 16 positions of one head: the keys, then the values. Each is a run of slices for 16 numbers of the head,
-// and a slice is 16 bytes for each lane: the b operands of two matrix instructions, as they will be loaded.
+// and a slice is 16 bytes for each lane: the b operand of a square, as it will be loaded.
 // Keys and queries are stored as RoPE's pairs, since their order does not matter to a dot product.
 #pragma once
-#include "primitives.h"
+#include "squares.h"
 
 enum {
     HEAD_PAIRS = HEAD / 2,
@@ -96,8 +96,8 @@ INLINE void store_key(const Attention *op, int token, int kv_head, unsigned posi
     UNROLL
     for (int i = 0; i < LANE_PAIRS; i++) {
         int pair = i * WARP + lane_index();
-        Word *lane = (Word *)(page + pair / 8 * WARP + position % 8 * 4 + pair % 4);
-        lane[position / 8 % 2 * 2 + pair / 4 % 2] = pairs[i];
+        Word *lane = (Word *)(page + pair / 8 * WARP + b_lane(position, pair));
+        lane[b_word(position, pair)] = pairs[i];
     }
 }
 
@@ -108,8 +108,8 @@ INLINE void store_value(const Attention *op, int token, int kv_head, unsigned po
     UNROLL
     for (int i = 0; i < 2 * LANE_PAIRS; i++) {
         int number = 2 * (i / 2 * WARP + lane_index()) + i % 2;
-        Half *lane = (Half *)(page + number / 16 * WARP + number % 8 * 4 + position % 8 / 2);
-        lane[number / 8 % 2 * 4 + position / 8 % 2 * 2 + position % 2] =
+        Half *lane = (Half *)(page + number / 16 * WARP + b_lane(number, position / 2));
+        lane[b_word(number, position / 2) * 2 + position % 2] =
             pack_finite(head.first[i / 2], head.second[i / 2]) >> (i % 2 * 16);
     }
 }

@@ -1,16 +1,12 @@
-// A product for many tokens, bound by the matrix cores. `narrow` rounds the source to BF16 first.
-//
-// A block takes up to 128 tokens (axis X) of one expert (Z), and a strip for each warp (Y).
+// A product for many tokens on NVIDIA's BF16 matrix instructions. `narrow` rounds the source first.
 #pragma once
-#include "groups.h"
+#include "batch.h"
 #include "panels.h"
 
 enum {
-    BATCH_THREADS = BATCH_WARPS * WARP,
     BATCH_BLOCKS = WARPGROUPS && WHOLE_TILES ? 2 : 1, // otherwise shared memory or registers hold only one
     BATCH_PANELS = BATCH_TOKENS / PANEL_TOKENS,
     TOKENS_PER_COPY = BATCH_THREADS / TOKEN_PIECES,
-    RESULT_PITCH = BATCH_WARPS * TILE_ROWS + 4, // the padding spreads a warp's stores over the banks
 };
 
 // A block for each row.
@@ -18,18 +14,9 @@ KERNEL(narrow, ROW_THREADS, 1, Product) {
     const Source source = args->source;
     const int shares = divide_up(source.width, TILE_COLUMNS) * TILE_SHARES;
     const float *row = source.values + (size_t)block_index(X) * source.width;
-    float *squares = (float *)shared_memory(), sum = 0;
     let_next_kernel_start();
     await_inputs();
-    if (source.gain) {
-        for (int index = thread_index(); index < shares; index += ROW_THREADS)
-            sum += sum_of_squares(load_share(row, index, source.width));
-        sum = sum_lanes(sum, WARP);
-        if (lane_index() == 0)
-            squares[warp_index()] = sum;
-        sync_block();
-        sum = sum_lanes(squares[lane_index() % (ROW_THREADS / WARP)], ROW_THREADS / WARP);
-    }
+    const float sum = source.gain ? row_squares((float *)shared_memory(), row, source.width) : 0;
     for (int index = thread_index(); index < shares; index += ROW_THREADS) {
         Share share = load_share(row, index, source.width);
         if (source.gain)
@@ -45,14 +32,6 @@ KERNEL(narrow, ROW_THREADS, 1, Product) {
         for (int i = 0; i < 4; i++)
             half[4 * i + index % 4] = pairs[i];
     }
-}
-
-// The row of the output for this block's token `token`: the token itself, or one choice of an expert.
-INLINE int output_row(const Product *product, int token) {
-    token += block_index(X) * BATCH_TOKENS;
-    if (product->use_of_experts == EXPERTS_NONE)
-        return token;
-    return product->routing.choices[block_index(Z) * product->routing.tokens + token];
 }
 
 // What a thread copies into each stage: its part of the warp's tile, and one piece of a few tokens.
@@ -108,9 +87,8 @@ INLINE int multiply_stage(float sums[][PANEL_SUMS], const Words *steps, Words *n
 
 // Leaves [token][warp][row] results in shared memory.
 INLINE void multiply_strips(const Product *product, int tokens, const int panels) {
-    // Warps beyond the last strip and threads beyond the last token repeat it, and their results are dropped.
-    const int strip = block_index(Y) * BATCH_WARPS + warp_index(), columns = product->source.width;
-    Place place = locate(product, smaller(strip >> product->paired, product->groups - 1), strip & 1);
+    const int columns = product->source.width;
+    const Place place = warp_place(product);
     const float factor = place.matrix.scales[block_index(Z)];
     Feed feed = {
         .strip = strip_start(place.matrix, block_index(Z), place.row, columns),
@@ -122,6 +100,7 @@ INLINE void multiply_strips(const Product *product, int tokens, const int panels
     };
     UNROLL
     for (int i = 0; i < BATCH_TOKENS / TOKENS_PER_COPY; i++) {
+        // Threads beyond the last token repeat it.
         unsigned row = output_row(product, smaller(thread_index() / TOKEN_PIECES + i * TOKENS_PER_COPY, tokens - 1));
         if (product->use_of_experts == EXPERTS_FAN_OUT)
             row /= product->routing.top_k;
@@ -157,8 +136,7 @@ INLINE void multiply_strips(const Product *product, int tokens, const int panels
 
 KERNEL(multiply_batch, BATCH_THREADS, BATCH_BLOCKS, Product) {
     await_inputs();
-    int all_tokens = args->use_of_experts == EXPERTS_NONE ? args->tokens : args->routing.counts[block_index(Z)];
-    int tokens = smaller(all_tokens - block_index(X) * BATCH_TOKENS, BATCH_TOKENS);
+    const int tokens = block_tokens(args);
     if (tokens <= 0)
         return;
     if (tokens <= PANEL_TOKENS)
@@ -166,32 +144,5 @@ KERNEL(multiply_batch, BATCH_THREADS, BATCH_BLOCKS, Product) {
     else
         multiply_strips(args, tokens, BATCH_PANELS);
     let_next_kernel_start();
-
-    // Each thread keeps to one output, and neighbours write neighbours.
-    const unsigned outputs = BATCH_WARPS * TILE_ROWS >> args->paired, output = thread_index() % outputs;
-    const int group = (block_index(Y) * outputs + output) / TILE_ROWS;
-    Place place = locate(args, smaller(group, args->groups - 1), 0);
-    const int row = place.row + output % TILE_ROWS;
-    if (group >= args->groups || row >= place.matrix.rows)
-        return;
-    const float *results =
-        (float *)shared_memory() + (output / TILE_ROWS << args->paired) * TILE_ROWS + output % TILE_ROWS;
-    const float bias = place.matrix.bias ? place.matrix.bias[row] : 0;
-    enum { AT_ONCE = 4 };
-    for (int first = thread_index() / outputs * AT_ONCE; first < tokens; first += BATCH_THREADS / outputs * AT_ONCE) {
-        float values[AT_ONCE];
-        int rows[AT_ONCE];
-        UNROLL
-        for (int i = 0; i < AT_ONCE; i++) {
-            rows[i] = output_row(args, smaller(first + i, tokens - 1));
-            values[i] = results[(first + i) * RESULT_PITCH] + bias;
-            if (args->paired)
-                values[i] = silu(values[i]) * results[(first + i) * RESULT_PITCH + TILE_ROWS];
-        }
-        UNROLL
-        for (int i = 0; i < AT_ONCE; i++) {
-            if (first + i < tokens)
-                finish(args, place.matrix.out + (size_t)rows[i] * place.matrix.rows + row, values[i]);
-        }
-    }
+    write_results(args, 0, tokens);
 }

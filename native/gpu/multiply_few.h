@@ -20,7 +20,7 @@ INLINE void multiply_chunk(float sums[OCTETS][4], const Ring *ring, const Produc
                 halves[half][octet] = narrowed[half * half_pitch + octet * WARP];
         }
     }
-    const uint8_t *chunk = await_chunk(ring);
+    const uint8_t *chunk = await_chunk(ring, NULL, tile);
     UNROLL
     for (int i = 0; i < CHUNK_TILES; i++) {
         if (i >= count)

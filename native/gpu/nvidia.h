@@ -132,6 +132,11 @@ INLINE void copy_bulk(void *shared, const void *global, int bytes, Signal *signa
 
 INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) { return __nvvm_prmt(low, high, selector); }
 
+INLINE int dot_int8(uint32_t a, uint32_t b, int sum) {
+    __asm__("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
 INLINE uint32_t pack_bf16(float low, float high) {
     uint32_t pair;
     __asm__("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -164,14 +169,54 @@ INLINE float cosine(float x) { return __nvvm_cos_approx_f(x); }
 
 #define FOUR_SUMS(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3])
 #define OPERAND_A "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w)
+#define FOUR_INTEGERS "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+#define LONG_OPERANDS " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}"
+#define SHORT_OPERANDS " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3}"
 #define MMA(type)                                                                                                      \
-    __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                    \
-                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                 \
+    __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32" LONG_OPERANDS ";" \
                      : FOUR_SUMS(0)                                                                                    \
                      : OPERAND_A, "r"(b0), "r"(b1))
 
 INLINE void mma_bf16(float sums[4], Words a, uint32_t b0, uint32_t b1) { MMA("bf16"); }
 INLINE void mma_f16(float sums[4], Words a, uint32_t b0, uint32_t b1) { MMA("f16"); }
+
+INLINE void mma_int8(int sums[4], Words a, uint32_t b0, uint32_t b1) {
+    __asm__ volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32" LONG_OPERANDS ";"
+                     : FOUR_INTEGERS
+                     : OPERAND_A, "r"(b0), "r"(b1));
+}
+
+INLINE void mma_int8_short(int sums[4], Words a, uint32_t b0) {
+    __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32" SHORT_OPERANDS ";"
+                     : FOUR_INTEGERS
+                     : "r"(a.x), "r"(a.y), "r"(b0));
+}
+
+#if BLOCK_SCALED
+INLINE void mma_fp8_short(float sums[4], Words a, uint32_t b0) {
+    __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f32.e4m3.e4m3.f32" SHORT_OPERANDS ";"
+                     : FOUR_SUMS(0)
+                     : "r"(a.x), "r"(a.y), "r"(b0));
+}
+
+// After each scale: the first of its bytes, and which of a row's lanes give it.
+#define SCALED_MMA(kind)                                                                                               \
+    __asm__ volatile("mma.sync.aligned." kind LONG_OPERANDS ", %10, {0, 0}, %11, {0, 0};"                              \
+                     : FOUR_SUMS(0)                                                                                    \
+                     : OPERAND_A, "r"(b0), "r"(b1), "r"(a_scale), "r"(b_scale))
+
+INLINE void mma_mxfp6(float sums[4], Words a, uint32_t b0, uint32_t b1, uint32_t a_scale, uint32_t b_scale) {
+    SCALED_MMA("m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32.e2m3.e4m3.f32.ue8m0");
+}
+
+INLINE void mma_mxfp8(float sums[4], Words a, uint32_t b0, uint32_t b1, uint32_t a_scale, uint32_t b_scale) {
+    SCALED_MMA("m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32.e4m3.e4m3.f32.ue8m0");
+}
+
+INLINE void mma_nvfp4(float sums[4], Words a, uint32_t b0, uint32_t b1, uint32_t a_scale, uint32_t b_scale) {
+    SCALED_MMA("m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3");
+}
+#endif
 
 #if WARPGROUPS
 INLINE void publish_to_warpgroups(void) { __asm__ volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -1,9 +1,5 @@
 // Everything that the kernels ask of a GPU. A platform defines these in one header, named by PLATFORM.
-//
-// In the matrix instructions, lane 4g + t of a warp holds, as pairs of 16-bit numbers or as F32 sums:
-//   a[0], a[1]: columns 2t, 2t + 1 of rows g and g + 8; a[2], a[3]: columns 2t + 8, 2t + 9 of those rows
-//   b0, b1:     rows 2t, 2t + 1 and rows 2t + 8, 2t + 9 of column g
-//   sums:       columns 2t, 2t + 1 of row g, then of row g + 8
+// RDNA is AMD's generation, or 0 for NVIDIA. The other switches are the features in targets.py.
 #pragma once
 #include "arguments.h"
 #include <stdbool.h>
@@ -37,7 +33,6 @@ INLINE int thread_count(void);
 INLINE int block_index(int axis);
 INLINE int block_count(int axis);
 INLINE uint8_t *shared_memory(void); // aligned to 1024 bytes
-INLINE uint32_t shared_offset(const void *shared);
 
 INLINE void sync_block(void);
 INLINE void sync_warp(void);
@@ -48,24 +43,61 @@ INLINE int afresh(int value);      // so that what is made of it is not kept in 
 INLINE int count_up(int *counter); // atomic; returns the count before
 INLINE void add_to(float *sum, float value);
 
-// Whoever sees the sum that `announce` made also sees what its caller had written or seen. It returns that sum.
-INLINE uint32_t announce(uint32_t *counter, uint32_t step);
-INLINE uint32_t poll(const uint32_t *counter);
-
 // Where kernels can overlap, one may start before the last has ended. Until await_inputs it may read only what no
 // running kernel writes, and may write no global memory.
 INLINE void let_next_kernel_start(void);
 INLINE void await_inputs(void);
 
-// Copies from global to shared memory, in the background. A thread waits for its own, in the groups it committed.
-INLINE void copy_4(void *shared, const void *global);
+// Copies from global to shared memory, on NVIDIA in the background. A thread waits for its own, in the groups it
+// committed.
 INLINE void copy_16(void *shared, const void *global);
 INLINE void commit_copies(void);
 INLINE void await_copies(int groups_left);
 INLINE void prefetch(const void *global);
 
-// Or a warp waits for a signal in shared memory, which goes through rounds. One ends when `senders` threads have sent
-// it and their copies have landed.
+// Byte i of the result is byte (nibble i of `selector`) of high:low. On NVIDIA, 8 added to a nibble spreads that byte's
+// sign.
+INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector);
+INLINE int dot_int8(uint32_t a, uint32_t b, int sum);
+INLINE uint32_t pack_bf16(float low, float high);
+INLINE uint32_t pack_f16(float low, float high);
+INLINE float widen_f16(uint16_t bits);
+INLINE float power_of_2(float x);
+INLINE float reciprocal(float x);
+INLINE float inverse_root(float x);
+INLINE float sine(float x); // for |x| <= pi
+INLINE float cosine(float x);
+
+// A lane's share of 16 x 16 numbers of 16 bits. On RDNA3 both halves of the warp hold all of them.
+enum { OPERAND_PARTS = RDNA == 3 ? 2 : 1 };
+typedef struct {
+    Words parts[OPERAND_PARTS];
+} Operand;
+
+#if RDNA
+INLINE const uint8_t *in_global_memory(const uint8_t *address); // which the compiler then knows
+
+// sums[16 x 16] += a[16 x 16] b[16 x 16]. Lane 16h + n holds row n of a, and column n of b and of the sums:
+//   RDNA3: all 16 numbers of a and b; sums[i] is row 2i + h
+//   RDNA4: 8 of them, the same 8 in a as in b, in x and y if they are bytes; sums[i] is row 8h + i
+INLINE void wmma_bf16(float sums[8], Operand a, Operand b);
+INLINE void wmma_f16(float sums[8], Operand a, Operand b);
+INLINE void wmma_int8(int sums[8], Words a, Words b);
+#if RDNA == 4
+INLINE void wmma_fp8(float sums[8], Words a, Words b);
+#endif
+
+#else
+INLINE uint32_t shared_offset(const void *shared);
+INLINE void copy_4(void *shared, const void *global);
+INLINE uint32_t multiply_bf16(uint32_t pair, uint32_t factors); // subnormal numbers are kept
+
+// Whoever sees the sum that `announce` made also sees what its caller had written or seen. It returns that sum.
+INLINE uint32_t announce(uint32_t *counter, uint32_t step);
+INLINE uint32_t poll(const uint32_t *counter);
+
+// A warp may also wait for a signal in shared memory, which goes through rounds. One ends when `senders` threads have
+// sent it and their copies have landed.
 INLINE void prepare_signal(Signal *signal, int senders);
 INLINE void signal_copies(Signal *signal);
 INLINE void await_signal(Signal *signal, int round_parity);
@@ -74,21 +106,23 @@ INLINE void await_signal(Signal *signal, int round_parity);
 INLINE void copy_bulk(void *shared, const void *global, int bytes, Signal *signal);
 #endif
 
-// Byte i of the result is byte (nibble i of `selector`) of high:low; 8 added to a nibble spreads that byte's sign.
-INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector);
-INLINE uint32_t pack_bf16(float low, float high);
-INLINE uint32_t pack_f16(float low, float high);
-INLINE float widen_f16(uint16_t bits);
-INLINE uint32_t multiply_bf16(uint32_t pair, uint32_t factors); // subnormal numbers are kept
-INLINE float power_of_2(float x);
-INLINE float reciprocal(float x);
-INLINE float inverse_root(float x);
-INLINE float sine(float x); // for |x| <= pi
-INLINE float cosine(float x);
-
-// sums[16 x 8] += a[16 x 16] b[16 x 8]
+// sums[16 x 8] += a b, where a row of a and a column of b are 8 words of 2, 4 or 8 numbers each. Lane 4g + t holds:
+//   a.x, a.y: word t of rows g and g + 8; a.z, a.w: word t + 4 of those rows
+//   b0, b1:   words t and t + 4 of column g
+//   sums:     columns 2t, 2t + 1 of row g, then of row g + 8
+// The short ones take only the first four words.
 INLINE void mma_bf16(float sums[4], Words a, uint32_t b0, uint32_t b1);
 INLINE void mma_f16(float sums[4], Words a, uint32_t b0, uint32_t b1);
+INLINE void mma_int8(int sums[4], Words a, uint32_t b0, uint32_t b1);
+INLINE void mma_int8_short(int sums[4], Words a, uint32_t b0);
+#if BLOCK_SCALED
+INLINE void mma_fp8_short(float sums[4], Words a, uint32_t b0);
+// Lane 4g has the scales of row g and of column g, and lane 4g + 1 those of row g + 8: an E8M0 in the low byte, or four
+// E4M3s. For the first two, b is E4M3. An E2M3 fills the low bits of a byte.
+INLINE void mma_mxfp6(float sums[4], Words a, uint32_t b0, uint32_t b1, uint32_t a_scale, uint32_t b_scale);
+INLINE void mma_mxfp8(float sums[4], Words a, uint32_t b0, uint32_t b1, uint32_t a_scale, uint32_t b_scale);
+INLINE void mma_nvfp4(float sums[4], Words a, uint32_t b0, uint32_t b1, uint32_t a_scale, uint32_t b_scale);
+#endif
 
 #if WARPGROUPS
 // Four warps, each with its own a: sums[16 x 64] += a b, in the background, with b described in shared memory.
@@ -103,6 +137,7 @@ INLINE void hold_operand(Words a);
 // Lanes 8i to 8i + 7 name the 16-byte rows of matrix i. Lane 4g + t gets word t of each matrix's row g.
 INLINE Words load_matrices(const void *shared);
 #endif
+#endif
 
 #include PLATFORM
 
@@ -114,6 +149,10 @@ INLINE int larger(int a, int b) { return a > b ? a : b; }
 INLINE int divide_up(int a, int b) { return (unsigned)(a + b - 1) / (unsigned)b; }
 INLINE float exact_power(int exponent) { return __builtin_bit_cast(float, (F32_BIAS + exponent) << F32_MANTISSA); }
 INLINE float exponential(float x) { return power_of_2(x * LOG2_E); }
+INLINE float sigmoid(float x) { return reciprocal(1 + exponential(-x)); }
+INLINE float silu(float x) { return x * sigmoid(x); }
+INLINE uint32_t bits_of(float x) { return __builtin_bit_cast(uint32_t, x); }
+INLINE float from_bits(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 
 // Over each run of `lanes` neighbouring lanes.
 INLINE float sum_lanes(float value, int lanes) {
@@ -123,17 +162,11 @@ INLINE float sum_lanes(float value, int lanes) {
     return value;
 }
 
-INLINE float max_lanes(float value, int lanes) {
-    UNROLL
-    for (int step = 1; step < lanes; step *= 2)
-        value = __builtin_fmaxf(value, shuffle_xor(value, step));
-    return value;
-}
-
 INLINE float norm_factor(Source source, float squares) {
     return source.gain ? inverse_root(squares * reciprocal(source.width) + source.epsilon) : 1;
 }
 
+#if !RDNA
 // A barrier for a grid whose blocks all run at once. Their steps add up to the counter's top bit, so it needs no reset.
 INLINE void sync_grid(uint32_t *counter) {
     const uint32_t top = 1u << 31, step = block_index(X) ? 1 : top - (block_count(X) - 1);
@@ -145,6 +178,7 @@ INLINE void sync_grid(uint32_t *counter) {
     }
     sync_block();
 }
+#endif
 
 // By the whole block.
 INLINE void prefetch_all(const void *start, int bytes) {

@@ -1,8 +1,15 @@
-// The kernels that read weights. Compiled once for each format.
+// The kernels that read weights. Compiled once for each format and type of activations.
+#if IN_RECORDS
+#include "multiply_records.h"
+#else
 #include "multiply_batch.h"
 #include "multiply_few.h"
+#endif
+#if DECODES
 #include "multiply_one.h"
+#endif
 
+#ifdef ACTIVATIONS_BF16
 // A block for each token.
 KERNEL(embed, ROW_THREADS, 1, Embedding) {
     let_next_kernel_start();
@@ -10,3 +17,4 @@ KERNEL(embed, ROW_THREADS, 1, Embedding) {
     float *out = args->table.out + (size_t)block_index(X) * args->columns;
     read_row(out, args->table, args->tokens[block_index(X)], args->columns, args->table.scales[0] * args->scale);
 }
+#endif

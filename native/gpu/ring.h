@@ -1,4 +1,5 @@
 // A warp's ring of chunks in shared memory. Weights depend on no result, so it is filled ahead across a chain's links.
+// AMD cannot copy in the background. There a ring has no slots, and lanes read their codes from global memory.
 #pragma once
 #include "stretches.h"
 
@@ -14,6 +15,23 @@ typedef struct {
     Stretch ahead;
 } Ring;
 
+INLINE uint8_t *after_rings(StreamNotes *notes, const Chain *chain) {
+    return (uint8_t *)(notes + 1) + warp_count() * chain->slots * CHUNK_BYTES;
+}
+
+#if RDNA
+INLINE Ring start_ring(StreamNotes *notes, const Chain *chain) {
+    (void)notes, (void)chain;
+    return (Ring){.warp = uniform(warp_index())};
+}
+
+INLINE const uint8_t *await_chunk(const Ring *ring, const Strip *strip, int tile) {
+    (void)ring;
+    return in_global_memory(strip->start + (size_t)(unsigned)tile * TILE_BYTES);
+}
+
+INLINE void replace_chunk(Ring *ring, const StreamNotes *notes, const Chain *chain) { (void)ring, (void)notes, (void)chain; }
+#else
 INLINE void fetch_chunk(uint8_t *to, const Strip *strip, int tile, int count, Signal *signal) {
 #if BULK_COPIES
     if (WHOLE_TILES) {
@@ -61,11 +79,8 @@ INLINE Ring start_ring(StreamNotes *notes, const Chain *chain) {
     return ring;
 }
 
-INLINE uint8_t *after_rings(StreamNotes *notes, const Chain *chain) {
-    return (uint8_t *)(notes + 1) + warp_count() * chain->slots * CHUNK_BYTES;
-}
-
-INLINE const uint8_t *await_chunk(const Ring *ring) {
+INLINE const uint8_t *await_chunk(const Ring *ring, const Strip *strip, int tile) {
+    (void)strip, (void)tile;
     await_signal(ring->signals + ring->slot, ring->parity);
     return ring->chunks + ring->slot * CHUNK_BYTES;
 }
@@ -77,3 +92,4 @@ INLINE void replace_chunk(Ring *ring, const StreamNotes *notes, const Chain *cha
     if (++ring->slot == chain->slots)
         ring->slot = 0, ring->parity ^= 1;
 }
+#endif

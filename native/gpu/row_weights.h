@@ -1,4 +1,4 @@
-// weights.h for the formats that lie row after row. A tile is gathered from 16 rows, and its weights round to BF16.
+// widened.h for the formats that lie row after row. A tile is gathered from 16 rows, and its weights round to BF16.
 #pragma once
 
 // The format's unit is the fewest columns that fill whole bytes. PIECE is the widest copy that divides a row of a tile.
@@ -33,6 +33,7 @@ enum {
     LANE_COLUMNS = 8,
     PAIR_DISTANCE = 4,
     WHOLE_TILES = false,
+    WHOLE_COLUMNS = false,
     UNPACKED_FACTOR = 1,
     TILE_BLOCKS = 1,
     CODE_EXPONENT = 0

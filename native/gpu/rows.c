@@ -1,20 +1,53 @@
 // The kernels that depend on neither a format nor a head size.
 #include "routing.h"
 
-// A warp for each run. Most norms never come here, since products and attention apply them while reading.
-KERNEL(normalize, ROW_THREADS, 1, Normalization) {
-    const int run = block_index(X) * (ROW_THREADS / WARP) + warp_index(), width = args->source.width;
+// A warp for each run.
+INLINE void normalize_run(const Normalization *op, bool accumulate) {
+    const int run = block_index(X) * (ROW_THREADS / WARP) + warp_index(), width = op->source.width;
     let_next_kernel_start();
     await_inputs();
-    if (run >= args->runs)
+    if (run >= op->runs)
         return;
-    const float *values = args->source.values + (size_t)run * width;
+    const float *values = op->source.values + (size_t)run * width;
     float squares = 0;
     for (int i = lane_index(); i < width; i += WARP)
         squares += values[i] * values[i];
-    float factor = norm_factor(args->source, sum_lanes(squares, WARP));
-    for (int i = lane_index(); i < width; i += WARP)
-        args->out[(size_t)run * width + i] = values[i] * factor * args->source.gain[i];
+    float factor = norm_factor(op->source, sum_lanes(squares, WARP));
+    for (int i = lane_index(); i < width; i += WARP) {
+        const float normalized = values[i] * factor * op->source.gain[i];
+        float *out = op->out + ((size_t)run * width + i);
+        *out = accumulate ? *out + normalized : normalized;
+    }
+}
+
+// Most norms never come here, since products and attention apply them while reading.
+KERNEL(normalize, ROW_THREADS, 1, Normalization) { normalize_run(args, false); }
+KERNEL(add_normalized, ROW_THREADS, 1, Normalization) { normalize_run(args, true); }
+
+INLINE float activate(int activation, float x) {
+    const float twice_root = 1.59576912f; // 2 sqrt(2 / pi), as (1 + tanh y) / 2 is the sigmoid of 2y
+    if (activation == ACTIVATION_GELU)
+        return x * sigmoid(twice_root * (x + 0.044715f * x * x * x));
+    return activation == ACTIVATION_SILU ? silu(x) : sigmoid(x);
+}
+
+// A thread for each column of each token (axis X).
+KERNEL(gate, ROW_THREADS, 1, Gating) {
+    const int column = block_index(Y) * ROW_THREADS + thread_index();
+    const size_t token = block_index(X), at = token * args->width + column;
+    let_next_kernel_start();
+    await_inputs();
+    if (column < args->width)
+        args->out[at] = args->source[at] * activate(args->activation, args->gate[args->gate_width == 1 ? token : at]);
+}
+
+// A block for each run.
+KERNEL(copy, ROW_THREADS, 1, Copying) {
+    const size_t run = block_index(X);
+    let_next_kernel_start();
+    await_inputs();
+    for (int i = thread_index(); i < args->length; i += ROW_THREADS)
+        args->out[run * args->out_pitch + i] = args->source[run * args->source_pitch + i];
 }
 
 // A block for each token enters its choices in the experts' lists. Their order there changes no result.

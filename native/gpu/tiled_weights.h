@@ -1,19 +1,12 @@
-// weights.h for the `tile` layout.
+// widened.h for the `tile` layout.
 //
 // A code becomes a BF16 by moving its sign to bit 15 and its other bits to the border between exponent and mantissa.
 // That is its value, subnormal or not, times 2^CODE_EXPONENT.
 #pragma once
+#include "tiles.h"
 
-#if defined(FORMAT_MXFP6)
-enum { TILE_BYTES = 832, TILE_BLOCKS = 2, LANE_COLUMNS = 4, PAIR_DISTANCE = 16, CODE_EXPONENT = -126 };
-#elif defined(FORMAT_MXFP8)
-enum { TILE_BYTES = 1056, TILE_BLOCKS = 2, LANE_COLUMNS = 4, PAIR_DISTANCE = 16, CODE_EXPONENT = -120 };
-#elif defined(FORMAT_MXFP4)
-enum { TILE_BYTES = 544, TILE_BLOCKS = 2, LANE_COLUMNS = 8, PAIR_DISTANCE = 4, CODE_EXPONENT = -126 };
-#else
-enum { TILE_BYTES = 576, TILE_BLOCKS = 4, LANE_COLUMNS = 8, PAIR_DISTANCE = 4, CODE_EXPONENT = -126 };
-#endif
-enum { WHOLE_TILES = true, BOTH = 0x00010001, SIGN = 0x8000, BF16_MANTISSA = 7 };
+enum { LANE_COLUMNS = CODE_BITS == 4 ? 8 : 4, PAIR_DISTANCE = CODE_BITS == 4 ? 4 : 16 };
+enum { CODE_EXPONENT = CODE_BITS == 8 ? E4M3_EXPONENT : -126, BOTH = 0x00010001, SIGN = 0x8000, BF16_MANTISSA = 7 };
 
 // The codes of `bits` bits that start at bit `at` of both halves. One multiplication lays two copies side by side:
 // one whose magnitude starts at bit `to`, and one whose sign is bit 15.
@@ -69,17 +62,15 @@ INLINE uint32_t scale_code(const uint8_t *tile, int block, int lower) {
 }
 #endif
 
+INLINE float block_scale(const uint8_t *tile, int block, int lower) { return scale_value(scale_code(tile, block, lower)); }
+
 INLINE uint32_t times_power(uint32_t pair, int exponent) {
     return multiply_bf16(pair, (__builtin_bit_cast(uint32_t, exact_power(exponent)) >> 16) * BOTH);
 }
 
 #ifdef FORMAT_NVFP4
 // A scale of up to 448 cannot also carry 2^126, so the weights come out 2^8 too small.
-enum { E4M3_EXPONENT = -120, HEADROOM = 8, UNPACKED_FACTOR = 1 << HEADROOM };
-
-INLINE float block_scale(const uint8_t *tile, int block, int lower) {
-    return __builtin_bit_cast(float, scale_code(tile, block, lower) << 20) * exact_power(-E4M3_EXPONENT);
-}
+enum { HEADROOM = 8, UNPACKED_FACTOR = 1 << HEADROOM };
 
 INLINE Words apply_scale(Words pairs, uint32_t code) {
     uint32_t scale = times_power(times_power(code * (BOTH << 4), -E4M3_EXPONENT), -CODE_EXPONENT - HEADROOM);
@@ -90,11 +81,6 @@ INLINE Words apply_scale(Words pairs, uint32_t code) {
 }
 #else
 enum { UNPACKED_FACTOR = 1 };
-
-// An E8M0 is an exponent field, but for code 0, which is the subnormal number 2^-127.
-INLINE float block_scale(const uint8_t *tile, int block, int lower) {
-    return __builtin_bit_cast(float, larger(scale_code(tile, block, lower) << F32_MANTISSA, 1 << (F32_MANTISSA - 1)));
-}
 
 INLINE Words apply_scale(Words pairs, uint32_t code) {
     uint32_t scale = larger(code * (BOTH << BF16_MANTISSA), BOTH << (BF16_MANTISSA - 1));
@@ -107,21 +93,6 @@ INLINE Words apply_scale(Words pairs, uint32_t code) {
 
 INLINE Words unpack_weights(const uint8_t *tile, int half, int lower) {
     return apply_scale(unpack_codes(tile, half, lower), scale_code(tile, lane_block(half), lower));
-}
-
-INLINE const uint8_t *strip_start(Matrix matrix, int expert, int row, int columns) {
-    size_t strip = (size_t)expert * divide_up(matrix.rows, TILE_ROWS) + row / TILE_ROWS;
-    return matrix.weights + strip * (columns / TILE_COLUMNS) * TILE_BYTES;
-}
-
-INLINE void fetch_tile(uint8_t *shared, const uint8_t *strip, int tile, int rows, int columns) {
-    (void)rows, (void)columns;
-    const uint8_t *from = strip + 16 * lane_index() + (size_t)(unsigned)tile * TILE_BYTES;
-    UNROLL
-    for (int at = 0; at < TILE_BYTES; at += 16 * WARP) {
-        if (at + 16 * lane_index() < TILE_BYTES)
-            copy_16(shared + 16 * lane_index() + at, from + at);
-    }
 }
 
 INLINE void read_row(float *out, Matrix matrix, int row, int columns, float factor) {
