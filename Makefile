@@ -44,13 +44,13 @@ test-gpu: .venv/.has-test ## Parity, sanitizers and a benchmark on a real NVIDIA
 lint: .venv/.has-lint | mxtile ## Check style and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/mypy --strict $(addprefix -p mxtile.,$(PACKAGES))
 
 format: .venv/.has-lint ## Format the Python and the C
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(C_FILES)
+	@$(BIN)/clang-format -i $(C_FILES)
 
 clean: ## Remove the environments and all that was built
 	rm -rf .venv .venv-oracle $(LLAMA_CPP) build demo dist mxtile.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache

@@ -9,18 +9,18 @@ from mxtile.formats.errors import MxtileError
 
 if TYPE_CHECKING:
     from mxtile.native.backends import Backend
-    from mxtile.native.build import Artifact
+    from mxtile.native.bundles import Bundle
 
 
-def _chosen(choice: str) -> dict[str, "Artifact"]:
-    """The artifacts that `--build` means: one target's, one back end's or all."""
+def _chosen(choice: str) -> list["Bundle"]:
+    """What `--build` means: one target, a back end's, or all."""
     from mxtile.native.backends import BACKENDS
 
-    offered = [(backend.name, *item) for backend in BACKENDS for item in backend.artifacts().items()]
-    found = {target: artifact for name, target, artifact in offered if choice in ("all", name, target)}
+    offered = [(backend.name, bundle) for backend in BACKENDS for bundle in backend.bundles()]
+    found = [bundle for name, bundle in offered if choice in ("all", name, bundle.name)]
     if not found:
-        known = ", ".join(dict.fromkeys(word for name, target, _ in offered for word in (name, target)))
-        raise MxtileError(f"this machine cannot build a target called {choice}; choose all or one of {known}")
+        known = ", ".join(dict.fromkeys(word for name, bundle in offered for word in (name, bundle.name)))
+        raise MxtileError(f"there is no target called {choice}; choose all or one of {known}")
     return found
 
 
@@ -35,15 +35,18 @@ def _describe(backend: "Backend", automatic: "Backend") -> dict[str, Any]:
         "reason": obstacle,
         "target": None if obstacle else target_name(backend),
         "default": backend is automatic,
-        "targets": [{"name": name, "built": bool(artifact.cached())} for name, artifact in backend.artifacts().items()],
+        "targets": [{"name": one.name, "built": one.is_built(), "tested": one.proof} for one in backend.bundles()],
     }
 
 
 def _row(record: dict[str, Any]) -> list[str]:
     state = "default" if record["default"] else "available" if record["available"] else "unavailable"
     state += f" ({record['target']})" if record["target"] not in (None, record["name"]) else ""
-    built = ", ".join(target["name"] for target in record["targets"] if target["built"])
-    return [record["name"], state, built or "-", record["description"]]
+    return [record["name"], state, record["description"]]
+
+
+def _target_rows(record: dict[str, Any]) -> list[list[str]]:
+    return [[one["name"], record["name"], "yes" if one["built"] else "no", one["tested"]] for one in record["targets"]]
 
 
 def command(
@@ -62,13 +65,15 @@ def command(
     from mxtile.native.backends import BACKENDS, select_backend
     from mxtile.native.build import cache_root
 
-    chosen = {} if build is None else _chosen(build)
-    built = {target: artifact.get_with_companions() for target, artifact in chosen.items()}
+    chosen = [] if build is None else _chosen(build)
+    built = {bundle.name: bundle.build() for bundle in chosen}
     automatic = select_backend()
     records = [_describe(backend, automatic) for backend in BACKENDS]
     if as_json:
         output.print_json({"backends": records, "cache": cache_root(), "built": built})
         return
-    output.print_table(["backend", "state", "built", "description"], [_row(record) for record in records])
+    output.print_table(["backend", "state", "description"], [_row(record) for record in records])
+    output.print_text("")
+    output.print_table(["target", "backend", "built", "tested"], [row for one in records for row in _target_rows(one)])
     reasons = [f"{record['name']} is unavailable: {record['reason']}" for record in records if record["reason"]]
     output.print_text("\n".join(["", *reasons, f"Kernel cache: {cache_root()}"]))

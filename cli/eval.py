@@ -135,9 +135,7 @@ def command(
     evaluation = Evaluation(
         models or (), text, reference, context=context, chunks=chunks, narrowing=activations, streaming=streamed
     )
-    backend = select_backend(
-        backend_name, narrowing=activations is not None, streaming=moe_stream, programs=evaluation.programs
-    )
+    backend = select_backend(backend_name, narrowing=activations, streaming=moe_stream, programs=evaluation.programs)
     if plot:
         evaluation.check_outputs({"--plot": plot}, force)
         check_plot(plot)

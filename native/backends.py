@@ -5,11 +5,21 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from mxtile.formats.errors import MxtileError
-from mxtile.native.build import Artifact
-from mxtile.native.cpu.targets import AVX2, CPU_TARGETS, SCALAR, CpuTarget, best_cpu_target, probe_artifact
-from mxtile.native.gpu.backend import CudaBackend
-from mxtile.native.library import host_machine
+from mxtile.native.bundles import ONLY_EMULATED, Bundle
+from mxtile.native.cpu.targets import (
+    AVX2,
+    CPU_TARGETS,
+    PASSED_ON_HARDWARE,
+    SCALAR,
+    CpuTarget,
+    best_cpu_target,
+    probe_artifact,
+)
+from mxtile.native.gpu.backend import CudaBackend, GpuBackend, HipBackend
+from mxtile.native.library import host_machine, triple_for
 from mxtile.native.program import Engine, Limits, Program
+
+CPU_NARROWINGS = (None, "fp8", "fp4")
 
 
 class Backend(Protocol):
@@ -25,11 +35,11 @@ class Backend(Protocol):
     def is_automatic(self) -> bool:
         """Whether `auto` may pick it here."""
 
-    def covers(self, program: Program) -> bool:
-        """Whether it has every op that the program needs."""
+    def is_proven_for(self, narrowing: str | None, programs: Sequence[Program]) -> bool:
+        """Whether `auto` may pick it for these programs, with their activations rounded so."""
 
-    def artifacts(self) -> dict[str, Artifact]:
-        """What can be built for it on this machine, by target name."""
+    def bundles(self) -> list[Bundle]:
+        """One for each of its targets, whether this machine runs it or not."""
 
     def open(self, program: Program, limits: Limits) -> Engine: ...
 
@@ -56,19 +66,29 @@ class CpuBackend:
     def is_automatic(self) -> bool:
         return self.obstacle() is None
 
-    def covers(self, program: Program) -> bool:
+    def is_proven_for(self, narrowing: str | None, programs: Sequence[Program]) -> bool:
         return True
 
-    def artifacts(self) -> dict[str, Artifact]:
+    def bundles(self) -> list[Bundle]:
         from mxtile.native.packing.binding import packing_artifact
         from mxtile.native.search.binding import search_artifact
         from mxtile.native.streaming.binding import streaming_artifact
 
-        if self.targets[0].machine not in (None, host_machine()):
-            return {}
-        tools = AVX2 if self.targets[0].machine == AVX2.machine else SCALAR
-        companions = search_artifact(tools), packing_artifact(tools), probe_artifact(), streaming_artifact()
-        return {target.name: replace(target.artifact(), companions=companions) for target in self.targets}
+        machine = self.targets[0].machine or host_machine()
+        triple, tools = triple_for(machine), AVX2 if self.targets[0].machine == AVX2.machine else SCALAR
+        companions = [search_artifact(tools, triple), packing_artifact(tools, triple), probe_artifact(triple)]
+        companions += [streaming_artifact(triple)]
+        if self.targets != (SCALAR,):  # `bench` checks its results against that.
+            companions.append(SCALAR.artifact(triple))
+        return [
+            Bundle(
+                target.name,
+                [target.artifact(triple)],
+                companions,
+                "passed on hardware" if target in PASSED_ON_HARDWARE else ONLY_EMULATED,
+            )
+            for target in self.targets
+        ]
 
     def open(self, program: Program, limits: Limits) -> Engine:
         from mxtile.native.cpu.engine import CpuEngine
@@ -82,6 +102,7 @@ def _cpu_backend(name: str, description: str) -> CpuBackend:
 
 BACKENDS: tuple[Backend, ...] = (
     CudaBackend(),
+    HipBackend(),
     _cpu_backend("avx512", "x86-64 with AVX-512, and VNNI and VBMI where present; 8-bit activations. Only emulated"),
     _cpu_backend("avxvnni", "x86-64 with AVX-VNNI; 8-bit activations. Only emulated"),
     _cpu_backend("avx2", "x86-64 with AVX2 and FMA; 8-bit activations"),
@@ -100,28 +121,34 @@ def single_target_backends() -> list[Backend]:
 
 def target_name(backend: Backend) -> str:
     """Which build of a back end runs here."""
+    if isinstance(backend, GpuBackend):
+        return backend.device.target.name
     return backend.target.name if isinstance(backend, CpuBackend) else backend.name
 
 
+def _refusal(backend: Backend, narrowing: str | None, streaming: bool) -> str | None:
+    if isinstance(backend, CpuBackend):
+        return None if narrowing in CPU_NARROWINGS else f"round activations to {narrowing}. Choose cuda or hip"
+    return "stream experts. Choose one for CPUs" if streaming else None
+
+
 def select_backend(
-    name: str = "auto", *, narrowing: bool = False, streaming: bool = False, programs: Sequence[Program] = ()
+    name: str = "auto", *, narrowing: str | None = None, streaming: bool = False, programs: Sequence[Program] = ()
 ) -> Backend:
     """The back end, or the CPU target, of that name. One that cannot run here is an error, never replaced by another.
 
-    `narrowing` and `streaming` ask for what only those for CPUs do. `auto` passes over one that could not
-    run all `programs`.
+    `auto` passes over a GPU unless all that `programs` need, with that `narrowing`, has passed on such a card.
     """
-
-    def is_able(backend: Backend) -> bool:
-        return isinstance(backend, CpuBackend) or not (narrowing or streaming)
-
     if name == "auto":
-        return next(b for b in BACKENDS if is_able(b) and b.is_automatic() and all(b.covers(p) for p in programs))
+        for backend in BACKENDS:
+            is_proven = backend.is_proven_for(narrowing, programs)
+            if is_proven and not _refusal(backend, narrowing, streaming) and backend.is_automatic():
+                return backend
+        raise MxtileError(f"only GPUs round activations to {narrowing}. Choose one with --backend cuda or hip")
     for backend in (*BACKENDS, *single_target_backends()):
         if backend.name == name:
-            if not is_able(backend):
-                wanted = "round activations to FP8 or FP4" if narrowing else "stream experts"
-                raise MxtileError(f"the {name} back end cannot {wanted}. Choose one for CPUs")
+            if refusal := _refusal(backend, narrowing, streaming):
+                raise MxtileError(f"the {name} back end cannot {refusal}")
             if obstacle := backend.obstacle():
                 raise MxtileError(f"the {name} back end cannot run here: {obstacle}. See `mxtile backends`")
             return backend

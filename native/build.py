@@ -105,8 +105,6 @@ class Artifact:
     flags: Sequence[str]
     make: Callable[[Path], None]
     """Writes the result's files into the folder it is given."""
-    companions: Sequence["Artifact"] = ()
-    """What else a machine that uses this will want, when a cache is filled ahead of time."""
 
     def _stem(self) -> str:
         return f"{self.name}-{_digest(self.inputs, self.flags)}-zig"
@@ -134,11 +132,6 @@ class Artifact:
                 f"{remedy} MXTILE_CACHE to a writable folder"
             ) from error
         return entry
-
-    def get_with_companions(self) -> Path:
-        for companion in self.companions:
-            companion.get()
-        return self.get()
 
     def _build(self, entry: Path) -> None:
         import tempfile

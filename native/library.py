@@ -21,11 +21,12 @@ def host_machine() -> str:
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
-def _host_target() -> str:
+def triple_for(machine: str) -> str:
+    """This system on a CPU of that family."""
     if sys.platform == "darwin":
-        return f"{host_machine()}-macos"
+        return f"{machine}-macos"
     if sys.platform == "linux":
-        return f"{host_machine()}-linux-gnu.2.17"
+        return f"{machine}-linux-gnu.2.17"
     raise MxtileError(f"the kernels build on Linux and macOS, and this is {sys.platform}; on Windows, use WSL")
 
 
@@ -66,7 +67,7 @@ def library_artifact(
     The header `api` declares what Python may call. Sources include headers from their own folders, or by a path from
     native/; a header from any other folder has to be listed among them.
     """
-    triple = triple or _host_target()
+    triple = triple or triple_for(host_machine())
     flags = [*compiler_flags(triple, cpu), "-shared", "-fPIC", "-fvisibility=hidden", *extra]
     if "linux" in triple:
         flags.append("-rtlib=none")  # Nothing here needs zig's runtime, and building it takes longer than all the rest.

@@ -11,7 +11,7 @@ from mxtile.formats import limits
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.layouts import Layout
-from mxtile.formats.scales import UNCALIBRATED
+from mxtile.formats.scales import UNCALIBRATED, input_range
 from mxtile.formats.table import Format
 
 MAX_TARGETS = 4
@@ -77,6 +77,12 @@ class Weight:
         """Whether it is in a format that GPUs multiply by FP8 or FP4 inputs, or stands in for one in a `ggml` file."""
         own = any(layout.header_bytes for layout in self.format.layouts)
         return own or bool((self.input_scales != UNCALIBRATED).any())
+
+    @property
+    def input_limits(self) -> Floats:
+        """The largest input that calibration saw for each expert, or 0."""
+        limits: Floats = self.input_scales * input_range(self.format) * (self.input_scales != UNCALIBRATED)
+        return limits
 
     def expert(self, index: int) -> "Weight":
         """One of its matrices. What lies before that takes the place of the header, which engines skip."""
@@ -354,7 +360,7 @@ class Program:
     ops: tuple[Op, ...]
     logits: Buffer
     narrowing: str | None = None
-    """`fp8` or `fp4`: products round their inputs as a GPU's block-scaled kernels do. For CPU back ends."""
+    """The type that products round their inputs to, if not the back end's own. CPUs know only `fp8` and `fp4`."""
     given: Buffer | None = None
     """One that no op writes: the caller has a row of it for each token. For CPU back ends."""
 

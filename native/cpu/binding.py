@@ -11,7 +11,6 @@ import numpy as np
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.mapping import untouched
-from mxtile.formats.scales import UNCALIBRATED, input_range
 from mxtile.formats.table import NVFP4
 from mxtile.native import stopping
 from mxtile.native.cpu.targets import CpuTarget
@@ -151,8 +150,7 @@ class BoundOps:
         if not self._narrowing or not weight.takes_input_scale:
             return {}
         kind = self._lib.MX_FP4 if self._narrowing == "fp4" and weight.format is NVFP4 else self._lib.MX_FP8
-        limits = np.where(weight.input_scales == UNCALIBRATED, 0, weight.input_scales * input_range(weight.format))
-        return {"narrowing": kind, "input_limits": self._floats(limits)}
+        return {"narrowing": kind, "input_limits": self._floats(weight.input_limits)}
 
     def _op(self, op: Op) -> dict[str, Any]:
         """The initializer of an `mx_op`."""

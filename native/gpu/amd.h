@@ -31,10 +31,10 @@ INLINE int block_index(int axis) {
 INLINE uint8_t *shared_memory(void) { return (uint8_t *)dynamic_shared; }
 
 INLINE const uint8_t *in_global_memory(const uint8_t *address) {
-    const bool is_global = !__builtin_amdgcn_is_shared(address) & !__builtin_amdgcn_is_private(address);
-    __builtin_assume(is_global);
-    return address;
+    return (const uint8_t *)(const __attribute__((address_space(1))) uint8_t *)(uintptr_t)address;
 }
+
+INLINE void keep_order(void) { __builtin_amdgcn_sched_barrier(0); }
 
 INLINE void sync_block(void) {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
@@ -53,7 +53,8 @@ INLINE void fence_device(void) { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent
 INLINE float shuffle_xor(float value, int lanes) {
     const uint32_t bits = __builtin_bit_cast(uint32_t, value);
     if (lanes == WARP / 2) // each lane names its own place in the other half
-        return __builtin_bit_cast(float, __builtin_amdgcn_permlanex16(bits, bits, 0x76543210, 0xFEDCBA98, false, false));
+        return __builtin_bit_cast(float,
+                                  __builtin_amdgcn_permlanex16(bits, bits, 0x76543210, 0xFEDCBA98, false, false));
     return __builtin_bit_cast(float, __builtin_amdgcn_ds_bpermute((thread_index() % WARP ^ lanes) * 4, bits));
 }
 
@@ -64,7 +65,9 @@ INLINE int afresh(int value) {
     return value;
 }
 
-INLINE int count_up(int *counter) { return __scoped_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE); }
+INLINE int count_up(int *counter) {
+    return __scoped_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+}
 INLINE void add_to(float *sum, float value) { *sum += value; }
 
 INLINE void let_next_kernel_start(void) {}

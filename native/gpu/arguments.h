@@ -25,11 +25,11 @@ enum {
     RECORD_RESULTS = 64, // tokens whose results multiply_records keeps at once
 
     PAGE_KEYS = 16,
-    QUERY_WARPS = 4,      // attend_batch: each takes TILE_ROWS tokens
-    SPLIT_WARPS = 8,      // attend_one
-    SPLIT_HEADS = 8,      // attend_one: query heads to a block
-    PARTIAL_EXTRA = 4,    // attend_one: floats after each partial result
-    CACHE_STEP = 64,      // the cache is read in runs of up to this many positions
+    QUERY_WARPS = 4,   // attend_batch: each takes TILE_ROWS tokens
+    SPLIT_WARPS = 8,   // attend_one
+    SPLIT_HEADS = 8,   // attend_one: query heads to a block
+    PARTIAL_EXTRA = 4, // attend_one: floats after each partial result
+    CACHE_STEP = 64,   // the cache is read in runs of up to this many positions
 
     LOGGED_TOKENS = 16, // that a recurrent state lags behind, so that they can be dropped
     COLUMN_LANES = 8,   // share a column of that state

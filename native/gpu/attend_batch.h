@@ -4,10 +4,13 @@
 
 enum {
     QUERY_THREADS = QUERY_WARPS * WARP,
-    STEP_PAGES = RDNA ? 256 / HEAD : HEAD > 128 ? 2 : 4, // what the registers hold beside a warp's queries and results
+    STEP_PAGES = RDNA ? 256 / HEAD
+    : HEAD > 128      ? 2
+                      : 4, // what the registers hold beside a warp's queries and results
     STEP_WORDS = STEP_PAGES * PAGE_WORDS,
 };
-_Static_assert(2 * STEP_WORDS * sizeof(Words) <= (RDNA ? RDNA_QUERY_SHARED : QUERY_SHARED), "two steps are in shared memory at a time");
+_Static_assert(2 * STEP_WORDS * sizeof(Words) <= (RDNA ? RDNA_QUERY_SHARED : QUERY_SHARED),
+               "two steps are in shared memory at a time");
 
 // A warp for each head (axis Y) of each token (X): the queries, then the keys, then the values.
 KERNEL(store_heads, ROW_THREADS, 1, Attention) {
@@ -48,7 +51,8 @@ KERNEL(attend_batch, QUERY_THREADS, 1, Attention) {
     UNROLL
     for (int lower = 0; lower < LANE_ROWS; lower++) {
         const uint32_t *pairs =
-            args->turned + ((size_t)smaller(token + 8 * lower, args->tokens - 1) * args->heads + head) * HEAD_PAIRS + first_word();
+            args->turned + ((size_t)smaller(token + 8 * lower, args->tokens - 1) * args->heads + head) * HEAD_PAIRS +
+            first_word();
         UNROLL
         for (int i = 0; i < SLICES * ROW_WORDS; i++)
             queries[i / ROW_WORDS][a_word(lower, i % ROW_WORDS)] = pairs[i / ROW_WORDS * 8 + i % ROW_WORDS * WORD_STEP];
@@ -77,7 +81,8 @@ KERNEL(attend_batch, QUERY_THREADS, 1, Attention) {
             UNROLL
             for (int i = 0; i < SQUARE_SUMS * STEP_PAGES; i++) {
                 const int page = i / SQUARE_SUMS, sum = i % SQUARE_SUMS;
-                int key = step * STEP_KEYS + page * PAGE_KEYS + sum_column(sum), position = start + token + sum_lower(sum) * 8;
+                int key = step * STEP_KEYS + page * PAGE_KEYS + sum_column(sum),
+                    position = start + token + sum_lower(sum) * 8;
                 if (key > position || key < first_visible(args, position))
                     scores[page][sum] = -INFINITE;
             }

@@ -148,7 +148,8 @@ KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
           factor = splits > 1 ? 1 : reciprocal(total);
     UNROLL
     for (int i = 0; i < ROW_SUMS * WARP_SLICES; i++) {
-        const int sum = row_sum(0, i % ROW_SUMS), number = (i / ROW_SUMS * SPLIT_WARPS + warp_index()) * 16 + sum_column(sum);
+        const int sum = row_sum(0, i % ROW_SUMS),
+                  number = (i / ROW_SUMS * SPLIT_WARPS + warp_index()) * 16 + sum_column(sum);
         if (g < heads && number < size)
             out[number] = results[i / ROW_SUMS][sum] * factor;
     }

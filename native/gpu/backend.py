@@ -1,48 +1,65 @@
-"""The `cuda` back end. Without an NVIDIA driver, asking about it imports nothing more."""
+"""The `cuda` and `hip` back ends. Without the vendor's library, asking about one imports nothing more."""
 
 import ctypes
-from dataclasses import replace
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from mxtile.formats.errors import MxtileError
-from mxtile.native.build import Artifact
+from mxtile.native.bundles import ONLY_EMULATED, Bundle
 from mxtile.native.cpu.targets import SCALAR
-from mxtile.native.gpu.targets import TARGETS, GpuTarget
+from mxtile.native.gpu.proof import PROVEN_ACTIVATIONS, UNPROVEN, has_passed_on_hardware
+from mxtile.native.gpu.targets import AMD_TARGETS, NVIDIA_TARGETS, GpuTarget
 from mxtile.native.program import Engine, Limits, Program
 
 if TYPE_CHECKING:
     from mxtile.native.gpu.device import Device
-    from mxtile.native.gpu.driver import Driver
-
-DRIVER_LIBRARY = "libcuda.so.1"
 
 
-class CudaBackend:
-    name = "cuda"
+def _loads(library: str) -> bool:
+    try:
+        ctypes.CDLL(library)
+    except OSError:
+        return False
+    return True
 
-    def __init__(self, target: GpuTarget | None = None, driver: "Driver | None" = None) -> None:
-        """By default, the best target for the GPU, and the machine's driver."""
-        self._target, self._driver = target, driver
+
+def _proof(target: GpuTarget) -> str:
+    if target.passed_on:
+        return f"passed on an {target.passed_on}, but for {UNPROVEN}"
+    return ONLY_EMULATED
+
+
+class GpuBackend(ABC):
+    name: ClassVar[str]
+    cards: ClassVar[str]
+    targets: ClassVar[tuple[GpuTarget, ...]]
+    libraries: ClassVar[tuple[str, ...]]
+    """The names under which the vendor's library may be found."""
+    library_title: ClassVar[str]
+
+    def __init__(self, target: GpuTarget | None = None, library: Any = None) -> None:
+        """By default, the best target for the GPU, and the machine's library."""
+        self._target, self._library = target, library
+
+    @abstractmethod
+    def _open_device(self, library: Any) -> "Device": ...
 
     @property
     def description(self) -> str:
-        passed = ", ".join(f"{target.name} ({target.passed_on})" for target in TARGETS if target.passed_on)
-        others = ", ".join(target.name for target in TARGETS if not target.passed_on)
-        proof = f"Passed on hardware: {passed or 'none'}. Never run on their own cards: {others}"
-        return f"NVIDIA GPUs; BF16 activations. {proof}"
+        passed = ", ".join(target.name for target in self.targets if target.passed_on)
+        return f"{self.cards}. {f'Only {passed} has' if passed else 'No target has'} passed on hardware"
 
     @cached_property
     def device(self) -> "Device":
-        if self._driver is None:
-            try:
-                ctypes.CDLL(DRIVER_LIBRARY)
-            except OSError as error:
-                raise MxtileError(f"there is no NVIDIA driver ({DRIVER_LIBRARY})") from error
-        from mxtile.native.gpu.device import Device
-        from mxtile.native.gpu.driver import Driver, ffi
+        if self._library:
+            return self._open_device(self._library)
+        if not (found := next(filter(_loads, self.libraries), None)):
+            raise MxtileError(f"there is no {self.library_title} ({self.libraries[0]})")
+        from mxtile.native.gpu.driver import ffi
 
-        return Device(self._driver or Driver(ffi.dlopen(DRIVER_LIBRARY)), self._target)
+        return self._open_device(ffi.dlopen(found))
 
     def obstacle(self) -> str | None:
         try:
@@ -52,27 +69,54 @@ class CudaBackend:
         return None
 
     def is_automatic(self) -> bool:
-        if self.obstacle():
+        if not any(target.passed_on for target in self.targets) or self.obstacle():
             return False
-        target = self.device.target
-        return target.passed_on is not None and target.capability == self.device.capability
+        return self.device.target.passed_on is not None and self.device.is_targets_own
 
-    def covers(self, program: Program) -> bool:
-        from mxtile.native.gpu.coverage import lacking_for
+    def is_proven_for(self, narrowing: str | None, programs: Sequence[Program]) -> bool:
+        return narrowing in PROVEN_ACTIVATIONS and all(map(has_passed_on_hardware, programs))
 
-        return not lacking_for(program)
-
-    def artifacts(self) -> dict[str, Artifact]:
+    def bundles(self) -> list[Bundle]:
+        from mxtile.native.gpu.modules import all_modules
         from mxtile.native.packing.binding import packing_artifact
 
         needed = SCALAR.artifact(), packing_artifact()  # for the self-check, and for files in other layouts
-        return {target.name: replace(target.artifact(), companions=needed) for target in TARGETS}
+        return [
+            Bundle(target.name, [module.artifact(target) for module in all_modules(target)], needed, _proof(target))
+            for target in self.targets
+        ]
 
     def open(self, program: Program, limits: Limits) -> Engine:
-        from mxtile.native.gpu.coverage import gpu_ops
         from mxtile.native.gpu.engine import GpuEngine
         from mxtile.native.gpu.selfcheck import check_kernels
 
-        gpu_ops(program)
+        if program.given:
+            raise MxtileError(f"the {self.name} back end cannot run a draft head. Choose one for CPUs")
         check_kernels(self.device, program)
         return GpuEngine(self.device, program, limits)
+
+
+class CudaBackend(GpuBackend):
+    name = "cuda"
+    cards = "NVIDIA GPUs"
+    targets = NVIDIA_TARGETS
+    libraries = ("libcuda.so.1",)
+    library_title = "NVIDIA driver"
+
+    def _open_device(self, library: Any) -> "Device":
+        from mxtile.native.gpu.cuda import CudaDevice
+
+        return CudaDevice(library, self._target)
+
+
+class HipBackend(GpuBackend):
+    name = "hip"
+    cards = "AMD RDNA3 and RDNA4 GPUs"
+    targets = AMD_TARGETS
+    libraries = tuple(f"{folder}libamdhip64.so.{version}" for folder in ("", "/opt/rocm/lib/") for version in (7, 6))
+    library_title = "HIP runtime of ROCm 6 or 7"
+
+    def _open_device(self, library: Any) -> "Device":
+        from mxtile.native.gpu.hip import HipDevice
+
+        return HipDevice(library, self._target)

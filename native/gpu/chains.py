@@ -9,13 +9,16 @@ from mxtile.native.gpu.device import Device
 from mxtile.native.gpu.driver import C, ffi
 from mxtile.native.gpu.launches import FLOAT, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
+from mxtile.native.gpu.modules import Module
 from mxtile.native.gpu.products import Product
-from mxtile.native.gpu.retiling import device_layout
+from mxtile.native.gpu.retiling import device_format
 
 DECODING_WARPS = 8
 DECODING_RINGS = 108_000
 """The most bytes in a block's rings for one token. More in flight slows the loads that attention and barriers await."""
 FEWEST_SLOTS = 2
+RDNA_BLOCKS = 2
+"""To a multiprocessor. Without rings, it is the number of waves that keeps loads in flight."""
 FEW_MAX_STRIPS = 32
 """To a block of `multiply_few`, which keeps partial sums for each token."""
 SUMS_BYTES = C.TILE_ROWS * FLOAT
@@ -32,6 +35,21 @@ def _parts(product: Product) -> int:
     return product.repeats(C.EXPERTS_FAN_IN) * (1 + product.paired)
 
 
+def _activations(product: Product) -> str:
+    return product.arithmetic.of_one(product.format) if product.tokens == 1 else "bf16"
+
+
+def _module(product: Product) -> Module:
+    return product.module(_activations(product))
+
+
+def _staged_bytes(product: Product) -> int:
+    """For one token, FP8 is two terms, which take the room of a BF16."""
+    activations = _activations(product)
+    each = product.rounded_bytes(activations) + C.TILE_COLUMNS * (activations == "fp8")
+    return int(product.repeats(C.EXPERTS_FAN_IN) * product.tiles * each)
+
+
 @dataclass(frozen=True)
 class Chain:
     """The struct of that name in arguments.h, and the shape of its launch."""
@@ -43,10 +61,14 @@ class Chain:
     def _tokens(self) -> int:
         return self.links[0].tokens
 
+    @property
+    def _has_rings(self) -> bool:
+        return not self.device.target.rdna
+
     @cached_property
     def _blocks(self) -> int:
         """One to a multiprocessor. A single link has no barrier, so it may take several waves."""
-        first, room = self.links[0], self.device.multiprocessors
+        first, room = self.links[0], self.device.multiprocessors * (1 if self._has_rings else RDNA_BLOCKS)
         if len(self.links) == 1:
             strips = C.STREAM_MAX_STRIPS if self._tokens == 1 else FEW_MAX_STRIPS
             room *= divide_up(_groups(first), room * max(strips // _parts(first), 1))
@@ -61,11 +83,11 @@ class Chain:
     def _staged_bytes(self) -> int:
         """The router's scores are sorted in the same place."""
         keys = divide_up(self.links[0].weight.experts, C.TILE_COLUMNS) * C.TILE_COLUMNS * FLOAT
-        return max(keys, *(link.narrowed_bytes for link in self.links)) if self._tokens == 1 else 0
+        return max(keys, *map(_staged_bytes, self.links)) if self._tokens == 1 else 0
 
     @cached_property
     def _chunk_bytes(self) -> int:
-        tile = device_layout(self.links[0].weight).body_bytes((C.TILE_ROWS, C.TILE_COLUMNS))
+        tile = device_format(self.links[0].weight).layouts[0].body_bytes((C.TILE_ROWS, C.TILE_COLUMNS))
         return int(min(max(C.STREAM_CHUNK // tile, 1), C.STREAM_MAX_TILES) * tile)
 
     @cached_property
@@ -82,11 +104,14 @@ class Chain:
 
     def is_possible(self) -> bool:
         first, *others = self.links
+        if not self._has_rings:
+            fits = self._strips[0] <= C.STREAM_MAX_STRIPS and self._fixed_bytes <= self.device.shared_limit
+            return self._tokens == 1 and not others and fits
         return (
             self._tokens <= C.FEW_TOKENS
             and len(self.links) <= (C.STREAM_MAX_LINKS if self._tokens == 1 else 1)
             and all(link.tokens == self._tokens for link in others)
-            and all(link.module == first.module for link in others)
+            and all(_module(link) == _module(first) for link in others)
             and all(link.use_of_experts != C.EXPERTS_FAN_OUT for link in others)
             and sum(self._strips) <= C.STREAM_MAX_STRIPS
             and self._ring_chunks >= FEWEST_SLOTS
@@ -98,13 +123,19 @@ class Chain:
         narrowing = self.links[0].narrowing(memory, few=True)
         return [narrowing, self._launch("multiply_few", [narrowing.arguments], memory)]
 
-    def _launch(self, kernel: str, links: list[Fields], memory: Memory) -> Launch:
+    def _rings(self) -> tuple[int, int]:
+        """The number of warps, and the slots in each one's ring."""
+        if not self._has_rings:
+            return C.STREAM_WARPS, 0
         chunks, warps = self._ring_chunks, C.STREAM_WARPS
         if self._tokens == 1:
-            warps = DECODING_WARPS
+            warps = DECODING_WARPS if _activations(self.links[0]) == "bf16" else warps  # The others compute more.
             chunks = min(chunks, max(DECODING_RINGS // self._chunk_bytes, FEWEST_SLOTS * warps))
         warps = min(chunks // FEWEST_SLOTS, warps)
-        slots = min(chunks // warps, C.STREAM_MAX_SLOTS)
+        return warps, min(chunks // warps, C.STREAM_MAX_SLOTS)
+
+    def _launch(self, kernel: str, links: list[Fields], memory: Memory) -> Launch:
+        warps, slots = self._rings()
         arguments = {
             "links": [fields | {"groups": _groups(link)} for fields, link in zip(links, self.links, strict=True)],
             "first_strips": [0, *accumulate(self._strips[:-1])],
@@ -115,7 +146,7 @@ class Chain:
         }
         shared_bytes = self._fixed_bytes + warps * slots * self._chunk_bytes
         shape = (self._blocks,), warps * C.WARP, shared_bytes
-        return Launch(self.links[0].module, kernel, "Chain", arguments, *shape, together=len(self.links) > 1)
+        return Launch(_module(self.links[0]), kernel, "Chain", arguments, *shape, together=len(self.links) > 1)
 
 
 def can_stream(device: Device, product: Product) -> bool:

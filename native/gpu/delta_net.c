@@ -1,8 +1,8 @@
 // Gated DeltaNet. Compiled once for each padded key size HEAD.
 //
 // The stored state lags behind: a batch's last tokens are only logged, and the next batch applies those that still
-// stand, by the same arithmetic. So a rewind costs nothing. `prepare_steps` only reads the log and the ring, and `recur`
-// only writes them.
+// stand, by the same arithmetic. So a rewind costs nothing. `prepare_steps` only reads the log and the ring, and
+// `recur` only writes them.
 #include "primitives.h"
 
 enum { ROW_WARPS = ROW_THREADS / WARP, LANE_QUADS = HEAD / COLUMN_LANES / 4 };
@@ -10,7 +10,9 @@ enum { ROW_WARPS = ROW_THREADS / WARP, LANE_QUADS = HEAD / COLUMN_LANES / 4 };
 INLINE int values_at(const DeltaNet *op) { return 2 * op->key_heads * HEAD; }
 INLINE int decays_at(const DeltaNet *op) { return values_at(op) + op->value_heads * op->value_size; }
 INLINE float *step_of(const DeltaNet *op, int index) { return op->steps + (size_t)index * op->step_floats; }
-INLINE float *ring_row(const DeltaNet *op, int position) { return op->ring + (size_t)(position % op->ring_rows) * op->channels; }
+INLINE float *ring_row(const DeltaNet *op, int position) {
+    return op->ring + (size_t)(position % op->ring_rows) * op->channels;
+}
 
 INLINE float convolve(const DeltaNet *op, int token, int channel) {
     const int position = *op->position;
@@ -43,7 +45,8 @@ INLINE void prepare_key(const DeltaNet *op, float *step, int token, int head) {
         values[i] = number < op->key_size ? convolve(op, token, head * op->key_size + number) : 0;
         squares += values[i] * values[i];
     }
-    const float factor = inverse_root((sum_lanes(squares, WARP) + op->epsilon) * (head < op->key_heads ? op->key_size : 1));
+    const float factor =
+        inverse_root((sum_lanes(squares, WARP) + op->epsilon) * (head < op->key_heads ? op->key_size : 1));
     UNROLL
     for (int i = 0; i < HEAD / WARP; i++)
         step[head * HEAD + i * WARP + lane_index()] = values[i] * factor;
@@ -54,7 +57,8 @@ INLINE void prepare_value(const DeltaNet *op, float *step, int token, int head) 
         step[values_at(op) + column] = convolve(op, token, 2 * op->key_heads * op->key_size + column);
     if (lane_index() == 0) {
         const size_t at = (size_t)token * op->value_heads + head;
-        step[decays_at(op) + 2 * head] = exponential(op->decay_scale[head] * softplus(op->decay[at] + op->decay_bias[head]));
+        step[decays_at(op) + 2 * head] =
+            exponential(op->decay_scale[head] * softplus(op->decay[at] + op->decay_bias[head]));
         step[decays_at(op) + 2 * head + 1] = sigmoid(op->rate[at]);
     }
 }
@@ -98,7 +102,9 @@ INLINE Step load_step(const DeltaNet *op, int index, int column) {
     const int head = column / op->value_size, pending = *op->pending;
     const float *from = step_of(op, index < pending ? index : LOGGED_TOKENS + index - pending);
     const Quad *query = (const Quad *)(from + head % op->key_heads * HEAD) + thread_index() % COLUMN_LANES;
-    Step step = {.value = from[values_at(op) + column], .decay = from[decays_at(op) + 2 * head], .rate = from[decays_at(op) + 2 * head + 1]};
+    Step step = {.value = from[values_at(op) + column],
+                 .decay = from[decays_at(op) + 2 * head],
+                 .rate = from[decays_at(op) + 2 * head + 1]};
     UNROLL
     for (int i = 0; i < LANE_QUADS; i++)
         step.query[i] = query[i * COLUMN_LANES], step.key[i] = query[op->key_heads * HEAD / 4 + i * COLUMN_LANES];
@@ -119,7 +125,8 @@ KERNEL(recur, ROW_THREADS, 1, DeltaNet) {
     const int own_column = (block_index(X) * ROW_THREADS + thread_index()) / COLUMN_LANES;
     const bool exists = own_column < columns; // the others repeat the last, since shuffles need every lane
     const int column = smaller(own_column, columns - 1);
-    Quad *stored = (Quad *)(args->state + (size_t)column * HEAD) + thread_index() % COLUMN_LANES, state[LANE_QUADS] = {0};
+    Quad *stored = (Quad *)(args->state + (size_t)column * HEAD) + thread_index() % COLUMN_LANES,
+         state[LANE_QUADS] = {0};
     let_next_kernel_start();
     await_inputs();
     const int pending = *args->pending, count = pending + args->tokens;

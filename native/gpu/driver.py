@@ -1,32 +1,74 @@
-"""The CUDA driver library, loaded at run time, with every status checked."""
+"""A vendor's driver library, loaded at run time, with every status checked."""
 
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
 
 import cffi
 
 from mxtile.formats.errors import MxtileError
-from mxtile.native.gpu.targets import FOLDER
+from mxtile.native.gpu.modules import FOLDER
 
 ffi: Any = cffi.FFI()
-for _header in ("driver.h", "arguments.h"):
+for _header in ("cuda_api.h", "hip_api.h", "arguments.h"):
     ffi.cdef("\n".join(line for line in (FOLDER / _header).read_text().splitlines() if not line.startswith("#")))
 
 C: Any = ffi.dlopen(None)
-"""The constants of both headers."""
+"""The constants of those headers."""
+
+OUT_OF_MEMORY, NON_BLOCKING_STREAM, RELAXED_CAPTURE = 2, 1, 2
+"""The same numbers for both vendors."""
+
+COMMON_CALLS = {
+    "synchronize": ("cuCtxSynchronize", "hipDeviceSynchronize"),
+    "load_module": ("cuModuleLoadData", "hipModuleLoadData"),
+    "find_kernel": ("cuModuleGetFunction", "hipModuleGetFunction"),
+    "memory_sizes": ("cuMemGetInfo_v2", "hipMemGetInfo"),
+    "allocate": ("cuMemAlloc_v2", "hipMalloc"),
+    "free": ("cuMemFree_v2", "hipFree"),
+    "fill": ("cuMemsetD8_v2", "hipMemsetD8"),
+    "pin": ("cuMemHostRegister_v2", "hipHostRegister"),
+    "unpin": ("cuMemHostUnregister", "hipHostUnregister"),
+    "upload": ("cuMemcpyHtoD_v2", "hipMemcpyHtoD"),
+    "download": ("cuMemcpyDtoH_v2", "hipMemcpyDtoH"),
+    "queue_upload": ("cuMemcpyHtoDAsync_v2", "hipMemcpyHtoDAsync"),
+    "queue_download": ("cuMemcpyDtoHAsync_v2", "hipMemcpyDtoHAsync"),
+    "create_stream": ("cuStreamCreate", "hipStreamCreateWithFlags"),
+    "destroy_stream": ("cuStreamDestroy_v2", "hipStreamDestroy"),
+    "await_stream": ("cuStreamSynchronize", "hipStreamSynchronize"),
+    "begin_capture": ("cuStreamBeginCapture_v2", "hipStreamBeginCapture"),
+    "end_capture": ("cuStreamEndCapture", "hipStreamEndCapture"),
+    "instantiate": ("cuGraphInstantiateWithFlags", "hipGraphInstantiateWithFlags"),
+    "destroy_graph": ("cuGraphDestroy", "hipGraphDestroy"),
+    "destroy_instance": ("cuGraphExecDestroy", "hipGraphExecDestroy"),
+    "launch_graph": ("cuGraphLaunch", "hipGraphLaunch"),
+}
+"""CUDA's and HIP's functions that take the same parameters, by what they do."""
 
 
-class Driver:
+class Driver(ABC):
+    title: ClassVar[str]
+    symbols: ClassVar[dict[str, str]]
+    """Its side of `COMMON_CALLS`."""
+
     def __init__(self, library: Any) -> None:
         self._library = library
 
+    @abstractmethod
+    def _status_name(self, status: int) -> str | None: ...
+
     def call(self, function: str, *arguments: object) -> None:
-        if status := getattr(self._library, function)(*arguments):
-            if status == C.CUDA_ERROR_OUT_OF_MEMORY:
-                raise MxtileError("the GPU is out of memory; try a shorter context (-c), or stop what else uses it")
-            name = ffi.new("const char **")
-            unknown = self._library.cuGetErrorName(status, name)
-            cause = f"status {status}" if unknown else ffi.string(name[0]).decode()
-            raise MxtileError(f"the CUDA driver's {function} failed with {cause}")
+        """`function` is one of `COMMON_CALLS`, or the vendor's own name."""
+        symbol = self.symbols.get(function, function)
+        try:
+            entry = getattr(self._library, symbol)
+        except AttributeError as error:
+            raise MxtileError(f"the {self.title} is too old: it has no {symbol}") from error
+        if (status := entry(*arguments)) == OUT_OF_MEMORY:
+            raise MxtileError("the GPU is out of memory; try a shorter context (-c), or stop what else uses it")
+        if status:
+            raise MxtileError(
+                f"the {self.title}'s {symbol} failed with {self._status_name(status) or f'status {status}'}"
+            )
 
     def get(self, function: str, kind: str, *arguments: object) -> Any:
         """Calls a function whose first parameter receives a result of the C type `kind`."""

@@ -8,13 +8,17 @@ import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.errors import MxtileError
+from mxtile.native.gpu.arithmetic import Arithmetic
+from mxtile.native.gpu.delta_net import state_region
 from mxtile.native.gpu.device import Device
-from mxtile.native.gpu.driver import C, ffi
+from mxtile.native.gpu.driver import NON_BLOCKING_STREAM, C, ffi
 from mxtile.native.gpu.fusion import fuse_norms
-from mxtile.native.gpu.launches import FLOAT, Graph, enqueue
+from mxtile.native.gpu.graph import Graph
+from mxtile.native.gpu.launches import FLOAT
 from mxtile.native.gpu.memory import Memory, pinned
-from mxtile.native.gpu.plan import Plan
-from mxtile.native.program import Limits, Program
+from mxtile.native.gpu.plan import TOKENS, Plan
+from mxtile.native.program import DeltaNet, Limits, Program
+from mxtile.native.recurrence import Recurrence
 
 KEPT_GRAPHS = 8
 
@@ -33,9 +37,12 @@ def _close_all(graphs: dict[tuple[int, int], Graph]) -> None:
 class GpuEngine:
     def __init__(self, device: Device, program: Program, limits: Limits) -> None:
         self._device, self._program, self._limits = device, program, limits
-        self._vocabulary = program.vocabulary
+        self._vocabulary, self._arithmetic = program.vocabulary, Arithmetic(device.target, program.narrowing)
         self._ops, self._norms = fuse_norms(program)
         self._memory = Memory(device)
+        self._recurrence = Recurrence(
+            [state_region(self._memory, op) for op in program.ops if isinstance(op, DeltaNet)]
+        )
         self._graphs: dict[tuple[int, int], Graph] = {}
         """By the numbers of tokens and outputs, the last used last."""
         self._logits: Floats = np.empty((0, program.logits.width), np.float32)
@@ -51,20 +58,20 @@ class GpuEngine:
         device = self._device
         device.enter()
         # Planning the largest batch of each kind lists all the memory and kernels that any batch needs.
-        for tokens in {1, min(C.FEW_TOKENS, self._limits.batch), self._limits.batch}:
-            plan = self._plan(tokens)
-            for launch in plan.launches(self._ops, tokens):
-                device.kernel(launch.module, launch.kernel)
-            plan.address(self._program.logits)
+        plans = {
+            tokens: self._plan(tokens) for tokens in (1, min(C.FEW_TOKENS, self._limits.batch), self._limits.batch)
+        }
+        device.load([launch for tokens, plan in plans.items() for launch in plan.launches(self._ops, tokens)])
+        plans[1].address(self._program.logits)
         self._memory.allocate(cleanup)
-        self._inputs = pinned(device, (1 + self._limits.batch) * FLOAT, cleanup).view(np.int32)
+        self._inputs = pinned(device, (TOKENS + self._limits.batch) * FLOAT, cleanup).view(np.int32)
         self._logits_cleanup = cleanup.enter_context(ExitStack())
-        self._stream = device.driver.get("cuStreamCreate", "void *", C.CU_STREAM_NON_BLOCKING)
-        cleanup.callback(device.driver.call, "cuStreamDestroy_v2", self._stream)
+        self._stream = device.driver.get("create_stream", "void *", NON_BLOCKING_STREAM)
+        cleanup.callback(device.driver.call, "destroy_stream", self._stream)
         cleanup.callback(_close_all, self._graphs)
 
     def _plan(self, tokens: int) -> Plan:
-        return Plan(self._device, self._memory, self._limits, self._norms, tokens)
+        return Plan(self._device, self._arithmetic, self._memory, self._limits, self._norms, tokens)
 
     def _make_room(self, outputs: int) -> None:
         """Pinned memory for a whole batch's logits is slow to get, and most callers want one token's."""
@@ -81,25 +88,39 @@ class GpuEngine:
         if len(self._graphs) == KEPT_GRAPHS:
             self._graphs.pop(next(iter(self._graphs))).close()
         call, stream = self._device.driver.call, self._stream
-        plan, graph = self._plan(tokens), Graph(self._device, stream)
+        plan, graph = self._plan(tokens), Graph(self._device.driver, stream)
         with graph.recording():
-            call("cuMemcpyHtoDAsync_v2", plan.inputs, ffi.from_buffer(self._inputs), (1 + tokens) * FLOAT, stream)
-            enqueue(self._device, stream, list(plan.launches(self._ops, outputs)))
+            call("queue_upload", plan.inputs, ffi.from_buffer(self._inputs), (TOKENS + tokens) * FLOAT, stream)
+            for index, launch in enumerate(plan.launches(self._ops, outputs)):
+                self._device.enqueue(stream, launch, follows_kernel=index > 0)
             if outputs:
                 logits, address = self._logits[:outputs], plan.address(self._program.logits)
-                call("cuMemcpyDtoHAsync_v2", ffi.from_buffer(logits), address, logits.nbytes, stream)
+                call("queue_download", ffi.from_buffer(logits), address, logits.nbytes, stream)
         return graph
 
-    def forward(self, tokens: Sequence[int], position: int, outputs: int = 1) -> Floats:
+    def _enter(self) -> None:
         if not self._finalizer.alive:
             raise ValueError("the engine is closed")
-        self._limits.check(self._vocabulary, tokens, position, outputs)
         self._device.enter()
+
+    def forward(self, tokens: Sequence[int], position: int, outputs: int = 1) -> Floats:
+        self._enter()
+        self._limits.check(self._vocabulary, tokens, position, outputs)
         shape = len(tokens), outputs
         graph = self._graphs[shape] = self._graphs.pop(shape) if shape in self._graphs else self._record(*shape)
-        self._inputs[: 1 + len(tokens)] = position, *tokens
-        graph.run()
+        with self._recurrence.advancing(position, len(tokens)) as pending:
+            self._inputs[: TOKENS + len(tokens)] = pending, position, *tokens
+            graph.run()
         return self._logits[:outputs]
+
+    def rewind(self, position: int) -> int:
+        self._enter()
+        return self._recurrence.rewind(position)
+
+    def snapshot(self, name: str = "") -> None:
+        """It is kept on the host."""
+        self._enter()
+        self._recurrence.snapshot(name)
 
     def close(self) -> None:
         self._finalizer()

@@ -4,8 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import assert_never
 
-from mxtile.native.gpu.coverage import GpuOp, gpu_ops
-from mxtile.native.program import Attention, Buffer, Embed, Experts, Gated, KeepOutputs, Norm, Op, Program, Project
+from mxtile.native.program import (
+    Attention,
+    Buffer,
+    Copy,
+    DeltaNet,
+    Embed,
+    Experts,
+    Gate,
+    Gated,
+    KeepOutputs,
+    Norm,
+    Op,
+    Program,
+    Project,
+)
 
 
 @dataclass(frozen=True)
@@ -20,12 +33,18 @@ class Access:
     """The length of the norms that it can apply."""
 
 
-def _access(op: GpuOp) -> Access:
+def _access(op: Op) -> Access:
     match op:
         case Embed():
             return Access((), (op.out,))
         case Norm():
-            return Access((op.source,), (op.out,))
+            return Access((op.source, op.out) if op.accumulate else (op.source,), (op.out,))
+        case Gate():
+            return Access((op.source, op.gate), (op.out,))
+        case Copy():
+            return Access((op.source, op.out) if op.out.width > op.source.width else (op.source,), (op.out,))
+        case DeltaNet():
+            return Access((op.source, op.decay, op.rate), (op.out,))
         case Project():
             outs = tuple(target.out for target in op.targets)
             return Access(outs if op.accumulate else (), outs, (op.source,), op.source.width)
@@ -41,8 +60,10 @@ def _access(op: GpuOp) -> Access:
             assert_never(op)
 
 
-def _readers(norm: Norm, later: Sequence[GpuOp], logits: Buffer) -> list[Op] | None:
+def _readers(norm: Norm, later: Sequence[Op], logits: Buffer) -> list[Op] | None:
     """The ops that read the norm's result, or None if one of them needs it written out."""
+    if norm.accumulate:
+        return None
     readers: list[Op] = []
     source_changed = False
     for op in later:
@@ -61,10 +82,10 @@ def _readers(norm: Norm, later: Sequence[GpuOp], logits: Buffer) -> list[Op] | N
     return None if norm.out is logits else readers
 
 
-def fuse_norms(program: Program) -> tuple[list[GpuOp], dict[tuple[Op, Buffer], Norm]]:
+def fuse_norms(program: Program) -> tuple[list[Op], dict[tuple[Op, Buffer], Norm]]:
     """The ops that remain, and the norm through which an op reads a buffer."""
-    ops = gpu_ops(program)
-    remaining: list[GpuOp] = []
+    ops = program.ops
+    remaining: list[Op] = []
     fused: dict[tuple[Op, Buffer], Norm] = {}
     for index, op in enumerate(ops):
         if isinstance(op, Norm) and (readers := _readers(op, ops[index + 1 :], program.logits)) is not None:

@@ -2,7 +2,7 @@
 
 import mmap
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -12,21 +12,45 @@ import numpy as np
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.errors import MxtileError
 from mxtile.native.gpu.device import Device
-from mxtile.native.gpu.driver import ffi
+from mxtile.native.gpu.driver import Driver, ffi
 from mxtile.native.gpu.launches import FLOAT
-from mxtile.native.gpu.retiling import device_bytes, device_layout
+from mxtile.native.gpu.retiling import device_bytes, device_size
 from mxtile.native.program import Weight
 
 WEIGHTS, CACHE, WORK = "weights", "KV cache", "work space"
+Content = Callable[[], Iterable[Bytes]]
+"""Makes what a region starts with, in parts that follow each other."""
 
 
 @dataclass
 class Region:
+    driver: Driver
     purpose: str
     size: int
-    content: Callable[[], Bytes] | None
-    """Makes what it starts with, if not zeros."""
+    content: Content | None = None
+    """Without one, it starts as zeros."""
     address: Any = ffi.NULL
+
+    def read(self, into: Bytes) -> None:
+        self.driver.call("download", ffi.from_buffer(into), self.address, self.size)
+
+    def write(self, saved: Bytes) -> None:
+        self._upload([saved])
+        self.driver.call("synchronize")  # The engine's stream does not wait for such a copy.
+
+    def start(self) -> None:
+        if self.content:
+            self._upload(self.content())
+        else:
+            self.driver.call("fill", self.address, 0, self.size)
+
+    def _upload(self, parts: Iterable[Bytes]) -> None:
+        done = 0
+        for part in parts:
+            assert done + part.nbytes <= self.size
+            self.driver.call("upload", self.address + done, ffi.from_buffer(part), part.nbytes)
+            done += part.nbytes
+        assert done == self.size
 
 
 class Memory:
@@ -37,41 +61,43 @@ class Memory:
         self._regions: dict[Hashable, Region] = {}
         self._allocated = False
 
-    def zeros(self, key: Hashable, size: int, purpose: str = WORK) -> Any:
-        """A region as large as the most that was asked for under this key."""
-        region = self._regions.setdefault(key, Region(purpose, size, None))
+    def region(self, key: Hashable, size: int, purpose: str = WORK) -> Region:
+        """One of zeros, as large as the most that was asked for under this key."""
+        region = self._regions.setdefault(key, Region(self._device.driver, purpose, size))
         assert not self._allocated or (region.address and size <= region.size)
         region.size = max(region.size, size)
-        return region.address
+        return region
+
+    def zeros(self, key: Hashable, size: int, purpose: str = WORK) -> Any:
+        return self.region(key, size, purpose).address
 
     def floats(self, values: Floats | None) -> Any:
         """A copy of an array of the program's."""
-        if values is None or not values.size:
-            return ffi.NULL
-        return self._copy(
-            id(values), values.size * FLOAT, lambda: np.ascontiguousarray(values, np.float32).view(np.uint8)
-        )
+        return ffi.NULL if values is None or not values.size else self._floats(id(values), values)
+
+    def input_limits(self, weight: Weight) -> Any:
+        return self._floats((weight, "limits"), weight.input_limits)
 
     def weight(self, weight: Weight) -> Any:
-        size = device_layout(weight).body_bytes((weight.experts, weight.rows, weight.columns))
-        return self._copy(weight, size, lambda: device_bytes(weight))
+        target = self._device.target
+        return self._copy(weight, device_size(target, weight), lambda: device_bytes(target, weight))
 
-    def _copy(self, key: Hashable, size: int, content: Callable[[], Bytes]) -> Any:
+    def _floats(self, key: Hashable, values: Floats) -> Any:
+        return self._copy(key, values.size * FLOAT, lambda: [np.ascontiguousarray(values, np.float32).view(np.uint8)])
+
+    def _copy(self, key: Hashable, size: int, content: Content) -> Any:
         assert not self._allocated or key in self._regions
-        return self._regions.setdefault(key, Region(WEIGHTS, size, content)).address
+        return self._regions.setdefault(key, Region(self._device.driver, WEIGHTS, size, content)).address
 
     def allocate(self, cleanup: ExitStack) -> None:
         self._check_room()
         driver = self._device.driver
         for region in self._regions.values():
-            region.address = driver.get("cuMemAlloc_v2", "void *", region.size)
-            cleanup.callback(driver.call, "cuMemFree_v2", region.address)
+            region.address = driver.get("allocate", "void *", region.size)
+            cleanup.callback(driver.call, "free", region.address)
         for region in self._regions.values():
-            if region.content is None:
-                driver.call("cuMemsetD8_v2", region.address, 0, region.size)
-            else:
-                driver.call("cuMemcpyHtoD_v2", region.address, ffi.from_buffer(region.content()), region.size)
-        driver.call("cuCtxSynchronize")
+            region.start()
+        driver.call("synchronize")
         self._allocated = True
 
     def _check_room(self) -> None:
@@ -96,6 +122,6 @@ def pinned(device: Device, size: int, cleanup: ExitStack) -> Bytes:
     """Host memory that the GPU copies to and from directly. It stays readable after the cleanup."""
     array = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8)
     address = ffi.from_buffer(array)
-    device.driver.call("cuMemHostRegister_v2", address, size, 0)
-    cleanup.callback(device.driver.call, "cuMemHostUnregister", address)
+    device.driver.call("pin", address, size, 0)
+    cleanup.callback(device.driver.call, "unpin", address)
     return array

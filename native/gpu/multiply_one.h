@@ -50,7 +50,7 @@ INLINE void multiply_stretch(float *partials, Ring *ring, const StreamNotes *not
 }
 
 // Registers for two blocks: the second half is left to the attention before or after, which starts alongside.
-KERNEL(multiply_one, STREAM_WARPS *WARP, WHOLE_TILES && !IN_RECORDS ? 2 : 1, Chain) {
+KERNEL(multiply_one, STREAM_WARPS *WARP, WHOLE_TILES && !IN_RECORDS && !BLOCK_SCALED ? 2 : 1, Chain) {
     StreamNotes *notes = (StreamNotes *)shared_memory();
     Words *staged = (Words *)after_rings(notes, args);
     float *partials = (float *)((uint8_t *)staged + args->staged_bytes);

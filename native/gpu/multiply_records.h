@@ -1,7 +1,7 @@
 // A product for many tokens whose source `round_rows` has rounded into records.
 //
-// Each lane loads its own codes from global memory, and the block shares the records. Both are loaded a tile ahead, into
-// registers, so that one barrier to a tile is enough.
+// Each lane loads its own codes from global memory, and the block shares the records. Both are loaded a tile ahead,
+// into registers, so that one barrier to a tile is enough.
 #pragma once
 #include "batch.h"
 #include "record_squares.h"
@@ -58,7 +58,8 @@ KERNEL(round_rows, ROW_THREADS, 1, RecordProduct) {
         limit = largest_in_row(room + ROW_WARPS, source, row, shares) * factor;
     for (int index = thread_index(); index - lane_index() < shares; index += ROW_THREADS) {
         const Share share = gained_share(source, row, index, &squares);
-        Record *record = (Record *)args->product.narrowed + ((size_t)(index / TILE_SHARES) * args->rows + block_index(X));
+        Record *record =
+            (Record *)args->product.narrowed + ((size_t)(index / TILE_SHARES) * args->rows + block_index(X));
         round_share(index < shares ? record : NULL, index % TILE_SHARES,
                     (Share){share.first * factor, share.second * factor}, limit);
     }

@@ -173,7 +173,7 @@ INLINE float cosine(float x) { return __nvvm_cos_approx_f(x); }
 #define LONG_OPERANDS " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}"
 #define SHORT_OPERANDS " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3}"
 #define MMA(type)                                                                                                      \
-    __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32" LONG_OPERANDS ";" \
+    __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32" LONG_OPERANDS ";"                   \
                      : FOUR_SUMS(0)                                                                                    \
                      : OPERAND_A, "r"(b0), "r"(b1))
 

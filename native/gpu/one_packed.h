@@ -53,7 +53,8 @@ INLINE void multiply_block(float sums[], const Packed *packed, const Staged *sta
         int sum = 0;
         UNROLL
         for (int run = 0; run < BLOCK_RUNS; run++)
-            sum = dot_int8(integer_bytes(packed, block, a_word(lower, run)), words[run_column(lane_part(), run) / 4], sum);
+            sum = dot_int8(integer_bytes(packed, block, a_word(lower, run)), words[run_column(lane_part(), run) / 4],
+                           sum);
         sums[lower] += sum * packed_scale(packed, block, lower) * staged->tail.scales[block * BLOCK / 32];
     }
 #else

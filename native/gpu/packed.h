@@ -27,7 +27,9 @@ INLINE int run_column(int part, int run) {
 
 INLINE uint32_t load_scales(const uint8_t *tile, int index) {
     const uint8_t *scales = tile + CODE_BYTES;
-    return TILE_BLOCKS * SCALE_BYTES == 4 ? ((const Word *)scales)[index] : SCALE_BYTES ? ((const Half *)scales)[index] : 0;
+    return TILE_BLOCKS * SCALE_BYTES == 4 ? ((const Word *)scales)[index]
+           : SCALE_BYTES                  ? ((const Half *)scales)[index]
+                                          : 0;
 }
 
 INLINE Packed load_packed(const uint8_t *tile) {
@@ -139,7 +141,9 @@ INLINE Words block_bytes(const Packed *packed, int block, uint32_t bytes(const P
 
 #if BLOCK_SCALED
 // The scales of the row that this lane answers for in a block-scaled instruction.
-INLINE uint32_t instruction_scales(const Packed *packed) { return lane_part() % 2 ? packed->scales[1] : packed->scales[0]; }
+INLINE uint32_t instruction_scales(const Packed *packed) {
+    return lane_part() % 2 ? packed->scales[1] : packed->scales[0];
+}
 #endif
 
 #ifdef ACTIVATIONS_BF16

@@ -4,44 +4,63 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, assert_never
 
+from mxtile.native.gpu.arithmetic import Arithmetic
+from mxtile.native.gpu.attention import attend
 from mxtile.native.gpu.chains import can_stream, join_products
-from mxtile.native.gpu.coverage import GpuOp
+from mxtile.native.gpu.delta_net import recur
 from mxtile.native.gpu.device import Device
 from mxtile.native.gpu.driver import C
-from mxtile.native.gpu.launches import FLOAT, Fields, Launch, divide_up
-from mxtile.native.gpu.memory import CACHE, Memory
+from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
+from mxtile.native.gpu.memory import Memory
+from mxtile.native.gpu.modules import ROWS, product_module
 from mxtile.native.gpu.products import Matrix, Product
 from mxtile.native.gpu.retiling import device_format
-from mxtile.native.gpu.targets import ROWS, attention_module, padded_head_size, product_module
-from mxtile.native.program import Attention, Buffer, Embed, Experts, Gated, KeepOutputs, Limits, Norm, Op, Project
+from mxtile.native.program import (
+    Attention,
+    Buffer,
+    Copy,
+    DeltaNet,
+    Embed,
+    Experts,
+    Gate,
+    Gated,
+    KeepOutputs,
+    Limits,
+    Norm,
+    Op,
+    Project,
+)
 
-F16 = 2
-"""Bytes."""
-ROW_WARPS = C.ROW_THREADS // C.WARP
-MAX_SPLITS = 32
+PENDING, POSITION, TOKENS = range(3)
+"""Where a batch's inputs lie among its integers."""
 
 
 class Plan:
     """Good for one call of `launches`."""
 
     def __init__(
-        self, device: Device, memory: Memory, limits: Limits, norms: Mapping[tuple[Op, Buffer], Norm], tokens: int
+        self,
+        device: Device,
+        arithmetic: Arithmetic,
+        memory: Memory,
+        limits: Limits,
+        norms: Mapping[tuple[Op, Buffer], Norm],
+        tokens: int,
     ) -> None:
         self._device, self._memory, self._limits, self._norms = device, memory, limits, norms
-        self._tokens = tokens
+        self._arithmetic, self._tokens = arithmetic, tokens
         self._dropped: dict[Buffer, int] = {}
         """The rows that `KeepOutputs` took off a buffer's front. Nothing is moved: the buffer starts later."""
-        self.inputs = memory.zeros("inputs", (1 + limits.batch) * FLOAT)
-        """The position, then the tokens."""
+        self.inputs = memory.zeros("inputs", (TOKENS + limits.batch) * FLOAT)
 
     def address(self, buffer: Buffer) -> Any:
         start = self._memory.zeros(buffer, self._limits.batch * buffer.width * FLOAT)
         return start + self._dropped.get(buffer, 0) * buffer.width * FLOAT
 
-    def launches(self, ops: Sequence[GpuOp], outputs: int) -> Iterator[Launch]:
+    def launches(self, ops: Sequence[Op], outputs: int) -> Iterator[Launch]:
         return join_products(self._device, self._memory, self._steps(ops, outputs))
 
-    def _steps(self, ops: Sequence[GpuOp], outputs: int) -> Iterator[Launch | Product]:
+    def _steps(self, ops: Sequence[Op], outputs: int) -> Iterator[Launch | Product]:
         for op in ops:
             match op:
                 case Embed():
@@ -49,12 +68,17 @@ class Plan:
                 case Norm():
                     yield self._normalize(op)
                 case Project():
-                    yield from self._multiply(self._projections(op))
+                    yield from self._multiply(self._projections(op).separated())
                 case Gated():
-                    matrices = [Matrix(weight, self.address(op.out)) for weight in (op.gate, op.up)]
-                    yield from self._multiply(Product(self._source(op, op.source), matrices, self._tokens).gated())
+                    yield from self._gated(op)
+                case Gate():
+                    yield self._gate(op, self.address(op.source), self.address(op.gate), op.gate.width)
+                case Copy():
+                    yield self._copy(op)
                 case Attention():
                     yield from self._attend(op)
+                case DeltaNet():
+                    yield from self._recur(op)
                 case Experts():
                     yield from self._experts(op)
                 case KeepOutputs():
@@ -74,21 +98,43 @@ class Plan:
 
     def _embed(self, op: Embed) -> Launch:
         table = Matrix(op.table, self.address(op.out)).fields(self._memory)
-        arguments = {"table": table, "tokens": self.inputs + FLOAT, "columns": op.out.width, "scale": op.scale}
-        return Launch(product_module(device_format(op.table)), "embed", "Embedding", arguments, (self._tokens,))
+        arguments = {"table": table, "tokens": self.inputs + TOKENS * FLOAT, "columns": op.out.width, "scale": op.scale}
+        module = product_module(self._device.target, device_format(op.table).name, "bf16")
+        return Launch(module, "embed", "Embedding", arguments, (self._tokens,))
 
     def _normalize(self, op: Norm) -> Launch:
         runs = self._tokens * op.source.width // op.gain.size
         arguments = {"source": self._normalized(op), "out": self.address(op.out), "runs": runs}
-        return Launch(ROWS, "normalize", "Normalization", arguments, (divide_up(runs, ROW_WARPS),))
+        kernel = "add_normalized" if op.accumulate else "normalize"
+        return Launch(ROWS, kernel, "Normalization", arguments, (divide_up(runs, ROW_WARPS),))
 
-    def _projections(self, op: Project) -> list[Product]:
-        by_format: dict[str, list[Matrix]] = {}
-        for target in op.targets:
-            matrix = Matrix(target.weight, self.address(target.out), target.bias)
-            by_format.setdefault(device_format(target.weight).name, []).append(matrix)
-        source, finish = self._source(op, op.source), C.FINISH_ADD if op.accumulate else C.FINISH_STORE
-        return [Product(source, matrices, self._tokens, finish, op.scale) for matrices in by_format.values()]
+    def _gate(self, op: Gate | Gated, source: Any, gate: Any, gate_width: int) -> Launch:
+        arguments = {"source": source, "gate": gate, "out": self.address(op.out), "width": op.out.width}
+        arguments |= {"gate_width": gate_width, "activation": getattr(C, f"ACTIVATION_{op.activation.upper()}")}
+        return Launch(ROWS, "gate", "Gating", arguments, (self._tokens, divide_up(op.out.width, C.ROW_THREADS)))
+
+    def _copy(self, op: Copy) -> Launch:
+        pitches = {"source_pitch": op.source.width // op.runs, "out_pitch": op.out.width // op.runs}
+        arguments = {"source": self.address(op.source), "out": self.address(op.out), "length": min(pitches.values())}
+        arguments["out" if op.out.width > op.source.width else "source"] += op.start * FLOAT
+        return Launch(ROWS, "copy", "Copying", arguments | pitches, (self._tokens * op.runs,))
+
+    def _product(self, source: Fields, matrices: Sequence[Matrix], **others: Any) -> Product:
+        return Product(self._arithmetic, source, matrices, self._tokens, **others)
+
+    def _projections(self, op: Project) -> Product:
+        matrices = [Matrix(target.weight, self.address(target.out), target.bias) for target in op.targets]
+        finish = C.FINISH_ADD if op.accumulate else C.FINISH_STORE
+        return self._product(self._source(op, op.source), matrices, finish=finish, scale=op.scale)
+
+    def _gated(self, op: Gated) -> Iterator[Launch | Product]:
+        """Products know only SiLU. Another activation takes a kernel of its own."""
+        out, is_fused = self.address(op.out), op.activation == "silu"
+        gates = out if is_fused else self._memory.zeros("gates", self._tokens * op.out.width * FLOAT)
+        product = self._product(self._source(op, op.source), [Matrix(op.gate, gates), Matrix(op.up, out)])
+        yield from self._multiply(product.gated() if is_fused else product.separated())
+        if not is_fused:
+            yield self._gate(op, out, gates, op.out.width)
 
     def _multiply(self, products: Sequence[Product]) -> Iterator[Launch | Product]:
         for product in products:
@@ -109,8 +155,8 @@ class Plan:
         inner = {"values": memory.zeros("inner", choices * op.gate.rows * FLOAT), "width": op.gate.rows}
         results = memory.zeros("results", choices * op.out.width * FLOAT)
         matrices = [Matrix(weight, inner["values"]) for weight in (op.gate, op.up)]
-        ups = Product(self._source(op, op.source), matrices, tokens, use_of_experts=C.EXPERTS_FAN_OUT, routing=routing)
-        down = Product(inner, [Matrix(op.down, results)], tokens, use_of_experts=C.EXPERTS_FAN_IN, routing=routing)
+        ups = self._product(self._source(op, op.source), matrices, use_of_experts=C.EXPERTS_FAN_OUT, routing=routing)
+        down = self._product(inner, [Matrix(op.down, results)], use_of_experts=C.EXPERTS_FAN_IN, routing=routing)
 
         # For one token, the products do their own routing and mixing.
         out = self.address(op.out)
@@ -125,37 +171,18 @@ class Plan:
         mixture = {"routing": routing, "results": results, "out": out, "width": op.out.width, "scale": op.scale}
         yield Launch(ROWS, "mix", "Mixture", mixture, (tokens, divide_up(op.out.width, C.ROW_THREADS)))
 
-    def _attend(self, op: Attention) -> Iterator[Launch]:
-        memory, tokens = self._memory, self._tokens
-        module, padded = attention_module(op.head_size), padded_head_size(op.head_size)
-        positions = divide_up(self._limits.context, C.CACHE_STEP) * C.CACHE_STEP
-        arguments = {
+    def _attend(self, op: Attention) -> list[Launch]:
+        operands = {
             "query": self._source(op, op.query, op.head_size),
             "key": self._source(op, op.key, op.head_size),
             "value": {"values": self.address(op.value), "width": op.head_size},
             "out": self.address(op.out),
-            "position": self.inputs,
-            "frequencies": memory.floats(op.rope.frequencies),
-            "cache": memory.zeros(op, 2 * op.kv_heads * positions * padded * F16, CACHE),
-            "pairs": len(op.rope.frequencies),
-            "interleaved": op.rope.interleaved,
-            "heads": op.heads,
-            "kv_heads": op.kv_heads,
-            "pages": positions // C.PAGE_KEYS,
-            "window": min(op.window, positions),
-            "tokens": tokens,
-            "scale": op.scale,
+            "position": self.inputs + POSITION * FLOAT,
         }
-        if tokens == 1:
-            parts = divide_up(op.heads // op.kv_heads, C.SPLIT_HEADS)
-            splits = min(max(self._device.multiprocessors // (parts * op.kv_heads), 1), MAX_SPLITS)
-            arguments["partials"] = memory.zeros("partials", op.heads * splits * (padded + C.PARTIAL_EXTRA) * FLOAT)
-            arguments["arrivals"] = memory.zeros("arrivals", op.heads * FLOAT)
-            grid = splits, parts, op.kv_heads
-            yield Launch(module, "attend_one", "Attention", arguments, grid, C.SPLIT_WARPS * C.WARP, C.SPLIT_SHARED)
-            return
-        arguments["turned"] = memory.zeros("turned", tokens * op.heads * padded * F16)
-        heads, blocks = op.heads + 2 * op.kv_heads, divide_up(tokens, C.QUERY_WARPS * C.TILE_ROWS)
-        yield Launch(module, "store_heads", "Attention", arguments, (tokens, divide_up(heads, ROW_WARPS)))
-        threads = C.QUERY_WARPS * C.WARP
-        yield Launch(module, "attend_batch", "Attention", arguments, (op.heads, blocks), threads, C.QUERY_SHARED)
+        return attend(self._device, self._memory, op, operands, self._tokens, self._limits.context)
+
+    def _recur(self, op: DeltaNet) -> list[Launch]:
+        buffers = {"source": op.source, "decay": op.decay, "rate": op.rate, "out": op.out}
+        operands = {name: self.address(buffer) for name, buffer in buffers.items()}
+        operands |= {"position": self.inputs + POSITION * FLOAT, "pending": self.inputs + PENDING * FLOAT}
+        return recur(self._memory, op, operands, self._tokens)

@@ -76,6 +76,7 @@ typedef struct {
 
 #if RDNA
 INLINE const uint8_t *in_global_memory(const uint8_t *address); // which the compiler then knows
+INLINE void keep_order(void);                                   // the compiler moves no instruction across
 
 // sums[16 x 16] += a[16 x 16] b[16 x 16]. Lane 16h + n holds row n of a, and column n of b and of the sums:
 //   RDNA3: all 16 numbers of a and b; sums[i] is row 2i + h

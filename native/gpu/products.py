@@ -1,21 +1,21 @@
 """A matrix product, and its launches for a batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mxtile.formats.arrays import Floats
+from mxtile.native.gpu.arithmetic import TOKEN_SCALED, Arithmetic
 from mxtile.native.gpu.device import Device
 from mxtile.native.gpu.driver import C
-from mxtile.native.gpu.launches import FLOAT, Fields, Launch, divide_up
+from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
+from mxtile.native.gpu.modules import Module, product_module, takes_records
 from mxtile.native.gpu.retiling import device_format
-from mxtile.native.gpu.targets import Module, product_module
 from mxtile.native.program import Weight
 
-BF16 = 2
-"""Bytes."""
+BITS = {"bf16": 16, "int8": 8, "fp8": 8, "fp4": 4}
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,9 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Product:
-    """The struct of that name in arguments.h. Its matrices share a format."""
+    """The struct of that name in arguments.h. After `separated` or `gated`, its matrices can share one kernel."""
 
+    arithmetic: Arithmetic
     source: Fields
     matrices: Sequence[Matrix]
     tokens: int
@@ -48,10 +49,25 @@ class Product:
     use_of_experts: int = C.EXPERTS_NONE
     routing: Fields = field(default_factory=dict)
 
+    def _kind(self, matrix: Matrix) -> Hashable:
+        """Matrices go together if they share a format and the rounding of their source."""
+        format = device_format(matrix.weight).name
+        is_scaled = self.arithmetic.of_batch(format, self.tokens) in TOKEN_SCALED
+        return format, is_scaled and matrix.weight.input_limits.tobytes()
+
+    def separated(self) -> list["Product"]:
+        kinds: dict[Hashable, list[Matrix]] = {}
+        for matrix in self.matrices:
+            kinds.setdefault(self._kind(matrix), []).append(matrix)
+        most = C.MAX_MATRICES
+        return [
+            replace(self, matrices=ones[at : at + most]) for ones in kinds.values() for at in range(0, len(ones), most)
+        ]
+
     def gated(self) -> list["Product"]:
         """silu(first matrix's result) x the second's."""
         gate, up = self.matrices
-        if device_format(gate.weight) is device_format(up.weight):
+        if self._kind(gate) == self._kind(up):
             return [replace(self, paired=True)]
         return [replace(self, matrices=[gate]), replace(self, matrices=[up], finish=C.FINISH_GATE)]
 
@@ -60,37 +76,76 @@ class Product:
         return self.matrices[0].weight
 
     @property
-    def module(self) -> Module:
-        return product_module(device_format(self.weight))
+    def format(self) -> str:
+        return device_format(self.weight).name
+
+    def module(self, activations: str) -> Module:
+        return product_module(self.arithmetic.target, self.format, activations)
 
     @property
     def groups(self) -> int:
         strips = sum(divide_up(matrix.weight.rows, C.TILE_ROWS) for matrix in self.matrices)
         return strips // (1 + self.paired)
 
+    @property
+    def tiles(self) -> int:
+        """Along a row."""
+        return divide_up(self.weight.columns, C.TILE_COLUMNS)
+
     def repeats(self, use_of_experts: int) -> int:
         return self.routing["top_k"] if self.use_of_experts == use_of_experts else 1
 
-    @property
-    def narrowed_bytes(self) -> int:
-        columns: int = divide_up(self.weight.columns, C.TILE_COLUMNS) * C.TILE_COLUMNS
-        return self.tokens * self.repeats(C.EXPERTS_FAN_IN) * columns * BF16
+    def rounded_bytes(self, activations: str) -> int:
+        """Of one token's columns in a tile."""
+        tail = C.RECORD_TAIL * takes_records(self.arithmetic.target, activations)
+        return int(C.TILE_COLUMNS * BITS[activations] // 8 + tail)
 
     def fields(self, memory: Memory) -> Fields:
-        return vars(self) | {"matrices": [matrix.fields(memory) for matrix in self.matrices], "groups": self.groups}
+        own = {name: value for name, value in vars(self).items() if name != "arithmetic"}
+        return own | {"matrices": [matrix.fields(memory) for matrix in self.matrices], "groups": self.groups}
+
+    def _rounded_fields(self, memory: Memory, rows: int, activations: str) -> Fields:
+        size = rows * self.tiles * self.rounded_bytes(activations)
+        return self.fields(memory) | {"narrowed": memory.zeros("narrowed", size)}
 
     def narrowing(self, memory: Memory, few: bool) -> Launch:
-        """The launch that rounds a batch's source. The product's own launch takes the same arguments."""
-        arguments = self.fields(memory) | {"narrowed": memory.zeros("narrowed", self.narrowed_bytes), "few": few}
-        rows, shared_bytes = self.tokens * self.repeats(C.EXPERTS_FAN_IN), C.ROW_THREADS // C.WARP * FLOAT
-        return Launch(self.module, "narrow", "Product", arguments, (rows,), shared_bytes=shared_bytes)
+        """The launch that rounds a source for NVIDIA's BF16 kernels, which take the same arguments."""
+        rows = self.tokens * self.repeats(C.EXPERTS_FAN_IN)
+        arguments = self._rounded_fields(memory, rows, "bf16") | {"few": few}
+        return Launch(self.module("bf16"), "narrow", "Product", arguments, (rows,), shared_bytes=ROW_WARPS * FLOAT)
 
     def for_batch(self, device: Device, memory: Memory) -> list[Launch]:
-        narrowing, strips = self.narrowing(memory, few=False), self.groups * (1 + self.paired)
+        strips, activations = self.groups * (1 + self.paired), self.arithmetic.of_batch(self.format, self.tokens)
         grid = divide_up(self.tokens, C.BATCH_TOKENS), divide_up(strips, C.BATCH_WARPS), self.weight.experts
+        if takes_records(device.target, activations):
+            return self._in_records(memory, activations, grid)
+        narrowing = self.narrowing(memory, few=False)
         # Blocks that start early go where there is room first, even two to a multiprocessor while others stay idle.
         # Where each can have its own, they ask for too much shared memory to share one.
         sparse = math.prod(grid) <= device.multiprocessors
         shared_bytes = max(C.BATCH_SHARED, device.shared_limit // 2 if sparse else 0)
         shape = grid, C.BATCH_WARPS * C.WARP, shared_bytes
-        return [narrowing, Launch(self.module, "multiply_batch", "Product", narrowing.arguments, *shape)]
+        return [narrowing, Launch(narrowing.module, "multiply_batch", "Product", narrowing.arguments, *shape)]
+
+    def _in_records(self, memory: Memory, activations: str, grid: tuple[int, ...]) -> list[Launch]:
+        has_limits = activations in TOKEN_SCALED and self.weight.input_limits.any()
+        by_choice = bool(has_limits) and self.use_of_experts == C.EXPERTS_FAN_OUT
+        rows = self.tokens * self.repeats(C.EXPERTS_FAN_OUT if by_choice else C.EXPERTS_FAN_IN)
+        arguments = {"product": self._rounded_fields(memory, rows, activations), "rows": rows, "by_choice": by_choice}
+        if has_limits:
+            arguments["limits"] = memory.input_limits(self.weight)
+        module, choosing = self.module(activations), self.routing.get("top_k", 0) + self.weight.experts
+        stages = 2 * C.BATCH_TOKENS * self.rounded_bytes(activations)
+        shape = grid, C.BATCH_WARPS * C.WARP, max(stages, C.RECORD_RESULTS * C.RESULT_PITCH * FLOAT)
+        return [
+            Launch(
+                module,
+                "round_rows",
+                "RecordProduct",
+                arguments,
+                (rows,),
+                C.ROW_THREADS,
+                (2 * ROW_WARPS + choosing) * FLOAT,
+            ),
+            Launch(module, "multiply_records", "RecordProduct", arguments, *shape),
+        ]

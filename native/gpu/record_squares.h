@@ -52,17 +52,20 @@ INLINE void multiply_squares(float sums[][SQUARE_SUMS], int squares, const Packe
 INLINE void multiply_squares(float sums[][SQUARE_SUMS], int squares, const Packed *packed, const Record *records) {
     // Integer sums that start from these bits are F32s too. One exact fma takes the offset out and scales them.
     const float offset = 0x1.8p23f;
+    Operand a[TILE_BLOCKS];
     UNROLL
-    for (int block = 0; block < TILE_BLOCKS; block++) {
-        const Operand a = gather(block_bytes(packed, block, integer_bytes));
+    for (int block = 0; block < TILE_BLOCKS; block++)
+        a[block] = gather(block_bytes(packed, block, integer_bytes));
+    UNROLL
+    for (int square = 0; square < squares; square++) {
+        const Record *own = records + square * SQUARE;
         UNROLL
-        for (int square = 0; square < squares; square++) {
-            const Record *own = records + square * SQUARE;
+        for (int block = 0; block < TILE_BLOCKS; block++) {
             int products[SQUARE_SUMS];
             UNROLL
             for (int i = 0; i < SQUARE_SUMS; i++)
                 products[i] = bits_of(offset);
-            square_int8(products, a, load_block(own, block), IS_SHORT);
+            square_int8(products, a[block], load_block(own, block), IS_SHORT);
             UNROLL
             for (int i = 0; i < SQUARE_SUMS; i++) {
                 const float scale = packed_scale(packed, block, sum_lower(i));
@@ -70,6 +73,9 @@ INLINE void multiply_squares(float sums[][SQUARE_SUMS], int squares, const Packe
                                    own[sum_column(i)].tail.scales[block * BLOCK / 32];
             }
         }
+#if RDNA
+        keep_order(); // or all the squares' products are started at once, which no registers hold
+#endif
     }
 }
 
@@ -86,7 +92,8 @@ INLINE void multiply_squares(float sums[][SQUARE_SUMS], int squares, const Packe
             const Words b = load_block(records + square * SQUARE, block).parts[0];
             UNROLL
             for (int half = 0; half < 2; half++)
-                (CODE_BITS == 6 ? mma_mxfp6 : mma_mxfp8)(sums[square] + 4 * half, a, b[2 * half], b[2 * half + 1], scale, one);
+                (CODE_BITS == 6 ? mma_mxfp6 : mma_mxfp8)(sums[square] + 4 * half, a, b[2 * half], b[2 * half + 1],
+                                                         scale, one);
         }
     }
 }

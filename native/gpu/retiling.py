@@ -1,10 +1,12 @@
-"""The bytes of a weight as the kernels read them: in its format's first layout, without the header."""
+"""The bytes of a weight as the kernels read them, without the header: its format's first layout, or AMD's lanes."""
 
-import numpy as np
+from collections.abc import Iterator
 
 from mxtile.formats.arrays import Bytes
-from mxtile.formats.layouts import BlockLayout, Layout
+from mxtile.formats.layouts import BlockLayout
 from mxtile.formats.table import BF16, Format, decode_body
+from mxtile.native.gpu.lanes import lane_bytes, to_lanes
+from mxtile.native.gpu.targets import GpuTarget
 from mxtile.native.packing.binding import relay
 from mxtile.native.program import Weight
 
@@ -17,22 +19,33 @@ def device_format(weight: Weight) -> Format:
     return BF16 if weight.format.layouts[0].misfit((weight.experts, weight.rows, weight.columns)) else weight.format
 
 
-def device_layout(weight: Weight) -> Layout:
-    return device_format(weight).layouts[0]
+def matrix_bytes(target: GpuTarget, format: Format, rows: int, columns: int) -> int:
+    return lane_bytes(format, rows, columns) if target.rdna else format.layouts[0].body_bytes((rows, columns))
 
 
-def device_bytes(weight: Weight) -> Bytes:
-    """The file's own bytes, unless they are in another layout."""
-    body, source, target = weight.data[weight.layout.header_bytes :], weight.layout, device_layout(weight)
-    if source == target:
-        return body
-    assert isinstance(source, BlockLayout)
-    all_rows, parts = weight.experts * weight.rows, []
-    for first in range(0, all_rows, ROWS_AT_ONCE):
-        shape, start = (min(ROWS_AT_ONCE, all_rows - first), weight.columns), source.body_bytes((first, weight.columns))
-        stored = body[start : start + source.body_bytes(shape)]
-        if isinstance(target, BlockLayout):
-            parts.append(relay(source, target, stored, *shape))
-        else:
-            parts.append(BF16.encode(decode_body(weight.format, source, stored, shape)))
-    return np.concatenate(parts)
+def device_size(target: GpuTarget, weight: Weight) -> int:
+    return weight.experts * matrix_bytes(target, device_format(weight), weight.rows, weight.columns)
+
+
+def _slices(weight: Weight) -> Iterator[tuple[Bytes, int]]:
+    """Runs of rows of one matrix in the first layout, each with its number of rows."""
+    source, first_layout = weight.layout, device_format(weight).layouts[0]
+    for expert in range(weight.experts):
+        body = weight.expert(expert).data[source.header_bytes :]
+        for first in range(0, weight.rows, ROWS_AT_ONCE):
+            shape = min(ROWS_AT_ONCE, weight.rows - first), weight.columns
+            stored = body[source.body_bytes((first, weight.columns)) :][: source.body_bytes(shape)]
+            if source == first_layout or isinstance(first_layout, BlockLayout):
+                yield relay(source, first_layout, stored, *shape), shape[0]
+            else:
+                yield BF16.encode(decode_body(weight.format, source, stored, shape)), shape[0]
+
+
+def device_bytes(target: GpuTarget, weight: Weight) -> Iterator[Bytes]:
+    """In parts that follow each other. On NVIDIA, the file's own bytes unless they are in another layout."""
+    format = device_format(weight)
+    if not target.rdna and weight.layout == format.layouts[0]:
+        yield weight.data[weight.layout.header_bytes :]
+        return
+    for body, rows in _slices(weight):
+        yield to_lanes(format, body, rows, weight.columns) if target.rdna else body

@@ -30,7 +30,9 @@ INLINE const uint8_t *await_chunk(const Ring *ring, const Strip *strip, int tile
     return in_global_memory(strip->start + (size_t)(unsigned)tile * TILE_BYTES);
 }
 
-INLINE void replace_chunk(Ring *ring, const StreamNotes *notes, const Chain *chain) { (void)ring, (void)notes, (void)chain; }
+INLINE void replace_chunk(Ring *ring, const StreamNotes *notes, const Chain *chain) {
+    (void)ring, (void)notes, (void)chain;
+}
 #else
 INLINE void fetch_chunk(uint8_t *to, const Strip *strip, int tile, int count, Signal *signal) {
 #if BULK_COPIES

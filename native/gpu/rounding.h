@@ -103,7 +103,8 @@ INLINE void round_share(Record *record, int index, Share share, float limit) {
         return;
     const float scale = limit / E4M3.largest;
     share = over(share, scale);
-    record->words[2 * index] = encode_run(E4M3, share.first), record->words[2 * index + 1] = encode_run(E4M3, share.second);
+    record->words[2 * index] = encode_run(E4M3, share.first),
+                      record->words[2 * index + 1] = encode_run(E4M3, share.second);
     if (index == 0)
         record->tail.scales[0] = scale;
 #else

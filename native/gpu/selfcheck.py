@@ -1,25 +1,33 @@
 """Before a model runs on a GPU, a tiny one of the same formats and head sizes must agree with the CPU's result."""
 
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.scales import input_range
 from mxtile.formats.table import F32, BlockFormat, Format, PlainFormat
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import SCALAR
+from mxtile.native.gpu.arithmetic import TOKEN_SCALED, Arithmetic
 from mxtile.native.gpu.device import Device
 from mxtile.native.gpu.engine import GpuEngine
+from mxtile.native.gpu.modules import padded_head_size
 from mxtile.native.gpu.retiling import device_format
-from mxtile.native.gpu.targets import padded_head_size
 from mxtile.native.program import (
     Attention,
     Buffer,
+    Copy,
+    DeltaNet,
     Embed,
     Engine,
     Experts,
+    Gate,
     Gated,
     KeepOutputs,
     Limits,
@@ -37,7 +45,12 @@ BATCHES = (66, 1, 2)
 TOKENS = sum(BATCHES)
 WIDTH = 64
 TOLERANCE = 0.03
-"""Of a token's result. Rounding to BF16 stays under a third of it, and one wrong lane or scale is far beyond it."""
+"""Of a token's result. Rounding to BF16 or INT8 stays under it, and one wrong lane or scale is far beyond it."""
+TIPPED_SHARE, TIPPED_TOLERANCE = 0.1, 0.3
+"""The CPU rounds to FP8 and FP4 as the GPU does, but a last bit can tip a rounding. So a few tokens may differ more."""
+INPUT_LIMIT = 4
+
+Trial = Callable[[np.random.Generator], tuple[list[Op], Buffer]]
 
 _passed: WeakKeyDictionary[Device, set[str]] = WeakKeyDictionary()
 
@@ -57,6 +70,11 @@ def _weight(rng: np.random.Generator, format: Format, rows: int, columns: int, e
     return Weight("self-check", format, layout, experts, rows, columns, data, sizes, np.ones_like(sizes))
 
 
+def _calibrated(weight: Weight) -> Weight:
+    limits = INPUT_LIMIT * np.linspace(1, 0.5, weight.experts, dtype=np.float32)
+    return replace(weight, input_scales=limits / input_range(weight.format)) if weight.takes_input_scale else weight
+
+
 def _given(rng: np.random.Generator, width: int, format: Format = F32) -> Embed:
     return Embed(Buffer("given", width), _weight(rng, format, TOKENS, width), width**0.5)
 
@@ -71,8 +89,8 @@ def _products(rng: np.random.Generator, format: Format) -> tuple[list[Op], Buffe
         router,
         Norm(normed, state.out, rng.uniform(0.5, 1.5, WIDTH).astype(np.float32), 1e-5),
         Gated(inner, normed, gate, up),
-        Project(inner, (Target(out, down),)),
-        Experts(out, normed, router.out, gates, ups, downs, top_k=2),
+        Project(inner, (Target(out, _calibrated(down)),)),
+        Experts(out, normed, router.out, _calibrated(gates), _calibrated(ups), downs, top_k=2),
     ], out
 
 
@@ -82,6 +100,25 @@ def _attention(rng: np.random.Generator, size: int) -> tuple[list[Op], Buffer]:
     return [query, key, value, Attention(out, query.out, key.out, value.out, 2, 1, size, size**-0.5, rope)], out
 
 
+def _delta_net(rng: np.random.Generator, size: int) -> tuple[list[Op], Buffer]:
+    heads, out = 2, Buffer("out", WIDTH)
+    source, decay, rate = _given(rng, 2 * size + WIDTH), _given(rng, heads), _given(rng, heads)
+    taps, decays = rng.standard_normal((4, source.out.width), np.float32), np.array([-0.01, -0.5], np.float32)
+    return [source, decay, rate, DeltaNet(out, source.out, decay.out, rate.out, taps, decays, -decays, 1, 1e-3)], out
+
+
+def _rows(rng: np.random.Generator) -> tuple[list[Op], Buffer]:
+    wide, out, part = _given(rng, 2 * WIDTH), _given(rng, WIDTH), Buffer("part", WIDTH)
+    return [
+        wide,
+        out,
+        Copy(part, wide.out, start=3, runs=2),
+        Norm(out.out, part, rng.uniform(0.5, 1.5, WIDTH).astype(np.float32), 1e-5, accumulate=True),
+        Gate(out.out, out.out, part, "gelu"),
+        Gate(out.out, out.out, part, "sigmoid"),
+    ], out.out
+
+
 def _results(engine: Engine) -> Floats:
     with closing(engine):
         starts = np.cumsum([0, *BATCHES[:-1]]).tolist()
@@ -89,25 +126,47 @@ def _results(engine: Engine) -> Floats:
     return np.concatenate(parts)
 
 
-def _compare(device: Device, name: str, ops: list[Op], out: Buffer) -> None:
-    program, limits = Program((*ops, KeepOutputs(out)), out), Limits(TOKENS, max(BATCHES))
-    found, wanted = _results(GpuEngine(device, program, limits)), _results(CpuEngine(SCALAR, program, limits))
-    error = (np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1)).max()
-    if not error <= TOLERANCE:
-        raise MxtileError(
-            f"the {device.target.name} kernels for {name} differ from the CPU's by {error:.0%} on {device.name}, "
-            "so the cuda back end will not run. Choose another with --backend"
-        )
+def _error(device: Device, program: Program, simulated: str | None) -> float:
+    """The worst token's, or 0 if all are within their tolerance. The first batch is rounded to the type `simulated`."""
+    limits = Limits(TOKENS, max(BATCHES))
+    found = _results(GpuEngine(device, program, limits))
+    wanted = _results(CpuEngine(SCALAR, replace(program, narrowing=None), limits))
+    if simulated:
+        wanted[: BATCHES[0]] = _results(CpuEngine(SCALAR, replace(program, narrowing=simulated), limits))[: BATCHES[0]]
+    errors = np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+    allowed = np.full(TOKENS, TOLERANCE)
+    if simulated:
+        allowed[np.argsort(-errors[: BATCHES[0]])[: int(TIPPED_SHARE * BATCHES[0])]] = TIPPED_TOLERANCE
+    return 0 if (errors <= allowed).all() else float(errors.max())
+
+
+def _trials(arithmetic: Arithmetic, program: Program) -> Iterator[tuple[str, Trial, str | None]]:
+    """Each one's name, its ops, and the rounding that the CPU has to follow."""
+    for format in map(device_format, program.operands(Weight)):
+        kinds = arithmetic.of_one(format.name), arithmetic.of_batch(format.name, BATCHES[0])
+        name = f"{format.name} with {' and '.join(dict.fromkeys(kinds))} activations"
+        yield name, partial(_products, format=format), kinds[1] if kinds[1] in TOKEN_SCALED else None
+    for op in program.ops:
+        if isinstance(op, Attention):
+            size = padded_head_size(op.head_size)
+            yield f"heads of {size}", partial(_attention, size=size), None
+        elif isinstance(op, DeltaNet):
+            size = padded_head_size(op.key_size)
+            yield f"DeltaNet with keys of {size}", partial(_delta_net, size=size), None
+        elif isinstance(op, Gate | Copy | Norm) or (isinstance(op, Gated) and op.activation != "silu"):
+            yield "gates, copies and norms", _rows, None
 
 
 def check_kernels(device: Device, program: Program) -> None:
     """Checks the kernels that `program` uses, each once in a process."""
-    passed, rng = _passed.setdefault(device, set()), np.random.default_rng
-    for name, format in {format.name: format for format in map(device_format, program.operands(Weight))}.items():
-        if name not in passed:
-            _compare(device, name, *_products(rng(0), format))
-            passed.add(name)
-    for size in {padded_head_size(op.head_size) for op in program.ops if isinstance(op, Attention)}:
-        if (name := f"heads of {size}") not in passed:
-            _compare(device, name, *_attention(rng(0), size))
-            passed.add(name)
+    passed = _passed.setdefault(device, set())
+    for name, trial, simulated in _trials(Arithmetic(device.target, program.narrowing), program):
+        if name in passed:
+            continue
+        ops, out = trial(np.random.default_rng(0))
+        if error := _error(device, Program((*ops, KeepOutputs(out)), out, program.narrowing), simulated):
+            raise MxtileError(
+                f"the {device.target.name} kernels for {name} differ from the CPU's by {error:.0%} on {device.name}, "
+                "so this back end will not run. Choose another with --backend"
+            )
+        passed.add(name)

@@ -62,7 +62,9 @@ INLINE uint32_t scale_code(const uint8_t *tile, int block, int lower) {
 }
 #endif
 
-INLINE float block_scale(const uint8_t *tile, int block, int lower) { return scale_value(scale_code(tile, block, lower)); }
+INLINE float block_scale(const uint8_t *tile, int block, int lower) {
+    return scale_value(scale_code(tile, block, lower));
+}
 
 INLINE uint32_t times_power(uint32_t pair, int exponent) {
     return multiply_bf16(pair, (__builtin_bit_cast(uint32_t, exact_power(exponent)) >> 16) * BOTH);

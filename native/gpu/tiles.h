@@ -16,7 +16,10 @@ enum { CODE_BITS = 32, TILE_BLOCKS = 2, SCALE_BYTES = 0 };
 #else
 enum { CODE_BITS = 16, TILE_BLOCKS = 2, SCALE_BYTES = 0 };
 #endif
-enum { CODE_BYTES = TILE_ROWS * TILE_COLUMNS * CODE_BITS / 8, TILE_BYTES = CODE_BYTES + TILE_ROWS * TILE_BLOCKS * SCALE_BYTES };
+enum {
+    CODE_BYTES = TILE_ROWS * TILE_COLUMNS * CODE_BITS / 8,
+    TILE_BYTES = CODE_BYTES + TILE_ROWS * TILE_BLOCKS * SCALE_BYTES
+};
 enum { WHOLE_TILES = true, WHOLE_COLUMNS = HAS_TILES, E4M3_EXPONENT = -120 };
 
 // NVFP4's is an E4M3. An E8M0 is an exponent field, but for code 0, which is the subnormal number 2^-127.
@@ -28,7 +31,8 @@ INLINE float scale_value(uint32_t code) {
 
 INLINE const uint8_t *strip_start(Matrix matrix, int expert, int row, int columns) {
     size_t strip = (size_t)expert * divide_up(matrix.rows, TILE_ROWS) + row / TILE_ROWS;
-    return matrix.weights + strip * (WHOLE_COLUMNS ? columns / TILE_COLUMNS : divide_up(columns, TILE_COLUMNS)) * TILE_BYTES;
+    return matrix.weights +
+           strip * (WHOLE_COLUMNS ? columns / TILE_COLUMNS : divide_up(columns, TILE_COLUMNS)) * TILE_BYTES;
 }
 
 #if !RDNA

@@ -23,10 +23,10 @@ _STORED_CODES = np.argsort(SIX_BIT_CODES).astype(np.uint8)
 _loading = Lock()
 
 
-def packing_artifact(target: CpuTarget | None = None) -> Artifact:
+def packing_artifact(target: CpuTarget | None = None, triple: str | None = None) -> Artifact:
     target = target or best_tool_target()
     sources = [FOLDER / "packing.c", FOLDER / "checksum.c"]
-    artifact = library_artifact(f"{target.name} packing", FOLDER / "packing.h", sources, target.cpu)
+    artifact = library_artifact(f"{target.name} packing", FOLDER / "packing.h", sources, target.cpu, triple=triple)
     return replace(artifact, inputs=[*artifact.inputs, FOLDER.parent / "cpu" / "layouts.h"])
 
 

@@ -21,8 +21,9 @@ STRIP, MAX_PATCH = 8, 256
 """As in search.h."""
 
 
-def search_artifact(target: CpuTarget) -> Artifact:
-    return library_artifact(f"{target.name} scale search", FOLDER / "search.h", sorted(FOLDER.glob("*.c")), target.cpu)
+def search_artifact(target: CpuTarget, triple: str | None = None) -> Artifact:
+    sources = sorted(FOLDER.glob("*.c"))
+    return library_artifact(f"{target.name} scale search", FOLDER / "search.h", sources, target.cpu, triple=triple)
 
 
 @cache

@@ -6,6 +6,7 @@ import numpy as np
 
 from mxtile.formats.table import F32, MXFP4, MXFP6, NVFP4, Q8_0
 from mxtile.native.backends import CpuBackend
+from mxtile.native.gpu.backend import GpuBackend
 from mxtile.native.program import (
     PREFETCH,
     Attention,
@@ -51,6 +52,8 @@ def relative_error(found, wanted):
 
 def tolerance(backend, format):
     """Of one product, relative to the size of its result. Only `scalar` promises not to round activations."""
+    if isinstance(backend, GpuBackend) and "fp8" in backend.device.target.defaults.get(format.name, ()):
+        return 5e-2  # An E4M3 is within 2^-4 of the number it stands for. test_rounding.py is strict with these.
     if backend.name == "scalar" or (isinstance(backend, CpuBackend) and format not in (MXFP6, NVFP4, MXFP4)):
         return 1e-4 if format is Q8_0 else 1e-5
     return 1.5e-2

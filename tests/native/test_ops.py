@@ -28,47 +28,47 @@ def test_norm(backend, width, span):
     assert error(backend, program, [1, 40]) < 1e-5
 
 
-def test_norm_that_accumulates(cpu):
+def test_norm_that_accumulates(backend):
     rng = np.random.default_rng(0)
     (source, out), fills = zip(*(given(rng.standard_normal((21, 75))) for _ in range(2)), strict=True)
     program = ending_in(out, *fills, Norm(out, source, rng.standard_normal(25, np.float32), 1e-5, accumulate=True))
-    assert error(cpu, program, [1, 20]) < 1e-5
+    assert error(backend, program, [1, 20]) < 1e-5
 
 
 @pytest.mark.parametrize(("activation", "gates"), [("silu", 75), ("gelu", 75), ("sigmoid", 75), ("sigmoid", 1)])
-def test_gate(cpu, activation, gates):
+def test_gate(backend, activation, gates):
     rng, out = np.random.default_rng(0), Buffer("out", 75)
     sizes = np.geomspace(0.01, 1e15 if gates > 1 else 5, 41)[:, None]
     inputs, fills = zip(
         given(rng.standard_normal((41, 75))), given(rng.standard_normal((41, gates)) * sizes), strict=True
     )
-    assert error(cpu, ending_in(out, *fills, Gate(out, *inputs, activation)), [1, 40]) < 1e-5
+    assert error(backend, ending_in(out, *fills, Gate(out, *inputs, activation)), [1, 40]) < 1e-5
 
 
 @pytest.mark.parametrize(
     ("out", "source", "start", "runs"), [(15, 36, 7, 3), (36, 15, 4, 3), (5, 9, 0, 1), (9, 5, 4, 1)]
 )
-def test_copy(cpu, out, source, start, runs):
+def test_copy(backend, out, source, start, runs):
     rng = np.random.default_rng(0)
     (out, source), fills = zip(*(given(rng.standard_normal((21, width))) for width in (out, source)), strict=True)
-    assert error(cpu, ending_in(out, *fills, Copy(out, source, start, runs)), [1, 20]) == 0
+    assert error(backend, ending_in(out, *fills, Copy(out, source, start, runs)), [1, 20]) == 0
 
 
-def test_gated_by_gelu(cpu):
+def test_gated_by_gelu(backend):
     rng, out = np.random.default_rng(1), Buffer("out", 43)
     source, fill = given(rng.standard_normal((25, 64)) * np.geomspace(0.1, 100, 25)[:, None])
     op = Gated(out, source, *(random_weight(rng, F32, 43, 64) for _ in range(2)), "gelu")
-    assert error(cpu, ending_in(out, fill, op), [1, 3, 21]) < 2e-5
+    assert error(backend, ending_in(out, fill, op), [1, 3, 21]) < 2 * tolerance(backend, F32)
 
 
 @pytest.mark.parametrize(
     ("key_heads", "value_heads", "key_size", "value_size", "span"),
     [(2, 4, 128, 128, 4), (2, 6, 24, 40, 4), (3, 3, 5, 3, 1), (1, 2, 256, 17, 21)],
 )
-def test_delta_net(cpu, key_heads, value_heads, key_size, value_size, span):
+def test_delta_net(backend, key_heads, value_heads, key_size, value_size, span):
     batches = [1, 1, 2, 45, 1, 16, 17, 5, 1]
     program = delta_net(sum(batches), key_heads, value_heads, key_size, value_size, span)
-    assert error(cpu, program, batches) < 2e-5
+    assert error(backend, program, batches) < 2e-5
 
 
 @pytest.mark.parametrize("looked_at", range(3))

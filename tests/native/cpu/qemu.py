@@ -12,10 +12,10 @@ import numpy as np
 from mxtile.native.backends import CpuBackend
 from mxtile.native.build import SOURCE_ROOT, Artifact, zig
 from mxtile.native.cpu.binding import BoundOps
-from mxtile.native.cpu.recurrence import Recurrence
 from mxtile.native.cpu.targets import PROBE, SCALAR
 from mxtile.native.library import compiler_flags, load, with_headers
 from mxtile.native.program import Buffer
+from mxtile.native.recurrence import HostMemory, Recurrence
 
 LIBC = Path("/usr/aarch64-linux-gnu")
 PAGE, ADDRESS = 4096, 1 << 37
@@ -72,7 +72,8 @@ class GuestEngine:
             self._write(start, array)
         logits = buffers[program.logits]
         self._logits = np.ndarray(logits.shape, np.float32, self._memory, ops.place(logits))
-        self._recurrence = Recurrence([self._memory[ops.place(memory) :][: memory.size] for memory in ops.memories])
+        memories = [HostMemory(self._memory[ops.place(memory) :][: memory.size]) for memory in ops.memories]
+        self._recurrence = Recurrence(memories)
         self.rewind, self.snapshot = self._recurrence.rewind, self._recurrence.snapshot
         numbers = [ADDRESS, limits.threads, limits.prefetch, ADDRESS + self._ops_at, len(program.ops)]
         numbers += [ADDRESS + at for at in (self._batch_at, *ops.fences)]

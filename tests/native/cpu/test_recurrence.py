@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from mxtile.native.cpu.engine import CpuEngine
-from mxtile.native.cpu.recurrence import Recurrence
 from mxtile.native.cpu.targets import best_cpu_target
 from mxtile.native.program import REWIND_TOKENS, Embed, Limits
+from mxtile.native.recurrence import HostMemory, Recurrence
 from tests.native.programs import delta_net, run
 
 TOKENS = 200
@@ -86,7 +86,7 @@ def test_a_snapshot_serves_until_a_token_before_it_changes(cpu):
 
 
 def test_an_interrupted_batch_leaves_only_the_snapshot():
-    recurrence = Recurrence([memory := np.zeros(1, np.uint8)])
+    recurrence = Recurrence([HostMemory(memory := np.zeros(1, np.uint8))])
     with recurrence.advancing(0, 30):
         memory[:] = 1
     recurrence.snapshot()

@@ -4,24 +4,27 @@ from functools import cache
 
 import pytest
 
-from mxtile.native.gpu.backend import CudaBackend
+from mxtile.native.gpu.backend import CudaBackend, HipBackend
 from mxtile.native.gpu.targets import TARGETS
-from tests.native.gpu.double import Double
+from tests.native.gpu.double import double_for
 
 
 @cache
-def _backend(target, emulated):
-    return Double(target).backend() if emulated else CudaBackend(target)
+def backend_for(target, emulated=True):
+    return double_for(target).backend() if emulated else (HipBackend if target.rdna else CudaBackend)(target)
 
 
-def backend_fixture(quick):
-    """The emulation of targets that are not `quick` is left to the oracle tests."""
-    slow = pytest.mark.oracle
-    emulated = [pytest.param((t, True), id=f"emulated-{t.name}", marks=() if t in quick else slow) for t in TARGETS]
-    real = [pytest.param((t, False), id=f"cuda-{t.name}") for t in TARGETS if not _backend(t, False).obstacle()]
+def backend_fixture(quick=(), in_ci=TARGETS):
+    """`make test` emulates the `quick` targets, the oracle tests those `in_ci`, and `make test-full` the rest."""
+
+    def marks(target):
+        return () if target in quick else pytest.mark.oracle if target in in_ci else pytest.mark.full
+
+    emulated = [pytest.param((t, True), id=f"emulated-{t.name}", marks=marks(t)) for t in TARGETS]
+    real = [pytest.param((t, False), id=f"hardware-{t.name}") for t in TARGETS if not backend_for(t, False).obstacle()]
 
     @pytest.fixture(params=emulated + real)
     def backend(request):
-        return _backend(*request.param)
+        return backend_for(*request.param)
 
     return backend

@@ -1,74 +1,27 @@
-"""A stand-in for the CUDA driver library that runs the kernels' own source in the emulator.
+"""Stand-ins for the CUDA driver and the HIP runtime, which run the kernels' own source in the emulator.
 
-Its functions are called through C, with the prototypes of driver.h. Every allocation ends at a guard page.
+Their functions are called through C, with the prototypes of cuda_api.h and hip_api.h. Every allocation ends at a guard
+page.
 """
 
 import ctypes
 import itertools
 import math
-import mmap
-import os
 import re
-from functools import cache
-from pathlib import Path
 from types import SimpleNamespace
 
-from mxtile.native.build import Artifact, zig
-from mxtile.native.gpu.backend import CudaBackend
-from mxtile.native.gpu.driver import C, Driver, ffi
-from mxtile.native.gpu.targets import FOLDER, MODULES, SM_90
-from mxtile.native.library import LIBRARY_FILE, library_artifact, load
+from mxtile.native.gpu.backend import CudaBackend, HipBackend
+from mxtile.native.gpu.cuda import CudaDriver
+from mxtile.native.gpu.driver import OUT_OF_MEMORY, C, ffi
+from mxtile.native.gpu.hip import HipDriver
+from mxtile.native.gpu.modules import FOLDER, all_modules
+from mxtile.native.gpu.targets import GFX1100, SM_90
+from tests.native.gpu import code_objects
+from tests.native.gpu.emulation import emulate, guarded, host_kernels, number
 
-HERE = Path(__file__).parent
-GUARD = 1 << 16
-DEFAULT_SHARED_LIMIT = 48 * 1024
-SHARED_LIMITS = {(8, 0): 163 * 1024, (9, 0): 227 * 1024}
-"""Other cards have 99 KiB."""
-INVALID_VALUE, INVALID_CONTEXT, INVALID_PTX, LAUNCH_FAILED, UNKNOWN = 1, 201, 218, 719, 999
-
-libc = ctypes.CDLL(None)
-
-
-@cache
-def emulator():
-    artifact = library_artifact("emulator", HERE / "emulator.h", [HERE / "emulator.c", HERE / "instructions.c"])
-    ctypes.CDLL(str(artifact.get() / LIBRARY_FILE), os.RTLD_GLOBAL)  # for the kernels to link with
-    return load(artifact)
-
-
-@cache
-def host_kernels(source, defines):
-    emulator()
-    flags = [*library_artifact("", source, []).flags, *defines, '-DPLATFORM="host.h"', "-Os", "-Xclang", "-Os"]
-    flags += ["-fsanitize=alignment", "-fsanitize-trap=alignment"]
-
-    def make(folder):
-        zig("cc", *flags, "-I", HERE, "-I", FOLDER, source, "-o", folder / LIBRARY_FILE)
-
-    inputs = [source, *sorted(FOLDER.glob("*.h")), *sorted(HERE.glob("*.h"))]
-    return ctypes.CDLL(str(Artifact("emulated", inputs, flags, make).get() / LIBRARY_FILE))
-
-
-def emulate(function, arguments, grid, threads, shared_bytes, at_once=1):
-    """What the kernel did wrong, or None."""
-    host, address = emulator(), ctypes.cast(function, ctypes.c_void_p).value
-    failure = host.lib.emulate(host.ffi.cast("void *", address), arguments, grid, threads, shared_bytes, at_once)
-    return host.ffi.string(failure).decode() if failure else None
-
-
-def number(pointer):
-    return int(ffi.cast("uintptr_t", pointer))
-
-
-def guarded(size):
-    """Bytes of NaN between two guards, and their address. Up to 15 bytes of alignment lie before the second."""
-    room = -(-size // GUARD) * GUARD
-    pages = mmap.mmap(-1, room + 2 * GUARD)
-    pages[GUARD:-GUARD] = b"\xff" * room
-    start = number(ffi.from_buffer(pages))
-    for guard in (start, start + GUARD + room):
-        assert libc.mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(GUARD), 0) == 0
-    return pages, start + GUARD + (room - size) // 16 * 16
+INVALID_VALUE, INVALID_CONTEXT, INVALID_IMAGE, LAUNCH_FAILED, CAPTURING, UNKNOWN = 1, 201, 218, 719, 900, 999
+WITH_CONTEXT = re.compile("Mem|Module|Stream|Graph|Launch|Malloc|Free|Host|Synchronize")
+NOT_WHILE_CAPTURING = {"synchronize", "load_module", "allocate", "free", "fill", "upload", "download", "await_stream"}
 
 
 class Refusal(Exception):
@@ -82,43 +35,49 @@ def require(holds, status=INVALID_VALUE):
 
 
 class Double:
-    def __init__(self, target=SM_90, capability=None, memory=1 << 30, version=13000, multiprocessors=3):
-        self.target, self.memory, self.version = target, memory, version
-        self.capability = capability or target.capability
-        self.attributes = {
-            C.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: multiprocessors,
-            C.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: self.capability[0],
-            C.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: self.capability[1],
-            C.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: SHARED_LIMITS.get(self.capability, 99 * 1024),
-        }
+    """What both vendors' libraries do, under the names of `COMMON_CALLS`."""
+
+    def __init__(self, target, memory, multiprocessors):
+        self.target, self.memory, self.multiprocessors = target, memory, multiprocessors
         self.calls = []
         self.failing = {}
         """The status that a function returns instead of working."""
         self.launched = []
         """Each recorded kernel's name, and whether it may start early."""
+        self.modules = []
+        """The names of those loaded."""
         self.allocations, self.pinned, self.owned, self.loaded = {}, {}, {}, {}
         self._handles, self._names, self._current = itertools.count(1), {}, False
-        self._fault = None
+        self._fault, self._capturing = None, False
 
     def backend(self):
-        prototypes = re.findall(r"^int (cu\w+)(\(.*\));", (FOLDER / "driver.h").read_text(), re.MULTILINE)
+        prototypes = re.findall(r"^int (\w+)(\(.*?\));", (FOLDER / self.header).read_text(), re.MULTILINE | re.DOTALL)
         functions = {name: ffi.callback(f"int{types}", self._entry(name), UNKNOWN) for name, types in prototypes}
-        return CudaBackend(driver=Driver(SimpleNamespace(**functions)))
+        return self.backend_type(library=SimpleNamespace(**functions, **self.other_functions()))
+
+    def other_functions(self):
+        return {}
 
     def _entry(self, name):
-        needs_context = name.startswith(("cuMem", "cuModule", "cuStream", "cuGraph", "cuLaunch"))
+        method = {symbol: common for common, symbol in self.driver.symbols.items()}.get(name, name)
 
         def call(*arguments):
             self.calls.append(name)
             try:
                 require(name not in self.failing, self.failing.get(name))
-                require(self._current or not needs_context, INVALID_CONTEXT)
-                getattr(self, name)(*arguments)
+                require(self._current or not WITH_CONTEXT.search(name), INVALID_CONTEXT)
+                require(not self._capturing or method not in NOT_WHILE_CAPTURING, CAPTURING)
+                getattr(self, method)(*arguments)
             except Refusal as refusal:
                 return refusal.status
             return 0
 
         return call
+
+    def _status_name(self, status):
+        text = f"ERROR_{status}" + (f" ({self._fault})" if status == LAUNCH_FAILED else "")
+        self._names[status] = ffi.new("char[]", text.encode())
+        return self._names[status]
 
     def _give(self, result, table, thing):
         table[handle := next(self._handles)] = thing
@@ -131,6 +90,127 @@ class Double:
     def _enqueue(self, stream, work):
         self.owned[number(stream)].append(work)
 
+    def _launch(self, kernel, grid, threads, shared_bytes, stream, arguments, early=False, at_once=1):
+        require(shared_bytes <= kernel.shared_limit and min(grid) > 0 and max(grid[1:]) < 1 << 16)
+        values = ffi.buffer(arguments[0], kernel.size)[:]
+        self.launched.append((kernel.name, early))
+
+        def work():
+            self._fault = emulate(kernel.code, values, grid, threads, shared_bytes, at_once)
+            self._fault = self._fault and f"{kernel.name}: {self._fault}"
+            require(not self._fault, LAUNCH_FAILED)
+
+        self._enqueue(stream, work)
+
+    def synchronize(self):
+        pass
+
+    def load_module(self, result, address):
+        image = self._image(address)
+        for module in all_modules(self.target):
+            folder = module.artifact(self.target).cached()
+            if folder and (folder / module.file(self.target)).read_bytes() == image:
+                self.modules.append(module.name)
+                kernels = host_kernels(module.source, module.defines + self.target.defines)
+                return self._give(result, self.loaded, (image, kernels))
+        raise Refusal(INVALID_IMAGE)
+
+    def find_kernel(self, result, module, name):
+        """The real image must have it, with arguments of the size that the host's compiler gives them."""
+        (image, kernels), name = self.loaded[number(module)], ffi.string(name).decode()
+        size = self._argument_bytes(image, name)
+        require(size == ctypes.c_int.in_dll(kernels, f"{name}_bytes").value)
+        kernel = SimpleNamespace(name=name, code=kernels[name], size=size, shared_limit=self.default_shared_limit)
+        self._give(result, self.loaded, kernel)
+
+    def _free_bytes(self):
+        return self.memory - sum(held.size for held in self.allocations.values())
+
+    def memory_sizes(self, free, total):
+        free[0], total[0] = self._free_bytes(), self.memory
+
+    def allocate(self, address, size):
+        require(size > 0)
+        require(size <= self._free_bytes(), OUT_OF_MEMORY)
+        pages, start = guarded(size)
+        self.allocations[start] = SimpleNamespace(size=size, pages=pages)
+        address[0] = ffi.cast("void *", start)
+
+    def free(self, address):
+        del self.allocations[number(address)]
+
+    def fill(self, address, value, size):
+        self._check_range(self.allocations, address, size)
+        ctypes.memset(number(address), value, size)
+
+    def pin(self, host, size, flags):
+        self.pinned[number(host)] = SimpleNamespace(size=size)
+
+    def unpin(self, host):
+        del self.pinned[number(host)]
+
+    def upload(self, address, host, size):
+        self._check_range(self.allocations, address, size)
+        ffi.memmove(address, host, size)
+
+    def download(self, host, address, size):
+        self._check_range(self.allocations, address, size)
+        ffi.memmove(host, address, size)
+
+    def queue_upload(self, address, host, size, stream):
+        self._enqueue(stream, lambda: (self._check_range(self.pinned, host, size), self.upload(address, host, size)))
+
+    def queue_download(self, host, address, size, stream):
+        self._enqueue(stream, lambda: (self._check_range(self.pinned, host, size), self.download(host, address, size)))
+
+    def create_stream(self, stream, flags):
+        self._give(stream, self.owned, [])
+
+    def await_stream(self, stream):
+        for work in self._drain(stream):
+            work()
+
+    def _drain(self, stream):
+        queued, self.owned[number(stream)] = self.owned[number(stream)], []
+        return queued
+
+    def begin_capture(self, stream, mode):
+        require(not self.owned[number(stream)])
+        self._capturing = "EndCapture" not in "".join(self.failing)
+
+    def end_capture(self, stream, graph):
+        self._capturing = False
+        self._give(graph, self.owned, self._drain(stream))
+
+    def instantiate(self, executable, graph, flags):
+        self._give(executable, self.owned, self.owned[number(graph)])
+
+    def launch_graph(self, executable, stream):
+        self.owned[number(stream)] += self.owned[number(executable)]
+
+    def _destroy(self, handle):
+        del self.owned[number(handle)]
+
+    destroy_stream = destroy_graph = destroy_instance = _destroy
+
+
+class CudaDouble(Double):
+    header, driver, backend_type = "cuda_api.h", CudaDriver, CudaBackend
+    default_shared_limit = 48 * 1024
+
+    def __init__(self, target=SM_90, capability=None, memory=1 << 30, version=13000, multiprocessors=3):
+        super().__init__(target, memory, multiprocessors)
+        self.version, self.capability = version, capability or target.capability
+        self.shared_limit = 1024 * {(8, 0): 163, (9, 0): 227}.get(self.capability, 99)
+
+    def _image(self, address):
+        return ffi.string(ffi.cast("char *", address))
+
+    def _argument_bytes(self, image, name):
+        declared = re.search(rf"\.entry {name}\(\s*\.param [^[]*\[(\d+)\]", image.decode())
+        require(declared)
+        return int(declared[1])
+
     def cuInit(self, flags):
         require(flags == 0)
 
@@ -139,8 +219,7 @@ class Double:
 
     def cuGetErrorName(self, status, name):
         require(status != UNKNOWN)
-        text = f"CUDA_ERROR_{status}" + (f" ({self._fault})" if status == LAUNCH_FAILED else "")
-        name[0] = self._names[status] = ffi.new("char[]", text.encode())
+        name[0] = self._status_name(status)
 
     def cuDeviceGet(self, device, ordinal):
         device[0] = ordinal
@@ -149,7 +228,12 @@ class Double:
         ffi.memmove(name, b"Emulated GPU\0", min(length, 13))
 
     def cuDeviceGetAttribute(self, value, attribute, device):
-        value[0] = self.attributes[attribute]
+        value[0] = {
+            C.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: self.multiprocessors,
+            C.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: self.capability[0],
+            C.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: self.capability[1],
+            C.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: self.shared_limit,
+        }[attribute]
 
     def cuDevicePrimaryCtxRetain(self, context, device):
         self._give(context, self.loaded, "context")
@@ -157,115 +241,57 @@ class Double:
     def cuCtxSetCurrent(self, context):
         self._current = self.loaded.get(number(context)) == "context"
 
-    def cuCtxSynchronize(self):
-        require(self._current, INVALID_CONTEXT)
-
-    def cuModuleLoadData(self, result, image):
-        ptx, folder = ffi.string(ffi.cast("char *", image)), self.target.artifact().get()
-        modules = [module for module in MODULES if (folder / module.file).read_bytes() == ptx]
-        require(len(modules) == 1, INVALID_PTX)
-        kernels = host_kernels(modules[0].source, modules[0].defines + self.target.defines)
-        self._give(result, self.loaded, (ptx, kernels))
-
-    def cuModuleGetFunction(self, result, module, name):
-        (ptx, kernels), name = self.loaded[number(module)], ffi.string(name).decode()
-        declared = re.search(rf"\.entry {name}\(\s*\.param [^[]*\[(\d+)\]", ptx.decode())
-        size = ctypes.c_int.in_dll(kernels, f"{name}_bytes").value
-        require(declared and int(declared[1]) == size)
-        kernel = SimpleNamespace(name=name, code=kernels[name], size=size, shared_limit=DEFAULT_SHARED_LIMIT)
-        self._give(result, self.loaded, kernel)
-
     def cuFuncSetAttribute(self, function, attribute, value):
         if attribute == C.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
-            require(value <= self.attributes[C.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN])
+            require(value <= self.shared_limit)
             self.loaded[number(function)].shared_limit = value
 
     def cuLaunchKernelEx(self, config, function, arguments, extra):
-        kernel, grid, threads = self.loaded[number(function)], list(config.grid), config.block[0]
-        shared_bytes, values = config.shared_bytes, ffi.buffer(arguments[0], kernel.size)[:]
-        require(shared_bytes <= kernel.shared_limit and min(grid) > 0 and max(grid[1:]) < 1 << 16)
         attributes = {attribute.id for attribute in config.attributes[0 : config.attribute_count] if attribute.value[0]}
         early = C.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION in attributes
-        at_once = math.prod(grid) if C.CU_LAUNCH_ATTRIBUTE_COOPERATIVE in attributes else 1
-        require(not early or self.capability >= (9, 0))
-        require(at_once <= self.attributes[C.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT])
-        self.launched.append((kernel.name, early))
+        at_once = math.prod(config.grid) if C.CU_LAUNCH_ATTRIBUTE_COOPERATIVE in attributes else 1
+        require((not early or self.capability >= (9, 0)) and at_once <= self.multiprocessors)
+        shape = list(config.grid), config.block[0], config.shared_bytes
+        self._launch(self.loaded[number(function)], *shape, config.stream, arguments, early, at_once)
 
-        def work():
-            self._fault = emulate(kernel.code, values, grid, threads, shared_bytes, at_once)
-            self._fault = self._fault and f"{kernel.name}: {self._fault}"
-            require(not self._fault, LAUNCH_FAILED)
 
-        self._enqueue(config.stream, work)
+class HipDouble(Double):
+    header, driver, backend_type = "hip_api.h", HipDriver, HipBackend
+    default_shared_limit = 64 * 1024
 
-    def _free_bytes(self):
-        return self.memory - sum(held.size for held in self.allocations.values())
+    def __init__(self, target=GFX1100, cards=None, memory=1 << 30, multiprocessors=2):
+        """`cards` are the architectures that it lists. Only one of the target's can be used."""
+        super().__init__(target, memory, multiprocessors)
+        self.cards = [target.name] if cards is None else cards
 
-    def cuMemGetInfo_v2(self, free, total):
-        free[0], total[0] = self._free_bytes(), self.memory
+    def other_functions(self):
+        return {"hipGetErrorName": lambda status: ffi.NULL if status == UNKNOWN else self._status_name(status)}
 
-    def cuMemAlloc_v2(self, address, size):
-        require(size > 0)
-        require(size <= self._free_bytes(), C.CUDA_ERROR_OUT_OF_MEMORY)
-        pages, start = guarded(size)
-        self.allocations[start] = SimpleNamespace(size=size, pages=pages)
-        address[0] = ffi.cast("void *", start)
+    def _image(self, address):
+        return ffi.buffer(address, code_objects.image_size(ffi.buffer(address, code_objects.ELF_HEADER_BYTES)))[:]
 
-    def cuMemFree_v2(self, address):
-        del self.allocations[number(address)]
+    def _argument_bytes(self, image, name):
+        require(name in (kernels := code_objects.kernels(image)))
+        return kernels[name][".args"][0][".size"]
 
-    def cuMemsetD8_v2(self, address, value, size):
-        self._check_range(self.allocations, address, size)
-        ctypes.memset(number(address), value, size)
+    def hipInit(self, flags):
+        require(flags == 0)
 
-    def cuMemHostRegister_v2(self, host, size, flags):
-        self.pinned[number(host)] = SimpleNamespace(size=size)
+    def hipGetDeviceCount(self, count):
+        count[0] = len(self.cards)
 
-    def cuMemHostUnregister(self, host):
-        del self.pinned[number(host)]
+    def hipGetDevicePropertiesR0600(self, properties, device):
+        properties.name, properties.gcnArchName = b"Emulated GPU", self.cards[device].encode()
+        properties.sharedMemPerBlock, properties.multiProcessorCount = self.default_shared_limit, self.multiprocessors
+        properties.warpSize = 32
 
-    def cuMemcpyHtoD_v2(self, address, host, size):
-        self._check_range(self.allocations, address, size)
-        ffi.memmove(address, host, size)
+    def hipSetDevice(self, device):
+        self._current = self.cards[device].startswith(self.target.name)
 
-    def _copy_later(self, address, host, size, stream, upwards):
-        def work():
-            self._check_range(self.allocations, address, size)
-            self._check_range(self.pinned, host, size)
-            ffi.memmove(*((address, host) if upwards else (host, address)), size)
+    def hipModuleLaunchKernel(self, function, x, y, z, threads, height, depth, shared_bytes, stream, arguments, extra):
+        require(height == depth == 1 and x * threads < 1 << 32)
+        self._launch(self.loaded[number(function)], [x, y, z], threads, shared_bytes, stream, arguments)
 
-        self._enqueue(stream, work)
 
-    def cuMemcpyHtoDAsync_v2(self, address, host, size, stream):
-        self._copy_later(address, host, size, stream, upwards=True)
-
-    def cuMemcpyDtoHAsync_v2(self, host, address, size, stream):
-        self._copy_later(address, host, size, stream, upwards=False)
-
-    def cuStreamCreate(self, stream, flags):
-        self._give(stream, self.owned, [])
-
-    def cuStreamSynchronize(self, stream):
-        for work in self._drain(stream):
-            work()
-
-    def _drain(self, stream):
-        queued, self.owned[number(stream)] = self.owned[number(stream)], []
-        return queued
-
-    def cuStreamBeginCapture_v2(self, stream, mode):
-        require(not self.owned[number(stream)])
-
-    def cuStreamEndCapture(self, stream, graph):
-        self._give(graph, self.owned, self._drain(stream))
-
-    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
-        self._give(executable, self.owned, self.owned[number(graph)])
-
-    def cuGraphLaunch(self, executable, stream):
-        self.owned[number(stream)] += self.owned[number(executable)]
-
-    def _destroy(self, handle):
-        del self.owned[number(handle)]
-
-    cuStreamDestroy_v2 = cuGraphDestroy = cuGraphExecDestroy = _destroy
+def double_for(target, **options):
+    return (HipDouble if target.rdna else CudaDouble)(target, **options)

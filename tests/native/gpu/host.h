@@ -2,6 +2,13 @@
 #pragma once
 #include "fibers.h"
 
+#if RDNA
+#include "host_amd.h"
+#undef KERNEL
+#else
+#include "host_nvidia.h"
+#endif
+
 #define KERNEL(name, most_threads, blocks, Arguments)                                                                  \
     static void name##_body(const Arguments *args);                                                                    \
     __attribute__((visibility("default"))) void name(const Arguments *args) {                                          \
@@ -11,108 +18,3 @@
     }                                                                                                                  \
     __attribute__((visibility("default"))) const int name##_bytes = sizeof(Arguments);                                 \
     static void name##_body(const Arguments *args)
-
-INLINE int thread_index(void) { return running.thread; }
-INLINE int thread_count(void) { return running.threads; }
-INLINE int block_index(int axis) { return running.block[axis]; }
-INLINE int block_count(int axis) { return running.grid[axis]; }
-INLINE uint8_t *shared_memory(void) { return running.shared; }
-INLINE uint32_t shared_offset(const void *shared) { return (const uint8_t *)shared - running.shared; }
-
-INLINE void sync_block(void) { emulate_barrier(); }
-INLINE void sync_warp(void) { emulate_warp(SYNC_WARP, 0); }
-INLINE void fence_device(void) {}
-INLINE int uniform(int value) { return value; }
-INLINE int afresh(int value) { return value; }
-INLINE int count_up(int *counter) { return (*counter)++; }
-INLINE void add_to(float *sum, float value) { *sum += value; }
-INLINE void let_next_kernel_start(void) {}
-INLINE void await_inputs(void) {}
-
-INLINE uint32_t announce(uint32_t *counter, uint32_t step) { return *counter += step; }
-
-INLINE uint32_t poll(const uint32_t *counter) {
-    emulate_pause();
-    return *counter;
-}
-
-INLINE float shuffle_xor(float value, int lanes) {
-    Operands operands = {.a = {__builtin_bit_cast(uint32_t, value), lanes}};
-    emulate_warp(SHUFFLE_XOR, &operands);
-    return __builtin_bit_cast(float, operands.b[0]);
-}
-
-INLINE void copy_4(void *shared, const void *global) { emulate_copy(shared, global, 4); }
-INLINE void copy_16(void *shared, const void *global) { emulate_copy(shared, global, 16); }
-INLINE void commit_copies(void) { emulate_commit(); }
-INLINE void await_copies(int groups_left) { emulate_await(groups_left); }
-INLINE void prefetch(const void *global) { (void)*(const volatile uint8_t *)global; }
-
-INLINE void prepare_signal(Signal *signal, int senders) { emulate_prepare_signal(signal, senders); }
-INLINE void signal_copies(Signal *signal) { emulate_signal(signal); }
-INLINE void await_signal(Signal *signal, int round_parity) { emulate_await_signal(signal, round_parity); }
-
-#if BULK_COPIES
-INLINE void copy_bulk(void *shared, const void *global, int bytes, Signal *signal) {
-    if (running.thread % WARP == 0) {
-        emulate_copy(shared, global, bytes);
-        emulate_signal(signal);
-    }
-}
-#endif
-
-INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
-    uint32_t result = 0;
-    for (int i = 0; i < 4; i++, selector >>= 4) {
-        uint8_t byte = ((uint64_t)high << 32 | low) >> 8 * (selector & 7);
-        result |= (uint32_t)(selector & 8 ? (byte >> 7) * 0xFF : byte) << 8 * i;
-    }
-    return result;
-}
-
-INLINE uint32_t to_bf16(float value) {
-    uint32_t bits = __builtin_bit_cast(uint32_t, value);
-    return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}
-
-INLINE uint32_t pack_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
-INLINE uint32_t pack_f16(float low, float high) { return to_f16(low) | (uint32_t)to_f16(high) << 16; }
-INLINE float widen_f16(uint16_t bits) { return from_f16(bits); }
-
-INLINE uint32_t multiply_bf16(uint32_t pair, uint32_t factors) {
-    return pack_bf16(from_bf16(pair) * from_bf16(factors), from_bf16(pair >> 16) * from_bf16(factors >> 16));
-}
-
-INLINE float power_of_2(float x) { return __builtin_exp2f(x); }
-INLINE float reciprocal(float x) { return 1 / x; }
-INLINE float inverse_root(float x) { return 1 / __builtin_sqrtf(x); }
-INLINE float sine(float x) { return __builtin_sinf(x); }
-INLINE float cosine(float x) { return __builtin_cosf(x); }
-
-INLINE void matrix_instruction(Instruction instruction, float *sums, Words a, uint32_t b0, uint32_t b1) {
-    emulate_warp(instruction, &(Operands){.a = {a.x, a.y, a.z, a.w}, .b = {b0, b1}, .sums = sums});
-}
-
-INLINE void mma_bf16(float sums[4], Words a, uint32_t b0, uint32_t b1) {
-    matrix_instruction(MMA_BF16, sums, a, b0, b1);
-}
-INLINE void mma_f16(float sums[4], Words a, uint32_t b0, uint32_t b1) { matrix_instruction(MMA_F16, sums, a, b0, b1); }
-
-#if WARPGROUPS
-INLINE void publish_to_warpgroups(void) {}
-INLINE void warpgroup_begin(void) {}
-INLINE void warpgroup_commit(void) { emulate_warp(WARPGROUP_COMMIT, 0); }
-INLINE void warpgroup_await(int groups_left) { emulate_warp(WARPGROUP_AWAIT, &(Operands){.a = {groups_left}}); }
-INLINE void hold_sum(float *sum) { (void)sum; }
-INLINE void hold_operand(Words a) { (void)a; }
-
-INLINE void warpgroup_mma(float sums[PANEL_SUMS], Words a, uint64_t descriptor) {
-    matrix_instruction(WARPGROUP_MMA, sums, a, descriptor, descriptor >> 32);
-}
-#else
-INLINE Words load_matrices(const void *shared) {
-    Operands operands = {.row = shared};
-    emulate_warp(LOAD_MATRICES, &operands);
-    return (Words){operands.a[0], operands.a[1], operands.a[2], operands.a[3]};
-}
-#endif

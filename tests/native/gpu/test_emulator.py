@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mxtile.native.gpu.targets import SM_90
-from tests.native.gpu.double import HERE, emulate, guarded, host_kernels
+from tests.native.gpu.emulation import HERE, emulate, guarded, host_kernels
 
 COUNT = 64
 

@@ -3,11 +3,38 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from mxtile.formats.arrays import Bytes
 from mxtile.native.program import REWIND_TOKENS
+
+
+class StateMemory(Protocol):
+    """What one op remembers, wherever that is."""
+
+    @property
+    def size(self) -> int: ...
+
+    def read(self, into: Bytes) -> None: ...
+
+    def write(self, saved: Bytes) -> None: ...
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    array: Bytes
+
+    @property
+    def size(self) -> int:
+        return self.array.size
+
+    def read(self, into: Bytes) -> None:
+        into[:] = self.array
+
+    def write(self, saved: Bytes) -> None:
+        self.array[:] = saved
 
 
 @dataclass
@@ -26,7 +53,7 @@ class Recurrence:
     An empty range means that nothing is usable, as after an interrupted batch.
     """
 
-    def __init__(self, memories: Sequence[Bytes]) -> None:
+    def __init__(self, memories: Sequence[StateMemory]) -> None:
         self._memories = memories
         self._snapshots: dict[str, _Snapshot] = {}
         self._live = range(0)
@@ -51,9 +78,9 @@ class Recurrence:
     def snapshot(self, name: str = "") -> None:
         if self._live:
             earlier = self._snapshots.pop(name, None)
-            copies = earlier.copies if earlier else [np.empty_like(memory) for memory in self._memories]
+            copies = earlier.copies if earlier else [np.empty(memory.size, np.uint8) for memory in self._memories]
             for copy, memory in zip(copies, self._memories, strict=True):
-                copy[:] = memory
+                memory.read(copy)
             self._snapshots[name] = _Snapshot(copies, self._live)
 
     def rewind(self, position: int) -> int:
@@ -63,6 +90,6 @@ class Recurrence:
             if _latest(kept.reach, position) > _latest(self._live, position):
                 self._live = range(0)
                 for copy, memory in zip(kept.copies, self._memories, strict=True):
-                    memory[:] = copy
+                    memory.write(copy)
                 self._live = kept.reach
         return _latest(self._live, position)

@@ -3,8 +3,6 @@
 #include <stddef.h>
 
 enum {
-    CUDA_ERROR_OUT_OF_MEMORY = 2,
-
     CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
@@ -14,8 +12,6 @@ enum {
     CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT = 9,
     CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2,
     CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
-    CU_STREAM_CAPTURE_MODE_RELAXED = 2,
-    CU_STREAM_NON_BLOCKING = 1,
 };
 
 typedef struct {
@@ -56,6 +52,7 @@ int cuMemsetD8_v2(void *address, unsigned char value, size_t bytes);
 int cuMemHostRegister_v2(void *host, size_t bytes, unsigned flags);
 int cuMemHostUnregister(void *host);
 int cuMemcpyHtoD_v2(void *address, const void *host, size_t bytes);
+int cuMemcpyDtoH_v2(void *host, void *address, size_t bytes);
 int cuMemcpyHtoDAsync_v2(void *address, const void *host, size_t bytes, void *stream);
 int cuMemcpyDtoHAsync_v2(void *host, void *address, size_t bytes, void *stream);
 

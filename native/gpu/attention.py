@@ -1,0 +1,44 @@
+"""The launches of an `Attention`."""
+
+from mxtile.native.gpu.device import Device
+from mxtile.native.gpu.driver import C
+from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
+from mxtile.native.gpu.memory import CACHE, Memory
+from mxtile.native.gpu.modules import attention_module, padded_head_size
+from mxtile.native.program import Attention
+
+F16 = 2
+"""Bytes."""
+MAX_SPLITS = 32
+
+
+def attend(device: Device, memory: Memory, op: Attention, operands: Fields, tokens: int, context: int) -> list[Launch]:
+    """`operands` has the addresses of its buffers and of the position."""
+    module, padded, is_rdna = attention_module(op.head_size), padded_head_size(op.head_size), device.target.rdna
+    positions = divide_up(context, C.CACHE_STEP) * C.CACHE_STEP
+    arguments = operands | {
+        "frequencies": memory.floats(op.rope.frequencies),
+        "cache": memory.zeros(op, 2 * op.kv_heads * positions * padded * F16, CACHE),
+        "pairs": len(op.rope.frequencies),
+        "interleaved": op.rope.interleaved,
+        "heads": op.heads,
+        "kv_heads": op.kv_heads,
+        "pages": positions // C.PAGE_KEYS,
+        "window": min(op.window, positions),
+        "tokens": tokens,
+        "scale": op.scale,
+    }
+    if tokens == 1:
+        parts = divide_up(op.heads // op.kv_heads, C.SPLIT_HEADS)
+        splits = min(max(device.multiprocessors // (parts * op.kv_heads), 1), MAX_SPLITS)
+        arguments["partials"] = memory.zeros("partials", op.heads * splits * (padded + C.PARTIAL_EXTRA) * FLOAT)
+        arguments["arrivals"] = memory.zeros("arrivals", op.heads * FLOAT)
+        block = C.SPLIT_WARPS * C.WARP, C.RDNA_SPLIT_SHARED if is_rdna else C.SPLIT_SHARED
+        return [Launch(module, "attend_one", "Attention", arguments, (splits, parts, op.kv_heads), *block)]
+    arguments["turned"] = memory.zeros("turned", tokens * op.heads * padded * F16)
+    heads, blocks = op.heads + 2 * op.kv_heads, divide_up(tokens, C.QUERY_WARPS * C.TILE_ROWS)
+    block = C.QUERY_WARPS * C.WARP, C.RDNA_QUERY_SHARED if is_rdna else C.QUERY_SHARED
+    return [
+        Launch(module, "store_heads", "Attention", arguments, (tokens, divide_up(heads, ROW_WARPS))),
+        Launch(module, "attend_batch", "Attention", arguments, (op.heads, blocks), *block),
+    ]

@@ -1,0 +1,56 @@
+"""The launches of a `DeltaNet`, and its memory."""
+
+from mxtile.native.gpu.driver import C
+from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
+from mxtile.native.gpu.memory import CACHE, Memory, Region
+from mxtile.native.gpu.modules import delta_net_module, padded_head_size
+from mxtile.native.program import REWIND_TOKENS, DeltaNet
+
+assert C.LOGGED_TOKENS == REWIND_TOKENS
+
+
+def _step_floats(op: DeltaNet) -> int:
+    """In whole runs of four, which are read at once."""
+    return 4 * divide_up(2 * op.key_heads * padded_head_size(op.key_size) + op.out.width + 2 * op.value_heads, 4)
+
+
+def _ring_rows(op: DeltaNet) -> int:
+    return REWIND_TOKENS + len(op.taps) - 1
+
+
+def _parts(op: DeltaNet) -> dict[str, int]:
+    """Its memory, in floats."""
+    state = op.out.width * padded_head_size(op.key_size)
+    return {"state": state, "log": REWIND_TOKENS * _step_floats(op), "ring": _ring_rows(op) * op.source.width}
+
+
+def state_region(memory: Memory, op: DeltaNet) -> Region:
+    return memory.region(op, sum(_parts(op).values()) * FLOAT, CACHE)
+
+
+def recur(memory: Memory, op: DeltaNet, operands: Fields, tokens: int) -> list[Launch]:
+    """`operands` has the addresses of its buffers, of the position and of the number of pending steps."""
+    arguments = operands | {
+        "taps": memory.floats(op.taps),
+        "decay_scale": memory.floats(op.decay_scale),
+        "decay_bias": memory.floats(op.decay_bias),
+        "steps": memory.zeros("steps", (REWIND_TOKENS + tokens) * _step_floats(op) * FLOAT),
+        "key_heads": op.key_heads,
+        "key_size": op.key_size,
+        "value_heads": op.value_heads,
+        "value_size": op.value_size,
+        "channels": op.source.width,
+        "span": len(op.taps),
+        "ring_rows": _ring_rows(op),
+        "step_floats": _step_floats(op),
+        "tokens": tokens,
+        "epsilon": op.epsilon,
+    }
+    address = state_region(memory, op).address
+    for name, floats in _parts(op).items():
+        arguments[name], address = address, address + floats * FLOAT
+    module, heads = delta_net_module(op.key_size), 2 * op.key_heads + op.value_heads
+    return [
+        Launch(module, "prepare_steps", "DeltaNet", arguments, (REWIND_TOKENS + tokens, divide_up(heads, ROW_WARPS))),
+        Launch(module, "recur", "DeltaNet", arguments, (divide_up(op.out.width * C.COLUMN_LANES, C.ROW_THREADS),)),
+    ]

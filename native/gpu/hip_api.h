@@ -1,0 +1,51 @@
+// The part of the HIP runtime's interface that is used, for cffi. Handles and device addresses are all `void *`.
+#pragma once
+#include <stddef.h>
+
+typedef struct {
+    char name[256];
+    char before_shared[40];
+    size_t sharedMemPerBlock;
+    char before_warp[4];
+    int warpSize;
+    char before_multiprocessors[76];
+    int multiProcessorCount;
+    char before_architecture[768];
+    char gcnArchName[256];
+    char rest[56];
+} hipDeviceProp_tR0600;
+
+int hipInit(unsigned flags);
+const char *hipGetErrorName(int status);
+
+int hipGetDeviceCount(int *count);
+int hipGetDevicePropertiesR0600(hipDeviceProp_tR0600 *properties, int device);
+int hipSetDevice(int device);
+int hipDeviceSynchronize(void);
+
+int hipModuleLoadData(void **module, const void *image);
+int hipModuleGetFunction(void **function, void *module, const char *name);
+int hipModuleLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                          unsigned block_y, unsigned block_z, unsigned shared_bytes, void *stream, void **arguments,
+                          void **extra);
+
+int hipMemGetInfo(size_t *free, size_t *total);
+int hipMalloc(void **address, size_t bytes);
+int hipFree(void *address);
+int hipMemsetD8(void *address, unsigned char value, size_t bytes);
+int hipHostRegister(void *host, size_t bytes, unsigned flags);
+int hipHostUnregister(void *host);
+int hipMemcpyHtoD(void *address, const void *host, size_t bytes);
+int hipMemcpyDtoH(void *host, void *address, size_t bytes);
+int hipMemcpyHtoDAsync(void *address, const void *host, size_t bytes, void *stream);
+int hipMemcpyDtoHAsync(void *host, void *address, size_t bytes, void *stream);
+
+int hipStreamCreateWithFlags(void **stream, unsigned flags);
+int hipStreamDestroy(void *stream);
+int hipStreamSynchronize(void *stream);
+int hipStreamBeginCapture(void *stream, int mode);
+int hipStreamEndCapture(void *stream, void **graph);
+int hipGraphInstantiateWithFlags(void **executable, void *graph, unsigned long long flags);
+int hipGraphDestroy(void *graph);
+int hipGraphExecDestroy(void *executable);
+int hipGraphLaunch(void *executable, void *stream);

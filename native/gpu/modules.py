@@ -1,0 +1,100 @@
+"""The kernels' compilations, and how zig turns each into PTX or an AMD code object."""
+
+import importlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from mxtile.formats.table import FORMATS
+from mxtile.native.build import WARNINGS, Artifact, zig
+from mxtile.native.gpu.targets import FP8_FORMATS, INTEGER_FORMATS, GpuTarget
+from mxtile.native.program import MAX_HEAD_SIZE
+
+FOLDER = Path(__file__).parent
+PADDED_HEAD_SIZES = (64, 128, MAX_HEAD_SIZE)
+FORMATS_BY_ACTIVATIONS = {"bf16": tuple(FORMATS), "int8": INTEGER_FORMATS, "fp8": FP8_FORMATS, "fp4": ("nvfp4",)}
+COMMON_FLAGS = ("-O3", "-g0", "-ffreestanding", "-ffp-contract=fast", *WARNINGS, "-Wno-unused-command-line-argument")
+
+
+def _with_bounds(ptx: str) -> str:
+    """Copies the directives that each kernel's first comment holds to where they belong, before its body."""
+    return re.sub(r"^(\{$.*?// bounds: ([^\n]*))", r"\2\n\1", ptx, flags=re.MULTILINE | re.DOTALL)
+
+
+def _compiler(target: GpuTarget) -> list[str]:
+    """zig's own `cc` would link AMD's code as an executable, so that goes through its plain clang and linker."""
+    if target.rdna:
+        own = ["--target=amdgcn-amd-amdhsa", f"-mcpu={target.architecture}", "-nogpulib", "-mcode-object-version=5"]
+        return ["clang", *own, "-nostdinc", '-DPLATFORM="amd.h"', "-c"]
+    version = 87 if "BLOCK_SCALED" in target.features else 80
+    own = ["-target", "nvptx64-cuda", f"-mcpu={target.architecture}+ptx{version}", "-Xclang", "-O3"]
+    return ["cc", *own, '-DPLATFORM="nvidia.h"', "-S"]
+
+
+def _clang_headers() -> Path:
+    """Their place differs between machines, so it is no part of an entry's name."""
+    return Path(str(importlib.import_module("ziglang").__file__)).parent / "lib" / "include"
+
+
+@dataclass(frozen=True)
+class Module:
+    """One compilation of a source file. Only those that a model uses are built and loaded."""
+
+    name: str
+    source: Path
+    defines: tuple[str, ...] = ()
+
+    def file(self, target: GpuTarget) -> str:
+        return f"{self.name}.{'hsaco' if target.rdna else 'ptx'}"
+
+    def artifact(self, target: GpuTarget) -> Artifact:
+        command = [*_compiler(target), *COMMON_FLAGS, *target.defines, *self.defines]
+
+        def make(folder: Path) -> None:
+            compiled, path = folder / "compiled", folder / self.file(target)
+            if target.rdna:
+                zig(*command, "-isystem", _clang_headers(), self.source, "-o", compiled)
+                zig("ld.lld", "-shared", "--no-undefined", compiled, "-o", path)
+            else:
+                zig(*command, self.source, "-o", compiled)
+                path.write_text(_with_bounds(compiled.read_text()))
+            compiled.unlink()
+
+        return Artifact(f"{target.name}-{self.name}", [self.source, *sorted(FOLDER.glob("*.h"))], command, make)
+
+
+def takes_records(target: GpuTarget, activations: str) -> bool:
+    """Whether a product is that of multiply_records.h. Only NVIDIA's BF16 has kernels of its own."""
+    return bool(target.rdna) or activations != "bf16"
+
+
+def product_module(target: GpuTarget, format: str, activations: str) -> Module:
+    decodes = activations in ("bf16", "int8") or activations in target.defaults.get(format, ())[:1]
+    defines = f"-DFORMAT_{format.upper()}", f"-DACTIVATIONS_{activations.upper()}"
+    switches = f"-DIN_RECORDS={takes_records(target, activations):d}", f"-DDECODES={decodes:d}"
+    return Module(f"{format}-{activations}", FOLDER / "products.c", (*defines, *switches))
+
+
+def padded_head_size(head_size: int) -> int:
+    return next(size for size in PADDED_HEAD_SIZES if size >= head_size)
+
+
+def _for_heads(kind: str, head_size: int) -> Module:
+    padded = padded_head_size(head_size)
+    return Module(f"{kind}{padded}", FOLDER / f"{kind}.c", (f"-DHEAD={padded}",))
+
+
+def attention_module(head_size: int) -> Module:
+    return _for_heads("attention", head_size)
+
+
+def delta_net_module(key_size: int) -> Module:
+    return _for_heads("delta_net", key_size)
+
+
+ROWS = Module("rows", FOLDER / "rows.c")
+
+
+def all_modules(target: GpuTarget) -> list[Module]:
+    products = [product_module(target, name, to) for to in target.activations for name in FORMATS_BY_ACTIVATIONS[to]]
+    return [ROWS, *products, *map(attention_module, PADDED_HEAD_SIZES), *map(delta_net_module, PADDED_HEAD_SIZES)]

@@ -1,0 +1,19 @@
+"""The part of the kernels that a target's `passed_on` speaks of. The rest has run only in the emulator."""
+
+from mxtile.native.program import Attention, Embed, Experts, Gated, KeepOutputs, Norm, Op, Program, Project
+
+PROVEN_ACTIVATIONS = (None, "bf16")
+UNPROVEN = "other activations than BF16, and the ops of Qwen3.5 and Gemma 3"
+
+
+def _has_passed(op: Op) -> bool:
+    match op:
+        case Norm():
+            return not op.accumulate
+        case Gated():
+            return op.activation == "silu"
+    return isinstance(op, Embed | Project | Attention | Experts | KeepOutputs)
+
+
+def has_passed_on_hardware(program: Program) -> bool:
+    return all(map(_has_passed, program.ops))
