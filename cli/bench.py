@@ -50,6 +50,12 @@ def _shapes(given: Words) -> list[tuple[int, int]]:
     return [(int(match[1]), int(match[2])) for match in found if match]
 
 
+def _choices(given: Words, known: Sequence[str], flag: str) -> list[str]:
+    if unknown := [word for word in _words(given) if word not in known]:
+        raise typer.BadParameter(f"{unknown[0]!r} is not one of {', '.join(known)}", param_hint=flag)
+    return list(dict.fromkeys(_words(given))) or ["auto"]
+
+
 def _settings(
     names: Words,
     threads: Words,
@@ -58,6 +64,7 @@ def _settings(
     steps: Words,
     specs: Words,
     streams: Sequence[Streaming | None],
+    activations: Words,
     models: Sequence[Path],
 ) -> list["Setting"]:
     """Every combination. Without models it is for kernels, and the default is every CPU target."""
@@ -66,9 +73,8 @@ def _settings(
     from mxtile.runtime.model import Model
     from mxtile.runtime.speculation.method import Method
 
-    if unknown := [name for name in _words(names) if name not in options.BACKEND_NAMES]:
-        problem = f"{unknown[0]!r} is not one of {', '.join(options.BACKEND_NAMES)}"
-        raise typer.BadParameter(problem, param_hint="--backend")
+    backend_names = _choices(names, options.BACKEND_NAMES, "--backend")
+    narrowings = [options.narrowing(name) for name in _choices(activations, options.ACTIVATION_NAMES, "--activations")]
     sizes = _counts(batches, 512, "-b", 1, options.LARGEST_BATCH)
     spec_names = _words(specs) or ["off"]
     lists = (
@@ -82,13 +88,20 @@ def _settings(
     streaming.require_lone_tokens(streams, "--step", lists[3] != [1])
     streaming.require_lone_tokens(streams, "--spec", spec_names != ["off"])
     if not models and not names:
-        cpus = [one for one in single_target_backends() if isinstance(one, CpuBackend) and not one.obstacle()]
-        return [Setting(*values) for values in itertools.product(cpus, *lists)]
+        backend_names = [
+            one.name for one in single_target_backends() if isinstance(one, CpuBackend) and not one.obstacle()
+        ]
     methods = [Method(spec, model) for model in map(Model.load, models) for spec in spec_names]
     programs = [program for method in methods for program in method.programs]
-    backends = [select_backend(name, streaming=any(streams), programs=programs) for name in _words(names) or ["auto"]]
-    chosen = {backend.name: backend for backend in backends}
-    return [Setting(*values) for values in itertools.product(chosen.values(), *lists)]
+    chosen = {}
+    for name, narrowing in itertools.product(backend_names, narrowings):
+        backend = select_backend(name, narrowing=narrowing, streaming=any(streams), programs=programs)
+        chosen[backend.name, narrowing] = backend
+    return [
+        Setting(backend, *values, narrowing)
+        for (_, narrowing), backend in chosen.items()
+        for values in itertools.product(*lists)
+    ]
 
 
 def _refuse(is_given: bool, flag: str, excluded: dict[str, object], dependent: dict[str, object]) -> None:
@@ -177,6 +190,9 @@ def command(
     ] = None,
     backend_names: Annotated[
         Words, typer.Option("--backend", metavar="NAME,...", help="auto, or names from `mxtile backends`.")
+    ] = None,
+    activations: Annotated[
+        Words, typer.Option("--activations", metavar="TYPE,...", help=options.ACTIVATIONS_HELP)
     ] = None,
     threads: Annotated[
         Words, typer.Option("--threads", "-t", metavar="N,...", help="Thread counts. Default: about one for each core.")
@@ -277,7 +293,7 @@ def command(
 
     tests = _tests(prompts, generations, depths, kernels, file is not None)
     streams = streaming.combinations(moe_stream, _words(caches), _words(lanes), overlaps or (), _words(droppings))
-    settings = _settings(backend_names, threads, batches, prefetches, steps, specs, streams, models or ())
+    settings = _settings(backend_names, threads, batches, prefetches, steps, specs, streams, activations, models or ())
     prompt = read_text(file).removesuffix("\n") if file else None
     sets = matrix_sets(_words(only), _shapes(shapes) or SHAPES) if kernels else []
     earlier = Baseline(baseline) if baseline else None

@@ -13,7 +13,7 @@ from mxtile.runtime.streaming.figures import StreamFigures
 
 SETTINGS = {"backend": "{}", "threads": "t={}", "batch_size": "b={}", "prefetch": "prefetch={}"}
 SETTINGS |= {"step": "step={}", "speculation": "spec={}", "cache_mb": "cache={}", "io_threads": "io={}"}
-SETTINGS |= {"overlap": "overlap={}", "drop_cold_experts": "drop={:g}"}
+SETTINGS |= {"overlap": "overlap={}", "drop_cold_experts": "drop={:g}", "activations": "activations={}"}
 PEER_SETTINGS = ("threads", "batch_size")
 
 Record = dict[str, Any]

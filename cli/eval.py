@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -84,14 +84,7 @@ def command(
         float | None,
         typer.Option("--max-kld", min=0, metavar="X", help="Exit with status 3 if a mean KL divergence is above X."),
     ] = None,
-    activations: Annotated[
-        Literal["fp8", "fp4"] | None,
-        typer.Option(
-            "--activations",
-            metavar="fp8|fp4",
-            help="Round activations with the file's input scales, as GPU kernels do.",
-        ),
-    ] = None,
+    rounding: options.Activations = "auto",
     plot: Annotated[
         Path | None, typer.Option("--plot", metavar="FILE", help="Draw divergence against size: .png, .svg or .pdf.")
     ] = None,
@@ -127,6 +120,7 @@ def command(
     if plot and save and plot.resolve() == save.resolve():
         raise typer.BadParameter("--plot and --save-reference name the same file")
     streamed = streaming.settings(moe_stream, cache, lanes, overlap, dropping)
+    activations = options.narrowing(rounding)
 
     from mxtile.cli.plots import check_plot
     from mxtile.native.backends import select_backend

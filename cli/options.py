@@ -32,7 +32,10 @@ BackendName = Annotated[
     _Backends,
     typer.Option("--backend", metavar="NAME", help="Where to compute: auto, or a name from `mxtile backends`."),
 ]
-"""A name that this version has no back end for is a failure, as where the machine cannot run it, not wrong usage."""
+_Activations = Literal["auto", "bf16", "int8", "fp8", "fp4"]
+ACTIVATION_NAMES: tuple[str, ...] = get_args(_Activations)
+ACTIVATIONS_HELP = "What a GPU rounds activations to: auto, bf16, int8, fp8 or fp4. A CPU simulates the last two."
+Activations = Annotated[_Activations, typer.Option("--activations", metavar="TYPE", help=ACTIVATIONS_HELP)]
 Batch = Annotated[
     int,
     typer.Option("--batch-size", "-b", min=1, max=LARGEST_BATCH, metavar="N", help="Prompt tokens per forward pass."),
@@ -40,6 +43,11 @@ Batch = Annotated[
 Prefetch = Annotated[int, typer.Option("--prefetch", min=0, max=FARTHEST_PREFETCH, metavar="BYTES", help=PREFETCH_HELP)]
 DEFAULT_PREFETCH, LONGEST_DRAFT = 2048, 15
 """Those of `Limits` and `Speculation`, which `--help` should not have to import."""
+
+
+def narrowing(activations: str) -> str | None:
+    """What `--activations` asks of a back end."""
+    return None if activations == "auto" else activations
 
 
 def thread_count(chosen: int | None) -> int:

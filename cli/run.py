@@ -87,6 +87,7 @@ def command(
         ),
     ] = None,
     backend_name: options.BackendName = "auto",
+    activations: options.Activations = "auto",
     threads: options.Threads = None,
     batch: options.Batch = 512,
     prefetch: options.Prefetch = options.DEFAULT_PREFETCH,
@@ -149,10 +150,11 @@ def command(
     ids = [] if text is None else conversation.prompt(text)
     size = model.context_size(context_size, len(ids), None if text is None else limit, is_streamed=moe_stream)
 
-    backend = select_backend(backend_name, programs=method.programs, streaming=moe_stream)
+    narrowing = options.narrowing(activations)
+    backend = select_backend(backend_name, narrowing=narrowing, programs=method.programs, streaming=moe_stream)
     limits = Limits(size, batch, options.thread_count(threads), prefetch)
     with ExitStack() as stack:
-        context, drafter = method.open(backend, limits, stack, streamed)
+        context, drafter = method.open(backend, limits, stack, streamed, narrowing)
         speculation = Speculation(drafter, longest_draft or options.LONGEST_DRAFT) if drafter else None
         generator = Generator(context, tokenizer, sampler, limit, stops or (), speculation)
         if text is None:

@@ -99,7 +99,7 @@ class Evaluation:
     ) -> None:
         """`reference` is a checkpoint, a GGUF or a logits file. There may be no `models`, only to save it.
 
-        `narrowing` rounds the models' activations to `fp8` or `fp4`, but not the reference's. With `streaming`, a
+        `narrowing` rounds the models' activations to that type, but not the reference's. With `streaming`, a
         reference that can be streamed is too, but drops nothing. Dropping makes all go token by token.
         """
         self._text, self._source, self._narrowing = text, reference, narrowing
@@ -108,7 +108,7 @@ class Evaluation:
         self._streaming = streaming
         for model in loaded if streaming else ():
             require_streamable(model.file, model.program)
-        for model in loaded if narrowing else ():
+        for model in loaded if narrowing in ("fp8", "fp4") else ():
             _report_narrowing(model)
         self._reference = None if reference is None else open_reference(reference, download=False)
         self._files: list[ModelFile | LogitsFile] = [*self._models, *filter(None, [self._reference])]

@@ -31,6 +31,7 @@ from mxtile.native.program import (
     Project,
     Weight,
 )
+from mxtile.native.recurrence import HostMemory
 
 if TYPE_CHECKING:
     from mxtile.native.streaming.binding import ExpertStore
@@ -80,7 +81,7 @@ class BoundOps:
         self._buffers, self._context, self._texts, self._narrowing = buffers, context, texts, narrowing
         self._lent: list[object] = []
         """Every array that the C ops point into."""
-        self.memories: list[Bytes] = []
+        self.memories: list[HostMemory] = []
         """Those of the recurrent ops."""
         self._ops = self._ffi.new("mx_op[]", [self._op(op) for op in ops])
 
@@ -181,7 +182,7 @@ class BoundOps:
                 kind, fields = "delta_net", self._operands(out=op.out, source=op.source, decay=op.decay, rate=op.rate)
                 shape = op.key_heads, op.value_heads, op.key_size, op.value_size, len(op.taps)
                 size = self._lib.mx_delta_net_bytes(self._ffi.new("mx_delta_sizes *", shape))
-                self.memories.append(memory := untouched(self._texts * size))
+                self.memories.append(HostMemory(memory := untouched(self._texts * size)))
                 fields |= {"shape": shape, "taps": self._floats(op.taps), "epsilon": op.epsilon}
                 fields |= {"decay_scale": self._floats(op.decay_scale), "decay_bias": self._floats(op.decay_bias)}
                 fields["memory"] = self._pointer("uint8_t", memory)

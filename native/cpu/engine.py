@@ -11,7 +11,7 @@ from mxtile.formats.mapping import untouched
 from mxtile.native.cpu.binding import BoundOps, Pool, map_in
 from mxtile.native.cpu.targets import CpuTarget
 from mxtile.native.program import Buffer, KeepOutputs, Limits, Program, Weight
-from mxtile.native.recurrence import HostMemory, Recurrence
+from mxtile.native.recurrence import Recurrence
 
 if TYPE_CHECKING:
     from mxtile.native.streaming.binding import ExpertStore
@@ -43,7 +43,7 @@ class CpuEngine:
         self._ops: BoundOps | None = BoundOps(
             self._pool, program.ops, self._buffers, limits.context, texts, program.narrowing, store
         )
-        self._recurrence = Recurrence([HostMemory(memory) for memory in self._ops.memories])
+        self._recurrence = Recurrence(self._ops.memories)
         for weight in () if store or is_oversized else program.operands(Weight):
             map_in(target, weight)
 

@@ -14,9 +14,9 @@ from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.mapping import release, untouched
 from mxtile.formats.output_file import scratch_file
 from mxtile.native.cpu.binding import BoundOps, Pool
-from mxtile.native.cpu.recurrence import Recurrence
 from mxtile.native.cpu.targets import best_cpu_target
 from mxtile.native.program import Attention, Buffer, DeltaNet, Limits, Op, Program
+from mxtile.native.recurrence import HostMemory, Recurrence
 from mxtile.recipes.calibration.stages import cut_into_stages
 
 RESIDENT_BYTES = 256 << 20
@@ -50,8 +50,8 @@ class _Remembering(BoundOps):
             found["attention"]["cache"] = self._pointer("uint16_t", self._allocate(self.sizes[op]))
         elif isinstance(op, DeltaNet):
             self.sizes[op] = _whole_pages(self.memories[-1].size)
-            self.memories[-1] = self._allocate(self.sizes[op])
-            found["delta_net"]["memory"] = self._pointer("uint8_t", self.memories[-1])
+            self.memories[-1] = HostMemory(self._allocate(self.sizes[op]))
+            found["delta_net"]["memory"] = self._pointer("uint8_t", self.memories[-1].array)
         return found
 
 

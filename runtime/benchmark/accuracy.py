@@ -12,9 +12,17 @@ from mxtile.native.program import Engine
 PROBE_PROMPT, PROBE_STEPS = 17, 5
 """The shortest prompt that goes through the prefill kernels, and the tokens after it."""
 PROBE_TOKENS = PROBE_PROMPT + PROBE_STEPS
-LARGEST_MODEL_ERROR, LARGEST_PRODUCT_ERROR = 0.3, 0.03
-"""Rounding activations costs a product under 0.01, and a model up to 0.07. Unrelated outputs are off by 1 or more."""
 NOT_FINITE = "its outputs are not finite"
+
+
+def largest_product_error(narrowing: str | None, is_cpu: bool) -> float:
+    """Rounding activations costs under 0.01, but 0.03 in FP8, which is some GPUs' own choice, and 0.1 in FP4."""
+    return 0.2 if narrowing == "fp4" else 0.03 if is_cpu and not narrowing else 0.06
+
+
+def largest_model_error(narrowing: str | None) -> float:
+    """Rounding costs up to 0.07, and in FP4 several times that. Unrelated outputs are off by 1 or more."""
+    return 0.6 if narrowing == "fp4" else 0.3
 
 
 def random_tokens(vocabulary: int, count: int, seed: int = 0) -> list[int]:

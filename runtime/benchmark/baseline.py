@@ -14,7 +14,17 @@ from mxtile.runtime.benchmark.results import Comparison, Result, Setup
 from mxtile.runtime.benchmark.workloads import Workload
 
 STREAMING = ("cache_mb", "io_threads", "overlap", "drop_cold_experts")
-SETTINGS = ("backend", "threads", "batch_size", "prefetch", "step", "speculation", "prompt_hash", *STREAMING)
+SETTINGS = (
+    "backend",
+    "threads",
+    "batch_size",
+    "prefetch",
+    "step",
+    "speculation",
+    "prompt_hash",
+    "activations",
+    *STREAMING,
+)
 
 log = logging.getLogger(__name__)
 

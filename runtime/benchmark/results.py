@@ -20,6 +20,7 @@ class Setup:
     layout: str | None = None
     batch_size: int | None = None
     prefetch: int | None = None
+    activations: str | None = None
     step: int | None = None
     speculation: str | None = None
     prompt_hash: str | None = None

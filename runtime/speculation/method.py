@@ -50,7 +50,12 @@ class Method:
         return [model.program for model in (self._target, self._draft) if model]
 
     def open(
-        self, backend: Backend, limits: Limits, stack: ExitStack, streaming: Streaming | None = None
+        self,
+        backend: Backend,
+        limits: Limits,
+        stack: ExitStack,
+        streaming: Streaming | None = None,
+        narrowing: str | None = None,
     ) -> tuple[Context, Drafter | None]:
         if self._name != OFF and not isinstance(backend, CpuBackend):
             log.warning(
@@ -59,7 +64,8 @@ class Method:
         if streaming and self._draft:
             taken = loaded_bytes(self._draft.file, exact=False) + self._draft.program.cache_bytes(limits.context)
             streaming = replace(streaming, other_bytes=taken)
-        context = stack.enter_context(self._target.open(backend, limits, draft=self._name == MTP, streaming=streaming))
+        opened = self._target.open(backend, limits, narrowing=narrowing, draft=self._name == MTP, streaming=streaming)
+        context = stack.enter_context(opened)
         if self._draft:
             own = stack.enter_context(self._draft.open(backend, limits))
             return context, ModelDrafter(own, self._draft.program.vocabulary, self._target.program.logits.width)

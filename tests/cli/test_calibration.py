@@ -127,7 +127,7 @@ def test_measured_scales_serve_narrowed_activations_as_well_as_each_tokens_own(m
     )
     assert 0 < 3 * fp8 < fp4 and [fp8, fp4] == pytest.approx(own, rel=0.4)
     assert "is not calibrated" in mxtile("eval", "plain.gguf", "-f", "seen.txt", "-c", 64, "--activations", "fp8").err
-    refused = mxtile("eval", "m.gguf", "-f", "seen.txt", "--activations", "fp8", "--backend", "cuda")
+    refused = mxtile("eval", "m.gguf", "-f", "seen.txt", "--activations", "int8", "--backend", "scalar")
     assert refused.status == 1 and "cannot round activations" in refused.err
 
 

@@ -39,15 +39,18 @@ def turn(x, rope):
     return turned
 
 
-def attend(op, query, key, value):
+def attend(op, query, key, value, operand_type=np.float64):
+    """Queries, and the values' weights before they are divided by their sum, are rounded to `operand_type`."""
     count = len(query)
     query, key, value = (x.reshape(count, -1, op.head_size) for x in (query, key, value))
-    query, key = turn(query, op.rope), turn(key, op.rope)
+    query, key = turn(query, op.rope).astype(operand_type).astype(np.float64), turn(key, op.rope)
     key, value = (x.astype(CACHE_TYPE).astype(np.float64).repeat(op.heads // op.kv_heads, 1) for x in (key, value))
     distance = np.arange(count)[:, None] - np.arange(count)
     visible = (distance >= 0) & (distance < (op.window or count))
     scores = query.transpose(1, 0, 2) @ key.transpose(1, 2, 0) * op.scale
-    mixed = softmax(np.where(visible, scores, -np.inf)) @ value.transpose(1, 0, 2)
+    scores = np.where(visible, scores, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    mixed = weights.astype(operand_type) @ value.transpose(1, 0, 2) / weights.sum(-1, keepdims=True)
     return mixed.transpose(1, 0, 2).reshape(count, -1)
 
 
@@ -79,18 +82,30 @@ def copy(op, source, out):
     return out.reshape(len(out), -1)
 
 
-def mix_experts(op, source, router):
-    gate, up, down = (exact_values(weight) for weight in (op.gate, op.up, op.down))
+def unrounded(x, weight, expert, tokens):
+    return x
+
+
+def mix_experts(op, source, router, rounded=unrounded):
+    values = {weight: exact_values(weight) for weight in op.weights}
     mixed = np.zeros((len(source), op.out.width))
     for token, x in enumerate(source):
         chosen = np.argsort(-router[token], kind="stable")[: op.top_k]
         for expert, share in zip(chosen, softmax(router[token, chosen]), strict=True):
-            mixed[token] += share * (down[expert] @ (silu(gate[expert] @ x) * (up[expert] @ x)))
+
+            def times(weight, x, expert=expert, token=token):
+                return values[weight][expert] @ rounded(x[None], weight, expert, [token])[0]
+
+            mixed[token] += share * times(op.down, silu(times(op.gate, x)) * times(op.up, x))
     return mixed
 
 
-def reference_logits(program, tokens):
-    """The logits of every token of a text that starts at position 0."""
+def reference_logits(program, tokens, rounded=unrounded, attention_type=np.float64):
+    """The logits of every token of a text that starts at position 0. A product's inputs go through `rounded`."""
+
+    def times(weight, x):
+        return rounded(x, weight, 0, range(len(x))) @ exact_values(weight)[0].T
+
     held = {}
     for op in program.ops:
         match op:
@@ -102,11 +117,10 @@ def reference_logits(program, tokens):
                 held[op.out] = normed.reshape(len(tokens), -1) + (held[op.out] if op.accumulate else 0)
             case Project():
                 for target in op.targets:
-                    y = held[op.source] @ exact_values(target.weight)[0].T + (0 if target.bias is None else target.bias)
+                    y = times(target.weight, held[op.source]) + (0 if target.bias is None else target.bias)
                     held[target.out] = y * op.scale + (held[target.out] if op.accumulate else 0)
             case Gated():
-                x = held[op.source]
-                gate, up = (x @ exact_values(weight)[0].T for weight in (op.gate, op.up))
+                gate, up = (times(weight, held[op.source]) for weight in (op.gate, op.up))
                 held[op.out] = ACTIVATIONS[op.activation](gate) * up
             case Gate():
                 held[op.out] = held[op.source] * ACTIVATIONS[op.activation](held[op.gate])
@@ -115,9 +129,9 @@ def reference_logits(program, tokens):
             case DeltaNet():
                 held[op.out] = recur(op, held[op.source], held[op.decay], held[op.rate])
             case Attention():
-                held[op.out] = attend(op, held[op.query], held[op.key], held[op.value])
+                held[op.out] = attend(op, held[op.query], held[op.key], held[op.value], attention_type)
             case Experts():
-                held[op.out] = held[op.out] + op.scale * mix_experts(op, held[op.source], held[op.router])
+                held[op.out] = held[op.out] + op.scale * mix_experts(op, held[op.source], held[op.router], rounded)
             case _:
                 assert isinstance(op, KeepOutputs)
     return held[program.logits]

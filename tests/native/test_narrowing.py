@@ -1,72 +1,45 @@
 """Activations rounded to FP8 and FP4, against ml_dtypes."""
 
 from contextlib import closing
-from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 from mxtile.formats.table import FORMATS
-from mxtile.native.backends import CpuBackend
 from mxtile.native.program import Buffer, Embed, Experts, KeepOutputs, Limits, Program, Project, Target
 from tests.native.reference import silu
+from tests.native.roundings import narrowed, with_limits
 from tests.native.weights import exact_values, plain_weight, random_weight
 
 
-def cast(values, kind, largest):
-    return np.clip(values, -largest, largest).astype(np.float32).astype(kind).astype(np.float64)
-
-
-def narrowed(x, weight, expert, narrowing):
-    if weight.format.name == "q8_0":
-        return x
-    limit = float(weight.input_scales[expert]) * (2688 if weight.format.name == "nvfp4" else 448)
-    limit = np.abs(x).max(axis=1, keepdims=True) if weight.input_scales[expert] == 1 else limit
-    if (narrowing, weight.format.name) != ("fp4", "nvfp4"):
-        return cast(x / (limit / 448), ml_dtypes.float8_e4m3fn, 448) * (limit / 448)
-    blocks = (x / (limit / 2688)).reshape(len(x), -1, 16)
-    scales = cast(np.abs(blocks).max(axis=2, keepdims=True) / 6, ml_dtypes.float8_e4m3fn, 448)
-    return (cast(blocks / np.maximum(scales, 1e-30), ml_dtypes.float4_e2m1fn, 6) * scales).reshape(x.shape) * (
-        limit / 2688
-    )
-
-
-def with_limits(weight, limits):
-    scales = np.float32(limits) / (2688 if weight.format.name == "nvfp4" else 448)
-    return replace(weight, input_scales=scales) if limits and weight.format.name != "q8_0" else weight
-
-
-def run(backend, x, ops, source, out, narrowing):
-    if not isinstance(backend, CpuBackend):
-        pytest.skip(f"{backend.name} does not narrow activations")
+def run(cpu, x, ops, source, out, narrowing):
     program = Program((Embed(source, plain_weight(x)), *ops, KeepOutputs(out)), out, narrowing)
-    with closing(backend.open(program, Limits(len(x), len(x), 2))) as engine:
+    with closing(cpu.open(program, Limits(len(x), len(x), 2))) as engine:
         return engine.forward(range(len(x)), 0, len(x)).copy()
 
 
 @pytest.mark.parametrize("limits", [None, [2.1], [9000]], ids=["uncalibrated", "clipping", "subnormal"])
 @pytest.mark.parametrize("narrowing", ["fp8", "fp4"])
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp6", "q8_0"])
-def test_a_product_reads_rounded_inputs(backend, format, narrowing, limits):
+def test_a_product_reads_rounded_inputs(cpu, format, narrowing, limits):
     rng, source, out = np.random.default_rng(0), Buffer("x", 128), Buffer("y", 48)
     x, weight = (
         rng.standard_normal((20, 128), np.float32),
         with_limits(random_weight(rng, FORMATS[format], 48, 128), limits),
     )
     x[3, :16] = 0
-    found = run(backend, x, [Project(source, (Target(out, weight),))], source, out, narrowing)
+    found = run(cpu, x, [Project(source, (Target(out, weight),))], source, out, narrowing)
     np.testing.assert_allclose(found, narrowed(x, weight, 0, narrowing) @ exact_values(weight)[0].T, atol=2e-4)
 
 
 @pytest.mark.parametrize("narrowing", ["fp8", "fp4"])
-def test_each_expert_and_matrix_has_its_own_scale(backend, narrowing):
+def test_each_expert_and_matrix_has_its_own_scale(cpu, narrowing):
     rng, source, router, out = np.random.default_rng(1), Buffer("x", 64), Buffer("router", 3), Buffer("y", 64)
     x, routes = rng.standard_normal((9, 64), np.float32), rng.standard_normal((3, 64), np.float32)
     limits = [1.1, 3.3, 0.7], [5.1, 0.9, 2.3], [0.31, 0.9, 4.1]
     gate, up, down = (with_limits(random_weight(rng, FORMATS["nvfp4"], 64, 64, 3), own) for own in limits)
     ops = Project(source, (Target(router, plain_weight(routes)),)), Experts(out, source, router, gate, up, down, 1)
-    found = run(backend, x, ops, source, out, narrowing)
+    found = run(cpu, x, ops, source, out, narrowing)
     for row, expert, result in zip(x[:, None], (x @ routes.T).argmax(axis=1), found, strict=True):
 
         def product(weight, rows, expert=expert):

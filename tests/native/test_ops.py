@@ -90,7 +90,7 @@ def test_gated(backend, gate, up):
     source, fill = given(rng.standard_normal((25, 128)) * np.geomspace(0.1, 100, 25)[:, None])
     out = Buffer("out", 203)
     op = Gated(out, source, random_weight(rng, gate, 203, 128), random_weight(rng, up, 203, 128))
-    assert error(backend, ending_in(out, fill, op), [1, 3, 21]) < 2 * tolerance(backend, gate)
+    assert error(backend, ending_in(out, fill, op), [1, 3, 21]) < tolerance(backend, gate) + tolerance(backend, up)
 
 
 @pytest.mark.parametrize(

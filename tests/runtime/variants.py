@@ -66,7 +66,6 @@ VARIANTS = {
         },
     },
 }
-CPU_ONLY = [name for name in VARIANTS if name.startswith(("qwen35", "gemma3"))]
 VOCABULARY = 307
 TOKENS = [(7 + 41 * position + position**2) % VOCABULARY for position in range(24)]
 STORED = (slice(2, None, 7), slice(0, None, 26))

@@ -72,7 +72,7 @@ class GuestEngine:
             self._write(start, array)
         logits = buffers[program.logits]
         self._logits = np.ndarray(logits.shape, np.float32, self._memory, ops.place(logits))
-        memories = [HostMemory(self._memory[ops.place(memory) :][: memory.size]) for memory in ops.memories]
+        memories = [HostMemory(self._memory[ops.place(one.array) :][: one.size]) for one in ops.memories]
         self._recurrence = Recurrence(memories)
         self.rewind, self.snapshot = self._recurrence.rewind, self._recurrence.snapshot
         numbers = [ADDRESS, limits.threads, limits.prefetch, ADDRESS + self._ops_at, len(program.ops)]

@@ -16,16 +16,16 @@ PROGRAM = delta_net(TOKENS)
 LIMITS = Limits(TOKENS, 64, threads=2)
 
 
-def test_neither_batches_nor_threads_change_a_bit(cpu):
+def test_neither_batches_nor_threads_change_a_bit(backend):
     program = delta_net(90, 4, 8, 128, 64)
-    alone = run(cpu, program, [1] * 90, threads=1)
+    alone = run(backend, program, [1] * 90, threads=1)
     for batches, threads in (([16, 2, 3, 17, 1, 40, 11], 3), ([90], 16)):
-        np.testing.assert_array_equal(run(cpu, program, batches, threads), alone)
+        np.testing.assert_array_equal(run(backend, program, batches, threads), alone)
 
 
-def test_any_of_a_batchs_last_tokens_can_be_dropped(cpu):
-    wanted, rng, position = run(cpu, PROGRAM, [1] * TOKENS), np.random.default_rng(0), 0
-    with closing(cpu.open(PROGRAM, LIMITS)) as engine:
+def test_any_of_a_batchs_last_tokens_can_be_dropped(backend):
+    wanted, rng, position = run(backend, PROGRAM, [1] * TOKENS), np.random.default_rng(0), 0
+    with closing(backend.open(PROGRAM, LIMITS)) as engine:
         for count, kept in [
             (16, 0),
             (16, 1),
@@ -44,22 +44,22 @@ def test_any_of_a_batchs_last_tokens_can_be_dropped(cpu):
         np.testing.assert_array_equal(engine.forward([position], position)[0], wanted[position])
 
 
-def test_a_dropped_token_that_was_not_finite_leaves_no_trace(cpu):
+def test_a_dropped_token_that_was_not_finite_leaves_no_trace(backend):
     program = delta_net(TOKENS)
     for op in program.ops:
         if isinstance(op, Embed):
             op.table.data.view(np.float32).reshape(TOKENS, -1)[-1] = np.nan
-    wanted = run(cpu, program, [6])
-    with closing(cpu.open(program, LIMITS)) as engine:
+    wanted = run(backend, program, [6])
+    with closing(backend.open(program, LIMITS)) as engine:
         engine.forward([TOKENS - 1] * 20, 0)
         engine.forward([0, 1, TOKENS - 1], 0)
         engine.forward([TOKENS - 1], 2)
         np.testing.assert_array_equal(engine.forward(range(2, 6), 2, 4), wanted[2:])
 
 
-def test_a_position_out_of_reach_is_refused_and_does_no_harm(cpu):
-    wanted = run(cpu, PROGRAM, [41])
-    with closing(cpu.open(PROGRAM, LIMITS)) as engine:
+def test_a_position_out_of_reach_is_refused_and_does_no_harm(backend):
+    wanted = run(backend, PROGRAM, [41])
+    with closing(backend.open(PROGRAM, LIMITS)) as engine:
         with pytest.raises(ValueError, match="position 1;"):
             engine.forward([0], 1)
         engine.forward(range(40), 0)
@@ -69,9 +69,9 @@ def test_a_position_out_of_reach_is_refused_and_does_no_harm(cpu):
         np.testing.assert_array_equal(engine.forward([40], 40), wanted[40:])
 
 
-def test_a_snapshot_serves_until_a_token_before_it_changes(cpu):
-    wanted = run(cpu, PROGRAM, [50])
-    with closing(cpu.open(PROGRAM, LIMITS)) as engine:
+def test_a_snapshot_serves_until_a_token_before_it_changes(backend):
+    wanted = run(backend, PROGRAM, [50])
+    with closing(backend.open(PROGRAM, LIMITS)) as engine:
         engine.forward(range(40), 0)
         engine.snapshot()
         reached = 40
