@@ -29,8 +29,8 @@ test: .venv/.has-test ## The quick tests, which need no model and no PyTorch
 	$(BIN)/pytest $(ARGS)
 
 test-isa: .venv/.has-test emulators ## Run the kernels that this CPU cannot in emulation, build for other systems, and run sanitizers
-	$(BIN)/pytest --emulate -m 'not full' tests/native/test_products.py tests/native/test_ops.py tests/native/cpu \
-	    tests/native/streaming/test_sanitizers.py $(ARGS)
+	$(BIN)/pytest --emulate -m 'not full' tests/native/test_products.py tests/native/test_ops.py \
+	    tests/native/test_recurrence.py tests/native/cpu tests/native/streaming/test_sanitizers.py $(ARGS)
 
 test-oracle: .venv-oracle/.has-oracle llama-cpp ## Compare with transformers and llama.cpp on downloaded models
 	$(ORACLE_PYTEST) -m 'oracle and not full' $(ARGS)
@@ -38,7 +38,7 @@ test-oracle: .venv-oracle/.has-oracle llama-cpp ## Compare with transformers and
 test-full: .venv-oracle/.has-oracle llama-cpp ## The quick and the oracle tests, those on the larger models included
 	$(ORACLE_PYTEST) -m 'full or not foreign' $(ARGS)
 
-test-gpu: .venv/.has-test ## Parity, sanitizers and a benchmark on a real NVIDIA GPU
+test-gpu: .venv/.has-test ## Parity, sanitizers and a benchmark on a real NVIDIA or AMD GPU
 	$(BIN)/python -m tests.native.gpu.hardware
 
 lint: .venv/.has-lint | mxtile ## Check style and types

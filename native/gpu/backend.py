@@ -51,12 +51,16 @@ class GpuBackend(ABC):
         passed = ", ".join(target.name for target in self.targets if target.passed_on)
         return f"{self.cards}. {f'Only {passed} has' if passed else 'No target has'} passed on hardware"
 
+    def library_name(self) -> str:
+        if not (found := next(filter(_loads, self.libraries), None)):
+            raise MxtileError(f"there is no {self.library_title} ({self.libraries[0]})")
+        return found
+
     @cached_property
     def device(self) -> "Device":
         if self._library:
             return self._open_device(self._library)
-        if not (found := next(filter(_loads, self.libraries), None)):
-            raise MxtileError(f"there is no {self.library_title} ({self.libraries[0]})")
+        found = self.library_name()
         from mxtile.native.gpu.driver import ffi
 
         return self._open_device(ffi.dlopen(found))

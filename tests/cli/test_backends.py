@@ -9,18 +9,20 @@ import pytest
 
 from mxtile.native import backends
 from mxtile.native.build import Artifact
+from mxtile.native.bundles import Bundle
 from mxtile.native.cpu.targets import best_cpu_target
 from tests.tiny_models import write_checkpoint
 
 
 def made_up_backend(name, obstacle, *targets):
-    artifacts = {target: Artifact(target, [], [], lambda folder: (folder / "code").touch()) for target in targets}
+    artifacts = [Artifact(target, [], [], lambda folder: (folder / "code").touch()) for target in targets]
     return SimpleNamespace(
         name=name,
         description="made up",
         obstacle=lambda: obstacle,
         is_automatic=lambda: not obstacle,
-        artifacts=lambda: artifacts,
+        is_proven_for=lambda narrowing, programs: True,
+        bundles=lambda: [Bundle(target, [one], [], "never") for target, one in zip(targets, artifacts, strict=True)],
     )
 
 
@@ -35,6 +37,9 @@ def test_the_real_ones(mxtile):
     listed = mxtile("backends", "--json").json()["backends"]
     assert [entry["name"] for entry in listed if entry["default"]] == [backends.select_backend().name]
     assert "scalar" in [entry["name"] for entry in listed if entry["available"]]
+    tested = {target["name"]: target["tested"] for entry in listed for target in entry["targets"]}
+    assert {"sm_80", "sm_89", "sm_90", "sm_120a", "gfx1100", "gfx1201"} < set(tested)
+    assert {name for name, proof in tested.items() if proof.startswith("passed")} == {"sm_90", "avx2", "scalar"}
 
 
 @pytest.mark.parametrize(
@@ -50,6 +55,7 @@ def test_the_table_says_why_one_is_unavailable(mxtile, made_up):
     lines = mxtile("backends").out.splitlines()
     assert [line.split()[:2] for line in lines[1:3]] == [["far", "unavailable"], ["near", "default"]]
     assert "far is unavailable: no device" in lines
+    assert ["far2", "far", "no", "never"] in [line.split() for line in lines]
 
 
 def test_an_unknown_target(mxtile, made_up):
@@ -60,9 +66,9 @@ def test_an_unknown_target(mxtile, made_up):
 def test_what_was_built_ahead_is_all_that_the_commands_need(mxtile, tmp_path):
     """In a process of its own, which has loaded nothing yet, with a cache of only what `--build` asked for."""
     name = best_cpu_target().name
-    engine = backends.select_backend(name).artifacts()[name]
+    bundle = next(bundle for bundle in backends.select_backend(name).bundles() if bundle.name == name)
     assert mxtile("backends", "--build", name).status == 0
-    for artifact in (engine, *engine.companions):
+    for artifact in (*bundle.kernels, *bundle.companions):
         shutil.copytree(artifact.cached(), tmp_path / "cache" / artifact.cached().name)
     write_checkpoint(tmp_path / "source")
     lines = (

@@ -1,20 +1,21 @@
-"""Times the cuda back end on random weights in real shapes, and checks the results of what it times.
+"""Times a GPU back end on random weights in real shapes, and checks the results of what it times.
 
-python -m tests.native.gpu.benchmark [SHAPE:FORMAT]...
+python -m tests.native.gpu.benchmark [--backend hip] [SHAPE:FORMAT[:ACTIVATIONS]]...
 """
 
+import argparse
 import statistics
 import sys
 import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import cffi
 import numpy as np
 
 from mxtile.formats.table import FORMATS
 from mxtile.native.backends import select_backend
-from mxtile.native.gpu.backend import DRIVER_LIBRARY
-from mxtile.native.gpu.driver import Driver
+from mxtile.native.gpu.arithmetic import Arithmetic
 from mxtile.native.program import Embed, Experts, Limits, Weight
 from mxtile.native.threads import default_threads
 from tests.native.gpu.shapes import SHAPES, random_model
@@ -24,8 +25,11 @@ CASES = ("qwen3-4b:mxfp6", "llama3-8b:mxfp6", "llama3-8b:nvfp4", "qwen3-30b-a3b:
 BATCH, STEPS, DEPTH, REPEATS = 512, 128, 4096, 5
 FEW = 8
 CHECKED_TOKENS = 3
-TOLERANCE, ROUTED_TOLERANCE = 0.02, 0.1
-"""Rounding can send a token to another expert."""
+SPARE_BYTES = 2 << 30
+"""For the KV cache and the work space."""
+TOLERANCES, ROUTED_TOLERANCE = {"bf16": 0.02, "int8": 0.06, "fp8": 0.2, "fp4": 0.6}, 0.1
+"""By the coarsest type of activations. Any rounding can send a token to another expert."""
+COPY_ON_DEVICE = {"cuda": "cuMemcpyDtoD_v2", "hip": "hipMemcpyDtoD"}
 
 
 def seconds(work):
@@ -38,22 +42,22 @@ def seconds(work):
     return statistics.median(times[1:])
 
 
-def copy_bandwidth(device, size=1 << 30, copies=20):
+def copy_bandwidth(backend, size=1 << 30, copies=20):
     """Bytes read and written in a second by the driver's own copy."""
-    ffi, driver = cffi.FFI(), device.driver
-    ffi.cdef("int cuMemcpyDtoD_v2(void *to, void *from, size_t bytes);")
-    copier = Driver(ffi.dlopen(DRIVER_LIBRARY))
-    device.enter()
+    ffi, driver, function = cffi.FFI(), backend.device.driver, COPY_ON_DEVICE[backend.name]
+    ffi.cdef(f"int {function}(void *to, void *from, size_t bytes);")
+    copier = type(driver)(ffi.dlopen(backend.library_name()))
+    backend.device.enter()
     with ExitStack() as cleanup:
-        to, source = (driver.get("cuMemAlloc_v2", "void *", size) for _ in range(2))
+        to, source = (driver.get("allocate", "void *", size) for _ in range(2))
         for address in (to, source):
-            cleanup.callback(driver.call, "cuMemFree_v2", address)
-        driver.call("cuMemcpyHtoD_v2", source, np.random.default_rng(0).bytes(size), size)
+            cleanup.callback(driver.call, "free", address)
+        driver.call("upload", source, np.random.default_rng(0).bytes(size), size)
 
         def copy():
             for _ in range(copies):
-                copier.call("cuMemcpyDtoD_v2", to, source, size)
-            driver.call("cuCtxSynchronize")
+                copier.call(function, to, source, size)
+            driver.call("synchronize")
 
         return 2 * size * copies / seconds(copy)
 
@@ -114,25 +118,42 @@ def speeds(engine, tokens):
     }
 
 
-def main(cases):
-    backend = select_backend("cuda")
-    bandwidth = copy_bandwidth(backend.device)
+def measure(backend, case, bandwidth):
+    """Prints a line, and returns whether the results were right."""
+    shape, format, chosen = (*case.split(":"), None)[:3]
+    plain, arithmetic = random_model(SHAPES[shape], FORMATS[format]), Arithmetic(backend.device.target, chosen)
+    tokens, size = text_for(plain), bytes_per_token(plain)
+    if sum(weight.data.size for weight in plain.operands(Weight)) + SPARE_BYTES > backend.device.free_memory()[0]:
+        print(f"{case} is skipped: it does not fit on this GPU")
+        return True
+    with closing(backend.open(replace(plain, narrowing=chosen), Limits(DEPTH + BATCH, BATCH))) as engine:
+        found = speeds(engine, tokens)
+        error = worst_error(engine, tokens, exact_logits(plain, tokens))
+    kinds = arithmetic.of_one(format), arithmetic.of_batch(format, BATCH)
+    right = error < max(ROUTED_TOLERANCE * bool(SHAPES[shape].experts), *map(TOLERANCES.get, kinds))
+    figures = "  ".join(f"{name} {speed:.0f}" for name, speed in found.items())
+    share = f"{size / 1e9:.2f} GB a token, {found[f'tg{STEPS}'] * size / bandwidth:.1%} of the copy"
+    print(
+        f"{case} ({', '.join(kinds)})  {figures}  ({share})  error {error:.4f}{'' if right else '  WRONG'}", flush=True
+    )
+    return right
+
+
+def usual_cases(target):
+    """With each type of activations on one shape, since a target's defaults are a guess until it has been timed."""
+    return [*CASES, *(f"llama3-8b:{'nvfp4' if kind == 'fp4' else 'mxfp6'}:{kind}" for kind in target.activations)]
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--backend", choices=COPY_ON_DEVICE, default="cuda")
+    parser.add_argument("cases", nargs="*")
+    options = parser.parse_args()
+    backend = select_backend(options.backend)
+    bandwidth = copy_bandwidth(backend)
     print(f"{backend.device.name}, {backend.device.target.name}: a copy moves {bandwidth / 1e9:.0f} GB/s")
-    all_right = True
-    for case in cases:
-        shape, format = case.split(":")
-        program = random_model(SHAPES[shape], FORMATS[format])
-        tokens, size = text_for(program), bytes_per_token(program)
-        with closing(backend.open(program, Limits(DEPTH + BATCH, BATCH))) as engine:
-            found = speeds(engine, tokens)
-            error = worst_error(engine, tokens, exact_logits(program, tokens))
-        right = error < (ROUTED_TOLERANCE if SHAPES[shape].experts else TOLERANCE)
-        all_right &= right
-        figures = "  ".join(f"{name} {speed:.0f}" for name, speed in found.items())
-        share = f"{size / 1e9:.2f} GB a token, {found[f'tg{STEPS}'] * size / bandwidth:.1%} of the copy"
-        print(f"{case}  {figures}  ({share})  error {error:.4f}{'' if right else '  WRONG'}", flush=True)
-    return 0 if all_right else 1
+    return not all([measure(backend, case, bandwidth) for case in options.cases or usual_cases(backend.device.target)])
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or CASES))
+    sys.exit(main())

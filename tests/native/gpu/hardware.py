@@ -8,25 +8,30 @@ import subprocess
 import sys
 from pathlib import Path
 
-from mxtile.native.gpu.backend import CudaBackend
+from mxtile.native.backends import BACKENDS
+from mxtile.native.gpu.backend import GpuBackend
 
 HERE = Path(__file__).parent
 PYTEST = (sys.executable, "-m", "pytest", "-q")
-SANITIZED = "rings_that_wrap or uneven_links or more_tokens or crowded or in_splits or unfused"
+SANITIZED = "rings_that_wrap or uneven_links or more_tokens or crowded or in_splits or unfused or own_scales or dropped"
+
+
+def steps_for(backend):
+    steps = [(*PYTEST, HERE, "-k", " or ".join(f"hardware-{target.name}" for target in backend.targets))]
+    if backend.name == "cuda" and (sanitizer := shutil.which("compute-sanitizer")):
+        tests = (*PYTEST, HERE, "-k", f"hardware-{backend.device.target.name} and ({SANITIZED})")
+        steps += [(sanitizer, "--tool", tool, "--error-exitcode", "1", *tests) for tool in ("memcheck", "racecheck")]
+    else:
+        print(f"There is no compute-sanitizer for {backend.device.name}, so its checks are left out")
+    return [*steps, (sys.executable, "-m", "tests.native.gpu.benchmark", "--backend", backend.name)]
 
 
 def main():
-    backend = CudaBackend()
-    if obstacle := backend.obstacle():
-        return f"The cuda back end cannot run here: {obstacle}"
-    steps = [(*PYTEST, HERE, "-k", "cuda-sm")]
-    if sanitizer := shutil.which("compute-sanitizer"):
-        tests = (*PYTEST, HERE / "test_kernels.py", "-k", f"cuda-{backend.device.target.name} and ({SANITIZED})")
-        steps += [(sanitizer, "--tool", tool, "--error-exitcode", "1", *tests) for tool in ("memcheck", "racecheck")]
-    else:
-        print("There is no compute-sanitizer, so its checks are left out")
-    steps.append((sys.executable, "-m", "tests.native.gpu.benchmark"))
-    return max(subprocess.run(step).returncode != 0 for step in steps)
+    obstacles = {backend: backend.obstacle() for backend in BACKENDS if isinstance(backend, GpuBackend)}
+    if all(obstacles.values()):
+        return "\n".join(f"The {backend.name} back end cannot run here: {why}" for backend, why in obstacles.items())
+    steps = [step for backend, obstacle in obstacles.items() if not obstacle for step in steps_for(backend)]
+    return max([subprocess.run(step).returncode != 0 for step in steps])
 
 
 if __name__ == "__main__":

@@ -30,7 +30,9 @@ TYPICAL = {"bf16": 0.01, "int8": 0.025, "fp8": 0.07}
 
 @pytest.fixture(scope="module")
 def program_of(tmp_path_factory):
-    def make(variant, folder=tmp_path_factory.mktemp("variants")):
+    folder = tmp_path_factory.mktemp("variants")
+
+    def make(variant):
         if not (path := folder / f"{variant}.gguf").exists():
             quantize(str(write_variant(folder / variant, variant)), path)
         return Model.load(path).program

@@ -1,25 +1,32 @@
-"""The loading, launching and copying code, on the stand-in for the driver."""
+"""The loading, launching and copying code, on the stand-ins for the vendors' libraries."""
 
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
 
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.table import MXFP4, MXFP6
-from mxtile.native.gpu import backend as backend_module
-from mxtile.native.gpu import products, targets
-from mxtile.native.gpu.backend import CudaBackend
-from mxtile.native.gpu.driver import C
+from mxtile.formats.table import MXFP6
+from mxtile.native import backends
+from mxtile.native.gpu import cuda, retiling
+from mxtile.native.gpu.backend import CudaBackend, HipBackend
+from mxtile.native.gpu.driver import OUT_OF_MEMORY
 from mxtile.native.gpu.engine import KEPT_GRAPHS, GpuEngine
-from mxtile.native.gpu.retiling import device_bytes
-from mxtile.native.gpu.targets import SM_89, SM_90
-from mxtile.native.program import Buffer, Embed, Limits
-from tests.native.gpu.double import LAUNCH_FAILED, UNKNOWN, Double
-from tests.native.programs import ending_in, given, relative_error, run, small_model
+from mxtile.native.gpu.memory import Memory
+from mxtile.native.gpu.products import Matrix
+from mxtile.native.gpu.retiling import device_bytes, device_size
+from mxtile.native.gpu.targets import GFX1100, GFX1201, SM_89, SM_90
+from mxtile.native.program import Limits
+from tests.native.gpu.double import LAUNCH_FAILED, UNKNOWN, CudaDouble, HipDouble, double_for
+from tests.native.programs import delta_net, ending_in, given, relative_error, run, small_model
 from tests.native.reference import reference_logits
 from tests.native.weights import STORAGE_IDS, STORAGES, random_weight
+
+vendors = pytest.mark.parametrize(
+    "vendor", [CudaDouble, pytest.param(HipDouble, marks=pytest.mark.oracle)], ids=["cuda", "hip"]
+)
 
 LIMITS = Limits(context=16, batch=12)
 VALUES = np.random.default_rng(0).standard_normal((16, 8), np.float32)
@@ -40,10 +47,23 @@ def holds_nothing(double):
 
 @pytest.mark.parametrize(
     ("capability", "target"),
-    [((8, 0), "sm_80"), ((8, 6), "sm_80"), ((8, 9), "sm_89"), ((9, 0), "sm_90"), ((12, 0), "sm_89")],
+    [
+        ((8, 0), "sm_80"),
+        ((8, 6), "sm_80"),
+        ((8, 9), "sm_89"),
+        ((9, 0), "sm_90"),
+        ((12, 0), "sm_120a"),
+        ((12, 1), "sm_89"),
+    ],
 )
 def test_a_card_gets_the_newest_target_that_it_runs(capability, target):
-    assert Double(capability=capability).backend().device.target.name == target
+    assert CudaDouble(capability=capability).backend().device.target.name == target
+
+
+def test_a_processors_own_graphics_is_passed_over():
+    double = HipDouble(cards=["gfx1036", "gfx1100:xnack-"])
+    with unchecked(double, lookup()) as engine:
+        assert np.array_equal(engine.forward([3], 0), VALUES[3:4])
 
 
 @pytest.mark.parametrize(
@@ -51,77 +71,115 @@ def test_a_card_gets_the_newest_target_that_it_runs(capability, target):
     [((8, 9), "a card", True), ((8, 9), None, False), ((12, 0), "a card", False)],
 )
 def test_auto_takes_only_a_capability_that_has_passed_on_hardware(monkeypatch, capability, passed_on, automatic):
-    monkeypatch.setattr(targets, "TARGETS", (replace(SM_89, passed_on=passed_on),))
-    backend = Double(capability=capability).backend()
+    monkeypatch.setattr(cuda, "NVIDIA_TARGETS", (replace(SM_89, passed_on=passed_on),))
+    backend = CudaDouble(capability=capability).backend()
     assert backend.obstacle() is None
     assert backend.is_automatic() == automatic
 
 
+def test_auto_takes_only_kernels_that_have_passed_on_hardware(monkeypatch):
+    hip = HipDouble()
+    table = hip.backend(), CudaDouble().backend(), backends.select_backend("scalar")
+    monkeypatch.setattr(backends, "BACKENDS", table)
+    dense, recurrent = [small_model(MXFP6)], [delta_net(4)]
+    assert backends.select_backend(programs=dense).name == "cuda"
+    for needs in ({"programs": recurrent}, {"narrowing": "fp8"}, {"streaming": True}):
+        assert backends.select_backend(**needs).name == "scalar"
+    with pytest.raises(MxtileError, match="only GPUs round activations to int8"):
+        backends.select_backend(narrowing="int8")
+    assert not hip.calls
+
+
 def test_obstacles_are_named(monkeypatch):
-    no_device = Double()
-    no_device.failing["cuInit"] = 100
-    monkeypatch.setattr(backend_module, "DRIVER_LIBRARY", "libabsent.so")
+    no_card, no_amd_card, old = CudaDouble(), HipDouble(), HipDouble().backend()
+    no_card.failing["cuInit"] = no_amd_card.failing["hipGetDeviceCount"] = 100
+    del old._library.hipGetDevicePropertiesR0600
+    for vendor in (CudaBackend, HipBackend):
+        monkeypatch.setattr(vendor, "libraries", ("libabsent.so",))
     for backend, cause in [
         (CudaBackend(), "no NVIDIA driver"),
-        (Double(capability=(7, 5)).backend(), "is sm_75, and the kernels need sm_80"),
-        (Double(version=11080).backend(), "for CUDA 11"),
-        (no_device.backend(), "cuInit failed with CUDA_ERROR_100"),
+        (CudaDouble(capability=(7, 5)).backend(), "is sm_75, and the kernels need sm_80"),
+        (CudaDouble(version=11080).backend(), "for CUDA 11"),
+        (no_card.backend(), "cuInit failed with ERROR_100"),
+        (HipBackend(), "no HIP runtime"),
+        (HipDouble(cards=[]).backend(), "there is no AMD GPU"),
+        (HipDouble(cards=["gfx90a:xnack-"]).backend(), "is gfx90a, and the kernels need gfx1100 or gfx1201"),
+        (HipDouble(cards=["gfx1102"]).backend(), "HSA_OVERRIDE_GFX_VERSION=11.0.0"),
+        (no_amd_card.backend(), "hipGetDeviceCount failed with ERROR_100"),
+        (old, "HIP runtime is too old"),
     ]:
         assert cause in backend.obstacle()
         assert not backend.is_automatic()
 
 
-def test_too_little_memory_is_reported_before_anything_is_taken():
-    double = Double(memory=50_000_000)
+@vendors
+def test_too_little_memory_is_reported_before_anything_is_taken(vendor):
+    double = vendor(memory=50_000_000)
     sizes = r"needs 10\d MB .*weights 0 MB, KV cache 102 MB.* 50 MB of 50 MB free. Try a shorter context"
     with pytest.raises(MxtileError, match=sizes):
         unchecked(double, small_model(MXFP6), Limits(100_000, 4))
-    assert "cuMemAlloc_v2" not in double.calls
+    assert double.driver.symbols["allocate"] not in double.calls
 
 
 @pytest.mark.parametrize(("format", "layout"), STORAGES, ids=STORAGE_IDS)
 @pytest.mark.parametrize(("experts", "rows"), [(1, 275), (3, 96)])
 def test_every_layout_reaches_the_gpu_as_the_first(format, layout, experts, rows):
+    def uploaded(target, weight):
+        return np.concatenate(list(device_bytes(target, weight)))
+
     weight, first = (random_weight(np.random.default_rng(0), format, rows, 128, experts, at) for at in (layout, None))
-    assert np.array_equal(device_bytes(weight), first.data[first.layout.header_bytes :])
-    assert np.shares_memory(device_bytes(first), first.data)
+    assert np.array_equal(uploaded(SM_90, weight), first.data[first.layout.header_bytes :])
+    assert np.shares_memory(next(device_bytes(SM_90, first)), first.data)
+    assert np.array_equal(uploaded(GFX1100, weight), uploaded(GFX1100, first))
+    assert all(uploaded(target, weight).size == device_size(target, weight) for target in (SM_90, GFX1100))
 
 
-def test_a_failure_of_any_call_is_reported_and_leaves_nothing_behind():
+@vendors
+def test_a_failure_of_any_call_is_reported_and_leaves_nothing_behind(vendor):
     def use(double):
         with unchecked(double, lookup()) as engine:
             engine.forward([1], 0)
             return list(double.calls)
 
-    for function in set(use(Double())):
-        double = Double()
+    for function in set(use(vendor())):
+        double = vendor()
         double.failing[function] = UNKNOWN
         with pytest.raises(MxtileError, match=f"{function} failed with status {UNKNOWN}"):
             use(double)
-        assert holds_nothing(double) or function == "cuGraphDestroy"
+        assert holds_nothing(double) or function.endswith("GraphDestroy")
 
 
-def test_memory_that_another_process_takes_first():
-    double = Double()
-    double.failing["cuMemAlloc_v2"] = C.CUDA_ERROR_OUT_OF_MEMORY
+@vendors
+def test_memory_that_another_process_takes_first(vendor):
+    double = vendor()
+    double.failing[double.driver.symbols["allocate"]] = OUT_OF_MEMORY
     with pytest.raises(MxtileError, match="GPU is out of memory"):
         unchecked(double, lookup())
 
 
-@pytest.mark.parametrize(("version", "overlaps"), [(12020, False), (12030, True)])
-def test_a_decoding_step_is_one_graph_of_two_kernels_to_a_layer(version, overlaps):
-    double = Double(SM_90, version=version)
+def calls_of_a_second_step(double):
     with unchecked(double, small_model(MXFP6)) as engine:
         engine.forward([1], 0)
         double.calls.clear()
         engine.forward([2], 1)
-        assert double.calls == ["cuCtxSetCurrent", "cuGraphLaunch", "cuStreamSynchronize"]
+        return list(double.calls)
+
+
+@pytest.mark.parametrize(("version", "overlaps"), [(12020, False), (12030, True)])
+def test_a_decoding_step_is_one_graph_of_two_kernels_to_a_layer(version, overlaps):
+    double = CudaDouble(version=version)
+    assert calls_of_a_second_step(double) == ["cuCtxSetCurrent", "cuGraphLaunch", "cuStreamSynchronize"]
     kernels = ["multiply_one", *["attend_one", "multiply_one"] * 2]
     assert double.launched == [("embed", False), *((kernel, overlaps) for kernel in kernels)]
 
 
+@pytest.mark.oracle
+def test_a_decoding_step_is_one_graph_on_amd_too():
+    assert calls_of_a_second_step(HipDouble()) == ["hipSetDevice", "hipGraphLaunch", "hipStreamSynchronize"]
+
+
 def test_graphs_are_bounded_and_the_logits_outlive_the_engine():
-    double = Double()
+    double = CudaDouble()
     with unchecked(double, lookup()) as engine:
         for count, outputs in [(3, 1), (2, 0), *((count, 2) for count in range(2, 13)), (3, 1), (12, 12)]:
             logits = engine.forward(range(count), 0, outputs)
@@ -133,16 +191,23 @@ def test_graphs_are_bounded_and_the_logits_outlive_the_engine():
         engine.forward([1], 0)
 
 
-def test_a_kernel_that_leaves_its_buffer_is_reported(monkeypatch):
-    table, out = random_weight(np.random.default_rng(0), MXFP6, 16, 64), Buffer("out", 64)
+@vendors
+def test_a_kernel_that_leaves_its_buffer_is_reported(monkeypatch, vendor):
+    buffer, fill = given(np.ones((16, 64)))
     monkeypatch.setattr(Limits, "check", lambda *call: None)
-    report = rf"CUDA_ERROR_{LAUNCH_FAILED} \(embed: an access out of bounds"
-    with unchecked(Double(), ending_in(out, Embed(out, table))) as engine, pytest.raises(MxtileError, match=report):
+    report = rf"ERROR_{LAUNCH_FAILED} \(embed: an access out of bounds"
+    with unchecked(vendor(), ending_in(buffer, fill)) as engine, pytest.raises(MxtileError, match=report):
         engine.forward([16], 0)
 
 
+def test_a_draft_head_is_refused():
+    program = lookup()
+    with pytest.raises(MxtileError, match="cannot run a draft head"):
+        CudaDouble().backend().open(replace(program, given=program.logits), LIMITS)
+
+
 def test_the_self_check_runs_once():
-    double, program = Double(), small_model(MXFP6)
+    double, program = CudaDouble(), small_model(MXFP6)
     backend = double.backend()
     assert relative_error(run(backend, program, [2]), reference_logits(program, np.arange(2))) < 0.02
     assert ("attend_one", True) in double.launched
@@ -151,9 +216,39 @@ def test_the_self_check_runs_once():
     assert not double.launched
 
 
-def test_the_self_check_refuses_kernels_that_compute_something_else(monkeypatch):
-    monkeypatch.setattr(products, "product_module", lambda format: targets.product_module(MXFP4))
-    double = Double()
-    with pytest.raises(MxtileError, match="sm_90 kernels for mxfp6 differ from the CPU's"):
+def two_lanes_swapped(monkeypatch):
+    def to_lanes(*arguments, right=retiling.to_lanes):
+        tiles = right(*arguments).reshape(-1, retiling.lane_bytes(arguments[0], 1, 1))
+        tiles[:, :16] = np.roll(tiles[:, :16], 8, axis=1)
+        return tiles.ravel()
+
+    monkeypatch.setattr(retiling, "to_lanes", to_lanes)
+
+
+def weight_scales_too_large(monkeypatch):
+    def weight_fields(matrix, memory, right=Matrix.fields):
+        return right(matrix, memory) | {"scales": memory.floats(spoilt(matrix.weight))}
+
+    spoilt = cache(lambda weight: weight.scales * np.float32(1.05))
+    monkeypatch.setattr(Matrix, "fields", weight_fields)
+
+
+def input_limits_halved(monkeypatch):
+    spoilt = cache(lambda weight: weight.input_limits / 2)
+    monkeypatch.setattr(Memory, "input_limits", lambda memory, weight: memory.floats(spoilt(weight)))
+
+
+@pytest.mark.parametrize(
+    ("target", "spoil", "kinds"),
+    [
+        pytest.param(SM_90, weight_scales_too_large, "bf16", id="scale"),
+        pytest.param(GFX1100, two_lanes_swapped, "int8 and bf16", id="lane", marks=pytest.mark.oracle),
+        pytest.param(GFX1201, input_limits_halved, "int8 and fp8", id="input-scale", marks=pytest.mark.oracle),
+    ],
+)
+def test_the_self_check_refuses_kernels_that_compute_something_else(monkeypatch, target, spoil, kinds):
+    double = double_for(target)
+    spoil(monkeypatch)
+    with pytest.raises(MxtileError, match=f"{target.name} kernels for mxfp6 with {kinds} activations differ from the"):
         double.backend().open(small_model(MXFP6), LIMITS)
     assert holds_nothing(double)

@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from mxtile.formats.table import F32
 from mxtile.native.gpu.fusion import fuse_norms
-from mxtile.native.program import Buffer, KeepOutputs, Norm, Program, Project, Target
+from mxtile.native.program import Buffer, Copy, Gate, KeepOutputs, Norm, Program, Project, Target
 from tests.native.programs import small_model
 from tests.native.weights import plain_weight
 
@@ -40,6 +42,9 @@ def test_a_reader_gets_the_latest_norm():
         pytest.param((norm(), project(STATE, OTHER), project(OUT, NORMED)), OUT, id="source-changes-first"),
         pytest.param((norm(), project(NORMED, OTHER, accumulate=True)), OUT, id="added-to"),
         pytest.param((norm(), project(OUT, NORMED)), NORMED, id="is-the-logits"),
+        pytest.param((replace(norm(), accumulate=True), project(OUT, NORMED)), OUT, id="adds-to-its-output"),
+        pytest.param((norm(), Gate(OUT, OTHER, NORMED, "sigmoid")), OUT, id="read-by-a-gate"),
+        pytest.param((norm(), Copy(Buffer("part", 2), NORMED, 0)), OUT, id="copied"),
     ],
 )
 def test_a_norm_that_must_be_written_out_stays(ops, logits):

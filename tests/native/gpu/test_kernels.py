@@ -11,6 +11,7 @@ from mxtile.native.gpu.targets import SM_90
 from mxtile.native.program import Attention, Buffer, Experts, Gated, Limits, Norm, Project, Target
 from tests.native import test_ops
 from tests.native.gpu.backends import backend_fixture
+from tests.native.gpu.matched import matched_logits
 from tests.native.programs import ending_in, given, relative_error, rope, run, small_model
 from tests.native.reference import reference_logits, softmax, turn
 from tests.native.test_ops import error
@@ -19,8 +20,11 @@ from tests.native.weights import random_weight
 
 backend = backend_fixture(quick=[SM_90])
 
-ONE_PRODUCT = 6e-3
-"""A BF16 is within 2^-9 of the number it stands for."""
+
+def matched_error(backend, program, batches):
+    """Against the reference with the target's own rounding."""
+    wanted = matched_logits(backend.device.target, program, np.arange(sum(batches)), batches)
+    return relative_error(run(backend, program, batches), wanted)
 
 
 def gain(rng, size):
@@ -61,7 +65,7 @@ def test_chains_of_uneven_links(backend, format):
         ops.append(Norm(normed, source, gain(rng, source.width), 1e-5))
         ops.append(Project(normed, (Target(out, random_weight(rng, format, width, source.width)),)))
         source = out
-    assert error(backend, ending_in(source, *ops), [1, 1, 3]) < 0.015
+    assert matched_error(backend, ending_in(source, *ops), [1, 1, 3]) < 0.015
 
 
 def test_more_tokens_than_a_block_takes(backend):
@@ -69,15 +73,24 @@ def test_more_tokens_than_a_block_takes(backend):
     source, fill = given(rng.standard_normal((200, 384)))
     normed, out = Buffer("normed", 384), Buffer("out", 72)
     gated = Gated(out, normed, *(random_weight(rng, MXFP6, 72, 384) for _ in range(2)))
-    assert error(backend, ending_in(out, fill, Norm(normed, source, gain(rng, 384), 1e-5), gated), [200]) < 0.015
+    program = ending_in(out, fill, Norm(normed, source, gain(rng, 384), 1e-5), gated)
+    assert matched_error(backend, program, [200]) < 3e-3
+
+
+def test_more_matrices_than_a_kernel_takes(backend):
+    rng, count = np.random.default_rng(0), C.MAX_MATRICES + 1
+    source, fill = given(rng.standard_normal((21, 64)))
+    targets = tuple(Target(Buffer("out", 16), random_weight(rng, MXFP6, 16, 64)) for _ in range(count))
+    for target in (targets[0], targets[-1]):
+        assert matched_error(backend, ending_in(target.out, fill, Project(source, targets)), [1, 3, 17]) < 1e-4
 
 
 def test_a_row_too_long_for_shared_memory_takes_the_batch_kernel(backend):
-    rng, columns = np.random.default_rng(0), backend.device.shared_limit // 2 // 64 * 64
+    rng, columns = np.random.default_rng(0), backend.device.shared_limit // 64 * 64
     source, fill = given(rng.standard_normal((1, columns)))
     out = Buffer("out", 16)
     program = ending_in(out, fill, Project(source, (Target(out, random_weight(rng, MXFP6, 16, columns)),)))
-    assert error(backend, program, [1]) < ONE_PRODUCT
+    assert error(backend, program, [1]) < 6e-3  # A BF16 is within 2^-9 of the number it stands for.
 
 
 @pytest.mark.parametrize(
@@ -97,7 +110,8 @@ def test_experts_at_the_limits(backend, experts, top_k, formats, batches):
     weights = [
         random_weight(rng, format, rows, 64, experts) for format, rows in zip(formats, (64, 64, 16), strict=True)
     ]
-    assert error(backend, ending_in(out, *fills, Experts(out, source, router, *weights, top_k, 10.0)), batches) < 0.02
+    program = ending_in(out, *fills, Experts(out, source, router, *weights, top_k, 10.0))
+    assert matched_error(backend, program, batches) < 0.02
 
 
 def test_a_router_of_nan_stays_inside_the_experts(backend):

@@ -1,4 +1,4 @@
-"""Each type of activations. With the reference rounded in the same way, only the order of the sums is left to differ."""
+"""Each type of activations. With the reference rounded in the same way, only the order of the sums differs."""
 
 from dataclasses import replace
 
