@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from mxtile.formats.errors import MxtileError
 from mxtile.native.bundles import ONLY_EMULATED, Bundle
 from mxtile.native.cpu.targets import SCALAR
-from mxtile.native.gpu.proof import PROVEN_ACTIVATIONS, UNPROVEN, has_passed_on_hardware
+from mxtile.native.gpu.proof import PROVEN_ACTIVATIONS, PROVEN_PART, has_passed_on_hardware
 from mxtile.native.gpu.targets import AMD_TARGETS, NVIDIA_TARGETS, GpuTarget
 from mxtile.native.program import Engine, Limits, Program
 
@@ -26,9 +26,7 @@ def _loads(library: str) -> bool:
 
 
 def _proof(target: GpuTarget) -> str:
-    if target.passed_on:
-        return f"passed on an {target.passed_on}, but for {UNPROVEN}"
-    return ONLY_EMULATED
+    return f"passed on an {target.passed_on} {PROVEN_PART}" if target.passed_on else ONLY_EMULATED
 
 
 class GpuBackend(ABC):

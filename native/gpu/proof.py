@@ -3,7 +3,7 @@
 from mxtile.native.program import Attention, Embed, Experts, Gated, KeepOutputs, Norm, Op, Program, Project
 
 PROVEN_ACTIVATIONS = (None, "bf16")
-UNPROVEN = "other activations than BF16, and the ops of Qwen3.5 and Gemma 3"
+PROVEN_PART = "with BF16 activations, except the ops of Qwen3.5 and Gemma 3"
 
 
 def _has_passed(op: Op) -> bool:
