@@ -152,7 +152,8 @@ def main():
     backend = select_backend(options.backend)
     bandwidth = copy_bandwidth(backend)
     print(f"{backend.device.name}, {backend.device.target.name}: a copy moves {bandwidth / 1e9:.0f} GB/s")
-    return not all([measure(backend, case, bandwidth) for case in options.cases or usual_cases(backend.device.target)])
+    right = [measure(backend, case, bandwidth) for case in options.cases or usual_cases(backend.device.target)]
+    return not all(right)
 
 
 if __name__ == "__main__":

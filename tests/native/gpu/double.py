@@ -10,7 +10,8 @@ import math
 import re
 from types import SimpleNamespace
 
-from mxtile.native.gpu.backend import CudaBackend, HipBackend
+from mxtile.native.backends import BACKENDS
+from mxtile.native.gpu.backend import CudaBackend, GpuBackend, HipBackend
 from mxtile.native.gpu.cuda import CudaDriver
 from mxtile.native.gpu.driver import OUT_OF_MEMORY, C, ffi
 from mxtile.native.gpu.hip import HipDriver
@@ -295,3 +296,8 @@ class HipDouble(Double):
 
 def double_for(target, **options):
     return (HipDouble if target.rdna else CudaDouble)(target, **options)
+
+
+def backends_with(double):
+    """The table of back ends on a machine whose only GPU is this one."""
+    return double.backend(), *(backend for backend in BACKENDS if not isinstance(backend, GpuBackend))

@@ -5,20 +5,16 @@ import shutil
 import pytest
 
 from mxtile.native import backends, build
-from mxtile.native.gpu.backend import GpuBackend
 from mxtile.native.gpu.targets import GFX1100, GFX1201, SM_90, SM_120A
-from tests.native.gpu.double import double_for
+from tests.native.gpu.double import backends_with, double_for
 
 pytestmark = pytest.mark.oracle
 TEXT = " ".join(f"the {number * 37 % 101} cats" for number in range(60))
 
 
 def install(monkeypatch, double):
-    backend = double.backend()
-    monkeypatch.setattr(
-        backends, "BACKENDS", (backend, *(b for b in backends.BACKENDS if not isinstance(b, GpuBackend)))
-    )
-    return backend.name
+    monkeypatch.setattr(backends, "BACKENDS", backends_with(double))
+    return backends.BACKENDS[0].name
 
 
 @pytest.mark.parametrize("target", [SM_90, GFX1100], ids=lambda target: target.name)
@@ -44,7 +40,7 @@ def test_eval_and_the_cpus_simulation_agree_on_what_fp8_and_fp4_cost(mxtile, mon
 
     def divergence(backend, activations):
         line = "eval", path, "-f", text, "--reference", path, "-c", 64, "--chunks", 2, "--json"
-        return mxtile(*line, "--backend", backend, "--activations", activations).json()["results"][0]["mean_kld"]
+        return mxtile(*line, "--backend", backend, "--activations", activations).json()["results"][0]["kld_mean"]
 
     found, simulated = ([divergence(backend, kind) for kind in ("fp8", "fp4")] for backend in ("cuda", "scalar"))
     assert found == pytest.approx(simulated, rel=0.3) and found[1] > 3 * found[0]
