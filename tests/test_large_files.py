@@ -100,7 +100,7 @@ def target(request):
 
 @pytest.mark.parametrize("layout", MXFP6.layouts, ids=lambda layout: layout.name)
 def test_the_engine_finds_a_row_past_4_gib_of_its_table(target, layout):
-    near, out, rows = random_weight(np.random.default_rng(0), MXFP6, 16, 1024, 1, layout), Buffer("out", 1024), 6 << 20
+    near, out, rows = random_weight(np.random.default_rng(0), MXFP6, 16, 2048, 1, layout), Buffer("out", 2048), 3 << 20
     wanted = output(target, Embed(out, near), {}, [3, 15])
     assert wanted.any()
     assert (output(target, Embed(out, at_the_end(near, rows=rows)), {}, [rows - 13, rows - 1]) == wanted).all()
