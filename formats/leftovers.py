@@ -12,12 +12,12 @@ _temporary: list[Path] = []
 
 
 def remove(path: Path) -> None:
-    """A file or a folder, as far as that is possible."""
-    import shutil
-
+    """A file or a folder, as far as that is possible. A workspace's mark goes last, in case this run is killed too."""
     with suppress(OSError):
         if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path, ignore_errors=True)
+            for inner in sorted(path.iterdir(), key=lambda inner: inner.name == OWNER_FILE):
+                remove(inner)
+            path.rmdir()
         else:
             path.unlink()
 

@@ -7,14 +7,15 @@ whole one.
 
 import atexit
 import errno
+import fcntl
 import hashlib
 import importlib.util
 import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -95,6 +96,18 @@ def _is_whole(entry: Path) -> bool:
         return False
 
 
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Keeps other threads and processes waiting, where the file system has locks."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 @dataclass(frozen=True)
 class Artifact:
     """Something that zig builds."""
@@ -144,9 +157,10 @@ class Artifact:
             self.make(fresh)
             (fresh / CHECKSUM_FILE).write_text(_checksum(fresh))
             try:
-                if os.path.lexists(entry) and not _is_whole(entry):
-                    entry.rename(aside / "damaged")
-                fresh.rename(entry)
+                with _alone_in(entry.parent):  # Or a mended entry, already in use, could go for the damaged one.
+                    if os.path.lexists(entry) and not _is_whole(entry):
+                        entry.rename(aside / "damaged")
+                    fresh.rename(entry)
             except OSError:
                 if not _is_whole(entry):  # Otherwise another process got there first.
                     raise

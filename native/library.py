@@ -32,16 +32,12 @@ def triple_for(machine: str) -> str:
 
 def _write_binding(api: Path, binding: Path) -> None:
     """Parsing C is slow enough to be felt at every start, so the parsed declarations are cached too."""
-    import contextlib
-    import io
-
     import cffi
 
     ffi = cffi.FFI()
     ffi.cdef("\n".join(line for line in api.read_text().splitlines() if not line.startswith("#")))
-    ffi.set_source("binding", None)
-    with contextlib.redirect_stdout(io.StringIO()):
-        ffi.emit_python_code(str(binding))
+    ffi.set_source(binding.stem, None)
+    ffi.compile(tmpdir=str(binding.parent))  # Only writes Python. `emit_python_code` would also print.
 
 
 def compiler_flags(triple: str, cpu: str) -> list[str]:

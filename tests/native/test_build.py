@@ -2,9 +2,11 @@ import logging
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import pytest
+from cffi.recompiler import Recompiler
 
 from mxtile.formats.errors import MxtileError
 from mxtile.native import build
@@ -66,6 +68,32 @@ def test_threads_that_start_at_once_all_succeed_in_one_workspace(answer):
         folders = list(pool.map(build.Artifact.get, [build.Artifact(name, [], [], make) for name in "ab" * 4]))
     assert [(folder / "result").read_text() for folder in folders] == ["whole"] * 8
     assert [name[:2] for name in entries()] == ["a-", "b-"]
+
+
+def test_a_mended_entry_is_not_taken_for_the_damaged_one(answer, monkeypatch):
+    """The first thread has found it damaged, and is held up while a second one could mend it."""
+    artifact = build.Artifact("a", [], [], lambda folder: (folder / "result").write_text("whole"))
+    (result := artifact.get() / "result").write_text("damaged")
+    rename, second = Path.rename, []
+
+    def slow_rename(path, target):
+        if target.name == "damaged" and not second:
+            second.append(None)
+            second[0] = pool.submit(lambda: (artifact.get() / "result").stat().st_ino)
+            wait(second, 0.2)
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", slow_rename)
+    with ThreadPoolExecutor(1) as pool:
+        artifact.get()
+    assert (result.read_text(), result.stat().st_ino) == ("whole", second[0].result())
+
+
+def test_building_leaves_standard_output_to_other_threads(answer, monkeypatch, capsys):
+    write = Recompiler.write_source_to_f
+    monkeypatch.setattr(Recompiler, "write_source_to_f", lambda *arguments: (print("a result"), write(*arguments)))
+    answer(3).get()
+    assert capsys.readouterr().out == "a result\n"
 
 
 def test_a_filled_cache_needs_no_zig(answer, monkeypatch):
