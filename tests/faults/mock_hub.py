@@ -58,8 +58,12 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.split("?")[0]
         file = hub.folder / path.rsplit("/", 1)[1]
-        if hub.is_silent:
+        if hub.hangs_up:
+            self.close_connection = True
+        elif hub.is_silent:
             self.stall()
+        elif hub.refusal:
+            self.begin(hub.refusal, 0)
         elif path.startswith(f"/api/models/{NAME}/tree/"):
             files = sorted(hub.folder.iterdir())
             self.answer([{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": digest(f)} for f in files])
@@ -78,7 +82,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Hub(ThreadingHTTPServer):
-    is_gated = is_silent = False
+    is_gated = is_silent = hangs_up = False
+    refusal = None
+    """An HTTP status for every request."""
     stalls_in = None
     """The name of a file of which only half is sent."""
 

@@ -72,6 +72,41 @@ def test_a_server_that_never_answers(hub, env, out):
 
 
 @slow
+def test_a_server_that_is_out_of_order(hub, env, out):
+    hub.refusal = 503
+    assert "cannot be fetched from Hugging Face" in failure(out, env=env)
+
+
+@slow
+def test_a_network_that_goes_away_in_the_weights(hub, env, out, tmp_path):
+    hub.stalls_in = "model.safetensors"
+    with Process("quantize", NAME, "-o", out / "a.gguf", env=env) as process:
+        assert hub.stalled.wait(PATIENCE_SECONDS)
+        hub.hangs_up = True
+        hub.closing.set()
+        status, _, err = process.outcome()
+    assert (status, contents(out), halves(tmp_path)) == (1, {}, []), err
+    assert "Check the name and the network" in err.splitlines()[-1]
+
+
+@slow
+def test_half_of_the_small_files_do_not_pass_for_a_model_offline(hub, env, offline, out):
+    """Without this file the GGUF would lack its chat template."""
+    hub.stalls_in, env["HF_HUB_DOWNLOAD_TIMEOUT"] = "tokenizer_config.json", 10 * PATIENCE_SECONDS
+    with Process("quantize", NAME, "-o", out / "a.gguf", env=env) as process:
+        assert hub.stalled.wait(PATIENCE_SECONDS)
+        process.end_with(signal.SIGKILL)
+    assert "Check the name and the network" in failure(out, env=offline)
+
+
+@slow
+def test_two_runs_share_a_download(hub, env, out):
+    with Process("quantize", NAME, "-o", out / "a.gguf", env=env) as first:
+        assert run("quantize", NAME, "-o", out / "b.gguf", env=env)[0] == first.outcome()[0] == 0
+    assert (out / "a.gguf").read_bytes() == (out / "b.gguf").read_bytes()
+
+
+@slow
 def test_a_disk_without_room_for_the_weights(hub, out, tmp_path):
     with small_disk(tmp_path / "disk", "256k") as disk:
         problem = failure(out, env=environment(hub.server_port, disk.place), prefix=disk.prefix)
