@@ -5,7 +5,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 RECIPE ?= mxfp6
 
 BIN := .venv/bin
-PACKAGES := cli recipes runtime native formats
+PACKAGES := cli api recipes runtime native formats
 DEMO := demo/$(notdir $(MODEL))-$(RECIPE).gguf
 LLAMA_CPP := .llama.cpp
 C_FILES = $(shell find native tests -name '*.[ch]')

@@ -13,7 +13,7 @@ import typer
 from mxtile.cli.output import notice
 from mxtile.cli.signals import FAILED, SIGNALLED
 from mxtile.cli.streams import flush_quietly
-from mxtile.formats.errors import MxtileError
+from mxtile.formats.errors import MxtileError, describe_os_error
 
 COMMANDS = ("quantize", "repack", "run", "bench", "eval", "inspect", "recipes", "backends")
 """Each is a module of this package with a typer function named `command`."""
@@ -30,7 +30,7 @@ def _explain(error: Exception) -> str:
     if isinstance(error, MxtileError):
         return str(error)
     if isinstance(error, OSError):
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+        return describe_os_error(error)
     if isinstance(error, MemoryError):
         return "out of memory"
     return f"unexpected {type(error).__name__}: {error}. Run again with --debug to see where"
@@ -82,7 +82,7 @@ def _root(
     """Quantize language models to MXFP6 and NVFP4, and run them from tiled GGUF files.
 
     \b
-    Example:
+    Examples:
       mxtile quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf
       mxtile run smol.gguf -p "What is the capital of France?"
     """

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mxtile.cli import options, output
+from mxtile.cli import completion, options, output
 from mxtile.formats.errors import MxtileError
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ def _chosen(choice: str) -> list["Bundle"]:
     offered = [(backend.name, bundle) for backend in BACKENDS for bundle in backend.bundles()]
     found = [bundle for name, bundle in offered if choice in ("all", name, bundle.name)]
     if not found:
-        known = ", ".join(dict.fromkeys(word for name, bundle in offered for word in (name, bundle.name)))
+        known = ", ".join(completion.targets()[1:])
         raise MxtileError(f"there is no target called {choice}; choose all or one of {known}")
     return found
 
@@ -52,11 +52,16 @@ def _target_rows(record: dict[str, Any]) -> list[list[str]]:
 def command(
     build: Annotated[
         str | None,
-        typer.Option("--build", metavar="TARGET|all", help="Compile kernels into the cache now, not at first use."),
+        typer.Option(
+            "--build",
+            metavar="TARGET|all",
+            autocompletion=completion.targets,
+            help="Compile kernels into the cache now, not at first use.",
+        ),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """List the back ends and which of them run here, or build their kernels.
+    """List the back ends that run here, or build their kernels.
 
     \b
     Example:

@@ -1,6 +1,5 @@
 """`mxtile bench`."""
 
-import enum
 import itertools
 import math
 import re
@@ -10,9 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mxtile.cli import options, output, streaming
+from mxtile.cli import completion, options, output, streaming
+from mxtile.cli.options import Style
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.text import read_text
+from mxtile.native.threads import MOST_THREADS
 from mxtile.runtime.streaming.settings import Streaming
 
 if TYPE_CHECKING:
@@ -22,13 +23,6 @@ if TYPE_CHECKING:
 
 Words = list[str] | None
 """Each of them may be several, with commas between."""
-
-
-class Style(enum.StrEnum):
-    TABLE = "table"
-    MARKDOWN = "md"
-    CSV = "csv"
-    JSON = "json"
 
 
 def _words(given: Words) -> list[str]:
@@ -78,7 +72,7 @@ def _settings(
     sizes = _counts(batches, 512, "-b", 1, options.LARGEST_BATCH)
     spec_names = _words(specs) or ["off"]
     lists = (
-        _counts(threads, options.thread_count(None), "-t", 1, options.MOST_THREADS),
+        _counts(threads, options.thread_count(None), "-t", 1, MOST_THREADS),
         sizes,
         _counts(prefetches, options.DEFAULT_PREFETCH, "--prefetch", 0, options.FARTHEST_PREFETCH),
         _counts(steps, 1, "--step", 1, min(1 + options.LONGEST_DRAFT, *sizes)),
@@ -189,7 +183,13 @@ def command(
         typer.Option("--peer", metavar="COMMAND", help='Take turns with "llama-bench -m FILE". Repeatable.'),
     ] = None,
     backend_names: Annotated[
-        Words, typer.Option("--backend", metavar="NAME,...", help="auto, or names from `mxtile backends`.")
+        Words,
+        typer.Option(
+            "--backend",
+            metavar="NAME,...",
+            autocompletion=completion.comma_list(*options.BACKEND_NAMES),
+            help="auto, or names from `mxtile backends`.",
+        ),
     ] = None,
     activations: Annotated[
         Words, typer.Option("--activations", metavar="TYPE,...", help=options.ACTIVATIONS_HELP)
@@ -250,7 +250,7 @@ def command(
         float | None,
         typer.Option("--fail-below", min=0, metavar="X", help="Exit with status 3 under X times the baseline."),
     ] = None,
-    style: Annotated[Style | None, typer.Option("--format", help="How to print the results. Default: table.")] = None,
+    style: options.Format = None,
     plot: Annotated[
         Path | None, typer.Option("--plot", metavar="FILE", help="Draw the rates: .png, .svg or .pdf.")
     ] = None,
@@ -269,9 +269,7 @@ def command(
       mxtile bench smol.gguf -f prompt.txt --spec off,ngram
       mxtile bench --kernels --only mxfp6
     """
-    if as_json and style not in (None, Style.JSON):
-        raise typer.BadParameter(f"--json and --format {style} ask for different things; give one")
-    style = Style.JSON if as_json else style or Style.TABLE
+    style = options.chosen_style(style, as_json)
     for_random = {"--peer": peers, "--profile": profile, "-d": depths, "--step": steps}
     _refuse(
         kernels,

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from mxtile.cli import options, output, streaming
+from mxtile.cli.options import Style
 
 PLAIN_COLUMNS = {"bits": "{bits_per_weight:.2f}", "perplexity": "{ppl:.4f} +/- {ppl_error:.4f}"}
 COMPARED_COLUMNS = {
@@ -26,13 +27,17 @@ STREAMED_COLUMNS = {"hits": "{hit_rate:.1%}", "dropped": "{dropped_share:.1%}"}
 Record = Mapping[str, Any]
 
 
-def _print_table(records: Sequence[Record], further: Mapping[str, str]) -> None:
+def _print_table(records: Sequence[Record], further: Mapping[str, str], style: Style) -> None:
+    if style is Style.CSV:
+        output.print_csv(list(records[0]), [list(record.values()) for record in records])
+        return
     columns = {**PLAIN_COLUMNS, **further}
     rows = [
         [record["model"], output.human_bytes(record["bytes"]), *(cell.format_map(record) for cell in columns.values())]
         for record in records
     ]
-    output.print_table(["model", "size", *columns], rows, range(1, len(columns) + 2))
+    show = output.print_markdown if style is Style.MARKDOWN else output.print_table
+    show(["model", "size", *columns], rows, range(1, len(columns) + 2))
 
 
 def _plot(path: Path, records: Sequence[Record], title: str, force: bool) -> None:
@@ -85,6 +90,7 @@ def command(
         typer.Option("--max-kld", min=0, metavar="X", help="Exit with status 3 if a mean KL divergence is above X."),
     ] = None,
     rounding: options.Activations = "auto",
+    style: options.Format = None,
     plot: Annotated[
         Path | None, typer.Option("--plot", metavar="FILE", help="Draw divergence against size: .png, .svg or .pdf.")
     ] = None,
@@ -119,6 +125,7 @@ def command(
         raise typer.BadParameter("--max-kld should be a number")
     if plot and save and plot.resolve() == save.resolve():
         raise typer.BadParameter("--plot and --save-reference name the same file")
+    style = options.chosen_style(style, as_json)
     streamed = streaming.settings(moe_stream, cache, lanes, overlap, dropping)
     activations = options.narrowing(rounding)
 
@@ -151,12 +158,13 @@ def command(
     ]
     (chunks, context), scored = evaluation.chunks.tokens.shape, len(evaluation.chunks.following())
     extent = f"{chunks} chunk{'s' * (chunks > 1)} of {context} tokens"
-    if as_json:
+    if style is Style.JSON:
         facts = {"reference": reference, "text": text, "chunks": chunks, "context": context, "scored_tokens": scored}
         output.print_json({"results": records, **facts, "backend": backend.name, "activations": activations})
     else:
         if records:
-            _print_table(records, (COMPARED_COLUMNS if reference else {}) | (STREAMED_COLUMNS if streamed else {}))
+            further = (COMPARED_COLUMNS if reference else {}) | (STREAMED_COLUMNS if streamed else {})
+            _print_table(records, further, style)
         narrowed = f", activations in {activations.upper()}" if activations else ""
         known = f"; reference perplexity {results[0].figures.reference_ppl:.4f}" if results and reference else ""
         output.notice(f"{extent}, {scored} scored{known}; {backend.name}{narrowed}")

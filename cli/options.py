@@ -1,12 +1,15 @@
 """Options that several subcommands share, as annotations: `threads: Threads = None`."""
 
+import enum
 from typing import Annotated, Literal, get_args
 
 import typer
 
+from mxtile.native.threads import MOST_THREADS, default_threads
+
 GATE_MISSED = 3
 """The exit status."""
-MOST_THREADS, LARGEST_BATCH, FARTHEST_PREFETCH = 1024, 65536, 1 << 20
+LARGEST_BATCH, FARTHEST_PREFETCH = 65536, 1 << 20
 PREFETCH_HELP = "How far ahead a CPU fetches weights; 0: off. It changes no result."
 
 _Backends = Literal[
@@ -15,6 +18,15 @@ _Backends = Literal[
 ]  # fmt: skip
 BACKEND_NAMES: tuple[str, ...] = get_args(_Backends)
 
+
+class Style(enum.StrEnum):
+    TABLE = "table"
+    MARKDOWN = "md"
+    CSV = "csv"
+    JSON = "json"
+
+
+Format = Annotated[Style | None, typer.Option("--format", help="How to print the results. Default: table.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
 Threads = Annotated[
@@ -45,6 +57,13 @@ DEFAULT_PREFETCH, LONGEST_DRAFT = 2048, 15
 """Those of `Limits` and `Speculation`, which `--help` should not have to import."""
 
 
+def chosen_style(style: Style | None, as_json: bool) -> Style:
+    """What `--format` and `--json` say together."""
+    if as_json and style not in (None, Style.JSON):
+        raise typer.BadParameter(f"--json and --format {style} ask for different things; give one")
+    return Style.JSON if as_json else style or Style.TABLE
+
+
 def narrowing(activations: str) -> str | None:
     """What `--activations` asks of a back end."""
     return None if activations == "auto" else activations
@@ -52,6 +71,4 @@ def narrowing(activations: str) -> str | None:
 
 def thread_count(chosen: int | None) -> int:
     """What `--threads` says, or this machine's default."""
-    from mxtile.native.threads import default_threads
-
     return chosen or default_threads()

@@ -132,8 +132,9 @@ def plain_progress(title: str, clock: Callable[[], float] = time.monotonic) -> P
         idle = idle if done else now
         if now - last >= PLAIN_LINE_SECONDS:
             last = now
-            left = f", about {_duration((now - idle) * (total - done) / done)} left" if done else ""
-            reached = f"{title}: {100 * done // max(total, 1)}% after {now - started:.0f} s{left}"
+            percent = 100 * done // max(total, 1)  # Under one, the time has gone into starting, and foretells nothing.
+            left = f", about {_duration((now - idle) * (total - done) / done)} left" if 0 < percent < 100 else ""
+            reached = f"{title}: {percent}% after {now - started:.0f} s{left}"
             notice(one_line(reached + (step and f" ({step})")))
 
     return report

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from mxtile.cli import completion
 from mxtile.cli.options import Force, Json, Threads, thread_count
 from mxtile.cli.output import progress_bar
 from mxtile.cli.written import Layout, count_tensors, print_written
@@ -28,6 +29,7 @@ def command(
         typer.Option(
             "--recipe",
             metavar="NAME|FILE.toml",
+            autocompletion=completion.recipes,
             help="A name from `mxtile recipes`, or your own file. Default: mxfp6, or keep for a quantized checkpoint.",
         ),
     ] = None,
@@ -41,6 +43,7 @@ def command(
         typer.Option(
             "--calibration",
             metavar="FILE|self",
+            autocompletion=completion.words_or_files("self", files="*"),
             help="Run the model on this text, or on its own, to round more accurately and to measure input scales.",
         ),
     ] = None,

@@ -4,17 +4,23 @@ from typing import Annotated
 
 import typer
 
+from mxtile.cli import completion
 from mxtile.cli.options import Json
 from mxtile.cli.output import print_json, print_table, print_text
 
 
 def command(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="A built-in recipe to print, or a .toml file to check.")
+        str | None,
+        typer.Argument(
+            metavar="[NAME]",
+            autocompletion=completion.recipes,
+            help="A built-in recipe to print, or a .toml file to check.",
+        ),
     ] = None,
     json: Json = False,
 ) -> None:
-    """List the built-in recipes, or print one as TOML to start your own from.
+    """List the built-in recipes, or print one as TOML.
 
     \b
     Example:

@@ -18,7 +18,7 @@ def command(
     threads: Threads = None,
     json: Json = False,
 ) -> None:
-    """Write a GGUF's weights in another layout, without rounding them again.
+    """Write a GGUF in another layout, without rounding again.
 
     \b
     Examples:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from mxtile.cli import options, output, streaming
+from mxtile.cli import completion, options, output, streaming
 from mxtile.formats.text import decode_text, read_text
 
 
@@ -77,6 +77,7 @@ def command(
             "--spec",
             show_default=False,
             metavar="ngram|mtp|DRAFT.gguf",
+            autocompletion=completion.words_or_files("ngram", "mtp", files="*.gguf"),
             help="Guess tokens ahead from the context, the model's own head or a smaller model. Default: off.",
         ),
     ] = "off",

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from mxtile.cli.options import MOST_THREADS
+from mxtile.native.threads import MOST_THREADS
 from mxtile.runtime.streaming.figures import StreamFigures
 from mxtile.runtime.streaming.settings import Streaming
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from mxtile.native.control_groups import CGROUP_ROOT, OWN_CGROUPS, control_groups
 from mxtile.native.topology import allowed_cpus, read_words, strong_cores
 
-FEW_THREADS = 4
+FEW_THREADS, MOST_THREADS = 4, 1024
 
 
 def cpu_quota(root: Path = CGROUP_ROOT, own: Path = OWN_CGROUPS) -> float:

@@ -1,3 +1,4 @@
+import csv
 import shutil
 import sys
 from functools import partial
@@ -42,6 +43,17 @@ def test_json(evaluate, backend):
     assert (same["model"], same["ppl_ratio"], same["kld_max"], same["same_top"]) == ("six.gguf", 1, 0, 1)
     assert 0 < other["kld_median"] < other["kld_p99"] < other["kld_p999"] < other["kld_max"]
     assert (other["reference_ppl"], other["bytes"]) == (same["ppl"], Path("four.gguf").stat().st_size)
+
+
+def test_every_format_has_the_same_figures(evaluate):
+    line = "six.gguf four.gguf --reference saved.kld --format"
+    results = evaluate(line, "json").json()["results"]
+    rows = list(csv.DictReader(evaluate(line, "csv").out.splitlines()))
+    assert rows == [{key: "" if value is None else str(value) for key, value in one.items()} for one in results]
+    head, _, *body = evaluate(line, "md").out.splitlines()
+    table = evaluate(line, "table").out.splitlines()
+    assert [row.replace("|", " ").split() for row in (head, *body)] == [row.split() for row in table]
+    assert evaluate(line, "md", "--json").status == 2
 
 
 def test_without_a_reference_there_is_only_perplexity(evaluate):

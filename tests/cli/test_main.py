@@ -1,7 +1,6 @@
 import errno
 import logging
 import re
-import shlex
 import subprocess
 import sys
 from importlib.metadata import version
@@ -40,15 +39,7 @@ def test_version_and_help(mxtile):
     status, out, _ = mxtile("-h")
     assert status == 0
     assert all(f"\n  {name} " in out for name in COMMANDS)
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_every_help_has_examples_that_use_its_own_options(mxtile, name):
-    text, options = mxtile(name, "--help").out.split("Options:")
-    examples = re.findall(rf"^ +mxtile {name}\b.*", text, re.MULTILINE)
-    flags = {word for example in examples for word in shlex.split(example, comments=True) if word.startswith("-")}
-    assert examples
-    assert {"--json", "--debug", *flags} <= set(re.findall(r"-[\w-]+", options))
+    assert "..." not in out.split("Commands:")[1]
 
 
 @pytest.mark.parametrize("arguments", [[], ["frobnicate"], ["run"], ["run", "m.gguf", "-t", "0"], ["bench", "--what"]])

@@ -71,6 +71,11 @@ def test_without_a_terminal_progress_is_a_line_now_and_then(capsys):
     )
 
 
+def test_no_time_left_is_guessed_from_the_first_instant(capsys):
+    output.plain_progress("Work", iter([0, 10]).__next__)(1, 1000, "")
+    assert capsys.readouterr().err == "Work: 0% after 10 s\n"
+
+
 def test_on_a_terminal_progress_is_a_bar_without_markup(capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")

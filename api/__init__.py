@@ -1,0 +1,163 @@
+"""`quantize`, `repack` and `eval` as Python functions. Only these names stay valid in every release."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from mxtile.formats.errors import MxtileError, describe_os_error
+from mxtile.native.backends import select_backend
+from mxtile.native.threads import MOST_THREADS, default_threads
+from mxtile.recipes import quantize as _quantizing
+from mxtile.recipes import repack as _repacking
+from mxtile.recipes import written as _written
+from mxtile.recipes.budget import parse_size
+from mxtile.runtime.evaluation import Evaluation
+
+__all__ = ["MxtileError", "Score", "Written", "evaluate", "quantize", "repack"]
+
+AnyPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Written:
+    """A GGUF that was written, or that a dry run would write."""
+
+    output: Path
+    bytes: int
+    bits_per_weight: float
+    lossless: bool
+    """Whether every weight has the value that it had in the source."""
+    tensor_formats: Mapping[str, str]
+    """Each tensor's format, by its name."""
+
+    @classmethod
+    def _of(cls, result: _written.Written) -> Self:
+        return cls(
+            output=result.output,
+            bytes=result.bytes,
+            bits_per_weight=result.bits_per_weight,
+            lossless=not result.inexact,
+            tensor_formats={tensor.name: tensor.format.name for tensor in result.tensors},
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """How well a model predicts a text. Without a reference, all after `ppl` is None."""
+
+    model: Path
+    ppl: float
+    kld_mean: float | None
+    kld_mean_error: float | None
+    kld_p99: float | None
+    same_top: float | None
+
+
+def _text(path: AnyPath | None) -> str | None:
+    """A path object is always a file, though its name be a preset's or `self`."""
+    if path is None or isinstance(path, str):
+        return path
+    return str(Path(path).absolute())
+
+
+def _require_range(least: int, most: int = sys.maxsize, **numbers: float | None) -> None:
+    for name, number in numbers.items():
+        if number is not None and not least <= number <= most:
+            bound = f"at most {most}" if number > most else f"at least {least}"
+            raise MxtileError(f"{name} should be {bound}, not {number}")
+
+
+def _thread_count(threads: int | None) -> int:
+    _require_range(1, MOST_THREADS, threads=threads)
+    return threads or default_threads()
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise MxtileError(describe_os_error(error)) from error
+
+
+@_explained()
+def quantize(
+    source: AnyPath,
+    output: AnyPath,
+    *,
+    recipe: AnyPath | None = None,
+    overrides: Mapping[str, str] | None = None,
+    layout: str = "tile",
+    calibration: AnyPath | None = None,
+    calibration_tokens: int | None = None,
+    bpw: float | None = None,
+    size: int | str | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    threads: int | None = None,
+) -> Written:
+    """As `mxtile quantize`. `overrides` maps globs to formats, as `--set` does."""
+    try:
+        size = parse_size(size) if isinstance(size, str) else size
+    except ValueError as error:
+        raise MxtileError(str(error)) from error
+    _require_range(1, calibration_tokens=calibration_tokens, bpw=bpw, size=size)
+    result = _quantizing.quantize(
+        str(_text(source)),
+        Path(output),
+        recipe=_text(recipe),
+        overrides=[f"{glob}={format}" for glob, format in (overrides or {}).items()],
+        layout=layout,
+        calibration=_text(calibration),
+        calibration_tokens=calibration_tokens,
+        bpw=bpw,
+        size=size,
+        dry_run=dry_run,
+        force=force,
+        threads=_thread_count(threads),
+    )
+    return Written._of(result)
+
+
+@_explained()
+def repack(
+    source: AnyPath, output: AnyPath, *, layout: str, force: bool = False, threads: int | None = None
+) -> Written:
+    """As `mxtile repack`."""
+    result = _repacking.repack(Path(source), Path(output), layout, force=force, threads=_thread_count(threads))
+    return Written._of(result)
+
+
+@_explained()
+def evaluate(
+    models: Sequence[AnyPath],
+    text: AnyPath,
+    *,
+    reference: AnyPath | None = None,
+    chunks: int | None = None,
+    context: int | None = None,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> list[Score]:
+    """As `mxtile eval`: a score for each of `models`, in their order."""
+    if isinstance(models, str | os.PathLike) or not models:
+        raise MxtileError("models should be a list of one or more GGUF files")
+    _require_range(1, chunks=chunks)
+    _require_range(3, context=context)
+    evaluation = Evaluation(list(map(Path, models)), Path(text), _text(reference), context=context, chunks=chunks)
+    results = evaluation.run(select_backend(backend, programs=evaluation.programs), threads=_thread_count(threads))
+    return [
+        Score(
+            model=result.model,
+            ppl=result.figures.ppl,
+            kld_mean=result.figures.kld_mean,
+            kld_mean_error=result.figures.kld_mean_error,
+            kld_p99=result.figures.kld_p99,
+            same_top=result.figures.same_top,
+        )
+        for result in results
+    ]

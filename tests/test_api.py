@@ -1,0 +1,113 @@
+"""`mxtile.api` against the commands, and against its page."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+from mxtile import api
+from tests.faults.processes import slow
+from tests.tiny_tokenizer import CORPUS
+
+PAGE = (Path(__file__).parents[1] / "docs" / "python.md").read_text(encoding="utf-8")
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def source(tiny_gguf, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("eval.txt").write_text(CORPUS * 10)
+    return tiny_gguf.parent / "llama"
+
+
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.full)], ids=["tiny", "real"])
+def test_the_examples_run(source, capsys, request, is_real):
+    if is_real:
+        Path("eval.txt").write_bytes((request.getfixturevalue("shared") / "data" / "eval.txt").read_bytes())
+    code = "".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL))
+    exec(code if is_real else code.replace(MODEL, str(source)), {})
+    chosen, refusal = capsys.readouterr().out.splitlines()
+    assert re.fullmatch(r"\w+\.gguf: [\d.]+ bits per weight; lossless export: True", chosen)
+    assert refusal.startswith("stock.gguf already exists. ")
+
+
+@pytest.mark.parametrize("name", sorted(set(api.__all__) - {"MxtileError"}))
+def test_the_page_gives_every_argument_and_field(name):
+    if dataclasses.is_dataclass(promised := getattr(api, name)):
+        rows = PAGE.split(f"| Field of `{name}`")[1].split("\n\n")[0].splitlines()[2:]
+        listed = [field for row in rows for field in re.findall(r"`(\w+)`", row.split("|")[1])]
+        assert listed == [field.name for field in dataclasses.fields(promised)]
+    else:
+        bare = [each.replace(annotation=each.empty) for each in inspect.signature(promised).parameters.values()]
+        assert f"{name}{inspect.Signature(bare)}" in " ".join(PAGE.split())
+
+
+def same_keys(record, result):
+    found = {key: str(value) if isinstance(value, Path) else value for key, value in vars(result).items()}
+    formats = {tensor["name"]: tensor["format"] for tensor in record.get("tensors", ())}
+    return found == {key: (record | {"tensor_formats": formats})[key] for key in found}
+
+
+@pytest.mark.parametrize(
+    ("options", "flags"),
+    [
+        ({"recipe": "nvfp4", "overrides": {"*_down*": "q8_0"}}, "--recipe nvfp4 --set *_down*=q8_0"),
+        pytest.param(
+            {"bpw": 6.0, "layout": "cpu", "calibration": Path("eval.txt"), "calibration_tokens": 256},
+            "--bpw 6 --layout cpu --calibration eval.txt --calibration-tokens 256",
+            marks=slow,
+        ),
+    ],
+)
+def test_quantize_gives_the_commands_file(mxtile, source, options, flags):
+    record = mxtile("quantize", source, "-o", "a.gguf", *flags.split(), "--json").json()
+    wanted = Path("a.gguf").read_bytes()
+    Path("a.gguf").write_bytes(b"old")
+    assert same_keys(record, api.quantize(source, "a.gguf", force=True, **options))
+    assert Path("a.gguf").read_bytes() == wanted
+
+
+def test_repack_and_evaluate_give_the_commands_figures(mxtile, source, tiny_gguf):
+    written = api.repack(tiny_gguf, "a.gguf", layout="cpu")
+    assert same_keys(
+        mxtile("repack", tiny_gguf, "-o", "a.gguf", "--layout", "cpu", "--force", "--json").json(), written
+    )
+    flags = "-f", "eval.txt", "--reference", source, "-c", 32, "--chunks", 2, "--backend", "scalar", "--json"
+    records = mxtile("eval", "a.gguf", tiny_gguf, *flags).json()["results"]
+    scores = api.evaluate(["a.gguf", tiny_gguf], "eval.txt", reference=source, context=32, chunks=2, backend="scalar")
+    assert [same_keys(*pair) for pair in zip(records, scores, strict=True)] == [True, True]
+
+
+def test_a_size_in_words_or_in_bytes(source, tiny_gguf):
+    most = tiny_gguf.stat().st_size // 1000 - 20
+    plans = [api.quantize(source, "a.gguf", size=size, dry_run=True) for size in (f"{most}kB", most * 1000)]
+    assert plans[0] == plans[1] and plans[0].bytes <= most * 1000
+
+
+@pytest.mark.parametrize(
+    ("call", "problem"),
+    [
+        (lambda source: api.quantize(source, "a.gguf", size="large"), "is not a size"),
+        (lambda source: api.quantize(source, "a.gguf", bpw=float("nan")), "bpw"),
+        (lambda source: api.quantize(source, "a.gguf", threads=0), "threads should be at least 1"),
+        (lambda source: api.quantize(source, "a.gguf", layout="other"), "there is no layout"),
+        (lambda source: api.quantize(source, "a.gguf", recipe=Path("nvfp4")), "nvfp4"),
+        (lambda source: api.quantize(source, "a.gguf", calibration=Path("self")), "self"),
+        (lambda source: api.repack("absent.gguf", "a.gguf", layout="cpu"), "absent.gguf"),
+        (lambda source: api.evaluate("a.gguf", "eval.txt"), "a list"),
+        (lambda source: api.evaluate([], "eval.txt"), "a list"),
+        (lambda source: api.evaluate(["a.gguf"], "eval.txt", context=2), "context should be at least 3"),
+        (lambda source: api.evaluate([source.parent / "tiny.gguf"], "absent.txt"), "absent.txt"),
+        (lambda source: api.evaluate([source.parent / "tiny.gguf"], "eval.txt", context=8, backend="x"), "back end"),
+        (lambda source: api.quantize(source, "a.gguf", size=-1), "size should be at least 1"),
+        (lambda source: api.quantize(source, "a.gguf", threads=10**6), "threads should be at most"),
+        (lambda source: api.quantize(source, "a.gguf", bpw=float("inf")), "bpw should be at most"),
+        (lambda source: api.quantize("x" * 300, "a.gguf"), "too long"),
+    ],
+)
+def test_bad_input(source, call, problem):
+    with pytest.raises(api.MxtileError, match=problem):
+        call(source)
+    assert [path.name for path in Path().iterdir()] == ["eval.txt"]
