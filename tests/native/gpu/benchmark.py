@@ -123,6 +123,7 @@ def measure(backend, case, bandwidth):
     shape, format, chosen = (*case.split(":"), None)[:3]
     plain, arithmetic = random_model(SHAPES[shape], FORMATS[format]), Arithmetic(backend.device.target, chosen)
     tokens, size = text_for(plain), bytes_per_token(plain)
+    backend.device.enter()
     if sum(weight.data.size for weight in plain.operands(Weight)) + SPARE_BYTES > backend.device.free_memory()[0]:
         print(f"{case} is skipped: it does not fit on this GPU")
         return True

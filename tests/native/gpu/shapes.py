@@ -63,7 +63,7 @@ def random_model(shape, format):
     stream, normed, inner = Buffer("stream", shape.width), Buffer("normed", shape.width), Buffer("inner", shape.inner)
     query, attended = (Buffer(name, shape.heads * HEAD_SIZE) for name in ("query", "attended"))
     key, value = (Buffer(name, shape.kv_heads * HEAD_SIZE) for name in ("key", "value"))
-    router, logits = Buffer("router", shape.experts), Buffer("logits", shape.vocabulary)
+    router, logits = Buffer("router", shape.experts or 1), Buffer("logits", shape.vocabulary)
     rope = Rope(np.geomspace(1, 1e-6, HEAD_SIZE // 2, dtype=np.float32), interleaved=not shape.head_norms)
 
     def weight(out, source, experts=1, seed=0):
