@@ -116,7 +116,7 @@ class HipBackend(GpuBackend):
     cards = "AMD RDNA3 and RDNA4 GPUs"
     targets = AMD_TARGETS
     libraries = tuple(f"{folder}libamdhip64.so.{version}" for folder in ("", "/opt/rocm/lib/") for version in (7, 6))
-    library_title = "HIP runtime of ROCm 6 or 7"
+    library_title = "HIP runtime"
 
     def _open_device(self, library: Any) -> "Device":
         from mxtile.native.gpu.hip import HipDevice

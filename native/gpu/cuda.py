@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from mxtile.formats.errors import MxtileError
+from mxtile.native.gpu.batches import CudaGraph
 from mxtile.native.gpu.device import Device
 from mxtile.native.gpu.driver import COMMON_CALLS, C, Driver, ffi
 from mxtile.native.gpu.launches import Launch
@@ -32,6 +33,8 @@ def _runs(target: GpuTarget, capability: tuple[int, int]) -> bool:
 
 class CudaDevice(Device):
     """The first GPU that the driver shows."""
+
+    batch_type = CudaGraph
 
     def __init__(self, library: Any, target: GpuTarget | None = None) -> None:
         super().__init__(driver := CudaDriver(library))
@@ -80,5 +83,4 @@ class CudaDevice(Device):
         }
         attributes = ffi.new("CUlaunchAttribute[]", [(name, 0, [1]) for name, on in wanted.items() if on])
         config = ffi.new("CUlaunchConfig *", (*launch.shape, launch.shared_bytes, stream, attributes, len(attributes)))
-        with launch.parameters() as parameters:
-            self.driver.call("cuLaunchKernelEx", config, self._kernel(launch), parameters, ffi.NULL)
+        self.driver.call("cuLaunchKernelEx", config, self._kernel(launch), launch.parameters, ffi.NULL)

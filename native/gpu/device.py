@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from mxtile.native.bundles import get_all
+from mxtile.native.gpu.batches import Batch
 from mxtile.native.gpu.driver import Driver, ffi
 from mxtile.native.gpu.launches import Launch
 from mxtile.native.gpu.modules import Module
@@ -20,6 +21,7 @@ class Device(ABC):
     """Whether it is the very kind of card that its target is named after."""
     multiprocessors: int
     shared_limit: int
+    batch_type: ClassVar[type[Batch]]
     overlaps = False
     """Whether a kernel may start before the one before has ended."""
 

@@ -15,7 +15,7 @@ for _header in ("cuda_api.h", "hip_api.h", "arguments.h"):
 C: Any = ffi.dlopen(None)
 """The constants of those headers."""
 
-OUT_OF_MEMORY, NON_BLOCKING_STREAM, RELAXED_CAPTURE = 2, 1, 2
+OUT_OF_MEMORY, NON_BLOCKING_STREAM = 2, 1
 """The same numbers for both vendors."""
 
 COMMON_CALLS = {
@@ -35,12 +35,6 @@ COMMON_CALLS = {
     "create_stream": ("cuStreamCreate", "hipStreamCreateWithFlags"),
     "destroy_stream": ("cuStreamDestroy_v2", "hipStreamDestroy"),
     "await_stream": ("cuStreamSynchronize", "hipStreamSynchronize"),
-    "begin_capture": ("cuStreamBeginCapture_v2", "hipStreamBeginCapture"),
-    "end_capture": ("cuStreamEndCapture", "hipStreamEndCapture"),
-    "instantiate": ("cuGraphInstantiateWithFlags", "hipGraphInstantiateWithFlags"),
-    "destroy_graph": ("cuGraphDestroy", "hipGraphDestroy"),
-    "destroy_instance": ("cuGraphExecDestroy", "hipGraphExecDestroy"),
-    "launch_graph": ("cuGraphLaunch", "hipGraphLaunch"),
 }
 """CUDA's and HIP's functions that take the same parameters, by what they do."""
 

@@ -1,26 +1,27 @@
-"""Runs a program on a GPU. A batch is one graph: the tokens go up, the kernels run and the logits come down."""
+"""Runs a program on a GPU. A batch is one round trip: the tokens go up, the kernels run and the logits come down."""
 
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.errors import MxtileError
 from mxtile.native.gpu.arithmetic import Arithmetic
+from mxtile.native.gpu.batches import Batch, Step
 from mxtile.native.gpu.delta_net import state_region
 from mxtile.native.gpu.device import Device
 from mxtile.native.gpu.driver import NON_BLOCKING_STREAM, C, ffi
 from mxtile.native.gpu.fusion import fuse_norms
-from mxtile.native.gpu.graph import Graph
 from mxtile.native.gpu.launches import FLOAT
 from mxtile.native.gpu.memory import Memory, pinned
 from mxtile.native.gpu.plan import TOKENS, Plan
 from mxtile.native.program import DeltaNet, Limits, Program
 from mxtile.native.recurrence import Recurrence
 
-KEPT_GRAPHS = 8
+KEPT_BATCHES = 8
 
 
 def _release(device: Device, cleanup: ExitStack) -> None:
@@ -29,9 +30,9 @@ def _release(device: Device, cleanup: ExitStack) -> None:
         device.enter()
 
 
-def _close_all(graphs: dict[tuple[int, int], Graph]) -> None:
-    while graphs:
-        graphs.popitem()[1].close()
+def _close_all(batches: dict[tuple[int, int], Batch]) -> None:
+    while batches:
+        batches.popitem()[1].close()
 
 
 class GpuEngine:
@@ -43,7 +44,7 @@ class GpuEngine:
         self._recurrence = Recurrence(
             [state_region(self._memory, op) for op in program.ops if isinstance(op, DeltaNet)]
         )
-        self._graphs: dict[tuple[int, int], Graph] = {}
+        self._batches: dict[tuple[int, int], Batch] = {}
         """By the numbers of tokens and outputs, the last used last."""
         self._logits: Floats = np.empty((0, program.logits.width), np.float32)
         cleanup = ExitStack()
@@ -68,7 +69,7 @@ class GpuEngine:
         self._logits_cleanup = cleanup.enter_context(ExitStack())
         self._stream = device.driver.get("create_stream", "void *", NON_BLOCKING_STREAM)
         cleanup.callback(device.driver.call, "destroy_stream", self._stream)
-        cleanup.callback(_close_all, self._graphs)
+        cleanup.callback(_close_all, self._batches)
 
     def _plan(self, tokens: int) -> Plan:
         return Plan(self._device, self._arithmetic, self._memory, self._limits, self._norms, tokens)
@@ -77,26 +78,25 @@ class GpuEngine:
         """Pinned memory for a whole batch's logits is slow to get, and most callers want one token's."""
         if outputs > len(self._logits):
             width = self._program.logits.width
-            _close_all(self._graphs)
+            _close_all(self._batches)
             self._logits = self._logits[:0]
             self._logits_cleanup.close()
             room = pinned(self._device, outputs * width * FLOAT, self._logits_cleanup)
             self._logits = room.view(np.float32).reshape(outputs, width)
 
-    def _record(self, tokens: int, outputs: int) -> Graph:
+    def _record(self, tokens: int, outputs: int) -> Batch:
         self._make_room(outputs)
-        if len(self._graphs) == KEPT_GRAPHS:
-            self._graphs.pop(next(iter(self._graphs))).close()
-        call, stream = self._device.driver.call, self._stream
-        plan, graph = self._plan(tokens), Graph(self._device.driver, stream)
-        with graph.recording():
-            call("queue_upload", plan.inputs, ffi.from_buffer(self._inputs), (TOKENS + tokens) * FLOAT, stream)
-            for index, launch in enumerate(plan.launches(self._ops, outputs)):
-                self._device.enqueue(stream, launch, follows_kernel=index > 0)
-            if outputs:
-                logits, address = self._logits[:outputs], plan.address(self._program.logits)
-                call("queue_download", ffi.from_buffer(logits), address, logits.nbytes, stream)
-        return graph
+        if len(self._batches) == KEPT_BATCHES:
+            self._batches.pop(next(iter(self._batches))).close()
+        device, stream, plan = self._device, self._stream, self._plan(tokens)
+        call, inputs = device.driver.call, ffi.from_buffer(self._inputs)
+        steps: list[Step] = [partial(call, "queue_upload", plan.inputs, inputs, (TOKENS + tokens) * FLOAT, stream)]
+        for index, launch in enumerate(plan.launches(self._ops, outputs)):
+            steps.append(partial(device.enqueue, stream, launch, follows_kernel=index > 0))
+        if outputs:
+            logits, address = self._logits[:outputs], plan.address(self._program.logits)
+            steps.append(partial(call, "queue_download", ffi.from_buffer(logits), address, logits.nbytes, stream))
+        return device.batch_type(device.driver, stream, steps)
 
     def _enter(self) -> None:
         if not self._finalizer.alive:
@@ -107,10 +107,10 @@ class GpuEngine:
         self._enter()
         self._limits.check(self._vocabulary, tokens, position, outputs)
         shape = len(tokens), outputs
-        graph = self._graphs[shape] = self._graphs.pop(shape) if shape in self._graphs else self._record(*shape)
+        batch = self._batches[shape] = self._batches.pop(shape) if shape in self._batches else self._record(*shape)
         with self._recurrence.advancing(position, len(tokens)) as pending:
             self._inputs[: TOKENS + len(tokens)] = pending, position, *tokens
-            graph.run()
+            batch.run()
         return self._logits[:outputs]
 
     def rewind(self, position: int) -> int:

@@ -3,11 +3,14 @@
 from typing import Any, ClassVar
 
 from mxtile.formats.errors import MxtileError
+from mxtile.native.gpu.batches import Batch
 from mxtile.native.gpu.device import Device
 from mxtile.native.gpu.driver import COMMON_CALLS, C, Driver, ffi
 from mxtile.native.gpu.launches import Launch
 from mxtile.native.gpu.targets import AMD_TARGETS, GpuTarget
 
+OLDEST_RUNTIME = 6, 1
+"""6.0 cannot read the arguments of a kernel that sizes its shared memory at the launch."""
 RELATIVES = {"gfx1101": "11.0.0", "gfx1102": "11.0.0", "gfx1200": "12.0.1"}
 """Cards with a target's instructions, and the version under which the runtime takes that target's code for them."""
 
@@ -34,10 +37,16 @@ class HipDevice(Device):
     """The first GPU that the runtime shows and that has a target: a processor's own graphics often comes before it."""
 
     is_targets_own = True
+    batch_type = Batch
+    """Not a graph: ROCm 7.2 is reported to replay large ones with stale inputs."""
 
     def __init__(self, library: Any, target: GpuTarget | None = None) -> None:
         super().__init__(driver := HipDriver(library))
         driver.call("hipInit", 0)
+        if (version := divmod(driver.get("hipRuntimeGetVersion", "int") // 100_000, 100)) < OLDEST_RUNTIME:
+            raise MxtileError(
+                "the HIP runtime is {}.{}, and {}.{} or later is needed".format(*version, *OLDEST_RUNTIME)
+            )
         cards = [ffi.new("hipDeviceProp_tR0600 *") for _ in range(driver.get("hipGetDeviceCount", "int"))]
         for index, card in enumerate(cards):
             driver.call("hipGetDevicePropertiesR0600", card, index)
@@ -58,6 +67,5 @@ class HipDevice(Device):
     def enqueue(self, stream: Any, launch: Launch, follows_kernel: bool) -> None:
         assert not launch.together
         grid, block = launch.shape
-        with launch.parameters() as parameters:
-            shape = *grid, *block, launch.shared_bytes
-            self.driver.call("hipModuleLaunchKernel", self._kernel(launch), *shape, stream, parameters, ffi.NULL)
+        shape = *grid, *block, launch.shared_bytes
+        self.driver.call("hipModuleLaunchKernel", self._kernel(launch), *shape, stream, launch.parameters, ffi.NULL)

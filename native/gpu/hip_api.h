@@ -16,6 +16,7 @@ typedef struct {
 } hipDeviceProp_tR0600;
 
 int hipInit(unsigned flags);
+int hipRuntimeGetVersion(int *version);
 const char *hipGetErrorName(int status);
 
 int hipGetDeviceCount(int *count);
@@ -43,9 +44,3 @@ int hipMemcpyDtoHAsync(void *host, void *address, size_t bytes, void *stream);
 int hipStreamCreateWithFlags(void **stream, unsigned flags);
 int hipStreamDestroy(void *stream);
 int hipStreamSynchronize(void *stream);
-int hipStreamBeginCapture(void *stream, int mode);
-int hipStreamEndCapture(void *stream, void **graph);
-int hipGraphInstantiateWithFlags(void **executable, void *graph, unsigned long long flags);
-int hipGraphDestroy(void *graph);
-int hipGraphExecDestroy(void *executable);
-int hipGraphLaunch(void *executable, void *stream);

@@ -1,8 +1,7 @@
 """Kernel launches as data."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from mxtile.native.gpu.driver import C, ffi
@@ -37,8 +36,11 @@ class Launch:
         """The three sizes of the grid, and those of a block."""
         return (*self.grid, 1, 1)[:3], (self.threads, 1, 1)
 
-    @contextmanager
-    def parameters(self) -> Iterator[Any]:
-        """An array of pointers to the kernel's parameters, of which there is one."""
-        with ffi.new(f"{self.struct} *", self.arguments) as arguments:
-            yield ffi.new("void *[]", [arguments])
+    @cached_property
+    def _struct(self) -> Any:
+        return ffi.new(f"{self.struct} *", self.arguments)
+
+    @cached_property
+    def parameters(self) -> Any:
+        """An array of pointers to the kernel's parameters, of which there is one. It is valid while this launch is."""
+        return ffi.new("void *[]", [self._struct])

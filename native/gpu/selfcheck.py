@@ -1,6 +1,6 @@
 """Before a model runs on a GPU, a tiny one of the same formats and head sizes must agree with the CPU's result."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -40,10 +40,12 @@ from mxtile.native.program import (
     Weight,
 )
 
-BATCHES = (66, 1, 2)
-"""One for each of the product kernels' paths."""
-TOKENS = sum(BATCHES)
-WIDTH = 64
+BATCHES = (66, 1, 1, 2)
+"""Each of the product kernels' paths, and a batch that is run again."""
+LONG_BATCHES = (66, 66, 66, 66, 1, 1, 2)
+"""Far enough for decoding to split the positions over several blocks."""
+WIDTH, SOURCE_WIDTH = 64, 192
+"""One tile, and enough for the buffers of prefill to take turns."""
 TOLERANCE = 0.03
 """Of a token's result. Rounding to BF16 or INT8 stays under it, and one wrong lane or scale is far beyond it."""
 TIPPED_SHARE, TIPPED_TOLERANCE = 0.1, 0.3
@@ -76,18 +78,19 @@ def _calibrated(weight: Weight) -> Weight:
 
 
 def _given(rng: np.random.Generator, width: int, format: Format = F32) -> Embed:
-    return Embed(Buffer("given", width), _weight(rng, format, TOKENS, width), width**0.5)
+    return Embed(Buffer("given", width), _weight(rng, format, sum(LONG_BATCHES), width), width**0.5)
 
 
 def _products(rng: np.random.Generator, format: Format) -> tuple[list[Op], Buffer]:
-    state, router = _given(rng, WIDTH, format), _given(rng, 3)
-    normed, inner, out = (Buffer(name, WIDTH) for name in ("normed", "inner", "out"))
-    gate, up, down = (_weight(rng, format, WIDTH, WIDTH) for _ in range(3))
-    gates, ups, downs = (_weight(rng, format, WIDTH, WIDTH, router.out.width) for _ in range(3))
+    state, router = _given(rng, SOURCE_WIDTH, format), _given(rng, 3)
+    normed, inner, out = Buffer("normed", SOURCE_WIDTH), Buffer("inner", WIDTH), Buffer("out", WIDTH)
+    columns = SOURCE_WIDTH, SOURCE_WIDTH, WIDTH
+    gate, up, down = (_weight(rng, format, WIDTH, count) for count in columns)
+    gates, ups, downs = (_weight(rng, format, WIDTH, count, router.out.width) for count in columns)
     return [
         state,
         router,
-        Norm(normed, state.out, rng.uniform(0.5, 1.5, WIDTH).astype(np.float32), 1e-5),
+        Norm(normed, state.out, rng.uniform(0.5, 1.5, SOURCE_WIDTH).astype(np.float32), 1e-5),
         Gated(inner, normed, gate, up),
         Project(inner, (Target(out, _calibrated(down)),)),
         Experts(out, normed, router.out, _calibrated(gates), _calibrated(ups), downs, top_k=2),
@@ -119,24 +122,25 @@ def _rows(rng: np.random.Generator) -> tuple[list[Op], Buffer]:
     ], out.out
 
 
-def _results(engine: Engine) -> Floats:
+def _results(engine: Engine, batches: Sequence[int]) -> Floats:
     with closing(engine):
-        starts = np.cumsum([0, *BATCHES[:-1]]).tolist()
-        parts = [engine.forward(range(at, at + n), at, n).copy() for at, n in zip(starts, BATCHES, strict=True)]
+        starts = np.cumsum([0, *batches[:-1]]).tolist()
+        parts = [engine.forward(range(at, at + n), at, n).copy() for at, n in zip(starts, batches, strict=True)]
     return np.concatenate(parts)
 
 
 def _error(device: Device, program: Program, simulated: str | None) -> float:
     """The worst token's, or 0 if all are within their tolerance. The first batch is rounded to the type `simulated`."""
-    limits = Limits(TOKENS, max(BATCHES))
-    found = _results(GpuEngine(device, program, limits))
-    wanted = _results(CpuEngine(SCALAR, replace(program, narrowing=None), limits))
+    batches = LONG_BATCHES if any(isinstance(op, Attention) for op in program.ops) else BATCHES
+    limits, first = Limits(sum(batches), max(batches)), batches[0]
+    found = _results(GpuEngine(device, program, limits), batches)
+    wanted = _results(CpuEngine(SCALAR, replace(program, narrowing=None), limits), batches)
     if simulated:
-        wanted[: BATCHES[0]] = _results(CpuEngine(SCALAR, replace(program, narrowing=simulated), limits))[: BATCHES[0]]
+        wanted[:first] = _results(CpuEngine(SCALAR, replace(program, narrowing=simulated), limits), [first])
     errors = np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
-    allowed = np.full(TOKENS, TOLERANCE)
+    allowed = np.full(len(errors), TOLERANCE)
     if simulated:
-        allowed[np.argsort(-errors[: BATCHES[0]])[: int(TIPPED_SHARE * BATCHES[0])]] = TIPPED_TOLERANCE
+        allowed[np.argsort(-errors[:first])[: int(TIPPED_SHARE * first)]] = TIPPED_TOLERANCE
     return 0 if (errors <= allowed).all() else float(errors.max())
 
 

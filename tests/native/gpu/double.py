@@ -175,24 +175,8 @@ class Double:
         queued, self.owned[number(stream)] = self.owned[number(stream)], []
         return queued
 
-    def begin_capture(self, stream, mode):
-        require(not self.owned[number(stream)])
-        self._capturing = "EndCapture" not in "".join(self.failing)
-
-    def end_capture(self, stream, graph):
-        self._capturing = False
-        self._give(graph, self.owned, self._drain(stream))
-
-    def instantiate(self, executable, graph, flags):
-        self._give(executable, self.owned, self.owned[number(graph)])
-
-    def launch_graph(self, executable, stream):
-        self.owned[number(stream)] += self.owned[number(executable)]
-
-    def _destroy(self, handle):
+    def destroy_stream(self, handle):
         del self.owned[number(handle)]
-
-    destroy_stream = destroy_graph = destroy_instance = _destroy
 
 
 class CudaDouble(Double):
@@ -247,6 +231,22 @@ class CudaDouble(Double):
             require(value <= self.shared_limit)
             self.loaded[number(function)].shared_limit = value
 
+    def cuStreamBeginCapture_v2(self, stream, mode):
+        require(not self.owned[number(stream)])
+        self._capturing = "cuStreamEndCapture" not in self.failing
+
+    def cuStreamEndCapture(self, stream, graph):
+        self._capturing = False
+        self._give(graph, self.owned, self._drain(stream))
+
+    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        self._give(executable, self.owned, self.owned[number(graph)])
+
+    def cuGraphLaunch(self, executable, stream):
+        self.owned[number(stream)] += self.owned[number(executable)]
+
+    cuGraphDestroy = cuGraphExecDestroy = Double.destroy_stream
+
     def cuLaunchKernelEx(self, config, function, arguments, extra):
         attributes = {attribute.id for attribute in config.attributes[0 : config.attribute_count] if attribute.value[0]}
         early = C.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION in attributes
@@ -260,10 +260,10 @@ class HipDouble(Double):
     header, driver, backend_type = "hip_api.h", HipDriver, HipBackend
     default_shared_limit = 64 * 1024
 
-    def __init__(self, target=GFX1100, cards=None, memory=1 << 30, multiprocessors=2):
+    def __init__(self, target=GFX1100, cards=None, memory=1 << 30, version=60342134, multiprocessors=2):
         """`cards` are the architectures that it lists. Only one of the target's can be used."""
         super().__init__(target, memory, multiprocessors)
-        self.cards = [target.name] if cards is None else cards
+        self.version, self.cards = version, [target.name] if cards is None else cards
 
     def other_functions(self):
         return {"hipGetErrorName": lambda status: ffi.NULL if status == UNKNOWN else self._status_name(status)}
@@ -277,6 +277,9 @@ class HipDouble(Double):
 
     def hipInit(self, flags):
         require(flags == 0)
+
+    def hipRuntimeGetVersion(self, version):
+        version[0] = self.version
 
     def hipGetDeviceCount(self, count):
         count[0] = len(self.cards)

@@ -3,6 +3,7 @@
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -12,8 +13,8 @@ from mxtile.formats.table import MXFP6
 from mxtile.native import backends
 from mxtile.native.gpu import cuda, retiling
 from mxtile.native.gpu.backend import CudaBackend, HipBackend
-from mxtile.native.gpu.driver import OUT_OF_MEMORY
-from mxtile.native.gpu.engine import KEPT_GRAPHS, GpuEngine
+from mxtile.native.gpu.driver import OUT_OF_MEMORY, ffi
+from mxtile.native.gpu.engine import KEPT_BATCHES, GpuEngine
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.products import Matrix
 from mxtile.native.gpu.retiling import device_bytes, device_size
@@ -106,6 +107,7 @@ def test_obstacles_are_named(monkeypatch):
         (HipDouble(cards=["gfx90a:xnack-"]).backend(), "is gfx90a, and the kernels need gfx1100 or gfx1201"),
         (HipDouble(cards=["gfx1102"]).backend(), "HSA_OVERRIDE_GFX_VERSION=11.0.0"),
         (no_amd_card.backend(), "hipGetDeviceCount failed with ERROR_100"),
+        (HipDouble(version=60032831).backend(), "the HIP runtime is 6.0, and 6.1 or later is needed"),
         (old, "HIP runtime is too old"),
     ]:
         assert cause in backend.obstacle()
@@ -174,8 +176,20 @@ def test_a_decoding_step_is_one_graph_of_two_kernels_to_a_layer(version, overlap
 
 
 @pytest.mark.oracle
-def test_a_decoding_step_is_one_graph_on_amd_too():
-    assert calls_of_a_second_step(HipDouble()) == ["hipSetDevice", "hipGraphLaunch", "hipStreamSynchronize"]
+def test_a_decoding_step_on_amd_waits_only_at_its_end():
+    calls = [call for call, _ in groupby(calls_of_a_second_step(HipDouble()))]
+    steps = ["hipMemcpyHtoDAsync", "hipModuleLaunchKernel", "hipMemcpyDtoHAsync"]
+    assert calls == ["hipSetDevice", *steps, "hipStreamSynchronize"]
+
+
+@pytest.mark.oracle
+def test_a_batch_that_fails_midway_leaves_nothing_queued():
+    double = HipDouble()
+    with unchecked(double, lookup()) as engine:
+        double.failing["hipMemcpyDtoHAsync"] = UNKNOWN
+        with pytest.raises(MxtileError, match="hipMemcpyDtoHAsync failed"):
+            engine.forward([1], 0)
+        assert list(double.owned.values()) == [[]]
 
 
 def test_graphs_are_bounded_and_the_logits_outlive_the_engine():
@@ -184,7 +198,7 @@ def test_graphs_are_bounded_and_the_logits_outlive_the_engine():
         for count, outputs in [(3, 1), (2, 0), *((count, 2) for count in range(2, 13)), (3, 1), (12, 12)]:
             logits = engine.forward(range(count), 0, outputs)
             assert np.array_equal(logits, VALUES[count - outputs : count])
-            assert len(double.owned) <= KEPT_GRAPHS + 1
+            assert len(double.owned) <= KEPT_BATCHES + 1
     assert holds_nothing(double)
     assert np.array_equal(logits, VALUES[:12])
     with pytest.raises(ValueError, match="closed"):
@@ -252,3 +266,25 @@ def test_the_self_check_refuses_kernels_that_compute_something_else(monkeypatch,
     with pytest.raises(MxtileError, match=f"{target.name} kernels for mxfp6 with {kinds} activations differ from the"):
         double.backend().open(small_model(MXFP6), LIMITS)
     assert holds_nothing(double)
+
+
+def test_the_self_check_refuses_a_graph_that_keeps_its_first_inputs():
+    class Stale(CudaDouble):
+        def queue_upload(self, address, host, size, stream):
+            first = cache(lambda: ffi.buffer(host, size)[:])
+            self._enqueue(stream, lambda: self.upload(address, first(), size))
+
+    with pytest.raises(MxtileError, match="differ from the CPU's"):
+        Stale().backend().open(lookup(), LIMITS)
+
+
+@pytest.mark.oracle
+def test_the_self_check_refuses_attention_that_loses_a_split():
+    class Short(CudaDouble):
+        def _launch(self, kernel, grid, *rest):
+            if kernel.name == "attend_one":  # Then no block finds that it is the last.
+                ffi.cast("Attention *", rest[3][0]).arrivals[0] = -1
+            super()._launch(kernel, grid, *rest)
+
+    with pytest.raises(MxtileError, match="kernels for heads of 64 differ from the CPU's"):
+        Short().backend().open(small_model(MXFP6), LIMITS)

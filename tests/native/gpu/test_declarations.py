@@ -36,10 +36,9 @@ def same_members(struct, names):
         yield f"offsetof({struct}, {their}) == {ffi.offsetof(struct, our)}"
 
 
-def same_numbers(out_of_memory, non_blocking, relaxed):
+def same_numbers(out_of_memory, non_blocking):
     yield f"{out_of_memory} == {driver.OUT_OF_MEMORY}"
     yield f"{non_blocking} == {driver.NON_BLOCKING_STREAM}"
-    yield f"{relaxed} == {driver.RELAXED_CAPTURE}"
 
 
 def assert_compiles(folder, header, facts, *flags):
@@ -71,7 +70,7 @@ def test_cuda(tmp_path):
     }
     facts = [
         *(f"{name} == {getattr(C, name)}" for name in re.findall(r"\b(CU\w+) =", ours)),
-        *same_numbers("CUDA_ERROR_OUT_OF_MEMORY", "CU_STREAM_NON_BLOCKING", "CU_STREAM_CAPTURE_MODE_RELAXED"),
+        *same_numbers("CUDA_ERROR_OUT_OF_MEMORY", "CU_STREAM_NON_BLOCKING"),
         *same_members("CUlaunchAttribute", {"id": "id", "value": "value"}),
         *same_members("CUlaunchConfig", config),
         *same_parameters(ours, declared),
@@ -88,7 +87,7 @@ def test_hip(tmp_path):
 
     members = "name", "sharedMemPerBlock", "warpSize", "multiProcessorCount", "gcnArchName"
     facts = [
-        *same_numbers("hipErrorOutOfMemory", "hipStreamNonBlocking", "hipStreamCaptureModeRelaxed"),
+        *same_numbers("hipErrorOutOfMemory", "hipStreamNonBlocking"),
         *same_members("hipDeviceProp_tR0600", {member: member for member in members}),
         *same_parameters(ours, declared),
     ]

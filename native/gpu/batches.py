@@ -1,0 +1,58 @@
+"""A batch's copies and launches, made ready once and run many times. Each run is one round trip."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from mxtile.formats.errors import MxtileError
+from mxtile.native.gpu.driver import C, Driver, ffi
+
+Step = Callable[[], None]
+"""Puts one copy or launch on the stream."""
+
+
+@contextmanager
+def _ended_by(driver: Driver, function: str, *arguments: object) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        with suppress(MxtileError):  # The first failure names the cause.
+            driver.call(function, *arguments)
+        raise
+    driver.call(function, *arguments)
+
+
+class Batch:
+    """Takes its steps afresh at each run."""
+
+    def __init__(self, driver: Driver, stream: Any, steps: Sequence[Step]) -> None:
+        self._driver, self._stream, self._steps = driver, stream, steps
+
+    def run(self) -> None:
+        """Even if it is interrupted, nothing is left running: the caller goes on to overwrite the inputs."""
+        with _ended_by(self._driver, "await_stream", self._stream):
+            for step in self._steps:
+                step()
+
+    def close(self) -> None:
+        self._steps = ()
+
+
+class CudaGraph(Batch):
+    """Records its steps, so that a run has only one."""
+
+    def __init__(self, driver: Driver, stream: Any, steps: Sequence[Step]) -> None:
+        graph = ffi.new("void **")
+        driver.call("cuStreamBeginCapture_v2", stream, C.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            with _ended_by(driver, "cuStreamEndCapture", stream, graph):
+                for step in steps:
+                    step()
+            self._executable = executable = driver.get("cuGraphInstantiateWithFlags", "void *", graph[0], 0)
+        finally:
+            if graph[0]:
+                driver.call("cuGraphDestroy", graph[0])
+        super().__init__(driver, stream, [lambda: driver.call("cuGraphLaunch", executable, stream)])
+
+    def close(self) -> None:
+        self._driver.call("cuGraphExecDestroy", self._executable)
