@@ -40,7 +40,10 @@ _workspaces_lock = threading.Lock()
 def cache_root() -> Path:
     if chosen := os.environ.get("MXTILE_CACHE"):
         return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "mxtile"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "mxtile"
+    except RuntimeError as error:  # As in a container that runs under a user without a name.
+        raise MxtileError("there is no home folder for the kernel cache. Set MXTILE_CACHE to a folder") from error
 
 
 def zig_version() -> str | None:

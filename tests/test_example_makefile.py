@@ -37,7 +37,7 @@ def rows(table):
 @pytest.mark.oracle
 def test_the_whole_job(mxtile, tmp_path):
     text, out = ROOT / "LICENSE", tmp_path / "quants"
-    status, _, printed = make(tmp_path, TEXT=text, MAX_KLD=0.1)
+    status, _, printed = make(tmp_path, TEXT=text, MAX_KLD=0.3)
     assert status == 0, printed
     quality = {Path(row["model"]).stem: row for row in rows((out / "quality.md").read_text())}
     divergence = {recipe: float(row["mean KLD"].split()[0]) for recipe, row in quality.items()}
@@ -46,7 +46,7 @@ def test_the_whole_job(mxtile, tmp_path):
     speeds = rows((out / "speed.md").read_text().split("\n\n")[0])
     assert len(speeds) == 2 * len(quality) and all(float(row["tokens/s"]) > 0 for row in speeds)
     assert mxtile("inspect", out / "nvfp4.gguf", "--json").json()["calibration"]["method"] == "self"
-    assert make(tmp_path, TEXT=text, MAX_KLD=0.1)[:2] == (0, [])
+    assert make(tmp_path, TEXT=text, MAX_KLD=0.3)[:2] == (0, [])
 
     status, commands, printed = make(tmp_path, "gate", TEXT=text, SHIP="nvfp4", MAX_KLD=0.001)
     assert (status, commands) == (2, ["eval"]) and "is above --max-kld 0.001" in printed

@@ -83,13 +83,13 @@ def terminal(shell, home):
     [
         pytest.param("bash", QUICK, id="bash"),
         pytest.param("bash", FURTHER, id="bash-further", marks=slow),
-        *(pytest.param(shell, QUICK | FURTHER, id=shell, marks=pytest.mark.full) for shell in ("zsh", "fish")),
+        *(pytest.param(shell, QUICK | FURTHER, id=shell, marks=slow) for shell in ("zsh", "fish")),
     ],
 )
 def test_tab(home, shell, cases):
     with terminal(shell, home) as completed:
         if shell == "zsh":  # Its first Tab only loads typer's script.
-            completed("\t")
+            completed("run \t")
         assert {keys: completed(keys) for keys in cases} == cases
 
 

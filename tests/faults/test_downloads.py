@@ -2,11 +2,13 @@
 
 import signal
 import socket
+import subprocess
+from functools import partial
 
 import pytest
 
 from tests.faults.mock_hub import NAME, environment, serving
-from tests.faults.processes import PATIENCE_SECONDS, Process, contents, run, slow, small_disk
+from tests.faults.processes import PATIENCE_SECONDS, Process, bound_by_permissions, contents, run, slow, small_disk
 
 
 @pytest.fixture
@@ -37,7 +39,7 @@ def failure(out, name=NAME, **options):
     status, printed, err = run("quantize", name, "-o", out / "a.gguf", **options)
     assert (status, printed, contents(out)) == (1, "", {})
     *earlier, last = err.splitlines()
-    assert all(line.startswith("Downloading ") for line in earlier), err
+    assert all(line.startswith(("Downloading ", "Ignored error while writing ")) for line in earlier), err
     return last
 
 
@@ -99,11 +101,27 @@ def test_half_of_the_small_files_do_not_pass_for_a_model_offline(hub, env, offli
     assert "Check the name and the network" in failure(out, env=offline)
 
 
-@slow
+@pytest.mark.full
 def test_two_runs_share_a_download(hub, env, out):
     with Process("quantize", NAME, "-o", out / "a.gguf", env=env) as first:
         assert run("quantize", NAME, "-o", out / "b.gguf", env=env)[0] == first.outcome()[0] == 0
     assert (out / "a.gguf").read_bytes() == (out / "b.gguf").read_bytes()
+
+
+@pytest.mark.full
+def test_a_read_only_cache_of_models_serves_what_it_has(env, out, tmp_path):
+    def read_only(command):
+        subprocess.run(["chmod", "-R", "a-w", home], check=True)
+        try:
+            return command(env=env, prefix=bound_by_permissions())
+        finally:
+            subprocess.run(["chmod", "-R", "u+w", home], check=True)
+
+    (home := tmp_path / "home").mkdir()
+    assert f"cannot download {NAME} into {home}/hub: Permission denied" in read_only(partial(failure, out))
+    assert run("quantize", NAME, "-o", out / "a.gguf", env=env)[0] == 0
+    status, _, err = read_only(partial(run, "quantize", NAME, "-o", out / "b.gguf"))
+    assert status == 0, err
 
 
 @slow

@@ -1,4 +1,5 @@
 import logging
+import pwd
 import subprocess
 import sys
 import threading
@@ -115,3 +116,11 @@ def test_a_cache_that_cannot_be_written_is_explained(answer, tmp_path, monkeypat
     monkeypatch.setenv("MXTILE_CACHE", str(tmp_path / "answer.h" / "below a file"))
     with pytest.raises(MxtileError, match="Set MXTILE_CACHE"):
         answer(1).get()
+
+
+def test_a_user_without_a_home_is_told_what_to_set(monkeypatch):
+    for name in ("MXTILE_CACHE", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    with pytest.raises(MxtileError, match="no home folder"):
+        build.cache_root()
