@@ -15,8 +15,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any, Generic
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from mxtile.formats.arrays import Bytes
 from mxtile.formats.errors import MxtileError
 from mxtile.recipes.fingerprint import toolchain
 from mxtile.recipes.parallel import Here, Result, Task, Workers
@@ -31,18 +33,28 @@ log = logging.getLogger(__name__)
 
 
 class _Sealed:
-    """Hides a value from Dask, which would look for tasks in it, and hand over arrays that are not aligned."""
+    """Hides a value from Dask, which would look for tasks in it, and hand over arrays that are not aligned.
 
-    def __init__(self, value: Any, data: bytes | None = None) -> None:
-        self._value, self._data = value, data
+    Its arrays travel beside the pickle. Copying a wide matrix's moments into one would hold the GIL for seconds, and
+    neither Ctrl-C nor the scheduler would be heard.
+    """
+
+    def __init__(self, value: Any, packed: tuple[bytes, list[Bytes]] | None = None) -> None:
+        self._value, self._packed = value, packed
+
+    def _pack(self) -> tuple[bytes, list[Bytes]]:
+        buffers: list[pickle.PickleBuffer] = []
+        data = pickle.dumps(self._value, pickle.HIGHEST_PROTOCOL, buffer_callback=buffers.append)
+        return data, [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Sealed, (None, self._data or pickle.dumps(self._value, pickle.HIGHEST_PROTOCOL))
+        return _Sealed, (None, self._packed or self._pack())
 
     def open(self) -> Any:
         with _lock:
-            if self._data is not None:
-                self._value, self._data = pickle.loads(self._data), None
+            if self._packed:
+                data, arrays = self._packed
+                self._value, self._packed = pickle.loads(data, buffers=[array.copy().data for array in arrays]), None
         return self._value
 
 

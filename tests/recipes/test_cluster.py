@@ -1,10 +1,12 @@
 """`quantize --cluster`, on a scheduler and workers that are processes of their own."""
 
 import json
+import signal
 import socket
 import subprocess
 import sys
 import time
+import tracemalloc
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from mxtile.recipes import cluster as clustering
 from mxtile.recipes.cluster import Cluster
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.sources import open_source
+from tests.faults.processes import Process
 from tests.importance_files import importance_for, write_importance
 from tests.tiny_models import load_weights, save_weights, write_checkpoint
 
@@ -28,6 +31,10 @@ DIES_AT_THE_THIRD_CALL = """
 import itertools, os, mxtile.recipes.matrices as matrices
 count, original = itertools.count(1), matrices.{0}
 matrices.{0} = lambda *arguments: os.kill(os.getpid(), 9) if next(count) == 3 else original(*arguments)
+"""
+NEVER_FINISHES = """
+import pathlib, time, mxtile.recipes.matrices as matrices
+matrices.Rows.packed = lambda *arguments: (pathlib.Path("stuck").touch(), time.sleep(1000))
 """
 
 
@@ -126,6 +133,33 @@ def test_a_worker_that_is_killed_in_a_task_changes_no_byte(cluster, options):
     result = quantize("in", Path("m.gguf"), cluster=cluster.address, **options)
     assert doomed.wait(30) == -9
     assert_as_on_threads(result, **options)
+
+
+@pytest.mark.oracle
+def test_arrays_arrive_as_they_were_and_are_not_copied_to_be_sent(cluster):
+    small, large = np.arange(24, dtype=np.float32).reshape(4, 6), np.ones(32 << 20, np.uint8)
+    arrays = [np.arange(3, dtype=np.uint8), small, small.T, small[:, ::2], small[:0]]
+    with Cluster(cluster.address, 1) as workers:
+        for sent, back in zip(arrays, workers.spread(list, workers.spread(tuple, arrays)).result(), strict=True):
+            np.testing.assert_array_equal(back, sent, strict=True)
+            assert back.flags.aligned
+        tracemalloc.start()
+        try:
+            assert workers.spread(np.count_nonzero, large).result() == large.size
+            assert tracemalloc.get_traced_memory()[1] < large.size / 2
+        finally:
+            tracemalloc.stop()
+
+
+@pytest.mark.oracle
+def test_ctrl_c_does_not_wait_for_a_task_and_leaves_none_behind(cluster):
+    line = ("quantize", "in", "--cluster", cluster.address)
+    with cluster.visited_by(NEVER_FINISHES), Process(*line) as process:
+        wait_until((cluster.folder / "stuck").exists)
+        status, _, err = process.end_with(signal.SIGINT)
+        wait_until(lambda: not any(cluster.client.processing().values()))
+    assert (status, err.splitlines()[-1]) == (130, "interrupted") and "Traceback" not in err
+    assert list(Path().iterdir()) == [Path("in")]
 
 
 @pytest.mark.oracle

@@ -15,6 +15,7 @@ from mxtile.recipes.calibration.saved import SavedWork
 from mxtile.recipes.job import Request, prepare
 from mxtile.recipes.quantize import quantize
 from mxtile.recipes.room import needed_room
+from tests.faults.processes import bound_by_permissions, run
 from tests.tiny_models import write_checkpoint
 
 CALIBRATED = {"calibration": "self", "calibration_tokens": 128}
@@ -83,12 +84,16 @@ def test_a_disk_that_fills_up_loses_no_finished_step_and_that_counts_as_room(sou
 
 
 @pytest.mark.oracle
-def test_a_read_only_source_folder_is_only_read(source, tmp_path):
-    folder = shutil.copytree(source, tmp_path / "in")
-    paths = [*folder.iterdir(), folder]
-    for path in paths:
+def test_a_read_only_source_folder_is_only_read(source, tiny_gguf, tmp_path):
+    folder, prefix = shutil.copytree(source, tmp_path / "in"), bound_by_permissions()
+    shutil.copy(tiny_gguf, folder / "a.gguf")
+    for path in [*folder.iterdir(), folder]:
         path.chmod(0o555)
-    before = [path.stat().st_ctime_ns for path in paths]  # Permissions do not bind root.
-    quantize(str(folder), tmp_path / "m.gguf", layout="ggml", **CALIBRATED)
-    assert [path.stat().st_ctime_ns for path in paths] == before
+    lines = [
+        ("quantize", ".", "--layout", "ggml", "--calibration", "self", "--calibration-tokens", 128, "-o", "../m.gguf"),
+        ("repack", "a.gguf", "--layout", "cpu", "-o", "../r.gguf"),
+        ("quantize", "."),
+    ]
+    statuses, _, errs = zip(*(run(*line, prefix=prefix, cwd=folder) for line in lines), strict=True)
     folder.chmod(0o755)
+    assert statuses == (0, 0, 1) and "its folder is read-only. Choose another place with -o" in errs[2], errs
