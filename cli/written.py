@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from mxtile.cli.output import human_bytes, print_json, print_text
+from mxtile.cli.output import human_bytes, one_line, print_json, print_text
 from mxtile.cli.tensor_tables import print_errors, print_formats, print_tensors
 
 if TYPE_CHECKING:
@@ -50,4 +50,4 @@ def print_written(
         print_text("")
     print_formats(formats)
     facts = filter(None, (human_bytes(result.bytes), f"{result.bits_per_weight:.2f} bits per weight", verdict))
-    print_text(f"\n{'Would write' if dry_run else 'Wrote'} {result.output}: {', '.join(facts)}")
+    print_text(f"\n{'Would write' if dry_run else 'Wrote'} {one_line(result.output)}: {', '.join(facts)}")

@@ -47,9 +47,10 @@ class BlockFormat:
     layouts: tuple[BlockLayout, ...]
 
     def decode(self, codes: Codes, scales: Codes) -> Floats:
-        """Element x block scale, for codes [rows, columns] and scales [rows, blocks]."""
+        """Element x block scale, for codes [rows, columns] and scales [rows, blocks]. It need not be finite."""
         blocks = self.element.decode(codes).reshape(*scales.shape, self.block)
-        return (blocks * self.scale.decode(scales)[..., None]).reshape(codes.shape)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return (blocks * self.scale.decode(scales)[..., None]).reshape(codes.shape)
 
 
 Format = PlainFormat | BlockFormat | ForeignFormat

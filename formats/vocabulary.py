@@ -47,11 +47,12 @@ def _chat_template(folder: Path, settings: Json) -> str | None:
     return template
 
 
-def _ids(value: object) -> list[int]:
+def _ids(config: Json, key: str) -> list[int]:
     """A setting that is one id, a list of them, or absent. Some configurations write -1 for none."""
+    value = config.get(key)
     listed: list[Any] = value if isinstance(value, list) else [] if value is None else [value]
     if not all(isinstance(item, int | float) and item == int(item) for item in listed):
-        raise ValueError(f"{value!r} is not a token id or a list of ids")
+        raise ValueError(f"{key} = {value!r} is not a token id or a list of ids")
     return [int(item) for item in listed if item >= 0]
 
 
@@ -160,7 +161,7 @@ def _role_ids(
     roles = {}
     for role in keys.ROLE_IDS:
         found = [*(_adds(tokenizer, 0) if role == "bos_token" else ()), ids.get(special.named.get(role), -1)]
-        found += [index for config in configs for index in _ids(config.get(f"{role}_id"))]
+        found += [index for config in configs for index in _ids(config, f"{role}_id")]
         found += [ids.get(text, -1) for text in special.ends if role == "eos_token"]
         roles[role] = [index for index in dict.fromkeys(found) if index in names]
     return roles

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Literal, Protocol, TypeVar, runtime_checkable
 
+import numpy as np
+
 from mxtile.formats import limits
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.errors import MxtileError
@@ -81,7 +83,8 @@ class Weight:
     @property
     def input_limits(self) -> Floats:
         """The largest input that calibration saw for each expert, or 0."""
-        limits: Floats = self.input_scales * input_range(self.format) * (self.input_scales != UNCALIBRATED)
+        with np.errstate(over="ignore"):  # Such a limit makes the results NaN, which is noticed.
+            limits: Floats = self.input_scales * input_range(self.format) * (self.input_scales != UNCALIBRATED)
         return limits
 
     def expert(self, index: int) -> "Weight":

@@ -87,7 +87,8 @@ class Rows:
 
     def values(self) -> Floats:
         values = decode_body(*GGUF_TYPES[self.source_type], self.body, self.shape)
-        return values if self.source_scale == 1 else values * self.source_scale
+        with np.errstate(over="ignore", invalid="ignore"):  # Every caller refuses what is not finite.
+            return values if self.source_scale == 1 else values * self.source_scale
 
     def checked_values(self) -> Floats:
         """Refuses values that the format cannot hold, where no weight scale was chosen to fit them."""

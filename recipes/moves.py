@@ -79,6 +79,7 @@ class Move(TensorInfo):
 class _IntoQ8(Move):
     carriers: tuple[Carrier, ...] = field(kw_only=True)
 
+    @np.errstate(over="ignore", invalid="ignore")  # An infinite weight counts as changed.
     def convert(self, body: Bytes, expert: int, rows: int) -> tuple[Bytes, Loss]:
         carrier, blocks = self.carriers[expert], unpack(self.source.layout, body, rows, self.shape[-1])
         if carrier.format.scale is E8M0 and carrier.is_exact(blocks):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mxtile.formats import limits
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.mapping import untouched
@@ -83,7 +84,21 @@ class BoundOps:
         """Every array that the C ops point into."""
         self.memories: list[HostMemory] = []
         """Those of the recurrent ops."""
+        self._rows = limits.BATCH.most
+        """Those of the shortest buffer."""
+        self._tables = {at: op.table.rows for at, op in enumerate(ops) if isinstance(op, Embed)}
+        self._attends = any(isinstance(op, Attention) for op in ops)
         self._ops = self._ffi.new("mx_op[]", [self._op(op) for op in ops])
+
+    def _has_room(self, ops: range, count: int, tokens: Sequence[int], position: int, outputs: int) -> bool:
+        """Not every caller is an engine, which has explained any misfit already."""
+        tables = (rows for at, rows in self._tables.items() if at in ops)
+        return (
+            0 <= outputs <= count <= self._rows
+            and position >= 0
+            and (not self._attends or position + count // self._texts <= self._context)
+            and all(len(tokens) == count and 0 <= min(tokens) <= max(tokens) < rows for rows in tables)
+        )
 
     def run(
         self,
@@ -95,15 +110,17 @@ class BoundOps:
         pending: int = 0,
         part: slice = slice(None),
     ) -> None:
-        """Runs the first `count` rows. The caller sees to it that they, the tokens and the positions are in range.
+        """Runs the first `count` rows.
 
         Each op's time is added to its place in `seconds`. `pending` is from a `Recurrence`, and `part` picks the ops.
         """
-        ids = self._ffi.new("int32_t[]", list(tokens))
         outputs = count if outputs is None else outputs
+        start, stop, _ = part.indices(len(self._ops))
+        if not self._has_room(range(start, stop), count, tokens, position, outputs):
+            raise ValueError(f"{count} rows from position {position} would leave a buffer, the cache or the embedding")
+        ids = self._ffi.new("int32_t[]", list(tokens))
         drop_below = self._store.drop_below if self._store and self._store.is_decoding else 0
         batch = self._ffi.new("mx_batch *", (ids, count, position, outputs, self._texts, pending, drop_below))
-        start, stop, _ = part.indices(len(self._ops))
         step = 1 if seconds else max(1, OP_TOKENS_PER_CALL // count)
         step = min(step, STREAMED_OPS_PER_CALL) if self._store else step
         for first in range(start, stop, step):
@@ -133,7 +150,11 @@ class BoundOps:
 
     def _operand(self, operand: Buffer | Weight) -> dict[str, Any]:
         if isinstance(operand, Buffer):
-            return {"rows": self._pointer("float", self._buffers[operand]), "width": operand.width}
+            rows = self._buffers[operand]
+            if rows.dtype != np.float32 or rows.shape[1:] != (operand.width,):
+                raise ValueError(f"an array {rows.shape} of {rows.dtype} cannot hold {operand}")
+            self._rows = min(self._rows, len(rows))
+            return {"rows": self._pointer("float", rows), "width": operand.width}
         layout = operand.layout
         return {
             "storage": self._constant(f"{operand.format.name}_{layout.name}"),

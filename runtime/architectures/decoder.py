@@ -69,7 +69,8 @@ class Decoder:
         """By default the stream, as a whole. The gain is multiplied by `factors`."""
         source = source or self.stream
         out, gain = self.buffer("normed " + source.name, source.width), name + ".weight"
-        self.ops.append(ops.Norm(out, source, self.tensors.values(gain, run or source.width) * factors, self._epsilon))
+        gains = self.tensors.values(gain, run or source.width, factors=factors)
+        self.ops.append(ops.Norm(out, source, gains, self._epsilon))
         return out
 
     def part(self, source: Buffer, start: int, width: int, runs: int = 1) -> Buffer:

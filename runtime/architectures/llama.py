@@ -10,7 +10,9 @@ from mxtile.runtime.architectures.dimensions import decoder_keys, expert_keys
 from mxtile.runtime.architectures.rope import rope_keys
 
 MISTRAL_CONTEXT, MISTRAL_WINDOW, MISTRAL_KV_HEADS, MIXTRAL_BASE, MIXTRAL_EPSILON = 131072, 4096, 8, 1e6, 1e-5
-"""transformers' defaults."""
+SIZES = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
+MISTRAL_SIZES = SIZES | {"intermediate_size": 14336}
+"""transformers' defaults, which it leaves out of the `text_config` of a model such as LLaVA."""
 
 
 def _is(config: Settings, name: str) -> bool:
@@ -22,9 +24,9 @@ def _keys(config: Settings) -> Keys:
         keys = decoder_keys(config, MISTRAL_CONTEXT, epsilon=MIXTRAL_EPSILON, kv_heads=MISTRAL_KV_HEADS)
         return keys | rope_keys(config, MIXTRAL_BASE) | expert_keys(config) | _window_keys(config, None)
     if _is(config, "Mistral"):
-        keys = decoder_keys(config, MISTRAL_CONTEXT, kv_heads=MISTRAL_KV_HEADS)
+        keys = decoder_keys(config.with_defaults(MISTRAL_SIZES), MISTRAL_CONTEXT, kv_heads=MISTRAL_KV_HEADS)
         return keys | rope_keys(config) | _window_keys(config, MISTRAL_WINDOW)
-    return decoder_keys(config) | rope_keys(config)
+    return decoder_keys(config.with_defaults(SIZES)) | rope_keys(config)
 
 
 def _window_keys(config: Settings, default: int | None) -> Keys:

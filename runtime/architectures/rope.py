@@ -150,4 +150,6 @@ def rope_frequencies(keys: Settings, rotated: int, factors: Floats | None) -> Fl
         if factors.min() <= 0:
             raise MxtileError(f"{keys.path}: {FACTORS} holds a factor that is not positive. Get an intact copy")
         frequencies /= factors
+    if frequencies.max() > np.finfo(np.float32).max:
+        raise MxtileError(f"{keys.path}: its RoPE base and factors give an infinite frequency. Get an intact copy")
     return frequencies.astype(np.float32)

@@ -41,9 +41,11 @@ class Tensors:
         scales = self._model.scales(name)
         return Weight(name, tensor.format, tensor.layout, *as_matrices(shape), tensor.read(), *scales)
 
-    def values(self, name: str, *shape: int) -> Floats:
+    def values(self, name: str, *shape: int, factors: float | Floats = 1.0) -> Floats:
         self._take(name, shape)
-        if not np.isfinite(values := self._model.values(name)).all():
+        with np.errstate(over="ignore"):
+            values = self._model.values(name) * factors
+        if not np.isfinite(values).all():
             raise MxtileError(f"{self._model.path}: tensor {name} holds NaN or infinity. Get an intact copy")
         return values
 

@@ -3,6 +3,7 @@
 import csv
 import shutil
 from dataclasses import replace
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -72,3 +73,34 @@ def test_a_files_name_in_a_benchmark(mxtile, tiny_gguf, tmp_path, monkeypatch):
     assert row["model"] == r"'=1+$x^$<b>\x1b.gguf"
     assert r"=1+$x^$<b>\x1b" in "".join(ElementTree.parse("a.svg").getroot().itertext())
     assert r"1+\$x^\$\<b\>\\x1b" in mxtile(*bench, "md").out
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "quantize {source} -o {new}.gguf --save-recipe {new}.toml --recipe {recipe}",
+        "quantize {source} --dry-run --recipe {recipe} -o {new}.gguf",
+        "quantize {source} --dry-run --imatrix {text}",
+        "quantize {source} -o {new}.gguf --calibration {text} --calibration-tokens 9000",
+        "repack {model} --layout cpu -o {new}.gguf",
+        "repack {model} --layout cpu -o {model}",
+        "run {model} -p a -n 1 -c 999 --json",
+        "run {model} -p a --spec mtp",
+        "eval {model} -f {text} -c 8 --chunks 1 --reference {source} --save-reference {new}.kld --max-kld 0",
+        "bench {model} -p 0 -n 1 -r 1 -t 1",
+        "bench {model} --baseline {text}",
+        "inspect {text}",
+        "recipes {text}",
+    ],
+)
+def test_the_names_of_files_in_every_command(mxtile, tiny_gguf, tmp_path, monkeypatch, line):
+    """An archive names its files, and a shell's pattern puts those names on the command line."""
+    monkeypatch.chdir(tmp_path)
+    name = HOSTILE.replace("/", "")
+    paths = {"model": shutil.copy(tiny_gguf, f"{name}.gguf"), "recipe": f"{name}.toml", "text": f"{name}.txt"}
+    paths |= {"source": shutil.copytree(tiny_gguf.parent / "llama", name), "new": f"{name}-new"}
+    Path(paths["recipe"]).write_text('rules = [{match = "*", format = "bf16"}]')
+    Path(paths["text"]).write_text("the quick brown fox " * 9)
+    outcome = mxtile(*(word.format_map(paths) for word in line.split()))
+    assert r"\x1b]0;title" in outcome.out + outcome.err
+    assert not STEERING.search(outcome.out + outcome.err) and "unexpected " not in outcome.err

@@ -188,7 +188,7 @@ def test_sampling_defaults(tmp_path, rows):
         ("tokenizer_config.json", {"chat_template": 3}, "chat_template should be text"),
         ("tokenizer_config.json", {"add_bos_token": "perhaps"}, "add_bos_token should be true or false"),
         ("tokenizer_config.json", {"eos_token": 2}, "2 is not the text of a token"),
-        ("generation_config.json", {"eos_token_id": "two"}, "'two' is not a token id"),
+        ("generation_config.json", {"eos_token_id": "two"}, "eos_token_id = 'two' is not a token id"),
         ("generation_config.json", {"top_p": "high"}, "top_p should be a number"),
     ],
 )

@@ -14,7 +14,7 @@ from mxtile.formats import tokenizer_keys
 from mxtile.formats.checkpoint import INDEX, SMALL_FILES, WEIGHTS
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_reader import StringArray, open_gguf
-from mxtile.formats.table import GGUF_TYPES
+from mxtile.formats.table import GGUF_TYPES, PlainFormat
 from mxtile.recipes.recipe import PRESET_FOLDER, preset_names
 from tests.fuzzing import mutations as mutate
 from tests.fuzzing.judge import succeeds
@@ -54,6 +54,7 @@ def _use_gguf(rng, originals, path):
         ("repack", path, "--layout", rng.choice(["tile", "cpu", "ggml"]), *out),
         ("quantize", path, "--recipe", rng.choice(["nvfp4", "keep", "mxfp8"]), *out),
         ("run", path, *RUN, *rng.choice([["--moe-stream"], ["--spec", "mtp"], ["--spec", "ngram"], ["--raw"]])),
+        ("run", originals.gguf("llama"), *RUN, "--spec", path),
         (*evaluate, *rng.choice([[], ["--activations", "fp4"], ["--reference", originals.gguf("llama")]])),
     ]
     succeeds(*rng.choice(others))
@@ -129,6 +130,37 @@ def gguf_tensors(rng, originals, folder):
     metadata = {**model.metadata, "general.alignment": rng.choice([8, 32])}
     path = _rewrite(folder / "a.gguf", metadata, _changed_tensors(rng, model))
     return path and _use_gguf(rng, originals, path)
+
+
+def _extreme(rng, tensor):
+    """With other scales in its header, or some other numbers or block scales."""
+    data = tensor.read().copy()
+    if tensor.layout.header_bytes and rng.random() < 0.6:
+        data[:8].view(np.float32)[rng.randrange(2)] = rng.choice(mutate.EXTREMES)
+    elif isinstance(tensor.format, PlainFormat):
+        values = tensor.format.decode(data).copy()
+        values[:: rng.choice([1, 61, values.size])] = rng.choice(mutate.EXTREMES)
+        data = tensor.format.encode(values)
+    else:
+        data[tensor.layout.header_bytes :: rng.choice([1, 3])] = rng.choice([0, 1, 0x7B, 0x7E, 0xF0, 0xFE])
+    return replace(tensor, read=data.view)
+
+
+def extreme_numbers(rng, originals, folder):
+    """Sound files with finite numbers, whose products and quotients need not be."""
+    variant = rng.choice(originals.variants)
+    model = open_gguf(rng.choice([originals.gguf, originals.unrounded])(variant))
+    metadata = {key: value for key, value in model.metadata.items() if "checksum" not in key}
+    fractions, tensors = [key for key, value in metadata.items() if isinstance(value, float)], dict(model.tensors)
+    metadata |= {key: abs(rng.choice(mutate.EXTREMES)) for key in rng.sample(fractions, rng.choice((0, 0, 1, 2)))}
+    for name in rng.sample(list(tensors), rng.choice((0, 1, 1, 3))):
+        tensors[name] = _extreme(rng, tensors[name])
+    path = _rewrite(folder / "a.gguf", metadata, tensors.values())
+    options = ("--recipe", rng.choice(preset_names()), "--layout", rng.choice(["tile", "ggml"]))
+    if rng.random() < 0.2:
+        options += ("--calibration", originals.text, "--calibration-tokens", 256)
+    succeeds("quantize", path, "-o", folder / "b.gguf", *options)
+    return _use_gguf(rng, originals, path)
 
 
 def _use_checkpoint(rng, folder, *options):
@@ -268,7 +300,7 @@ FUZZERS = {
     fuzzer.__name__: fuzzer
     for fuzzer in (
         *(gguf_bytes, gguf_keys, gguf_tensors, odd_shapes, config, safetensors, shard_index, quantized_checkpoint),
-        *(tokenizer_files, chat_template, recipe, importance_matrix, logits_file, baseline),
+        *(tokenizer_files, chat_template, recipe, importance_matrix, logits_file, baseline, extreme_numbers),
     )
 }
 

@@ -29,7 +29,7 @@ class Originals:
         self.folder, self.variants = folder, variants
         self.text = folder / "text.txt"
         self.text.write_text(CORPUS)
-        for name in ("checkpoint", "quantized", "gguf", "foreign", "importance", "logits", "report"):
+        for name in ("checkpoint", "quantized", "gguf", "unrounded", "foreign", "importance", "logits", "report"):
             setattr(self, name, cache(getattr(self, name)))
 
     def checkpoint(self, variant):
@@ -47,6 +47,11 @@ class Originals:
         path = self.folder / f"{variant}.gguf"
         sound("quantize", self.checkpoint(variant), "--recipe", recipe, "--layout", layout, "-o", path)
         sound("run", path, "-p", "a", "-n", 1)  # Or the kernels could be refusing everything.
+        return path
+
+    def unrounded(self, variant):
+        path = self.folder / f"{variant}-bf16.gguf"
+        sound("quantize", self.checkpoint(variant), "--recipe", "bf16", "-o", path)
         return path
 
     def foreign(self, variant):

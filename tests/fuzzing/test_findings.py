@@ -8,14 +8,21 @@ import pytest
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_reader import open_gguf
 from mxtile.formats.imatrix import read_importance
+from mxtile.formats.progress import silent
 from mxtile.formats.rows import from_values
 from mxtile.formats.table import MXFP6
+from mxtile.recipes.encoding import Encoder
+from mxtile.recipes.parallel import Workers
+from mxtile.recipes.plan import make_plan
+from mxtile.recipes.recipe import load_recipe
 from mxtile.runtime.architectures import build_program
+from mxtile.runtime.sources import open_source
 from tests.gguf_edits import block_tensor, random_blocks, write_tensors
+from tests.runtime.variants import write_variant
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-NORM = "output_norm.weight"
+NORM, MATRIX = "output_norm.weight", "blk.0.attn_q.weight"
 
 
 @pytest.fixture
@@ -46,3 +53,41 @@ def test_an_array_as_the_type_of_an_importance_matrix(model, tmp_path):
 def test_finite_numbers_whose_product_is_not(model, tensors):
     with pytest.raises(MxtileError, match=f"{NORM} holds NaN or infinity"):
         build_program(with_tensors(model, *tensors))
+
+
+def test_a_gain_that_yarn_makes_infinite(tmp_path):
+    model = open_source(str(write_variant(tmp_path, "qwen3-yarn-biased")))
+    with pytest.raises(MxtileError, match=r"attn_q_norm\.weight holds NaN or infinity"):
+        build_program(with_tensors(model, huge("blk.0.attn_q_norm.weight", 64)))
+
+
+def test_a_rope_frequency_past_the_range_of_f32(model):
+    tiny = dict.fromkeys(("llama.rope.freq_base", "llama.rope.scaling.factor"), 1e-30)
+    with pytest.raises(MxtileError, match="infinite frequency"):
+        build_program(replace(model, metadata={**model.metadata, **tiny}))
+
+
+@pytest.mark.parametrize(("scales", "weight_scale"), [((254, 255), 1.0), ((140, 141), 3e38)], ids=["block", "weight"])
+@pytest.mark.parametrize("recipe", ["bf16", "nvfp4"])
+def test_a_matrix_whose_scales_make_it_infinite(model, scales, weight_scale, recipe):
+    matrix = block_tensor(MATRIX, MXFP6, *random_blocks(MXFP6, model.tensors[MATRIX].shape, *scales), weight_scale)
+    changed = replace(with_tensors(model, matrix), parts=())
+    with pytest.raises(MxtileError, match=f"{MATRIX}.* NaN or infinity"), Workers(1) as workers:
+        list(Encoder(make_plan(changed, load_recipe(recipe), "tile")).data(workers, silent))
+
+
+def written(model, folder, *scales, **header):
+    matrix = block_tensor(MATRIX, MXFP6, *random_blocks(MXFP6, model.tensors[MATRIX].shape, *scales), **header)
+    metadata = {key: value for key, value in model.metadata.items() if "checksum" not in key}
+    return write_tensors(folder / "a.gguf", *with_tensors(model, matrix).tensors.values(), metadata=metadata)
+
+
+@pytest.mark.parametrize(("scales", "weight_scale"), [((1, 255), 1.0), ((1, 200), 3e38)], ids=["block", "weight"])
+def test_exporting_weights_from_tiny_to_infinite(mxtile, model, tmp_path, scales, weight_scale):
+    path = written(model, tmp_path, *scales, weight_scale=weight_scale)
+    assert not mxtile("repack", path, "--layout", "ggml", "-o", tmp_path / "b.gguf", "--json").json()["lossless"]
+
+
+def test_an_input_scale_whose_range_is_infinite(mxtile, model, tmp_path):
+    outcome = mxtile("run", written(model, tmp_path, input_scale=3e38), "-p", "a", "-n", 1, "--activations", "fp8")
+    assert outcome.status == 1 and "not finite" in outcome.err
