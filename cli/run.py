@@ -124,7 +124,7 @@ def command(
     from mxtile.cli import replies
     from mxtile.formats.tokenizer import Tokenizer
     from mxtile.native.backends import select_backend
-    from mxtile.native.program import Limits
+    from mxtile.native.engine import Limits
     from mxtile.runtime.conversation import Conversation
     from mxtile.runtime.generation import Generator
     from mxtile.runtime.model import Model

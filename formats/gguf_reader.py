@@ -273,7 +273,7 @@ def is_gguf(path: Path) -> bool:
 def open_gguf(path: Path) -> ModelFile:
     """Reads the header only; tensors are views of the mapping, which lasts as long as any of them.
 
-    Values come back as `write_gguf` takes them, so their types survive a copy: UINT32, F32, booleans and strings
+    Values come back as `fill_gguf` takes them, so their types survive a copy: UINT32, F32, booleans and strings
     as plain Python, other numbers as numpy scalars, and arrays as numpy arrays or sequences of strings.
 
     Any part of a split file opens the whole, without the keys that describe the split. A tensor of a type that only

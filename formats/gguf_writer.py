@@ -3,7 +3,6 @@
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,7 +14,6 @@ from mxtile.formats.direct_writer import DirectWriter
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_reader import StringArray
 from mxtile.formats.model import TensorInfo
-from mxtile.formats.output_file import whole_file
 
 _TYPE_CODES = {dtype: code for code, dtype in spec.NUMBER_TYPES.items()}
 _PYTHON_TYPES = {bool: spec.BOOL, int: spec.UINT32, float: spec.FLOAT32}
@@ -71,7 +69,7 @@ def _header(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> tuple
 
 
 def gguf_size(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> int:
-    """The exact size of the file that `write_gguf` would write."""
+    """The exact size of the file that `fill_gguf` would write."""
     return _header(metadata, tensors)[-1]
 
 
@@ -87,7 +85,12 @@ def fill_gguf(
     data: Iterable[Bytes],
     crc32: Callable[[memoryview, int], int] = zlib.crc32,
 ) -> None:
-    """As `write_gguf`, into an empty file. `crc32` is the place for a faster equal of zlib's."""
+    """Writes into an empty file. `crc32` is the place for a faster equal of zlib's.
+
+    `data` yields the tensors' stored bytes in order, each tensor in as many pieces as is convenient.
+    A value of `metadata` is a str, a bool, an int (UINT32), a float (F32), a sequence of str, or a numpy scalar or
+    array, which keeps its type.
+    """
     header, checksums_at, _ = _header(metadata, tensors)
     pieces, checksums = iter(data), []
     with DirectWriter(file.fileno()) as writer:
@@ -105,24 +108,3 @@ def fill_gguf(
         raise ValueError("there is data left after the last tensor")
     file.seek(checksums_at)
     file.write(np.array(checksums, "<u4").data)
-
-
-def write_gguf(
-    path: Path,
-    metadata: Mapping[str, Any],
-    tensors: Sequence[TensorInfo],
-    data: Iterable[Bytes],
-    *,
-    force: bool = False,
-    inputs: Iterable[Path] = (),
-) -> int:
-    """Writes the file whole or not at all, never over one of `inputs`, and returns its size.
-
-    `data` yields the tensors' stored bytes in order, each tensor in as many pieces as is convenient.
-    A value of `metadata` is a str, a bool, an int (UINT32), a float (F32), a sequence of str, or a numpy scalar or
-    array, which keeps its type.
-    """
-    size = gguf_size(metadata, tensors)
-    with whole_file(path, size, force=force, inputs=inputs) as file:
-        fill_gguf(file, metadata, tensors, data)
-    return size

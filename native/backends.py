@@ -15,9 +15,10 @@ from mxtile.native.cpu.targets import (
     best_cpu_target,
     probe_artifact,
 )
+from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.backend import CudaBackend, GpuBackend, HipBackend
 from mxtile.native.library import host_machine, triple_for
-from mxtile.native.program import Engine, Limits, Program
+from mxtile.native.program import Program
 
 CPU_NARROWINGS = (None, "fp8", "fp4")
 

@@ -30,12 +30,17 @@ def triple_for(machine: str) -> str:
     raise MxtileError(f"the kernels build on Linux and macOS, and this is {sys.platform}; on Windows, use WSL")
 
 
+def declarations(header: Path) -> str:
+    """As cffi takes them, which has no preprocessor."""
+    return "\n".join(line for line in header.read_text().splitlines() if not line.startswith("#"))
+
+
 def _write_binding(api: Path, binding: Path) -> None:
     """Parsing C is slow enough to be felt at every start, so the parsed declarations are cached too."""
     import cffi
 
     ffi = cffi.FFI()
-    ffi.cdef("\n".join(line for line in api.read_text().splitlines() if not line.startswith("#")))
+    ffi.cdef(declarations(api))
     ffi.set_source(binding.stem, None)
     ffi.compile(tmpdir=str(binding.parent))  # Only writes Python. `emit_python_code` would also print.
 

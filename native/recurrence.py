@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from mxtile.formats.arrays import Bytes
-from mxtile.native.program import REWIND_TOKENS
+from mxtile.native.engine import REWIND_TOKENS
 
 
 class StateMemory(Protocol):

@@ -20,13 +20,15 @@ from mxtile.formats.progress import Progress, silent
 from mxtile.formats.scales import UNCALIBRATED
 from mxtile.formats.tokenizer import Tokenizer
 from mxtile.native.backends import Backend
-from mxtile.native.program import PREFETCH, Limits, Weight
+from mxtile.native.engine import PREFETCH, Limits
+from mxtile.native.program import Weight
 from mxtile.native.streaming.binding import Tally
 from mxtile.runtime.architectures import build_program, vocabulary_size
 from mxtile.runtime.chunks import Chunks, read_chunks
 from mxtile.runtime.comparable import check_text, check_vocabularies, first_difference, open_reference, stored_extent
+from mxtile.runtime.context import Context
 from mxtile.runtime.memory import memory_bytes
-from mxtile.runtime.model import Context, Model
+from mxtile.runtime.model import Model
 from mxtile.runtime.scores import SCORE, Figures
 from mxtile.runtime.scoring import score_text
 from mxtile.runtime.streaming.eligibility import require_streamable, resident_tensors, why_not_streamable

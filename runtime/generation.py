@@ -10,7 +10,7 @@ from typing import Literal
 from mxtile.formats.arrays import Floats
 from mxtile.formats.progress import Progress, silent
 from mxtile.formats.tokenizer import Detokenizer, Tokenizer
-from mxtile.runtime.model import Context
+from mxtile.runtime.context import Context
 from mxtile.runtime.sampling import Sampler, require_finite
 from mxtile.runtime.speculation.pacing import Speculation
 from mxtile.runtime.stops import StopStrings

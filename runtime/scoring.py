@@ -12,7 +12,7 @@ from mxtile.formats import logits_file
 from mxtile.formats.arrays import Floats, Ids
 from mxtile.formats.logits_file import LogitsFile, Records
 from mxtile.runtime.chunks import Chunks
-from mxtile.runtime.model import Context
+from mxtile.runtime.context import Context
 from mxtile.runtime.scores import Prediction, Scores, StoredPrediction, score
 
 BLOCK_LOGITS = 1 << 16

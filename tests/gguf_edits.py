@@ -4,9 +4,10 @@ import gguf
 import numpy as np
 
 from mxtile.formats.gguf_reader import open_gguf
-from mxtile.formats.gguf_writer import write_gguf
+from mxtile.formats.gguf_writer import fill_gguf, gguf_size
 from mxtile.formats.layouts import HEADER
 from mxtile.formats.model import Tensor
+from mxtile.formats.output_file import whole_file
 
 
 def block_tensor(name, format, codes, scales, weight_scale=1.0, input_scale=1.0, layout=0):
@@ -22,6 +23,11 @@ def random_blocks(format, shape, low=115, high=125):
     rng = np.random.default_rng(0)
     codes = rng.choice(np.flatnonzero(np.isfinite(format.element.values)), shape).astype(np.uint8)
     return codes, rng.integers(low, high, (*shape[:-1], shape[-1] // format.block), np.uint8)
+
+
+def write_gguf(path, metadata, tensors, data, force=False):
+    with whole_file(path, gguf_size(metadata, tensors), force=force) as file:
+        fill_gguf(file, metadata, tensors, data)
 
 
 def write_tensors(path, *tensors, metadata=None):

@@ -14,7 +14,7 @@ import numpy as np
 
 from mxtile.cli.main import execute
 from mxtile.formats.gguf_reader import open_gguf
-from mxtile.formats.gguf_writer import write_gguf
+from tests.gguf_edits import write_gguf
 from tests.tiny_models import random_tensor, write_checkpoint
 
 # The architecture, the real layers and vocabulary, and the config of the few layers that are made and then repeated.

@@ -15,9 +15,9 @@ from mxtile.formats.mapping import untouched
 from mxtile.formats.table import NVFP4
 from mxtile.native import stopping
 from mxtile.native.cpu.targets import CpuTarget
+from mxtile.native.engine import PREFETCH
 from mxtile.native.library import Library, load
 from mxtile.native.program import (
-    PREFETCH,
     Attention,
     Buffer,
     Copy,

@@ -10,7 +10,8 @@ from mxtile.formats.arrays import Floats
 from mxtile.formats.mapping import untouched
 from mxtile.native.cpu.binding import BoundOps, Pool, map_in
 from mxtile.native.cpu.targets import CpuTarget
-from mxtile.native.program import Buffer, KeepOutputs, Limits, Program, Weight
+from mxtile.native.engine import Limits
+from mxtile.native.program import Buffer, KeepOutputs, Program, Weight
 from mxtile.native.recurrence import Recurrence
 
 if TYPE_CHECKING:

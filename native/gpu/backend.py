@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from mxtile.formats.errors import MxtileError
 from mxtile.native.bundles import ONLY_EMULATED, Bundle
 from mxtile.native.cpu.targets import SCALAR
+from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.proof import PROVEN_ACTIVATIONS, PROVEN_PART, has_passed_on_hardware
 from mxtile.native.gpu.targets import AMD_TARGETS, NVIDIA_TARGETS, GpuTarget
-from mxtile.native.program import Engine, Limits, Program
+from mxtile.native.program import Program
 
 if TYPE_CHECKING:
     from mxtile.native.gpu.device import Device

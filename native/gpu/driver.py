@@ -7,10 +7,11 @@ import cffi
 
 from mxtile.formats.errors import MxtileError
 from mxtile.native.gpu.modules import FOLDER
+from mxtile.native.library import declarations
 
 ffi: Any = cffi.FFI()
 for _header in ("cuda_api.h", "hip_api.h", "arguments.h"):
-    ffi.cdef("\n".join(line for line in (FOLDER / _header).read_text().splitlines() if not line.startswith("#")))
+    ffi.cdef(declarations(FOLDER / _header))
 
 C: Any = ffi.dlopen(None)
 """The constants of those headers."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.errors import MxtileError
+from mxtile.native.engine import Limits
 from mxtile.native.gpu.arithmetic import Arithmetic
 from mxtile.native.gpu.batches import Batch, Step
 from mxtile.native.gpu.delta_net import state_region
@@ -18,7 +19,7 @@ from mxtile.native.gpu.fusion import fuse_norms
 from mxtile.native.gpu.launches import FLOAT
 from mxtile.native.gpu.memory import Memory, pinned
 from mxtile.native.gpu.plan import TOKENS, Plan
-from mxtile.native.program import DeltaNet, Limits, Program
+from mxtile.native.program import DeltaNet, Program
 from mxtile.native.recurrence import Recurrence
 
 KEPT_BATCHES = 8

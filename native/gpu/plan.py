@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, assert_never
 
+from mxtile.native.engine import Limits
 from mxtile.native.gpu.arithmetic import Arithmetic
 from mxtile.native.gpu.attention import attend
 from mxtile.native.gpu.chains import can_stream, join_products
@@ -25,7 +26,6 @@ from mxtile.native.program import (
     Gate,
     Gated,
     KeepOutputs,
-    Limits,
     Norm,
     Op,
     Project,

@@ -14,6 +14,7 @@ from mxtile.formats.scales import input_range
 from mxtile.formats.table import F32, BlockFormat, Format, PlainFormat
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import SCALAR
+from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.arithmetic import TOKEN_SCALED, Arithmetic
 from mxtile.native.gpu.device import Device
 from mxtile.native.gpu.engine import GpuEngine
@@ -25,12 +26,10 @@ from mxtile.native.program import (
     Copy,
     DeltaNet,
     Embed,
-    Engine,
     Experts,
     Gate,
     Gated,
     KeepOutputs,
-    Limits,
     Norm,
     Op,
     Program,

@@ -15,7 +15,8 @@ from mxtile.formats.mapping import release, untouched
 from mxtile.formats.output_file import scratch_file
 from mxtile.native.cpu.binding import BoundOps, Pool
 from mxtile.native.cpu.targets import best_cpu_target
-from mxtile.native.program import Attention, Buffer, DeltaNet, Limits, Op, Program
+from mxtile.native.engine import Limits
+from mxtile.native.program import Attention, Buffer, DeltaNet, Op, Program
 from mxtile.native.recurrence import HostMemory, Recurrence
 from mxtile.recipes.calibration.stages import cut_into_stages
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.native.program import Engine
+from mxtile.native.engine import Engine
 
 PROBE_PROMPT, PROBE_STEPS = 17, 5
 """The shortest prompt that goes through the prefill kernels, and the tokens after it."""

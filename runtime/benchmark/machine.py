@@ -10,7 +10,7 @@ import numpy as np
 
 from mxtile.formats.arrays import Bytes
 from mxtile.native.cpu.peaks import READ_BLOCK, PeakLoops
-from mxtile.native.program import PREFETCH
+from mxtile.native.engine import PREFETCH
 from mxtile.native.topology import cache_bytes
 from mxtile.runtime.benchmark.workloads import Work
 from mxtile.runtime.memory import memory_bytes

@@ -13,7 +13,8 @@ from mxtile.formats.errors import MxtileError
 from mxtile.formats.table import LAYOUTS
 from mxtile.native.backends import Backend, CpuBackend, select_backend, target_name
 from mxtile.native.cpu.engine import CpuEngine
-from mxtile.native.program import Embed, Limits, Op, Weight, operands
+from mxtile.native.engine import Limits
+from mxtile.native.program import Embed, Op, Weight, operands
 from mxtile.runtime.benchmark import accuracy
 from mxtile.runtime.benchmark.results import OpTime, Result, Setup
 from mxtile.runtime.benchmark.turns import Run, Stopwatch

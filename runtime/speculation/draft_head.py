@@ -9,7 +9,7 @@ import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.progress import Progress
-from mxtile.runtime.model import Context
+from mxtile.runtime.context import Context
 from mxtile.runtime.sampling import Sampler, require_finite
 from mxtile.runtime.speculation.drafter import Guess, guess_from
 

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from mxtile.formats.errors import MxtileError
 from mxtile.native.backends import Backend, CpuBackend
-from mxtile.native.program import Limits, Program
+from mxtile.native.engine import Limits
+from mxtile.native.program import Program
 from mxtile.runtime.comparable import token_difference
-from mxtile.runtime.model import Context, Model
+from mxtile.runtime.context import Context
+from mxtile.runtime.model import Model
 from mxtile.runtime.speculation.draft_head import HeadDrafter
 from mxtile.runtime.speculation.draft_model import ModelDrafter
 from mxtile.runtime.speculation.drafter import Drafter

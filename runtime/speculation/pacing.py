@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from mxtile.formats.progress import Progress
-from mxtile.native.program import REWIND_TOKENS
+from mxtile.native.engine import REWIND_TOKENS
 from mxtile.runtime.sampling import Sampler
 from mxtile.runtime.speculation.drafter import Drafter, Guess
 from mxtile.runtime.speculation.estimates import HitRates, PassTimes

@@ -14,7 +14,8 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.uncached import open_uncached, read_uncached
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import CpuTarget
-from mxtile.native.program import Buffer, DeltaNet, Experts, Limits, Norm, Op, Program, Project, Target
+from mxtile.native.engine import Limits
+from mxtile.native.program import Buffer, DeltaNet, Experts, Norm, Op, Program, Project, Target
 from mxtile.native.streaming.binding import ExpertStore, Shelves
 from mxtile.runtime.architectures import build_program
 from mxtile.runtime.memory import memory_bytes

@@ -8,11 +8,11 @@ import pytest
 
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_reader import open_gguf
-from mxtile.formats.gguf_writer import write_gguf
 from mxtile.formats.model import TensorInfo
 from mxtile.formats.summary import summarize
 from mxtile.formats.table import MXFP6
 from tests.foreign_files import Type, random_blocks, write_foreign
+from tests.gguf_edits import write_gguf
 
 
 @pytest.mark.parametrize(

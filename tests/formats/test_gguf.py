@@ -9,9 +9,10 @@ import pytest
 from mxtile.formats import gguf_spec
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_reader import open_gguf
-from mxtile.formats.gguf_writer import gguf_size, write_gguf
+from mxtile.formats.gguf_writer import gguf_size
 from mxtile.formats.model import TensorInfo
 from mxtile.formats.table import BF16, F32, MXFP6
+from tests.gguf_edits import write_gguf
 
 METADATA = {
     "general.architecture": "llama",

@@ -12,7 +12,7 @@ from mxtile.formats import rows
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_reader import open_gguf
 from mxtile.native.backends import BACKENDS
-from mxtile.native.program import Limits
+from mxtile.native.engine import Limits
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.model import Model
 from mxtile.runtime.sources import open_source

@@ -17,7 +17,7 @@ from mxtile.formats.gguf_reader import open_gguf
 from mxtile.formats.logits_file import LogitsFile
 from mxtile.formats.safetensors_file import list_tensors
 from mxtile.formats.text import read_json
-from mxtile.native.program import Limits
+from mxtile.native.engine import Limits
 from mxtile.recipes.recipe import load_recipe
 from mxtile.runtime.sources import open_source
 from tests.gguf_edits import write_tensors

@@ -6,9 +6,9 @@ import numpy as np
 
 from mxtile.formats.table import F32, MXFP4, MXFP6, NVFP4, Q8_0
 from mxtile.native.backends import CpuBackend
+from mxtile.native.engine import PREFETCH, Limits
 from mxtile.native.gpu.backend import GpuBackend
 from mxtile.native.program import (
-    PREFETCH,
     Attention,
     Buffer,
     DeltaNet,
@@ -16,7 +16,6 @@ from mxtile.native.program import (
     Experts,
     Gated,
     KeepOutputs,
-    Limits,
     Norm,
     Program,
     Project,

@@ -4,7 +4,7 @@ from mxtile.cli import options
 from mxtile.formats.errors import MxtileError
 from mxtile.native.backends import BACKENDS, select_backend, single_target_backends
 from mxtile.native.cpu import targets
-from mxtile.native.program import PREFETCH
+from mxtile.native.engine import PREFETCH
 from mxtile.runtime.speculation.pacing import LONGEST_DRAFT
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from mxtile.formats.table import FORMATS
-from mxtile.native.program import Buffer, Embed, Experts, KeepOutputs, Limits, Program, Project, Target
+from mxtile.native.engine import Limits
+from mxtile.native.program import Buffer, Embed, Experts, KeepOutputs, Program, Project, Target
 from tests.native.reference import silu
 from tests.native.roundings import narrowed, with_limits
 from tests.native.weights import exact_values, plain_weight, random_weight

@@ -7,11 +7,11 @@ import pytest
 
 from mxtile.formats import tokenizer_keys as keys
 from mxtile.formats.gguf_reader import open_gguf
-from mxtile.formats.gguf_writer import write_gguf
 from mxtile.formats.logits_file import LogitsFile
 from mxtile.formats.pretokenizers import SPLITTERS
 from mxtile.formats.tokenizer import Tokenizer
 from mxtile.recipes.quantize import quantize
+from tests.gguf_edits import write_gguf
 from tests.oracle import llama_cpp
 from tests.oracle.test_text import AWKWARD
 from tests.tiny_models import write_checkpoint

@@ -10,7 +10,7 @@ import pytest
 
 from mxtile.formats.gguf_reader import open_gguf
 from mxtile.native.backends import select_backend
-from mxtile.native.program import Limits
+from mxtile.native.engine import Limits
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.architectures import build_program
 from tests.runtime.variants import STORED, STORED_LOGITS, TOKENS, VARIANTS, write_variant

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mxtile.native.program import Limits
-from mxtile.runtime.model import Context
+from mxtile.native.engine import Limits
+from mxtile.runtime.context import Context
 
 
 class ScriptedEngine:

@@ -7,7 +7,7 @@ import pytest
 
 from mxtile.formats.errors import MxtileError
 from mxtile.native.backends import select_backend
-from mxtile.native.program import Limits
+from mxtile.native.engine import Limits
 from mxtile.runtime.model import Model
 from mxtile.runtime.sources import open_source
 from tests.native.programs import relative_error

@@ -7,7 +7,7 @@ import pytest
 
 from mxtile.formats.tokenizer import Tokenizer
 from mxtile.native.backends import select_backend
-from mxtile.native.program import Limits
+from mxtile.native.engine import Limits
 from mxtile.runtime import scoring
 from mxtile.runtime.evaluation import Evaluation
 from mxtile.runtime.model import Model

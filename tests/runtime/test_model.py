@@ -5,7 +5,7 @@ import pytest
 
 from mxtile.formats.errors import MxtileError
 from mxtile.native.backends import select_backend
-from mxtile.native.program import Limits
+from mxtile.native.engine import Limits
 from mxtile.runtime.model import REPLY_ROOM, Model
 from mxtile.runtime.sources import open_source
 from tests.runtime.scripted import scripted_context

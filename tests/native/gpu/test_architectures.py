@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from mxtile.native.backends import select_backend
+from mxtile.native.engine import Limits
 from mxtile.native.gpu.targets import GFX1201, SM_90
-from mxtile.native.program import Gated, Limits
+from mxtile.native.program import Gated
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.model import Model
 from tests.native.gpu.backends import backend_fixture, backend_for

@@ -1,4 +1,4 @@
-"""The benchmark of `make test-gpu`, on small shapes in the emulator, so that it is known to work when a GPU turns up."""
+"""The benchmark of `make test-gpu`, on tiny shapes in the emulator. No time is looked at."""
 
 from types import SimpleNamespace
 
@@ -25,7 +25,7 @@ def small(monkeypatch):
 @pytest.mark.parametrize("target", [SM_120A, GFX1201], ids=lambda target: target.name)
 def test_every_usual_case_is_measured_and_found_right(target, capsys):
     cases = benchmark.usual_cases(target)
-    assert all([benchmark.measure(backend_for(target), case, 1e9) for case in cases]), capsys.readouterr().out
+    assert all(benchmark.measure(backend_for(target), case, 1e9) for case in cases), capsys.readouterr().out
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines] == cases and all("of the copy" in line for line in lines)
 

@@ -15,8 +15,9 @@ from mxtile.formats.tokenizer import Tokenizer
 from mxtile.native.backends import select_backend
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import SCALAR
+from mxtile.native.engine import Limits
 from mxtile.native.library import load
-from mxtile.native.program import Buffer, Experts, Limits, Norm
+from mxtile.native.program import Buffer, Experts, Norm
 from mxtile.native.streaming.binding import streaming_artifact
 from mxtile.runtime.model import Model
 

@@ -5,7 +5,7 @@ import pytest
 
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import best_cpu_target
-from mxtile.native.program import Limits
+from mxtile.native.engine import Limits
 from mxtile.recipes.calibration import side_by_side as module
 from mxtile.recipes.calibration.stand_in import stand_in
 from mxtile.recipes.parallel import Workers

@@ -7,7 +7,7 @@ import pytest
 
 from mxtile.formats.tokenizer_keys import CHAT_TEMPLATE
 from mxtile.native.backends import select_backend
-from mxtile.native.program import Limits
+from mxtile.native.engine import Limits
 from mxtile.recipes.calibration import texts
 from mxtile.recipes.calibration.texts import Texts
 from mxtile.runtime.model import Model

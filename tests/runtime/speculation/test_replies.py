@@ -10,7 +10,7 @@ import pytest
 from mxtile.formats.progress import silent
 from mxtile.formats.tokenizer import Tokenizer
 from mxtile.native.backends import select_backend
-from mxtile.native.program import Limits
+from mxtile.native.engine import Limits
 from mxtile.runtime.generation import Generator
 from mxtile.runtime.model import Model
 from mxtile.runtime.sampling import Sampler, Sampling

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_reader import open_gguf
 from mxtile.native.backends import select_backend
-from mxtile.native.program import Limits
+from mxtile.native.engine import Limits
 from mxtile.runtime import model as model_module
 from mxtile.runtime.model import Model
 from mxtile.runtime.streaming import opening

@@ -11,7 +11,8 @@ from gguf import GGMLQuantizationType
 from mxtile.formats import uncached
 from mxtile.formats.gguf_reader import open_gguf
 from mxtile.native.backends import select_backend
-from mxtile.native.program import Experts, Limits
+from mxtile.native.engine import Limits
+from mxtile.native.program import Experts
 from mxtile.runtime.model import Model
 from mxtile.runtime.streaming.settings import Streaming
 from tests.foreign_files import requantize
