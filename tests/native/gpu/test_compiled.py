@@ -16,10 +16,11 @@ QUICK = {(SM_90, "mxfp6-bf16"), (SM_90, "attention128"), (GFX1100, "mxfp6-int8")
 MMA = "mma.sync.aligned."
 MMA_BF16, MMA_F16 = (f"{MMA}m16n8k16.row.col.f32.{kind}" for kind in ("bf16", "f16"))
 MXFP6_BY_FP8 = f"{MMA}m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32.e2m3.e4m3"
+MXFP8_BY_FP8 = MXFP6_BY_FP8.replace("e2m3", "e4m3")
 BLOCK_SCALED = {
     "mxfp6-fp8": MXFP6_BY_FP8,
-    "mxfp4-fp8": MXFP6_BY_FP8,
-    "mxfp8-fp8": MXFP6_BY_FP8.replace("e2m3", "e4m3"),
+    "mxfp4-fp8": MXFP8_BY_FP8,  # Its codes become E4M3s in registers.
+    "mxfp8-fp8": MXFP8_BY_FP8,
     "nvfp4-fp8": f"{MMA}m16n8k16.row.col.f32.e4m3.e4m3",
     "nvfp4-fp4": f"{MMA}m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1",
 }
