@@ -3,7 +3,6 @@
 import signal
 import subprocess
 import sys
-from functools import partial
 
 import pytest
 
@@ -118,8 +117,7 @@ def test_eval_measures_what_dropping_costs(mxtile, tiny_mixture, tmp_path):
 def test_ctrl_c_ends_the_process(tiny_mixture):
     arguments = "run", tiny_mixture, "-p", "hi", "--raw", "-c", 100000, "-n", 99000, "--temp", 0, "--moe-stream"
     command = [sys.executable, "-m", "mxtile.cli", *map(str, arguments), "--cache-mb", "1"]
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs ignore it.
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert process.stdout.read(1)
         process.send_signal(signal.SIGINT)
         _, err = process.communicate(timeout=60)
