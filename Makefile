@@ -26,7 +26,7 @@ demo: install ## Download SmolLM2-135M-Instruct, calibrate and quantize it, ask 
 	$(BIN)/mxtile bench $(DEMO) -r 3
 
 test: .venv/.has-test ## The quick tests, which need no model and no PyTorch
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-isa: .venv/.has-test emulators ## Run the kernels that this CPU cannot in emulation, build for other systems, and run sanitizers
 	$(BIN)/pytest --emulate -m 'not full' tests/native/test_products.py tests/native/test_ops.py \

@@ -20,6 +20,7 @@ from mxtile.native import library
 from mxtile.native.cpu.binding import BoundOps
 from mxtile.native.cpu.targets import FOLDER, CpuTarget
 from mxtile.native.program import Weight
+from tests.fuzzing import judge
 
 CHECKS = (
     *("address", "alignment", "array-bounds", "bool", "builtin", "float-cast-overflow", "integer-divide-by-zero"),
@@ -32,6 +33,8 @@ FLAGS = (
     *("-Dmx_borrow=mx_borrow_exactly", "-Dmx_borrow_private=mx_borrow_private_exactly"),
 )
 PAGE, LEAST_ALIGNMENT = 4096, 8
+SLOWDOWN = 30
+"""Of checked and unoptimized kernels. The fuzzers must not take it for a hang."""
 STAND_INS = {FOLDER / "engine.c": Path(__file__).with_name("exact_loans.c")}
 """Sources that are compiled in place of others."""
 
@@ -86,6 +89,7 @@ def install():
         return replace(made, inputs=[*made.inputs, *library.with_headers(list(STAND_INS))])
 
     os.environ.pop("LD_PRELOAD")  # Not for zig.
+    judge.CPU_SECONDS *= SLOWDOWN
     library.compiler_flags = lambda *machine: [*flags(*machine), *FLAGS]
     CpuTarget.sources = lambda target: [STAND_INS.get(path, path) for path in sources(target)]
     CpuTarget.artifact = with_originals

@@ -14,7 +14,7 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler"),
 ]
 
-KERNELS = [f"tests/native/{name}.py" for name in ("test_products", "test_ops", "test_narrowing", "cpu/test_recurrence")]
+KERNELS = [f"tests/native/{name}.py" for name in ("test_products", "test_ops", "test_narrowing", "test_recurrence")]
 OTHERS = ["tests/native/test_packing.py", "tests/native/test_search.py", "tests/recipes/calibration/test_feedback.py"]
 STREAMING = "tests/runtime/streaming/test_results.py::test_architectures_formats_and_layouts"
 SPANS = "tests/native/cpu/test_engine.py::test_attention_over_several_spans_is_right_however_it_is_shared_out"
@@ -47,8 +47,10 @@ def test_packing_search_and_streaming():
     assert passed(*OTHERS, STREAMING) > 50
 
 
-def test_damaged_and_odd_models():
-    assert "0 findings" in output("tests.fuzzing", "gguf_tensors", "odd_shapes", "--seeds", 0, 20)
+@pytest.mark.parametrize("seeds", [(0, 19), pytest.param((19, 40), marks=pytest.mark.full)], ids=str)
+def test_damaged_and_odd_models(seeds):
+    """Seed 19 is the first to calibrate, which takes minutes under the checks."""
+    assert "0 findings" in output("tests.fuzzing", "gguf_tensors", "odd_shapes", "--seeds", *seeds)
 
 
 @pytest.mark.parametrize(

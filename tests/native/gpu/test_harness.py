@@ -1,8 +1,9 @@
 """The harness of every back end, on each GPU target."""
 
+from mxtile.native.gpu.targets import GFX1201, SM_90, SM_120A
 from tests.native.gpu.backends import backend_fixture
 from tests.native.test_ops import *  # noqa: F403
 from tests.native.test_products import *  # noqa: F403
 from tests.native.test_recurrence import *  # noqa: F403
 
-backend = backend_fixture()
+backend = backend_fixture(in_ci=[SM_90, SM_120A, GFX1201])
