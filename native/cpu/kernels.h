@@ -7,8 +7,11 @@ enum {
     // Up to this many tokens go through the decode kernels, whose result for a token does not depend on the others.
     MX_DECODE_TOKENS = 16,
     MX_KERNEL_SCRATCH_BYTES = 64 << 10,
-    MX_PANEL_COLUMNS = 256,        // even as floats, 16 rows of them stay in L1
-    MX_MOST_STREAMS = 4,           // A core reads faster from several places at once than from one.
+    MX_PANEL_COLUMNS = 256, // even as floats, 16 rows of them stay in L1
+    MX_MOST_STREAMS = 4,    // A core reads faster from several places at once than from one.
+    // Panel kernels take this many groups through each run of columns, so that all but the first find those columns'
+    // activations in a cache.
+    MX_BUNDLE = 4,
     PARTS = MX_GROUP_ROWS / LANES, // the vectors that hold a number for each row of a group
 };
 
@@ -48,6 +51,10 @@ typedef struct {
     void (*multiply)(const mx_group *group, const mx_inputs *inputs, float *out, void *scratch);
     // Adds the products of `count` columns to it: at most MX_PANEL_COLUMNS, from a multiple of that.
     void (*add_panel)(const mx_group *group, int first, int count, const mx_inputs *inputs, float *out, void *scratch);
+    // Optional beside `add_panel`, and with the same results: MX_BUNDLE groups at once, with outputs `gap` floats
+    // apart.
+    void (*add_bundle)(const mx_group *groups, int first, int count, const mx_inputs *inputs, float *out, size_t gap,
+                       void *scratch);
 
     // Whether the results are for rows 0, 8, 1, 9 and so on, as a tile has them.
     bool in_tile_order;

@@ -41,9 +41,6 @@ bool mx_bind(mx_engine *engine, mx_source *source, const mx_weight *weight, mx_f
     return true;
 }
 
-// Panel kernels take this many groups through each run of columns in turn, so that all but the first find those
-// columns' activations in L2.
-enum { BUNDLE = 4 };
 // Streams are used only so far as each thread still gets this many units.
 enum { LEAST_UNITS = 8 };
 
@@ -67,24 +64,33 @@ static void put_rows_in_order(float *results, int tokens) {
         *rows = __builtin_shufflevector(*rows, *rows, 0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
 }
 
-static void multiply(const product_job *job, const mx_factor *factor, int expert, int index, int groups, float *results,
+static void add_panels(const mx_kernel *kernel, const mx_group *groups, int count, const mx_inputs *inputs, float *out,
+                       size_t gap, void *scratch) {
+    for (int i = 0; i < count; i++)
+        memset(out + i * gap, 0, sizeof *out * inputs->count * MX_GROUP_ROWS);
+    for (int first = 0; first < groups->columns; first += MX_PANEL_COLUMNS) {
+        int columns = min_int(MX_PANEL_COLUMNS, groups->columns - first);
+        if (count == MX_BUNDLE && kernel->add_bundle)
+            kernel->add_bundle(groups, first, columns, inputs, out, gap, scratch);
+        else
+            for (int i = 0; i < count; i++)
+                kernel->add_panel(&groups[i], first, columns, inputs, out + i * gap, scratch);
+    }
+}
+
+static void multiply(const product_job *job, const mx_factor *factor, int expert, int index, int count, float *results,
                      void *scratch) {
     const mx_kernel *kernel = &factor->kernel;
-    int columns = factor->weight->columns, step = kernel->multiply ? columns : MX_PANEL_COLUMNS;
-    for (int first = 0; first < columns; first += step) {
-        for (int i = 0; i < groups; i++) {
-            mx_group group = weight_group(factor->weight, expert, index + i, job->prefetch);
-            float *out = results + i * job->result_floats;
-            if (kernel->multiply) {
-                kernel->multiply(&group, &factor->inputs, out, scratch);
-            } else {
-                if (!first)
-                    memset(out, 0, sizeof *out * factor->inputs.count * MX_GROUP_ROWS);
-                kernel->add_panel(&group, first, min_int(step, columns - first), &factor->inputs, out, scratch);
-            }
-            if (kernel->in_tile_order && first + step >= columns)
-                put_rows_in_order(out, factor->inputs.count);
-        }
+    mx_group groups[MX_BUNDLE];
+    for (int i = 0; i < count; i++)
+        groups[i] = weight_group(factor->weight, expert, index + i, job->prefetch);
+    if (kernel->add_panel)
+        add_panels(kernel, groups, count, &factor->inputs, results, job->result_floats, scratch);
+    for (int i = 0; i < count; i++, results += job->result_floats) {
+        if (kernel->multiply)
+            kernel->multiply(&groups[i], &factor->inputs, results, scratch);
+        if (kernel->in_tile_order)
+            put_rows_in_order(results, factor->inputs.count);
     }
 }
 
@@ -174,7 +180,7 @@ bool mx_run_products(mx_engine *engine, mx_product *products, int count) {
         .products = products,
         .result_floats = (size_t)tokens * MX_GROUP_ROWS,
         .prefetch = mx_prefetch_distance(engine),
-        .bundle = products->main.kernel.multiply ? 1 : max_int(1, min_int(BUNDLE, groups / (2 * threads))),
+        .bundle = products->main.kernel.multiply ? 1 : max_int(1, min_int(MX_BUNDLE, groups / (2 * threads))),
         .streams = 1,
     };
     if (takes_streams && tokens == 1 && job.bundle == 1)
@@ -186,7 +192,8 @@ bool mx_run_products(mx_engine *engine, mx_product *products, int count) {
     if (!job.scratch.base)
         return false;
     int grain = mx_grain((size_t)products->main.weight->columns * tokens * job.streams * 4);
-    mx_share_by(engine, job.streams > 1 ? run_streams : run_groups, &job, units, max_int(grain, job.bundle));
+    mx_share_by(engine, job.streams > 1 ? run_streams : run_groups, &job, units,
+                divide_up(grain, job.bundle) * job.bundle);
     return true;
 }
 

@@ -19,10 +19,10 @@ BATCHES = [1, 2, 3, 4, 7, 16, 17, 20, 21, 22, 37, 66]
 """Both sides of the border between decode and prefill, and every remainder of the tokens that go together."""
 
 
-def product(backend, weight, inputs, batches):
+def product(backend, weight, inputs, batches, threads=2):
     source, fill = given(inputs)
     out = Buffer("out", weight.rows)
-    found = run(backend, ending_in(out, fill, Project(source, (Target(out, weight),))), batches)
+    found = run(backend, ending_in(out, fill, Project(source, (Target(out, weight),))), batches, threads)
     return found, inputs.astype(np.float32).astype(np.float64) @ exact_values(weight)[0].T
 
 
@@ -50,6 +50,15 @@ def test_a_lone_token_takes_many_rows_in_streams(cpu, format, layout, rows):
     weight, inputs = random_weight(rng, format, rows, 128, layout=layout), rng.standard_normal((2, 128))
     assert_close(cpu, weight, inputs, [1, 1])
     np.testing.assert_array_equal(*(product(cpu, weight, inputs, batches)[0] for batches in ([1, 1], [2])))
+
+
+@block_storages
+def test_a_prompt_takes_many_rows_in_bundles(cpu, format, layout):
+    """Two threads get these 20 groups four at a time, and six get them one by one."""
+    rng, batches = np.random.default_rng(0), [17, 18, 19]
+    weight, inputs = random_weight(rng, format, 311, 320, layout=layout), rng.standard_normal((sum(batches), 320))
+    assert_close(cpu, weight, inputs, batches)
+    np.testing.assert_array_equal(*(product(cpu, weight, inputs, batches, threads)[0] for threads in (2, 6)))
 
 
 @pytest.mark.parametrize("format", [MXFP4, Q8_0], ids=lambda f: f.name)

@@ -53,8 +53,8 @@ INLINE void multiply_together(mx_storage storage, int tokens, const mx_group gro
         mx_group own = group;
         ROLLED
         for (int stream = 0; stream < streams; stream++, own.bytes += group.gap)
-            add_blocks((weight_source){storage, &own, packed}, block, blocks, run_count(storage), tokens, x, ADD_LAG,
-                       SCALE_LAG, totals + stream);
+            add_blocks((weight_source){storage, &own, packed}, block, blocks, run_count(storage), tokens, PARTS, x,
+                       ADD_LAG, SCALE_LAG, (floats *)(totals + stream));
     }
     for (int i = 0; i < streams * tokens * PARTS; i++)
         store(out + i * LANES, totals[i / PARTS][i % PARTS] * scale_shortfall(storage));

@@ -15,7 +15,7 @@ typedef struct {
         };
     };
 } panel_block;
-_Static_assert(2 * PANEL_BLOCKS * sizeof(panel_block) <= MX_KERNEL_SCRATCH_BYTES / 2, "the panel must fit, with room");
+_Static_assert(MX_BUNDLE * PANEL_BLOCKS * sizeof(panel_block) <= MX_KERNEL_SCRATCH_BYTES, "a bundle's panels must fit");
 
 // Narrow sums take a whole block before anything is widened, which is what makes these formats cheap there.
 INLINE int panel_runs(mx_storage storage) { return SUMS_ARE_NARROW || is_mxfp6(storage) ? 1 : 2; }

@@ -12,7 +12,7 @@ INLINE floats scales_of(weight_source source, size_t block, int part, int run);
 INLINE words factors_of(weight_source source, size_t block, int part); // for `whole_sums`
 INLINE void prefetch_at(weight_source source, size_t block, int w);
 
-enum { MOST_BLOCKS = 2, MOST_PRODUCTS = MOST_BLOCKS * WORDS * PANEL_TOKENS * PARTS };
+enum { MOST_BLOCKS = 2, MOST_PARTS = MX_BUNDLE * PARTS, MOST_PRODUCTS = MOST_BLOCKS * WORDS * PANEL_TOKENS * PARTS };
 
 // Products are numbered by block, word, token and part, the last running fastest.
 typedef struct {
@@ -20,24 +20,24 @@ typedef struct {
     int block, w, token, part;
 } product;
 
-INLINE product product_at(int index, int blocks, int tokens) {
-    int word = index / (tokens * PARTS);
-    return (product){index >= 0 && word < blocks * WORDS, word / WORDS, word % WORDS, index / PARTS % tokens,
-                     index % PARTS};
+INLINE product product_at(int index, int blocks, int tokens, int parts) {
+    int word = index / (tokens * parts);
+    return (product){index >= 0 && word < blocks * WORDS, word / WORDS, word % WORDS, index / parts % tokens,
+                     index % parts};
 }
 
-// Adds `blocks` blocks from `first` on, each in `runs` runs, to the totals of each token in `x`. A narrow product is
-// added `add_lag` turns after it is made, and a finished sum is scaled `scale_lag` turns after that.
-INLINE void add_blocks(weight_source source, size_t first, int blocks, int runs, int tokens, const void *const *x,
-                       int add_lag, int scale_lag, floats (*totals)[PARTS]) {
-    const int per_word = tokens * PARTS, run_words = WORDS / runs;
+// Adds `blocks` blocks from `first` on, each in `runs` runs, to totals[token][part] for each token in `x`. A narrow
+// product is added `add_lag` turns after it is made, and a finished sum is scaled `scale_lag` turns after that.
+INLINE void add_blocks(weight_source source, size_t first, int blocks, int runs, int tokens, int parts,
+                       const void *const *x, int add_lag, int scale_lag, floats *totals) {
+    const int per_word = tokens * parts, run_words = WORDS / runs;
     add_lag *= SUMS_ARE_NARROW;
-    words weights[PARTS], sums[MOST_PRODUCTS], four, start;
-    floats scales[PARTS];
+    words weights[MOST_PARTS], sums[MOST_PRODUCTS], four, start;
+    floats scales[MOST_PARTS];
     UNROLL
     for (int turn = 0; turn < blocks * WORDS * per_word + add_lag + scale_lag; turn++) {
         int i = turn;
-        product p = product_at(i, blocks, tokens);
+        product p = product_at(i, blocks, tokens, parts);
         if (p.exists) {
             if (p.token == 0 && p.part == 0)
                 prefetch_at(source, first + p.block, p.w);
@@ -48,7 +48,7 @@ INLINE void add_blocks(weight_source source, size_t first, int blocks, int runs,
             if (SUMS_ARE_NARROW)
                 sums[i] = in_turn(add_dot((words){0}, weights[p.part], four));
         }
-        if ((p = product_at(i -= add_lag, blocks, tokens)).exists) {
+        if ((p = product_at(i -= add_lag, blocks, tokens, parts)).exists) {
             if (p.part == 0 && p.w % run_words == 0)
                 start = first_sums(input_at(x[p.token], runs, first + p.block), p.w / run_words);
             words before = p.w % run_words ? sums[i - per_word] : start;
@@ -56,12 +56,12 @@ INLINE void add_blocks(weight_source source, size_t first, int blocks, int runs,
             if (p.w % run_words == run_words - 1)
                 sums[i] = in_turn(whole_sums(sums[i], factors_of(source, first + p.block, p.part)));
         }
-        if ((p = product_at(i -= scale_lag, blocks, tokens)).exists && p.w % run_words == run_words - 1) {
+        if ((p = product_at(i -= scale_lag, blocks, tokens, parts)).exists && p.w % run_words == run_words - 1) {
             if (p.token == 0)
                 scales[p.part] = scales_of(source, first + p.block, p.part, p.w / run_words);
             float step = input_at(x[p.token], runs, first + p.block)->runs[p.w / run_words].step;
-            floats total = add_scaled(totals[p.token][p.part], sums[i], scales[p.part] * step);
-            totals[p.token][p.part] = (floats)in_turn((words)total);
+            floats *total = &totals[p.token * parts + p.part];
+            *total = (floats)in_turn((words)add_scaled(*total, sums[i], scales[p.part] * step));
         }
     }
 }

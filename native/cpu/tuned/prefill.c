@@ -3,24 +3,34 @@
 #include "tuned.h"
 
 typedef struct {
-    const panel_block *panel;
-    const void *const *next; // the inputs of the following tokens
+    const panel_block *panel; // PANEL_BLOCKS for each group
+    const void *const *next;  // the inputs of the following tokens
     int runs;
 } weight_source;
 
 #include "pipeline.h"
 
 enum { ADD_LAG = 3, SCALE_LAG = 7 };
+// Where a group's rows fill one of 32 registers, loading the activations would set the pace. So each word of them
+// serves a whole bundle, and the totals stay in registers beside the sums.
+enum { HOLDS_TOTALS = PARTS == 1, BUNDLE_TOKENS = 3 };
+_Static_assert(!HOLDS_TOTALS || BUNDLE_TOKENS * MOST_PARTS * WORDS <= MOST_PRODUCTS, "a bundle's sums must fit");
+
+INLINE const panel_block *block_of(weight_source source, size_t block, int part) {
+    return &source.panel[part / PARTS * PANEL_BLOCKS + block];
+}
 
 INLINE words weights_of(weight_source source, size_t block, int part, int w) {
-    return source.panel[block].weights[w][part];
+    return block_of(source, block, part)->weights[w][part % PARTS];
 }
 
 INLINE floats scales_of(weight_source source, size_t block, int part, int run) {
-    return source.panel[block].scales[run][part];
+    return block_of(source, block, part)->scales[run][part % PARTS];
 }
 
-INLINE words factors_of(weight_source source, size_t block, int part) { return source.panel[block].factors[part]; }
+INLINE words factors_of(weight_source source, size_t block, int part) {
+    return block_of(source, block, part)->factors[part % PARTS];
+}
 
 // Each block fetches all that one of the following tokens needs.
 INLINE void prefetch_at(weight_source source, size_t block, int w) {
@@ -28,35 +38,57 @@ INLINE void prefetch_at(weight_source source, size_t block, int w) {
         prefetch_past(source.next[block], w * CACHE_LINE);
 }
 
-INLINE void add_tokens(int tokens, int runs, const panel_block *panel, size_t blocks, const void *const *x,
-                       const void *const *next, floats (*totals)[PARTS]) {
+INLINE void add_tokens(int tokens, int groups, weight_source source, size_t blocks, const void *const *x, float *out,
+                       size_t gap) {
+    floats held[PANEL_TOKENS * MOST_PARTS], *totals = HOLDS_TOTALS ? held : (floats *)out;
+    const int parts = groups * PARTS;
+    UNROLL
+    for (int i = 0; i < HOLDS_TOTALS * tokens * groups; i++)
+        memcpy(held + i * PARTS, out + i % groups * gap + i / groups * MX_GROUP_ROWS, sizeof(floats[PARTS]));
     for (size_t b = 0; b < blocks; b++) {
-        __asm__("" : : : "memory"); // The totals stay in memory: there are no registers left for them.
-        add_blocks((weight_source){panel, next, runs}, b, 1, runs, tokens, x, ADD_LAG, SCALE_LAG, totals);
+        __asm__("" : : : "memory"); // What has no register is loaded when it is needed.
+        add_blocks(source, b, 1, source.runs, tokens, parts, x, ADD_LAG, groups > 1 ? 0 : SCALE_LAG, totals);
+    }
+    UNROLL
+    for (int i = 0; i < HOLDS_TOTALS * tokens * groups; i++)
+        memcpy(out + i % groups * gap + i / groups * MX_GROUP_ROWS, held + i * PARTS, sizeof(floats[PARTS]));
+}
+
+INLINE void add_all(int groups, int runs, const panel_block *panel, int first, int blocks, const mx_inputs *all,
+                    float *out, size_t gap) {
+    const int together = groups > 1 ? BUNDLE_TOKENS : PANEL_TOKENS;
+    mx_inputs inputs = *all;
+    inputs.base = (const uint8_t *)input_at(inputs.base, runs, first);
+    for (int token = 0; token < inputs.count; token += together, out += together * MX_GROUP_ROWS) {
+        const void *x[PANEL_TOKENS + PANEL_BLOCKS];
+        input_rows(&inputs, token, together + PANEL_BLOCKS, x);
+        WITH_CONSTANT(TOKENS, inputs.count - token, together,
+                      add_tokens(TOKENS, groups, (weight_source){panel, x + together, runs}, blocks, x, out, gap));
     }
 }
 
-INLINE void add_all(int runs, const panel_block *panel, int first, int blocks, const mx_inputs *all, float *out) {
-    mx_inputs inputs = *all;
-    inputs.base = (const uint8_t *)input_at(inputs.base, runs, first);
-    for (int token = 0; token < inputs.count; token += PANEL_TOKENS, out += PANEL_TOKENS * MX_GROUP_ROWS) {
-        const void *x[PANEL_TOKENS + PANEL_BLOCKS];
-        input_rows(&inputs, token, PANEL_TOKENS + PANEL_BLOCKS, x);
-        WITH_CONSTANT(TOKENS, inputs.count - token, PANEL_TOKENS,
-                      add_tokens(TOKENS, runs, panel, blocks, x, x + PANEL_TOKENS, (void *)out));
-    }
+INLINE void add_groups(int groups, const mx_group *group, int first, int count, const mx_inputs *inputs, float *out,
+                       size_t gap, panel_block *panel) {
+    for (int i = 0; i < groups; i++)
+        mx_unpack_panel(&group[i], first / MX_BLOCK, count / MX_BLOCK, panel + i * PANEL_BLOCKS);
+    if (panel_runs(group->storage) == 1)
+        add_all(groups, 1, panel, first / MX_BLOCK, count / MX_BLOCK, inputs, out, gap);
+    else
+        add_all(groups, 2, panel, first / MX_BLOCK, count / MX_BLOCK, inputs, out, gap);
 }
 
 static void add_panel(const mx_group *group, int first, int count, const mx_inputs *inputs, float *out, void *panel) {
-    mx_unpack_panel(group, first / MX_BLOCK, count / MX_BLOCK, panel);
-    if (panel_runs(group->storage) == 1)
-        add_all(1, panel, first / MX_BLOCK, count / MX_BLOCK, inputs, out);
-    else
-        add_all(2, panel, first / MX_BLOCK, count / MX_BLOCK, inputs, out);
+    add_groups(1, group, first, count, inputs, out, 0, panel);
+}
+
+static void add_bundle(const mx_group *groups, int first, int count, const mx_inputs *inputs, float *out, size_t gap,
+                       void *panel) {
+    add_groups(MX_BUNDLE, groups, first, count, inputs, out, gap, panel);
 }
 
 mx_kernel mx_lane_prefill(mx_storage storage) {
     mx_kernel kernel = mx_lane_kernel(storage, panel_runs(storage));
     kernel.add_panel = add_panel;
+    kernel.add_bundle = HOLDS_TOTALS ? add_bundle : NULL;
     return kernel;
 }
