@@ -39,7 +39,8 @@ def test_the_real_ones(mxtile):
     assert "scalar" in [entry["name"] for entry in listed if entry["available"]]
     tested = {target["name"]: target["tested"] for entry in listed for target in entry["targets"]}
     assert {"sm_80", "sm_89", "sm_90", "sm_120a", "gfx1100", "gfx1201"} < set(tested)
-    assert {name for name, proof in tested.items() if proof.startswith("passed")} == {"sm_90", "avx2", "scalar"}
+    on_hardware = {name for name, proof in tested.items() if proof.startswith("passed")}
+    assert on_hardware == {"sm_90", "avx512-vbmi", "avx512-vnni", "avx512-bw", "avx2", "scalar"}
 
 
 @pytest.mark.parametrize(
