@@ -77,7 +77,7 @@ def test_a_checkpoint_is_read_from_past_4_gib(mxtile):
 
 
 def at_the_end(weight, **sizes):
-    """A larger weight that is zero but for its last bytes, which are this one's and lie past 4 GiB."""
+    """A larger weight of zero bytes but for its last, which are this one's and lie past 4 GiB."""
     shape = [sizes.get(name, getattr(weight, name)) for name in ("experts", "rows", "columns")]
     data, body = untouched(weight.layout.stored_bytes(shape)), weight.data[weight.layout.header_bytes :]
     assert data.size - body.size > FAR
@@ -130,7 +130,8 @@ def test_a_product_reaches_rows_past_4_gib(count):
     wanted, found = (
         output(best_cpu_target(), Project(source, (Target(Buffer("out", w.rows), w),)), inputs) for w in weights
     )
-    assert wanted.any() and (found[:, -64:] == wanted).all() and not found[:, :-64].any()
+    assert wanted.any() and (found[:, -64:] == wanted).all()
+    assert np.abs(found[:, :-64]).max() < 1e-30  # In this layout, zero bytes are weights of -7.5 x 2^-127.
 
 
 @pytest.mark.full

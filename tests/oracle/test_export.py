@@ -10,7 +10,7 @@ from mxtile.formats.tokenizer import Tokenizer
 from mxtile.recipes.quantize import quantize
 from mxtile.recipes.repack import repack
 from tests.oracle import llama_cpp
-from tests.oracle.test_evaluation import CHUNKS, CONTEXT, MODELS
+from tests.oracle.test_evaluation import CHUNKS, CONTEXT, GRANITE, MODELS
 from tests.tiny_models import CONFIGS, load_weights, save_weights, write_checkpoint
 from tests.tiny_tokenizer import CORPUS, edit_json
 from tests.tokenizer_families import FAMILIES
@@ -23,7 +23,8 @@ SAMPLE_CHARACTERS = 20_000
 @pytest.mark.parametrize("recipe", ["mxfp6", "nvfp4"])
 @pytest.mark.parametrize("source", MODELS)
 def test_tokens_and_perplexity_agree(mxtile, shared, tmp_path, source, recipe):
-    llama_cpp.program("llama-perplexity")
+    if llama_cpp.is_build_9222() and source == GRANITE:
+        pytest.skip("llama.cpp 9222 gets Granite's experts wrong with siblings")
     sample = llama_cpp.evaluation_text(shared).read_text(encoding="utf-8")[:SAMPLE_CHARACTERS].rstrip()
     (text := tmp_path / "text").write_text(sample, encoding="utf-8")
     ours = quantize(source, tmp_path / "ours.gguf", recipe=recipe, layout="cpu", threads=2).output
