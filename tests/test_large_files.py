@@ -126,12 +126,14 @@ def test_the_engine_finds_an_expert_past_4_gib_of_its_tensor(target):
 def test_a_product_reaches_rows_past_4_gib(count):
     rng, source = np.random.default_rng(0), Buffer("source", 8192)
     near = random_weight(rng, MXFP6, 64, 8192, layout=MXFP6.layouts[1])
-    inputs, weights = {source: rng.standard_normal((count, 8192), np.float32)}, (near, at_the_end(near, rows=700_032))
-    wanted, found = (
-        output(best_cpu_target(), Project(source, (Target(Buffer("out", w.rows), w),)), inputs) for w in weights
+    blank = replace(near, data=np.zeros_like(near.data))  # In this layout, zero bytes are weights of -7.5 x 2^-127.
+    inputs = {source: rng.standard_normal((count, 8192), np.float32)}
+    wanted, rest, found = (
+        output(best_cpu_target(), Project(source, (Target(Buffer("out", w.rows), w),)), inputs)
+        for w in (near, blank, at_the_end(near, rows=700_032))
     )
     assert wanted.any() and (found[:, -64:] == wanted).all()
-    assert np.abs(found[:, :-64]).max() < 1e-30  # In this layout, zero bytes are weights of -7.5 x 2^-127.
+    assert np.abs(rest).max() < 1e-30 and (found[:, :-64] == rest[:, :1]).all()
 
 
 @pytest.mark.full
