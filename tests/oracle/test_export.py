@@ -120,3 +120,13 @@ def test_a_calibrated_export_with_an_untied_head_loads(mxtile, tmp_path, archite
     (found,) = mxtile("eval", ours, "--text", text, "--reference", logits, "--json").json()["results"]
     # The two engines round activations differently, which sends a few tokens to other experts.
     assert found["kld_median" if architecture in ("mixtral", "qwen3moe", "qwen35moe") else "kld_mean"] < 0.01
+
+
+@pytest.mark.parametrize("architecture", ["qwen35", "qwen35moe", "gemma3"])
+def test_an_unquantized_export_gives_the_same_logits(mxtile, tmp_path, architecture):
+    folder, text = write_checkpoint(tmp_path / "in", architecture), tmp_path / "text"
+    text.write_text(CORPUS * 8)
+    path = quantize(str(folder), tmp_path / "export.gguf", recipe="bf16", overrides=["*=f32"], layout="ggml").output
+    llama_cpp.perplexity(path, text, context=64, chunks=4, save=(logits := tmp_path / "theirs.kld"))
+    (found,) = mxtile("eval", path, "--text", text, "--reference", logits, "--json").json()["results"]
+    assert found["kld_mean"] < 1e-7

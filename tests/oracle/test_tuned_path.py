@@ -20,4 +20,5 @@ def test_the_tuned_path_stays_close_to_scalar(mxtile, shared, tmp_path, recipe):
     for batch in (512, 16):  # the prefill and the decode kernels
         report = mxtile("eval", path, *text, "--reference", exact, "--backend", tuned, "-b", batch, "--json").json()
         divergence = report["results"][0]["kld_mean"]
+        print(recipe, batch, divergence)
         assert 0 < divergence <= 0.003
