@@ -114,7 +114,7 @@ class QuantizedMatrix:
         if count not in ((1, experts, 2 * experts) if len(self.shape) > 2 else (1,)):
             raise self._damaged(f"has a {side} of shape {list(self.sides[side].shape)}, not one for each matrix")
         found = self.sides[side].numbers(0, count)
-        with np.errstate(divide="ignore", over="ignore"):
+        with np.errstate(all="ignore"):
             found = found if side == sides[0] else np.reciprocal(found)
         return np.resize(found, (experts, max(count // experts, 1)))
 

@@ -43,7 +43,7 @@ class Tensors:
 
     def values(self, name: str, *shape: int, factors: float | Floats = 1.0) -> Floats:
         self._take(name, shape)
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             values = self._model.values(name) * factors
         if not np.isfinite(values).all():
             raise MxtileError(f"{self._model.path}: tensor {name} holds NaN or infinity. Get an intact copy")

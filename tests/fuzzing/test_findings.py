@@ -17,12 +17,15 @@ from mxtile.recipes.plan import make_plan
 from mxtile.recipes.recipe import load_recipe
 from mxtile.runtime.architectures import build_program
 from mxtile.runtime.sources import open_source
+from tests.fuzzing.originals import Originals
 from tests.gguf_edits import block_tensor, random_blocks, write_tensors
 from tests.runtime.variants import write_variant
+from tests.tiny_models import load_weights, save_weights
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 NORM, MATRIX = "output_norm.weight", "blk.0.attn_q.weight"
+SIGNALLING_NAN = np.uint32([0x7F800001]).view(np.float32)
 
 
 @pytest.fixture
@@ -53,6 +56,18 @@ def test_an_array_as_the_type_of_an_importance_matrix(model, tmp_path):
 def test_finite_numbers_whose_product_is_not(model, tensors):
     with pytest.raises(MxtileError, match=f"{NORM} holds NaN or infinity"):
         build_program(with_tensors(model, *tensors))
+
+
+def test_a_signalling_nan_in_a_gain(model):
+    with pytest.raises(MxtileError, match=f"{NORM} holds NaN or infinity"):
+        build_program(with_tensors(model, from_values(NORM, np.resize(SIGNALLING_NAN, 128))))
+
+
+def test_a_signalling_nan_as_a_checkpoints_divisor(mxtile, tmp_path):
+    weights = load_weights(folder := Originals(tmp_path).quantized("compressed"))
+    save_weights(folder, weights | {"model.layers.0.self_attn.q_proj.weight_global_scale": SIGNALLING_NAN})
+    outcome = mxtile("quantize", folder, "-o", tmp_path / "a.gguf")
+    assert outcome.status == 1 and "weight scale that is negative or not finite" in outcome.err
 
 
 def test_a_gain_that_yarn_makes_infinite(tmp_path):
