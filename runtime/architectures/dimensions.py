@@ -84,7 +84,7 @@ def read_dimensions(keys: Settings) -> Dimensions:
         raise keys.unsupported("attention.value_length", "values as long as the keys")
     if top_k > experts:
         raise MxtileError(f"{keys.path}: cannot choose {top_k} of {experts} experts. Get an intact copy")
-    has_own_length = experts and keys.get("expert_feed_forward_length")
+    has_own_length = experts and keys.count("expert_feed_forward_length", 0, least=0)
     inner = keys.count("expert_feed_forward_length" if has_own_length else "feed_forward_length", limit=limits.WIDTH)
     shared = keys.count("expert_shared_feed_forward_length", 0, least=0, limit=limits.WIDTH)
     drafting = keys.count(DRAFT_LAYERS, 0, least=0)

@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
 from mxtile.native.program import Program, Rope
@@ -74,7 +76,7 @@ def _convert(tensors: Conversion) -> None:
 
 def _build(model: ModelFile) -> Program:
     keys = hyperparameters(model)
-    if keys.get("final_logit_softcapping"):
+    if not np.array_equal(keys.get("final_logit_softcapping", 0), 0):
         raise keys.unsupported("final_logit_softcapping", "Gemma 3 without soft-capping, as it was published")
     decoder = Decoder(model, embedding_scale=math.sqrt(keys.count("embedding_length")), interleaved=False)
     size, window = decoder.size, keys.count("attention.sliding_window", 0, least=0)

@@ -1,5 +1,6 @@
 """What the fuzzers have found, each in its smallest form."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +20,7 @@ from mxtile.runtime.architectures import build_program
 from mxtile.runtime.sources import open_source
 from tests.fuzzing.originals import Originals
 from tests.gguf_edits import block_tensor, random_blocks, write_tensors
-from tests.runtime.variants import write_variant
+from tests.runtime.variants import VARIANTS, write_variant
 from tests.tiny_models import load_weights, save_weights
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -74,6 +75,30 @@ def test_a_gain_that_yarn_makes_infinite(tmp_path):
     model = open_source(str(write_variant(tmp_path, "qwen3-yarn-biased")))
     with pytest.raises(MxtileError, match=r"attn_q_norm\.weight holds NaN or infinity"):
         build_program(with_tensors(model, huge("blk.0.attn_q_norm.weight", 64)))
+
+
+class Watched(dict):
+    """Notes every key that is looked for, present or not."""
+
+    def __init__(self, values):
+        super().__init__(values)
+        self.asked = set()
+
+    def get(self, key, default=None):
+        self.asked.add(key)
+        return super().get(key, default)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_an_array_under_any_key_that_an_architecture_reads(tmp_path, name):
+    model = open_source(str(write_variant(tmp_path, name)))
+    build_program(replace(model, metadata=(watched := Watched(model.metadata))))
+    may_pass = ("recurrent_layers", "sliding_window_pattern", ".context_length")  # Two lists, and an unused default.
+    keys = sorted(key for key in watched.asked if not key.endswith(may_pass))
+    assert len(keys) > 10
+    for key, array in itertools.product(keys, (np.int32([]), np.float32([1, 2]), ["a", "b"])):
+        with pytest.raises(MxtileError):
+            build_program(replace(model, metadata={**model.metadata, key: array}))
 
 
 def test_a_rope_frequency_past_the_range_of_f32(model):
