@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from mxtile.formats.leftovers import remove_temporaries
+from mxtile.formats.leftovers import hand_over_freeing, remove_temporaries
 from mxtile.native import stopping
 from mxtile.native.children import end_children
 
@@ -43,7 +43,9 @@ def _is_fatal(number: int) -> bool:
 def _unwind(number: int, frame: object) -> None:
     """A second signal would only cut the tidying short."""
     if _State.received is None and _State.status is None:
-        _State.received = number if _is_fatal(number) else None
+        if _is_fatal(number):
+            _State.received = number
+            hand_over_freeing()
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(SIGNALLED + number)
 
 
@@ -64,6 +66,7 @@ def _watch(descriptor: int) -> None:
             stopping.request()
         if _is_fatal(number):
             end_children()  # Now, or a compiler would write its folder again after that is removed.
+            hand_over_freeing()
             time.sleep(GRACE_SECONDS)
             _end_now(SIGNALLED + number, WORDS[number])
 

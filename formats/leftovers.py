@@ -5,10 +5,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
+
+from mxtile.formats.freeing import cut_down, free_after_exit, freed_aside
 
 OWNER_FILE = "owner"
 
 _temporary: list[Path] = []
+_nameless: list[int] = []
 
 
 def remove(path: Path) -> None:
@@ -19,7 +23,8 @@ def remove(path: Path) -> None:
                 remove(inner)
             path.rmdir()
         else:
-            path.unlink()
+            with freed_aside(path):
+                path.unlink()
 
 
 @contextmanager
@@ -32,6 +37,25 @@ def temporary(path: Path) -> Iterator[None]:
         if path in _temporary:
             remove(path)
             _temporary.remove(path)
+
+
+@contextmanager
+def nameless_file(folder: Path) -> Iterator[BinaryIO]:
+    """Its mappings, too, last only until the block ends."""
+    import tempfile
+
+    with tempfile.TemporaryFile(dir=folder) as file:
+        _nameless.append(descriptor := file.fileno())
+        try:
+            yield file
+            cut_down(file)  # Not after an exception, when other threads may still read a mapping.
+        finally:
+            _nameless.remove(descriptor)
+
+
+def hand_over_freeing() -> None:
+    """For a process that is ending, so that it need not wait for the room of its temporary files."""
+    free_after_exit([*_nameless, *_temporary])
 
 
 def rename_temporary(path: Path, target: Path) -> None:

@@ -4,14 +4,14 @@ import errno
 import fcntl
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.leftovers import rename_temporary, temporary
+from mxtile.formats.freeing import cut_down, freed_aside
+from mxtile.formats.leftovers import nameless_file, rename_temporary, temporary
 
 
 def _unwritable(path: Path, error: OSError, flag: str = "-o") -> MxtileError:
@@ -73,13 +73,14 @@ def whole_file(
             if not _lock(file, partial):
                 raise MxtileError(f"another run is writing {path}. Wait for it, or choose another output with {flag}")
             with temporary(partial):
-                file.truncate()
+                cut_down(file)
                 _check_room(path, size, flag)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
                 check_output(path, force=force, flag=flag)
-                rename_temporary(partial, path)
+                with freed_aside(path):
+                    rename_temporary(partial, path)
     except OSError as error:
         raise _unwritable(path, error, flag) from error
 
@@ -89,7 +90,7 @@ def scratch_file(beside: Path, room: int) -> Iterator[BinaryIO]:
     """A file without a name, which no crash can leave behind, on the disk of an output that needs `room` in all."""
     try:
         _check_room(beside, room)
-        with tempfile.TemporaryFile(dir=beside.parent) as file:
+        with nameless_file(beside.parent) as file:
             yield file
     except OSError as error:
         raise _unwritable(beside, error) from error

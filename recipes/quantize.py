@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,7 +15,7 @@ from mxtile.formats.progress import Progress, silent
 from mxtile.formats.table import Format
 from mxtile.recipes.budget import Assignment, guessed_loss
 from mxtile.recipes.calibration.results import Calibrated, Fallbacks
-from mxtile.recipes.calibration.saved import remove_saved
+from mxtile.recipes.calibration.saved import removing_saved
 from mxtile.recipes.calibration.steps import Calibration, calibrate
 from mxtile.recipes.cluster import Cluster
 from mxtile.recipes.encoding import Encoder
@@ -81,12 +81,19 @@ def _changes(plan: Plan, encoder: Encoder, by_layout: Mapping[str, Change]) -> d
     return changes
 
 
-def _drop_saved_work(request: Request, job: Job, file: BinaryIO) -> None:
-    """While the output is still locked, but only when nothing is left to keep it from getting its name."""
-    file.flush()
-    os.fsync(file.fileno())
-    check_output(job.output, force=request.force)
-    remove_saved(job.output)
+@contextmanager
+def _output(request: Request, job: Job) -> Iterator[BinaryIO]:
+    """Its lock also keeps other runs away from the saved work.
+
+    That work goes while the lock is held, but only when nothing is left to keep the output from getting its name.
+    """
+    room = needed_room(job)
+    with ExitStack() as afterwards, whole_file(job.output, room, force=request.force, inputs=job.inputs) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        check_output(job.output, force=request.force)
+        afterwards.enter_context(removing_saved(job.output))
 
 
 def quantize(
@@ -101,8 +108,8 @@ def quantize(
         raise MxtileError(f"a dry run measures and writes nothing, so it cannot {SAVE_FLAG}. Leave one of them out")
     job, calibrated, file, cluster = prepare(request), None, None, None
     with ExitStack() as stack:
-        if not request.dry_run:  # Its lock also keeps other runs away from the saved work.
-            file = stack.enter_context(whole_file(job.output, needed_room(job), force=request.force, inputs=job.inputs))
+        if not request.dry_run:
+            file = stack.enter_context(_output(request, job))
             cluster = None if request.cluster is None else stack.enter_context(Cluster(request.cluster, threads))
         job = with_weights(request, job)
         if job.is_remote:
@@ -120,8 +127,6 @@ def quantize(
         report_plan(mixing.model, plan)
         encoder = Encoder(plan, job.importance, calibrated.prepared if calibrated else None)
         written = _write(job, plan, encoder, file, workers, silent if calibrated else progress)
-        if file:
-            _drop_saved_work(request, job, file)
     if request.save_recipe:
         text = mixing.resolved(assignment).toml().encode()
         with whole_file(request.save_recipe, len(text), force=request.force, inputs=job.inputs, flag=SAVE_FLAG) as file:

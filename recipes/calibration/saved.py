@@ -18,6 +18,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from mxtile.formats.arrays import Bytes
+from mxtile.formats.freeing import cut_down, freed_aside
 
 RESULTS, STEP, NEXT_STEP = FILES = "results", "step", "step.next"
 PIECE = 16 << 20
@@ -57,11 +58,15 @@ def saved_bytes(output: Path) -> int:
     return total
 
 
-def remove_saved(output: Path) -> None:
-    for path in _own_files(output):
-        path.unlink(missing_ok=True)
-    with suppress(OSError):
-        _folder(output).rmdir()
+@contextmanager
+def removing_saved(output: Path) -> Iterator[None]:
+    """The work is gone when the block begins. The wait for its room comes when the block ends."""
+    with freed_aside(*(files := _own_files(output))):
+        for path in files:
+            path.unlink(missing_ok=True)
+        with suppress(OSError):
+            _folder(output).rmdir()
+        yield
 
 
 class _Checked:
@@ -126,7 +131,8 @@ class SavedWork:
                 step.append(part.data)
             step.append(_CHECKSUM.pack(step.checksum))
             step.sync()
-        (self.folder / NEXT_STEP).replace(self.folder / STEP)
+        with freed_aside(self.folder / STEP):
+            (self.folder / NEXT_STEP).replace(self.folder / STEP)
 
     def _read_step(self) -> tuple[Any, Bytes]:
         with _open(self.folder / STEP) as file:
@@ -148,10 +154,10 @@ class SavedWork:
             if _checksum(self._results.file, size) != checksum:
                 raise ValueError
             self._results = _Checked(self._results.file, size, checksum)
-            self._results.file.truncate(size)
+            cut_down(self._results.file, size)
             return head["facts"], data
         except FileNotFoundError:
-            self._results.file.truncate(0)
+            cut_down(self._results.file)
         except DAMAGE:
             self.drop("is damaged")
         return None
@@ -160,7 +166,7 @@ class SavedWork:
         log.warning("The earlier work in %s %s. Calibration starts over", self.folder, cause)
         (self.folder / STEP).unlink()
         self._results = _Checked(self._results.file)
-        self._results.file.truncate(0)
+        cut_down(self._results.file)
 
 
 DAMAGE = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
@@ -169,7 +175,7 @@ DAMAGE = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, Re
 
 @contextmanager
 def saved_work(output: Path, made_from: Mapping[str, str]) -> Iterator[SavedWork]:
-    """For one who holds the lock of `output`, and calls `remove_saved` once that is written.
+    """For one who holds the lock of `output`, and uses `removing_saved` once that is written.
 
     `made_from` has a digest of each thing that the work depends on, by its name in messages.
     """
@@ -187,5 +193,6 @@ def saved_work(output: Path, made_from: Mapping[str, str]) -> Iterator[SavedWork
             (folder / NEXT_STEP).unlink(missing_ok=True)
             log.info("What is finished stays in %s, and the same command goes on from there", folder)
         else:
-            remove_saved(output)
+            with removing_saved(output):
+                pass
         raise

@@ -179,5 +179,5 @@ def calibrate(job: Calibration, output: Path, workers: Workers, progress: Progre
             except BaseException:
                 workers.close()  # Before the files that they write to.
                 raise
-        del run, program  # The stand-in's room on the disk is free once nothing maps it.
+        del run, program  # What they map has gone with the scratch files.
         yield calibrated

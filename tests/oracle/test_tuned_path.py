@@ -17,8 +17,9 @@ def test_the_tuned_path_stays_close_to_scalar(mxtile, shared, tmp_path, recipe):
     path, exact = quantize(SMOL, tmp_path / "a.gguf", recipe=recipe, layout="cpu", threads=2).output, tmp_path / "a.kld"
     text = ("--text", llama_cpp.evaluation_text(shared), "--chunks", 2)
     assert mxtile("eval", *text, "--reference", path, "--save-reference", exact, "--backend", "scalar").status == 0
+    divergences = []
     for batch in (512, 16):  # the prefill and the decode kernels
         report = mxtile("eval", path, *text, "--reference", exact, "--backend", tuned, "-b", batch, "--json").json()
-        divergence = report["results"][0]["kld_mean"]
-        print(recipe, batch, divergence)
-        assert 0 < divergence <= 0.003
+        divergences.append(report["results"][0]["kld_mean"])
+    print(recipe, *divergences)
+    assert all(0 < divergence <= 0.003 for divergence in divergences)

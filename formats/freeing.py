@@ -1,0 +1,80 @@
+"""Gives the room of large files back without going deaf to signals.
+
+A file system can take half a second to free each gigabyte. Whoever closes a removed file last waits for that, and no
+signal ends the wait. So a file is either cut down in steps, or another process is made the last to close it.
+"""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+SLOW_TO_FREE = 64 << 20
+"""Bytes."""
+_HOLDER = ("/bin/sh", "-c", "read -r line")
+"""Nothing is ever written to it, so it ends when its input is closed: at the latest, with this process."""
+
+_handing_over = threading.Lock()
+_ending = threading.Event()
+
+
+def cut_down(file: BinaryIO, size: int = 0) -> None:
+    """No mapping of what goes may be read afterwards."""
+    for end in range(os.fstat(file.fileno()).st_size - SLOW_TO_FREE, size, -SLOW_TO_FREE):
+        file.truncate(end)
+    file.truncate(size)
+
+
+def _reopen(files: Iterable[Path | int]) -> Iterator[int]:
+    """A folder stands for the files in it. The descriptors of named files share no lock with those in use."""
+    for file in files:
+        with suppress(OSError):
+            if isinstance(file, int):
+                yield os.dup(file)
+            elif file.is_dir() and not file.is_symlink():
+                yield from _reopen(file.iterdir())
+            elif file.lstat().st_size >= SLOW_TO_FREE:
+                yield os.open(file, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+
+
+def _start_holder(files: Iterable[Path | int]) -> tuple[int, int] | None:
+    """Its process number and the pipe that keeps it alive. None if no file is large, or no process can be started."""
+    with suppress(OSError), ExitStack() as ours:
+        large = []
+        for descriptor in _reopen(files):
+            ours.callback(os.close, descriptor)
+            if os.fstat(descriptor).st_size >= SLOW_TO_FREE:
+                os.set_inheritable(descriptor, True)
+                large.append(descriptor)
+        if large:
+            reading, writing = os.pipe()
+            ours.callback(os.close, reading)
+            ours.callback(os.close, writing)
+            quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
+            streams = [(os.POSIX_SPAWN_DUP2, reading, 0), *quiet]
+            return os.posix_spawn(_HOLDER[0], _HOLDER, {}, file_actions=streams, setpgroup=0), os.dup(writing)
+    return None
+
+
+@contextmanager
+def freed_aside(*files: Path) -> Iterator[None]:
+    """For a block that removes or replaces them. Their room is back when it has ended, unless a signal came."""
+    holder = _start_holder(files)
+    try:
+        yield
+    finally:
+        if holder:
+            os.close(holder[1])
+    if holder and not _ending.is_set():
+        with suppress(ChildProcessError):  # SIGCHLD is ignored.
+            os.waitpid(holder[0], 0)
+
+
+def free_after_exit(files: Iterable[Path | int]) -> None:
+    """For a process that is ending, and may have them open until then. Only the first call counts."""
+    with _handing_over:
+        if not _ending.is_set():
+            _ending.set()
+            _start_holder(files)
