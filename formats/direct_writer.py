@@ -17,6 +17,8 @@ from mxtile.formats.arrays import Bytes
 CHUNK_BYTES = 4 << 20
 """Whole pages, as direct writes need."""
 CHUNKS = 4
+SYNC_BYTES = 32 * CHUNK_BYTES
+"""A disk's own cache can hold gigabytes. No signal ends the wait for it, so it is emptied as the writing goes on."""
 
 
 def _fresh_chunk() -> Bytes:
@@ -37,6 +39,8 @@ class DirectWriter:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._thread = descriptor, ThreadPoolExecutor(1)
+        self._syncing_thread = ThreadPoolExecutor(1)
+        self._syncing: Future[None] | None = None
         self._under_way: deque[Future[Bytes]] = deque()
         self._chunk, self._filled, self._offset = _fresh_chunk(), 0, 0
 
@@ -49,8 +53,10 @@ class DirectWriter:
                 for sent in self._under_way:
                     sent.result()
                 self._write_whole(self._chunk[: self._filled], self._offset)
+                self._await_sync()
         finally:
             self._thread.shutdown(cancel_futures=True)
+            self._syncing_thread.shutdown()
 
     def write(self, data: bytes | memoryview) -> int:
         """May raise the error of an earlier call's data."""
@@ -72,7 +78,15 @@ class DirectWriter:
             if sys.platform == "linux":
                 # For pages not yet written, this advice starts the writing and drops nothing.
                 os.posix_fadvise(self._descriptor, offset, chunk.size, os.POSIX_FADV_DONTNEED)
+        if (offset + chunk.size) % SYNC_BYTES == 0:
+            self._await_sync()
+            self._syncing = self._syncing_thread.submit(os.fsync, self._descriptor)
         return chunk
+
+    def _await_sync(self) -> None:
+        """The system reports a failed write to one `fsync` only, so none's result may be dropped."""
+        if self._syncing:
+            self._syncing.result()
 
     def _write_directly(self, chunk: Bytes, offset: int) -> int:
         """How many bytes it wrote: none on a file system that has no direct writes."""

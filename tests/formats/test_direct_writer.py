@@ -65,3 +65,28 @@ def test_an_error_in_any_chunk_reaches_the_caller(tmp_path, monkeypatch, chunk):
     monkeypatch.setattr(os, "pwrite", fail)
     with pytest.raises(OSError, match="No space left"):
         written(tmp_path / "a")
+
+
+@pytest.fixture
+def frequent_syncs(monkeypatch):
+    monkeypatch.setattr(direct_writer, "SYNC_BYTES", 5 * CHUNK)
+
+
+def test_the_disk_is_synced_as_the_writing_goes_on(tmp_path, monkeypatch, frequent_syncs):
+    sizes = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: sizes.append(os.fstat(descriptor).st_size // CHUNK))
+    written(tmp_path / "a")
+    assert len(sizes) == 4 and all(5 * count <= size <= 5 * count + 5 for count, size in enumerate(sizes, 1))
+
+
+@pytest.mark.parametrize("failing", [0, 3], ids=["first", "last"])
+def test_an_error_in_any_sync_reaches_the_caller(tmp_path, monkeypatch, frequent_syncs, failing):
+    calls = iter(range(4))
+
+    def fail(descriptor):
+        if next(calls) == failing:
+            raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match="Input/output"):
+        written(tmp_path / "a")
