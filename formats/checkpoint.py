@@ -26,6 +26,7 @@ SMALL_FILES = (
     INDEX,
     ADAPTER_CONFIG,
     QUANTIZATION_CONFIG,
+    "hadamard_packing.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -162,7 +163,12 @@ def published_name(folder: Path) -> str | None:
     return match[1] if match else None
 
 
-def find_checkpoint(source: str) -> Checkpoint:
+def check_revision(source: str, revision: str | None) -> None:
+    if revision is not None and Path(source).exists():
+        raise MxtileError(f"--revision is for a model on Hugging Face, and {source} is on this machine. Leave it out")
+
+
+def find_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
     """`source` is a folder, a .safetensors file in one, or a Hugging Face name. No weights are downloaded yet."""
     path = Path(source)
     if source and path.is_dir():

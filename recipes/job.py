@@ -103,7 +103,7 @@ def _check_gguf(model: ModelFile) -> None:
 
 
 def _texts(request: Request, model: ModelFile, recipe: Recipe) -> Texts | None:
-    source = request.calibration
+    source = None if request.calibration == "none" else request.calibration
     if source is None and automatic_tensors(model, recipe):
         source = SELF
         log.info("Choosing formats takes measurements, so this run uses --calibration %s", SELF)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mxtile.formats.checkpoint import find_checkpoint, published_name
+from mxtile.formats.checkpoint import check_revision, find_checkpoint, published_name
 from mxtile.formats.gguf_reader import is_gguf, open_gguf
 from mxtile.formats.gguf_spec import ARCHITECTURE_KEY
 from mxtile.formats.model import ModelFile
@@ -16,19 +16,21 @@ from mxtile.runtime.architectures.conversion import EMBEDDING, Conversion
 from mxtile.runtime.architectures.dimensions import read_dimensions
 
 
-def open_source(source: str, *, download: bool = True) -> ModelFile:
+def open_source(source: str, *, revision: str | None = None, download: bool = True) -> ModelFile:
     """`source` is a checkpoint folder, a .safetensors file in one, a Hugging Face name, or a GGUF.
 
+    `revision` is a branch, tag or commit of a model on Hugging Face.
     The configuration is checked before any weights are fetched. Without `download` only their headers are, which is
     enough for a plan but not for reading a tensor.
 
     A matrix that is already quantized comes in the tile layout where that holds it exactly, and otherwise as F32.
     """
+    check_revision(source, revision)
     if (path := Path(source)).is_file() and (path.suffix == ".gguf" or is_gguf(path)):
         model = open_gguf(path)
         build_program(model)  # Checks the architecture and every shape.
         return model
-    checkpoint = find_checkpoint(source)
+    checkpoint = find_checkpoint(source, revision)
     config = checkpoint.config
     declared = read_declaration(config)
     architecture = architecture_for(config)
