@@ -72,6 +72,7 @@ def command(
             help="What to compare with: a checkpoint, a GGUF, or a logits file of ours or llama.cpp's.",
         ),
     ] = None,
+    revision: options.Revision = None,
     save: Annotated[
         Path | None,
         typer.Option("--save-reference", metavar="FILE.kld", help="Write the reference's logits, for later runs."),
@@ -116,7 +117,7 @@ def command(
       mxtile eval --text wiki.test.raw --reference ./checkpoint --chunks 40 --save-reference smol.kld
       mxtile eval smol.gguf --text wiki.test.raw --reference smol.kld --max-kld 0.02
     """
-    for flag, given in (("--save-reference", save), ("--max-kld", max_kld), ("--plot", plot)):
+    for flag, given in {"--save-reference": save, "--max-kld": max_kld, "--plot": plot, "--revision": revision}.items():
         if given is not None and reference is None:
             raise typer.BadParameter(f"{flag} needs --reference")
     if not models and (save is None or plot or max_kld is not None):
@@ -134,7 +135,14 @@ def command(
     from mxtile.runtime.evaluation import Evaluation
 
     evaluation = Evaluation(
-        models or (), text, reference, context=context, chunks=chunks, narrowing=activations, streaming=streamed
+        models or (),
+        text,
+        reference,
+        revision=revision,
+        context=context,
+        chunks=chunks,
+        narrowing=activations,
+        streaming=streamed,
     )
     backend = select_backend(backend_name, narrowing=activations, streaming=moe_stream, programs=evaluation.programs)
     if plot:

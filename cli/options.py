@@ -29,6 +29,12 @@ class Style(enum.StrEnum):
 Format = Annotated[Style | None, typer.Option("--format", help="How to print the results. Default: table.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
+Revision = Annotated[
+    str | None,
+    typer.Option(
+        "--revision", metavar="REV", help="A branch, tag or commit of a model on Hugging Face. Default: main."
+    ),
+]
 Threads = Annotated[
     int | None,
     typer.Option(

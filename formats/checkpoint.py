@@ -1,7 +1,9 @@
 """Finds a checkpoint's configuration and weight files, in a folder or on Hugging Face."""
 
+import fnmatch
 import logging
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
@@ -12,6 +14,7 @@ from mxtile.formats.paths import require_inside, require_regular
 from mxtile.formats.quantization_config import QUANTIZATION_CONFIG
 from mxtile.formats.safetensors_file import StoredTensor, list_tensors
 from mxtile.formats.settings import Settings
+from mxtile.formats.shards import numbered_shards
 from mxtile.formats.text import read_json
 
 if TYPE_CHECKING:
@@ -93,18 +96,21 @@ def _read_index(folder: Path) -> dict[str, str]:
     return dict(places)
 
 
-def _only_weights_file(folder: Path) -> str:
-    names = sorted(path.name for path in folder.glob("*.safetensors") if not path.name.startswith("."))
-    if WEIGHTS in names:
-        return WEIGHTS
-    if any(re.search(r"-\d+-of-(?!0*1\.)\d+\.", name) for name in names):
-        raise MxtileError(f"{folder} holds shards, but no {INDEX} that lists them. Download that file too")
-    if len(names) > 1:
-        raise MxtileError(f"{folder} holds several weight files ({', '.join(names[:3])}). Name the one to use")
-    if names:
-        return names[0]
-    pickles = [path.name for pattern in ("pytorch_model*.bin", "*.pth", "*.pt") for path in folder.glob(pattern)]
-    raise _no_weights(folder, min(pickles, default=None))
+def _weight_files(names: Collection[str], chosen: str | None, where: object) -> list[str]:
+    """Which of a folder's files hold the weights, where no index says so."""
+    found = sorted(name for name in names if name.endswith(".safetensors") and not name.startswith("."))
+    if chosen:
+        return numbered_shards(found, where, chosen) or [chosen]
+    if WEIGHTS in found:
+        return [WEIGHTS]
+    if shards := numbered_shards(found, where):
+        return shards
+    if len(found) > 1:
+        raise MxtileError(f"{where} holds several weight files ({', '.join(found[:3])}). Name the one to use")
+    if found:
+        return found
+    pickles = [name for pattern in ("pytorch_model*.bin", "*.pth", "*.pt") for name in fnmatch.filter(names, pattern)]
+    raise _no_weights(where, min(pickles, default=None))
 
 
 def _no_weights(where: object, pickle: str | None = None) -> MxtileError:
@@ -132,14 +138,32 @@ class Checkpoint:
             self.snapshot.fetch(file)
         return list_tensors(path) if _exists(path) else None
 
+    def _unindexed(self, download: bool) -> dict[str, StoredTensor]:
+        names, where = (
+            {path.name for path in self.folder.iterdir()},
+            self.snapshot.name if self.snapshot else self.folder,
+        )
+        if self.snapshot and WEIGHTS not in names:
+            is_whole = not self.snapshot.unreachable and self.snapshot.list_tensors(WEIGHTS) is not None
+            names |= {WEIGHTS} if is_whole else set(self.snapshot.list_files())
+        found: dict[str, StoredTensor] = {}
+        for file in _weight_files(names, self.chosen, where):
+            if (tensors := self._list_file(file, download)) is None:
+                raise _no_weights(where)
+            if twice := next((tensor.name for tensor in tensors if tensor.name in found), None):
+                raise MxtileError(
+                    f"{where}: tensor {twice} is in both {found[twice].path.name} and {file}, and no {INDEX} says "
+                    "which counts. Download that file too"
+                )
+            found |= {tensor.name: tensor for tensor in tensors}
+            limits.STORED_TENSORS.check(len(found), self.folder)
+        return found
+
     def tensors(self, *, download: bool = True) -> dict[str, StoredTensor]:
         """Every tensor by name. Without `download`, those that are not yet on this machine cannot be read."""
         places = _read_index(self.folder)
         if not places or (self.chosen and self.chosen not in places.values()):
-            file = WEIGHTS if self.snapshot else self.chosen or _only_weights_file(self.folder)
-            if (tensors := self._list_file(file, download)) is None:
-                raise _no_weights(self.snapshot.name if self.snapshot else self.folder)
-            return {tensor.name: tensor for tensor in tensors}
+            return self._unindexed(download)
         found: dict[str, StoredTensor] = {}
         for file in sorted(set(places.values())):
             if (tensors := self._list_file(file, download)) is None:
@@ -183,5 +207,5 @@ def find_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
         )
     from mxtile.formats.hub import fetch_snapshot
 
-    snapshot = fetch_snapshot(source, SMALL_FILES)
+    snapshot = fetch_snapshot(source, revision, SMALL_FILES)
     return Checkpoint(snapshot.folder, _read_config(snapshot.folder, snapshot), snapshot=snapshot)

@@ -1,11 +1,14 @@
-"""Fetches the parts of a Hugging Face model that are needed, into the usual cache."""
+"""Fetches the parts of a Hugging Face model that are needed, into the usual cache.
+
+Files are asked for by name, since a mirror need not serve a listing of the repository.
+"""
 
 import errno
 import logging
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +23,7 @@ from mxtile.formats.safetensors_file import StoredTensor
 
 NO_ROOM_WARNING = "Not enough free disk space"
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR)
+NOT_FOUND = 404
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +61,23 @@ def _disk_fault(error: Exception) -> str | None:
     return "No space left on device" if re.search(f"{NO_ROOM_WARNING}|No space left", str(error)) else None
 
 
+def _http_response(error: BaseException) -> Any:
+    """The server's answer that led to the error, which the library may have wrapped in one of its own."""
+    response = getattr(error, "response", None)
+    return _http_response(error.__cause__) if response is None and error.__cause__ else response
+
+
+def _cause(error: BaseException) -> str:
+    """What went wrong in one line. An address is given without its password and its query."""
+    if (response := _http_response(error)) is not None:
+        address = re.sub(r"(?<=//)[^/]*@|\?.*", "", str(response.url))
+        reason = response.headers.get("X-Error-Message")
+        return f"{address} answers with HTTP status {response.status_code}" + (f" ({reason})" if reason else "")
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+
+
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
     try:
@@ -77,11 +98,21 @@ def _explained(name: str) -> Iterator[None]:
                 f"cannot download {name} into {constants.HF_HUB_CACHE}: {fault}. "
                 "Make room, or set HF_HUB_CACHE to a writable folder"
             ) from error
-        cause = re.split(r"\.\s|\n", str(error).strip())[0] or type(error).__name__
         raise MxtileError(
-            f"{name} is not a folder here, and cannot be fetched from Hugging Face. "
-            f"Check the name and the network. ({cause[:200]})"
+            f"{name} is not a folder here, and cannot be fetched from Hugging Face: {_cause(error)}. "
+            "Check the name and the network"
         ) from error
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    """Ends the block quietly if the server has no such file. A mirror says so by its status alone."""
+    try:
+        yield
+    except Exception as error:
+        is_missing = getattr(_http_response(error), "status_code", None) == NOT_FOUND
+        if not is_missing or isinstance(error, errors.RepositoryNotFoundError):
+            raise
 
 
 @dataclass(frozen=True)
@@ -90,28 +121,38 @@ class Snapshot:
 
     name: str
     folder: Path
+    unreachable: MxtileError | None = None
+    """Why only the cache is used. Nothing is then added to it, as a small file might be missing beside the weights."""
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        if self.unreachable:
+            raise self.unreachable
+        with _explained(self.name), _unless_absent():
+            yield
 
     def fetch(self, file: str) -> None:
         """Downloads a file into the folder, if the model has it."""
-        log.info("Downloading %s of %s", file, self.name)
-        with _explained(self.name):
-            try:
-                huggingface_hub.hf_hub_download(self.name, file, revision=self.folder.name)
-            except errors.EntryNotFoundError as error:
-                if isinstance(error, errors.LocalEntryNotFoundError):
-                    raise
+        with self._asking():
+            log.info("Downloading %s of %s", file, self.name)
+            huggingface_hub.hf_hub_download(self.name, file, revision=self.folder.name)
 
     def list_tensors(self, file: str) -> list[StoredTensor] | None:
         """The header of a .safetensors file, without its data; None if the model has no such file."""
-        with _explained(self.name):
-            try:
-                header = huggingface_hub.parse_safetensors_file_metadata(self.name, file, revision=self.folder.name)
-            except errors.EntryNotFoundError:
-                return None
-        return [
-            StoredTensor(self.folder / file, name, entry.dtype, tuple(entry.shape), *entry.data_offsets)
-            for name, entry in header.tensors.items()
-        ]
+        with self._asking():
+            header = huggingface_hub.parse_safetensors_file_metadata(self.name, file, revision=self.folder.name)
+            return [
+                StoredTensor(self.folder / file, name, entry.dtype, tuple(entry.shape), *entry.data_offsets)
+                for name, entry in header.tensors.items()
+            ]
+        return None
+
+    def list_files(self) -> list[str]:
+        """A last resort, for weights under other names than the usual. Empty if the server gives no listing."""
+        with suppress(MxtileError), self._asking():
+            siblings = huggingface_hub.model_info(self.name, revision=self.folder.name).siblings
+            return [sibling.rfilename for sibling in siblings or () if "/" not in sibling.rfilename]
+        return []
 
 
 def _clear_killed_downloads(name: str) -> None:
@@ -121,9 +162,35 @@ def _clear_killed_downloads(name: str) -> None:
         remove_if_abandoned(path, cache / ".locks" / model / f"{path.name.split('.')[0]}.lock")
 
 
-def fetch_snapshot(name: str, files: Sequence[str]) -> Snapshot:
-    """Downloads those of `files` that the model has. Without a network, what is cached is used."""
-    with _explained(name):
-        _clear_killed_downloads(name)
-        folder = huggingface_hub.snapshot_download(name, allow_patterns=list(files), tqdm_class=_NoBar)
-    return Snapshot(name, Path(folder))
+def _cached(name: str, revision: str | None, files: Sequence[str]) -> Path | None:
+    """The cache's folder, if it has weights. Those come last, so a download that was cut short has none."""
+    with suppress(OSError, ValueError):
+        options = {"revision": revision, "allow_patterns": list(files), "local_files_only": True}
+        folder = Path(huggingface_hub.snapshot_download(name, **options))  # type: ignore[call-overload]
+        return folder if any(folder.glob("*.safetensors")) else None
+    return None
+
+
+def fetch_snapshot(name: str, revision: str | None, files: Sequence[str]) -> Snapshot:
+    """Downloads those of `files` that the model has. If the server cannot be asked, what is cached is used."""
+    try:
+        with _explained(name), _unless_absent():  # A download would hide a lost network, or retry for half a minute.
+            url = huggingface_hub.hf_hub_url(name, files[0], revision=revision)
+            huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except MxtileError as failure:
+        if cached := _cached(name, revision, files):
+            return Snapshot(name, cached, failure)
+        raise
+    _clear_killed_downloads(name)
+    folder = None
+    for file in files:
+        with _explained(name), _unless_absent():
+            commit = folder.name if folder else revision  # The first file fixes it, so that all come from one.
+            folder = Path(huggingface_hub.hf_hub_download(name, file, revision=commit, tqdm_class=_NoBar)).parent
+    if folder is None:
+        wanted, remedy = (f"{name} at revision {revision}", " and --revision") if revision else (name, "")
+        raise MxtileError(
+            f"{wanted} is not a folder here, and Hugging Face has no {files[0]} for it (HTTP status {NOT_FOUND}). "
+            f"Check the name{remedy}"
+        )
+    return Snapshot(name, folder)

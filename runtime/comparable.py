@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from mxtile.formats import tokenizer_keys as keys
+from mxtile.formats.checkpoint import check_revision
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_reader import is_gguf
 from mxtile.formats.logits_file import LogitsFile, is_logits_file
@@ -17,8 +18,9 @@ from mxtile.runtime.model import Model
 log = logging.getLogger(__name__)
 
 
-def open_reference(source: str, *, download: bool) -> ModelFile | LogitsFile:
+def open_reference(source: str, revision: str | None, *, download: bool) -> ModelFile | LogitsFile:
     """Files are told apart by their content. Without `download`, a checkpoint's weights may not be readable."""
+    check_revision(source, revision)
     path = Path(source)
     if path.is_file() and path.suffix != ".safetensors":
         if is_gguf(path):
@@ -30,7 +32,7 @@ def open_reference(source: str, *, download: bool) -> ModelFile | LogitsFile:
         raise MxtileError(f"{path}: no such file. Check the path given to --reference")
     from mxtile.runtime.sources import open_source
 
-    return open_source(source, download=download)
+    return open_source(source, revision=revision, download=download)
 
 
 def _ordinary_tokens(model: ModelFile) -> dict[int, str]:

@@ -94,6 +94,7 @@ class Evaluation:
         text: Path,
         reference: str | None = None,
         *,
+        revision: str | None = None,
         context: int | None = None,
         chunks: int | None = None,
         narrowing: str | None = None,
@@ -104,7 +105,7 @@ class Evaluation:
         `narrowing` rounds the models' activations to that type, but not the reference's. With `streaming`, a
         reference that can be streamed is too, but drops nothing. Dropping makes all go token by token.
         """
-        self._text, self._source, self._narrowing = text, reference, narrowing
+        self._text, self._source, self._revision, self._narrowing = text, reference, revision, narrowing
         loaded = [Model.load(path) for path in models]
         self._models, self.programs = [model.file for model in loaded], [model.program for model in loaded]
         self._streaming = streaming
@@ -112,7 +113,7 @@ class Evaluation:
             require_streamable(model.file, model.program)
         for model in loaded if narrowing in ("fp8", "fp4") else ():
             _report_narrowing(model)
-        self._reference = None if reference is None else open_reference(reference, download=False)
+        self._reference = None if reference is None else open_reference(reference, revision, download=False)
         self._files: list[ModelFile | LogitsFile] = [*self._models, *filter(None, [self._reference])]
         first, *others = self._files
         if isinstance(first, LogitsFile):
@@ -218,7 +219,7 @@ class Evaluation:
                 raise MxtileError(f"cannot write {save}: {SAVE_FLAG} needs a checkpoint or a GGUF as --reference")
             self.check_outputs({SAVE_FLAG: save}, force)
         if self._source and isinstance(reference, ModelFile) and not _is_downloaded(reference):
-            reference = open_reference(self._source, download=True)
+            reference = open_reference(self._source, self._revision, download=True)
         taken = self._size(reference) if isinstance(reference, ModelFile) else 0
         passes = _passes(self._models, self._size, taken, memory or MEMORY_SHARE * memory_bytes())
         batch = 1 if self._streaming and self._streaming.drop_below else batch
