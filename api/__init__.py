@@ -58,7 +58,7 @@ class Score:
 
 
 def _text(path: AnyPath | None) -> str | None:
-    """A path object is always a file, though its name be a preset's or `self`."""
+    """A path object is always a file, though its name be a preset's, `self` or `none`."""
     if path is None or isinstance(path, str):
         return path
     return str(Path(path).absolute())
@@ -89,6 +89,7 @@ def quantize(
     source: AnyPath,
     output: AnyPath,
     *,
+    revision: str | None = None,
     recipe: AnyPath | None = None,
     overrides: Mapping[str, str] | None = None,
     layout: str = "tile",
@@ -109,6 +110,7 @@ def quantize(
     result = _quantizing.quantize(
         str(_text(source)),
         Path(output),
+        revision=revision,
         recipe=_text(recipe),
         overrides=[f"{glob}={format}" for glob, format in (overrides or {}).items()],
         layout=layout,
@@ -138,6 +140,7 @@ def evaluate(
     text: AnyPath,
     *,
     reference: AnyPath | None = None,
+    revision: str | None = None,
     chunks: int | None = None,
     context: int | None = None,
     backend: str = "auto",
@@ -148,7 +151,9 @@ def evaluate(
         raise MxtileError("models should be a list of one or more GGUF files")
     _require_range(1, chunks=chunks)
     _require_range(3, context=context)
-    evaluation = Evaluation(list(map(Path, models)), Path(text), _text(reference), context=context, chunks=chunks)
+    evaluation = Evaluation(
+        list(map(Path, models)), Path(text), _text(reference), revision=revision, context=context, chunks=chunks
+    )
     results = evaluation.run(select_backend(backend, programs=evaluation.programs), threads=_thread_count(threads))
     return [
         Score(

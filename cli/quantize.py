@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from mxtile.cli import completion
-from mxtile.cli.options import Force, Json, Threads, thread_count
+from mxtile.cli.options import Force, Json, Revision, Threads, thread_count
 from mxtile.cli.output import progress_bar
 from mxtile.cli.written import Layout, count_tensors, print_written
 
@@ -30,9 +30,10 @@ def command(
             "--recipe",
             metavar="NAME|FILE.toml",
             autocompletion=completion.recipes,
-            help="A name from `mxtile recipes`, or your own file. Default: mxfp6, or keep for a quantized checkpoint.",
+            help="A name from `mxtile recipes`, or your own file. Default: mxfp6_m; keep for a quantized checkpoint.",
         ),
     ] = None,
+    revision: Revision = None,
     layout: Layout = "tile",
     overrides: Annotated[
         list[str] | None,
@@ -42,9 +43,9 @@ def command(
         str | None,
         typer.Option(
             "--calibration",
-            metavar="FILE|self",
-            autocompletion=completion.words_or_files("self", files="*"),
-            help="Run the model on this text, or on its own, to round more accurately and to measure input scales.",
+            metavar="FILE|self|none",
+            autocompletion=completion.words_or_files("self", "none", files="*"),
+            help="The text that guides the rounding. Default: self, the model's own. none is quick, and less accurate.",
         ),
     ] = None,
     calibration_tokens: Annotated[
@@ -58,7 +59,7 @@ def command(
     ] = None,
     bpw: Annotated[
         float | None,
-        typer.Option("--bpw", metavar="X", help="For the mixed recipe: the bits per weight to stay under."),
+        typer.Option("--bpw", metavar="X", help="The bits per weight to stay under. Implies --recipe mixed."),
     ] = None,
     size: Annotated[
         str | None,
@@ -85,11 +86,12 @@ def command(
 
     \b
     Examples:
-      mxtile quantize HuggingFaceTB/SmolLM2-135M-Instruct --calibration self -o smol.gguf
+      mxtile quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf
+      mxtile quantize ./checkpoint --calibration none
       mxtile quantize ./checkpoint --recipe mixed --size 800MB --calibration wiki.txt --save-recipe mine.toml
       mxtile quantize ./checkpoint --recipe nvfp4 --set '*ffn_down*=mxfp6' --dry-run
       mxtile quantize ./nvfp4-checkpoint --layout ggml
-      mxtile quantize ./checkpoint --calibration self --cluster tcp://scheduler:8786
+      mxtile quantize ./checkpoint --cluster tcp://scheduler:8786
     """
     from mxtile.recipes.budget import parse_size
     from mxtile.recipes.quantize import quantize
@@ -106,6 +108,7 @@ def command(
         result = quantize(
             source,
             output,
+            revision=revision,
             recipe=recipe,
             overrides=overrides or (),
             layout=layout,

@@ -1,4 +1,4 @@
-"""Chooses a format for each `auto` tensor: the least loss that fits a size, and comes within 1% of it."""
+"""Chooses a format for each tensor that has several: the least loss that fits a size."""
 
 import math
 import re
@@ -73,6 +73,8 @@ class Budget:
     limit: int
     measure: Callable[[Assignment], int]
     """The exact size of the whole. It is slow, and differs from the sum of the parts by a nearly constant amount."""
+    window: float = WINDOW
+    """The share of the limit that may stay unused."""
 
     def _end(self, index: int) -> Assignment:
         return {name: list(sizes)[index] for name, sizes in self.options.items()}
@@ -95,7 +97,7 @@ class Budget:
     def choose(self, losses: Losses) -> Assignment:
         """The best within the window or, if there is none, the largest below it. The smallest must fit."""
         table = _Knapsack(self.options, losses)
-        best = self._first(table, np.argsort(table.loss, kind="stable"), (1 - WINDOW) * self.limit, self.limit)
+        best = self._first(table, np.argsort(table.loss, kind="stable"), (1 - self.window) * self.limit, self.limit)
         return best or self._first(table, reversed(range(len(table.loss))), 0, self.limit) or self.smallest
 
     def check(self, asked: str, spell: Callable[[Sequence[int]], Sequence[str]]) -> None:

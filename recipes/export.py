@@ -17,12 +17,7 @@ from mxtile.formats.scales import UNCALIBRATED
 from mxtile.recipes.plan import Plan
 
 SOME_SCALE = 2.0
-"""Stands for a scale that is yet to be chosen, and seldom will be 1."""
-
-
-def staging_layout(layout: str) -> str:
-    """The one that weights are first rounded into."""
-    return "cpu" if layout == "ggml" else layout
+"""Stands for a scale that is yet to be chosen, and seldom will be 1. MXFP4's will be a power of two, as this is."""
 
 
 def _tensor(info: TensorInfo, data: Bytes) -> Tensor:

@@ -14,17 +14,18 @@ from mxtile.formats.errors import MxtileError
 from mxtile.formats.imatrix import read_importance
 from mxtile.formats.model import ModelFile
 from mxtile.formats.output_file import check_output
-from mxtile.formats.table import LAYOUTS
+from mxtile.formats.table import LAYOUTS, Q8_0
 from mxtile.recipes.budget import Budget
 from mxtile.recipes.calibration.texts import SELF, Texts
 from mxtile.recipes.mixing import Mixing
-from mxtile.recipes.moves import check_exportable
-from mxtile.recipes.plan import PLAIN, Method, automatic_tensors, is_quantized
-from mxtile.recipes.recipe import DEFAULT_RECIPE, KEEP, MIXED_RECIPE, Recipe, load_recipe
+from mxtile.recipes.plan import PLAIN, Method, is_quantized
+from mxtile.recipes.recipe import DEFAULT_RECIPE, KEEP, MIXED_RECIPE, PLAIN_RECIPE, Recipe, load_recipe
 from mxtile.recipes.repack import check_layout
 from mxtile.runtime.sources import open_source
 
 SAVE_FLAG = "--save-recipe"
+NONE = PLAIN.name
+"""The value of `--calibration` that turns it off."""
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +35,15 @@ class Request:
     source: str
     """A checkpoint folder, a .safetensors file in one, a Hugging Face model, or an unquantized GGUF."""
     output: Path | None = None
+    revision: str | None = None
+    """A branch, tag or commit of a model on Hugging Face."""
     recipe: str | None = None
-    """A preset's name or a TOML file. By default `mxfp6`; `mixed` with a target; `keep` for a quantized source."""
+    """A preset's name or a TOML file. By default `mxfp6_m`; `mixed` with a target; `keep` for a quantized source."""
     overrides: Sequence[str] = ()
     """Each is `GLOB=FORMAT`."""
     layout: str = LAYOUTS[0]
     calibration: str | None = None
-    """A file of text, or `self`."""
+    """A file of text, `self` or `none`. By default `self`, unless the recipe has next to nothing to gain from it."""
     calibration_tokens: int | None = None
     imatrix: Path | None = None
     bpw: float | None = None
@@ -91,7 +94,9 @@ def _recipe(request: Request, model: ModelFile | None) -> Recipe:
     if name is None and model and any(map(is_quantized, model.tensors.values())):
         log.info("%s is already quantized, so its formats are kept; --recipe or --set chooses others", model.path)
         name = KEEP
-    return load_recipe(name or DEFAULT_RECIPE).with_overrides(request.overrides)
+    if name is None:
+        name = PLAIN_RECIPE if request.calibration == NONE else DEFAULT_RECIPE
+    return load_recipe(name).with_overrides(request.overrides)
 
 
 def _check_gguf(model: ModelFile) -> None:
@@ -102,23 +107,24 @@ def _check_gguf(model: ModelFile) -> None:
         )
 
 
-def _texts(request: Request, model: ModelFile, recipe: Recipe) -> Texts | None:
-    source = None if request.calibration == "none" else request.calibration
-    if source is None and automatic_tensors(model, recipe):
-        source = SELF
-        log.info("Choosing formats takes measurements, so this run uses --calibration %s", SELF)
-    if source is None and request.calibration_tokens is not None:
-        raise MxtileError(f"--calibration-tokens needs --calibration FILE, or --calibration {SELF}")
-    return None if source is None else Texts.of(model, source, request.calibration_tokens)
+def _gains_from_calibration(mixing: Mixing) -> bool:
+    """Q8_0 is close enough without, and codes that are kept do not change."""
+    rounded = (t for t in mixing.candidates() if t.is_rounded and t.name not in mixing.model.draft_tensors)
+    return bool(mixing.choosable()) or any(tensor.format is not Q8_0 for tensor in rounded)
+
+
+def _texts(request: Request, uncalibrated: Mixing) -> Texts | None:
+    source, tokens = request.calibration, request.calibration_tokens
+    if source is None:
+        source = SELF if tokens is not None or _gains_from_calibration(uncalibrated) else NONE
+    if source == NONE and tokens is not None:
+        log.warning("--calibration-tokens has no effect beside --calibration %s", NONE)
+    return None if source == NONE else Texts.of(uncalibrated.model, source, tokens)
 
 
 def _checked_budget(request: Request, mixing: Mixing) -> Budget | None:
     budget = mixing.budget()
-    plan = mixing.plan(budget.smallest if budget else {})
-    if request.layout == "ggml":
-        remedy = "Choose another layout, or give it q8_0 with --set"
-        for tensor in plan.tensors:
-            check_exportable(tensor.name, tensor.format, request.source, remedy)
+    mixing.plan(budget.smallest if budget else {})
     return budget
 
 
@@ -143,27 +149,29 @@ def prepare(request: Request) -> Job:
     request.check_outputs(request.output, request.input_files(Path(request.source)))
     is_remote = not request.dry_run and not Path(request.source).exists()
     with _unlogged() if is_remote else nullcontext():
-        model = open_source(request.source, download=not request.dry_run and not is_remote)
+        model = open_source(request.source, revision=request.revision, download=not request.dry_run and not is_remote)
     if model.parts:
         _check_gguf(model)
     recipe = _recipe(request, model)
-    output = request.output or _default_output(Path(request.source), recipe.name)
+    is_default = request.recipe is None and recipe.name == DEFAULT_RECIPE
+    output = request.output or _default_output(Path(request.source), PLAIN_RECIPE if is_default else recipe.name)
     shards = {origin.path for tensor in model.tensors.values() for origin in tensor.origins}
     inputs = [*request.input_files(model.path), *shards, *model.parts]
     request.check_outputs(output, inputs)
 
     importance = read_importance(request.imatrix, model) if request.imatrix else {}
-    method = Method("imatrix") if importance else PLAIN
-    if texts := _texts(request, model, recipe):
-        method = Method("text" if texts.given.size else SELF, texts.tokens)
-    mixing = Mixing(model, recipe, request.layout, method, request.bpw, request.size)
+    mixing = Mixing(
+        model, recipe, request.layout, Method("imatrix") if importance else PLAIN, request.bpw, request.size
+    )
+    if texts := _texts(request, mixing):
+        mixing = replace(mixing, method=Method("text" if texts.given.size else SELF, texts.tokens))
     return Job(mixing, _checked_budget(request, mixing), texts, importance, output, inputs, is_remote)
 
 
 def with_weights(request: Request, job: Job) -> Job:
     """Downloads them, or checks those of a GGUF."""
     if job.is_remote:  # The weights can change the plan: a saved head may differ, and scales may not be importable.
-        mixing = replace(job.mixing, model=open_source(request.source))
+        mixing = replace(job.mixing, model=open_source(request.source, revision=request.revision))
         job = replace(job, mixing=mixing, budget=_checked_budget(request, mixing))
     mixing = job.mixing
     if mixing.method != PLAIN and not mixing.candidates():

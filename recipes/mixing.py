@@ -1,8 +1,8 @@
-"""A recipe on one model: the formats that its `auto` tensors may get, and the plan that follows from each choice."""
+"""A recipe on one model: the formats that each tensor may get, and the plan that follows from each choice."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,15 @@ from mxtile.formats.gguf_writer import gguf_size
 from mxtile.formats.model import WEIGHT_SCALE_SUFFIX, ModelFile, Tensor, TensorInfo
 from mxtile.formats.table import MXFP6, MXFP8, NVFP4, Q8_0, BlockFormat, Format, layout_of
 from mxtile.recipes.budget import Assignment, Budget
-from mxtile.recipes.export import foreseen, staging_layout
+from mxtile.recipes.export import foreseen
 from mxtile.recipes.moves import takes_siblings
-from mxtile.recipes.plan import Method, Plan, PlannedTensor, automatic_tensors, make_plan
-from mxtile.recipes.recipe import MIXED_RECIPE, MOST_BITS, Recipe
+from mxtile.recipes.plan import Method, Plan, PlannedTensor, make_plan, ruled_tensors, staging_layout
+from mxtile.recipes.recipe import AUTO, MIXED_RECIPE, MOST_BITS, Recipe, Rule
 from mxtile.recipes.repack import contents_in_layout
 
 CHOICES = (NVFP4, MXFP6, Q8_0)
+LIFTING_LAYOUT = "cpu"
+"""Lifts add the largest share in this layout. Chosen in it, they are the same in all and keep to their share."""
 
 
 @dataclass(frozen=True)
@@ -49,15 +51,39 @@ class Mixing:
         sizes = [(f, size) for f, size in sizes if (tensor.name, f.name) not in self.too_large]
         return dict(sorted(sizes, key=lambda pair: pair[1]))
 
+    def _lift_sizes(self, tensor: Tensor, rule: Rule) -> dict[Format, int]:
+        """Empty for a tensor that calibration does not measure, or that is not rounded to the rule's format."""
+        if not (rule.lift and self.method.tokens) or tensor.name in self.model.draft_tensors:
+            return {}
+        assert isinstance(rule.format, BlockFormat)
+        formats = rule.format, rule.lift
+        if tensor.format is rule.format or any(
+            layout_of(f, staging_layout(self.layout)).misfit(tensor.shape) or (tensor.name, f.name) in self.too_large
+            for f in formats
+        ):
+            return {}
+        return {f: layout_of(f, self.layout).stored_bytes(tensor.shape) for f in formats}
+
+    @cached_property
+    def _rules(self) -> dict[str, Rule]:
+        return {tensor.name: rule for tensor, rule in ruled_tensors(self.model, self.recipe)}
+
     @cached_property
     def _options(self) -> dict[str, dict[Format, int]]:
-        return {tensor.name: self._sizes(tensor) for tensor in automatic_tensors(self.model, self.recipe)}
+        ruled = ((self.model.tensors[name], rule) for name, rule in self._rules.items())
+        sizes = {t.name: self._sizes(t) if rule.format is AUTO else self._lift_sizes(t, rule) for t, rule in ruled}
+        return {name: each for name, each in sizes.items() if each}
+
+    @property
+    def has_auto(self) -> bool:
+        return any(rule.format is AUTO for rule in self._rules.values())
 
     def resolved(self, assignment: Assignment) -> Recipe:
-        return self.recipe.resolved(assignment) if self._options else self.recipe
+        chosen = {name: format for name, format in assignment.items() if format is not self._rules[name].format}
+        return self.recipe.resolved(chosen) if self._options else self.recipe
 
     def plan(self, assignment: Assignment) -> Plan:
-        return make_plan(self.model, self.resolved(assignment), staging_layout(self.layout), self.method)
+        return make_plan(self.model, self.resolved(assignment), self.layout, self.method)
 
     def candidates(self) -> list[PlannedTensor]:
         """Each tensor that is to be rounded or given input scales, in each format that it may get."""
@@ -93,29 +119,43 @@ class Mixing:
             return self.file_bytes(assignment)
         return sum(entry.stored_bytes for entry in self._contents(assignment)[1])
 
+    def _lift_budget(self) -> Budget:
+        """The share is taken of the tensors' bytes, and has to pay for the longer recipe in the header too."""
+        assert self.recipe.lift_share
+        mixing = replace(self, layout=LIFTING_LAYOUT)
+        extra = int(self.recipe.lift_share * mixing._measure({}))
+        return Budget(mixing._options, mixing.file_bytes({}) + extra, mixing.file_bytes, window=1)
+
     def budget(self) -> Budget | None:
-        """None if nothing is left to choose. A target that cannot be reached is an error."""
-        flag = "--bpw" if self.size is None else "--size"
-        if not self._options:
-            if self.bpw is not None or self.size is not None:
-                raise MxtileError(
-                    f"{flag} has nothing to choose, as recipe {self.recipe.name} fixes every tensor's format. "
-                    f"Use --recipe {MIXED_RECIPE}, or leave some to it with --set GLOB=auto"
-                )
-            return None
+        """None if nothing is left to choose. A target of the user's that cannot be reached is an error."""
+        is_given = (self.bpw, self.size) != (None, None)
+        if not is_given and not self.has_auto:
+            return self._lift_budget() if self._options else None
+        weights = sum(tensor.weights for tensor in self.model.tensors.values())
+
+        def as_bits(sizes: Sequence[int]) -> list[str]:
+            return [f"{math.ceil(8000 * size / weights) / 1000:g}" for size in sizes]
+
         if self.size is not None:
-            budget = Budget(self._options, self.size, self._measure)
-            budget.check(f"--size {_as_sizes([self.size])[0]}", _as_sizes)
-            return budget
-        if (bpw := self.recipe.bpw if self.bpw is None else self.bpw) is None:
+            limit, spell, asked = self.size, _as_sizes, f"--size {_as_sizes([self.size])[0]}"
+        elif (bpw := self.recipe.bpw if self.bpw is None else self.bpw) is not None:
+            limit, spell, asked = int(min(max(bpw, 0), 2 * MOST_BITS) * weights / 8), as_bits, f"--bpw {bpw:g}"
+        else:
             raise MxtileError(
                 f"recipe {self.recipe.name} leaves formats to auto. Give it a target with --bpw or --size"
             )
-        weights = sum(tensor.weights for tensor in self.model.tensors.values())
-        budget = Budget(self._options, int(min(max(bpw, 0), 2 * MOST_BITS) * weights / 8), self._measure)
-        asked = f"--bpw {bpw:g}" + (" (the recipe's own)" if self.bpw is None else "")
-        budget.check(asked, lambda sizes: [f"{math.ceil(8000 * size / weights) / 1000:g}" for size in sizes])
-        return budget
+        budget = Budget(self._options, limit, self._measure)
+        if not is_given:  # The recipe's own target gives way where the layout, the source or --set rules it out.
+            return replace(budget, limit=max(limit, self._measure(budget.smallest)))
+        if self.has_auto:
+            budget.check(asked, spell)
+            return budget
+        if (least := self._measure(budget.smallest)) > limit:
+            raise MxtileError(
+                f"{asked} cannot be reached, as recipe {self.recipe.name} takes {spell([least])[0]}. "
+                f"Use --recipe {MIXED_RECIPE}, or leave some formats to it with --set GLOB=auto"
+            )
+        return replace(budget, window=1) if self._options else None
 
 
 def _as_sizes(sizes: Sequence[int]) -> list[str]:

@@ -2,9 +2,14 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
+from mxtile.formats.table import Q8_0
+from mxtile.recipes.calibration.duration import calibration_seconds, rough_duration
 from mxtile.recipes.calibration.fitting import SELDOM
 from mxtile.recipes.calibration.results import Fallbacks
+from mxtile.recipes.calibration.saved import saved_bytes, saved_folders
+from mxtile.recipes.job import Job
 from mxtile.recipes.matrices import RoundingError
 from mxtile.recipes.plan import Method, Plan
 from mxtile.recipes.written import name_some
@@ -12,8 +17,27 @@ from mxtile.recipes.written import name_some
 log = logging.getLogger(__name__)
 
 
+def report_duration(job: Job, threads: int) -> None:
+    """Comes before the weights are downloaded, while stopping costs nothing."""
+    if job.texts and (tensors := job.mixing.calibrated()):
+        seconds = calibration_seconds(job.mixing.model, tensors, job.texts, threads)
+        log.info(
+            "Calibrating on %d tokens takes about %s with %s. --calibration none is quick, but less accurate",
+            *(job.texts.tokens, rough_duration(seconds), f"{threads} thread{'s' * (threads > 1)}"),
+        )
+
+
+def report_saved_work(output: Path) -> None:
+    for folder in saved_folders(output):
+        log.info(
+            "%s still holds %.0f MB of a stopped calibration, whose command goes on from there. "
+            "Delete that folder if you do not need it",
+            *(folder, saved_bytes(folder) / 1e6),
+        )
+
+
 def report_missing(plan: Plan, method: Method) -> None:
-    if not method.tokens and any(tensor.is_rounded for tensor in plan.tensors):
+    if not method.tokens and any(tensor.is_rounded and tensor.format is not Q8_0 for tensor in plan.tensors):
         log.info(
             "Not calibrated: what was rounded has no error feedback and no input scales. --calibration self adds both"
         )

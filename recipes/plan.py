@@ -13,9 +13,9 @@ from mxtile.formats.imported import Imported
 from mxtile.formats.layouts import as_matrices
 from mxtile.formats.model import INPUT_SCALE_SUFFIX, WEIGHT_SCALE_SUFFIX, ModelFile, Tensor, TensorInfo, sibling_name
 from mxtile.formats.scales import UNCALIBRATED
-from mxtile.formats.table import BF16, F16, F32, LAYOUTS, Q8_0, BlockFormat, Format, PlainFormat, layout_of
+from mxtile.formats.table import BF16, F16, F32, LAYOUTS, MXFP8, Q8_0, BlockFormat, Format, PlainFormat, layout_of
 from mxtile.recipes.file_type import file_type_key
-from mxtile.recipes.recipe import AUTO, Recipe, suggestion
+from mxtile.recipes.recipe import AUTO, Recipe, Rule, suggestion
 from mxtile.recipes.written import Change, name_some
 from mxtile.runtime.architectures.conversion import DRAFT
 
@@ -101,6 +101,11 @@ class Plan:
         return [entry for tensor in self.tensors for entry in (tensor, *tensor.siblings)]
 
 
+def staging_layout(layout: str) -> str:
+    """The one that weights are first rounded into."""
+    return "cpu" if layout == "ggml" else layout
+
+
 def _stays_f32(tensor: Tensor) -> bool:
     return len(tensor.shape) == 1 or tensor.name.endswith(F32_SUFFIXES)
 
@@ -129,11 +134,11 @@ def _check_rules(model: ModelFile, recipe: Recipe) -> None:
             )
 
 
-def automatic_tensors(model: ModelFile, recipe: Recipe) -> list[Tensor]:
-    """Those that the recipe leaves to `auto`."""
+def ruled_tensors(model: ModelFile, recipe: Recipe) -> list[tuple[Tensor, Rule]]:
+    """The matrices that the recipe has a rule for, each with the rule that decides."""
     _check_rules(model, recipe)
     ruled = ((t, recipe.rule_for(*_names(model, t.name))) for t in model.tensors.values() if not _stays_f32(t))
-    return [tensor for tensor, rule in ruled if rule and rule.format is AUTO]
+    return [(tensor, rule) for tensor, rule in ruled if rule]
 
 
 def _choose(model: ModelFile, tensor: Tensor, recipe: Recipe, layout: str) -> tuple[Format, str]:
@@ -145,10 +150,13 @@ def _choose(model: ModelFile, tensor: Tensor, recipe: Recipe, layout: str) -> tu
     assert rule.format is not AUTO
     # Of the formats near FP8's size, Q8_0 adds the least error to what cannot be kept.
     wanted = rule.format or (Q8_0 if isinstance(tensor, Imported) else tensor.format)
-    if (problem := layout_of(wanted, layout).misfit(tensor.shape)) is None:
+    problem = layout_of(wanted, staging_layout(layout)).misfit(tensor.shape)
+    if (wanted, layout) == (MXFP8, "ggml"):
+        problem = "llama.cpp has no such type"
+    if problem is None:
         return wanted, ""
     half = F16 if tensor.format is F16 else BF16
-    fallback = half if layout_of(Q8_0, layout).misfit(tensor.shape) else Q8_0
+    fallback = half if Q8_0.layouts[0].misfit(tensor.shape) else Q8_0
     return fallback, f"{fallback.name} instead of {wanted.name}, as {problem}"
 
 
@@ -158,7 +166,7 @@ def _plan_tensor(model: ModelFile, tensor: Tensor, recipe: Recipe, layout: str, 
         step = "decoded" if format is F32 else "decoded and rounded again"
         obstacle = f" (it cannot be kept, as {tensor.coded})" if isinstance(tensor, Imported) else ""
         note = f"{note or format.name}, {step} from {_stored_as(tensor)}{obstacle}"
-    stored = tensor.name, tensor.shape, format, layout_of(format, layout)
+    stored = tensor.name, tensor.shape, format, layout_of(format, staging_layout(layout))
     weight_scales, input_scales = model.scales(tensor.name)
     planned = PlannedTensor(*stored, tensor, weight_scales, note)
     lacks_scales = bool(planned.layout.header_bytes and (input_scales == UNCALIBRATED).all())
@@ -184,7 +192,7 @@ def report_plan(model: ModelFile, plan: Plan) -> None:
 
 
 def make_plan(model: ModelFile, recipe: Recipe, layout: str = LAYOUTS[0], method: Method = PLAIN) -> Plan:
-    """Reads no weights. `layout` is tile or cpu, and the recipe leaves nothing to `auto`."""
+    """Reads no weights. The tensors are in the staging layout, and the recipe leaves nothing to `auto`."""
     _check_rules(model, recipe)
     measured = model.tensors.keys() - model.draft_tensors if method.tokens else set()
     planned = [_plan_tensor(model, tensor, recipe, layout, name in measured) for name, tensor in model.tensors.items()]

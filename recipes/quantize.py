@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_writer import fill_gguf, gguf_size
 from mxtile.formats.output_file import check_output, scratch_file, whole_file
 from mxtile.formats.progress import Progress, silent
@@ -21,7 +20,14 @@ from mxtile.recipes.cluster import Cluster
 from mxtile.recipes.encoding import Encoder
 from mxtile.recipes.export import foreseen, spooled
 from mxtile.recipes.job import SAVE_FLAG, Job, Request, prepare, with_weights
-from mxtile.recipes.notices import report_fallbacks, report_missing, report_too_large, report_vanished
+from mxtile.recipes.notices import (
+    report_duration,
+    report_fallbacks,
+    report_missing,
+    report_saved_work,
+    report_too_large,
+    report_vanished,
+)
 from mxtile.recipes.parallel import Workers
 from mxtile.recipes.plan import Method, Plan, report_plan
 from mxtile.recipes.repack import write_in_layout
@@ -82,10 +88,11 @@ def _changes(plan: Plan, encoder: Encoder, by_layout: Mapping[str, Change]) -> d
 
 
 @contextmanager
-def _output(request: Request, job: Job) -> Iterator[BinaryIO]:
+def _output(request: Request, job: Job, used: Sequence[Path]) -> Iterator[BinaryIO]:
     """Its lock also keeps other runs away from the saved work.
 
-    That work goes while the lock is held, but only when nothing is left to keep the output from getting its name.
+    The folders that are in `used` by then go while the lock is held, but only when nothing is left to keep the output
+    from getting its name.
     """
     room = needed_room(job)
     with ExitStack() as afterwards, whole_file(job.output, room, force=request.force, inputs=job.inputs) as file:
@@ -93,7 +100,9 @@ def _output(request: Request, job: Job) -> Iterator[BinaryIO]:
         file.flush()
         os.fsync(file.fileno())
         check_output(job.output, force=request.force)
-        afterwards.enter_context(removing_saved(job.output))
+        for folder in used:
+            afterwards.enter_context(removing_saved(folder))
+    report_saved_work(job.output)
 
 
 def quantize(
@@ -104,13 +113,13 @@ def quantize(
     A dry run gives the same result, but for the errors and for formats that are chosen by them.
     """
     request = Request(source, output, **options)
-    if request.dry_run and request.save_recipe:
-        raise MxtileError(f"a dry run measures and writes nothing, so it cannot {SAVE_FLAG}. Leave one of them out")
     job, calibrated, file, cluster = prepare(request), None, None, None
+    used: list[Path] = []
     with ExitStack() as stack:
         if not request.dry_run:
-            file = stack.enter_context(_output(request, job))
+            file = stack.enter_context(_output(request, job, used))
             cluster = None if request.cluster is None else stack.enter_context(Cluster(request.cluster, threads))
+        report_duration(job, threads)
         job = with_weights(request, job)
         if job.is_remote:
             with scratch_file(job.output, needed_room(job)):  # The download may have taken the room.
@@ -119,15 +128,18 @@ def quantize(
         if job.texts and file:
             work = Calibration(mixing.model, mixing.calibrated(), mixing.choosable(), job.texts, job.importance)
             calibrated = stack.enter_context(calibrate(work, job.output, workers, progress))
+            used.append(calibrated.folder)
             report_fallbacks(calibrated.fallbacks)
-        elif job.budget and request.dry_run:
+        elif job.budget and job.texts:
             log.info("A dry run measures nothing, so the formats are only an example of that size")
         assignment = _assignment(job, calibrated)
         plan = mixing.plan(assignment)
         report_plan(mixing.model, plan)
         encoder = Encoder(plan, job.importance, calibrated.prepared if calibrated else None)
         written = _write(job, plan, encoder, file, workers, silent if calibrated else progress)
-    if request.save_recipe:
+    if request.save_recipe and request.dry_run:
+        log.info("A dry run writes nothing, so the recipe is not saved in %s", request.save_recipe)
+    elif request.save_recipe:
         text = mixing.resolved(assignment).toml().encode()
         with whole_file(request.save_recipe, len(text), force=request.force, inputs=job.inputs, flag=SAVE_FLAG) as file:
             file.write(text)

@@ -15,11 +15,13 @@ from typing import Any
 from mxtile.formats import limits
 from mxtile.formats.confinement import confined
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.table import FORMATS, Format
+from mxtile.formats.table import FORMATS, BlockFormat, Format
 from mxtile.formats.text import read_text
 
 PRESET_FOLDER = Path(__file__).parent
-DEFAULT_RECIPE = "mxfp6"
+DEFAULT_RECIPE = "mxfp6_m"
+PLAIN_RECIPE = "mxfp6"
+"""What the default comes to without calibration. It gives the default output its name either way."""
 KEEP = "keep"
 """In place of a format: the one that the source has. Also the recipe that says so of every tensor."""
 MIXED_RECIPE = "mixed"
@@ -44,6 +46,8 @@ class Rule:
     """Whether it may match nothing."""
     origin: str = field(default="", compare=False)
     """Where the user wrote it, for messages."""
+    lift: BlockFormat | None = None
+    """A wider format, for those of its tensors that calibration finds `format` hurts most."""
 
     @property
     def format_name(self) -> str:
@@ -65,13 +69,15 @@ class Recipe:
     """Of those that match a tensor, the last decides."""
     bpw: float | None = None
     """The bits per weight that `auto` aims at, unless the user gives a target."""
+    lift_share: float | None = None
+    """The share of the bytes that lifted tensors may add, unless the user gives a target."""
 
     def rule_for(self, *names: str) -> Rule | None:
         return next((rule for rule in reversed(self.rules) if rule.matches(*names)), None)
 
     def resolved(self, formats: Mapping[str, Format]) -> "Recipe":
-        """With a rule for each of these tensors in place of the `auto` rules."""
-        fixed = [rule for rule in self.rules if rule.format is not AUTO]
+        """With a rule for each of these tensors, and nothing left to `auto` or to a lift."""
+        fixed = [replace(rule, lift=None) for rule in self.rules if rule.format is not AUTO]
         rules = (*fixed, *(Rule(name, format) for name, format in formats.items()))
         return Recipe(self.name, "Each matrix in the format that was chosen for it", rules)
 
@@ -87,28 +93,35 @@ class Recipe:
 
     def table(self) -> dict[str, Any]:
         """Plain data with a recipe file's keys."""
-        rules = [{"match": rule.match, "format": rule.format_name, "optional": rule.optional} for rule in self.rules]
-        return {"name": self.name, "description": self.description, "bpw": self.bpw, "rules": rules}
+        rules = [
+            {"match": r.match, "format": r.format_name, "lift": r.lift and r.lift.name, "optional": r.optional}
+            for r in self.rules
+        ]
+        targets = {"bpw": self.bpw, "lift_share": self.lift_share}
+        return {"name": self.name, "description": self.description, **targets, "rules": rules}
 
     def toml(self) -> str:
-        """The text of a file that loads as this recipe."""
+        """The text of a file that loads as this recipe. It is ASCII, so it stays valid in any locale's output."""
         lines = [f"name = {_quoted(self.name)}", f"description = {_quoted(self.description)}"]
-        if self.bpw is not None:
-            lines.append(f"bpw = {self.bpw}")
+        lines += [f"{key} = {value}" for key, value in (("bpw", self.bpw), ("lift_share", self.lift_share)) if value]
         for rule in self.rules:
             lines += ["", "[[rules]]", f"match = {_quoted(rule.match)}", f"format = {_quoted(rule.format_name)}"]
+            if rule.lift:
+                lines.append(f"lift = {_quoted(rule.lift.name)}")
             if rule.optional:
                 lines.append("optional = true")
         return "\n".join(lines) + "\n"
 
 
 def _escaped(found: re.Match[str]) -> str:
-    return f"\\u{ord(found[0]):04x}"
+    """TOML has no escape for a lone surrogate, which stands for an undecodable byte in a file's name."""
+    code = 0xFFFD if 0xD800 <= (code := ord(found[0])) <= 0xDFFF else code
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
 
 
 def _quoted(text: str) -> str:
-    """TOML's basic strings are JSON's, except that DEL must be escaped too. So is all that could steer a terminal."""
-    return re.sub("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ufffe\uffff]", _escaped, json.dumps(text, ensure_ascii=False))
+    """TOML's basic strings are JSON's, except for DEL and for how characters past 16 bits are escaped."""
+    return re.sub("[^ -~]", _escaped, json.dumps(text, ensure_ascii=False))
 
 
 def suggestion(word: str, choices: Collection[str]) -> str:
@@ -138,9 +151,15 @@ def _check_keys(table: Mapping[str, Any], kinds: Mapping[str, type], required: S
 def _rule(table: object, origin: str) -> Rule:
     if not isinstance(table, dict):
         raise MxtileError(f"{origin} should be a table with match and format. `mxtile recipes nvfp4` prints an example")
-    _check_keys(table, {"match": str, "format": str, "optional": bool}, ("match", "format"), origin)
+    _check_keys(table, {"match": str, "format": str, "lift": str, "optional": bool}, ("match", "format"), origin)
     limits.NAME_LENGTH.check(len(table["match"]), origin)
-    return Rule(table["match"].strip(), _format(table["format"], origin), table.get("optional", False), origin)
+    rule = Rule(table["match"].strip(), _format(table["format"], origin), table.get("optional", False), origin)
+    if "lift" not in table:
+        return rule
+    low, high = rule.format, _format(table["lift"], origin)
+    if not (isinstance(low, BlockFormat) and isinstance(high, BlockFormat) and low.element.bits < high.element.bits):
+        raise MxtileError(f"{origin}: lift should be a block format of more bits than format, as q8_0 is for mxfp6")
+    return replace(rule, lift=high)
 
 
 def _read(path: Path, origin: str) -> Recipe:
@@ -150,12 +169,16 @@ def _read(path: Path, origin: str) -> Recipe:
         table = tomllib.loads(text) if path.parent == PRESET_FOLDER else confined(lambda: tomllib.loads(text))
     except ValueError as error:
         raise MxtileError(f"{origin} is not valid TOML: {error}") from error
-    _check_keys(table, {"name": str, "description": str, "bpw": float, "rules": list}, ("rules",), origin)
+    kinds = {"name": str, "description": str, "bpw": float, "lift_share": float, "rules": list}
+    _check_keys(table, kinds, ("rules",), origin)
     if not 0 < table.get("bpw", 1) <= MOST_BITS:
         raise MxtileError(f"{origin}: bpw should be above 0 and at most {MOST_BITS}")
     limits.RULES.check(len(table["rules"]), origin)
-    rules = (_rule(rule, f"{origin}, rule {number}") for number, rule in enumerate(table["rules"], 1))
-    return Recipe(table.get("name") or path.stem, table.get("description", ""), tuple(rules), table.get("bpw"))
+    rules = tuple(_rule(rule, f"{origin}, rule {number}") for number, rule in enumerate(table["rules"], 1))
+    if ("lift_share" in table or any(rule.lift for rule in rules)) and not 0 < table.get("lift_share", 0) <= 1:
+        raise MxtileError(f"{origin}: lift_share should be above 0 and at most 1, as 0.04 is for 4% more bytes")
+    name, description = table.get("name") or path.stem, table.get("description", "")
+    return Recipe(name, description, rules, table.get("bpw"), table.get("lift_share"))
 
 
 def preset_names() -> list[str]:

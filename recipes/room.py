@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from mxtile.formats.layouts import as_matrices
 from mxtile.formats.model import TensorInfo
-from mxtile.recipes.calibration.saved import saved_bytes
+from mxtile.recipes.calibration.saved import saved_bytes, saved_folders
 from mxtile.recipes.calibration.stand_in import stand_in_plan
 from mxtile.recipes.calibration.statistics import moments_bytes
 from mxtile.recipes.job import Job
@@ -32,7 +32,10 @@ def _moments(tensors: Sequence[PlannedTensor]) -> int:
 
 
 def needed_room(job: Job) -> int:
-    """Less what an earlier run has saved. The caches for writing text come and go while little else is there."""
+    """Less what an earlier run has saved, if that is this job's.
+
+    The caches for writing text come and go while little else is there.
+    """
     mixing, model, budget = job.mixing, job.mixing.model, job.budget
     assignment = budget.smallest if budget else {}
     growth = budget.limit - budget.measure(assignment) if budget else 0
@@ -47,4 +50,4 @@ def needed_room(job: Job) -> int:
     records = RECORD_BYTES * sum(as_matrices(tensor.shape)[0] for tensor in tensors) + 4 * job.texts.tokens
     saved = inputs + _stored(tensor for tensor in tensors if not tensor.kept) + records + stream + head
     measuring = _stored(stand_in_plan(model).entries) + _moments(tensors) + stream + 2 * head
-    return saved + max(measuring, writing) - saved_bytes(job.output)
+    return saved + max(measuring, writing) - max(map(saved_bytes, saved_folders(job.output)), default=0)

@@ -111,7 +111,7 @@ def mxtile(capsys):
 def tiny_gguf(tmp_path_factory):
     """A tiny Llama in MXFP6 with a trained context of 256. Its 299 tokens are padded to 400 rows."""
     folder = write_checkpoint(tmp_path_factory.mktemp("tiny") / "llama", vocab_size=400)
-    assert execute(["quantize", str(folder), "-o", str(folder.parent / "tiny.gguf")]) == 0
+    assert execute(["quantize", str(folder), "--calibration", "none", "-o", str(folder.parent / "tiny.gguf")]) == 0
     return folder.parent / "tiny.gguf"
 
 
@@ -120,5 +120,5 @@ def tiny_mixture(tmp_path_factory):
     """Three layers of 12 experts in MXFP6, of which a token takes 4. Each has a slot of 36,864 bytes when streamed."""
     sizes = {"num_hidden_layers": 3, "num_local_experts": 12, "num_experts_per_tok": 4}
     folder = write_checkpoint(tmp_path_factory.mktemp("tiny") / "mixture", "granitemoe", **sizes)
-    assert execute(["quantize", str(folder), "-o", str(folder.parent / "mixture.gguf")]) == 0
+    assert execute(["quantize", str(folder), "--calibration", "none", "-o", str(folder.parent / "mixture.gguf")]) == 0
     return folder.parent / "mixture.gguf"

@@ -63,9 +63,9 @@ def main(name, layers, out, *options):
     config = config | {"vocab_size": vocabulary * int(layers) // real_layers, "max_position_embeddings": 32768}
     with tempfile.TemporaryDirectory(dir=Path(out).parent) as folder:
         checkpoint, few = write_checkpoint(Path(folder, name), architecture, **config), Path(folder, "few.gguf")
-        return execute(["quantize", str(checkpoint), "-o", str(few), *options]) or repeat_layers(
-            few, Path(out), int(layers)
-        )
+        return execute(
+            ["quantize", str(checkpoint), "--calibration", "none", "-o", str(few), *options]
+        ) or repeat_layers(few, Path(out), int(layers))
 
 
 if __name__ == "__main__":

@@ -27,9 +27,9 @@ SMOLLM2_360M |= {"num_attention_heads": 15, "num_key_value_heads": 5, "vocab_siz
 POOL = 1 << 23
 CALIBRATED = "--calibration self --calibration-tokens 256"
 JOBS = {
-    "quantize": "quantize checkpoint -o model.gguf",
-    "nvfp4": "quantize checkpoint --recipe nvfp4 -o other.gguf",
-    "export": "quantize checkpoint --layout ggml -o other.gguf",
+    "quantize": "quantize checkpoint --calibration none -o model.gguf",
+    "nvfp4": "quantize checkpoint --recipe nvfp4 --calibration none -o other.gguf",
+    "export": "quantize checkpoint --layout ggml --calibration none -o other.gguf",
     "calibrated": f"quantize checkpoint {CALIBRATED} -o other.gguf",
     "mixed": f"quantize checkpoint --recipe mixed {CALIBRATED} -o other.gguf",
     "repack": "repack model.gguf --layout cpu -o other.gguf",

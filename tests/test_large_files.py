@@ -50,7 +50,7 @@ def moved_far(source):
 
 def test_a_gguf_runs_streams_verifies_and_repacks_from_past_4_gib(mxtile, kilobytes):
     options = ("--recipe", "nvfp4", "--layout", "ggml", "-o", "near.gguf", "--json")  # The gguf package reads it.
-    mxtile("quantize", write_checkpoint("in", "granitemoe"), *options).json()
+    mxtile("quantize", write_checkpoint("in", "granitemoe"), "--calibration", "none", *options).json()
     far = moved_far(Path("near.gguf"))
     assert min(tensor.place.offset for tensor in open_gguf(far).tensors.values()) > FAR
     line = ("-p", "hello", "-n", 8, "--temp", 0, "--json")
@@ -72,7 +72,7 @@ def test_a_checkpoint_is_read_from_past_4_gib(mxtile):
         entry["data_offsets"] = [offset + FAR for offset in entry["data_offsets"]]
     with_hole(path, struct.pack("<Q", len(text := json.dumps(entries).encode())) + text, whole[end:])
     for name in ("near", "far"):
-        mxtile("quantize", name, "-o", f"{name}.gguf", "--json").json()
+        mxtile("quantize", name, "--calibration", "none", "-o", f"{name}.gguf", "--json").json()
     assert Path("far.gguf").read_bytes() == Path("near.gguf").read_bytes()
 
 

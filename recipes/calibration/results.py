@@ -56,6 +56,7 @@ def _read(saved: SavedWork, spans: NDArray[np.int64]) -> Iterator[Bytes]:
 class Calibrated:
     def __init__(self, tensors: Sequence[PlannedTensor], saved: SavedWork) -> None:
         self._tensors, self._saved = {(tensor.name, tensor.format.name): tensor for tensor in tensors}, saved
+        self.folder = saved.folder
         self.prepared: dict[tuple[str, str], Prepared] = {}
         """By the names of the tensor and the format."""
         self.too_large: set[tuple[str, str]] = set()

@@ -2,12 +2,17 @@
 
 `results` only grows. `step` is replaced after each step. It holds the size and the CRC-32 of the results so far, other
 facts as JSON, the raw bytes of what the next step starts from, and last a CRC-32 of its own.
+
+Each job has a folder of its own, so that a run with other options never costs an earlier one its work.
 """
 
 import errno
+import glob
+import itertools
 import json
 import logging
 import os
+import re
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -40,32 +45,33 @@ def read_exactly(file: BinaryIO, start: int, size: int) -> Bytes:
     return data
 
 
-def _folder(output: Path) -> Path:
-    return output.with_name(f".{output.name}.resume")
+def _folder(output: Path, number: int) -> Path:
+    return output.with_name(f".{output.name}.resume" + (f".{number}" if number > 1 else ""))
 
 
-def _own_files(output: Path) -> list[Path]:
-    folder = _folder(output)
-    return [folder / name for name in FILES] if folder.is_dir() and not folder.is_symlink() else []
+def saved_folders(output: Path) -> list[Path]:
+    """Those that earlier runs have left for this output."""
+    found = output.parent.glob(glob.escape(first := _folder(output, 1).name) + "*")
+    named = (path for path in found if re.fullmatch(r"(\.\d+)?", path.name.removeprefix(first)))
+    return sorted(path for path in named if path.is_dir() and not path.is_symlink())
 
 
-def saved_bytes(output: Path) -> int:
-    """The room that an earlier run's work takes. The next run either uses it or frees it."""
+def saved_bytes(folder: Path) -> int:
     total = 0
-    for path in _own_files(output):
+    for name in FILES:
         with suppress(FileNotFoundError):
-            total += path.lstat().st_size
+            total += (folder / name).lstat().st_size
     return total
 
 
 @contextmanager
-def removing_saved(output: Path) -> Iterator[None]:
+def removing_saved(folder: Path) -> Iterator[None]:
     """The work is gone when the block begins. The wait for its room comes when the block ends."""
-    with freed_aside(*(files := _own_files(output))):
+    with freed_aside(*(files := [folder / name for name in FILES])):
         for path in files:
             path.unlink(missing_ok=True)
         with suppress(OSError):
-            _folder(output).rmdir()
+            folder.rmdir()
         yield
 
 
@@ -107,6 +113,20 @@ def _open(path: Path, flags: int = 0) -> BinaryIO:
     return os.fdopen(os.open(path, os.O_RDWR | os.O_NOFOLLOW | flags, 0o666), "r+b", 0)
 
 
+def _read_step(folder: Path) -> tuple[Any, Bytes]:
+    with _open(folder / STEP) as file:
+        size = os.fstat(file.fileno()).st_size - _CHECKSUM.size
+        if size < _LENGTH.size or (_checksum(file, size),) != _CHECKSUM.unpack(read_exactly(file, size, 4).data):
+            raise ValueError
+        data = read_exactly(file, 0, size)
+    end = _LENGTH.size + _LENGTH.unpack_from(data.data)[0]
+    return json.loads(data[_LENGTH.size : end].tobytes()), data[end:]
+
+
+def _changes(head: Any, made_from: Mapping[str, str]) -> str:
+    return " and ".join(name for name, value in made_from.items() if head["made_from"].get(name) != value)
+
+
 class SavedWork:
     def __init__(self, folder: Path, results: BinaryIO, made_from: Mapping[str, str]) -> None:
         self.folder, self._results, self._made_from = folder, _Checked(results), made_from
@@ -134,21 +154,12 @@ class SavedWork:
         with freed_aside(self.folder / STEP):
             (self.folder / NEXT_STEP).replace(self.folder / STEP)
 
-    def _read_step(self) -> tuple[Any, Bytes]:
-        with _open(self.folder / STEP) as file:
-            size = os.fstat(file.fileno()).st_size - _CHECKSUM.size
-            if size < _LENGTH.size or (_checksum(file, size),) != _CHECKSUM.unpack(read_exactly(file, size, 4).data):
-                raise ValueError
-            data = read_exactly(file, 0, size)
-        end = _LENGTH.size + _LENGTH.unpack_from(data.data)[0]
-        return json.loads(data[_LENGTH.size : end].tobytes()), data[end:]
-
     def last_step(self) -> tuple[Any, Bytes] | None:
         """What `finish_step` was last given, by a run like this one. Anything else is dropped, with a warning."""
         try:
-            head, data = self._read_step()
-            if changed := [name for name, value in self._made_from.items() if head["made_from"].get(name) != value]:
-                self.drop(f"is not used, as {' and '.join(changed)} changed")
+            head, data = _read_step(self.folder)
+            if changed := _changes(head, self._made_from):
+                self.drop(f"is not used, as {changed} changed")
                 return None
             size, checksum = head["results"]
             if _checksum(self._results.file, size) != checksum:
@@ -173,26 +184,44 @@ DAMAGE = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, Re
 """What comes of reading facts that are not as they were written."""
 
 
+def _take_folder(output: Path, job: Mapping[str, str]) -> Path:
+    """The one that holds this job's work; else one that holds nothing usable; else a new one."""
+    unusable, others = [], {}
+    for folder in saved_folders(output):
+        try:
+            others[folder] = _changes(_read_step(folder)[0], job)
+        except (FileNotFoundError, *DAMAGE):
+            unusable.append(folder)
+        if others.get(folder) == "":
+            return folder
+    for folder, changed in others.items():
+        log.warning("The earlier work in %s is not used, as %s changed. Calibration starts over", folder, changed)
+    if unusable:
+        return unusable[0]
+    folder = next(path for number in itertools.count(1) if (path := _folder(output, number)) not in others)
+    try:
+        folder.mkdir()
+    except FileExistsError:
+        raise OSError(errno.EEXIST, f"{folder} is in the way") from None
+    return folder
+
+
 @contextmanager
-def saved_work(output: Path, made_from: Mapping[str, str]) -> Iterator[SavedWork]:
+def saved_work(output: Path, job: Mapping[str, str], tools: Mapping[str, str]) -> Iterator[SavedWork]:
     """For one who holds the lock of `output`, and uses `removing_saved` once that is written.
 
-    `made_from` has a digest of each thing that the work depends on, by its name in messages.
+    `job` has a digest of each thing that the user chose, by its name in messages, and `tools` of all else that the work
+    depends on. The same job with other tools replaces the earlier work.
     """
-    folder = _folder(output)
-    if not _own_files(output):
-        try:
-            folder.mkdir()
-        except FileExistsError:
-            raise OSError(errno.EEXIST, f"{folder} is in the way") from None
+    folder = _take_folder(output, job)
     try:
         with _open(folder / RESULTS, os.O_CREAT) as results:
-            yield SavedWork(folder, results, made_from)
+            yield SavedWork(folder, results, {**job, **tools})
     except BaseException:
         if (folder / STEP).exists():
             (folder / NEXT_STEP).unlink(missing_ok=True)
             log.info("What is finished stays in %s, and the same command goes on from there", folder)
         else:
-            with removing_saved(output):
+            with removing_saved(folder):
                 pass
         raise

@@ -58,7 +58,6 @@ class Calibration:
             "the calibration text": digest([texts.given.tobytes(), repr((texts.own, texts.openings)).encode()]),
             "the importance matrix": digest(weights),
             "the recipe or layout": digest([repr(formats).encode()]),
-            **toolchain(),
         }
 
 
@@ -165,7 +164,7 @@ def _finish(run: _Run, steps: Sequence[_Step], progress: Progress) -> Calibrated
 @contextmanager
 def calibrate(job: Calibration, output: Path, workers: Workers, progress: Progress) -> Iterator[Calibrated]:
     """The results last until the block ends. The caller holds the lock of `output`, and has checked the room."""
-    with saved_work(output, job.made_from(workers, progress)) as saved:
+    with saved_work(output, job.made_from(workers, progress), toolchain()) as saved:
         last = list(filter(None, [saved.last_step()]))
         # Threaded BLAS changes last bits from run to run, and feedback would amplify them.
         with (

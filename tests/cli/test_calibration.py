@@ -66,7 +66,7 @@ def divergences(mxtile, source, *files_and_flags):
 
 @pytest.mark.parametrize("recipe", ["nvfp4", "mxfp6"])
 def test_calibration_lowers_the_divergence_on_other_text_and_foresees_it(mxtile, source, recipe):
-    line = ("quantize", source, "--recipe", recipe, "--json", "-o")
+    line = ("quantize", source, "--calibration", "none", "--recipe", recipe, "--json", "-o")
     plain = mxtile(*line, "plain.gguf")
     assert plain.err.count("\n") == 1 and "Not calibrated" in plain.err
     text, own = (
@@ -118,7 +118,7 @@ def test_input_scales_are_the_largest_inputs(mxtile, dense, tmp_path, recipe, sp
 
 
 def test_measured_scales_serve_narrowed_activations_as_well_as_each_tokens_own(mxtile, source):
-    line = ("quantize", source, "--recipe", "nvfp4", "--json", "-o")
+    line = ("quantize", source, "--calibration", "none", "--recipe", "nvfp4", "--json", "-o")
     mxtile(*line, "m.gguf", "--calibration", "seen.txt", "--calibration-tokens", 1024).json()
     mxtile(*line, "plain.gguf").json()
     (fp8, fp4), own = (
@@ -164,7 +164,7 @@ def test_imported_tensors_keep_their_values_and_get_the_input_scales_they_lack(m
     quantize_checkpoint(
         folder, shutil.copytree(folder, tmp_path / "twin"), {"q_proj": modelopt, "mlp.": mxfp4, "experts": mxfp4}
     )
-    assert mxtile("quantize", folder, "-o", "kept.gguf", "--json").json()["lossless"]
+    assert mxtile("quantize", folder, "--calibration", "none", "-o", "kept.gguf", "--json").json()["lossless"]
     assert mxtile("quantize", folder, "-o", "m.gguf", "--calibration", "seen.txt", *BRIEF, "--json").json()["lossless"]
     kept, calibrated = open_gguf(tmp_path / "kept.gguf"), open_gguf(tmp_path / "m.gguf")
     imported = [name for name, tensor in kept.tensors.items() if tensor.layout.header_bytes]
@@ -180,7 +180,9 @@ def test_imported_tensors_keep_their_values_and_get_the_input_scales_they_lack(m
 
 def test_the_report_puts_the_worst_tensor_first(mxtile, dense):
     for flags, column in (([], 4), (["--calibration", "seen.txt", *BRIEF], 5)):
-        report = mxtile("quantize", dense, "--recipe", "nvfp4", *flags, "-o", "m.gguf", "--force").out
+        report = mxtile(
+            "quantize", dense, "--calibration", "none", "--recipe", "nvfp4", *flags, "-o", "m.gguf", "--force"
+        ).out
         rows = [line.split() for line in report.split("\n\n")[0].splitlines()[1:]]
         figures = [float(row[column].rstrip("%")) for row in rows]
         assert len(rows) == 15 and figures == sorted(figures, reverse=True) and figures[0] > figures[-1]
@@ -188,7 +190,7 @@ def test_the_report_puts_the_worst_tensor_first(mxtile, dense):
 
 def test_an_importance_matrix_lowers_the_weighted_error(mxtile, source, tmp_path):
     sums = importance_for(model := open_source(str(source)))
-    line = ("quantize", source, "--recipe", "nvfp4", "--json", "-o")
+    line = ("quantize", source, "--calibration", "none", "--recipe", "nvfp4", "--json", "-o")
     mxtile(*line, "plain.gguf").json()
     outcome = mxtile(*line, "weighted.gguf", "--imatrix", write_importance(tmp_path / "m.gguf", sums))
     assert outcome.json()["calibration"]["method"] == "imatrix" and "no input scales" in outcome.err
@@ -225,10 +227,10 @@ def test_mixed_spends_its_bytes_where_they_matter_and_obeys_set(mxtile, tmp_path
 
 @pytest.mark.parametrize("flag", ["--bpw", "--size"])
 def test_the_targets_that_an_error_names_can_be_reached(mxtile, dense, flag):
-    outcome = mxtile("quantize", dense, flag, 1)
+    outcome = mxtile("quantize", dense, "--calibration", "none", flag, 1)
     assert outcome.status == 1
     for target in re.search(r"Give from (\S+) to (\S+)", outcome.err).groups():
-        assert mxtile("quantize", dense, flag, target, "--dry-run").status == 0
+        assert mxtile("quantize", dense, "--calibration", "none", flag, target, "--dry-run").status == 0
 
 
 @pytest.mark.parametrize(
@@ -259,7 +261,7 @@ def test_the_targets_that_an_error_names_can_be_reached(mxtile, dense, flag):
 def test_bad_input_is_refused_before_the_long_work(mxtile, dense, tmp_path, monkeypatch, content, flags, status, cause):
     monkeypatch.setattr(quantizing, "Workers", lambda threads: pytest.fail("the work began"))
     (tmp_path / "bad").write_bytes(content)
-    outcome = mxtile("quantize", dense, *flags)
+    outcome = mxtile("quantize", dense, "--calibration", "none", *flags)
     assert (outcome.status, outcome.out) == (status, "") and cause in outcome.err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bad", "seen.txt", "unseen.txt"]
 

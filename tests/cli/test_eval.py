@@ -22,7 +22,12 @@ def files(tiny_gguf, tmp_path_factory):
     write_sentencepiece_tokenizer(write_checkpoint(folder / "pieces", vocab_size=400))
     for name, text in {"text": CORPUS, "other": CORPUS.replace("lazy", "idle"), "short": "the dog"}.items():
         (folder / name).write_text(text)
-    assert execute(["quantize", str(checkpoint), "--recipe", "nvfp4", "-o", str(folder / "four.gguf")]) == 0
+    assert (
+        execute(
+            ["quantize", str(checkpoint), "--calibration", "none", "--recipe", "nvfp4", "-o", str(folder / "four.gguf")]
+        )
+        == 0
+    )
     saving = ["--reference", checkpoint, "--save-reference", folder / "saved.kld", "-c", 16, "--chunks", 4]
     assert execute(["eval", "--text", *map(str, (folder / "text", *saving))]) == 0
     (folder / "cut.kld").write_bytes((folder / "saved.kld").read_bytes()[:-9])

@@ -54,7 +54,7 @@ def test_a_templates_own_message(mxtile, changed):
 
 def test_a_configuration(mxtile, tmp_path):
     edit_config(write_checkpoint(tmp_path, num_hidden_layers=1), model_type=HOSTILE)
-    assert_shown_as_text(mxtile("quantize", tmp_path, "--dry-run"), 1)
+    assert_shown_as_text(mxtile("quantize", tmp_path, "--calibration", "none", "--dry-run"), 1)
 
 
 def test_a_printed_recipe_loads_as_it_was(mxtile, tmp_path):

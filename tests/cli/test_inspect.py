@@ -7,7 +7,9 @@ from tests.tiny_models import write_checkpoint
 
 
 def test_json_gives_shapes_formats_and_scales(mxtile, tmp_path):
-    path = quantize(str(write_checkpoint(tmp_path, "granitemoe")), tmp_path / "moe.gguf", recipe="nvfp4").output
+    path = quantize(
+        str(write_checkpoint(tmp_path, "granitemoe")), tmp_path / "moe.gguf", recipe="nvfp4", calibration="none"
+    ).output
     result, model = mxtile("inspect", path, "--json").json(), open_gguf(path)
     assert (result["architecture"], result["recipe"], result["bytes"]) == ("granitemoe", "nvfp4", path.stat().st_size)
     assert result["metadata"]["tokenizer.ggml.tokens"] == {"length": 299}

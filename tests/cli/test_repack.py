@@ -19,7 +19,16 @@ def test_the_result_runs_alike_and_is_described(mxtile, tiny_gguf, tmp_path, lay
 
 
 def test_a_loss_shows_in_text_and_json(mxtile, tmp_path):
-    quantize = "quantize", write_checkpoint(tmp_path / "in"), "--set", "*=nvfp4", "--force", "-o"
+    quantize = (
+        "quantize",
+        write_checkpoint(tmp_path / "in"),
+        "--calibration",
+        "none",
+        "--set",
+        "*=nvfp4",
+        "--force",
+        "-o",
+    )
     tile, export = mxtile(*quantize, tmp_path / "a.gguf", "--json").json(), ("--layout", "ggml", "--force")
     repack = "repack", tile["output"], "-o", tmp_path / "b.gguf", *export
     outcome, result = mxtile(*repack), mxtile(*repack, "--json").json()
@@ -34,7 +43,19 @@ def test_bad_requests_change_nothing(mxtile, tiny_gguf, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(tiny_gguf, "a.gguf")
     (tmp_path / "link.gguf").symlink_to("a.gguf")
-    assert mxtile("quantize", write_checkpoint(tmp_path / "in"), "--recipe", "mxfp8", "-o", "eight.gguf").status == 0
+    assert (
+        mxtile(
+            "quantize",
+            write_checkpoint(tmp_path / "in"),
+            "--calibration",
+            "none",
+            "--recipe",
+            "mxfp8",
+            "-o",
+            "eight.gguf",
+        ).status
+        == 0
+    )
     before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
     for line, cause in {
         "repack a.gguf -o a.gguf --layout cpu --force": "one of the input files",

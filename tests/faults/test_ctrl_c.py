@@ -49,7 +49,12 @@ def test_a_prompt_stops_in_the_middle_of_an_op():
 def test_a_context_that_was_stopped_anywhere_goes_on_rightly(mxtile, tiny_mixture, tmp_path, kilobytes, kind, batch):
     path = tmp_path / "a.gguf" if kind == "recurrent" else tiny_mixture
     if kind == "recurrent":
-        assert mxtile("quantize", write_checkpoint(tmp_path / "hybrid", "qwen35"), "-o", path).status == 0
+        assert (
+            mxtile(
+                "quantize", write_checkpoint(tmp_path / "hybrid", "qwen35"), "--calibration", "none", "-o", path
+            ).status
+            == 0
+        )
     streaming, tokens = Streaming(150) if kind == "streamed" else None, list(range(40))
     with Model.load(path).open(select_backend(), Limits(64, batch, 2), streaming=streaming) as context:
         wanted = context.extend(tokens).copy()
@@ -80,7 +85,12 @@ def compute_on(process, seconds):
 def test_a_chat_stops_a_long_op_and_goes_on(mxtile, tmp_path):
     """Its first attention alone would take several times the CPU time that the process may have."""
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 8, "head_dim": 64, "max_position_embeddings": 1 << 16}
-    assert mxtile("quantize", write_checkpoint(tmp_path / "wide", **sizes), "-o", tmp_path / "a.gguf").status == 0
+    assert (
+        mxtile(
+            "quantize", write_checkpoint(tmp_path / "wide", **sizes), "--calibration", "none", "-o", tmp_path / "a.gguf"
+        ).status
+        == 0
+    )
     keyboard, terminal = pty.openpty()
     os.write(keyboard, b"hi\n")
     command = "run", tmp_path / "a.gguf", "--system", "X" * 60000, "-c", 0, "-b", 1 << 16, "-t", 1

@@ -36,7 +36,7 @@ def out(tmp_path):
 
 
 def failure(out, name=NAME, **options):
-    status, printed, err = run("quantize", name, "-o", out / "a.gguf", **options)
+    status, printed, err = run("quantize", name, "--calibration", "none", "-o", out / "a.gguf", **options)
     assert (status, printed, contents(out)) == (1, "", {})
     *earlier, last = err.splitlines()
     assert all(line.startswith(("Downloading ", "Ignored error while writing ")) for line in earlier), err
@@ -63,7 +63,7 @@ def test_an_unknown_name(env, out):
 def test_without_a_network_only_what_is_cached_serves(env, offline, out):
     assert "Check the name and the network" in failure(out, env=offline)
     for name, circumstances in (("a.gguf", env), ("b.gguf", offline)):
-        assert run("quantize", NAME, "-o", out / name, env=circumstances)[0] == 0
+        assert run("quantize", NAME, "--calibration", "none", "-o", out / name, env=circumstances)[0] == 0
     assert (out / "a.gguf").read_bytes() == (out / "b.gguf").read_bytes()
 
 
@@ -82,7 +82,7 @@ def test_a_server_that_is_out_of_order(hub, env, out):
 @slow
 def test_a_network_that_goes_away_in_the_weights(hub, env, out, tmp_path):
     hub.stalls_in = "model.safetensors"
-    with Process("quantize", NAME, "-o", out / "a.gguf", env=env) as process:
+    with Process("quantize", NAME, "--calibration", "none", "-o", out / "a.gguf", env=env) as process:
         assert hub.stalled.wait(PATIENCE_SECONDS)
         hub.hangs_up = True
         hub.closing.set()
@@ -95,7 +95,7 @@ def test_a_network_that_goes_away_in_the_weights(hub, env, out, tmp_path):
 def test_half_of_the_small_files_do_not_pass_for_a_model_offline(hub, env, offline, out):
     """Without this file the GGUF would lack its chat template."""
     hub.stalls_in, env["HF_HUB_DOWNLOAD_TIMEOUT"] = "tokenizer_config.json", 10 * PATIENCE_SECONDS
-    with Process("quantize", NAME, "-o", out / "a.gguf", env=env) as process:
+    with Process("quantize", NAME, "--calibration", "none", "-o", out / "a.gguf", env=env) as process:
         assert hub.stalled.wait(PATIENCE_SECONDS)
         process.end_with(signal.SIGKILL)
     assert "Check the name and the network" in failure(out, env=offline)
@@ -103,8 +103,10 @@ def test_half_of_the_small_files_do_not_pass_for_a_model_offline(hub, env, offli
 
 @pytest.mark.full
 def test_two_runs_share_a_download(hub, env, out):
-    with Process("quantize", NAME, "-o", out / "a.gguf", env=env) as first:
-        assert run("quantize", NAME, "-o", out / "b.gguf", env=env)[0] == first.outcome()[0] == 0
+    with Process("quantize", NAME, "--calibration", "none", "-o", out / "a.gguf", env=env) as first:
+        assert (
+            run("quantize", NAME, "--calibration", "none", "-o", out / "b.gguf", env=env)[0] == first.outcome()[0] == 0
+        )
     assert (out / "a.gguf").read_bytes() == (out / "b.gguf").read_bytes()
 
 
@@ -119,7 +121,7 @@ def test_a_read_only_cache_of_models_serves_what_it_has(env, out, tmp_path):
 
     (home := tmp_path / "home").mkdir()
     assert f"cannot download {NAME} into {home}/hub: Permission denied" in read_only(partial(failure, out))
-    assert run("quantize", NAME, "-o", out / "a.gguf", env=env)[0] == 0
+    assert run("quantize", NAME, "--calibration", "none", "-o", out / "a.gguf", env=env)[0] == 0
     status, _, err = read_only(partial(run, "quantize", NAME, "-o", out / "b.gguf"))
     assert status == 0, err
 
@@ -136,7 +138,7 @@ def test_a_disk_without_room_for_the_weights(hub, out, tmp_path):
 @pytest.mark.parametrize("file", ["tokenizer.json", "model.safetensors"])
 def test_ctrl_c_in_a_download_that_has_stalled(hub, env, out, file):
     hub.stalls_in, env["HF_HUB_DOWNLOAD_TIMEOUT"] = file, 10 * PATIENCE_SECONDS
-    with Process("quantize", NAME, "-o", out / "a.gguf", env=env) as process:
+    with Process("quantize", NAME, "--calibration", "none", "-o", out / "a.gguf", env=env) as process:
         assert hub.stalled.wait(PATIENCE_SECONDS)
         status, _, err = process.end_with(signal.SIGINT)
     assert (status, err.splitlines()[-1], contents(out)) == (130, "interrupted", {})
@@ -145,10 +147,12 @@ def test_ctrl_c_in_a_download_that_has_stalled(hub, env, out, file):
 @slow
 def test_a_killed_download_is_cleared_and_a_running_one_is_not(hub, env, out, tmp_path):
     hub.stalls_in, env["HF_HUB_DOWNLOAD_TIMEOUT"] = "model.safetensors", 10 * PATIENCE_SECONDS
-    command = "quantize", NAME, "-o", out / "a.gguf"
+    command = "quantize", NAME, "--calibration", "none", "-o", out / "a.gguf"
     with Process(*command, env=env) as process:
         assert hub.stalled.wait(PATIENCE_SECONDS)
-        assert "is not a regular file" in run("quantize", NAME, "-o", out, env=env)[2]  # After the small files.
+        assert (
+            "is not a regular file" in run("quantize", NAME, "--calibration", "none", "-o", out, env=env)[2]
+        )  # After the small files.
         process.end_with(signal.SIGKILL)
     assert halves(tmp_path)
     hub.stalls_in = None

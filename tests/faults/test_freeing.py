@@ -129,5 +129,5 @@ def test_the_output_has_its_name_before_the_wait_for_the_saved_work(tiny_gguf, t
     """Or Ctrl-C during that wait would lose both."""
     (saved := tmp_path / ".a.gguf.resume").mkdir()
     sparse(saved / "results")
-    quantize(str(tiny_gguf.parent / "llama"), tmp_path / "a.gguf")
+    quantize(str(tiny_gguf.parent / "llama"), tmp_path / "a.gguf", calibration="none")
     assert waits == [["a.gguf"]]

@@ -28,7 +28,7 @@ def writing(tiny_gguf, text):
 
     def command(writer, folder):
         name, *arguments = {
-            "quantize": ("a.gguf", tiny_gguf.parent / "llama", "-o"),
+            "quantize": ("a.gguf", tiny_gguf.parent / "llama", "--calibration", "none", "-o"),
             "repack": ("a.gguf", tiny_gguf, "--layout", "cpu", "-o"),
             "eval": ("a.kld", "--reference", tiny_gguf, "--text", text, "-c", 32, "--chunks", 2, "--save-reference"),
             "bench": ("a.svg", tiny_gguf, "-p", 0, "-n", 1, "-r", 1, "--plot"),

@@ -35,7 +35,7 @@ def test_a_reader_that_leaves_during_a_reply(tiny_gguf):
 
 @slow
 def test_a_file_is_complete_though_its_report_is_lost(closed_pipe, tiny_gguf, tmp_path):
-    arguments = "quantize", tiny_gguf.parent / "llama", "-o", tmp_path / "a.gguf"
+    arguments = "quantize", tiny_gguf.parent / "llama", "--calibration", "none", "-o", tmp_path / "a.gguf"
     assert run(*arguments, stdout=closed_pipe, stderr=closed_pipe)[0] == 141
     assert (tmp_path / "a.gguf").read_bytes() == tiny_gguf.read_bytes()
 

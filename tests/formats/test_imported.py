@@ -56,7 +56,7 @@ def edit(folder, changes):
 
 
 def imported(folder, **options):
-    result = quantize(str(folder), threads=2, force=True, **options)
+    result = quantize(str(folder), threads=2, force=True, **{"calibration": "none"} | options)
     return result, open_gguf(result.output)
 
 

@@ -52,7 +52,7 @@ def _use_gguf(rng, originals, path):
         ("inspect", path, "--tensors", "--verify"),
         ("inspect", path, rng.choice(["--tensors", "--json"])),
         ("repack", path, "--layout", rng.choice(["tile", "cpu", "ggml"]), *out),
-        ("quantize", path, "--recipe", rng.choice(["nvfp4", "keep", "mxfp8"]), *out),
+        ("quantize", path, "--calibration", "none", "--recipe", rng.choice(["nvfp4", "keep", "mxfp8"]), *out),
         ("run", path, *RUN, *rng.choice([["--moe-stream"], ["--spec", "mtp"], ["--spec", "ngram"], ["--raw"]])),
         ("run", originals.gguf("llama"), *RUN, "--spec", path),
         (*evaluate, *rng.choice([[], ["--activations", "fp4"], ["--reference", originals.gguf("llama")]])),
@@ -159,13 +159,15 @@ def extreme_numbers(rng, originals, folder):
     options = ("--recipe", rng.choice(preset_names()), "--layout", rng.choice(["tile", "ggml"]))
     if rng.random() < 0.2:
         options += ("--calibration", originals.text, "--calibration-tokens", 256)
-    succeeds("quantize", path, "-o", folder / "b.gguf", *options)
+    succeeds("quantize", path, "--calibration", "none", "-o", folder / "b.gguf", *options)
     return _use_gguf(rng, originals, path)
 
 
 def _use_checkpoint(rng, folder, *options):
     options = options or ("--recipe", rng.choice(["mxfp6", "nvfp4", "keep", "bf16"]))
-    return succeeds("quantize", folder, "-o", folder / "a.gguf", *options) and succeeds("run", folder / "a.gguf", *RUN)
+    return succeeds("quantize", folder, "--calibration", "none", "-o", folder / "a.gguf", *options) and succeeds(
+        "run", folder / "a.gguf", *RUN
+    )
 
 
 def odd_shapes(rng, originals, folder):
@@ -266,7 +268,9 @@ def recipe(rng, originals, folder):
     (folder / "a.toml").write_bytes(mutate.changed_text(rng, text, words).encode(errors="surrogatepass"))
     succeeds("recipes", folder / "a.toml", *rng.choice([[], ["--json"]]))
     options = rng.choice([["--dry-run"], ["--save-recipe", folder / "b.toml", "-o", folder / "a.gguf"]])
-    return succeeds("quantize", originals.checkpoint("llama"), "--recipe", folder / "a.toml", *options)
+    return succeeds(
+        "quantize", originals.checkpoint("llama"), "--calibration", "none", "--recipe", folder / "a.toml", *options
+    )
 
 
 def importance_matrix(rng, originals, folder):
@@ -277,7 +281,9 @@ def importance_matrix(rng, originals, folder):
         _rewrite(path, _changed_metadata(rng, model := open_gguf(source)), model.tensors.values())
     else:
         _rewrite(path, (model := open_gguf(source)).metadata, _changed_tensors(rng, model))
-    return succeeds("quantize", originals.checkpoint("llama"), "--imatrix", path, "-o", folder / "a.gguf")
+    return succeeds(
+        "quantize", originals.checkpoint("llama"), "--calibration", "none", "--imatrix", path, "-o", folder / "a.gguf"
+    )
 
 
 def logits_file(rng, originals, folder):

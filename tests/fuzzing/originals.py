@@ -45,7 +45,18 @@ class Originals:
     def gguf(self, variant):
         recipe, layout = STORAGES[list(VARIANTS).index(variant) % len(STORAGES)]
         path = self.folder / f"{variant}.gguf"
-        sound("quantize", self.checkpoint(variant), "--recipe", recipe, "--layout", layout, "-o", path)
+        sound(
+            "quantize",
+            self.checkpoint(variant),
+            "--calibration",
+            "none",
+            "--recipe",
+            recipe,
+            "--layout",
+            layout,
+            "-o",
+            path,
+        )
         sound("run", path, "-p", "a", "-n", 1)  # Or the kernels could be refusing everything.
         return path
 

@@ -67,7 +67,7 @@ def test_a_signalling_nan_in_a_gain(model):
 def test_a_signalling_nan_as_a_checkpoints_divisor(mxtile, tmp_path):
     weights = load_weights(folder := Originals(tmp_path).quantized("compressed"))
     save_weights(folder, weights | {"model.layers.0.self_attn.q_proj.weight_global_scale": SIGNALLING_NAN})
-    outcome = mxtile("quantize", folder, "-o", tmp_path / "a.gguf")
+    outcome = mxtile("quantize", folder, "--calibration", "none", "-o", tmp_path / "a.gguf")
     assert outcome.status == 1 and "weight scale that is negative or not finite" in outcome.err
 
 

@@ -69,8 +69,10 @@ def test_llama_cpps_importance_matrix_lowers_the_divergence(mxtile, shared, cali
     llama_cpp.program("llama-imatrix")
     bf16, matrix = quantize(SMOL, tmp_path / "bf16.gguf", recipe="bf16").output, tmp_path / "imatrix.gguf"
     llama_cpp.run("llama-imatrix", "-m", bf16, "-f", calibration, "--chunks", 2, "-t", 2, "--no-ppl", "-o", matrix)
-    plain = quantize(SMOL, tmp_path / "plain.gguf", recipe="nvfp4", threads=2).output
-    weighted = quantize(SMOL, tmp_path / "weighted.gguf", recipe="nvfp4", imatrix=matrix, threads=2).output
+    plain = quantize(SMOL, tmp_path / "plain.gguf", recipe="nvfp4", threads=2, calibration="none").output
+    weighted = quantize(
+        SMOL, tmp_path / "weighted.gguf", recipe="nvfp4", imatrix=matrix, threads=2, calibration="none"
+    ).output
     before, after = divergences(mxtile, shared, 2, plain, weighted, "--reference", bf16)
     assert after < 0.92 * before
 

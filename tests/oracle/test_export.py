@@ -27,7 +27,7 @@ def test_tokens_and_perplexity_agree(mxtile, shared, tmp_path, source, recipe):
         pytest.skip("llama.cpp 9222 gets Granite's experts wrong with siblings")
     sample = llama_cpp.evaluation_text(shared).read_text(encoding="utf-8")[:SAMPLE_CHARACTERS].rstrip()
     (text := tmp_path / "text").write_text(sample, encoding="utf-8")
-    ours = quantize(source, tmp_path / "ours.gguf", recipe=recipe, layout="cpu", threads=2).output
+    ours = quantize(source, tmp_path / "ours.gguf", recipe=recipe, layout="cpu", threads=2, calibration="none").output
     exported = repack(ours, tmp_path / "export.gguf", "ggml", threads=2)
     # A few blocks of Granite's experts are too near to zero for Q8_0.
     assert max(change.layout_error for change in exported.changes.values()) < 1e-15
@@ -51,13 +51,13 @@ def test_siblings_of_every_kind_are_applied(mxtile, tmp_path, architecture, form
     weights = {name: values.astype(np.float32) for name, values in load_weights(folder).items()}
     save_weights(folder, {name: weights[name] * factors.get(name.split(".")[-2], 1) for name in weights})
     overrides = [f"*={format}", "token_embd=mxfp6"]
-    result = quantize(str(folder), tmp_path / "export.gguf", overrides=overrides, layout="ggml")
+    result = quantize(str(folder), tmp_path / "export.gguf", overrides=overrides, layout="ggml", calibration="none")
     assert not result.altered_by_layout
     assert any(tensor.name.startswith("blk.0.ffn_up") and not tensor.weights for tensor in result.tensors)
     (text := tmp_path / "text").write_text(CORPUS * 8)
     extent, logits = ("-c", 64, "-b", 64, "--chunks", 4, "-t", 1), tmp_path / "theirs.kld"
     llama_cpp.run("llama-perplexity", "-m", result.output, "-f", text, *extent, "--kl-divergence-base", logits)
-    ours = quantize(str(folder), tmp_path / "ours.gguf", overrides=overrides).output
+    ours = quantize(str(folder), tmp_path / "ours.gguf", overrides=overrides, calibration="none").output
     (found,) = mxtile("eval", ours, "--text", text, "--reference", logits, "--json").json()["results"]
     assert found["kld_mean"] < 0.01
 
@@ -85,7 +85,7 @@ def test_llama_cpp_splits_text_as_gemmas_tokenizer_does(tmp_path):
     write_checkpoint(tmp_path, "gemma3", tokenizer=lambda folder: rows)
     sample = f"<start_of_turn>user\n{CORPUS}\n\n\n   the  naïve 日本語<end_of_turn>Hello, world!"
     (text := tmp_path / "text").write_text(sample, "utf-8")
-    path = quantize(str(tmp_path), tmp_path / "export.gguf", layout="ggml").output
+    path = quantize(str(tmp_path), tmp_path / "export.gguf", layout="ggml", calibration="none").output
     assert llama_cpp.tokenize(path, text, parse_special=True) == Tokenizer(open_gguf(path)).encode_prompt(sample)
 
 

@@ -75,7 +75,7 @@ def write_with_the_library(folder, attention, feed_forward):
 )
 def test_the_import_holds_the_librarys_weights(tmp_path, attention, feed_forward, formats, input_scales):
     quantized, twin = write_with_the_library(tmp_path, attention, feed_forward)
-    result = quantize(quantized, tmp_path / "model.gguf")
+    result = quantize(quantized, tmp_path / "model.gguf", calibration="none")
     model, wanted = open_gguf(result.output), open_source(twin)
     assert not result.inexact
     for name, format, scale in zip(
@@ -94,4 +94,4 @@ def test_fp8_by_channel_and_by_block_decodes_as_the_library_says(tmp_path):
     model, wanted = open_source(quantized), open_source(twin)
     for name in wanted.tensors:
         np.testing.assert_array_equal(model.values(name), wanted.values(name), name)
-    assert len(quantize(quantized, tmp_path / "model.gguf").inexact) == 14
+    assert len(quantize(quantized, tmp_path / "model.gguf", calibration="none").inexact) == 14

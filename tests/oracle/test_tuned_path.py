@@ -14,7 +14,10 @@ pytestmark = pytest.mark.oracle
 def test_the_tuned_path_stays_close_to_scalar(mxtile, shared, tmp_path, recipe):
     if (tuned := best_cpu_target().name) == "scalar":
         pytest.skip("this CPU has no back end but scalar")
-    path, exact = quantize(SMOL, tmp_path / "a.gguf", recipe=recipe, layout="cpu", threads=2).output, tmp_path / "a.kld"
+    path, exact = (
+        quantize(SMOL, tmp_path / "a.gguf", recipe=recipe, layout="cpu", threads=2, calibration="none").output,
+        tmp_path / "a.kld",
+    )
     text = ("--text", llama_cpp.evaluation_text(shared), "--chunks", 2)
     assert mxtile("eval", *text, "--reference", path, "--save-reference", exact, "--backend", "scalar").status == 0
     divergences = []

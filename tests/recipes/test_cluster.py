@@ -103,7 +103,7 @@ def assert_as_on_threads(result, **options):
 
 def test_without_the_extra_it_says_what_to_install(mxtile, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    outcome = mxtile("quantize", "in", "--cluster", "tcp://127.0.0.1:1")
+    outcome = mxtile("quantize", "in", "--calibration", "none", "--cluster", "tcp://127.0.0.1:1")
     assert outcome.status == 1 and "mxtile[cluster]" in outcome.err and list(Path().iterdir()) == [Path("in")]
 
 
@@ -113,7 +113,9 @@ def test_an_address_that_leads_nowhere(mxtile, monkeypatch, form):
     monkeypatch.setattr(clustering, "CONNECT_SECONDS", 0.3)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        outcome = mxtile("quantize", "in", "--cluster", address := form.format(deaf.getsockname()[1]))
+        outcome = mxtile(
+            "quantize", "in", "--calibration", "none", "--cluster", address := form.format(deaf.getsockname()[1])
+        )
     assert outcome.status == 1 and outcome.err.startswith(f"error: cannot reach a Dask scheduler at {address!r}")
     assert outcome.err.count("\n") == 1 and list(Path().iterdir()) == [Path("in")]
 
@@ -153,7 +155,7 @@ def test_arrays_arrive_as_they_were_and_are_not_copied_to_be_sent(cluster):
 
 @pytest.mark.oracle
 def test_ctrl_c_does_not_wait_for_a_task_and_leaves_none_behind(cluster):
-    line = ("quantize", "in", "--cluster", cluster.address)
+    line = ("quantize", "in", "--calibration", "none", "--cluster", cluster.address)
     with cluster.visited_by(NEVER_FINISHES), Process(*line) as process:
         wait_until((cluster.folder / "stuck").exists)
         status, _, err = process.end_with(signal.SIGINT)
@@ -167,7 +169,7 @@ def test_a_workers_complaint_names_the_tensor(cluster, mxtile, source):
     weights = load_weights(source)
     weights["model.layers.0.self_attn.o_proj.weight"][3, 3] = np.inf
     save_weights(source, weights)
-    outcome = mxtile("quantize", "in", "--set", "*=q8_0", "--cluster", cluster.address)
+    outcome = mxtile("quantize", "in", "--calibration", "none", "--set", "*=q8_0", "--cluster", cluster.address)
     assert outcome.status == 1 and "o_proj.weight (blk.0.attn_output.weight) holds NaN or infinity" in outcome.err
 
 
@@ -175,7 +177,7 @@ def test_a_workers_complaint_names_the_tensor(cluster, mxtile, source):
 @pytest.mark.parametrize(("preload", "cause"), [(OTHER_NUMPY, "numpy is 1.0 there and 2."), (NO_MXTILE, "lacks")])
 def test_an_unfit_worker_is_named_before_any_work(cluster, mxtile, preload, cause):
     with cluster.visited_by(preload):
-        outcome = mxtile("quantize", "in", "--cluster", cluster.address)
+        outcome = mxtile("quantize", "in", "--calibration", "none", "--cluster", cluster.address)
     assert outcome.status == 1 and "worker tcp://127.0.0.1:" in outcome.err and cause in outcome.err
     assert list(Path().iterdir()) == [Path("in")]
 
@@ -196,7 +198,7 @@ def test_a_cluster_without_workers_and_one_that_goes_away(mxtile, tmp_path_facto
     for name in ("CONNECT_SECONDS", "POLL_SECONDS", "DESERTED_SECONDS"):
         monkeypatch.setattr(clustering, name, 1.0)
     with Processes(tmp_path_factory.mktemp("deserted")) as deserted:
-        outcome = mxtile("quantize", "in", "--cluster", deserted.address)
+        outcome = mxtile("quantize", "in", "--calibration", "none", "--cluster", deserted.address)
         assert outcome.status == 1 and "Waiting" in outcome.err and "has no workers. Start some" in outcome.err
         deserted.client.close()
         monkeypatch.setattr(clustering, "DESERTED_SECONDS", 100)

@@ -52,7 +52,7 @@ def relative_error(found, wanted):
 def test_every_tensor_decodes_close_to_its_source(tmp_path, out, monkeypatch, architecture, format):
     monkeypatch.setattr(rows, "SLICE_WEIGHTS", 6200)  # Slices that end inside heads and leave a remainder.
     folder = str(write_checkpoint(tmp_path / "in", architecture, num_hidden_layers=1))
-    result = quantize(folder, out, overrides=[f"*={format}"], threads=2)
+    result = quantize(folder, out, overrides=[f"*={format}"], threads=2, calibration="none")
     source, model = open_source(folder), open_gguf(out)
     assert model.tensors["blk.0.attn_q.weight"].format.name == format
     for name in source.tensors:
@@ -68,9 +68,9 @@ def test_every_tensor_decodes_close_to_its_source(tmp_path, out, monkeypatch, ar
 def test_bytes_depend_on_neither_threads_nor_paths_and_the_stored_recipe_repeats_them(tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "SLICE_WEIGHTS", 4096)
     first, second = (str(write_checkpoint(tmp_path / name, "granitemoe")) for name in ("a", "b ü"))
-    quantize(first, tmp_path / "1.gguf", recipe="nvfp4", overrides=["*down*=mxfp6"], threads=1)
+    quantize(first, tmp_path / "1.gguf", recipe="nvfp4", overrides=["*down*=mxfp6"], threads=1, calibration="none")
     (tmp_path / "saved.toml").write_text(open_gguf(tmp_path / "1.gguf").metadata["mxtile.recipe"])
-    quantize(second, tmp_path / "2.gguf", recipe=str(tmp_path / "saved.toml"), threads=5)
+    quantize(second, tmp_path / "2.gguf", recipe=str(tmp_path / "saved.toml"), threads=5, calibration="none")
     assert (tmp_path / "1.gguf").read_bytes() == (tmp_path / "2.gguf").read_bytes()
 
 
@@ -78,7 +78,7 @@ def test_experts_have_scales_of_their_own_in_a_sibling(tmp_path, out):
     folder, sizes = write_checkpoint(tmp_path / "in", "granitemoe"), np.array([1, 1e-8, 1e3, 1e-3, 1e8])
     name = "model.layers.0.block_sparse_moe.output_linear.weight"
     wanted = change(folder, name, lambda values: values * sizes[:, None, None])
-    quantize(str(folder), out, recipe="nvfp4")
+    quantize(str(folder), out, recipe="nvfp4", calibration="none")
     model = open_gguf(out)
     assert model.tensors["blk.0.ffn_down_exps.weight"].read()[:32].tobytes() == HEADER.pack(1, 1)
     assert model.tensors["blk.0.ffn_down_exps.scale"].shape == (5,)
@@ -91,7 +91,7 @@ def test_experts_have_scales_of_their_own_in_a_sibling(tmp_path, out):
 @pytest.mark.parametrize("size", [0, 1e-38, 1e-20, 1e30])
 def test_zero_tiny_and_huge_tensors(dense, out, format, size):
     wanted = change(dense, UP, lambda values: values / values.std() * size)
-    quantize(str(dense), out, recipe=format)
+    quantize(str(dense), out, recipe=format, calibration="none")
     model = open_gguf(out)
     assert model.scales(UP_NAME)[0] >= np.finfo(np.float32).tiny
     if size:
@@ -103,7 +103,7 @@ def test_zero_tiny_and_huge_tensors(dense, out, format, size):
 @pytest.mark.parametrize("format", TILED)
 def test_an_outlier_and_a_zero_row_leave_the_rest_intact(dense, out, format):
     wanted = change(dense, UP, lambda values: with_last(-1000)(values * (np.arange(192) != 7)[:, None]))
-    quantize(str(dense), out, recipe=format)
+    quantize(str(dense), out, recipe=format, calibration="none")
     found = open_gguf(out).values(UP_NAME)
     assert found[-1, -1] == pytest.approx(-1000, rel=0.04)
     assert not found[7].any()
@@ -115,7 +115,7 @@ def test_an_outlier_and_a_zero_row_leave_the_rest_intact(dense, out, format):
 )
 def test_a_tensor_that_rounds_to_nothing_is_reported(dense, out, caplog, format, edit):
     change(dense, UP, edit)
-    quantize(str(dense), out, overrides=[f"*={format}"])
+    quantize(str(dense), out, overrides=[f"*={format}"], calibration="none")
     (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
     assert f"{UP_NAME} rounds to zero" in warning
 
@@ -136,7 +136,7 @@ def test_weights_that_cannot_be_stored_are_named_and_the_old_file_stays(dense, o
     change(dense, name, with_last(value))
     out.write_bytes(b"old")
     with pytest.raises(MxtileError, match=cause):
-        quantize(str(dense), out, overrides=[f"*={format}"], threads=2, force=True)
+        quantize(str(dense), out, overrides=[f"*={format}"], threads=2, force=True, calibration="none")
     assert [(path, path.read_bytes()) for path in out.parent.iterdir()] == [(out, b"old")]
 
 
@@ -146,14 +146,14 @@ def test_an_interrupt_leaves_nothing(dense, out):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        quantize(str(dense), out, threads=2, progress=interrupt)
+        quantize(str(dense), out, threads=2, progress=interrupt, calibration="none")
     assert not any(out.parent.iterdir())
 
 
 def test_a_dry_run_predicts_the_size_and_progress_reaches_the_end(dense, out):
-    planned, reports = quantize(str(dense), out, dry_run=True), []
+    planned, reports = quantize(str(dense), out, dry_run=True, calibration="none"), []
     assert not out.exists()
-    quantize(str(dense), out, progress=lambda done, total, step: reports.append(done / total))
+    quantize(str(dense), out, progress=lambda done, total, step: reports.append(done / total), calibration="none")
     assert planned.bytes == out.stat().st_size
     assert reports == sorted(reports) and reports[-1] == 1
 
@@ -162,7 +162,7 @@ def test_a_dry_run_predicts_the_size_and_progress_reaches_the_end(dense, out):
 def test_the_output_is_never_an_input(dense, name):
     before = (dense / name).read_bytes()
     with pytest.raises(MxtileError, match="one of the input files"):
-        quantize(str(dense), dense / name, force=True)
+        quantize(str(dense), dense / name, force=True, calibration="none")
     assert (dense / name).read_bytes() == before
 
 
@@ -170,12 +170,12 @@ def test_the_output_is_never_an_input(dense, name):
 def test_an_unquantized_gguf_gives_the_file_that_its_checkpoint_does(tmp_path, monkeypatch, format):
     monkeypatch.chdir(tmp_path)
     folder = str(write_checkpoint(tmp_path / "in", "granitemoe", num_hidden_layers=1))
-    plain = quantize(folder, tmp_path / "plain.gguf", overrides=[f"*={format}"]).output
-    output = quantize(str(plain), recipe="nvfp4").output
+    plain = quantize(folder, tmp_path / "plain.gguf", overrides=[f"*={format}"], calibration="none").output
+    output = quantize(str(plain), recipe="nvfp4", calibration="none").output
     assert output.name == "plain-nvfp4.gguf"
-    assert output.read_bytes() == quantize(folder, recipe="nvfp4").output.read_bytes()
+    assert output.read_bytes() == quantize(folder, recipe="nvfp4", calibration="none").output.read_bytes()
     with pytest.raises(MxtileError, match="one of the input files"):
-        quantize(str(plain), plain, force=True)
+        quantize(str(plain), plain, force=True, calibration="none")
     overwrite(plain, "blk.0.attn_q.weight", 0, b"\x55")
     with pytest.raises(MxtileError, match="does not match its checksum"):
-        quantize(str(plain))
+        quantize(str(plain), calibration="none")

@@ -57,14 +57,14 @@ def there_and_back(path, layout):
 def test_a_layout_keeps_the_values_leads_back_and_is_what_quantize_writes(
     checkpoint, tmp_path, recipe, layout, file_type
 ):
-    tile = quantize(checkpoint, tmp_path / "a.gguf", recipe=recipe).output
+    tile = quantize(checkpoint, tmp_path / "a.gguf", recipe=recipe, calibration="none").output
     model = there_and_back(tile, layout)
     assert {tensor.layout.name for tensor in model.tensors.values()} == {layout, "plain"}
     assert model.metadata["general.file_type"] == file_type
     assert_same(stock_weights(model.path) if layout == "ggml" else weights(model), weights(open_gguf(tile)))
-    direct = quantize(checkpoint, tmp_path / "direct.gguf", recipe=recipe, layout=layout, threads=3)
+    direct = quantize(checkpoint, tmp_path / "direct.gguf", recipe=recipe, layout=layout, threads=3, calibration="none")
     assert direct.output.read_bytes() == model.path.read_bytes()
-    assert quantize(checkpoint, recipe=recipe, layout=layout, dry_run=True).bytes == direct.bytes
+    assert quantize(checkpoint, recipe=recipe, layout=layout, dry_run=True, calibration="none").bytes == direct.bytes
     assert len(list(tmp_path.iterdir())) == 4
 
 
@@ -178,7 +178,7 @@ def test_a_file_without_checksums_gets_them(tmp_path):
 
 @pytest.mark.parametrize("name", [EXPERTS, "blk.0.ffn_up_exps.scale"])
 def test_damage_is_not_given_a_fresh_checksum(checkpoint, tmp_path, name):
-    overwrite(tile := quantize(checkpoint, tmp_path / "a.gguf").output, name, 12, b"\x55")
+    overwrite(tile := quantize(checkpoint, tmp_path / "a.gguf", calibration="none").output, name, 12, b"\x55")
     with pytest.raises(MxtileError, match=f"a.gguf is damaged: tensor {name} does not match"):
         repacked(tile, "ggml")
     assert list(tmp_path.iterdir()) == [tile]

@@ -53,7 +53,7 @@ def test_the_estimate_holds_all_that_is_on_the_disk_at_once(source, tmp_path, mo
 
 @pytest.mark.parametrize("flags", [["--layout", "ggml"], ["--calibration", "self"], ["--bpw", 6]])
 def test_quantize_reads_no_weight_if_only_the_output_would_fit(mxtile, source, tmp_path, monkeypatch, flags):
-    line = ("quantize", source, *flags, "-o", tmp_path / "m.gguf")
+    line = ("quantize", source, "--calibration", "none", *flags, "-o", tmp_path / "m.gguf")
     with_free_bytes(monkeypatch, mxtile(*line, "--dry-run", "--json").json()["bytes"] + 10_000)
     monkeypatch.setattr(StoredTensor, "entries", lambda *_: pytest.fail("the work began"))
     outcome = mxtile(*line)
@@ -92,7 +92,7 @@ def test_a_read_only_source_folder_is_only_read(source, tiny_gguf, tmp_path):
     lines = [
         ("quantize", ".", "--layout", "ggml", "--calibration", "self", "--calibration-tokens", 128, "-o", "../m.gguf"),
         ("repack", "a.gguf", "--layout", "cpu", "-o", "../r.gguf"),
-        ("quantize", "."),
+        ("quantize", ".", "--calibration", "none"),
     ]
     statuses, _, errs = zip(*(run(*line, prefix=prefix, cwd=folder) for line in lines), strict=True)
     folder.chmod(0o755)

@@ -120,7 +120,10 @@ def test_quantized_heads_are_reordered_with_their_scales(tmp_path, style, head, 
     sizes = {"linear_num_value_heads": 4, "linear_key_head_dim": head, "linear_value_head_dim": head}
     folder = write_checkpoint(tmp_path / "in", "qwen35", num_hidden_layers=1, mtp_num_hidden_layers=0, **sizes)
     quantize_checkpoint(folder, shutil.copytree(folder, tmp_path / "twin"), {"in_proj": style, "out_proj": style})
-    found, twin = open_gguf(quantize(str(folder), tmp_path / "out.gguf").output), open_source(str(tmp_path / "twin"))
+    found, twin = (
+        open_gguf(quantize(str(folder), tmp_path / "out.gguf", calibration="none").output),
+        open_source(str(tmp_path / "twin")),
+    )
     assert found.tensors["blk.0.ssm_out.weight"].format.name == kept
     for name in twin.tensors:
         margin = 0.01 * np.abs(twin.values(name)).max() * (found.tensors[name].format.name == "q8_0")
@@ -153,7 +156,11 @@ def test_from_calibration_to_every_command(mxtile, checkpoints, tmp_path, name, 
 
 
 def test_bench_does_not_fill_a_depth_again_for_each_sample(mxtile, checkpoints, tmp_path, monkeypatch):
-    path, batches, forward = quantize(str(checkpoints["qwen35"]), tmp_path / "a.gguf").output, [], CpuEngine.forward
+    path, batches, forward = (
+        quantize(str(checkpoints["qwen35"]), tmp_path / "a.gguf", calibration="none").output,
+        [],
+        CpuEngine.forward,
+    )
     monkeypatch.setattr(
         CpuEngine, "forward", lambda e, tokens, *rest: batches.append(len(tokens)) or forward(e, tokens, *rest)
     )
@@ -164,7 +171,8 @@ def test_bench_does_not_fill_a_depth_again_for_each_sample(mxtile, checkpoints, 
 
 def test_speculation_gives_a_recurrent_models_own_reply(mxtile, checkpoints, tmp_path):
     target, draft = (
-        quantize(str(checkpoints["qwen35"]), tmp_path / name, recipe=name).output for name in ("bf16", "nvfp4")
+        quantize(str(checkpoints["qwen35"]), tmp_path / name, recipe=name, calibration="none").output
+        for name in ("bf16", "nvfp4")
     )
     plain, guessed = (
         mxtile("run", target, "-p", "hello", "-n", 60, "--temp", 0, "-t", 1, "--spec", spec, "--json").json()["tokens"]

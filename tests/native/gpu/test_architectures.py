@@ -35,7 +35,7 @@ def program_of(tmp_path_factory):
 
     def make(variant):
         if not (path := folder / f"{variant}.gguf").exists():
-            quantize(str(write_variant(folder / variant, variant)), path)
+            quantize(str(write_variant(folder / variant, variant)), path, calibration="none")
         return Model.load(path).program
 
     return make

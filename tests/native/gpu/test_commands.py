@@ -36,7 +36,12 @@ def test_eval_and_the_cpus_simulation_agree_on_what_fp8_and_fp4_cost(mxtile, mon
     install(monkeypatch, double_for(SM_120A))
     path, text = tmp_path / "a.gguf", tmp_path / "text.txt"
     text.write_text(TEXT)
-    assert mxtile("quantize", tiny_gguf.with_name("llama"), "--recipe", "nvfp4", "-o", path).status == 0
+    assert (
+        mxtile(
+            "quantize", tiny_gguf.with_name("llama"), "--calibration", "none", "--recipe", "nvfp4", "-o", path
+        ).status
+        == 0
+    )
 
     def divergence(backend, activations):
         line = "eval", path, "-f", text, "--reference", path, "-c", 64, "--chunks", 2, "--json"

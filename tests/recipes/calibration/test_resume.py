@@ -182,7 +182,11 @@ def test_an_interrupted_run_says_where_its_work_is(mxtile, earlier, stopped_afte
 def test_a_plain_run_clears_the_saved_work_and_a_dry_run_does_not(mxtile, stopped_after):
     stopped_after(3)
     assert mxtile(*LINE, "--dry-run").status == 0 and SAVED.exists()
-    assert mxtile("quantize", "in", "-o", OUTPUT).status == 0 and files() == ["in", "m.gguf", "text"]
+    assert mxtile("quantize", "in", "--calibration", "none", "-o", OUTPUT).status == 0 and files() == [
+        "in",
+        "m.gguf",
+        "text",
+    ]
 
 
 @pytest.mark.oracle
@@ -191,7 +195,9 @@ def test_a_second_run_on_the_output_is_refused_and_disturbs_nothing(mxtile, earl
 
     def try_others(done, total, step):
         if done and not refused:
-            refused.extend([mxtile(*LINE, "--layout", "cpu"), mxtile("quantize", "in", "-o", OUTPUT)])
+            refused.extend(
+                [mxtile(*LINE, "--layout", "cpu"), mxtile("quantize", "in", "--calibration", "none", "-o", OUTPUT)]
+            )
 
     stopped_after(5)
     quantize("in", OUTPUT, progress=try_others, **OPTIONS)

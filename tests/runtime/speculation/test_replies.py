@@ -126,7 +126,7 @@ def test_sampled_replies_keep_the_models_distribution(model, tokenizer, opened, 
 @pytest.mark.parametrize("method", ["ngram", "mtp", "itself"])
 def test_a_recurrent_state_is_rolled_back_through_a_chat(tokenizer, tmp_path, mxtile, method):
     path = tmp_path / "m.gguf"
-    assert mxtile("quantize", write_variant(tmp_path / "m", "qwen35"), "-o", path).status == 0
+    assert mxtile("quantize", write_variant(tmp_path / "m", "qwen35"), "--calibration", "none", "-o", path).status == 0
     hybrid, replies = Model.load(path), {}
     for name in ("off", str(path) if method == "itself" else method):
         with contextlib.ExitStack() as stack:

@@ -61,7 +61,15 @@ def test_every_cache_size_gives_the_resident_logits(tiny_mixture, overlap):
 )
 def test_architectures_formats_and_layouts(mxtile, tmp_path, architecture, options):
     path = tmp_path / "model.gguf"
-    assert not mxtile("quantize", write_checkpoint(tmp_path / "in", architecture), "-o", path, *options.split()).status
+    assert not mxtile(
+        "quantize",
+        write_checkpoint(tmp_path / "in", architecture),
+        "--calibration",
+        "none",
+        "-o",
+        path,
+        *options.split(),
+    ).status
     for backend, narrowing in (("auto", None), ("scalar", None), ("auto", "fp8")):
         wanted = logits(opened(path, None, backend, narrowing=narrowing))
         for size in (200, 300, 10000):
