@@ -26,7 +26,7 @@ _BYTE_OF_LETTER = {chr(byte): bytes([byte]) for byte in _VISIBLE_BYTES} | {
     chr(0x100 + rank): bytes([byte]) for rank, byte in enumerate(sorted({*range(0x100)} - _VISIBLE_BYTES))
 }
 _BYTE_OF_FALLBACK = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(0x100)}
-_MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError)
+MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError)
 
 
 @contextmanager
@@ -85,9 +85,9 @@ class Tokenizer:
                 self.role_texts = {name: str(text) for name, text in named.items()}
             self.bos = roles["bos_token"] if metadata.get(keys.ADD_BOS) else None
             """The id that a text is to begin with, if the model wants one."""
-        except _MALFORMED as error:
+        except MALFORMED as error:
             raise self._damaged(error) from error
-        self._byte_level = metadata.get(keys.MODEL) == keys.BYTE_LEVEL
+        self._byte_level = ggml_tokenizer.is_byte_level(metadata)
         self.adds_space = bool(metadata.get(keys.ADD_SPACE_PREFIX))
         """Whether a text is given a leading space that is no part of it."""
 
@@ -144,7 +144,7 @@ class Tokenizer:
         return SentencePiece(self._source["model"]["scores"], added, self.adds_space, unknown)
 
     def _split(self, text: str) -> list[str]:
-        if self._by_keys and not self._byte_level:
+        if self._by_keys and "scores" in self._source["model"]:
             return self._scored.pieces(text)
         model = self._source["model"]
         marks_words = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
@@ -159,7 +159,7 @@ class Tokenizer:
             raise MxtileError(f"the text is not valid UTF-8 at position {error.start + 1}") from error
         try:
             return [self._ids[token] for token in cautiously(self._source, lambda: self._split(text), len(text))]
-        except _MALFORMED as error:
+        except MALFORMED as error:
             raise self._damaged(error) from error
 
     def encode_prompt(self, text: str) -> list[int]:

@@ -17,6 +17,8 @@ SCORES = "tokenizer.ggml.scores"
 ADD_BOS = "tokenizer.ggml.add_bos_token"
 ADD_EOS = "tokenizer.ggml.add_eos_token"
 ADD_SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
+PREPEND_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
+SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 CLEAN_SPACES = "tokenizer.ggml.clean_spaces"
 HUGGING_FACE = "tokenizer.huggingface.json"
 CHAT_TEMPLATE = "tokenizer.chat_template"
@@ -67,9 +69,9 @@ def _kind(value: object) -> str:
 
 
 _KINDS = {
-    "text": (MODEL, PRE, HUGGING_FACE, CHAT_TEMPLATE, TEMPLATE_TOKENS),
+    "text": (MODEL, PRE, PREPEND_SCHEME, HUGGING_FACE, CHAT_TEMPLATE, TEMPLATE_TOKENS),
     "a list of texts": (TOKENS, MERGES),
-    "a list of numbers": (TOKEN_TYPES, SCORES, STOP_IDS),
+    "a list of numbers": (TOKEN_TYPES, SCORES, STOP_IDS, SUPPRESSED),
     "a number or a flag": (ADD_BOS, ADD_EOS, ADD_SPACE_PREFIX, *ROLE_IDS.values(), *END_IDS),
 }
 

@@ -14,10 +14,11 @@ from mxtile.formats import limits
 from mxtile.formats import tokenizer_keys as keys
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.paths import require_inside, require_regular
-from mxtile.formats.pretokenizers import FALLBACK, splitter_name
+from mxtile.formats.pretokenizers import FALLBACK
 from mxtile.formats.special_tokens import SpecialTokens
 from mxtile.formats.text import optional_json, read_json, read_text
 from mxtile.formats.tokenizer import compile_tokenizer
+from mxtile.formats.tokenizer_export import splitter_name
 from mxtile.formats.tokenizer_keys import TokenType
 from mxtile.formats.tokenizer_steps import Json, cautiously, merge_pairs, steps
 
@@ -98,12 +99,10 @@ def _token_table(tokenizer: Json, names: Mapping[int, str], rows: int) -> tuple[
     return tokens, types
 
 
-def _byte_level_keys(tokenizer: Json, path: Path) -> dict[str, Any]:
+def _byte_level_keys(tokenizer: Json) -> dict[str, Any]:
     name = splitter_name(tokenizer)
-    if name is None:
-        log.warning("%s splits text in a way that llama.cpp may not; mxtile itself follows it exactly", path)
     merges = [f"{left} {right}" for left, right in merge_pairs(tokenizer)]
-    return {keys.MODEL: keys.BYTE_LEVEL, keys.PRE: name or FALLBACK, keys.MERGES: merges, keys.CLEAN_SPACES: False}
+    return {keys.MODEL: keys.BYTE_LEVEL, keys.PRE: name, keys.MERGES: merges, keys.CLEAN_SPACES: False}
 
 
 def _sentencepiece_keys(tokenizer: Json, rows: int) -> dict[str, Any]:
@@ -192,7 +191,7 @@ def _metadata(folder: Path, config: Json, rows: int) -> dict[str, Any]:
 
     tokens, types = _token_table(tokenizer, names, rows)
     byte_level = _is_byte_level(tokenizer)
-    metadata = _byte_level_keys(tokenizer, path) if byte_level else _sentencepiece_keys(tokenizer, rows)
+    metadata = _byte_level_keys(tokenizer) if byte_level else _sentencepiece_keys(tokenizer, rows)
     metadata |= {keys.TOKENS: tokens, keys.TOKEN_TYPES: np.array(types, np.int32)}
     metadata |= {keys.ROLE_IDS[role]: found[0] for role, found in roles.items() if found and found[0] < rows}
     if stops := roles["eos_token"]:

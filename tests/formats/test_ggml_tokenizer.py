@@ -41,7 +41,7 @@ def test_the_keys_give_the_original_tokenizer(byte_level, pieces, text):
 def test_every_splitter_keeps_the_text_whole(byte_level):
     text = "It's 12345 o'clock,\n\n  日本語 (x+=1)"
     assert set(SYNONYMS.values()) <= set(SPLITTERS)
-    for name in (*SPLITTERS, "refact"):
+    for name in (*(name for name, splitter in SPLITTERS.items() if splitter.byte_level), "refact"):
         tokenizer = by_keys(byte_level, {keys.PRE: name})
         assert Detokenizer(tokenizer).add(tokenizer.encode(text)) == text
 
@@ -69,7 +69,7 @@ def test_like_llama_cpp_special_tokens_are_text(byte_level, splitter):
 @pytest.mark.parametrize(
     ("changed", "removed", "cause"),
     [
-        ({keys.PRE: "viking"}, "", "pre-tokenizer viking"),
+        ({keys.PRE: "runic"}, "", "pre-tokenizer runic"),
         ({keys.MODEL: "bert"}, "", "tokenizer model bert"),
         ({}, keys.TOKENS, "holds no tokenizer"),
         ({}, keys.MERGES, "damaged"),

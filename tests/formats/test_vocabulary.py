@@ -106,11 +106,10 @@ def test_other_forms_of_the_file_give_the_same_keys(tmp_path, write):
         ),
     ],
 )
-def test_pre_follows_the_structure(tmp_path, rows, caplog, pre_tokenizer, ignore_merges, name):
+def test_pre_follows_the_structure(tmp_path, rows, pre_tokenizer, ignore_merges, name):
     edit_json(tmp_path / "tokenizer.json", pre_tokenizer=pre_tokenizer)
     edit_model(tmp_path, ignore_merges=bool(ignore_merges))
     assert ggml_keys(tmp_path, rows)["pre"] == name
-    assert ("llama.cpp may not" in caplog.text) == (name == "default")
 
 
 def test_every_eos_stops(tmp_path, rows):
