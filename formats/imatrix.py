@@ -15,10 +15,12 @@ from mxtile.formats.model import ModelFile
 SUMS, COUNTS = ".in_sum2", ".counts"
 SAME_INPUTS = {
     "output": ("token_embd",),
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
-"""What stands in a model for a matrix that it lacks: a tied embedding, or the two that llama.cpp's converter stacks."""
+"""What stands in a model for a matrix that it lacks: a tied embedding, or those that llama.cpp's converter stacks."""
 _NUMBER = struct.Struct("<i")
 
 

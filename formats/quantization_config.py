@@ -30,7 +30,7 @@ class Declared:
     """The rows and columns that may share an FP8 scale."""
 
 
-def _refusal(path: Path, found: str) -> MxtileError:
+def refusal(path: Path, found: str) -> MxtileError:
     return MxtileError(
         f"{path}: the checkpoint is quantized with {found}, and mxtile imports only NVFP4, FP8 and MX weights. "
         "Use the model's BF16, F16 or F32 checkpoint"
@@ -43,16 +43,21 @@ def _tables(settings: Settings, key: str) -> Iterator[Settings]:
 
 def _check(settings: Settings) -> None:
     """Of the whole declaration, or of its part for some layers."""
+    # These two may have no quant_method.
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        raise refusal(settings.path, "bitsandbytes")
+    if settings.get("bits") and settings.get("group_size") and settings.get("quant_method") is None:
+        raise refusal(settings.path, "MLX or GPTQ (it has bits and group_size)")
     if (format := settings.text("format", "dense")) not in FORMATS:
-        raise _refusal(settings.path, f"the format {format}")
+        raise refusal(settings.path, f"the format {format}")
     if not _ALGORITHMS.fullmatch((algorithm := settings.text("quant_algo", "FP8")).upper()):
-        raise _refusal(settings.path, algorithm)
+        raise refusal(settings.path, algorithm)
     if settings.table("weights").get("type", "float") != "float":
-        raise _refusal(settings.path, "integer weights")
+        raise refusal(settings.path, "integer weights")
     if settings.table("transform_config").get("config_groups"):
-        raise _refusal(settings.path, "rotations (transform_config)")
+        raise refusal(settings.path, "rotations (transform_config)")
     if settings.table("sparsity_config").get("format", "dense") != "dense":
-        raise _refusal(settings.path, "sparse storage (sparsity_config)")
+        raise refusal(settings.path, "sparse storage (sparsity_config)")
 
 
 def _block(settings: Settings) -> Iterator[tuple[int, int]]:
@@ -76,7 +81,7 @@ def read_declaration(config: Settings) -> Declared:
     parts = []
     for table in filter(lambda table: table.values, tables):
         if (method := table.text("quant_method", METHODS[0])).lower() not in METHODS:
-            raise _refusal(table.path, method)
+            raise refusal(table.path, method)
         parts += [table, *_tables(table, "config_groups"), *_tables(table, "quantized_layers")]
     for part in parts:
         _check(part)

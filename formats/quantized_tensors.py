@@ -16,6 +16,7 @@ from mxtile.formats.errors import MxtileError
 from mxtile.formats.imported import BYTE, Coded, imported
 from mxtile.formats.layouts import as_matrices, split_nibbles
 from mxtile.formats.model import Origin, Tensor
+from mxtile.formats.other_quantizers import check_importable
 from mxtile.formats.quantization_config import Declared
 from mxtile.formats.rows import row_tensor
 from mxtile.formats.safetensors_file import FP8_TYPES, StoredTensor
@@ -30,7 +31,10 @@ WEIGHT_SCALES, INPUT_SCALES = ("weight_scale_2", "weight_global_scale"), ("input
 SIDES = (*BLOCK_SCALES, *WEIGHT_SCALES, *INPUT_SCALES, "weight_zero_point", "input_zero_point", "weight_shape")
 
 _SIDE = re.compile(rf"[._]({'|'.join(SIDES)})$")
-_ACTIVATIONS_ONLY = re.compile(r"\.(k|v|q|kv|prob|output)_(scale|zero_point)$")
+_ACTIVATIONS_ONLY = re.compile(
+    r"\.((k|v|q|kv|prob|output)_(scale|zero_point)|([qkv])_proj\.\4_bias|\w+_bmm_quantizer\._(amax|bias_value))$"
+)
+"""ModelOpt's biases are taken off keys and values before they are rounded, and added again after."""
 
 log = logging.getLogger(__name__)
 
@@ -182,6 +186,7 @@ Entry = StoredTensor | QuantizedMatrix
 
 def group_quantized(tensors: Mapping[str, StoredTensor], declared: Declared) -> dict[str, Entry]:
     """The checkpoint's tensors, with each quantized matrix and its scales as one entry under its plain name."""
+    check_importable(tensors)
     left: dict[str, Entry] = dict(tensors)
     for name, stored in tensors.items():
         if stored.dtype not in ("U8", *FP8_TYPES) or len(stored.shape) < 2 or _SIDE.search(name):
@@ -194,6 +199,8 @@ def group_quantized(tensors: Mapping[str, StoredTensor], declared: Declared) -> 
         if plain in left:
             raise MxtileError(f"{stored.path} holds both {plain} and {name}. Remove one of them")
         left[plain] = QuantizedMatrix(plain, stored, {side: tensors[full] for side, full in names.items()}, declared)
-    if unused := set(filter(_ACTIVATIONS_ONLY.search, left)):
-        log.info("Leaving out %d scales for a quantized KV cache or outputs, which mxtile does not round", len(unused))
+    unused = set(filter(_ACTIVATIONS_ONLY.search, left))
+    unused |= left.keys() & {name.replace("_scale", "_bias") for name in unused}
+    if unused:
+        log.info("Leaving out %d tensors for a quantized KV cache or outputs, which mxtile does not round", len(unused))
     return {name: entry for name, entry in left.items() if name not in unused}

@@ -142,14 +142,20 @@ def mapped(tensor: Tensor, function: Callable[[Floats], NDArray[Any]]) -> Tensor
     return row_tensor(tensor.name, tensor.shape, F32, reader, tensor.origins)
 
 
-def expert_rows(tensor: Tensor, first: int, count: int) -> Tensor:
-    """`count` rows of every expert, from row `first`."""
-    experts, rows, columns = tensor.shape
+def some_rows(tensor: Tensor, first: int, count: int) -> Tensor:
+    """`count` rows of a matrix or of every expert, from row `first`. Of a vector, that many entries."""
+    if len(tensor.shape) == 1:
+
+        def entries(*_: int) -> Bytes:
+            return _numbers(tensor, 0, 1)[first : first + count].view(np.uint8)
+
+        return row_tensor(tensor.name, (count,), _format(tensor), entries, tensor.origins)
+    *experts, rows, columns = tensor.shape
 
     def read(expert: int, start: int, stop: int) -> Bytes:
         return tensor.rows(expert * rows + first + start, expert * rows + first + stop)
 
-    return row_tensor(tensor.name, (experts, count, columns), _format(tensor), _by_expert(count, read), tensor.origins)
+    return row_tensor(tensor.name, (*experts, count, columns), _format(tensor), _by_expert(count, read), tensor.origins)
 
 
 def transpose_experts(tensor: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Checked access to a model's hyperparameters, in config.json or in a GGUF's metadata."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,30 @@ MAX_COUNT = (1 << 31) - 1
 _F32 = np.finfo(np.float32)
 
 
+class Watched(Mapping[str, Any]):
+    """Keys and values that record which keys were asked for."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+        self.read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return self._values[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
 @dataclass(frozen=True)
 class Settings:
-    """A key that is absent or null takes the default, and is an error where there is none."""
+    """A key that is absent or null takes the default, and is an error where there is none.
+
+    A GGUF may give a number or a flag as a list with an entry for each layer. The entries must be equal.
+    """
 
     path: Path
     values: Mapping[str, Any]
@@ -33,15 +54,25 @@ class Settings:
         return replace(self, values={**self.values, **missing})
 
     def _wrong(self, key: str, wanted: str) -> MxtileError:
-        found = "is missing" if self.get(key) is None else f"is {reprlib.repr(self.get(key))}"
+        found = "is missing" if self.get(key) is None else f"is {self._shown(key)}"
         return MxtileError(f"{self.path}: {self.prefix}{key} {found}, and should be {wanted}. Get an intact copy")
 
+    def _shown(self, key: str) -> str:
+        return reprlib.repr(found[:16].tolist() if isinstance(found := self.get(key), np.ndarray) else found)
+
     def unsupported(self, key: str, supported: str) -> MxtileError:
-        found = f"{self.prefix}{key} = {reprlib.repr(self.get(key))}"
+        found = f"{self.prefix}{key} = {self._shown(key)}"
         return MxtileError(f"{self.path}: {found} is not supported; mxtile implements {supported}")
 
+    def _single(self, key: str, default: Any) -> Any:
+        if not isinstance(found := self.get(key, default), np.ndarray) or not found.size:
+            return found
+        if len(np.unique(found)) > 1:
+            raise self.unsupported(key, "the same value in every layer")
+        return found[0].item()
+
     def count(self, key: str, default: int | None = None, *, least: int = 1, limit: limits.Limit | None = None) -> int:
-        found = self.get(key, default)
+        found = self._single(key, default)
         if isinstance(found, float) and found.is_integer():
             found = int(found)
         if type(found) is not int or not least <= found <= MAX_COUNT:
@@ -50,13 +81,18 @@ class Settings:
 
     def number(self, key: str, default: float | None = None) -> float:
         """A positive number within F32's range, rounded to F32 as a GGUF stores it."""
-        found = self.get(key, default)
+        found = self._single(key, default)
         if type(found) not in (int, float) or not float(_F32.tiny) <= found <= float(_F32.max):
             raise self._wrong(key, "a positive number")
         return float(np.float32(found))
 
+    def number_if_set(self, key: str, default: float) -> float:
+        """As `number`, for a key where 0 stands for the default."""
+        found = self._single(key, default)
+        return default if isinstance(found, int | float) and found == 0 else self.number(key, default)
+
     def flag(self, key: str, default: bool) -> bool:
-        if not isinstance(found := self.get(key, default), int) or found not in (0, 1):
+        if not isinstance(found := self._single(key, default), int) or found not in (0, 1):
             raise self._wrong(key, "true or false")
         return bool(found)
 

@@ -12,8 +12,10 @@ from mxtile.formats.settings import Settings
 from mxtile.formats.text import read_json
 from mxtile.formats.vocabulary import tokenizer_metadata
 from mxtile.runtime.architectures import architecture_for, build_program
+from mxtile.runtime.architectures.config_keys import check_shared_settings
 from mxtile.runtime.architectures.conversion import EMBEDDING, Conversion
 from mxtile.runtime.architectures.dimensions import read_dimensions
+from mxtile.runtime.architectures.fused import unfused
 
 
 def open_source(source: str, *, revision: str | None = None, download: bool = True) -> ModelFile:
@@ -29,11 +31,14 @@ def open_source(source: str, *, revision: str | None = None, download: bool = Tr
     if (path := Path(source)).is_file() and (path.suffix == ".gguf" or is_gguf(path)):
         model = open_gguf(path)
         build_program(model)  # Checks the architecture and every shape.
-        return model
+        return unfused(model)
     checkpoint = find_checkpoint(source, revision)
     config = checkpoint.config
     declared = read_declaration(config)
     architecture = architecture_for(config)
+    top = read_json(config.path)  # In `config`, the keys of `text_config` hide those at the top, and both count.
+    for level in (Settings(config.path, top), config):
+        check_shared_settings(level)
     keys = architecture.keys(config)
     size = read_dimensions(Settings(config.path, keys))
 
@@ -47,6 +52,5 @@ def open_source(source: str, *, revision: str | None = None, download: bool = Tr
     if name := published_name(checkpoint.folder):
         metadata["general.name"] = name
     metadata |= {f"{architecture.name}.{key}": value for key, value in keys.items()}
-    # In `config`, the token ids of `text_config` hide those at the top, and both count.
-    metadata |= tokenizer_metadata(checkpoint.folder, read_json(config.path), keys["vocab_size"])
+    metadata |= tokenizer_metadata(checkpoint.folder, top, keys["vocab_size"])
     return ModelFile(checkpoint.folder, metadata, tensors)

@@ -1,13 +1,17 @@
 """The architectures by name. Each is a file that maps a checkpoint to llama.cpp's names and lists its ops."""
 
+from dataclasses import replace
+
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.file_kinds import check_is_model
 from mxtile.formats.gguf_spec import ARCHITECTURE_KEY
 from mxtile.formats.model import ModelFile
-from mxtile.formats.settings import Settings
+from mxtile.formats.settings import Settings, Watched
 from mxtile.native.program import Program
 from mxtile.runtime.architectures.base import Architecture, hyperparameters
 from mxtile.runtime.architectures.conversion import EMBEDDING
 from mxtile.runtime.architectures.gemma import GEMMA3
+from mxtile.runtime.architectures.gguf_keys import check_rotation, check_unread
 from mxtile.runtime.architectures.granite import GRANITE, GRANITE_MOE
 from mxtile.runtime.architectures.llama import LLAMA
 from mxtile.runtime.architectures.qwen import QWEN2, QWEN3, QWEN3_MOE
@@ -39,8 +43,13 @@ def _architecture_of(model: ModelFile) -> Architecture:
 
 
 def build_program(model: ModelFile) -> Program:
-    """The model's forward pass. A GGUF's weights are views of its mapping."""
-    return _architecture_of(model).build(model)
+    """The model's forward pass. A GGUF's weights are views of its mapping. A setting that it lacks is refused."""
+    check_is_model(model)
+    architecture, keys, watched = _architecture_of(model), hyperparameters(model), Watched(model.metadata)
+    check_rotation(keys)
+    program = architecture.build(replace(model, metadata=watched))
+    check_unread(keys, watched.read)
+    return program
 
 
 def build_draft(model: ModelFile) -> Program:

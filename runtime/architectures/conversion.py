@@ -198,7 +198,7 @@ class Conversion:
             both, last = map(transposed, map(self.take, (gate_up, down), swapped))
         else:
             both, last = self.take(gate_up, (experts, 2 * inner, width)), self.take(down, (experts, width, inner))
-        halves = (partial(rows.expert_rows, first=first, count=inner) for first in (0, inner))
+        halves = (partial(rows.some_rows, first=first, count=inner) for first in (0, inner))
         return [*(rearranged(half, both, part=part) for part, half in enumerate(halves)), last]
 
     def finish(self) -> dict[str, Tensor]:

@@ -1,6 +1,9 @@
 """The pieces that a decoder's op list is made of."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
@@ -12,7 +15,8 @@ from mxtile.native.program import Activation, Buffer, Op, Program, Target
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
 from mxtile.runtime.architectures.dimensions import read_dimensions
-from mxtile.runtime.architectures.rope import FACTORS, rope_frequencies, rope_magnitude, rotated_size
+from mxtile.runtime.architectures.fused import GATE_UP, PARTS, QKV
+from mxtile.runtime.architectures.rope import FACTORS, attention_factor, rope_frequencies, rope_magnitude, rotated_size
 from mxtile.runtime.architectures.tensors import Tensors
 
 
@@ -63,6 +67,26 @@ class Decoder:
         self.ops.append(ops.Project(source, targets))
         return [target.out for target in targets]
 
+    def project_stacked(self, source: Buffer, block: str, stacks: Mapping[str, Mapping[str, int]]) -> list[Buffer]:
+        """As `project`, for groups of tensors. A file may hold a group as one tensor, under the group's name."""
+        widths: dict[str, int] = {}
+        for name, parts in stacks.items():
+            widths |= {name: sum(parts.values())} if f"{block}{name}.weight" in self.tensors else parts
+        targets = {name: self.target(block + name, self.buffer(name, width), source) for name, width in widths.items()}
+        for name in stacks.keys() & targets.keys():
+            if targets[name].bias is None and any(f"{block}{part}.bias" in self.tensors for part in stacks[name]):
+                biases = [self.tensors.values(f"{block}{part}.bias", width) for part, width in stacks[name].items()]
+                targets[name] = replace(targets[name], bias=np.concatenate(biases))
+        self.ops.append(ops.Project(source, tuple(targets.values())))
+        found = []
+        for name, target in targets.items():
+            if name in stacks:
+                sizes = stacks[name].values()
+                found += map(partial(self.part, target.out), accumulate(sizes, initial=0), sizes)
+            else:
+                found.append(target.out)
+        return found
+
     def normalize(
         self, name: str, source: Buffer | None = None, run: int | None = None, factors: float | Floats = 1.0
     ) -> Buffer:
@@ -101,17 +125,23 @@ class Decoder:
         head_norms: bool = False,
         gated: bool = False,
         rope: ops.Rope | None = None,
+        turned: bool = True,
         post_norm: str | None = None,
     ) -> None:
-        """If `gated`, a gate for its result follows each head's query. A `rope` replaces the model's and its YaRN."""
+        """If `gated`, a gate for its result follows each head's query. A `rope` replaces the model's and its YaRN.
+
+        Unless `turned`, there is no RoPE.
+        """
         block, size, head = f"blk.{layer}.", self.size, self.size.head_size
         queries, keys = size.heads * head, size.kv_heads * head
         widths = {"attn_q": queries * (1 + gated), "attn_k": keys, "attn_v": keys}
-        query, key, value = self.project(self.normalize(block + "attn_norm"), block, widths)
+        query, key, value = self.project_stacked(self.normalize(block + "attn_norm"), block, {QKV: widths})
         if gated:
             query, gate = (self.part(query, start, head, size.heads) for start in (0, head))
-        scale, magnitude = head**-0.5 if scale is None else scale, 1.0 if rope else rope_magnitude(self.keys)
-        rope = rope or self._rope
+        scale = head**-0.5 if scale is None else scale
+        rope, magnitude = (rope, attention_factor(self.keys)) if rope else (self._rope, rope_magnitude(self.keys))
+        if not turned:
+            rope, magnitude = replace(rope, frequencies=np.zeros_like(rope.frequencies)), 1.0
         if head_norms:  # Their gains can lengthen just the part that RoPE turns.
             factors = np.where(np.arange(head) < 2 * len(rope.frequencies), np.float32(magnitude), np.float32(1))
             query = self.normalize(block + "attn_q_norm", query, head, factors)
@@ -148,8 +178,11 @@ class Decoder:
         """A shared expert sees every token, and has a gate of its own."""
         size, routers = self.size, {"ffn_gate_inp": self.size.experts}
         router, *shares = self.project(normed, block, routers | ({"ffn_gate_inp_shexp": 1} if size.shared else {}))
-        gate = self.tensors.weight(block + "ffn_gate_exps.weight", size.experts, size.inner, size.width)
-        up = self.tensors.weight(block + "ffn_up_exps.weight", size.experts, size.inner, size.width)
+        names, shape = [f"{block}{part}.weight" for part in PARTS[GATE_UP]], (size.experts, size.inner, size.width)
+        if (fused := f"{block}{GATE_UP}.weight") in self.tensors:
+            gate, up = self.tensors.halves(fused, names, *shape)
+        else:
+            gate, up = (self.tensors.weight(name, *shape) for name in names)
         down = self.tensors.weight(block + "ffn_down_exps.weight", size.experts, size.width, size.inner)
         self.ops.append(ops.Experts(self.stream, normed, router, gate, up, down, size.top_k, self._residual_scale))
         if shares:

@@ -98,17 +98,7 @@ def _inputs(decoder: Decoder, block: str, size: _Sizes) -> list[Buffer]:
         "attn_qkv_gate": {"attn_qkv": size.channels, "attn_gate": size.values},
         "ssm_beta_alpha": {"ssm_beta": size.value_heads, "ssm_alpha": size.value_heads},
     }
-    widths: dict[str, int] = {}
-    for name, pair in pairs.items():
-        widths |= {name: sum(pair.values())} if f"{block}{name}.weight" in decoder.tensors else pair
-    found = []
-    for name, out in zip(widths, decoder.project(decoder.normalize(block + "attn_norm"), block, widths), strict=True):
-        if name in pairs:
-            first, second = pairs[name].values()
-            found += [decoder.part(out, 0, first), decoder.part(out, first, second)]
-        else:
-            found.append(out)
-    return found
+    return decoder.project_stacked(decoder.normalize(block + "attn_norm"), block, pairs)
 
 
 def add_delta_net(decoder: Decoder, layer: int) -> None:

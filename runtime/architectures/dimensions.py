@@ -44,7 +44,14 @@ def decoder_keys(
     }
 
 
+def check_routing(config: Settings) -> None:
+    """llama.cpp's converter applies groups to any model with experts."""
+    if config.count("n_group", 1, least=0) > 1:
+        raise config.unsupported("n_group", "experts that are chosen without groups")
+
+
 def expert_keys(config: Settings) -> dict[str, Any]:
+    check_routing(config)
     return {"expert_count": config.count("num_local_experts"), "expert_used_count": config.count("num_experts_per_tok")}
 
 

@@ -13,7 +13,7 @@ from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
 from mxtile.runtime.architectures.dimensions import Dimensions, decoder_keys
 from mxtile.runtime.architectures.layer_kinds import FULL, full_attention_period, is_cheaper
-from mxtile.runtime.architectures.rope import DEFAULT_BASE, plain_frequencies, rope_keys
+from mxtile.runtime.architectures.rope import DEFAULT_BASE, plain_frequencies, rope_keys, rope_table
 
 SLIDING, PATTERN = "sliding_attention", "attention.sliding_window_pattern"
 PERIOD, GLOBAL_BASE, QUERY_SCALAR = 6, 1e6, 256
@@ -35,7 +35,8 @@ def _rope_keys(config: Settings) -> Keys:
     tables = Settings(config.path, config.table("rope_parameters"))
     if tables.values.keys() - {FULL, SLIDING}:
         raise config.unsupported("rope_parameters", f"a table each for {FULL} and {SLIDING}")
-    full = replace(config, values={**config.values, "rope_parameters": tables.table(FULL)})
+    merged = {**rope_table(tables, FULL), **rope_table(config, "rope_scaling")}
+    full = replace(config, values={**config.values, "rope_parameters": merged, "rope_scaling": None})
     local = {"rope_theta": config.get("rope_local_base_freq"), "rope_parameters": tables.table(SLIDING)}
     local_base = rope_keys(Settings(config.path, local), scalings=())["rope.freq_base"]
     return rope_keys(full, GLOBAL_BASE, scalings=("linear",)) | {"rope.freq_base_swa": local_base}
@@ -46,8 +47,6 @@ def _keys(config: Settings) -> Keys:
     for key in ("attn_logit_softcapping", "final_logit_softcapping"):
         if config.get(key) is not None:
             raise config.unsupported(key, "Gemma 3 without soft-capping, as it was published")
-    if config.flag("use_bidirectional_attention", False):
-        raise config.unsupported("use_bidirectional_attention", "causal attention")
     return {
         **decoder_keys(config, activation=("hidden_activation", "gelu_pytorch_tanh")),
         **_rope_keys(config),
@@ -82,7 +81,7 @@ def _build(model: ModelFile) -> Program:
     size, window = decoder.size, keys.count("attention.sliding_window", 0, least=0)
     local = Rope(plain_frequencies(keys.number("rope.freq_base_swa", DEFAULT_BASE), size.head_size), interleaved=False)
     for layer in range(size.layers):
-        slides = window > 0 and is_cheaper(keys, layer, PATTERN, PATTERN, PERIOD)
+        slides = is_cheaper(keys, layer, PATTERN, PATTERN, PERIOD) and window > 0
         decoder.attention(
             layer,
             scale=_implied_query_scalar(size) ** -0.5,

@@ -6,13 +6,16 @@ from mxtile.native.program import Program
 from mxtile.runtime.architectures.base import Architecture, Keys, hyperparameters
 from mxtile.runtime.architectures.decoder import Decoder
 from mxtile.runtime.architectures.dimensions import decoder_keys, expert_keys
+from mxtile.runtime.architectures.layer_kinds import check_full_attention
 from mxtile.runtime.architectures.llama import convert
 from mxtile.runtime.architectures.rope import rope_keys
 
 
 def _keys(config: Settings, experts: Keys | None = None) -> Keys:
+    keys = decoder_keys(config)
+    check_full_attention(config, keys["context_length"])
     return {
-        **decoder_keys(config),
+        **keys,
         **rope_keys(config),
         **(experts or {}),
         "embedding_scale": config.number("embedding_multiplier", 1),
@@ -28,12 +31,14 @@ def _moe_keys(config: Settings) -> Keys:
 
 def _build(model: ModelFile) -> Program:
     keys = hyperparameters(model)
-    decoder = Decoder(
-        model, embedding_scale=keys.number("embedding_scale", 1), residual_scale=keys.number("residual_scale", 1)
-    )
-    scale = keys.number("attention.scale", decoder.size.head_size**-0.5)
+    embedding, residual = (keys.number_if_set(key, 1) for key in ("embedding_scale", "residual_scale"))
+    decoder = Decoder(model, embedding_scale=embedding, residual_scale=residual)
+    if decoder.size.experts and decoder.size.shared:
+        raise keys.unsupported("expert_shared_feed_forward_length", "Granite without a shared expert")
+    scale = keys.number_if_set("attention.scale", decoder.size.head_size**-0.5)
+    turned = keys.flag("rope.scaling.finetuned", True)  # For Granite, llama.cpp takes this as the switch for RoPE.
     for layer in range(decoder.size.layers):
-        decoder.attention(layer, scale=scale)
+        decoder.attention(layer, scale=scale, turned=turned)
         decoder.feed_forward(layer)
     return decoder.finish(1 / keys.number("logit_scale"))
 

@@ -1,11 +1,23 @@
 """Models in which every so many layers one has full attention, and the others a cheaper kind."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.settings import Settings
 
-FULL = "full_attention"
+FULL, CHUNK = "full_attention", "attention_chunk_size"
+
+
+def check_full_attention(config: Settings, context: int, spans: Sequence[str] = ("sliding_window", CHUNK)) -> None:
+    """For a model with no other kind. While it generates, transformers cuts any model's KV cache to one of `spans`."""
+    kinds = config.get("layer_types", [])
+    if not isinstance(kinds, list) or any(kind not in (FULL, "attention") for kind in kinds):
+        raise config.unsupported("layer_types", "full attention in every layer")
+    for key in () if kinds else spans:
+        if config.get(key) and config.count(key) < context:
+            raise config.unsupported(key, "this model type with full attention, which it has without that key")
 
 
 def full_attention_period(config: Settings, other: str, key: str, default: int) -> int:

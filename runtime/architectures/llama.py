@@ -7,6 +7,7 @@ from mxtile.runtime.architectures.base import Architecture, Keys
 from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
 from mxtile.runtime.architectures.dimensions import decoder_keys, expert_keys
+from mxtile.runtime.architectures.layer_kinds import check_full_attention
 from mxtile.runtime.architectures.rope import rope_keys
 
 MISTRAL_CONTEXT, MISTRAL_WINDOW, MISTRAL_KV_HEADS, MIXTRAL_BASE, MIXTRAL_EPSILON = 131072, 4096, 8, 1e6, 1e-5
@@ -16,27 +17,36 @@ MISTRAL_SIZES = SIZES | {"intermediate_size": 14336}
 
 
 def _is(config: Settings, name: str) -> bool:
-    return bool(config.get("model_type") == name.lower() or config.get("architectures") == [f"{name}ForCausalLM"])
+    """The class counts only where there is no model type."""
+    if (model_type := config.get("model_type")) is not None:
+        return bool(model_type == name.lower())
+    return bool(config.get("architectures") == [f"{name}ForCausalLM"])
 
 
 def _keys(config: Settings) -> Keys:
     if _is(config, "Mixtral"):
         keys = decoder_keys(config, MISTRAL_CONTEXT, epsilon=MIXTRAL_EPSILON, kv_heads=MISTRAL_KV_HEADS)
-        return keys | rope_keys(config, MIXTRAL_BASE) | expert_keys(config) | _window_keys(config, None)
+        return keys | rope_keys(config, MIXTRAL_BASE) | expert_keys(config) | _window_keys(config, keys, None)
     if _is(config, "Mistral"):
         keys = decoder_keys(config.with_defaults(MISTRAL_SIZES), MISTRAL_CONTEXT, kv_heads=MISTRAL_KV_HEADS)
-        return keys | rope_keys(config) | _window_keys(config, MISTRAL_WINDOW)
-    return decoder_keys(config.with_defaults(SIZES)) | rope_keys(config)
+        return keys | rope_keys(config) | _window_keys(config, keys, MISTRAL_WINDOW)
+    keys = decoder_keys(config.with_defaults(SIZES))
+    check_full_attention(config, keys["context_length"])
+    return keys | rope_keys(config)
 
 
-def _window_keys(config: Settings, default: int | None) -> Keys:
+def _window_keys(config: Settings, keys: Keys, default: int | None) -> Keys:
     """An absent window is the default one, and a null window is none."""
     windowed = config.values.get("sliding_window", default) is not None
     kinds = config.get("layer_types", [])
     allowed = ("sliding_attention",) if windowed else ("sliding_attention", "full_attention")
     if not isinstance(kinds, list) or any(kind not in allowed for kind in kinds):
         raise config.unsupported("layer_types", "the same kind of attention in every layer")
-    return {"attention.sliding_window": config.count("sliding_window", default)} if windowed else {}
+    if windowed:
+        return {"attention.sliding_window": config.count("sliding_window", default)}
+    if not kinds:
+        check_full_attention(config, keys["context_length"])
+    return {}
 
 
 def convert(tensors: Conversion) -> None:

@@ -8,7 +8,8 @@ from mxtile.native.program import Program
 from mxtile.runtime.architectures.base import Architecture, Keys
 from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
-from mxtile.runtime.architectures.dimensions import decoder_keys
+from mxtile.runtime.architectures.dimensions import check_routing, decoder_keys
+from mxtile.runtime.architectures.layer_kinds import CHUNK, check_full_attention
 from mxtile.runtime.architectures.rope import rope_keys
 
 CONTEXT, QWEN3_HEAD_SIZE, WINDOW, FULL_LAYERS, KV_HEADS, MOE_KV_HEADS = 32768, 128, 4096, 28, 32, 4
@@ -23,13 +24,12 @@ def _keys(
         full = config.count("max_window_layers", FULL_LAYERS, least=0) if full_layers is None else full_layers
         if full < keys["block_count"]:
             raise config.unsupported("use_sliding_window", "full attention in every layer")
-    kinds = config.get("layer_types", [])
-    if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
-        raise config.unsupported("layer_types", "full attention in every layer")
+    check_full_attention(config, keys["context_length"], spans=(CHUNK,))
     return keys
 
 
 def routing_keys(config: Settings) -> Keys:
+    check_routing(config)
     if not config.flag("norm_topk_prob", False):
         raise config.unsupported("norm_topk_prob", "routing weights that add up to 1")
     if config.count("decoder_sparse_step", 1) != 1:

@@ -13,7 +13,7 @@ from mxtile.runtime.architectures.delta_net import add_delta_net, convert_delta_
 from mxtile.runtime.architectures.dimensions import decoder_keys
 from mxtile.runtime.architectures.layer_kinds import full_attention_period, is_cheaper
 from mxtile.runtime.architectures.qwen import routing_keys
-from mxtile.runtime.architectures.rope import multimodal_rope_keys
+from mxtile.runtime.architectures.rope import check_sections, multimodal_rope_keys
 
 PERIOD, FFN_NORM = 4, "post_attention_norm"
 DEFAULTS = {
@@ -102,6 +102,7 @@ def _convert(tensors: Conversion) -> None:
 
 def _build(model: ModelFile) -> Program:
     decoder = Decoder(model, interleaved=False, partial_rope=True)
+    check_sections(decoder.keys)
     for layer in range(decoder.size.layers):
         if _is_recurrent(decoder.keys, layer):
             add_delta_net(decoder, layer)

@@ -1,5 +1,6 @@
 """Rotary position embeddings: from config.json to GGUF keys and factors, and from those to frequencies."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,19 +23,37 @@ SCALINGS = ("linear", "llama3", "yarn")
 SECTIONS = [11, 11, 10]
 """transformers' default shares of time, height and width among the pairs of a multimodal RoPE."""
 
+ORIGINAL_CONTEXT, ATTENTION_FACTOR = "original_max_position_embeddings", "rope.scaling.attn_factor"
+
 _PARAMETERS = {
     *("type", "rope_type", "rope_theta", "partial_rotary_factor", "factor"),
-    *("low_freq_factor", "high_freq_factor", "original_max_position_embeddings", "finetuned", *YARN_BETAS),
+    *("low_freq_factor", "high_freq_factor", ORIGINAL_CONTEXT, "finetuned", *YARN_BETAS),
 }
+_UNUSED_BY_YARN = ("attn_factor", "extrapolation_factor")
+"""Configs have them from YaRN's first code. transformers does not read them, and llama.cpp does not apply them."""
+_YARN_PARAMETERS = {"attention_factor", "mscale", "mscale_all_dim", "truncate", *_UNUSED_BY_YARN}
+
+log = logging.getLogger(__name__)
+
+
+def rope_table(config: Settings, key: str) -> dict[str, Any]:
+    """Without its nulls, and with the type under its present name."""
+    given = {name: value for name, value in config.table(key).items() if value is not None}
+    return {"rope_type": given["type"], **given} if "type" in given else given
 
 
 def _gathered(config: Settings) -> dict[str, Any]:
     """The RoPE settings in one place, wherever the config's version of transformers put them."""
-    found = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    for table in ("rope_parameters", "rope_scaling"):
-        given = {key: value for key, value in config.table(table).items() if value is not None}
-        found |= {"rope_type": given["type"], **given} if "type" in given else given
-    return found
+    top = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    parameters, scaling = (rope_table(config, key) for key in ("rope_parameters", "rope_scaling"))
+    for key, value in top.items():
+        if scaling and key not in scaling and parameters.get(key, value) != value:
+            raise MxtileError(
+                f"{config.path} has both rope_scaling and rope_parameters, and transformers then passes over the "
+                f"latter with its {key}. Move the entries of rope_scaling into rope_parameters"
+            )
+    sections = {key: value for key, value in parameters.items() if key.startswith("mrope_")}
+    return top | sections | (scaling or parameters)
 
 
 def _parameters(config: Settings, scalings: Sequence[str] = SCALINGS) -> Settings:
@@ -43,7 +62,8 @@ def _parameters(config: Settings, scalings: Sequence[str] = SCALINGS) -> Setting
         raise rope.unsupported("rope_type", f"only {', '.join(['default', *scalings])} here")
     if rope.get("rope_type") is None and rope.number("factor", 1) != 1:
         raise MxtileError(f"{config.path}: the RoPE scaling has a factor but no rope_type. Add the type")
-    if unknown := sorted(found.keys() - _PARAMETERS):
+    is_yarn = rope.get("rope_type") == "yarn"
+    if unknown := sorted(found.keys() - _PARAMETERS - (_YARN_PARAMETERS if is_yarn else set())):
         raise rope.unsupported(unknown[0], "no such RoPE parameter")
     if rope.number("partial_rotary_factor", 1) != 1:
         raise rope.unsupported("partial_rotary_factor", "RoPE over the whole head")
@@ -53,7 +73,10 @@ def _parameters(config: Settings, scalings: Sequence[str] = SCALINGS) -> Setting
 
 
 def _original_context(config: Settings) -> int:
-    return _parameters(config).count("original_max_position_embeddings", config.get("max_position_embeddings"))
+    """As in transformers, one at the top of the config overrules the one among the RoPE settings."""
+    if config.get(ORIGINAL_CONTEXT) is not None:
+        return config.count(ORIGINAL_CONTEXT)
+    return _parameters(config).count(ORIGINAL_CONTEXT, config.get("max_position_embeddings"))
 
 
 def _unscaled(base: float, rotated: int) -> NDArray[np.float64]:
@@ -64,17 +87,53 @@ def plain_frequencies(base: float, rotated: int) -> Floats:
     return _unscaled(base, rotated).astype(np.float32)
 
 
+def _yarn_magnitude(factor: float, slope: float = 1.0) -> float:
+    return 1 + 0.1 * slope * math.log(max(factor, 1))
+
+
+def _yarn_keys(config: Settings, rope: Settings) -> dict[str, Any]:
+    if not rope.flag("truncate", True):
+        raise rope.unsupported("truncate", "YaRN that blends between whole pairs")
+    for key in _UNUSED_BY_YARN:
+        if rope.get(key, 1) != 1:
+            log.info("%s: YaRN's %s is not applied; transformers and llama.cpp do not apply it either", rope.path, key)
+    context = _original_context(config)
+    factor = rope.number("factor", None if rope.get("factor") else config.count("max_position_embeddings") / context)
+    keys = {"rope.scaling.factor": factor, "rope.scaling.original_context_length": context}
+    keys |= {f"rope.scaling.yarn_{name}": float(rope.number_if_set(name, usual)) for name, usual in YARN_BETAS.items()}
+    magnitude = usual = _yarn_magnitude(factor)
+    if rope.get("attention_factor") is not None:
+        magnitude = rope.number("attention_factor")
+    elif rope.get("mscale") and rope.get("mscale_all_dim"):
+        above, below = (_yarn_magnitude(factor, rope.number(key)) for key in ("mscale", "mscale_all_dim"))
+        magnitude = above / below
+    # llama.cpp has no key that replaces the usual magnitude, but it has one that multiplies it.
+    return keys if magnitude == usual else keys | {ATTENTION_FACTOR: float(np.float32(magnitude / usual))}
+
+
 def rope_keys(
     config: Settings, default_base: float = DEFAULT_BASE, scalings: Sequence[str] = SCALINGS
 ) -> dict[str, Any]:
     rope = _parameters(config, scalings)
     keys: dict[str, Any] = {"rope.freq_base": rope.number("rope_theta", default_base)}
     if (scaling := rope.get("rope_type")) in ("linear", "yarn"):
-        keys |= {"rope.scaling.type": scaling, "rope.scaling.factor": rope.number("factor")}
-    if scaling == "yarn":
-        keys["rope.scaling.original_context_length"] = _original_context(config)
-        keys |= {f"rope.scaling.yarn_{name}": rope.number(name, default) for name, default in YARN_BETAS.items()}
+        keys["rope.scaling.type"] = scaling
+        keys |= _yarn_keys(config, rope) if scaling == "yarn" else {"rope.scaling.factor": rope.number("factor")}
     return keys
+
+
+def _for_text(sections: list[int], head_size: int) -> list[int]:
+    """llama.cpp deals the pairs to the axes in turn, and does not turn one whose axis has had its share."""
+    pairs = sum(sections)
+    if 0 < pairs <= head_size and all(pair // 3 < sections[pair % 3] for pair in range(pairs)):
+        return sections
+    return [(head_size // 2 + 2 - axis) // 3 for axis in range(3)]
+
+
+def check_sections(keys: Settings) -> None:
+    sections = keys.get("rope.dimension_sections")
+    if isinstance(sections, np.ndarray) and sections[len(SECTIONS) :].any():
+        raise keys.unsupported("rope.dimension_sections", "sections for time, height and width only")
 
 
 def multimodal_rope_keys(config: Settings, head_size: int) -> dict[str, Any]:
@@ -92,7 +151,8 @@ def multimodal_rope_keys(config: Settings, head_size: int) -> dict[str, Any]:
     plain = {key: value for key, value in found.items() if key not in ("mrope_section", "mrope_interleaved")}
     tables = {"rope_parameters": plain | {"partial_rotary_factor": 1}, "rope_scaling": None}
     keys = rope_keys(replace(config, values={**config.values, **tables}), scalings=("linear", "yarn"))
-    return keys | {"rope.dimension_count": rotated, "rope.dimension_sections": np.array([*sections, 0], np.int32)}
+    stored = np.array([*_for_text([int(count) for count in sections], head_size), 0], np.int32)
+    return keys | {"rope.dimension_count": rotated, "rope.dimension_sections": stored}
 
 
 def rope_factors(config: Settings, head_size: int) -> Floats | None:
@@ -112,18 +172,27 @@ def _yarn_slowed(keys: Settings, base: float, rotated: int) -> NDArray[np.float6
     """How much of the slowing each pair gets, from 0 to 1."""
     if base <= 1:
         raise keys.unsupported("rope.freq_base", "YaRN for bases above 1")
-    context = keys.count("rope.scaling.original_context_length", keys.get("context_length"))
+    context = keys.count("rope.scaling.original_context_length", 0, least=0) or keys.count("context_length")
     betas = (keys.number(f"rope.scaling.yarn_{name}", default) for name, default in YARN_BETAS.items())
     fast, slow = (rotated / 2 * math.log(context / (2 * math.pi * turns), base) for turns in betas)
     first, last = max(math.floor(fast), 0), min(math.ceil(slow), rotated - 1)
-    return np.clip((np.arange(rotated // 2) - first) / max(last - first, 1), 0, 1)
+    return np.clip((np.arange(rotated // 2) - first) / (last - first or 1), 0, 1)
+
+
+def _scaling_factor(keys: Settings) -> float:
+    newer = keys.get("rope.scaling.factor") is not None
+    return keys.number_if_set("rope.scaling.factor" if newer else "rope.scale_linear", 1)
+
+
+def attention_factor(keys: Settings) -> float:
+    """What the turned part of both queries and keys is multiplied by in every layer, with or without scaling."""
+    return keys.number(ATTENTION_FACTOR, 1)
 
 
 def rope_magnitude(keys: Settings) -> float:
-    """What YaRN multiplies the turned part of both queries and keys by."""
-    if keys.get("rope.scaling.type") != "yarn":
-        return 1.0
-    return 1 + 0.1 * math.log(max(keys.number("rope.scaling.factor"), 1))
+    """The same where the scaling applies, since YaRN adds a factor of its own."""
+    is_yarn = keys.get("rope.scaling.type") == "yarn"
+    return attention_factor(keys) * (_yarn_magnitude(_scaling_factor(keys)) if is_yarn else 1)
 
 
 def rotated_size(keys: Settings, head_size: int, partial: bool) -> int:
@@ -137,15 +206,12 @@ def rope_frequencies(keys: Settings, rotated: int, factors: Floats | None) -> Fl
     scaling = keys.text("rope.scaling.type", "linear")
     if scaling not in ("none", "linear", "yarn"):
         raise keys.unsupported("rope.scaling.type", "linear and yarn scaling")
-    for option in ("attn_factor", "yarn_attn_factor", "yarn_ext_factor", "yarn_log_multiplier", "yarn_truncate"):
-        if keys.get(f"rope.scaling.{option}") is not None:
-            raise keys.unsupported(f"rope.scaling.{option}", "scaling without this option")
     base = keys.number("rope.freq_base", DEFAULT_BASE)
     frequencies = _unscaled(base, rotated)
     if scaling == "yarn":
-        frequencies *= 1 + _yarn_slowed(keys, base, rotated) * (1 / keys.number("rope.scaling.factor") - 1)
+        frequencies *= 1 + _yarn_slowed(keys, base, rotated) * (1 / _scaling_factor(keys) - 1)
     if scaling == "linear":
-        frequencies /= keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 1))
+        frequencies /= _scaling_factor(keys)
     if factors is not None:
         if factors.min() <= 0:
             raise MxtileError(f"{keys.path}: {FACTORS} holds a factor that is not positive. Get an intact copy")

@@ -1,6 +1,7 @@
 """Takes a model's tensors as the operands of ops, checking each shape against the hyperparameters."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -40,6 +41,18 @@ class Tensors:
             self._unused.pop(sibling.name, None)
         scales = self._model.scales(name)
         return Weight(name, tensor.format, tensor.layout, *as_matrices(shape), tensor.read(), *scales)
+
+    def halves(self, name: str, parts: Iterable[str], experts: int, rows: int, columns: int) -> list[Weight]:
+        """The first and the last `rows` of each expert, under the names in `parts`. These are copies."""
+        whole = self.weight(name, experts, 2 * rows, columns)
+        if problem := whole.layout.misfit((experts, rows, columns)):
+            raise MxtileError(f"{self._model.path}: tensor {name} cannot be halved, as {problem}. Use --layout ggml")
+        header, body = np.split(whole.data, [whole.layout.header_bytes])
+        pieces = body.reshape(experts, 2, -1)
+        return [
+            replace(whole, name=part, rows=rows, data=np.concatenate([header, *pieces[:, half]]))
+            for half, part in enumerate(parts)
+        ]
 
     def values(self, name: str, *shape: int, factors: float | Floats = 1.0) -> Floats:
         self._take(name, shape)

@@ -179,7 +179,7 @@ def with_first(byte):
         (modelopt, {"weight_scale": with_first(0x7F)}, "weight_scale holds a scale that is negative or not finite"),
         (modelopt, {"weight_scale": with_first(0x90)}, "weight_scale holds a scale that is negative"),
         (modelopt, {"weight_scale": np.ones((128, 4), FP8)}, "not NVFP4, MXFP4 or MXFP6"),
-        (modelopt, {"pre_quant_scale": np.ones(128, np.float32)}, "no place for tensor .*pre_quant_scale"),
+        (modelopt, {"pre_quant_scale": np.ones(128, np.float32)}, "SmoothQuant.*pre_quant_scale"),
         (compressed, {"weight_global_scale": np.float32([0])}, "not finite"),
         (fp8(), {"weight": with_first(0xFF)}, "q_proj.weight holds NaN"),
         (fp8(), {"weight_scale": None}, "no weight_scale beside"),

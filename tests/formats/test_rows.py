@@ -11,8 +11,8 @@ HEAD_ORDER = [head + row for head in range(0, 24, 6) for row in (0, 3, 1, 4, 2, 
 VIEWS = {
     "interleaved": (rows.interleave_heads(MATRIX, 6), VALUES.reshape(24, 6)[HEAD_ORDER]),
     "bias": (rows.interleave_heads(rows.from_values("bias", VALUES.ravel()[:24]), 6), VALUES.ravel()[HEAD_ORDER]),
-    "part": (rows.expert_rows(FUSED, 3, 4), VALUES[:, 3:7]),
-    "part of transposed": (rows.expert_rows(rows.transpose_experts(FUSED), 1, 5), VALUES.swapaxes(1, 2)[:, 1:]),
+    "part": (rows.some_rows(FUSED, 3, 4), VALUES[:, 3:7]),
+    "part of transposed": (rows.some_rows(rows.transpose_experts(FUSED), 1, 5), VALUES.swapaxes(1, 2)[:, 1:]),
     "stacked": (rows.stack_experts(*(rows.from_values("one", matrix) for matrix in VALUES)), VALUES),
 }
 

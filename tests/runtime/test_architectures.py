@@ -54,7 +54,7 @@ def test_weights_are_views_of_the_file_and_a_tied_head_is_the_embedding(model):
         ("llama.rope.freq_base", np.float64(-1), "freq_base is -1"),
         ("llama.rope.dimension_count", 16, "dimension_count = 16 is not supported"),
         ("llama.rope.scaling.type", "longrope", "'longrope' is not supported"),
-        ("llama.rope.scaling.attn_factor", 1.2, "attn_factor = 1.2 is not supported"),
+        ("llama.rope.scaling.attn_factor", -1.0, "attn_factor is -1"),
     ],
 )
 def test_wrong_hyperparameters_are_named(model, key, value, cause):

@@ -9,6 +9,7 @@ from tests.tiny_models import write_checkpoint
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "tie_word_embeddings": False}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 VARIANTS = {
     "llama": {},
     "llama-untied-biased": {"tie_word_embeddings": False, "attention_bias": True, "num_key_value_heads": 4},
@@ -17,6 +18,12 @@ VARIANTS = {
     "llama-llama3-rope": {"rope_scaling": {"rope_type": "llama3", **LLAMA3}},
     "llama-yarn": {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}},
     "llama-yarn-betas": {"rope_scaling": {"type": "yarn", "factor": 8.0, "beta_fast": 8.0, "beta_slow": 3.0}},
+    "llama-yarn-mscale": {"rope_scaling": YARN | {"factor": None, "mscale": 3.0, "mscale_all_dim": 0.7}},
+    "llama-yarn-context-at-top": {"rope_scaling": YARN, "original_max_position_embeddings": 16},
+    "llama-llama3-context-at-top": {
+        "rope_scaling": {"rope_type": "llama3", **LLAMA3},
+        "original_max_position_embeddings": 128,
+    },
     "mistral": MISTRAL | {"sliding_window": None},
     "mistral-window": MISTRAL | {"sliding_window": 7},
     "granitemoe": {"architecture": "granitemoe"},
@@ -36,6 +43,8 @@ VARIANTS = {
         "attention_bias": True,
         "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
     },
+    "qwen3-yarn-attn-factor": {"architecture": "qwen3", "rope_scaling": YARN | {"attn_factor": 0.8782488562869419}},
+    "qwen3-yarn-attention-factor": {"architecture": "qwen3", "rope_scaling": YARN | {"attention_factor": 0.9}},
     "qwen3moe": {"architecture": "qwen3moe"},
     "qwen35": {"architecture": "qwen35"},
     "qwen35-yarn-recurrent-last": {

@@ -1,0 +1,51 @@
+"""The matrices that llama.cpp's converter stacks into one with --fuse-qkv and --fuse-gate-up-exps."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mxtile.formats import rows
+from mxtile.formats.checksums import ChecksumGuard
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.gguf_spec import CHECKSUMS_KEY, LIST_CHECKSUM_KEY
+from mxtile.formats.model import ModelFile, Tensor
+from mxtile.formats.table import PlainFormat
+from mxtile.runtime.architectures.base import hyperparameters
+from mxtile.runtime.architectures.dimensions import read_dimensions
+
+QKV, GATE_UP = "attn_qkv", "ffn_gate_up_exps"
+PARTS = {QKV: ("attn_q", "attn_k", "attn_v"), GATE_UP: ("ffn_gate_exps", "ffn_up_exps")}
+
+_FUSED = re.compile(rf"(blk\.[0-9]+\.)({QKV}|{GATE_UP})(\.\w+)")
+
+
+def _parts(model: ModelFile, tensor: Tensor) -> Iterator[Tensor]:
+    found = _FUSED.fullmatch(tensor.name)
+    # A Gated DeltaNet layer has no attn_output, and its attn_qkv is one matrix.
+    if not found or (found[2] == QKV and found[1] + "attn_output.weight" not in model.tensors):
+        yield tensor
+        return
+    (block, kind, suffix), size = found.groups(), read_dimensions(hyperparameters(model))
+    keys, first = size.kv_heads * size.head_size, 0
+    counts = (tensor.shape[0] - 2 * keys, keys, keys) if kind == QKV else (size.inner, size.inner)
+    is_scale = suffix not in (".weight", ".bias")
+    if not is_scale and (min(counts) < 1 or sum(counts) != tensor.shape[-2:][0]):  # In a draft head, not yet checked.
+        raise MxtileError(f"{model.path}: tensor {tensor.name} has the shape {list(tensor.shape)}. Get an intact copy")
+    for name, count in zip(PARTS[kind], counts, strict=True):
+        yield replace(tensor if is_scale else rows.some_rows(tensor, first, count), name=block + name + suffix)
+        first += count
+
+
+def unfused(model: ModelFile) -> ModelFile:
+    """An unquantized model as its checkpoint would give it, so that recipes and calibration see each matrix.
+
+    A quantized model is returned as it is.
+    """
+    if not all(isinstance(tensor.format, PlainFormat) for tensor in model.tensors.values()):
+        return model
+    tensors = {part.name: part for tensor in model.tensors.values() for part in _parts(model, tensor)}
+    if tensors.keys() == model.tensors.keys():
+        return model
+    ChecksumGuard(model).check(model.tensors.values())  # The checksums do not apply to the parts.
+    metadata = {key: value for key, value in model.metadata.items() if key not in (CHECKSUMS_KEY, LIST_CHECKSUM_KEY)}
+    return replace(model, metadata=metadata, tensors=tensors)
