@@ -1,6 +1,7 @@
 """What `quantize` and `repack` share: the layout option, and the report on the file."""
 
-from collections.abc import Mapping, Sized
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -30,17 +31,34 @@ def _described(change: "Change | None") -> dict[str, Any]:
     return vars(change) | {"note": change.note or None}
 
 
+def _listed(names: Sequence[str], last: str) -> str:
+    return f" {last} ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def _loading(result: "Written", dry_run: bool) -> str:
+    """Which programs load the file, and why the others do not."""
+    loading = f"{'Would load' if dry_run else 'Loads'} in {_listed(result.loads_in or ['no program'], 'and')}"
+    if "llama.cpp" in result.loads_in and not all(tensor.weights for tensor in result.tensors):
+        loading += " (a recent build, for the scales beside its matrices)"
+    causes: dict[str, list[str]] = defaultdict(list)
+    for program, obstacle in result.obstacles.items():
+        if obstacle:
+            causes[obstacle].append(program)
+    return "; ".join([loading, *(f"not in {_listed(names, 'or')}, as {cause}" for cause, names in causes.items())])
+
+
 def print_written(
     result: "Written", details: Mapping[str, Any], *, json: bool, verdict: str = "", dry_run: bool = False
 ) -> None:
-    """`details` are further JSON keys, and `verdict` ends the text."""
+    """`details` are further JSON keys, and `verdict` ends the line about the size."""
     from mxtile.formats.summary import describe_tensor, format_totals
 
     tensors = [describe_tensor(tensor) | _described(result.changes.get(tensor.name)) for tensor in result.tensors]
     formats = format_totals(result.tensors)
     if json:
         figures = {"output": result.output, "bytes": result.bytes, "bits_per_weight": result.bits_per_weight}
-        print_json({**figures, **details, "lossless": not result.inexact, "formats": formats, "tensors": tensors})
+        verdicts = {"lossless": not result.inexact, "loads_in": result.loads_in}
+        print_json({**figures, **details, **verdicts, "formats": formats, "tensors": tensors})
         return
     if dry_run:
         print_tensors(tensors, {"note": [tensor["note"] or "" for tensor in tensors]})
@@ -51,3 +69,4 @@ def print_written(
     print_formats(formats)
     facts = filter(None, (human_bytes(result.bytes), f"{result.bits_per_weight:.2f} bits per weight", verdict))
     print_text(f"\n{'Would write' if dry_run else 'Wrote'} {one_line(result.output)}: {', '.join(facts)}")
+    print_text(one_line(_loading(result, dry_run)))

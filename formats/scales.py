@@ -16,9 +16,10 @@ def input_range(format: Format) -> float:
     return E4M3.largest * (NVFP4.element.largest if format is NVFP4 else 1)
 
 
-def sibling_tensors(name: str, weight: Floats | None, inputs: Floats) -> tuple[Tensor, ...]:
+def sibling_tensors(name: str, weight: Floats | None, inputs: Floats | None = None) -> tuple[Tensor, ...]:
     """Input scales are left out if none is calibrated."""
-    scales = {WEIGHT_SCALE_SUFFIX: weight, INPUT_SCALE_SUFFIX: inputs if (inputs != UNCALIBRATED).any() else None}
+    is_calibrated = inputs is not None and (inputs != UNCALIBRATED).any()
+    scales = {WEIGHT_SCALE_SUFFIX: weight, INPUT_SCALE_SUFFIX: inputs if is_calibrated else None}
     return tuple(from_values(sibling_name(name, end), values) for end, values in scales.items() if values is not None)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_writer import gguf_size
 from mxtile.formats.model import WEIGHT_SCALE_SUFFIX, ModelFile, Tensor, TensorInfo
-from mxtile.formats.table import MXFP6, MXFP8, NVFP4, Q8_0, BlockFormat, Format, layout_of
+from mxtile.formats.table import MXFP4, MXFP6, MXFP8, NVFP4, Q8_0, BlockFormat, Format, layout_of
 from mxtile.recipes.budget import Assignment, Budget
 from mxtile.recipes.export import foreseen
 from mxtile.recipes.moves import takes_siblings
@@ -105,8 +105,8 @@ class Mixing:
         if self.layout == "ggml":
             with foreseen(plan, Path()) as file:
                 metadata, entries = contents_in_layout(file, self.layout)
-            # Whether Q8_0 needs a weight scale beside it to carry MXFP6 shows only once that is rounded.
-            carried = (t for t in plan.tensors if t.format is MXFP6 and takes_siblings(self.model, t.name))
+            # Whether these need a weight scale beside them shows only once they are rounded.
+            carried = (t for t in plan.tensors if t.format in (MXFP6, MXFP4) and takes_siblings(self.model, t.name))
             entries += [t.scale_sibling(WEIGHT_SCALE_SUFFIX) for t in carried]
         return metadata, entries
 

@@ -1,25 +1,25 @@
 """Decides what becomes of each tensor of a GGUF in another layout, and converts its rows."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
-from mxtile.formats.arrays import Bytes, Shape
+from mxtile.formats.arrays import Bytes, Floats, Shape
 from mxtile.formats.elements import E8M0
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.layouts import BlockLayout, as_matrices
 from mxtile.formats.model import ModelFile, Tensor, TensorInfo
 from mxtile.formats.q8_rounding import round_to_q8
-from mxtile.formats.rows import expert_slices
+from mxtile.formats.rows import RowTensor, expert_slices
 from mxtile.formats.scales import UNCALIBRATED, header_and_siblings, sibling_tensors
-from mxtile.formats.table import MXFP8, Q8_0, BlockFormat, Format, layout_of
+from mxtile.formats.table import MXFP4, MXFP8, NVFP4, Q8_0, BlockFormat, layout_of
 from mxtile.native.packing.binding import pack, relay, unpack
 from mxtile.recipes.originals import Original
 from mxtile.recipes.parallel import stop_point
-from mxtile.recipes.q8_carrier import Blocks, Carrier, shifted_carrier
-from mxtile.runtime.architectures.conversion import HEAD
+from mxtile.recipes.q8_carrier import INVALID, Blocks, Carrier, count_scales, floored_carriers, shifted_carrier
 
 _TAKES_SIBLINGS = re.compile(
     r"(output|blk\.\d+\.(attn_(q|k|v|qkv|output|gate)|ffn_(gate|up|down)(_exps|_shexp)?|ssm_(in|out|alpha|beta)))"
@@ -100,15 +100,28 @@ class _OutOfQ8(Move):
         return pack(self.layout, *blocks), Loss()
 
 
+@dataclass(frozen=True, eq=False)
+class _Shifted(Move):
+    """Powers of two move between the weight scales and the E8M0 block scales."""
+
+    shifts: tuple[int, ...] = field(kw_only=True)
+
+    def convert(self, body: Bytes, expert: int, rows: int) -> tuple[Bytes, Loss]:
+        codes, scales = unpack(self.source.layout, body, rows, self.shape[-1])
+        return pack(self.layout, codes, scales + np.uint8(self.shifts[expert] % 256)), Loss()
+
+
+@dataclass(frozen=True, eq=False)
+class _Twice(Move):
+    first: Move = field(kw_only=True)
+    second: Move = field(kw_only=True)
+
+    def convert(self, body: Bytes, expert: int, rows: int) -> tuple[Bytes, Loss]:
+        return self.second.convert(self.first.convert(body, expert, rows)[0], expert, rows)
+
+
 def _unchanged(tensor: Tensor, note: str = "") -> Move:
     return Move(tensor.name, tensor.shape, tensor.format, tensor.layout, tensor, tensor.header(), note=note)
-
-
-def check_exportable(name: str, format: Format, where: object, remedy: str) -> None:
-    if format is MXFP8:
-        raise MxtileError(
-            f"{where}: the ggml layout cannot hold tensor {name}, as stock llama.cpp has no type for mxfp8. {remedy}"
-        )
 
 
 def _carries_exactly(carrier: Carrier, tensor: Tensor, expert: int) -> bool:
@@ -122,47 +135,88 @@ def _carries_exactly(carrier: Carrier, tensor: Tensor, expert: int) -> bool:
     return True
 
 
-def _carrier(
-    model: ModelFile, tensor: Tensor, format: BlockFormat, expert: int, scale: float, scan: bool
-) -> tuple[Carrier, bool]:
-    """The weight scale goes into the blocks' if that is exact, or else into a sibling.
+def _carriers(
+    model: ModelFile, tensor: Tensor, format: BlockFormat, scales: Floats, scan: bool
+) -> tuple[Sequence[Carrier], bool]:
+    """The weight scales go into the blocks' if nothing that matters is lost that way, or else into a sibling.
 
     Also says whether the result can return to `format`.
     """
-    carrier = Carrier(format, scale)
+    carriers = [Carrier(format, scale) for scale in scales.tolist()]
     if format.scale is not E8M0:
-        return carrier, False
-    if not scan or _carries_exactly(carrier, tensor, expert):
-        return carrier, True
+        return carriers, False
+    exact = [not scan or _carries_exactly(carrier, tensor, expert) for expert, carrier in enumerate(carriers)]
+    if all(exact):
+        return carriers, True
+    counts = [count_scales(format, _matrix(tensor, expert)) for expert in range(len(carriers))]
+    if floored := floored_carriers(carriers, counts):
+        return floored, True
     if not takes_siblings(model, tensor.name):
-        return carrier, False
-    return shifted_carrier(format, scale, _matrix(tensor, expert)), True
+        return carriers, False
+    found = zip(carriers, exact, counts, strict=True)
+    return [c if fits else shifted_carrier(format, c.weight_scale, used) for c, fits, used in found], True
+
+
+def _exponent_shifts(tensor: Tensor, factors: Floats, scan: bool) -> tuple[int, ...] | None:
+    """What to add to each expert's E8M0 scales to multiply it by its factor, if that is possible."""
+    fractions, exponents = np.frexp(factors)
+    if (fractions != 0.5).any():
+        return None
+    layout, shifts = tensor.layout, tuple((exponents - 1).tolist())
+    assert isinstance(layout, BlockLayout)
+    for expert, shift in enumerate(shifts):
+        for start, stop in long_slices(tensor.shape, expert) if shift and scan else ():
+            scales = layout.unpack_scales(tensor.rows(start, stop), stop - start, tensor.shape[-1])
+            if int(scales.min()) + shift < 0 or int(scales.max()) + max(shift, 0) >= INVALID:
+                return None
+    return shifts
 
 
 def _exported(model: ModelFile, tensor: Tensor, format: BlockFormat, scan: bool) -> Move:
-    check_exportable(
-        tensor.name, format, model.path, "Choose the tile or cpu layout, or quantize again with q8_0 in its place"
-    )
-    name, (weight, inputs), stock = tensor.name, model.scales(tensor.name), layout_of(format, "ggml")
-    original = Original(format, weight, inputs)
-    if stock.name == "ggml" and takes_siblings(model, name):
-        return Move(name, tensor.shape, format, stock, tensor, siblings=sibling_tensors(name, weight, inputs))
-    if stock.name == "ggml" and (weight == 1).all():
-        return Move(name, tensor.shape, format, stock, tensor, b"", (), original if (inputs != 1).any() else None)
+    """Siblings keep ollama and older builds of llama.cpp from running a file, so a tensor gets one only if it must.
 
-    found = (_carrier(model, tensor, format, expert, scale, scan) for expert, scale in enumerate(weight.tolist()))
-    carriers, returns = zip(*found, strict=True)
+    Input scales go into `original`, but for NVFP4's, which are part of that stock type.
+    """
+    if format is MXFP8:
+        raise MxtileError(
+            f"{model.path}: the ggml layout cannot hold tensor {tensor.name}, as llama.cpp has no type for mxfp8. "
+            "Choose the tile or cpu layout, or quantize again with --layout ggml"
+        )
+    name, (weight, inputs), stock = tensor.name, model.scales(tensor.name), layout_of(format, "ggml")
+    original, stored = Original(format, weight, inputs), (name, tensor.shape, format, stock, tensor, b"")
+    if format is MXFP4 and (shifts := _exponent_shifts(tensor, weight, scan)):
+        return _Shifted(*stored, (), original, shifts=shifts)
+    if format is MXFP4 and takes_siblings(model, name):
+        return Move(*stored, sibling_tensors(name, weight), original)
+    if format is NVFP4 and takes_siblings(model, name):
+        return Move(*stored, sibling_tensors(name, weight if (weight != 1).any() else None, inputs))
+    if format is NVFP4 and (weight == 1).all():
+        return Move(*stored, (), original if (inputs != UNCALIBRATED).any() else None)
+
+    carriers, returns = _carriers(model, tensor, format, weight, scan)
     remaining = np.array([carrier.sibling_scale for carrier in carriers], np.float32)
-    if name == HEAD:  # Older builds refuse siblings beside a head that is not NVFP4. `original` keeps the scale.
-        inputs = np.full_like(inputs, UNCALIBRATED)
-    siblings = (
-        sibling_tensors(name, remaining if (remaining != 1).any() else None, inputs)
-        if takes_siblings(model, name)
-        else ()
-    )
+    siblings = sibling_tensors(name, remaining if (remaining != 1).any() else None)
     cause = f"llama.cpp has no {format.name}" if stock.name != "ggml" else "llama.cpp reads no scale beside it"
-    stored = name, tensor.shape, Q8_0, Q8_0.layouts[0], tensor, b"", siblings, original if all(returns) else None
-    return _IntoQ8(*stored, f"q8_0 instead of {format.name}, as {cause}", carriers=carriers)
+    carried = name, tensor.shape, Q8_0, Q8_0.layouts[0], tensor, b"", siblings, original if returns else None
+    return _IntoQ8(*carried, f"q8_0 instead of {format.name}, as {cause}", carriers=tuple(carriers))
+
+
+def _exported_again(model: ModelFile, tensor: Tensor, original: Original, scan: bool) -> Move:
+    """A tensor that an earlier export gave siblings, which it may not need."""
+    back = plan_move(model, tensor, "cpu", original, scan=scan)
+    if not isinstance(back.format, BlockFormat) or not back.layout.header_bytes:
+        return _unchanged(tensor)
+    experts, rows, _ = as_matrices(tensor.shape)
+
+    def read(start: int, stop: int) -> Bytes:
+        return back.convert(tensor.rows(start, stop), start // rows, stop - start)[0]
+
+    whole = partial(read, 0, experts * rows)
+    restored = RowTensor(tensor.name, tensor.shape, back.format, back.layout, whole, read, head=back.header)
+    between = replace(model, tensors={entry.name: entry for entry in (restored, *(back.siblings or ()))})
+    out = _exported(between, restored, back.format, scan)
+    stored = out.name, out.shape, out.format, out.layout, tensor, b"", out.siblings, out.original, out.note
+    return _Twice(*stored, first=back, second=out)
 
 
 def _restored(model: ModelFile, tensor: Tensor, original: Original, layout: str, scan: bool) -> Move:
@@ -186,6 +240,8 @@ def plan_move(model: ModelFile, tensor: Tensor, layout: str, original: Original 
     if layout == "ggml":
         if isinstance(format, BlockFormat) and tensor.layout.header_bytes:
             return _exported(model, tensor, format, scan)
+        if original and model.siblings(tensor.name):
+            return _exported_again(model, tensor, original, scan)
         return _unchanged(tensor)
     if format is Q8_0 and original:
         return _restored(model, tensor, original, layout, scan)
@@ -199,5 +255,12 @@ def plan_move(model: ModelFile, tensor: Tensor, layout: str, original: Original 
         problem = "a header cannot hold its scales"
     if problem:
         return _unchanged(tensor, f"the ggml layout instead of {layout}, as {problem}")
-    scales = header_and_siblings(tensor.name, tensor.shape, weight, original.input_scales if original else inputs)
-    return Move(tensor.name, tensor.shape, format, target, tensor, *scales)
+    shifts = None
+    if original and original.format is format:
+        inputs = original.input_scales
+        if format is MXFP4 and (weight == 1).all() and (original.weight_scales >= np.finfo(np.float32).tiny).all():
+            shifts = _exponent_shifts(tensor, np.reciprocal(original.weight_scales), scan)
+            weight = original.weight_scales if shifts else weight
+    stored = tensor.name, tensor.shape, format, target, tensor
+    scales = header_and_siblings(tensor.name, tensor.shape, weight, inputs)
+    return _Shifted(*stored, *scales, shifts=shifts) if shifts else Move(*stored, *scales)

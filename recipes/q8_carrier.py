@@ -6,8 +6,8 @@ times one F32 for the whole matrix.
 """
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, reduce
 
 import numpy as np
@@ -21,12 +21,21 @@ from mxtile.native.packing.binding import translate
 
 Blocks = tuple[Codes, Codes]
 """Codes [rows, columns] and scales [rows, blocks]."""
+Counts = NDArray[np.int64]
+"""For each scale byte, how many blocks of a matrix have it and hold a weight other than zero."""
 
 HALF_EXPONENTS = (-24, 15)
 SAFE_EXPONENT = 10
 """Up to this scale, a block's weights are within F16's range too, which matters where a GPU decodes to F16."""
 INVALID = 0xFF
 """Neither an E8M0 scale nor a code of 4 or 6 bits."""
+SCALES = np.arange(256, dtype=np.uint8)
+ORDINARY_QUANTILE, NEGLIGIBLE = 0.9, 1 / 32
+"""A change is not worth a sibling if its root mean square is at most this share of an ordinary block's step.
+
+Rounding to MXFP6 has already changed the weights by about half a step. A quantile, because one outlier must not excuse
+the loss of all else.
+"""
 
 
 def _step(format: BlockFormat) -> float:
@@ -60,15 +69,18 @@ class Carrier:
     format: BlockFormat
     weight_scale: float
     sibling_scale: float = 1.0
+    floor: int = 0
+    """The scale byte to which smaller ones are raised."""
 
-    def _steps(self, scales: Codes) -> NDArray[np.float64]:
+    def steps(self, scales: Codes) -> NDArray[np.float64]:
+        """What Q8_0's scales should be."""
         return E8M0.decode(scales).astype(np.float64) * (_step(self.format) * self.weight_scale / self.sibling_scale)
 
     @cached_property
     def _halves(self) -> tuple[NDArray[np.uint16], Bytes]:
         """For each scale byte, the nearest F16, and whether that misses."""
-        steps = self._steps(np.arange(256, dtype=np.uint8))
-        halves = nearest_scales(np.nan_to_num(steps))
+        steps = self.steps(SCALES)
+        halves = nearest_scales(np.nan_to_num(steps[SCALES.clip(self.floor)]))
         return halves.view(np.uint16), (halves != steps).astype(np.uint8)
 
     def misses(self, scales: Codes) -> NDArray[np.bool_]:
@@ -86,7 +98,7 @@ class Carrier:
         halves = self._halves[0].take(scales)
         if (missed := self.misses(scales)).any():
             codes, element = codes.reshape(*scales.shape, -1).copy(), self.format.element
-            ratios = np.nan_to_num(self._steps(scales[missed])) / halves[missed].view(np.float16)
+            ratios = np.nan_to_num(self.steps(scales[missed])) / halves[missed].view(np.float16)
             moved = missed.copy()
             moved[missed] = far = np.abs(ratios - 1) > np.finfo(np.float16).eps
             codes[moved] = element.encode(element.decode(codes[moved]) * ratios[far, None])
@@ -109,15 +121,36 @@ class Carrier:
         return codes, scales
 
 
-def shifted_carrier(format: BlockFormat, weight_scale: float, slices: Iterable[Blocks]) -> Carrier:
+def count_scales(format: BlockFormat, slices: Iterable[Blocks]) -> Counts:
+    counts = np.zeros(256, np.int64)
+    for codes, scales in slices:
+        counts += np.bincount(scales[_nonzero(format, codes)], minlength=256)
+    return counts
+
+
+def floored_carriers(carriers: Sequence[Carrier], counts: Sequence[Counts]) -> list[Carrier] | None:
+    """For the experts of a tensor in which F16 misses only blocks that are too small to matter, and otherwise None."""
+    floors = [int(np.argmin(carrier.misses(SCALES))) for carrier in carriers]
+    squared_error = 0.0
+    for carrier, used, floor in zip(carriers, counts, floors, strict=True):
+        if used[floor:][carrier.misses(SCALES)[floor:]].any() or used[INVALID]:
+            return None
+        steps, units = carrier.steps(SCALES), carrier.format.element.largest / _step(carrier.format)
+        squared_error += float(used[:floor] @ np.minimum(steps[floor] / 2, units * steps[:floor]) ** 2)
+    steps, blocks = np.concatenate([carrier.steps(SCALES) for carrier in carriers]), np.concatenate(counts)
+    order = np.argsort(steps)
+    ordinary = steps[order][np.searchsorted(np.cumsum(blocks[order]), ORDINARY_QUANTILE * blocks.sum())]
+    if squared_error > blocks.sum() * (NEGLIGIBLE * ordinary) ** 2:
+        return None
+    return [replace(carrier, floor=floor) for carrier, floor in zip(carriers, floors, strict=True)]
+
+
+def shifted_carrier(format: BlockFormat, weight_scale: float, counts: Counts) -> Carrier:
     """Leaves the weight scale to the sibling, with a power of two that brings the block scales into F16's range.
 
     Where they span more than that range, the largest are kept.
     """
-    used = np.zeros(256, bool)
-    for codes, scales in slices:
-        used[scales[_nonzero(format, codes)]] = True
-    exponents = np.log2(E8M0.values[:INVALID][used[:INVALID]].astype(np.float64) * _step(format))
+    exponents = np.log2(E8M0.values[:INVALID][counts[:INVALID] > 0].astype(np.float64) * _step(format))
     lowest, highest = (int(exponents.min()), int(exponents.max())) if exponents.size else (0, 0)
     shift = min(max(HALF_EXPONENTS[0] - lowest, min(0, SAFE_EXPONENT - highest)), HALF_EXPONENTS[1] - highest)
     sibling, limits = math.ldexp(weight_scale, -shift), np.finfo(np.float32)

@@ -20,6 +20,7 @@ from mxtile.recipes.cluster import Cluster
 from mxtile.recipes.encoding import Encoder
 from mxtile.recipes.export import foreseen, spooled
 from mxtile.recipes.job import SAVE_FLAG, Job, Request, prepare, with_weights
+from mxtile.recipes.loaders import obstacles
 from mxtile.recipes.notices import (
     report_duration,
     report_fallbacks,
@@ -69,7 +70,8 @@ def _write(
             return write_in_layout(staged, output, file, "ggml", workers, progress)
     if file:
         fill_gguf(file, plan.metadata, plan.entries, data)
-    return Written(output, gguf_size(plan.metadata, plan.entries), plan.entries, {})
+    found = obstacles(job.mixing.model, plan.entries)
+    return Written(output, gguf_size(plan.metadata, plan.entries), plan.entries, {}, obstacles=found)
 
 
 def _changes(plan: Plan, encoder: Encoder, by_layout: Mapping[str, Change]) -> dict[str, Change]:
@@ -146,4 +148,5 @@ def quantize(
     report_vanished(plan, encoder.errors)
     report_missing(plan, mixing.method)
     facts = mixing.recipe.name, mixing.method, calibrated.fallbacks if calibrated else Fallbacks(), written.inexact
-    return Quantized(written.output, written.bytes, written.tensors, _changes(plan, encoder, written.changes), *facts)
+    changes = _changes(plan, encoder, written.changes)
+    return Quantized(written.output, written.bytes, written.tensors, changes, *facts, obstacles=written.obstacles)

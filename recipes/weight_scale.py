@@ -8,7 +8,7 @@ import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.elements import E8M0
-from mxtile.formats.table import BlockFormat
+from mxtile.formats.table import MXFP4, BlockFormat
 from mxtile.native.search.binding import ScaleSearch
 from mxtile.recipes.parallel import stop_point
 
@@ -65,7 +65,10 @@ def sample_blocks(search: ScaleSearch, slices: Iterable[Floats], weights: int) -
 
 
 def choose_weight_scale(search: ScaleSearch, sample: SampledBlocks) -> float:
-    """The candidate with the least squared error, each with its best block scales."""
+    """The candidate with the least squared error, each with its best block scales.
+
+    MXFP4 keeps a power of two, which its stock type holds without a sibling. The best candidate would save 1%.
+    """
 
     def error(scale: float) -> float:
         stop_point()
@@ -73,4 +76,6 @@ def choose_weight_scale(search: ScaleSearch, sample: SampledBlocks) -> float:
         return float(exact + sample.stride * sampled)
 
     start = starting_scale(search.format, sample.maximum)
+    if search.format is MXFP4:
+        return start
     return min((float(np.float32(start * factor)) for factor in FACTORS), key=error)

@@ -1,7 +1,7 @@
 """What `quantize` and `repack` report."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from mxtile.formats.model import TensorInfo, bits_per_weight
@@ -33,6 +33,12 @@ class Written:
     tensors: Sequence[TensorInfo]
     changes: Mapping[str, Change]
     """By name; a sibling that is new has none."""
+    obstacles: Mapping[str, str | None] = field(kw_only=True)
+    """For `mxtile`, `llama.cpp` and `ollama`, why it would refuse the file or compute something else, if it would."""
+
+    @property
+    def loads_in(self) -> list[str]:
+        return [program for program, obstacle in self.obstacles.items() if obstacle is None]
 
     @property
     def bits_per_weight(self) -> float:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
@@ -5,8 +7,11 @@ import pytest
 from mxtile.formats import rows
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.scales import sibling_tensors
 from mxtile.formats.table import MXFP4, MXFP6, MXFP8, NVFP4, Q8_0
 from mxtile.formats.verify import verify
+from mxtile.recipes.originals import Original, original_keys
+from mxtile.recipes.q8_carrier import Carrier
 from mxtile.recipes.quantize import quantize
 from mxtile.recipes.repack import repack
 from tests.gguf_edits import (
@@ -78,12 +83,75 @@ def test_q8_0_needs_a_sibling_only_where_f16_falls_short(tmp_path, weight_scale,
     tile = write_tensors(tmp_path / "a.gguf", tensor)
     model = open_gguf(exported := repacked(tile, "ggml").output)
     assert_same(stock_weights(exported), weights(open_gguf(tile)))
-    assert ("blk.0.ffn_up.scale" in model.tensors) == bool(sibling)
-    assert model.scales(UP) == (np.float32(sibling or 1), 0.5)
+    assert list(model.tensors) == [UP, *["blk.0.ffn_up.scale"] * bool(sibling)]
+    assert model.scales(UP) == (np.float32(sibling or 1), 1)
     back = open_gguf(repacked(exported, "cpu").output)
     assert (list(back.tensors), back.tensors[UP].format) == ([UP], MXFP6)
     assert back.scales(UP) == (np.float32(weight_scale), 0.5)
     assert_same(weights(back), weights(model))
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("name", [EMBEDDING, EXPERTS])
+def test_blocks_too_small_to_matter_get_no_sibling_and_the_loss_is_told(tmp_path, name, seed):
+    """As in Granite 3.1 1B-A400M, where some blocks of the first experts are under 1e-20."""
+    rng = np.random.default_rng(seed)
+    codes, scales = random_blocks(MXFP6, (3, 32, 128) if name == EXPERTS else (96, 128), 119, 122)
+    small = rng.random(scales.shape) < 0.2
+    small[: seed % 2] = True  # A whole expert, or a row.
+    scales[small] = rng.integers(0, 112, small.sum())
+    tile = write_tensors(tmp_path / "a.gguf", block_tensor(name, MXFP6, codes, scales, 1 + rng.integers(16) / 16))
+    result, wanted = repacked(tile, "ggml"), open_gguf(tile).values(name)
+    errors = np.abs(stock_weights(result.output)[name] - wanted)
+    assert [tensor.name for tensor in result.tensors] == result.inexact == [name]
+    assert result.changes[name].layout_error == errors.max() < 1e-6
+    assert not errors.reshape(*scales.shape, -1)[~small].any()
+    back = open_gguf(repacked(result.output, "tile").output)
+    assert back.tensors[name].format is MXFP6
+    assert_same(weights(back), stock_weights(result.output))
+
+
+def test_an_outlier_does_not_excuse_the_loss_of_all_else(tmp_path):
+    codes, scales = random_blocks(MXFP6, (32, 128), 100, 103)
+    scales[0, 0] = 130
+    tile = write_tensors(tmp_path / "a.gguf", block_tensor(UP, MXFP6, codes, scales))
+    assert_same(stock_weights(repacked(tile, "ggml").output), weights(open_gguf(tile)))
+
+
+@pytest.mark.parametrize(
+    ("scales", "has_sibling"),
+    [
+        ([1, 1, 1], False),
+        ([2.0**-30, 1, 8], False),
+        ([1, 1.25, 1], True),
+        ([2.0**-120, 1, 1], True),
+        ([1, -2, 1], True),
+    ],
+)
+def test_mxfp4_takes_powers_of_two_into_its_blocks(tmp_path, scales, has_sibling):
+    experts = block_tensor(EXPERTS, MXFP4, *random_blocks(MXFP4, (3, 16, 64)))
+    siblings = sibling_tensors(EXPERTS, np.float32(scales), np.float32([3, 4, 5]))
+    tile = write_tensors(tmp_path / "a.gguf", experts, *siblings, metadata={"general.file_type": 1001})
+    model = there_and_back(tile, "ggml")
+    assert list(model.tensors) == [EXPERTS, *[siblings[0].name] * has_sibling]
+    assert_same(stock_weights(model.path), weights(open_gguf(tile)))
+
+
+def test_exporting_an_export_drops_the_siblings_that_it_does_not_need(tmp_path):
+    """The first release wrote one for every input scale, and for any block that F16 could not hold."""
+    codes, scales = random_blocks(MXFP6, (2, 16, 64), 119, 122)
+    scales[1, 5, 0] = 100
+    inputs, carrier = np.float32([0.5, 2]), Carrier(MXFP6, 1.5, 1.5 * 2.0**-6)
+    carried = block_tensor(EXPERTS, Q8_0, *carrier.widen((codes.reshape(32, -1), scales.reshape(32, -1))))
+    siblings = sibling_tensors(EXPERTS, np.float32([carrier.sibling_scale] * 2), inputs)
+    keys = original_keys({EXPERTS: Original(MXFP6, np.float32([1.5, 1.5]), inputs)})
+    old = write_tensors(tmp_path / "old.gguf", replace(carried, shape=codes.shape), *siblings, metadata=keys)
+    result = repacked(old, "ggml")
+    assert [tensor.name for tensor in result.tensors] == [EXPERTS]
+    for path, bound in ((old, 0), (result.output, 1e-7)):
+        back = open_gguf(repacked(path, "tile").output)
+        assert back.tensors[EXPERTS].format is MXFP6 and back.scales(EXPERTS)[1].tolist() == [0.5, 2]
+        assert np.abs(back.values(EXPERTS) - 1.5 * MXFP6.decode(codes, scales)).max() <= bound
 
 
 def test_the_scale_of_a_block_of_zeros_does_not_matter(tmp_path):
@@ -99,7 +167,7 @@ def test_the_scale_of_a_block_of_zeros_does_not_matter(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "format", "weight_scale", "low", "bound"),
-    [(EMBEDDING, MXFP6, 0.1, 115, 2**-11), (EMBEDDING, NVFP4, 0.1, 115, 1 / 250), (UP, MXFP6, 1, 20, 2**-40)],
+    [(EMBEDDING, MXFP6, 0.1, 115, 2**-11), (EMBEDDING, NVFP4, 0.1, 115, 1 / 250), (UP, MXFP6, 1, 20, 2**-24)],
     ids=["a scale with no place", "nvfp4 with no place for its scale", "too wide a range"],
 )
 def test_a_loss_is_small_and_counted(tmp_path, caplog, name, format, weight_scale, low, bound):

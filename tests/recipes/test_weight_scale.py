@@ -5,7 +5,7 @@ from mxtile.formats.table import MXFP4, MXFP6, MXFP8, NVFP4
 from mxtile.native.search.binding import ScaleSearch
 from mxtile.recipes.weight_scale import FACTORS, choose_weight_scale, sample_blocks, starting_scale
 
-each_format = pytest.mark.parametrize("format", [MXFP6, NVFP4, MXFP4, MXFP8], ids=lambda format: format.name)
+each_format = pytest.mark.parametrize("format", [MXFP6, NVFP4, MXFP8], ids=lambda format: format.name)
 
 
 def choose(format, values):
@@ -31,6 +31,12 @@ def test_a_sample_finds_a_scale_near_the_best_and_sees_rare_outliers(format):
     values[[77, 401, 1000], [300, 45, 170]] = 1337
     errors = candidate_errors(format, values)
     assert ScaleSearch(format).errors(values, choose(format, values)).sum() < 1.02 * min(errors)
+
+
+@pytest.mark.parametrize(("size", "scale"), [(1, 1), (2.0**-60, 2.0**-18)])
+def test_mxfp4_gets_a_power_of_two(size, scale):
+    values = np.random.default_rng(0).uniform(-3, 3, (64, 256)).astype(np.float32)
+    assert choose(MXFP4, values * np.float32(size)) == scale
 
 
 def test_weights_on_a_stretched_grid_are_kept_exactly():
