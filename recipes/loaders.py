@@ -19,7 +19,7 @@ from mxtile.recipes.stock_settings import HYBRIDS, WINDOW, UnexportableError, re
 from mxtile.runtime.architectures import build_program
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.gemma import PATTERN, PERIOD
-from mxtile.runtime.architectures.rope import DEFAULT_BASE, rope_magnitude
+from mxtile.runtime.architectures.rope import DEFAULT_BASE, FACTORS, rope_magnitude
 
 Obstacles = Mapping[str, str | None]
 """For each program, why it would refuse the file or compute something else; None if it would not."""
@@ -81,6 +81,12 @@ def _llama_cpp(model: ModelFile, tensors: Sequence[TensorInfo], runs: bool) -> s
     return llama_cpp_obstacle(model.metadata)
 
 
+def _splitter(model: ModelFile) -> str | None:
+    """The pre-tokenizer's name, if the tokenizer is byte-level."""
+    is_byte_level = str(model.metadata.get(tokenizer_keys.MODEL)) == tokenizer_keys.BYTE_LEVEL
+    return str(model.metadata.get(tokenizer_keys.PRE, "default")) if is_byte_level else None
+
+
 def _ollama_gemma(keys: Settings) -> str | None:
     window, pattern = keys.count(WINDOW, 0, least=0), keys.get(PATTERN, PERIOD)
     if isinstance(pattern, np.ndarray):
@@ -95,7 +101,6 @@ def _ollama_gemma(keys: Settings) -> str | None:
 
 def _ollama_engine(model: ModelFile, tensors: Sequence[TensorInfo]) -> str | None:
     architecture, keys = model.metadata[ARCHITECTURE_KEY], hyperparameters(model)
-    is_byte_level = model.metadata.get(tokenizer_keys.MODEL) == tokenizer_keys.BYTE_LEVEL
     fused = (
         ".attn_qkv_gate.",
         ".ssm_beta_alpha.",
@@ -108,10 +113,10 @@ def _ollama_engine(model: ModelFile, tensors: Sequence[TensorInfo]) -> str | Non
         return f"ollama leaves out YaRN's attention factor in {architecture}"
     if model.draft_tensors:
         return "ollama takes the draft head for one of the model's layers"
-    if architecture == "gemma3":
-        splits_alike = not is_byte_level or model.metadata.get(tokenizer_keys.PRE) == "gpt-2"
+    if splitter := _splitter(model):
+        splits_alike = splitter in (("gpt-2",) if architecture == "gemma3" else QWEN_SPLITTERS)
     else:
-        splits_alike = is_byte_level and model.metadata.get(tokenizer_keys.PRE) in QWEN_SPLITTERS
+        splits_alike = architecture == "gemma3" and not model.metadata.get(tokenizer_keys.ADD_SPACE_PREFIX, False)
     if not splits_alike:
         return f"ollama splits text as the published {architecture} models do, and this tokenizer does not"
     return _ollama_gemma(keys) if architecture == "gemma3" else None
@@ -129,8 +134,9 @@ def _ollama(model: ModelFile, tensors: Sequence[TensorInfo], runs: bool) -> str 
         return _ollama_engine(model, tensors)
     if hyperparameters(model).count("expert_count", 0, least=0) > OLLAMA_EXPERTS:
         return f"ollama takes at most {OLLAMA_EXPERTS} experts"
-    is_byte_level = model.metadata.get(tokenizer_keys.MODEL) == tokenizer_keys.BYTE_LEVEL
-    if is_byte_level and (splitter := model.metadata.get(tokenizer_keys.PRE, "default")) not in OLLAMA_SPLITTERS:
+    if FACTORS in model.tensors and model.metadata[ARCHITECTURE_KEY] != "llama":
+        return f"ollama's Granite has no {FACTORS}"
+    if (splitter := _splitter(model)) and splitter not in OLLAMA_SPLITTERS:
         return f"ollama does not know the pre-tokenizer {splitter}"
     return None
 

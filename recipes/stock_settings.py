@@ -75,10 +75,10 @@ def _yarn(model: ModelFile, architecture: str, keys: Settings, rotated: int) -> 
     if (factors := stock_rope.yarn_factors(keys, rotated)) is None:
         return Restatement()
     cause, removed = "llama.cpp passes over YaRN's beta_fast and beta_slow", dict.fromkeys(stock_rope.RAMP_KEYS)
-    if architecture in LIKE_LLAMA and FACTORS not in model.tensors:
-        return Restatement(removed, factors, cause)
     if context := stock_rope.equivalent_context(keys, rotated):
         return Restatement(removed | {stock_rope.ORIGINAL_CONTEXT: context}, None, cause)
+    if architecture in LIKE_LLAMA and FACTORS not in model.tensors:
+        return Restatement(removed, factors, cause)
     raise UnexportableError(model.path, f"{cause}, and its {architecture} has no other way to slow the same pairs")
 
 

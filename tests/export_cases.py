@@ -31,6 +31,7 @@ RESTATED = {
     "mixtral-window-betas": {"architecture": "mixtral", "sliding_window": WINDOW, **BETAS},
     "llama-betas": BETAS,
     "llama-betas-attention-factor": {"rope_scaling": BETAS["rope_scaling"] | {"attention_factor": 0.7}},
+    "granite-shifted-betas": {"architecture": "granite", **SHIFTED_BETAS},
     "granitemoe-betas": {"architecture": "granitemoe", **BETAS},
     "qwen2-shifted-betas": {"architecture": "qwen2", **SHIFTED_BETAS},
     "qwen3-shifted-betas": {"architecture": "qwen3", **SHIFTED_BETAS},

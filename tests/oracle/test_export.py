@@ -23,7 +23,7 @@ SAMPLE_CHARACTERS = 20_000
 @pytest.mark.parametrize("recipe", ["mxfp6", "nvfp4"])
 @pytest.mark.parametrize("source", MODELS)
 def test_tokens_and_perplexity_agree(mxtile, shared, tmp_path, source, recipe):
-    if llama_cpp.is_build_9222() and source == GRANITE:
+    if llama_cpp.is_build_9222() and (source, recipe) == (GRANITE, "nvfp4"):
         pytest.skip("llama.cpp 9222 gets Granite's experts wrong with siblings")
     sample = llama_cpp.evaluation_text(shared).read_text(encoding="utf-8")[:SAMPLE_CHARACTERS].rstrip()
     (text := tmp_path / "text").write_text(sample, encoding="utf-8")
@@ -31,6 +31,7 @@ def test_tokens_and_perplexity_agree(mxtile, shared, tmp_path, source, recipe):
     exported = repack(ours, tmp_path / "export.gguf", "ggml", threads=2)
     # A few blocks of Granite's experts are too near to zero for Q8_0.
     assert max(change.layout_error for change in exported.changes.values()) < 1e-15
+    assert ("ollama" in exported.loads_in) == (recipe == "mxfp6")
     assert llama_cpp.tokenize(exported.output, text) == Tokenizer(open_gguf(ours)).encode_prompt(sample)
     theirs = llama_cpp.perplexity(exported.output, text, context=CONTEXT, chunks=CHUNKS)
     (found,) = mxtile("eval", ours, "--text", text, "-c", CONTEXT, "--chunks", CHUNKS, "--json").json()["results"]
@@ -42,9 +43,9 @@ def test_tokens_and_perplexity_agree(mxtile, shared, tmp_path, source, recipe):
 @pytest.mark.parametrize("format", ["mxfp6", "nvfp4", "mxfp4"])
 @pytest.mark.parametrize("architecture", ["llama", "granitemoe"])
 def test_siblings_of_every_kind_are_applied(mxtile, tmp_path, architecture, format):
-    """The head is untied. The gate and up weights are so tiny that Q8_0 needs siblings too."""
-    if llama_cpp.is_build_9222() and (architecture == "granitemoe" or format == "mxfp4"):
-        pytest.skip("llama.cpp 9222 gets Granite's experts wrong with siblings, and refuses this MXFP4 file's")
+    """The head is untied. The gate and up weights are so tiny that Q8_0 needs siblings too. MXFP4 needs none."""
+    if llama_cpp.is_build_9222() and architecture == "granitemoe" and format != "mxfp4":
+        pytest.skip("llama.cpp 9222 gets Granite's experts wrong with siblings")
     folder = write_checkpoint(tmp_path / "in", architecture, tie_word_embeddings=False)
     factors = {"post_attention_layernorm": 2.0**16}
     factors |= dict.fromkeys(("gate_proj", "up_proj", "input_linear", "layer"), 2.0**-16)
@@ -53,7 +54,7 @@ def test_siblings_of_every_kind_are_applied(mxtile, tmp_path, architecture, form
     overrides = [f"*={format}", "token_embd=mxfp6"]
     result = quantize(str(folder), tmp_path / "export.gguf", overrides=overrides, layout="ggml", calibration="none")
     assert not result.altered_by_layout
-    assert any(tensor.name.startswith("blk.0.ffn_up") and not tensor.weights for tensor in result.tensors)
+    assert any(t.name.startswith("blk.0.ffn_up") and not t.weights for t in result.tensors) == (format != "mxfp4")
     (text := tmp_path / "text").write_text(CORPUS * 8)
     extent, logits = ("-c", 64, "-b", 64, "--chunks", 4, "-t", 1), tmp_path / "theirs.kld"
     llama_cpp.run("llama-perplexity", "-m", result.output, "-f", text, *extent, "--kl-divergence-base", logits)
@@ -94,6 +95,10 @@ def test_llama_cpp_splits_text_as_gemmas_tokenizer_does(tmp_path):
     [
         ("llama", "mxfp6"),
         ("llama", "nvfp4"),
+        ("llama", "mxfp4"),
+        ("granitemoe", "mxfp6"),
+        ("granitemoe", "mxfp4"),
+        ("qwen2", None),
         ("qwen2", "nvfp4"),
         ("qwen3", "nvfp4"),
         ("granite", "nvfp4"),
@@ -119,7 +124,7 @@ def test_a_calibrated_export_with_an_untied_head_loads(mxtile, tmp_path, archite
     llama_cpp.perplexity(exported, text, context=64, chunks=4, save=(logits := tmp_path / "theirs.kld"))
     (found,) = mxtile("eval", ours, "--text", text, "--reference", logits, "--json").json()["results"]
     # The two engines round activations differently, which sends a few tokens to other experts.
-    assert found["kld_median" if architecture in ("mixtral", "qwen3moe", "qwen35moe") else "kld_mean"] < 0.01
+    assert found["kld_median" if architecture.endswith(("mixtral", "moe")) else "kld_mean"] < 0.01
 
 
 @pytest.mark.parametrize("architecture", ["qwen35", "qwen35moe", "gemma3"])
