@@ -78,7 +78,7 @@ class Decoder:
                 biases = [self.tensors.values(f"{block}{part}.bias", width) for part, width in stacks[name].items()]
                 targets[name] = replace(targets[name], bias=np.concatenate(biases))
         self.ops.append(ops.Project(source, tuple(targets.values())))
-        found = []
+        found: list[Buffer] = []
         for name, target in targets.items():
             if name in stacks:
                 sizes = stacks[name].values()

@@ -10,6 +10,9 @@ from mxtile.runtime.architectures.layer_kinds import check_full_attention
 from mxtile.runtime.architectures.llama import convert
 from mxtile.runtime.architectures.rope import rope_keys
 
+ROPE_SWITCH = "rope.scaling.finetuned"
+"""For Granite, llama.cpp takes this key to say whether there is RoPE at all."""
+
 
 def _keys(config: Settings, experts: Keys | None = None) -> Keys:
     keys = decoder_keys(config)
@@ -36,7 +39,9 @@ def _build(model: ModelFile) -> Program:
     if decoder.size.experts and decoder.size.shared:
         raise keys.unsupported("expert_shared_feed_forward_length", "Granite without a shared expert")
     scale = keys.number_if_set("attention.scale", decoder.size.head_size**-0.5)
-    turned = keys.flag("rope.scaling.finetuned", True)  # For Granite, llama.cpp takes this as the switch for RoPE.
+    turned = keys.flag(ROPE_SWITCH, True)
+    if not turned and keys.prefix != "granite.":  # The file asks for no RoPE, and llama.cpp applies it all the same.
+        raise keys.unsupported(ROPE_SWITCH, "Granite MoE with RoPE")
     for layer in range(decoder.size.layers):
         decoder.attention(layer, scale=scale, turned=turned)
         decoder.feed_forward(layer)

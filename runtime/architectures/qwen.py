@@ -12,7 +12,7 @@ from mxtile.runtime.architectures.dimensions import check_routing, decoder_keys
 from mxtile.runtime.architectures.layer_kinds import CHUNK, check_full_attention
 from mxtile.runtime.architectures.rope import rope_keys
 
-CONTEXT, QWEN3_HEAD_SIZE, WINDOW, FULL_LAYERS, KV_HEADS, MOE_KV_HEADS = 32768, 128, 4096, 28, 32, 4
+CONTEXT, QWEN3_HEAD_SIZE, FULL_LAYERS, KV_HEADS, MOE_KV_HEADS = 32768, 128, 28, 32, 4
 """transformers' defaults."""
 
 
@@ -20,7 +20,8 @@ def _keys(
     config: Settings, head_size: int | None = None, full_layers: int | None = None, kv_heads: int = KV_HEADS
 ) -> Keys:
     keys = decoder_keys(config, CONTEXT, head_size, kv_heads=kv_heads) | rope_keys(config)
-    if config.flag("use_sliding_window", False) and config.values.get("sliding_window", WINDOW) is not None:
+    has_window = config.get("sliding_window") is not None or "sliding_window" not in config.values
+    if has_window and config.flag("use_sliding_window", False):
         full = config.count("max_window_layers", FULL_LAYERS, least=0) if full_layers is None else full_layers
         if full < keys["block_count"]:
             raise config.unsupported("use_sliding_window", "full attention in every layer")

@@ -47,7 +47,7 @@ def _gathered(config: Settings) -> dict[str, Any]:
     top = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     parameters, scaling = (rope_table(config, key) for key in ("rope_parameters", "rope_scaling"))
     for key, value in top.items():
-        if scaling and key not in scaling and parameters.get(key, value) != value:
+        if scaling and key in parameters.keys() - scaling.keys() and parameters[key] != value:
             raise MxtileError(
                 f"{config.path} has both rope_scaling and rope_parameters, and transformers then passes over the "
                 f"latter with its {key}. Move the entries of rope_scaling into rope_parameters"
@@ -122,14 +122,6 @@ def rope_keys(
     return keys
 
 
-def _for_text(sections: list[int], head_size: int) -> list[int]:
-    """llama.cpp deals the pairs to the axes in turn, and does not turn one whose axis has had its share."""
-    pairs = sum(sections)
-    if 0 < pairs <= head_size and all(pair // 3 < sections[pair % 3] for pair in range(pairs)):
-        return sections
-    return [(head_size // 2 + 2 - axis) // 3 for axis in range(3)]
-
-
 def check_sections(keys: Settings) -> None:
     sections = keys.get("rope.dimension_sections")
     if isinstance(sections, np.ndarray) and sections[len(SECTIONS) :].any():
@@ -151,8 +143,7 @@ def multimodal_rope_keys(config: Settings, head_size: int) -> dict[str, Any]:
     plain = {key: value for key, value in found.items() if key not in ("mrope_section", "mrope_interleaved")}
     tables = {"rope_parameters": plain | {"partial_rotary_factor": 1}, "rope_scaling": None}
     keys = rope_keys(replace(config, values={**config.values, **tables}), scalings=("linear", "yarn"))
-    stored = np.array([*_for_text([int(count) for count in sections], head_size), 0], np.int32)
-    return keys | {"rope.dimension_count": rotated, "rope.dimension_sections": stored}
+    return keys | {"rope.dimension_count": rotated, "rope.dimension_sections": np.array([*sections, 0], np.int32)}
 
 
 def rope_factors(config: Settings, head_size: int) -> Floats | None:

@@ -11,12 +11,13 @@ from mxtile.formats.gguf_reader import open_gguf
 from mxtile.formats.imatrix import read_importance
 from mxtile.formats.progress import silent
 from mxtile.formats.rows import from_values
+from mxtile.formats.settings import Watched
 from mxtile.formats.table import MXFP6
 from mxtile.recipes.encoding import Encoder
 from mxtile.recipes.parallel import Workers
 from mxtile.recipes.plan import make_plan
 from mxtile.recipes.recipe import load_recipe
-from mxtile.runtime.architectures import build_program
+from mxtile.runtime.architectures import ARCHITECTURES, build_program
 from mxtile.runtime.sources import open_source
 from tests.fuzzing.originals import Originals
 from tests.gguf_edits import block_tensor, random_blocks, write_tensors
@@ -77,24 +78,13 @@ def test_a_gain_that_yarn_makes_infinite(tmp_path):
         build_program(with_tensors(model, huge("blk.0.attn_q_norm.weight", 64)))
 
 
-class Watched(dict):
-    """Notes every key that is looked for, present or not."""
-
-    def __init__(self, values):
-        super().__init__(values)
-        self.asked = set()
-
-    def get(self, key, default=None):
-        self.asked.add(key)
-        return super().get(key, default)
-
-
 @pytest.mark.parametrize("name", VARIANTS)
 def test_an_array_under_any_key_that_an_architecture_reads(tmp_path, name):
     model = open_source(str(write_variant(tmp_path, name)))
-    build_program(replace(model, metadata=(watched := Watched(model.metadata))))
-    may_pass = ("recurrent_layers", "sliding_window_pattern", ".context_length")  # Two lists, and an unused default.
-    keys = sorted(key for key in watched.asked if not key.endswith(may_pass))
+    architecture = next(each for each in ARCHITECTURES if each.name == model.metadata["general.architecture"])
+    architecture.build(replace(model, metadata=(watched := Watched(model.metadata))))
+    may_pass = ("recurrent_layers", "sliding_window_pattern", "dimension_sections")  # These are lists.
+    keys = sorted(key for key in watched.read if not key.endswith(may_pass))
     assert len(keys) > 10
     for key, array in itertools.product(keys, (np.int32([]), np.float32([1, 2]), ["a", "b"])):
         with pytest.raises(MxtileError):
