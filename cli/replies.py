@@ -11,10 +11,18 @@ from mxtile.native import stopping
 from mxtile.runtime.conversation import Conversation
 from mxtile.runtime.generation import Generator, Reply
 
+CHAT_HELP = """\
+/clear        forgets all but the system message
+/exit, /quit  leaves, as Ctrl-D does
+/help         shows this
+//TEXT        says /TEXT to the model
+Ctrl-C        stops a reply"""
+
 log = logging.getLogger(__name__)
 
 
 def _start(generator: Generator, conversation: Conversation, prompt: Sequence[int]) -> tuple[Reply, Iterator[str]]:
+    generator.turn_end = conversation.turn_end
     with output.progress_bar("Reading the prompt") as progress:
         return generator.start(prompt, conversation.is_chat, progress)
 
@@ -69,7 +77,7 @@ def record(generator: Generator, conversation: Conversation, prompt: Sequence[in
 def _turn(generator: Generator, conversation: Conversation, text: str) -> None:
     """An interrupted reply stays in the conversation as far as it got."""
     stopping.withdraw()
-    prompt = conversation.prompt(text)
+    prompt = conversation.prompt(conversation.gather([text], generator.context.size))
     if len(prompt) >= generator.context.size:
         size = generator.context.size
         raise MxtileError(f"the chat would take {len(prompt)} tokens of a context of {size}; /clear starts afresh")
@@ -77,7 +85,7 @@ def _turn(generator: Generator, conversation: Conversation, text: str) -> None:
     try:
         _show(generator, reply, pieces)
     finally:
-        conversation.remember(text, reply.text)
+        conversation.remember(text, conversation.transcript(reply.tokens, reply.dropped))
     output.notice(f"({timings(generator, reply)})")
 
 
@@ -93,20 +101,25 @@ def chat(generator: Generator, conversation: Conversation) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
 
-    output.notice("Ctrl-C stops a reply, /clear forgets the chat, and /exit or Ctrl-D leaves.")
+    output.notice("/help lists the commands, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
     while True:
         try:
             text = _ask().strip()
         except EOFError:
             output.notice("")
             return
-        if text == "/exit":
+        if (command := text.lower()) in ("/exit", "/quit"):
             return
-        if text == "/clear":
+        if command == "/clear":
             conversation.clear()
+        elif command in ("/help", "/?"):
+            for line in CHAT_HELP.splitlines():
+                output.notice(line)
+        elif text.startswith("/") and not text.startswith("//"):
+            output.notice("That is not a command; /help lists them. To say it to the model, begin it with //.")
         elif text:
             try:
-                _turn(generator, conversation, text)
+                _turn(generator, conversation, text.removeprefix("/"))
             except KeyboardInterrupt:
                 output.notice("(stopped)")
             except MxtileError as error:

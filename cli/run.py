@@ -1,35 +1,21 @@
 """`mxtile run`."""
 
 import os
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from mxtile.cli import completion, options, output, streaming
-from mxtile.formats.text import decode_text, read_text
-
-
-def _prompt_text(prompt: str | None, file: Path | None) -> str | None:
-    """None where the user is to be asked."""
-    if prompt is not None:
-        return prompt
-    if file is not None and file != Path("-"):
-        return read_text(file).removesuffix("\n")
-    if sys.stdin is None:
-        return ""
-    if file is None and sys.stdin.isatty():
-        return None
-    return decode_text(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
+from mxtile.cli import completion, options, output, prompts, streaming
 
 
 def command(
     path: Annotated[Path, typer.Argument(metavar="MODEL.gguf", help="The file to run.")],
-    prompt: Annotated[str | None, typer.Option("--prompt", "-p", metavar="TEXT", help="The prompt.")] = None,
-    file: Annotated[
-        Path | None, typer.Option("--file", "-f", metavar="FILE", help="Read the prompt from a text file.")
+    texts: Annotated[list[str] | None, typer.Option("--prompt", "-p", metavar="TEXT", help="The prompt.")] = None,
+    files: Annotated[
+        list[Path] | None,
+        typer.Option("--file", "-f", metavar="FILE", help="Add a text file to the prompt; -: standard input."),
     ] = None,
     max_tokens: Annotated[
         int, typer.Option("--n-predict", "-n", min=-1, metavar="N", help="The most tokens to generate; -1: no limit.")
@@ -46,6 +32,12 @@ def command(
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     system: Annotated[str | None, typer.Option("--system", metavar="TEXT", help="The system message.")] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--template-var", metavar="NAME=JSON", help="Set a variable of the chat template. Repeatable."),
+    ] = None,
+    no_think: Annotated[bool, typer.Option("--no-think", help="Have the chat template turn thinking off.")] = False,
+    special: Annotated[bool, typer.Option("--special", help="Print the special tokens that are generated.")] = False,
     temperature: Annotated[
         float | None, typer.Option("--temp", min=0, metavar="X", help="Temperature; 0 is greedy.")
     ] = None,
@@ -65,8 +57,9 @@ def command(
         typer.Option("--repeat-penalty", min=0.001, max=1000, metavar="X", help="Discourage recent tokens; 1: off."),
     ] = None,
     repeat_last_n: Annotated[
-        int, typer.Option("--repeat-last-n", min=0, metavar="N", help="How many tokens count as recent.")
-    ] = 64,
+        int | None,
+        typer.Option("--repeat-last-n", min=-1, metavar="N", help="How many tokens count as recent; -1: all."),
+    ] = None,
     seed: Annotated[int, typer.Option("--seed", "-s", min=-1, metavar="N", help="Seed; -1: a random one.")] = -1,
     stops: Annotated[
         list[str] | None, typer.Option("--stop", metavar="TEXT", help="End the reply before this text. Repeatable.")
@@ -102,23 +95,24 @@ def command(
     """Answer a prompt, or chat with a model.
 
     With no prompt it reads standard input, or opens a chat on a terminal. Sampling settings default to the model's
-    own, and otherwise to --temp 0.8 --top-k 40 --top-p 0.95 --min-p 0.05 --repeat-penalty 1.
+    own, and those that it leaves out are neutral. For a model with none they are --temp 0.8 --top-k 40 --top-p 0.95
+    --min-p 0.05 --repeat-penalty 1.
 
     \b
     Examples:
       mxtile run smol.gguf -p "What is the capital of France?" --temp 0
       mxtile run smol.gguf --system "Mend the spelling." -f letter.txt --spec ngram
     """
-    if prompt is not None and file is not None:
-        raise typer.BadParameter("give the prompt with -p or with -f, not both")
-    if raw and system is not None:
-        raise typer.BadParameter("--system needs the chat template, which --raw turns off")
+    variables = prompts.template_variables(assignments or ())
+    for flag, is_given in (("--system", system is not None), ("--template-var", variables), ("--no-think", no_think)):
+        if raw and is_given:
+            raise typer.BadParameter(f"{flag} needs the chat template, which --raw turns off")
     if longest_draft and spec == "off":
         raise typer.BadParameter("--draft-max needs --spec")
     streamed = streaming.settings(moe_stream, cache, lanes, overlap, dropping)
     streaming.require_lone_tokens([streamed], "--spec", spec != "off")
-    text = _prompt_text(prompt, file)
-    if text is None and as_json:
+    sources = prompts.prompt_files(texts or (), files or ())
+    if (is_chat := not (texts or sources)) and as_json:
         raise typer.BadParameter("--json needs a prompt: -p, -f or text on standard input")
 
     from mxtile.cli import replies
@@ -135,7 +129,7 @@ def command(
     model = Model.load(path)
     method = Method(spec, model)
     tokenizer = Tokenizer(model.file)
-    conversation = Conversation(model.file, tokenizer, system, raw)
+    conversation = Conversation(model.file, tokenizer, system, raw, variables, not no_think)
     sampling = Sampling.for_model(
         model.file,
         temperature=temperature,
@@ -146,19 +140,20 @@ def command(
         repeat_last_n=repeat_last_n,
     )
     seed = int.from_bytes(os.urandom(4)) if seed < 0 else seed
-    sampler = Sampler(sampling, seed, tokenizer.padding_ids(model.program.logits.width))
+    sampler = Sampler(sampling, seed, tokenizer.banned_ids(model.program.logits.width))
     limit = None if max_tokens < 0 else max_tokens
-    ids = [] if text is None else conversation.prompt(text)
-    size = model.context_size(context_size, len(ids), None if text is None else limit, is_streamed=moe_stream)
+    blocks = prompts.prompt_blocks(texts or (), sources)
+    ids = [] if is_chat else conversation.prompt(conversation.gather(blocks, context_size or model.trained_context))
+    size = model.context_size(context_size, len(ids), None if is_chat else limit, is_streamed=moe_stream)
 
     narrowing = options.narrowing(activations)
     backend = select_backend(backend_name, narrowing=narrowing, programs=method.programs, streaming=moe_stream)
     limits = Limits(size, batch, options.thread_count(threads), prefetch)
-    with ExitStack() as stack:
+    with prompts.naming_unread_input(sources), ExitStack() as stack:
         context, drafter = method.open(backend, limits, stack, streamed, narrowing)
         speculation = Speculation(drafter, longest_draft or options.LONGEST_DRAFT) if drafter else None
-        generator = Generator(context, tokenizer, sampler, limit, stops or (), speculation)
-        if text is None:
+        generator = Generator(context, tokenizer, sampler, limit, stops or (), speculation, special)
+        if is_chat:
             replies.chat(generator, conversation)
         elif as_json:
             output.print_json(replies.record(generator, conversation, ids) | {"backend": backend.name, "seed": seed})

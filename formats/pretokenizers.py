@@ -15,6 +15,7 @@ _SYMBOLS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
 _PUNCTUATION_AND_SYMBOLS = r" ?[\p{P}\p{S}]+[\r\n]*"
 _LINES = r"[^\n]+|[\n]+"
 _THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))"
+_UP_TO_THOUSANDS = rf"\P{{N}}+(?:{_THOUSANDS})?|{_THOUSANDS}"
 
 ONE_DIGIT, THREE_DIGITS, DIGITS = r"\p{N}", r"\p{N}{1,3}", r"\p{N}+"
 PUNCTUATION = r"[\p{P}\$\+<=>\^~\|`]+"
@@ -114,10 +115,10 @@ SPLITTERS = {
     "spark2_5": Splitter(
         (THREE_DIGITS, _HAN_AND_KANA, _by_scripts(r" ?[\p{P}\p{S}]+|[\r\n]|\s+(?!\S)|\s+"), ONE_DIGIT)
     ),
-    "afmoe": Splitter((_THOUSANDS, _AFMOE_SCRIPTS, _by_scripts())),
+    "afmoe": Splitter((_UP_TO_THOUSANDS, _AFMOE_SCRIPTS, _by_scripts())),
     "flint": Splitter((THREE_DIGITS, _HAN_AND_KANA, _without_case(_PUNCTUATION_AND_SYMBOLS))),
     "youtu": Splitter((_YOUTU_SCRIPTS, _without_case(ONE_DIGIT, _SYMBOLS_AND_SLASHES)), ignores_merges=True),
-    "tiny_aya": Splitter((_THOUSANDS, _without_case(THREE_DIGITS, _SYMBOLS_AND_SLASHES))),
+    "tiny_aya": Splitter((_UP_TO_THOUSANDS, _without_case(THREE_DIGITS, _SYMBOLS_AND_SLASHES))),
     "kimi-k2": Splitter((_KIMI,)),
     "seed-coder": Splitter((_by_words(ONE_DIGIT, symbols=r" ?[^\s\p{L}\p{N}\r\n]+"),)),
     "minicpm5": Splitter((THREE_DIGITS, _by_words(DIGITS)), ignores_merges=True),
@@ -128,7 +129,7 @@ SPLITTERS = {
     "exaone-moe": Splitter((_by_words(ONE_DIGIT, r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)", r" ?[^\s\p{L}\p{N}]+[\r\n/]?"),)),
     "bloom": Splitter((_BLOOM,)),
     "viking": Splitter((_BLOOM, ONE_DIGIT)),
-    "superbpe": Splitter((DIGITS, "[0-9]{1,3}(?=(?:[0-9]{3})*(?![0-9]))")),
+    "superbpe": Splitter((DIGITS, r"(?=(\d{3})+(?!\d))")),
     "zonos3": Splitter((r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)",)),
     "chameleon": Splitter(
         (*_IMAGE_TOKENS, r"([\t\n]|    |  )", ONE_DIGIT, r"[\p{P}!-/:-@\[-`{-~]", GPT2), adds_bos=True
@@ -190,10 +191,11 @@ _SPELLINGS = {
 _APPROXIMATIONS = {
     _UPPER: r"[\p{L}\p{M}&&[^a-z]]",
     _LOWER: r"[\p{L}\p{M}&&[^A-Z]]",
+    r"\d": "[0-9]",
     _DEEPSEEK_CJK: _DEEPSEEK_CJK.replace("]", r"&&\S]"),
     _DEEPSEEK_PUNCTUATION: _DEEPSEEK_PUNCTUATION.replace("\u3000", "\u3001"),
 }
-"""llama.cpp knows the case of ASCII letters only, and finds no kind of space in a range of characters."""
+"""llama.cpp knows case and `\\d` in ASCII only, and finds no kind of space in a range of characters."""
 
 
 def _replaced(pattern: str, table: dict[str, str]) -> str:

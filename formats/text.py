@@ -1,15 +1,20 @@
 """Text and JSON files, however an editor saved them."""
 
 import codecs
+import io
 import json
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from mxtile.formats import limits
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.paths import require_regular
 
 LFS_POINTER = "version https://git-lfs"
+BLOCK_BYTES = 1 << 16
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _MARKS = (
@@ -31,42 +36,60 @@ def encoding_of(data: bytes) -> str:
     return "utf-8"
 
 
-def decode_text(data: bytes, source: object, *, keep_line_ends: bool = False) -> str:
+def decode_blocks(
+    file: BinaryIO, source: object, limit: limits.Limit | None = None, *, keep_line_ends: bool = False
+) -> Iterator[str]:
     """UTF-8, UTF-16 or UTF-32 as text, with no byte-order mark and with LF line ends. Errors name `source`."""
+    data, lines = file.read(BLOCK_BYTES), 1
     encoding = encoding_of(data)
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line_ends = io.IncrementalNewlineDecoder(None, translate=not keep_line_ends)
+    for number, block in enumerate(chain([data], iter(partial(file.read, BLOCK_BYTES), b""), [b""])):
+        if limit and block:  # A pipe has no size to go by.
+            limit.check(number * BLOCK_BYTES + len(block), source)
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            lines += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
+            raise MxtileError(
+                f"{source}: line {lines} is not valid {encoding.upper()} (byte 0x{error.object[error.start]:02X}); "
+                "save it as UTF-8"
+            ) from error
+        if "\0" in text:
+            raise MxtileError(f"{source} holds zero bytes, so it is not text; if it should be, save it as UTF-8")
+        lines += text.count("\n")
+        yield line_ends.decode(text if number else text.lstrip("\ufeff"), final=not block)
+
+
+def decode_text(data: bytes, source: object) -> str:
+    return "".join(decode_blocks(io.BytesIO(data), source))
+
+
+def read_blocks(path: Path, limit: limits.Limit | None = None, *, keep_line_ends: bool = False) -> Iterator[str]:
+    """A file's text, which is read as the blocks are taken."""
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "ignore").count("\n") + 1
-        raise MxtileError(
-            f"{source}: line {line} is not valid {encoding.upper()} (byte 0x{data[error.start]:02X}); save it as UTF-8"
-        ) from error
-    if "\0" in text:
-        raise MxtileError(f"{source} holds zero bytes, so it is not text; if it should be, save it as UTF-8")
-    text = text.lstrip("\ufeff")
-    return text if keep_line_ends else text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _read_bytes(path: Path, limit: limits.Limit) -> bytes:
-    """A pipe has no size to go by."""
-    limit.check(path.stat().st_size, path)
-    with path.open("rb") as file:
-        data = bytearray()
-        while piece := file.read(1 << 20):
-            data += piece
-            limit.check(len(data), path)
-    return bytes(data)
+        with path.open("rb") as file:
+            if limit:
+                limit.check(path.stat().st_size, path)
+            for number, block in enumerate(decode_blocks(file, path, limit, keep_line_ends=keep_line_ends)):
+                if not number and block.startswith(LFS_POINTER):
+                    raise MxtileError(
+                        f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder"
+                    )
+                yield block
+    except OSError as error:
+        raise MxtileError(f"cannot read {path}: {error.strerror}") from error
 
 
 def read_text(path: Path, limit: limits.Limit | None = None, *, keep_line_ends: bool = False) -> str:
-    try:
-        data = _read_bytes(path, limit) if limit else path.read_bytes()
-    except OSError as error:
-        raise MxtileError(f"cannot read {path}: {error.strerror}") from error
-    text = decode_text(data, path, keep_line_ends=keep_line_ends)
-    if text.startswith(LFS_POINTER):
-        raise MxtileError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")
-    return text
+    return "".join(read_blocks(path, limit, keep_line_ends=keep_line_ends))
+
+
+def without_last_line_feed(blocks: Iterable[str]) -> Iterator[str]:
+    held = ""
+    for block in filter(None, blocks):
+        yield held + block.removesuffix("\n")
+        held = "\n" * block.endswith("\n")
 
 
 def _nesting(content: object) -> int:

@@ -1,52 +1,45 @@
 """Text to token ids and back, by the tokenizer that a model's metadata holds."""
 
 import codecs
-import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
-import tokenizers
 
 from mxtile.formats import ggml_tokenizer, limits
 from mxtile.formats import tokenizer_keys as keys
+from mxtile.formats.bpe import BYTE_OF_FALLBACK, Bpe
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.long_text import encode_blocks
+from mxtile.formats.markers import Marked, Markers, joined
 from mxtile.formats.model import ModelFile
 from mxtile.formats.sentencepiece import SentencePiece
 from mxtile.formats.text import parse_json
-from mxtile.formats.tokenizer_steps import cautiously, without_late_digits
+from mxtile.formats.tokenizer_steps import cautiously, merge_pairs
 
-SHORT_TEXT = 4000
-"""Up to this many characters, compiling the few tokens that a text can use is quicker than compiling them all."""
+LONG_TEXT = 1 << 20
+"""Past this many characters, a text is tokenized a window at a time."""
 
 _VISIBLE_BYTES = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _BYTE_OF_LETTER = {chr(byte): bytes([byte]) for byte in _VISIBLE_BYTES} | {
     chr(0x100 + rank): bytes([byte]) for rank, byte in enumerate(sorted({*range(0x100)} - _VISIBLE_BYTES))
 }
-_BYTE_OF_FALLBACK = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(0x100)}
+_CONTROL_LIKE = re.compile(r"<[|\uff5c].*>|<.*[|\uff5c]>")
+_TAG = re.compile(r"\s*[^\w\s]\W*\w")
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError)
 
 
-@contextmanager
-def _as_value_errors() -> Iterator[None]:
-    """Versions before 1.0, which transformers requires, raise plain `Exception`. A panic in Rust is not even that."""
+def as_unicode(text: str) -> str:
+    """Under an ASCII locale, an argument's UTF-8 bytes arrive as surrogates."""
     try:
-        yield
-    except MemoryError:
-        raise
-    except BaseException as error:
-        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
-            raise
-        raise ValueError(f"{error} (tokenizers {tokenizers.__version__})") from error
-
-
-def compile_tokenizer(source: Mapping[str, Any]) -> Any:
-    """The library's encoder for the content of a tokenizer.json. Raises ValueError if there can be none."""
-    with _as_value_errors():
-        loaded = tokenizers.Tokenizer.from_str(json.dumps(without_late_digits(source)))
-        return loaded.compile() if hasattr(loaded, "compile") else loaded  # There is no such step before 1.0.
+        return text.encode(errors="surrogateescape").decode()
+    except (UnicodeEncodeError, UnicodeDecodeError) as error:
+        raise MxtileError(f"the text is not valid UTF-8 at position {error.start + 1}") from error
 
 
 class Tokenizer:
@@ -77,7 +70,10 @@ class Tokenizer:
                 self._source["added_tokens"] = [token for token in self._added.values() if not token["special"]]
             roles = {role: int(metadata[key]) for role, key in keys.ROLE_IDS.items() if key in metadata}
             ends = [metadata[key] for key in keys.END_IDS if key in metadata]
-            self.stop_ids = frozenset(map(int, (*ends, *metadata.get(keys.STOP_IDS, ()))))
+            self.stop_ids = frozenset(
+                map(int, (*ends, *metadata.get(keys.STOP_IDS, ()), *metadata.get(keys.EOS_IDS, ())))
+            )
+            self._suppressed = list(map(int, metadata.get(keys.SUPPRESSED, ())))
             self.role_texts = {role: self._names[index] for role, index in roles.items()}
             """What a chat template calls `bos_token` and so on."""
             if keys.TEMPLATE_TOKENS in metadata:
@@ -101,78 +97,90 @@ class Tokenizer:
         cause = f"{error!r}" if isinstance(error, LookupError) else error
         return MxtileError(f"{self._path}: the tokenizer is damaged ({cause}); quantize or download the file again")
 
-    def _compile(self, tokens: Iterable[str], merges: Sequence[Any]) -> Any:
-        """The ids in the result are its own; only the tokens' texts mean anything outside it."""
-        vocab = {token: index for index, token in enumerate(tokens)}
-        model = self._source["model"] | {"vocab": vocab, "merges": merges, "dropout": None}
-        source = self._source | {"model": model, "post_processor": None, "padding": None, "truncation": None}
-        return compile_tokenizer(source)
+    def markers(self, template: str = "") -> Markers:
+        """The control tokens: those that are special or end a reply, and other added ones that look so or are named in
+        the source of a chat template. Added words and runs of spaces are ordinary text.
+        """
+        found = {token["content"] for token in self._added.values() if token.get("special")}
+        for index, token in self._added.items():
+            text = token["content"]
+            if index in self.stop_ids or _CONTROL_LIKE.fullmatch(text) or (_TAG.match(text) and text in template):
+                found.add(text)
+        return Markers({text: self._ids[text] for text in found if text.strip()})
 
-    def _pieces(self, compiled: Any, text: str) -> list[str]:
-        # `id_to_token` would give an added token as the normalizer spells it.
-        added = {compiled.token_to_id(token["content"]): token["content"] for token in self._source["added_tokens"]}
-        with _as_value_errors():
-            ids = compiled.encode(text).ids
-        if len(ids) > (most := limits.TOKENIZER_GROWTH.most) * (len(text.encode()) + 1):
-            raise ValueError(f"it makes more than {most} {limits.TOKENIZER_GROWTH.what}")
-        return [added.get(index) or compiled.id_to_token(index) for index in ids]
-
-    @cached_property
-    def _whole(self) -> Any:
-        return self._compile(self._vocab, self._source["model"]["merges"])
-
-    @cached_property
-    def _alphabet(self) -> dict[str, int]:
-        """The tokens that text is spelled in before any merge."""
-        others = (*_BYTE_OF_FALLBACK, self._source["model"].get("unk_token"))
-        letters = {token: index for token, index in self._vocab.items() if len(token) == 1}
-        return letters | {token: self._vocab[token] for token in others if token in self._vocab}
-
-    def _narrowed(self, text: str) -> Any:
-        """A tokenizer that treats `text` as the whole one does: a merge can apply only if its result occurs in it."""
-        spelled = "".join(self._pieces(self._compile(self._alphabet, []), text))
-        found = {token: index for token, index in self._vocab.items() if token in spelled}
-        vocab, merges = self._alphabet | found, self._source["model"]["merges"]
-        if merges and isinstance(merges[0], str):
-            return self._compile(vocab, [merge for merge in merges if merge.replace(" ", "") in found])
-        return self._compile(vocab, [merge for merge in merges if merge[0] + merge[1] in found])
-
-    @cached_property
-    def _scored(self) -> SentencePiece:
-        added = [token["content"] for token in self._source["added_tokens"]]
+    def _merger(self, source: Mapping[str, Any]) -> Bpe | SentencePiece:
+        if not (self._by_keys and "scores" in source["model"]):
+            return Bpe(source)
+        added = [token["content"] for token in source["added_tokens"]]
         unknown = self.role_texts.get("unk_token", "<unk>")
-        return SentencePiece(self._source["model"]["scores"], added, self.adds_space, unknown)
+        return SentencePiece(source["model"]["scores"], added, self.adds_space, unknown)
 
-    def _split(self, text: str) -> list[str]:
-        if self._by_keys and "scores" in self._source["model"]:
-            return self._scored.pieces(text)
-        model = self._source["model"]
-        marks_words = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
-        return self._pieces(self._whole if marks_words or len(text) > SHORT_TEXT else self._narrowed(text), text)
+    @cached_property
+    def _usual(self) -> Bpe | SentencePiece:
+        return self._merger(self._source)
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of `text`, in which special tokens may be spelled out. Nothing is added."""
+    def _ids_by(self, merger: Bpe | SentencePiece, ids: Mapping[str, int], text: str) -> list[int]:
+        def encode(part: str) -> list[int]:
+            return [ids[token] for token in cautiously(self._source, partial(merger.pieces, part), len(part))]
+
+        text = as_unicode(text)
         try:
-            # Under an ASCII locale, an argument's UTF-8 bytes arrive as surrogates.
-            text = text.encode(errors="surrogateescape").decode()
-        except (UnicodeEncodeError, UnicodeDecodeError) as error:
-            raise MxtileError(f"the text is not valid UTF-8 at position {error.start + 1}") from error
-        try:
-            return [self._ids[token] for token in cautiously(self._source, lambda: self._split(text), len(text))]
+            return encode(text) if len(text) <= LONG_TEXT else list(chain.from_iterable(encode_blocks(encode, [text])))
         except MALFORMED as error:
             raise self._damaged(error) from error
 
-    def encode_prompt(self, text: str) -> list[int]:
-        """As `encode`, beginning with BOS if the model wants it and the text does not bring it.
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, in which special tokens may be spelled out. Nothing is added."""
+        return self._ids_by(self._usual, self._ids, text)
+
+    def _renamed(self, names: Mapping[str, str]) -> dict[str, Any]:
+        """The tokenizer with new names for some added tokens, which no merge or normalizer leads to any more."""
+        added = [
+            token | {"content": names[token["content"]], "normalized": False, "single_word": False}
+            if token["content"] in names
+            else token
+            for token in self._source["added_tokens"]
+        ]
+        model = self._source["model"]
+        if not self._by_keys:  # The keys give a token one type, so there an added token is not among the others.
+            gone = {text for text in names if len(text) > 1 and text != model.get("unk_token")} - {*BYTE_OF_FALLBACK}
+            vocab = {token: index for token, index in self._vocab.items() if token not in gone}
+            merges = [pair for pair in merge_pairs(self._source) if gone.isdisjoint((*pair, "".join(pair)))]
+            model = model | {"vocab": vocab, "merges": merges}
+        return self._source | {"added_tokens": added, "model": model}
+
+    def encode_marked(self, marked: Marked, markers: Markers) -> list[int]:
+        """As `encode`, but of `markers` only those that are marked become tokens, and the others stay text.
+
+        The text is tokenized in one piece either way, so that what stands next to a marker keeps its ids.
+        """
+        if list(marked) == markers.split(text := joined(marked)):
+            ids, control = self.encode(text), set(markers.ids.values())
+            # A normalizer or a merge can make a control token of other text.
+            if Counter(index for index in ids if index in control) <= Counter(map(markers.ids.get, marked[1::2])):
+                return ids
+        secret = os.urandom(8).hex()
+        names = {marker: f"\ufdd0{secret}{index}\ufdd1" for marker, index in markers.ids.items()}
+        try:
+            merger = self._merger(self._renamed(names))
+        except MALFORMED as error:
+            raise self._damaged(error) from error
+        known = self._ids | {name: markers.ids[marker] for marker, name in names.items()}
+        return self._ids_by(merger, known, joined(marked, marker=names.__getitem__))
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """Beginning with BOS if the model wants it and `ids` do not bring it.
 
         A template may write blank lines before its BOS, and a fine-tune's may have another BOS than the base model.
         """
-        ids = self.encode(text)
         if self.bos is None:
             return ids
         openers = {self.bos, self._ids.get(self.role_texts.get("bos_token", ""), self.bos)}
         first = next((index for index in ids if index in openers or not self.token_bytes(index).isspace()), None)
         return ids if first in openers else [self.bos, *ids]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return self.with_bos(self.encode(text))
 
     def padding_ids(self, rows: int) -> Collection[int]:
         """The ids below `rows` that stand for no token."""
@@ -183,13 +191,21 @@ class Tokenizer:
             raise self._damaged(ValueError(f"none of its ids is below the model's {rows}"))
         return [int(index) for index in np.flatnonzero(missing)]
 
+    def banned_ids(self, rows: int) -> Collection[int]:
+        """Those that a reply never holds: the padding, and the tokens that the model suppresses."""
+        return [*self.padding_ids(rows), *(index for index in self._suppressed if 0 <= index < rows)]
+
+    def special_text(self, index: int) -> str:
+        """How a special token is spelled. Empty for any other."""
+        return self._names.get(index, "") if self._added.get(index, {}).get("special") else ""
+
     def token_bytes(self, index: int) -> bytes:
         """What a token adds to the output. Special tokens and padding add nothing."""
         name = self._names.get(index, "")
-        if index in self._added and self._added[index].get("special"):
+        if self.special_text(index):
             return b""
         if not self._byte_level:
-            return _BYTE_OF_FALLBACK.get(name) or name.replace(keys.SPACE_MARK, " ").encode()
+            return BYTE_OF_FALLBACK.get(name) or name.replace(keys.SPACE_MARK, " ").encode()
         if index in self._added:
             return name.encode()
         return b"".join(_BYTE_OF_LETTER.get(letter) or letter.encode() for letter in name)

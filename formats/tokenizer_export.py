@@ -1,16 +1,20 @@
-"""How llama.cpp's keys can describe a tokenizer.json, and what they cannot describe."""
+"""What llama.cpp has to be told of a model's text, and what its keys cannot tell it."""
 
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from mxtile.formats import pretokenizers
 from mxtile.formats import tokenizer_keys as keys
+from mxtile.formats.bpe import compile_tokenizer
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.model import ModelFile
 from mxtile.formats.pretokenizers import FALLBACK, SPLITTERS, SYNONYMS, respelled
 from mxtile.formats.text import parse_json
-from mxtile.formats.tokenizer import MALFORMED, compile_tokenizer
+from mxtile.formats.tokenizer import MALFORMED, Tokenizer
 from mxtile.formats.tokenizer_keys import SPACE_MARK
 from mxtile.formats.tokenizer_steps import Json, merge_pairs, steps
 
@@ -158,3 +162,42 @@ def llama_cpp_obstacle(metadata: Mapping[str, Any]) -> str | None:
         return next(_obstacles(metadata), None) if keys.HUGGING_FACE in metadata else None
     except (MxtileError, *MALFORMED) as error:
         return f"the tokenizer is damaged ({error})"
+
+
+def _end_keys(model: ModelFile) -> dict[str, Any]:
+    """llama.cpp stops at three tokens, so the template's end of a turn goes before all but EOS."""
+    from mxtile.formats.chat import ChatTemplate
+
+    metadata, tokenizer, source = model.metadata, Tokenizer(model), str(model.metadata[keys.CHAT_TEMPLATE])
+    try:
+        ends = ChatTemplate(source, tokenizer.role_texts, model.path).turn_end(tokenizer.markers(source)).ids
+    except MxtileError:  # A chat will report it.
+        return {}
+    named = [int(metadata[key]) for key in keys.END_IDS if key in metadata]
+    if set(ends) <= set(named):
+        return {}
+    eos = [int(metadata[key]) for key in keys.END_IDS[:1] if key in metadata]
+    stops = list(dict.fromkeys([*eos, *ends, *named, *sorted(tokenizer.stop_ids)]))
+    return {**dict(zip(keys.END_IDS, stops, strict=False)), keys.STOP_IDS: np.array(stops, np.int32)}
+
+
+def for_llama_cpp(model: ModelFile) -> dict[str, Any]:
+    """The model's metadata, with keys for what mxtile works out by itself and llama.cpp would not.
+
+    Those are the end of a turn, the sampling settings that are neutral, and the name of the pre-tokenizer.
+    """
+    metadata = dict(model.metadata)
+    if keys.HUGGING_FACE not in metadata:
+        return metadata  # Its keys were written for llama.cpp.
+    if (metadata.get(keys.MODEL), metadata.get(keys.PRE)) == (keys.BYTE_LEVEL, FALLBACK):
+        with suppress(*MALFORMED):  # `llama_cpp_obstacle` reports it.
+            source = parse_json(metadata[keys.HUGGING_FACE], f"{model.path}: the tokenizer", any_depth=True)
+            metadata[keys.PRE] = splitter_name(source)
+    if metadata.get(keys.CHAT_TEMPLATE):
+        metadata |= _end_keys(model)
+    if len(stops := metadata.get(keys.STOP_IDS, ())) > 1:
+        metadata[keys.EOS_IDS] = stops
+    if any(key in metadata for key in keys.SAMPLING.values()):
+        for name, neutral in keys.NEUTRAL.items():
+            metadata.setdefault(keys.SAMPLING[name], np.int32(neutral) if name == "top_k" else neutral)
+    return metadata

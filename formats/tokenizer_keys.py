@@ -36,6 +36,8 @@ ROLE_IDS = {
 END_IDS = (ROLE_IDS["eos_token"], "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 STOP_IDS = "mxtile.stop_token_ids"
 """All the tokens that end a reply: llama.cpp's keys have room for only three."""
+EOS_IDS = "tokenizer.ggml.eos_token_ids"
+"""The same, where ollama looks for them."""
 
 SAMPLING = {
     "temperature": "general.sampling.temp",
@@ -45,6 +47,9 @@ SAMPLING = {
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
 """By each setting's name in generation_config.json."""
+NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+"""The values that change nothing. A model that names some of these settings means them for the rest."""
+PENALTY_WINDOW = "general.sampling.penalty_last_n"
 
 BYTE_LEVEL = "gpt2"
 SENTENCEPIECE = "llama"
@@ -71,7 +76,7 @@ def _kind(value: object) -> str:
 _KINDS = {
     "text": (MODEL, PRE, PREPEND_SCHEME, HUGGING_FACE, CHAT_TEMPLATE, TEMPLATE_TOKENS),
     "a list of texts": (TOKENS, MERGES),
-    "a list of numbers": (TOKEN_TYPES, SCORES, STOP_IDS, SUPPRESSED),
+    "a list of numbers": (TOKEN_TYPES, SCORES, STOP_IDS, EOS_IDS, SUPPRESSED),
     "a number or a flag": (ADD_BOS, ADD_EOS, ADD_SPACE_PREFIX, *ROLE_IDS.values(), *END_IDS),
 }
 

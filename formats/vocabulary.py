@@ -12,17 +12,25 @@ import numpy as np
 
 from mxtile.formats import limits
 from mxtile.formats import tokenizer_keys as keys
+from mxtile.formats.bpe import compile_tokenizer
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.model import ModelFile
 from mxtile.formats.paths import require_inside, require_regular
 from mxtile.formats.pretokenizers import FALLBACK
 from mxtile.formats.special_tokens import SpecialTokens
 from mxtile.formats.text import optional_json, read_json, read_text
-from mxtile.formats.tokenizer import compile_tokenizer
-from mxtile.formats.tokenizer_export import splitter_name
+from mxtile.formats.tokenizer_export import for_llama_cpp, splitter_name
 from mxtile.formats.tokenizer_keys import TokenType
 from mxtile.formats.tokenizer_steps import Json, cautiously, merge_pairs, steps
 
 UNMERGEABLE_SCORE = -1e9
+_UNUSED_SETTINGS = {
+    **dict.fromkeys(("typical_p", "num_beams", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "top_h", "penalty_alpha", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens", "bad_words_ids", "begin_suppress_tokens", "sequence_bias"), 0),
+    **dict.fromkeys(("stop_strings", "forced_bos_token_id", "exponential_decay_length_penalty", "dola_layers"), 0),
+}
+"""What else in generation_config.json changes transformers' choice of tokens, and the value that does not."""
 
 log = logging.getLogger(__name__)
 
@@ -125,6 +133,12 @@ def _sampling_keys(generation: Json, path: Path) -> dict[str, Any]:
         found[key] = np.int32(min(max(value, 0), 2**31 - 1)) if name == "top_k" else float(value)
     if generation.get("do_sample") is False:
         found[keys.SAMPLING["temperature"]] = 0.0
+    elif generation.get("do_sample"):
+        found.setdefault(keys.SAMPLING["temperature"], keys.NEUTRAL["temperature"])
+    if suppressed := _ids(generation, "suppress_tokens"):
+        found[keys.SUPPRESSED] = np.array(suppressed, np.int32)
+    if unused := [name for name, neutral in _UNUSED_SETTINGS.items() if (generation.get(name) or neutral) != neutral]:
+        log.warning("%s sets %s, which neither mxtile nor a GGUF has", path, " and ".join(unused))
     return found
 
 
@@ -214,7 +228,7 @@ def tokenizer_metadata(folder: Path, config: Mapping[str, Any], rows: int) -> di
             "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
         )
     try:
-        return _metadata(folder, config, rows)
+        return for_llama_cpp(ModelFile(folder, _metadata(folder, config, rows), {}))
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"an entry {error} is missing" if isinstance(error, KeyError) else error
         raise MxtileError(

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Literal
 from mxtile.formats.arrays import Floats
 from mxtile.formats.progress import Progress, silent
 from mxtile.formats.tokenizer import Detokenizer, Tokenizer
+from mxtile.formats.turn_end import TurnEnd
 from mxtile.runtime.context import Context
 from mxtile.runtime.sampling import Sampler, require_finite
 from mxtile.runtime.speculation.pacing import Speculation
@@ -28,6 +30,9 @@ class Reply:
     """Without the stop token that ended them."""
     text: str = ""
     finish: Finish | None = None
+    end_token: int | None = None
+    dropped: int = 0
+    """The characters at the end of `tokens` that a stop string has cut off."""
     prefilled: int = 0
     """The prompt's tokens that were computed, not found in the KV cache."""
     prefill_seconds: float = 0.0
@@ -57,6 +62,9 @@ class Generator:
     max_tokens: int | None = None
     stops: Sequence[str] = ()
     speculation: Speculation | None = None
+    shows_special: bool = False
+    turn_end: TurnEnd = field(default_factory=TurnEnd)
+    """What ends a reply besides the tokenizer's stop tokens."""
     _needed: int = field(default=0, init=False)
     """How many tokens the last reply would have computed by now without speculation, if it has checked any guesses."""
 
@@ -99,24 +107,39 @@ class Generator:
                 reply.decoded += 1
                 if before and (now := self.context.tally()):
                     reply.streamed = StreamFigures.of(now - before, reply.decoded, reply.decode_seconds)
-            if token in self.tokenizer.stop_ids:
-                reply.finish = "eos"
+            if token in self.tokenizer.stop_ids or token in self.turn_end.ids:
+                reply.finish, reply.end_token = "eos", token
                 return
             reply.tokens.append(token)
             yield token
         reply.finish = "length" if len(reply.tokens) == self.max_tokens else "context"
 
-    def _pieces(self, reply: Reply, tokens: Iterator[int], starts_text: bool) -> Iterator[str]:
-        detokenizer, stops = Detokenizer(self.tokenizer, starts_text), StopStrings(self.stops)
+    def _spelled(self, reply: Reply, tokens: Iterator[int], starts_text: bool) -> Iterator[tuple[str, bool]]:
+        """Text, and whether it is shown. A special token that is hidden counts only for stop strings that spell it."""
+        detokenizer = Detokenizer(self.tokenizer, starts_text)
         for token in tokens:
-            piece = stops.add(detokenizer.add([token]))
-            reply.text += piece
-            yield piece
+            yield detokenizer.add([token]), True
+            special = self.tokenizer.special_text(token)
+            if self.shows_special or any(special in stop for stop in self.stops):
+                yield special, self.shows_special
+        if self.shows_special and reply.end_token is not None:
+            yield self.tokenizer.special_text(reply.end_token) or detokenizer.add([reply.end_token]), True
+
+    def _pieces(self, reply: Reply, tokens: Iterator[int], starts_text: bool) -> Iterator[str]:
+        stops, shown = StopStrings([*self.stops, *self.turn_end.texts]), deque[bool]()
+
+        def release(text: str) -> str:
+            reply.text += (piece := "".join(letter for letter in text if shown.popleft()))
+            return piece
+
+        for text, is_shown in self._spelled(reply, tokens, starts_text):
+            shown.extend([is_shown] * len(text))
+            yield release(stops.add(text))
             if stops.found:
-                reply.finish = "stop"
+                if reply.end_token is None:
+                    reply.finish, reply.dropped = "stop" if stops.found in self.stops else "eos", stops.dropped
                 return
-        reply.text += stops.held
-        yield stops.held
+        yield release(stops.held)
 
     def start_tokens(self, prompt: Sequence[int], progress: Progress = silent) -> tuple[Reply, Iterator[int]]:
         """Computes the prompt. Returns the reply, which fills as the iterator gives out its tokens."""

@@ -1,9 +1,10 @@
 """Choosing the next token from logits."""
 
+import logging
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from mxtile.formats.arrays import Floats
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.model import ModelFile
-from mxtile.formats.tokenizer_keys import SAMPLING
+from mxtile.formats.tokenizer_keys import NEUTRAL, PENALTY_WINDOW, SAMPLING
 
 GROUPS = 1024
 """Top-k first finds the largest logit in each of this many groups, to avoid sorting the vocabulary."""
@@ -19,6 +20,10 @@ COLDEST = 1e-6
 """A lower temperature is greedy."""
 
 _KEYS = {name.replace("repetition", "repeat"): key for name, key in SAMPLING.items()}
+_NEUTRAL = {name.replace("repetition", "repeat"): value for name, value in NEUTRAL.items()}
+_OTHER_SAMPLERS = ("general.sampling.mirostat", "general.sampling.xtc_probability", "general.sampling.sequence")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Sampling:
     min_p: float = 0.05
     repeat_penalty: float = 1.0
     repeat_last_n: int = 64
+    """-1 is all tokens so far."""
 
     def __post_init__(self) -> None:
         ranges = {
@@ -40,7 +46,7 @@ class Sampling:
             "top_p": (0 <= self.top_p <= 1, "from 0 to 1"),
             "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
             "repeat_penalty": (1e-3 <= self.repeat_penalty <= 1e3, "from 0.001 to 1000"),
-            "repeat_last_n": (self.repeat_last_n >= 0, "0 or more"),
+            "repeat_last_n": (self.repeat_last_n >= -1, "-1 or more"),
         }
         for name, (holds, wanted) in ranges.items():
             if not holds:
@@ -48,13 +54,22 @@ class Sampling:
 
     @classmethod
     def for_model(cls, model: ModelFile, **chosen: float | None) -> Self:
-        """The settings in `chosen` that are not None; for the rest the model's own, where it has them."""
-        settings = replace(cls(), **{name: value for name, value in chosen.items() if value is not None})  # type: ignore[arg-type]
-        for name, key in _KEYS.items():
+        """The settings in `chosen` that are not None, and then the model's own.
+
+        If the model has any, the rest are neutral, and its penalty falls on all tokens so far, as in transformers.
+        """
+        given: dict[str, Any] = dict(_NEUTRAL) if any(key in model.metadata for key in _KEYS.values()) else {}
+        if np.any(model.metadata.get(_KEYS["repeat_penalty"], 1) != 1):
+            given["repeat_last_n"] = -1
+        given |= {name: value for name, value in chosen.items() if value is not None}
+        settings = cls(**given)
+        if unused := [key for key in _OTHER_SAMPLERS if np.any(model.metadata.get(key, 0) != 0)]:
+            log.warning("%s sets %s, which mxtile does not apply", model.path, " and ".join(unused))
+        for name, key in (*_KEYS.items(), ("repeat_last_n", PENALTY_WINDOW)):
             if key in model.metadata and chosen.get(name) is None:
                 try:
                     value = type(getattr(cls, name))(round(model.metadata[key], 6))
-                    settings = replace(settings, **{name: max(value, 0)})
+                    settings = replace(settings, **{name: max(value, -1 if key == PENALTY_WINDOW else 0)})
                 except (MxtileError, TypeError, ValueError, OverflowError) as error:
                     raise MxtileError(f"{model.path}: {key} is unusable ({error}); override it by option") from error
         return settings
@@ -97,12 +112,12 @@ class Sampler:
 
     def _adjusted(self, logits: Floats, history: Sequence[int]) -> Floats:
         penalty, window = self._settings.repeat_penalty, self._settings.repeat_last_n
-        penalized = penalty != 1 and window > 0
+        penalized = penalty != 1 and window != 0
         if penalized or self._banned.size:
             logits = logits.copy()
             logits[self._banned] = -np.inf
         if penalized:
-            recent = np.array(history[-window:], np.intp)
+            recent = np.array(history[-window:] if window > 0 else history, np.intp)
             logits[recent] *= np.where(logits[recent] > 0, 1 / penalty, penalty)
         return logits
 

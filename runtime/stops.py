@@ -10,14 +10,18 @@ class StopStrings:
         self._stops = [stop for stop in stops if stop]
         self._beginnings = {stop[:length] for stop in self._stops for length in range(1, len(stop))}
         self.held = ""
-        self.found = False
+        self.found = ""
+        """The stop string, once there is one."""
+        self.dropped = 0
+        """The characters from its start on."""
 
     def add(self, text: str) -> str:
         """What can be released now. Once a stop string is found, that is the text before it."""
         text = self.held + text
         if matches := [(text.index(stop) + len(stop), text.index(stop)) for stop in self._stops if stop in text]:
-            self.held, self.found = "", True
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.held, self.found, self.dropped = "", text[start:end], len(text) - start
+            return text[:start]
         cut = next((start for start in range(len(text)) if text[start:] in self._beginnings), len(text))
         self.held = text[cut:]
         return text[:cut]

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
+from mxtile.formats.bpe import SHORT_TEXT
 from mxtile.formats.model import ModelFile
-from mxtile.formats.tokenizer import SHORT_TEXT, Detokenizer, Tokenizer
+from mxtile.formats.tokenizer import Detokenizer, Tokenizer
 from mxtile.formats.vocabulary import tokenizer_metadata
 from mxtile.runtime.conversation import Conversation
 from tests.tiny_tokenizer import BYTE_LEVEL, added_token, byte_alphabet
@@ -363,7 +364,7 @@ def our_prompts(model, system=None):
     conversation, found = Conversation(model, Tokenizer(model), system), []
     for question, answer in DIALOGUE:
         found.append(conversation.prompt(question))
-        conversation.remember(question, answer)
+        conversation.remember(question, conversation.markers.split(answer))
     return found
 
 

@@ -22,8 +22,9 @@ class ReplySubject(ModelSubject):
 
     def __init__(self, model: Model, setting: Setting, longest: int, text: str) -> None:
         self._tokenizer = Tokenizer(model.file)
-        self._prompt = Conversation(model.file, self._tokenizer).prompt(text)
-        self._sampler = Sampler(Sampling(temperature=0), 0, self._tokenizer.padding_ids(model.program.logits.width))
+        self._conversation = Conversation(model.file, self._tokenizer)
+        self._prompt = self._conversation.prompt(self._conversation.gather([text], model.trained_context, "shorten it"))
+        self._sampler = Sampler(Sampling(temperature=0), 0, self._tokenizer.banned_ids(model.program.logits.width))
         super().__init__(model, setting, max(accuracy.PROBE_TOKENS, len(self._prompt) + 1 + longest))
         self.setup = replace(self.setup, prompt_hash=hashlib.sha256(text.encode()).hexdigest()[:16])
 
@@ -36,6 +37,7 @@ class ReplySubject(ModelSubject):
             self.context.rewind(0)
         speculation = Speculation(self.drafter) if self.drafter else None
         generator = Generator(self.context, self._tokenizer, self._sampler, 1 + test.tokens, (), speculation)
+        generator.turn_end = self._conversation.turn_end
         reply, tokens = generator.start_tokens(self._prompt)
         watch = Stopwatch(self.context.store)
         while reply.finish is None:

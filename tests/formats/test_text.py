@@ -1,7 +1,7 @@
 import pytest
 
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.text import read_json, read_text
+from mxtile.formats.text import BLOCK_BYTES, read_json, read_text, without_last_line_feed
 
 TEXT = "first line\nnaïve 日本語 🙂\n"
 
@@ -14,6 +14,17 @@ def test_every_way_of_saving_reads_alike(tmp_path, encoding, mark, ending):
     assert read_text(tmp_path / "a.txt") == TEXT
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_borders_of_blocks_change_nothing(tmp_path, encoding):
+    """Lines of an odd length put a border inside a character and inside a CRLF."""
+    (tmp_path / "a.txt").write_bytes(("🙂a\r\n" * BLOCK_BYTES).encode(encoding))
+    assert read_text(tmp_path / "a.txt") == "🙂a\n" * BLOCK_BYTES
+
+
+def test_only_the_last_line_feed_goes():
+    assert "".join(without_last_line_feed(["a\n", "", "\n", "b\n", "\n", ""])) == "a\n\nb\n"
+
+
 def test_utf32_is_not_taken_for_utf16(tmp_path):
     (tmp_path / "a.txt").write_text(TEXT, "utf-32")
     assert read_text(tmp_path / "a.txt") == TEXT
@@ -24,6 +35,7 @@ def test_utf32_is_not_taken_for_utf16(tmp_path):
     [
         (None, "No such file"),
         (b'{\n"a": "caf\xe9"}', "line 2 is not valid UTF-8"),
+        (b"\n" * 100_000 + b"\xe6\x97", "line 100001 is not valid UTF-8"),
         (bytes(64), "not text"),
         (b"", "not valid JSON"),
         (b'{\n"a": 1,,}', "line 2, column 8"),

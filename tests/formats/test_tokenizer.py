@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mxtile.formats.bpe import SHORT_TEXT, compile_tokenizer
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.text import read_json
-from mxtile.formats.tokenizer import SHORT_TEXT, Detokenizer, Tokenizer, compile_tokenizer
+from mxtile.formats.tokenizer import Detokenizer, Tokenizer
 from tests.tiny_tokenizer import CORPUS, edit_json, text_model, write_sentencepiece_tokenizer, write_tokenizer
 
 WORDS = st.sampled_from([*CORPUS.split(), " ", " ", "  ", "\r\n", "é", "日本", "🙂", "12"])

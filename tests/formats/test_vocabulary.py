@@ -170,11 +170,25 @@ def test_fewer_rows_than_tokens(tmp_path, rows):
 
 def test_sampling_defaults(tmp_path, rows):
     edit_json(tmp_path / "generation_config.json", temperature=1, top_k=20, top_p=None, repetition_penalty=1.05)
-    found = {key: value for key, value in ggml_keys(tmp_path, rows).items() if key.startswith("general.sampling.")}
-    assert found == {"general.sampling.temp": 1, "general.sampling.top_k": 20, "general.sampling.penalty_repeat": 1.05}
-    assert isinstance(found["general.sampling.temp"], float)
+    found = {key.rpartition(".")[2]: value for key, value in ggml_keys(tmp_path, rows).items() if ".sampling." in key}
+    assert found == {"temp": 1, "top_k": 20, "top_p": 1, "min_p": 0, "penalty_repeat": 1.05}
+    assert isinstance(found["temp"], float)
     edit_json(tmp_path / "generation_config.json", do_sample=False)
     assert ggml_keys(tmp_path, rows)["general.sampling.temp"] == 0
+
+
+def test_sampling_that_is_only_switched_on_is_neutral(tmp_path, rows):
+    assert "general.sampling.temp" not in ggml_keys(tmp_path, rows)
+    edit_json(tmp_path / "generation_config.json", do_sample=True)
+    found = ggml_keys(tmp_path, rows)
+    assert (found["general.sampling.temp"], found["general.sampling.top_k"]) == (1, 0)
+
+
+def test_other_generation_settings_are_kept_or_named(tmp_path, rows, caplog):
+    edit_json(tmp_path / "generation_config.json", suppress_tokens=[5, 9999], typical_p=1.0, no_repeat_ngram_size=3)
+    model = ModelFile(tmp_path, tokenizer_metadata(tmp_path, {}, rows + 1), {})
+    assert Tokenizer(model).banned_ids(rows + 1) == [rows, 5]
+    assert "generation_config.json sets no_repeat_ngram_size, which" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,14 @@
 """Token ids, chat templates and sampling filters against transformers."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
+from mxtile.formats.bpe import SHORT_TEXT
 from mxtile.formats.chat import ChatTemplate
+from mxtile.formats.checkpoint import find_checkpoint
 from mxtile.formats.model import ModelFile
 from mxtile.formats.text import read_json
-from mxtile.formats.tokenizer import SHORT_TEXT, Detokenizer, Tokenizer
+from mxtile.formats.tokenizer import Detokenizer, Tokenizer
 from mxtile.formats.vocabulary import tokenizer_metadata
 from mxtile.runtime.conversation import Conversation
 from mxtile.runtime.sampling import Sampler, Sampling
@@ -26,10 +26,9 @@ def pair(request):
     The generic class follows tokenizer.json. From transformers 5, AutoTokenizer rebuilds SmolLM2's pre-tokenizer as
     GPT-2's and loses its digit step, which changes the ids of several spaces before a digit.
     """
-    from huggingface_hub import snapshot_download
     from transformers import PreTrainedTokenizerFast
 
-    folder = Path(snapshot_download(request.param, allow_patterns=["*.json"], ignore_patterns=["*/*"]))
+    folder = find_checkpoint(request.param).folder
     config = read_json(folder / "config.json")
     model = ModelFile(folder, tokenizer_metadata(folder, config, config["vocab_size"]), {})
     return model, PreTrainedTokenizerFast.from_pretrained(folder)
@@ -59,7 +58,16 @@ def test_a_conversation(pair, system):
         assert template.render(messages) == rendered
         assert conversation.prompt(question) == theirs.encode(rendered, add_special_tokens=False)
         messages.append({"role": "assistant", "content": answer})
-        conversation.remember(question, answer)
+        conversation.remember(question, conversation.markers.split(answer))
+
+
+def test_control_tokens_in_a_message_are_split_as_text(pair):
+    model, theirs = pair
+    text = "Look: " + " or\n".join(theirs.all_special_tokens) + ", then."
+    ids = Conversation(model, Tokenizer(model)).prompt(text)
+    harmless = theirs.apply_chat_template([{"role": "user", "content": "\0"}], add_generation_prompt=True)["input_ids"]
+    place = harmless.index(*theirs.encode("\0"))
+    assert ids == [*harmless[:place], *theirs.encode(text, split_special_tokens=True), *harmless[place + 1 :]]
 
 
 @pytest.mark.parametrize("settings", [Sampling(), Sampling(1.5, 3000, 0.8, 0.001, 1.3)])

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
+from mxtile.formats import long_text
 from mxtile.formats.tokenizer import Tokenizer
-from mxtile.runtime import chunks
 from mxtile.runtime.chunks import read_chunks
 from tests.tiny_tokenizer import CORPUS, text_model, write_sentencepiece_tokenizer, write_tokenizer
 
@@ -20,8 +20,9 @@ def test_bos_begins_the_text_and_replaces_each_chunks_first_token(tmp_path, bos)
 
 
 @pytest.mark.parametrize("write", [write_tokenizer, write_sentencepiece_tokenizer])
-def test_tokenizing_in_pieces_changes_nothing(tmp_path, monkeypatch, write):
-    monkeypatch.setattr(chunks, "PIECE", 150)
+def test_tokenizing_in_windows_changes_nothing(tmp_path, monkeypatch, write):
+    monkeypatch.setattr(long_text, "WINDOW", 150)
+    monkeypatch.setattr(long_text, "OVERLAP", 60)
     tokenizer, path = Tokenizer(text_model(tmp_path, write)), tmp_path / "text"
     text = (CORPUS + "  1234567   é\n\n \n" + "日本" * 200 + ".\n the") * 3
     path.write_text(text, encoding="utf-8")
@@ -37,3 +38,11 @@ def test_line_ends_become_lf_unless_they_are_to_be_kept(tmp_path):
         assert read_chunks(path, tokenizer, 1, keep_line_ends=keep).tokens.ravel().tolist() == tokenizer.encode_prompt(
             text
         )
+
+
+@pytest.mark.parametrize("unit", ["日本語", "a", "1234567", " ", "the dog\n"])
+def test_one_chunk_reads_only_the_start_of_a_text(tmp_path, unit):
+    """The bytes at the end would be refused."""
+    tokenizer, path = Tokenizer(text_model(tmp_path)), tmp_path / "text"
+    path.write_bytes((unit * (300_000 // len(unit))).encode() + b"\xff")
+    assert read_chunks(path, tokenizer, 64, 1).tokens.tolist() == [tokenizer.encode_prompt(unit * 200)[:64]]

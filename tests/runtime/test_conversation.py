@@ -17,7 +17,7 @@ def test_turns_accumulate_until_cleared(tmp_path):
     model = text_model(tmp_path)
     tokenizer = Tokenizer(model)
     conversation = Conversation(model, tokenizer, system="S")
-    conversation.remember("A", "B")
+    conversation.remember("A", ["B"])
     assert conversation.prompt("C") == tokenizer.encode(chat_text("system\nS", "user\nA", "assistant\nB", "user\nC"))
     conversation.clear()
     assert conversation.prompt("C") == tokenizer.encode(chat_text("system\nS", "user\nC"))
@@ -58,3 +58,44 @@ def test_an_empty_prompt(tmp_path, raw):
     model = text_model(tmp_path, add_bos_token=False)
     with pytest.raises(MxtileError, match="the prompt is empty"):
         Conversation(model, Tokenizer(model), raw=raw).prompt("")
+
+
+@pytest.mark.parametrize(
+    ("opening", "expected", "is_said"),
+    [
+        ("{{ 'off' if enable_thinking is false }}", "off", False),
+        ("{{ 'on' if thinking is not defined or thinking }}", "", False),
+        ("<think>{{ '\\n' }}", "<think>\n\n</think>\n\n", False),
+        ("!", "!", True),
+    ],
+)
+def test_thinking_is_turned_off_as_the_template_allows(tmp_path, caplog, opening, expected, is_said):
+    model = text_model(tmp_path, chat_template="{{ messages[0].content }}" + opening)
+    tokenizer = Tokenizer(model)
+    assert Conversation(model, tokenizer, thinks=False).prompt("A") == tokenizer.encode_prompt("A" + expected)
+    assert ("--no-think changes nothing" in caplog.text) == is_said
+
+
+def test_a_variable_that_nothing_reads_is_named(tmp_path, caplog):
+    model = text_model(tmp_path)
+    Conversation(model, Tokenizer(model), variables={"add_generation_prompt": False, "thinkng": False})
+    assert [record.args[1] for record in caplog.records] == ["thinkng"]
+
+
+@pytest.mark.parametrize(
+    ("dropped", "expected"),
+    [(0, ["A", "<|begin|>", "<|im_end|>"]), (8, ["A", "<|begin|>", "<|"]), (10, ["A", "<|begin|>", ""]), (19, ["A"])],
+)
+def test_a_transcript_marks_only_generated_control_tokens(tmp_path, dropped, expected):
+    model = text_model(tmp_path)
+    tokenizer = Tokenizer(model)
+    tokens = [*tokenizer.encode("A<|begin|><|im_"), *tokenizer.encode("end|>")]
+    assert Conversation(model, tokenizer).transcript(tokens, dropped) == expected
+
+
+def test_a_long_prompt_that_fits_is_gathered_whole(tmp_path):
+    model = text_model(tmp_path)
+    conversation, blocks = Conversation(model, Tokenizer(model)), [" the" * 20_000] * 3
+    assert conversation.gather(blocks, 60_000) == "".join(blocks)
+    with pytest.raises(MxtileError, match="longer than the context of 59999"):
+        conversation.gather(blocks, 59_999)

@@ -3,6 +3,7 @@ import pytest
 
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.tokenizer import Tokenizer
+from mxtile.formats.turn_end import TurnEnd
 from mxtile.runtime.generation import Generator
 from mxtile.runtime.sampling import Sampler, Sampling
 from tests.runtime.scripted import scripted_context
@@ -39,6 +40,27 @@ def test_how_a_reply_ends(tokenizer, options, text, count, finish):
     reply, pieces = generator(tokenizer, "AB🙂CD<|im_end|>EF", **options)[0].start(PROMPT)
     assert "".join(pieces) == reply.text == text
     assert (reply.tokens, reply.finish) == (tokenizer.encode("AB🙂CD")[:count], finish)
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "finish"),
+    [
+        ({}, "ABCD", "eos"),
+        ({"shows_special": True}, "AB<|im_start|>CD<|im_end|>", "eos"),
+        ({"stops": ["<|im_start|>"]}, "AB", "stop"),
+        ({"stops": ["B<|im_start|>C"]}, "A", "stop"),
+        ({"stops": ["<|im_start|>X"]}, "ABCD", "eos"),
+        ({"stops": ["BC"]}, "A", "stop"),
+        ({"stops": ["start"]}, "ABCD", "eos"),
+        ({"stops": ["start"], "shows_special": True}, "AB<|im_", "stop"),
+        ({"stops": ["<|im_end|>"], "shows_special": True}, "AB<|im_start|>CD", "eos"),
+        ({"turn_end": TurnEnd(ids=(1,))}, "AB", "eos"),
+        ({"turn_end": TurnEnd(texts=("CD",))}, "AB", "eos"),
+    ],
+)
+def test_special_tokens_in_a_reply(tokenizer, options, text, finish):
+    reply, pieces = generator(tokenizer, "AB<|im_start|>CD<|im_end|>EF", **options)[0].start(PROMPT)
+    assert ("".join(pieces), reply.text, reply.finish) == (text, text, finish)
 
 
 def test_text_comes_before_the_next_token_is_computed(tokenizer):

@@ -79,8 +79,34 @@ def test_logits_that_are_not_finite(value):
 def test_options_override_the_model_which_overrides_the_defaults():
     own = {"temp": float(np.float32(0.6)), "top_k": np.int32(20), "top_p": 7.0, "penalty_repeat": 1.5}
     model = ModelFile(Path("m.gguf"), {f"general.sampling.{key}": value for key, value in own.items()}, {})
-    assert Sampling.for_model(model, top_k=0, top_p=0.5, min_p=None) == Sampling(0.6, 0, 0.5, 0.05, 1.5)
+    assert Sampling.for_model(model, top_k=0, top_p=0.5, min_p=None) == Sampling(0.6, 0, 0.5, 0, 1.5, -1)
     with pytest.raises(MxtileError, match=r"m\.gguf: general\.sampling\.top_p is unusable"):
         Sampling.for_model(model)
     with pytest.raises(MxtileError, match="temperature is nan"):
         Sampling.for_model(model, temperature=float("nan"))
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        ({}, Sampling(0.8, 40, 0.95, 0.05, 1, 64)),
+        ({"temp": 0.5}, Sampling(0.5, 0, 1, 0, 1, 64)),
+        ({"top_p": 0.5}, Sampling(1, 0, 0.5, 0, 1, 64)),
+        ({"penalty_repeat": 1.5, "penalty_last_n": 9}, Sampling(1, 0, 1, 0, 1.5, 9)),
+    ],
+)
+def test_what_a_model_with_settings_leaves_out_is_neutral(own, expected):
+    model = ModelFile(Path("m.gguf"), {f"general.sampling.{key}": value for key, value in own.items()}, {})
+    assert Sampling.for_model(model) == expected
+
+
+def test_a_sampler_that_we_lack_is_named(caplog):
+    own = {"general.sampling.mirostat": 2, "general.sampling.xtc_probability": 0.0}
+    Sampling.for_model(ModelFile(Path("m.gguf"), own, {}))
+    assert "m.gguf sets general.sampling.mirostat, which" in caplog.text
+
+
+def test_the_penalty_can_fall_on_all_tokens():
+    sampler = Sampler(Sampling(**OPEN, repeat_penalty=2, repeat_last_n=-1), 0)
+    _, weights = sampler.distribution(np.float32([4, 4, 0]), [0, *[2] * 100])
+    np.testing.assert_allclose(np.log(weights) + 4, [2, 4, 0], atol=1e-5)

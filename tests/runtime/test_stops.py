@@ -13,7 +13,7 @@ def test_the_borders_of_pieces_make_no_difference(pieces, stops):
     for piece in pieces:
         if not finder.found:
             released += finder.add(piece)
-    assert finder.found == bool(ending)
+    assert bool(finder.found) == bool(ending)
     assert released + finder.held == (text[: min(ending)[1]] if ending else text)
 
 

@@ -1,0 +1,91 @@
+"""Where the prompt of `mxtile run` comes from: options, files and standard input."""
+
+import fcntl
+import json
+import logging
+import os
+import stat
+import sys
+import termios
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.text import decode_blocks, parse_json, read_blocks, without_last_line_feed
+
+STANDARD_INPUT = Path("-")
+
+log = logging.getLogger(__name__)
+
+
+def prompt_files(texts: Sequence[str], files: Sequence[Path]) -> Sequence[Path]:
+    """Standard input stands in for a prompt that is not given, unless it is a terminal."""
+    return files if texts or files or (sys.stdin and sys.stdin.isatty()) else [STANDARD_INPUT]
+
+
+def _file_blocks(file: Path) -> Iterator[str]:
+    if file != STANDARD_INPUT:
+        return read_blocks(file)
+    return decode_blocks(sys.stdin.buffer, "standard input") if sys.stdin else iter(())
+
+
+def prompt_blocks(texts: Sequence[str], files: Sequence[Path]) -> Iterator[str]:
+    """The texts and then the files, with a blank line between two that are not empty. Files are read bit by bit."""
+    gap = ""
+    for source in (*([text] for text in texts), *(without_last_line_feed(_file_blocks(file)) for file in files)):
+        for number, block in enumerate(filter(None, source)):
+            yield block if number else gap + block
+            gap = "\n\n"
+
+
+def _is_input_waiting(files: Sequence[Path]) -> bool:
+    """Whether standard input is a pipe or a file, none of `files`, with bytes to read. None is read or waited for."""
+    with suppress(OSError, ValueError, AttributeError):  # It may be closed.
+        status = os.fstat(descriptor := sys.stdin.fileno())
+        if any(file == STANDARD_INPUT or (file.exists() and os.path.samestat(file.stat(), status)) for file in files):
+            return False
+        if stat.S_ISREG(status.st_mode):
+            return os.lseek(descriptor, 0, os.SEEK_CUR) < status.st_size
+        if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
+            return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
+    return False
+
+
+@contextmanager
+def naming_unread_input(files: Sequence[Path]) -> Iterator[None]:
+    """Warns before the block, or after it if the pipe's writer was slow. The input is left for a `while read` loop."""
+
+    def warn() -> bool:
+        if is_waiting := _is_input_waiting(files):
+            log.warning(
+                "standard input was not read; -f - adds it to the prompt, and </dev/null says that it is not meant"
+            )
+        return is_waiting
+
+    is_said = warn()
+    yield
+    if not is_said:
+        warn()
+
+
+def template_variables(assignments: Sequence[str]) -> dict[str, Any]:
+    """From the values of `--template-var`."""
+    variables = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not (equals and name.isidentifier()) or name == "messages":
+            problem = f"{assignment} should be NAME=JSON, with any name but messages"
+            raise typer.BadParameter(problem, param_hint="--template-var")
+        try:
+            json.loads(value)
+            variables[name] = parse_json(f'{{"value": {value}}}', name)["value"]
+        except (ValueError, RecursionError, MxtileError) as error:
+            problem = (
+                f"the value of {name} is not JSON. Write true, false, a number, or text in quotes: {name}='\"text\"'"
+            )
+            raise typer.BadParameter(problem, param_hint="--template-var") from error
+    return variables
