@@ -1,7 +1,7 @@
 """Tells a language model's GGUF from the other things that llama.cpp keeps in one."""
 
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_spec import ARCHITECTURE_KEY
+from mxtile.formats.gguf_spec import ARCHITECTURE_KEY, RECIPE_KEY
 from mxtile.formats.model import ModelFile
 
 _INSTEAD = "Name the model's own GGUF"
@@ -26,7 +26,7 @@ def _other_kind(model: ModelFile) -> tuple[str, str] | None:
     pooling, labels = f"{architecture}.pooling_type", f"{architecture}.classifier.output_labels"
     if labels in keys:
         return f"a reranker or classifier (it has {labels})", "Use llama.cpp for it"
-    if str(keys.get(pooling, 0)) not in _NO_POOLING:
+    if str(keys.get(pooling, 0)) not in _NO_POOLING and RECIPE_KEY not in keys:  # Our own files keep opening.
         return f"an embedding model or reranker (it has {pooling})", "Use llama.cpp for it"
     return None
 

@@ -69,7 +69,9 @@ def text(tmp_path):
 
 
 def exported(tmp_path, name):
-    return quantize(str(write_variant(tmp_path, name)), tmp_path / "plain.gguf", recipe="bf16", layout="ggml").output
+    """In F32, since llama.cpp rounds the inputs of a BF16 matrix."""
+    options = {"recipe": "bf16", "overrides": ["*=f32"], "layout": "ggml"}
+    return quantize(str(write_variant(tmp_path, name)), tmp_path / "plain.gguf", **options).output
 
 
 def with_keys(model, keys):
@@ -92,7 +94,7 @@ def keys_of_llama_cpp():
     return found
 
 
-READ_WITHOUT_EFFECT = {"embedding_length_out": 128, "vocab_size": VOCABULARY, "expert_used_count": 0}
+READ_WITHOUT_EFFECT = {"embedding_length_out": 128, "vocab_size": VOCABULARY, "expert_used_count": 0, "pooling_type": 3}
 READ_WITHOUT_EFFECT |= {"expert_group_used_count": 3, "rope.scaling.finetuned": False, "rope.scale_linear": 3.0}
 READ_WITHOUT_EFFECT |= {"rope.scaling.original_context_length": 16, "deepstack_mapping": np.int32([0, 1])}
 """Keys that llama.cpp loads though they do not change a text's logits, each with a value of its type."""

@@ -178,6 +178,11 @@ def test_granite_without_rope_is_granite_with_a_rope_that_stands_still(models):
     assert np.abs(without - logits(model)).max() > 0.01
 
 
+def test_a_file_that_mxtile_once_made_from_an_embedding_model_still_opens(tiny_gguf):
+    model = open_source(str(tiny_gguf))
+    np.testing.assert_array_equal(logits(model, {"pooling_type": 3}), logits(model))
+
+
 def test_a_gguf_with_rotated_weights(models):
     model = replace(models["qwen3"], metadata={**models["qwen3"].metadata, "prism.hadamard.version": 1})
     with pytest.raises(MxtileError, match=r"prism\.hadamard\.version.*Hadamard rotation"):
