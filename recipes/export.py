@@ -4,6 +4,7 @@ tensors comes first in a file. So the weights are rounded into a scratch file, w
 import mmap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +16,16 @@ from mxtile.formats.output_file import scratch_file
 from mxtile.formats.rows import from_values
 from mxtile.formats.scales import UNCALIBRATED
 from mxtile.recipes.plan import Plan
+from mxtile.recipes.restating import check_export, restated, text_changes, unrestated
 
 SOME_SCALE = 2.0
 """Stands for a scale that is yet to be chosen, and seldom will be 1. MXFP4's will be a power of two, as this is."""
+
+
+def exportable(source: ModelFile) -> ModelFile:
+    """With the keys about its text that llama.cpp needs. A source that cannot be exported is refused."""
+    check_export(unrestated(source, keep_text=True), text := text_changes(source))
+    return replace(source, metadata={**source.metadata, **text})
 
 
 def _tensor(info: TensorInfo, data: Bytes) -> Tensor:
@@ -32,7 +40,7 @@ def foreseen(plan: Plan, path: Path) -> Iterator[ModelFile]:
         header = np.frombuffer(HEADER.pack(SOME_SCALE, SOME_SCALE if tensor.calibrated else UNCALIBRATED), np.uint8)
         tensors.append(tensor.source if tensor.is_copy or not tensor.weights else _tensor(tensor, header))
         tensors += [from_values(sibling.name, np.ones(sibling.shape, np.float32)) for sibling in tensor.siblings]
-    yield ModelFile(path, plan.metadata, {tensor.name: tensor for tensor in tensors})
+    yield restated(ModelFile(path, plan.metadata, {tensor.name: tensor for tensor in tensors}), {})
 
 
 @contextmanager
@@ -44,4 +52,4 @@ def spooled(plan: Plan, data: Iterable[Bytes], output: Path) -> Iterator[ModelFi
         file.flush()
         parts = np.split(np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8), ends[:-1])
         tensors = (_tensor(*pair) for pair in zip(plan.entries, parts, strict=True))
-        yield ModelFile(output, plan.metadata, {tensor.name: tensor for tensor in tensors})
+        yield restated(ModelFile(output, plan.metadata, {tensor.name: tensor for tensor in tensors}), {})

@@ -17,12 +17,12 @@ from mxtile.formats.output_file import check_output
 from mxtile.formats.table import LAYOUTS, Q8_0
 from mxtile.recipes.budget import Budget
 from mxtile.recipes.calibration.texts import SELF, Texts
+from mxtile.recipes.export import exportable
 from mxtile.recipes.mixing import Mixing
-from mxtile.recipes.originals import without_restatement
 from mxtile.recipes.plan import PLAIN, Method, is_quantized
 from mxtile.recipes.recipe import DEFAULT_RECIPE, KEEP, MIXED_RECIPE, PLAIN_RECIPE, Recipe, load_recipe
 from mxtile.recipes.repack import check_layout
-from mxtile.recipes.stock_settings import check_settings
+from mxtile.recipes.restating import unrestated
 from mxtile.runtime.sources import open_source
 
 SAVE_FLAG = "--save-recipe"
@@ -155,7 +155,7 @@ def prepare(request: Request) -> Job:
     if model.parts:
         _check_gguf(model)
     if request.layout == "ggml":
-        check_settings(model)
+        model = exportable(model)
     recipe = _recipe(request, model)
     is_default = request.recipe is None and recipe.name == DEFAULT_RECIPE
     output = request.output or _default_output(Path(request.source), PLAIN_RECIPE if is_default else recipe.name)
@@ -185,4 +185,4 @@ def with_weights(request: Request, job: Job) -> Job:
         job = replace(job, texts=None, mixing=replace(mixing, method=PLAIN))
     if mixing.model.parts and not request.dry_run:
         ChecksumGuard(mixing.model).check(mixing.model.tensors.values())
-    return replace(job, mixing=replace(job.mixing, model=without_restatement(mixing.model)))
+    return replace(job, mixing=replace(job.mixing, model=unrestated(mixing.model, keep_text=True)))

@@ -54,7 +54,7 @@ def _refusal(load: Callable[[ModelFile], object], model: ModelFile) -> str | Non
 
 def why_not_run(model: ModelFile) -> str | None:
     """Why mxtile has no forward pass for a GGUF. It then cannot know what llama.cpp should compute."""
-    return _refusal(build_program, model)
+    return _refusal(tokenizer_keys.check_kinds, model) or _refusal(build_program, model)
 
 
 def _is_stock_architecture(model: ModelFile) -> bool:

@@ -187,7 +187,8 @@ def _exported(model: ModelFile, tensor: Tensor, format: BlockFormat, scan: bool)
     if format is MXFP4 and (shifts := _exponent_shifts(tensor, weight, scan)):
         return _Shifted(*stored, (), original, shifts=shifts)
     if format is MXFP4 and takes_siblings(model, name):
-        return Move(*stored, sibling_tensors(name, weight), original)
+        note = "mxfp4 with a sibling for its weight scale, which it would not need if it were quantized again"
+        return Move(*stored, sibling_tensors(name, weight), original, note)
     if format is NVFP4 and takes_siblings(model, name):
         return Move(*stored, sibling_tensors(name, weight if (weight != 1).any() else None, inputs))
     if format is NVFP4 and (weight == 1).all():

@@ -22,9 +22,9 @@ from mxtile.native.packing.binding import crc32, load_packing
 from mxtile.recipes.file_type import file_type_key
 from mxtile.recipes.loaders import obstacles, why_not_run
 from mxtile.recipes.moves import Loss, Move, long_slices, plan_move
-from mxtile.recipes.originals import ORIGINAL_KEYS, original_keys, read_originals, with_restatement, without_restatement
+from mxtile.recipes.originals import ORIGINAL_KEYS, original_keys, read_originals
 from mxtile.recipes.parallel import Workers
-from mxtile.recipes.stock_settings import check_settings, context_cap, restatement
+from mxtile.recipes.restating import check_export, restated, text_changes, unrestated
 from mxtile.recipes.written import Change, Written, name_some
 
 log = logging.getLogger(__name__)
@@ -38,12 +38,6 @@ def check_layout(layout: str) -> None:
 def _keep_freed_memory() -> None:
     """glibc keeps twice the largest block ever freed. With less, it hands back each slice and faults in the next."""
     np.empty(16 << 20, np.uint8)
-
-
-def _settled(model: ModelFile, layout: str, not_run: str | None) -> ModelFile:
-    """With the settings that the output gets."""
-    model = without_restatement(model)
-    return with_restatement(model, restatement(model)) if layout == "ggml" and not not_run else model
 
 
 def _plan(model: ModelFile, layout: str, scan: bool, workers: Workers, progress: Progress) -> list[Move]:
@@ -69,7 +63,6 @@ class _Stream:
     """The output's tensor data. The input's checksums are compared on the way."""
 
     def __init__(self, model: ModelFile, moves: Sequence[Move]) -> None:
-        """`model` is the input as it was opened."""
         self._model, self._moves = model, moves
         self.losses: dict[str, Loss] = defaultdict(Loss)
 
@@ -126,41 +119,34 @@ def _entries(moves: Sequence[Move]) -> list[TensorInfo]:
     return [entry for move in moves for entry in (move, *(move.siblings or ()))]
 
 
-def contents_in_layout(
-    model: ModelFile, layout: str, not_run: str | None = None
-) -> tuple[dict[str, Any], list[TensorInfo]]:
+def contents_in_layout(model: ModelFile, layout: str) -> tuple[dict[str, Any], list[TensorInfo]]:
     """The metadata and the tensors that a dry run finds."""
-    model = _settled(model, layout, not_run)
     with Workers(1) as workers:
         moves = _plan(model, layout, False, workers, silent)
     return _metadata(model, layout, moves), _entries(moves)
 
 
 def write_in_layout(
-    source: ModelFile,
+    model: ModelFile,
     output: Path,
     file: BinaryIO | None,
     layout: str,
     workers: Workers,
     progress: Progress,
+    *,
+    opened: ModelFile | None = None,
     not_run: str | None = None,
 ) -> Written:
     """Into the `file` that is to become `output`. Without one it is a dry run, which reads no weights.
 
-    `not_run` says why mxtile cannot run the model, if so. Its settings are then copied as they are.
+    `model` has the settings that the output gets. `opened` is the GGUF that it was made from, with its checksums, and
+    `not_run` says why mxtile cannot run that, if so.
     """
-    if layout == "ggml" and not not_run and (cap := context_cap(without_restatement(source))):
-        log.warning(
-            "llama.cpp has no sliding window for this architecture, so the export's context is the window: %d tokens. "
-            "Do not raise it there with -c",
-            cap,
-        )
-    model = _settled(source, layout, not_run)
     _keep_freed_memory()
     if file:
         load_packing()
     moves = _plan(model, layout, file is not None, workers, progress)
-    metadata, stream = _metadata(model, layout, moves), _Stream(source, moves)
+    metadata, stream = _metadata(model, layout, moves), _Stream(opened or model, moves)
     entries = _entries(moves)
     if file:
         fill_gguf(file, metadata, entries, stream.data(workers, progress), crc32)
@@ -173,10 +159,11 @@ def repack(
 ) -> Written:
     """Writes the GGUF `source` in `layout`. The result says, for each tensor, whether its values were kept exactly."""
     check_layout(layout)
-    model = open_gguf(source)
+    model = unrestated(opened := open_gguf(source))
     check_output(output, force=force, inputs=model.parts)
     if not (not_run := why_not_run(model)) and layout == "ggml":
-        check_settings(model)
-    size = gguf_size(*contents_in_layout(model, layout, not_run))
+        check_export(model, text := text_changes(model))
+        model = restated(model, text)
+    size = gguf_size(*contents_in_layout(model, layout))
     with whole_file(output, size, force=force, inputs=model.parts) as file, Workers(threads) as workers:
-        return write_in_layout(model, output, file, layout, workers, progress, not_run)
+        return write_in_layout(model, output, file, layout, workers, progress, opened=opened, not_run=not_run)

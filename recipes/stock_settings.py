@@ -13,7 +13,6 @@ from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_spec import ARCHITECTURE_KEY
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
-from mxtile.formats.tokenizer_export import llama_cpp_obstacle
 from mxtile.recipes import stock_rope
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.dimensions import Dimensions, read_dimensions
@@ -105,10 +104,3 @@ def restatement(model: ModelFile) -> Restatement:
         if stock_rope.is_yarn(keys) and not keys.count(stock_rope.ORIGINAL_CONTEXT, 0, least=0):
             changes.setdefault(stock_rope.ORIGINAL_CONTEXT, stock_rope.original_context(keys))
     return Restatement(changes, yarn.factors, cause)
-
-
-def check_settings(model: ModelFile) -> None:
-    """Refuses what `restatement` would, and a tokenizer that llama.cpp cannot follow."""
-    restatement(model)
-    if cause := llama_cpp_obstacle(model.metadata):
-        raise UnexportableError(model.path, cause)

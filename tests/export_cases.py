@@ -35,6 +35,10 @@ RESTATED = {
     "granitemoe-betas": {"architecture": "granitemoe", **BETAS},
     "qwen2-shifted-betas": {"architecture": "qwen2", **SHIFTED_BETAS},
     "qwen3-shifted-betas": {"architecture": "qwen3", **SHIFTED_BETAS},
+    "qwen35-sections": {
+        "architecture": "qwen35",
+        "rope_parameters": {"rope_type": "default", "mrope_section": [8, 0, 0]},
+    },
     "qwen35-shifted-betas": {"architecture": "qwen35", **SHIFTED_BETAS},
 }
 REFUSED = {

@@ -49,6 +49,17 @@ def test_quantize_restates_as_repack_does_and_undoes_it_in_its_source(tmp_path, 
     assert quantize(str(direct.output), tmp_path / "again.gguf", recipe="bf16").output.read_bytes() == tile.read_bytes()
 
 
+def test_an_older_file_gets_the_keys_that_llama_cpp_needs_for_its_text(tmp_path):
+    model = open_gguf(unquantized(write_checkpoint(tmp_path), "new.gguf").output)
+    keys = {**model.metadata, "tokenizer.ggml.pre": "default", "general.sampling.temp": 0.5}
+    old = write_tensors(tmp_path / "old.gguf", *model.tensors.values(), metadata=keys)
+    export = repack(old, tmp_path / "export.gguf", "ggml").output
+    assert repack(export, tmp_path / "back.gguf", "tile").output.read_bytes() == old.read_bytes()
+    direct = (quantize(str(p), p.with_suffix(".q8"), recipe="q8_0", layout="ggml").output for p in (old, export))
+    for metadata in (open_gguf(path).metadata for path in (export, *direct)):
+        assert (metadata["tokenizer.ggml.pre"], metadata["general.sampling.top_k"]) == ("gpt-2", 0)
+
+
 def test_the_source_of_a_restated_export_is_still_checked(tmp_path):
     tile = unquantized(write_checkpoint(tmp_path, **RESTATED["llama-betas"]), "tile.gguf").output
     overwrite(tile, "blk.1.ffn_up.weight", 12, b"\x55")
@@ -110,7 +121,7 @@ def test_sections_that_leave_a_pair_unturned_are_evened(sections, stated):
     assert [found.tolist() for found in stock_rope.section_keys(keys, 64).values()] == ([stated] if stated else [])
 
 
-@pytest.mark.parametrize("added", ["context_length", 3, ["token_embd.weight"]])
+@pytest.mark.parametrize("added", ["llama.context_length", 3, ["token_embd.weight"]])
 def test_a_record_of_something_that_no_export_adds_is_refused(tmp_path, tiny_gguf, added):
     model = open_gguf(tiny_gguf)
     keys = {**model.metadata, "mxtile.original.added": added}
