@@ -116,7 +116,7 @@ def command(
         raise typer.BadParameter("--json needs a prompt: -p, -f or text on standard input")
 
     from mxtile.cli import replies
-    from mxtile.formats.tokenizer import Tokenizer
+    from mxtile.formats.tokenizer import Tokenizer, as_unicode
     from mxtile.native.backends import select_backend
     from mxtile.native.engine import Limits
     from mxtile.runtime.conversation import Conversation
@@ -152,7 +152,9 @@ def command(
     with prompts.naming_unread_input(sources), ExitStack() as stack:
         context, drafter = method.open(backend, limits, stack, streamed, narrowing)
         speculation = Speculation(drafter, longest_draft or options.LONGEST_DRAFT) if drafter else None
-        generator = Generator(context, tokenizer, sampler, limit, stops or (), speculation, special)
+        generator = Generator(
+            context, tokenizer, sampler, limit, list(map(as_unicode, stops or ())), speculation, special
+        )
         if is_chat:
             replies.chat(generator, conversation)
         elif as_json:

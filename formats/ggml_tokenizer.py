@@ -16,6 +16,8 @@ ENDINGS = frozenset(
     ("</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
 )
 """Special tokens that end a reply, whether or not a key says so."""
+_MISTYPED = ENDINGS - {"</s>"}
+"""Control tokens even where a converter has made them normal ones. To Qwen, `</s>` is a piece of HTML."""
 
 _SENTENCEPIECE_DEFAULTS = {
     keys.ROLE_IDS["unk_token"]: 0,
@@ -78,10 +80,10 @@ def _merging_parts(model: ModelFile, vocab: Mapping[str, int], unknown: str | No
     pairs = ((merge[: (cut := merge.find(" ", 1))], merge[cut + 1 :]) for merge in metadata[keys.MERGES])
     merges = [(left, right) for left, right in pairs if left in vocab and right in vocab and left + right in vocab]
     merging = {"type": "BPE", "vocab": vocab, "merges": merges, "ignore_merges": splitter.ignores_merges}
-    if not splitter.byte_level and "<0x00>" in vocab:
-        merging["byte_fallback"] = True
-    elif name == "soprano" and unknown:
+    if name == "soprano" and unknown:
         merging |= {"vocab": {**vocab, unknown: metadata[keys.ROLE_IDS["unk_token"]]}, "unk_token": unknown}
+    elif not splitter.byte_level:
+        merging["byte_fallback"] = "<0x00>" in vocab
     return _pipeline(splitter, scheme == "first") | {"model": merging}
 
 
@@ -105,7 +107,7 @@ def tokenizer_source(model: ModelFile) -> dict[str, Any]:
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     vocab, added = {}, []
     for index, (token, role) in enumerate(zip(tokens, by_token(keys.TOKEN_TYPES, TokenType.NORMAL), strict=True)):
-        if token and role in _ADDED:
+        if token and (role in _ADDED or (role == TokenType.NORMAL and token in _MISTYPED)):
             special = role != TokenType.USER_DEFINED or token in ENDINGS
             added.append({"id": index, "content": token, "special": special, **flags})
         elif token and role != TokenType.UNUSED:

@@ -148,10 +148,27 @@ SPLITTERS = {
         replacements=((r"\s+", " "),),
         lowercase=True,
     ),
-    "whitespace": Splitter((r"\S+",), byte_level=False),
     FALLBACK: Splitter((PUNCTUATION.replace("`", ""), GPT2, DIGITS, "[0-9][0-9][0-9]")),
 }
 """Of those that do the same, the name that more builds of llama.cpp know comes first."""
+
+RECENT = frozenset(
+    {
+        "tekken-num3",
+        "nemotron-3.5-embed",
+        "granite-embed-multi-97m",
+        "spark2_5",
+        "flint",
+        "minicpm5",
+        "k2-horizon",
+        "ufakzeka",
+        "laguna",
+        "zonos3",
+        "mmbert",
+        "soprano",
+    }
+)
+"""Those of them that llama.cpp's build 9222 refuses."""
 
 _OTHER_NAMES = {
     "gpt-2": "phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4 modern-bert roberta-bpe "
@@ -166,6 +183,7 @@ _OTHER_NAMES = {
     "gpt-4o": "llama4 minimax-m2 kanana2 talkie",
     "granite-embed-multi-97m": "inkling2",
     "deepseek-v3": "hunyuan-dense joyai-llm hy_v4",
+    "tiny_aya": "cohere2moe",
     "bloom": "poro-chat gpt3-finnish",
     "gemma4": "granite-embed-multi-311m",
     "sarvam-moe": "domyn-small",

@@ -4,7 +4,6 @@ import codecs
 import io
 import json
 from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -36,19 +35,27 @@ def encoding_of(data: bytes) -> str:
     return "utf-8"
 
 
+def _byte_blocks(file: BinaryIO) -> Iterator[bytes]:
+    """The last is short, or empty. Nothing is read after it, since a terminal would want a second Ctrl-D."""
+    while len(block := file.read(BLOCK_BYTES)) == BLOCK_BYTES:
+        yield block
+    yield block
+
+
 def decode_blocks(
     file: BinaryIO, source: object, limit: limits.Limit | None = None, *, keep_line_ends: bool = False
 ) -> Iterator[str]:
     """UTF-8, UTF-16 or UTF-32 as text, with no byte-order mark and with LF line ends. Errors name `source`."""
-    data, lines = file.read(BLOCK_BYTES), 1
-    encoding = encoding_of(data)
+    blocks, lines = _byte_blocks(file), 1
+    encoding = encoding_of(first := next(blocks))
     decoder = codecs.getincrementaldecoder(encoding)()
     line_ends = io.IncrementalNewlineDecoder(None, translate=not keep_line_ends)
-    for number, block in enumerate(chain([data], iter(partial(file.read, BLOCK_BYTES), b""), [b""])):
-        if limit and block:  # A pipe has no size to go by.
+    for number, block in enumerate(chain([first], blocks)):
+        is_last = len(block) < BLOCK_BYTES
+        if limit:  # A pipe has no size to go by.
             limit.check(number * BLOCK_BYTES + len(block), source)
         try:
-            text = decoder.decode(block, final=not block)
+            text = decoder.decode(block, final=is_last)
         except UnicodeDecodeError as error:
             lines += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
             raise MxtileError(
@@ -58,7 +65,7 @@ def decode_blocks(
         if "\0" in text:
             raise MxtileError(f"{source} holds zero bytes, so it is not text; if it should be, save it as UTF-8")
         lines += text.count("\n")
-        yield line_ends.decode(text if number else text.lstrip("\ufeff"), final=not block)
+        yield line_ends.decode(text if number else text.lstrip("\ufeff"), final=is_last)
 
 
 def decode_text(data: bytes, source: object) -> str:

@@ -12,7 +12,7 @@ from mxtile.formats import tokenizer_keys as keys
 from mxtile.formats.bpe import compile_tokenizer
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.model import ModelFile
-from mxtile.formats.pretokenizers import FALLBACK, SPLITTERS, SYNONYMS, respelled
+from mxtile.formats.pretokenizers import FALLBACK, RECENT, SPLITTERS, SYNONYMS, respelled
 from mxtile.formats.text import parse_json
 from mxtile.formats.tokenizer import MALFORMED, Tokenizer
 from mxtile.formats.tokenizer_keys import SPACE_MARK
@@ -58,8 +58,9 @@ def _fitting_names(tokenizer: Json) -> list[str]:
 
 def splitter_name(tokenizer: Json) -> str:
     """The `tokenizer.ggml.pre` for the content of a byte-level tokenizer.json."""
-    ignores = bool(tokenizer["model"].get("ignore_merges"))
-    return min(_fitting_names(tokenizer), key=lambda name: SPLITTERS[name].ignores_merges != ignores, default=FALLBACK)
+    names, ignores = _fitting_names(tokenizer) or [FALLBACK], bool(tokenizer["model"].get("ignore_merges"))
+    exact = min(names, key=lambda name: SPLITTERS[name].ignores_merges != ignores)
+    return names[0] if exact in RECENT and (exact == names[0] or not _unreachable_token(tokenizer)) else exact
 
 
 def _unreachable_token(tokenizer: Json) -> str | None:

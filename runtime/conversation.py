@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from mxtile.formats import limits
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.long_text import WINDOW, encode_blocks
 from mxtile.formats.markers import Marked
@@ -74,7 +75,7 @@ class Conversation:
     def gather(self, blocks: Iterable[str], context: int, advice: str = "shorten it or raise -c") -> str:
         """The blocks as one text. A long one is refused, and read no further, once its tokens pass `context`."""
         taken: list[str] = []
-        size, blocks = 0, map(as_unicode, blocks)
+        size, blocks, context = 0, map(as_unicode, blocks), min(context, limits.CONTEXT.most)
         while size <= max(context, WINDOW):  # So far it costs little to tokenize, or may fit.
             if (block := next(blocks, None)) is None:
                 return "".join(taken)

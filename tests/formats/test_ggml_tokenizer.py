@@ -70,6 +70,7 @@ def test_like_llama_cpp_special_tokens_are_text(byte_level, splitter):
     ("changed", "removed", "cause"),
     [
         ({keys.PRE: "runic"}, "", "pre-tokenizer runic"),
+        ({keys.PREPEND_SCHEME: "always"}, "", "prepend_scheme = always"),
         ({keys.MODEL: "bert"}, "", "tokenizer model bert"),
         ({}, keys.TOKENS, "holds no tokenizer"),
         ({}, keys.MERGES, "damaged"),
@@ -80,3 +81,23 @@ def test_like_llama_cpp_special_tokens_are_text(byte_level, splitter):
 def test_what_cannot_be_built_is_named(byte_level, changed, removed, cause):
     with pytest.raises(MxtileError, match=rf"model\.gguf.*{cause}"):
         by_keys(byte_level, changed, removed)
+
+
+def test_an_end_mark_with_the_wrong_type_is_a_control_token(byte_level):
+    tokenizer = by_keys(byte_level, None, keys.TOKEN_TYPES)
+    assert (tokenizer.encode("<|im_end|>"), tokenizer.special_text(2)) == ([2], "<|im_end|>")
+
+
+@pytest.mark.parametrize(
+    ("changed", "text", "tokens"),
+    [
+        ({keys.PRE: "sarvam-moe"}, "a the\né", ["a", "▁the", "<0x0A>", "<0xC3>", "<0xA9>"]),
+        ({keys.PRE: "domyn-small", keys.PREPEND_SCHEME: "first"}, "the</s>a", ["▁the", "</s>", "a"]),
+        ({keys.MODEL: "gemma4"}, " the", ["▁the"]),
+    ],
+)
+def test_merges_of_characters_and_not_of_bytes(pieces, changed, text, tokens):
+    merges = {keys.MODEL: keys.BYTE_LEVEL, keys.MERGES: ["▁ t", "▁t h", "▁th e"]}
+    tokenizer = by_keys(pieces, merges | changed)
+    assert [pieces.metadata[keys.TOKENS][index] for index in tokenizer.encode(text)] == tokens
+    assert Detokenizer(tokenizer, starts_text=True).add(tokenizer.encode(text)) == text.replace("</s>", "")

@@ -38,7 +38,7 @@ def test_well_known_tokenizers_can_be_exported_as_they_are(tmp_path, name):
         ("qwen2", splits(QWEN, behavior="Contiguous"), "no pre-tokenizer"),
         ("qwen2", splits(BLOOM, behavior="Removed", invert=True), "no pre-tokenizer"),
         ("qwen2", {"normalizer": {"type": "NFKC"}}, "NFKC normalizer"),
-        ("qwen2", {"model": {"ignore_merges": True}}, "ignore_merges.*'Hello'"),
+        ("qwen2", {"model": {"ignore_merges": True}}, "differs in ignore_merges"),
         ("smollm2", {"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": True}}, "a space before the text"),
         ("flags in the config", {}, r"rstrip flag of the token <\|im_end\|>"),
         ("mistral", {"normalizer": {"type": "Lowercase"}}, "Lowercase step"),
@@ -68,8 +68,14 @@ def test_a_difference_that_changes_no_id_is_no_obstacle(tmp_path):
 def test_every_structure_gets_a_name_that_splits_alike():
     for splitter in SPLITTERS.values():
         if splitter.byte_level and not splitter.replacements:
-            name = splitter_name(splits(*splitter.patterns) | {"model": {"ignore_merges": splitter.ignores_merges}})
+            model = {"vocab": {"a": 0, "aa": 1}, "merges": [], "ignore_merges": splitter.ignores_merges}
+            name = splitter_name(splits(*splitter.patterns) | {"model": model, "added_tokens": []})
             assert SPLITTERS[name][:2] == splitter[:2]
+
+
+def test_a_name_that_older_builds_know_is_preferred_where_it_serves():
+    model = {"vocab": {"a": 0, "aa": 1}, "merges": [["a", "a"]], "ignore_merges": True}
+    assert splitter_name(splits(*SPLITTERS["gpt-4o"].patterns) | {"model": model, "added_tokens": []}) == "gpt-4o"
 
 
 @pytest.mark.parametrize(

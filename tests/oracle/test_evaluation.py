@@ -8,10 +8,8 @@ import pytest
 from mxtile.formats import tokenizer_keys as keys
 from mxtile.formats.gguf_reader import open_gguf
 from mxtile.formats.logits_file import LogitsFile
-from mxtile.formats.pretokenizers import SPLITTERS
 from mxtile.formats.tokenizer import Tokenizer
 from mxtile.recipes.quantize import quantize
-from tests.gguf_edits import write_gguf
 from tests.oracle import llama_cpp
 from tests.oracle.test_text import AWKWARD
 from tests.tiny_models import write_checkpoint
@@ -92,14 +90,3 @@ def test_a_whole_text_is_tokenized_alike(text, bf16):
     assert Tokenizer(model, like_llama_cpp=True).encode_prompt(content) == llama_cpp.tokenize(bf16, sample)
     bare = replace(model, metadata={key: value for key, value in model.metadata.items() if key != keys.HUGGING_FACE})
     assert Tokenizer(bare).encode_prompt(content) == llama_cpp.tokenize(bf16, sample, parse_special=True)
-
-
-@pytest.mark.parametrize("bf16", [SMOL], indirect=True)
-def test_splitter_names_mean_what_they_do_in_llama_cpp(bf16):
-    path, sample = bf16.with_name("vocabulary.gguf"), bf16.with_name("awkward.txt")
-    sample.write_bytes((content := "".join(AWKWARD) + " McDonald's HTTPServer a/b.\n/c `x`").encode())
-    metadata = {key: value for key, value in open_gguf(bf16).metadata.items() if key != keys.HUGGING_FACE}
-    too_new = {"minicpm5"} if llama_cpp.is_build_9222() else set()
-    for name in (*sorted(SPLITTERS.keys() - too_new), "refact", "llama3", "deepseek-r1-qwen"):
-        write_gguf(path, metadata | {keys.PRE: name}, [], [], force=True)
-        assert Tokenizer(open_gguf(path), like_llama_cpp=True).encode(content) == llama_cpp.tokenize(path, sample), name

@@ -61,9 +61,10 @@ def test_a_conversation(case, system):
 def test_stop_tokens(case):
     from transformers import GenerationConfig
 
-    _, model, theirs = case
+    name, model, theirs = case
     expected = {theirs.eos_token_id, *GenerationConfig.from_pretrained(model.path).eos_token_id}
-    assert Tokenizer(model).stop_ids == expected
+    ends_turns = {theirs.sep_token_id} if name == "tokens that are only named" else set()
+    assert Tokenizer(model).stop_ids == expected | ends_turns
 
 
 if __name__ == "__main__":

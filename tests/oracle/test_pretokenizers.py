@@ -9,7 +9,7 @@ import pytest
 
 from mxtile.formats import tokenizer_keys as keys
 from mxtile.formats.gguf_reader import open_gguf
-from mxtile.formats.pretokenizers import SPLITTERS, SYNONYMS
+from mxtile.formats.pretokenizers import RECENT, SPLITTERS, SYNONYMS
 from mxtile.formats.tokenizer import Tokenizer
 from tests.gguf_edits import write_gguf
 from tests.oracle import llama_cpp
@@ -23,7 +23,7 @@ PARTS = [
     *("'s", "'LL", "'Re", "  ", "     ", "\n\n", "1234567", "McDonald", " the", "<sentinel:12>", "IMGIMGABZ"),
 ]
 MARKS = ["\u0301", "हिन्दी"]
-MENDED_SINCE_9222 = {"tekken": MARKS, "gpt-4o": MARKS, "deepseek-v3": ["~"], "afmoe": ["~"], "glm4": [" the"]}
+MENDED_SINCE_9222 = {"tekken": MARKS, "gpt-4o": MARKS, "deepseek-v3": ["~"], "afmoe": ["~"]}
 """That build has other ids for these parts."""
 
 
@@ -57,7 +57,10 @@ def compare(folder, name, changed=None):
     file.write_bytes(text.encode())
     trial = subprocess.run([llama_cpp.program("llama-tokenize"), "-m", path, "-p", "a"], capture_output=True)
     if b"unknown pre-tokenizer" in trial.stderr:
+        assert name in RECENT or name in SYNONYMS
         pytest.skip(f"this llama.cpp is older than {name}")
+    if name == "glm4" and llama_cpp.is_build_9222():
+        pytest.skip("this llama.cpp does not yet ignore merges for glm4")
     assert Tokenizer(open_gguf(path), like_llama_cpp=True).encode_prompt(text) == llama_cpp.tokenize(path, file)
 
 
