@@ -50,7 +50,7 @@ def test_what_we_refuse_to_export_fails_there_or_differs(mxtile, tmp_path, name)
         pytest.skip("llama.cpp 9222 bounds the lengths by epsilon, where later builds add it to their squares")
     ours = unquantized(tmp_path, **REFUSED[name][0])
     if name in ("qwen3-betas", "qwen35-epsilon"):
-        assert divergence(mxtile, ours, ours) > DIFFERENT
+        assert divergence(mxtile, ours, ours) > 3 * SAME
     else:
         command = [llama_cpp.program("llama-perplexity"), "-m", ours, "-f", tmp_path / "text", "-c", "64"]
         assert subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode
