@@ -33,6 +33,8 @@ class Written:
     """Whether every weight has the value that it had in the source."""
     tensor_formats: Mapping[str, str]
     """Each tensor's format, by its name."""
+    loads_in: Sequence[str]
+    """Those of `mxtile`, `llama.cpp` and `ollama` that load the file and compute the same from it."""
 
     @classmethod
     def _of(cls, result: _written.Written) -> Self:
@@ -42,6 +44,7 @@ class Written:
             bits_per_weight=result.bits_per_weight,
             lossless=not result.inexact,
             tensor_formats={tensor.name: tensor.format.name for tensor in result.tensors},
+            loads_in=result.loads_in,
         )
 
 

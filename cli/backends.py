@@ -67,8 +67,8 @@ def command(
     Example:
       mxtile backends --build all
     """
+    from mxtile.formats.cache_folder import cache_root
     from mxtile.native.backends import BACKENDS, select_backend
-    from mxtile.native.build import cache_root
 
     chosen = [] if build is None else _chosen(build)
     built = {bundle.name: bundle.build() for bundle in chosen}

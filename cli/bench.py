@@ -54,13 +54,17 @@ def _judge(report: "Report", fail_below: float | None) -> None:
     name = namer(report.results)
     if faults := dict.fromkeys(f"{name(r.setup)}: {r.fault}" for r in report.results if r.fault):
         raise MxtileError("these figures are void, because the results are wrong:\n" + "\n".join(faults))
-    missed = [c for c in report.comparisons if not c.other and fail_below is not None and c.ratio.value < fail_below]
-    for c in missed:
-        output.notice(
-            f"{name(c.result.setup)}: {c.result.workload.label} is {c.ratio.value:.3f} of the baseline, "
-            f"which is below --fail-below {fail_below:g}"
-        )
-    if missed:
+    for c in report.comparisons:
+        found = f"{name(c.result.setup)}: {c.result.workload.label} is {c.ratio.value:.3f} of the baseline"
+        found += " (95% interval {:.3f} to {:.3f})".format(*c.ratio.interval) if c.ratio.interval else ""
+        if c.gate == "failed":
+            output.notice(f"{found}, which is below --fail-below {fail_below:g}")
+        elif c.gate == "undecided":
+            output.notice(
+                f"{found}. After {len(c.result.samples)} runs that is not shown to be under {fail_below:g}, so it "
+                "passes. A baseline with more repetitions (-r) narrows the interval"
+            )
+    if any(c.gate == "failed" for c in report.comparisons):
         raise typer.Exit(options.GATE_MISSED)
 
 
@@ -153,7 +157,9 @@ def command(
     ] = None,
     fail_below: Annotated[
         float | None,
-        typer.Option("--fail-below", min=0, metavar="X", help="Exit with status 3 under X times the baseline."),
+        typer.Option(
+            "--fail-below", min=0, metavar="X", help="Exit with status 3 if shown to be under X times the baseline."
+        ),
     ] = None,
     style: options.Format = None,
     plot: Annotated[
@@ -191,6 +197,7 @@ def command(
         raise typer.BadParameter("CSV has no room for --profile; choose another --format")
 
     from mxtile.runtime.benchmark.baseline import Baseline
+    from mxtile.runtime.benchmark.gate import Gate
     from mxtile.runtime.benchmark.kernels import SHAPES, matrix_sets
     from mxtile.runtime.benchmark.report import Benchmark
 
@@ -204,10 +211,11 @@ def command(
     prompt = read_text(file).removesuffix("\n") if file else None
     sets = matrix_sets(split_words(only), parse_shapes(shapes) or SHAPES) if kernels else []
     earlier = Baseline(baseline) if baseline else None
+    gate = None if fail_below is None else Gate(fail_below)
     if plot:
         _check_plot(plot, [*(models or ()), *filter(None, (baseline, file))], force)
     with output.progress_bar("Measuring") as progress:
-        benchmark = Benchmark(settings, tests, repetitions, earlier, fail_below is not None, progress)
+        benchmark = Benchmark(settings, tests, repetitions, earlier, gate, progress)
         if kernels:
             report = benchmark.of_kernels(sets)
         else:

@@ -79,6 +79,7 @@ def print_json(report: Report) -> None:
     comparisons = [
         {"result": report.results.index(c.result), "against": c.other and report.results.index(c.other)}
         | _ratio_record(c)
+        | {"gate": c.gate}
         for c in report.comparisons
     ]
     peaks = [{"threads": threads, **asdict(found)} for threads, found in report.peaks.items()]

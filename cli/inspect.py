@@ -76,6 +76,7 @@ def command(
       mxtile inspect smol.gguf --tensors
       mxtile inspect smol.gguf --verify
     """
+    from mxtile.formats.checked_files import forget_check
     from mxtile.formats.gguf_reader import open_gguf
     from mxtile.formats.summary import summarize
     from mxtile.formats.verify import verify
@@ -93,4 +94,5 @@ def command(
         if verdict:
             _print_verdict(verdict.checksum, verdict.problems)
     if verdict and verdict.problems:
+        forget_check(file)
         raise MxtileError(f"{model} is damaged: {verdict.problems[0]}. Download or quantize it again")

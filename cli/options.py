@@ -5,11 +5,12 @@ from typing import Annotated, Literal, get_args
 
 import typer
 
+from mxtile.formats import limits
 from mxtile.native.threads import MOST_THREADS, default_threads
 
 GATE_MISSED = 3
 """The exit status."""
-LARGEST_BATCH, FARTHEST_PREFETCH = 65536, 1 << 20
+LARGEST_BATCH, FARTHEST_PREFETCH = limits.BATCH.most, 1 << 20
 PREFETCH_HELP = "How far ahead a CPU fetches weights; 0: off. It changes no result."
 
 _Backends = Literal[

@@ -4,6 +4,9 @@ import logging
 import math
 import zlib
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +14,9 @@ from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_spec import CHECKSUMS_KEY, LIST_CHECKSUM_KEY
 from mxtile.formats.model import ModelFile, Tensor, TensorInfo
 from mxtile.formats.rows import slices
+
+READERS = 4
+"""Threads that read and sum at once. So many keep up with a fast disk."""
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +48,28 @@ def stored_checksums(model: ModelFile) -> dict[str, int] | None:
     return dict(zip(model.tensors, checksums.tolist(), strict=True))
 
 
+def _mismatch(path: Path, name: str) -> MxtileError:
+    return MxtileError(f"{path} is damaged: tensor {name} does not match its checksum. Download or quantize it again")
+
+
+def check_model(model: ModelFile) -> None:
+    """Reads the whole model, unless it has no checksums or another tool has rewritten its tensors."""
+    listed, is_own = np.ravel(model.metadata.get(CHECKSUMS_KEY, ())).tolist(), bool(stored_checksums(model))
+    if not listed or len(listed) != len(model.tensors):
+        return
+    with ThreadPoolExecutor(READERS) as pool, closing(pool.map(_tensor_checksum, model.tensors.values())) as found:  # type: ignore[type-var]
+        differing = next(
+            (name for name, stored in zip(model.tensors, listed, strict=True) if next(found) != stored), None
+        )
+    if is_own and differing is not None:
+        raise _mismatch(model.path, differing)
+    if not is_own and differing is None:
+        raise MxtileError(
+            f"{model.path} is damaged: its list of tensors has changed while their data has not. "
+            "Download or quantize it again"
+        )
+
+
 class ChecksumGuard:
     """For those who write a file from another, so that damage never gets a fresh checksum."""
 
@@ -52,9 +80,7 @@ class ChecksumGuard:
 
     def compare(self, name: str, checksum: int) -> None:
         if self._checksums.get(name, checksum) != checksum:
-            raise MxtileError(
-                f"{self._path} is damaged: tensor {name} does not match its checksum. Download or quantize it again"
-            )
+            raise _mismatch(self._path, name)
 
     def check(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:

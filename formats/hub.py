@@ -165,9 +165,10 @@ def _clear_killed_downloads(name: str) -> None:
 def _cached(name: str, revision: str | None, files: Sequence[str]) -> Path | None:
     """The cache's folder, if it has weights. Those come last, so a download that was cut short has none."""
     with suppress(OSError, ValueError):
-        options = {"revision": revision, "allow_patterns": list(files), "local_files_only": True}
-        folder = Path(huggingface_hub.snapshot_download(name, **options))  # type: ignore[call-overload]
-        return folder if any(folder.glob("*.safetensors")) else None
+        found = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=list(files), local_files_only=True
+        )
+        return Path(found) if any(Path(found).glob("*.safetensors")) else None
     return None
 
 

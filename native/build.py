@@ -19,6 +19,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from mxtile.formats.cache_folder import cache_root
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.leftovers import clear_workspaces, temporary, workspace
 from mxtile.native.children import run_child
@@ -35,15 +36,6 @@ LEAST_ROOM = 8 << 20
 log = logging.getLogger(__name__)
 _workspaces: dict[Path, Path] = {}
 _workspaces_lock = threading.Lock()
-
-
-def cache_root() -> Path:
-    if chosen := os.environ.get("MXTILE_CACHE"):
-        return Path(chosen).absolute()
-    try:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "mxtile"
-    except RuntimeError as error:  # As in a container that runs under a user without a name.
-        raise MxtileError("there is no home folder for the kernel cache. Set MXTILE_CACHE to a folder") from error
 
 
 def zig_version() -> str | None:

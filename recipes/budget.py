@@ -106,14 +106,14 @@ class Budget:
         if not least <= self.limit <= most / (1 - WINDOW):
             low, high = spell([least, most])
             raise MxtileError(f"{asked} cannot be reached with this model and recipe. Give from {low} to {high}")
-        if (below := self.measure(self.choose(guessed_loss))) < (1 - WINDOW) * self.limit:
-            table = _Knapsack(self.options, guessed_loss)
+        if (below := self.measure(self.choose(loss_by_bits))) < (1 - WINDOW) * self.limit:
+            table = _Knapsack(self.options, loss_by_bits)
             above = self._first(table, range(len(table.loss)), self.limit, most)
             low, high = spell([below, self.measure(above) if above else most])
             raise MxtileError(f"{asked} cannot be reached within 1%. The nearest that can are {low} and {high}")
 
 
-def guessed_loss(name: str, format: Format) -> float:
-    """Before anything is measured: every tensor matters as much, and each bit of an element quarters the loss."""
+def loss_by_bits(name: str, format: Format) -> float:
+    """Every tensor matters as much, and each bit of an element quarters the loss."""
     assert isinstance(format, BlockFormat)
     return math.ldexp(1, -2 * format.element.bits)

@@ -11,16 +11,17 @@ from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_writer import gguf_size
 from mxtile.formats.model import WEIGHT_SCALE_SUFFIX, ModelFile, Tensor, TensorInfo
 from mxtile.formats.table import MXFP4, MXFP6, MXFP8, NVFP4, Q8_0, BlockFormat, Format, layout_of
-from mxtile.recipes.budget import Assignment, Budget
+from mxtile.recipes.budget import Assignment, Budget, loss_by_bits
 from mxtile.recipes.export import foreseen
 from mxtile.recipes.moves import takes_siblings
 from mxtile.recipes.plan import Method, Plan, PlannedTensor, make_plan, ruled_tensors, staging_layout
 from mxtile.recipes.recipe import AUTO, MIXED_RECIPE, MOST_BITS, Recipe, Rule
 from mxtile.recipes.repack import contents_in_layout
+from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
 
 CHOICES = (NVFP4, MXFP6, Q8_0)
-LIFTING_LAYOUT = "cpu"
-"""Lifts add the largest share in this layout. Chosen in it, they are the same in all and keep to their share."""
+HEAD_WEIGHT = 100
+"""Calibration finds a head to weigh about as much as so many other matrices."""
 
 
 @dataclass(frozen=True)
@@ -51,18 +52,47 @@ class Mixing:
         sizes = [(f, size) for f, size in sizes if (tensor.name, f.name) not in self.too_large]
         return dict(sorted(sizes, key=lambda pair: pair[1]))
 
+    @property
+    def _head(self) -> str:
+        return HEAD if HEAD in self.model.tensors else EMBEDDING
+
+    def _fitting(self, tensor: Tensor, *formats: Format) -> dict[Format, int]:
+        """The tensor's size in each of the formats that can hold it."""
+        return {
+            format: layout_of(format, self.layout).stored_bytes(tensor.shape)
+            for format in formats
+            if not layout_of(format, staging_layout(self.layout)).misfit(tensor.shape)
+            and (tensor.name, format.name) not in self.too_large
+        }
+
+    @cached_property
+    def _lifts(self) -> dict[str, dict[Format, int]]:
+        """The sizes in its rule's format and in the wider one, for each rounded tensor that can have both."""
+        found = {}
+        for name, rule in self._rules.items():
+            if (
+                rule.lift
+                and isinstance(rule.format, BlockFormat)
+                and self.model.tensors[name].format is not rule.format
+            ):
+                found[name] = self._fitting(self.model.tensors[name], rule.format, rule.lift)
+        return {name: sizes for name, sizes in found.items() if len(sizes) == 2}
+
+    @cached_property
+    def _may_lower(self) -> bool:
+        """Whether lifting the head alone takes more than the recipe's share."""
+        own, lifted = self._lifts[self._head].values() if self._head in self._lifts else (0, 0)
+        return lifted - own > (self.recipe.lift_share or 0) * sum(min(sizes.values()) for sizes in self._lifts.values())
+
     def _lift_sizes(self, tensor: Tensor, rule: Rule) -> dict[Format, int]:
-        """Empty for a tensor that calibration does not measure, or that is not rounded to the rule's format."""
-        if not (rule.lift and self.method.tokens) or tensor.name in self.model.draft_tensors:
+        """A lift that costs nothing, as from MXFP6 to Q8_0 in the ggml layout, is made without measuring."""
+        if not rule.lift or not (sizes := self._lifts.get(tensor.name)):
             return {}
-        assert isinstance(rule.format, BlockFormat)
-        formats = rule.format, rule.lift
-        if tensor.format is rule.format or any(
-            layout_of(f, staging_layout(self.layout)).misfit(tensor.shape) or (tensor.name, f.name) in self.too_large
-            for f in formats
-        ):
+        if sizes[rule.lift] == min(sizes.values()):
+            return {rule.lift: sizes[rule.lift]}
+        if not self.method.tokens or tensor.name in self.model.draft_tensors:
             return {}
-        return {f: layout_of(f, self.layout).stored_bytes(tensor.shape) for f in formats}
+        return (self._fitting(tensor, rule.lower) if rule.lower and self._may_lower else {}) | sizes
 
     @cached_property
     def _rules(self) -> dict[str, Rule]:
@@ -99,6 +129,10 @@ class Mixing:
     def choosable(self) -> set[str]:
         return {name for name, sizes in self._options.items() if len(sizes) > 1}
 
+    def guessed_loss(self, name: str, format: Format) -> float:
+        """For a choice without measurements. A head's errors reach the logits directly, so they count the most."""
+        return loss_by_bits(name, format) * (HEAD_WEIGHT if name == self._head else 1)
+
     def _contents(self, assignment: Assignment) -> tuple[Mapping[str, Any], list[TensorInfo]]:
         plan = self.plan(assignment)
         metadata, entries = plan.metadata, plan.entries
@@ -122,9 +156,8 @@ class Mixing:
     def _lift_budget(self) -> Budget:
         """The share is taken of the tensors' bytes, and has to pay for the longer recipe in the header too."""
         assert self.recipe.lift_share
-        mixing = replace(self, layout=LIFTING_LAYOUT)
-        extra = int(self.recipe.lift_share * mixing._measure({}))
-        return Budget(mixing._options, mixing.file_bytes({}) + extra, mixing.file_bytes, window=1)
+        limit = self.file_bytes({}) + int(self.recipe.lift_share * self._measure({}))
+        return Budget(self._options, limit, self.file_bytes, window=1)
 
     def budget(self) -> Budget | None:
         """None if nothing is left to choose. A target of the user's that cannot be reached is an error."""

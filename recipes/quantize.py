@@ -12,7 +12,7 @@ from mxtile.formats.gguf_writer import fill_gguf, gguf_size
 from mxtile.formats.output_file import check_output, scratch_file, whole_file
 from mxtile.formats.progress import Progress, silent
 from mxtile.formats.table import Format
-from mxtile.recipes.budget import Assignment, guessed_loss
+from mxtile.recipes.budget import Assignment
 from mxtile.recipes.calibration.results import Calibrated, Fallbacks
 from mxtile.recipes.calibration.saved import removing_saved
 from mxtile.recipes.calibration.steps import Calibration, calibrate
@@ -57,7 +57,7 @@ def _assignment(job: Job, calibrated: Calibrated | None) -> Assignment:
     if calibrated and calibrated.too_large:
         report_too_large(calibrated.too_large)
         budget = replace(job.mixing, too_large=calibrated.too_large).budget()
-    return budget.choose(measured if calibrated else guessed_loss) if budget else {}
+    return budget.choose(measured if calibrated else job.mixing.guessed_loss) if budget else {}
 
 
 def _write(

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from fnmatch import translate
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +49,16 @@ class Rule:
     """Where the user wrote it, for messages."""
     lift: BlockFormat | None = None
     """A wider format, for those of its tensors that calibration finds `format` hurts most."""
+    lower: BlockFormat | None = None
+    """A narrower format, for those that it hurts least. It pays for a head too large to be lifted otherwise."""
 
     @property
     def format_name(self) -> str:
         return self.format.name if self.format else KEEP
+
+    def alternatives(self) -> dict[str, str]:
+        """The names of `lift` and `lower`, as far as it has them."""
+        return {key: format.name for key, format in (("lift", self.lift), ("lower", self.lower)) if format}
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
@@ -77,7 +84,7 @@ class Recipe:
 
     def resolved(self, formats: Mapping[str, Format]) -> "Recipe":
         """With a rule for each of these tensors, and nothing left to `auto` or to a lift."""
-        fixed = [replace(rule, lift=None) for rule in self.rules if rule.format is not AUTO]
+        fixed = [replace(rule, lift=None, lower=None) for rule in self.rules if rule.format is not AUTO]
         rules = (*fixed, *(Rule(name, format) for name, format in formats.items()))
         return Recipe(self.name, "Each matrix in the format that was chosen for it", rules)
 
@@ -94,8 +101,7 @@ class Recipe:
     def table(self) -> dict[str, Any]:
         """Plain data with a recipe file's keys."""
         rules = [
-            {"match": r.match, "format": r.format_name, "lift": r.lift and r.lift.name, "optional": r.optional}
-            for r in self.rules
+            {"match": r.match, "format": r.format_name, **r.alternatives(), "optional": r.optional} for r in self.rules
         ]
         targets = {"bpw": self.bpw, "lift_share": self.lift_share}
         return {"name": self.name, "description": self.description, **targets, "rules": rules}
@@ -106,8 +112,7 @@ class Recipe:
         lines += [f"{key} = {value}" for key, value in (("bpw", self.bpw), ("lift_share", self.lift_share)) if value]
         for rule in self.rules:
             lines += ["", "[[rules]]", f"match = {_quoted(rule.match)}", f"format = {_quoted(rule.format_name)}"]
-            if rule.lift:
-                lines.append(f"lift = {_quoted(rule.lift.name)}")
+            lines += [f"{key} = {_quoted(name)}" for key, name in rule.alternatives().items()]
             if rule.optional:
                 lines.append("optional = true")
         return "\n".join(lines) + "\n"
@@ -151,15 +156,21 @@ def _check_keys(table: Mapping[str, Any], kinds: Mapping[str, type], required: S
 def _rule(table: object, origin: str) -> Rule:
     if not isinstance(table, dict):
         raise MxtileError(f"{origin} should be a table with match and format. `mxtile recipes nvfp4` prints an example")
-    _check_keys(table, {"match": str, "format": str, "lift": str, "optional": bool}, ("match", "format"), origin)
+    _check_keys(
+        table, {"match": str, "format": str, "lift": str, "lower": str, "optional": bool}, ("match", "format"), origin
+    )
     limits.NAME_LENGTH.check(len(table["match"]), origin)
     rule = Rule(table["match"].strip(), _format(table["format"], origin), table.get("optional", False), origin)
-    if "lift" not in table:
+    if not table.keys() & {"lift", "lower"}:
         return rule
-    low, high = rule.format, _format(table["lift"], origin)
-    if not (isinstance(low, BlockFormat) and isinstance(high, BlockFormat) and low.element.bits < high.element.bits):
-        raise MxtileError(f"{origin}: lift should be a block format of more bits than format, as q8_0 is for mxfp6")
-    return replace(rule, lift=high)
+    ladder = [_format(table[key], origin) for key in ("lower", "format", "lift") if key in table]
+    blocks = [format for format in ladder if isinstance(format, BlockFormat)]
+    if "lift" not in table or blocks != ladder or any(a.element.bits >= b.element.bits for a, b in pairwise(blocks)):
+        raise MxtileError(
+            f"{origin}: lift should be a block format of more bits than format, and lower, which needs lift, one of "
+            f"fewer. `mxtile recipes {DEFAULT_RECIPE}` prints an example"
+        )
+    return replace(rule, lift=blocks[-1], lower=blocks[0] if "lower" in table else None)
 
 
 def _read(path: Path, origin: str) -> Recipe:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from mxtile.formats.checked_files import require_intact
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_reader import open_gguf
 from mxtile.formats.model import ModelFile
@@ -35,7 +36,8 @@ class Model:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls.of(open_gguf(path))
+        require_intact(file := open_gguf(path))
+        return cls.of(file)
 
     @classmethod
     def of(cls, file: ModelFile) -> Self:

@@ -24,6 +24,7 @@ import numpy as np
 
 from mxtile.formats.arrays import Bytes
 from mxtile.formats.freeing import cut_down, freed_aside
+from mxtile.formats.output_file import destination
 
 RESULTS, STEP, NEXT_STEP = FILES = "results", "step", "step.next"
 PIECE = 16 << 20
@@ -46,13 +47,15 @@ def read_exactly(file: BinaryIO, start: int, size: int) -> Bytes:
 
 
 def _folder(output: Path, number: int) -> Path:
+    output = destination(output)
     return output.with_name(f".{output.name}.resume" + (f".{number}" if number > 1 else ""))
 
 
 def saved_folders(output: Path) -> list[Path]:
     """Those that earlier runs have left for this output."""
-    found = output.parent.glob(glob.escape(first := _folder(output, 1).name) + "*")
-    named = (path for path in found if re.fullmatch(r"(\.\d+)?", path.name.removeprefix(first)))
+    first = _folder(output, 1)
+    found = first.parent.glob(glob.escape(first.name) + "*")
+    named = (path for path in found if re.fullmatch(r"(\.\d+)?", path.name.removeprefix(first.name)))
     return sorted(path for path in named if path.is_dir() and not path.is_symlink())
 
 
@@ -200,7 +203,7 @@ def _take_folder(output: Path, job: Mapping[str, str]) -> Path:
         return unusable[0]
     folder = next(path for number in itertools.count(1) if (path := _folder(output, number)) not in others)
     try:
-        folder.mkdir()
+        folder.mkdir(0o700)  # It holds the calibration text, and most of the weights.
     except FileExistsError:
         raise OSError(errno.EEXIST, f"{folder} is in the way") from None
     return folder

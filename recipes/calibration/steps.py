@@ -19,6 +19,7 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.output_file import scratch_file
 from mxtile.formats.progress import Progress
 from mxtile.native.program import Program
+from mxtile.recipes.calibration.duration import BACKWARD_COST, ROUNDING_COST, WRITING_COST
 from mxtile.recipes.calibration.fitting import Fitter
 from mxtile.recipes.calibration.results import Calibrated
 from mxtile.recipes.calibration.saved import DAMAGE, SavedWork, saved_work
@@ -30,9 +31,6 @@ from mxtile.recipes.calibration.texts import Texts
 from mxtile.recipes.fingerprint import digest, model_digest, toolchain
 from mxtile.recipes.parallel import Workers
 from mxtile.recipes.plan import PlannedTensor
-
-# For the time estimate: the cost of each step, in products of the forward sweep.
-WRITING_COST, BACKWARD_COST, ROUNDING_COST = 2.0, 3.0, 3000
 
 log = logging.getLogger(__name__)
 

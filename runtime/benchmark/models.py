@@ -1,6 +1,8 @@
 """Prefill and decoding speed of whole models, measured as llama-bench measures them so that the figures compare."""
 
+import hashlib
 import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,6 +12,7 @@ import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.errors import MxtileError
+from mxtile.formats.model import ModelFile
 from mxtile.formats.table import LAYOUTS
 from mxtile.native.backends import Backend, CpuBackend, select_backend, target_name
 from mxtile.native.cpu.engine import CpuEngine
@@ -62,6 +65,18 @@ def _op_name(op: Op) -> str:
     return " + ".join(names) or re.sub(r"\B(?=[A-Z])", " ", type(op).__name__).lower()
 
 
+def _main_format(file: ModelFile) -> str:
+    weights: Counter[str] = Counter()
+    for tensor in file.tensors.values():
+        weights[tensor.format.name] += tensor.weights
+    return weights.most_common(1)[0][0]
+
+
+def _shape_hash(file: ModelFile) -> str:
+    shapes = sorted((tensor.name, tensor.shape) for tensor in file.tensors.values() if tensor.weights)
+    return hashlib.sha256(repr(shapes).encode()).hexdigest()[:16]
+
+
 class ModelSubject:
     """A file under one setting."""
 
@@ -75,6 +90,8 @@ class ModelSubject:
             speculation=setting.speculation,
             kv_cache_bytes=model.program.cache_bytes(size),
             converted_from=tuple(foreign_types(model.file)),
+            format=_main_format(model.file),
+            shape_hash=_shape_hash(model.file),
         )
         if streaming := setting.streaming:
             require_streamable(model.file, model.program)

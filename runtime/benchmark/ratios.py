@@ -3,11 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from statistics import NormalDist, median
 
 import numpy as np
 
 RESAMPLES = 4000
-CONFIDENCE = 0.95
+TAIL = 0.025
+"""How often the true ratio may lie beyond each end of an interval."""
+MOST_EXACT_PAIRS = 2500
 FEWEST_SAMPLES = 5
 """With four, all fall on one side of the true median one time in eight, and no interval can say otherwise."""
 
@@ -16,7 +20,7 @@ FEWEST_SAMPLES = 5
 class Ratio:
     value: float
     interval: tuple[float, float] | None
-    """By the percentile bootstrap. None with too few samples."""
+    """At 95% confidence. None with too few samples."""
 
     @property
     def verdict(self) -> str:
@@ -25,21 +29,11 @@ class Ratio:
         return "faster" if self.interval[0] > 1 else "slower" if self.interval[1] < 1 else "no difference"
 
 
-def _resampled_medians(values: Sequence[float], random: np.random.Generator) -> list[float]:
-    medians: list[float] = np.median(random.choice(values, (RESAMPLES, len(values))), axis=1).tolist()
-    return medians
-
-
-def _ratio(value: float, resampled: Sequence[float], samples: int) -> Ratio:
-    low, high = np.quantile(resampled, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]).tolist()
-    return Ratio(value, (low, high) if samples >= FEWEST_SAMPLES else None)
-
-
 def _sign_test_interval(values: Sequence[float]) -> tuple[float, float]:
     """The narrowest pair of order statistics that holds the true median often enough, or else the extremes."""
     count, dropped = len(values), 0
     outcomes = 1 + count  # with at most `dropped` + 1 values below the median
-    while 2 * outcomes / 2**count <= 1 - CONFIDENCE:
+    while outcomes / 2**count <= TAIL:
         dropped += 1
         outcomes += math.comb(count, dropped + 1)
     return sorted(values)[dropped], sorted(values)[-1 - dropped]
@@ -48,16 +42,37 @@ def _sign_test_interval(values: Sequence[float]) -> tuple[float, float]:
 def paired_ratio(rates: Sequence[float], others: Sequence[float]) -> Ratio:
     """The median ratio of samples that were taken side by side, in which the machine's drift cancels."""
     ratios = [rate / other for rate, other in zip(rates, others, strict=True)]
-    found = _ratio(float(np.median(ratios)), _resampled_medians(ratios, np.random.default_rng(0)), len(ratios))
-    if found.interval is None:
-        return found
+    if len(ratios) < FEWEST_SAMPLES:
+        return Ratio(median(ratios), None)
+    medians = np.median(np.random.default_rng(0).choice(ratios, (RESAMPLES, len(ratios))), axis=1)
     # With few samples the bootstrap alone is too sure: at seven, it is wrong one time in eight.
-    ends = (*found.interval, *_sign_test_interval(ratios))
-    return Ratio(found.value, (min(ends), max(ends)))
+    ends = (*np.quantile(medians, [TAIL, 1 - TAIL]).tolist(), *_sign_test_interval(ratios))
+    return Ratio(median(ratios), (min(ends), max(ends)))
+
+
+def _rank_sum_cutoff(fewer: int, more: int) -> int:
+    """How many values of Mann and Whitney's U lie in each tail, for samples of these sizes."""
+    pairs = fewer * more
+    if pairs > MOST_EXACT_PAIRS:
+        return int(NormalDist(pairs / 2, math.sqrt(pairs * (fewer + more + 1) / 12)).inv_cdf(TAIL))
+    # The number of orders with each U is a coefficient of the product of (1 - q^(more + i)) / (1 - q^i).
+    orders = [1] + [0] * pairs
+    for i in range(1, fewer + 1):
+        for u in reversed(range(more + i, pairs + 1)):
+            orders[u] -= orders[u - more - i]
+        for u in range(i, pairs + 1):
+            orders[u] += orders[u - i]
+    most = TAIL * math.comb(fewer + more, fewer)
+    return sum(count <= most for count in accumulate(orders))
 
 
 def unpaired_ratio(rates: Sequence[float], others: Sequence[float]) -> Ratio:
-    """The ratio of the medians of two separate runs. Its interval knows nothing of drift between them."""
-    random = np.random.default_rng(0)
-    resampled = np.divide(_resampled_medians(rates, random), _resampled_medians(others, random)).tolist()
-    return _ratio(float(np.median(rates) / np.median(others)), resampled, min(len(rates), len(others)))
+    """The ratio of the medians of two separate runs. Its interval knows nothing of drift between them.
+
+    That interval is the rank-sum test's, for which more samples on one side make up for few on the other.
+    """
+    value = median(rates) / median(others)
+    if not (cutoff := _rank_sum_cutoff(*sorted((len(rates), len(others))))):
+        return Ratio(value, None)
+    ratios = sorted(rate / other for rate in rates for other in others)
+    return Ratio(value, (min(ratios[cutoff - 1], value), max(ratios[-cutoff], value)))

@@ -9,6 +9,7 @@ from pathlib import Path
 from mxtile.formats.progress import Progress, silent
 from mxtile.runtime.benchmark.accuracy import PROBE_TOKENS
 from mxtile.runtime.benchmark.baseline import Baseline
+from mxtile.runtime.benchmark.gate import MOST_SAMPLES, Gate
 from mxtile.runtime.benchmark.kernels import KernelSubject, Matrix
 from mxtile.runtime.benchmark.machine import Peaks, Yardstick, median_peaks
 from mxtile.runtime.benchmark.models import ModelSubject, Setting, exact_logits, require_profiles
@@ -35,13 +36,22 @@ class Benchmark:
     tests: Sequence[Workload]
     repetitions: int = 5
     baseline: Baseline | None = None
-    is_gate: bool = False
+    gate: Gate | None = None
+    """It needs a baseline."""
     progress: Progress = silent
     _yardstick: Yardstick = field(default_factory=Yardstick)
 
     def _counter(self, sets: int) -> Callable[[str], None]:
         total, done = sets * len(self.tests) * (self.repetitions + 1), itertools.count()
-        return lambda step: self.progress(next(done), total, step)
+        return lambda step: self.progress(min(next(done), total), total, step)
+
+    def _against_baseline(self, result: Result) -> Comparison | None:
+        found = self.baseline.compare(result) if self.baseline else None
+        return replace(found, gate=self.gate.decide(found.ratio, len(result.samples))) if found and self.gate else found
+
+    def _wants_more(self, result: Result) -> bool:
+        found = self._against_baseline(result)
+        return found is not None and found.gate == "undecided" and len(result.samples) < MOST_SAMPLES
 
     def _report(self, rounds: Sequence[Sequence[Result]]) -> Report:
         """Results by subject, then by test."""
@@ -50,7 +60,7 @@ class Benchmark:
         order = list(dict.fromkeys(result.setup for result in results))
         results.sort(key=lambda result: order.index(result.setup))
         peaks = {threads: median_peaks(readings) for threads, readings in sorted(self._yardstick.readings.items())}
-        return Report(results, comparisons + (self.baseline.compare(results) if self.baseline else []), peaks)
+        return Report(results, [*comparisons, *filter(None, map(self._against_baseline, results))], peaks)
 
     def _subject(self, model: Model, setting: Setting, prompt: str | None) -> ModelSubject:
         size = max(test.depth + test.tokens for test in self.tests)
@@ -75,7 +85,9 @@ class Benchmark:
         if profile:
             require_profiles(self.settings)
         if self.baseline:
-            self.baseline.require([(subject.setup, test) for subject in subjects for test in self.tests], self.is_gate)
+            self.baseline.require(
+                [(subject.setup, test) for subject in subjects for test in self.tests], bool(self.gate)
+            )
         for peer in peers:
             peer.open()
         if check:
@@ -90,7 +102,9 @@ class Benchmark:
                 subject.check(exact[subject.model.file.path])
             starting, rounds = self._counter(1), []
             for test in self.tests:
-                rounds.append(measure([*subjects, *peers], test, self.repetitions, self._yardstick, starting))
+                rounds.append(
+                    measure([*subjects, *peers], test, self.repetitions, self._yardstick, starting, self._wants_more)
+                )
                 for subject, result in zip(subjects if profile else (), rounds[-1], strict=False):
                     result.profile = subject.profile(test)
         return self._report(rounds)
@@ -99,7 +113,7 @@ class Benchmark:
         """The matrices of a set take turns. Only one set is in memory at a time."""
         if self.baseline:
             setups = [KernelSubject(m, setting).setup for group in sets for m in group for setting in self.settings]
-            self.baseline.require(list(itertools.product(setups, self.tests)), self.is_gate)
+            self.baseline.require(list(itertools.product(setups, self.tests)), bool(self.gate))
         starting, rounds = self._counter(len(sets)), []
         for group in sets:
             subjects = [KernelSubject(matrix, setting) for matrix in map(replace, group) for setting in self.settings]
@@ -107,5 +121,7 @@ class Benchmark:
                 with ExitStack() as stack:
                     for subject in subjects:
                         subject.open(stack, test)
-                    rounds.append(measure(subjects, test, self.repetitions, self._yardstick, starting))
+                    rounds.append(
+                        measure(subjects, test, self.repetitions, self._yardstick, starting, self._wants_more)
+                    )
         return self._report(rounds)

@@ -3,6 +3,7 @@
 import statistics
 from dataclasses import astuple, dataclass, field
 
+from mxtile.runtime.benchmark.gate import Decision
 from mxtile.runtime.benchmark.machine import Peaks
 from mxtile.runtime.benchmark.ratios import Ratio
 from mxtile.runtime.benchmark.workloads import Work, Workload
@@ -34,6 +35,10 @@ class Setup:
     """The file's types that have no kernels. The speed is that of Q8_0 in their place."""
     peer: str | None = None
     """The command, if it is another program."""
+    format: str | None = None
+    """The one that holds the most weights."""
+    shape_hash: str | None = None
+    """The same for all builds of a model."""
 
     @property
     def is_repeatable(self) -> bool:
@@ -116,3 +121,4 @@ class Comparison:
     other: Result | None
     """None for the baseline."""
     ratio: Ratio
+    gate: Decision | None = None

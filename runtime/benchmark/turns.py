@@ -102,20 +102,28 @@ def _flag_changing_tokens(results: Sequence[Result]) -> None:
 
 
 def measure(
-    subjects: Sequence[Subject], test: Workload, repetitions: int, yardstick: Yardstick, starting: Callable[[str], None]
+    subjects: Sequence[Subject],
+    test: Workload,
+    repetitions: int,
+    yardstick: Yardstick,
+    starting: Callable[[str], None],
+    wants_more: Callable[[Result], bool] = lambda result: False,
 ) -> list[Result]:
-    """`starting` is called before the warm-ups, and before each repetition."""
+    """`starting` is called before the warm-ups, and before each repetition.
+
+    All go on past `repetitions` for as long as `wants_more` holds for one of them.
+    """
     starting(f"{test.label}, warming up")
     entrants = [(subject, result) for subject in subjects if (result := subject.prepare(test))]
     # A peer's run cannot be cut into turns, so it comes before or after all of ours.
     parties = [[entrant for entrant in entrants if not entrant[1].setup.peer]]
     parties += [[entrant] for entrant in entrants if entrant[1].setup.peer]
-    for _ in range(repetitions):
-        starting(test.label)
+    results, number = [result for _, result in entrants], 0
+    while (number := number + 1) <= repetitions or any(map(wants_more, results)):
+        starting(test.label if number <= repetitions else f"{test.label}, run {number} for the gate")
         for party in parties:
             _take_samples(party, yardstick)
         parties = [party[::-1] for party in reversed(parties)]
-    results = [result for _, result in entrants]
     for result in results:
         if not all(sample.is_finite for sample in result.samples):
             result.fault = NOT_FINITE

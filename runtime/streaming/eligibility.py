@@ -15,6 +15,8 @@ def why_not_streamable(file: ModelFile, program: Program) -> str | None:
         return "is a dense model: every token needs all its weights, so there are no experts to stream"
     if types := foreign_types(file):
         return f"has tensors in {', '.join(types)}, which are converted in memory. Make it with `mxtile quantize`"
+    if routed_tensors(program) - file.tensors.keys():
+        return "has fused gate and up experts, which are taken apart in memory. Make it with `mxtile quantize`"
     return None if file.parts else "is not a GGUF"
 
 

@@ -3,16 +3,21 @@ import hashlib
 import itertools
 import json
 import shlex
+import shutil
 import statistics
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from mxtile.formats import limits
 from mxtile.native.cpu import binding
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import SCALAR, best_cpu_target
+from mxtile.runtime.benchmark import machine
+from mxtile.runtime.benchmark.turns import Stopwatch
 
 TUNED = best_cpu_target().name
 needs_tuned = pytest.mark.skipif(TUNED == "scalar", reason="this CPU has no back end but scalar")
@@ -205,6 +210,54 @@ def test_a_peer_on_a_gpu_is_pointed_out_and_csv_keeps_every_comparison(bench, pe
     ours, *theirs = csv.DictReader(outcome.out.splitlines())
     assert ([bool(row["limit"]) for row in theirs], outcome.err.count("runs on a GPU")) == ([True, False], 1)
     assert ours["against"] == "peer 1: tiny.gguf;peer 2: tiny.gguf"
+
+
+@pytest.fixture
+def gated(mxtile, tiny_gguf, tmp_path, monkeypatch):
+    """Gates a file whose samples have the given rates, over and over, on a machine of constant peaks."""
+
+    def bench(path, rates, *arguments, peak=1e9):
+        cycle, sample = itertools.cycle(rates), Stopwatch.sample
+        with monkeypatch.context() as patch:
+            patch.setattr(Stopwatch, "sample", lambda *given: replace(sample(*given), rate=next(cycle)))
+            patch.setattr(machine, "_rate", lambda run, seconds: peak)
+            return mxtile("bench", *path, "-p", 0, "-n", 1, "-r", 3, "-t", 1, "--no-check", "--json", *arguments)
+
+    def gate(rates, path=tiny_gguf, before=(tiny_gguf,), **options):
+        (old := tmp_path / "old.json").write_text(bench(before, [100, 104, 96]).out)
+        return bench([path], rates, "--baseline", old, "--fail-below", 0.95, **options)
+
+    return gate
+
+
+def decision(outcome):
+    report = json.loads(outcome.out)
+    return outcome.status, report["comparisons"][-1]["gate"], len(report["results"][0]["samples"])
+
+
+def test_a_gate_measures_until_it_has_evidence(gated):
+    assert decision(gated([100, 101])) == (0, "passed", 5)
+    assert decision(gated([80, 82])) == (3, "failed", 15)
+    straddling = gated([93.6, 92, 95])
+    assert decision(straddling) == (0, "undecided", 40) and "0.936 of the baseline" in straddling.err
+
+
+def test_a_slower_machine_is_no_evidence_of_a_slower_program(gated):
+    assert decision(gated([80, 82], peak=0.8e9)) == (0, "undecided", 40)
+    assert decision(gated([60, 62], peak=0.8e9)) == (3, "failed", 15)
+
+
+def test_a_baseline_applies_to_the_next_build_under_another_name(gated, mxtile, tiny_gguf, tiny_mixture, tmp_path):
+    one, two, other = (shutil.copy(tiny_gguf, tmp_path / f"build-{n}.gguf") for n in range(3))
+    assert mxtile("repack", tiny_gguf, "--layout", "cpu", "-o", other, "--force").status == 0
+    assert decision(gated([50], two, before=[one, other, tiny_mixture]))[:2] == (3, "failed")
+    for before, cause in (([tiny_mixture], "has no tg1 of"), ([one, tiny_gguf], "has both")):
+        outcome = gated([50], two, before=before)
+        assert (outcome.status, outcome.out, cause in outcome.err) == (1, "", True)
+
+
+def test_the_largest_batch_is_that_of_the_limits(bench):
+    assert [bench("-n", 1, "-b", limits.BATCH.most + over).status for over in (0, 1)] == [0, 2]
 
 
 def test_the_gate(bench, tmp_path):

@@ -8,7 +8,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-NAME, COMMIT = "someone/tiny", "c" * 40
+NAME, COMMIT, OLDER_COMMIT = "someone/tiny", "c" * 40, "d" * 40
 
 
 def environment(port, home):
@@ -45,10 +45,10 @@ class Handler(BaseHTTPRequestHandler):
         self.server.stalled.set()
         self.server.closing.wait()
 
-    def send_file(self, path):
+    def send_file(self, path, commit):
         data, part = path.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         data = data[int(part[1]) : int(part[2]) + 1] if part else data
-        self.begin(206 if part else 200, len(data), {"ETag": f'"{digest(path)}"', "X-Repo-Commit": COMMIT})
+        self.begin(206 if part else 200, len(data), {"ETag": f'"{digest(path)}"', "X-Repo-Commit": commit})
         if self.command == "GET" and not part and path.name == self.server.stalls_in:
             self.wfile.write(data[: len(data) // 2])
             self.stall()
@@ -57,32 +57,43 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server, self.path.split("?")[0]
-        file = hub.folder / path.rsplit("/", 1)[1]
+        *_, revision, name = path.split("/")
+        commit = {"main": COMMIT, "older": OLDER_COMMIT}.get(revision, revision)
+        folder = {COMMIT: hub.folder, OLDER_COMMIT: hub.older_folder}.get(commit)
         if hub.hangs_up:
             self.close_connection = True
         elif hub.is_silent:
             self.stall()
         elif hub.refusal:
             self.begin(hub.refusal, 0)
-        elif path.startswith(f"/api/models/{NAME}/tree/"):
-            files = sorted(hub.folder.iterdir())
-            self.answer([{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": digest(f)} for f in files])
+        elif name == hub.fails_on:
+            self.begin(403, 0)
+        elif hub.is_mirror and not (folder and (folder / name).exists()):
+            self.begin(404, 0)
         elif path.startswith(f"/api/models/{NAME}"):
             self.answer({"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": f.name} for f in hub.folder.iterdir()]})
         elif not path.startswith(f"/{NAME}/resolve/"):
             self.begin(401, 0, {"X-Error-Code": "RepoNotFound"})
         elif hub.is_gated:
             self.begin(401, 0, {"X-Error-Code": "GatedRepo"})
-        elif file.exists():
-            self.send_file(file)
+        elif not folder:
+            self.begin(404, 0, {"X-Error-Code": "RevisionNotFound"})
+        elif (folder / name).exists():
+            self.send_file(folder / name, commit)
         else:
-            self.begin(404, 0, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+            self.begin(404, 0, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
 
     do_HEAD = do_GET
 
 
 class Hub(ThreadingHTTPServer):
     is_gated = is_silent = hangs_up = False
+    is_mirror = False
+    """It then serves files alone, and answers all else with a bare 404."""
+    older_folder = None
+    """The files of the revision `older`."""
+    fails_on = None
+    """The name of a file that is forbidden."""
     refusal = None
     """An HTTP status for every request."""
     stalls_in = None

@@ -70,7 +70,7 @@ def test_without_a_network_only_what_is_cached_serves(env, offline, out):
 @slow
 def test_a_server_that_never_answers(hub, env, out):
     hub.is_silent = True
-    assert "Check the name and the network" in failure(out, env=env | {"HF_HUB_DOWNLOAD_TIMEOUT": 1})
+    assert "Check the name and the network" in failure(out, env=env | {"HF_HUB_ETAG_TIMEOUT": 1})
 
 
 @slow

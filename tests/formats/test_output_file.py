@@ -68,3 +68,45 @@ def test_a_read_only_folder_is_refused_before_the_work(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "access", lambda path, mode: path != tmp_path)  # Permissions do not bind root.
     with pytest.raises(MxtileError, match=r"folder is read-only.*--plot"):
         check_output(tmp_path / "a", force=True, flag="--plot")
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o444, 0o664])
+def test_a_replaced_file_keeps_its_mode_and_is_private_meanwhile(tmp_path, mode):
+    write(path := tmp_path / "a", b"old")
+    path.chmod(mode)
+    os.utime(path, (1, 1))
+    (tmp_path / ".a.partial").touch(0o644)
+    with whole_file(path, 3, force=True) as file:
+        assert os.fstat(file.fileno()).st_mode & 0o777 == 0o600
+        file.write(b"new")
+    assert (path.stat().st_mode & 0o777, contents(tmp_path)) == (mode, {"a": b"new"})
+    assert path.stat().st_mtime > 1
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_a_replaced_file_keeps_its_owner(tmp_path):
+    write(path := tmp_path / "a", b"old")
+    os.chown(path, 1234, 5678)
+    write(path, force=True)
+    assert (path.stat().st_uid, path.stat().st_gid) == (1234, 5678)
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_link_stays_and_the_file_that_it_names_is_written(tmp_path, exists):
+    (store := tmp_path / "store").mkdir()
+    if exists:
+        write(store / "real", b"old")
+    (tmp_path / "inner").symlink_to("store/real")
+    (link := tmp_path / "link").symlink_to("inner")
+    with pytest.raises(MxtileError, match="--force"):
+        write(link)
+    write(link, force=True)
+    assert (str(link.readlink()), contents(store)) == ("inner", {"real": b"new"})
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["inner", "link", "store"]
+
+
+def test_a_loop_of_links_is_refused(tmp_path):
+    (link := tmp_path / "a").symlink_to("a")
+    with pytest.raises(MxtileError, match="symbolic links"):
+        write(link, force=True)
+    assert link.is_symlink()

@@ -74,3 +74,8 @@ def test_the_importance_of_a_fused_matrix_goes_to_each_part(plain, tmp_path):
     found = read_importance(path, open_gguf(plain("qwen2")))
     assert found.keys() == {f"blk.{layer}.attn_{part}.weight" for layer in range(2) for part in "qkv"}
     np.testing.assert_allclose(found["blk.1.attn_v.weight"], sums / sums.mean())
+
+
+def test_fused_experts_cannot_be_streamed(plain, tmp_path, mxtile):
+    done = mxtile("run", fuse(plain("qwen35moe"), tmp_path / "fused.gguf"), "-p", "Hi", "--moe-stream")
+    assert done.status == 1 and "has fused gate and up experts" in done.err

@@ -200,7 +200,7 @@ def template(text):
 ENTRY = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
 REFUSED = {
     "part-1.safetensors is missing": lambda f: write_shards(f)[1].unlink(),
-    "no model.safetensors.index.json": shards_without_an_index,
+    "lacks model-00002-of-00002.safetensors": shards_without_an_index,
     "outside its folder": index({EMBEDDING: "../model.safetensors"}),
     "has no weight_map": index({EMBEDDING: 3}),
     "lacks tensor extra": index({"extra": "model.safetensors"}),

@@ -17,6 +17,7 @@ from mxtile.recipes.calibration import steps
 from mxtile.recipes.calibration.saved import SavedWork
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.sources import open_source
+from tests.faults.processes import contents
 from tests.importance_files import importance_for, write_importance
 from tests.tiny_models import edit_config, load_weights, save_weights, write_checkpoint
 from tests.tiny_tokenizer import CORPUS
@@ -109,13 +110,16 @@ def interrupt_at_the_first_step(monkeypatch):
         (lambda: write_importance(Path("i"), importance_for(open_source("in"))), ["--imatrix", "i"], "the importance"),
     ],
 )
-def test_a_change_is_named_and_nothing_is_kept(mxtile, stopped_after, monkeypatch, change, flags, named):
+def test_a_change_is_named_and_the_earlier_work_is_left_alone(
+    mxtile, earlier, stopped_after, monkeypatch, change, flags, named
+):
     stopped_after(STEPS)
     change and change()
     interrupt_at_the_first_step(monkeypatch)
     outcome = mxtile(*LINE, *flags)
     assert f"is not used, as {named}" in outcome.err and "starts over" in outcome.err
-    assert outcome.status == 130 and not SAVED.exists()
+    assert outcome.status == 130 and [path.name for path in Path().glob(".*")] == [SAVED.name]
+    assert contents(SAVED) == contents(earlier[0] / str(STEPS))
 
 
 @pytest.mark.parametrize("name", ["mxtile's code", "numpy", "the CPU"])
@@ -179,14 +183,14 @@ def test_an_interrupted_run_says_where_its_work_is(mxtile, earlier, stopped_afte
     assert_finished(earlier)
 
 
-def test_a_plain_run_clears_the_saved_work_and_a_dry_run_does_not(mxtile, stopped_after):
-    stopped_after(3)
-    assert mxtile(*LINE, "--dry-run").status == 0 and SAVED.exists()
-    assert mxtile("quantize", "in", "--calibration", "none", "-o", OUTPUT).status == 0 and files() == [
-        "in",
-        "m.gguf",
-        "text",
-    ]
+@pytest.mark.parametrize("flags", [["--calibration", "none"], ["--recipe", "bf16"], ["--calibration-tokens", 64]])
+def test_another_run_to_the_same_output_keeps_the_saved_work(mxtile, earlier, stopped_after, flags):
+    stopped_after(STEPS)
+    assert mxtile(*LINE, "--dry-run").status == 0
+    other = mxtile("quantize", "in", "-o", OUTPUT, *flags)
+    assert other.status == 0 and f"{SAVED} still holds" in other.err
+    assert f"{STEPS} of {STEPS} steps" in mxtile(*LINE, "--force").err
+    assert_finished(earlier)
 
 
 @pytest.mark.oracle

@@ -1,8 +1,11 @@
 from collections import Counter
+from itertools import combinations
 
 import numpy as np
 import pytest
 
+from mxtile.runtime.benchmark import ratios
+from mxtile.runtime.benchmark.gate import MOST_SAMPLES, Gate
 from mxtile.runtime.benchmark.ratios import paired_ratio, unpaired_ratio
 
 
@@ -36,5 +39,38 @@ def test_one_disturbed_run_does_not_move_the_ratio():
 
 
 def test_four_samples_get_no_verdict():
-    for ratio in (paired_ratio([2] * 4, [1] * 4), unpaired_ratio([2] * 9, [1] * 4)):
+    for ratio in (paired_ratio([2] * 4, [1] * 4), unpaired_ratio([2] * 3, [1] * 4)):
         assert (ratio.value, ratio.interval, ratio.verdict) == (2, None, "too few runs")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "critical"), [((3, 5), 0), ((5, 5), 2), ((10, 10), 23), ((5, 20), 20), ((20, 20), 127)]
+)
+def test_the_rank_sum_cutoffs_are_those_of_the_published_tables(sizes, critical):
+    assert ratios._rank_sum_cutoff(*sizes) == critical + 1
+
+
+def test_the_rank_sum_cutoff_agrees_with_counting_and_with_its_approximation(monkeypatch):
+    sums = sorted(sum(ranks) - 6 for ranks in combinations(range(13), 4))
+    assert ratios._rank_sum_cutoff(4, 9) == sums[int(0.025 * len(sums))]
+    exact = ratios._rank_sum_cutoff(40, 60)
+    monkeypatch.setattr(ratios, "MOST_EXACT_PAIRS", 0)
+    assert abs(ratios._rank_sum_cutoff(40, 60) - exact) <= 1
+
+
+def gate_decisions(change, baseline_runs, noise, trials=40):
+    rng, found = np.random.default_rng(0), Counter()
+    for _ in range(trials):
+        old, new = (np.exp(rng.normal(0, noise, count)).tolist() for count in (baseline_runs, MOST_SAMPLES))
+        steps = (
+            Gate(0.95).decide(unpaired_ratio([change * rate for rate in new[:count]], old), count)
+            for count in range(1, MOST_SAMPLES + 1)
+        )
+        found[next((step for step in steps if step != "undecided"), "undecided")] += 1
+    return found
+
+
+@pytest.mark.parametrize("baseline_runs", [1, 3, 5])
+def test_the_gate_spares_an_unchanged_speed_and_fails_a_lower_one(baseline_runs):
+    assert gate_decisions(1, baseline_runs, 0.06)["failed"] <= 1
+    assert gate_decisions(0.7, baseline_runs, 0.06)["failed"] >= 38
