@@ -2,16 +2,16 @@
 
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-RECIPE ?= mxfp6
+RECIPE ?=
 
 BIN := .venv/bin
 PACKAGES := cli api recipes runtime native formats
-DEMO := demo/$(notdir $(MODEL))-$(RECIPE).gguf
-LLAMA_CPP := .llama.cpp
+DEMO := demo/$(notdir $(MODEL))-$(or $(RECIPE),mxfp6).gguf
+ORACLES := .oracles
 C_FILES = $(shell find native tests -name '*.[ch]')
-ORACLE_PYTEST := PATH="$$PATH:$(CURDIR)/$(LLAMA_CPP)/bin" .venv-oracle/bin/pytest
+export PATH := $(PATH):$(CURDIR)/$(ORACLES)/tools/bin:$(CURDIR)/$(ORACLES)/ollama/bin
 
-.PHONY: help install demo test test-isa test-oracle test-full llama-cpp emulators lint format clean
+.PHONY: help install demo test test-isa test-oracle test-full oracles emulators lint format clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -21,7 +21,7 @@ install: .venv/.has-mxtile ## Install the mxtile command into .venv/bin
 
 demo: install ## Download SmolLM2-135M-Instruct, calibrate and quantize it, ask it a question and benchmark it
 	mkdir -p demo
-	$(BIN)/mxtile quantize $(MODEL) --recipe $(RECIPE) --calibration self --calibration-tokens 1024 -o $(DEMO) --force
+	$(BIN)/mxtile quantize $(MODEL) $(if $(RECIPE),--recipe $(RECIPE)) -o $(DEMO) --force
 	$(BIN)/mxtile run $(DEMO) -p "What is the capital of France?" -n 64 --temp 0
 	$(BIN)/mxtile bench $(DEMO) -r 3
 
@@ -32,11 +32,11 @@ test-isa: .venv/.has-test emulators ## Run the kernels that this CPU cannot in e
 	$(BIN)/pytest --emulate -m 'not full' tests/native/test_products.py tests/native/test_ops.py \
 	    tests/native/test_recurrence.py tests/native/cpu tests/native/streaming/test_sanitizers.py $(ARGS)
 
-test-oracle: .venv-oracle/.has-oracle llama-cpp ## Compare with transformers and llama.cpp on downloaded models
-	$(ORACLE_PYTEST) -m 'oracle and not full' $(ARGS)
+test-oracle: .venv-oracle/.has-oracle oracles ## Compare with transformers, llama.cpp and ollama on downloaded models
+	.venv-oracle/bin/pytest -m 'oracle and not full' $(ARGS)
 
-test-full: .venv-oracle/.has-oracle llama-cpp ## The quick and the oracle tests, those on the larger models included
-	$(ORACLE_PYTEST) -m 'full or not foreign' $(ARGS)
+test-full: .venv-oracle/.has-oracle oracles ## The quick and the oracle tests, those on the larger models included
+	.venv-oracle/bin/pytest -m 'full or not foreign' $(ARGS)
 
 test-gpu: .venv/.has-test ## Parity, sanitizers and a benchmark on a real NVIDIA or AMD GPU
 	$(BIN)/python -m tests.native.gpu.hardware
@@ -53,16 +53,20 @@ format: .venv/.has-lint ## Format the Python and the C
 	@$(BIN)/clang-format -i $(C_FILES)
 
 clean: ## Remove the environments and all that was built
-	rm -rf .venv .venv-oracle $(LLAMA_CPP) build demo dist mxtile.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-oracle $(ORACLES) build demo dist mxtile.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
 	rm -f mxtile
 	find . -name __pycache__ -prune -exec rm -rf {} +
 
-# conda-forge's build, unless MXTILE_LLAMA_CPP names a folder of llama.cpp's programs or they are on PATH.
-llama-cpp:
-	@if [ -n "$$MXTILE_LLAMA_CPP" ] || PATH="$$PATH:$(LLAMA_CPP)/bin" command -v llama-perplexity >/dev/null; then :; \
-	elif command -v micromamba >/dev/null; then \
-	    micromamba create --yes --quiet --prefix "$(CURDIR)/$(LLAMA_CPP)" --channel conda-forge 'llama.cpp>=9222=cpu*'; \
-	else echo "Neither llama.cpp nor micromamba is installed, so the tests that need llama.cpp will be skipped"; fi
+# conda-forge's builds of the programs that tests compare with, each unless it is on PATH. ollama brings its own ggml, so
+# it has a folder to itself. Of CUDA only the assembler and the header are needed.
+CONDA = micromamba $$([ -d "$1/conda-meta" ] && echo install || echo create) --yes --quiet --channel conda-forge --prefix "$(CURDIR)/$1"
+oracles:
+	@if ! command -v micromamba >/dev/null; then echo "Without micromamba, the tests use the programs on PATH"; exit 0; fi; \
+	set -e; \
+	[ -n "$$MXTILE_LLAMA_CPP" ] || command -v llama-perplexity >/dev/null || $(call CONDA,$(ORACLES)/tools) 'llama.cpp>=9222=cpu*'; \
+	for shell in zsh fish; do command -v $$shell >/dev/null || $(call CONDA,$(ORACLES)/tools) $$shell; done; \
+	command -v ptxas >/dev/null || $(call CONDA,$(ORACLES)/tools) 'cuda-nvcc-tools>=13' cuda-cudart-dev; \
+	[ -n "$$MXTILE_OLLAMA" ] || command -v ollama >/dev/null || $(call CONDA,$(ORACLES)/ollama) 'ollama>=0.24=cpu*'
 
 EMULATORS := qemu-user libc6-arm64-cross libsimde-dev
 emulators:

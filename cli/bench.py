@@ -11,7 +11,7 @@ from mxtile.cli import completion, options, output, streaming
 from mxtile.cli.bench_lists import Words, chosen_settings, chosen_tests, parse_shapes, split_words
 from mxtile.cli.options import Style
 from mxtile.formats.errors import MxtileError
-from mxtile.formats.text import read_text
+from mxtile.formats.text import read_blocks, without_last_line_feed
 
 if TYPE_CHECKING:
     from mxtile.runtime.benchmark.report import Report
@@ -208,7 +208,7 @@ def command(
     settings = chosen_settings(
         backend_names, threads, batches, prefetches, steps, specs, streams, activations, models or ()
     )
-    prompt = read_text(file).removesuffix("\n") if file else None
+    prompt = without_last_line_feed(read_blocks(file)) if file else None
     sets = matrix_sets(split_words(only), parse_shapes(shapes) or SHAPES) if kernels else []
     earlier = Baseline(baseline) if baseline else None
     gate = None if fail_below is None else Gate(fail_below)

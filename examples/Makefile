@@ -8,7 +8,7 @@
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 # The text to measure on. Never calibrate on it.
 TEXT =
-# A file of text, or self for the model's own.
+# A file of text, self for the model's own, or none.
 CALIBRATION = self
 # Names from `mxtile recipes`, or your own NAME.toml without its suffix.
 RECIPES = mxfp6 nvfp4 mixed

@@ -109,6 +109,13 @@ def _check_gguf(model: ModelFile) -> None:
         )
 
 
+def _open(request: Request, *, download: bool) -> ModelFile:
+    model = open_source(request.source, revision=request.revision, download=download)
+    if model.parts:
+        _check_gguf(model)
+    return exportable(model) if request.layout == "ggml" else model
+
+
 def _gains_from_calibration(mixing: Mixing) -> bool:
     """Q8_0 is close enough without, and codes that are kept do not change."""
     rounded = (t for t in mixing.candidates() if t.is_rounded and t.name not in mixing.model.draft_tensors)
@@ -151,11 +158,7 @@ def prepare(request: Request) -> Job:
     request.check_outputs(request.output, request.input_files(Path(request.source)))
     is_remote = not request.dry_run and not Path(request.source).exists()
     with _unlogged() if is_remote else nullcontext():
-        model = open_source(request.source, revision=request.revision, download=not request.dry_run and not is_remote)
-    if model.parts:
-        _check_gguf(model)
-    if request.layout == "ggml":
-        model = exportable(model)
+        model = _open(request, download=not request.dry_run and not is_remote)
     recipe = _recipe(request, model)
     is_default = request.recipe is None and recipe.name == DEFAULT_RECIPE
     output = request.output or _default_output(Path(request.source), PLAIN_RECIPE if is_default else recipe.name)
@@ -175,7 +178,7 @@ def prepare(request: Request) -> Job:
 def with_weights(request: Request, job: Job) -> Job:
     """Downloads them, or checks those of a GGUF."""
     if job.is_remote:  # The weights can change the plan: a saved head may differ, and scales may not be importable.
-        mixing = replace(job.mixing, model=open_source(request.source, revision=request.revision))
+        mixing = replace(job.mixing, model=_open(request, download=True))
         job = replace(job, mixing=mixing, budget=_checked_budget(request, mixing))
     mixing = job.mixing
     if mixing.method != PLAIN and not mixing.candidates():

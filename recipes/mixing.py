@@ -57,9 +57,11 @@ class Mixing:
         return HEAD if HEAD in self.model.tensors else EMBEDDING
 
     def _fitting(self, tensor: Tensor, *formats: Format) -> dict[Format, int]:
-        """The tensor's size in each of the formats that can hold it."""
+        """The tensor's size in each of the formats that can hold it. In the ggml layout MXFP6 takes Q8_0's room."""
         return {
-            format: layout_of(format, self.layout).stored_bytes(tensor.shape)
+            format: layout_of(Q8_0 if (format, self.layout) == (MXFP6, "ggml") else format, self.layout).stored_bytes(
+                tensor.shape
+            )
             for format in formats
             if not layout_of(format, staging_layout(self.layout)).misfit(tensor.shape)
             and (tensor.name, format.name) not in self.too_large

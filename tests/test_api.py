@@ -53,7 +53,10 @@ def same_keys(record, result):
 @pytest.mark.parametrize(
     ("options", "flags"),
     [
-        ({"recipe": "nvfp4", "overrides": {"*_down*": "q8_0"}}, "--recipe nvfp4 --set *_down*=q8_0"),
+        (
+            {"recipe": "nvfp4", "overrides": {"*_down*": "q8_0"}, "calibration": "none"},
+            "--recipe nvfp4 --set *_down*=q8_0 --calibration none",
+        ),
         pytest.param(
             {"bpw": 6.0, "layout": "cpu", "calibration": Path("eval.txt"), "calibration_tokens": 256},
             "--bpw 6 --layout cpu --calibration eval.txt --calibration-tokens 256",
@@ -62,7 +65,7 @@ def same_keys(record, result):
     ],
 )
 def test_quantize_gives_the_commands_file(mxtile, source, options, flags):
-    record = mxtile("quantize", source, "--calibration", "none", "-o", "a.gguf", *flags.split(), "--json").json()
+    record = mxtile("quantize", source, "-o", "a.gguf", *flags.split(), "--json").json()
     wanted = Path("a.gguf").read_bytes()
     Path("a.gguf").write_bytes(b"old")
     assert same_keys(record, api.quantize(source, "a.gguf", force=True, **options))
@@ -91,9 +94,9 @@ def test_a_size_in_words_or_in_bytes(source, tiny_gguf):
     [
         (lambda source: api.quantize(source, "a.gguf", size="large"), "is not a size"),
         (lambda source: api.quantize(source, "a.gguf", bpw=float("nan")), "bpw"),
-        (lambda source: api.quantize(source, "a.gguf", threads=0, calibration="none"), "threads should be at least 1"),
-        (lambda source: api.quantize(source, "a.gguf", layout="other", calibration="none"), "there is no layout"),
-        (lambda source: api.quantize(source, "a.gguf", recipe=Path("nvfp4"), calibration="none"), "nvfp4"),
+        (lambda source: api.quantize(source, "a.gguf", threads=0), "threads should be at least 1"),
+        (lambda source: api.quantize(source, "a.gguf", layout="other"), "there is no layout"),
+        (lambda source: api.quantize(source, "a.gguf", recipe=Path("nvfp4")), "nvfp4"),
         (lambda source: api.quantize(source, "a.gguf", calibration=Path("self")), "self"),
         (lambda source: api.repack("absent.gguf", "a.gguf", layout="cpu"), "absent.gguf"),
         (lambda source: api.evaluate("a.gguf", "eval.txt"), "a list"),
@@ -104,7 +107,7 @@ def test_a_size_in_words_or_in_bytes(source, tiny_gguf):
         (lambda source: api.quantize(source, "a.gguf", size=-1), "size should be at least 1"),
         (lambda source: api.quantize(source, "a.gguf", threads=10**6), "threads should be at most"),
         (lambda source: api.quantize(source, "a.gguf", bpw=float("inf")), "bpw should be at most"),
-        (lambda source: api.quantize("x" * 300, "a.gguf", calibration="none"), "too long"),
+        (lambda source: api.quantize("x" * 300, "a.gguf"), "too long"),
     ],
 )
 def test_bad_input(source, call, problem):

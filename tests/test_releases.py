@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.oracle.required import lacking
 from tests.tiny_models import write_checkpoint
 
 pytestmark = pytest.mark.oracle
@@ -44,7 +45,8 @@ def release(request, tmp_path_factory):
     """The folder in which that release has written `FILES`, and a function that gives the output of its commands."""
     archive = subprocess.run(["git", "-C", ROOT, "archive", "--prefix=mxtile/", request.param], capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this clone lacks commit {request.param}")
+        has_history = not subprocess.run(["git", "-C", ROOT, "rev-parse", "HEAD^"], capture_output=True).returncode
+        (lacking if has_history else pytest.skip)(f"this copy lacks commit {request.param}")
     sources, folder = tmp_path_factory.mktemp("sources"), tmp_path_factory.mktemp("files")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         tar.extractall(sources, **{"filter": "data"} if hasattr(tarfile, "data_filter") else {})

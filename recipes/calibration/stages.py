@@ -1,5 +1,6 @@
 """Cuts a forward pass where nothing but the residual stream is alive, and runs one such stage on the CPU engine."""
 
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from mxtile.formats.arrays import Floats
+from mxtile.formats.errors import MxtileError
 from mxtile.native.cpu.binding import BoundOps, Pool
 from mxtile.native.cpu.targets import best_cpu_target
 from mxtile.native.program import (
@@ -46,6 +48,14 @@ class Stage:
     def products_per_token(self) -> int:
         chosen = {w: op.top_k for op in self.ops if isinstance(op, Experts) for w in (op.gate, op.up, op.down)}
         return sum(weight.rows * weight.columns * chosen.get(weight, 1) for weight in self.multiplied)
+
+
+def require_finite(values: Floats, source: object) -> None:
+    if not math.isfinite(float(values.max()) - float(values.min())):
+        raise MxtileError(
+            f"{source} computes values that are not finite, so it cannot be calibrated; its weights are damaged or "
+            "overflow. --calibration none rounds them without running the model"
+        )
 
 
 def written_by(op: Op) -> list[Buffer]:

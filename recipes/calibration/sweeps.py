@@ -13,11 +13,10 @@ from mxtile.native.program import Weight
 from mxtile.recipes.calibration.backward import Backward, probe_logits
 from mxtile.recipes.calibration.moments import Sample
 from mxtile.recipes.calibration.saved import SavedWork
-from mxtile.recipes.calibration.stages import Runner, Stage
+from mxtile.recipes.calibration.stages import Runner, Stage, require_finite
 from mxtile.recipes.calibration.stand_in import transposed
 from mxtile.recipes.calibration.statistics import Statistics
 from mxtile.recipes.parallel import Workers
-from mxtile.runtime.sampling import require_finite
 
 TEXTS_PER_BATCH = 2
 BATCHES_PER_SUM = 8

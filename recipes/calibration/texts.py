@@ -19,9 +19,10 @@ from mxtile.formats.tokenizer_keys import CHAT_TEMPLATE
 from mxtile.native.program import Program
 from mxtile.recipes.calibration.excerpts import read_excerpts, spread
 from mxtile.recipes.calibration.side_by_side import side_by_side
+from mxtile.recipes.calibration.stages import require_finite
 from mxtile.runtime.architectures import trained_context, vocabulary_size
 from mxtile.runtime.chunks import text_tokens
-from mxtile.runtime.sampling import Sampler, Sampling, require_finite
+from mxtile.runtime.sampling import Sampler, Sampling
 
 SELF = "self"
 TOKENS_PER_CHANNEL, FEWEST_TOKENS, MOST_TOKENS = 4, 2048, 8192

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from collections.abc import Iterable
 from dataclasses import replace
 
 from mxtile.formats.errors import MxtileError
@@ -17,13 +18,17 @@ from mxtile.runtime.sampling import Sampler, Sampling
 from mxtile.runtime.speculation.pacing import Speculation
 
 
+def gather_prompt(model: Model, blocks: Iterable[str]) -> str:
+    return Conversation(model.file, Tokenizer(model.file), raw=True).gather(blocks, model.trained_context, "shorten it")
+
+
 class ReplySubject(ModelSubject):
     """Every sample learns its draft lengths afresh, as a run of `mxtile run` does."""
 
     def __init__(self, model: Model, setting: Setting, longest: int, text: str) -> None:
         self._tokenizer = Tokenizer(model.file)
         self._conversation = Conversation(model.file, self._tokenizer)
-        self._prompt = self._conversation.prompt(self._conversation.gather([text], model.trained_context, "shorten it"))
+        self._prompt = self._conversation.prompt(text)
         self._sampler = Sampler(Sampling(temperature=0), 0, self._tokenizer.banned_ids(model.program.logits.width))
         super().__init__(model, setting, max(accuracy.PROBE_TOKENS, len(self._prompt) + 1 + longest))
         self.setup = replace(self.setup, prompt_hash=hashlib.sha256(text.encode()).hexdigest()[:16])

@@ -1,7 +1,7 @@
 """Whole benchmarks: of models beside their peers, and of kernels."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from mxtile.runtime.benchmark.kernels import KernelSubject, Matrix
 from mxtile.runtime.benchmark.machine import Peaks, Yardstick, median_peaks
 from mxtile.runtime.benchmark.models import ModelSubject, Setting, exact_logits, require_profiles
 from mxtile.runtime.benchmark.peers import peer_subjects
-from mxtile.runtime.benchmark.replies import ReplySubject
+from mxtile.runtime.benchmark.replies import ReplySubject, gather_prompt
 from mxtile.runtime.benchmark.results import Comparison, Result
 from mxtile.runtime.benchmark.turns import compare, measure
 from mxtile.runtime.benchmark.workloads import Workload
@@ -73,14 +73,17 @@ class Benchmark:
         paths: Sequence[Path],
         commands: Sequence[str] = (),
         *,
-        prompt: str | None = None,
+        prompt: Iterable[str] | None = None,
         check: bool = True,
         profile: bool = False,
     ) -> Report:
-        """All are loaded at once. Whatever is wrong with the request shows before any is timed."""
-        subjects = [
-            self._subject(model, setting, prompt) for model in map(Model.load, paths) for setting in self.settings
-        ]
+        """All are loaded at once. Whatever is wrong with the request shows before any is timed.
+
+        `prompt` is a text in blocks, which is read only as far as it can fit.
+        """
+        models = list(map(Model.load, paths))
+        text = None if prompt is None else gather_prompt(min(models, key=lambda model: model.trained_context), prompt)
+        subjects = [self._subject(model, setting, text) for model in models for setting in self.settings]
         peers = peer_subjects(commands, self.settings)
         if profile:
             require_profiles(self.settings)

@@ -222,7 +222,7 @@ def test_mixed_spends_its_bytes_where_they_matter_and_obeys_set(mxtile, tmp_path
     outcome = mxtile("quantize", folder, "--bpw", 7, "--set", "blk.0.attn_v=nvfp4", *BRIEF, "--json")
     formats = {tensor["name"].removesuffix(".weight"): tensor["format"] for tensor in outcome.json()["tensors"]}
     assert [formats[f"blk.0.{part}"] for part in ("ffn_gate", "ffn_up", "ffn_down", "attn_v")] == ["nvfp4"] * 4
-    assert formats["blk.1.ffn_down"] == "q8_0" and "--calibration self" in outcome.err
+    assert formats["blk.1.ffn_down"] == "q8_0" and outcome.json()["calibration"]["method"] == "self"
 
 
 @pytest.mark.parametrize("flag", ["--bpw", "--size"])
@@ -244,18 +244,16 @@ def test_the_targets_that_an_error_names_can_be_reached(mxtile, dense, flag):
         (b"", ["--calibration", "missing"], 1, "cannot read missing"),
         (b"", ["--calibration", "."], 1, "cannot read"),
         (b"", ["--calibration", "self", "--calibration-tokens", 10], 1, "at least 256"),
-        (b"", [*BRIEF], 1, "needs --calibration"),
         (b"", ["--calibration", "seen.txt", "-o", "seen.txt", "--force"], 1, "one of the input files"),
         (b"text", ["--imatrix", "bad"], 1, "not an importance matrix"),
         (b"", ["--size", "4GiB"], 1, "cannot be reached"),
         (b"", ["--size", "big"], 2, "not a size"),
         (b"", ["--bpw", "nan"], 2, "a number"),
         (b"", ["--bpw", 6, "--size", "1MB"], 2, "not both"),
-        (b"", ["--bpw", 6, "--recipe", "nvfp4"], 1, "nothing to choose"),
+        (b"", ["--bpw", 4, "--recipe", "nvfp4"], 1, "cannot be reached, as recipe nvfp4 takes"),
         (b"", ["--set", "*=auto"], 1, "--bpw or --size"),
         (b"", ["--bpw", 6, "--save-recipe", "bad"], 1, "already exists"),
         (b"", ["--bpw", 6, "--save-recipe", "x", "-o", "x"], 1, "both name"),
-        (b"", ["--bpw", 6, "--save-recipe", "x", "--dry-run"], 1, "dry run"),
     ],
 )
 def test_bad_input_is_refused_before_the_long_work(mxtile, dense, tmp_path, monkeypatch, content, flags, status, cause):

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from tests.faults.processes import PATIENCE_SECONDS, slow
+from tests.oracle.required import lacking
 
 FILES = ("small model.gguf", "mine.toml", "selection.txt")
 SHOW = '#!/bin/sh\nprintf "[%s]" "$@"; echo "=$#"\n'
@@ -52,7 +53,7 @@ def home(tmp_path):
 def terminal(shell, home):
     """Gives a function that types a command line, and returns the words that it had become."""
     if not (program := shutil.which(shell)):
-        pytest.skip(f"{shell} is not installed")
+        lacking(f"{shell} is not installed")
     subprocess.run([program, "-c", "mxtile --install-completion; true"], env=home, capture_output=True, check=True)
     keyboard, line = pty.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), line)

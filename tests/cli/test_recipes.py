@@ -5,7 +5,7 @@ def test_the_list(mxtile):
     result = mxtile("recipes", "--json").json()
     assert [recipe["name"] for recipe in result["recipes"]] == preset_names()
     (marked,) = (line for line in mxtile("recipes").out.splitlines() if "(default)" in line)
-    assert marked.split()[0] == result["default"] == "mxfp6"
+    assert marked.split()[0] == result["default"] == "mxfp6_m"
 
 
 def test_a_printed_recipe_is_a_recipe_file(mxtile, tmp_path):

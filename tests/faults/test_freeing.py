@@ -127,7 +127,10 @@ def test_a_scratch_file_gives_its_room_back_though_it_is_still_open(tmp_path):
 
 def test_the_output_has_its_name_before_the_wait_for_the_saved_work(tiny_gguf, tmp_path, waits):
     """Or Ctrl-C during that wait would lose both."""
-    (saved := tmp_path / ".a.gguf.resume").mkdir()
-    sparse(saved / "results")
-    quantize(str(tiny_gguf.parent / "llama"), tmp_path / "a.gguf", calibration="none")
-    assert waits == [["a.gguf"]]
+
+    def enlarge(done, total, step):
+        if done == total:
+            os.truncate(tmp_path / ".a.gguf.resume" / "results", SLOW_TO_FREE)
+
+    quantize(str(tiny_gguf.parent / "llama"), tmp_path / "a.gguf", calibration_tokens=256, progress=enlarge)
+    assert waits[-1] == ["a.gguf"]

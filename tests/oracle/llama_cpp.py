@@ -1,7 +1,6 @@
 """llama.cpp's programs as oracles.
 
-They are looked for in the folder that `MXTILE_LLAMA_CPP` names, and otherwise on PATH. A test that needs one that is
-absent is skipped.
+They are looked for in the folder that `MXTILE_LLAMA_CPP` names, and otherwise on PATH.
 """
 
 import os
@@ -10,7 +9,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
+from tests.oracle.required import lacking
 
 FOLDER_VARIABLE = "MXTILE_LLAMA_CPP"
 THREADS = 2
@@ -37,7 +36,7 @@ def program(name):
     """The path of a program such as `llama-quantize`. Call it before long work, so that a skip comes first."""
     found = shutil.which(name, path=os.environ.get(FOLDER_VARIABLE) or None)
     if found is None:
-        pytest.skip(f"no {name}: put llama.cpp's programs on PATH, or name their folder in {FOLDER_VARIABLE}")
+        lacking(f"no {name}: put llama.cpp's programs on PATH, or name their folder in {FOLDER_VARIABLE}")
     return Path(found)
 
 
@@ -53,13 +52,6 @@ def is_build_9222():
     """conda-forge's build, whose limits docs/interchange.md lists."""
     done = subprocess.run([program("llama-perplexity"), "--version"], capture_output=True, text=True)
     return "3c585b3" in done.stdout + done.stderr
-
-
-def evaluation_text(shared):
-    """The start of WikiText-2's raw test split, given the `shared` fixture."""
-    if not (path := shared / "data" / "eval.txt").is_file():
-        pytest.skip(f"no evaluation text at {path}")
-    return path
 
 
 def quantize(source, output, kind):

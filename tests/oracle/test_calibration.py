@@ -7,7 +7,7 @@ from mxtile.recipes.calibration.texts import Texts
 from mxtile.recipes.quantize import quantize
 from mxtile.recipes.repack import repack
 from mxtile.runtime.sources import open_source
-from tests.oracle import llama_cpp
+from tests.oracle import llama_cpp, required
 from tests.oracle.test_evaluation import SMOL
 
 pytestmark = pytest.mark.oracle
@@ -16,20 +16,15 @@ TOKENS = 512
 """Few enough that the model adds no text of its own."""
 
 
-@pytest.fixture
-def calibration(shared):
-    return str(shared / "data" / "calibration.txt")
-
-
-def divergences(mxtile, shared, chunks, *arguments):
-    line = ("--text", llama_cpp.evaluation_text(shared), "--chunks", chunks, "--json")
+def divergences(mxtile, prose, chunks, *arguments):
+    line = ("--text", prose, "--chunks", chunks, "--json")
     found = [result["kld_mean"] for result in mxtile("eval", *arguments, *line).json()["results"]]
     print(*arguments, found)
     return found
 
 
 def largest_inputs(ids):
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    torch, transformers = required.module("torch"), required.module("transformers")
     model, found = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32), {}
     modules = {"token_embd": model.lm_head}
     for number, layer in enumerate(model.model.layers):
@@ -45,10 +40,10 @@ def largest_inputs(ids):
     return found
 
 
-def test_a_brief_calibration_measures_true_scales_and_gains_in_llama_cpp_too(mxtile, shared, calibration, tmp_path):
+def test_a_brief_calibration_measures_true_scales_and_gains_in_llama_cpp_too(mxtile, prose, calibration, tmp_path):
     llama_cpp.program("llama-perplexity")
     options = {"recipe": "nvfp4", "layout": "cpu", "threads": 2}
-    plain = quantize(SMOL, tmp_path / "plain.gguf", **options).output
+    plain = quantize(SMOL, tmp_path / "plain.gguf", calibration="none", **options).output
     fitted = quantize(
         SMOL, tmp_path / "fitted.gguf", calibration=calibration, calibration_tokens=TOKENS, **options
     ).output
@@ -58,14 +53,14 @@ def test_a_brief_calibration_measures_true_scales_and_gains_in_llama_cpp_too(mxt
         assert scale * (448 if name == "token_embd" else 6 * 448) == pytest.approx(largest, rel=0.2), name
 
     logits = tmp_path / "reference.kld"
-    before, after = divergences(mxtile, shared, 2, plain, fitted, "--reference", SMOL, "--save-reference", logits)
+    before, after = divergences(mxtile, prose, 2, plain, fitted, "--reference", SMOL, "--save-reference", logits)
     assert after < 0.6 * before
     exported = repack(fitted, tmp_path / "export.gguf", "ggml")
-    theirs = llama_cpp.perplexity(exported.output, llama_cpp.evaluation_text(shared), context=512, reference=logits)
+    theirs = llama_cpp.perplexity(exported.output, prose, context=512, reference=logits)
     assert not exported.inexact and theirs["kld_mean"] == pytest.approx(after, rel=0.15)
 
 
-def test_llama_cpps_importance_matrix_lowers_the_divergence(mxtile, shared, calibration, tmp_path):
+def test_llama_cpps_importance_matrix_lowers_the_divergence(mxtile, prose, calibration, tmp_path):
     llama_cpp.program("llama-imatrix")
     bf16, matrix = quantize(SMOL, tmp_path / "bf16.gguf", recipe="bf16").output, tmp_path / "imatrix.gguf"
     llama_cpp.run("llama-imatrix", "-m", bf16, "-f", calibration, "--chunks", 2, "-t", 2, "--no-ppl", "-o", matrix)
@@ -73,15 +68,20 @@ def test_llama_cpps_importance_matrix_lowers_the_divergence(mxtile, shared, cali
     weighted = quantize(
         SMOL, tmp_path / "weighted.gguf", recipe="nvfp4", imatrix=matrix, threads=2, calibration="none"
     ).output
-    before, after = divergences(mxtile, shared, 2, plain, weighted, "--reference", bf16)
+    before, after = divergences(mxtile, prose, 2, plain, weighted, "--reference", bf16)
     assert after < 0.92 * before
 
 
 @pytest.mark.full
-def test_a_mixed_file_is_closer_than_q5_1_at_its_size(mxtile, shared, calibration, tmp_path):
-    """llama.cpp's Q5_1 with an importance matrix has 111.6 MB and a divergence of 0.0149."""
-    result = quantize(SMOL, tmp_path / "m.gguf", size=112_000_000, calibration=calibration, layout="cpu", threads=2)
-    assert 0.99 * 112e6 <= result.bytes <= 112e6
-    (found,) = divergences(mxtile, shared, 8, result.output, "--reference", SMOL)
-    assert found < 0.0149
-    assert sum(change.divergence or 0 for change in result.changes.values()) == pytest.approx(found, rel=0.3)
+def test_the_default_file_is_closer_than_q5_1_for_at_most_4_percent_more_than_mxfp6(
+    mxtile, prose, calibration, tmp_path
+):
+    llama_cpp.program("llama-imatrix")
+    ours = quantize(SMOL, tmp_path / "ours.gguf", threads=2)
+    assert ours.bytes <= 1.04 * quantize(SMOL, calibration="none", dry_run=True).bytes
+    bf16, matrix = quantize(SMOL, tmp_path / "bf16.gguf", recipe="bf16").output, tmp_path / "imatrix.gguf"
+    llama_cpp.run("llama-imatrix", "-m", bf16, "-f", calibration, "--chunks", 4, "-t", 2, "--no-ppl", "-o", matrix)
+    llama_cpp.run("llama-quantize", "--imatrix", matrix, bf16, theirs := tmp_path / "theirs.gguf", "Q5_1", 2)
+    found, peer = divergences(mxtile, prose, 4, ours.output, theirs, "--reference", bf16)
+    assert found < 0.85 * peer
+    assert sum(change.divergence or 0 for change in ours.changes.values()) == pytest.approx(found, rel=0.3)

@@ -32,8 +32,8 @@ def bf16(request, tmp_path_factory):
 
 
 @pytest.fixture
-def text(shared):
-    return llama_cpp.evaluation_text(shared)
+def text(prose):
+    return prose
 
 
 @pytest.mark.parametrize("bf16", MODELS, indirect=True)

@@ -22,10 +22,10 @@ SAMPLE_CHARACTERS = 20_000
 
 @pytest.mark.parametrize("recipe", ["mxfp6", "nvfp4"])
 @pytest.mark.parametrize("source", MODELS)
-def test_tokens_and_perplexity_agree(mxtile, shared, tmp_path, source, recipe):
+def test_tokens_and_perplexity_agree(mxtile, prose, tmp_path, source, recipe):
     if llama_cpp.is_build_9222() and (source, recipe) == (GRANITE, "nvfp4"):
         pytest.skip("llama.cpp 9222 gets Granite's experts wrong with siblings")
-    sample = llama_cpp.evaluation_text(shared).read_text(encoding="utf-8")[:SAMPLE_CHARACTERS].rstrip()
+    sample = prose.read_text(encoding="utf-8")[:SAMPLE_CHARACTERS].rstrip()
     (text := tmp_path / "text").write_text(sample, encoding="utf-8")
     ours = quantize(source, tmp_path / "ours.gguf", recipe=recipe, layout="cpu", threads=2, calibration="none").output
     exported = repack(ours, tmp_path / "export.gguf", "ggml", threads=2)

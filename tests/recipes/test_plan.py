@@ -27,13 +27,13 @@ def formats(model, recipe, *overrides):
 @pytest.mark.parametrize("preset", sorted({*preset_names()} - {"mixed"}))
 def test_presets_suit_dense_tied_and_sparse_untied_models(tied, untied_moe, preset):
     dense, sparse = formats(tied, preset), formats(untied_moe, preset)
-    preset = "bf16" if preset == "keep" else preset
+    preset = {"keep": "bf16", "mxfp6_m": "mxfp6"}.get(preset, preset)
     ends = "mxfp6" if preset.endswith("4") else preset
     assert dense["token_embd.weight"] == sparse["output.weight"] == ends
     assert dense["blk.0.ffn_up.weight"] == sparse["blk.1.ffn_down_exps.weight"] == preset
     assert dense["blk.0.attn_output.weight"] == preset
     assert dense["output_norm.weight"] == dense["blk.0.attn_q.bias"] == sparse["blk.0.ffn_gate_inp.weight"] == "f32"
-    assert ("blk.1.ffn_down_exps.scale" in sparse) == (preset != "bf16")
+    assert ("blk.1.ffn_down_exps.scale" in sparse) == (preset not in ("bf16", "q8_0"))
     assert not any(name.endswith(".scale") for name in dense)
 
 

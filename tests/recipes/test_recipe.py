@@ -10,10 +10,13 @@ RULE = '[[rules]]\nmatch = "*"\nformat = "nvfp4"\n'
 
 
 def test_presets_load_under_their_own_names_with_the_default_first():
-    assert preset_names() == ["mxfp6", "bf16", "keep", "mixed", "mxfp4", "mxfp8", "nvfp4"]
+    assert preset_names() == ["mxfp6_m", "bf16", "keep", "mixed", "mxfp4", "mxfp6", "mxfp8", "nvfp4", "q8_0"]
     for name in preset_names():
         recipe = load_recipe(name)
-        assert (recipe.name, recipe.rules[0].format_name) == (name, "auto" if name == "mixed" else name)
+        assert (recipe.name, recipe.rules[0].format_name) == (
+            name,
+            {"mixed": "auto", "mxfp6_m": "mxfp6"}.get(name, name),
+        )
 
 
 @given(description=st.text(), match=st.text(min_size=1).map(lambda text: f"*{text}*"), optional=st.booleans())
@@ -73,3 +76,24 @@ def test_a_recipe_may_give_auto_its_target(tmp_path):
         path.write_text(f"bpw = {wrong}\n{rules}")
         with pytest.raises(MxtileError, match="bpw should be"):
             load_recipe(str(path))
+
+
+@pytest.mark.parametrize(
+    ("top", "rule", "cause"),
+    [
+        ("", 'format = "mxfp6"\nlift = "q8_0"', "lift_share should be above 0"),
+        ("lift_share = 4", 'format = "mxfp6"\nlift = "q8_0"', "at most 1"),
+        ("lift_share = 0.1", 'format = "mxfp6"\nlift = "nvfp4"', "more bits"),
+        ("lift_share = 0.1", 'format = "auto"\nlift = "q8_0"', "block format"),
+        ("lift_share = 0.1", 'format = "mxfp6"\nlower = "nvfp4"', "needs lift"),
+    ],
+)
+def test_a_lift_that_makes_no_sense_is_refused(tmp_path, top, rule, cause):
+    (path := tmp_path / "a.toml").write_text(f'{top}\n[[rules]]\nmatch = "*"\n{rule}')
+    with pytest.raises(MxtileError, match=cause):
+        load_recipe(str(path))
+
+
+def test_the_default_recipe_loads_from_its_own_text(tmp_path):
+    (path := tmp_path / "a.toml").write_text((recipe := load_recipe("mxfp6_m")).toml())
+    assert load_recipe(str(path)) == recipe and recipe.rules[0].alternatives() == {"lift": "q8_0", "lower": "nvfp4"}

@@ -18,6 +18,7 @@ from mxtile.recipes.room import needed_room
 from tests.faults.processes import bound_by_permissions, run
 from tests.tiny_models import write_checkpoint
 
+PLAIN = {"calibration": "none"}
 CALIBRATED = {"calibration": "self", "calibration_tokens": 128}
 
 
@@ -42,18 +43,20 @@ def taken(folder):
 
 
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="nameless files cannot be seen here")
-@pytest.mark.parametrize("options", [{}, {"layout": "ggml"}, CALIBRATED, CALIBRATED | {"bpw": 8, "layout": "ggml"}])
+@pytest.mark.parametrize(
+    "options", [PLAIN, PLAIN | {"layout": "ggml"}, CALIBRATED, CALIBRATED | {"bpw": 8, "layout": "ggml"}]
+)
 def test_the_estimate_holds_all_that_is_on_the_disk_at_once(source, tmp_path, monkeypatch, options):
     needed, seen, sync = needed_room(prepare(Request(source, tmp_path / "m.gguf", **options))), [], os.fsync
     monkeypatch.setattr(os, "fsync", lambda file: (seen.append(taken(tmp_path)), sync(file)))
     monkeypatch.setattr("mxtile.recipes.repack._report", lambda *_: seen.append(taken(tmp_path)) or {})
     quantize(source, tmp_path / "m.gguf", **options)
-    assert (0.55 if "calibration" in options else 0.95) * needed < max(seen) <= needed
+    assert (0.55 if "calibration_tokens" in options else 0.95) * needed < max(seen) <= needed
 
 
-@pytest.mark.parametrize("flags", [["--layout", "ggml"], ["--calibration", "self"], ["--bpw", 6]])
+@pytest.mark.parametrize("flags", [["--layout", "ggml"], [], ["--bpw", 6]])
 def test_quantize_reads_no_weight_if_only_the_output_would_fit(mxtile, source, tmp_path, monkeypatch, flags):
-    line = ("quantize", source, "--calibration", "none", *flags, "-o", tmp_path / "m.gguf")
+    line = ("quantize", source, *flags, "-o", tmp_path / "m.gguf")
     with_free_bytes(monkeypatch, mxtile(*line, "--dry-run", "--json").json()["bytes"] + 10_000)
     monkeypatch.setattr(StoredTensor, "entries", lambda *_: pytest.fail("the work began"))
     outcome = mxtile(*line)

@@ -9,6 +9,7 @@ import pytest
 from mxtile.native.gpu.modules import all_modules
 from mxtile.native.gpu.targets import AMD_TARGETS, GFX1100, NVIDIA_TARGETS, SM_90
 from tests.native.gpu import code_objects
+from tests.oracle.required import lacking
 
 PTXAS = shutil.which("ptxas")
 QUICK = {(SM_90, "mxfp6-bf16"), (SM_90, "attention128"), (GFX1100, "mxfp6-int8")}
@@ -62,9 +63,9 @@ def test_ptx_has_the_intended_instructions_and_assembles_without_spills(target, 
         assert instruction in kernels[kernel]
 
     if not PTXAS:
-        pytest.skip("there is no ptxas, so the PTX was not assembled")
+        lacking("there is no ptxas, so the PTX was not assembled")
     if target.architecture not in subprocess.run([PTXAS, "--help"], capture_output=True, text=True).stdout:
-        pytest.skip(f"this ptxas is too old for {target.name}")
+        lacking(f"this ptxas is too old for {target.name}")
     command = [PTXAS, f"-arch={target.architecture}", "-v", path, "-o", tmp_path / "out.cubin"]
     report = subprocess.run(command, check=True, capture_output=True, text=True).stderr
     assert re.findall(r"(\d+) bytes stack frame", report) == ["0"] * len(kernels)

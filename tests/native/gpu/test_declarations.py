@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,11 @@ from mxtile.native.build import zig
 from mxtile.native.gpu import driver
 from mxtile.native.gpu.driver import C, ffi
 from mxtile.native.gpu.modules import FOLDER
+from tests.oracle.required import lacking
 
-CUDA_HEADER = next(iter(sorted(Path("/usr/local").glob("cuda*/include/cuda.h"))), None)
+TOOLKITS = [Path(ptxas).resolve().parents[1] for ptxas in filter(None, [shutil.which("ptxas")])]
+TOOLKITS += sorted(Path("/usr/local").glob("cuda*"))
+CUDA_HEADER = next((header for kit in TOOLKITS for header in kit.glob("targets/*/include/cuda.h")), None)
 ROCM_INCLUDE = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "include")
 HIP_HEADER = ROCM_INCLUDE / "hip" / "hip_runtime_api.h"
 NONE = ("", "void")
@@ -48,8 +52,9 @@ def assert_compiles(folder, header, facts, *flags):
     zig("cc", *flags, "-c", folder / "facts.c", "-o", folder / "facts.o")
 
 
-@pytest.mark.skipif(not CUDA_HEADER, reason="no cuda.h")
 def test_cuda(tmp_path):
+    if not CUDA_HEADER:
+        lacking("no cuda.h lies near ptxas, or in /usr/local")
     ours, theirs = (FOLDER / "cuda_api.h").read_text(), CUDA_HEADER.read_text()
     # The header declares `cuMemAlloc`, say, and a macro turns that into the library's current symbol.
     spellings = {name: name for name in re.findall(r"CUDAAPI (cu\w+)", theirs)}
