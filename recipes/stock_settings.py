@@ -15,6 +15,7 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
 from mxtile.recipes import stock_rope
 from mxtile.runtime.architectures.base import hyperparameters
+from mxtile.runtime.architectures.conversion import HEAD
 from mxtile.runtime.architectures.dimensions import Dimensions, read_dimensions
 from mxtile.runtime.architectures.rope import FACTORS
 
@@ -60,8 +61,12 @@ def _obstacle(architecture: str, keys: Settings, size: Dimensions, names: Collec
     for pattern, architectures, what in _PLACES:
         if architecture not in architectures and (name := next(filter(re.compile(pattern).fullmatch, names), None)):
             return f"llama.cpp's {architecture} has no {what}, and would refuse the tensor {name}"
-    if architecture == "qwen2" and size.heads * size.head_size != size.width:
-        return f"llama.cpp's qwen2 needs head_dim to be {size.width} / {size.heads}, and it is {size.head_size}"
+    if architecture == "olmo2" and HEAD not in names:
+        return "llama.cpp's olmo2 needs a head of its own, and this one is tied to the embedding"
+    if architecture in ("qwen2", "olmo2") and size.heads * size.head_size != size.width:
+        return (
+            f"llama.cpp's {architecture} needs head_dim to be {size.width} / {size.heads}, and it is {size.head_size}"
+        )
     if (layers := keys.count("block_count")) > MOST_LAYERS:
         return f"llama.cpp takes at most {MOST_LAYERS} layers, and there are {layers}"
     epsilon = keys.number("attention.layer_norm_rms_epsilon")

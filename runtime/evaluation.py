@@ -21,7 +21,7 @@ from mxtile.formats.scales import UNCALIBRATED
 from mxtile.formats.tokenizer import Tokenizer
 from mxtile.native.backends import Backend
 from mxtile.native.engine import PREFETCH, Limits
-from mxtile.native.program import Weight
+from mxtile.native.operands import Weight
 from mxtile.native.streaming.binding import Tally
 from mxtile.runtime.architectures import build_program, vocabulary_size
 from mxtile.runtime.chunks import Chunks, read_chunks

@@ -91,6 +91,9 @@ CONFIGS["gemma3"] = {key: value for key, value in COMMON.items() if key != "hidd
     "rope_local_base_freq": 300.0,
     "rope_scaling": {"rope_type": "linear", "factor": 4.0},
 }
+CONFIGS["smollm3"] = COMMON | {"model_type": "smollm3", "architectures": ["SmolLM3ForCausalLM"], "num_hidden_layers": 4}
+CONFIGS["smollm3"] |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+CONFIGS["olmo2"] = COMMON | {"model_type": "olmo2", "architectures": ["Olmo2ForCausalLM"], "tie_word_embeddings": False}
 CONFIGS["granite"] = {key: value for key, value in CONFIGS["granitemoe"].items() if "experts" not in key}
 CONFIGS["granite"] |= {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
 
@@ -136,6 +139,9 @@ def layer_shapes(config, recurrent=False):
         layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (head,)
     if kind.startswith("gemma3"):
         layer["pre_feedforward_layernorm.weight"] = layer["post_feedforward_layernorm.weight"] = (width,)
+    if kind == "olmo2":
+        layer["post_feedforward_layernorm.weight"] = layer.pop("input_layernorm.weight")
+        layer |= {"self_attn.q_norm.weight": (queries,), "self_attn.k_norm.weight": (keys,)}
     if recurrent:
         layer = {name: shape for name, shape in layer.items() if "self_attn" not in name} | delta_net_shapes(config)
     if kind == "mixtral":

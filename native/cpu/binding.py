@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -17,21 +17,8 @@ from mxtile.native import stopping
 from mxtile.native.cpu.targets import CpuTarget
 from mxtile.native.engine import PREFETCH
 from mxtile.native.library import Library, load
-from mxtile.native.program import (
-    Attention,
-    Buffer,
-    Copy,
-    DeltaNet,
-    Embed,
-    Experts,
-    Gate,
-    Gated,
-    KeepOutputs,
-    Norm,
-    Op,
-    Project,
-    Weight,
-)
+from mxtile.native.operands import Buffer, KvCache, RecurrentState, Weight
+from mxtile.native.ops import Embed, Experts, Op
 from mxtile.native.recurrence import HostMemory
 
 if TYPE_CHECKING:
@@ -76,18 +63,22 @@ class BoundOps:
         texts: int = 1,
         narrowing: str | None = None,
         store: "ExpertStore | None" = None,
+        allocate: Callable[[int], Bytes] = untouched,
     ) -> None:
-        self._store = store
+        """`allocate` gives the zeroed memory for each op's state."""
+        self._store, self._allocate = store, allocate
+        self.state_sizes: dict[Op, int] = {}
+        """The bytes of state that each op has, for all texts together."""
         self._pool, self._ffi, self._lib = pool, pool.library.ffi, pool.library.lib
         self._buffers, self._context, self._texts, self._narrowing = buffers, context, texts, narrowing
         self._lent: list[object] = []
         """Every array that the C ops point into."""
         self.memories: list[HostMemory] = []
-        """Those of the recurrent ops."""
+        """The states of the recurrent ops."""
         self._rows = limits.BATCH.most
-        """Those of the shortest buffer."""
+        """The largest batch, in rows, that fits every buffer."""
         self._tables = {at: op.table.rows for at, op in enumerate(ops) if isinstance(op, Embed)}
-        self._attends = any(isinstance(op, Attention) for op in ops)
+        self._attends = any(isinstance(op.state, KvCache) for op in ops)
         self._ops = self._ffi.new("mx_op[]", [self._op(op) for op in ops])
 
     def _has_room(self, ops: range, count: int, tokens: Sequence[int], position: int, outputs: int) -> bool:
@@ -142,29 +133,27 @@ class BoundOps:
         self._lent.append(array)
         return self._ffi.cast(f"{kind} *", self._ffi.from_buffer(array))
 
-    def _floats(self, array: Floats | None) -> Any:
-        return self._ffi.NULL if array is None else self._pointer("float", np.require(array, np.float32, ["C", "A"]))
+    def _floats(self, array: Floats) -> Any:
+        return self._pointer("float", np.require(array, np.float32, ["C", "A"]))
 
-    def _operands(self, **operands: Buffer | Weight) -> dict[str, Any]:
-        return {name: self._operand(operand) for name, operand in operands.items()}
+    def _buffer(self, buffer: Buffer) -> dict[str, Any]:
+        rows = self._buffers[buffer]
+        if rows.dtype != np.float32 or rows.shape[1:] != (buffer.width,):
+            raise ValueError(f"an array {rows.shape} of {rows.dtype} cannot hold {buffer}")
+        self._rows = min(self._rows, len(rows))
+        return {"rows": self._pointer("float", rows), "width": buffer.width}
 
-    def _operand(self, operand: Buffer | Weight) -> dict[str, Any]:
-        if isinstance(operand, Buffer):
-            rows = self._buffers[operand]
-            if rows.dtype != np.float32 or rows.shape[1:] != (operand.width,):
-                raise ValueError(f"an array {rows.shape} of {rows.dtype} cannot hold {operand}")
-            self._rows = min(self._rows, len(rows))
-            return {"rows": self._pointer("float", rows), "width": operand.width}
-        layout = operand.layout
+    def _weight(self, weight: Weight) -> dict[str, Any]:
+        layout = weight.layout
         return {
-            "storage": self._constant(f"{operand.format.name}_{layout.name}"),
-            "rows": operand.rows,
-            "columns": operand.columns,
-            "body": self._pointer("uint8_t", operand.data) + layout.header_bytes,
-            "group_bytes": layout.body_bytes((self._lib.MX_GROUP_ROWS, operand.columns)),
-            "expert_bytes": layout.body_bytes((operand.rows, operand.columns)),
-            "scales": self._floats(operand.scales),
-            **self._narrowed(operand),
+            "storage": self._constant(f"{weight.format.name}_{layout.name}"),
+            "rows": weight.rows,
+            "columns": weight.columns,
+            "body": self._pointer("uint8_t", weight.data) + layout.header_bytes,
+            "group_bytes": layout.body_bytes((self._lib.MX_GROUP_ROWS, weight.columns)),
+            "expert_bytes": layout.body_bytes((weight.rows, weight.columns)),
+            "scales": self._floats(weight.scales),
+            **self._narrowed(weight),
         }
 
     def _narrowed(self, weight: Weight) -> dict[str, Any]:
@@ -174,57 +163,45 @@ class BoundOps:
         kind = self._lib.MX_FP4 if self._narrowing == "fp4" and weight.format is NVFP4 else self._lib.MX_FP8
         return {"narrowing": kind, "input_limits": self._floats(weight.input_limits)}
 
+    def _value(self, ctype: Any, value: Any) -> Any:
+        if isinstance(value, Buffer):
+            return self._buffer(value)
+        if isinstance(value, Weight):
+            return self._weight(value)
+        if isinstance(value, np.ndarray):
+            return self._floats(value)
+        if isinstance(value, tuple):
+            return [self._value(ctype.item, item) for item in value]
+        if isinstance(value, str):
+            return self._constant(value)
+        return self._struct(ctype, value, {}) if ctype.kind == "struct" else value
+
+    def _struct(self, ctype: Any, source: object, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Each member that is not `given` is the attribute of its name. One that is None stays zero."""
+        members = ((name, field.type, getattr(source, name)) for name, field in ctype.fields if name not in given)
+        return {name: self._value(kind, value) for name, kind, value in members if value is not None} | dict(given)
+
+    def _state_memory(self, op: Op, size: int) -> Bytes:
+        self.state_sizes[op] = self._texts * size
+        return self._allocate(self.state_sizes[op])
+
+    def _supplied(self, op: Op) -> dict[str, Any]:
+        """The members that the engine supplies: the memory for the op's state, and where its experts come from."""
+        if isinstance(state := op.state, KvCache):
+            size = self._lib.mx_cache_bytes(self._context, state.heads, state.head_size)
+            cache = self._pointer("uint16_t", self._state_memory(op, size))
+            return {"cache": cache, "cache_bytes": size, "window": min(state.window, self._context)}
+        if isinstance(state, RecurrentState):
+            shape = self._struct(self._ffi.typeof(f"mx_{op.kind}_shape"), op, {})
+            size = getattr(self._lib, f"mx_{op.kind}_bytes")(self._ffi.new(f"mx_{op.kind}_shape *", shape))
+            self.memories.append(HostMemory(memory := self._state_memory(op, size)))
+            return {"shape": shape, "memory": self._pointer("uint8_t", memory)}
+        if isinstance(op, Experts):
+            store, layer = (self._store.handle, self._store.layers[op]) if self._store else (0, 0)
+            return {"store": self._ffi.cast("mx_store *", store), "layer": layer}
+        return {}
+
     def _op(self, op: Op) -> dict[str, Any]:
         """The initializer of an `mx_op`."""
-        match op:
-            case Embed():
-                kind, fields = "embed", self._operands(out=op.out, table=op.table) | {"scale": op.scale}
-            case Norm():
-                kind, fields = "norm", self._operands(out=op.out, source=op.source)
-                fields |= {"gain": self._floats(op.gain), "run": op.gain.size, "epsilon": op.epsilon}
-                fields["accumulate"] = op.accumulate
-            case Project():
-                kind, fields = "project", self._operands(source=op.source)
-                targets = [
-                    self._operands(out=t.out, weight=t.weight) | {"bias": self._floats(t.bias)} for t in op.targets
-                ]
-                fields |= {"targets": targets, "target_count": len(targets)}
-                fields |= {"scale": op.scale, "accumulate": op.accumulate}
-            case Gated():
-                kind, fields = "gated", self._operands(out=op.out, source=op.source, gate=op.gate, up=op.up)
-                fields["activation"] = self._constant(op.activation)
-            case Gate():
-                kind, fields = "gate", self._operands(out=op.out, source=op.source, gate=op.gate)
-                fields["activation"] = self._constant(op.activation)
-            case Copy():
-                kind, fields = "copy", self._operands(out=op.out, source=op.source)
-                fields |= {"start": op.start, "runs": op.runs}
-            case DeltaNet():
-                kind, fields = "delta_net", self._operands(out=op.out, source=op.source, decay=op.decay, rate=op.rate)
-                shape = op.key_heads, op.value_heads, op.key_size, op.value_size, len(op.taps)
-                size = self._lib.mx_delta_net_bytes(self._ffi.new("mx_delta_sizes *", shape))
-                self.memories.append(HostMemory(memory := untouched(self._texts * size)))
-                fields |= {"shape": shape, "taps": self._floats(op.taps), "epsilon": op.epsilon}
-                fields |= {"decay_scale": self._floats(op.decay_scale), "decay_bias": self._floats(op.decay_bias)}
-                fields["memory"] = self._pointer("uint8_t", memory)
-            case Attention():
-                kind, fields = "attention", self._operands(out=op.out, query=op.query, key=op.key, value=op.value)
-                cache_bytes = self._lib.mx_cache_bytes(self._context, op.kv_heads, op.head_size)
-                fields |= {"heads": op.heads, "kv_heads": op.kv_heads, "head_size": op.head_size, "scale": op.scale}
-                fields["window"] = min(op.window, self._context)
-                fields["rope"] = (self._floats(op.rope.frequencies), len(op.rope.frequencies), op.rope.interleaved)
-                fields["cache"] = self._pointer("uint16_t", untouched(self._texts * cache_bytes))
-                fields["cache_bytes"] = cache_bytes
-            case Experts():
-                kind, fields = "experts", self._operands(out=op.out, source=op.source, router=op.router)
-                fields |= self._operands(gate=op.gate, up=op.up, down=op.down) | {"top_k": op.top_k, "scale": op.scale}
-                if self._store:
-                    fields |= {
-                        "store": self._ffi.cast("mx_store *", self._store.handle),
-                        "layer": self._store.layers[op],
-                    }
-                if op.forecast:
-                    fields |= self._operands(forecast=op.forecast) | {"foreseen": op.foreseen}
-            case KeepOutputs():
-                kind, fields = "keep_outputs", self._operands(buffer=op.buffer)
-        return {"kind": self._constant(kind), kind: fields}
+        members = self._struct(self._ffi.typeof(f"mx_{op.kind}"), op, self._supplied(op))
+        return {"kind": self._constant(op.kind), op.kind: members}

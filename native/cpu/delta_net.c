@@ -45,7 +45,7 @@ typedef struct {
 
 static size_t padded(int count) { return (size_t)divide_up(count, PADDING) * PADDING; }
 
-static layout layout_of(const mx_delta_sizes *shape) {
+static layout layout_of(const mx_delta_net_shape *shape) {
     layout sizes = {
         .repeats = shape->value_heads / shape->key_heads,
         .tiles = divide_up(shape->value_size, TILE),
@@ -61,7 +61,7 @@ static layout layout_of(const mx_delta_sizes *shape) {
     return sizes;
 }
 
-size_t mx_delta_net_bytes(const mx_delta_sizes *shape) { return layout_of(shape).bytes; }
+size_t mx_delta_net_bytes(const mx_delta_net_shape *shape) { return layout_of(shape).bytes; }
 
 INLINE step *batch_step(const delta_job *job, int key_head, int token) {
     return (step *)(job->steps + ((size_t)key_head * job->batch->count + token) * job->sizes.step_bytes);
@@ -178,7 +178,7 @@ INLINE readings pass(const delta_job *job, tile_place place, const float *from, 
 
 // Turns the token's value into its correction, and writes its result as if the state had that already.
 INLINE void conclude(const delta_job *job, tile_place place, int token, const readings *found) {
-    const mx_delta_sizes *shape = &job->op->shape;
+    const mx_delta_net_shape *shape = &job->op->shape;
     step *own = batch_step(job, place.key_head, token);
     head_step *part = head_of(job, own, place.repeat);
     float *out =
@@ -238,7 +238,7 @@ static void remember(const void *argument, int begin, int end, int thread) {
 }
 
 bool mx_run_delta_net(mx_engine *engine, const mx_delta_net *op, const mx_batch *batch) {
-    const mx_delta_sizes *shape = &op->shape;
+    const mx_delta_net_shape *shape = &op->shape;
     delta_job job = {op, batch, layout_of(shape), NULL, min_int(batch->count, MX_REWIND_TOKENS)};
     if (!(job.steps = mx_borrow(engine, job.sizes.step_bytes * shape->key_heads * batch->count)))
         return false;

@@ -136,6 +136,9 @@ static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
     case MX_COPY:
         mx_run_copy(engine, &op->copy, batch->count);
         return true;
+    case MX_SOFT_CAP:
+        mx_run_soft_cap(engine, &op->soft_cap, batch->count);
+        return true;
     case MX_DELTA_NET:
         return recur_in_each_text(engine, op->delta_net, *batch);
     case MX_ATTENTION:

@@ -1,5 +1,5 @@
-// The CPU engine as Python sees it. The ops mirror native/program.py, which says what they compute and has checked
-// their shapes. The caller owns weights, buffers and caches, and keeps them alive while the engine is open.
+// The CPU engine as Python sees it. The ops mirror native/ops.py member by member. That says what they compute, and has
+// checked their shapes. The caller owns weights, buffers and caches, and keeps them alive while the engine is open.
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
@@ -109,11 +109,11 @@ typedef struct {
 typedef struct {
     int key_heads, value_heads, key_size, value_size;
     int span; // of the convolution
-} mx_delta_sizes;
+} mx_delta_net_shape;
 
 typedef struct {
     mx_buffer out, source, decay, rate;
-    mx_delta_sizes shape;
+    mx_delta_net_shape shape;
     const float *taps;                     // [span][source.width]
     const float *decay_scale, *decay_bias; // [value_heads]
     float epsilon;
@@ -160,6 +160,11 @@ typedef struct {
     mx_buffer buffer;
 } mx_keep_outputs;
 
+typedef struct {
+    mx_buffer out, source;
+    float limit;
+} mx_soft_cap;
+
 typedef enum {
     MX_EMBED,
     MX_NORM,
@@ -170,7 +175,8 @@ typedef enum {
     MX_ATTENTION,
     MX_DELTA_NET,
     MX_EXPERTS,
-    MX_KEEP_OUTPUTS
+    MX_KEEP_OUTPUTS,
+    MX_SOFT_CAP
 } mx_op_kind;
 
 typedef struct {
@@ -186,6 +192,7 @@ typedef struct {
         mx_delta_net delta_net;
         mx_experts experts;
         mx_keep_outputs keep_outputs;
+        mx_soft_cap soft_cap;
     };
 } mx_op;
 
@@ -204,7 +211,7 @@ typedef struct {
 typedef struct mx_engine mx_engine;
 
 size_t mx_cache_bytes(int context, int kv_heads, int head_size);
-size_t mx_delta_net_bytes(const mx_delta_sizes *shape);
+size_t mx_delta_net_bytes(const mx_delta_net_shape *shape);
 
 // Asks the system to map a file's bytes in now, all at once: page by page on first use, it stalls every thread.
 void mx_map_in(const uint8_t *bytes, size_t size);

@@ -11,7 +11,9 @@ from mxtile.formats.mapping import untouched
 from mxtile.native.cpu.binding import BoundOps, Pool, map_in
 from mxtile.native.cpu.targets import CpuTarget
 from mxtile.native.engine import Limits
-from mxtile.native.program import Buffer, KeepOutputs, Program, Weight
+from mxtile.native.operands import Buffer, Weight
+from mxtile.native.ops import KeepOutputs
+from mxtile.native.program import Program
 from mxtile.native.recurrence import Recurrence
 
 if TYPE_CHECKING:
@@ -92,7 +94,7 @@ class CpuEngine:
         stream, count = self._buffers[keep.buffer], len(tokens)
         ops.run(count, tokens, position, count, self._seconds, pending, slice(cut))
         last = stream[count - outputs : count].copy()
-        ops.run(count, outputs=len(hidden), seconds=self._seconds, part=slice(cut, -1))
+        ops.run(count, outputs=len(hidden), seconds=self._seconds, part=slice(cut, self.program.head))
         hidden[:] = self._buffers[self.program.hidden][: len(hidden)]
         if outputs:
             stream[:outputs] = last

@@ -36,6 +36,7 @@ void mx_run_embed(mx_engine *engine, const mx_embed *op, const mx_batch *batch);
 void mx_run_norm(mx_engine *engine, const mx_norm *op, int count);
 void mx_run_gate(mx_engine *engine, const mx_gate *op, int count);
 void mx_run_copy(mx_engine *engine, const mx_copy *op, int count);
+void mx_run_soft_cap(mx_engine *engine, const mx_soft_cap *op, int count);
 bool mx_run_project(mx_engine *engine, const mx_project *op, int count);
 bool mx_run_gated(mx_engine *engine, const mx_gated *op, int count);
 bool mx_run_attention(mx_engine *engine, const mx_attention *op, const mx_batch *batch);

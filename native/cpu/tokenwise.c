@@ -1,4 +1,4 @@
-// The ops that make one row of activations at a time: embedding, normalization, gating and copying.
+// The ops that make one row of activations at a time: embedding, normalization, gating, copying and soft-capping.
 #include "kernels.h"
 #include "ops.h"
 
@@ -77,4 +77,19 @@ static void copy_rows(const void *argument, int begin, int end, int thread) {
 
 void mx_run_copy(mx_engine *engine, const mx_copy *op, int count) {
     mx_share(engine, copy_rows, op, count, min_int(op->out.width, op->source.width));
+}
+
+static void cap_rows(const void *argument, int begin, int end, int thread) {
+    (void)thread;
+    const mx_soft_cap op = *(const mx_soft_cap *)argument;
+    for (int row = begin, width = op.out.width; row < end; row++)
+        for (int i = 0; i < width; i += LANES) {
+            // tanh(x) is 2 sigmoid(2x) - 1.
+            floats doubled = load_some(buffer_row(op.source, row) + i, width - i) * (2 / op.limit);
+            store_some(buffer_row(op.out, row) + i, (activate(MX_SIGMOID, doubled) * 2 - 1) * op.limit, width - i);
+        }
+}
+
+void mx_run_soft_cap(mx_engine *engine, const mx_soft_cap *op, int count) {
+    mx_share(engine, cap_rows, op, count, op->out.width);
 }

@@ -5,7 +5,7 @@ from mxtile.native.gpu.driver import C
 from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import CACHE, Memory
 from mxtile.native.gpu.modules import attention_module, padded_head_size
-from mxtile.native.program import Attention
+from mxtile.native.ops import Attention
 
 F16 = 2
 """Bytes."""

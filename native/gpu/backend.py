@@ -91,10 +91,12 @@ class GpuBackend(ABC):
 
     def open(self, program: Program, limits: Limits) -> Engine:
         from mxtile.native.gpu.engine import GpuEngine
+        from mxtile.native.gpu.plan import require_kernels
         from mxtile.native.gpu.selfcheck import check_kernels
 
         if program.given:
             raise MxtileError(f"the {self.name} back end cannot run a draft head. Choose one for CPUs")
+        require_kernels(program.ops)
         check_kernels(self.device, program)
         return GpuEngine(self.device, program, limits)
 

@@ -5,7 +5,7 @@ from mxtile.native.gpu.driver import C
 from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import CACHE, Memory, Region
 from mxtile.native.gpu.modules import delta_net_module, padded_head_size
-from mxtile.native.program import DeltaNet
+from mxtile.native.ops import DeltaNet
 
 assert C.LOGGED_TOKENS == REWIND_TOKENS
 

@@ -19,7 +19,8 @@ from mxtile.native.gpu.fusion import fuse_norms
 from mxtile.native.gpu.launches import FLOAT
 from mxtile.native.gpu.memory import Memory, pinned
 from mxtile.native.gpu.plan import TOKENS, Plan
-from mxtile.native.program import DeltaNet, Program
+from mxtile.native.ops import DeltaNet
+from mxtile.native.program import Program
 from mxtile.native.recurrence import Recurrence
 
 KEPT_BATCHES = 8

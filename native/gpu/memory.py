@@ -15,7 +15,7 @@ from mxtile.native.gpu.device import Device
 from mxtile.native.gpu.driver import Driver, ffi
 from mxtile.native.gpu.launches import FLOAT
 from mxtile.native.gpu.retiling import device_bytes, device_size
-from mxtile.native.program import Weight
+from mxtile.native.operands import Weight
 
 WEIGHTS, CACHE, WORK = "weights", "KV cache", "work space"
 Content = Callable[[], Iterable[Bytes]]

@@ -8,7 +8,7 @@ from pathlib import Path
 from mxtile.formats.table import FORMATS
 from mxtile.native.build import WARNINGS, Artifact, zig
 from mxtile.native.gpu.targets import FP8_FORMATS, INTEGER_FORMATS, GpuTarget
-from mxtile.native.program import MAX_HEAD_SIZE
+from mxtile.native.ops import MAX_HEAD_SIZE
 
 FOLDER = Path(__file__).parent
 PADDED_HEAD_SIZES = (64, 128, MAX_HEAD_SIZE)

@@ -1,9 +1,10 @@
 """Turns a program into the launches for one batch."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, assert_never
+from typing import Any
 
+from mxtile.formats.errors import MxtileError
 from mxtile.native.engine import Limits
 from mxtile.native.gpu.arithmetic import Arithmetic
 from mxtile.native.gpu.attention import attend
@@ -16,20 +17,8 @@ from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.modules import ROWS, product_module
 from mxtile.native.gpu.products import Matrix, Product
 from mxtile.native.gpu.retiling import device_format
-from mxtile.native.program import (
-    Attention,
-    Buffer,
-    Copy,
-    DeltaNet,
-    Embed,
-    Experts,
-    Gate,
-    Gated,
-    KeepOutputs,
-    Norm,
-    Op,
-    Project,
-)
+from mxtile.native.operands import Buffer
+from mxtile.native.ops import Attention, Copy, DeltaNet, Embed, Experts, Gate, Gated, KeepOutputs, Norm, Op, Project
 
 PENDING, POSITION, TOKENS = range(3)
 """Where a batch's inputs lie among its integers."""
@@ -62,31 +51,12 @@ class Plan:
 
     def _steps(self, ops: Sequence[Op], outputs: int) -> Iterator[Launch | Product]:
         for op in ops:
-            match op:
-                case Embed():
-                    yield self._embed(op)
-                case Norm():
-                    yield self._normalize(op)
-                case Project():
-                    yield from self._multiply(self._projections(op).separated())
-                case Gated():
-                    yield from self._gated(op)
-                case Gate():
-                    yield self._gate(op, self.address(op.source), self.address(op.gate), op.gate.width)
-                case Copy():
-                    yield self._copy(op)
-                case Attention():
-                    yield from self._attend(op)
-                case DeltaNet():
-                    yield from self._recur(op)
-                case Experts():
-                    yield from self._experts(op)
-                case KeepOutputs():
-                    if not outputs:
-                        return
-                    self._dropped[op.buffer], self._tokens = self._tokens - outputs, outputs
-                case _:
-                    assert_never(op)
+            if not isinstance(op, KeepOutputs):
+                yield from KERNELS[type(op)](self, op)
+            elif outputs:
+                self._dropped[op.buffer], self._tokens = self._tokens - outputs, outputs
+            else:
+                return
 
     def _normalized(self, norm: Norm) -> Fields:
         gain = self._memory.floats(norm.gain)
@@ -186,3 +156,22 @@ class Plan:
         operands = {name: self.address(buffer) for name, buffer in buffers.items()}
         operands |= {"position": self.inputs + POSITION * FLOAT, "pending": self.inputs + PENDING * FLOAT}
         return recur(self._memory, op, operands, self._tokens)
+
+
+KERNELS: dict[type[Op], Callable[[Plan, Any], Iterable[Launch | Product]]] = {
+    Embed: lambda plan, op: [plan._embed(op)],
+    Norm: lambda plan, op: [plan._normalize(op)],
+    Project: lambda plan, op: plan._multiply(plan._projections(op).separated()),
+    Gated: Plan._gated,
+    Gate: lambda plan, op: [plan._gate(op, plan.address(op.source), plan.address(op.gate), op.gate.width)],
+    Copy: lambda plan, op: [plan._copy(op)],
+    Attention: Plan._attend,
+    DeltaNet: Plan._recur,
+    Experts: Plan._experts,
+}
+"""The launches for each kind of op that GPUs run."""
+
+
+def require_kernels(ops: Sequence[Op]) -> None:
+    if lacking := next((op for op in ops if type(op) not in (*KERNELS, KeepOutputs)), None):
+        raise MxtileError(f"there is no GPU kernel for this model's {lacking.kind} op. Choose a back end for CPUs")

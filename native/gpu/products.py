@@ -13,7 +13,7 @@ from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.modules import Module, product_module, takes_records
 from mxtile.native.gpu.retiling import device_format
-from mxtile.native.program import Weight
+from mxtile.native.operands import Weight
 
 BITS = {"bf16": 16, "int8": 8, "fp8": 8, "fp4": 4}
 

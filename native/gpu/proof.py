@@ -1,6 +1,7 @@
 """The part of the kernels that a target's `passed_on` speaks of. The rest has run only in the emulator."""
 
-from mxtile.native.program import Attention, Embed, Experts, Gated, KeepOutputs, Norm, Op, Program, Project
+from mxtile.native.ops import Attention, Embed, Experts, Gated, KeepOutputs, Norm, Op, Project
+from mxtile.native.program import Program
 
 PROVEN_ACTIVATIONS = (None, "bf16")
 PROVEN_PART = "with BF16 activations, except the ops of Qwen3.5 and Gemma 3"

@@ -7,8 +7,8 @@ from mxtile.formats.layouts import BlockLayout
 from mxtile.formats.table import BF16, Format, decode_body
 from mxtile.native.gpu.lanes import lane_bytes, to_lanes
 from mxtile.native.gpu.targets import GpuTarget
+from mxtile.native.operands import Weight
 from mxtile.native.packing.binding import relay
-from mxtile.native.program import Weight
 
 ROWS_AT_ONCE = 256
 """A multiple of every layout's rows to a unit."""

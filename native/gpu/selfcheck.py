@@ -20,9 +20,9 @@ from mxtile.native.gpu.device import Device
 from mxtile.native.gpu.engine import GpuEngine
 from mxtile.native.gpu.modules import padded_head_size
 from mxtile.native.gpu.retiling import device_format
-from mxtile.native.program import (
+from mxtile.native.operands import Buffer, Weight
+from mxtile.native.ops import (
     Attention,
-    Buffer,
     Copy,
     DeltaNet,
     Embed,
@@ -32,12 +32,11 @@ from mxtile.native.program import (
     KeepOutputs,
     Norm,
     Op,
-    Program,
     Project,
     Rope,
     Target,
-    Weight,
 )
+from mxtile.native.program import Program
 
 BATCHES = (66, 1, 1, 2)
 """Each of the product kernels' paths, and a batch that is run again."""

@@ -16,7 +16,8 @@ from mxtile.formats.model import Place
 from mxtile.formats.uncached import open_uncached, read_failure
 from mxtile.native.build import Artifact
 from mxtile.native.library import Library, library_artifact, load
-from mxtile.native.program import Experts, Program
+from mxtile.native.ops import Experts
+from mxtile.native.program import Program
 
 FOLDER = Path(__file__).parent
 SOURCES = (FOLDER / "store.c", FOLDER / "lanes.c", FOLDER.parent / "cpu" / "engine.h")

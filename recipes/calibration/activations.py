@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.native.program import Activation
+from mxtile.native.ops import Activation
 
 LOWEST_EXPONENT = -30.0
 """Keeps exp() and what is multiplied by it away from subnormal numbers, which are slow."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.native.program import Attention
+from mxtile.native.ops import Attention
 
 QUERIES = 64
 """Taken at a time, each lot with only the keys up to its end."""

@@ -5,16 +5,17 @@ The engine does the products, and numpy what lies between them.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, singledispatchmethod
 from typing import Protocol
 
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.native.program import (
+from mxtile.formats.errors import MxtileError
+from mxtile.native.operands import Buffer, Weight
+from mxtile.native.ops import (
     Activation,
     Attention,
-    Buffer,
     Copy,
     DeltaNet,
     Embed,
@@ -24,12 +25,12 @@ from mxtile.native.program import (
     Norm,
     Op,
     Project,
-    Weight,
+    SoftCap,
 )
 from mxtile.recipes.calibration.activations import LOWEST_EXPONENT, activate
 from mxtile.recipes.calibration.attention import attention_gradients
 from mxtile.recipes.calibration.delta_net import delta_net_gradients
-from mxtile.recipes.calibration.stages import Runner, Stage, written_by
+from mxtile.recipes.calibration.stages import Runner, Stage
 from mxtile.recipes.parallel import stop_point
 
 
@@ -93,15 +94,15 @@ class Backward:
         """The gradient of `stream`, the stage's input. `after` is that of its output, or makes it from the logits."""
         self._values[stage.stream] = stream
         for op in stage.ops:
-            if stage.stream not in written_by(op):
+            if stage.stream not in op.writes:
                 self._forward(op, len(stream))
         if callable(after):
-            last = stage.ops[-1]
-            assert isinstance(last, Project)
-            self._gradients[last.targets[0].out] = after(self._values[last.targets[0].out])
+            (logits,) = stage.ops[-1].writes
+            self._gradients[logits] = after(self._values[logits])
         else:
             self._gradients[stage.stream] = after
         for op in reversed(stage.ops):
+            stop_point()
             self._backward(op)
         return self._gradients[stage.stream]
 
@@ -110,7 +111,7 @@ class Backward:
             self._gates[op] = self._gate(op, 0, self._values[op.source])
             self._values[op.out] = self._gates[op].value
             return
-        for out in written_by(op):
+        for out in op.writes:
             assert out not in self._values, "an op's input was overwritten before its gradient was taken"
             self._values[out] = np.empty((count, out.width), np.float32)
         self.runner.run([op], self._values, count)
@@ -137,40 +138,59 @@ class Backward:
         slopes = [np.multiply(slope, gradient, out=slope) for slope in (gate.by_gate, gate.by_up)]
         return self._product((op.gate, op.up), expert, rows, slopes)
 
+    @singledispatchmethod
     def _backward(self, op: Op) -> None:
-        stop_point()
-        values, gradients = self._values, self._gradients
-        match op:
-            case Embed():
-                self.observer.lookup(op.table, gradients[op.out] * np.float32(op.scale))
-            case Norm():
-                runs = values[op.source].reshape(-1, op.gain.size)
-                scaled = gradients[op.out].reshape(runs.shape) * op.gain
-                squares = np.vecdot(runs, runs)[:, None] + np.float32(op.epsilon * op.gain.size)
-                scaled -= runs * (np.vecdot(scaled, runs)[:, None] / squares)
-                self._add(op.source, (scaled * np.sqrt(op.gain.size / squares)).reshape(-1, op.source.width))
-            case Project():
-                outs = [gradients[t.out] if op.scale == 1 else gradients[t.out] * op.scale for t in op.targets]
-                self._add(op.source, self._product([t.weight for t in op.targets], 0, values[op.source], outs))
-            case Gated():
-                self._add(op.source, self._ungate(op, 0, values[op.source], self._gates.pop(op), gradients[op.out]))
-            case Gate():
-                factor, slope = activate(op.activation, values[op.gate].copy())
-                by_gate = gradients[op.out] * values[op.source] * slope
-                self._add(op.gate, by_gate.sum(axis=1, keepdims=True) if op.gate.width == 1 else by_gate)
-                self._add(op.source, gradients[op.out] * factor)
-            case Copy():
-                assert op.out.width < op.source.width, "only draft heads join buffers, and they are not calibrated"
-                part = gradients[op.out].reshape(-1, op.out.width // op.runs)
-                whole = np.zeros((len(part), op.source.width // op.runs), np.float32)
-                whole[:, op.start : op.start + part.shape[1]] = part
-                self._add(op.source, whole.reshape(-1, op.source.width))
-            case Attention():
-                self._text_by_text(partial(attention_gradients, op), (op.query, op.key, op.value), op.out)
-            case DeltaNet():
-                self._text_by_text(partial(delta_net_gradients, op), (op.source, op.decay, op.rate), op.out)
-            case Experts():
-                self._experts(op)
+        """Adds to the gradients of what the op reads, given those of what it writes."""
+        raise MxtileError(f"calibration has no gradient for this model's {op.kind} op. Use --calibration none")
+
+    @_backward.register
+    def _embed(self, op: Embed) -> None:
+        self.observer.lookup(op.table, self._gradients[op.out] * np.float32(op.scale))
+
+    @_backward.register
+    def _norm(self, op: Norm) -> None:
+        runs = self._values[op.source].reshape(-1, op.gain.size)
+        scaled = self._gradients[op.out].reshape(runs.shape) * op.gain
+        squares = np.vecdot(runs, runs)[:, None] + np.float32(op.epsilon * op.gain.size)
+        scaled -= runs * (np.vecdot(scaled, runs)[:, None] / squares)
+        self._add(op.source, (scaled * np.sqrt(op.gain.size / squares)).reshape(-1, op.source.width))
+
+    @_backward.register
+    def _project(self, op: Project) -> None:
+        outs = [self._gradients[out] if op.scale == 1 else self._gradients[out] * op.scale for out in op.writes]
+        self._add(op.source, self._product(op.weights, 0, self._values[op.source], outs))
+
+    @_backward.register
+    def _gated(self, op: Gated) -> None:
+        self._add(op.source, self._ungate(op, 0, self._values[op.source], self._gates.pop(op), self._gradients[op.out]))
+
+    @_backward.register
+    def _gate_rows(self, op: Gate) -> None:
+        factor, slope = activate(op.activation, self._values[op.gate].copy())
+        by_gate = self._gradients[op.out] * self._values[op.source] * slope
+        self._add(op.gate, by_gate.sum(axis=1, keepdims=True) if op.gate.width == 1 else by_gate)
+        self._add(op.source, self._gradients[op.out] * factor)
+
+    @_backward.register
+    def _copy(self, op: Copy) -> None:
+        assert op.out.width < op.source.width, "only draft heads join buffers, and they are not calibrated"
+        part = self._gradients[op.out].reshape(-1, op.out.width // op.runs)
+        whole = np.zeros((len(part), op.source.width // op.runs), np.float32)
+        whole[:, op.start : op.start + part.shape[1]] = part
+        self._add(op.source, whole.reshape(-1, op.source.width))
+
+    @_backward.register
+    def _soft_cap(self, op: SoftCap) -> None:
+        slope = 1 - np.square(np.tanh(self._values[op.source] / np.float32(op.limit)))
+        self._add(op.source, self._gradients[op.out] * slope)
+
+    @_backward.register
+    def _attention(self, op: Attention) -> None:
+        self._text_by_text(partial(attention_gradients, op), op.reads, op.out)
+
+    @_backward.register
+    def _delta_net(self, op: DeltaNet) -> None:
+        self._text_by_text(partial(delta_net_gradients, op), op.reads, op.out)
 
     def _text_by_text(self, back: Callable[..., Sequence[Floats]], inputs: Sequence[Buffer], out: Buffer) -> None:
         """`back` gives the gradients of one text's `inputs`, from their values and the gradient of `out`."""
@@ -179,6 +199,7 @@ class Backward:
         for buffer, parts in zip(inputs, zip(*(back(*text) for text in texts), strict=True), strict=True):
             self._add(buffer, np.concatenate(parts))
 
+    @_backward.register
     def _experts(self, op: Experts) -> None:
         source, logits, out = self._values[op.source], self._values[op.router], self._gradients[op.out] * op.scale
         chosen = np.argsort(-logits, axis=1, kind="stable")[:, : op.top_k]

@@ -9,7 +9,7 @@ With D the decay from one position to a later one, the corrections U that the to
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.native.program import DeltaNet
+from mxtile.native.ops import DeltaNet
 from mxtile.recipes.calibration.activations import LOWEST_EXPONENT, activate, sigmoid
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.native.program import Weight
+from mxtile.native.operands import Weight
 
 TEMPER = 0.7
 """Tokens' weights are raised to this power, or a few tokens would be all that counts."""

@@ -2,22 +2,22 @@
 
 import mmap
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from mxtile.formats.arrays import Bytes, Floats
-from mxtile.formats.mapping import release, untouched
+from mxtile.formats.arrays import Floats
+from mxtile.formats.mapping import release
 from mxtile.formats.output_file import scratch_file
 from mxtile.native.cpu.binding import BoundOps, Pool
 from mxtile.native.cpu.targets import best_cpu_target
 from mxtile.native.engine import Limits
-from mxtile.native.program import Attention, Buffer, DeltaNet, Op, Program
-from mxtile.native.recurrence import HostMemory, Recurrence
+from mxtile.native.operands import Buffer
+from mxtile.native.program import Program
+from mxtile.native.recurrence import Recurrence
 from mxtile.recipes.calibration.stages import cut_into_stages
 
 RESIDENT_BYTES = 256 << 20
@@ -27,33 +27,6 @@ WINDOW_BYTES = 32 << 20
 
 Step = Callable[[Sequence[int], int], Floats]
 """From each text's token at a position to each text's logits, which last until the next call."""
-
-
-class _Remembering(BoundOps):
-    """With the KV caches and recurrent states in memory from `allocate`."""
-
-    def __init__(
-        self,
-        pool: Pool,
-        ops: Sequence[Op],
-        buffers: Mapping[Buffer, Floats],
-        limits: Limits,
-        allocate: Callable[[int], Bytes],
-    ) -> None:
-        self._allocate = allocate
-        self.sizes: dict[Op, int] = {}
-        super().__init__(pool, ops, buffers, limits.context, limits.batch)
-
-    def _op(self, op: Op) -> dict[str, Any]:
-        found = super()._op(op)
-        if isinstance(op, Attention):
-            self.sizes[op] = _whole_pages(self._texts * found["attention"]["cache_bytes"])
-            found["attention"]["cache"] = self._pointer("uint16_t", self._allocate(self.sizes[op]))
-        elif isinstance(op, DeltaNet):
-            self.sizes[op] = _whole_pages(self.memories[-1].size)
-            self.memories[-1] = HostMemory(self._allocate(self.sizes[op]))
-            found["delta_net"]["memory"] = self._pointer("uint8_t", self.memories[-1].array)
-        return found
 
 
 def _whole_pages(size: int) -> int:
@@ -77,13 +50,13 @@ def side_by_side(program: Program, texts: int, length: int, threads: int, beside
     buffers = {buffer: np.zeros((texts, buffer.width), np.float32) for buffer in program.operands(Buffer)}
     with ExitStack() as stack:
         stack.callback((pool := Pool(best_cpu_target(), threads)).close)
-        bound, caches = _Remembering(pool, ops, buffers, limits, untouched), None
-        used = [sum(w.data.size for w in s.multiplied) + sum(bound.sizes.get(op, 0) for op in s.ops) for s in stages]
+        bound, caches = BoundOps(pool, ops, buffers, length, texts), None
+        sizes = {op: _whole_pages(size) for op, size in bound.state_sizes.items()}
+        used = [sum(w.data.size for w in s.multiplied) + sum(sizes.get(op, 0) for op in s.ops) for s in stages]
         if sum(used) > RESIDENT_BYTES:
-            sizes = list(bound.sizes.values())
-            caches = stack.enter_context(_on_disk(sum(sizes), beside))
-            parts = iter(np.split(np.frombuffer(caches, np.uint8), np.cumsum(sizes)[:-1]))
-            bound = _Remembering(pool, ops, buffers, limits, lambda size: next(parts))
+            caches = stack.enter_context(_on_disk(sum(sizes.values()), beside))
+            parts = iter(np.split(np.frombuffer(caches, np.uint8), np.cumsum(list(sizes.values()))[:-1]))
+            bound = BoundOps(pool, ops, buffers, length, texts, allocate=lambda size: next(parts))
         recurrence, ends = Recurrence(bound.memories), list(accumulate(len(stage.ops) for stage in stages))
 
         def step(tokens: Sequence[int], position: int) -> Floats:

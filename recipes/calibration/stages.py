@@ -12,25 +12,15 @@ from mxtile.formats.arrays import Floats
 from mxtile.formats.errors import MxtileError
 from mxtile.native.cpu.binding import BoundOps, Pool
 from mxtile.native.cpu.targets import best_cpu_target
-from mxtile.native.program import (
-    Buffer,
-    Embed,
-    Experts,
-    KeepOutputs,
-    Norm,
-    Op,
-    Program,
-    Project,
-    Target,
-    Weight,
-    operands,
-)
+from mxtile.native.operands import Buffer, Weight
+from mxtile.native.ops import KeepOutputs, Op, Project, Target
+from mxtile.native.program import Program, operands
 from mxtile.recipes.parallel import stop_point
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """The embedding, or a norm of the stream and the ops up to the next. Those may only add to the stream."""
+    """The embedding, half a layer, or the head. Half a layer reads the stream, and then only adds to it."""
 
     ops: tuple[Op, ...]
     stream: Buffer
@@ -42,12 +32,11 @@ class Stage:
     @property
     def multiplied(self) -> list[Weight]:
         """Its weights, but for a table that is only looked up."""
-        return operands(tuple(op for op in self.ops if not isinstance(op, Embed)), Weight)
+        return list(dict.fromkeys(weight for op in self.ops for weight in op.weights))
 
     @property
     def products_per_token(self) -> int:
-        chosen = {w: op.top_k for op in self.ops if isinstance(op, Experts) for w in (op.gate, op.up, op.down)}
-        return sum(weight.rows * weight.columns * chosen.get(weight, 1) for weight in self.multiplied)
+        return int(sum(op.work(1, 0).products for op in self.ops if op.weights))
 
 
 def require_finite(values: Floats, source: object) -> None:
@@ -58,18 +47,10 @@ def require_finite(values: Floats, source: object) -> None:
         )
 
 
-def written_by(op: Op) -> list[Buffer]:
-    assert not isinstance(op, KeepOutputs)
-    return [target.out for target in op.targets] if isinstance(op, Project) else [op.out]
-
-
 def cut_into_stages(program: Program) -> list[Stage]:
     """The embedding first and the head last."""
-    stream = next(op.out for op in program.ops if isinstance(op, Embed))
     ops = [op for op in program.ops if not isinstance(op, KeepOutputs)]
-    starts = [
-        at for at, op in enumerate(ops) if isinstance(op, Embed) or (isinstance(op, Norm) and op.source is stream)
-    ]
+    (stream,), starts = ops[0].writes, [0, *(at for at, op in enumerate(ops) if op in program.stage_starts)]
     return [Stage(tuple(ops[start:stop]), stream) for start, stop in pairwise([*starts, len(ops)])]
 
 

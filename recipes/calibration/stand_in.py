@@ -11,8 +11,9 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.progress import Progress
 from mxtile.formats.rows import row_values, slices
 from mxtile.formats.table import F32, MXFP6, layout_of
+from mxtile.native.operands import Weight
 from mxtile.native.packing.binding import pack
-from mxtile.native.program import Program, Weight
+from mxtile.native.program import Program
 from mxtile.recipes.encoding import Encoder
 from mxtile.recipes.export import spooled
 from mxtile.recipes.matrices import search_for

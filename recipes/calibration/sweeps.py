@@ -9,7 +9,7 @@ from mxtile.formats.arrays import Floats, Ids
 from mxtile.formats.mapping import release
 from mxtile.formats.model import ModelFile
 from mxtile.formats.table import BF16
-from mxtile.native.program import Weight
+from mxtile.native.operands import Weight
 from mxtile.recipes.calibration.backward import Backward, probe_logits
 from mxtile.recipes.calibration.moments import Sample
 from mxtile.recipes.calibration.saved import SavedWork

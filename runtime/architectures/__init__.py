@@ -14,10 +14,12 @@ from mxtile.runtime.architectures.gemma import GEMMA3
 from mxtile.runtime.architectures.gguf_keys import check_rotation, check_unread
 from mxtile.runtime.architectures.granite import GRANITE, GRANITE_MOE
 from mxtile.runtime.architectures.llama import LLAMA
+from mxtile.runtime.architectures.olmo import OLMO2
 from mxtile.runtime.architectures.qwen import QWEN2, QWEN3, QWEN3_MOE
 from mxtile.runtime.architectures.qwen35 import QWEN35, QWEN35_MOE
+from mxtile.runtime.architectures.smollm import SMOLLM3
 
-ARCHITECTURES = (LLAMA, GRANITE_MOE, GRANITE, QWEN2, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE, GEMMA3)
+ARCHITECTURES = (LLAMA, GRANITE_MOE, GRANITE, QWEN2, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE, GEMMA3, SMOLLM3, OLMO2)
 
 
 def architecture_for(config: Settings) -> Architecture:

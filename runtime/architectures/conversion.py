@@ -117,9 +117,15 @@ class Conversion:
             self.put(FACTORS, rows.from_values(FACTORS, factors))
 
     def attention(
-        self, layer: int, *, interleaved: bool = True, biased: str | None = None, gated: bool = False
+        self,
+        layer: int,
+        *,
+        interleaved: bool = True,
+        biased: str | None = None,
+        gated: bool = False,
+        normed: bool = True,
     ) -> None:
-        """With the norm before it. If `interleaved`, Q and K get the order in which RoPE turns neighbours.
+        """With the norm before it, if `normed`. If `interleaved`, Q and K get the order in which RoPE turns neighbours.
 
         `biased` has the letters of the projections with a bias; by default all or none, as the config says.
         If `gated`, Q also has the rows of a gate.
@@ -127,7 +133,8 @@ class Conversion:
         biased = "qkvo" * self.config.flag("attention_bias", False) if biased is None else biased
         source, block, size = self.source(layer), f"blk.{layer}.", self.size
         queries, keys = size.heads * size.head_size, size.kv_heads * size.head_size
-        self.norm(layer, "input_layernorm", "attn_norm")
+        if normed:
+            self.norm(layer, "input_layernorm", "attn_norm")
         for letter, name, outputs, inputs in (
             ("q", "attn_q", queries * (1 + gated), size.width),
             ("k", "attn_k", keys, size.width),

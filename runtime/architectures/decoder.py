@@ -10,8 +10,10 @@ import numpy as np
 from mxtile.formats import limits
 from mxtile.formats.arrays import Floats
 from mxtile.formats.model import ModelFile
-from mxtile.native import program as ops
-from mxtile.native.program import Activation, Buffer, Op, Program, Target
+from mxtile.native import ops
+from mxtile.native.operands import Buffer
+from mxtile.native.ops import Activation, Op, Target
+from mxtile.native.program import Program
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
 from mxtile.runtime.architectures.dimensions import read_dimensions
@@ -52,6 +54,7 @@ class Decoder:
         vocabulary = limits.VOCABULARY.check(self.tensors.shape(EMBEDDING)[0], model.path)
         self._table = self.tensors.weight(EMBEDDING, vocabulary, size.width)
         self.ops: list[Op] = [ops.Embed(self.stream, self._table, embedding_scale)]
+        self._stage_starts: list[int] = []
 
     def buffer(self, name: str, width: int) -> Buffer:
         """The same one in every layer."""
@@ -97,6 +100,11 @@ class Decoder:
         self.ops.append(ops.Norm(out, source, gains, self._epsilon))
         return out
 
+    def begin_stage(self, norm: str | None) -> Buffer:
+        """Starts half a layer, or the head. Returns its input: the stream, through the norm if there is one."""
+        self._stage_starts.append(len(self.ops))
+        return self.normalize(norm) if norm else self.stream
+
     def part(self, source: Buffer, start: int, width: int, runs: int = 1) -> Buffer:
         """`width` numbers from `start` in each of `runs`."""
         out = self.buffer(f"{source.name} from {start}", width * runs)
@@ -122,7 +130,9 @@ class Decoder:
         *,
         scale: float | None = None,
         window: int = 0,
+        norm: str | None = "attn_norm",
         head_norms: bool = False,
+        whole_norms: bool = False,
         gated: bool = False,
         rope: ops.Rope | None = None,
         turned: bool = True,
@@ -130,12 +140,15 @@ class Decoder:
     ) -> None:
         """If `gated`, a gate for its result follows each head's query. A `rope` replaces the model's and its YaRN.
 
-        Unless `turned`, there is no RoPE.
+        Unless `turned`, there is no RoPE. Queries and keys are normalized head by head with `head_norms`, and all heads
+        together with `whole_norms`.
         """
         block, size, head = f"blk.{layer}.", self.size, self.size.head_size
         queries, keys = size.heads * head, size.kv_heads * head
         widths = {"attn_q": queries * (1 + gated), "attn_k": keys, "attn_v": keys}
-        query, key, value = self.project_stacked(self.normalize(block + "attn_norm"), block, {QKV: widths})
+        query, key, value = self.project_stacked(self.begin_stage(norm and block + norm), block, {QKV: widths})
+        if whole_norms:
+            query, key = self.normalize(block + "attn_q_norm", query), self.normalize(block + "attn_k_norm", key)
         if gated:
             query, gate = (self.part(query, start, head, size.heads) for start in (0, head))
         scale = head**-0.5 if scale is None else scale
@@ -161,13 +174,18 @@ class Decoder:
         return inner
 
     def feed_forward(
-        self, layer: int, *, norm: str = "ffn_norm", activation: Activation = "silu", post_norm: str | None = None
+        self,
+        layer: int,
+        *,
+        norm: str | None = "ffn_norm",
+        activation: Activation = "silu",
+        post_norm: str | None = None,
     ) -> None:
         """One network, or the experts if the model has any."""
         block, size = f"blk.{layer}.", self.size
         if layer >= size.layers - 1:  # From here on no token affects another.
             self.ops.append(ops.KeepOutputs(self.stream))
-        normed = self.normalize(block + norm)
+        normed = self.begin_stage(norm and block + norm)
         if size.experts and activation == "silu" and not post_norm:
             self._experts(block, normed)
         else:
@@ -189,10 +207,16 @@ class Decoder:
             inner = self._widen(block + "ffn_{}_shexp", normed, size.shared)
             self.add_to_stream(block + "ffn_down_shexp", self.gate(inner, shares[0], "sigmoid"))
 
-    def finish(self, logit_scale: float = 1.0, *, norm: str = "output_norm", given: Buffer | None = None) -> Program:
+    def finish(
+        self, logit_scale: float = 1.0, *, soft_cap: float = 0.0, norm: str = "output_norm", given: Buffer | None = None
+    ) -> Program:
         """Adds the head."""
-        normed, logits = self.normalize(norm), Buffer("logits", self._table.rows)
+        normed, logits = self.begin_stage(norm), Buffer("logits", self._table.rows)
         head = self.tensors.weight(HEAD, logits.width, self.size.width) if HEAD in self.tensors else self._table
         self.ops.append(ops.Project(normed, (Target(logits, head),), logit_scale))
+        if soft_cap:
+            self.ops.append(ops.SoftCap(capped := Buffer("capped logits", logits.width), logits, soft_cap))
+            logits = capped
         self.tensors.finish()
-        return Program(tuple(self.ops), logits, given=given)
+        starts = frozenset(self.ops[index] for index in self._stage_starts)
+        return Program(tuple(self.ops), logits, given=given, stage_starts=starts)

@@ -10,7 +10,8 @@ from mxtile.formats import limits, rows
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.imported import rearranged, with_columns_reordered
 from mxtile.formats.settings import Settings
-from mxtile.native.program import Buffer, DeltaNet
+from mxtile.native.operands import Buffer
+from mxtile.native.ops import DeltaNet
 from mxtile.runtime.architectures.base import Keys
 from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
@@ -98,7 +99,7 @@ def _inputs(decoder: Decoder, block: str, size: _Sizes) -> list[Buffer]:
         "attn_qkv_gate": {"attn_qkv": size.channels, "attn_gate": size.values},
         "ssm_beta_alpha": {"ssm_beta": size.value_heads, "ssm_alpha": size.value_heads},
     }
-    return decoder.project_stacked(decoder.normalize(block + "attn_norm"), block, pairs)
+    return decoder.project_stacked(decoder.begin_stage(block + "attn_norm"), block, pairs)
 
 
 def add_delta_net(decoder: Decoder, layer: int) -> None:

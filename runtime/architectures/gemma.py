@@ -3,11 +3,10 @@
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
-from mxtile.native.program import Program, Rope
+from mxtile.native.ops import Rope
+from mxtile.native.program import Program
 from mxtile.runtime.architectures.base import Architecture, Keys, hyperparameters
 from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
@@ -16,6 +15,7 @@ from mxtile.runtime.architectures.layer_kinds import FULL, full_attention_period
 from mxtile.runtime.architectures.rope import DEFAULT_BASE, plain_frequencies, rope_keys, rope_table
 
 SLIDING, PATTERN = "sliding_attention", "attention.sliding_window_pattern"
+SOFT_CAP = "final_logit_softcapping"
 PERIOD, GLOBAL_BASE, QUERY_SCALAR = 6, 1e6, 256
 DEFAULTS = {
     "hidden_size": 2304,
@@ -44,14 +44,14 @@ def _rope_keys(config: Settings) -> Keys:
 
 def _keys(config: Settings) -> Keys:
     config = config.with_defaults(DEFAULTS)
-    for key in ("attn_logit_softcapping", "final_logit_softcapping"):
-        if config.get(key) is not None:
-            raise config.unsupported(key, "Gemma 3 without soft-capping, as it was published")
+    if config.get("attn_logit_softcapping") is not None:
+        raise config.unsupported("attn_logit_softcapping", "soft-capping of the last logits only")
     return {
         **decoder_keys(config, activation=("hidden_activation", "gelu_pytorch_tanh")),
         **_rope_keys(config),
         "attention.sliding_window": config.count("sliding_window"),
         PATTERN: full_attention_period(config, SLIDING, "sliding_window_pattern", PERIOD),
+        **({} if config.get(SOFT_CAP) is None else {SOFT_CAP: config.number(SOFT_CAP)}),
     }
 
 
@@ -75,8 +75,6 @@ def _convert(tensors: Conversion) -> None:
 
 def _build(model: ModelFile) -> Program:
     keys = hyperparameters(model)
-    if not np.array_equal(keys.get("final_logit_softcapping", 0), 0):
-        raise keys.unsupported("final_logit_softcapping", "Gemma 3 without soft-capping, as it was published")
     decoder = Decoder(model, embedding_scale=math.sqrt(keys.count("embedding_length")), interleaved=False)
     size, window = decoder.size, keys.count("attention.sliding_window", 0, least=0)
     local = Rope(plain_frequencies(keys.number("rope.freq_base_swa", DEFAULT_BASE), size.head_size), interleaved=False)
@@ -91,7 +89,7 @@ def _build(model: ModelFile) -> Program:
             post_norm="post_attention_norm",
         )
         decoder.feed_forward(layer, activation="gelu", post_norm="post_ffw_norm")
-    return decoder.finish()
+    return decoder.finish(soft_cap=keys.number_if_set(SOFT_CAP, 0))
 
 
 GEMMA3 = Architecture("gemma3", ("gemma3", "gemma3_text"), _keys, _convert, _build)

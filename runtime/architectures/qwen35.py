@@ -5,7 +5,8 @@ import logging
 from mxtile.formats.gguf_spec import DRAFT_LAYERS
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
-from mxtile.native.program import Copy, Program, Project
+from mxtile.native.ops import Copy, Project
+from mxtile.native.program import Program
 from mxtile.runtime.architectures.base import Architecture, Keys
 from mxtile.runtime.architectures.conversion import DRAFT, Conversion
 from mxtile.runtime.architectures.decoder import Decoder

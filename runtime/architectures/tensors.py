@@ -9,7 +9,7 @@ from mxtile.formats.arrays import Floats, Shape
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.layouts import as_matrices
 from mxtile.formats.model import ModelFile, Tensor
-from mxtile.native.program import Weight
+from mxtile.native.operands import Weight
 
 
 class Tensors:

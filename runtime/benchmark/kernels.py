@@ -12,13 +12,15 @@ from mxtile.formats.errors import MxtileError
 from mxtile.formats.layouts import HEADER, BlockLayout, Layout
 from mxtile.formats.table import F32, FORMATS, BlockFormat, Format, PlainFormat, decode_body
 from mxtile.native.backends import CpuBackend
-from mxtile.native.program import Buffer, Embed, KeepOutputs, Program, Project, Target, Weight
+from mxtile.native.operands import Buffer, Weight
+from mxtile.native.ops import Embed, KeepOutputs, Project, Target
+from mxtile.native.program import Program
 from mxtile.runtime.benchmark import accuracy
 from mxtile.runtime.benchmark.machine import uncached_bytes
 from mxtile.runtime.benchmark.models import Setting
 from mxtile.runtime.benchmark.results import Result
 from mxtile.runtime.benchmark.turns import Run, Stopwatch
-from mxtile.runtime.benchmark.workloads import Workload, product_work
+from mxtile.runtime.benchmark.workloads import Workload
 from mxtile.runtime.memory import memory_bytes
 
 SHAPES = ((2048, 2048), (8192, 2048), (2048, 8192), (512, 1024))
@@ -99,7 +101,7 @@ class KernelSubject:
     def prepare(self, test: Workload) -> Result:
         found = self._engine.forward(range(test.tokens), 0, test.tokens)
         error = float(accuracy.relative_errors(found, self._matrix.exact(self._inputs)).max())
-        work = product_work(self._matrix.copies[0], test.tokens) * (1 / test.tokens)
+        work = self._matrix.copies[0].work(test.tokens) * (1 / test.tokens)
         is_cpu = isinstance(self._setting.backend, CpuBackend)
         fault = accuracy.fault_of(error, accuracy.largest_product_error(self._setting.narrowing, is_cpu))
         return Result(self.setup, test, work if is_cpu else None, error, fault)

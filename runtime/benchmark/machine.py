@@ -12,7 +12,7 @@ from mxtile.formats.arrays import Bytes
 from mxtile.native.cpu.peaks import READ_BLOCK, PeakLoops
 from mxtile.native.engine import PREFETCH
 from mxtile.native.topology import cache_bytes
-from mxtile.runtime.benchmark.workloads import Work
+from mxtile.native.work import Work
 from mxtile.runtime.memory import memory_bytes
 
 LEAST_UNCACHED = 256 << 20

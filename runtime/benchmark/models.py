@@ -17,11 +17,13 @@ from mxtile.formats.table import LAYOUTS
 from mxtile.native.backends import Backend, CpuBackend, select_backend, target_name
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.engine import Limits
-from mxtile.native.program import Embed, Op, Weight, operands
+from mxtile.native.operands import Weight
+from mxtile.native.ops import Op
+from mxtile.native.work import Work
 from mxtile.runtime.benchmark import accuracy
 from mxtile.runtime.benchmark.results import OpTime, Result, Setup
 from mxtile.runtime.benchmark.turns import Run, Stopwatch
-from mxtile.runtime.benchmark.workloads import Work, Workload, token_work, work_by_op
+from mxtile.runtime.benchmark.workloads import Workload, token_work, work_by_op
 from mxtile.runtime.model import Model
 from mxtile.runtime.sampling import require_finite
 from mxtile.runtime.speculation.method import OFF, Method
@@ -60,9 +62,8 @@ class Setting:
 
 def _op_name(op: Op) -> str:
     """The same in every layer."""
-    weights = [] if isinstance(op, Embed) else operands((op,), Weight)
-    names = [re.sub(r"^blk\.\d+\.|\.weight$", "", weight.name) for weight in weights]
-    return " + ".join(names) or re.sub(r"\B(?=[A-Z])", " ", type(op).__name__).lower()
+    names = [re.sub(r"^blk\.\d+\.|\.weight$", "", weight.name) for weight in op.weights]
+    return " + ".join(names) or op.kind.replace("_", " ")
 
 
 def _main_format(file: ModelFile) -> str:

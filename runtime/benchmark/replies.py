@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.tokenizer import Tokenizer
+from mxtile.native.work import Work
 from mxtile.runtime.benchmark import accuracy
 from mxtile.runtime.benchmark.models import TURN_TOKENS, ModelSubject, Setting
 from mxtile.runtime.benchmark.turns import Run, Stopwatch
-from mxtile.runtime.benchmark.workloads import Work, Workload
+from mxtile.runtime.benchmark.workloads import Workload
 from mxtile.runtime.conversation import Conversation
 from mxtile.runtime.generation import Generator
 from mxtile.runtime.model import Model

@@ -3,10 +3,11 @@
 import statistics
 from dataclasses import astuple, dataclass, field
 
+from mxtile.native.work import Work
 from mxtile.runtime.benchmark.gate import Decision
 from mxtile.runtime.benchmark.machine import Peaks
 from mxtile.runtime.benchmark.ratios import Ratio
-from mxtile.runtime.benchmark.workloads import Work, Workload
+from mxtile.runtime.benchmark.workloads import Workload
 from mxtile.runtime.streaming.figures import StreamFigures
 
 

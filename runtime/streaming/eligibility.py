@@ -2,7 +2,8 @@
 
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.model import ModelFile
-from mxtile.native.program import Experts, Program
+from mxtile.native.ops import Experts
+from mxtile.native.program import Program
 from mxtile.runtime.substitution import foreign_types
 
 

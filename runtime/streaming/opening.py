@@ -15,7 +15,9 @@ from mxtile.formats.uncached import open_uncached, read_uncached
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import CpuTarget
 from mxtile.native.engine import Limits
-from mxtile.native.program import Buffer, DeltaNet, Experts, Norm, Op, Program, Project, Target
+from mxtile.native.operands import Buffer
+from mxtile.native.ops import Experts, Norm, Op, Project, Target
+from mxtile.native.program import Program
 from mxtile.native.streaming.binding import ExpertStore, Shelves
 from mxtile.runtime.architectures import build_program
 from mxtile.runtime.memory import memory_bytes
@@ -72,8 +74,7 @@ def _megabytes(size: float) -> str:
 
 
 def _context_bytes(program: Program, context: int) -> int:
-    states = sum(op.state_bytes for op in program.ops if isinstance(op, DeltaNet))
-    return program.cache_bytes(context) + STATE_COPIES * states
+    return program.cache_bytes(context) + STATE_COPIES * program.recurrent_bytes
 
 
 def _cache_budget(file: ModelFile, program: Program, fixed: int, streaming: Streaming) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mxtile.formats.gguf_reader import open_gguf
-from mxtile.native.program import KeepOutputs, Project
+from mxtile.native.ops import KeepOutputs, Project
 from mxtile.recipes import quantize as quantizing
 from mxtile.recipes.calibration.texts import Texts
 from mxtile.runtime.architectures import build_program

@@ -16,7 +16,8 @@ from mxtile.formats.table import MXFP6
 from mxtile.native import stopping
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
-from mxtile.native.program import Buffer, Project, Target
+from mxtile.native.operands import Buffer
+from mxtile.native.ops import Project, Target
 from mxtile.runtime.model import Model
 from mxtile.runtime.streaming.settings import Streaming
 from tests.faults.processes import Process, on_linux, slow

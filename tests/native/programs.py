@@ -8,20 +8,9 @@ from mxtile.formats.table import F32, MXFP4, MXFP6, NVFP4, Q8_0
 from mxtile.native.backends import CpuBackend
 from mxtile.native.engine import PREFETCH, Limits
 from mxtile.native.gpu.backend import GpuBackend
-from mxtile.native.program import (
-    Attention,
-    Buffer,
-    DeltaNet,
-    Embed,
-    Experts,
-    Gated,
-    KeepOutputs,
-    Norm,
-    Program,
-    Project,
-    Rope,
-    Target,
-)
+from mxtile.native.operands import Buffer
+from mxtile.native.ops import Attention, DeltaNet, Embed, Experts, Gated, KeepOutputs, Norm, Project, Rope, Target
+from mxtile.native.program import Program
 from tests.native.weights import plain_weight, random_weight
 
 

@@ -2,7 +2,19 @@
 
 import numpy as np
 
-from mxtile.native.program import Attention, Copy, DeltaNet, Embed, Experts, Gate, Gated, KeepOutputs, Norm, Project
+from mxtile.native.ops import (
+    Attention,
+    Copy,
+    DeltaNet,
+    Embed,
+    Experts,
+    Gate,
+    Gated,
+    KeepOutputs,
+    Norm,
+    Project,
+    SoftCap,
+)
 from tests.native.weights import exact_values
 
 CACHE_TYPE = np.float16
@@ -132,6 +144,8 @@ def reference_logits(program, tokens, rounded=unrounded, attention_type=np.float
                 held[op.out] = attend(op, held[op.query], held[op.key], held[op.value], attention_type)
             case Experts():
                 held[op.out] = held[op.out] + op.scale * mix_experts(op, held[op.source], held[op.router], rounded)
+            case SoftCap():
+                held[op.out] = op.limit * np.tanh(held[op.source] / op.limit)
             case _:
-                assert isinstance(op, KeepOutputs)
+                assert isinstance(op, KeepOutputs), f"there is no reference for {op.kind}"
     return held[program.logits]

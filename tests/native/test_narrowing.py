@@ -7,7 +7,9 @@ import pytest
 
 from mxtile.formats.table import FORMATS
 from mxtile.native.engine import Limits
-from mxtile.native.program import Buffer, Embed, Experts, KeepOutputs, Program, Project, Target
+from mxtile.native.operands import Buffer
+from mxtile.native.ops import Embed, Experts, KeepOutputs, Project, Target
+from mxtile.native.program import Program
 from tests.native.reference import silu
 from tests.native.roundings import narrowed, with_limits
 from tests.native.weights import exact_values, plain_weight, random_weight

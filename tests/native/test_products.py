@@ -5,7 +5,8 @@ import pytest
 
 from mxtile.formats.elements import E4M3, E8M0
 from mxtile.formats.table import MXFP4, Q8_0, BlockFormat, PlainFormat
-from mxtile.native.program import Buffer, Embed, Project, Target
+from mxtile.native.operands import Buffer
+from mxtile.native.ops import Embed, Project, Target
 from tests.native.programs import ending_in, given, relative_error, run, tolerance
 from tests.native.weights import STORAGE_IDS, STORAGES, exact_values, from_body, random_weight, writable_codes
 

@@ -7,8 +7,19 @@ import pytest
 
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.table import MXFP6
-from mxtile.native.program import Attention, Buffer, Copy, DeltaNet, Embed, Experts, Gate, Gated, Norm, Project, Weight
+from mxtile.native import ops
+from mxtile.native.cpu.targets import SCALAR
+from mxtile.native.gpu.plan import require_kernels
+from mxtile.native.library import load
+from mxtile.native.operands import Buffer, Weight
+from mxtile.native.ops import Attention, Copy, DeltaNet, Embed, Experts, Gate, Gated, Norm, Project
+from mxtile.native.program import operands
+from mxtile.recipes.calibration.backward import Backward
+from mxtile.recipes.calibration.stages import cut_into_stages
+from mxtile.runtime.architectures import build_program
+from mxtile.runtime.sources import open_source
 from tests.native.programs import delta_net, rope, small_model
+from tests.runtime.variants import write_variant
 
 OPS = {type(op): op for experts in (0, 3) for op in small_model(MXFP6, experts).ops}
 OPS[Weight] = OPS[Embed].table
@@ -57,3 +68,29 @@ OPS |= {DeltaNet: delta_net(1).ops[-2], Gate: Gate(WIDE, WIDE, WIDE, "silu"), Co
 def test_disagreement_is_refused(kind, change):
     with pytest.raises(MxtileError, match="shapes disagree"):
         replace(OPS[kind], **change)
+
+
+def test_every_op_has_a_cpu_struct_and_a_gradient():
+    ffi = load(SCALAR.artifact()).ffi
+    gradients = vars(Backward)["_backward"].dispatcher.registry
+    for op in ops.Op.__subclasses__():
+        assert op.kind in dict(ffi.typeof("mx_op").fields)
+        assert op in gradients or op is ops.KeepOutputs
+
+
+@pytest.mark.parametrize("variant", ["granitemoe", "qwen35moe", "gemma3-soft-cap", "olmo2"])
+def test_ops_name_all_their_buffers_and_only_the_stream_crosses_between_stages(tmp_path, variant):
+    model = open_source(str(write_variant(tmp_path, variant)))
+    stages = cut_into_stages(build_program(model))
+    assert len(stages) == 2 * 2 + 2
+    for stage in stages:
+        written = {stage.stream}
+        for op in stage.ops:
+            assert {*op.reads, *op.writes} == set(operands((op,), Buffer))
+            assert set(op.reads) <= written
+            written |= set(op.writes)
+
+
+def test_a_gpu_refuses_an_op_that_it_has_no_kernel_for():
+    with pytest.raises(MxtileError, match="no GPU kernel for this model's soft_cap op"):
+        require_kernels([ops.SoftCap(Buffer("out", 4), Buffer("source", 4), 30)])

@@ -8,7 +8,7 @@ import pytest
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import best_cpu_target
 from mxtile.native.engine import REWIND_TOKENS, Limits
-from mxtile.native.program import Embed
+from mxtile.native.ops import Embed
 from mxtile.native.recurrence import HostMemory, Recurrence
 from tests.native.programs import delta_net, run
 

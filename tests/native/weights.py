@@ -5,7 +5,7 @@ import numpy as np
 from mxtile.formats.elements import E4M3, E8M0
 from mxtile.formats.layouts import HEADER
 from mxtile.formats.table import FORMATS, PlainFormat, decode_body
-from mxtile.native.program import Weight
+from mxtile.native.operands import Weight
 
 STORAGES = [(format, layout) for format in FORMATS.values() for layout in format.layouts]
 STORAGE_IDS = [f"{format.name}-{layout.name}" for format, layout in STORAGES]

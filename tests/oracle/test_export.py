@@ -108,6 +108,8 @@ def test_llama_cpp_splits_text_as_gemmas_tokenizer_does(tmp_path):
         ("qwen35", "nvfp4"),
         ("qwen35moe", "nvfp4"),
         ("gemma3", "mxfp6"),
+        ("smollm3", None),
+        ("olmo2", None),
         ("gemma3", "nvfp4"),
     ],
 )
@@ -127,7 +129,7 @@ def test_a_calibrated_export_with_an_untied_head_loads(mxtile, tmp_path, archite
     assert found["kld_median" if architecture.endswith(("mixtral", "moe")) else "kld_mean"] < 0.01
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "qwen35moe", "gemma3"])
+@pytest.mark.parametrize("architecture", ["qwen35", "qwen35moe", "gemma3", "smollm3", "olmo2"])
 def test_an_unquantized_export_gives_the_same_logits(mxtile, tmp_path, architecture):
     folder, text = write_checkpoint(tmp_path / "in", architecture), tmp_path / "text"
     text.write_text(CORPUS * 8)

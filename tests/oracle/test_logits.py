@@ -108,6 +108,8 @@ def test_a_model_that_transformers_saved_with_a_vision_tower(tmp_path, name, mod
     [
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.full),
+        pytest.param("allenai/OLMo-2-0425-1B-Instruct", marks=pytest.mark.full),
+        pytest.param("HuggingFaceTB/SmolLM3-3B", marks=pytest.mark.full),
     ],
 )
 def test_real_models(tmp_path, source):

@@ -73,6 +73,9 @@ def test_a_quantized_export_loads(ollama, tmp_path, settings, recipe, calibratio
         {"architecture": "qwen3", "rope_scaling": YARN | {"attention_factor": 1.0}, **QWEN},
         {"architecture": "qwen35moe", "mtp_num_hidden_layers": 0, **QWEN},
         GEMMA | {"sliding_window": 100},
+        GEMMA | {"sliding_window": 100, "final_logit_softcapping": 2.0},
+        {"architecture": "smollm3"},
+        {"architecture": "olmo2"},
     ],
     ids=lambda settings: settings["architecture"],
 )

@@ -21,6 +21,7 @@ from tests.runtime.variants import TOKENS, VOCABULARY, write_variant
 pytestmark = pytest.mark.oracle
 
 FAMILIES = ("llama", "mixtral", "granite", "granitemoe", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "gemma3")
+FAMILIES += ("smollm3", "olmo2")
 NO_EFFECT_ON_LOGITS = {
     # Training, and what a call returns or sets aside.
     *("attention_dropout", "initializer_range", "router_aux_loss_coef", "router_jitter_noise"),

@@ -7,7 +7,7 @@ import pytest
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_reader import open_gguf
 from mxtile.formats.settings import Settings
-from mxtile.native.program import Attention
+from mxtile.native.ops import Attention
 from mxtile.recipes import stock_rope
 from mxtile.recipes.quantize import quantize
 from mxtile.recipes.repack import repack

@@ -7,12 +7,13 @@ import pytest
 from mxtile.formats.errors import MxtileError
 from mxtile.formats.gguf_reader import open_gguf
 from mxtile.formats.rows import from_values
-from mxtile.native.program import Weight
+from mxtile.native.operands import Weight
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.architectures import build_program, trained_context
 from mxtile.runtime.sources import open_source
 from tests.native.reference import reference_logits
 from tests.runtime.variants import STORED, STORED_LOGITS, TOKENS, VARIANTS, write_variant
+from tests.tiny_models import write_checkpoint
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -74,3 +75,22 @@ def test_wrong_hyperparameters_are_named(model, key, value, cause):
 def test_wrong_tensors_are_named(model, name, values, cause):
     with pytest.raises(MxtileError, match=cause):
         build_program(replace(model, tensors={**model.tensors, name: from_values(name, np.float32(values))}))
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        {"no_rope_layers": [1, 0, 1, 0]},
+        {"no_rope_layer_interval": 2},
+        {"use_sliding_window": True, "sliding_window": 1 << 20},
+    ],
+)
+def test_smollm3_with_another_pattern_of_layers_is_refused(tmp_path, changed):
+    with pytest.raises(MxtileError, match=next(iter(changed))):
+        open_source(str(write_checkpoint(tmp_path, "smollm3", **changed)))
+
+
+def test_olmo_3_under_the_name_of_olmo_2_is_refused(tmp_path):
+    model = open_source(str(write_checkpoint(tmp_path, "olmo2")))
+    with pytest.raises(MxtileError, match="sliding_window"):
+        build_program(replace(model, metadata={**model.metadata, "olmo2.attention.sliding_window": 8}))

@@ -12,7 +12,7 @@ from mxtile.formats.gguf_reader import open_gguf
 from mxtile.formats.rows import from_values
 from mxtile.formats.settings import Settings
 from mxtile.native.cpu.engine import CpuEngine
-from mxtile.native.program import Attention
+from mxtile.native.ops import Attention
 from mxtile.recipes.quantize import quantize
 from mxtile.recipes.repack import repack
 from mxtile.runtime.architectures import architecture_for, build_draft, build_program
@@ -66,7 +66,6 @@ def test_gemmas_published_configs_lean_on_the_defaults(tmp_path):
         ("qwen35", {"mtp_num_hidden_layers": 2}, "mtp_num_hidden_layers"),
         ("qwen35", {"mtp_use_dedicated_embeddings": True}, "mtp_use_dedicated_embeddings"),
         ("qwen35moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
-        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"hidden_activation": "gelu"}, "hidden_activation"),
@@ -108,8 +107,8 @@ def test_a_gemma_file_may_list_its_windows_and_may_not_cap_its_logits(checkpoint
     assert windows("attention.sliding_window", None) == [0, 0]
     with pytest.raises(MxtileError, match="no entry for layer 1"):
         windows("attention.sliding_window_pattern", np.array([True]))
-    with pytest.raises(MxtileError, match="final_logit_softcapping"):
-        windows("final_logit_softcapping", 30.0)
+    with pytest.raises(MxtileError, match="attn_logit_softcapping"):
+        windows("attn_logit_softcapping", 30.0)
 
 
 @pytest.mark.parametrize(

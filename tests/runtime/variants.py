@@ -64,6 +64,10 @@ VARIANTS = {
     },
     "qwen35moe": {"architecture": "qwen35moe"},
     "gemma3": {"architecture": "gemma3"},
+    "gemma3-soft-cap": {"architecture": "gemma3", "final_logit_softcapping": 2.0},
+    "smollm3": {"architecture": "smollm3"},
+    "smollm3-yarn": {"architecture": "smollm3", "rope_scaling": YARN},
+    "olmo2": {"architecture": "olmo2"},
     "gemma3-rope-tables": {
         "architecture": "gemma3",
         "num_hidden_layers": 3,

@@ -23,11 +23,19 @@ mx_kernel mx_kernel_for(mx_storage storage, bool is_prefill) {
     case MX_MXFP8_TILE:
     case MX_MXFP8_CPU:
         return mx_mxfp8_kernel(storage, is_prefill);
-    default:
+    case MX_MXFP6_TILE:
+    case MX_NVFP4_TILE:
+    case MX_MXFP4_TILE:
+    case MX_MXFP6_CPU:
+    case MX_NVFP4_CPU:
+    case MX_MXFP4_CPU:
+    case MX_NVFP4_GGML:
+    case MX_MXFP4_GGML:
         if (is_prefill)
             return prefill_kernel(storage);
         return HAS_QUAD_DECODE && is_tile(storage) ? mx_quad_decode(storage) : mx_lane_decode(storage);
     }
+    __builtin_unreachable(); // With no default, a storage that lacks a case does not compile.
 }
 
 double mx_repeat_integer_products(int rounds) {

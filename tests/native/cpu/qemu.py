@@ -14,7 +14,7 @@ from mxtile.native.build import SOURCE_ROOT, Artifact, zig
 from mxtile.native.cpu.binding import BoundOps
 from mxtile.native.cpu.targets import PROBE, SCALAR
 from mxtile.native.library import compiler_flags, load, with_headers
-from mxtile.native.program import Buffer
+from mxtile.native.operands import Buffer
 from mxtile.native.recurrence import HostMemory, Recurrence
 
 LIBC = Path("/usr/aarch64-linux-gnu")

@@ -19,7 +19,7 @@ from mxtile.formats import mapping
 from mxtile.native import library
 from mxtile.native.cpu.binding import BoundOps
 from mxtile.native.cpu.targets import FOLDER, CpuTarget
-from mxtile.native.program import Weight
+from mxtile.native.operands import Weight
 from tests.fuzzing import judge
 
 CHECKS = (

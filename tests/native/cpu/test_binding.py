@@ -6,7 +6,7 @@ import pytest
 from mxtile.formats.table import MXFP6
 from mxtile.native.cpu.binding import BoundOps, Pool
 from mxtile.native.cpu.targets import best_cpu_target
-from mxtile.native.program import Buffer
+from mxtile.native.operands import Buffer
 from tests.native.programs import small_model
 
 PROGRAM, ROWS, CONTEXT = small_model(MXFP6), 4, 8

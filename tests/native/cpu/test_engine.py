@@ -14,7 +14,8 @@ import pytest
 
 from mxtile.formats.table import BF16, F16, FORMATS, MXFP6, NVFP4
 from mxtile.native.engine import Limits
-from mxtile.native.program import Attention, Buffer, Embed, Project, Target
+from mxtile.native.operands import Buffer
+from mxtile.native.ops import Attention, Embed, Project, Target
 from tests.native.cpu.qemu import QemuBackend
 from tests.native.programs import attention, ending_in, given, relative_error, rope, run, small_model
 from tests.native.reference import reference_logits

@@ -17,7 +17,8 @@ from mxtile.formats.table import FORMATS
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
 from mxtile.native.gpu.arithmetic import Arithmetic
-from mxtile.native.program import Embed, Experts, Weight
+from mxtile.native.operands import Weight
+from mxtile.native.ops import Embed, Experts
 from mxtile.native.threads import default_threads
 from tests.native.gpu.shapes import SHAPES, random_model
 from tests.native.programs import relative_error

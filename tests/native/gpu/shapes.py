@@ -6,19 +6,9 @@ from functools import cache
 import numpy as np
 
 from mxtile.formats.table import F32
-from mxtile.native.program import (
-    Attention,
-    Buffer,
-    Embed,
-    Experts,
-    Gated,
-    KeepOutputs,
-    Norm,
-    Program,
-    Project,
-    Rope,
-    Target,
-)
+from mxtile.native.operands import Buffer
+from mxtile.native.ops import Attention, Embed, Experts, Gated, KeepOutputs, Norm, Project, Rope, Target
+from mxtile.native.program import Program
 from tests.native.weights import from_body, random_weight
 
 HEAD_SIZE = 128

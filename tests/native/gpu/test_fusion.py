@@ -5,7 +5,9 @@ import pytest
 
 from mxtile.formats.table import F32
 from mxtile.native.gpu.fusion import fuse_norms
-from mxtile.native.program import Buffer, Copy, Gate, KeepOutputs, Norm, Program, Project, Target
+from mxtile.native.operands import Buffer
+from mxtile.native.ops import Copy, Gate, KeepOutputs, Norm, Project, Target
+from mxtile.native.program import Program
 from tests.native.programs import small_model
 from tests.native.weights import plain_weight
 

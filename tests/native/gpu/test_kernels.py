@@ -9,7 +9,8 @@ from mxtile.formats.table import BF16, F16, F32, FORMATS, MXFP6, NVFP4, Q8_0
 from mxtile.native.engine import Limits
 from mxtile.native.gpu.driver import C
 from mxtile.native.gpu.targets import SM_90
-from mxtile.native.program import Attention, Buffer, Experts, Gated, Norm, Project, Target
+from mxtile.native.operands import Buffer
+from mxtile.native.ops import Attention, Experts, Gated, Norm, Project, Target
 from tests.native import test_ops
 from tests.native.gpu.backends import backend_fixture
 from tests.native.gpu.matched import matched_logits

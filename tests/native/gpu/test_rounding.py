@@ -10,7 +10,8 @@ from mxtile.formats.table import FORMATS, MXFP6, NVFP4
 from mxtile.native.gpu.arithmetic import Arithmetic
 from mxtile.native.gpu.modules import FORMATS_BY_ACTIVATIONS
 from mxtile.native.gpu.targets import FP8_FORMATS, GFX1100, GFX1201, SM_89, SM_120A, TARGETS
-from mxtile.native.program import Buffer, Experts, Gated, Norm, Project, Target
+from mxtile.native.operands import Buffer
+from mxtile.native.ops import Experts, Gated, Norm, Project, Target
 from tests.native.gpu.backends import backend_fixture
 from tests.native.gpu.matched import matched_logits
 from tests.native.programs import ending_in, given, run

@@ -17,7 +17,8 @@ from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import SCALAR
 from mxtile.native.engine import Limits
 from mxtile.native.library import load
-from mxtile.native.program import Buffer, Experts, Norm
+from mxtile.native.operands import Buffer
+from mxtile.native.ops import Experts, Norm
 from mxtile.native.streaming.binding import streaming_artifact
 from mxtile.runtime.model import Model
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from mxtile.formats.rows import from_values
-from mxtile.native.program import Attention, Rope, Weight
+from mxtile.native.operands import Weight
+from mxtile.native.ops import Attention, Rope
 from mxtile.recipes.calibration import attention
 from mxtile.recipes.calibration.backward import Backward, probe_logits
 from mxtile.recipes.calibration.stages import Runner, cut_into_stages
@@ -17,6 +18,7 @@ from mxtile.runtime.architectures import build_program
 from mxtile.runtime.sources import open_source
 from tests.native import reference
 from tests.native.weights import exact_values, plain_weight
+from tests.runtime.variants import VARIANTS
 from tests.tiny_models import write_checkpoint
 
 LENGTH, TEXTS = 12, 2
@@ -51,13 +53,13 @@ def split_rope(program):
     ("architecture", "edit"),
     [
         ("llama", split_rope),
-        *((name, lambda p: p) for name in ("llama", "granitemoe", "qwen3moe", "qwen35moe", "gemma3")),
+        *((name, lambda p: p) for name in ("llama", "granitemoe", "qwen3moe", "qwen35moe", "gemma3-soft-cap", "olmo2")),
     ],
 )
 def test_every_matrix_gets_the_true_gradient(tmp_path, monkeypatch, architecture, edit):
     monkeypatch.setattr(reference, "CACHE_TYPE", np.float64)
     monkeypatch.setattr(attention, "QUERIES", 5)
-    model, rng = open_source(str(write_checkpoint(tmp_path, architecture))), np.random.default_rng(0)
+    model, rng = open_source(str(write_checkpoint(tmp_path, **VARIANTS[architecture]))), np.random.default_rng(0)
     program = edit(build_program(model))
     tokens = rng.integers(program.vocabulary, size=TEXTS * LENGTH).tolist()
     probe = rng.standard_normal((len(tokens), program.logits.width), np.float32)

@@ -3,12 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from mxtile.native.work import Work
 from mxtile.runtime.benchmark.machine import Peaks
 from mxtile.runtime.benchmark.models import Setting
 from mxtile.runtime.benchmark.report import Benchmark
 from mxtile.runtime.benchmark.results import Result, Sample, Setup
 from mxtile.runtime.benchmark.turns import Stopwatch, compare, measure
-from mxtile.runtime.benchmark.workloads import Work, Workload
+from mxtile.runtime.benchmark.workloads import Workload
 from tests.runtime.scripted import ScriptedEngine
 
 

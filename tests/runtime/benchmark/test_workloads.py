@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from mxtile.formats.table import MXFP6
-from mxtile.native.program import Attention
+from mxtile.native.ops import Attention
 from mxtile.runtime.benchmark.workloads import Workload, token_work, workloads
 from tests.native.programs import delta_net, small_model
 

@@ -12,7 +12,7 @@ from mxtile.formats import uncached
 from mxtile.formats.gguf_reader import open_gguf
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
-from mxtile.native.program import Experts
+from mxtile.native.ops import Experts
 from mxtile.runtime.model import Model
 from mxtile.runtime.streaming.settings import Streaming
 from tests.foreign_files import requantize

@@ -1,0 +1,114 @@
+"""What ops work on: buffers of activations, weights, and the state that they keep between batches."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mxtile.formats import limits
+from mxtile.formats.arrays import Bytes, Floats
+from mxtile.formats.errors import MxtileError
+from mxtile.formats.layouts import Layout
+from mxtile.formats.scales import UNCALIBRATED, input_range
+from mxtile.formats.table import MXFP8, Format, PlainFormat
+from mxtile.native.work import Work
+
+
+def require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise MxtileError(f"the model's shapes disagree: {problem}")
+
+
+def within(limit: limits.Limit, count: int) -> None:
+    require(count > 0, f"it has {count} {limit.what}")
+    limit.check(count, "the model")
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """F32 activations: a row of `width` numbers for each token of the batch."""
+
+    name: str
+    width: int
+
+    def __post_init__(self) -> None:
+        within(limits.WIDTH, self.width)
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A matrix, or one for each expert, exactly as it lies in the file."""
+
+    name: str
+    format: Format
+    layout: Layout
+    experts: int
+    rows: int
+    columns: int
+    data: Bytes
+    """The stored bytes, header included."""
+    scales: Floats
+    """Each expert's whole weight scale: the header's times the sibling's."""
+    input_scales: Floats
+
+    def __post_init__(self) -> None:
+        shape = (self.experts, self.rows, self.columns)
+        require(min(shape) > 0, f"{self.name} is empty")
+        within(limits.EXPERTS, self.experts)
+        within(limits.WIDTH, max(self.rows, self.columns))
+        require(self.layout.misfit(shape) is None, f"{self.name}: {self.layout.misfit(shape)}")
+        require(self.data.size == self.layout.stored_bytes(shape), f"{self.name} has the wrong number of bytes")
+        require(len(self.scales) == len(self.input_scales) == self.experts, f"{self.name} lacks a scale per expert")
+
+    @property
+    def takes_input_scale(self) -> bool:
+        """Whether it is in a format that GPUs multiply by FP8 or FP4 inputs, or stands in for one in a `ggml` file."""
+        own = any(layout.header_bytes for layout in self.format.layouts)
+        return own or bool((self.input_scales != UNCALIBRATED).any())
+
+    @property
+    def input_limits(self) -> Floats:
+        """The largest input that calibration saw for each expert, or 0."""
+        with np.errstate(over="ignore"):  # Such a limit makes the results NaN, which is noticed.
+            limits: Floats = self.input_scales * input_range(self.format) * (self.input_scales != UNCALIBRATED)
+        return limits
+
+    def expert(self, index: int) -> "Weight":
+        """One of its matrices. What lies before that takes the place of the header, which engines skip."""
+        size, own = self.layout.body_bytes((self.rows, self.columns)), slice(index, index + 1)
+        data = self.data[index * size : self.layout.header_bytes + (index + 1) * size]
+        return replace(self, experts=1, data=data, scales=self.scales[own], input_scales=self.input_scales[own])
+
+    def expect(self, rows: int, columns: int, experts: int = 1) -> None:
+        found, wanted = (self.experts, self.rows, self.columns), (experts, rows, columns)
+        require(found == wanted, f"{self.name} has (experts, rows, columns) {found}, not {wanted}")
+
+    def work(self, tokens: int, chosen: int = 1) -> Work:
+        """The cost of multiplying each token by `chosen` of its experts, which are taken to be equally likely."""
+        products = tokens * chosen * self.rows * self.columns
+        read = self.data.size * (1 - (1 - chosen / self.experts) ** tokens)
+        is_float = isinstance(self.format, PlainFormat) or self.format is MXFP8
+        return Work(read, 0 if is_float else products, products if is_float else 0)
+
+
+@dataclass(frozen=True)
+class KvCache:
+    """The keys and values of a sequence's earlier tokens, in F16."""
+
+    heads: int
+    head_size: int
+    window: int
+    """If it is not 0, only so many positions are ever read again."""
+
+    @property
+    def position_bytes(self) -> int:
+        return 2 * 2 * self.heads * self.head_size
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """A summary of a sequence, whose size is fixed. Unlike a KV cache, it cannot be cut back to an earlier token."""
+
+    bytes: int
+
+
+State = KvCache | RecurrentState
