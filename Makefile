@@ -5,7 +5,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 RECIPE ?=
 
 BIN := .venv/bin
-PACKAGES := cli api recipes runtime native formats
+PACKAGES := cli api recipes runtime native formats system
 DEMO := demo/$(notdir $(MODEL))-$(or $(RECIPE),mxfp6).gguf
 ORACLES := .oracles
 C_FILES = $(shell find native tests -name '*.[ch]')

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from mxtile.formats.errors import MxtileError, describe_os_error
 from mxtile.native.backends import select_backend
-from mxtile.native.threads import MOST_THREADS, default_threads
 from mxtile.recipes import quantize as _quantizing
-from mxtile.recipes import repack as _repacking
 from mxtile.recipes import written as _written
-from mxtile.recipes.budget import parse_size
-from mxtile.runtime.evaluation import Evaluation
+from mxtile.recipes.planning.budget import parse_size
+from mxtile.recipes.repack import repacking as _repacking
+from mxtile.runtime.evaluation.evaluator import Evaluation
+from mxtile.system.errors import MxtileError, describe_os_error
+from mxtile.system.threads import MOST_THREADS, default_threads
 
 __all__ = ["MxtileError", "Score", "Written", "evaluate", "quantize", "repack"]
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mxtile.cli import completion, options, output
-from mxtile.formats.errors import MxtileError
+from mxtile.system.errors import MxtileError
 
 if TYPE_CHECKING:
     from mxtile.native.backends import Backend
@@ -67,8 +67,8 @@ def command(
     Example:
       mxtile backends --build all
     """
-    from mxtile.formats.cache_folder import cache_root
     from mxtile.native.backends import BACKENDS, select_backend
+    from mxtile.system.cache_folder import cache_root
 
     chosen = [] if build is None else _chosen(build)
     built = {bundle.name: bundle.build() for bundle in chosen}

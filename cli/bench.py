@@ -10,8 +10,8 @@ import typer
 from mxtile.cli import completion, options, output, streaming
 from mxtile.cli.bench_lists import Words, chosen_settings, chosen_tests, parse_shapes, split_words
 from mxtile.cli.options import Style
-from mxtile.formats.errors import MxtileError
 from mxtile.formats.text import read_blocks, without_last_line_feed
+from mxtile.system.errors import MxtileError
 
 if TYPE_CHECKING:
     from mxtile.runtime.benchmark.report import Report
@@ -25,7 +25,7 @@ def _refuse(is_given: bool, flag: str, excluded: dict[str, object], dependent: d
 
 def _check_plot(path: Path, inputs: Sequence[Path], force: bool) -> None:
     from mxtile.cli.plots import check_plot
-    from mxtile.formats.output_file import check_output
+    from mxtile.system.output_file import check_output
 
     check_plot(path)
     check_output(path, force=force, flag="--plot", inputs=inputs)
@@ -34,7 +34,7 @@ def _check_plot(path: Path, inputs: Sequence[Path], force: bool) -> None:
 def _show(report: "Report", style: Style, plot: Path | None, force: bool) -> None:
     from mxtile.cli import bench_report
     from mxtile.cli.plots import Bar, plot_rates
-    from mxtile.native.topology import cpu_name
+    from mxtile.system.cpu_info import cpu_name
 
     if style is Style.JSON:
         bench_report.print_json(report)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import typer
 
 from mxtile.cli import options, streaming
-from mxtile.native.threads import MOST_THREADS
 from mxtile.runtime.streaming.settings import Streaming
+from mxtile.system.threads import MOST_THREADS
 
 if TYPE_CHECKING:
     from mxtile.runtime.benchmark.models import Setting

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from mxtile.cli import output, streaming
-from mxtile.native.topology import cpu_name
 from mxtile.runtime.benchmark.report import Report
 from mxtile.runtime.benchmark.results import Comparison, Result, Setup
 from mxtile.runtime.streaming.figures import StreamFigures
+from mxtile.system.cpu_info import cpu_name
 
 SETTINGS = {"backend": "{}", "threads": "t={}", "batch_size": "b={}", "prefetch": "prefetch={}"}
 SETTINGS |= {"step": "step={}", "speculation": "spec={}", "cache_mb": "cache={}", "io_threads": "io={}"}

@@ -31,7 +31,7 @@ def comma_list(*words: str) -> Completer:
 
 
 def recipes(incomplete: str) -> list[str]:
-    from mxtile.recipes.recipe import preset_names
+    from mxtile.recipes.planning.recipe import preset_names
 
     return _matching(preset_names(), "*.toml", incomplete)
 

@@ -132,7 +132,7 @@ def command(
 
     from mxtile.cli.plots import check_plot
     from mxtile.native.backends import select_backend
-    from mxtile.runtime.evaluation import Evaluation
+    from mxtile.runtime.evaluation.evaluator import Evaluation
 
     evaluation = Evaluation(
         models or (),

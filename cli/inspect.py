@@ -8,7 +8,7 @@ import typer
 from mxtile.cli.options import Json
 from mxtile.cli.output import human_bytes, one_line, print_json, print_table, print_text, progress_bar
 from mxtile.cli.tensor_tables import print_formats, print_tensors
-from mxtile.formats.errors import MxtileError
+from mxtile.system.errors import MxtileError
 
 MAX_CELL = 60
 MAX_PROBLEMS = 20
@@ -76,10 +76,10 @@ def command(
       mxtile inspect smol.gguf --tensors
       mxtile inspect smol.gguf --verify
     """
-    from mxtile.formats.checked_files import forget_check
-    from mxtile.formats.gguf_reader import open_gguf
-    from mxtile.formats.summary import summarize
-    from mxtile.formats.verify import verify
+    from mxtile.formats.gguf.checked_files import forget_check
+    from mxtile.formats.gguf.reader import open_gguf
+    from mxtile.formats.gguf.summary import summarize
+    from mxtile.formats.gguf.verify import verify
 
     file = open_gguf(model)
     summary, verdict = summarize(file, despite_damage=check), None

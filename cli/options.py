@@ -6,7 +6,7 @@ from typing import Annotated, Literal, get_args
 import typer
 
 from mxtile.formats import limits
-from mxtile.native.threads import MOST_THREADS, default_threads
+from mxtile.system.threads import MOST_THREADS, default_threads
 
 GATE_MISSED = 3
 """The exit status."""

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from mxtile.cli.output import one_line
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.output_file import whole_file
+from mxtile.system.errors import MxtileError
+from mxtile.system.output_file import whole_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

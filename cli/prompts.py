@@ -14,8 +14,8 @@ from typing import Any
 
 import typer
 
-from mxtile.formats.errors import MxtileError
 from mxtile.formats.text import decode_blocks, parse_json, read_blocks, without_last_line_feed
+from mxtile.system.errors import MxtileError
 
 STANDARD_INPUT = Path("-")
 

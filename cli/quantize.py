@@ -93,7 +93,7 @@ def command(
       mxtile quantize ./nvfp4-checkpoint --layout ggml
       mxtile quantize ./checkpoint --cluster tcp://scheduler:8786
     """
-    from mxtile.recipes.budget import parse_size
+    from mxtile.recipes.planning.budget import parse_size
     from mxtile.recipes.quantize import quantize
 
     if bpw is not None and size is not None:

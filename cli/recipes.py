@@ -26,7 +26,7 @@ def command(
     Example:
       mxtile recipes nvfp4 > mine.toml
     """
-    from mxtile.recipes.recipe import DEFAULT_RECIPE, load_recipe, preset_names
+    from mxtile.recipes.planning.recipe import DEFAULT_RECIPE, load_recipe, preset_names
 
     if name is not None:
         recipe = load_recipe(name)

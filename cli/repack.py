@@ -25,7 +25,7 @@ def command(
       mxtile repack smol.gguf -o smol-cpu.gguf --layout cpu
       mxtile repack smol.gguf -o smol-llamacpp.gguf --layout ggml
     """
-    from mxtile.recipes.repack import repack
+    from mxtile.recipes.repack.repacking import repack
 
     with progress_bar("Repacking") as progress:
         result = repack(source, output, layout, threads=thread_count(threads), force=force, progress=progress)

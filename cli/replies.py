@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from mxtile.cli import output, signals, streaming
-from mxtile.formats.errors import MxtileError
 from mxtile.native import stopping
-from mxtile.runtime.conversation import Conversation
-from mxtile.runtime.generation import Generator, Reply
+from mxtile.runtime.generation.conversation import Conversation
+from mxtile.runtime.generation.generator import Generator, Reply
+from mxtile.system.errors import MxtileError
 
 CHAT_HELP = """\
 /clear        forgets all but the system message

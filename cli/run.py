@@ -116,13 +116,13 @@ def command(
         raise typer.BadParameter("--json needs a prompt: -p, -f or text on standard input")
 
     from mxtile.cli import replies
-    from mxtile.formats.tokenizer import Tokenizer, as_unicode
+    from mxtile.formats.tokenizer.encoding import Tokenizer, as_unicode
     from mxtile.native.backends import select_backend
     from mxtile.native.engine import Limits
-    from mxtile.runtime.conversation import Conversation
-    from mxtile.runtime.generation import Generator
+    from mxtile.runtime.generation.conversation import Conversation
+    from mxtile.runtime.generation.generator import Generator
+    from mxtile.runtime.generation.sampling import Sampler, Sampling
     from mxtile.runtime.model import Model
-    from mxtile.runtime.sampling import Sampler, Sampling
     from mxtile.runtime.speculation.method import Method
     from mxtile.runtime.speculation.pacing import Speculation
 

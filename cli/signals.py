@@ -15,9 +15,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from mxtile.formats.leftovers import hand_over_freeing, remove_temporaries
 from mxtile.native import stopping
-from mxtile.native.children import end_children
+from mxtile.system.child_processes import end_children
+from mxtile.system.temporary_files import hand_over_freeing, remove_temporaries
 
 FAILED = 1
 SIGNALLED = 128

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from mxtile.native.threads import MOST_THREADS
 from mxtile.runtime.streaming.figures import StreamFigures
 from mxtile.runtime.streaming.settings import Streaming
+from mxtile.system.threads import MOST_THREADS
 
 HELP = {
     "--cache-mb": "The cache of experts, in MB. Default: auto, for what the available memory allows.",

@@ -51,7 +51,7 @@ def print_written(
     result: "Written", details: Mapping[str, Any], *, json: bool, verdict: str = "", dry_run: bool = False
 ) -> None:
     """`details` are further JSON keys, and `verdict` ends the line about the size."""
-    from mxtile.formats.summary import describe_tensor, format_totals
+    from mxtile.formats.gguf.summary import describe_tensor, format_totals
 
     tensors = [describe_tensor(tensor) | _described(result.changes.get(tensor.name)) for tensor in result.tensors]
     formats = format_totals(result.tensors)

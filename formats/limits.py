@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mxtile.formats.errors import MxtileError
+from mxtile.system.errors import MxtileError
 
 
 class Limit(NamedTuple):

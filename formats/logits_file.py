@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from mxtile.formats import limits
 from mxtile.formats.arrays import Floats, Ids
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.paths import open_regular
+from mxtile.system.errors import MxtileError
+from mxtile.system.paths import open_regular
 
 MAGIC = b"_logits_"
 LARGEST_CODE = 0xFFFF

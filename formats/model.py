@@ -12,13 +12,13 @@ import numpy as np
 
 from mxtile.formats import limits
 from mxtile.formats.arrays import Bytes, Floats, Shape
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_spec import ARCHITECTURE_KEY, DRAFT_LAYERS
-from mxtile.formats.layouts import HEADER, Layout, as_matrices
-from mxtile.formats.mapping import detached
+from mxtile.formats.gguf.spec import ARCHITECTURE_KEY, DRAFT_LAYERS
+from mxtile.formats.quant.layouts import HEADER, Layout, as_matrices
+from mxtile.formats.quant.table import Format, PlainFormat, decode_body
 from mxtile.formats.settings import Settings
-from mxtile.formats.table import Format, PlainFormat, decode_body
-from mxtile.formats.uncached import Version
+from mxtile.system.direct_reader import Version
+from mxtile.system.errors import MxtileError
+from mxtile.system.mapping import detached
 
 WEIGHT_SCALE_SUFFIX = ".scale"
 INPUT_SCALE_SUFFIX = ".input_scale"

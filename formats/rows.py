@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Bytes, Floats, Shape
-from mxtile.formats.layouts import GroupedLayout, as_matrices
 from mxtile.formats.model import Origin, Tensor
-from mxtile.formats.table import F32, PlainFormat, decode_body
+from mxtile.formats.quant.layouts import GroupedLayout, as_matrices
+from mxtile.formats.quant.table import F32, PlainFormat, decode_body
 
 SLICE_WEIGHTS = 1 << 19
 """Few enough for a slice and its working copies to stay in a core's share of the cache."""

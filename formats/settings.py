@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mxtile.formats import limits
-from mxtile.formats.errors import MxtileError
+from mxtile.system.errors import MxtileError
 
 MAX_COUNT = (1 << 31) - 1
 _F32 = np.finfo(np.float32)

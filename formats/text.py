@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from mxtile.formats import limits
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.paths import require_regular
+from mxtile.system.errors import MxtileError
+from mxtile.system.paths import require_regular
 
 LFS_POINTER = "version https://git-lfs"
 BLOCK_BYTES = 1 << 16

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from mxtile.formats.errors import MxtileError
 from mxtile.native.bundles import ONLY_EMULATED, Bundle
 from mxtile.native.cpu.targets import (
     AVX2,
@@ -19,6 +18,7 @@ from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.backend import CudaBackend, GpuBackend, HipBackend
 from mxtile.native.library import host_machine, triple_for
 from mxtile.native.program import Program
+from mxtile.system.errors import MxtileError
 
 CPU_NARROWINGS = (None, "fp8", "fp4")
 

@@ -19,10 +19,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from mxtile.formats.cache_folder import cache_root
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.leftovers import clear_workspaces, temporary, workspace
-from mxtile.native.children import run_child
+from mxtile.system.cache_folder import cache_root
+from mxtile.system.child_processes import run_child
+from mxtile.system.errors import MxtileError
+from mxtile.system.temporary_files import clear_workspaces, temporary, workspace
 
 SOURCE_ROOT = Path(__file__).parent
 WARNINGS = ("-std=gnu11", "-Wall", "-Wextra", "-Werror")

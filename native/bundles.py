@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mxtile.native.build import Artifact
-from mxtile.native.threads import default_threads
+from mxtile.system.threads import default_threads
 
 MOST_COMPILERS = 8
 ONLY_EMULATED = "only emulated: it has not passed on hardware"

@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from mxtile.formats import limits
 from mxtile.formats.arrays import Floats
-from mxtile.formats.errors import MxtileError
+from mxtile.system.errors import MxtileError
 
 PREFETCH = 2048
 REWIND_TOKENS = 16

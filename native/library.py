@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from mxtile.formats.errors import MxtileError
 from mxtile.native.build import SOURCE_ROOT, WARNINGS, Artifact, zig
+from mxtile.system.errors import MxtileError
 
 LIBRARY_FILE = "library.so"
 BINDING_FILE = "binding.py"

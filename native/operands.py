@@ -6,11 +6,11 @@ import numpy as np
 
 from mxtile.formats import limits
 from mxtile.formats.arrays import Bytes, Floats
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.layouts import Layout
-from mxtile.formats.scales import UNCALIBRATED, input_range
-from mxtile.formats.table import MXFP8, Format, PlainFormat
+from mxtile.formats.quant.layouts import Layout
+from mxtile.formats.quant.scales import UNCALIBRATED, input_range
+from mxtile.formats.quant.table import MXFP8, Format, PlainFormat
 from mxtile.native.work import Work
+from mxtile.system.errors import MxtileError
 
 
 def require(holds: bool, problem: str) -> None:

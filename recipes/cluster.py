@@ -19,9 +19,9 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from mxtile.formats.arrays import Bytes
-from mxtile.formats.errors import MxtileError
 from mxtile.recipes.fingerprint import toolchain
 from mxtile.recipes.parallel import Here, Result, Task, Workers
+from mxtile.system.errors import MxtileError
 
 CONNECT_SECONDS = 10.0
 POLL_SECONDS = 2.0

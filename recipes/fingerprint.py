@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_info
 
-from mxtile.formats.gguf_writer import gguf_header
+from mxtile.formats.gguf.writer import gguf_header
 from mxtile.formats.model import ModelFile, Tensor
 from mxtile.formats.progress import Progress
 from mxtile.formats.rows import slices
@@ -18,7 +18,7 @@ from mxtile.native.cpu.targets import best_cpu_target
 from mxtile.recipes.parallel import Workers
 
 PACKAGE = Path(__file__).parents[1]
-LAYERS = ("recipes", "runtime", "native", "formats")
+LAYERS = ("recipes", "runtime", "native", "formats", "system")
 
 
 def digest(parts: Iterable[bytes | memoryview]) -> str:

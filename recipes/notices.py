@@ -4,14 +4,14 @@ import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from mxtile.formats.table import Q8_0
+from mxtile.formats.quant.table import Q8_0
 from mxtile.recipes.calibration.duration import calibration_seconds, rough_duration
 from mxtile.recipes.calibration.fitting import SELDOM
 from mxtile.recipes.calibration.results import Fallbacks
 from mxtile.recipes.calibration.saved import saved_bytes, saved_folders
-from mxtile.recipes.job import Job
-from mxtile.recipes.matrices import RoundingError
-from mxtile.recipes.plan import Method, Plan
+from mxtile.recipes.planning.job import Job
+from mxtile.recipes.planning.plan import Method, Plan
+from mxtile.recipes.rounding.matrices import RoundingError
 from mxtile.recipes.written import name_some
 
 log = logging.getLogger(__name__)

@@ -8,19 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from mxtile.formats.gguf_writer import fill_gguf, gguf_size
-from mxtile.formats.output_file import check_output, scratch_file, whole_file
+from mxtile.formats.gguf.writer import fill_gguf, gguf_size
 from mxtile.formats.progress import Progress, silent
-from mxtile.formats.table import Format
-from mxtile.recipes.budget import Assignment
+from mxtile.formats.quant.table import Format
 from mxtile.recipes.calibration.results import Calibrated, Fallbacks
 from mxtile.recipes.calibration.saved import removing_saved
 from mxtile.recipes.calibration.steps import Calibration, calibrate
 from mxtile.recipes.cluster import Cluster
-from mxtile.recipes.encoding import Encoder
-from mxtile.recipes.export import foreseen, spooled
-from mxtile.recipes.job import SAVE_FLAG, Job, Request, prepare, with_weights
-from mxtile.recipes.loaders import obstacles
 from mxtile.recipes.notices import (
     report_duration,
     report_fallbacks,
@@ -30,10 +24,16 @@ from mxtile.recipes.notices import (
     report_vanished,
 )
 from mxtile.recipes.parallel import Workers
-from mxtile.recipes.plan import Method, Plan, report_plan
-from mxtile.recipes.repack import write_in_layout
-from mxtile.recipes.room import needed_room
+from mxtile.recipes.planning.budget import Assignment
+from mxtile.recipes.planning.disk_estimate import needed_room
+from mxtile.recipes.planning.job import SAVE_FLAG, Job, Request, prepare, with_weights
+from mxtile.recipes.planning.plan import Method, Plan, report_plan
+from mxtile.recipes.repack.export import foreseen, spooled
+from mxtile.recipes.repack.loaders import obstacles
+from mxtile.recipes.repack.repacking import write_in_layout
+from mxtile.recipes.rounding.encoding import Encoder
 from mxtile.recipes.written import Change, Written
+from mxtile.system.output_file import check_output, scratch_file, whole_file
 
 log = logging.getLogger(__name__)
 

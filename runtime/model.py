@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from mxtile.formats.checked_files import require_intact
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.checked_files import require_intact
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.model import ModelFile
-from mxtile.formats.tokenizer_keys import check_kinds
+from mxtile.formats.tokenizer.keys import check_kinds
 from mxtile.native.backends import Backend, CpuBackend
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.engine import Engine, Limits
 from mxtile.native.program import Program
 from mxtile.runtime.architectures import build_draft, build_program, trained_context
-from mxtile.runtime.context import Context, check_fit
-from mxtile.runtime.memory import memory_bytes
+from mxtile.runtime.generation.context import Context, check_fit
 from mxtile.runtime.streaming.eligibility import why_not_streamable
 from mxtile.runtime.streaming.settings import Streaming
 from mxtile.runtime.substitution import foreign_types, loaded_bytes, substitute
+from mxtile.system.errors import MxtileError
+from mxtile.system.memory import memory_bytes
 
 REPLY_ROOM = 8192
 """The tokens of context set aside beyond the prompt when nothing else limits the reply."""

@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from mxtile.formats.checkpoint import check_revision, find_checkpoint, published_name
-from mxtile.formats.gguf_reader import is_gguf, open_gguf
-from mxtile.formats.gguf_spec import ARCHITECTURE_KEY
+from mxtile.formats.checkpoint.files import check_revision, find_checkpoint, published_name
+from mxtile.formats.checkpoint.quantization_config import read_declaration
+from mxtile.formats.checkpoint.quantized_tensors import group_quantized
+from mxtile.formats.gguf.reader import is_gguf, open_gguf
+from mxtile.formats.gguf.spec import ARCHITECTURE_KEY
 from mxtile.formats.model import ModelFile
-from mxtile.formats.quantization_config import read_declaration
-from mxtile.formats.quantized_tensors import group_quantized
 from mxtile.formats.settings import Settings
 from mxtile.formats.text import read_json
-from mxtile.formats.vocabulary import tokenizer_metadata
+from mxtile.formats.tokenizer.vocabulary import tokenizer_metadata
 from mxtile.runtime.architectures import architecture_for, build_program
 from mxtile.runtime.architectures.config_keys import check_shared_settings
 from mxtile.runtime.architectures.conversion import EMBEDDING, Conversion

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.foreign import ForeignFormat
 from mxtile.formats.model import ModelFile, Tensor
-from mxtile.formats.q8_rounding import round_to_q8
+from mxtile.formats.quant.ggml_types import ForeignFormat
+from mxtile.formats.quant.q8_rounding import round_to_q8
+from mxtile.formats.quant.table import F32, Q8_0, Format
 from mxtile.formats.rows import slices
-from mxtile.formats.table import F32, Q8_0, Format
-from mxtile.runtime.memory import memory_bytes
+from mxtile.system.errors import MxtileError
+from mxtile.system.memory import memory_bytes
 
 log = logging.getLogger(__name__)
 

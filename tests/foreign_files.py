@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 
 Type = gguf.GGMLQuantizationType
 

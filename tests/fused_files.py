@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 from tests.foreign_files import Type, write_foreign
 
 STACKS = {"attn_qkv": ("attn_q", "attn_k", "attn_v"), "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps")}

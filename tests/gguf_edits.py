@@ -3,11 +3,11 @@
 import gguf
 import numpy as np
 
-from mxtile.formats.gguf_reader import open_gguf
-from mxtile.formats.gguf_writer import fill_gguf, gguf_size
-from mxtile.formats.layouts import HEADER
+from mxtile.formats.gguf.reader import open_gguf
+from mxtile.formats.gguf.writer import fill_gguf, gguf_size
 from mxtile.formats.model import Tensor
-from mxtile.formats.output_file import whole_file
+from mxtile.formats.quant.layouts import HEADER
+from mxtile.system.output_file import whole_file
 
 
 def block_tensor(name, format, codes, scales, weight_scale=1.0, input_scale=1.0, layout=0):

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from mxtile.cli.main import execute
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 from tests.gguf_edits import write_gguf
 from tests.tiny_models import random_tensor, write_checkpoint
 

@@ -11,14 +11,14 @@ import gguf
 import numpy as np
 import pytest
 
-from mxtile.formats.gguf_reader import open_gguf
-from mxtile.formats.mapping import untouched
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.model import Tensor
-from mxtile.formats.table import MXFP6, Q8_0
+from mxtile.formats.quant.table import MXFP6, Q8_0
 from mxtile.native.cpu.binding import BoundOps, Pool
 from mxtile.native.cpu.targets import SCALAR, best_cpu_target
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Embed, Experts, Project, Target
+from mxtile.system.mapping import untouched
 from tests import scaling
 from tests.gguf_edits import block_tensor, random_blocks, write_tensors
 from tests.native.weights import random_weight

@@ -60,7 +60,7 @@ def release(request, tmp_path_factory):
     def command(line):
         return python("-m", "mxtile.cli", *line.split())
 
-    assert python("-c", "import mxtile.formats.table as table; print(table.__file__)").startswith(str(sources))
+    assert python("-c", "import mxtile.cli as cli; print(cli.__file__)").startswith(str(sources))
     (folder / "text.txt").write_text("The quick brown fox jumps over the lazy dog, 1234 times.\n" * 20)
     for name, arguments in FILES.items():
         architecture = arguments.split()[0]

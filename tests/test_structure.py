@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ("cli", "api", "recipes", "runtime", "native", "formats")
+LAYERS = ("cli", "api", "recipes", "runtime", "native", "formats", "system")
 ORACLES = {"torch", "transformers", "tests"}
 
 

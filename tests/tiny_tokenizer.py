@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from mxtile.formats.model import ModelFile
-from mxtile.formats.vocabulary import tokenizer_metadata
+from mxtile.formats.tokenizer.vocabulary import tokenizer_metadata
 
 CORPUS = (
     "the quick brown fox jumps over the lazy dog and then the other dog runs to the river "

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from mxtile.formats.bpe import SHORT_TEXT
 from mxtile.formats.model import ModelFile
-from mxtile.formats.tokenizer import Detokenizer, Tokenizer
-from mxtile.formats.vocabulary import tokenizer_metadata
-from mxtile.runtime.conversation import Conversation
+from mxtile.formats.tokenizer.bpe import SHORT_TEXT
+from mxtile.formats.tokenizer.encoding import Detokenizer, Tokenizer
+from mxtile.formats.tokenizer.vocabulary import tokenizer_metadata
+from mxtile.runtime.generation.conversation import Conversation
 from tests.tiny_tokenizer import BYTE_LEVEL, added_token, byte_alphabet
 
 AWKWARD = [
@@ -24,7 +24,7 @@ AWKWARD = [
     "def f(x):\n    return {'a': x ** 2}  # <|im_end|> <|end_of_text|><|im_start",
     "=" * 300 + " " * 100 + "a" * 200,
 ]
-STORED_DIGESTS = Path(__file__).with_name("formats") / "transformers_text.json"
+STORED_DIGESTS = Path(__file__).with_name("formats") / "tokenizer" / "transformers_text.json"
 """`digests` of transformers' answers. `python -m tests.oracle.test_families` writes it."""
 SPARE_ROWS = 8
 

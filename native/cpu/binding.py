@@ -10,9 +10,7 @@ import numpy as np
 
 from mxtile.formats import limits
 from mxtile.formats.arrays import Bytes, Floats
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.mapping import untouched
-from mxtile.formats.table import NVFP4
+from mxtile.formats.quant.table import NVFP4
 from mxtile.native import stopping
 from mxtile.native.cpu.targets import CpuTarget
 from mxtile.native.engine import PREFETCH
@@ -20,6 +18,8 @@ from mxtile.native.library import Library, load
 from mxtile.native.operands import Buffer, KvCache, RecurrentState, Weight
 from mxtile.native.ops import Embed, Experts, Op
 from mxtile.native.recurrence import HostMemory
+from mxtile.system.errors import MxtileError
+from mxtile.system.mapping import untouched
 
 if TYPE_CHECKING:
     from mxtile.native.streaming.binding import ExpertStore

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.formats.mapping import untouched
 from mxtile.native.cpu.binding import BoundOps, Pool, map_in
 from mxtile.native.cpu.targets import CpuTarget
 from mxtile.native.engine import Limits
@@ -15,6 +14,7 @@ from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import KeepOutputs
 from mxtile.native.program import Program
 from mxtile.native.recurrence import Recurrence
+from mxtile.system.mapping import untouched
 
 if TYPE_CHECKING:
     from mxtile.native.streaming.binding import ExpertStore

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from mxtile.formats.errors import MxtileError
-from mxtile.native.gpu.driver import C
+from mxtile.native.gpu.drivers.driver import C
 from mxtile.native.gpu.modules import FORMATS_BY_ACTIVATIONS
 from mxtile.native.gpu.targets import TARGETS, GpuTarget
+from mxtile.system.errors import MxtileError
 
 TOKEN_SCALED = ("fp8", "fp4")
 """In a batch, these are scaled by the weight's input scale, or else by each token's largest."""

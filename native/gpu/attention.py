@@ -1,7 +1,7 @@
 """The launches of an `Attention`."""
 
-from mxtile.native.gpu.device import Device
-from mxtile.native.gpu.driver import C
+from mxtile.native.gpu.drivers.device import Device
+from mxtile.native.gpu.drivers.driver import C
 from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import CACHE, Memory
 from mxtile.native.gpu.modules import attention_module, padded_head_size

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from mxtile.formats.errors import MxtileError
 from mxtile.native.bundles import ONLY_EMULATED, Bundle
 from mxtile.native.cpu.targets import SCALAR
 from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.proof import PROVEN_ACTIVATIONS, PROVEN_PART, has_passed_on_hardware
 from mxtile.native.gpu.targets import AMD_TARGETS, NVIDIA_TARGETS, GpuTarget
 from mxtile.native.program import Program
+from mxtile.system.errors import MxtileError
 
 if TYPE_CHECKING:
-    from mxtile.native.gpu.device import Device
+    from mxtile.native.gpu.drivers.device import Device
 
 
 def _loads(library: str) -> bool:
@@ -60,7 +60,7 @@ class GpuBackend(ABC):
         if self._library:
             return self._open_device(self._library)
         found = self.library_name()
-        from mxtile.native.gpu.driver import ffi
+        from mxtile.native.gpu.drivers.driver import ffi
 
         return self._open_device(ffi.dlopen(found))
 
@@ -109,7 +109,7 @@ class CudaBackend(GpuBackend):
     library_title = "NVIDIA driver"
 
     def _open_device(self, library: Any) -> "Device":
-        from mxtile.native.gpu.cuda import CudaDevice
+        from mxtile.native.gpu.drivers.cuda import CudaDevice
 
         return CudaDevice(library, self._target)
 
@@ -122,6 +122,6 @@ class HipBackend(GpuBackend):
     library_title = "HIP runtime"
 
     def _open_device(self, library: Any) -> "Device":
-        from mxtile.native.gpu.hip import HipDevice
+        from mxtile.native.gpu.drivers.hip import HipDevice
 
         return HipDevice(library, self._target)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from mxtile.formats.errors import MxtileError
-from mxtile.native.gpu.driver import C, Driver, ffi
+from mxtile.native.gpu.drivers.driver import C, Driver, ffi
+from mxtile.system.errors import MxtileError
 
 Step = Callable[[], None]
 """Puts one copy or launch on the stream."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from mxtile.native.gpu.device import Device
-from mxtile.native.gpu.driver import C, ffi
+from mxtile.native.gpu.drivers.device import Device
+from mxtile.native.gpu.drivers.driver import C, ffi
 from mxtile.native.gpu.launches import FLOAT, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.modules import Module

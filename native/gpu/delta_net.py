@@ -1,7 +1,7 @@
 """The launches of a `DeltaNet`, and its memory."""
 
 from mxtile.native.engine import REWIND_TOKENS
-from mxtile.native.gpu.driver import C
+from mxtile.native.gpu.drivers.driver import C
 from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import CACHE, Memory, Region
 from mxtile.native.gpu.modules import delta_net_module, padded_head_size

@@ -8,13 +8,12 @@ from functools import partial
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.formats.errors import MxtileError
 from mxtile.native.engine import Limits
 from mxtile.native.gpu.arithmetic import Arithmetic
 from mxtile.native.gpu.batches import Batch, Step
 from mxtile.native.gpu.delta_net import state_region
-from mxtile.native.gpu.device import Device
-from mxtile.native.gpu.driver import NON_BLOCKING_STREAM, C, ffi
+from mxtile.native.gpu.drivers.device import Device
+from mxtile.native.gpu.drivers.driver import NON_BLOCKING_STREAM, C, ffi
 from mxtile.native.gpu.fusion import fuse_norms
 from mxtile.native.gpu.launches import FLOAT
 from mxtile.native.gpu.memory import Memory, pinned
@@ -22,6 +21,7 @@ from mxtile.native.gpu.plan import TOKENS, Plan
 from mxtile.native.ops import DeltaNet
 from mxtile.native.program import Program
 from mxtile.native.recurrence import Recurrence
+from mxtile.system.errors import MxtileError
 
 KEPT_BATCHES = 8
 

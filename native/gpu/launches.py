@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from mxtile.native.gpu.driver import C, ffi
+from mxtile.native.gpu.drivers.driver import C, ffi
 from mxtile.native.gpu.modules import Module
 
 Fields = dict[str, Any]

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats
-from mxtile.formats.errors import MxtileError
-from mxtile.native.gpu.device import Device
-from mxtile.native.gpu.driver import Driver, ffi
+from mxtile.native.gpu.drivers.device import Device
+from mxtile.native.gpu.drivers.driver import Driver, ffi
 from mxtile.native.gpu.launches import FLOAT
 from mxtile.native.gpu.retiling import device_bytes, device_size
 from mxtile.native.operands import Weight
+from mxtile.system.errors import MxtileError
 
 WEIGHTS, CACHE, WORK = "weights", "KV cache", "work space"
 Content = Callable[[], Iterable[Bytes]]

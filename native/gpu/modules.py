@@ -5,12 +5,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from mxtile.formats.table import FORMATS
+from mxtile.formats.quant.table import FORMATS
 from mxtile.native.build import WARNINGS, Artifact, zig
 from mxtile.native.gpu.targets import FP8_FORMATS, INTEGER_FORMATS, GpuTarget
 from mxtile.native.ops import MAX_HEAD_SIZE
 
-FOLDER = Path(__file__).parent
+FOLDER = Path(__file__).parent / "kernels"
 PADDED_HEAD_SIZES = (64, 128, MAX_HEAD_SIZE)
 FORMATS_BY_ACTIVATIONS = {"bf16": tuple(FORMATS), "int8": INTEGER_FORMATS, "fp8": FP8_FORMATS, "fp4": ("nvfp4",)}
 COMMON_FLAGS = ("-O3", "-g0", "-ffreestanding", "-ffp-contract=fast", *WARNINGS, "-Wno-unused-command-line-argument")
@@ -25,10 +25,10 @@ def _compiler(target: GpuTarget) -> list[str]:
     """zig's own `cc` would link AMD's code as an executable, so that goes through its plain clang and linker."""
     if target.rdna:
         own = ["--target=amdgcn-amd-amdhsa", f"-mcpu={target.architecture}", "-nogpulib", "-mcode-object-version=5"]
-        return ["clang", *own, "-nostdinc", '-DPLATFORM="amd.h"', "-c"]
+        return ["clang", *own, "-nostdinc", '-DPLATFORM="vendor/amd.h"', "-c"]
     version = 87 if "BLOCK_SCALED" in target.features else 80
     own = ["-target", "nvptx64-cuda", f"-mcpu={target.architecture}+ptx{version}", "-Xclang", "-O3"]
-    return ["cc", *own, '-DPLATFORM="nvidia.h"', "-S"]
+    return ["cc", *own, '-DPLATFORM="vendor/nvidia.h"', "-S"]
 
 
 def _clang_headers() -> Path:
@@ -60,7 +60,7 @@ class Module:
                 path.write_text(_with_bounds(compiled.read_text()))
             compiled.unlink()
 
-        return Artifact(f"{target.name}-{self.name}", [self.source, *sorted(FOLDER.glob("*.h"))], command, make)
+        return Artifact(f"{target.name}-{self.name}", [self.source, *sorted(FOLDER.rglob("*.h"))], command, make)
 
 
 def takes_records(target: GpuTarget, activations: str) -> bool:
@@ -72,7 +72,7 @@ def product_module(target: GpuTarget, format: str, activations: str) -> Module:
     decodes = activations in ("bf16", "int8") or activations in target.defaults.get(format, ())[:1]
     defines = f"-DFORMAT_{format.upper()}", f"-DACTIVATIONS_{activations.upper()}"
     switches = f"-DIN_RECORDS={takes_records(target, activations):d}", f"-DDECODES={decodes:d}"
-    return Module(f"{format}-{activations}", FOLDER / "products.c", (*defines, *switches))
+    return Module(f"{format}-{activations}", FOLDER / "matmul" / "products.c", (*defines, *switches))
 
 
 def padded_head_size(head_size: int) -> int:
@@ -81,7 +81,7 @@ def padded_head_size(head_size: int) -> int:
 
 def _for_heads(kind: str, head_size: int) -> Module:
     padded = padded_head_size(head_size)
-    return Module(f"{kind}{padded}", FOLDER / f"{kind}.c", (f"-DHEAD={padded}",))
+    return Module(f"{kind}{padded}", next(FOLDER.rglob(f"{kind}.c")), (f"-DHEAD={padded}",))
 
 
 def attention_module(head_size: int) -> Module:

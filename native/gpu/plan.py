@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from mxtile.formats.errors import MxtileError
 from mxtile.native.engine import Limits
 from mxtile.native.gpu.arithmetic import Arithmetic
 from mxtile.native.gpu.attention import attend
 from mxtile.native.gpu.chains import can_stream, join_products
 from mxtile.native.gpu.delta_net import recur
-from mxtile.native.gpu.device import Device
-from mxtile.native.gpu.driver import C
+from mxtile.native.gpu.drivers.device import Device
+from mxtile.native.gpu.drivers.driver import C
 from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.modules import ROWS, product_module
@@ -19,6 +18,7 @@ from mxtile.native.gpu.products import Matrix, Product
 from mxtile.native.gpu.retiling import device_format
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Attention, Copy, DeltaNet, Embed, Experts, Gate, Gated, KeepOutputs, Norm, Op, Project
+from mxtile.system.errors import MxtileError
 
 PENDING, POSITION, TOKENS = range(3)
 """Where a batch's inputs lie among its integers."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from mxtile.formats.arrays import Floats
 from mxtile.native.gpu.arithmetic import TOKEN_SCALED, Arithmetic
-from mxtile.native.gpu.device import Device
-from mxtile.native.gpu.driver import C
+from mxtile.native.gpu.drivers.device import Device
+from mxtile.native.gpu.drivers.driver import C
 from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.modules import Module, product_module, takes_records

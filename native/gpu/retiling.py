@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from mxtile.formats.arrays import Bytes
-from mxtile.formats.layouts import BlockLayout
-from mxtile.formats.table import BF16, Format, decode_body
-from mxtile.native.gpu.lanes import lane_bytes, to_lanes
+from mxtile.formats.quant.layouts import BlockLayout
+from mxtile.formats.quant.table import BF16, Format, decode_body
+from mxtile.native.gpu.amd_layout import lane_bytes, to_lanes
 from mxtile.native.gpu.targets import GpuTarget
 from mxtile.native.operands import Weight
 from mxtile.native.packing.binding import relay

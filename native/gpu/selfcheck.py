@@ -9,14 +9,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.scales import input_range
-from mxtile.formats.table import F32, BlockFormat, Format, PlainFormat
+from mxtile.formats.quant.scales import input_range
+from mxtile.formats.quant.table import F32, BlockFormat, Format, PlainFormat
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import SCALAR
 from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.arithmetic import TOKEN_SCALED, Arithmetic
-from mxtile.native.gpu.device import Device
+from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.engine import GpuEngine
 from mxtile.native.gpu.modules import padded_head_size
 from mxtile.native.gpu.retiling import device_format
@@ -37,6 +36,7 @@ from mxtile.native.ops import (
     Target,
 )
 from mxtile.native.program import Program
+from mxtile.system.errors import MxtileError
 
 BATCHES = (66, 1, 1, 2)
 """Each of the product kernels' paths, and a batch that is run again."""

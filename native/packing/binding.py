@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from mxtile.formats.arrays import Bytes, Codes
-from mxtile.formats.ggml_blocks import Q8Blocks
-from mxtile.formats.interleaved import SIX_BIT_CODES
-from mxtile.formats.layouts import BlockLayout, GroupedLayout, Layout, padded
-from mxtile.formats.table import GGUF_TYPES, BlockFormat
+from mxtile.formats.quant.cpu_layout import SIX_BIT_CODES
+from mxtile.formats.quant.ggml_layout import Q8Blocks
+from mxtile.formats.quant.layouts import BlockLayout, GroupedLayout, Layout, padded
+from mxtile.formats.quant.table import GGUF_TYPES, BlockFormat
 from mxtile.native.build import Artifact
 from mxtile.native.cpu.targets import CpuTarget, best_tool_target
 from mxtile.native.library import Library, library_artifact, load

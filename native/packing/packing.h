@@ -1,4 +1,5 @@
-// Packs and unpacks units of 16 x 64 weights. formats/tiles.py and formats/interleaved.py are the reference.
+// Packs and unpacks units of 16 x 64 weights. formats/quant/tile_layout.py and formats/quant/cpu_layout.py are the
+// reference.
 #pragma once
 #include <stddef.h>
 #include <stdint.h>

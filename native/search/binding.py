@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Bytes, Codes, Floats
-from mxtile.formats.table import BlockFormat
+from mxtile.formats.quant.table import BlockFormat
 from mxtile.native.build import Artifact
 from mxtile.native.cpu.targets import CpuTarget, best_tool_target
 from mxtile.native.library import Library, library_artifact, load

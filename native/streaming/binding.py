@@ -10,17 +10,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.mapping import untouched
 from mxtile.formats.model import Place
-from mxtile.formats.uncached import open_uncached, read_failure
 from mxtile.native.build import Artifact
 from mxtile.native.library import Library, library_artifact, load
 from mxtile.native.ops import Experts
 from mxtile.native.program import Program
+from mxtile.system.direct_reader import open_uncached, read_failure
+from mxtile.system.errors import MxtileError
+from mxtile.system.mapping import untouched
 
 FOLDER = Path(__file__).parent
-SOURCES = (FOLDER / "store.c", FOLDER / "lanes.c", FOLDER.parent / "cpu" / "engine.h")
+SOURCES = (FOLDER / "store.c", FOLDER / "io_threads.c", FOLDER.parent / "cpu" / "engine.h")
 LEAST_SLOTS = 2
 """Of each size: one to compute from, and one to read into."""
 

@@ -1,5 +1,5 @@
 // Which expert is in which slot. Only the engine's calling thread comes here; the lanes see nothing but loads.
-#include "lanes.h"
+#include "io_threads.h"
 #include "policy.h"
 
 #include <stdlib.h>

@@ -11,7 +11,6 @@ from typing import Protocol
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.formats.errors import MxtileError
 from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import (
     Activation,
@@ -32,6 +31,7 @@ from mxtile.recipes.calibration.attention import attention_gradients
 from mxtile.recipes.calibration.delta_net import delta_net_gradients
 from mxtile.recipes.calibration.stages import Runner, Stage
 from mxtile.recipes.parallel import stop_point
+from mxtile.system.errors import MxtileError
 
 
 class Observer(Protocol):

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from mxtile.formats.model import ModelFile
 from mxtile.recipes.calibration.sweeps import BATCHES_PER_SUM
 from mxtile.recipes.calibration.texts import Texts
-from mxtile.recipes.plan import PlannedTensor
+from mxtile.recipes.planning.plan import PlannedTensor
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
 

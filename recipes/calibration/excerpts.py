@@ -7,8 +7,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from mxtile.formats.errors import MxtileError
 from mxtile.formats.text import decode_text, encoding_of, read_text
+from mxtile.system.errors import MxtileError
 
 WHOLE_BYTES = 16 << 20
 """Up to this size a file is decoded whole, and so checked whole."""

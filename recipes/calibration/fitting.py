@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats
-from mxtile.formats.layouts import as_matrices
-from mxtile.formats.scales import UNCALIBRATED, input_range
-from mxtile.formats.table import BlockFormat
+from mxtile.formats.quant.layouts import as_matrices
+from mxtile.formats.quant.scales import UNCALIBRATED, input_range
+from mxtile.formats.quant.table import BlockFormat
 from mxtile.native.search.binding import STRIP
 from mxtile.recipes.calibration.damping import INPUTS, OUTPUTS, Damped, damp, uninformed
 from mxtile.recipes.calibration.feedback import round_with_feedback
@@ -19,9 +19,9 @@ from mxtile.recipes.calibration.moments import ALL_EXPERTS, Inputs, Outputs, Sid
 from mxtile.recipes.calibration.results import Record
 from mxtile.recipes.calibration.saved import SavedWork
 from mxtile.recipes.calibration.statistics import Moments, Statistics
-from mxtile.recipes.matrices import Matrix, RoundingError, Rows, TooLargeError, search_for
 from mxtile.recipes.parallel import Here, Task, Workers
-from mxtile.recipes.plan import PlannedTensor
+from mxtile.recipes.planning.plan import PlannedTensor
+from mxtile.recipes.rounding.matrices import Matrix, RoundingError, Rows, TooLargeError, search_for
 
 BORROWED_TOKENS = 128
 """An expert's input moments get this many tokens' worth of those of all its layer's experts."""

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Bytes
 from mxtile.recipes.calibration.saved import SavedWork
-from mxtile.recipes.matrices import Matrix, Prepared, RoundingError
-from mxtile.recipes.plan import PlannedTensor
+from mxtile.recipes.planning.plan import PlannedTensor
+from mxtile.recipes.rounding.matrices import Matrix, Prepared, RoundingError
 
 
 @dataclass

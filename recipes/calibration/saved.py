@@ -23,8 +23,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from mxtile.formats.arrays import Bytes
-from mxtile.formats.freeing import cut_down, freed_aside
-from mxtile.formats.output_file import destination
+from mxtile.system.freeing import cut_down, freed_aside
+from mxtile.system.output_file import destination
 
 RESULTS, STEP, NEXT_STEP = FILES = "results", "step", "step.next"
 PIECE = 16 << 20

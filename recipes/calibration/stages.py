@@ -9,13 +9,13 @@ from itertools import pairwise
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.formats.errors import MxtileError
 from mxtile.native.cpu.binding import BoundOps, Pool
 from mxtile.native.cpu.targets import best_cpu_target
 from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import KeepOutputs, Op, Project, Target
 from mxtile.native.program import Program, operands
 from mxtile.recipes.parallel import stop_point
+from mxtile.system.errors import MxtileError
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,20 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
-from mxtile.formats.layouts import as_matrices
 from mxtile.formats.model import ModelFile
 from mxtile.formats.progress import Progress
+from mxtile.formats.quant.layouts import as_matrices
+from mxtile.formats.quant.table import F32, MXFP6, layout_of
 from mxtile.formats.rows import row_values, slices
-from mxtile.formats.table import F32, MXFP6, layout_of
 from mxtile.native.operands import Weight
 from mxtile.native.packing.binding import pack
 from mxtile.native.program import Program
-from mxtile.recipes.encoding import Encoder
-from mxtile.recipes.export import spooled
-from mxtile.recipes.matrices import search_for
 from mxtile.recipes.parallel import Workers, stop_point
-from mxtile.recipes.plan import Plan, make_plan
-from mxtile.recipes.recipe import Recipe, Rule
+from mxtile.recipes.planning.plan import Plan, make_plan
+from mxtile.recipes.planning.recipe import Recipe, Rule
+from mxtile.recipes.repack.export import spooled
+from mxtile.recipes.rounding.encoding import Encoder
+from mxtile.recipes.rounding.matrices import search_for
 from mxtile.runtime.architectures import build_program
 
 LAYOUT = layout_of(MXFP6, "cpu")

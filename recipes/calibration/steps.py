@@ -16,7 +16,6 @@ from threadpoolctl import threadpool_limits
 
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.model import ModelFile
-from mxtile.formats.output_file import scratch_file
 from mxtile.formats.progress import Progress
 from mxtile.native.program import Program
 from mxtile.recipes.calibration.duration import BACKWARD_COST, ROUNDING_COST, WRITING_COST
@@ -30,7 +29,8 @@ from mxtile.recipes.calibration.sweeps import Sweeps
 from mxtile.recipes.calibration.texts import Texts
 from mxtile.recipes.fingerprint import digest, model_digest, toolchain
 from mxtile.recipes.parallel import Workers
-from mxtile.recipes.plan import PlannedTensor
+from mxtile.recipes.planning.plan import PlannedTensor
+from mxtile.system.output_file import scratch_file
 
 log = logging.getLogger(__name__)
 

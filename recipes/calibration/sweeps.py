@@ -6,9 +6,8 @@ from functools import partial
 import numpy as np
 
 from mxtile.formats.arrays import Floats, Ids
-from mxtile.formats.mapping import release
 from mxtile.formats.model import ModelFile
-from mxtile.formats.table import BF16
+from mxtile.formats.quant.table import BF16
 from mxtile.native.operands import Weight
 from mxtile.recipes.calibration.backward import Backward, probe_logits
 from mxtile.recipes.calibration.moments import Sample
@@ -17,6 +16,7 @@ from mxtile.recipes.calibration.stages import Runner, Stage, require_finite
 from mxtile.recipes.calibration.stand_in import transposed
 from mxtile.recipes.calibration.statistics import Statistics
 from mxtile.recipes.parallel import Workers
+from mxtile.system.mapping import release
 
 TEXTS_PER_BATCH = 2
 BATCHES_PER_SUM = 8

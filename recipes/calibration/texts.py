@@ -11,18 +11,18 @@ from pathlib import Path
 import numpy as np
 
 from mxtile.formats.arrays import Ids
-from mxtile.formats.chat import ChatTemplate
-from mxtile.formats.errors import MxtileError
 from mxtile.formats.model import ModelFile
-from mxtile.formats.tokenizer import Tokenizer
-from mxtile.formats.tokenizer_keys import CHAT_TEMPLATE
+from mxtile.formats.tokenizer.chat_template import ChatTemplate
+from mxtile.formats.tokenizer.encoding import Tokenizer
+from mxtile.formats.tokenizer.keys import CHAT_TEMPLATE
 from mxtile.native.program import Program
+from mxtile.recipes.calibration.batched_decode import batched_decode
 from mxtile.recipes.calibration.excerpts import read_excerpts, spread
-from mxtile.recipes.calibration.side_by_side import side_by_side
 from mxtile.recipes.calibration.stages import require_finite
 from mxtile.runtime.architectures import trained_context, vocabulary_size
-from mxtile.runtime.chunks import text_tokens
-from mxtile.runtime.sampling import Sampler, Sampling
+from mxtile.runtime.evaluation.chunks import text_tokens
+from mxtile.runtime.generation.sampling import Sampler, Sampling
+from mxtile.system.errors import MxtileError
 
 SELF = "self"
 TOKENS_PER_CHANNEL, FEWEST_TOKENS, MOST_TOKENS = 4, 2048, 8192
@@ -126,7 +126,7 @@ class Texts:
         numbers: list[Iterator[int]] = [count(first + text, self.own) for text in range(texts)]
         written: list[list[int]] = [[] for _ in range(texts)]
         logits = np.empty((texts, 0), np.float32)
-        with side_by_side(program, texts, self.length, threads, beside) as step:
+        with batched_decode(program, texts, self.length, threads, beside) as step:
             for position in range(self.length):
                 for ids, sampler, row, own in zip(written, samplers, logits, numbers, strict=True):
                     if len(ids) == position and ids and ids[-1] not in self.tokenizer.stop_ids:

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.file_kinds import check_is_model
-from mxtile.formats.gguf_spec import ARCHITECTURE_KEY
+from mxtile.formats.gguf.file_kinds import check_is_model
+from mxtile.formats.gguf.spec import ARCHITECTURE_KEY
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings, Watched
 from mxtile.native.program import Program
@@ -18,6 +17,7 @@ from mxtile.runtime.architectures.olmo import OLMO2
 from mxtile.runtime.architectures.qwen import QWEN2, QWEN3, QWEN3_MOE
 from mxtile.runtime.architectures.qwen35 import QWEN35, QWEN35_MOE
 from mxtile.runtime.architectures.smollm import SMOLLM3
+from mxtile.system.errors import MxtileError
 
 ARCHITECTURES = (LLAMA, GRANITE_MOE, GRANITE, QWEN2, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE, GEMMA3, SMOLLM3, OLMO2)
 

@@ -6,9 +6,9 @@ which keys transformers reads, and fails for one that neither this file nor the 
 
 from pathlib import PurePosixPath
 
-from mxtile.formats.checkpoint import INDEX, WEIGHTS
-from mxtile.formats.errors import MxtileError
+from mxtile.formats.checkpoint.files import INDEX, WEIGHTS
 from mxtile.formats.settings import Settings
+from mxtile.system.errors import MxtileError
 
 HADAMARD_PACKING = "hadamard_packing.json"
 

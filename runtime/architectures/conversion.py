@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from mxtile.formats import limits, rows
 from mxtile.formats.arrays import Shape
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.imported import as_stored, rearranged, transposed
+from mxtile.formats.checkpoint.imported import as_stored, rearranged, transposed
 from mxtile.formats.model import Tensor
 from mxtile.formats.settings import Settings
 from mxtile.runtime.architectures.dimensions import Dimensions
 from mxtile.runtime.architectures.rope import FACTORS, rope_factors
+from mxtile.system.errors import MxtileError
 
 if TYPE_CHECKING:
-    from mxtile.formats.quantized_tensors import Entry
+    from mxtile.formats.checkpoint.quantized_tensors import Entry
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"

@@ -7,14 +7,14 @@ from typing import Self
 import numpy as np
 
 from mxtile.formats import limits, rows
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.imported import rearranged, with_columns_reordered
+from mxtile.formats.checkpoint.imported import rearranged, with_columns_reordered
 from mxtile.formats.settings import Settings
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import DeltaNet
 from mxtile.runtime.architectures.base import Keys
 from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
+from mxtile.system.errors import MxtileError
 
 LENGTH_EPSILON = 1e-6
 """For the lengths of queries and keys. It does not follow `rms_norm_eps`."""

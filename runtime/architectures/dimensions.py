@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from mxtile.formats import limits
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_spec import DRAFT_LAYERS
+from mxtile.formats.gguf.spec import DRAFT_LAYERS
 from mxtile.formats.settings import Settings
+from mxtile.system.errors import MxtileError
 
 
 def decoder_keys(

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mxtile.formats import rows
-from mxtile.formats.checksums import ChecksumGuard
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_spec import CHECKSUMS_KEY, LIST_CHECKSUM_KEY
+from mxtile.formats.gguf.checksums import ChecksumGuard
+from mxtile.formats.gguf.spec import CHECKSUMS_KEY, LIST_CHECKSUM_KEY
 from mxtile.formats.model import ModelFile, Tensor
-from mxtile.formats.table import PlainFormat
+from mxtile.formats.quant.table import PlainFormat
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.dimensions import read_dimensions
+from mxtile.system.errors import MxtileError
 
 QKV, GATE_UP = "attn_qkv", "ffn_gate_up_exps"
 PARTS = {QKV: ("attn_q", "attn_k", "attn_v"), GATE_UP: ("ffn_gate_exps", "ffn_up_exps")}

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mxtile.formats.errors import MxtileError
 from mxtile.formats.settings import Settings
 from mxtile.runtime.architectures.dimensions import read_dimensions
+from mxtile.system.errors import MxtileError
 
 ROTATED_WEIGHTS = "prism.hadamard."
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mxtile.formats.errors import MxtileError
 from mxtile.formats.settings import Settings
+from mxtile.system.errors import MxtileError
 
 FULL, CHUNK = "full_attention", "attention_chunk_size"
 

@@ -2,7 +2,7 @@
 
 import logging
 
-from mxtile.formats.gguf_spec import DRAFT_LAYERS
+from mxtile.formats.gguf.spec import DRAFT_LAYERS
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
 from mxtile.native.ops import Copy, Project

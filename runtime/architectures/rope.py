@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Floats
-from mxtile.formats.errors import MxtileError
 from mxtile.formats.settings import Settings
+from mxtile.system.errors import MxtileError
 
 FACTORS = "rope_freqs.weight"
 """An optional tensor that divides each pair's frequency."""

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from mxtile.formats.arrays import Floats, Shape
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.layouts import as_matrices
 from mxtile.formats.model import ModelFile, Tensor
+from mxtile.formats.quant.layouts import as_matrices
 from mxtile.native.operands import Weight
+from mxtile.system.errors import MxtileError
 
 
 class Tensors:

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from mxtile.formats import limits
-from mxtile.formats.errors import MxtileError
 from mxtile.formats.text import parse_json, read_text
-from mxtile.native.topology import cpu_name
 from mxtile.runtime.benchmark.machine import Peaks, median_peaks
 from mxtile.runtime.benchmark.ratios import Ratio, unpaired_ratio
 from mxtile.runtime.benchmark.results import Comparison, Result, Setup
 from mxtile.runtime.benchmark.workloads import Workload
+from mxtile.system.cpu_info import cpu_name
+from mxtile.system.errors import MxtileError
 
 STREAMING = ("cache_mb", "io_threads", "overlap", "drop_cold_experts")
 SETTINGS = (

@@ -8,9 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.layouts import HEADER, BlockLayout, Layout
-from mxtile.formats.table import F32, FORMATS, BlockFormat, Format, PlainFormat, decode_body
+from mxtile.formats.quant.layouts import HEADER, BlockLayout, Layout
+from mxtile.formats.quant.table import F32, FORMATS, BlockFormat, Format, PlainFormat, decode_body
 from mxtile.native.backends import CpuBackend
 from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import Embed, KeepOutputs, Project, Target
@@ -21,7 +20,8 @@ from mxtile.runtime.benchmark.models import Setting
 from mxtile.runtime.benchmark.results import Result
 from mxtile.runtime.benchmark.turns import Run, Stopwatch
 from mxtile.runtime.benchmark.workloads import Workload
-from mxtile.runtime.memory import memory_bytes
+from mxtile.system.errors import MxtileError
+from mxtile.system.memory import memory_bytes
 
 SHAPES = ((2048, 2048), (8192, 2048), (2048, 8192), (512, 1024))
 """Rows and columns: the attention, up and down projections of a model of 1B to 2B weights, and a small expert."""

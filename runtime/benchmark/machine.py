@@ -11,9 +11,9 @@ import numpy as np
 from mxtile.formats.arrays import Bytes
 from mxtile.native.cpu.peaks import READ_BLOCK, PeakLoops
 from mxtile.native.engine import PREFETCH
-from mxtile.native.topology import cache_bytes
 from mxtile.native.work import Work
-from mxtile.runtime.memory import memory_bytes
+from mxtile.system.cpu_info import cache_bytes
+from mxtile.system.memory import memory_bytes
 
 LEAST_UNCACHED = 256 << 20
 MEASURING_SECONDS = 0.1

@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.formats.errors import MxtileError
 from mxtile.formats.model import ModelFile
-from mxtile.formats.table import LAYOUTS
+from mxtile.formats.quant.table import LAYOUTS
 from mxtile.native.backends import Backend, CpuBackend, select_backend, target_name
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.engine import Limits
@@ -24,12 +23,13 @@ from mxtile.runtime.benchmark import accuracy
 from mxtile.runtime.benchmark.results import OpTime, Result, Setup
 from mxtile.runtime.benchmark.turns import Run, Stopwatch
 from mxtile.runtime.benchmark.workloads import Workload, token_work, work_by_op
+from mxtile.runtime.generation.sampling import require_finite
 from mxtile.runtime.model import Model
-from mxtile.runtime.sampling import require_finite
 from mxtile.runtime.speculation.method import OFF, Method
 from mxtile.runtime.streaming.eligibility import require_streamable
 from mxtile.runtime.streaming.settings import LEAST, Streaming
 from mxtile.runtime.substitution import foreign_types
+from mxtile.system.errors import MxtileError
 
 TURN_TOKENS = 16
 """Decoding gives way to the other subjects after this many."""

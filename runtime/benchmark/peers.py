@@ -14,13 +14,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mxtile.formats.errors import MxtileError
-from mxtile.native.children import run_child
 from mxtile.runtime.benchmark.models import Setting
 from mxtile.runtime.benchmark.results import Result, Sample, Setup
 from mxtile.runtime.benchmark.turns import Run, page_faults
 from mxtile.runtime.benchmark.workloads import Workload, token_work
 from mxtile.runtime.model import Model
+from mxtile.system.child_processes import run_child
+from mxtile.system.errors import MxtileError
 
 OURS_TO_SET = {"-p", "--n-prompt", "-n", "--n-gen", "-d", "--n-depth", "-pg", "-gp", "-r", "--repetitions"}
 OURS_TO_SET |= {"-o", "--output"}

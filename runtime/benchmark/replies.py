@@ -5,18 +5,18 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.tokenizer import Tokenizer
+from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.native.work import Work
 from mxtile.runtime.benchmark import accuracy
 from mxtile.runtime.benchmark.models import TURN_TOKENS, ModelSubject, Setting
 from mxtile.runtime.benchmark.turns import Run, Stopwatch
 from mxtile.runtime.benchmark.workloads import Workload
-from mxtile.runtime.conversation import Conversation
-from mxtile.runtime.generation import Generator
+from mxtile.runtime.generation.conversation import Conversation
+from mxtile.runtime.generation.generator import Generator
+from mxtile.runtime.generation.sampling import Sampler, Sampling
 from mxtile.runtime.model import Model
-from mxtile.runtime.sampling import Sampler, Sampling
 from mxtile.runtime.speculation.pacing import Speculation
+from mxtile.system.errors import MxtileError
 
 
 def gather_prompt(model: Model, blocks: Iterable[str]) -> str:

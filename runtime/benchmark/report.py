@@ -18,8 +18,8 @@ from mxtile.runtime.benchmark.replies import ReplySubject, gather_prompt
 from mxtile.runtime.benchmark.results import Comparison, Result
 from mxtile.runtime.benchmark.turns import compare, measure
 from mxtile.runtime.benchmark.workloads import Workload
-from mxtile.runtime.memory import memory_bytes
 from mxtile.runtime.model import Model
+from mxtile.system.memory import memory_bytes
 
 
 @dataclass(frozen=True)

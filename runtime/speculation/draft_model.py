@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from mxtile.formats.progress import Progress
-from mxtile.runtime.context import Context
-from mxtile.runtime.sampling import Sampler, require_finite
+from mxtile.runtime.generation.context import Context
+from mxtile.runtime.generation.sampling import Sampler, require_finite
 from mxtile.runtime.speculation.drafter import Guess, guess_from
 
 MOST_BEHIND = 24

@@ -7,7 +7,7 @@ import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.progress import Progress
-from mxtile.runtime.sampling import Sampler
+from mxtile.runtime.generation.sampling import Sampler
 
 
 class Guess(NamedTuple):

@@ -5,12 +5,11 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from mxtile.formats.errors import MxtileError
 from mxtile.native.backends import Backend, CpuBackend
 from mxtile.native.engine import Limits
 from mxtile.native.program import Program
-from mxtile.runtime.comparable import token_difference
-from mxtile.runtime.context import Context
+from mxtile.runtime.evaluation.references import token_difference
+from mxtile.runtime.generation.context import Context
 from mxtile.runtime.model import Model
 from mxtile.runtime.speculation.draft_head import HeadDrafter
 from mxtile.runtime.speculation.draft_model import ModelDrafter
@@ -18,6 +17,7 @@ from mxtile.runtime.speculation.drafter import Drafter
 from mxtile.runtime.speculation.ngram import NgramDrafter
 from mxtile.runtime.streaming.settings import Streaming
 from mxtile.runtime.substitution import loaded_bytes
+from mxtile.system.errors import MxtileError
 
 OFF, NGRAM, MTP = "off", "ngram", "mtp"
 

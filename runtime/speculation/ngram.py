@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from mxtile.formats.progress import Progress
-from mxtile.runtime.sampling import Sampler
+from mxtile.runtime.generation.sampling import Sampler
 from mxtile.runtime.speculation.drafter import Guess
 
 LONGEST_MATCH = 32

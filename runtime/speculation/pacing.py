@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from mxtile.formats.progress import Progress
 from mxtile.native.engine import REWIND_TOKENS
-from mxtile.runtime.sampling import Sampler
+from mxtile.runtime.generation.sampling import Sampler
 from mxtile.runtime.speculation.drafter import Drafter, Guess
 from mxtile.runtime.speculation.estimates import HitRates, PassTimes
 

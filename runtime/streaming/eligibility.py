@@ -1,10 +1,10 @@
 """Which models can be streamed, and which of their tensors."""
 
-from mxtile.formats.errors import MxtileError
 from mxtile.formats.model import ModelFile
 from mxtile.native.ops import Experts
 from mxtile.native.program import Program
 from mxtile.runtime.substitution import foreign_types
+from mxtile.system.errors import MxtileError
 
 
 def routed_tensors(program: Program) -> set[str]:

@@ -8,10 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import pairwise
 
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.mapping import untouched
 from mxtile.formats.model import ModelFile
-from mxtile.formats.uncached import open_uncached, read_uncached
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import CpuTarget
 from mxtile.native.engine import Limits
@@ -20,9 +17,12 @@ from mxtile.native.ops import Experts, Norm, Op, Project, Target
 from mxtile.native.program import Program
 from mxtile.native.streaming.binding import ExpertStore, Shelves
 from mxtile.runtime.architectures import build_program
-from mxtile.runtime.memory import memory_bytes
 from mxtile.runtime.streaming.eligibility import require_streamable, resident_tensors
 from mxtile.runtime.streaming.settings import LEAST, MEGABYTE, Streaming
+from mxtile.system.direct_reader import open_uncached, read_uncached
+from mxtile.system.errors import MxtileError
+from mxtile.system.mapping import untouched
+from mxtile.system.memory import memory_bytes
 
 WORKING_BYTES = 200 * MEGABYTE
 """For a batch's activations, and Python."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.native.ops import KeepOutputs, Project
 from mxtile.recipes import quantize as quantizing
 from mxtile.recipes.calibration.texts import Texts

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from mxtile.formats import checked_files, checksums
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf import checked_files, checksums
+from mxtile.formats.gguf.reader import open_gguf
 from tests.gguf_edits import without_checksums
 from tests.tiny_tokenizer import CORPUS
 

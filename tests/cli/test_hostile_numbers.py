@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mxtile.formats import tokenizer_keys as keys
-from mxtile.formats.gguf_reader import open_gguf
-from mxtile.formats.layouts import HEADER
+from mxtile.formats.gguf.reader import open_gguf
+from mxtile.formats.quant.layouts import HEADER
 from mxtile.formats.rows import from_values
+from mxtile.formats.tokenizer import keys
 from mxtile.recipes.quantize import quantize
 from tests.gguf_edits import write_tensors
 from tests.tiny_models import write_checkpoint

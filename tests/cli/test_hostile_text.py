@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 from tests.fuzzing.judge import STEERING
 from tests.fuzzing.mutations import HOSTILE
 from tests.gguf_edits import write_tensors

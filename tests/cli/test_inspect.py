@@ -1,6 +1,6 @@
 import json
 
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.recipes.quantize import quantize
 from tests.gguf_edits import overwrite, without_checksums
 from tests.tiny_models import write_checkpoint

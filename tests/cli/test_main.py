@@ -9,7 +9,7 @@ import pytest
 
 from mxtile.cli import recipes
 from mxtile.cli.application import COMMANDS
-from mxtile.formats.errors import MxtileError
+from mxtile.system.errors import MxtileError
 
 PROGRAM = [sys.executable, "-m", "mxtile.cli"]
 

@@ -11,9 +11,9 @@ import tomllib
 import numpy as np
 import pytest
 
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.recipes.calibration import duration
-from mxtile.recipes.recipe import preset_names
+from mxtile.recipes.planning.recipe import preset_names
 from mxtile.runtime.sources import open_source
 from tests.importance_files import importance_for, write_importance
 from tests.quantized_checkpoints import modelopt, quantize_checkpoint

@@ -1,4 +1,4 @@
-from mxtile.recipes.recipe import preset_names
+from mxtile.recipes.planning.recipe import preset_names
 
 
 def test_the_list(mxtile):

@@ -9,11 +9,11 @@ import sys
 
 import pytest
 
-from mxtile.formats.gguf_reader import open_gguf
-from mxtile.formats.tokenizer import Detokenizer, Tokenizer
-from mxtile.formats.tokenizer_keys import CHAT_TEMPLATE, TOKENS
-from mxtile.runtime.conversation import Conversation
-from mxtile.runtime.sampling import Sampler
+from mxtile.formats.gguf.reader import open_gguf
+from mxtile.formats.tokenizer.encoding import Detokenizer, Tokenizer
+from mxtile.formats.tokenizer.keys import CHAT_TEMPLATE, TOKENS
+from mxtile.runtime.generation.conversation import Conversation
+from mxtile.runtime.generation.sampling import Sampler
 from tests.gguf_edits import write_tensors
 
 PATIENCE_SECONDS = 120

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from mxtile.cli.signals import GRACE_SECONDS
-from mxtile.formats.table import MXFP6
+from mxtile.formats.quant.table import MXFP6
 from mxtile.native import stopping
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits

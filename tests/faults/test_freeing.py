@@ -9,18 +9,19 @@ from pathlib import Path
 
 import pytest
 
-from mxtile.formats import freeing
-from mxtile.formats.freeing import SLOW_TO_FREE, cut_down, freed_aside
-from mxtile.formats.leftovers import remove
-from mxtile.formats.output_file import scratch_file, whole_file
 from mxtile.recipes.quantize import quantize
+from mxtile.system import freeing
+from mxtile.system.freeing import SLOW_TO_FREE, cut_down, freed_aside
+from mxtile.system.output_file import scratch_file, whole_file
+from mxtile.system.temporary_files import remove
 from tests.faults.processes import PATIENCE_SECONDS, Process, contents, on_linux
 
 HOLDING = """
 import os, sys
 from pathlib import Path
 from mxtile.cli import signals
-from mxtile.formats import leftovers, output_file
+from mxtile.system import temporary_files as leftovers
+from mxtile.system import output_file
 
 signals.GRACE_SECONDS = 1e6
 signals.install()

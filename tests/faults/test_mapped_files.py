@@ -8,7 +8,7 @@ import pytest
 
 from tests.faults.processes import Process, contents, on_linux, slow
 
-OPENED, PROMPT_READ = "mxtile.formats.gguf_reader:_open_part", "mxtile.runtime.sampling:require_finite"
+OPENED, PROMPT_READ = "mxtile.formats.gguf.reader:_open_part", "mxtile.runtime.generation.sampling:require_finite"
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def test_cut_short_during_a_reply(path):
 @pytest.mark.parametrize("command", ["repack", "inspect"])
 def test_cut_short_while_python_reads_it(path, tmp_path, command):
     options = ["--verify"] if command == "inspect" else ["-o", tmp_path / "a.gguf", "--layout", "cpu"]
-    pause = OPENED if command == "inspect" else "mxtile.formats.output_file:_check_room"
+    pause = OPENED if command == "inspect" else "mxtile.system.output_file:_check_room"
     with Process(command, path, *options, pause=pause) as process:
         os.truncate(path, 0)
         status, _, err = process.resume()

@@ -5,13 +5,13 @@ import tempfile
 
 import pytest
 
-from mxtile.formats.leftovers import OWNER_FILE, workspace
-from mxtile.runtime.evaluation import WORKSPACE_PREFIX
+from mxtile.runtime.evaluation.evaluator import WORKSPACE_PREFIX
+from mxtile.system.temporary_files import OWNER_FILE, workspace
 from tests.faults.processes import Process, bound_by_permissions, contents, run, slow, small_disk
 from tests.tiny_tokenizer import CORPUS
 
 OLD = b"the old file"
-BEFORE_WRITING, BEFORE_RENAMING = "mxtile.formats.output_file:_check_room", "os:fsync"
+BEFORE_WRITING, BEFORE_RENAMING = "mxtile.system.output_file:_check_room", "os:fsync"
 WRITERS = ["quantize", *(pytest.param(name, marks=pytest.mark.full) for name in ("repack", "eval", "bench"))]
 ENDINGS = {signal.SIGINT: (130, "interrupted"), signal.SIGTERM: (143, "terminated"), signal.SIGHUP: (129, "hung up")}
 

@@ -8,14 +8,14 @@ from dataclasses import replace
 import pytest
 
 from mxtile.formats import limits
-from mxtile.formats.chat import ChatTemplate
 from mxtile.formats.confinement import Failure, confined
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.mapping import untouched
-from mxtile.formats.tokenizer import Tokenizer
-from mxtile.formats.tokenizer_keys import HUGGING_FACE
-from mxtile.formats.tokenizer_steps import is_ordinary
-from mxtile.recipes.recipe import load_recipe
+from mxtile.formats.tokenizer.chat_template import ChatTemplate
+from mxtile.formats.tokenizer.encoding import Tokenizer
+from mxtile.formats.tokenizer.keys import HUGGING_FACE
+from mxtile.formats.tokenizer.steps import is_ordinary
+from mxtile.recipes.planning.recipe import load_recipe
+from mxtile.system.errors import MxtileError
+from mxtile.system.mapping import untouched
 from tests.tiny_tokenizer import BYTE_LEVEL, CORPUS, added_token, text_model
 from tests.tokenizer_families import FAMILIES
 

@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mxtile.formats import gguf_spec as spec
 from mxtile.formats import limits
-from mxtile.formats.checkpoint import INDEX, WEIGHTS
+from mxtile.formats.checkpoint.files import INDEX, WEIGHTS
+from mxtile.formats.checkpoint.safetensors_file import list_tensors
 from mxtile.formats.confinement import Failure, confined
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf import spec
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.logits_file import LogitsFile
-from mxtile.formats.safetensors_file import list_tensors
 from mxtile.formats.text import read_json
 from mxtile.native.engine import Limits
-from mxtile.recipes.recipe import load_recipe
+from mxtile.recipes.planning.recipe import load_recipe
 from mxtile.runtime.sources import open_source
 from tests.gguf_edits import write_tensors
 from tests.tiny_models import edit_config, write_checkpoint

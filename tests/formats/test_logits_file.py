@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from mxtile.formats import logits_file
-from mxtile.formats.errors import MxtileError
 from mxtile.formats.logits_file import LogitsFile
+from mxtile.system.errors import MxtileError
 
 TOKENS = np.int32([[0, 1, 2, 1, 0], [2, 2, 1, 0, 1]])
 

@@ -1,7 +1,7 @@
 import pytest
 
-from mxtile.formats.errors import MxtileError
 from mxtile.formats.text import BLOCK_BYTES, read_json, read_text, without_last_line_feed
+from mxtile.system.errors import MxtileError
 
 TEXT = "first line\nnaïve 日本語 🙂\n"
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from mxtile.formats import tokenizer_keys
-from mxtile.formats.checkpoint import INDEX, SMALL_FILES, WEIGHTS
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_reader import StringArray, open_gguf
-from mxtile.formats.table import GGUF_TYPES, PlainFormat
-from mxtile.recipes.recipe import PRESET_FOLDER, preset_names
+from mxtile.formats.checkpoint.files import INDEX, SMALL_FILES, WEIGHTS
+from mxtile.formats.gguf.reader import StringArray, open_gguf
+from mxtile.formats.quant.table import GGUF_TYPES, PlainFormat
+from mxtile.formats.tokenizer import keys as tokenizer_keys
+from mxtile.recipes.planning.recipe import PRESET_FOLDER, preset_names
+from mxtile.system.errors import MxtileError
 from tests.fuzzing import mutations as mutate
 from tests.fuzzing.judge import succeeds
 from tests.fuzzing.originals import BENCH, STYLES

@@ -4,7 +4,7 @@ import json
 import shutil
 from functools import cache
 
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 from tests import quantized_checkpoints as styles
 from tests.foreign_files import Type, requantize
 from tests.fuzzing.judge import sound

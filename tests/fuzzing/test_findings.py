@@ -6,19 +6,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_reader import open_gguf
-from mxtile.formats.imatrix import read_importance
+from mxtile.formats.gguf.imatrix import read_importance
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.progress import silent
+from mxtile.formats.quant.table import MXFP6
 from mxtile.formats.rows import from_values
 from mxtile.formats.settings import Watched
-from mxtile.formats.table import MXFP6
-from mxtile.recipes.encoding import Encoder
 from mxtile.recipes.parallel import Workers
-from mxtile.recipes.plan import make_plan
-from mxtile.recipes.recipe import load_recipe
+from mxtile.recipes.planning.plan import make_plan
+from mxtile.recipes.planning.recipe import load_recipe
+from mxtile.recipes.rounding.encoding import Encoder
 from mxtile.runtime.architectures import ARCHITECTURES, build_program
 from mxtile.runtime.sources import open_source
+from mxtile.system.errors import MxtileError
 from tests.fuzzing.originals import Originals
 from tests.gguf_edits import block_tensor, random_blocks, write_tensors
 from tests.runtime.variants import VARIANTS, write_variant

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import numpy as np
 
-from mxtile.formats.table import F32, MXFP4, MXFP6, NVFP4, Q8_0
+from mxtile.formats.quant.table import F32, MXFP4, MXFP6, NVFP4, Q8_0
 from mxtile.native.backends import CpuBackend
 from mxtile.native.engine import PREFETCH, Limits
 from mxtile.native.gpu.backend import GpuBackend

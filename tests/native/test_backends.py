@@ -1,11 +1,11 @@
 import pytest
 
 from mxtile.cli import options
-from mxtile.formats.errors import MxtileError
 from mxtile.native.backends import BACKENDS, select_backend, single_target_backends
 from mxtile.native.cpu import targets
 from mxtile.native.engine import PREFETCH
 from mxtile.runtime.speculation.pacing import LONGEST_DRAFT
+from mxtile.system.errors import MxtileError
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from cffi.recompiler import Recompiler
 
-from mxtile.formats.errors import MxtileError
 from mxtile.native import build
 from mxtile.native.library import LIBRARY_FILE, library_artifact, load
+from mxtile.system.errors import MxtileError
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from mxtile.formats.table import FORMATS
+from mxtile.formats.quant.table import FORMATS
 from mxtile.native.engine import Limits
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Embed, Experts, KeepOutputs, Project, Target

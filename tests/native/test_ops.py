@@ -5,11 +5,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.table import BF16, F32, FORMATS, MXFP6, NVFP4
+from mxtile.formats.quant.table import BF16, F32, FORMATS, MXFP6, NVFP4
 from mxtile.native.engine import Limits
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Copy, Experts, Gate, Gated, Norm, Project, Target
+from mxtile.system.errors import MxtileError
 from tests.native.programs import attention, delta_net, ending_in, given, relative_error, run, small_model, tolerance
 from tests.native.reference import reference_logits
 from tests.native.weights import random_weight

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mxtile.formats.table import Q8_0
+from mxtile.formats.quant.table import Q8_0
 from mxtile.native.cpu.targets import TOOL_TARGETS
 from mxtile.native.packing import binding
 from mxtile.native.packing.binding import crc32, pack, translate, unpack
-from tests.formats.test_layouts import BLOCK_STORAGES
+from tests.formats.quant.test_layouts import BLOCK_STORAGES
 
 
 @pytest.fixture(autouse=True, scope="module", params=TOOL_TARGETS, ids=lambda target: target.name)

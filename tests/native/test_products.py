@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from mxtile.formats.elements import E4M3, E8M0
-from mxtile.formats.table import MXFP4, Q8_0, BlockFormat, PlainFormat
+from mxtile.formats.quant.elements import E4M3, E8M0
+from mxtile.formats.quant.table import MXFP4, Q8_0, BlockFormat, PlainFormat
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Embed, Project, Target
 from tests.native.programs import ending_in, given, relative_error, run, tolerance

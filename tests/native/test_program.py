@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.table import MXFP6
+from mxtile.formats.quant.table import MXFP6
 from mxtile.native import ops
 from mxtile.native.cpu.targets import SCALAR
 from mxtile.native.gpu.plan import require_kernels
@@ -18,6 +17,7 @@ from mxtile.recipes.calibration.backward import Backward
 from mxtile.recipes.calibration.stages import cut_into_stages
 from mxtile.runtime.architectures import build_program
 from mxtile.runtime.sources import open_source
+from mxtile.system.errors import MxtileError
 from tests.native.programs import delta_net, rope, small_model
 from tests.runtime.variants import write_variant
 

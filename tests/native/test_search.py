@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mxtile.formats.table import MXFP4, MXFP6, MXFP8, NVFP4, Q8_0
+from mxtile.formats.quant.table import MXFP4, MXFP6, MXFP8, NVFP4, Q8_0
 from mxtile.native.cpu.targets import TOOL_TARGETS
 from mxtile.native.search.binding import ScaleSearch
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from mxtile.formats.elements import E4M3, E8M0
-from mxtile.formats.layouts import HEADER
-from mxtile.formats.table import FORMATS, PlainFormat, decode_body
+from mxtile.formats.quant.elements import E4M3, E8M0
+from mxtile.formats.quant.layouts import HEADER
+from mxtile.formats.quant.table import FORMATS, PlainFormat, decode_body
 from mxtile.native.operands import Weight
 
 STORAGES = [(format, layout) for format in FORMATS.values() for layout in format.layouts]

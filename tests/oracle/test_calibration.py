@@ -2,10 +2,10 @@
 
 import pytest
 
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.recipes.calibration.texts import Texts
 from mxtile.recipes.quantize import quantize
-from mxtile.recipes.repack import repack
+from mxtile.recipes.repack.repacking import repack
 from mxtile.runtime.sources import open_source
 from tests.oracle import llama_cpp, required
 from tests.oracle.test_evaluation import SMOL

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mxtile.formats.errors import MxtileError
 from mxtile.formats.settings import Settings
 from mxtile.runtime.architectures import architecture_for
+from mxtile.system.errors import MxtileError
 from tests.runtime.variants import MISTRAL
 from tests.tiny_models import CONFIGS
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from mxtile.formats import tokenizer_keys as keys
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.logits_file import LogitsFile
-from mxtile.formats.tokenizer import Tokenizer
+from mxtile.formats.tokenizer import keys
+from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.recipes.quantize import quantize
 from tests.oracle import llama_cpp
 from tests.oracle.test_text import AWKWARD

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from mxtile.formats.gguf_reader import open_gguf
-from mxtile.formats.tokenizer import Tokenizer
+from mxtile.formats.gguf.reader import open_gguf
+from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.recipes.quantize import quantize
-from mxtile.recipes.repack import repack
+from mxtile.recipes.repack.repacking import repack
 from tests.oracle import llama_cpp
 from tests.oracle.test_evaluation import CHUNKS, CONTEXT, GRANITE, MODELS
 from tests.tiny_models import CONFIGS, load_weights, save_weights, write_checkpoint

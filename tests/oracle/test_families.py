@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.tokenizer import Tokenizer
+from mxtile.formats.tokenizer.encoding import Tokenizer
+from mxtile.system.errors import MxtileError
 from tests.tokenizer_families import DIALOGUE, FAMILIES, STORED_DIGESTS, digests, our_prompts, our_texts
 
 pytestmark = pytest.mark.oracle

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.native.backends import select_backend
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.sources import open_source

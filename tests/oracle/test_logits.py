@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
 from mxtile.recipes.quantize import quantize

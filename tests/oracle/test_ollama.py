@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from mxtile.formats.gguf_reader import open_gguf
-from mxtile.formats.tokenizer import Tokenizer
-from mxtile.formats.tokenizer_keys import TOKENS
+from mxtile.formats.gguf.reader import open_gguf
+from mxtile.formats.tokenizer.encoding import Tokenizer
+from mxtile.formats.tokenizer.keys import TOKENS
 from mxtile.recipes.quantize import quantize
-from mxtile.recipes.repack import repack
+from mxtile.recipes.repack.repacking import repack
 from mxtile.runtime.architectures import build_program
 from tests.export_cases import BETAS, QWEN_WORDS, RESTATED, YARN, split_by
 from tests.native.reference import reference_logits

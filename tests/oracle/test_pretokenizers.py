@@ -7,10 +7,10 @@ import zlib
 import numpy as np
 import pytest
 
-from mxtile.formats import tokenizer_keys as keys
-from mxtile.formats.gguf_reader import open_gguf
-from mxtile.formats.pretokenizers import RECENT, SPLITTERS, SYNONYMS
-from mxtile.formats.tokenizer import Tokenizer
+from mxtile.formats.gguf.reader import open_gguf
+from mxtile.formats.tokenizer import keys
+from mxtile.formats.tokenizer.encoding import Tokenizer
+from mxtile.formats.tokenizer.pretokenizers import RECENT, SPLITTERS, SYNONYMS
 from tests.gguf_edits import write_gguf
 from tests.oracle import llama_cpp
 from tests.tiny_tokenizer import byte_alphabet

@@ -7,12 +7,12 @@ import gguf
 import numpy as np
 import pytest
 
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.settings import Settings, Watched
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.architectures import ARCHITECTURES, build_program
 from mxtile.runtime.sources import open_source
+from mxtile.system.errors import MxtileError
 from tests.fused_files import STACKS, fuse
 from tests.gguf_edits import write_tensors
 from tests.oracle import llama_cpp

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from mxtile.recipes.quantize import quantize
-from mxtile.recipes.repack import repack
+from mxtile.recipes.repack.repacking import repack
 from tests.export_cases import REFUSED, RESTATED, WINDOW
 from tests.oracle import llama_cpp
 from tests.runtime.variants import VARIANTS

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from mxtile.formats.bpe import SHORT_TEXT
-from mxtile.formats.chat import ChatTemplate
-from mxtile.formats.checkpoint import find_checkpoint
+from mxtile.formats.checkpoint.files import find_checkpoint
 from mxtile.formats.model import ModelFile
 from mxtile.formats.text import read_json
-from mxtile.formats.tokenizer import Detokenizer, Tokenizer
-from mxtile.formats.vocabulary import tokenizer_metadata
-from mxtile.runtime.conversation import Conversation
-from mxtile.runtime.sampling import Sampler, Sampling
+from mxtile.formats.tokenizer.bpe import SHORT_TEXT
+from mxtile.formats.tokenizer.chat_template import ChatTemplate
+from mxtile.formats.tokenizer.encoding import Detokenizer, Tokenizer
+from mxtile.formats.tokenizer.vocabulary import tokenizer_metadata
+from mxtile.runtime.generation.conversation import Conversation
+from mxtile.runtime.generation.sampling import Sampler, Sampling
 from tests.tokenizer_families import AWKWARD
 
 pytestmark = pytest.mark.oracle

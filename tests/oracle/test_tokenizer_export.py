@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from mxtile.formats import tokenizer_keys as keys
-from mxtile.formats.pretokenizers import SPLITTERS
-from mxtile.formats.tokenizer import Tokenizer
-from mxtile.formats.tokenizer_export import llama_cpp_obstacle
-from tests.formats.test_tokenizer_export import splits
+from mxtile.formats.tokenizer import keys
+from mxtile.formats.tokenizer.encoding import Tokenizer
+from mxtile.formats.tokenizer.export import llama_cpp_obstacle
+from mxtile.formats.tokenizer.pretokenizers import SPLITTERS
+from tests.formats.tokenizer.test_export import splits
 from tests.gguf_edits import write_gguf
 from tests.oracle import llama_cpp
 from tests.tokenizer_families import AWKWARD, FAMILIES, QWEN2, SMOLLM2

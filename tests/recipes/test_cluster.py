@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 
 from mxtile.formats import rows
-from mxtile.formats.errors import MxtileError
 from mxtile.recipes import cluster as clustering
 from mxtile.recipes.cluster import Cluster
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.sources import open_source
+from mxtile.system.errors import MxtileError
 from tests.faults.processes import Process
 from tests.importance_files import importance_for, write_importance
 from tests.tiny_models import load_weights, save_weights, write_checkpoint
@@ -28,12 +28,12 @@ CALIBRATED = {"bpw": 6.5, "calibration": "self", "calibration_tokens": 128}
 OTHER_NUMPY = "import numpy, mxtile.recipes.fingerprint as f; f.toolchain()['numpy'] = '1.0'"
 NO_MXTILE = "import sys; sys.modules['mxtile'] = None"
 DIES_AT_THE_THIRD_CALL = """
-import itertools, os, mxtile.recipes.matrices as matrices
+import itertools, os, mxtile.recipes.rounding.matrices as matrices
 count, original = itertools.count(1), matrices.{0}
 matrices.{0} = lambda *arguments: os.kill(os.getpid(), 9) if next(count) == 3 else original(*arguments)
 """
 NEVER_FINISHES = """
-import pathlib, time, mxtile.recipes.matrices as matrices
+import pathlib, time, mxtile.recipes.rounding.matrices as matrices
 matrices.Rows.packed = lambda *arguments: (pathlib.Path("stuck").touch(), time.sleep(1000))
 """
 

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from mxtile.formats import rows
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_reader import open_gguf
-from mxtile.formats.layouts import HEADER
+from mxtile.formats.gguf.reader import open_gguf
+from mxtile.formats.quant.layouts import HEADER
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.sources import open_source
+from mxtile.system.errors import MxtileError
 from tests.gguf_edits import overwrite
 from tests.tiny_models import load_weights, save_weights, write_checkpoint
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mxtile.native.engine import Limits
-from mxtile.runtime.context import Context
+from mxtile.runtime.generation.context import Context
 
 
 class ScriptedEngine:

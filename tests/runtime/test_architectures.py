@@ -4,13 +4,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.rows import from_values
 from mxtile.native.operands import Weight
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.architectures import build_program, trained_context
 from mxtile.runtime.sources import open_source
+from mxtile.system.errors import MxtileError
 from tests.native.reference import reference_logits
 from tests.runtime.variants import STORED, STORED_LOGITS, TOKENS, VARIANTS, write_variant
 from tests.tiny_models import write_checkpoint

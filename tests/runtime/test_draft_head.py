@@ -5,11 +5,11 @@ import logging
 import numpy as np
 import pytest
 
-from mxtile.formats.errors import MxtileError
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
 from mxtile.runtime.model import Model
 from mxtile.runtime.sources import open_source
+from mxtile.system.errors import MxtileError
 from tests.native.programs import relative_error
 from tests.native.reference import sigmoid, silu, softmax
 from tests.runtime.variants import TOKENS, write_variant

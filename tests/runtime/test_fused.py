@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_reader import open_gguf
-from mxtile.formats.imatrix import read_importance
+from mxtile.formats.gguf.imatrix import read_importance
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.recipes.quantize import quantize
-from mxtile.recipes.repack import repack
+from mxtile.recipes.repack.repacking import repack
 from mxtile.runtime.architectures import build_program
 from mxtile.runtime.sources import open_source
+from mxtile.system.errors import MxtileError
 from tests.foreign_files import Type, write_foreign
 from tests.fused_files import fuse
 from tests.gguf_edits import assert_same, overwrite, weights

@@ -7,16 +7,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.rows import from_values
 from mxtile.formats.settings import Settings
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.ops import Attention
 from mxtile.recipes.quantize import quantize
-from mxtile.recipes.repack import repack
+from mxtile.recipes.repack.repacking import repack
 from mxtile.runtime.architectures import architecture_for, build_draft, build_program
 from mxtile.runtime.sources import open_source
+from mxtile.system.errors import MxtileError
 from tests.native.reference import reference_logits
 from tests.quantized_checkpoints import fp8, modelopt, mxfp4, quantize_checkpoint
 from tests.runtime.variants import TOKENS, write_variant

@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mxtile.formats.errors import MxtileError
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
 from mxtile.runtime.model import REPLY_ROOM, Model
 from mxtile.runtime.sources import open_source
+from mxtile.system.errors import MxtileError
 from tests.runtime.scripted import scripted_context
 from tests.tiny_models import write_checkpoint
 

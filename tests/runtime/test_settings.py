@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mxtile.formats.errors import MxtileError
 from mxtile.formats.rows import from_values
 from mxtile.runtime.architectures import build_program
 from mxtile.runtime.sources import open_source
+from mxtile.system.errors import MxtileError
 from tests.foreign_files import Type, write_foreign
 from tests.native.reference import reference_logits
 from tests.runtime.test_sources import contents, nested_with_a_vision_tower

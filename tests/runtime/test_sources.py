@@ -6,9 +6,9 @@ import os
 import numpy as np
 import pytest
 
-from mxtile.formats.errors import MxtileError
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.sources import open_source
+from mxtile.system.errors import MxtileError
 from tests.runtime.variants import LLAMA3, MISTRAL
 from tests.tiny_models import edit_config, load_weights, save_weights, write_checkpoint, write_shards
 

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 from mxtile.formats import rows
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.runtime import substitution
 from mxtile.runtime.substitution import foreign_types, loaded_bytes, substitute
+from mxtile.system.errors import MxtileError
 from tests.foreign_files import Type, random_blocks, requantize, write_foreign
 
 

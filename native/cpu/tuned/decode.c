@@ -1,6 +1,6 @@
 // Decode kernels for 4- and 6-bit weights: a row in each 32-bit lane, times broadcast words of activations.
-#include "lanes.h"
 #include "tuned.h"
+#include "unpack.h"
 
 typedef struct {
     mx_storage storage;

@@ -1,7 +1,7 @@
 // Prepares activations for the kernels that have a row in each lane.
 #include "activations.h"
-#include "lanes.h"
 #include "tuned.h"
+#include "unpack.h"
 
 static void prepare_e2m3(const float *from, int columns, void *to) {
     for (int block = 0; block < columns / MX_BLOCK; block++, from += MX_BLOCK) {

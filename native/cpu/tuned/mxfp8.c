@@ -1,7 +1,7 @@
 // MXFP8 kernels. E4M3 spans more than 16-bit integers do, so codes become floats. Moved into a float's own fields, a
 // code is worth 2^-120 times its value, subnormals included; the activations make up for most of that beforehand.
-#include "lanes.h"
 #include "tuned.h"
+#include "unpack.h"
 
 enum { TOGETHER = 4 };
 

@@ -1,6 +1,6 @@
 // For prefill, 16 rows of 4- or 6-bit weights are unpacked into L1 once, then multiplied by every token.
 #pragma once
-#include "lanes.h"
+#include "unpack.h"
 
 enum { PANEL_BLOCKS = MX_PANEL_COLUMNS / MX_BLOCK };
 

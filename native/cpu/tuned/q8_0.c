@@ -1,8 +1,8 @@
 // Q8_0 kernels. Full bytes leave no room for narrow sums or a bias, so the weights stay signed and the activations get
 // 16 bits. A block is two passes: over its first and its last 16 columns, or over all with high then with low bytes.
 #include "activations.h"
-#include "lanes.h"
 #include "tuned.h"
+#include "unpack.h"
 
 enum {
     TOGETHER = 6, // tokens, in decoding

@@ -1,6 +1,6 @@
 // The tuned back ends. Activations are rounded to 8 bits for 4- and 6-bit weights, to 16 for Q8_0, and otherwise not.
-#include "lanes.h"
 #include "tuned.h"
+#include "unpack.h"
 
 static mx_kernel prefill_kernel(mx_storage storage) {
 #if defined(MX_BF16)

@@ -3,8 +3,8 @@
 // They take a quad at a time. In its vectors the 32-bit lanes belong to rows g and g + 8 in turn, so the activations
 // are prepared with every four bytes twice.
 #include "cpu/tuned/activations.h"
-#include "cpu/tuned/lanes.h"
 #include "cpu/tuned/tuned.h"
+#include "cpu/tuned/unpack.h"
 
 enum { TOGETHER = 4 }; // tokens that share one unpacking
 _Static_assert(TOGETHER >= (int)MX_MOST_STREAMS, "streams take the tokens' totals");

@@ -15,11 +15,11 @@ from pathlib import Path
 
 import numpy as np
 
-from mxtile.formats import mapping
 from mxtile.native import library
 from mxtile.native.cpu.binding import BoundOps
 from mxtile.native.cpu.targets import FOLDER, CpuTarget
 from mxtile.native.operands import Weight
+from mxtile.system import mapping
 from tests.fuzzing import judge
 
 CHECKS = (

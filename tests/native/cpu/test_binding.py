@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mxtile.formats.table import MXFP6
+from mxtile.formats.quant.table import MXFP6
 from mxtile.native.cpu.binding import BoundOps, Pool
 from mxtile.native.cpu.targets import best_cpu_target
 from mxtile.native.operands import Buffer

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mxtile.formats.table import BF16, F16, FORMATS, MXFP6, NVFP4
+from mxtile.formats.quant.table import BF16, F16, FORMATS, MXFP6, NVFP4
 from mxtile.native.engine import Limits
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Attention, Embed, Project, Target

@@ -13,13 +13,13 @@ from dataclasses import replace
 import cffi
 import numpy as np
 
-from mxtile.formats.table import FORMATS
+from mxtile.formats.quant.table import FORMATS
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
 from mxtile.native.gpu.arithmetic import Arithmetic
 from mxtile.native.operands import Weight
 from mxtile.native.ops import Embed, Experts
-from mxtile.native.threads import default_threads
+from mxtile.system.threads import default_threads
 from tests.native.gpu.shapes import SHAPES, random_model
 from tests.native.programs import relative_error
 

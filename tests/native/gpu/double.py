@@ -12,10 +12,10 @@ from types import SimpleNamespace
 
 from mxtile.native.backends import BACKENDS
 from mxtile.native.gpu.backend import CudaBackend, GpuBackend, HipBackend
-from mxtile.native.gpu.cuda import CudaDriver
-from mxtile.native.gpu.driver import OUT_OF_MEMORY, C, ffi
-from mxtile.native.gpu.hip import HipDriver
-from mxtile.native.gpu.modules import FOLDER, all_modules
+from mxtile.native.gpu.drivers.cuda import CudaDriver
+from mxtile.native.gpu.drivers.driver import FOLDER, OUT_OF_MEMORY, C, ffi
+from mxtile.native.gpu.drivers.hip import HipDriver
+from mxtile.native.gpu.modules import all_modules
 from mxtile.native.gpu.targets import GFX1100, SM_90
 from tests.native.gpu import code_objects
 from tests.native.gpu.emulation import emulate, guarded, host_kernels, number

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from mxtile.native.build import Artifact, zig
-from mxtile.native.gpu.driver import ffi
+from mxtile.native.gpu.drivers.driver import ffi
 from mxtile.native.gpu.modules import FOLDER
 from mxtile.native.library import LIBRARY_FILE, library_artifact, load
 
@@ -34,7 +34,7 @@ def host_kernels(source, defines):
     def make(folder):
         zig("cc", *flags, "-I", HERE, "-I", FOLDER, source, "-o", folder / LIBRARY_FILE)
 
-    inputs = [source, *sorted(FOLDER.glob("*.h")), *sorted(HERE.glob("*.h"))]
+    inputs = [source, *sorted(FOLDER.rglob("*.h")), *sorted(HERE.glob("*.h"))]
     return ctypes.CDLL(str(Artifact("emulated", inputs, flags, make).get() / LIBRARY_FILE))
 
 

@@ -73,7 +73,7 @@ INLINE uint32_t from_other_row(uint32_t value, uint64_t choices) {
 #define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12 EMULATE_INTEGER_WMMA
 #endif
 
-#include "amd.h"
+#include "vendor/amd.h"
 
 // What the host's compiler calls for amd.h's conversions. A number of 16 bits travels in the low half of a float.
 float __truncsfbf2(float value) { return __builtin_bit_cast(float, (uint32_t)to_bf16(value)); }

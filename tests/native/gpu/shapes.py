@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from mxtile.formats.table import F32
+from mxtile.formats.quant.table import F32
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Attention, Embed, Experts, Gated, KeepOutputs, Norm, Project, Rope, Target
 from mxtile.native.program import Program

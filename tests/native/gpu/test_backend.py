@@ -8,18 +8,19 @@ from itertools import groupby
 import numpy as np
 import pytest
 
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.table import MXFP6
+from mxtile.formats.quant.table import MXFP6
 from mxtile.native import backends
 from mxtile.native.engine import Limits
-from mxtile.native.gpu import cuda, retiling
+from mxtile.native.gpu import retiling
 from mxtile.native.gpu.backend import CudaBackend, HipBackend
-from mxtile.native.gpu.driver import OUT_OF_MEMORY, ffi
+from mxtile.native.gpu.drivers import cuda
+from mxtile.native.gpu.drivers.driver import OUT_OF_MEMORY, ffi
 from mxtile.native.gpu.engine import KEPT_BATCHES, GpuEngine
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.products import Matrix
 from mxtile.native.gpu.retiling import device_bytes, device_size
 from mxtile.native.gpu.targets import GFX1100, GFX1201, SM_89, SM_90
+from mxtile.system.errors import MxtileError
 from tests.native.gpu.double import LAUNCH_FAILED, UNKNOWN, CudaDouble, HipDouble, double_for
 from tests.native.programs import delta_net, ending_in, given, relative_error, run, small_model
 from tests.native.reference import reference_logits

@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 from mxtile.native.build import zig
-from mxtile.native.gpu import driver
-from mxtile.native.gpu.driver import C, ffi
-from mxtile.native.gpu.modules import FOLDER
+from mxtile.native.gpu.drivers import driver
+from mxtile.native.gpu.drivers.driver import FOLDER, C, ffi
 from tests.oracle.required import lacking
 
 TOOLKITS = [Path(ptxas).resolve().parents[1] for ptxas in filter(None, [shutil.which("ptxas")])]

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mxtile.formats.table import F32
+from mxtile.formats.quant.table import F32
 from mxtile.native.gpu.fusion import fuse_norms
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Copy, Gate, KeepOutputs, Norm, Project, Target

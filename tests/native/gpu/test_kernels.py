@@ -5,9 +5,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from mxtile.formats.table import BF16, F16, F32, FORMATS, MXFP6, NVFP4, Q8_0
+from mxtile.formats.quant.table import BF16, F16, F32, FORMATS, MXFP6, NVFP4, Q8_0
 from mxtile.native.engine import Limits
-from mxtile.native.gpu.driver import C
+from mxtile.native.gpu.drivers.driver import C
 from mxtile.native.gpu.targets import SM_90
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Attention, Experts, Gated, Norm, Project, Target

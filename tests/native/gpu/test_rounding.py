@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.table import FORMATS, MXFP6, NVFP4
+from mxtile.formats.quant.table import FORMATS, MXFP6, NVFP4
 from mxtile.native.gpu.arithmetic import Arithmetic
 from mxtile.native.gpu.modules import FORMATS_BY_ACTIVATIONS
 from mxtile.native.gpu.targets import FP8_FORMATS, GFX1100, GFX1201, SM_89, SM_120A, TARGETS
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Experts, Gated, Norm, Project, Target
+from mxtile.system.errors import MxtileError
 from tests.native.gpu.backends import backend_fixture
 from tests.native.gpu.matched import matched_logits
 from tests.native.programs import ending_in, given, run

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mxtile.formats.tokenizer import Tokenizer
+from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.native.backends import select_backend
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import SCALAR

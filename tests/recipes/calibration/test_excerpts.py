@@ -3,9 +3,9 @@ from string import ascii_uppercase
 
 import pytest
 
-from mxtile.formats.errors import MxtileError
 from mxtile.recipes.calibration import excerpts
 from mxtile.recipes.calibration.excerpts import read_excerpts
+from mxtile.system.errors import MxtileError
 
 TEXT = "".join(f"{letter}é€😀\r\n" * 9001 for letter in ascii_uppercase)
 

@@ -3,13 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mxtile.formats.table import FORMATS, BlockFormat
+from mxtile.formats.quant.table import FORMATS, BlockFormat
 from mxtile.native.cpu.targets import TOOL_TARGETS
 from mxtile.native.search.binding import STRIP, ScaleSearch
 from mxtile.recipes.calibration.damping import INPUTS, damp, uninformed
 from mxtile.recipes.calibration.feedback import round_with_feedback
 from mxtile.recipes.calibration.metric import full_metric
-from mxtile.recipes.weight_scale import starting_scale
+from mxtile.recipes.rounding.weight_scale import starting_scale
 
 BLOCK_FORMATS = [format for format in FORMATS.values() if isinstance(format, BlockFormat)]
 

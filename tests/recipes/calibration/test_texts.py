@@ -5,13 +5,13 @@ from string import ascii_uppercase
 import numpy as np
 import pytest
 
-from mxtile.formats.tokenizer_keys import CHAT_TEMPLATE
+from mxtile.formats.tokenizer.keys import CHAT_TEMPLATE
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
 from mxtile.recipes.calibration import texts
 from mxtile.recipes.calibration.texts import Texts
+from mxtile.runtime.generation.sampling import Sampling
 from mxtile.runtime.model import Model
-from mxtile.runtime.sampling import Sampling
 
 
 @pytest.fixture

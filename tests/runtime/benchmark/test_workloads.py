@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from mxtile.formats.table import MXFP6
+from mxtile.formats.quant.table import MXFP6
 from mxtile.native.ops import Attention
 from mxtile.runtime.benchmark.workloads import Workload, token_work, workloads
 from tests.native.programs import delta_net, small_model

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from mxtile.formats.progress import silent
-from mxtile.formats.tokenizer import Tokenizer
+from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
-from mxtile.runtime.generation import Generator
+from mxtile.runtime.generation.generator import Generator
+from mxtile.runtime.generation.sampling import Sampler, Sampling
 from mxtile.runtime.model import Model
-from mxtile.runtime.sampling import Sampler, Sampling
 from mxtile.runtime.sources import open_source
 from mxtile.runtime.speculation.draft_model import MOST_BEHIND, ModelDrafter
 from mxtile.runtime.speculation.drafter import Guess

@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 from gguf import GGMLQuantizationType
 
-from mxtile.formats.errors import MxtileError
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
 from mxtile.runtime import model as model_module
 from mxtile.runtime.model import Model
 from mxtile.runtime.streaming import opening
 from mxtile.runtime.streaming.settings import Streaming
+from mxtile.system.errors import MxtileError
 from tests.foreign_files import requantize
 
 pytestmark = pytest.mark.usefixtures("kilobytes")

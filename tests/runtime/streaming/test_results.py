@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
-from mxtile.formats import uncached
-from mxtile.formats.gguf_reader import open_gguf
+from mxtile.formats.gguf.reader import open_gguf
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
 from mxtile.native.ops import Experts
 from mxtile.runtime.model import Model
 from mxtile.runtime.streaming.settings import Streaming
+from mxtile.system import direct_reader as uncached
 from tests.foreign_files import requantize
 from tests.native.reference import reference_logits
 from tests.tiny_models import write_checkpoint

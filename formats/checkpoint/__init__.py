@@ -1,0 +1,1 @@
+"""Safetensors checkpoints, in a folder or on Hugging Face, quantized or not."""

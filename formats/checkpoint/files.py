@@ -1,0 +1,211 @@
+"""Finds a checkpoint's configuration and weight files, in a folder or on Hugging Face."""
+
+import fnmatch
+import logging
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+
+from mxtile.formats import limits
+from mxtile.formats.checkpoint.quantization_config import QUANTIZATION_CONFIG
+from mxtile.formats.checkpoint.safetensors_file import StoredTensor, list_tensors
+from mxtile.formats.checkpoint.shards import numbered_shards
+from mxtile.formats.settings import Settings
+from mxtile.formats.text import read_json
+from mxtile.system.errors import MxtileError
+from mxtile.system.paths import require_inside, require_regular
+
+if TYPE_CHECKING:
+    from mxtile.formats.checkpoint.hub import Snapshot
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+SMALL_FILES = (
+    CONFIG,
+    INDEX,
+    ADAPTER_CONFIG,
+    QUANTIZATION_CONFIG,
+    "hadamard_packing.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+"""All that is ever read besides the weights."""
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_CACHED_MODEL = re.compile(r"models--.+--(.+)")
+
+log = logging.getLogger(__name__)
+
+
+def _exists(path: Path) -> bool:
+    """A link to nothing is refused: taken for an absent file, it would silently change the model."""
+    if path.is_symlink() and not path.exists():
+        raise MxtileError(
+            f"{path} is a link to {path.readlink()}, which is not there. Download the file again; "
+            "to copy a folder out of the Hugging Face cache, use `cp -rL`"
+        )
+    if path.exists():
+        require_regular(path)
+    return path.exists()
+
+
+def _read_config(folder: Path, snapshot: "Snapshot | None" = None) -> Settings:
+    def has_weights() -> bool:
+        return any(folder.glob("model*.safetensors*")) or bool(snapshot and snapshot.list_tensors(WEIGHTS))
+
+    path = folder / CONFIG
+    present = {name for name in SMALL_FILES if _exists(folder / name)}
+    has_adapter = any(folder.glob("adapter_model.*"))
+    if (has_adapter or ADAPTER_CONFIG in present) and not (CONFIG in present and has_weights()):
+        raise MxtileError(
+            f"{folder} holds a PEFT adapter, not a whole model. Merge it into its base model with peft's "
+            "merge_and_unload(), save that, and quantize the result"
+        )
+    if has_adapter:
+        log.warning("%s also holds a PEFT adapter, which is not applied; peft's merge_and_unload() does that", folder)
+    if CONFIG not in present:
+        raise MxtileError(f"{folder} has no {CONFIG}. Name the folder that holds a checkpoint's config and weights")
+    top = Settings(path, read_json(path))
+    return Settings(path, {**top.values, **top.table("text_config")})
+
+
+def _read_index(folder: Path) -> dict[str, str]:
+    """Which file holds each tensor; empty if the weights are not sharded."""
+    path = folder / INDEX
+    if not path.exists():
+        return {}
+    places = Settings(path, read_json(path)).table("weight_map")
+    if not places or not all(isinstance(file, str) and file.isprintable() for file in places.values()):
+        raise MxtileError(f"{path} has no weight_map from tensor names to file names. Download it again")
+    limits.STORED_TENSORS.check(len(places), path)
+    limits.SHARDS.check(len(files := set(places.values())), path)
+    limits.NAME_LENGTH.check(max(map(len, (*places, *files))), path)
+    for file in sorted(files):
+        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+            raise MxtileError(f"{path} names the shard {file}, which lies outside its folder. Mend the index")
+        require_inside(folder, file)
+    return dict(places)
+
+
+def _weight_files(names: Collection[str], chosen: str | None, where: object) -> list[str]:
+    """Which of a folder's files hold the weights, where no index says so."""
+    found = sorted(name for name in names if name.endswith(".safetensors") and not name.startswith("."))
+    if chosen:
+        return numbered_shards(found, where, chosen) or [chosen]
+    if WEIGHTS in found:
+        return [WEIGHTS]
+    if shards := numbered_shards(found, where):
+        return shards
+    if len(found) > 1:
+        raise MxtileError(f"{where} holds several weight files ({', '.join(found[:3])}). Name the one to use")
+    if found:
+        return found
+    pickles = [name for pattern in ("pytorch_model*.bin", "*.pth", "*.pt") for name in fnmatch.filter(names, pattern)]
+    raise _no_weights(where, min(pickles, default=None))
+
+
+def _no_weights(where: object, pickle: str | None = None) -> MxtileError:
+    found = f"only {pickle}, a pickle, which mxtile never loads" if pickle else f"no {WEIGHTS}"
+    return MxtileError(
+        f"{where} has {found}. Download the safetensors weights, or convert a pytorch_model.bin by loading it in "
+        "transformers and calling save_pretrained()"
+    )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: Settings
+    """config.json, with the keys of its `text_config` brought to the top."""
+    chosen: str | None = None
+    """The weight file that the user named, if any."""
+    snapshot: "Snapshot | None" = None
+
+    def _list_file(self, file: str, download: bool) -> list[StoredTensor] | None:
+        path = self.folder / file
+        if self.snapshot and not path.exists():
+            if not download:
+                return self.snapshot.list_tensors(file)
+            self.snapshot.fetch(file)
+        return list_tensors(path) if _exists(path) else None
+
+    def _unindexed(self, download: bool) -> dict[str, StoredTensor]:
+        names, where = (
+            {path.name for path in self.folder.iterdir()},
+            self.snapshot.name if self.snapshot else self.folder,
+        )
+        if self.snapshot and WEIGHTS not in names:
+            is_whole = not self.snapshot.unreachable and self.snapshot.list_tensors(WEIGHTS) is not None
+            names |= {WEIGHTS} if is_whole else set(self.snapshot.list_files())
+        found: dict[str, StoredTensor] = {}
+        for file in _weight_files(names, self.chosen, where):
+            if (tensors := self._list_file(file, download)) is None:
+                raise _no_weights(where)
+            if twice := next((tensor.name for tensor in tensors if tensor.name in found), None):
+                raise MxtileError(
+                    f"{where}: tensor {twice} is in both {found[twice].path.name} and {file}, and no {INDEX} says "
+                    "which counts. Download that file too"
+                )
+            found |= {tensor.name: tensor for tensor in tensors}
+            limits.STORED_TENSORS.check(len(found), self.folder)
+        return found
+
+    def tensors(self, *, download: bool = True) -> dict[str, StoredTensor]:
+        """Every tensor by name. Without `download`, those that are not yet on this machine cannot be read."""
+        places = _read_index(self.folder)
+        if not places or (self.chosen and self.chosen not in places.values()):
+            return self._unindexed(download)
+        found: dict[str, StoredTensor] = {}
+        for file in sorted(set(places.values())):
+            if (tensors := self._list_file(file, download)) is None:
+                if WEIGHTS not in places.values() and (whole := self._list_file(WEIGHTS, download)):
+                    log.warning("%s lists %s, which is missing, so %s is read", self.folder / INDEX, file, WEIGHTS)
+                    return {tensor.name: tensor for tensor in whole}
+                raise MxtileError(f"{self.folder / file} is missing, though {INDEX} lists it. Download that shard")
+            found |= {tensor.name: tensor for tensor in tensors if places.get(tensor.name, file) == file}
+            limits.STORED_TENSORS.check(len(found), self.folder)
+        if (missing := next((name for name in places if name not in found), None)) is not None:
+            raise MxtileError(
+                f"{self.folder / places[missing]} lacks tensor {missing}, though {INDEX} places it there. "
+                "Download both again"
+            )
+        return found
+
+
+def published_name(folder: Path) -> str | None:
+    """The model's name on Hugging Face, if `folder` is a snapshot in that cache."""
+    match = _CACHED_MODEL.fullmatch(folder.resolve().parent.parent.name)
+    return match[1] if match else None
+
+
+def check_revision(source: str, revision: str | None) -> None:
+    if revision is not None and Path(source).exists():
+        raise MxtileError(f"--revision is for a model on Hugging Face, and {source} is on this machine. Leave it out")
+
+
+def find_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
+    """`source` is a folder, a .safetensors file in one, or a Hugging Face name. No weights are downloaded yet."""
+    path = Path(source)
+    if source and path.is_dir():
+        return Checkpoint(path, _read_config(path))
+    if path.is_file():
+        if path.suffix == ".safetensors":
+            return Checkpoint(path.parent, _read_config(path.parent), path.name)
+        raise MxtileError(f"{path} is not a .safetensors file or a GGUF. Name one of those, or a checkpoint's folder")
+    if not _HUB_NAME.fullmatch(source) or path.suffix in (".safetensors", ".gguf"):
+        raise MxtileError(
+            f"{source}: no such file or folder. Name a checkpoint folder, or a Hugging Face model as OWNER/NAME"
+        )
+    from mxtile.formats.checkpoint.hub import fetch_snapshot
+
+    snapshot = fetch_snapshot(source, revision, SMALL_FILES)
+    return Checkpoint(snapshot.folder, _read_config(snapshot.folder, snapshot), snapshot=snapshot)

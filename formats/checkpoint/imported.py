@@ -1,0 +1,105 @@
+"""Matrices that a checkpoint holds already quantized, on their way to llama.cpp's names and order of rows."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from mxtile.formats import rows
+from mxtile.formats.arrays import Bytes, Floats
+from mxtile.formats.model import Tensor
+from mxtile.formats.quant.layouts import Layout, as_matrices
+from mxtile.formats.quant.scales import header_and_siblings
+from mxtile.formats.quant.table import BlockFormat, PlainFormat
+
+BYTE = PlainFormat("byte", (Layout(gguf_type=-1, unit_bytes=1),))
+"""Lets codes be rearranged as numbers are. It is never decoded or written."""
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A matrix, or experts, exactly in one of our formats."""
+
+    format: BlockFormat
+    codes: Tensor
+    scales: Tensor
+    weight_scales: Floats
+    """[experts, parts]. There are two parts where fused gate and up matrices have a scale each."""
+    input_scales: Floats
+
+
+@dataclass(frozen=True)
+class Imported(rows.RowTensor):
+    """Reads as F32 values."""
+
+    stored_as: str
+    coded: Coded | str
+    """Or why none of our formats holds it exactly."""
+
+
+def imported(values: Tensor, stored_as: str, coded: Coded | str) -> Imported:
+    assert isinstance(values, rows.RowTensor)
+    return Imported(**vars(values), stored_as=stored_as, coded=coded)
+
+
+def rearranged(arrange: Callable[..., Tensor], *tensors: Tensor, part: int = 0) -> Tensor:
+    """`arrange(*tensors)`, which moves rows or blocks, and for quantized ones the same with their codes and scales.
+
+    Several tensors are experts. `part` says which of the fused gate and up matrices results.
+    """
+    values, found = arrange(*tensors), [tensor for tensor in tensors if isinstance(tensor, Imported)]
+    if not found:
+        return values
+    stored_as = " and ".join(sorted({t.stored_as if isinstance(t, Imported) else t.format.name for t in tensors}))
+    if obstacle := next((tensor.coded for tensor in found if isinstance(tensor.coded, str)), None):
+        return imported(values, stored_as, obstacle)
+    coded = [tensor.coded for tensor in found if isinstance(tensor.coded, Coded)]
+    if len(coded) < len(tensors) or len({each.format for each in coded}) > 1:
+        return imported(values, stored_as, "its experts differ in format")
+
+    def joined(scales: Sequence[Floats]) -> Floats:
+        return np.concatenate([each[:, part % each.shape[1], None] for each in scales])
+
+    blocks = arrange(*(each.codes for each in coded)), arrange(*(each.scales for each in coded))
+    scales = joined([each.weight_scales for each in coded]), joined([each.input_scales for each in coded])
+    return imported(values, stored_as, Coded(coded[0].format, *blocks, *scales))
+
+
+def with_columns_reordered(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """As `rows.reorder_columns`. Codes and scales are kept unless that would tear blocks apart."""
+    if isinstance(tensor, Imported) and isinstance(tensor.coded, Coded) and tensor.coded.scales.shape[-1] % len(order):
+        tensor = replace(tensor, coded="its columns are reordered within blocks")
+    return rearranged(partial(rows.reorder_columns, order=order), tensor)
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    values = rows.transpose_experts(tensor)
+    return imported(values, tensor.stored_as, "it is stored transposed") if isinstance(tensor, Imported) else values
+
+
+def as_stored(tensor: Tensor) -> list[Tensor]:
+    """A tensor as a GGUF would hold it, with its siblings. One that tiles cannot hold exactly stays `Imported`."""
+    if not isinstance(tensor, Imported) or isinstance(coded := tensor.coded, str):
+        return [tensor]
+    layout = coded.format.layouts[0]
+    if problem := layout.misfit(tensor.shape):
+        return [replace(tensor, coded=problem)]
+    # Tools give a matrix of zeros the scale 0, which a header cannot hold.
+    empty, height = coded.weight_scales[:, 0] == 0, as_matrices(tensor.shape)[1]
+    weight = np.where(empty, np.float32(1), coded.weight_scales[:, 0])
+    header, siblings = header_and_siblings(tensor.name, tensor.shape, weight, coded.input_scales[:, 0])
+
+    def body(start: int, stop: int) -> Bytes:
+        codes, scales = (part.rows(start, stop).reshape(stop - start, -1) for part in (coded.codes, coded.scales))
+        if empty.any():
+            codes = codes * ~empty[np.arange(start, stop) // height, None]
+        return layout.pack(codes, scales)
+
+    def whole() -> Bytes:
+        slices = rows.slices(0, math.prod(tensor.shape[:-1]), tensor.shape[-1], layout.unit_rows)
+        return np.concatenate([np.frombuffer(header, np.uint8), *(body(*part) for part in slices)])
+
+    stored = tensor.name, tensor.shape, coded.format, layout, whole, body
+    return [rows.RowTensor(*stored, head=header, origins=tensor.origins), *siblings]

@@ -1,0 +1,72 @@
+"""Compares a GGUF with its checksums before it is used, and remembers that it passed until it changes."""
+
+import logging
+import os
+import time
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from mxtile.formats.gguf.checksums import check_model
+from mxtile.formats.gguf.spec import CHECKSUMS_KEY
+from mxtile.formats.model import ModelFile
+from mxtile.system.cache_folder import cache_root
+from mxtile.system.direct_reader import Version
+from mxtile.system.errors import MxtileError
+
+FOLDER = "checked"
+RECORDS = 1 << 16
+"""The folder never holds more. Two paths that share a record are only checked more often."""
+SECOND = 10**9
+FINE_TICK, COARSE_TICK = SECOND // 50, 2 * SECOND
+"""How long a file's times may stand still while it changes, where they have fractions of a second and where not."""
+NOTICEABLE_BYTES = 10**9
+
+log = logging.getLogger(__name__)
+
+
+def _record(model: ModelFile) -> Path:
+    return cache_root() / FOLDER / f"{zlib.crc32(os.fsencode(model.parts[0].resolve())) % RECORDS:04x}"
+
+
+def _states(model: ModelFile) -> list[tuple[int, ...]] | None:
+    """Each part's identity, ending in the time of its last change, which no program can set back as it can the
+    modification time. None if a name no longer leads to the file that was opened."""
+    opened = {tensor.place.file for tensor in model.tensors.values() if tensor.place}
+    with suppress(OSError):
+        found = {path: path.stat() for path in model.parts}
+        if opened <= {Version(path, s.st_ino, s.st_size, s.st_mtime_ns) for path, s in found.items()}:
+            return [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in found.values()]
+    return None
+
+
+def _is_settled(states: Sequence[tuple[int, ...]]) -> bool:
+    """Whether any further change would show in the times."""
+    return all(
+        abs(time.time_ns() - changed) > (FINE_TICK if changed % SECOND else COARSE_TICK) for *_, changed in states
+    )
+
+
+def require_intact(model: ModelFile) -> None:
+    """Reads all of a GGUF that has checksums, unless that was done since it last changed."""
+    if CHECKSUMS_KEY not in model.metadata:
+        return
+    states = _states(model)
+    with suppress(OSError, MxtileError):
+        if states and _record(model).read_bytes() == repr(states).encode():
+            return
+    if model.file_bytes() >= NOTICEABLE_BYTES:
+        log.info("Checking %s against its checksums (once)", model.path)
+    is_settled = states is not None and _is_settled(states)
+    check_model(model)
+    with suppress(OSError, MxtileError):  # Without a cache to write to, the file is checked each time.
+        if is_settled and _states(model) == states:
+            (record := _record(model)).parent.mkdir(parents=True, exist_ok=True)
+            record.write_bytes(repr(states).encode())
+
+
+def forget_check(model: ModelFile) -> None:
+    """For damage that came without a write, as from a failing disk."""
+    with suppress(OSError, MxtileError):
+        _record(model).unlink()

@@ -1,0 +1,92 @@
+"""What a GGUF holds, as plain data: the function behind `mxtile inspect`."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from mxtile.formats import limits
+from mxtile.formats.gguf.spec import (
+    ARCHITECTURE_KEY,
+    CALIBRATION_KEY,
+    CALIBRATION_TOKENS_KEY,
+    FORMAT_VERSION_KEY,
+    RECIPE_NAME_KEY,
+)
+from mxtile.formats.model import ModelFile, TensorInfo, bits_per_weight
+from mxtile.formats.quant.scales import UNCALIBRATED
+from mxtile.system.errors import MxtileError
+
+MAX_SHOWN_ENTRIES = 16
+MAX_SHOWN_CHARACTERS = 1 << 15
+
+
+def describe_tensor(tensor: TensorInfo) -> dict[str, Any]:
+    return {
+        "name": tensor.name,
+        "shape": list(tensor.shape),
+        "format": tensor.format.name,
+        "layout": tensor.layout.name,
+        "bytes": tensor.stored_bytes,
+    }
+
+
+def format_totals(tensors: Collection[TensorInfo]) -> list[dict[str, Any]]:
+    """Each format's share, the largest first."""
+    totals: dict[str, dict[str, Any]] = {}
+    for tensor in tensors:
+        name = tensor.format.name
+        total = totals.setdefault(name, {"format": name, "tensors": 0, "weights": 0, "bytes": 0})
+        total["tensors"] += 1
+        total["weights"] += tensor.weights
+        total["bytes"] += tensor.stored_bytes
+    return sorted(totals.values(), key=lambda total: -total["bytes"])
+
+
+def _with_scales(model: ModelFile, tensor: TensorInfo, despite_damage: bool) -> dict[str, Any]:
+    """A scale is a number, or for experts a list. It is 1 where the format has none."""
+    is_scaled = tensor.layout.header_bytes or model.siblings(tensor.name)
+    if not is_scaled and math.prod(tensor.shape[:-2]) > limits.EXPERTS.most:  # Such as a convolution's kernels.
+        return describe_tensor(tensor) | {"weight_scale": 1.0, "input_scale": 1.0}
+    try:
+        weight, inputs = (scales.tolist() for scales in model.scales(tensor.name))
+    except MxtileError:
+        if not despite_damage:
+            raise
+        weight = inputs = [math.nan]
+    if len(tensor.shape) < 3:
+        weight, inputs = weight[0], inputs[0]
+    return describe_tensor(tensor) | {"weight_scale": weight, "input_scale": inputs}
+
+
+def _abridged(value: Any) -> Any:
+    if isinstance(value, str):
+        return value if len(value) <= MAX_SHOWN_CHARACTERS else {"length": len(value)}
+    if isinstance(value, Sequence | np.ndarray):
+        return list(value) if len(value) <= MAX_SHOWN_ENTRIES else {"length": len(value)}
+    return value
+
+
+def summarize(model: ModelFile, *, despite_damage: bool = False) -> dict[str, Any]:
+    """A scale that cannot be read is an error or, `despite_damage`, NaN."""
+    tensors = model.tensors.values()
+    metadata = {key: _abridged(value) for key, value in model.metadata.items()}
+    listed = [_with_scales(model, tensor, despite_damage) for tensor in tensors]
+    return {
+        "architecture": metadata.get(ARCHITECTURE_KEY),
+        "name": metadata.get("general.name"),
+        "recipe": metadata.get(RECIPE_NAME_KEY),
+        "calibration": {
+            "method": metadata.get(CALIBRATION_KEY),
+            "tokens": metadata.get(CALIBRATION_TOKENS_KEY),
+            "input_scales": any(np.any(np.nan_to_num(t["input_scale"], nan=1) != UNCALIBRATED) for t in listed),
+        },
+        "format_version": metadata.get(FORMAT_VERSION_KEY),
+        "bytes": model.file_bytes(),
+        "weights": sum(tensor.weights for tensor in tensors),
+        "bits_per_weight": bits_per_weight(tensors),
+        "formats": format_totals(tensors),
+        "metadata": metadata,
+        "tensors": listed,
+    }

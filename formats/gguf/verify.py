@@ -1,0 +1,93 @@
+"""Looks for damage in a GGUF's tensor data: the function behind `mxtile inspect --verify`.
+
+Opening the file has already checked that every tensor has a possible shape and lies within it, clear of the others.
+"""
+
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mxtile.formats.arrays import Bytes
+from mxtile.formats.gguf import spec
+from mxtile.formats.gguf.checksums import stored_checksums
+from mxtile.formats.model import ModelFile, Tensor
+from mxtile.formats.progress import Progress, silent
+from mxtile.formats.quant.elements import E4M3
+from mxtile.formats.quant.layouts import HEADER, BlockLayout
+from mxtile.formats.quant.table import BlockFormat, PlainFormat
+from mxtile.formats.rows import slices
+from mxtile.system.mapping import bytes_after
+
+
+@dataclass(frozen=True)
+class Verdict:
+    checksum: str
+    """`match`, `mismatch`, `absent`, or `stale` where another tool rewrote the weights and copied the keys."""
+    problems: list[str]
+
+
+def _bad_numbers(tensor: Tensor, body: Bytes, rows: int) -> Iterator[str]:
+    format, layout = tensor.format, tensor.layout
+    if isinstance(format, PlainFormat):
+        if not np.isfinite(values := format.decode(body)).all():
+            yield "holds NaN or infinity"
+        elif not tensor.weights and values.min() <= 0:
+            yield "holds a scale that is not positive"
+    elif isinstance(format, BlockFormat):
+        assert isinstance(layout, BlockLayout)
+        scales = format.scale.values.take(layout.unpack_scales(body, rows, tensor.shape[-1]))
+        if not np.isfinite(scales).all():
+            yield "has a block scale that is NaN or infinite"
+        elif format.scale is E4M3 and np.signbit(scales).any():
+            yield "has a negative block scale"
+        if format.element is E4M3 and (layout.unpack(body, rows, tensor.shape[-1])[0] & 0x7F).max() == 0x7F:
+            yield "holds NaN"
+
+
+def _bad_scales(model: ModelFile, tensor: Tensor) -> Iterator[str]:
+    if header := tensor.header():
+        for kind, scale in zip(("weight", "input"), HEADER.unpack(header), strict=True):
+            # Other writers may leave a scale at 0, which reads as 1.
+            if not math.isfinite(scale) or (scale <= 0 and spec.FORMAT_VERSION_KEY in model.metadata):
+                yield f"has the {kind} scale {scale:g} in its header"
+    for sibling in model.siblings(tensor.name):
+        experts = math.prod(tensor.shape[:-2])
+        if not isinstance(sibling.format, PlainFormat) or sibling.shape not in ((1,), (experts,)):
+            yield f"has {sibling.name} beside it, which does not hold a scale for each of its {experts} matrices"
+
+
+def _surplus(model: ModelFile) -> Iterator[str]:
+    """mxtile leaves no gaps, so the size of its own files follows from their tensors."""
+    if spec.CHECKSUMS_KEY in model.metadata and len(model.parts) == 1 and model.tensors:
+        alignment = int(model.metadata.get(spec.ALIGNMENT_KEY, spec.DEFAULT_ALIGNMENT))
+        if (after := min(bytes_after(tensor.read()) for tensor in model.tensors.values())) >= alignment:
+            yield f"{after} bytes follow the last tensor"
+
+
+def verify(model: ModelFile, progress: Progress = silent) -> Verdict:
+    """Reads the whole file once."""
+    checksums, problems = stored_checksums(model), list(_surplus(model))
+    listed = set(np.ravel(model.metadata.get(spec.CHECKSUMS_KEY, ())).tolist())
+    mismatch, recognized = False, 0
+    done, total = 0, sum(tensor.stored_bytes for tensor in model.tensors.values())
+    for name, tensor in model.tensors.items():
+        found, checksum = list(_bad_scales(model, tensor)), zlib.crc32(tensor.header())
+        for start, stop in slices(0, math.prod(tensor.shape[:-1]), tensor.shape[-1], tensor.layout.unit_rows):
+            body = tensor.rows(start, stop)
+            found += _bad_numbers(tensor, body, stop - start)
+            checksum, done = zlib.crc32(body.data, checksum), done + body.size
+            progress(done, total, name)
+        if checksums and checksums[name] != checksum:
+            found.append("does not match its checksum")
+            mismatch = True
+        recognized += tensor.stored_bytes * (checksum in listed)
+        problems += [f"tensor {name} {problem}" for problem in dict.fromkeys(found)]
+    if checksums is None:
+        # A damaged header leaves most of the data as its checksums know it. Quantizing again does not.
+        if 2 * recognized < total:
+            return Verdict("stale", problems)
+        return Verdict("mismatch", ["the checksums are for other tensors, so the header is damaged", *problems])
+    return Verdict("mismatch" if mismatch else "match" if checksums else "absent", problems)

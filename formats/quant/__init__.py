@@ -1,0 +1,1 @@
+"""The number formats, and the layouts in which their bytes are stored."""

@@ -1,0 +1,52 @@
+"""llama.cpp's other types, such as the K-quants. There are no kernels for them, but the gguf package decodes them."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from mxtile.formats.arrays import Bytes, Floats
+from mxtile.formats.quant.layouts import Layout
+
+
+@dataclass(frozen=True)
+class ForeignFormat:
+    name: str
+    layouts: tuple[Layout]
+
+    def decode(self, data: Bytes) -> Floats:
+        """The weights in any whole number of blocks."""
+        import gguf
+
+        # As one row, because the package loops in Python over groups of rows.
+        with np.errstate(all="ignore"):
+            values = gguf.dequantize(data.reshape(1, -1), gguf.GGMLQuantizationType(self.layouts[0].gguf_type))
+        return np.asarray(values, np.float32).ravel()
+
+
+def stock_name(gguf_type: int) -> str | None:
+    """llama.cpp's name for a tensor type."""
+    import gguf
+
+    return next((known.name for known in gguf.GGMLQuantizationType if known == gguf_type), None)
+
+
+@cache
+def foreign_format(gguf_type: int) -> ForeignFormat | None:
+    """None if the package cannot decode the type."""
+    import gguf
+
+    if (label := stock_name(gguf_type)) is None:
+        return None
+    columns, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(gguf_type)]
+
+    class Blocks(Layout):
+        name = "ggml"
+        unit_columns = columns
+
+    format = ForeignFormat(label.lower(), (Blocks(gguf_type, size),))
+    try:
+        format.decode(np.zeros(size, np.uint8))  # This also builds an i-quant's tables, before threads share them.
+    except NotImplementedError:
+        return None
+    return format

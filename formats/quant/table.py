@@ -1,0 +1,89 @@
+"""Every format, stated once. The quantizer, the inspector, the engines and their tests are driven from this table."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mxtile.formats.arrays import Bytes, Codes, Floats, Shape
+from mxtile.formats.quant.cpu_layout import Interleaved
+from mxtile.formats.quant.elements import E2M1, E2M3, E4M3, E8M0, HALF, INT8, Element
+from mxtile.formats.quant.ggml_layout import Mxfp4Blocks, Nvfp4Blocks, Q8Blocks
+from mxtile.formats.quant.ggml_types import ForeignFormat
+from mxtile.formats.quant.layouts import BlockLayout, Layout, as_matrices
+from mxtile.formats.quant.tile_layout import DenseTiles, SixBitTiles
+
+
+@dataclass(frozen=True)
+class PlainFormat:
+    """One floating-point number per weight."""
+
+    name: str
+    layouts: tuple[Layout]
+
+    def encode(self, values: ArrayLike) -> Bytes:
+        """Round to nearest, ties to even. A value past the format's range becomes infinity."""
+        floats = np.ascontiguousarray(values, np.float32).ravel()
+        if self.name == "bf16":
+            bits = floats.view(np.uint32)
+            return ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16).view(np.uint8)
+        with np.errstate(over="ignore"):
+            return floats.astype(f"<f{self.layouts[0].unit_bytes}", copy=False).view(np.uint8)
+
+    def decode(self, data: Bytes) -> Floats:
+        if self.name == "bf16":
+            return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+        return data.view(f"<f{self.layouts[0].unit_bytes}").astype(np.float32, copy=False)
+
+
+@dataclass(frozen=True)
+class BlockFormat:
+    """weight = element x block scale x the tensor's (or expert's) weight scale."""
+
+    name: str
+    element: Element
+    block: int
+    scale: Element
+    layouts: tuple[BlockLayout, ...]
+
+    def decode(self, codes: Codes, scales: Codes) -> Floats:
+        """Element x block scale, for codes [rows, columns] and scales [rows, blocks]. It need not be finite."""
+        blocks = self.element.decode(codes).reshape(*scales.shape, self.block)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return (blocks * self.scale.decode(scales)[..., None]).reshape(codes.shape)
+
+
+Format = PlainFormat | BlockFormat | ForeignFormat
+
+F32 = PlainFormat("f32", (Layout(gguf_type=0, unit_bytes=4),))
+F16 = PlainFormat("f16", (Layout(gguf_type=1, unit_bytes=2),))
+BF16 = PlainFormat("bf16", (Layout(gguf_type=30, unit_bytes=2),))
+# Each layout is given its GGUF type, the bytes of a unit and, where it serves several formats, the bits of a code.
+MXFP6 = BlockFormat("mxfp6", E2M3, 32, E8M0, (SixBitTiles(50, 832), Interleaved(1010, 800, 6)))
+NVFP4 = BlockFormat("nvfp4", E2M1, 16, E4M3, (DenseTiles(1000, 576, 4), Interleaved(1011, 576, 4), Nvfp4Blocks(40, 36)))
+MXFP4 = BlockFormat("mxfp4", E2M1, 32, E8M0, (DenseTiles(1001, 544, 4), Interleaved(1012, 544, 4), Mxfp4Blocks(39, 17)))
+MXFP8 = BlockFormat("mxfp8", E4M3, 32, E8M0, (DenseTiles(1002, 1056, 8), Interleaved(1013, 1056, 8)))
+Q8_0 = BlockFormat("q8_0", INT8, 32, HALF, (Q8Blocks(8, 34),))
+
+FORMATS: dict[str, Format] = {f.name: f for f in (MXFP6, NVFP4, MXFP8, MXFP4, Q8_0, BF16, F16, F32)}
+
+GGUF_TYPES: dict[int, tuple[Format, Layout]] = {
+    layout.gguf_type: (f, layout) for f in FORMATS.values() for layout in f.layouts
+}
+
+LAYOUTS = ("tile", "cpu", "ggml")
+"""The default first."""
+
+
+def layout_of(format: Format, name: str) -> Layout:
+    """The layout of that name or, where the format has none, its first."""
+    return next((layout for layout in format.layouts if layout.name == name), format.layouts[0])
+
+
+def decode_body(format: Format, layout: Layout, body: Bytes, shape: Shape) -> Floats:
+    """The values in a tensor's bytes after the header, before the weight scale."""
+    if not isinstance(format, BlockFormat):
+        return format.decode(body).reshape(shape)
+    assert isinstance(layout, BlockLayout)
+    experts, rows, columns = as_matrices(shape)
+    return format.decode(*layout.unpack(body, experts * rows, columns)).reshape(shape)

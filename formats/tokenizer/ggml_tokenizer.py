@@ -1,0 +1,133 @@
+"""Reads llama.cpp's `tokenizer.ggml.*` keys, which are all that most GGUFs say of their tokenizer."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mxtile.formats.model import ModelFile
+from mxtile.formats.tokenizer import keys
+from mxtile.formats.tokenizer.keys import TokenType
+from mxtile.formats.tokenizer.pretokenizers import FALLBACK, SPLITTERS, SYNONYMS, Splitter, as_llama_cpp_runs
+from mxtile.system.errors import MxtileError
+
+ENDINGS = frozenset(
+    ("</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
+)
+"""Special tokens that end a reply, whether or not a key says so."""
+_MISTYPED = ENDINGS - {"</s>"}
+"""Control tokens even where a converter has made them normal ones. To Qwen, `</s>` is a piece of HTML."""
+
+_SENTENCEPIECE_DEFAULTS = {
+    keys.ROLE_IDS["unk_token"]: 0,
+    keys.ROLE_IDS["bos_token"]: 1,
+    keys.ROLE_IDS["eos_token"]: 2,
+    keys.ADD_BOS: True,
+    keys.ADD_SPACE_PREFIX: True,
+}
+_GEMMA4 = "gemma4"
+"""The name of a tokenizer model, and of the splitter that it implies."""
+_BY_MERGES = (keys.BYTE_LEVEL, _GEMMA4)
+_ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+
+log = logging.getLogger(__name__)
+
+
+def _splitter_name(metadata: Mapping[str, Any]) -> str:
+    name = _GEMMA4 if metadata.get(keys.MODEL) == _GEMMA4 else str(metadata.get(keys.PRE) or FALLBACK)
+    return SYNONYMS.get(name, name)
+
+
+def describes_tokenizer(metadata: Mapping[str, Any]) -> bool:
+    """Whether the keys say in full how text is tokenized, and in a way that is implemented here."""
+    kind, name = metadata.get(keys.MODEL), _splitter_name(metadata)
+    return kind == keys.SENTENCEPIECE or (kind in _BY_MERGES and name in SPLITTERS and name != FALLBACK)
+
+
+def is_byte_level(metadata: Mapping[str, Any]) -> bool:
+    """Whether the tokens are spelled in characters that stand for bytes."""
+    splitter = SPLITTERS.get(_splitter_name(metadata), SPLITTERS[FALLBACK])
+    return metadata.get(keys.MODEL) == keys.BYTE_LEVEL and splitter.byte_level
+
+
+def _pipeline(splitter: Splitter, marks_start: bool) -> dict[str, Any]:
+    changes = [{"type": "Replace", "pattern": {"Regex": old}, "content": new} for old, new in splitter.replacements]
+    changes += [{"type": "Lowercase"}] * splitter.lowercase
+    patterns = map(as_llama_cpp_runs, splitter.patterns)
+    cuts = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns]
+    if splitter.byte_level:
+        cuts.append({"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False})
+    elif marks_start:
+        cuts.insert(0, {"type": "Metaspace", "replacement": keys.SPACE_MARK, "prepend_scheme": "first", "split": False})
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": changes} if changes else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": cuts},
+    }
+
+
+def _merging_parts(model: ModelFile, vocab: Mapping[str, int], unknown: str | None) -> dict[str, Any]:
+    metadata = model.metadata
+    if (splitter := SPLITTERS.get(name := _splitter_name(metadata))) is None:
+        raise MxtileError(
+            f"{model.path}: the pre-tokenizer {name} ({keys.PRE}) is not supported. "
+            "Make a file from the model's checkpoint with `mxtile quantize`"
+        )
+    if name == FALLBACK:
+        log.warning("%s does not say how its text is split (%s); using llama.cpp's guess", model.path, keys.PRE)
+    if (scheme := metadata.get(keys.PREPEND_SCHEME, "never")) != "never" and (scheme != "first" or splitter.byte_level):
+        raise MxtileError(f"{model.path}: {keys.PREPEND_SCHEME} = {scheme} is not supported with {name}")
+    pairs = ((merge[: (cut := merge.find(" ", 1))], merge[cut + 1 :]) for merge in metadata[keys.MERGES])
+    merges = [(left, right) for left, right in pairs if left in vocab and right in vocab and left + right in vocab]
+    merging = {"type": "BPE", "vocab": vocab, "merges": merges, "ignore_merges": splitter.ignores_merges}
+    if name == "soprano" and unknown:
+        merging |= {"vocab": {**vocab, unknown: metadata[keys.ROLE_IDS["unk_token"]]}, "unk_token": unknown}
+    elif not splitter.byte_level:
+        merging["byte_fallback"] = "<0x00>" in vocab
+    return _pipeline(splitter, scheme == "first") | {"model": merging}
+
+
+def tokenizer_source(model: ModelFile) -> dict[str, Any]:
+    """The keys in the shape of a tokenizer.json. For SentencePiece the model has `scores`, by token, for merges."""
+    metadata = model.metadata
+    if keys.TOKENS not in metadata:
+        raise MxtileError(f"{model.path} holds no tokenizer. Make the file from a checkpoint with `mxtile quantize`")
+    if (kind := metadata.get(keys.MODEL)) not in (*_BY_MERGES, keys.SENTENCEPIECE):
+        raise MxtileError(
+            f"{model.path}: the tokenizer model {kind} is not supported, only {' and '.join(_BY_MERGES)} (BPE) "
+            f"and {keys.SENTENCEPIECE} (SentencePiece)"
+        )
+    tokens = list(metadata[keys.TOKENS])
+
+    def by_token(key: str, default: int) -> list[Any]:
+        if (values := np.asarray(metadata.get(key, [default] * len(tokens)), float)).size < len(tokens):
+            raise ValueError(f"{key} has fewer entries than there are tokens")
+        return list(values[: len(tokens)].tolist())
+
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    vocab, added = {}, []
+    for index, (token, role) in enumerate(zip(tokens, by_token(keys.TOKEN_TYPES, TokenType.NORMAL), strict=True)):
+        if token and (role in _ADDED or (role == TokenType.NORMAL and token in _MISTYPED)):
+            special = role != TokenType.USER_DEFINED or token in ENDINGS
+            added.append({"id": index, "content": token, "special": special, **flags})
+        elif token and role != TokenType.UNUSED:
+            vocab[token] = index
+    source = {"version": "1.0", "added_tokens": added, "normalizer": None, "decoder": None}
+    if kind in _BY_MERGES:
+        unknown = dict(enumerate(tokens)).get(metadata.get(keys.ROLE_IDS["unk_token"], -1))
+        return source | _merging_parts(model, vocab, unknown)
+    scores = by_token(keys.SCORES, 0)
+    return source | {"model": {"vocab": vocab, "scores": {token: scores[index] for token, index in vocab.items()}}}
+
+
+def with_defaults(metadata: Mapping[str, Any], names: Mapping[int, str]) -> dict[str, Any]:
+    """Adds what llama.cpp assumes where a key is absent, and drops the roles of ids that `names` has no token for."""
+    defaults: Mapping[str, Any] = _SENTENCEPIECE_DEFAULTS
+    if metadata[keys.MODEL] in _BY_MERGES:
+        name = _splitter_name(metadata)
+        defaults = {keys.ADD_BOS: SPLITTERS[name].adds_bos}
+        metadata = {**metadata, keys.ADD_SPACE_PREFIX: metadata.get(keys.PREPEND_SCHEME) == "first"}
+        metadata |= {keys.ADD_BOS: True} if name == _GEMMA4 else {}  # llama.cpp overrules the key.
+    endings = [index for index, token in names.items() if token in ENDINGS]
+    found = {**defaults, keys.STOP_IDS: endings, **metadata}
+    return {key: value for key, value in found.items() if key not in keys.ROLE_IDS.values() or value in names}

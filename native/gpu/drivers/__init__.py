@@ -1,0 +1,1 @@
+"""The vendors' driver libraries, loaded at run time."""

@@ -1,0 +1,63 @@
+"""One GPU of either vendor: what it is, and the kernels loaded on it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from mxtile.native.bundles import get_all
+from mxtile.native.gpu.batches import Batch
+from mxtile.native.gpu.drivers.driver import Driver, ffi
+from mxtile.native.gpu.launches import Launch
+from mxtile.native.gpu.modules import Module
+from mxtile.native.gpu.targets import GpuTarget
+
+
+class Device(ABC):
+    """Its context and modules last as long as the process."""
+
+    name: str
+    target: GpuTarget
+    is_targets_own: bool
+    """Whether it is the very kind of card that its target is named after."""
+    multiprocessors: int
+    shared_limit: int
+    batch_type: ClassVar[type[Batch]]
+    overlaps = False
+    """Whether a kernel may start before the one before has ended."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self._modules: dict[Module, Any] = {}
+        self._kernels: dict[tuple[Module, str], Any] = {}
+
+    @abstractmethod
+    def enter(self) -> None:
+        """Makes this the calling thread's GPU."""
+
+    @abstractmethod
+    def enqueue(self, stream: Any, launch: Launch, follows_kernel: bool) -> None:
+        """One that follows a kernel may start early. The first is the one that waits for the copies before it."""
+
+    def _find_kernel(self, module: Any, name: str) -> Any:
+        return self.driver.get("find_kernel", "void *", module, name.encode())
+
+    def free_memory(self) -> tuple[int, int]:
+        """Bytes free, and bytes in all."""
+        sizes = ffi.new("size_t[2]")
+        self.driver.call("memory_sizes", sizes, sizes + 1)
+        return sizes[0], sizes[1]
+
+    def load(self, launches: Iterable[Launch]) -> None:
+        """Builds and loads what they need. It takes device memory, and cannot happen while a graph is recorded."""
+        wanted = dict.fromkeys((launch.module, launch.kernel) for launch in launches)
+        missing = list(dict.fromkeys(module for module, _ in wanted if module not in self._modules))
+        for module, folder in zip(missing, get_all([m.artifact(self.target) for m in missing]), strict=True):
+            # The runtime may read the image again when a kernel first runs, so it is kept.
+            image = ffi.new("char[]", (folder / module.file(self.target)).read_bytes())
+            self._modules[module] = self.driver.get("load_module", "void *", image), image
+        for module, name in wanted:
+            if (module, name) not in self._kernels:
+                self._kernels[module, name] = self._find_kernel(self._modules[module][0], name)
+
+    def _kernel(self, launch: Launch) -> Any:
+        return self._kernels[launch.module, launch.kernel]

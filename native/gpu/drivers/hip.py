@@ -1,0 +1,71 @@
+"""AMD GPUs, through the HIP runtime."""
+
+from typing import Any, ClassVar
+
+from mxtile.native.gpu.batches import Batch
+from mxtile.native.gpu.drivers.device import Device
+from mxtile.native.gpu.drivers.driver import COMMON_CALLS, C, Driver, ffi
+from mxtile.native.gpu.launches import Launch
+from mxtile.native.gpu.targets import AMD_TARGETS, GpuTarget
+from mxtile.system.errors import MxtileError
+
+OLDEST_RUNTIME = 6, 1
+"""6.0 cannot read the arguments of a kernel that sizes its shared memory at the launch."""
+RELATIVES = {"gfx1101": "11.0.0", "gfx1102": "11.0.0", "gfx1200": "12.0.1"}
+"""Cards with a target's instructions, and the version under which the runtime takes that target's code for them."""
+
+
+class HipDriver(Driver):
+    title = "HIP runtime"
+    symbols: ClassVar[dict[str, str]] = {function: names[1] for function, names in COMMON_CALLS.items()}
+
+    def _status_name(self, status: int) -> str | None:
+        name = self._library.hipGetErrorName(status)
+        return str(ffi.string(name).decode()) if name else None
+
+
+def _text(characters: Any) -> str:
+    return str(ffi.string(characters).decode(errors="replace"))
+
+
+def _architecture(properties: Any) -> str:
+    """Without the features that may follow it, as in `gfx90a:xnack-`."""
+    return _text(properties.gcnArchName).partition(":")[0]
+
+
+class HipDevice(Device):
+    """The first GPU that the runtime shows and that has a target: a processor's own graphics often comes before it."""
+
+    is_targets_own = True
+    batch_type = Batch
+    """Not a graph: ROCm 7.2 is reported to replay large ones with stale inputs."""
+
+    def __init__(self, library: Any, target: GpuTarget | None = None) -> None:
+        super().__init__(driver := HipDriver(library))
+        driver.call("hipInit", 0)
+        if (version := divmod(driver.get("hipRuntimeGetVersion", "int") // 100_000, 100)) < OLDEST_RUNTIME:
+            raise MxtileError(
+                "the HIP runtime is {}.{}, and {}.{} or later is needed".format(*version, *OLDEST_RUNTIME)
+            )
+        cards = [ffi.new("hipDeviceProp_tR0600 *") for _ in range(driver.get("hipGetDeviceCount", "int"))]
+        for index, card in enumerate(cards):
+            driver.call("hipGetDevicePropertiesR0600", card, index)
+        targets = {candidate.name: candidate for candidate in ([target] if target else AMD_TARGETS)}
+        usable = [at for at, card in enumerate(cards) if _architecture(card) in targets and card.warpSize == C.WARP]
+        if not usable:
+            found = ", ".join(f"{_text(card.name)} is {_architecture(card)}" for card in cards) or "there is no AMD GPU"
+            versions = [RELATIVES[name] for name in map(_architecture, cards) if name in RELATIVES]
+            advice = f" (HSA_OVERRIDE_GFX_VERSION={versions[0]} may do)" if versions and not target else ""
+            raise MxtileError(f"{found}, and the kernels need {' or '.join(targets)}{advice}")
+        self._index, card = usable[0], cards[usable[0]]
+        self.name, self.target = _text(card.name), targets[_architecture(card)]
+        self.multiprocessors, self.shared_limit = card.multiProcessorCount, card.sharedMemPerBlock
+
+    def enter(self) -> None:
+        self.driver.call("hipSetDevice", self._index)
+
+    def enqueue(self, stream: Any, launch: Launch, follows_kernel: bool) -> None:
+        assert not launch.together
+        grid, block = launch.shape
+        shape = *grid, *block, launch.shared_bytes
+        self.driver.call("hipModuleLaunchKernel", self._kernel(launch), *shape, stream, launch.parameters, ffi.NULL)

@@ -1,0 +1,69 @@
+// How a link is dealt out: a run of groups to each block, and a stretch of their chunks to each warp.
+// A chunk is a few neighbouring tiles of one strip.
+#pragma once
+#include "../routing.h"
+#include "../weights/weights.h"
+#include "groups.h"
+
+enum {
+    FITTING_TILES = STREAM_CHUNK < TILE_BYTES ? 1 : STREAM_CHUNK / TILE_BYTES,
+    CHUNK_TILES = FITTING_TILES < (int)STREAM_MAX_TILES ? FITTING_TILES : STREAM_MAX_TILES,
+};
+
+INLINE int tiles_in(int columns) { return divide_up(columns, TILE_COLUMNS); }
+
+INLINE int parts_of_group(const Product *product) {
+    return product->use_of_experts == EXPERTS_FAN_IN ? product->routing.top_k : 1 + product->paired;
+}
+
+INLINE Strip describe_strip(const Product *product, const int *chosen, unsigned group, int part) {
+    // When fanning out, the groups repeat for each chosen expert.
+    int rank = product->use_of_experts == EXPERTS_FAN_OUT ? group / strips_in(product->matrices[0]) : 0;
+    bool fans_in = product->use_of_experts == EXPERTS_FAN_IN;
+    Place place = locate(product, group - rank * strips_in(product->matrices[0]), part);
+    int expert = product->use_of_experts == EXPERTS_NONE ? 0 : chosen[fans_in ? part : rank];
+    return (Strip){
+        .start = strip_start(place.matrix, expert, place.row, product->source.width),
+        .bias = place.matrix.bias ? place.matrix.bias + place.row : NULL,
+        .out = place.matrix.out + rank * place.matrix.rows + place.row,
+        .rows = smaller(place.matrix.rows - place.row, TILE_ROWS),
+        .all_rows = place.matrix.rows,
+        .scale = place.matrix.scales + expert,
+        .columns = product->source.width,
+        .source_row = fans_in ? part : 0,
+    };
+}
+
+// By one warp.
+INLINE void deal_link(StreamNotes *notes, const Product *product, int link, int first_strip) {
+    const int first_group = (unsigned)product->groups * block_index(X) / block_count(X);
+    const int groups = (unsigned)product->groups * (block_index(X) + 1) / block_count(X) - first_group;
+    const int parts = parts_of_group(product), strips = groups * parts;
+    const unsigned chunks = divide_up(tiles_in(product->source.width), CHUNK_TILES);
+    const unsigned stretch = divide_up(strips * chunks, warp_count()), begin = lane_index() * stretch;
+    if (lane_index() == 0)
+        notes->groups[link] = groups;
+    if (lane_index() < warp_count())
+        notes->stretches[link][lane_index()] = (Stretch){first_strip + begin / chunks, begin % chunks * CHUNK_TILES,
+                                                         smaller(stretch, strips * chunks - begin)};
+    ROLLED
+    for (unsigned index = lane_index(); (int)index < strips; index += WARP) {
+        Strip strip = describe_strip(product, notes->chosen, first_group + index / parts, index % parts);
+        strip.first_warp = index * chunks / stretch, strip.last_warp = ((index + 1) * chunks - 1) / stretch;
+        notes->strips[first_strip + index] = strip;
+    }
+}
+
+// By one warp. The part that waits for memory, and so comes after the weights have been asked for.
+INLINE void complete_link(StreamNotes *notes, const Product *product, int link, int first_strip) {
+    ROLLED
+    for (int index = lane_index(); index < notes->groups[link] * parts_of_group(product); index += WARP) {
+        Strip *strip = &notes->strips[first_strip + index];
+        if (strip->bias)
+            prefetch(strip->bias);
+        strip->factor = *strip->scale;
+        if (product->use_of_experts == EXPERTS_FAN_IN)
+            strip->factor *=
+                expert_share(notes->chosen, product->routing.router, product->routing.top_k, strip->source_row);
+    }
+}

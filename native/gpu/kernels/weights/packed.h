@@ -1,0 +1,190 @@
+// weights.h for the products that take records. A lane loads its part of a tile as it is packed, and turns it into
+// bytes a block at a time, in the order of a square's a.
+#pragma once
+#include "../vendor/mma.h"
+#include "tiles.h"
+
+enum { LANE_COLUMNS = 8, PAIR_DISTANCE = 4 };
+#include "shares.h"
+
+enum {
+    BLOCK = TILE_COLUMNS / TILE_BLOCKS,
+    IS_SHORT = BLOCK == 16,
+    BLOCK_RUNS = BLOCK / ROW_LANES / 4, // a run is four neighbouring columns of one row
+    LANE_WORDS = CODE_BYTES / WARP / 4,
+    EACH_BYTE = 0x01010101,
+};
+
+typedef struct {
+    uint32_t words[LANE_WORDS];
+    uint32_t scales[LANE_ROWS]; // a row's, the first block's lowest
+} Packed;
+
+// Where in its block a run of the lane `part` of a row starts.
+INLINE int run_column(int part, int run) {
+    return RDNA || (CODE_BITS == 4 && !IS_SHORT) ? 4 * (BLOCK_RUNS * part + run) : 4 * (ROW_LANES * run + part);
+}
+
+INLINE uint32_t load_scales(const uint8_t *tile, int index) {
+    const uint8_t *scales = tile + CODE_BYTES;
+    return TILE_BLOCKS * SCALE_BYTES == 4 ? ((const Word *)scales)[index]
+           : SCALE_BYTES                  ? ((const Half *)scales)[index]
+                                          : 0;
+}
+
+INLINE Packed load_packed(const uint8_t *tile) {
+    Packed packed;
+#if RDNA
+    typedef uint32_t Pair __attribute__((ext_vector_type(2), may_alias));
+    UNROLL
+    for (int plane = 0; plane < LANE_WORDS / 2; plane++) {
+        const Pair pair = ((const Pair *)tile)[plane * WARP + lane_index()];
+        packed.words[2 * plane] = pair.x, packed.words[2 * plane + 1] = pair.y;
+    }
+    packed.scales[0] = load_scales(tile, lane_row(0));
+#elif defined(FORMAT_MXFP6)
+    enum { FRAGMENT_WORDS = TILE_BYTES / 8 };
+    const Word *words = (const Word *)tile, *scales = words + 3 * WARP + lane_row(0);
+    UNROLL
+    for (int i = 0; i < LANE_WORDS; i++)
+        packed.words[i] = words[i / 3 * FRAGMENT_WORDS + 3 * lane_index() + i % 3];
+    UNROLL
+    for (int lower = 0; lower < 2; lower++)
+        packed.scales[lower] = permute(scales[0], scales[FRAGMENT_WORDS], 0x40 + 0x11 * lower);
+#else
+    UNROLL
+    for (int at = 0; at < LANE_WORDS; at += 4) {
+        const Words *lanes = (const Words *)tile + at / 4 * WARP;
+        UNROLL
+        for (int i = 0; i < 4; i++) {
+#if defined(FORMAT_NVFP4) && !defined(ACTIVATIONS_FP4)
+            // The tile gives each block to two of a row's lanes. Without its own instruction, all four must share it.
+            const Words *pair = lanes + 4 * lane_row(0) + lane_part() / 2;
+            packed.words[i] = permute(pair[0][i], pair[2][i], lane_part() % 2 ? 0x7632 : 0x5410);
+#else
+            packed.words[at + i] = lanes[lane_index()][i];
+#endif
+        }
+    }
+    UNROLL
+    for (int lower = 0; lower < 2; lower++)
+        packed.scales[lower] = load_scales(tile, 2 * lane_row(0) + lower);
+#endif
+    return packed;
+}
+
+INLINE float packed_scale(const Packed *packed, int block, int lower) {
+#if HAS_TILES
+    return scale_value(packed->scales[lower] >> 8 * block & 0xFF);
+#else
+    return SCALE_BYTES ? widen_f16(packed->scales[lower] >> 16 * block) : 1;
+#endif
+}
+
+// Below, `word` counts through a block's runs in the order of a square's a.
+
+INLINE uint32_t e2m3_bytes(const Packed *packed, int block, int word) {
+    const uint32_t *three = packed->words + 3 * block;
+    // The run's bits 0 to 15 go into the low half and 8 to 23 into the high, which leaves two codes in each.
+    const int first = 3 * word / 4, byte = 3 * word % 4;
+    uint32_t halves = permute(three[first], three[smaller(first + 1, 2)], 0x2110 + 0x1111 * byte);
+    halves = permute(halves, halves >> 4, 0x7610);
+    return (halves & 0x003F003F) | (halves << 2 & 0x3F003F00);
+}
+
+// Each E2M1 picks a byte from the table for its sign.
+INLINE uint32_t look_up_e2m1(const Packed *packed, int block, int word, uint64_t positive, uint64_t negative) {
+    const int run = block * BLOCK_RUNS + word / LANE_ROWS;
+    const uint32_t codes = packed->words[a_word(word % LANE_ROWS, run / 2)] >> run % 2 * 16, sizes = codes & 0x7777;
+    return permute(permute(positive, positive >> 32, sizes), permute(negative, negative >> 32, sizes),
+                   0x3210 | (codes >> 1 & 0x4444));
+}
+
+// The elements over INTEGER_UNIT.
+#define INTEGER_UNIT (CODE_BITS == 6 ? 0.125f : CODE_BITS == 4 ? 0.5f : 1)
+
+INLINE uint32_t integer_bytes(const Packed *packed, int block, int word) {
+    if (CODE_BITS == 4)
+        return look_up_e2m1(packed, block, word, 0x0C08060403020100, 0xF4F8FAFCFDFEFF00);
+    // Eight times the magnitude m is m, plus what m has beyond 16, plus twice what it has beyond 24.
+    const uint32_t codes = e2m3_bytes(packed, block, word), sixteens = codes & 16 * EACH_BYTE;
+    const uint32_t past_16 = codes & (sixteens - (sixteens >> 4)), eights = past_16 & 8 * EACH_BYTE;
+    const uint32_t sizes = (codes & 31 * EACH_BYTE) + past_16 + 2 * (past_16 & (eights - (eights >> 3)));
+    // A negative one goes through 128 - size, which carries into no other byte.
+    const uint32_t signs = codes >> 5 & EACH_BYTE;
+    return ((sizes ^ signs * 0x7F) + signs) ^ signs << 7;
+}
+
+// As E4M3s, over FP8_UNIT: an E2M3 with two more bits of exponent is 64 times smaller, subnormal or not.
+#define FP8_UNIT (CODE_BITS == 6 ? 64.0f : 1)
+
+INLINE uint32_t fp8_bytes(const Packed *packed, int block, int word) {
+    if (CODE_BITS == 4)
+        return look_up_e2m1(packed, block, word, 0x4C4844403C383000, 0xCCC8C4C0BCB8B080);
+    if (CODE_BITS == 8)
+        return packed->words[4 * block + word];
+    const uint32_t codes = e2m3_bytes(packed, block, word);
+    return (codes & 31 * EACH_BYTE) | (codes << 2 & 128u * EACH_BYTE);
+}
+
+INLINE float e4m3_value(uint32_t byte) {
+    return from_bits((uint32_t)(int8_t)byte << 20 & 0x87F00000) * exact_power(-E4M3_EXPONENT);
+}
+
+INLINE Words block_bytes(const Packed *packed, int block, uint32_t bytes(const Packed *, int, int)) {
+    Words words = 0;
+    UNROLL
+    for (int word = 0; word < BLOCK_RUNS * LANE_ROWS; word++)
+        words[word] = bytes(packed, block, word);
+    return words;
+}
+
+#if BLOCK_SCALED
+// The scales of the row that this lane answers for in a block-scaled instruction.
+INLINE uint32_t instruction_scales(const Packed *packed) {
+    return lane_part() % 2 ? packed->scales[1] : packed->scales[0];
+}
+#endif
+
+#ifdef ACTIVATIONS_BF16
+// A run's weights over INTEGER_UNIT, exactly.
+INLINE Quad run_values(const Packed *packed, int block, int run) {
+    const uint32_t *words = packed->words + (block * BLOCK_RUNS + run) * CODE_BITS / 8;
+    Quad values;
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+#if defined(FORMAT_F32)
+        values[i] = from_bits(words[i]);
+#elif defined(FORMAT_F16)
+        values[i] = widen_f16(words[i / 2] >> i % 2 * 16);
+#elif defined(FORMAT_BF16)
+        values[i] = from_bits(words[i / 2] >> i % 2 * 16 << 16);
+#elif defined(FORMAT_MXFP8)
+        values[i] = e4m3_value(words[0] >> 8 * i);
+#else
+        values[i] = (int8_t)((CODE_BITS == 8 ? words[0] : integer_bytes(packed, block, run)) >> 8 * i);
+#endif
+    }
+    return values * packed_scale(packed, block, 0);
+}
+
+INLINE void read_row(float *out, Matrix matrix, int row, int columns, float factor) {
+    const uint8_t *strip = strip_start(matrix, 0, row, columns);
+    if (lane_row(0) != row % TILE_ROWS)
+        return;
+    for (int tile = warp_index(); tile < divide_up(columns, TILE_COLUMNS); tile += warp_count()) {
+        const Packed packed = load_packed(strip + (size_t)tile * TILE_BYTES);
+        UNROLL
+        for (int run = 0; run < TILE_BLOCKS * BLOCK_RUNS; run++) {
+            const int block = run / BLOCK_RUNS;
+            const int first = tile * TILE_COLUMNS + block * BLOCK + run_column(lane_part(), run % BLOCK_RUNS);
+            const Quad values = run_values(&packed, block, run % BLOCK_RUNS) * INTEGER_UNIT * factor;
+            UNROLL
+            for (int i = 0; i < 4; i++) {
+                if (first + i < columns)
+                    out[first + i] = values[i];
+            }
+        }
+    }
+}
+#endif

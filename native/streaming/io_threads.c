@@ -1,0 +1,193 @@
+#include "io_threads.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+struct mx_lanes {
+    pthread_mutex_t lock; // for all below
+    pthread_cond_t queued, ended;
+    mx_load *first, **end; // those with a matrix that nobody has begun
+    int reading, started;
+    int64_t finished, bytes_read;
+    double reading_since, reading_seconds;
+    mx_fault fault;
+    bool closing;
+    pthread_t threads[];
+};
+
+double mx_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
+static size_t whole_sectors(size_t bytes) { return (bytes + MX_SECTOR - 1) / MX_SECTOR * MX_SECTOR; }
+
+// A matrix is read with the rest of its first and last sectors, and used where it lands.
+static size_t room_before(const mx_layer *layer, int matrix) {
+    size_t bytes = 0;
+    for (int i = 0; i < matrix; i++)
+        bytes += whole_sectors(layer->matrices[i].bytes) + MX_SECTOR;
+    return bytes;
+}
+
+size_t mx_slot_bytes(const mx_layer *layer) { return room_before(layer, MX_EXPERT_MATRICES); }
+
+static int64_t offset_of(const mx_load *load, int matrix) {
+    const mx_extent *extent = &load->layer->matrices[matrix];
+    return extent->offset + (int64_t)load->expert * extent->bytes;
+}
+
+const uint8_t *mx_loaded_matrix(const mx_load *load, int matrix) {
+    return load->memory + room_before(load->layer, matrix) + offset_of(load, matrix) % MX_SECTOR;
+}
+
+static mx_fault read_matrix(const mx_load *load, int matrix, size_t *done) {
+    const mx_extent *extent = &load->layer->matrices[matrix];
+    size_t lead = offset_of(load, matrix) % MX_SECTOR, needed = lead + extent->bytes;
+    int64_t start = offset_of(load, matrix) - lead;
+    uint8_t *to = load->memory + room_before(load->layer, matrix);
+    for (*done = 0; *done < needed;) {
+        size_t from = extent->is_direct ? *done / MX_SECTOR * MX_SECTOR : *done;
+        ssize_t got = pread(extent->file, to + from, whole_sectors(needed) - from, start + from);
+        if (got < 0 && errno == EINTR)
+            continue;
+        if (got < 0 || from + got <= *done)
+            return (mx_fault){got < 0 ? errno : MX_ENDS_EARLY, extent->file, start + *done};
+        *done = from + got;
+    }
+#if defined(POSIX_FADV_DONTNEED)
+    if (!extent->is_direct)
+        posix_fadvise(extent->file, start, whole_sectors(needed), POSIX_FADV_DONTNEED);
+#endif
+    return (mx_fault){0};
+}
+
+static void unlink_load(mx_lanes *lanes, mx_load **link) {
+    if (!(*link = (*link)->next))
+        lanes->end = link;
+}
+
+static void *serve(void *argument) {
+    mx_lanes *lanes = argument;
+    pthread_mutex_lock(&lanes->lock);
+    while (!lanes->closing) {
+        mx_load *load = lanes->first;
+        if (!load || lanes->fault.error) {
+            pthread_cond_wait(&lanes->queued, &lanes->lock);
+            continue;
+        }
+        int matrix = load->begun++;
+        if (load->begun == MX_EXPERT_MATRICES)
+            unlink_load(lanes, &lanes->first);
+        if (!lanes->reading++)
+            lanes->reading_since = mx_seconds();
+        pthread_mutex_unlock(&lanes->lock);
+
+        size_t bytes;
+        mx_fault fault = read_matrix(load, matrix, &bytes);
+
+        pthread_mutex_lock(&lanes->lock);
+        lanes->bytes_read += bytes;
+        if (!--lanes->reading)
+            lanes->reading_seconds += mx_seconds() - lanes->reading_since;
+        if (fault.error && !lanes->fault.error)
+            lanes->fault = fault;
+        bool is_last = !fault.error && atomic_fetch_sub(&load->unfinished, 1) == 1;
+        lanes->finished += is_last;
+        if (is_last || fault.error)
+            pthread_cond_signal(&lanes->ended);
+    }
+    pthread_mutex_unlock(&lanes->lock);
+    return NULL;
+}
+
+void mx_start_load(mx_lanes *lanes, mx_load *load) {
+    pthread_mutex_lock(&lanes->lock);
+    load->begun = 0;
+    load->next = NULL;
+    atomic_store(&load->unfinished, MX_EXPERT_MATRICES);
+    *lanes->end = load;
+    lanes->end = &load->next;
+    pthread_mutex_unlock(&lanes->lock);
+    for (int i = 0; i < MX_EXPERT_MATRICES; i++)
+        pthread_cond_signal(&lanes->queued);
+}
+
+bool mx_cancel_load(mx_lanes *lanes, mx_load *load) {
+    pthread_mutex_lock(&lanes->lock);
+    bool is_untouched = !load->begun;
+    if (is_untouched) {
+        mx_load **link = &lanes->first;
+        while (*link != load)
+            link = &(*link)->next;
+        unlink_load(lanes, link);
+        atomic_store(&load->unfinished, 0);
+    }
+    pthread_mutex_unlock(&lanes->lock);
+    return is_untouched;
+}
+
+int64_t mx_finished_loads(mx_lanes *lanes) {
+    pthread_mutex_lock(&lanes->lock);
+    int64_t finished = lanes->finished;
+    pthread_mutex_unlock(&lanes->lock);
+    return finished;
+}
+
+bool mx_wait_for_load(mx_lanes *lanes, int64_t finished) {
+    pthread_mutex_lock(&lanes->lock);
+    while (lanes->finished == finished && !lanes->fault.error)
+        pthread_cond_wait(&lanes->ended, &lanes->lock);
+    bool is_sound = !lanes->fault.error;
+    pthread_mutex_unlock(&lanes->lock);
+    return is_sound;
+}
+
+mx_fault mx_lanes_fault(mx_lanes *lanes) {
+    pthread_mutex_lock(&lanes->lock);
+    mx_fault fault = lanes->fault;
+    pthread_mutex_unlock(&lanes->lock);
+    return fault;
+}
+
+void mx_count_reads(mx_lanes *lanes, mx_tally *tally) {
+    pthread_mutex_lock(&lanes->lock);
+    tally->bytes_read = lanes->bytes_read;
+    tally->reading_seconds = lanes->reading_seconds + (lanes->reading ? mx_seconds() - lanes->reading_since : 0);
+    pthread_mutex_unlock(&lanes->lock);
+}
+
+mx_lanes *mx_lanes_open(int count) {
+    mx_lanes *lanes = calloc(1, sizeof *lanes + count * sizeof *lanes->threads);
+    if (!lanes)
+        return NULL;
+    lanes->end = &lanes->first;
+    pthread_mutex_init(&lanes->lock, NULL);
+    pthread_cond_init(&lanes->queued, NULL);
+    pthread_cond_init(&lanes->ended, NULL);
+    for (; lanes->started < count; lanes->started++) {
+        if (pthread_create(&lanes->threads[lanes->started], NULL, serve, lanes)) {
+            mx_lanes_close(lanes);
+            return NULL;
+        }
+    }
+    return lanes;
+}
+
+void mx_lanes_close(mx_lanes *lanes) {
+    pthread_mutex_lock(&lanes->lock);
+    lanes->closing = true;
+    pthread_cond_broadcast(&lanes->queued);
+    pthread_mutex_unlock(&lanes->lock);
+    for (int i = 0; i < lanes->started; i++)
+        pthread_join(lanes->threads[i], NULL);
+    pthread_cond_destroy(&lanes->queued);
+    pthread_cond_destroy(&lanes->ended);
+    pthread_mutex_destroy(&lanes->lock);
+    free(lanes);
+}

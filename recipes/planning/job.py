@@ -1,0 +1,191 @@
+"""What `quantize` is asked to do, and all that can be checked of it before the long work."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mxtile.formats.arrays import Floats
+from mxtile.formats.checkpoint.files import SMALL_FILES, published_name
+from mxtile.formats.gguf.checksums import ChecksumGuard
+from mxtile.formats.gguf.imatrix import read_importance
+from mxtile.formats.model import ModelFile
+from mxtile.formats.quant.table import LAYOUTS, Q8_0
+from mxtile.recipes.calibration.texts import SELF, Texts
+from mxtile.recipes.planning.budget import Budget
+from mxtile.recipes.planning.mixing import Mixing
+from mxtile.recipes.planning.plan import PLAIN, Method, is_quantized
+from mxtile.recipes.planning.recipe import DEFAULT_RECIPE, KEEP, MIXED_RECIPE, PLAIN_RECIPE, Recipe, load_recipe
+from mxtile.recipes.repack.export import exportable
+from mxtile.recipes.repack.repacking import check_layout
+from mxtile.recipes.repack.restating import unrestated
+from mxtile.runtime.sources import open_source
+from mxtile.system.errors import MxtileError
+from mxtile.system.output_file import check_output
+
+SAVE_FLAG = "--save-recipe"
+NONE = PLAIN.name
+"""The value of `--calibration` that turns it off."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    source: str
+    """A checkpoint folder, a .safetensors file in one, a Hugging Face model, or an unquantized GGUF."""
+    output: Path | None = None
+    revision: str | None = None
+    """A branch, tag or commit of a model on Hugging Face."""
+    recipe: str | None = None
+    """A preset's name or a TOML file. By default `mxfp6_m`; `mixed` with a target; `keep` for a quantized source."""
+    overrides: Sequence[str] = ()
+    """Each is `GLOB=FORMAT`."""
+    layout: str = LAYOUTS[0]
+    calibration: str | None = None
+    """A file of text, `self` or `none`. By default `self`, unless the recipe has next to nothing to gain from it."""
+    calibration_tokens: int | None = None
+    imatrix: Path | None = None
+    bpw: float | None = None
+    size: int | None = None
+    save_recipe: Path | None = None
+    force: bool = False
+    dry_run: bool = False
+    """Downloads no weights and writes nothing."""
+    cluster: str | None = None
+    """The address of a Dask scheduler, whose workers then do the rounding."""
+
+    def input_files(self, source: Path) -> list[Path]:
+        folder = source.parent if source.is_file() else source
+        files = [source, *(folder / name for name in SMALL_FILES), *folder.glob("*.safetensors")]
+        return [*files, *(Path(name) for name in (self.recipe, self.calibration, self.imatrix) if name)]
+
+    def check_outputs(self, output: Path | None, inputs: Sequence[Path]) -> None:
+        for flag, path in (("-o", output), (SAVE_FLAG, self.save_recipe)):
+            if path and not self.dry_run:
+                check_output(path, force=self.force, inputs=inputs, flag=flag)
+        if output and self.save_recipe and output.resolve() == self.save_recipe.resolve():
+            raise MxtileError(f"-o and {SAVE_FLAG} both name {output}. Give the recipe a file of its own")
+
+
+@dataclass(frozen=True)
+class Job:
+    mixing: Mixing
+    budget: Budget | None
+    texts: Texts | None
+    importance: Mapping[str, Floats]
+    output: Path
+    inputs: Sequence[Path]
+    is_remote: bool
+    """Whether the weights may still have to be downloaded."""
+
+
+def _default_output(source: Path, recipe: str) -> Path:
+    """MODEL-RECIPE.gguf in the working folder."""
+    folder = source.parent if source.is_file() else source
+    model = source.stem if source.suffix == ".gguf" else published_name(folder) or folder.resolve().name
+    return Path(re.sub(r"[^\w.+ -]", "_", f"{model}-{recipe}.gguf"))
+
+
+def _recipe(request: Request, model: ModelFile | None) -> Recipe:
+    name = request.recipe
+    if name is None and (request.bpw, request.size) != (None, None):
+        name = MIXED_RECIPE
+    if name is None and model and any(map(is_quantized, model.tensors.values())):
+        log.info("%s is already quantized, so its formats are kept; --recipe or --set chooses others", model.path)
+        name = KEEP
+    if name is None:
+        name = PLAIN_RECIPE if request.calibration == NONE else DEFAULT_RECIPE
+    return load_recipe(name).with_overrides(request.overrides)
+
+
+def _check_gguf(model: ModelFile) -> None:
+    if rounded := next(filter(is_quantized, model.tensors.values()), None):
+        raise MxtileError(
+            f"{model.path} is already quantized ({rounded.name} is {rounded.format.name}). Name the model's checkpoint "
+            "or a BF16, F16 or F32 GGUF; `mxtile repack` changes this file's layout"
+        )
+
+
+def _open(request: Request, *, download: bool) -> ModelFile:
+    model = open_source(request.source, revision=request.revision, download=download)
+    if model.parts:
+        _check_gguf(model)
+    return exportable(model) if request.layout == "ggml" else model
+
+
+def _gains_from_calibration(mixing: Mixing) -> bool:
+    """Q8_0 is close enough without, and codes that are kept do not change."""
+    rounded = (t for t in mixing.candidates() if t.is_rounded and t.name not in mixing.model.draft_tensors)
+    return bool(mixing.choosable()) or any(tensor.format is not Q8_0 for tensor in rounded)
+
+
+def _texts(request: Request, uncalibrated: Mixing) -> Texts | None:
+    source, tokens = request.calibration, request.calibration_tokens
+    if source is None:
+        source = SELF if tokens is not None or _gains_from_calibration(uncalibrated) else NONE
+    if source == NONE and tokens is not None:
+        log.warning("--calibration-tokens has no effect beside --calibration %s", NONE)
+    return None if source == NONE else Texts.of(uncalibrated.model, source, tokens)
+
+
+def _checked_budget(request: Request, mixing: Mixing) -> Budget | None:
+    budget = mixing.budget()
+    mixing.plan(budget.smallest if budget else {})
+    return budget
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """For work whose notices will be given again."""
+    logger = logging.getLogger("mxtile")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def prepare(request: Request) -> Job:
+    """Finds whatever can be found wrong without the weights. `with_weights` goes on from there."""
+    check_layout(request.layout)
+    _recipe(request, None)
+    if request.bpw is not None and request.size is not None:
+        raise MxtileError("--bpw and --size are two ways to give one target. Use one")
+    request.check_outputs(request.output, request.input_files(Path(request.source)))
+    is_remote = not request.dry_run and not Path(request.source).exists()
+    with _unlogged() if is_remote else nullcontext():
+        model = _open(request, download=not request.dry_run and not is_remote)
+    recipe = _recipe(request, model)
+    is_default = request.recipe is None and recipe.name == DEFAULT_RECIPE
+    output = request.output or _default_output(Path(request.source), PLAIN_RECIPE if is_default else recipe.name)
+    shards = {origin.path for tensor in model.tensors.values() for origin in tensor.origins}
+    inputs = [*request.input_files(model.path), *shards, *model.parts]
+    request.check_outputs(output, inputs)
+
+    importance = read_importance(request.imatrix, model) if request.imatrix else {}
+    mixing = Mixing(
+        model, recipe, request.layout, Method("imatrix") if importance else PLAIN, request.bpw, request.size
+    )
+    if texts := _texts(request, mixing):
+        mixing = replace(mixing, method=Method("text" if texts.given.size else SELF, texts.tokens))
+    return Job(mixing, _checked_budget(request, mixing), texts, importance, output, inputs, is_remote)
+
+
+def with_weights(request: Request, job: Job) -> Job:
+    """Downloads them, or checks those of a GGUF."""
+    if job.is_remote:  # The weights can change the plan: a saved head may differ, and scales may not be importable.
+        mixing = replace(job.mixing, model=_open(request, download=True))
+        job = replace(job, mixing=mixing, budget=_checked_budget(request, mixing))
+    mixing = job.mixing
+    if mixing.method != PLAIN and not mixing.candidates():
+        log.warning(
+            "Recipe %s rounds no tensor to a block format, so there is nothing to calibrate", mixing.recipe.name
+        )
+        job = replace(job, texts=None, mixing=replace(mixing, method=PLAIN))
+    if mixing.model.parts and not request.dry_run:
+        ChecksumGuard(mixing.model).check(mixing.model.tensors.values())
+    return replace(job, mixing=replace(job.mixing, model=unrestated(mixing.model, keep_text=True)))

@@ -1,0 +1,199 @@
+"""A recipe on one model: the formats that each tensor may get, and the plan that follows from each choice."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mxtile.formats.gguf.writer import gguf_size
+from mxtile.formats.model import WEIGHT_SCALE_SUFFIX, ModelFile, Tensor, TensorInfo
+from mxtile.formats.quant.table import MXFP4, MXFP6, MXFP8, NVFP4, Q8_0, BlockFormat, Format, layout_of
+from mxtile.recipes.planning.budget import Assignment, Budget, loss_by_bits
+from mxtile.recipes.planning.plan import Method, Plan, PlannedTensor, make_plan, ruled_tensors, staging_layout
+from mxtile.recipes.planning.recipe import AUTO, MIXED_RECIPE, MOST_BITS, Recipe, Rule
+from mxtile.recipes.repack.export import foreseen
+from mxtile.recipes.repack.layout_conversion import takes_siblings
+from mxtile.recipes.repack.repacking import contents_in_layout
+from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
+from mxtile.system.errors import MxtileError
+
+CHOICES = (NVFP4, MXFP6, Q8_0)
+HEAD_WEIGHT = 100
+"""Calibration finds a head to weigh about as much as so many other matrices."""
+
+
+@dataclass(frozen=True)
+class Mixing:
+    model: ModelFile
+    recipe: Recipe
+    layout: str
+    method: Method
+    bpw: float | None = None
+    size: int | None = None
+    too_large: Collection[tuple[str, str]] = ()
+    """Names of tensors, each with a format that turned out not to hold its weights."""
+
+    def _sizes(self, tensor: Tensor) -> dict[Format, int]:
+        """In the ggml layout MXFP6 takes Q8_0's room, and so does NVFP4 where it can have no scale beside it."""
+        wasted = (
+            () if self.layout != "ggml" else (MXFP6,) if takes_siblings(self.model, tensor.name) else (MXFP6, NVFP4)
+        )
+        choices, own = list(CHOICES), tensor.format
+        if isinstance(own, BlockFormat):  # Rounding it again to a wider format would only add error.
+            choices = [f for f in CHOICES if f.element.bits < own.element.bits]
+            choices.append(Q8_0 if (own, self.layout) == (MXFP8, "ggml") else own)
+        staging = staging_layout(self.layout)
+        fitting = [
+            f for f in choices if (f is own or f not in wasted) and not layout_of(f, staging).misfit(tensor.shape)
+        ]
+        sizes = [(f, layout_of(f, self.layout).stored_bytes(tensor.shape)) for f in fitting or [Q8_0]]
+        sizes = [(f, size) for f, size in sizes if (tensor.name, f.name) not in self.too_large]
+        return dict(sorted(sizes, key=lambda pair: pair[1]))
+
+    @property
+    def _head(self) -> str:
+        return HEAD if HEAD in self.model.tensors else EMBEDDING
+
+    def _fitting(self, tensor: Tensor, *formats: Format) -> dict[Format, int]:
+        """The tensor's size in each of the formats that can hold it. In the ggml layout MXFP6 takes Q8_0's room."""
+        return {
+            format: layout_of(Q8_0 if (format, self.layout) == (MXFP6, "ggml") else format, self.layout).stored_bytes(
+                tensor.shape
+            )
+            for format in formats
+            if not layout_of(format, staging_layout(self.layout)).misfit(tensor.shape)
+            and (tensor.name, format.name) not in self.too_large
+        }
+
+    @cached_property
+    def _lifts(self) -> dict[str, dict[Format, int]]:
+        """The sizes in its rule's format and in the wider one, for each rounded tensor that can have both."""
+        found = {}
+        for name, rule in self._rules.items():
+            if (
+                rule.lift
+                and isinstance(rule.format, BlockFormat)
+                and self.model.tensors[name].format is not rule.format
+            ):
+                found[name] = self._fitting(self.model.tensors[name], rule.format, rule.lift)
+        return {name: sizes for name, sizes in found.items() if len(sizes) == 2}
+
+    @cached_property
+    def _may_lower(self) -> bool:
+        """Whether lifting the head alone takes more than the recipe's share."""
+        own, lifted = self._lifts[self._head].values() if self._head in self._lifts else (0, 0)
+        return lifted - own > (self.recipe.lift_share or 0) * sum(min(sizes.values()) for sizes in self._lifts.values())
+
+    def _lift_sizes(self, tensor: Tensor, rule: Rule) -> dict[Format, int]:
+        """A lift that costs nothing, as from MXFP6 to Q8_0 in the ggml layout, is made without measuring."""
+        if not rule.lift or not (sizes := self._lifts.get(tensor.name)):
+            return {}
+        if sizes[rule.lift] == min(sizes.values()):
+            return {rule.lift: sizes[rule.lift]}
+        if not self.method.tokens or tensor.name in self.model.draft_tensors:
+            return {}
+        return (self._fitting(tensor, rule.lower) if rule.lower and self._may_lower else {}) | sizes
+
+    @cached_property
+    def _rules(self) -> dict[str, Rule]:
+        return {tensor.name: rule for tensor, rule in ruled_tensors(self.model, self.recipe)}
+
+    @cached_property
+    def _options(self) -> dict[str, dict[Format, int]]:
+        ruled = ((self.model.tensors[name], rule) for name, rule in self._rules.items())
+        sizes = {t.name: self._sizes(t) if rule.format is AUTO else self._lift_sizes(t, rule) for t, rule in ruled}
+        return {name: each for name, each in sizes.items() if each}
+
+    @property
+    def has_auto(self) -> bool:
+        return any(rule.format is AUTO for rule in self._rules.values())
+
+    def resolved(self, assignment: Assignment) -> Recipe:
+        chosen = {name: format for name, format in assignment.items() if format is not self._rules[name].format}
+        return self.recipe.resolved(chosen) if self._options else self.recipe
+
+    def plan(self, assignment: Assignment) -> Plan:
+        return make_plan(self.model, self.resolved(assignment), self.layout, self.method)
+
+    def candidates(self) -> list[PlannedTensor]:
+        """Each tensor that is to be rounded or given input scales, in each format that it may get."""
+        found: dict[tuple[str, str], PlannedTensor] = {}
+        for rank in range(len(CHOICES) if self._options else 1):
+            assignment = {name: list(sizes)[min(rank, len(sizes) - 1)] for name, sizes in self._options.items()}
+            found |= {(t.name, t.format.name): t for t in self.plan(assignment).tensors if t.is_rounded or t.calibrated}
+        return list(found.values())
+
+    def calibrated(self) -> list[PlannedTensor]:
+        return [tensor for tensor in self.candidates() if tensor.calibrated]
+
+    def choosable(self) -> set[str]:
+        return {name for name, sizes in self._options.items() if len(sizes) > 1}
+
+    def guessed_loss(self, name: str, format: Format) -> float:
+        """For a choice without measurements. A head's errors reach the logits directly, so they count the most."""
+        return loss_by_bits(name, format) * (HEAD_WEIGHT if name == self._head else 1)
+
+    def _contents(self, assignment: Assignment) -> tuple[Mapping[str, Any], list[TensorInfo]]:
+        plan = self.plan(assignment)
+        metadata, entries = plan.metadata, plan.entries
+        if self.layout == "ggml":
+            with foreseen(plan, Path()) as file:
+                metadata, entries = contents_in_layout(file, self.layout)
+            # Whether these need a weight scale beside them shows only once they are rounded.
+            carried = (t for t in plan.tensors if t.format in (MXFP6, MXFP4) and takes_siblings(self.model, t.name))
+            entries += [t.scale_sibling(WEIGHT_SCALE_SUFFIX) for t in carried]
+        return metadata, entries
+
+    def file_bytes(self, assignment: Assignment) -> int:
+        return gguf_size(*self._contents(assignment))
+
+    def _measure(self, assignment: Assignment) -> int:
+        """The bytes of the file if the target is a size, and otherwise those of its tensors."""
+        if self.size is not None:
+            return self.file_bytes(assignment)
+        return sum(entry.stored_bytes for entry in self._contents(assignment)[1])
+
+    def _lift_budget(self) -> Budget:
+        """The share is taken of the tensors' bytes, and has to pay for the longer recipe in the header too."""
+        assert self.recipe.lift_share
+        limit = self.file_bytes({}) + int(self.recipe.lift_share * self._measure({}))
+        return Budget(self._options, limit, self.file_bytes, window=1)
+
+    def budget(self) -> Budget | None:
+        """None if nothing is left to choose. A target of the user's that cannot be reached is an error."""
+        is_given = (self.bpw, self.size) != (None, None)
+        if not is_given and not self.has_auto:
+            return self._lift_budget() if self._options else None
+        weights = sum(tensor.weights for tensor in self.model.tensors.values())
+
+        def as_bits(sizes: Sequence[int]) -> list[str]:
+            return [f"{math.ceil(8000 * size / weights) / 1000:g}" for size in sizes]
+
+        if self.size is not None:
+            limit, spell, asked = self.size, _as_sizes, f"--size {_as_sizes([self.size])[0]}"
+        elif (bpw := self.recipe.bpw if self.bpw is None else self.bpw) is not None:
+            limit, spell, asked = int(min(max(bpw, 0), 2 * MOST_BITS) * weights / 8), as_bits, f"--bpw {bpw:g}"
+        else:
+            raise MxtileError(
+                f"recipe {self.recipe.name} leaves formats to auto. Give it a target with --bpw or --size"
+            )
+        budget = Budget(self._options, limit, self._measure)
+        if not is_given:  # The recipe's own target gives way where the layout, the source or --set rules it out.
+            return replace(budget, limit=max(limit, self._measure(budget.smallest)))
+        if self.has_auto:
+            budget.check(asked, spell)
+            return budget
+        if (least := self._measure(budget.smallest)) > limit:
+            raise MxtileError(
+                f"{asked} cannot be reached, as recipe {self.recipe.name} takes {spell([least])[0]}. "
+                f"Use --recipe {MIXED_RECIPE}, or leave some formats to it with --set GLOB=auto"
+            )
+        return replace(budget, window=1) if self._options else None
+
+
+def _as_sizes(sizes: Sequence[int]) -> list[str]:
+    """Rounded up to four digits, so that each can be given back to --size."""
+    steps = (10 ** max(len(str(size)) - 4, 0) for size in sizes)
+    return [f"{-(-size // step) * step / 1e6:.10g}MB" for size, step in zip(sizes, steps, strict=True)]

@@ -1,0 +1,206 @@
+"""Recipes: ordered rules from tensor names to formats, read from TOML."""
+
+import difflib
+import json
+import re
+import tomllib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from fnmatch import translate
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from mxtile.formats import limits
+from mxtile.formats.confinement import confined
+from mxtile.formats.quant.table import FORMATS, BlockFormat, Format
+from mxtile.formats.text import read_text
+from mxtile.system.errors import MxtileError
+
+PRESET_FOLDER = Path(__file__).parents[1] / "presets"
+DEFAULT_RECIPE = "mxfp6_m"
+PLAIN_RECIPE = "mxfp6"
+"""What the default comes to without calibration. It gives the default output its name either way."""
+KEEP = "keep"
+"""In place of a format: the one that the source has. Also the recipe that says so of every tensor."""
+MIXED_RECIPE = "mixed"
+MOST_BITS = 32
+
+
+class Auto(Enum):
+    """In place of a format: whichever does most for its bytes, within a size for the whole file."""
+
+    auto = "auto"
+
+
+AUTO = Auto.auto
+
+
+@dataclass(frozen=True)
+class Rule:
+    match: str
+    format: Format | Auto | None
+    """None keeps the source's."""
+    optional: bool = False
+    """Whether it may match nothing."""
+    origin: str = field(default="", compare=False)
+    """Where the user wrote it, for messages."""
+    lift: BlockFormat | None = None
+    """A wider format, for those of its tensors that calibration finds `format` hurts most."""
+    lower: BlockFormat | None = None
+    """A narrower format, for those that it hurts least. It pays for a head too large to be lifted otherwise."""
+
+    @property
+    def format_name(self) -> str:
+        return self.format.name if self.format else KEEP
+
+    def alternatives(self) -> dict[str, str]:
+        """The names of `lift` and `lower`, as far as it has them."""
+        return {key: format.name for key, format in (("lift", self.lift), ("lower", self.lower)) if format}
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        return re.compile(translate(self.match))
+
+    def matches(self, *names: str) -> bool:
+        return any(self._pattern.match(name) or self._pattern.match(name.removesuffix(".weight")) for name in names)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    description: str
+    rules: tuple[Rule, ...]
+    """Of those that match a tensor, the last decides."""
+    bpw: float | None = None
+    """The bits per weight that `auto` aims at, unless the user gives a target."""
+    lift_share: float | None = None
+    """The share of the bytes that lifted tensors may add, unless the user gives a target."""
+
+    def rule_for(self, *names: str) -> Rule | None:
+        return next((rule for rule in reversed(self.rules) if rule.matches(*names)), None)
+
+    def resolved(self, formats: Mapping[str, Format]) -> "Recipe":
+        """With a rule for each of these tensors, and nothing left to `auto` or to a lift."""
+        fixed = [replace(rule, lift=None, lower=None) for rule in self.rules if rule.format is not AUTO]
+        rules = (*fixed, *(Rule(name, format) for name, format in formats.items()))
+        return Recipe(self.name, "Each matrix in the format that was chosen for it", rules)
+
+    def with_overrides(self, overrides: Sequence[str]) -> "Recipe":
+        """Adds a rule for each `GLOB=FORMAT`."""
+        rules = list(self.rules)
+        for override in overrides:
+            match, _, format = (part.strip() for part in override.rpartition("="))
+            if not match:
+                raise MxtileError(f"--set {override} is not of the form GLOB=FORMAT, as in --set '*ffn_down*=mxfp6'")
+            rules.append(Rule(match, _format(format, f"--set {override}"), origin=f"--set {override}"))
+        return replace(self, rules=tuple(rules))
+
+    def table(self) -> dict[str, Any]:
+        """Plain data with a recipe file's keys."""
+        rules = [
+            {"match": r.match, "format": r.format_name, **r.alternatives(), "optional": r.optional} for r in self.rules
+        ]
+        targets = {"bpw": self.bpw, "lift_share": self.lift_share}
+        return {"name": self.name, "description": self.description, **targets, "rules": rules}
+
+    def toml(self) -> str:
+        """The text of a file that loads as this recipe. It is ASCII, so it stays valid in any locale's output."""
+        lines = [f"name = {_quoted(self.name)}", f"description = {_quoted(self.description)}"]
+        lines += [f"{key} = {value}" for key, value in (("bpw", self.bpw), ("lift_share", self.lift_share)) if value]
+        for rule in self.rules:
+            lines += ["", "[[rules]]", f"match = {_quoted(rule.match)}", f"format = {_quoted(rule.format_name)}"]
+            lines += [f"{key} = {_quoted(name)}" for key, name in rule.alternatives().items()]
+            if rule.optional:
+                lines.append("optional = true")
+        return "\n".join(lines) + "\n"
+
+
+def _escaped(found: re.Match[str]) -> str:
+    """TOML has no escape for a lone surrogate, which stands for an undecodable byte in a file's name."""
+    code = 0xFFFD if 0xD800 <= (code := ord(found[0])) <= 0xDFFF else code
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+
+def _quoted(text: str) -> str:
+    """TOML's basic strings are JSON's, except for DEL and for how characters past 16 bits are escaped."""
+    return re.sub("[^ -~]", _escaped, json.dumps(text, ensure_ascii=False))
+
+
+def suggestion(word: str, choices: Collection[str]) -> str:
+    """Words to follow a mistyped one, or none if no choice is near."""
+    return "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(word, choices, 1))
+
+
+def _format(name: str, origin: str) -> Format | Auto | None:
+    if (word := name.strip().lower()) not in (*FORMATS, KEEP, AUTO.name):
+        raise MxtileError(f"{origin}: there is no format {name!r}. Choose one of {', '.join(FORMATS)}, {KEEP} or auto")
+    return AUTO if word == AUTO.name else FORMATS.get(word)
+
+
+def _check_keys(table: Mapping[str, Any], kinds: Mapping[str, type], required: Sequence[str], origin: str) -> None:
+    spelled = {str: "a string in quotes", bool: "true or false", list: "a list of [[rules]] tables", float: "a number"}
+    for key, value in table.items():
+        limits.NAME_LENGTH.check(len(key), origin)
+        if key not in kinds:
+            raise MxtileError(f"{origin}: unknown key {key!r}{suggestion(key, kinds)}. The keys are {', '.join(kinds)}")
+        if (float if type(value) is int else type(value)) is not kinds[key]:
+            raise MxtileError(f"{origin}: {key} should be {spelled[kinds[key]]}")
+    for key in required:
+        if not table.get(key):
+            raise MxtileError(f"{origin}: {key} is missing or empty. `mxtile recipes nvfp4` prints an example")
+
+
+def _rule(table: object, origin: str) -> Rule:
+    if not isinstance(table, dict):
+        raise MxtileError(f"{origin} should be a table with match and format. `mxtile recipes nvfp4` prints an example")
+    _check_keys(
+        table, {"match": str, "format": str, "lift": str, "lower": str, "optional": bool}, ("match", "format"), origin
+    )
+    limits.NAME_LENGTH.check(len(table["match"]), origin)
+    rule = Rule(table["match"].strip(), _format(table["format"], origin), table.get("optional", False), origin)
+    if not table.keys() & {"lift", "lower"}:
+        return rule
+    ladder = [_format(table[key], origin) for key in ("lower", "format", "lift") if key in table]
+    blocks = [format for format in ladder if isinstance(format, BlockFormat)]
+    if "lift" not in table or blocks != ladder or any(a.element.bits >= b.element.bits for a, b in pairwise(blocks)):
+        raise MxtileError(
+            f"{origin}: lift should be a block format of more bits than format, and lower, which needs lift, one of "
+            f"fewer. `mxtile recipes {DEFAULT_RECIPE}` prints an example"
+        )
+    return replace(rule, lift=blocks[-1], lower=blocks[0] if "lower" in table else None)
+
+
+def _read(path: Path, origin: str) -> Recipe:
+    text = read_text(path, limits.RECIPE_BYTES)
+    try:
+        # The parser's time and memory grow with the square of a dotted key's length.
+        table = tomllib.loads(text) if path.parent == PRESET_FOLDER else confined(lambda: tomllib.loads(text))
+    except ValueError as error:
+        raise MxtileError(f"{origin} is not valid TOML: {error}") from error
+    kinds = {"name": str, "description": str, "bpw": float, "lift_share": float, "rules": list}
+    _check_keys(table, kinds, ("rules",), origin)
+    if not 0 < table.get("bpw", 1) <= MOST_BITS:
+        raise MxtileError(f"{origin}: bpw should be above 0 and at most {MOST_BITS}")
+    limits.RULES.check(len(table["rules"]), origin)
+    rules = tuple(_rule(rule, f"{origin}, rule {number}") for number, rule in enumerate(table["rules"], 1))
+    if ("lift_share" in table or any(rule.lift for rule in rules)) and not 0 < table.get("lift_share", 0) <= 1:
+        raise MxtileError(f"{origin}: lift_share should be above 0 and at most 1, as 0.04 is for 4% more bytes")
+    name, description = table.get("name") or path.stem, table.get("description", "")
+    return Recipe(name, description, rules, table.get("bpw"), table.get("lift_share"))
+
+
+def preset_names() -> list[str]:
+    """The default first."""
+    return sorted((path.stem for path in PRESET_FOLDER.glob("*.toml")), key=lambda name: (name != DEFAULT_RECIPE, name))
+
+
+def load_recipe(name: str) -> Recipe:
+    """A built-in recipe by its name, or a TOML file by its path."""
+    if name.lower() in preset_names():
+        return _read(PRESET_FOLDER / f"{name.lower()}.toml", f"recipe {name}")
+    if name.endswith(".toml") or Path(name).exists():
+        return _read(Path(name), name)
+    raise MxtileError(f"there is no recipe {name!r}. Name a .toml file or one of {', '.join(preset_names())}")

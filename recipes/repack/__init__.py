@@ -1,0 +1,1 @@
+"""Changing the layout of a GGUF, and exporting it to llama.cpp."""

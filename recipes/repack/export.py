@@ -1,0 +1,55 @@
+"""`quantize --layout ggml`. Which siblings that layout needs follows from the rounded weights, and the list of
+tensors comes first in a file. So the weights are rounded into a scratch file, which is then repacked."""
+
+import mmap
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from mxtile.formats.arrays import Bytes
+from mxtile.formats.model import ModelFile, Tensor, TensorInfo
+from mxtile.formats.quant.layouts import HEADER
+from mxtile.formats.quant.scales import UNCALIBRATED
+from mxtile.formats.rows import from_values
+from mxtile.recipes.planning.plan import Plan
+from mxtile.recipes.repack.restating import check_export, restated, text_changes, unrestated
+from mxtile.system.output_file import scratch_file
+
+SOME_SCALE = 2.0
+"""Stands for a scale that is yet to be chosen, and seldom will be 1. MXFP4's will be a power of two, as this is."""
+
+
+def exportable(source: ModelFile) -> ModelFile:
+    """With the keys about its text that llama.cpp needs. A source that cannot be exported is refused."""
+    check_export(unrestated(source, keep_text=True), text := text_changes(source))
+    return replace(source, metadata={**source.metadata, **text})
+
+
+def _tensor(info: TensorInfo, data: Bytes) -> Tensor:
+    return Tensor(info.name, info.shape, info.format, info.layout, data.view)
+
+
+@contextmanager
+def foreseen(plan: Plan, path: Path) -> Iterator[ModelFile]:
+    """For a dry run: the planned file, of which only the scales can be read."""
+    tensors = []
+    for tensor in plan.tensors:
+        header = np.frombuffer(HEADER.pack(SOME_SCALE, SOME_SCALE if tensor.calibrated else UNCALIBRATED), np.uint8)
+        tensors.append(tensor.source if tensor.is_copy or not tensor.weights else _tensor(tensor, header))
+        tensors += [from_values(sibling.name, np.ones(sibling.shape, np.float32)) for sibling in tensor.siblings]
+    yield restated(ModelFile(path, plan.metadata, {tensor.name: tensor for tensor in tensors}), {})
+
+
+@contextmanager
+def spooled(plan: Plan, data: Iterable[Bytes], output: Path) -> Iterator[ModelFile]:
+    """The planned file, with `data` as its tensors' bytes, on the disk of `output`."""
+    ends = np.cumsum([entry.stored_bytes for entry in plan.entries])
+    with scratch_file(output, int(ends[-1])) as file:
+        file.writelines(np.ascontiguousarray(piece).data for piece in data)
+        file.flush()
+        parts = np.split(np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8), ends[:-1])
+        tensors = (_tensor(*pair) for pair in zip(plan.entries, parts, strict=True))
+        yield restated(ModelFile(output, plan.metadata, {tensor.name: tensor for tensor in tensors}), {})

@@ -1,0 +1,149 @@
+"""Which programs load a file and compute from it what mxtile does."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from mxtile.formats.gguf.spec import ARCHITECTURE_KEY
+from mxtile.formats.model import ModelFile, TensorInfo
+from mxtile.formats.quant.table import MXFP4, MXFP8, layout_of
+from mxtile.formats.settings import Settings
+from mxtile.formats.tokenizer import keys as tokenizer_keys
+from mxtile.formats.tokenizer.encoding import Tokenizer
+from mxtile.formats.tokenizer.export import llama_cpp_obstacle
+from mxtile.recipes.repack.layout_conversion import takes_siblings
+from mxtile.recipes.repack.stock_rope import is_yarn
+from mxtile.recipes.repack.stock_settings import HYBRIDS, WINDOW, UnexportableError, restatement
+from mxtile.runtime.architectures import build_program
+from mxtile.runtime.architectures.base import hyperparameters
+from mxtile.runtime.architectures.gemma import PATTERN, PERIOD
+from mxtile.runtime.architectures.rope import DEFAULT_BASE, FACTORS, rope_magnitude
+from mxtile.system.errors import MxtileError
+
+Obstacles = Mapping[str, str | None]
+"""For each program, why it would refuse the file or compute something else; None if it would not."""
+
+OLLAMA_TYPES = {*range(31), layout_of(MXFP4, "ggml").gguf_type}
+OLLAMA_EXPERTS = 512
+OLLAMA_SPLITTERS = {
+    *("default", "gpt-2", "phi-2", "mpt", "olmo", "jais", "trillion", "granite-docling", "gigachat", "a.x-4.0"),
+    *("mellum", "exaone4", "smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"),
+    *("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2", "dbrx", "smaug-bpe", "glm4"),
+    *("chatglm-bpe", "qwen2", "deepseek-r1-qwen", "stablelm2", "hunyuan", "megrez", "kormo", "tekken", "pixtral"),
+    *("gpt-4o", "llama4", "minimax-m2", "deepseek-v3", "hunyuan-dense", "deepseek-coder", "deepseek-llm", "falcon"),
+    *("seed-coder", "poro-chat", "viking", "bloom", "gpt3-finnish", "chameleon", "superbpe", "kimi-k2", "grok-2"),
+    *("bailingmoe", "bailingmoe2", "llada-moe", "afmoe", "roberta-bpe"),
+}
+"""Those of the llama.cpp inside ollama 0.24. It splits text by `default` under any other name."""
+QWEN_SPLITTERS = ("qwen2", "deepseek-r1-qwen", "kormo", "qwen35")
+OWN_ENGINE = ("qwen3", "qwen3moe", *HYBRIDS, "gemma3")
+"""The architectures that ollama runs with code of its own, which takes much for granted."""
+GEMMA_SCALED_LAYERS, GEMMA_FACTOR = (34, 48, 62), 8
+
+
+def _refusal(load: Callable[[ModelFile], object], model: ModelFile) -> str | None:
+    """Its cause, without the file and the advice."""
+    try:
+        load(model)
+    except MxtileError as error:
+        said = str(error).replace(f"{model.path}: ", "").replace(str(model.path), "it")
+        return said.split(". ")[0]
+    return None
+
+
+def why_not_run(model: ModelFile) -> str | None:
+    """Why mxtile has no forward pass for a GGUF. It then cannot know what llama.cpp should compute."""
+    return _refusal(tokenizer_keys.check_kinds, model) or _refusal(build_program, model)
+
+
+def _is_stock_architecture(model: ModelFile) -> bool:
+    import gguf
+
+    return str(model.metadata.get(ARCHITECTURE_KEY)) in gguf.MODEL_ARCH_NAMES.values()
+
+
+def _llama_cpp(model: ModelFile, tensors: Sequence[TensorInfo], runs: bool) -> str | None:
+    own = [tensor for tensor in tensors if tensor.layout.header_bytes]
+    if any(tensor.format is MXFP8 for tensor in own):
+        return "mxfp8 is no stock type"
+    if not runs and not _is_stock_architecture(model):
+        return "the architecture is not known"
+    try:
+        cause = restatement(model).cause if runs else None
+    except UnexportableError as error:
+        return error.cause
+    if cause := f"the {own[0].layout.name} layout is not llama.cpp's" if own else cause:
+        return f"{cause} (export it with --layout ggml)"
+    for name in (tensor.name for tensor in tensors if runs and not tensor.weights):
+        if not takes_siblings(model, name.rpartition(".")[0] + ".weight") and "gate_up_exps.scale" not in name:
+            return f"llama.cpp has no place for {name}"
+    return llama_cpp_obstacle(model.metadata)
+
+
+def _splitter(model: ModelFile) -> str | None:
+    """The pre-tokenizer's name, if the tokenizer is byte-level."""
+    is_byte_level = str(model.metadata.get(tokenizer_keys.MODEL)) == tokenizer_keys.BYTE_LEVEL
+    return str(model.metadata.get(tokenizer_keys.PRE, "default")) if is_byte_level else None
+
+
+def _ollama_gemma(keys: Settings) -> str | None:
+    window, pattern = keys.count(WINDOW, 0, least=0), keys.get(PATTERN, PERIOD)
+    if isinstance(pattern, np.ndarray):
+        pattern = PERIOD if np.array_equal(pattern, np.arange(1, len(pattern) + 1) % PERIOD > 0) else None
+    if not window or pattern != PERIOD or keys.number("rope.freq_base_swa", DEFAULT_BASE) != DEFAULT_BASE:
+        return "ollama takes the published Gemma 3's sliding layers and their RoPE base for granted"
+    is_scaled = keys.count("block_count") in GEMMA_SCALED_LAYERS and window < keys.count("context_length")
+    if is_yarn(keys) or (is_scaled and keys.number("rope.scaling.factor", 1) != GEMMA_FACTOR):
+        return "ollama takes the published Gemma 3's RoPE scaling for granted"
+    return None
+
+
+def _ollama_engine(model: ModelFile, tensors: Sequence[TensorInfo]) -> str | None:
+    architecture, keys = model.metadata[ARCHITECTURE_KEY], hyperparameters(model)
+    fused = (
+        ".attn_qkv_gate.",
+        ".ssm_beta_alpha.",
+        ".ffn_gate_up_exps.",
+        *[".attn_qkv."] * (architecture not in HYBRIDS),
+    )
+    if name := next((tensor.name for tensor in tensors if any(part in tensor.name for part in fused)), None):
+        return f"ollama does not read the fused tensor {name}"
+    if not math.isclose(rope_magnitude(keys), 1, rel_tol=1e-4):
+        return f"ollama leaves out YaRN's attention factor in {architecture}"
+    if model.draft_tensors:
+        return "ollama takes the draft head for one of the model's layers"
+    if splitter := _splitter(model):
+        splits_alike = splitter in (("gpt-2",) if architecture == "gemma3" else QWEN_SPLITTERS)
+    else:
+        splits_alike = architecture == "gemma3" and not model.metadata.get(tokenizer_keys.ADD_SPACE_PREFIX, False)
+    if not splits_alike:
+        return f"ollama splits text as the published {architecture} models do, and this tokenizer does not"
+    return _ollama_gemma(keys) if architecture == "gemma3" else None
+
+
+def _ollama(model: ModelFile, tensors: Sequence[TensorInfo], runs: bool) -> str | None:
+    """For a file that llama.cpp loads."""
+    if unknown := next((tensor for tensor in tensors if tensor.layout.gguf_type not in OLLAMA_TYPES), None):
+        return f"ollama has no {unknown.format.name}"
+    if not runs:
+        return "mxtile cannot tell what ollama makes of this model"
+    if sibling := next((tensor for tensor in tensors if not tensor.weights), None):
+        return f"ollama reads no scale beside a matrix, such as {sibling.name}"
+    if model.metadata[ARCHITECTURE_KEY] in OWN_ENGINE:
+        return _ollama_engine(model, tensors)
+    if hyperparameters(model).count("expert_count", 0, least=0) > OLLAMA_EXPERTS:
+        return f"ollama takes at most {OLLAMA_EXPERTS} experts"
+    if FACTORS in model.tensors and model.metadata[ARCHITECTURE_KEY] != "llama":
+        return f"ollama's Granite has no {FACTORS}"
+    if (splitter := _splitter(model)) and splitter not in OLLAMA_SPLITTERS:
+        return f"ollama does not know the pre-tokenizer {splitter}"
+    return None
+
+
+def obstacles(model: ModelFile, tensors: Sequence[TensorInfo], not_run: str | None = None) -> Obstacles:
+    """For a file with the keys and the weights of `model`, stored as `tensors`. `not_run` is from `why_not_run`."""
+    in_mxtile = not_run or (None if tokenizer_keys.HUGGING_FACE in model.metadata else _refusal(Tokenizer, model))
+    in_llama_cpp = _llama_cpp(model, tensors, not not_run)
+    in_ollama = in_llama_cpp or _ollama(model, tensors, not not_run)
+    return {"mxtile": in_mxtile, "llama.cpp": in_llama_cpp, "ollama": in_ollama}

@@ -1,0 +1,1 @@
+"""Rounding a plan's tensors to their formats."""

@@ -1,0 +1,144 @@
+"""Turns a plan into tensor data, a slice of rows at a time.
+
+Each matrix is read twice: once to choose its weight scale, and once to round it. Where slices are cut depends on
+shapes alone, so the bytes do not depend on the number of threads.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, groupby
+
+import numpy as np
+
+from mxtile.formats.arrays import Bytes, Floats
+from mxtile.formats.progress import Progress
+from mxtile.formats.quant.layouts import HEADER, as_matrices
+from mxtile.formats.quant.scales import UNCALIBRATED
+from mxtile.formats.quant.table import F32, PlainFormat
+from mxtile.native.packing.binding import load_packing
+from mxtile.native.search.binding import Rounded
+from mxtile.recipes.calibration.damping import uninformed
+from mxtile.recipes.calibration.feedback import round_with_feedback
+from mxtile.recipes.parallel import Here, Task, Workers
+from mxtile.recipes.planning.plan import Plan, PlannedTensor
+from mxtile.recipes.rounding.matrices import Matrix, Prepared, RoundingError, Rows, chosen, search_for, sum_of_squares
+
+Slices = Sequence[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class _Piece:
+    data: Bytes
+    error: RoundingError = field(default_factory=RoundingError)
+
+
+@dataclass(frozen=True)
+class _Started:
+    matrix: Matrix
+    weight_scale: float
+    pieces: Task[list[_Piece]]
+
+
+def _round(slices: Sequence[Rows], weight_scale: float, importance: Floats | None) -> list[_Piece]:
+    pieces = []
+    for rows in slices:
+        search, values = search_for(rows.gguf_type), rows.checked_values()
+        rounded: Rounded
+        if importance is None:
+            rounded = search.round(values, weight_scale)
+        else:
+            inputs = uninformed(values.shape[1], importance)
+            rounded = round_with_feedback(search, values, weight_scale, inputs, uninformed(len(values)))
+        pieces.append(_Piece(rows.packed(rounded), RoundingError.of(values, rounded)))
+    return pieces
+
+
+def _unrounded(matrix: Matrix, start: int, stop: int) -> _Piece:
+    """Of a tensor that is kept, or has no blocks."""
+    if (tensor := matrix.tensor).kept:
+        return _Piece(matrix.relaid(start, stop))
+    assert isinstance(tensor.format, PlainFormat)
+    if not np.isfinite(values := matrix.rows(start, stop).values()).all():
+        raise matrix.not_finite()
+    data = tensor.format.encode(values)
+    if tensor.format in (F32, tensor.source.format):
+        return _Piece(data)
+    if not np.isfinite(kept := tensor.format.decode(data)).all():
+        raise matrix.too_large()
+    vanished = int(np.count_nonzero(values) - np.count_nonzero(kept))
+    return _Piece(data, RoundingError(sum_of_squares(values), sum_of_squares(kept - values.ravel()), vanished))
+
+
+def _header(tensor: PlannedTensor, weight_scale: float, input_scale: float) -> Iterator[Bytes]:
+    if tensor.layout.header_bytes:
+        scales = (1.0, UNCALIBRATED) if tensor.siblings else (weight_scale, input_scale)
+        yield np.frombuffer(tensor.source.header() if tensor.is_copy else HEADER.pack(*scales), np.uint8)
+
+
+def _prepared_data(tensor: PlannedTensor, prepared: Prepared) -> Iterator[Bytes]:
+    yield from _header(tensor, prepared.weight_scales[0], prepared.input_scales[0])
+    yield from prepared.body()
+    if tensor.siblings:
+        yield from map(F32.encode, (prepared.weight_scales, prepared.input_scales))
+
+
+class Encoder:
+    def __init__(
+        self,
+        plan: Plan,
+        importance: Mapping[str, Floats] | None = None,
+        prepared: Mapping[tuple[str, str], Prepared] | None = None,
+    ) -> None:
+        """`importance` weighs each [expert, column] of a tensor. `prepared` holds those that are already rounded."""
+        self._plan, self._importance = plan, importance or {}
+        self.prepared = {
+            t.name: found for t in plan.tensors if (found := (prepared or {}).get((t.name, t.format.name)))
+        }
+        self.errors: dict[str, RoundingError] = defaultdict(
+            RoundingError, {n: p.error for n, p in self.prepared.items()}
+        )
+
+    def _start(self, matrix: Matrix, weight_scale: float, slices: Slices, workers: Workers) -> _Started:
+        name = matrix.tensor.name
+        if matrix.tensor.is_rounded:
+            importance = self._importance[name][matrix.expert] if name in self._importance else None
+            read = Here(lambda: [matrix.rows(*rows) for rows in slices])
+            return _Started(matrix, weight_scale, workers.spread(_round, read, weight_scale, importance))
+        if matrix.tensor.kept:
+            load_packing()
+        return _Started(matrix, weight_scale, workers.submit(lambda: [_unrounded(matrix, *rows) for rows in slices]))
+
+    def _tasks(self, workers: Workers) -> Iterator[_Started]:
+        fresh = (tensor for tensor in self._plan.tensors if tensor.name not in self.prepared)
+        matrices = (Matrix(tensor, expert) for tensor in fresh for expert in range(as_matrices(tensor.shape)[0]))
+        for matrix, scale in workers.leading((matrix, matrix.weight_scale(workers)) for matrix in matrices):
+            weight_scale, slices = chosen(scale), list(matrix.slices())
+            for first in range(0, len(slices), workers.grain):
+                yield self._start(matrix, weight_scale, slices[first : first + workers.grain], workers)
+
+    def _encoded_data(self, tensor: PlannedTensor, tasks: Iterator[_Started]) -> Iterator[Bytes]:
+        first, scales = next(tasks), {}
+        yield from _header(tensor, first.weight_scale, UNCALIBRATED)
+        for task in chain([first], tasks):
+            with task.matrix.blamed():
+                pieces = task.pieces.result()
+            scales[task.matrix.expert] = task.weight_scale
+            for piece in pieces:
+                yield piece.data
+                self.errors[tensor.name] += piece.error
+        if tensor.siblings:
+            yield F32.encode(list(scales.values()))
+
+    def data(self, workers: Workers, progress: Progress) -> Iterator[Bytes]:
+        """The stored bytes of the plan's entries, in order."""
+        encoded = groupby(workers.leading(self._tasks(workers)), lambda task: task.matrix.tensor)
+        done, total = 0, sum(math.prod(tensor.shape) for tensor in self._plan.tensors)
+        for tensor in self._plan.tensors:
+            prepared, written = self.prepared.get(tensor.name), 0
+            for data in _prepared_data(tensor, prepared) if prepared else self._encoded_data(*next(encoded)):
+                yield data
+                written = min(written + data.size, tensor.stored_bytes)
+                progress(done + math.prod(tensor.shape) * written // tensor.stored_bytes, total, tensor.name)
+            done += math.prod(tensor.shape)

@@ -1,0 +1,81 @@
+"""Chooses the weight scale of one matrix: a dense tensor, or one expert."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mxtile.formats.arrays import Floats
+from mxtile.formats.quant.elements import E8M0
+from mxtile.formats.quant.table import MXFP4, BlockFormat
+from mxtile.native.search.binding import ScaleSearch
+from mxtile.recipes.parallel import stop_point
+
+FACTORS = 1 + np.arange(16) / 16
+"""One octave of candidates. With so few bits, their products with power-of-two block scales are exact in F16."""
+SAMPLE_SHARE = 64
+MIN_SAMPLE, MAX_SAMPLE = 1 << 15, 1 << 20
+"""Candidates are compared on one weight in `SAMPLE_SHARE`, within these bounds."""
+LARGEST_SHARE = 4
+"""For every so many sampled blocks, one of the largest is included, since outliers can decide the error."""
+ORDINARY_EXPONENTS = 40
+SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
+
+
+def starting_scale(format: BlockFormat, maximum: float) -> float:
+    """The weight scale that follows from a matrix's largest magnitude alone."""
+    if maximum == 0:
+        return 1.0
+    if format.scale is not E8M0:
+        return max(maximum / (format.element.largest * format.scale.largest), SMALLEST_SCALE)
+    # E8M0 spans F32's range by itself. Only extreme matrices are moved, to keep block scales away from its ends.
+    exponent = math.frexp(maximum)[1]
+    beyond = max(abs(exponent) - ORDINARY_EXPONENTS, 0)
+    return math.ldexp(1, beyond if exponent > 0 else -beyond)
+
+
+@dataclass(frozen=True)
+class SampledBlocks:
+    maximum: float
+    largest: Floats
+    others: Floats
+    stride: int
+    """How many blocks each of the others stands for."""
+
+
+def sample_blocks(search: ScaleSearch, slices: Iterable[Floats], weights: int) -> SampledBlocks | None:
+    """`slices` are a matrix's rows, `weights` numbers in all. None if one of them is not finite."""
+    stride = max(weights // min(max(weights // SAMPLE_SHARE, MIN_SAMPLE), MAX_SAMPLE), 1) | 1
+    maximum, largest, others = 0.0, [], []
+    for values in slices:
+        stop_point()
+        maxima, blocks = search.maxima(values), values.reshape(-1, search.format.block)
+        if not math.isfinite(highest := float(maxima.max())):
+            return None
+        maximum = max(maximum, highest)
+        count = -(-len(blocks) // (stride * LARGEST_SHARE))
+        top = np.sort(np.argpartition(maxima, -count)[-count:])
+        spread = np.zeros(len(blocks), bool)
+        spread[::stride] = True
+        spread[top] = False
+        largest.append(blocks[top])
+        others.append(blocks[spread])
+    return SampledBlocks(maximum, np.concatenate(largest), np.concatenate(others), stride)
+
+
+def choose_weight_scale(search: ScaleSearch, sample: SampledBlocks) -> float:
+    """The candidate with the least squared error, each with its best block scales.
+
+    MXFP4 keeps a power of two, which its stock type holds without a sibling. The best candidate would save 1%.
+    """
+
+    def error(scale: float) -> float:
+        stop_point()
+        exact, sampled = (search.errors(blocks, scale).sum() for blocks in (sample.largest, sample.others))
+        return float(exact + sample.stride * sampled)
+
+    start = starting_scale(search.format, sample.maximum)
+    if search.format is MXFP4:
+        return start
+    return min((float(np.float32(start * factor)) for factor in FACTORS), key=error)

@@ -1,0 +1,246 @@
+"""Perplexity and divergence from a reference: the function behind `mxtile eval`."""
+
+import logging
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from mxtile.formats import logits_file
+from mxtile.formats.logits_file import LogitsFile
+from mxtile.formats.model import ModelFile, bits_per_weight
+from mxtile.formats.progress import Progress, silent
+from mxtile.formats.quant.scales import UNCALIBRATED
+from mxtile.formats.tokenizer.encoding import Tokenizer
+from mxtile.native.backends import Backend
+from mxtile.native.engine import PREFETCH, Limits
+from mxtile.native.operands import Weight
+from mxtile.native.streaming.binding import Tally
+from mxtile.runtime.architectures import build_program, vocabulary_size
+from mxtile.runtime.evaluation.chunks import Chunks, read_chunks
+from mxtile.runtime.evaluation.references import (
+    check_text,
+    check_vocabularies,
+    first_difference,
+    open_reference,
+    stored_extent,
+)
+from mxtile.runtime.evaluation.scores import SCORE, Figures
+from mxtile.runtime.evaluation.scoring import score_text
+from mxtile.runtime.generation.context import Context
+from mxtile.runtime.model import Model
+from mxtile.runtime.streaming.eligibility import require_streamable, resident_tensors, why_not_streamable
+from mxtile.runtime.streaming.settings import MEGABYTE, Streaming
+from mxtile.runtime.substitution import loaded_bytes
+from mxtile.system.errors import MxtileError
+from mxtile.system.memory import memory_bytes
+from mxtile.system.output_file import check_output, whole_file
+from mxtile.system.temporary_files import clear_workspaces, workspace
+
+DEFAULT_CONTEXT = 512
+SAVE_FLAG = "--save-reference"
+WORKSPACE_PREFIX = "mxtile-reference-"
+MEMORY_SHARE = 0.6
+"""Of the available memory, for the weights of the models that run side by side."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Result:
+    model: Path
+    bytes: int
+    bits_per_weight: float
+    figures: Figures
+    streamed: Tally | None = None
+
+
+def _passes(
+    models: Sequence[ModelFile], size: Callable[[ModelFile], int], taken: int, memory: float
+) -> list[list[ModelFile]]:
+    """Groups of models that fit in memory together. The first shares it with a reference of `taken` bytes."""
+    passes: list[list[ModelFile]] = [[]]
+    for model in models:
+        if taken and taken + size(model) > memory:
+            passes.append([])
+            taken = 0
+        passes[-1].append(model)
+        taken += size(model)
+    return passes
+
+
+def _part_of(progress: Progress, number: int, parts: int) -> Progress:
+    return lambda done, total, step: progress(number * total + done, parts * total, step)
+
+
+def _is_downloaded(model: ModelFile) -> bool:
+    return all(origin.path.exists() for tensor in model.tensors.values() for origin in tensor.origins)
+
+
+def _report_narrowing(model: Model) -> None:
+    scales = [weight.input_scales for weight in model.program.operands(Weight) if weight.takes_input_scale]
+    if not scales:
+        log.warning("%s has no tensor in a format that takes FP8 or FP4 activations", model.file.path)
+    elif all((each == UNCALIBRATED).all() for each in scales):
+        log.warning(
+            "%s is not calibrated, so each token's activations are scaled by their own largest", model.file.path
+        )
+
+
+class Evaluation:
+    """Making one reads the headers and the text and checks all that can be checked; `run` does the long work."""
+
+    def __init__(
+        self,
+        models: Sequence[Path],
+        text: Path,
+        reference: str | None = None,
+        *,
+        revision: str | None = None,
+        context: int | None = None,
+        chunks: int | None = None,
+        narrowing: str | None = None,
+        streaming: Streaming | None = None,
+    ) -> None:
+        """`reference` is a checkpoint, a GGUF or a logits file. There may be no `models`, only to save it.
+
+        `narrowing` rounds the models' activations to that type, but not the reference's. With `streaming`, a
+        reference that can be streamed is too, but drops nothing. Dropping makes all go token by token.
+        """
+        self._text, self._source, self._revision, self._narrowing = text, reference, revision, narrowing
+        loaded = [Model.load(path) for path in models]
+        self._models, self.programs = [model.file for model in loaded], [model.program for model in loaded]
+        self._streaming = streaming
+        for model in loaded if streaming else ():
+            require_streamable(model.file, model.program)
+        for model in loaded if narrowing in ("fp8", "fp4") else ():
+            _report_narrowing(model)
+        self._reference = None if reference is None else open_reference(reference, revision, download=False)
+        self._files: list[ModelFile | LogitsFile] = [*self._models, *filter(None, [self._reference])]
+        first, *others = self._files
+        if isinstance(first, LogitsFile):
+            raise MxtileError(f"{first.path} is a logits file already. Name a model to compare with it")
+        check_vocabularies(first, others)
+        self._vocabulary = vocabulary_size(first)
+        stored = self._reference if isinstance(self._reference, LogitsFile) else None
+        context, chunks = stored_extent(stored, context, chunks) if stored else (context or DEFAULT_CONTEXT, chunks)
+        tokenizer = Tokenizer(first, like_llama_cpp=True)
+        self.chunks: Chunks = read_chunks(text, tokenizer, context, chunks)
+        if stored and first_difference(stored, self.chunks) is not None:
+            # llama-perplexity reads CRLF as it stands.
+            as_it_stands = read_chunks(text, tokenizer, context, chunks, keep_line_ends=True)
+            self.chunks = as_it_stands if first_difference(stored, as_it_stands) is None else self.chunks
+        if self.chunks.tokens.max() >= self._vocabulary:
+            raise MxtileError(f"{text} has tokens that the embedding of {first.path} lacks. Use another text")
+        if stored:
+            check_text(stored, self.chunks, text)
+        if chunks and len(self.chunks.tokens) < chunks:
+            log.warning("%s has only %d of the %d chunks of %d tokens", text, len(self.chunks.tokens), chunks, context)
+
+    def check_outputs(self, outputs: Mapping[str, Path], force: bool) -> None:
+        """Refuses output files, given by their flags, that could not be written or that are inputs."""
+        inputs = [self._text]
+        for file in self._files:
+            if isinstance(file, LogitsFile):
+                inputs.append(file.path)
+            else:
+                inputs += file.path.iterdir() if file.path.is_dir() else file.parts
+        for flag, path in outputs.items():
+            check_output(path, force=force, inputs=inputs, flag=flag)
+
+    @contextmanager
+    def _saving(self, path: Path, force: bool) -> Iterator[BinaryIO]:
+        size = logits_file.file_size(len(self.chunks.tokens), self.chunks.context, self._vocabulary)
+        with whole_file(path, size, force=force, flag=SAVE_FLAG) as file:
+            file.write(logits_file.header(self.chunks.tokens, self._vocabulary))
+            yield file
+
+    def _size(self, file: ModelFile) -> int:
+        if not self._streaming or why_not_streamable(file, program := build_program(file)):
+            return loaded_bytes(file, exact=True)
+        return sum(resident_tensors(file, program).values()) + (self._streaming.cache_mb or 0) * MEGABYTE
+
+    def _measure(
+        self,
+        models: Sequence[ModelFile],
+        reference: ModelFile | LogitsFile | None,
+        save: BinaryIO | None,
+        backend: Backend,
+        limits: Limits,
+        progress: Progress,
+    ) -> list[Result]:
+        count, per_chunk = len(self.chunks.tokens), logits_file.scored_positions(self.chunks.context)
+        scores = np.zeros((len(models), count, per_chunk), SCORE)
+        with ExitStack() as stack:
+
+            def start(file: ModelFile, streaming: Streaming | None, narrowing: str | None = None) -> Context:
+                model = Model.of(file)
+                streaming = None if why_not_streamable(file, model.program) else streaming
+                return stack.enter_context(
+                    model.open(backend, limits, exact=True, narrowing=narrowing, streaming=streaming)
+                )
+
+            share = memory_bytes() // (len(models) + isinstance(reference, ModelFile))
+            logits_bytes = 4 * min(limits.batch, per_chunk) * self._vocabulary
+            shared = self._streaming and replace(self._streaming, memory=share, other_bytes=logits_bytes)
+            whole = shared and replace(shared, drop_below=0)
+            contexts = [start(model, shared, self._narrowing) for model in models]
+            source = start(reference, whole) if isinstance(reference, ModelFile) else reference
+            progress(0, count, "")
+            for chunk, found in enumerate(score_text(self.chunks, contexts, source, limits.threads, save)):
+                for row, part in zip(scores, found, strict=True):
+                    row[chunk] = part
+                progress(chunk + 1, count, f"chunk {chunk + 1} of {count}")
+            tallies = [context.tally() for context in contexts]
+        figures = [Figures.from_scores(row.ravel(), reference is not None) for row in scores]
+        return [
+            Result(model.path, model.file_bytes(), bits_per_weight(model.tensors.values()), found, tally)
+            for model, found, tally in zip(models, figures, tallies, strict=True)
+        ]
+
+    def run(
+        self,
+        backend: Backend,
+        *,
+        threads: int = 1,
+        batch: int = 512,
+        prefetch: int = PREFETCH,
+        save: Path | None = None,
+        force: bool = False,
+        progress: Progress = silent,
+        memory: float | None = None,
+    ) -> list[Result]:
+        """A result for each model. `save` names a logits file to write the reference to.
+
+        Models whose weights exceed `memory` bytes together run in several passes, the later ones against that file
+        or a temporary one.
+        """
+        reference = self._reference
+        if save:
+            if not isinstance(reference, ModelFile):
+                raise MxtileError(f"cannot write {save}: {SAVE_FLAG} needs a checkpoint or a GGUF as --reference")
+            self.check_outputs({SAVE_FLAG: save}, force)
+        if self._source and isinstance(reference, ModelFile) and not _is_downloaded(reference):
+            reference = open_reference(self._source, self._revision, download=True)
+        taken = self._size(reference) if isinstance(reference, ModelFile) else 0
+        passes = _passes(self._models, self._size, taken, memory or MEMORY_SHARE * memory_bytes())
+        batch = 1 if self._streaming and self._streaming.drop_below else batch
+        limits, results = Limits(self.chunks.context, batch, threads, prefetch), []
+        clear_workspaces(scratch := Path(tempfile.gettempdir()), WORKSPACE_PREFIX)
+        with ExitStack() as cleanup:
+            if len(passes) > 1 and taken and not save:
+                save = cleanup.enter_context(workspace(scratch, WORKSPACE_PREFIX)) / "reference.kld"
+                log.info("The models do not fit in memory together, so the reference is kept in %s", save)
+            for number, models in enumerate(passes):
+                report = _part_of(progress, number, len(passes))
+                if save and not number:
+                    with self._saving(save, force) as file:
+                        results += self._measure(models, reference, file, backend, limits, report)
+                    reference = LogitsFile.open(save)
+                else:
+                    results += self._measure(models, reference, None, backend, limits, report)
+        return results

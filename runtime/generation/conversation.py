@@ -1,0 +1,133 @@
+"""What the user says, as the prompts that a model expects."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+from mxtile.formats import limits
+from mxtile.formats.model import ModelFile
+from mxtile.formats.tokenizer.encoding import Detokenizer, Tokenizer, as_unicode
+from mxtile.formats.tokenizer.keys import CHAT_TEMPLATE
+from mxtile.formats.tokenizer.long_text import WINDOW, encode_blocks
+from mxtile.formats.tokenizer.markers import Marked
+from mxtile.formats.tokenizer.turn_end import TurnEnd
+from mxtile.system.errors import MxtileError
+
+if TYPE_CHECKING:
+    from mxtile.formats.tokenizer.chat_template import ChatTemplate, Turn
+
+THINKING_SWITCHES = {"enable_thinking": False, "thinking": False, "thinking_budget": 0}
+"""The variables by which templates turn thinking off."""
+_OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
+
+log = logging.getLogger(__name__)
+
+
+def _reads(source: str, variable: str) -> bool:
+    return bool(re.search(rf"(?<![\w.'\"]){re.escape(variable)}\b", source))
+
+
+class Conversation:
+    """Under a chat template each prompt holds the earlier turns. Without one, each stands alone as text to continue.
+
+    Unless it is `raw`, nothing that a user gives becomes a control token.
+    """
+
+    def __init__(
+        self,
+        model: ModelFile,
+        tokenizer: Tokenizer,
+        system: str | None = None,
+        raw: bool = False,
+        variables: Mapping[str, Any] | None = None,
+        thinks: bool = True,
+    ) -> None:
+        self._tokenizer, self._name, self._raw, self._thinks = tokenizer, model.path, raw, thinks
+        self._opening: list[Turn] = [] if system is None else [("system", [as_unicode(system)])]
+        self._turns: list[Turn] = []
+        self._template: ChatTemplate | None = None
+        source = "" if raw else str(model.metadata.get(CHAT_TEMPLATE) or "")
+        self.markers = tokenizer.markers(source)
+        self.turn_end = TurnEnd()
+        """What ends the reply to the last prompt, by the template."""
+        switches = {name: value for name, value in THINKING_SWITCHES.items() if not thinks and _reads(source, name)}
+        if source:
+            from mxtile.formats.tokenizer import chat_template as chat
+
+            given = switches | dict(variables or {})
+            self._template = chat.ChatTemplate(source, tokenizer.role_texts, model.path, variables=given)
+        elif not raw:
+            log.warning("%s has no chat template, so the prompt is continued as plain text", model.path)
+        for name in variables or ():
+            if not _reads(source, name):
+                log.warning(
+                    "%s has no chat template that reads %s, so --template-var changes nothing", model.path, name
+                )
+        if not (thinks or switches or "<think>" in source):
+            log.warning("%s has no chat template with a switch for thinking, so --no-think changes nothing", model.path)
+
+    @property
+    def is_chat(self) -> bool:
+        return self._template is not None
+
+    def gather(self, blocks: Iterable[str], context: int, advice: str = "shorten it or raise -c") -> str:
+        """The blocks as one text. A long one is refused, and read no further, once its tokens pass `context`."""
+        taken: list[str] = []
+        size, blocks, context = 0, map(as_unicode, blocks), min(context, limits.CONTEXT.most)
+        while size <= max(context, WINDOW):  # So far it costs little to tokenize, or may fit.
+            if (block := next(blocks, None)) is None:
+                return "".join(taken)
+            taken.append(block)
+            size += len(block)
+
+        def remaining() -> Iterator[str]:
+            for block in blocks:
+                taken.append(block)
+                yield block
+
+        count = 0
+        for ids in encode_blocks(self._tokenizer.encode, chain(taken.copy(), remaining())):
+            if (count := count + len(ids)) > context:
+                raise MxtileError(f"{self._name}: the prompt is longer than the context of {context}; {advice}")
+        return "".join(taken)
+
+    def _marked(self, text: str) -> Marked:
+        if not self._template:
+            return ["".join(f"{system}\n\n" for _, (system,) in self._opening) + text]
+        marked, self.turn_end = self._template.prompt([*self._opening, *self._turns, ("user", [text])], self.markers)
+        if self._thinks or not _OPEN_THOUGHT.search(ending := "".join(marked[-2:])):
+            return marked
+        # The template opens a thought whatever it is told, so an empty one is the nearest to none.
+        closing = self.markers.split("\n" * ending.endswith("\n") + "</think>\n\n")
+        return [*marked[:-1], marked[-1] + closing[0], *closing[1:]]
+
+    def prompt(self, text: str) -> list[int]:
+        """The ids after which the reply to `text` begins."""
+        tokenizer, text = self._tokenizer, as_unicode(text)
+        ids = tokenizer.encode(text) if self._raw else tokenizer.encode_marked(self._marked(text), self.markers)
+        if not (ids := tokenizer.with_bos(ids)) or (self._template and not text):
+            raise MxtileError("the prompt is empty; give one with -p, with -f or on standard input")
+        return ids
+
+    def transcript(self, tokens: Sequence[int], dropped: int = 0) -> Marked:
+        """A reply without its last `dropped` characters. Only control tokens that were generated as such are marked."""
+        names = {index: marker for marker, index in self.markers.ids.items()}
+        parts, detokenizer = [""], Detokenizer(self._tokenizer, self.is_chat)
+        for token in tokens:
+            text = detokenizer.add([token])
+            if token in names:
+                parts += [names[token], ""]
+            else:
+                parts[-1] += text
+        while dropped > len(parts[-1]) and parts[1:]:
+            dropped = max(dropped - len(parts.pop() + parts.pop()), 0)
+        return [*parts[:-1], parts[-1][: max(len(parts[-1]) - dropped, 0)]]
+
+    def remember(self, text: str, reply: Marked) -> None:
+        self._turns += [("user", [as_unicode(text)]), ("assistant", reply)]
+
+    def clear(self) -> None:
+        """Forgets all but the system message."""
+        self._turns = []

@@ -1,0 +1,108 @@
+"""Reads a file without leaving it in the system's file cache."""
+
+import fcntl
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mxtile.system.errors import MxtileError
+
+PIECE = 16 << 20
+
+
+class Version(NamedTuple):
+    """A file as it was when its header was read."""
+
+    path: Path
+    inode: int
+    size: int
+    modified: int
+
+    @classmethod
+    def of(cls, path: Path, descriptor: int) -> "Version":
+        found = os.fstat(descriptor)
+        return cls(path, found.st_ino, found.st_size, found.st_mtime_ns)
+
+    def require_same(self, now: "Version") -> None:
+        if now.size < self.size:
+            raise read_failure(now.path, now.size, None)
+        if now != self:
+            raise MxtileError(f"{now.path} has changed while in use. Run the command again")
+
+    def require_not_overwritten(self) -> None:
+        """For a mapping, which follows the file but not its name: one that is removed or renamed over stays."""
+        with suppress(OSError), self.path.open("rb") as file:
+            if (now := Version.of(self.path, file.fileno())).inode == self.inode:
+                self.require_same(now)
+
+
+class Uncached(NamedTuple):
+    version: Version
+    descriptor: int
+    is_direct: bool
+    """If so, reads have to be aligned. If not, the reader drops what it has read from the cache."""
+
+    def require_unchanged(self) -> None:
+        """What has been read so far belongs to the header if this passes."""
+        self.version.require_same(Version.of(self.version.path, self.descriptor))
+
+
+def read_failure(path: Path, offset: int, cause: str | None) -> MxtileError:
+    if cause is None:
+        return MxtileError(f"{path} has been cut short while in use: it has no byte {offset}. Get an intact copy")
+    return MxtileError(f"cannot read {path} at byte {offset}: {cause}. Check the disk")
+
+
+def _open_direct(path: Path) -> int | None:
+    """Some file systems refuse the flag only at the first read."""
+    with suppress(OSError, AttributeError), mmap.mmap(-1, mmap.PAGESIZE) as page:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+        with suppress(OSError):
+            os.preadv(descriptor, [page], 0)
+            return descriptor
+        os.close(descriptor)
+    return None
+
+
+def _advise(descriptor: int, advice: str, start: int = 0, size: int = 0) -> None:
+    with suppress(OSError, AttributeError):
+        os.posix_fadvise(descriptor, start, size, getattr(os, f"POSIX_FADV_{advice}"))
+
+
+@contextmanager
+def open_uncached(version: Version, *, direct: bool = False) -> Iterator[Uncached]:
+    """With `direct`, for direct I/O where the file system allows it. What the cache holds of the file is dropped."""
+    path = version.path
+    try:
+        found = _open_direct(path) if direct else None
+        file = Uncached(version, os.open(path, os.O_RDONLY) if found is None else found, found is not None)
+    except OSError as error:
+        raise read_failure(path, 0, error.strerror) from error
+    try:
+        file.require_unchanged()
+        if flag := getattr(fcntl, "F_NOCACHE", None):  # macOS
+            fcntl.fcntl(file.descriptor, flag, 1)
+        _advise(file.descriptor, "RANDOM")
+        _advise(file.descriptor, "DONTNEED")
+        yield file
+    finally:
+        os.close(file.descriptor)
+
+
+def read_uncached(file: Uncached, offset: int, out: NDArray[np.uint8]) -> None:
+    """Fills `out` from a file that is not open for direct I/O."""
+    while out.size:
+        try:
+            count = os.preadv(file.descriptor, [out[:PIECE].data], offset)
+        except OSError as error:
+            raise read_failure(file.version.path, offset, error.strerror) from error
+        if not count:
+            raise read_failure(file.version.path, offset, None)
+        _advise(file.descriptor, "DONTNEED", offset, count)
+        out, offset = out[count:], offset + count

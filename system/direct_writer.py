@@ -1,0 +1,108 @@
+"""Writes a long stream at the disk's pace, while the caller computes more of it."""
+
+import errno
+import fcntl
+import mmap
+import os
+import sys
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from types import TracebackType
+
+import numpy as np
+from numpy.typing import NDArray
+
+CHUNK_BYTES = 4 << 20
+"""Whole pages, as direct writes need."""
+CHUNKS = 4
+SYNC_BYTES = 32 * CHUNK_BYTES
+"""A disk's own cache can hold gigabytes. No signal ends the wait for it, so it is emptied as the writing goes on."""
+
+
+def _fresh_chunk() -> NDArray[np.uint8]:
+    """Starts at a page. Huge pages reach the disk in fewer requests, which can halve the time."""
+    memory = mmap.mmap(-1, CHUNK_BYTES, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with suppress(OSError):  # Not every kernel has them.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
+class DirectWriter:
+    """Fills an empty file, in chunks that a thread of its own writes. All is written once the block has ended.
+
+    Where the system allows it, the chunks bypass the file cache. Filling that takes about as much CPU time as
+    repacking does, and it pushes out the input.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._thread = descriptor, ThreadPoolExecutor(1)
+        self._syncing_thread = ThreadPoolExecutor(1)
+        self._syncing: Future[None] | None = None
+        self._under_way: deque[Future[NDArray[np.uint8]]] = deque()
+        self._chunk, self._filled, self._offset = _fresh_chunk(), 0, 0
+
+    def __enter__(self) -> "DirectWriter":
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        try:
+            if error is None:
+                for sent in self._under_way:
+                    sent.result()
+                self._write_whole(self._chunk[: self._filled], self._offset)
+                self._await_sync()
+        finally:
+            self._thread.shutdown(cancel_futures=True)
+            self._syncing_thread.shutdown()
+
+    def write(self, data: bytes | memoryview) -> int:
+        """May raise the error of an earlier call's data."""
+        rest = whole = np.frombuffer(data, np.uint8)
+        while rest.size:
+            count = min(rest.size, CHUNK_BYTES - self._filled)
+            self._chunk[self._filled : self._filled + count] = rest[:count]
+            rest, self._filled = rest[count:], self._filled + count
+            if self._filled == CHUNK_BYTES:
+                self._under_way.append(self._thread.submit(self._send, self._chunk, self._offset))
+                self._chunk = self._under_way.popleft().result() if len(self._under_way) == CHUNKS else _fresh_chunk()
+                self._filled, self._offset = 0, self._offset + CHUNK_BYTES
+        return whole.size
+
+    def _send(self, chunk: NDArray[np.uint8], offset: int) -> NDArray[np.uint8]:
+        """Hands the chunk back for reuse."""
+        if missing := chunk.size - self._write_directly(chunk, offset):
+            self._write_whole(chunk[-missing:], offset + chunk.size - missing)
+            if sys.platform == "linux":
+                # For pages not yet written, this advice starts the writing and drops nothing.
+                os.posix_fadvise(self._descriptor, offset, chunk.size, os.POSIX_FADV_DONTNEED)
+        if (offset + chunk.size) % SYNC_BYTES == 0:
+            self._await_sync()
+            self._syncing = self._syncing_thread.submit(os.fsync, self._descriptor)
+        return chunk
+
+    def _await_sync(self) -> None:
+        """The system reports a failed write to one `fsync` only, so none's result may be dropped."""
+        if self._syncing:
+            self._syncing.result()
+
+    def _write_directly(self, chunk: NDArray[np.uint8], offset: int) -> int:
+        """How many bytes it wrote: none on a file system that has no direct writes."""
+        if sys.platform != "linux":
+            return 0
+        flags = fcntl.fcntl(self._descriptor, fcntl.F_GETFL)
+        try:
+            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+            return os.pwrite(self._descriptor, chunk.data, offset)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            return 0
+        finally:
+            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags)
+
+    def _write_whole(self, data: NDArray[np.uint8], offset: int) -> None:
+        done = 0
+        while done < data.size:
+            done += os.pwrite(self._descriptor, data[done:].data, offset + done)

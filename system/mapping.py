@@ -1,0 +1,58 @@
+"""Mapped memory, kept from becoming resident before it has to."""
+
+import mmap
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mxtile.system.errors import MxtileError
+
+LOOK_BEHIND = 4 << 20
+"""The system maps the neighbours of a touched page too, up to a huge page of them."""
+
+
+def untouched(size: int, remedy: str = "a shorter context (-c)", *, huge: bool = False) -> NDArray[np.uint8]:
+    """Zeros, aligned to a page, that take up memory only once they are used: in `huge` pages, if there are such."""
+    try:
+        memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise MxtileError(f"cannot reserve {size / 1e6:.0f} MB of memory; try {remedy}") from error
+    with suppress(OSError, AttributeError):  # A fork must not copy it, or share pages that a direct read is filling.
+        memory.madvise(mmap.MADV_DONTFORK)
+    if huge:
+        with suppress(OSError, AttributeError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8, size)
+
+
+def _locate(view: NDArray[np.uint8]) -> tuple[mmap.mmap, int] | None:
+    """The read-only mapping that `view` lies in, if any, and where in it."""
+    owner: object = view
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not isinstance(owner, memoryview) or not isinstance(mapping := owner.obj, mmap.mmap) or not owner.readonly:
+        return None
+    return mapping, view.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
+
+
+def bytes_after(view: NDArray[np.uint8]) -> int:
+    """How much of its file follows a mapped view."""
+    found = _locate(view)
+    return len(found[0]) - found[1] - view.size if found else 0
+
+
+def release(view: NDArray[np.uint8]) -> None:
+    """Takes all pages of the read-only mapping that `view` lies in, if any, out of this process until they are read."""
+    if found := _locate(view):
+        found[0].madvise(mmap.MADV_DONTNEED)
+
+
+def detached(view: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """If `view` lies in a read-only mapping, a copy; its pages then leave this process, but stay in the file cache."""
+    if (found := _locate(view)) is None:
+        return view
+    (mapping, start), copy = found, view.copy()
+    first = max(start - LOOK_BEHIND, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+    mapping.madvise(mmap.MADV_DONTNEED, first, start + view.size - first)
+    return copy

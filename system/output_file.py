@@ -1,0 +1,124 @@
+"""Output files that appear whole or not at all."""
+
+import errno
+import fcntl
+import os
+import shutil
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from mxtile.system.errors import MxtileError
+from mxtile.system.freeing import cut_down, freed_aside
+from mxtile.system.temporary_files import nameless_file, rename_temporary, temporary
+
+PRIVATE = 0o600
+"""The mode of a file while it is written to replace one that others may not be allowed to read."""
+
+
+def _unwritable(path: Path, error: OSError, flag: str = "-o") -> MxtileError:
+    remedy = "Make room, or choose" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Choose"
+    return MxtileError(f"cannot write {path}: {error.strerror}. {remedy} another place with {flag}")
+
+
+def destination(path: Path) -> Path:
+    """Where the bytes go. An output that is a symbolic link stays one, and the file that it names is replaced."""
+    return Path(os.path.realpath(path)) if path.is_symlink() else path
+
+
+def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = (), flag: str = "-o") -> None:
+    """Refuses a path that `whole_file` would refuse, so that callers can do so before long work."""
+    try:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise MxtileError(f"{path} is not a regular file. Name a file with {flag}")
+            if any(source.exists() and path.samefile(source) for source in inputs):
+                raise MxtileError(f"{path} is one of the input files. Choose another output with {flag}")
+        folder = destination(path).parent
+        if not folder.is_dir():
+            raise MxtileError(f"cannot write {path}: there is no folder {folder}. Create it first")
+        if not os.access(folder, os.W_OK):
+            raise MxtileError(f"cannot write {path}: its folder is read-only. Choose another place with {flag}")
+    except OSError as error:
+        raise _unwritable(path, error, flag) from error
+    if os.path.lexists(path) and not force:
+        raise MxtileError(f"{path} already exists. Replace it with --force, or choose another output with {flag}")
+
+
+def _inherit_access(partial: Path, replaced: Path) -> None:
+    """The new file gets the old one's owner, group, mode and access lists, as far as this user may give them."""
+    old = replaced.stat()
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+        with suppress(OSError):
+            os.chown(partial, owner, group)
+    with suppress(OSError):  # Some file systems have no modes.
+        shutil.copystat(replaced, partial)
+        os.utime(partial)
+        if partial.stat().st_gid != old.st_gid:
+            partial.chmod(old.st_mode & ~stat.S_IRWXG)
+
+
+def _check_room(path: Path, size: int, flag: str = "-o") -> None:
+    if (free := shutil.disk_usage(destination(path).parent).free) < size:
+        raise MxtileError(
+            f"{path} needs {size / 1e6:.1f} MB, and its disk has {free / 1e6:.1f} MB free. "
+            f"Make room, or choose another place with {flag}"
+        )
+
+
+def _lock(file: BinaryIO, partial: Path) -> bool:
+    """Whether `partial` is ours now. A run that has just finished may have renamed it since we opened it."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # Some network mounts have no locks.
+            raise
+    return partial.exists() and os.path.samestat(os.fstat(file.fileno()), partial.stat())
+
+
+@contextmanager
+def whole_file(
+    path: Path, size: int, *, force: bool, inputs: Iterable[Path] = (), flag: str = "-o"
+) -> Iterator[BinaryIO]:
+    """A file of about `size` bytes that takes its name only when the block ends without an exception.
+
+    Until then it is `.NAME.partial` beside it, locked. What a killed run left there is taken over by the next.
+    """
+    check_output(path, force=force, inputs=inputs, flag=flag)
+    target = destination(path)
+    partial, mode = target.with_name(f".{target.name}.partial"), PRIVATE if target.exists() else 0o666
+    try:
+        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, mode), "wb") as file:
+            if not _lock(file, partial):
+                raise MxtileError(f"another run is writing {path}. Wait for it, or choose another output with {flag}")
+            with temporary(partial):
+                cut_down(file)
+                if mode == PRIVATE:
+                    with suppress(OSError):  # A killed run may have left it with a wider mode.
+                        partial.chmod(PRIVATE)
+                _check_room(path, size, flag)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                check_output(path, force=force, flag=flag)
+                if target.exists():
+                    _inherit_access(partial, target)
+                with freed_aside(target):
+                    rename_temporary(partial, target)
+    except OSError as error:
+        raise _unwritable(path, error, flag) from error
+
+
+@contextmanager
+def scratch_file(beside: Path, room: int) -> Iterator[BinaryIO]:
+    """A file without a name, which no crash can leave behind, on the disk of an output that needs `room` in all."""
+    try:
+        _check_room(beside, room)
+        with nameless_file(destination(beside).parent) as file:
+            yield file
+    except OSError as error:
+        raise _unwritable(beside, error) from error

@@ -1,0 +1,102 @@
+"""Temporary files and folders that do not outlast the next run, however this one ends."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from mxtile.system.freeing import cut_down, free_after_exit, freed_aside
+
+OWNER_FILE = "owner"
+
+_temporary: list[Path] = []
+_nameless: list[int] = []
+
+
+def remove(path: Path) -> None:
+    """A file or a folder, as far as that is possible. A workspace's mark goes last, in case this run is killed too."""
+    with suppress(OSError):
+        if path.is_dir() and not path.is_symlink():
+            for inner in sorted(path.iterdir(), key=lambda inner: inner.name == OWNER_FILE):
+                remove(inner)
+            path.rmdir()
+        else:
+            with freed_aside(path):
+                path.unlink()
+
+
+@contextmanager
+def temporary(path: Path) -> Iterator[None]:
+    """Removes whatever is at `path` when the block ends, or earlier if the process has to end at once."""
+    _temporary.append(path)
+    try:
+        yield
+    finally:
+        if path in _temporary:
+            remove(path)
+            _temporary.remove(path)
+
+
+@contextmanager
+def nameless_file(folder: Path) -> Iterator[BinaryIO]:
+    """Its mappings, too, last only until the block ends."""
+    import tempfile
+
+    with tempfile.TemporaryFile(dir=folder) as file:
+        _nameless.append(descriptor := file.fileno())
+        try:
+            yield file
+            cut_down(file)  # Not after an exception, when other threads may still read a mapping.
+        finally:
+            _nameless.remove(descriptor)
+
+
+def hand_over_freeing() -> None:
+    """For a process that is ending, so that it need not wait for the room of its temporary files."""
+    free_after_exit([*_nameless, *_temporary])
+
+
+def rename_temporary(path: Path, target: Path) -> None:
+    """From then on the old name may be another run's, and is left alone."""
+    _temporary.remove(path)
+    try:
+        path.replace(target)
+    except BaseException:
+        _temporary.append(path)
+        raise
+
+
+def remove_temporaries() -> None:
+    """For a process that ends without unwinding."""
+    for path in list(_temporary):
+        remove(path)
+
+
+def remove_if_abandoned(path: Path, lock: Path) -> None:
+    """Whoever works on `path` holds a lock on the file `lock`, which the system releases when that process dies."""
+    with suppress(OSError), lock.open("r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        remove(path)
+
+
+def clear_workspaces(parent: Path, prefix: str) -> None:
+    """Those of runs that were killed."""
+    with suppress(OSError):
+        for folder in list(parent.glob(f"{prefix}*")):
+            if folder not in _temporary and folder.lstat().st_uid == os.geteuid():
+                remove_if_abandoned(folder, folder / OWNER_FILE)
+
+
+@contextmanager
+def workspace(parent: Path, prefix: str) -> Iterator[Path]:
+    """A new folder that lasts for the block or, if the process is killed, until a `clear_workspaces`."""
+    import tempfile
+
+    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+    with temporary(folder), (unnamed := folder / f"{OWNER_FILE}.new").open("wb") as owner:
+        with suppress(OSError):  # Where there are no locks, nobody gets one to clear it with either.
+            fcntl.flock(owner, fcntl.LOCK_EX)
+        unnamed.rename(folder / OWNER_FILE)
+        yield folder

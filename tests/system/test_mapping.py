@@ -1,0 +1,31 @@
+import mmap
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mxtile.system.mapping import bytes_after, detached
+
+MAPS = Path("/proc/self/smaps")
+
+
+@pytest.mark.skipif(not MAPS.exists(), reason="needs Linux's account of mappings")
+def test_a_copy_leaves_no_pages_behind(tmp_path):
+    data = np.random.default_rng(0).bytes(1 << 20)
+    (path := tmp_path / "mapped").write_bytes(data)
+    with path.open("rb") as file:
+        view = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)[100:]
+
+    def resident_kib():
+        return int(re.search(rf"{re.escape(str(path))}\n.*?Rss: *(\d+)", MAPS.read_text(), re.DOTALL)[1])
+
+    assert view.tobytes() == data[100:] and resident_kib() == 1024
+    assert detached(view).tobytes() == data[100:] and resident_kib() == 0
+    assert bytes_after(view[:50]) == len(data) - 150
+
+
+def test_memory_that_no_file_backs_is_left_alone():
+    view = np.frombuffer(mmap.mmap(-1, 4096, flags=mmap.MAP_PRIVATE), np.uint8)
+    view[:] = 7
+    assert detached(view) is view and (view == 7).all()
