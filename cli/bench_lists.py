@@ -63,7 +63,9 @@ def chosen_settings(
     from mxtile.runtime.speculation.method import Method
 
     backend_names = _choices(names, options.BACKEND_NAMES, "--backend")
-    narrowings = [options.narrowing(name) for name in _choices(activations, options.ACTIVATION_NAMES, "--activations")]
+    activation_dtypes = [
+        options.activation_dtype(name) for name in _choices(activations, options.ACTIVATION_NAMES, "--activations")
+    ]
     sizes = _counts(batches, 512, "-b", 1, options.LARGEST_BATCH)
     spec_names = split_words(specs) or ["off"]
     lists = (
@@ -83,12 +85,12 @@ def chosen_settings(
     methods = [Method(spec, model) for model in map(Model.load, models) for spec in spec_names]
     programs = [program for method in methods for program in method.programs]
     chosen = {}
-    for name, narrowing in itertools.product(backend_names, narrowings):
-        backend = select_backend(name, narrowing=narrowing, streaming=any(streams), programs=programs)
-        chosen[backend.name, narrowing] = backend
+    for name, activation_dtype in itertools.product(backend_names, activation_dtypes):
+        backend = select_backend(name, activation_dtype=activation_dtype, streaming=any(streams), programs=programs)
+        chosen[backend.name, activation_dtype] = backend
     return [
-        Setting(backend, *values, narrowing)
-        for (_, narrowing), backend in chosen.items()
+        Setting(backend, *values, activation_dtype)
+        for (_, activation_dtype), backend in chosen.items()
         for values in itertools.product(*lists)
     ]
 

@@ -128,7 +128,7 @@ def command(
         raise typer.BadParameter("--plot and --save-reference name the same file")
     style = options.chosen_style(style, as_json)
     streamed = streaming.settings(moe_stream, cache, lanes, overlap, dropping)
-    activations = options.narrowing(rounding)
+    activations = options.activation_dtype(rounding)
 
     from mxtile.cli.plots import check_plot
     from mxtile.native.backends import select_backend
@@ -141,10 +141,12 @@ def command(
         revision=revision,
         context=context,
         chunks=chunks,
-        narrowing=activations,
+        activation_dtype=activations,
         streaming=streamed,
     )
-    backend = select_backend(backend_name, narrowing=activations, streaming=moe_stream, programs=evaluation.programs)
+    backend = select_backend(
+        backend_name, activation_dtype=activations, streaming=moe_stream, programs=evaluation.programs
+    )
     if plot:
         evaluation.check_outputs({"--plot": plot}, force)
         check_plot(plot)

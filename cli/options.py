@@ -71,7 +71,7 @@ def chosen_style(style: Style | None, as_json: bool) -> Style:
     return Style.JSON if as_json else style or Style.TABLE
 
 
-def narrowing(activations: str) -> str | None:
+def activation_dtype(activations: str) -> str | None:
     """What `--activations` asks of a back end."""
     return None if activations == "auto" else activations
 

@@ -20,7 +20,7 @@ from mxtile.native.library import host_machine, triple_for
 from mxtile.native.program import Program
 from mxtile.system.errors import MxtileError
 
-CPU_NARROWINGS = (None, "fp8", "fp4")
+CPU_ACTIVATION_DTYPES = (None, "fp8", "fp4")
 
 
 class Backend(Protocol):
@@ -36,7 +36,7 @@ class Backend(Protocol):
     def is_automatic(self) -> bool:
         """Whether `auto` may pick it here."""
 
-    def is_proven_for(self, narrowing: str | None, programs: Sequence[Program]) -> bool:
+    def is_proven_for(self, activation_dtype: str | None, programs: Sequence[Program]) -> bool:
         """Whether `auto` may pick it for these programs, with their activations rounded so."""
 
     def bundles(self) -> list[Bundle]:
@@ -67,7 +67,7 @@ class CpuBackend:
     def is_automatic(self) -> bool:
         return self.obstacle() is None
 
-    def is_proven_for(self, narrowing: str | None, programs: Sequence[Program]) -> bool:
+    def is_proven_for(self, activation_dtype: str | None, programs: Sequence[Program]) -> bool:
         return True
 
     def bundles(self) -> list[Bundle]:
@@ -127,28 +127,36 @@ def target_name(backend: Backend) -> str:
     return backend.target.name if isinstance(backend, CpuBackend) else backend.name
 
 
-def _refusal(backend: Backend, narrowing: str | None, streaming: bool) -> str | None:
+def _refusal(backend: Backend, activation_dtype: str | None, streaming: bool) -> str | None:
     if isinstance(backend, CpuBackend):
-        return None if narrowing in CPU_NARROWINGS else f"round activations to {narrowing}. Choose cuda or hip"
+        return (
+            None
+            if activation_dtype in CPU_ACTIVATION_DTYPES
+            else f"round activations to {activation_dtype}. Choose cuda or hip"
+        )
     return "stream experts. Choose one for CPUs" if streaming else None
 
 
 def select_backend(
-    name: str = "auto", *, narrowing: str | None = None, streaming: bool = False, programs: Sequence[Program] = ()
+    name: str = "auto",
+    *,
+    activation_dtype: str | None = None,
+    streaming: bool = False,
+    programs: Sequence[Program] = (),
 ) -> Backend:
     """The back end, or the CPU target, of that name. One that cannot run here is an error, never replaced by another.
 
-    `auto` passes over a GPU unless all that `programs` need, with that `narrowing`, has passed on such a card.
+    `auto` passes over a GPU unless all that `programs` need, with that `activation_dtype`, has passed on such a card.
     """
     if name == "auto":
         for backend in BACKENDS:
-            is_proven = backend.is_proven_for(narrowing, programs)
-            if is_proven and not _refusal(backend, narrowing, streaming) and backend.is_automatic():
+            is_proven = backend.is_proven_for(activation_dtype, programs)
+            if is_proven and not _refusal(backend, activation_dtype, streaming) and backend.is_automatic():
                 return backend
-        raise MxtileError(f"only GPUs round activations to {narrowing}. Choose one with --backend cuda or hip")
+        raise MxtileError(f"only GPUs round activations to {activation_dtype}. Choose one with --backend cuda or hip")
     for backend in (*BACKENDS, *single_target_backends()):
         if backend.name == name:
-            if refusal := _refusal(backend, narrowing, streaming):
+            if refusal := _refusal(backend, activation_dtype, streaming):
                 raise MxtileError(f"the {name} back end cannot {refusal}")
             if obstacle := backend.obstacle():
                 raise MxtileError(f"the {name} back end cannot run here: {obstacle}. See `mxtile backends`")

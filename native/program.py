@@ -32,7 +32,7 @@ class Program:
 
     ops: tuple[Op, ...]
     logits: Buffer
-    narrowing: str | None = None
+    activation_dtype: str | None = None
     """The type that products round their inputs to, if not the back end's own. CPUs know only `fp8` and `fp4`."""
     given: Buffer | None = None
     """One that no op writes: the caller has a row of it for each token. For CPU back ends."""

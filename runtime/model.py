@@ -78,7 +78,7 @@ class Model:
         limits: Limits,
         *,
         exact: bool = False,
-        narrowing: str | None = None,
+        activation_dtype: str | None = None,
         draft: bool = False,
         streaming: Streaming | None = None,
     ) -> Context:
@@ -94,10 +94,14 @@ class Model:
         if streaming and isinstance(backend, CpuBackend):
             from mxtile.runtime.streaming.opening import open_streamed
 
-            file, engine = open_streamed(self.file, self.program, backend.target, limits, streaming, narrowing, draft)
+            file, engine = open_streamed(
+                self.file, self.program, backend.target, limits, streaming, activation_dtype, draft
+            )
         else:
             file = substitute(self.file, exact, limits.threads) if foreign_types(self.file) else self.file
-            program = replace(self.program if file is self.file else build_program(file), narrowing=narrowing)
+            program = replace(
+                self.program if file is self.file else build_program(file), activation_dtype=activation_dtype
+            )
             if isinstance(backend, CpuBackend) and file is self.file and self._is_oversized():
                 engine = CpuEngine(backend.target, program, limits, is_oversized=True)
             else:

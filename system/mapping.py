@@ -12,7 +12,7 @@ LOOK_BEHIND = 4 << 20
 """The system maps the neighbours of a touched page too, up to a huge page of them."""
 
 
-def untouched(size: int, remedy: str = "a shorter context (-c)", *, huge: bool = False) -> NDArray[np.uint8]:
+def reserve_zeroed(size: int, remedy: str = "a shorter context (-c)", *, huge: bool = False) -> NDArray[np.uint8]:
     """Zeros, aligned to a page, that take up memory only once they are used: in `huge` pages, if there are such."""
     try:
         memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

@@ -18,7 +18,7 @@ from mxtile.native.cpu.binding import BoundOps, Pool
 from mxtile.native.cpu.targets import SCALAR, best_cpu_target
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Embed, Experts, Project, Target
-from mxtile.system.mapping import untouched
+from mxtile.system.mapping import reserve_zeroed
 from tests import scaling
 from tests.gguf_edits import block_tensor, random_blocks, write_tensors
 from tests.native.weights import random_weight
@@ -80,7 +80,7 @@ def test_a_checkpoint_is_read_from_past_4_gib(mxtile):
 def at_the_end(weight, **sizes):
     """A larger weight of zero bytes but for its last, which are this one's and lie past 4 GiB."""
     shape = [sizes.get(name, getattr(weight, name)) for name in ("experts", "rows", "columns")]
-    data, body = untouched(weight.layout.stored_bytes(shape)), weight.data[weight.layout.header_bytes :]
+    data, body = reserve_zeroed(weight.layout.stored_bytes(shape)), weight.data[weight.layout.header_bytes :]
     assert data.size - body.size > FAR
     data[-body.size :] = body
     scales = {name: np.repeat(getattr(weight, name), shape[0]) for name in ("scales", "input_scales")}
@@ -141,7 +141,7 @@ def test_a_product_reaches_rows_past_4_gib(count):
 def test_a_file_of_more_than_4_gib_is_written_and_repacked(mxtile):
     """It takes 9 GB of disk."""
     shape, layout = (1 << 20, 4096), Q8_0.layouts[0]
-    zeros = Tensor("zeros.weight", shape, Q8_0, layout, untouched(layout.stored_bytes(shape)).view)
+    zeros = Tensor("zeros.weight", shape, Q8_0, layout, reserve_zeroed(layout.stored_bytes(shape)).view)
     last = block_tensor("last.weight", MXFP6, *random_blocks(MXFP6, (32, 128)))
     source, out = write_tensors(Path("large.gguf"), zeros, last), Path("out.gguf")
     try:

@@ -19,7 +19,7 @@ from mxtile.native.operands import Buffer, KvCache, RecurrentState, Weight
 from mxtile.native.ops import Embed, Experts, Op
 from mxtile.native.recurrence import HostMemory
 from mxtile.system.errors import MxtileError
-from mxtile.system.mapping import untouched
+from mxtile.system.mapping import reserve_zeroed
 
 if TYPE_CHECKING:
     from mxtile.native.streaming.binding import ExpertStore
@@ -61,16 +61,16 @@ class BoundOps:
         buffers: Mapping[Buffer, Floats],
         context: int = 0,
         texts: int = 1,
-        narrowing: str | None = None,
+        activation_dtype: str | None = None,
         store: "ExpertStore | None" = None,
-        allocate: Callable[[int], Bytes] = untouched,
+        allocate: Callable[[int], Bytes] = reserve_zeroed,
     ) -> None:
         """`allocate` gives the zeroed memory for each op's state."""
         self._store, self._allocate = store, allocate
         self.state_sizes: dict[Op, int] = {}
         """The bytes of state that each op has, for all texts together."""
         self._pool, self._ffi, self._lib = pool, pool.library.ffi, pool.library.lib
-        self._buffers, self._context, self._texts, self._narrowing = buffers, context, texts, narrowing
+        self._buffers, self._context, self._texts, self._activation_dtype = buffers, context, texts, activation_dtype
         self._lent: list[object] = []
         """Every array that the C ops point into."""
         self.memories: list[HostMemory] = []
@@ -158,9 +158,9 @@ class BoundOps:
 
     def _narrowed(self, weight: Weight) -> dict[str, Any]:
         """Only the formats that a GPU multiplies as they are have their inputs narrowed, and only NVFP4 to FP4."""
-        if not self._narrowing or not weight.takes_input_scale:
+        if not self._activation_dtype or not weight.takes_input_scale:
             return {}
-        kind = self._lib.MX_FP4 if self._narrowing == "fp4" and weight.format is NVFP4 else self._lib.MX_FP8
+        kind = self._lib.MX_FP4 if self._activation_dtype == "fp4" and weight.format is NVFP4 else self._lib.MX_FP8
         return {"narrowing": kind, "input_limits": self._floats(weight.input_limits)}
 
     def _value(self, ctype: Any, value: Any) -> Any:

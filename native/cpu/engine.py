@@ -14,7 +14,7 @@ from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import KeepOutputs
 from mxtile.native.program import Program
 from mxtile.native.recurrence import Recurrence
-from mxtile.system.mapping import untouched
+from mxtile.system.mapping import reserve_zeroed
 
 if TYPE_CHECKING:
     from mxtile.native.streaming.binding import ExpertStore
@@ -39,12 +39,12 @@ class CpuEngine:
         self.program, self._limits, self._vocabulary, self._texts = program, limits, program.vocabulary, texts
         self._seconds: list[float] | None = None
         self._buffers = {
-            buffer: untouched(4 * limits.batch * buffer.width).view(np.float32).reshape(limits.batch, buffer.width)
+            buffer: reserve_zeroed(4 * limits.batch * buffer.width).view(np.float32).reshape(limits.batch, buffer.width)
             for buffer in program.operands(Buffer)
         }
         self._target, self._pool = target, pool or Pool(target, limits.threads, limits.prefetch)
         self._ops: BoundOps | None = BoundOps(
-            self._pool, program.ops, self._buffers, limits.context, texts, program.narrowing, store
+            self._pool, program.ops, self._buffers, limits.context, texts, program.activation_dtype, store
         )
         self._recurrence = Recurrence(self._ops.memories)
         for weight in () if store or is_oversized else program.operands(Weight):

@@ -76,8 +76,8 @@ class GpuBackend(ABC):
             return False
         return self.device.target.passed_on is not None and self.device.is_targets_own
 
-    def is_proven_for(self, narrowing: str | None, programs: Sequence[Program]) -> bool:
-        return narrowing in PROVEN_ACTIVATIONS and all(map(has_passed_on_hardware, programs))
+    def is_proven_for(self, activation_dtype: str | None, programs: Sequence[Program]) -> bool:
+        return activation_dtype in PROVEN_ACTIVATIONS and all(map(has_passed_on_hardware, programs))
 
     def bundles(self) -> list[Bundle]:
         from mxtile.native.gpu.modules import all_modules

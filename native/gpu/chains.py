@@ -120,8 +120,8 @@ class Chain:
     def launches(self, memory: Memory) -> list[Launch]:
         if self._tokens == 1:
             return [self._launch("multiply_one", [link.fields(memory) for link in self.links], memory)]
-        narrowing = self.links[0].narrowing(memory, few=True)
-        return [narrowing, self._launch("multiply_few", [narrowing.arguments], memory)]
+        activation_dtype = self.links[0].activation_dtype(memory, few=True)
+        return [activation_dtype, self._launch("multiply_few", [activation_dtype.arguments], memory)]
 
     def _rings(self) -> tuple[int, int]:
         """The number of warps, and the slots in each one's ring."""

@@ -40,7 +40,7 @@ def _close_all(batches: dict[tuple[int, int], Batch]) -> None:
 class GpuEngine:
     def __init__(self, device: Device, program: Program, limits: Limits) -> None:
         self._device, self._program, self._limits = device, program, limits
-        self._vocabulary, self._arithmetic = program.vocabulary, Arithmetic(device.target, program.narrowing)
+        self._vocabulary, self._arithmetic = program.vocabulary, Arithmetic(device.target, program.activation_dtype)
         self._ops, self._norms = fuse_norms(program)
         self._memory = Memory(device)
         self._recurrence = Recurrence(

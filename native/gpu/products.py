@@ -108,7 +108,7 @@ class Product:
         size = rows * self.tiles * self.rounded_bytes(activations)
         return self.fields(memory) | {"narrowed": memory.zeros("narrowed", size)}
 
-    def narrowing(self, memory: Memory, few: bool) -> Launch:
+    def activation_dtype(self, memory: Memory, few: bool) -> Launch:
         """The launch that rounds a source for NVIDIA's BF16 kernels, which take the same arguments."""
         rows = self.tokens * self.repeats(C.EXPERTS_FAN_IN)
         arguments = self._rounded_fields(memory, rows, "bf16") | {"few": few}
@@ -119,13 +119,16 @@ class Product:
         grid = divide_up(self.tokens, C.BATCH_TOKENS), divide_up(strips, C.BATCH_WARPS), self.weight.experts
         if takes_records(device.target, activations):
             return self._in_records(memory, activations, grid)
-        narrowing = self.narrowing(memory, few=False)
+        activation_dtype = self.activation_dtype(memory, few=False)
         # Blocks that start early go where there is room first, even two to a multiprocessor while others stay idle.
         # Where each can have its own, they ask for too much shared memory to share one.
         sparse = math.prod(grid) <= device.multiprocessors
         shared_bytes = max(C.BATCH_SHARED, device.shared_limit // 2 if sparse else 0)
         shape = grid, C.BATCH_WARPS * C.WARP, shared_bytes
-        return [narrowing, Launch(narrowing.module, "multiply_batch", "Product", narrowing.arguments, *shape)]
+        return [
+            activation_dtype,
+            Launch(activation_dtype.module, "multiply_batch", "Product", activation_dtype.arguments, *shape),
+        ]
 
     def _in_records(self, memory: Memory, activations: str, grid: tuple[int, ...]) -> list[Launch]:
         has_limits = activations in TOKEN_SCALED and self.weight.input_limits.any()

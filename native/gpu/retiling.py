@@ -8,7 +8,7 @@ from mxtile.formats.quant.table import BF16, Format, decode_body
 from mxtile.native.gpu.amd_layout import lane_bytes, to_lanes
 from mxtile.native.gpu.targets import GpuTarget
 from mxtile.native.operands import Weight
-from mxtile.native.packing.binding import relay
+from mxtile.native.packing.binding import convert_layout
 
 ROWS_AT_ONCE = 256
 """A multiple of every layout's rows to a unit."""
@@ -36,7 +36,7 @@ def _slices(weight: Weight) -> Iterator[tuple[Bytes, int]]:
             shape = min(ROWS_AT_ONCE, weight.rows - first), weight.columns
             stored = body[source.body_bytes((first, weight.columns)) :][: source.body_bytes(shape)]
             if source == first_layout or isinstance(first_layout, BlockLayout):
-                yield relay(source, first_layout, stored, *shape), shape[0]
+                yield convert_layout(source, first_layout, stored, *shape), shape[0]
             else:
                 yield BF16.encode(decode_body(weight.format, source, stored, shape)), shape[0]
 

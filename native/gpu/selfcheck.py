@@ -132,9 +132,9 @@ def _error(device: Device, program: Program, simulated: str | None) -> float:
     batches = LONG_BATCHES if any(isinstance(op, Attention) for op in program.ops) else BATCHES
     limits, first = Limits(sum(batches), max(batches)), batches[0]
     found = _results(GpuEngine(device, program, limits), batches)
-    wanted = _results(CpuEngine(SCALAR, replace(program, narrowing=None), limits), batches)
+    wanted = _results(CpuEngine(SCALAR, replace(program, activation_dtype=None), limits), batches)
     if simulated:
-        wanted[:first] = _results(CpuEngine(SCALAR, replace(program, narrowing=simulated), limits), [first])
+        wanted[:first] = _results(CpuEngine(SCALAR, replace(program, activation_dtype=simulated), limits), [first])
     errors = np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
     allowed = np.full(len(errors), TOLERANCE)
     if simulated:
@@ -162,11 +162,11 @@ def _trials(arithmetic: Arithmetic, program: Program) -> Iterator[tuple[str, Tri
 def check_kernels(device: Device, program: Program) -> None:
     """Checks the kernels that `program` uses, each once in a process."""
     passed = _passed.setdefault(device, set())
-    for name, trial, simulated in _trials(Arithmetic(device.target, program.narrowing), program):
+    for name, trial, simulated in _trials(Arithmetic(device.target, program.activation_dtype), program):
         if name in passed:
             continue
         ops, out = trial(np.random.default_rng(0))
-        if error := _error(device, Program((*ops, KeepOutputs(out)), out, program.narrowing), simulated):
+        if error := _error(device, Program((*ops, KeepOutputs(out)), out, program.activation_dtype), simulated):
             raise MxtileError(
                 f"the {device.target.name} kernels for {name} differ from the CPU's by {error:.0%} on {device.name}, "
                 "so this back end will not run. Choose another with --backend"

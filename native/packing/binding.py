@@ -91,7 +91,7 @@ def unpack(layout: Layout, body: Bytes, rows: int, columns: int) -> tuple[Codes,
     return codes[:rows], scales[:rows]
 
 
-def relay(source: Layout, target: Layout, body: Bytes, rows: int, columns: int) -> Bytes:
+def convert_layout(source: Layout, target: Layout, body: Bytes, rows: int, columns: int) -> Bytes:
     """Rows of a tensor in another layout of the same format."""
     return body if source == target else pack(target, *unpack(source, body, rows, columns))
 

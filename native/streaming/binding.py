@@ -17,7 +17,7 @@ from mxtile.native.ops import Experts
 from mxtile.native.program import Program
 from mxtile.system.direct_reader import open_uncached, read_failure
 from mxtile.system.errors import MxtileError
-from mxtile.system.mapping import untouched
+from mxtile.system.mapping import reserve_zeroed
 
 FOLDER = Path(__file__).parent
 SOURCES = (FOLDER / "store.c", FOLDER / "io_threads.c", FOLDER.parent / "cpu" / "engine.h")
@@ -101,7 +101,7 @@ class ExpertStore:
         self.slots, self.bytes = sum(slots.values()), sum(size * count for size, count in slots.items())
         # Kernels read a few bytes past either end of a matrix, so a shelf has a spare sector at each.
         memories = [
-            untouched(size * count + 2 * sector, "a smaller --cache-mb", huge=True)[sector:]
+            reserve_zeroed(size * count + 2 * sector, "a smaller --cache-mb", huge=True)[sector:]
             for size, count in slots.items()
         ]
         rooms = [(library.ffi.from_buffer("uint8_t[]", m), n) for m, n in zip(memories, slots.values(), strict=True)]

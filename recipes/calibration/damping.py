@@ -39,7 +39,7 @@ class Damped:
     """Whether the moments were unusable, and gave way to their diagonal or to equal weights."""
 
 
-def uninformed(channels: int, importance: Floats | None = None) -> Metric:
+def diagonal_prior(channels: int, importance: Floats | None = None) -> Metric:
     """Without moments. `importance` has a mean of 1."""
     if importance is None:
         return diagonal_metric(np.ones(channels, np.float32))
@@ -53,7 +53,7 @@ def damp(
     diagonal = np.diagonal(moments)
     mean = float(diagonal.mean(dtype=np.float64))
     if not np.finfo(np.float32).tiny < mean < np.finfo(np.float32).max:
-        return Damped(uninformed(len(moments), importance), 0.0, singular=True)
+        return Damped(diagonal_prior(len(moments), importance), 0.0, singular=True)
     own = diagonal / np.float32(mean)
     median, extra = float(np.median(own[own > 0])), damping.scarcity * len(own) / tokens
     dead = int(np.count_nonzero(own < DEAD * median))

@@ -13,7 +13,7 @@ from mxtile.formats.quant.layouts import as_matrices
 from mxtile.formats.quant.scales import UNCALIBRATED, input_range
 from mxtile.formats.quant.table import BlockFormat
 from mxtile.native.search.binding import STRIP
-from mxtile.recipes.calibration.damping import INPUTS, OUTPUTS, Damped, damp, uninformed
+from mxtile.recipes.calibration.damping import INPUTS, OUTPUTS, Damped, damp, diagonal_prior
 from mxtile.recipes.calibration.feedback import round_with_feedback
 from mxtile.recipes.calibration.moments import ALL_EXPERTS, Inputs, Outputs, Side, row_runs
 from mxtile.recipes.calibration.results import Record
@@ -47,7 +47,7 @@ def _as_is(moments: Floats | None) -> Floats | None:
 
 def _damp_inputs(moments: Floats | None, tokens: int, columns: int, importance: Floats | None, block: int) -> Damped:
     if moments is None:
-        return Damped(uninformed(columns, importance), 0.0)
+        return Damped(diagonal_prior(columns, importance), 0.0)
     return damp(moments, tokens, INPUTS, importance, block=block)
 
 
@@ -116,7 +116,7 @@ class _Metrics:
         shared, rows = Outputs(matrix.tensor.name, ALL_EXPERTS), matrix.tensor.shape[-2]
         side = shared if shared in self._moments else Outputs(matrix.tensor.name, matrix.expert)
         if (moments := self._moments.get(side)) is None or (run.stop - run.start) % STRIP:
-            return Damped(uninformed(run.stop - run.start), 1 / rows)
+            return Damped(diagonal_prior(run.stop - run.start), 1 / rows)
         if side not in self._traces:
             self._traces[side] = sum(float(np.trace(moments.block(each))) for each in row_runs(rows))
         if (side, run.start) not in self._outputs:

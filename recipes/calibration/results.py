@@ -44,9 +44,9 @@ class Record:
     singular: bool = False
 
 
-def _relaid(tensor: PlannedTensor) -> Iterator[Bytes]:
+def _converted_rows(tensor: PlannedTensor) -> Iterator[Bytes]:
     matrices = (Matrix(tensor, expert) for expert in range(len(tensor.source_scales)))
-    return (matrix.relaid(*rows) for matrix in matrices for rows in matrix.slices())
+    return (matrix.converted_rows(*rows) for matrix in matrices for rows in matrix.slices())
 
 
 def _read(saved: SavedWork, spans: NDArray[np.int64]) -> Iterator[Bytes]:
@@ -66,7 +66,7 @@ class Calibrated:
         tensor, spans = self._tensors[record.name, record.format], np.array(record.spans, np.int64).reshape(-1, 2)
         if not tensor.kept and spans[:, 1].sum() != tensor.stored_bytes - tensor.layout.header_bytes:
             raise ValueError(f"{tensor.name} has the wrong number of bytes")
-        body = partial(_relaid, tensor) if tensor.kept else partial(_read, self._saved, spans)
+        body = partial(_converted_rows, tensor) if tensor.kept else partial(_read, self._saved, spans)
         weight, inputs = np.array([record.weight_scales, record.input_scales], np.float32)
         return Prepared(body, weight, inputs, RoundingError(*record.error), float(record.divergence))
 

@@ -15,7 +15,7 @@ from mxtile.formats.quant.q8_rounding import round_to_q8
 from mxtile.formats.quant.scales import UNCALIBRATED, header_and_siblings, sibling_tensors
 from mxtile.formats.quant.table import MXFP4, MXFP8, NVFP4, Q8_0, BlockFormat, layout_of
 from mxtile.formats.rows import RowTensor, expert_slices
-from mxtile.native.packing.binding import pack, relay, unpack
+from mxtile.native.packing.binding import convert_layout, pack, unpack
 from mxtile.recipes.parallel import stop_point
 from mxtile.recipes.repack.originals import Original
 from mxtile.recipes.repack.q8_carrier import INVALID, Blocks, Carrier, count_scales, floored_carriers, shifted_carrier
@@ -72,7 +72,7 @@ class Move(TensorInfo):
 
     def convert(self, body: Bytes, expert: int, rows: int) -> tuple[Bytes, Loss]:
         """From the source's bytes of some rows of one expert."""
-        return relay(self.source.layout, self.layout, body, rows, self.shape[-1]), Loss()
+        return convert_layout(self.source.layout, self.layout, body, rows, self.shape[-1]), Loss()
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ from mxtile.formats.quant.scales import UNCALIBRATED
 from mxtile.formats.quant.table import F32, PlainFormat
 from mxtile.native.packing.binding import load_packing
 from mxtile.native.search.binding import Rounded
-from mxtile.recipes.calibration.damping import uninformed
+from mxtile.recipes.calibration.damping import diagonal_prior
 from mxtile.recipes.calibration.feedback import round_with_feedback
 from mxtile.recipes.parallel import Here, Task, Workers
 from mxtile.recipes.planning.plan import Plan, PlannedTensor
@@ -49,8 +49,8 @@ def _round(slices: Sequence[Rows], weight_scale: float, importance: Floats | Non
         if importance is None:
             rounded = search.round(values, weight_scale)
         else:
-            inputs = uninformed(values.shape[1], importance)
-            rounded = round_with_feedback(search, values, weight_scale, inputs, uninformed(len(values)))
+            inputs = diagonal_prior(values.shape[1], importance)
+            rounded = round_with_feedback(search, values, weight_scale, inputs, diagonal_prior(len(values)))
         pieces.append(_Piece(rows.packed(rounded), RoundingError.of(values, rounded)))
     return pieces
 
@@ -58,7 +58,7 @@ def _round(slices: Sequence[Rows], weight_scale: float, importance: Floats | Non
 def _unrounded(matrix: Matrix, start: int, stop: int) -> _Piece:
     """Of a tensor that is kept, or has no blocks."""
     if (tensor := matrix.tensor).kept:
-        return _Piece(matrix.relaid(start, stop))
+        return _Piece(matrix.converted_rows(start, stop))
     assert isinstance(tensor.format, PlainFormat)
     if not np.isfinite(values := matrix.rows(start, stop).values()).all():
         raise matrix.not_finite()

@@ -11,7 +11,7 @@ import numpy as np
 from mxtile.formats.arrays import Bytes, Floats, Shape
 from mxtile.formats.quant.table import GGUF_TYPES, BlockFormat, decode_body
 from mxtile.formats.rows import expert_slices
-from mxtile.native.packing.binding import load_packing, pack, relay
+from mxtile.native.packing.binding import convert_layout, load_packing, pack
 from mxtile.native.search.binding import Rounded, ScaleSearch
 from mxtile.recipes.parallel import Here, Task, Workers
 from mxtile.recipes.planning.plan import PlannedTensor
@@ -123,10 +123,12 @@ class Matrix:
         shape = stop - start, source.shape[-1]
         return Rows(source.layout.gguf_type, source.rows(start, stop), shape, scale, self.tensor.layout.gguf_type)
 
-    def relaid(self, start: int, stop: int) -> Bytes:
+    def converted_rows(self, start: int, stop: int) -> Bytes:
         """Rows of a tensor that is kept, in the planned layout."""
         source = self.tensor.source
-        return relay(source.layout, self.tensor.layout, source.rows(start, stop), stop - start, source.shape[-1])
+        return convert_layout(
+            source.layout, self.tensor.layout, source.rows(start, stop), stop - start, source.shape[-1]
+        )
 
     def not_finite(self) -> MxtileError:
         name, origins = self.tensor.name, self.tensor.source.origins

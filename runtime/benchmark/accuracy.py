@@ -15,14 +15,14 @@ PROBE_TOKENS = PROBE_PROMPT + PROBE_STEPS
 NOT_FINITE = "its outputs are not finite"
 
 
-def largest_product_error(narrowing: str | None, is_cpu: bool) -> float:
+def largest_product_error(activation_dtype: str | None, is_cpu: bool) -> float:
     """Rounding activations costs under 0.01, but 0.03 in FP8, which is some GPUs' own choice, and 0.1 in FP4."""
-    return 0.2 if narrowing == "fp4" else 0.03 if is_cpu and not narrowing else 0.06
+    return 0.2 if activation_dtype == "fp4" else 0.03 if is_cpu and not activation_dtype else 0.06
 
 
-def largest_model_error(narrowing: str | None) -> float:
+def largest_model_error(activation_dtype: str | None) -> float:
     """Rounding costs up to 0.07, and in FP4 several times that. Unrelated outputs are off by 1 or more."""
-    return 0.6 if narrowing == "fp4" else 0.3
+    return 0.6 if activation_dtype == "fp4" else 0.3
 
 
 def random_tokens(vocabulary: int, count: int, seed: int = 0) -> list[int]:

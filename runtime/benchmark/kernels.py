@@ -91,7 +91,7 @@ class KernelSubject:
         table = _weight(F32, F32.layouts[0], test.tokens, matrix.columns, F32.encode(self._inputs))
         source, out = Buffer("source", matrix.columns), Buffer("out", matrix.rows)
         products = [Project(source, (Target(out, weight),)) for weight in weights]
-        program = Program((Embed(source, table), *products, KeepOutputs(out)), out, self._setting.narrowing)
+        program = Program((Embed(source, table), *products, KeepOutputs(out)), out, self._setting.activation_dtype)
         limits = replace(self._setting.limits(test.tokens), batch=test.tokens)
         self._engine, self._count = (
             stack.enter_context(closing(self._setting.backend.open(program, limits))),
@@ -103,7 +103,7 @@ class KernelSubject:
         error = float(accuracy.relative_errors(found, self._matrix.exact(self._inputs)).max())
         work = self._matrix.copies[0].work(test.tokens) * (1 / test.tokens)
         is_cpu = isinstance(self._setting.backend, CpuBackend)
-        fault = accuracy.fault_of(error, accuracy.largest_product_error(self._setting.narrowing, is_cpu))
+        fault = accuracy.fault_of(error, accuracy.largest_product_error(self._setting.activation_dtype, is_cpu))
         return Result(self.setup, test, work if is_cpu else None, error, fault)
 
     def run(self, test: Workload) -> Run:

@@ -46,7 +46,7 @@ class Setting:
     """The tokens in each pass of `tg`."""
     speculation: str = OFF
     streaming: Streaming | None = None
-    narrowing: str | None = None
+    activation_dtype: str | None = None
 
     def pass_tokens(self, test: Workload) -> int:
         return self.batch if test.kind == "pp" else self.step
@@ -57,7 +57,7 @@ class Setting:
     def setup(self, model: str, layout: str | None) -> Setup:
         prefetch = self.prefetch if isinstance(self.backend, CpuBackend) else None
         backend = self.backend.name, self.threads, target_name(self.backend)
-        return Setup(model, *backend, layout, self.batch, prefetch, activations=self.narrowing or "auto")
+        return Setup(model, *backend, layout, self.batch, prefetch, activations=self.activation_dtype or "auto")
 
 
 def _op_name(op: Op) -> str:
@@ -107,8 +107,8 @@ class ModelSubject:
 
     def open(self, stack: ExitStack, memory: int) -> None:
         streaming = self.setting.streaming and replace(self.setting.streaming, memory=memory)
-        backend, narrowing = self.setting.backend, self.setting.narrowing
-        self.context, self.drafter = self._method.open(backend, self.limits, stack, streaming, narrowing)
+        backend, activation_dtype = self.setting.backend, self.setting.activation_dtype
+        self.context, self.drafter = self._method.open(backend, self.limits, stack, streaming, activation_dtype)
         if self.context.store:
             self.setup = replace(self.setup, cache_bytes=self.context.store.bytes)
         self._tokens = accuracy.random_tokens(self.model.program.vocabulary, self.limits.context)
@@ -155,7 +155,7 @@ class ModelSubject:
     def prepare(self, test: Workload) -> Result:
         """A batch of prefill, or a few decoding steps, to map the weights in and wake the threads."""
         list(self.run(replace(test, tokens=min(test.tokens, self.setting.batch if test.kind == "pp" else 8))))
-        fault = accuracy.fault_of(self.error, accuracy.largest_model_error(self.setting.narrowing))
+        fault = accuracy.fault_of(self.error, accuracy.largest_model_error(self.setting.activation_dtype))
         return Result(self.setup, test, self.work(test), self.error, fault)
 
     def profile(self, test: Workload) -> list[OpTime]:

@@ -81,7 +81,7 @@ def _is_downloaded(model: ModelFile) -> bool:
     return all(origin.path.exists() for tensor in model.tensors.values() for origin in tensor.origins)
 
 
-def _report_narrowing(model: Model) -> None:
+def _report_activation_dtype(model: Model) -> None:
     scales = [weight.input_scales for weight in model.program.operands(Weight) if weight.takes_input_scale]
     if not scales:
         log.warning("%s has no tensor in a format that takes FP8 or FP4 activations", model.file.path)
@@ -103,22 +103,22 @@ class Evaluation:
         revision: str | None = None,
         context: int | None = None,
         chunks: int | None = None,
-        narrowing: str | None = None,
+        activation_dtype: str | None = None,
         streaming: Streaming | None = None,
     ) -> None:
         """`reference` is a checkpoint, a GGUF or a logits file. There may be no `models`, only to save it.
 
-        `narrowing` rounds the models' activations to that type, but not the reference's. With `streaming`, a
+        `activation_dtype` rounds the models' activations to that type, but not the reference's. With `streaming`, a
         reference that can be streamed is too, but drops nothing. Dropping makes all go token by token.
         """
-        self._text, self._source, self._revision, self._narrowing = text, reference, revision, narrowing
+        self._text, self._source, self._revision, self._activation_dtype = text, reference, revision, activation_dtype
         loaded = [Model.load(path) for path in models]
         self._models, self.programs = [model.file for model in loaded], [model.program for model in loaded]
         self._streaming = streaming
         for model in loaded if streaming else ():
             require_streamable(model.file, model.program)
-        for model in loaded if narrowing in ("fp8", "fp4") else ():
-            _report_narrowing(model)
+        for model in loaded if activation_dtype in ("fp8", "fp4") else ():
+            _report_activation_dtype(model)
         self._reference = None if reference is None else open_reference(reference, revision, download=False)
         self._files: list[ModelFile | LogitsFile] = [*self._models, *filter(None, [self._reference])]
         first, *others = self._files
@@ -177,18 +177,18 @@ class Evaluation:
         scores = np.zeros((len(models), count, per_chunk), SCORE)
         with ExitStack() as stack:
 
-            def start(file: ModelFile, streaming: Streaming | None, narrowing: str | None = None) -> Context:
+            def start(file: ModelFile, streaming: Streaming | None, activation_dtype: str | None = None) -> Context:
                 model = Model.of(file)
                 streaming = None if why_not_streamable(file, model.program) else streaming
                 return stack.enter_context(
-                    model.open(backend, limits, exact=True, narrowing=narrowing, streaming=streaming)
+                    model.open(backend, limits, exact=True, activation_dtype=activation_dtype, streaming=streaming)
                 )
 
             share = memory_bytes() // (len(models) + isinstance(reference, ModelFile))
             logits_bytes = 4 * min(limits.batch, per_chunk) * self._vocabulary
             shared = self._streaming and replace(self._streaming, memory=share, other_bytes=logits_bytes)
             whole = shared and replace(shared, drop_below=0)
-            contexts = [start(model, shared, self._narrowing) for model in models]
+            contexts = [start(model, shared, self._activation_dtype) for model in models]
             source = start(reference, whole) if isinstance(reference, ModelFile) else reference
             progress(0, count, "")
             for chunk, found in enumerate(score_text(self.chunks, contexts, source, limits.threads, save)):

@@ -54,10 +54,10 @@ class Conversation:
         """What ends the reply to the last prompt, by the template."""
         switches = {name: value for name, value in THINKING_SWITCHES.items() if not thinks and _reads(source, name)}
         if source:
-            from mxtile.formats.tokenizer import chat_template as chat
+            from mxtile.formats.tokenizer import chat_template
 
             given = switches | dict(variables or {})
-            self._template = chat.ChatTemplate(source, tokenizer.role_texts, model.path, variables=given)
+            self._template = chat_template.ChatTemplate(source, tokenizer.role_texts, model.path, variables=given)
         elif not raw:
             log.warning("%s has no chat template, so the prompt is continued as plain text", model.path)
         for name in variables or ():

@@ -57,7 +57,7 @@ class Method:
         limits: Limits,
         stack: ExitStack,
         streaming: Streaming | None = None,
-        narrowing: str | None = None,
+        activation_dtype: str | None = None,
     ) -> tuple[Context, Drafter | None]:
         if self._name != OFF and not isinstance(backend, CpuBackend):
             log.warning(
@@ -66,7 +66,9 @@ class Method:
         if streaming and self._draft:
             taken = loaded_bytes(self._draft.file, exact=False) + self._draft.program.cache_bytes(limits.context)
             streaming = replace(streaming, other_bytes=taken)
-        opened = self._target.open(backend, limits, narrowing=narrowing, draft=self._name == MTP, streaming=streaming)
+        opened = self._target.open(
+            backend, limits, activation_dtype=activation_dtype, draft=self._name == MTP, streaming=streaming
+        )
         context = stack.enter_context(opened)
         if self._draft:
             own = stack.enter_context(self._draft.open(backend, limits))

@@ -21,7 +21,7 @@ from mxtile.runtime.streaming.eligibility import require_streamable, resident_te
 from mxtile.runtime.streaming.settings import LEAST, MEGABYTE, Streaming
 from mxtile.system.direct_reader import open_uncached, read_uncached
 from mxtile.system.errors import MxtileError
-from mxtile.system.mapping import untouched
+from mxtile.system.mapping import reserve_zeroed
 from mxtile.system.memory import memory_bytes
 
 WORKING_BYTES = 200 * MEGABYTE
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 def _with_private_copies(file: ModelFile, names: Collection[str]) -> ModelFile:
     """Short of memory, the system takes mapped weights back. Private ones also outlast damage to the file."""
     places = {name: tensor.place for name, tensor in file.tensors.items() if tensor.place and name in names}
-    memory = untouched(
+    memory = reserve_zeroed(
         sum(file.tensors[name].stored_bytes + mmap.PAGESIZE for name in places), "a smaller recipe", huge=True
     )
     tensors, end = dict(file.tensors), 0
@@ -123,7 +123,7 @@ def open_streamed(
     target: CpuTarget,
     limits: Limits,
     streaming: Streaming,
-    narrowing: str | None,
+    activation_dtype: str | None,
     with_draft: bool,
 ) -> tuple[ModelFile, CpuEngine]:
     """Also returns the model with its dense weights as they now lie in memory, a draft head's among them if wanted."""
@@ -132,6 +132,6 @@ def open_streamed(
     fixed = sum(resident.values()) + _context_bytes(program, limits.context) + streaming.other_bytes + WORKING_BYTES
     budget = _cache_budget(file, program, fixed, streaming)
     file = _with_private_copies(file, resident)
-    program = replace(build_program(file), narrowing=narrowing)
+    program = replace(build_program(file), activation_dtype=activation_dtype)
     program = _with_forecasts(program) if streaming.overlap else program
     return file, CpuEngine(target, program, limits, store=_open_store(file, program, budget, streaming))

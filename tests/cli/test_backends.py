@@ -21,7 +21,7 @@ def made_up_backend(name, obstacle, *targets):
         description="made up",
         obstacle=lambda: obstacle,
         is_automatic=lambda: not obstacle,
-        is_proven_for=lambda narrowing, programs: True,
+        is_proven_for=lambda activation_dtype, programs: True,
         bundles=lambda: [Bundle(target, [one], [], "never") for target, one in zip(targets, artifacts, strict=True)],
     )
 

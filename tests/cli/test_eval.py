@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mxtile.cli.main import execute
-from mxtile.runtime.evaluation import evaluator as evaluation
+from mxtile.runtime.evaluation import evaluator
 from mxtile.runtime.model import Model
 from tests.tiny_models import write_checkpoint
 from tests.tiny_tokenizer import CORPUS, write_sentencepiece_tokenizer
@@ -141,7 +141,7 @@ def test_a_logits_file_of_a_text_whose_crlf_was_kept(evaluate, files, tmp_path, 
     (tmp_path / "crlf").write_bytes(CORPUS.replace(" ", "\r\n", 9).encode())
     common = "--text", tmp_path / "crlf", "-c", 16, "--chunks", 2
     with monkeypatch.context() as patch:
-        patch.setattr(evaluation, "read_chunks", partial(evaluation.read_chunks, keep_line_ends=True))
+        patch.setattr(evaluator, "read_chunks", partial(evaluator.read_chunks, keep_line_ends=True))
         assert evaluate("--reference six.gguf --save-reference", tmp_path / "a.kld", *common).status == 0
     (result,) = evaluate("six.gguf --json --reference", tmp_path / "a.kld", *common).json()["results"]
     assert result["kld_mean"] < 1e-4

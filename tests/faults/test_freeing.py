@@ -20,7 +20,7 @@ HOLDING = """
 import os, sys
 from pathlib import Path
 from mxtile.cli import signals
-from mxtile.system import temporary_files as leftovers
+from mxtile.system import temporary_files
 from mxtile.system import output_file
 
 signals.GRACE_SECONDS = 1e6
@@ -28,7 +28,7 @@ signals.install()
 output, size = Path(sys.argv[1]), int(sys.argv[2])
 try:
     with output_file.whole_file(output, 0, force=True) as named, output_file.scratch_file(output, 0) as nameless:
-        with leftovers.workspace(output.parent, "work") as folder, (folder / "inner").open("wb") as inner:
+        with temporary_files.workspace(output.parent, "work") as folder, (folder / "inner").open("wb") as inner:
             for file in (named, nameless, inner):
                 file.truncate(size)
             os.kill(os.getpid(), 2)

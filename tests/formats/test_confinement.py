@@ -15,7 +15,7 @@ from mxtile.formats.tokenizer.keys import HUGGING_FACE
 from mxtile.formats.tokenizer.steps import is_ordinary
 from mxtile.recipes.planning.recipe import load_recipe
 from mxtile.system.errors import MxtileError
-from mxtile.system.mapping import untouched
+from mxtile.system.mapping import reserve_zeroed
 from tests.tiny_tokenizer import BYTE_LEVEL, CORPUS, added_token, text_model
 from tests.tokenizer_families import FAMILIES
 
@@ -62,7 +62,7 @@ def test_an_interrupt_leaves_no_child(tmp_path):
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")  # noqa: PTH110
 def test_an_engines_memory_stays_out_of_the_child():
-    memory = untouched(1 << 20)
+    memory = reserve_zeroed(1 << 20)
     with pytest.raises(Failure, match="Bad address"):
         confined(lambda: os.write(os.pipe()[1], memory[:1]))
 

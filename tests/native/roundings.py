@@ -14,13 +14,13 @@ def _span(weight):
     return 2688 if weight.format.name == "nvfp4" else 448
 
 
-def narrowed(x, weight, expert, narrowing):
+def narrowed(x, weight, expert, activation_dtype):
     """To FP8 or FP4, under the input scale."""
     if weight.format.name == "q8_0":
         return x
     limit = float(weight.input_scales[expert]) * _span(weight)
     limit = np.maximum(np.abs(x).max(axis=1, keepdims=True), 1e-30) if weight.input_scales[expert] == 1 else limit
-    if (narrowing, weight.format.name) != ("fp4", "nvfp4"):
+    if (activation_dtype, weight.format.name) != ("fp4", "nvfp4"):
         return cast(x / (limit / 448), ml_dtypes.float8_e4m3fn, 448) * (limit / 448)
     blocks = (x / (limit / 2688)).reshape(len(x), -1, 16)
     scales = cast(np.abs(blocks).max(axis=2, keepdims=True) / 6, ml_dtypes.float8_e4m3fn, 448)

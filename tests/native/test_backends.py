@@ -15,7 +15,7 @@ def test_a_back_end_that_cannot_run_is_an_error_and_auto_passes_it_over(monkeypa
     monkeypatch.setattr(targets, "host_features", frozenset)
     with pytest.raises(MxtileError, match=f"lacks {lacking}\\."):
         select_backend(name)
-    assert select_backend("auto", narrowing="fp8").name == "scalar"
+    assert select_backend("auto", activation_dtype="fp8").name == "scalar"
 
 
 def test_the_command_line_knows_every_name_and_default():

@@ -44,7 +44,7 @@ class GuestOps(BoundOps):
     def __init__(self, program, buffers, limits):
         self.places, self.fences = {}, [0]
         pool = SimpleNamespace(library=load(SCALAR.artifact()))
-        super().__init__(pool, program.ops, buffers, limits.context, narrowing=program.narrowing)
+        super().__init__(pool, program.ops, buffers, limits.context, activation_dtype=program.activation_dtype)
 
     def place(self, array):
         if id(array) not in self.places:

@@ -82,7 +82,7 @@ def _alone(weight):
 
 def install():
     flags, sources, artifact = library.compiler_flags, CpuTarget.sources, CpuTarget.artifact
-    operand, untouched = BoundOps._operand, mapping.untouched
+    operand, reserve_zeroed = BoundOps._operand, mapping.reserve_zeroed
 
     def with_originals(target, triple=None):
         made = artifact(target, triple)
@@ -95,8 +95,8 @@ def install():
     CpuTarget.artifact = with_originals
     BoundOps._operand = lambda ops, given: operand(ops, _alone(given) if isinstance(given, Weight) else given)
     for module in [module for name, module in sys.modules.items() if name.startswith("mxtile.")]:
-        if vars(module).get("untouched") is untouched:
-            module.untouched = _exactly
+        if vars(module).get("reserve_zeroed") is reserve_zeroed:
+            module.reserve_zeroed = _exactly
 
 
 if __name__ == "__main__":

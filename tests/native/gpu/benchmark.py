@@ -129,7 +129,7 @@ def measure(backend, case, bandwidth):
     if sum(weight.data.size for weight in plain.operands(Weight)) + SPARE_BYTES > backend.device.free_memory()[0]:
         print(f"{case} is skipped: it does not fit on this GPU")
         return True
-    with closing(backend.open(replace(plain, narrowing=chosen), Limits(DEPTH + BATCH, BATCH))) as engine:
+    with closing(backend.open(replace(plain, activation_dtype=chosen), Limits(DEPTH + BATCH, BATCH))) as engine:
         found = speeds(engine, tokens)
         error = worst_error(engine, tokens, exact_logits(plain, tokens))
     kinds = arithmetic.of_one(format), arithmetic.of_batch(format, BATCH)

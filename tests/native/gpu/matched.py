@@ -9,7 +9,7 @@ from tests.native.roundings import narrowed, to_bf16, to_int8, to_two_fp8
 
 
 def matched_logits(target, program, tokens, batches):
-    arithmetic, sizes = Arithmetic(target, program.narrowing), np.repeat(batches, batches)
+    arithmetic, sizes = Arithmetic(target, program.activation_dtype), np.repeat(batches, batches)
 
     def rounded_row(row, weight, expert, size):
         format = device_format(weight).name

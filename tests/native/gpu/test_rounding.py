@@ -32,7 +32,7 @@ def require_products(backend, activations):
 
 def assert_matched(backend, program, activations, batches):
     require_products(backend, activations)
-    target, program = backend.device.target, replace(program, narrowing=activations)
+    target, program = backend.device.target, replace(program, activation_dtype=activations)
     found, wanted = run(backend, program, batches), matched_logits(target, program, range(sum(batches)), batches)
     errors = np.linalg.norm(found - wanted, axis=1) / np.maximum(np.linalg.norm(wanted, axis=1), 1e-30)
     is_alone = np.repeat(batches, batches) == 1
@@ -101,7 +101,7 @@ def test_a_nan_reaches_its_own_token_and_no_other(backend, activations, format):
     values[[0, 7], 70] = np.nan
     source, fill = given(values)
     weight = with_limits(random_weight(rng, FORMATS[format], 16, 128), [4.0])
-    program = replace(ending_in(out, fill, Project(source, (Target(out, weight),))), narrowing=activations)
+    program = replace(ending_in(out, fill, Project(source, (Target(out, weight),))), activation_dtype=activations)
     assert np.flatnonzero(np.isnan(run(backend, program, [1, 1, 20])).any(axis=1)).tolist() == [0, 7]
 
 

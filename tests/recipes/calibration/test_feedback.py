@@ -6,7 +6,7 @@ import pytest
 from mxtile.formats.quant.table import FORMATS, BlockFormat
 from mxtile.native.cpu.targets import TOOL_TARGETS
 from mxtile.native.search.binding import STRIP, ScaleSearch
-from mxtile.recipes.calibration.damping import INPUTS, damp, uninformed
+from mxtile.recipes.calibration.damping import INPUTS, damp, diagonal_prior
 from mxtile.recipes.calibration.feedback import round_with_feedback
 from mxtile.recipes.calibration.metric import full_metric
 from mxtile.recipes.rounding.weight_scale import starting_scale
@@ -31,7 +31,7 @@ def decoded(search, rounded, scale):
 
 
 def test_a_metric_that_is_too_small_never_reaches_the_kernel():
-    whole = uninformed(64)
+    whole = diagonal_prior(64)
     short = replace(whole, costs=whole.costs[:32])
     with pytest.raises(AssertionError, match="leave"):
         round_with_feedback(ScaleSearch(BLOCK_FORMATS[0]), np.ones((64, 64), np.float32), 1.0, short, whole)
@@ -57,7 +57,7 @@ def test_each_side_of_feedback_lowers_the_loss_and_reports_it(format, target):
     outputs, inputs = (moments(rng, size) for size in values.shape)
     scale = 1.25 * starting_scale(format, float(np.abs(values).max()))
     along = undamped(inputs, block=format.block)
-    one = round_with_feedback(search, values, scale, along, uninformed(len(values)))
+    one = round_with_feedback(search, values, scale, along, diagonal_prior(len(values)))
     two = round_with_feedback(search, values, scale, along, undamped(outputs, strip=STRIP))
     errors = [decoded(search, rounded, scale) - values for rounded in (search.round(values, scale), one, two)]
     plain, after_one, after_two = (((outputs @ e) * (e @ inputs)).sum() for e in errors)
@@ -75,8 +75,8 @@ def test_importance_alone_spares_the_important_columns(format):
     scale = 1.25 * starting_scale(format, float(np.abs(values).max()))
     plain = (decoded(search, search.round(values, scale), scale) - values) ** 2
     even, weighted = (
-        (decoded(search, round_with_feedback(search, values, scale, inputs, uninformed(61)), scale) - values) ** 2
-        for inputs in (uninformed(256), uninformed(256, importance / importance.mean()))
+        (decoded(search, round_with_feedback(search, values, scale, inputs, diagonal_prior(61)), scale) - values) ** 2
+        for inputs in (diagonal_prior(256), diagonal_prior(256, importance / importance.mean()))
     )
     assert even.sum() == pytest.approx(plain.sum(), rel=0.08 if format.name == "q8_0" else 0.03)
     assert (weighted * importance).sum() <= (even * importance).sum()

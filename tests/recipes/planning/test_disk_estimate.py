@@ -13,7 +13,7 @@ from mxtile.recipes.calibration.saved import SavedWork
 from mxtile.recipes.planning.disk_estimate import needed_room
 from mxtile.recipes.planning.job import Request, prepare
 from mxtile.recipes.quantize import quantize
-from mxtile.recipes.repack import layout_conversion as moves
+from mxtile.recipes.repack import layout_conversion
 from mxtile.system.errors import MxtileError
 from tests.faults.processes import bound_by_permissions, run
 from tests.tiny_models import write_checkpoint
@@ -66,7 +66,7 @@ def test_quantize_reads_no_weight_if_only_the_output_would_fit(mxtile, source, t
 
 def test_repack_scans_nothing_if_its_output_would_not_fit(mxtile, tiny_gguf, tmp_path, monkeypatch):
     with_free_bytes(monkeypatch, tiny_gguf.stat().st_size)
-    monkeypatch.setattr(moves, "long_slices", lambda *_: pytest.fail("the work began"))
+    monkeypatch.setattr(layout_conversion, "long_slices", lambda *_: pytest.fail("the work began"))
     outcome = mxtile("repack", tiny_gguf, "--layout", "ggml", "-o", tmp_path / "m.gguf")
     assert outcome.status == 1 and "MB free" in outcome.err and not list(tmp_path.iterdir())
 

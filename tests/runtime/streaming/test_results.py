@@ -14,7 +14,7 @@ from mxtile.native.engine import Limits
 from mxtile.native.ops import Experts
 from mxtile.runtime.model import Model
 from mxtile.runtime.streaming.settings import Streaming
-from mxtile.system import direct_reader as uncached
+from mxtile.system import direct_reader
 from tests.foreign_files import requantize
 from tests.native.reference import reference_logits
 from tests.tiny_models import write_checkpoint
@@ -70,10 +70,12 @@ def test_architectures_formats_and_layouts(mxtile, tmp_path, architecture, optio
         path,
         *options.split(),
     ).status
-    for backend, narrowing in (("auto", None), ("scalar", None), ("auto", "fp8")):
-        wanted = logits(opened(path, None, backend, narrowing=narrowing))
+    for backend, activation_dtype in (("auto", None), ("scalar", None), ("auto", "fp8")):
+        wanted = logits(opened(path, None, backend, activation_dtype=activation_dtype))
         for size in (200, 300, 10000):
-            np.testing.assert_array_equal(logits(opened(path, Streaming(size), backend, narrowing=narrowing)), wanted)
+            np.testing.assert_array_equal(
+                logits(opened(path, Streaming(size), backend, activation_dtype=activation_dtype)), wanted
+            )
 
 
 def test_a_split_file(tiny_mixture, tmp_path):
@@ -82,7 +84,7 @@ def test_a_split_file(tiny_mixture, tmp_path):
 
 
 def test_without_direct_reads(tiny_mixture, monkeypatch):
-    monkeypatch.setattr(uncached, "_open_direct", lambda path: None)
+    monkeypatch.setattr(direct_reader, "_open_direct", lambda path: None)
     context = opened(tiny_mixture, holding(5))
     assert not context.store.is_direct
     np.testing.assert_array_equal(logits(context), logits(opened(tiny_mixture)))
@@ -157,11 +159,11 @@ def test_experts_stay_out_of_the_page_cache(mxtile, tmp_path, monkeypatch, is_di
     assert not mxtile(
         "quantize", write_checkpoint(tmp_path / "in", "granitemoe", **sizes), "-o", path, "--recipe", "bf16"
     ).status
-    with uncached.open_uncached(next(iter(open_gguf(path).tensors.values())).place.file):
+    with direct_reader.open_uncached(next(iter(open_gguf(path).tensors.values())).place.file):
         if cached_share(path) > 0.5:
             pytest.skip("this file system lies in memory")
     if not is_direct:
-        monkeypatch.setattr(uncached, "_open_direct", lambda path: None)
+        monkeypatch.setattr(direct_reader, "_open_direct", lambda path: None)
     with opened(path, Streaming(4000)) as context:
         context.extend_each(TOKENS[:24])
         assert context.tally().bytes_read > 0.7 * path.stat().st_size and cached_share(path) < 0.3
