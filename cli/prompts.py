@@ -4,6 +4,7 @@ import fcntl
 import json
 import logging
 import os
+import select
 import stat
 import sys
 import termios
@@ -43,13 +44,18 @@ def prompt_blocks(texts: Sequence[str], files: Sequence[Path]) -> Iterator[str]:
 
 
 def _is_input_waiting(files: Sequence[Path]) -> bool:
-    """Whether standard input is a pipe or a file, none of `files`, with bytes to read. None is read or waited for."""
+    """Whether standard input is a pipe or a file, none of `files`, with bytes to read. None is read or waited for.
+
+    An empty pipe counts while its writer is still at work. A socket does not, as some programs give one to every child.
+    """
     with suppress(OSError, ValueError, AttributeError):  # It may be closed.
         status = os.fstat(descriptor := sys.stdin.fileno())
         if any(file == STANDARD_INPUT or (file.exists() and os.path.samestat(file.stat(), status)) for file in files):
             return False
         if stat.S_ISREG(status.st_mode):
             return os.lseek(descriptor, 0, os.SEEK_CUR) < status.st_size
+        if stat.S_ISFIFO(status.st_mode) and not select.select([descriptor], [], [], 0)[0]:
+            return True
         if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
             return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
     return False
@@ -57,7 +63,7 @@ def _is_input_waiting(files: Sequence[Path]) -> bool:
 
 @contextmanager
 def naming_unread_input(files: Sequence[Path]) -> Iterator[None]:
-    """Warns before the block, or after it if the pipe's writer was slow. The input is left for a `while read` loop."""
+    """Warns before the block, or after it if the input came late. The input is left for a `while read` loop."""
 
     def warn() -> bool:
         if is_waiting := _is_input_waiting(files):

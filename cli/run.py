@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -126,6 +127,7 @@ def command(
     from mxtile.runtime.speculation.method import Method
     from mxtile.runtime.speculation.pacing import Speculation
 
+    limits = Limits(context_size or 1, batch, options.thread_count(threads), prefetch)  # Checks -c before the prompt.
     model = Model.load(path)
     method = Method(spec, model)
     tokenizer = Tokenizer(model.file)
@@ -148,9 +150,8 @@ def command(
 
     narrowing = options.narrowing(activations)
     backend = select_backend(backend_name, narrowing=narrowing, programs=method.programs, streaming=moe_stream)
-    limits = Limits(size, batch, options.thread_count(threads), prefetch)
     with prompts.naming_unread_input(sources), ExitStack() as stack:
-        context, drafter = method.open(backend, limits, stack, streamed, narrowing)
+        context, drafter = method.open(backend, replace(limits, context=size), stack, streamed, narrowing)
         speculation = Speculation(drafter, longest_draft or options.LONGEST_DRAFT) if drafter else None
         generator = Generator(
             context, tokenizer, sampler, limit, list(map(as_unicode, stops or ())), speculation, special

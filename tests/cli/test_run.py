@@ -3,6 +3,7 @@ import os
 import pty
 import re
 import select
+import socket
 import string
 import subprocess
 import sys
@@ -63,7 +64,7 @@ def pipe(monkeypatch):
 
 
 def test_unread_input_is_named_and_left(run, pipe):
-    assert UNREAD not in run("-p", "a").err
+    assert run("-p", "a").err.count(UNREAD) == 1  # The writer is slow.
     pipe.write(b"doc\n")
     assert run("-p", "a").err.count(UNREAD) == 1
     pipe.close()
@@ -71,9 +72,13 @@ def test_unread_input_is_named_and_left(run, pipe):
     assert UNREAD not in run("-p", "a").err
 
 
-def test_input_that_comes_during_the_reply_is_named(run, pipe, monkeypatch):
-    monkeypatch.setattr(Sampler, "sample", lambda *arguments: pipe.write(b"x" * 40))
-    assert run("-p", "a").err.count(UNREAD) == 1
+def test_a_socket_is_named_once_input_comes(run, monkeypatch):
+    ours, theirs = socket.socketpair()
+    with ours, theirs, ours.makefile() as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert UNREAD not in run("-p", "a").err
+        monkeypatch.setattr(Sampler, "sample", lambda *arguments: theirs.send(b"x" * 40))
+        assert run("-p", "a").err.count(UNREAD) == 1
 
 
 def test_a_file_as_standard_input(run, tmp_path, monkeypatch):
@@ -91,6 +96,12 @@ def test_a_huge_prompt_is_refused_before_it_is_read(run, monkeypatch, options):
     outcome = run(*options)
     assert (outcome.status, "longer than the context" in outcome.err) == (1, True)
     assert data.tell() < 1_000_000
+
+
+def test_a_context_past_the_limit_is_refused_before_the_prompt_is_read(run, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(data := io.BytesIO(b"a b")))
+    outcome = run("-c", 10**8)
+    assert (outcome.status, "past the limit" in outcome.err, data.tell()) == (1, True, 0)
 
 
 def test_a_piped_diff_cannot_write_a_turn(run, monkeypatch):
