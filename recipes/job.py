@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -86,7 +87,8 @@ def _default_output(source: Path, recipe: str) -> Path:
     """MODEL-RECIPE.gguf in the working folder."""
     folder = source.parent if source.is_file() else source
     model = source.stem if source.suffix == ".gguf" else published_name(folder) or folder.resolve().name
-    return Path(re.sub(r"[^\w.+ -]", "_", f"{model}-{recipe}.gguf"))
+    name = f"{model}-{recipe}.gguf".encode(encoding := sys.getfilesystemencoding(), "replace").decode(encoding)
+    return Path(re.sub(r"[^\w.+ -]", "_", name))
 
 
 def _recipe(request: Request, model: ModelFile | None) -> Recipe:

@@ -188,7 +188,8 @@ def _read(path: Path, origin: str) -> Recipe:
     rules = tuple(_rule(rule, f"{origin}, rule {number}") for number, rule in enumerate(table["rules"], 1))
     if ("lift_share" in table or any(rule.lift for rule in rules)) and not 0 < table.get("lift_share", 0) <= 1:
         raise MxtileError(f"{origin}: lift_share should be above 0 and at most 1, as 0.04 is for 4% more bytes")
-    name, description = table.get("name") or path.stem, table.get("description", "")
+    stem = path.stem.encode(errors="surrogateescape").decode(errors="replace")  # A GGUF holds the name as UTF-8.
+    name, description = table.get("name") or stem, table.get("description", "")
     return Recipe(name, description, rules, table.get("bpw"), table.get("lift_share"))
 
 

@@ -162,3 +162,11 @@ def test_a_printed_recipe_is_valid_toml_in_an_ascii_locale(tmp_path):
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     printed = subprocess.check_output([sys.executable, "-m", "mxtile.cli", "recipes", "a.toml"], env=env)
     assert tomllib.loads(printed.decode())["description"] == words
+
+
+def test_a_recipe_file_with_an_accented_name_serves_in_an_ascii_locale(tmp_path):
+    (tmp_path / "Zoë.toml").write_text('rules = [{match="*", format="bf16"}]')
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = ["quantize", write_checkpoint(tmp_path / "tiny"), "--recipe", tmp_path / "Zoë.toml"]
+    subprocess.run([sys.executable, "-m", "mxtile.cli", *command], env=env, check=True)
+    assert open_gguf(tmp_path / "tiny-Zo_.gguf").metadata["mxtile.recipe_name"] == "Zoë"
