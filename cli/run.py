@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -126,6 +127,7 @@ def command(
     from mxtile.runtime.speculation.method import Method
     from mxtile.runtime.speculation.pacing import Speculation
 
+    limits = Limits(context_size or 1, batch, options.thread_count(threads), prefetch)  # Checks -c before the prompt.
     model = Model.load(path)
     method = Method(spec, model)
     tokenizer = Tokenizer(model.file)
@@ -146,6 +148,7 @@ def command(
     ids = [] if is_chat else conversation.prompt(conversation.gather(blocks, context_size or model.trained_context))
     size = model.context_size(context_size, len(ids), None if is_chat else limit, is_streamed=moe_stream)
 
+<<<<<<< HEAD
     activation_dtype = options.activation_dtype(activations)
     backend = select_backend(
         backend_name, activation_dtype=activation_dtype, programs=method.programs, streaming=moe_stream
@@ -153,6 +156,12 @@ def command(
     limits = Limits(size, batch, options.thread_count(threads), prefetch)
     with prompts.naming_unread_input(sources), ExitStack() as stack:
         context, drafter = method.open(backend, limits, stack, streamed, activation_dtype)
+=======
+    narrowing = options.narrowing(activations)
+    backend = select_backend(backend_name, narrowing=narrowing, programs=method.programs, streaming=moe_stream)
+    with prompts.naming_unread_input(sources), ExitStack() as stack:
+        context, drafter = method.open(backend, replace(limits, context=size), stack, streamed, narrowing)
+>>>>>>> main
         speculation = Speculation(drafter, longest_draft or options.LONGEST_DRAFT) if drafter else None
         generator = Generator(
             context, tokenizer, sampler, limit, list(map(as_unicode, stops or ())), speculation, special
