@@ -34,7 +34,7 @@ class Written:
     tensor_formats: Mapping[str, str]
     """Each tensor's format, by its name."""
     loads_in: Sequence[str]
-    """Those of `mxtile`, `llama.cpp` and `ollama` that load the file and compute the same from it."""
+    """The programs, out of `mxtile`, `llama.cpp` and `ollama`, that load the file and compute the same results."""
 
     @classmethod
     def _of(cls, result: _written.Written) -> Self:
@@ -50,7 +50,7 @@ class Written:
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
-    """How well a model predicts a text. Without a reference, all after `ppl` is None."""
+    """How well a model predicts a text. Without a reference, every field after `ppl` is None."""
 
     model: Path
     ppl: float
@@ -61,7 +61,7 @@ class Score:
 
 
 def _text(path: AnyPath | None) -> str | None:
-    """A path object is always a file, though its name be a preset's, `self` or `none`."""
+    """Makes a path object absolute, so that it means a file even if it is named like a preset, `self` or `none`."""
     if path is None or isinstance(path, str):
         return path
     return str(Path(path).absolute())
@@ -104,7 +104,7 @@ def quantize(
     force: bool = False,
     threads: int | None = None,
 ) -> Written:
-    """As `mxtile quantize`. `overrides` maps globs to formats, as `--set` does."""
+    """Does what `mxtile quantize` does. `overrides` maps globs to formats, like `--set`."""
     try:
         size = parse_size(size) if isinstance(size, str) else size
     except ValueError as error:
@@ -132,7 +132,7 @@ def quantize(
 def repack(
     source: AnyPath, output: AnyPath, *, layout: str, force: bool = False, threads: int | None = None
 ) -> Written:
-    """As `mxtile repack`."""
+    """Does what `mxtile repack` does."""
     result = _repacking.repack(Path(source), Path(output), layout, force=force, threads=_thread_count(threads))
     return Written._of(result)
 
@@ -149,7 +149,7 @@ def evaluate(
     backend: str = "auto",
     threads: int | None = None,
 ) -> list[Score]:
-    """As `mxtile eval`: a score for each of `models`, in their order."""
+    """Does what `mxtile eval` does, and returns a score for each of `models`, in order."""
     if isinstance(models, str | os.PathLike) or not models:
         raise MxtileError("models should be a list of one or more GGUF files")
     _require_range(1, chunks=chunks)

@@ -16,7 +16,7 @@ from mxtile.cli.streams import flush_quietly
 from mxtile.system.errors import MxtileError, describe_os_error
 
 COMMANDS = ("quantize", "repack", "run", "bench", "eval", "inspect", "recipes", "backends")
-"""Each is a module of this package with a typer function named `command`."""
+"""Each command is a module of this package with a typer function named `command`."""
 
 Debug = Annotated[bool, typer.Option("--debug", help="Show a traceback with any error.")]
 
@@ -37,7 +37,7 @@ def _explain(error: Exception) -> str:
 
 
 def _guarded(command: Callable[..., None]) -> Callable[..., None]:
-    """`command` with a `--debug` option, and with its failures reported."""
+    """Wraps `command` to add a `--debug` option and to report its failures."""
 
     @functools.wraps(command)
     def guarded(_context: typer.Context, debug: bool, **arguments: Any) -> None:
@@ -89,7 +89,7 @@ def _root(
 
 
 def _application(arguments: Sequence[str]) -> typer.Typer:
-    """Holds only the subcommand that `arguments` name, if they name one, so that the others cost no time."""
+    """Builds the typer app. If `arguments` name a subcommand, only that one is imported, to start faster."""
     app = typer.Typer(
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
@@ -104,7 +104,7 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
 
 
 def run_command(arguments: Sequence[str]) -> None:
-    """Ends in `SystemExit`."""
+    """Runs one command line, and raises `SystemExit` with its status."""
     log, handler = logging.getLogger("mxtile"), _LogHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)

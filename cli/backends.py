@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def _chosen(choice: str) -> list["Bundle"]:
-    """What `--build` means: one target, a back end's, or all."""
+    """The kernel bundles that `--build` selects: one target, a back end's targets, or all."""
     from mxtile.native.backends import BACKENDS
 
     offered = [(backend.name, bundle) for backend in BACKENDS for bundle in backend.bundles()]

@@ -48,7 +48,7 @@ def _show(report: "Report", style: Style, plot: Path | None, force: bool) -> Non
         plot_rates(plot, bars, cpu_name(), force)
 
 
-def _judge(report: "Report", fail_below: float | None) -> None:
+def _check_results(report: "Report", fail_below: float | None) -> None:
     from mxtile.cli.bench_report import namer
 
     name = namer(report.results)
@@ -221,4 +221,4 @@ def command(
         else:
             report = benchmark.of_models(models or (), peers or (), prompt=prompt, check=check, profile=profile)
     _show(report, style, plot, force)
-    _judge(report, fail_below)
+    _check_results(report, fail_below)

@@ -1,4 +1,4 @@
-"""From the lists that `bench` takes to the settings and tests that it runs."""
+"""Expands the comma-separated options of `bench` into the settings and tests that it runs."""
 
 import itertools
 import re
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mxtile.runtime.benchmark.workloads import Workload
 
 Words = list[str] | None
-"""Each of them may be several, with commas between."""
+"""The values of a repeatable option, each of which may be a comma-separated list."""
 
 
 def split_words(given: Words) -> list[str]:
@@ -56,7 +56,7 @@ def chosen_settings(
     activations: Words,
     models: Sequence[Path],
 ) -> list["Setting"]:
-    """Every combination. Without models it is for kernels, and the default is every CPU target."""
+    """Every combination of the options. Kernel benchmarks (no `models`) default to every CPU target."""
     from mxtile.native.backends import CpuBackend, select_backend, single_target_backends
     from mxtile.runtime.benchmark.models import Setting
     from mxtile.runtime.model import Model

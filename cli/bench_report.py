@@ -21,7 +21,7 @@ Namer = Callable[[Setup], str]
 
 
 def namer(results: Sequence[Result]) -> Namer:
-    """Short names, with only the settings that tell the subjects apart."""
+    """Returns a function that labels a setup by its model and only the settings that vary between results."""
     setups = list(dict.fromkeys(result.setup for result in results))
     ours = [setup for setup in setups if not setup.peer]
     told = {key: {getattr(setup, key) for setup in (setups if key in PEER_SETTINGS else ours)} for key in SETTINGS}
@@ -87,7 +87,7 @@ def print_json(report: Report) -> None:
 
 
 def print_csv(report: Report) -> None:
-    """A row for each result. If it is in several comparisons, semicolons part their values."""
+    """Prints a row for each result. The values of several comparisons are separated by semicolons."""
     name, records = namer(report.results), []
     for result in report.results:
         compared = [

@@ -1,4 +1,4 @@
-"""What the shell offers for values that are words of ours. Where nothing is offered, it completes file names."""
+"""Shell completion for option values. Where nothing is offered, the shell completes file names."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -7,11 +7,11 @@ from pathlib import Path
 Completer = Callable[[str], list[str]]
 
 _PLAIN_NAME = re.compile(r"\w[\w.+-]*")
-"""bash would insert any other name unquoted, and zsh evaluates what it is offered."""
+"""File names that are safe to offer: bash inserts completions unquoted, and zsh evaluates them."""
 
 
 def _matching(words: Iterable[str], files: str, incomplete: str) -> list[str]:
-    """A shell that is given any word adds no files, so those in the working folder are added here."""
+    """The matching words, plus matching files of the working folder, which a shell omits once it gets any word."""
     if not (found := [word for word in words if word.startswith(incomplete)]):
         return []
     names = (path.name for path in Path().glob(incomplete + files) if path.is_file())

@@ -9,7 +9,7 @@ from typing import NoReturn
 from mxtile.cli import signals, streams
 
 
-def _complain(text: str) -> None:
+def _print_error(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
@@ -25,7 +25,7 @@ def _status(arguments: Sequence[str]) -> int:
     except streams.OutputLost as lost:
         if isinstance(lost.error, BrokenPipeError):
             return signals.SIGNALLED + signal.SIGPIPE
-        _complain(f"error: cannot write to standard output: {lost.error.strerror}. Send it elsewhere")
+        _print_error(f"error: cannot write to standard output: {lost.error.strerror}. Send it elsewhere")
         return signals.FAILED
     return 0
 
@@ -34,7 +34,7 @@ def execute(arguments: Sequence[str]) -> int:
     """Runs one command line in this process and returns its exit status."""
     status = signals.overrule(_status(arguments))
     if word := signals.WORDS.get(status - signals.SIGNALLED):
-        _complain(word)
+        _print_error(word)
     return status
 
 

@@ -9,7 +9,7 @@ from mxtile.formats import limits
 from mxtile.system.threads import MOST_THREADS, default_threads
 
 GATE_MISSED = 3
-"""The exit status."""
+"""The exit status when `--fail-below` or `--max-kld` is not met."""
 LARGEST_BATCH, FARTHEST_PREFETCH = limits.BATCH.most, 1 << 20
 PREFETCH_HELP = "How far ahead a CPU fetches weights; 0: off. It changes no result."
 
@@ -61,21 +61,21 @@ Batch = Annotated[
 ]
 Prefetch = Annotated[int, typer.Option("--prefetch", min=0, max=FARTHEST_PREFETCH, metavar="BYTES", help=PREFETCH_HELP)]
 DEFAULT_PREFETCH, LONGEST_DRAFT = 2048, 15
-"""Those of `Limits` and `Speculation`, which `--help` should not have to import."""
+"""Copies of the defaults in `Limits` and `Speculation`, so that `--help` need not import those."""
 
 
 def chosen_style(style: Style | None, as_json: bool) -> Style:
-    """What `--format` and `--json` say together."""
+    """The output style that `--format` and `--json` select together."""
     if as_json and style not in (None, Style.JSON):
         raise typer.BadParameter(f"--json and --format {style} ask for different things; give one")
     return Style.JSON if as_json else style or Style.TABLE
 
 
 def activation_dtype(activations: str) -> str | None:
-    """What `--activations` asks of a back end."""
+    """The activation type to request from a back end; None for `auto`."""
     return None if activations == "auto" else activations
 
 
 def thread_count(chosen: int | None) -> int:
-    """What `--threads` says, or this machine's default."""
+    """The value of `--threads`, or this machine's default."""
     return chosen or default_threads()

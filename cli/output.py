@@ -1,6 +1,6 @@
 """What commands print: results on standard output, progress and messages on standard error.
 
-Names and metadata come from strangers' files, so all that passes through here stays plain text.
+Names and metadata come from untrusted files, so everything printed here is escaped to plain text.
 """
 
 import json
@@ -19,28 +19,28 @@ from mxtile.formats.progress import Progress
 PLAIN_LINE_SECONDS = 10.0
 LONGEST_NOTICE = 10000
 
-# Control characters other than tab and line feed, what ends a line or reorders one, and what is no character at all.
+# Control characters except tab and line feed, Unicode line breaks, bidi controls, surrogates and noncharacters.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-# An underscore within a word is no markup. Some viewers also know formulas, mentions, emoji names and bare addresses.
+# Markdown syntax, including some viewers' formulas, mentions, emoji names and autolinks. `_` inside a word is safe.
 _MARKUP = r"[\\|`*<>\[\]~&$@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=[wW]{3})\.|^[#+=-](?![\d.]|$)"
-# Where semicolons part cells, a spreadsheet starts a new one after each.
+# The start of a spreadsheet formula. Where semicolons separate cells, one can also start after each semicolon.
 _FORMULA = r"""(^|;)(?=[\s"]*[-=+@\uff0b\uff0d\uff1d\uff20])"""
 
 Rows = Sequence[Sequence[object]]
 
 
 def plain(text: str) -> str:
-    """`text` with every character that could steer a terminal spelled out, as in `\\x1b`."""
+    """Escapes every character that could control a terminal, as in `\\x1b`."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def print_text(text: str) -> None:
-    """Part of the result."""
+    """Prints part of the result on standard output."""
     print(plain(text))
 
 
 def notice(text: str) -> None:
-    """A line for the person watching, not part of the result. Further lines are marked, so that none can be forged."""
+    """Prints a message on standard error. Continuation lines get a prefix, so that none can pose as a message."""
     if len(text) > LONGEST_NOTICE:
         text = f"{text[: LONGEST_NOTICE // 2]} [...] {text[-LONGEST_NOTICE // 2 :]}"
     print(plain(text).replace("\n", "\n  | "), file=sys.stderr, flush=True)
@@ -123,7 +123,7 @@ def _duration(seconds: float) -> str:
 
 
 def plain_progress(title: str, clock: Callable[[], float] = time.monotonic) -> Progress:
-    """A line now and then, for logs."""
+    """Reports progress as an occasional plain line, for logs."""
     started = last = idle = clock()  # Work that has several passes reports 0 again before each.
 
     def report(done: int, total: int, step: str) -> None:
@@ -132,7 +132,7 @@ def plain_progress(title: str, clock: Callable[[], float] = time.monotonic) -> P
         idle = idle if done else now
         if now - last >= PLAIN_LINE_SECONDS:
             last = now
-            percent = 100 * done // max(total, 1)  # Under one, the time has gone into starting, and foretells nothing.
+            percent = 100 * done // max(total, 1)  # Below 1%, startup time would dominate an estimate.
             left = f", about {_duration((now - idle) * (total - done) / done)} left" if 0 < percent < 100 else ""
             reached = f"{title}: {percent}% after {now - started:.0f} s{left}"
             notice(one_line(reached + (step and f" ({step})")))

@@ -44,7 +44,7 @@ def check_plot(path: Path) -> None:
 
 @contextmanager
 def _drawing(path: Path, size: tuple[float, float], force: bool) -> Iterator["Figure"]:
-    """The same drawing gives the same bytes."""
+    """Yields a figure and then saves it to `path`, reproducibly: the same drawing gives the same bytes."""
     import matplotlib
     from matplotlib.figure import Figure
 

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def prompt_files(texts: Sequence[str], files: Sequence[Path]) -> Sequence[Path]:
-    """Standard input stands in for a prompt that is not given, unless it is a terminal."""
+    """The files to read the prompt from. If no prompt is given, that is standard input, unless it is a terminal."""
     return files if texts or files or (sys.stdin and sys.stdin.isatty()) else [STANDARD_INPUT]
 
 
@@ -44,9 +44,9 @@ def prompt_blocks(texts: Sequence[str], files: Sequence[Path]) -> Iterator[str]:
 
 
 def _is_input_waiting(files: Sequence[Path]) -> bool:
-    """Whether standard input is a pipe or a file, none of `files`, with bytes to read. None is read or waited for.
+    """Whether standard input is a pipe or file with unread bytes, and not among `files`. Never reads or blocks.
 
-    An empty pipe counts while its writer is still at work. A socket does not, as some programs give one to every child.
+    An empty pipe counts while its writer has it open. An empty socket does not: some programs give every child one.
     """
     with suppress(OSError, ValueError, AttributeError):  # It may be closed.
         status = os.fstat(descriptor := sys.stdin.fileno())
@@ -63,7 +63,7 @@ def _is_input_waiting(files: Sequence[Path]) -> bool:
 
 @contextmanager
 def naming_unread_input(files: Sequence[Path]) -> Iterator[None]:
-    """Warns before the block, or after it if the input came late. The input is left for a `while read` loop."""
+    """Warns of unread standard input before the block, or after if it came late. A `while read` loop still gets it."""
 
     def warn() -> bool:
         if is_waiting := _is_input_waiting(files):
@@ -79,7 +79,7 @@ def naming_unread_input(files: Sequence[Path]) -> Iterator[None]:
 
 
 def template_variables(assignments: Sequence[str]) -> dict[str, Any]:
-    """From the values of `--template-var`."""
+    """Parses the NAME=JSON values of `--template-var`."""
     variables = {}
     for assignment in assignments:
         name, equals, value = assignment.partition("=")

@@ -33,7 +33,7 @@ def _warn_if_full(generator: Generator, reply: Reply) -> None:
 
 
 def _show(generator: Generator, reply: Reply, pieces: Iterator[str]) -> None:
-    """A pipe gets the model's text exactly; a terminal gets none that could steer it."""
+    """Prints the reply as it is generated: verbatim to a pipe, and with control characters escaped to a terminal."""
     shown = output.plain if sys.stdout.isatty() else str
     try:
         for piece in pieces:
@@ -75,7 +75,7 @@ def record(generator: Generator, conversation: Conversation, prompt: Sequence[in
 
 
 def _turn(generator: Generator, conversation: Conversation, text: str) -> None:
-    """An interrupted reply stays in the conversation as far as it got."""
+    """Runs one chat turn. If the reply is interrupted, the part generated so far stays in the conversation."""
     stopping.withdraw()
     prompt = conversation.prompt(conversation.gather([text], generator.context.size))
     if len(prompt) >= generator.context.size:

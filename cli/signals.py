@@ -1,7 +1,7 @@
 """Ends the process promptly and tidily on a signal, whatever its threads are doing.
 
-Python raises in the main thread, which unwinds. It cannot while that thread is in native code or waits for another that
-is, so a watcher stops the engines, and ends the process itself if it is still there after `GRACE_SECONDS`.
+Python raises an exception in the main thread, but not while that thread is in native code or waits for one that is.
+So a watcher thread stops the engines, and ends the process itself if it is still running after `GRACE_SECONDS`.
 """
 
 import ctypes
@@ -21,7 +21,7 @@ from mxtile.system.temporary_files import hand_over_freeing, remove_temporaries
 
 FAILED = 1
 SIGNALLED = 128
-"""Plus the signal's number, as in shells."""
+"""The exit status after a signal is this plus the signal's number, as in shells."""
 WORDS: dict[int, str] = {signal.SIGINT: "interrupted", signal.SIGTERM: "terminated", signal.SIGHUP: "hung up"}
 GRACE_SECONDS = 0.5
 SHOW_CURSOR = "\x1b[?25h"
@@ -32,8 +32,8 @@ class _State:
     received: int | None = None
     """The signal that is ending the command."""
     status: int | None = None
-    """Once the command has ended, and has said why."""
-    last_words = threading.Lock()
+    """The exit status, set once the command has ended and reported why."""
+    exit_lock = threading.Lock()
 
 
 def _is_fatal(number: int) -> bool:
@@ -41,7 +41,7 @@ def _is_fatal(number: int) -> bool:
 
 
 def _unwind(number: int, frame: object) -> None:
-    """A second signal would only cut the tidying short."""
+    """Raises in the main thread. Signals after a fatal one are ignored, as they would interrupt the cleanup."""
     if _State.received is None and _State.status is None:
         if _is_fatal(number):
             _State.received = number
@@ -50,7 +50,7 @@ def _unwind(number: int, frame: object) -> None:
 
 
 def _end_now(status: int, message: str) -> NoReturn:
-    with _State.last_words:
+    with _State.exit_lock:
         try:
             remove_temporaries()
             if _State.status is None and select.select([], [2], [], 0.1)[1]:  # Nobody may be reading.
@@ -72,7 +72,7 @@ def _watch(descriptor: int) -> None:
 
 
 def _last_changed_mapping() -> str | None:
-    """Of the files that are mapped as models are, where the system tells."""
+    """The most recently changed file that is mapped like a model (shared, read-only), if /proc shows any."""
     with suppress(OSError, ValueError):
         lines = (line.split(maxsplit=5) for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines())
         paths = {Path(fields[5]) for fields in lines if fields[1] == "r--s" and fields[5:]}
@@ -82,7 +82,7 @@ def _last_changed_mapping() -> str | None:
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int)  # type: ignore[untyped-decorator]
 def _on_bus_error(number: int) -> None:
-    """Runs on the thread that read past a mapped file's end. A handler of Python's own would return to that read."""
+    """Handles SIGBUS on the thread that read past a mapped file's end. A Python handler would return to that read."""
     from mxtile.cli.output import plain
 
     name = plain(_last_changed_mapping() or "a model file")
@@ -90,7 +90,7 @@ def _on_bus_error(number: int) -> None:
 
 
 def install() -> None:
-    """A signal that is ignored, as by `nohup`, stays so."""
+    """Installs the handlers and the watcher thread. A signal that is ignored, as under `nohup`, stays ignored."""
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
@@ -102,18 +102,18 @@ def install() -> None:
 
 
 def overrule(status: int) -> int:
-    """A signal outweighs whatever else went wrong while the command unwound."""
+    """The final exit status: a fatal signal's, if one arrived, whatever else failed during the cleanup."""
     return status if _State.received is None else SIGNALLED + _State.received
 
 
 def settle(status: int) -> None:
-    """The command has ended. A signal can now only shorten the wait for its threads."""
+    """Records the command's exit status. A later signal can only shorten the wait for its threads."""
     _State.status = status
 
 
 @contextmanager
 def surviving_ctrl_c() -> Iterator[None]:
-    """For a block that catches `KeyboardInterrupt` and goes on."""
+    """Makes Ctrl-C non-fatal within a block that catches `KeyboardInterrupt` and continues."""
     _State.survives_ctrl_c = True
     try:
         yield

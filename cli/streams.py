@@ -8,14 +8,14 @@ from typing import Any
 
 
 class OutputLost(BaseException):
-    """The result cannot be delivered. It is no `OSError`, which code that writes a file would take for its own."""
+    """Writing to standard output failed. Not an `OSError`, which code that writes a file would mistake for its own."""
 
     def __init__(self, error: OSError) -> None:
         self.error = error
 
 
-class _Result(io.FileIO):
-    """Fails once, and swallows what is written while the command unwinds."""
+class _Stdout(io.FileIO):
+    """Standard output. The first failed write raises `OutputLost`, and later writes are discarded."""
 
     is_lost = False
 
@@ -27,8 +27,8 @@ class _Result(io.FileIO):
             raise OutputLost(error) from error
 
 
-class _Messages(io.FileIO):
-    """Hours of work are not given up for a line of progress."""
+class _Stderr(io.FileIO):
+    """Standard error. Write errors are ignored, so that a lost progress line cannot abort hours of work."""
 
     def write(self, data: Any) -> int:
         with suppress(OSError):
@@ -43,15 +43,15 @@ def _wrapped(file: io.FileIO, like: Any) -> io.TextIOWrapper:
 
 
 def install() -> None:
-    # A closed descriptor's number would go to the next file that is opened, and with it all that is printed.
+    # Fills closed descriptors 0 to 2, or the next file opened would take that number and receive what is printed.
     while (descriptor := os.open(os.devnull, os.O_RDONLY)) <= 2:
         pass
     os.close(descriptor)
-    sys.stdout = _wrapped(_Result(1, "w", closefd=False), sys.stdout)
-    sys.stderr = _wrapped(_Messages(2, "w", closefd=False), sys.stderr)
+    sys.stdout = _wrapped(_Stdout(1, "w", closefd=False), sys.stdout)
+    sys.stderr = _wrapped(_Stderr(2, "w", closefd=False), sys.stderr)
 
 
 def flush_quietly() -> None:
-    """For a command that has failed, and has a failure of its own to report."""
+    """Flushes standard output and ignores errors, for a command that already has a failure to report."""
     with suppress(OutputLost):
         sys.stdout.flush()

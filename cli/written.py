@@ -50,7 +50,7 @@ def _loading(result: "Written", dry_run: bool) -> str:
 def print_written(
     result: "Written", details: Mapping[str, Any], *, json: bool, verdict: str = "", dry_run: bool = False
 ) -> None:
-    """`details` are further JSON keys, and `verdict` ends the line about the size."""
+    """Prints the report on a written GGUF. `details` are extra JSON keys; `verdict` ends the line about the size."""
     from mxtile.formats.gguf.summary import describe_tensor, format_totals
 
     tensors = [describe_tensor(tensor) | _described(result.changes.get(tensor.name)) for tensor in result.tensors]

@@ -1,6 +1,6 @@
-"""Runs what a stranger's file dictates, such as a template or a pattern, in a child process with limits.
+"""Runs untrusted input, such as a chat template or a regex, in a child process with time and memory limits.
 
-Nothing less stops one long step inside C or Rust, or a single huge allocation.
+Only a separate process can be stopped during one long call into C or Rust, or a single huge allocation.
 """
 
 import gc
@@ -17,18 +17,18 @@ from typing import NoReturn, TypeVar
 from mxtile.formats import limits
 
 LONGEST_MESSAGE = 300
-PATIENCE = 30
-"""Times the CPU time, for a child that is stuck without using any."""
+WALL_CLOCK_FACTOR = 30
+"""The wall-clock limit as a multiple of the CPU time limit, for a child that hangs without using the CPU."""
 
 T = TypeVar("T")
 
 
 class Failure(ValueError):
-    """What the work raised, or the limit that it met."""
+    """The confined function raised an exception or hit a limit."""
 
 
 def cap_memory(megabytes: float) -> None:
-    """Lets this process grow by so much and no more."""
+    """Limits this process's address space to its current size plus `megabytes`."""
     with suppress(OSError, ValueError):  # Only Linux tells the size. A lower limit that is in force stays.
         most = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + int(megabytes * 1e6)
         if not 0 <= resource.getrlimit(resource.RLIMIT_AS)[0] <= most:
@@ -41,7 +41,7 @@ def _restrict(seconds: float, megabytes: float) -> None:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.setitimer(signal.ITIMER_PROF, seconds)
-    signal.setitimer(signal.ITIMER_REAL, PATIENCE * seconds)
+    signal.setitimer(signal.ITIMER_REAL, WALL_CLOCK_FACTOR * seconds)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Rust prints its panics.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     cap_memory(megabytes)
@@ -65,10 +65,10 @@ def _answer(work: Callable[[], object], pipe: int, seconds: float, megabytes: fl
 
 
 def _start(work: Callable[[], object], pipe: tuple[int, int], seconds: float, megabytes: float) -> int:
-    """Signals wait meanwhile: an exception in the new child would unwind its parent's stack."""
+    """Forks the child with signals blocked: an exception in the new child would unwind its parent's stack."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of other threads, which the child has no need of.
+        with warnings.catch_warnings(action="ignore"):  # Python warns of other threads; the child needs none.
             child = os.fork()
         if not child:
             os.close(pipe[0])

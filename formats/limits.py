@@ -1,4 +1,4 @@
-"""How much a file may ask for. Each limit is well above real use, and docs/limits.md lists them all."""
+"""Limits on the sizes and counts in input files. Each is well above real use, and docs/limits.md lists them all."""
 
 from typing import NamedTuple
 
@@ -45,7 +45,7 @@ BATCH = Limit(1 << 20, "tokens in a batch")
 
 TEMPLATE_BYTES = Limit(1 << 20, "bytes of chat template")
 TEMPLATE_GROWTH = Limit(1 << 18, "characters that a chat template adds")
-"""Beyond twice the messages' own."""
+"""A rendered template may be this much longer than twice the length of the messages."""
 TOKENIZER_GROWTH = Limit(16, "tokens for each byte of text")
 RECIPE_BYTES = Limit(1 << 22, "bytes of recipe")
 RULES = Limit(1 << 14, "rules")

@@ -16,12 +16,12 @@ from mxtile.system.paths import open_regular
 MAGIC = b"_logits_"
 LARGEST_CODE = 0xFFFF
 DEPTH = 24.0
-"""How far below the likeliest token our records reach. llama.cpp's reach 16, and it reads either."""
+"""The range of log-probabilities stored below the top token's. llama.cpp stores 16, and reads either."""
 
 _HEADER = struct.Struct("<8siii")
-_SHALLOWEST_CUT = 15.999
+_MIN_CLAMPED_RANGE = 15.999
 _MARGIN = 0.01
-"""Keeps the lowest value that is not cut off away from code 0."""
+"""Keeps the lowest unclamped value away from code 0."""
 
 Records = NDArray[np.void]
 
@@ -51,7 +51,7 @@ def header(tokens: Ids, vocabulary: int) -> bytes:
 
 
 def encode(logs: Floats, following: Ids) -> Records:
-    """Records of log-probabilities [rows, vocabulary]. The token that really follows is never cut off."""
+    """Encodes log-probabilities [rows, vocabulary] as records. The actual next token's is never clamped."""
     rows, vocabulary = logs.shape
     top = logs.max(axis=1)
     minimum = np.maximum(logs.min(axis=1), np.minimum(top - DEPTH, logs[np.arange(rows), following])) - _MARGIN
@@ -65,12 +65,12 @@ def encode(logs: Floats, following: Ids) -> Records:
 
 
 def decode(records: Records, vocabulary: int) -> tuple[Floats, NDArray[np.bool_]]:
-    """The log-probabilities, and which of them were cut off and so are only upper bounds."""
+    """The log-probabilities, and a mask of the ones that were clamped and so are only upper bounds."""
     codes, scale = records["codes"][:, :vocabulary], records["scale"][:, None]
     logs = codes.astype(np.float32)
     logs *= scale
     logs += records["minimum"][:, None]
-    return logs, codes < (scale * LARGEST_CODE > _SHALLOWEST_CUT).astype(np.uint16)
+    return logs, codes < (scale * LARGEST_CODE > _MIN_CLAMPED_RANGE).astype(np.uint16)
 
 
 def is_logits_file(path: Path) -> bool:
@@ -108,7 +108,7 @@ class LogitsFile:
         return cls(path, vocabulary, tokens.reshape(chunks, context))
 
     def read(self, first: int, count: int) -> Records:
-        """Records are numbered through all chunks."""
+        """Reads `count` records from number `first`, numbered consecutively across chunks."""
         kind = _record_type(self.vocabulary)
         start = _HEADER.size + self.tokens.nbytes + first * kind.itemsize
         records = np.fromfile(self.path, kind, count, offset=start)
@@ -116,7 +116,7 @@ class LogitsFile:
             raise _damaged(self.path, "it was cut short while being read")
         with np.errstate(all="ignore"):
             top = records["minimum"] + records["scale"] * LARGEST_CODE
-            # The likeliest token's probability lies between an even share and 1.
+            # The top token's probability lies between 1 / vocabulary and 1.
             sound = (records["scale"] >= 0) & (top < 0.01) & (top > -np.log(self.vocabulary) - 0.01)
         if not (sound & ((records["scale"] > 0) | (records["minimum"] < 0))).all():
             raise _damaged(self.path, f"one of the records from number {first} on holds no probabilities")

@@ -26,7 +26,7 @@ INPUT_SCALE_SUFFIX = ".input_scale"
 
 @dataclass(frozen=True)
 class Origin:
-    """A tensor of a checkpoint, as its user knows it."""
+    """A source tensor's file and name in the checkpoint, as the user knows them."""
 
     path: Path
     name: str
@@ -61,13 +61,13 @@ class Tensor(TensorInfo):
     origins: tuple[Origin, ...] = field(default=(), kw_only=True)
     """The checkpoint's tensors that it is made from."""
     place: Place | None = field(default=None, kw_only=True)
-    """Where it was found, if in a GGUF."""
+    """The tensor's file and offset, if it is in a GGUF."""
 
     def header(self) -> bytes:
         return detached(self.read()[: self.layout.header_bytes]).tobytes() if self.layout.header_bytes else b""
 
     def rows(self, start: int, stop: int) -> Bytes:
-        """The stored bytes of some rows, counted through all experts, from the first row of a unit.
+        """The stored bytes of a range of rows, numbered across experts. `start` must be the first row of a layout unit.
 
         Unlike `read`, it keeps none of a mapped file in memory.
         """
@@ -76,7 +76,7 @@ class Tensor(TensorInfo):
 
 
 def bits_per_weight(tensors: Collection[TensorInfo]) -> float:
-    """With every scale, tensor header and padding row counted."""
+    """The average bits per weight, counting all scales, tensor headers and padding rows."""
     return 8 * sum(tensor.stored_bytes for tensor in tensors) / max(1, sum(tensor.weights for tensor in tensors))
 
 
@@ -87,7 +87,7 @@ def sibling_name(name: str, suffix: str) -> str:
 
 @dataclass(frozen=True)
 class ModelFile:
-    """Keys and tensor names are llama.cpp's."""
+    """A model's metadata and tensors, under llama.cpp's keys and tensor names."""
 
     path: Path
     metadata: Mapping[str, Any]
@@ -100,7 +100,7 @@ class ModelFile:
 
     @cached_property
     def draft_tensors(self) -> set[str]:
-        """Those of the last blocks, if these are a head for drafting tokens and no part of the model's forward pass."""
+        """The names of the draft (MTP) head's tensors: the last blocks, which the model's forward pass does not use."""
         keys = Settings(self.path, self.metadata, f"{self.metadata.get(ARCHITECTURE_KEY)}.")
         if not (count := keys.count(DRAFT_LAYERS, 0, least=0)):
             return set()
@@ -113,7 +113,7 @@ class ModelFile:
         return [self.tensors[sibling] for sibling in names if sibling in self.tensors]
 
     def scales(self, name: str) -> tuple[Floats, Floats]:
-        """A tensor's weight scale and input scale for each expert: the header's times the sibling's, if any."""
+        """A tensor's weight and input scales for each expert: the header's value times the scale tensor's, if any."""
         tensor = self.tensors[name]
         experts = as_matrices(tensor.shape)[0]
         if tensor.layout.header_bytes or self.siblings(name):

@@ -1,10 +1,10 @@
-"""How long work says how far it is, without knowing who listens."""
+"""The callback through which long-running work reports its progress."""
 
 from collections.abc import Callable
 
 Progress = Callable[[int, int, str], None]
-"""Called with the amount done, the whole amount, and a few words on the step in hand."""
+"""Called with the amount done, the total amount, and a few words on the current step."""
 
 
 def silent(done: int, total: int, step: str) -> None:
-    """The listener for callers who have none."""
+    """The default callback, which does nothing."""

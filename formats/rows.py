@@ -1,6 +1,6 @@
-"""Tensors that are read some rows at a time, and rearrangements of them that read nothing until asked.
+"""Tensors that are read a range of rows at a time, and lazy rearrangements of them.
 
-Rows are counted through all experts, and a vector is one row.
+Rows are numbered consecutively across experts, and a vector is one row.
 """
 
 import math
@@ -18,14 +18,14 @@ from mxtile.formats.quant.layouts import GroupedLayout, as_matrices
 from mxtile.formats.quant.table import F32, PlainFormat, decode_body
 
 SLICE_WEIGHTS = 1 << 19
-"""Few enough for a slice and its working copies to stay in a core's share of the cache."""
+"""Weights per slice: few enough for a slice and its working copies to stay in a core's share of the cache."""
 
 RowReader = Callable[[int, int], Bytes]
 
 
 @dataclass(frozen=True)
 class RowTensor(Tensor):
-    """Made as it is read."""
+    """A tensor whose rows are produced on demand."""
 
     read_rows: RowReader
     head: bytes = field(default=b"", kw_only=True)
@@ -53,7 +53,7 @@ def _format(tensor: Tensor) -> PlainFormat:
 
 
 def row_values(tensor: Tensor, start: int, stop: int) -> Floats:
-    """Before any weight scale."""
+    """Decodes a range of rows, without applying the weight scale."""
     return decode_body(tensor.format, tensor.layout, tensor.rows(start, stop), (stop - start, tensor.shape[-1]))
 
 
@@ -64,7 +64,7 @@ def slices(start: int, stop: int, columns: int, multiple: int = 1) -> Iterator[t
 
 
 def expert_slices(shape: Shape, expert: int) -> Iterator[tuple[int, int]]:
-    """The slices of one matrix, cut where every layout allows."""
+    """The row slices of one expert's matrix, cut at boundaries that suit every layout."""
     _, rows, columns = as_matrices(shape)
     return slices(expert * rows, (expert + 1) * rows, columns, GroupedLayout.unit_rows)
 
@@ -119,7 +119,7 @@ def reorder_rows(tensor: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def reorder_columns(tensor: Tensor, order: Sequence[int]) -> Tensor:
-    """The same for runs of columns, or of a vector's entries."""
+    """Reorders equal runs of columns, or of a vector's entries, as `reorder_rows` does rows."""
 
     def reader(start: int, stop: int) -> Bytes:
         return tensor.rows(start, stop).reshape(stop - start, len(order), -1).take(order, axis=1).ravel()
@@ -133,7 +133,7 @@ def as_matrix(tensor: Tensor) -> Tensor:
 
 
 def mapped(tensor: Tensor, function: Callable[[Floats], NDArray[Any]]) -> Tensor:
-    """`function` of each value, in F32. Whoever reads it notices a result that is not finite."""
+    """Applies `function` to each value, giving F32. Results that are not finite are left for the reader to detect."""
 
     def reader(start: int, stop: int) -> Bytes:
         with np.errstate(over="ignore", invalid="ignore"):
@@ -143,7 +143,7 @@ def mapped(tensor: Tensor, function: Callable[[Floats], NDArray[Any]]) -> Tensor
 
 
 def some_rows(tensor: Tensor, first: int, count: int) -> Tensor:
-    """`count` rows of a matrix or of every expert, from row `first`. Of a vector, that many entries."""
+    """`count` rows of a matrix or of every expert, from row `first`; for a vector, `count` entries."""
     if len(tensor.shape) == 1:
 
         def entries(*_: int) -> Bytes:

@@ -16,7 +16,7 @@ _F32 = np.finfo(np.float32)
 
 
 class Watched(Mapping[str, Any]):
-    """Keys and values that record which keys were asked for."""
+    """A mapping that records which keys were read."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
@@ -35,7 +35,7 @@ class Watched(Mapping[str, Any]):
 
 @dataclass(frozen=True)
 class Settings:
-    """A key that is absent or null takes the default, and is an error where there is none.
+    """Typed access to keys. An absent or null key takes the default, and is an error if there is no default.
 
     A GGUF may give a number or a flag as a list with an entry for each layer. The entries must be equal.
     """
@@ -43,7 +43,7 @@ class Settings:
     path: Path
     values: Mapping[str, Any]
     prefix: str = ""
-    """Goes before every key."""
+    """The prefix of every key, such as `llama.`."""
 
     def get(self, key: str, default: Any = None) -> Any:
         found = self.values.get(self.prefix + key)
@@ -87,7 +87,7 @@ class Settings:
         return float(np.float32(found))
 
     def number_if_set(self, key: str, default: float) -> float:
-        """As `number`, for a key where 0 stands for the default."""
+        """Reads a positive number like `number`, but 0 also selects the default."""
         found = self._single(key, default)
         return default if isinstance(found, int | float) and found == 0 else self.number(key, default)
 
@@ -97,7 +97,7 @@ class Settings:
         return bool(found)
 
     def text(self, key: str, default: str | None = None) -> str:
-        """A name or a word."""
+        """A short string, such as a name."""
         if not isinstance(found := self.get(key, default), str):
             raise self._wrong(key, "a string")
         limits.NAME_LENGTH.check(len(found), f"{self.path}: {self.prefix}{key}")

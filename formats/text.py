@@ -1,4 +1,4 @@
-"""Text and JSON files, however an editor saved them."""
+"""Reads text and JSON files in UTF-8, UTF-16 or UTF-32, with any line endings."""
 
 import codecs
 import io
@@ -16,7 +16,7 @@ LFS_POINTER = "version https://git-lfs"
 BLOCK_BYTES = 1 << 16
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
+_BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -25,7 +25,7 @@ _MARKS = (
 
 
 def encoding_of(data: bytes) -> str:
-    for mark, encoding in _MARKS:
+    for mark, encoding in _BOMS:
         if data.startswith(mark):
             return encoding
     # UTF-16 without a mark shows in the zero halves of its ASCII characters.
@@ -36,7 +36,7 @@ def encoding_of(data: bytes) -> str:
 
 
 def _byte_blocks(file: BinaryIO) -> Iterator[bytes]:
-    """The last is short, or empty. Nothing is read after it, since a terminal would want a second Ctrl-D."""
+    """Yields blocks up to the first short or empty one. Reading further would make a terminal need a second Ctrl-D."""
     while len(block := file.read(BLOCK_BYTES)) == BLOCK_BYTES:
         yield block
     yield block
@@ -134,5 +134,5 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def optional_json(path: Path) -> dict[str, Any]:
-    """As `read_json`, but empty if there is no such file."""
+    """The JSON object in a file, or an empty one if there is no such file."""
     return read_json(path) if path.exists() else {}

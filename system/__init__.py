@@ -1,1 +1,1 @@
-"""All that asks the operating system: output files, mapping, direct I/O, child processes, cores and memory."""
+"""The interface to the operating system: output files, mapping, direct I/O, child processes, cores and memory."""

@@ -11,19 +11,19 @@ if TYPE_CHECKING:
     from subprocess import CompletedProcess
 
 _GUARD = ("/bin/sh", "-c", "read -r line; kill -s KILL 0")
-"""Leads the program's process group. Nothing is ever written to it, so its read ends when this process does."""
+"""A shell that leads the child's process group, and kills it when this process dies and so closes its input."""
 
 _groups: set[int] = set()
 _ending = threading.Event()
 
 
 def _kill(group: int) -> None:
-    with suppress(OSError):  # macOS refuses a group that holds only the dead.
+    with suppress(OSError):  # macOS refuses a group that holds only zombies.
         os.killpg(group, signal.SIGKILL)
 
 
 def run_child(command: Sequence[str], environment: Mapping[str, str] | None = None) -> "CompletedProcess[str]":
-    """Waits for it, and returns what it printed. It gets no input."""
+    """Runs `command` with no input, waits for it, and returns its status and output."""
     import subprocess
 
     nothing, pipe = subprocess.DEVNULL, subprocess.PIPE
@@ -49,7 +49,7 @@ def run_child(command: Sequence[str], environment: Mapping[str, str] | None = No
 
 
 def end_children() -> None:
-    """For a process that is ending. Every `run_child`, on any thread, ends in `KeyboardInterrupt` from now on."""
+    """Kills all children at shutdown. From now on every `run_child`, on any thread, raises `KeyboardInterrupt`."""
     _ending.set()
     for group in list(_groups):
         _kill(group)

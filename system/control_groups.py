@@ -9,7 +9,7 @@ OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def control_groups(controller: str, root: Path, own: Path) -> list[Path]:
-    """The folders of its own group and all above it, in versions 2 and 1. In a container some do not exist."""
+    """The folders of this process's cgroup and its ancestors, in cgroup v2 and v1. In a container some do not exist."""
     groups = {root: Path(), root / controller: Path()}
     for line in read_words(own):
         controllers, _, group = line.partition(":")[2].partition(":/")

@@ -10,11 +10,11 @@ from pathlib import Path
 CPU_ROOT = Path("/sys/devices/system/cpu")
 CPU_INFO = Path("/proc/cpuinfo")
 WEAKEST_SHARE = 0.55
-"""Of the best core's capacity or clock. Below it lie Arm's little cores and Intel's low-power ones."""
+"""Cores under this share of the best capacity or clock are skipped: Arm's little and Intel's low-power cores."""
 
 
 def read_words(path: Path) -> list[str]:
-    """No words if it cannot be read."""
+    """The file's whitespace-separated words; empty if it cannot be read."""
     try:
         return path.read_text(errors="replace").split()
     except OSError:
@@ -52,7 +52,7 @@ def _strong(cpus: Collection[int], root: Path) -> Collection[int]:
 
 
 def strong_cores(cpus: Collection[int], root: Path = CPU_ROOT) -> list[int]:
-    """For each core that is not far weaker than the best, how many of `cpus` are its hardware threads."""
+    """The number of hardware threads among `cpus` on each core that is not far slower than the fastest."""
     if sys.platform == "darwin":
         count = _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")
         return [1] * (int(count) if count.isdecimal() else len(cpus))
@@ -63,7 +63,7 @@ def strong_cores(cpus: Collection[int], root: Path = CPU_ROOT) -> list[int]:
 
 
 def cache_bytes(root: Path = CPU_ROOT) -> int:
-    """All levels of all CPUs together, or 0 where the system does not say."""
+    """The total size of all cache levels of all CPUs, or 0 if the system does not report it."""
     sizes = {
         (index.name, *read_words(index / "shared_cpu_list")): "".join(read_words(index / "size"))
         for index in root.glob("cpu[0-9]*/cache/index[0-9]*")

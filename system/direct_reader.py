@@ -17,7 +17,7 @@ PIECE = 16 << 20
 
 
 class Version(NamedTuple):
-    """A file as it was when its header was read."""
+    """A file's identity, size and modification time when its header was read."""
 
     path: Path
     inode: int
@@ -36,7 +36,7 @@ class Version(NamedTuple):
             raise MxtileError(f"{now.path} has changed while in use. Run the command again")
 
     def require_not_overwritten(self) -> None:
-        """For a mapping, which follows the file but not its name: one that is removed or renamed over stays."""
+        """Fails if a mapped file was changed in place. Removing it or renaming over it leaves the mapping valid."""
         with suppress(OSError), self.path.open("rb") as file:
             if (now := Version.of(self.path, file.fileno())).inode == self.inode:
                 self.require_same(now)
@@ -46,10 +46,10 @@ class Uncached(NamedTuple):
     version: Version
     descriptor: int
     is_direct: bool
-    """If so, reads have to be aligned. If not, the reader drops what it has read from the cache."""
+    """Whether it is open for direct I/O, which needs aligned reads. If not, the reader evicts what it has read."""
 
     def require_unchanged(self) -> None:
-        """What has been read so far belongs to the header if this passes."""
+        """Fails if the file has changed, in which case the data read so far may not match the header."""
         self.version.require_same(Version.of(self.version.path, self.descriptor))
 
 
@@ -60,7 +60,7 @@ def read_failure(path: Path, offset: int, cause: str | None) -> MxtileError:
 
 
 def _open_direct(path: Path) -> int | None:
-    """Some file systems refuse the flag only at the first read."""
+    """Opens with O_DIRECT, or returns None. A trial read catches file systems that refuse the flag only then."""
     with suppress(OSError, AttributeError), mmap.mmap(-1, mmap.PAGESIZE) as page:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
         with suppress(OSError):
@@ -77,7 +77,7 @@ def _advise(descriptor: int, advice: str, start: int = 0, size: int = 0) -> None
 
 @contextmanager
 def open_uncached(version: Version, *, direct: bool = False) -> Iterator[Uncached]:
-    """With `direct`, for direct I/O where the file system allows it. What the cache holds of the file is dropped."""
+    """Opens a file and evicts it from the page cache. `direct` asks for direct I/O where the file system allows it."""
     path = version.path
     try:
         found = _open_direct(path) if direct else None

@@ -14,14 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 CHUNK_BYTES = 4 << 20
-"""Whole pages, as direct writes need."""
+"""A multiple of the page size, as direct writes require."""
 CHUNKS = 4
 SYNC_BYTES = 32 * CHUNK_BYTES
-"""A disk's own cache can hold gigabytes. No signal ends the wait for it, so it is emptied as the writing goes on."""
+"""Bytes between fsyncs. A disk's own cache can hold gigabytes, and no signal interrupts the wait to flush it."""
 
 
 def _fresh_chunk() -> NDArray[np.uint8]:
-    """Starts at a page. Huge pages reach the disk in fewer requests, which can halve the time."""
+    """Allocates a page-aligned chunk. Huge pages reach the disk in fewer requests, which can halve the time."""
     memory = mmap.mmap(-1, CHUNK_BYTES, flags=mmap.MAP_PRIVATE)
     if sys.platform == "linux":
         with suppress(OSError):  # Not every kernel has them.
@@ -30,17 +30,17 @@ def _fresh_chunk() -> NDArray[np.uint8]:
 
 
 class DirectWriter:
-    """Fills an empty file, in chunks that a thread of its own writes. All is written once the block has ended.
+    """Fills an empty file in chunks, from a background thread. All data is written once the `with` block ends.
 
-    Where the system allows it, the chunks bypass the file cache. Filling that takes about as much CPU time as
-    repacking does, and it pushes out the input.
+    Where the system allows it, the chunks bypass the page cache. Filling that cache takes about as much CPU time as
+    repacking does, and evicts the input file.
     """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._thread = descriptor, ThreadPoolExecutor(1)
         self._syncing_thread = ThreadPoolExecutor(1)
         self._syncing: Future[None] | None = None
-        self._under_way: deque[Future[NDArray[np.uint8]]] = deque()
+        self._in_flight: deque[Future[NDArray[np.uint8]]] = deque()
         self._chunk, self._filled, self._offset = _fresh_chunk(), 0, 0
 
     def __enter__(self) -> "DirectWriter":
@@ -49,7 +49,7 @@ class DirectWriter:
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         try:
             if error is None:
-                for sent in self._under_way:
+                for sent in self._in_flight:
                     sent.result()
                 self._write_whole(self._chunk[: self._filled], self._offset)
                 self._await_sync()
@@ -58,20 +58,20 @@ class DirectWriter:
             self._syncing_thread.shutdown()
 
     def write(self, data: bytes | memoryview) -> int:
-        """May raise the error of an earlier call's data."""
+        """Queues `data` for writing. May raise an error from writing an earlier call's data."""
         rest = whole = np.frombuffer(data, np.uint8)
         while rest.size:
             count = min(rest.size, CHUNK_BYTES - self._filled)
             self._chunk[self._filled : self._filled + count] = rest[:count]
             rest, self._filled = rest[count:], self._filled + count
             if self._filled == CHUNK_BYTES:
-                self._under_way.append(self._thread.submit(self._send, self._chunk, self._offset))
-                self._chunk = self._under_way.popleft().result() if len(self._under_way) == CHUNKS else _fresh_chunk()
+                self._in_flight.append(self._thread.submit(self._send, self._chunk, self._offset))
+                self._chunk = self._in_flight.popleft().result() if len(self._in_flight) == CHUNKS else _fresh_chunk()
                 self._filled, self._offset = 0, self._offset + CHUNK_BYTES
         return whole.size
 
     def _send(self, chunk: NDArray[np.uint8], offset: int) -> NDArray[np.uint8]:
-        """Hands the chunk back for reuse."""
+        """Writes a chunk, and returns it for reuse."""
         if missing := chunk.size - self._write_directly(chunk, offset):
             self._write_whole(chunk[-missing:], offset + chunk.size - missing)
             if sys.platform == "linux":
@@ -83,12 +83,12 @@ class DirectWriter:
         return chunk
 
     def _await_sync(self) -> None:
-        """The system reports a failed write to one `fsync` only, so none's result may be dropped."""
+        """Waits for the pending `fsync`. A failed write is reported to only one, so no result may be dropped."""
         if self._syncing:
             self._syncing.result()
 
     def _write_directly(self, chunk: NDArray[np.uint8], offset: int) -> int:
-        """How many bytes it wrote: none on a file system that has no direct writes."""
+        """Writes with O_DIRECT and returns the bytes written: 0 on a file system without direct writes."""
         if sys.platform != "linux":
             return 0
         flags = fcntl.fcntl(self._descriptor, fcntl.F_GETFL)

@@ -6,5 +6,5 @@ class MxtileError(Exception):
 
 
 def describe_os_error(error: OSError) -> str:
-    """For one that no code nearer to its cause has explained."""
+    """The message for an `OSError` that no code nearer to its cause has explained."""
     return f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)

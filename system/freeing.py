@@ -1,7 +1,7 @@
-"""Gives the room of large files back without going deaf to signals.
+"""Frees the disk space of large files while staying responsive to signals.
 
 A file system can take half a second to free each gigabyte. Whoever closes a removed file last waits for that, and no
-signal ends the wait. So a file is either cut down in steps, or another process is made the last to close it.
+signal ends the wait. So a file is either truncated in steps, or another process is made the last to close it.
 """
 
 import os
@@ -12,23 +12,23 @@ from pathlib import Path
 from typing import BinaryIO
 
 SLOW_TO_FREE = 64 << 20
-"""Bytes."""
+"""The size in bytes from which freeing a file takes noticeable time."""
 _HOLDER = ("/bin/sh", "-c", "read -r line")
-"""Nothing is ever written to it, so it ends when its input is closed: at the latest, with this process."""
+"""A shell that holds inherited files open until its input is closed: at the latest, when this process ends."""
 
 _handing_over = threading.Lock()
 _ending = threading.Event()
 
 
 def cut_down(file: BinaryIO, size: int = 0) -> None:
-    """No mapping of what goes may be read afterwards."""
+    """Truncates the file to `size` in steps. No mapping of the removed part may be read afterwards."""
     for end in range(os.fstat(file.fileno()).st_size - SLOW_TO_FREE, size, -SLOW_TO_FREE):
         file.truncate(end)
     file.truncate(size)
 
 
 def _reopen(files: Iterable[Path | int]) -> Iterator[int]:
-    """A folder stands for the files in it. The descriptors of named files share no lock with those in use."""
+    """Yields new descriptors for the files, recursing into folders. Those opened by path share no lock with others."""
     for file in files:
         with suppress(OSError):
             if isinstance(file, int):
@@ -40,7 +40,7 @@ def _reopen(files: Iterable[Path | int]) -> Iterator[int]:
 
 
 def _start_holder(files: Iterable[Path | int]) -> tuple[int, int] | None:
-    """Its process number and the pipe that keeps it alive. None if no file is large, or no process can be started."""
+    """Starts a holder of the large files; returns its pid and keep-alive pipe. None if none is large or it fails."""
     with suppress(OSError), ExitStack() as ours:
         large = []
         for descriptor in _reopen(files):
@@ -60,7 +60,7 @@ def _start_holder(files: Iterable[Path | int]) -> tuple[int, int] | None:
 
 @contextmanager
 def freed_aside(*files: Path) -> Iterator[None]:
-    """For a block that removes or replaces them. Their room is back when it has ended, unless a signal came."""
+    """Lets a child process free files that the block removes or replaces, and waits for it unless a signal came."""
     holder = _start_holder(files)
     try:
         yield
@@ -73,7 +73,7 @@ def freed_aside(*files: Path) -> Iterator[None]:
 
 
 def free_after_exit(files: Iterable[Path | int]) -> None:
-    """For a process that is ending, and may have them open until then. Only the first call counts."""
+    """Has a child process free the files once this one exits; they may stay open here. Only the first call counts."""
     with _handing_over:
         if not _ending.is_set():
             _ending.set()

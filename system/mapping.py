@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from mxtile.system.errors import MxtileError
 
 LOOK_BEHIND = 4 << 20
-"""The system maps the neighbours of a touched page too, up to a huge page of them."""
+"""Bytes released before a view: the system also maps a touched page's neighbours, up to a huge page of them."""
 
 
 def reserve_zeroed(size: int, remedy: str = "a shorter context (-c)", *, huge: bool = False) -> NDArray[np.uint8]:
-    """Zeros, aligned to a page, that take up memory only once they are used: in `huge` pages, if there are such."""
+    """Reserves page-aligned zeros that use memory only once touched. `huge` asks for huge pages, if available."""
     try:
         memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
@@ -43,13 +43,13 @@ def bytes_after(view: NDArray[np.uint8]) -> int:
 
 
 def release(view: NDArray[np.uint8]) -> None:
-    """Takes all pages of the read-only mapping that `view` lies in, if any, out of this process until they are read."""
+    """Drops every resident page of the read-only mapping that `view` lies in, if any, until it is read again."""
     if found := _locate(view):
         found[0].madvise(mmap.MADV_DONTNEED)
 
 
 def detached(view: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """If `view` lies in a read-only mapping, a copy; its pages then leave this process, but stay in the file cache."""
+    """Copies `view` if it lies in a read-only mapping, and drops its resident pages. They stay in the page cache."""
     if (found := _locate(view)) is None:
         return view
     (mapping, start), copy = found, view.copy()

@@ -11,7 +11,7 @@ from mxtile.system.cpu_info import read_words
 
 MEMORY_INFO = Path("/proc/meminfo")
 ASSUMED_SHARE = 2 / 3
-"""Of the installed memory, where the system does not say what is available, as macOS does not."""
+"""The share of installed memory assumed to be available where the system does not report it, as on macOS."""
 LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 USES = ("memory.current", "memory.usage_in_bytes")
 
@@ -20,8 +20,8 @@ def _numbers(folder: Path, names: tuple[str, ...]) -> Iterator[int]:
     return (int(word) for name in names for word in read_words(folder / name) if word.isdecimal())
 
 
-def _room(group: Path) -> Iterator[int]:
-    """Under each of its limits. The file cache gives way, so it does not count as used."""
+def _headroom(group: Path) -> Iterator[int]:
+    """The bytes left under each of a cgroup's limits. The page cache is reclaimable, so it does not count as used."""
     words = read_words(group / "memory.stat")
     stat = {key: int(value) for key, value in zip(words[::2], words[1::2], strict=False) if value.isdecimal()}
     cached = sum(stat.get(f"total_{key}", stat.get(key, 0)) for key in ("active_file", "inactive_file"))
@@ -30,9 +30,9 @@ def _room(group: Path) -> Iterator[int]:
 
 
 def memory_bytes(root: Path = CGROUP_ROOT, own: Path = OWN_CGROUPS, info: Path = MEMORY_INFO) -> int:
-    """What is available of the machine's; less under the limit of a container or control group."""
+    """The machine's available memory, or less under the limit of a container or control group."""
     least = int(ASSUMED_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     with suppress(OSError):
         if available := re.search(r"^MemAvailable:\s*(\d+) kB", info.read_text(), re.MULTILINE):
             least = int(available[1]) << 10
-    return min([least, *(room for group in control_groups("memory", root, own) for room in _room(group))])
+    return min([least, *(room for group in control_groups("memory", root, own) for room in _headroom(group))])

@@ -24,7 +24,7 @@ def _unwritable(path: Path, error: OSError, flag: str = "-o") -> MxtileError:
 
 
 def destination(path: Path) -> Path:
-    """Where the bytes go. An output that is a symbolic link stays one, and the file that it names is replaced."""
+    """The path to write. If the output is a symbolic link, the link stays and its target is replaced."""
     return Path(os.path.realpath(path)) if path.is_symlink() else path
 
 
@@ -69,7 +69,7 @@ def _check_room(path: Path, size: int, flag: str = "-o") -> None:
 
 
 def _lock(file: BinaryIO, partial: Path) -> bool:
-    """Whether `partial` is ours now. A run that has just finished may have renamed it since we opened it."""
+    """Locks `partial`; False if another run holds it, or has just finished and renamed it since we opened it."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,4 +1,4 @@
-"""Where the files of a downloaded folder may lie, and what they may be. An archive or a clone can hold any link."""
+"""Checks on the files of a downloaded folder, since an archive or a clone can hold any link or special file."""
 
 import os
 import stat
@@ -12,7 +12,7 @@ CACHE_STORE = "blobs"
 
 
 def require_regular(path: Path) -> None:
-    """Reading a pipe or a device might never end."""
+    """Refuses anything but a regular file, since reading a pipe or a device might never end."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise MxtileError(f"{path} is not a regular file. Put the file itself there")
 
@@ -23,7 +23,7 @@ def open_regular(path: Path) -> BinaryIO:
 
 
 def require_inside(folder: Path, name: str) -> None:
-    """A file may be a link into the Hugging Face cache, or to one of its own name. Nothing else leads out."""
+    """Refuses a link out of `folder`, unless it leads into the Hugging Face cache or to a file of the same name."""
     home, parent, real = (Path(os.path.realpath(path)) for path in (folder, (folder / name).parent, folder / name))
     is_cached = CACHE_STORE in real.parts[-3:-1]
     if not parent.is_relative_to(home) or not (real.is_relative_to(home) or is_cached or real.name == Path(name).name):

@@ -16,7 +16,7 @@ _nameless: list[int] = []
 
 
 def remove(path: Path) -> None:
-    """A file or a folder, as far as that is possible. A workspace's mark goes last, in case this run is killed too."""
+    """Removes a file or folder if possible. A workspace's owner file goes last, in case this run is killed too."""
     with suppress(OSError):
         if path.is_dir() and not path.is_symlink():
             for inner in sorted(path.iterdir(), key=lambda inner: inner.name == OWNER_FILE):
@@ -41,7 +41,7 @@ def temporary(path: Path) -> Iterator[None]:
 
 @contextmanager
 def nameless_file(folder: Path) -> Iterator[BinaryIO]:
-    """Its mappings, too, last only until the block ends."""
+    """An anonymous temporary file in `folder`. It and its mappings are valid only until the block ends."""
     import tempfile
 
     with tempfile.TemporaryFile(dir=folder) as file:
@@ -54,12 +54,12 @@ def nameless_file(folder: Path) -> Iterator[BinaryIO]:
 
 
 def hand_over_freeing() -> None:
-    """For a process that is ending, so that it need not wait for the room of its temporary files."""
+    """Leaves freeing the temporary files' disk space to a child process, so that exiting need not wait for it."""
     free_after_exit([*_nameless, *_temporary])
 
 
 def rename_temporary(path: Path, target: Path) -> None:
-    """From then on the old name may be another run's, and is left alone."""
+    """Renames a temporary file and stops tracking its old name, which another run may then use."""
     _temporary.remove(path)
     try:
         path.replace(target)
@@ -69,20 +69,20 @@ def rename_temporary(path: Path, target: Path) -> None:
 
 
 def remove_temporaries() -> None:
-    """For a process that ends without unwinding."""
+    """Removes all temporary paths now, for a process that exits without unwinding."""
     for path in list(_temporary):
         remove(path)
 
 
 def remove_if_abandoned(path: Path, lock: Path) -> None:
-    """Whoever works on `path` holds a lock on the file `lock`, which the system releases when that process dies."""
+    """Removes `path` unless its owner still holds the file `lock`, which the system unlocks when that process dies."""
     with suppress(OSError), lock.open("r+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         remove(path)
 
 
 def clear_workspaces(parent: Path, prefix: str) -> None:
-    """Those of runs that were killed."""
+    """Removes the workspaces left behind by killed runs."""
     with suppress(OSError):
         for folder in list(parent.glob(f"{prefix}*")):
             if folder not in _temporary and folder.lstat().st_uid == os.geteuid():
@@ -96,7 +96,7 @@ def workspace(parent: Path, prefix: str) -> Iterator[Path]:
 
     folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     with temporary(folder), (unnamed := folder / f"{OWNER_FILE}.new").open("wb") as owner:
-        with suppress(OSError):  # Where there are no locks, nobody gets one to clear it with either.
+        with suppress(OSError):  # Without lock support, no other run can lock the folder to clear it either.
             fcntl.flock(owner, fcntl.LOCK_EX)
         unnamed.rename(folder / OWNER_FILE)
         yield folder

@@ -38,7 +38,7 @@ SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-"""All that is ever read besides the weights."""
+"""The only files that are read besides the weights."""
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _CACHED_MODEL = re.compile(r"models--.+--(.+)")
@@ -47,7 +47,7 @@ log = logging.getLogger(__name__)
 
 
 def _exists(path: Path) -> bool:
-    """A link to nothing is refused: taken for an absent file, it would silently change the model."""
+    """Whether the file exists. A dangling symlink is an error: taking it as absent would silently change the model."""
     if path.is_symlink() and not path.exists():
         raise MxtileError(
             f"{path} is a link to {path.readlink()}, which is not there. Download the file again; "
@@ -160,7 +160,7 @@ class Checkpoint:
         return found
 
     def tensors(self, *, download: bool = True) -> dict[str, StoredTensor]:
-        """Every tensor by name. Without `download`, those that are not yet on this machine cannot be read."""
+        """Every tensor by name. Without `download`, tensors not yet on this machine are listed but cannot be read."""
         places = _read_index(self.folder)
         if not places or (self.chosen and self.chosen not in places.values()):
             return self._unindexed(download)

@@ -29,21 +29,21 @@ log = logging.getLogger(__name__)
 
 
 class _NoBar(tqdm):
-    """For the small files, whose bar the library would draw even without a terminal."""
+    """A disabled progress bar for small files; huggingface_hub would draw one even without a terminal."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 def _limit_wait(request: Any) -> None:
-    """The library would wait for ever for some answers."""
+    """Gives a request the timeouts it lacks; huggingface_hub would wait forever for some responses."""
     limits = request.extensions.get("timeout", {})
     request.extensions["timeout"] = {key: limit or constants.HF_HUB_DOWNLOAD_TIMEOUT for key, limit in limits.items()}
 
 
 @contextmanager
 def _failing_early() -> Iterator[None]:
-    """On a server that stays silent, and on a file that the disk has no room for."""
+    """Makes downloads fail early if the server does not respond or the file does not fit on the disk."""
     hooks = getattr(huggingface_hub.get_session(), "event_hooks", {}).get("request", [])  # Older versions have none.
     hooks.append(_limit_wait)
     try:
@@ -55,7 +55,7 @@ def _failing_early() -> Iterator[None]:
 
 
 def _disk_fault(error: Exception) -> str | None:
-    """Xet downloads give the system's error only in words."""
+    """The disk error behind `error`, if any. Xet downloads report it only in the message, without an errno."""
     if isinstance(error, OSError) and error.errno in DISK_ERRORS:
         return error.strerror
     return "No space left on device" if re.search(f"{NO_ROOM_WARNING}|No space left", str(error)) else None
@@ -106,7 +106,7 @@ def _explained(name: str) -> Iterator[None]:
 
 @contextmanager
 def _unless_absent() -> Iterator[None]:
-    """Ends the block quietly if the server has no such file. A mirror says so by its status alone."""
+    """Suppresses the error for a file that the server lacks. A mirror reports that only by HTTP status 404."""
     try:
         yield
     except Exception as error:
@@ -122,10 +122,10 @@ class Snapshot:
     name: str
     folder: Path
     unreachable: MxtileError | None = None
-    """Why only the cache is used. Nothing is then added to it, as a small file might be missing beside the weights."""
+    """The error that forced cache-only use. Nothing is downloaded then, as the snapshot might lack a small file."""
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _request(self) -> Iterator[None]:
         if self.unreachable:
             raise self.unreachable
         with _explained(self.name), _unless_absent():
@@ -133,13 +133,13 @@ class Snapshot:
 
     def fetch(self, file: str) -> None:
         """Downloads a file into the folder, if the model has it."""
-        with self._asking():
+        with self._request():
             log.info("Downloading %s of %s", file, self.name)
             huggingface_hub.hf_hub_download(self.name, file, revision=self.folder.name)
 
     def list_tensors(self, file: str) -> list[StoredTensor] | None:
         """The header of a .safetensors file, without its data; None if the model has no such file."""
-        with self._asking():
+        with self._request():
             header = huggingface_hub.parse_safetensors_file_metadata(self.name, file, revision=self.folder.name)
             return [
                 StoredTensor(self.folder / file, name, entry.dtype, tuple(entry.shape), *entry.data_offsets)
@@ -148,22 +148,22 @@ class Snapshot:
         return None
 
     def list_files(self) -> list[str]:
-        """A last resort, for weights under other names than the usual. Empty if the server gives no listing."""
-        with suppress(MxtileError), self._asking():
+        """The top-level files, as a last resort for unusually named weights. Empty if the server gives no listing."""
+        with suppress(MxtileError), self._request():
             siblings = huggingface_hub.model_info(self.name, revision=self.folder.name).siblings
             return [sibling.rfilename for sibling in siblings or () if "/" not in sibling.rfilename]
         return []
 
 
 def _clear_killed_downloads(name: str) -> None:
-    """The library names each afresh, so it neither resumes nor removes them. It holds a lock while it writes one."""
+    """Removes unlocked partial downloads. huggingface_hub names each anew and never resumes or removes it."""
     cache, model = Path(constants.HF_HUB_CACHE), f"models--{name.replace('/', '--')}"
     for path in (cache / model / "blobs").glob("*.????????.incomplete"):
         remove_if_abandoned(path, cache / ".locks" / model / f"{path.name.split('.')[0]}.lock")
 
 
 def _cached(name: str, revision: str | None, files: Sequence[str]) -> Path | None:
-    """The cache's folder, if it has weights. Those come last, so a download that was cut short has none."""
+    """The cached snapshot's folder, if it has weights. Weights come last, so an interrupted download has none."""
     with suppress(OSError, ValueError):
         found = huggingface_hub.snapshot_download(
             name, revision=revision, allow_patterns=list(files), local_files_only=True
@@ -186,7 +186,7 @@ def fetch_snapshot(name: str, revision: str | None, files: Sequence[str]) -> Sna
     folder = None
     for file in files:
         with _explained(name), _unless_absent():
-            commit = folder.name if folder else revision  # The first file fixes it, so that all come from one.
+            commit = folder.name if folder else revision  # The first file pins the commit for the rest.
             folder = Path(huggingface_hub.hf_hub_download(name, file, revision=commit, tqdm_class=_NoBar)).parent
     if folder is None:
         wanted, remedy = (f"{name} at revision {revision}", " and --revision") if revision else (name, "")

@@ -1,4 +1,4 @@
-"""Matrices that a checkpoint holds already quantized, on their way to llama.cpp's names and order of rows."""
+"""Matrices that a checkpoint holds already quantized, and their conversion to llama.cpp's names and row order."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,12 +15,12 @@ from mxtile.formats.quant.scales import header_and_siblings
 from mxtile.formats.quant.table import BlockFormat, PlainFormat
 
 BYTE = PlainFormat("byte", (Layout(gguf_type=-1, unit_bytes=1),))
-"""Lets codes be rearranged as numbers are. It is never decoded or written."""
+"""A placeholder format that lets `rows` rearrange codes like plain numbers. It is never decoded or written."""
 
 
 @dataclass(frozen=True)
 class Coded:
-    """A matrix, or experts, exactly in one of our formats."""
+    """The codes and scales of a matrix, or of stacked experts, that one of our formats holds exactly."""
 
     format: BlockFormat
     codes: Tensor
@@ -32,11 +32,11 @@ class Coded:
 
 @dataclass(frozen=True)
 class Imported(rows.RowTensor):
-    """Reads as F32 values."""
+    """A tensor that the checkpoint holds quantized. Reading it gives the dequantized F32 values."""
 
     stored_as: str
     coded: Coded | str
-    """Or why none of our formats holds it exactly."""
+    """The exact codes and scales, or the reason why none of our formats holds them."""
 
 
 def imported(values: Tensor, stored_as: str, coded: Coded | str) -> Imported:
@@ -45,9 +45,9 @@ def imported(values: Tensor, stored_as: str, coded: Coded | str) -> Imported:
 
 
 def rearranged(arrange: Callable[..., Tensor], *tensors: Tensor, part: int = 0) -> Tensor:
-    """`arrange(*tensors)`, which moves rows or blocks, and for quantized ones the same with their codes and scales.
+    """Applies `arrange`, which moves rows or blocks, to the tensors and, if quantized, to their codes and scales.
 
-    Several tensors are experts. `part` says which of the fused gate and up matrices results.
+    Several tensors are one for each expert. `part` says which half of a fused gate and up matrix the result is.
     """
     values, found = arrange(*tensors), [tensor for tensor in tensors if isinstance(tensor, Imported)]
     if not found:
@@ -68,7 +68,7 @@ def rearranged(arrange: Callable[..., Tensor], *tensors: Tensor, part: int = 0) 
 
 
 def with_columns_reordered(tensor: Tensor, order: Sequence[int]) -> Tensor:
-    """As `rows.reorder_columns`. Codes and scales are kept unless that would tear blocks apart."""
+    """Applies `rows.reorder_columns`, keeping the codes and scales unless the new order splits blocks."""
     if isinstance(tensor, Imported) and isinstance(tensor.coded, Coded) and tensor.coded.scales.shape[-1] % len(order):
         tensor = replace(tensor, coded="its columns are reordered within blocks")
     return rearranged(partial(rows.reorder_columns, order=order), tensor)
@@ -80,7 +80,7 @@ def transposed(tensor: Tensor) -> Tensor:
 
 
 def as_stored(tensor: Tensor) -> list[Tensor]:
-    """A tensor as a GGUF would hold it, with its siblings. One that tiles cannot hold exactly stays `Imported`."""
+    """A tensor as a GGUF stores it, plus its scale tensors. It stays `Imported` if tiles cannot hold it exactly."""
     if not isinstance(tensor, Imported) or isinstance(coded := tensor.coded, str):
         return [tensor]
     layout = coded.format.layouts[0]

@@ -1,4 +1,4 @@
-"""Recognizes weights that mxtile does not import by their tensors, since a config may have lost its declaration."""
+"""Recognizes unsupported quantization methods by their tensors, since a config may no longer declare the method."""
 
 import re
 from collections.abc import Mapping
@@ -18,9 +18,9 @@ _ENDINGS = {
     "torchao": "_weight_qdata",
     "AWQ's or SmoothQuant's scaling of inputs": "pre_quant_scale",
 }
-"""The last names of each method's own tensors. The first method that has a match is the one."""
+"""The tensor name suffixes that identify each method. The first method with a match is reported."""
 _INTEGERS = {"U32": "MLX", "I32": "packed integers", "I8": "8-bit integers"}
-"""By the type of a matrix."""
+"""The method that a matrix's integer dtype implies."""
 _LORA = re.compile(r"\.lora_(embedding_)?[AB](\.|$)")
 
 

@@ -18,9 +18,9 @@ FORMATS = (
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp6-pack-quantized", "mxfp8-quantized"),
     *("float-quantized", "naive-quantized", "mixed-precision", "dense"),
 )
-"""Of compressed-tensors."""
+"""The accepted values of compressed-tensors' `format`."""
 _ALGORITHMS = re.compile(r"(W4A(16|8)_)?(NVFP4|MXFP4|MXFP8|FP8)(_FP8|_PER_CHANNEL_PER_TOKEN|_PB_WO)?|MIXED_PRECISION")
-"""Of ModelOpt."""
+"""The accepted values of ModelOpt's `quant_algo`."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ def _tables(settings: Settings, key: str) -> Iterator[Settings]:
 
 
 def _check(settings: Settings) -> None:
-    """Of the whole declaration, or of its part for some layers."""
-    # These two may have no quant_method.
+    """Refuses unsupported settings in a quantization config, or in its section for some layers."""
+    # bitsandbytes and MLX or GPTQ configs may have no quant_method.
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         raise refusal(settings.path, "bitsandbytes")
     if settings.get("bits") and settings.get("group_size") and settings.get("quant_method") is None:

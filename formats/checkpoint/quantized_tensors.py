@@ -25,21 +25,21 @@ from mxtile.formats.rows import row_tensor
 from mxtile.system.errors import MxtileError
 
 BLOCK_SCALES = ("weight_scale", "weight_scale_inv", "scale_inv", "scale")
-"""All of them multiply, whatever their names suggest."""
+"""The names of block scale tensors. All are multipliers, even those named `_inv`."""
 WEIGHT_SCALES, INPUT_SCALES = ("weight_scale_2", "weight_global_scale"), ("input_scale", "input_global_scale")
-"""The first multiplies, and the second divides."""
+"""In each pair, the first name is a multiplier and the second a divisor."""
 SIDES = (*BLOCK_SCALES, *WEIGHT_SCALES, *INPUT_SCALES, "weight_zero_point", "input_zero_point", "weight_shape")
 
 _SIDE = re.compile(rf"[._]({'|'.join(SIDES)})$")
 _ACTIVATIONS_ONLY = re.compile(
     r"\.((k|v|q|kv|prob|output)_(scale|zero_point)|([qkv])_proj\.\4_bias|\w+_bmm_quantizer\._(amax|bias_value))$"
 )
-"""ModelOpt's biases are taken off keys and values before they are rounded, and added again after."""
+"""Tensors used only to quantize activations. ModelOpt's KV biases are subtracted before rounding and added back."""
 
 log = logging.getLogger(__name__)
 
 
-def _split_sixes(packed: Bytes) -> Bytes:
+def _unpack_6bit(packed: Bytes) -> Bytes:
     """Three bytes, read as one little-endian integer, hold four codes."""
     low, middle, high = packed.reshape(-1, 3).T
     return np.stack([low, low >> 6 | middle << 2, middle >> 4 | high << 4, high >> 2], axis=1).ravel() & np.uint8(0x3F)
@@ -47,7 +47,7 @@ def _split_sixes(packed: Bytes) -> Bytes:
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
-    """Stands where the `StoredTensor` of an unquantized checkpoint would."""
+    """A quantized matrix with its scale tensors, used in place of an unquantized checkpoint's `StoredTensor`."""
 
     name: str
     stored: StoredTensor
@@ -68,7 +68,7 @@ class QuantizedMatrix:
 
     @cached_property
     def _element(self) -> Element:
-        """Packed codes have 6 bits if that gives each scale a block of MXFP6."""
+        """The element type. Packed codes are 6-bit if that gives one MXFP6 block per scale, and otherwise 4-bit."""
         if not self._packed:
             return FP8_TYPES[self.stored.dtype]
         scales, block_bytes = self._block_scales, MXFP6.block * E2M3.bits // 8
@@ -79,8 +79,8 @@ class QuantizedMatrix:
         return (*self.stored.shape[:-1], self.stored.shape[-1] * 8 // self._element.bits)
 
     @cached_property
-    def _at_hand(self) -> bool:
-        """A dry run has the headers only."""
+    def _is_downloaded(self) -> bool:
+        """Whether the data is on this machine. A dry run fetches only the headers."""
         return all(tensor.path.exists() for tensor in (self.stored, *self.sides.values()))
 
     def _damaged(self, problem: str) -> MxtileError:
@@ -110,9 +110,9 @@ class QuantizedMatrix:
         )
 
     def _matrix_scales(self, sides: tuple[str, str]) -> Floats:
-        """[experts, parts]; 1 if there are none."""
+        """The per-matrix weight or input scales as [experts, parts]; ones if the checkpoint has none."""
         experts, side = as_matrices(self.shape)[0], next((side for side in sides if side in self.sides), None)
-        if side is None or not self._at_hand:
+        if side is None or not self._is_downloaded:
             return np.ones((experts, 1), np.float32)
         count = math.prod(self.sides[side].shape)
         if count not in ((1, experts, 2 * experts) if len(self.shape) > 2 else (1,)):
@@ -134,7 +134,7 @@ class QuantizedMatrix:
         if self._element is E4M3 and (stored & 0x7F).max() == 0x7F:
             raise self._damaged("holds NaN")
         if self._element is E2M3:
-            return _split_sixes(stored)
+            return _unpack_6bit(stored)
         return split_nibbles(stored) if self._packed else stored
 
     def _values(self, start: int, stop: int) -> Bytes:
@@ -152,7 +152,7 @@ class QuantizedMatrix:
             return "its elements are E5M2"
         if self.shape[-1] % format.block or (grid.block[1] % format.block and grid.block[1] < self.shape[-1]):
             return f"its columns do not share scales in runs of {format.block}"
-        factors = grid.common_factors(self._at_hand) if format.scale is E8M0 else np.ones(1, np.float32)
+        factors = grid.common_factors(self._is_downloaded) if format.scale is E8M0 else np.ones(1, np.float32)
         if factors is None or ((factors != 1).any() and (self._weight_scales != 1).any()):
             return "its scales differ by more than powers of two"
 
@@ -172,7 +172,7 @@ class QuantizedMatrix:
         if len(self.shape) not in (2, 3) or 0 in self.shape:
             raise self._damaged(f"is quantized, but has the shape {list(self.shape)}")
         zero_point = self.sides.get("weight_zero_point")
-        if zero_point and self._at_hand and zero_point.rows(0, math.prod(zero_point.shape[:-1])).any():
+        if zero_point and self._is_downloaded and zero_point.rows(0, math.prod(zero_point.shape[:-1])).any():
             raise MxtileError(
                 f"{self.path}: tensor {self.stored.name} has zero points, which mxtile does not import. "
                 "Use the model's BF16, F16 or F32 checkpoint"

@@ -22,7 +22,7 @@ from mxtile.system.paths import open_regular
 DTYPES = {"BF16": BF16, "F16": F16, "F32": F32}
 FP8_TYPES = {"F8_E4M3": E4M3, "F8_E5M2": E5M2}
 _BYTE_TYPES = FP8_TYPES | {"F8_E8M0": E8M0, "U8": E8M0}
-"""As numbers, plain bytes are only ever MX scales."""
+"""How one-byte dtypes decode. A U8 tensor that is read as numbers always holds MX (E8M0) scales."""
 
 _LENGTH = struct.Struct("<Q")
 
@@ -33,7 +33,7 @@ def _damaged(path: Path, problem: str) -> MxtileError:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """An entry of the header. Its type may be one that only a tensor which is left out can have."""
+    """An entry of the header. Its dtype may be unsupported, which is an error only if the tensor is used."""
 
     path: Path
     name: str
@@ -62,7 +62,7 @@ class StoredTensor:
             raise _damaged(self.path, f"the size of tensor {self.name} does not match its shape")
 
     def open(self) -> Tensor:
-        """As weights that need no scales."""
+        """Opens the tensor as plain weights that need no scales."""
         self.check_size()
         origins = (Origin(self.path, self.name),)
         if self.dtype in FP8_TYPES and len(self.shape) == 1:
@@ -80,7 +80,7 @@ class StoredTensor:
         return self.entries(start * columns, stop * columns)
 
     def entries(self, start: int, stop: int) -> Bytes:
-        """The bytes of some entries, counted through all axes."""
+        """The bytes of a range of entries of the flattened tensor."""
         entry_bytes = (self.end - self.start) // max(math.prod(self.shape), 1)
         data = np.empty((stop - start) * entry_bytes, np.uint8)
         try:

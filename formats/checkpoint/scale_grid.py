@@ -49,7 +49,7 @@ class ScaleGrid:
 
     @property
     def _counts(self) -> tuple[int, int]:
-        """Of one expert's scales, down and across."""
+        """The number of rows and columns in one expert's grid of scales."""
         return -(-self.matrices[1] // self.block[0]), -(-self.matrices[2] // self.block[1])
 
     def _damaged(self) -> MxtileError:
@@ -60,7 +60,7 @@ class ScaleGrid:
         )
 
     def _read(self, first: int, end: int) -> Floats:
-        """Rows of the grid, counted through all experts."""
+        """Reads rows of the grid, numbered consecutively across experts."""
         across = self._counts[1]
         if self.stored is None:
             return np.ones((end - first, 1), np.float32)
@@ -71,7 +71,7 @@ class ScaleGrid:
         return np.resize(found, (end - first, across))
 
     def expanded(self, start: int, stop: int, run: int) -> Floats:
-        """For these rows of the weights, the scale of each `run` of columns."""
+        """The scale of every `run` consecutive columns, for rows `start` to `stop` of the weights."""
         expert, row = np.divmod(np.arange(start, stop), self.matrices[1])
         down = expert * self._counts[0] + row // self.block[0]
         across = np.arange(0, self.matrices[2], run) // self.block[1]
@@ -79,7 +79,7 @@ class ScaleGrid:
         return np.asarray(grid.take(down - down[0], axis=0).take(across, axis=1))
 
     def common_factors(self, readable: bool) -> Floats | None:
-        """For each expert, a number of which all its scales are E8M0 multiples; None if there is none."""
+        """Each expert's factor f such that all its scales are f times an E8M0 value; None if an expert has none."""
         experts, (down, across) = self.matrices[0], self._counts
         factors = np.ones(experts, np.float32)
         if self.holds_exponents or not readable:
@@ -95,15 +95,15 @@ class ScaleGrid:
         return factors
 
     def exponents(self, start: int, stop: int, run: int, factors: Floats) -> Bytes:
-        """As `expanded`, in E8M0 codes over the `common_factors`."""
+        """The scales of `expanded`, divided by the `common_factors` and encoded as E8M0."""
         own = factors[np.arange(start, stop) // self.matrices[1], None]
         exponents = np.frexp(self.expanded(start, stop, run))[1] - np.frexp(own)[1]
         return np.asarray(exponents + E8M0_BIAS, np.uint8).ravel()
 
     def e4m3(self, start: int, stop: int) -> Bytes:
-        """The stored codes, where each row has its own."""
+        """The stored E4M3 scale codes, for a grid with one row for each row of weights."""
         assert self.stored
         codes = self.stored.entries(start * self._counts[1], stop * self._counts[1])
         if codes.max() >= 0x7F:
-            self._read(start, stop)  # Passes only negative zeros.
+            self._read(start, stop)  # Raises unless those codes are all negative zeros.
         return codes & np.uint8(0x7F)

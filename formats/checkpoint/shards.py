@@ -11,7 +11,7 @@ _SHARD = re.compile(r"(.*[-_.])(\d{1,9})(-of-(\d{1,9})\.safetensors)", re.ASCII)
 
 
 def _complete(matches: list[re.Match[str]], where: object) -> list[str]:
-    """Most tools count from 1. Of those that count from 0, some end at the count and some one below it."""
+    """The shards in order, with none missing. Most tools number them 1 to N; others 0 to N, or 0 to N - 1."""
     prefix, digits, suffix, count = matches[0].groups()
     by_number = {int(match[2]): match[0] for match in matches}
     last = limits.SHARDS.check(int(count), where) - (0 in by_number)

@@ -17,10 +17,10 @@ from mxtile.system.errors import MxtileError
 
 FOLDER = "checked"
 RECORDS = 1 << 16
-"""The folder never holds more. Two paths that share a record are only checked more often."""
+"""The most record files in the folder. Two paths that hash to the same record are merely checked more often."""
 SECOND = 10**9
 FINE_TICK, COARSE_TICK = SECOND // 50, 2 * SECOND
-"""How long a file's times may stand still while it changes, where they have fractions of a second and where not."""
+"""How long a write may leave a file's timestamps unchanged, with and without sub-second resolution."""
 NOTICEABLE_BYTES = 10**9
 
 log = logging.getLogger(__name__)
@@ -31,8 +31,8 @@ def _record(model: ModelFile) -> Path:
 
 
 def _states(model: ModelFile) -> list[tuple[int, ...]] | None:
-    """Each part's identity, ending in the time of its last change, which no program can set back as it can the
-    modification time. None if a name no longer leads to the file that was opened."""
+    """Each part's device, inode, size, mtime and ctime. Unlike mtime, ctime cannot be set back by a program.
+    None if a path no longer leads to the file that was opened."""
     opened = {tensor.place.file for tensor in model.tensors.values() if tensor.place}
     with suppress(OSError):
         found = {path: path.stat() for path in model.parts}
@@ -42,7 +42,7 @@ def _states(model: ModelFile) -> list[tuple[int, ...]] | None:
 
 
 def _is_settled(states: Sequence[tuple[int, ...]]) -> bool:
-    """Whether any further change would show in the times."""
+    """Whether the last change is old enough that another write would change the timestamps."""
     return all(
         abs(time.time_ns() - changed) > (FINE_TICK if changed % SECOND else COARSE_TICK) for *_, changed in states
     )
@@ -67,6 +67,6 @@ def require_intact(model: ModelFile) -> None:
 
 
 def forget_check(model: ModelFile) -> None:
-    """For damage that came without a write, as from a failing disk."""
+    """Forgets that the file passed, for damage that came without a write, as from a failing disk."""
     with suppress(OSError, MxtileError):
         _record(model).unlink()

@@ -16,7 +16,7 @@ from mxtile.formats.rows import slices
 from mxtile.system.errors import MxtileError
 
 READERS = 4
-"""Threads that read and sum at once. So many keep up with a fast disk."""
+"""The number of threads that read and checksum at once: enough to keep up with a fast disk."""
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def _tensor_checksum(tensor: Tensor) -> int:
 
 
 def stored_checksums(model: ModelFile) -> dict[str, int] | None:
-    """By tensor name. Empty if the file has none, and None if they were written for other tensors.
+    """The checksums by tensor name. Empty if the file has none, and None if they were written for other tensors.
 
     That happens where a tool such as llama-quantize rewrites the tensors and copies the keys.
     """
@@ -53,7 +53,7 @@ def _mismatch(path: Path, name: str) -> MxtileError:
 
 
 def check_model(model: ModelFile) -> None:
-    """Reads the whole model, unless it has no checksums or another tool has rewritten its tensors."""
+    """Checks every tensor against its checksum, unless the file has none or another tool has rewritten its tensors."""
     listed, is_own = np.ravel(model.metadata.get(CHECKSUMS_KEY, ())).tolist(), bool(stored_checksums(model))
     if not listed or len(listed) != len(model.tensors):
         return
@@ -71,7 +71,7 @@ def check_model(model: ModelFile) -> None:
 
 
 class ChecksumGuard:
-    """For those who write a file from another, so that damage never gets a fresh checksum."""
+    """Checks source tensors while a new file is written from them, so that damaged data never gets a fresh checksum."""
 
     def __init__(self, model: ModelFile) -> None:
         if (checksums := stored_checksums(model)) is None:

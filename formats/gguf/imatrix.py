@@ -20,44 +20,44 @@ SAME_INPUTS = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
-"""What stands in a model for a matrix that it lacks: a tied embedding, or those that llama.cpp's converter stacks."""
+"""The tensors that share the inputs of an entry the model lacks: a tied embedding, or parts that llama.cpp fuses."""
 _NUMBER = struct.Struct("<i")
 
 
-def _not_one(path: Path) -> MxtileError:
+def _not_imatrix(path: Path) -> MxtileError:
     return MxtileError(f"{path} is not an importance matrix, or is damaged. Make one with llama-imatrix")
 
 
 def _from_gguf(path: Path) -> dict[str, Floats]:
-    """Each expert's sums are scaled anyway, so its count matters only if it is 0."""
+    """Reads the GGUF format. Each expert's sums are normalized later, so its count matters only if it is 0."""
     file, found = open_gguf(path), {}
     if str(file.metadata.get("general.type")) != "imatrix":
-        raise _not_one(path)
+        raise _not_imatrix(path)
     for name in (name.removesuffix(SUMS) for name in file.tensors if name.endswith(SUMS)):
         if name + COUNTS not in file.tensors:
-            raise _not_one(path)
+            raise _not_imatrix(path)
         sums, counts = file.values(name + SUMS), file.values(name + COUNTS).ravel()
         if not counts.size or sums.size % counts.size:
-            raise _not_one(path)
+            raise _not_imatrix(path)
         found[name] = np.where(counts[:, None] > 0, sums.reshape(counts.size, -1), 0).ravel()
     return found
 
 
 def _from_older_file(path: Path) -> dict[str, Floats]:
-    """A count of entries. Each is a name with its length, a count of calls, and F32 numbers with their count."""
+    """Reads the legacy format: an entry count, then for each a sized name, a call count and a sized F32 array."""
     size, found = path.stat().st_size, {}
     with path.open("rb") as file:
 
         def take(count: int, most: int = size) -> bytes:
             if not 0 < count <= min(most, size - file.tell()):
-                raise _not_one(path)
+                raise _not_imatrix(path)
             return file.read(count)
 
         def number() -> int:
             return int(_NUMBER.unpack(take(_NUMBER.size))[0])
 
         if (entries := number()) > limits.TENSORS.most:
-            raise _not_one(path)
+            raise _not_imatrix(path)
         for _ in range(entries):
             name = take(number(), limits.NAME_LENGTH.most).decode(errors="replace")
             number()
@@ -73,13 +73,13 @@ def _readers(name: str, model: ModelFile) -> list[str]:
 
 
 def read_importance(path: Path, model: ModelFile) -> dict[str, Floats]:
-    """[experts, columns] for the matrices that it covers. Each row has a mean of 1, and is uniform if it was all 0."""
+    """Each covered matrix's importance as [experts, columns], scaled to a row mean of 1. A zero row becomes ones."""
     try:
         entries = _from_gguf(path) if is_gguf(path) else _from_older_file(path)
     except OSError as error:
         raise MxtileError(f"cannot read {path}: {error.strerror}") from error
     if not entries:
-        raise _not_one(path)
+        raise _not_imatrix(path)
 
     def foreign(problem: str) -> MxtileError:
         return MxtileError(f"{path} is the importance matrix of another model: {problem}. Make one for this model")

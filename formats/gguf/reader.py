@@ -24,8 +24,8 @@ from mxtile.system.direct_reader import Version
 from mxtile.system.errors import MxtileError
 from mxtile.system.paths import open_regular
 
-CONTESTED_TYPE = 42
-"""MXFP6 tiles in older files, and Q2_0 in stock llama.cpp."""
+AMBIGUOUS_TYPE = 42
+"""The type id that means MXFP6 tiles in older files, and Q2_0 in stock llama.cpp."""
 
 _PART, _PARTS, _ALL_TENSORS = _SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf", re.DOTALL)
@@ -40,7 +40,7 @@ class StringArray(Sequence[str]):
         self._data, self._start, self._end, self._length = data, start, end, length
 
     def stored(self) -> bytes:
-        """As in the file, where a string need not be UTF-8."""
+        """The raw bytes from the file, in which a string need not be valid UTF-8."""
         return self._data[self._start : self._end]
 
     @cached_property
@@ -177,11 +177,11 @@ def _read_entry(cursor: _Cursor) -> _Entry:
 
 
 def _has_older_tiles(entries: Sequence[_Entry], data_bytes: int) -> bool:
-    """Whether a tensor of the contested type has the room that tiles need, about three times Q2_0's."""
+    """Whether a tensor of type 42 has enough bytes for MXFP6 tiles, which need about three times as many as Q2_0."""
     tiles, ordered = MXFP6.layouts[0], sorted(entries, key=lambda entry: entry.offset)
     ends = [*(entry.offset for entry in ordered[1:]), data_bytes]
     return any(
-        entry.gguf_type == CONTESTED_TYPE and entry.offset + tiles.stored_bytes(entry.shape) <= end
+        entry.gguf_type == AMBIGUOUS_TYPE and entry.offset + tiles.stored_bytes(entry.shape) <= end
         for entry, end in zip(ordered, ends, strict=False)
     )
 
@@ -193,7 +193,7 @@ def _storage(
         return types[gguf_type]
     if format := foreign_format(gguf_type):
         return format, format.layouts[0]
-    known = "Q2_0" if gguf_type == CONTESTED_TYPE else stock_name(gguf_type)
+    known = "Q2_0" if gguf_type == AMBIGUOUS_TYPE else stock_name(gguf_type)
     label = f" (llama.cpp's {known})" if known else ""
     raise MxtileError(
         f"{cursor.path}: tensor {name} has type {gguf_type}{label}, which neither mxtile nor the installed gguf "
@@ -207,7 +207,7 @@ def _read_tensors(cursor: _Cursor, count: int, alignment: int) -> dict[str, Tens
     file = np.frombuffer(cursor.data, np.uint8)
     types = GGUF_TYPES
     if _has_older_tiles(entries, file.size - base):
-        types = types | {CONTESTED_TYPE: (MXFP6, MXFP6.layouts[0])}
+        types = types | {AMBIGUOUS_TYPE: (MXFP6, MXFP6.layouts[0])}
     tensors, spans = {}, []
     for name, shape, gguf_type, offset in entries:
         format, layout = _storage(cursor, name, gguf_type, types)

@@ -6,7 +6,7 @@ MAGIC = b"GGUF"
 VERSION = 3
 ARCHITECTURE_KEY = "general.architecture"
 DRAFT_LAYERS = "nextn_predict_layers"
-"""Under the architecture's name: how many of the last blocks are a draft head's."""
+"""A key prefixed with the architecture's name: how many of the last blocks form the draft (MTP) head."""
 ALIGNMENT_KEY = "general.alignment"
 DEFAULT_ALIGNMENT = 32
 

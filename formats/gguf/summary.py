@@ -33,7 +33,7 @@ def describe_tensor(tensor: TensorInfo) -> dict[str, Any]:
 
 
 def format_totals(tensors: Collection[TensorInfo]) -> list[dict[str, Any]]:
-    """Each format's share, the largest first."""
+    """The tensors, weights and bytes in each format, the largest first."""
     totals: dict[str, dict[str, Any]] = {}
     for tensor in tensors:
         name = tensor.format.name
@@ -45,7 +45,7 @@ def format_totals(tensors: Collection[TensorInfo]) -> list[dict[str, Any]]:
 
 
 def _with_scales(model: ModelFile, tensor: TensorInfo, despite_damage: bool) -> dict[str, Any]:
-    """A scale is a number, or for experts a list. It is 1 where the format has none."""
+    """Describes a tensor with its scales: each a number, or a list for experts, and 1 if the format has none."""
     is_scaled = tensor.layout.header_bytes or model.siblings(tensor.name)
     if not is_scaled and math.prod(tensor.shape[:-2]) > limits.EXPERTS.most:  # Such as a convolution's kernels.
         return describe_tensor(tensor) | {"weight_scale": 1.0, "input_scale": 1.0}
@@ -69,7 +69,7 @@ def _abridged(value: Any) -> Any:
 
 
 def summarize(model: ModelFile, *, despite_damage: bool = False) -> dict[str, Any]:
-    """A scale that cannot be read is an error or, `despite_damage`, NaN."""
+    """Describes the file. An unreadable scale is an error or, with `despite_damage`, NaN."""
     tensors = model.tensors.values()
     metadata = {key: _abridged(value) for key, value in model.metadata.items()}
     listed = [_with_scales(model, tensor, despite_damage) for tensor in tensors]

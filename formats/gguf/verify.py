@@ -59,8 +59,8 @@ def _bad_scales(model: ModelFile, tensor: Tensor) -> Iterator[str]:
             yield f"has {sibling.name} beside it, which does not hold a scale for each of its {experts} matrices"
 
 
-def _surplus(model: ModelFile) -> Iterator[str]:
-    """mxtile leaves no gaps, so the size of its own files follows from their tensors."""
+def _trailing_bytes(model: ModelFile) -> Iterator[str]:
+    """Reports bytes after the last tensor. mxtile leaves no gaps, so the tensors determine the size of its files."""
     if spec.CHECKSUMS_KEY in model.metadata and len(model.parts) == 1 and model.tensors:
         alignment = int(model.metadata.get(spec.ALIGNMENT_KEY, spec.DEFAULT_ALIGNMENT))
         if (after := min(bytes_after(tensor.read()) for tensor in model.tensors.values())) >= alignment:
@@ -68,8 +68,8 @@ def _surplus(model: ModelFile) -> Iterator[str]:
 
 
 def verify(model: ModelFile, progress: Progress = silent) -> Verdict:
-    """Reads the whole file once."""
-    checksums, problems = stored_checksums(model), list(_surplus(model))
+    """Checks sizes, scales and checksums in one pass over the file."""
+    checksums, problems = stored_checksums(model), list(_trailing_bytes(model))
     listed = set(np.ravel(model.metadata.get(spec.CHECKSUMS_KEY, ())).tolist())
     mismatch, recognized = False, 0
     done, total = 0, sum(tensor.stored_bytes for tensor in model.tensors.values())
@@ -86,7 +86,7 @@ def verify(model: ModelFile, progress: Progress = silent) -> Verdict:
         recognized += tensor.stored_bytes * (checksum in listed)
         problems += [f"tensor {name} {problem}" for problem in dict.fromkeys(found)]
     if checksums is None:
-        # A damaged header leaves most of the data as its checksums know it. Quantizing again does not.
+        # If the header is damaged, most data still matches some stored checksum. After requantizing, it does not.
         if 2 * recognized < total:
             return Verdict("stale", problems)
         return Verdict("mismatch", ["the checksums are for other tensors, so the header is damaged", *problems])

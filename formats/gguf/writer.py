@@ -74,7 +74,7 @@ def gguf_size(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> int
 
 
 def gguf_header(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> bytes:
-    """With zeros for the checksums."""
+    """The file's header, with zeros in place of the tensor checksums."""
     return _header(metadata, tensors)[0]
 
 
@@ -85,7 +85,7 @@ def fill_gguf(
     data: Iterable[Bytes],
     crc32: Callable[[memoryview, int], int] = zlib.crc32,
 ) -> None:
-    """Writes into an empty file. `crc32` is the place for a faster equal of zlib's.
+    """Writes a GGUF into an empty file. `crc32` lets the caller pass a faster equivalent of zlib's.
 
     `data` yields the tensors' stored bytes in order, each tensor in as many pieces as is convenient.
     A value of `metadata` is a str, a bool, an int (UINT32), a float (F32), a sequence of str, or a numpy scalar or

@@ -23,7 +23,7 @@ def _six_bit_codes() -> Bytes:
 
 
 SIX_BIT_CODES = _six_bit_codes()
-"""The E2M3 code for each of the layout's."""
+"""Maps each of this layout's 6-bit codes to its E2M3 code."""
 
 # Tables to the layout's codes and back, for two codes at a time.
 _PAIRS = np.arange(0x4000, dtype=np.uint16).view(np.uint8) % 64
@@ -34,8 +34,8 @@ def _recode(table: Bytes, codes: Bytes) -> Bytes:
     return table.view(np.uint16).take(codes.view(np.uint16)).view(np.uint8)
 
 
-def _fourth(planes: Bytes) -> Bytes:
-    """The codes in the top bits of [..., 3, 64] bytes. The lower bits take part too, which saves a kernel two masks."""
+def _fourth_plane(planes: Bytes) -> Bytes:
+    """Decodes the fourth plane from the top bits of [..., 3, 64] bytes. XORing low bits saves a kernel two masks."""
     words = planes.view(np.uint16)
     mixed: Bytes = (((words[..., 0, :] >> 2) ^ (words[..., 1, :] >> 4) ^ (words[..., 2, :] >> 6)) & 0x3F3F).view(
         np.uint8
@@ -46,7 +46,7 @@ def _fourth(planes: Bytes) -> Bytes:
 def _four_planes_to_three(planes: Bytes) -> Bytes:
     fours = planes.reshape(-1, 4, 64)
     threes = fours[:, :3].copy()
-    missing, words = (fours[:, 3] ^ _fourth(threes)).view(np.uint16), threes.view(np.uint16)
+    missing, words = (fours[:, 3] ^ _fourth_plane(threes)).view(np.uint16), threes.view(np.uint16)
     for plane in range(3):
         words[:, plane] |= (missing << (2 * plane + 2)) & 0xC0C0
     return threes
@@ -54,7 +54,7 @@ def _four_planes_to_three(planes: Bytes) -> Bytes:
 
 def _three_planes_to_four(planes: Bytes) -> Bytes:
     threes = planes.reshape(-1, 3, 64)
-    return np.concatenate([threes & 0x3F, _fourth(threes)[:, None]], axis=1, dtype=np.uint8)
+    return np.concatenate([threes & 0x3F, _fourth_plane(threes)[:, None]], axis=1, dtype=np.uint8)
 
 
 @dataclass(frozen=True)

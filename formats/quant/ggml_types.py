@@ -18,7 +18,7 @@ class ForeignFormat:
         """The weights in any whole number of blocks."""
         import gguf
 
-        # As one row, because the package loops in Python over groups of rows.
+        # Decoded as one row, because the package loops in Python over groups of rows.
         with np.errstate(all="ignore"):
             values = gguf.dequantize(data.reshape(1, -1), gguf.GGMLQuantizationType(self.layouts[0].gguf_type))
         return np.asarray(values, np.float32).ravel()
@@ -33,7 +33,7 @@ def stock_name(gguf_type: int) -> str | None:
 
 @cache
 def foreign_format(gguf_type: int) -> ForeignFormat | None:
-    """None if the package cannot decode the type."""
+    """The format of a llama.cpp tensor type, or None if the gguf package cannot decode it."""
     import gguf
 
     if (label := stock_name(gguf_type)) is None:

@@ -24,9 +24,9 @@ def as_matrices(shape: Shape) -> tuple[int, int, int]:
 
 @dataclass(frozen=True)
 class Layout:
-    """An order of bytes: a header, then units of `unit_rows` x `unit_columns` along a row, down, and expert by expert.
+    """A byte order: a header, then units of `unit_rows` x `unit_columns` weights, row-major, expert by expert.
 
-    So the bytes of consecutive slices of whole units' rows can simply be joined, which is how tensors stream.
+    Row slices that end at a unit boundary can therefore be concatenated, which is how tensors are streamed.
     """
 
     gguf_type: int
@@ -70,11 +70,11 @@ class BlockLayout(Layout, ABC):
 
     @abstractmethod
     def unpack_scales(self, body: Bytes, rows: int, columns: int) -> Codes:
-        """The second half of `unpack`, at a fraction of its cost."""
+        """Unpacks only the scales, at a fraction of the cost of `unpack`."""
 
 
 def padded(codes: Codes, scales: Codes, multiple: int) -> tuple[Codes, Codes]:
-    """With rows of zeros up to a multiple of rows."""
+    """Pads codes and scales with rows of zero weights, up to a multiple of `multiple` rows."""
     if missing := -len(codes) % multiple:
         below = ((0, missing), (0, 0))
         return np.pad(codes, below), np.pad(scales, below, constant_values=PADDING_SCALE)
@@ -99,7 +99,7 @@ class GroupedLayout(BlockLayout):
         return self._unpack_scales(self._units(body, columns))[:rows]
 
     def _units(self, body: Bytes, columns: int) -> Bytes:
-        """[groups, units across, bytes]."""
+        """Reshapes the body to [row groups, units across, bytes]."""
         return body.reshape(-1, columns // self.unit_columns, self.unit_bytes)
 
     @abstractmethod
@@ -113,7 +113,7 @@ class GroupedLayout(BlockLayout):
 
 
 def join_nibbles(codes: Bytes) -> Bytes:
-    """Two neighbouring 4-bit codes to a byte, the first in its low half."""
+    """Packs two neighbouring 4-bit codes into each byte, the first in the low nibble."""
     pairs = codes.view(np.uint16)
     return (pairs | (pairs >> 4)).astype(np.uint8)
 

@@ -11,7 +11,7 @@ _HALF = np.finfo(np.float16)
 
 
 def nearest_scales(steps: NDArray[np.floating]) -> NDArray[np.float16]:
-    """In F16, but never zero, which would erase a block, or infinite."""
+    """Rounds scales to F16, but never to infinity or to zero, which would erase a block."""
     return np.asarray(np.clip(steps, float(_HALF.smallest_subnormal), float(_HALF.max)), np.float16)
 
 

@@ -12,19 +12,19 @@ UNCALIBRATED = 1.0
 
 
 def input_range(format: Format) -> float:
-    """An input scale is the largest input over this: what NVFP4 spans for that format, and E4M3 for the others."""
+    """The divisor that turns the largest input into an input scale: NVFP4's range for NVFP4, and otherwise E4M3's."""
     return E4M3.largest * (NVFP4.element.largest if format is NVFP4 else 1)
 
 
 def sibling_tensors(name: str, weight: Floats | None, inputs: Floats | None = None) -> tuple[Tensor, ...]:
-    """Input scales are left out if none is calibrated."""
+    """The `.scale` and `.input_scale` tensors for `name`. Input scales are left out if none is calibrated."""
     is_calibrated = inputs is not None and (inputs != UNCALIBRATED).any()
     scales = {WEIGHT_SCALE_SUFFIX: weight, INPUT_SCALE_SUFFIX: inputs if is_calibrated else None}
     return tuple(from_values(sibling_name(name, end), values) for end, values in scales.items() if values is not None)
 
 
 def header_and_siblings(name: str, shape: Shape, weight: Floats, inputs: Floats) -> tuple[bytes, tuple[Tensor, ...]]:
-    """For the tile and cpu layouts: a dense tensor's scales are in its header, and experts' beside it."""
+    """The header and scale tensors in the tile and cpu layouts. Dense scales go in the header, experts' in tensors."""
     if len(shape) < 3:
         return HEADER.pack(weight[0], inputs[0]), ()
     return HEADER.pack(1, 1), sibling_tensors(name, weight, inputs)

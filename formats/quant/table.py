@@ -72,7 +72,7 @@ GGUF_TYPES: dict[int, tuple[Format, Layout]] = {
 }
 
 LAYOUTS = ("tile", "cpu", "ggml")
-"""The default first."""
+"""The names of the layouts, the default first."""
 
 
 def layout_of(format: Format, name: str) -> Layout:

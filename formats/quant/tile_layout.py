@@ -20,7 +20,7 @@ LANES = 32
 
 
 def _to_lanes(registers: Words) -> Words:
-    """[rows, 8 x fragments] in reading order to [fragments of all row groups, 128] in lane order."""
+    """Reorders [rows, 8 x fragments] from row-major order to [fragments of all row groups, 128] in lane order."""
     groups = len(registers) // 16
     split = registers.reshape(groups, 2, 8, -1, 2, 4)  # group, lower rows, g, fragment, right half, t
     return np.ascontiguousarray(split.transpose(0, 3, 2, 5, 4, 1)).reshape(-1, 4 * LANES)

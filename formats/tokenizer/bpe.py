@@ -19,7 +19,7 @@ BYTE_OF_FALLBACK = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(0x100)}
 
 @contextmanager
 def _as_value_errors() -> Iterator[None]:
-    """Versions before 1.0, which transformers requires, raise plain `Exception`. A panic in Rust is not even that."""
+    """Turns `tokenizers` errors into ValueError: Rust panics, and plain `Exception` before 1.0 (transformers' pin)."""
     try:
         yield
     except MemoryError:
@@ -43,7 +43,7 @@ class Bpe:
         self._vocab: Mapping[str, int] = source["model"]["vocab"]
 
     def _compile(self, tokens: Iterable[str], merges: Sequence[Any]) -> Any:
-        """The ids in the result are its own; only the tokens' texts mean anything outside it."""
+        """Compiles a tokenizer from these tokens and merges. It renumbers them, so only their texts are usable."""
         vocab = {token: index for index, token in enumerate(tokens)}
         model = self._source["model"] | {"vocab": vocab, "merges": merges, "dropout": None}
         source = self._source | {"model": model, "post_processor": None, "padding": None, "truncation": None}
@@ -70,7 +70,7 @@ class Bpe:
         return letters | {token: self._vocab[token] for token in others if token in self._vocab}
 
     def _narrowed(self, text: str) -> Any:
-        """A tokenizer that treats `text` as the whole one does: a merge can apply only if its result occurs in it."""
+        """A smaller tokenizer with the same result on `text`: a merge can apply only if its result occurs there."""
         spelled = "".join(self._pieces(self._compile(self._alphabet, []), text))
         found = {token: index for token, index in self._vocab.items() if token in spelled}
         vocab, merges = self._alphabet | found, self._source["model"]["merges"]

@@ -1,4 +1,4 @@
-"""Chat templates, rendered as transformers renders them. They come from strangers, so they are sandboxed."""
+"""Chat templates, rendered as transformers renders them. They are untrusted, so they are sandboxed."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +25,7 @@ class Message(TypedDict):
 
 
 Turn = tuple[str, Marked]
-"""A role and what it says."""
+"""A message's role and content."""
 
 _PROBE = {"role": "user", "content": "31415926"}
 
@@ -52,7 +52,7 @@ def _to_json(
 
 
 def _with_texts(value: Any, change: Change) -> Any:
-    """A JSON value with `change` made to every text in it."""
+    """Applies `change` to every string in a JSON value."""
     if isinstance(value, dict):
         return {change(key): _with_texts(item, change) for key, item in value.items()}
     if isinstance(value, list):
@@ -66,24 +66,24 @@ class _Renderer:
     def __init__(self, template: Template, variables: Mapping[str, Any]) -> None:
         self._template, self._variables = template, variables
         # The template of a model with a vision tower may look only for a list of parts, and pass over plain text.
-        self._in_parts = not self._shows(_PROBE) and self._shows(self._parted(_PROBE))
+        self._in_parts = not self._renders_probe(_PROBE) and self._renders_probe(self._as_parts(_PROBE))
 
     @staticmethod
-    def _parted(message: Mapping[str, Any]) -> dict[str, Any]:
+    def _as_parts(message: Mapping[str, Any]) -> dict[str, Any]:
         return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
-    def _shows(self, probe: Mapping[str, Any]) -> bool:
+    def _renders_probe(self, probe: Mapping[str, Any]) -> bool:
         try:
             return _PROBE["content"] in self._template.render(self._variables, messages=[probe])
         except Exception:
             return False
 
     def fill(self, messages: Sequence[Mapping[str, Any]], opens: bool = True, change: Change = str) -> str:
-        """`opens` is `add_generation_prompt`. `change` is made to the texts in the variables."""
+        """Renders messages. `opens` is `add_generation_prompt`; `change` is applied to the variables' strings."""
         variables = {name: _with_texts(value, change) for name, value in self._variables.items()}
         variables |= {} if opens else {"add_generation_prompt": False}
         text = self._template.render(
-            variables, messages=list(map(self._parted, messages) if self._in_parts else messages)
+            variables, messages=list(map(self._as_parts, messages) if self._in_parts else messages)
         )
         given = sum(len(message["content"]) for message in messages) + len(json.dumps(variables))
         if len(text) > limits.TEMPLATE_GROWTH.most + 2 * given:
@@ -108,7 +108,7 @@ class ChatTemplate:
         now: datetime | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> None:
-        """`role_texts` holds `bos_token` and its like. Errors name `origin`. `now` stops the template's clock.
+        """`role_texts` holds `bos_token` and so on. Errors name `origin`. `now` fixes the time for `strftime_now`.
 
         `variables` are the user's, as JSON values.
         """
@@ -117,7 +117,7 @@ class ChatTemplate:
         self._globals = {**role_texts, **functions, "tools": None, "documents": None, "add_generation_prompt": True}
 
     def _compile(self) -> Template:
-        """This too has to be confined, since jinja works out constant expressions."""
+        """Compiles the template. This must be confined too, since jinja evaluates constant expressions."""
         limits.TEMPLATE_BYTES.check(len(self._source), "it")
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
@@ -143,5 +143,5 @@ class ChatTemplate:
         return self._confined(lambda renderer: turn_end(renderer.fill, markers))
 
     def prompt(self, turns: Sequence[Turn], markers: Markers) -> tuple[Marked, TurnEnd]:
-        """As `render` for users' messages, and what will end the reply. One child finds both, since that is quicker."""
+        """Renders untrusted messages and finds what ends the reply, both in one child process for speed."""
         return self._confined(lambda renderer: (renderer.marked(turns, markers), turn_end(renderer.fill, markers)))

@@ -35,7 +35,7 @@ MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError, 
 
 
 def as_unicode(text: str) -> str:
-    """Under an ASCII locale, an argument's UTF-8 bytes arrive as surrogates."""
+    """Decodes a command-line argument as UTF-8. Under an ASCII locale, its bytes arrive as surrogates."""
     try:
         return text.encode(errors="surrogateescape").decode()
     except (UnicodeEncodeError, UnicodeDecodeError) as error:
@@ -75,7 +75,7 @@ class Tokenizer:
             )
             self._suppressed = list(map(int, metadata.get(keys.SUPPRESSED, ())))
             self.role_texts = {role: self._names[index] for role, index in roles.items()}
-            """What a chat template calls `bos_token` and so on."""
+            """The special tokens' texts by their chat template names, such as `bos_token`."""
             if keys.TEMPLATE_TOKENS in metadata:
                 named = parse_json(metadata[keys.TEMPLATE_TOKENS], f"{model.path}: {keys.TEMPLATE_TOKENS}")
                 self.role_texts = {name: str(text) for name, text in named.items()}
@@ -91,14 +91,14 @@ class Tokenizer:
         if set(map(type, self._ids.values())) != {int} or min(self._names) < 0:
             raise ValueError("its ids should be whole numbers from 0")
         limits.VOCABULARY.check(max(self._names) + 1, self._path)
-        "".join(self._ids).encode()  # JSON can spell what is not text.
+        "".join(self._ids).encode()  # Raises on lone surrogates, which JSON can encode.
 
     def _damaged(self, error: Exception) -> MxtileError:
         cause = f"{error!r}" if isinstance(error, LookupError) else error
         return MxtileError(f"{self._path}: the tokenizer is damaged ({cause}); quantize or download the file again")
 
     def markers(self, template: str = "") -> Markers:
-        """The control tokens: those that are special or end a reply, and other added ones that look so or are named in
+        """The control tokens: special and stop tokens, and other added tokens that look like them or appear in
         the source of a chat template. Added words and runs of spaces are ordinary text.
         """
         found = {token["content"] for token in self._added.values() if token.get("special")}
@@ -116,7 +116,7 @@ class Tokenizer:
         return SentencePiece(source["model"]["scores"], added, self.adds_space, unknown)
 
     @cached_property
-    def _usual(self) -> Bpe | SentencePiece:
+    def _default_merger(self) -> Bpe | SentencePiece:
         return self._merger(self._source)
 
     def _ids_by(self, merger: Bpe | SentencePiece, ids: Mapping[str, int], text: str) -> list[int]:
@@ -131,7 +131,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, in which special tokens may be spelled out. Nothing is added."""
-        return self._ids_by(self._usual, self._ids, text)
+        return self._ids_by(self._default_merger, self._ids, text)
 
     def _renamed(self, names: Mapping[str, str]) -> dict[str, Any]:
         """The tokenizer with new names for some added tokens, which no merge or normalizer leads to any more."""
@@ -142,7 +142,7 @@ class Tokenizer:
             for token in self._source["added_tokens"]
         ]
         model = self._source["model"]
-        if not self._by_keys:  # The keys give a token one type, so there an added token is not among the others.
+        if not self._by_keys:  # In llama.cpp's keys a token has one type, so an added token is never in `vocab`.
             gone = {text for text in names if len(text) > 1 and text != model.get("unk_token")} - {*BYTE_OF_FALLBACK}
             vocab = {token: index for token, index in self._vocab.items() if token not in gone}
             merges = [pair for pair in merge_pairs(self._source) if gone.isdisjoint((*pair, "".join(pair)))]
@@ -150,7 +150,7 @@ class Tokenizer:
         return self._source | {"added_tokens": added, "model": model}
 
     def encode_marked(self, marked: Marked, markers: Markers) -> list[int]:
-        """As `encode`, but of `markers` only those that are marked become tokens, and the others stay text.
+        """Encodes text in which only the marked control tokens become token ids; other occurrences stay text.
 
         The text is tokenized in one piece either way, so that what stands next to a marker keeps its ids.
         """
@@ -169,7 +169,7 @@ class Tokenizer:
         return self._ids_by(merger, known, joined(marked, marker=names.__getitem__))
 
     def with_bos(self, ids: list[int]) -> list[int]:
-        """Beginning with BOS if the model wants it and `ids` do not bring it.
+        """Prepends BOS if the model wants it and `ids` do not already begin with one.
 
         A template may write blank lines before its BOS, and a fine-tune's may have another BOS than the base model.
         """
@@ -192,11 +192,11 @@ class Tokenizer:
         return [int(index) for index in np.flatnonzero(missing)]
 
     def banned_ids(self, rows: int) -> Collection[int]:
-        """Those that a reply never holds: the padding, and the tokens that the model suppresses."""
+        """The ids that must never be sampled: padding, and the tokens that the model suppresses."""
         return [*self.padding_ids(rows), *(index for index in self._suppressed if 0 <= index < rows)]
 
     def special_text(self, index: int) -> str:
-        """How a special token is spelled. Empty for any other."""
+        """The text of a special token; empty for any other token."""
         return self._names.get(index, "") if self._added.get(index, {}).get("special") else ""
 
     def token_bytes(self, index: int) -> bytes:

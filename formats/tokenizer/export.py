@@ -1,4 +1,4 @@
-"""What llama.cpp has to be told of a model's text, and what its keys cannot tell it."""
+"""The tokenizer and sampling keys that llama.cpp needs, and the tokenizer features that those keys cannot express."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -62,7 +62,7 @@ def splitter_name(tokenizer: Json) -> str:
 
 
 def _unreachable_token(tokenizer: Json) -> str | None:
-    """One that the merges do not make of its own text. Only for those does `ignore_merges` matter."""
+    """Finds a token that the merges do not build from its own text. `ignore_merges` matters only for such tokens."""
     vocab, added = tokenizer["model"]["vocab"], {token["content"] for token in tokenizer["added_tokens"]}
     model = {"type": "BPE", "vocab": vocab, "merges": merge_pairs(tokenizer)}
     merger = compile_tokenizer({"version": "1.0", "added_tokens": [], "model": model})
@@ -89,7 +89,7 @@ def _byte_level_obstacles(tokenizer: Json, name: str) -> Iterator[str]:
 
 
 def _suits_sentencepiece(step: Json, words: str) -> bool:
-    """llama.cpp only marks spaces. A cut that no token in `words`, which zeros part, reaches over changes nothing."""
+    """Whether llama.cpp, which only marks spaces, matches the step. No split may cut the NUL-separated `words`."""
     kind, text = step["type"], step.get("pattern", {}).get("String")
     if kind == "Metaspace":
         cuts = step.get("split", "prepend" not in step) and re.search(f"[^\0]{SPACE_MARK}", words)
@@ -103,7 +103,7 @@ def _suits_sentencepiece(step: Json, words: str) -> bool:
         kind == "NFC"
         or (kind == "Prepend" and step["prepend"] == SPACE_MARK)
         or (kind == "Replace" and (text, step["content"]) == (" ", SPACE_MARK))
-        or (kind == "Split" and text == " ")  # Gemma's, for which the normalizer has left no space.
+        or (kind == "Split" and text == " ")  # Gemma's split; its normalizer has already replaced all spaces.
     )
 
 
@@ -130,7 +130,7 @@ def _sample_chat(metadata: Mapping[str, Any]) -> str:
 
 
 def _added_token_obstacles(tokenizer: Json, metadata: Mapping[str, Any]) -> Iterator[str]:
-    """llama.cpp has no keys for these flags. Those of a special token matter only where the template writes it."""
+    """Reports added-token flags that llama.cpp lacks. A special token's matter only if the template writes it."""
     neighbours = {"lstrip": r"\s{0}", "rstrip": r"{0}\s", "single_word": r"\w{0}|{0}\w"}
     flagged = [(token, flag) for token in tokenizer["added_tokens"] for flag in neighbours if token.get(flag)]
     chat = _sample_chat(metadata) if flagged else ""
@@ -164,7 +164,7 @@ def llama_cpp_obstacle(metadata: Mapping[str, Any]) -> str | None:
 
 
 def _end_keys(model: ModelFile) -> dict[str, Any]:
-    """llama.cpp stops at three tokens, so the template's end of a turn goes before all but EOS."""
+    """The stop token keys. llama.cpp has only three, so the template's end-of-turn tokens come right after EOS."""
     from mxtile.formats.tokenizer.chat_template import ChatTemplate
 
     metadata, tokenizer, source = model.metadata, Tokenizer(model), str(model.metadata[keys.CHAT_TEMPLATE])

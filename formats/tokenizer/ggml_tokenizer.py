@@ -17,7 +17,7 @@ ENDINGS = frozenset(
 )
 """Special tokens that end a reply, whether or not a key says so."""
 _MISTYPED = ENDINGS - {"</s>"}
-"""Control tokens even where a converter has made them normal ones. To Qwen, `</s>` is a piece of HTML."""
+"""Tokens treated as control tokens even if a converter typed them as normal. Not `</s>`, which is HTML to Qwen."""
 
 _SENTENCEPIECE_DEFAULTS = {
     keys.ROLE_IDS["unk_token"]: 0,
@@ -27,7 +27,7 @@ _SENTENCEPIECE_DEFAULTS = {
     keys.ADD_SPACE_PREFIX: True,
 }
 _GEMMA4 = "gemma4"
-"""The name of a tokenizer model, and of the splitter that it implies."""
+"""The name of a tokenizer model, and of the pre-tokenizer that it implies."""
 _BY_MERGES = (keys.BYTE_LEVEL, _GEMMA4)
 _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 
@@ -88,7 +88,7 @@ def _merging_parts(model: ModelFile, vocab: Mapping[str, int], unknown: str | No
 
 
 def tokenizer_source(model: ModelFile) -> dict[str, Any]:
-    """The keys in the shape of a tokenizer.json. For SentencePiece the model has `scores`, by token, for merges."""
+    """Converts the keys to the structure of a tokenizer.json. SentencePiece has `scores` by token instead of merges."""
     metadata = model.metadata
     if keys.TOKENS not in metadata:
         raise MxtileError(f"{model.path} holds no tokenizer. Make the file from a checkpoint with `mxtile quantize`")

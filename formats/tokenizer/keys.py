@@ -31,13 +31,13 @@ ROLE_IDS = {
     "unk_token": "tokenizer.ggml.unknown_token_id",
     "pad_token": "tokenizer.ggml.padding_token_id",
 }
-"""By the name that each special token has in tokenizer_config.json and in chat templates."""
+"""The GGUF key of each special token's id, by its name in tokenizer_config.json and in chat templates."""
 
 END_IDS = (ROLE_IDS["eos_token"], "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 STOP_IDS = "mxtile.stop_token_ids"
 """All the tokens that end a reply: llama.cpp's keys have room for only three."""
 EOS_IDS = "tokenizer.ggml.eos_token_ids"
-"""The same, where ollama looks for them."""
+"""The same stop tokens, under the key that ollama reads."""
 
 SAMPLING = {
     "temperature": "general.sampling.temp",
@@ -46,9 +46,9 @@ SAMPLING = {
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
-"""By each setting's name in generation_config.json."""
+"""The GGUF key of each sampling setting, by its name in generation_config.json."""
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-"""The values that change nothing. A model that names some of these settings means them for the rest."""
+"""The values that disable each setting. If a model gives only some settings, the others take these."""
 PENALTY_WINDOW = "general.sampling.penalty_last_n"
 
 BYTE_LEVEL = "gpt2"

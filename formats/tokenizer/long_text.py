@@ -1,4 +1,4 @@
-"""Tokenizes a long text a window at a time, so that time and memory follow the tokens that are used."""
+"""Tokenizes a long text a window at a time, so that time and memory are spent only on the tokens that are used."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
@@ -7,7 +7,7 @@ from typing import NamedTuple
 WINDOW = 3 << 14
 """Characters from one window to the next. A tokenizer takes some 35 bytes for each."""
 OVERLAP = 3 << 9
-"""Both are multiples of 3 and 512, so a run of digits or of one character stays in step from window to window."""
+"""WINDOW and OVERLAP are multiples of 3 and 512, so runs of digits or of one character split alike in each window."""
 
 Encode = Callable[[str], list[int]]
 
@@ -19,9 +19,9 @@ def _in_common(first: Iterable[int], second: Iterable[int]) -> int:
 class _Window(NamedTuple):
     start: int
     replaced: int
-    """How many of the last window's ids it takes the place of."""
+    """How many of the previous window's last ids this window replaces."""
     skipped: int
-    """How many of its own it leaves to that window."""
+    """How many of this window's first ids are dropped, because the previous window has them."""
     ids: list[int]
 
 
@@ -44,7 +44,7 @@ def encode_blocks(encode: Encode, blocks: Iterable[str]) -> Iterator[list[int]]:
     """The ids that `encode` gives for the blocks joined, in runs. Blocks are taken only as they are needed."""
     blocks = (block[start : start + WINDOW] for block in blocks for start in range(0, len(block), WINDOW))
     text, size, given = "", WINDOW + OVERLAP, 0
-    ids: list[int] | None = None  # Those of text[:size] that are not yet given.
+    ids: list[int] | None = None  # The ids of text[:size] that have not been yielded yet.
     while True:
         while len(text) <= size + WINDOW and (block := next(blocks, None)) is not None:
             text += block

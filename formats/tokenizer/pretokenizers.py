@@ -35,7 +35,7 @@ def _by_case(digits: str, ending: str = "") -> str:
 
 
 def _without_case(*others: str) -> str:
-    """What llama.cpp makes of a pattern that cuts words where the case changes, if it was given that as it stands."""
+    """llama.cpp's effective pattern when it is given, unadapted, one that splits words where the case changes."""
     return "|".join((f"{_LEAD}{_MARKED}+{_ENDING}?", *others, _SPACES))
 
 
@@ -75,13 +75,13 @@ _IMAGE_TOKENS = ("<sentinel:[0-9]+>", "(IMGIMG)((A|B|C|D|E|F|G|H|I){1,4})Z")
 
 class Splitter(NamedTuple):
     patterns: tuple[str, ...]
-    """Applied in turn."""
+    """The regexes that split the text, applied in order."""
     ignores_merges: bool = False
     """Whether a word that is itself a token skips the merges."""
     adds_bos: bool = False
-    """Where no key says."""
+    """Whether to add BOS if the GGUF has no key for that."""
     byte_level: bool = True
-    """Otherwise tokens are spelled in the text's own characters."""
+    """Whether tokens are spelled in characters that stand for bytes, rather than in the text's own characters."""
     replacements: tuple[tuple[str, str], ...] = ()
     """Patterns, and what takes their place before the text is split."""
     lowercase: bool = False
@@ -90,7 +90,7 @@ class Splitter(NamedTuple):
 _MARK_SPACES = ((" ", SPACE_MARK),)
 
 FALLBACK = "default"
-"""What llama.cpp assumes of a file that names no splitter."""
+"""The pre-tokenizer that llama.cpp assumes if a file names none."""
 
 SPLITTERS = {
     "gpt-2": Splitter((GPT2,)),
@@ -150,7 +150,7 @@ SPLITTERS = {
     ),
     FALLBACK: Splitter((PUNCTUATION.replace("`", ""), GPT2, DIGITS, "[0-9][0-9][0-9]")),
 }
-"""Of those that do the same, the name that more builds of llama.cpp know comes first."""
+"""The pre-tokenizers by name. Among equivalent ones, the name that more llama.cpp builds know comes first."""
 
 RECENT = frozenset(
     {
@@ -168,7 +168,7 @@ RECENT = frozenset(
         "soprano",
     }
 )
-"""Those of them that llama.cpp's build 9222 refuses."""
+"""The pre-tokenizer names that llama.cpp's build 9222 refuses."""
 
 _OTHER_NAMES = {
     "gpt-2": "phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4 modern-bert roberta-bpe "
@@ -204,7 +204,7 @@ _SPELLINGS = {
     r"(?:\p{L}|\p{M}|\u200C|\u200D)": "[\\p{L}\\p{M}\u200c\u200d]",
     "|[.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c])": "|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)",
 }
-"""Other ways in which tokenizers write the same."""
+"""Equivalent regex spellings found in tokenizers, mapped to the spelling used here."""
 
 _APPROXIMATIONS = {
     _UPPER: r"[\p{L}\p{M}&&[^a-z]]",
@@ -213,7 +213,7 @@ _APPROXIMATIONS = {
     _DEEPSEEK_CJK: _DEEPSEEK_CJK.replace("]", r"&&\S]"),
     _DEEPSEEK_PUNCTUATION: _DEEPSEEK_PUNCTUATION.replace("\u3000", "\u3001"),
 }
-"""llama.cpp knows case and `\\d` in ASCII only, and finds no kind of space in a range of characters."""
+"""How llama.cpp's regexes differ: case and `\\d` are ASCII only, and a character range never matches whitespace."""
 
 
 def _replaced(pattern: str, table: dict[str, str]) -> str:
@@ -223,7 +223,7 @@ def _replaced(pattern: str, table: dict[str, str]) -> str:
 
 
 def respelled(regex: Any) -> str:
-    """What a tokenizer.json has under `Regex`, as `SPLITTERS` would write it."""
+    """Normalizes a tokenizer.json's `Regex` value to the spelling that `SPLITTERS` uses."""
     return _replaced(str(regex["pattern"] if isinstance(regex, dict) else regex), _SPELLINGS)
 
 
@@ -240,5 +240,5 @@ _KNOWN = {
 
 
 def is_known_pattern(regex: Any) -> bool:
-    """For what a tokenizer.json has under `Regex`."""
+    """Whether a tokenizer.json's `Regex` value is a pattern of a known pre-tokenizer."""
     return respelled(regex) in _KNOWN

@@ -44,7 +44,7 @@ class SentencePiece:
             yield from tokens if all(token in self._scores for token in tokens) else [self._unknown]
 
     def pieces(self, text: str) -> list[str]:
-        """As in llama.cpp, the text after an added token gets a leading space too."""
+        """Splits `text` into tokens. As in llama.cpp, the text after an added token gets a leading space too."""
         found: list[str] = []
         known: dict[str, list[str]] = {}
         for place, part in enumerate(self._added.split(text)):

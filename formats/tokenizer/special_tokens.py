@@ -39,12 +39,12 @@ class SpecialTokens:
         self._numbered = {} if self._listed else optional_json(folder / "added_tokens.json")
         self._settings = {**older, **settings} if self._listed else {**settings, **older}
         self.named = _named(self._settings)
-        """The texts of `bos_token` and its like. None where a file says that there is no such token."""
+        """The texts of `bos_token` and the other named tokens. None where a file says that there is no such token."""
         self.ends = [text for file in (settings, older) if (text := _spelling(file.get("eos_token")))]
         """EOS according to each file."""
 
     def _special(self) -> Iterator[str]:
-        """In the order in which transformers numbers those that the vocabulary lacks."""
+        """The special tokens' texts, in the order in which transformers numbers any that the vocabulary lacks."""
         listed = self._settings.get("extra_special_tokens") or self._settings.get("additional_special_tokens")
         unnamed = map(_spelling, listed) if isinstance(listed, list) else ()
         return filter(None, (*map(self.named.get, _STANDARD_NAMES), *self.named.values(), *unnamed))
@@ -57,7 +57,7 @@ class SpecialTokens:
                 yield int(index), {"content": text, "special": text in special, "normalized": text not in special}
 
     def added_tokens(self, tokenizer: Mapping[str, Any], rows: int) -> list[dict[str, Any]]:
-        """tokenizer.json's list, completed. A token that has no id anywhere gets the next, if there is a row for it."""
+        """tokenizer.json's added tokens plus the other files'. One without an id gets the next, if below `rows`."""
         vocab = tokenizer["model"]["vocab"]
         added = {token["content"]: token for token in tokenizer.get("added_tokens") or []}
         taken = {token["id"] for token in added.values()}

@@ -1,4 +1,4 @@
-"""The steps of a tokenizer.json's pipeline: what they are, and whether they can be trusted to end soon."""
+"""The steps of a tokenizer.json's pipeline, and whether they are safe to run without time and memory limits."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -15,11 +15,11 @@ _USUAL_COUNTS = Counter(
     | dict.fromkeys(("ByteLevel", "Metaspace", "Digits", "Punctuation", "NFC", "NFKC", "Prepend"), 1)
     | dict.fromkeys(("ByteFallback", "Fuse", "Strip"), 1)
 )
-"""A step that lengthens the text would, if repeated, do so exponentially."""
+"""How often each step may occur in an ordinary tokenizer. Repeating a step could grow the text exponentially."""
 _USUAL_ADDED_CHARACTERS = 1 << 19
 _TEXT_PER_ALLOWANCE = 1e6
 _NUMERALS = frozenset("0123456789²³¹¼½¾")
-"""Among the characters that stand for bytes."""
+"""The numerals among the characters that byte-level BPE uses for bytes."""
 
 
 def _walk(component: object) -> Iterator[Json]:
@@ -41,9 +41,9 @@ def merge_pairs(tokenizer: Json) -> list[list[str]]:
 
 
 def without_late_digits(tokenizer: Json) -> Json:
-    """The same tokenizer, but for a `Digits` step after `ByteLevel`, as in Falcon3, which tokenizers 1.0 refuses.
+    """An equivalent tokenizer without a `Digits` step after `ByteLevel`, as in Falcon3, which tokenizers 1.0 refuses.
 
-    To cut the text around numerals is to do without the merges that would cross such a cut.
+    Splitting the text around numerals is the same as dropping the merges that would cross such a split.
     """
     splitting, model = tokenizer.get("pre_tokenizer") or {}, tokenizer["model"]
     chain = splitting.get("pretokenizers", [])
@@ -66,7 +66,7 @@ def _is_harmless(step: Json) -> bool:
 
 
 def is_ordinary(tokenizer: Json) -> bool:
-    """Whether it has only the steps and patterns of well-known tokenizers."""
+    """Whether the tokenizer has only the steps and patterns of well-known tokenizers."""
     if sum(len(token["content"]) for token in tokenizer["added_tokens"]) > _USUAL_ADDED_CHARACTERS:
         return False
     for part in ("normalizer", "piece_normalizer", "pre_tokenizer", "decoder"):
@@ -79,5 +79,5 @@ def is_ordinary(tokenizer: Json) -> bool:
 
 
 def cautiously(tokenizer: Json, work: Callable[[], T], characters: int = 0) -> T:
-    """`work` with the tokenizer on a text of that length: confined, unless the tokenizer is ordinary."""
+    """Runs `work`, confined unless the tokenizer is ordinary. The limits grow with the text's `characters`."""
     return work() if is_ordinary(tokenizer) else confined(work, 1 + characters / _TEXT_PER_ALLOWANCE)

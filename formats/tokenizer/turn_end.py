@@ -16,7 +16,7 @@ Fill = Callable[[Sequence[Mapping[str, str]], bool], str]
 class TurnEnd(NamedTuple):
     ids: tuple[int, ...] = ()
     texts: tuple[str, ...] = ()
-    """For a template whose turns end in no token of their own."""
+    """Stop strings, for a template whose turns do not end in a control token."""
 
 
 def _between(fill: Fill, messages: Sequence[Mapping[str, str]], opens: bool, start: str, end: str = "") -> str:
@@ -29,13 +29,13 @@ def _between(fill: Fill, messages: Sequence[Mapping[str, str]], opens: bool, sta
 
 
 def _first_line(text: str) -> tuple[str, ...]:
-    """With the space before it, and the line feed after a last word, lest it be found within a reply."""
+    """The first line as a stop string. It keeps leading space and a line feed after a word, to avoid false matches."""
     found = re.match(r"\s*[^\n]*\w\n|\s*[^\n]*\S", text.rstrip(" "))
     return (found[0],) if found and re.search(r"[^\W\d]", found[0]) and not found[0].strip(" ").isalnum() else ()
 
 
 def turn_end(fill: Fill, markers: Markers) -> TurnEnd:
-    """The first control token after a last reply, and the first after one that the user answers."""
+    """Finds the first control token that the template writes after a final reply, and after one the user answers."""
     question, reply = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _REPLY}
     thinking = reply | dict.fromkeys(_THOUGHT_FIELDS, _THOUGHT)
     inside = markers.split(_between(fill, [question, thinking], False, _THOUGHT, _REPLY))[1::2]

@@ -30,7 +30,7 @@ _UNUSED_SETTINGS = {
     **dict.fromkeys(("min_length", "min_new_tokens", "bad_words_ids", "begin_suppress_tokens", "sequence_bias"), 0),
     **dict.fromkeys(("stop_strings", "forced_bos_token_id", "exponential_decay_length_penalty", "dola_layers"), 0),
 }
-"""What else in generation_config.json changes transformers' choice of tokens, and the value that does not."""
+"""Unsupported settings of generation_config.json that affect transformers' sampling, with their neutral values."""
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def _is_byte_level(tokenizer: Json) -> bool:
     return bool(tokenizer["model"].get("byte_level")) or any(step.get("type") == "ByteLevel" for step in found)
 
 
-def _adds(tokenizer: Json, end: int) -> list[int]:
+def _post_processor_ids(tokenizer: Json, end: int) -> list[int]:
     """The ids that the post-processor puts at one end of a text, 0 or -1."""
     for step in steps(tokenizer, "post_processor"):
         if step.get("type") == "TemplateProcessing":
@@ -143,7 +143,7 @@ def _sampling_keys(generation: Json, path: Path) -> dict[str, Any]:
 
 
 def _numbered_tokens(tokenizer: Json, path: Path) -> dict[int, str]:
-    """The library numbers added tokens itself, whatever the file says, so `tokenizer` is corrected to agree."""
+    """Each token's text by id. `tokenizers` renumbers added tokens itself, so `tokenizer` is updated to agree."""
     ids = (*tokenizer["model"]["vocab"].values(), *(token["id"] for token in tokenizer["added_tokens"]))
     limits.VOCABULARY.check(max(ids, default=0) + 1, path)
     try:
@@ -156,7 +156,7 @@ def _numbered_tokens(tokenizer: Json, path: Path) -> dict[int, str]:
 
 
 def _check_rows(tokenizer: Json, names: Mapping[int, str], rows: int, needed: set[int], path: Path) -> None:
-    """A model can do without spare added tokens that it has no row for, and without no others."""
+    """Checks for tokens beyond the embedding's rows: unneeded added tokens get a warning, and any others an error."""
     surplus = sorted(index for index in names if index >= rows)
     if not surplus:
         return
@@ -169,11 +169,14 @@ def _check_rows(tokenizer: Json, names: Mapping[int, str], rows: int, needed: se
 def _role_ids(
     tokenizer: Json, special: SpecialTokens, names: Mapping[int, str], configs: Sequence[Json]
 ) -> dict[str, list[int]]:
-    """For BOS, EOS and their like, every id that some file gives, the most authoritative first."""
+    """Every id that some file gives for BOS, EOS and the other roles, the most authoritative first."""
     ids: dict[str | None, int] = {text: index for index, text in names.items()}
     roles = {}
     for role in keys.ROLE_IDS:
-        found = [*(_adds(tokenizer, 0) if role == "bos_token" else ()), ids.get(special.named.get(role), -1)]
+        found = [
+            *(_post_processor_ids(tokenizer, 0) if role == "bos_token" else ()),
+            ids.get(special.named.get(role), -1),
+        ]
         found += [index for config in configs for index in _ids(config, f"{role}_id")]
         found += [ids.get(text, -1) for text in special.ends if role == "eos_token"]
         roles[role] = [index for index in dict.fromkeys(found) if index in names]
@@ -181,7 +184,7 @@ def _role_ids(
 
 
 def _template_tokens(special: SpecialTokens, names: Mapping[int, str], roles: Mapping[str, list[int]]) -> str:
-    """Qwen's tokenizer says that there is no BOS though its config.json names one, and templates go by the first."""
+    """The template's named tokens as JSON. Tokenizer files overrule config.json, which for Qwen names an unused BOS."""
     known = set(names.values())
     texts: dict[str, str | None] = {role: names[found[0]] for role, found in roles.items() if found}
     texts |= {name: text for name, text in special.named.items() if text is None or text in known}
@@ -213,7 +216,7 @@ def _metadata(folder: Path, config: Json, rows: int) -> dict[str, Any]:
     for key, role, end in ((keys.ADD_BOS, "bos_token", 0), (keys.ADD_EOS, "eos_token", -1)):
         if (stated := settings.get(f"add_{role}")) not in (None, True, False):
             raise ValueError(f"add_{role} should be true or false, not {stated!r}")
-        metadata[key] = bool(roles[role]) and bool(_adds(tokenizer, end) if stated is None else stated)
+        metadata[key] = bool(roles[role]) and bool(_post_processor_ids(tokenizer, end) if stated is None else stated)
     metadata[keys.HUGGING_FACE] = json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":"))
     if template:
         metadata |= {keys.CHAT_TEMPLATE: template, keys.TEMPLATE_TOKENS: _template_tokens(special, names, roles)}
@@ -221,7 +224,7 @@ def _metadata(folder: Path, config: Json, rows: int) -> dict[str, Any]:
 
 
 def tokenizer_metadata(folder: Path, config: Mapping[str, Any], rows: int) -> dict[str, Any]:
-    """The keys of tokenizer_keys.py for the checkpoint in `folder`, padded to the embedding's `rows`."""
+    """The keys of keys.py for the checkpoint in `folder`, with the vocabulary padded to the embedding's `rows`."""
     if not (folder / "tokenizer.json").exists():
         raise MxtileError(
             f"{folder} has no tokenizer.json. Copy it from the base model, or write it with transformers: "
