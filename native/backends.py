@@ -31,16 +31,16 @@ class Backend(Protocol):
     def description(self) -> str: ...
 
     def obstacle(self) -> str | None:
-        """Why this machine cannot run it, or None if it can."""
+        """Why this machine cannot run the back end, or None if it can."""
 
     def is_automatic(self) -> bool:
-        """Whether `auto` may pick it here."""
+        """Whether `auto` may pick this back end on this machine."""
 
     def is_proven_for(self, activation_dtype: str | None, programs: Sequence[Program]) -> bool:
-        """Whether `auto` may pick it for these programs, with their activations rounded so."""
+        """Whether `auto` may pick this back end for these programs and this activation type."""
 
     def bundles(self) -> list[Bundle]:
-        """One for each of its targets, whether this machine runs it or not."""
+        """One bundle for each target, whether or not this machine runs it."""
 
     def open(self, program: Program, limits: Limits) -> Engine: ...
 
@@ -50,14 +50,14 @@ class CpuBackend:
     name: str
     description: str
     targets: tuple[CpuTarget, ...]
-    """The preferred first, and the least demanding last."""
+    """The instruction sets, from the most preferred to the least demanding."""
 
     @property
     def target(self) -> CpuTarget:
         return best_cpu_target(self.targets)
 
     def variants(self) -> list["CpuBackend"]:
-        """One for each target, under the target's name."""
+        """One back end for each target, named after the target."""
         return [replace(self, name=target.name, targets=(target,)) for target in self.targets]
 
     def obstacle(self) -> str | None:
@@ -79,7 +79,7 @@ class CpuBackend:
         triple, tools = triple_for(machine), AVX2 if self.targets[0].machine == AVX2.machine else SCALAR
         companions = [search_artifact(tools, triple), packing_artifact(tools, triple), probe_artifact(triple)]
         companions += [streaming_artifact(triple)]
-        if self.targets != (SCALAR,):  # `bench` checks its results against that.
+        if self.targets != (SCALAR,):  # `bench` checks its results against the scalar kernels.
             companions.append(SCALAR.artifact(triple))
         return [
             Bundle(
@@ -110,11 +110,11 @@ BACKENDS: tuple[Backend, ...] = (
     _cpu_backend("neon", "Arm with dotprod, and i8mm where present; 8-bit activations. Only emulated"),
     _cpu_backend("scalar", "portable reference; F32 activations"),
 )
-"""In the order that `auto` tries them."""
+"""The back ends, in the order that `auto` tries them."""
 
 
 def single_target_backends() -> list[Backend]:
-    """Every back end, with one for each target in place of a CPU's that has several."""
+    """Every back end, with each CPU back end split into one per target."""
     return [
         one for backend in BACKENDS for one in (backend.variants() if isinstance(backend, CpuBackend) else [backend])
     ]
@@ -146,7 +146,7 @@ def select_backend(
 ) -> Backend:
     """The back end, or the CPU target, of that name. One that cannot run here is an error, never replaced by another.
 
-    `auto` passes over a GPU unless all that `programs` need, with that `activation_dtype`, has passed on such a card.
+    `auto` skips a GPU unless the kernels for `programs` and `activation_dtype` have passed tests on such a card.
     """
     if name == "auto":
         for backend in BACKENDS:

@@ -28,10 +28,10 @@ SOURCE_ROOT = Path(__file__).parent
 WARNINGS = ("-std=gnu11", "-Wall", "-Wextra", "-Werror")
 CHECKSUM_FILE = "checksum"
 WORKSPACE_PREFIX = "building-"
-NO_ROOM = ("nospaceleft", "no space left", "diskquota", "quota exceeded")
-"""As zig and LLVM spell it."""
-LEAST_ROOM = 8 << 20
-"""A failure with fewer bytes free is put down to that, as zig may crash on a full disk without a word."""
+DISK_FULL_MESSAGES = ("nospaceleft", "no space left", "diskquota", "quota exceeded")
+"""The ways that zig and LLVM report a full disk."""
+MIN_FREE_BYTES = 8 << 20
+"""A failure with fewer bytes free counts as a full disk, on which zig may crash without a message."""
 
 log = logging.getLogger(__name__)
 _workspaces: dict[Path, Path] = {}
@@ -58,7 +58,7 @@ def _workspace(root: Path) -> Path:
 
 
 def zig(*arguments: str | Path) -> None:
-    """zig links its cached objects unchecked, even empty ones, so they outlast the process only if the user says so."""
+    """Runs zig. It links cached objects unchecked, even empty ones, so by default its cache ends with the process."""
     from shutil import disk_usage
 
     own = _workspace(cache_root())
@@ -66,7 +66,7 @@ def zig(*arguments: str | Path) -> None:
     environment = os.environ | {"ZIG_GLOBAL_CACHE_DIR": objects, "ZIG_LOCAL_CACHE_DIR": objects}
     done = run_child([sys.executable, "-m", "ziglang", *map(str, arguments)], environment)
     if done.returncode:
-        if any(words in done.stderr.lower() for words in NO_ROOM) or disk_usage(own).free < LEAST_ROOM:
+        if any(words in done.stderr.lower() for words in DISK_FULL_MESSAGES) or disk_usage(own).free < MIN_FREE_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         said = done.stderr.strip()[-4000:] or f"it ended with status {done.returncode}"
         raise MxtileError(f"zig could not compile the kernels:\n{said}")
@@ -84,7 +84,7 @@ def _checksum(entry: Path) -> str:
     return _digest(sorted(path for path in entry.iterdir() if path.is_file() and path.name != CHECKSUM_FILE))
 
 
-def _is_whole(entry: Path) -> bool:
+def _is_intact(entry: Path) -> bool:
     try:
         return (entry / CHECKSUM_FILE).read_bytes() == _checksum(entry).encode()
     except OSError:
@@ -92,8 +92,8 @@ def _is_whole(entry: Path) -> bool:
 
 
 @contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Keeps other threads and processes waiting, where the file system has locks."""
+def _locked(folder: Path) -> Iterator[None]:
+    """Locks the folder against other threads and processes, where the file system has locks."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):
@@ -118,9 +118,9 @@ class Artifact:
         return f"{self.name}-{_digest(self.inputs, self.flags)}-zig"
 
     def cached(self) -> Path | None:
-        """The entry's folder, if it is there and whole. Without zig, the work of any version of it will do."""
+        """The entry's folder, if it exists and is intact. Without zig, a build by any zig version is accepted."""
         candidates = cache_root().glob(self._stem() + (zig_version() or "*"))
-        return next((entry for entry in sorted(candidates) if _is_whole(entry)), None)
+        return next((entry for entry in sorted(candidates) if _is_intact(entry)), None)
 
     def get(self) -> Path:
         """The entry's folder, built now if need be."""
@@ -152,10 +152,10 @@ class Artifact:
             self.make(fresh)
             (fresh / CHECKSUM_FILE).write_text(_checksum(fresh))
             try:
-                with _alone_in(entry.parent):  # Or a mended entry, already in use, could go for the damaged one.
-                    if os.path.lexists(entry) and not _is_whole(entry):
+                with _locked(entry.parent):  # Or an entry just rebuilt, and in use, could be taken for damaged.
+                    if os.path.lexists(entry) and not _is_intact(entry):
                         entry.rename(aside / "damaged")
                     fresh.rename(entry)
             except OSError:
-                if not _is_whole(entry):  # Otherwise another process got there first.
+                if not _is_intact(entry):  # Otherwise another process got there first.
                     raise

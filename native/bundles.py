@@ -1,4 +1,4 @@
-"""Several of the cache's entries at once."""
+"""Builds several entries of the kernel cache at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ ONLY_EMULATED = "only emulated: it has not passed on hardware"
 
 
 def get_all(artifacts: Sequence[Artifact]) -> list[Path]:
-    """Their folders. Those that are missing are built side by side."""
+    """The artifacts' cache folders. Missing ones are built in parallel."""
     folders = [artifact.cached() for artifact in artifacts]
     if folders.count(None) < 2:
         return [folder or artifact.get() for folder, artifact in zip(folders, artifacts, strict=True)]
@@ -32,7 +32,7 @@ class Bundle:
     name: str
     kernels: Sequence[Artifact]
     companions: Sequence[Artifact]
-    """What the commands use beside the kernels."""
+    """The other libraries that commands need, such as the scale search and the packing."""
     proof: str
     """How far the kernels have been tested."""
 
@@ -40,5 +40,5 @@ class Bundle:
         return all(artifact.cached() for artifact in self.kernels)
 
     def build(self) -> Path:
-        """Returns the first of its entries."""
+        """Builds whatever is missing, and returns the first kernel's cache folder."""
         return get_all([*self.kernels, *self.companions])[0]

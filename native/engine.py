@@ -1,4 +1,4 @@
-"""What every back end makes of a program: an engine that runs batches of tokens."""
+"""The interface that every back end implements: an engine that runs a program on batches of tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ from mxtile.system.errors import MxtileError
 
 PREFETCH = 2048
 REWIND_TOKENS = 16
-"""Any engine can drop so many of its last batch's tokens."""
+"""Any engine can rewind up to this many tokens of its last batch."""
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What an engine sets aside room for, and how it uses the machine."""
+    """The sizes that an engine allocates for, and how it uses the machine."""
 
     context: int
     batch: int = 512
@@ -54,14 +54,14 @@ class Engine(Protocol):
 
 @runtime_checkable
 class RecurrentEngine(Engine, Protocol):
-    """One that may hold a recurrent state, which unlike a KV cache cannot be cut back to any length.
+    """An engine that may hold a recurrent state, which unlike a KV cache cannot be truncated to any length.
 
     A batch may start at 0, at the end of the last batch, or up to `REWIND_TOKENS` tokens back within that batch. It
     then gives the bits that it would if the dropped tokens had never run. Any other position raises ValueError.
     """
 
     def rewind(self, position: int) -> int:
-        """Gets ready for the latest position that it can, up to `position`, and returns that."""
+        """Rewinds to the latest position, up to `position`, that the engine can resume from, and returns it."""
 
     def snapshot(self, name: str = "") -> None:
-        """Lets `rewind` return to where a batch could start now, until an earlier token changes or `name` is reused."""
+        """Saves the recurrent state for `rewind`. It is valid until an earlier token changes or `name` is reused."""

@@ -22,7 +22,7 @@ def host_machine() -> str:
 
 
 def triple_for(machine: str) -> str:
-    """This system on a CPU of that family."""
+    """The target triple for this operating system on a CPU of that family."""
     if sys.platform == "darwin":
         return f"{machine}-macos"
     if sys.platform == "linux":
@@ -31,7 +31,7 @@ def triple_for(machine: str) -> str:
 
 
 def declarations(header: Path) -> str:
-    """As cffi takes them, which has no preprocessor."""
+    """The header without its preprocessor lines, which cffi cannot parse."""
     return "\n".join(line for line in header.read_text().splitlines() if not line.startswith("#"))
 
 
@@ -100,7 +100,7 @@ def load(artifact: Artifact) -> Library:
 
 @cache
 def _open(folder: Path) -> Library:
-    """Cached for good: cffi unloads a library that nobody refers to, even under a function or thread still in it."""
+    """Opens a library for good: cffi unloads an unreferenced one, even while a function or thread still runs in it."""
     binding: dict[str, Any] = {}
     exec((folder / BINDING_FILE).read_text(), binding)
     try:

@@ -47,7 +47,7 @@ class Weight:
     data: Bytes
     """The stored bytes, header included."""
     scales: Floats
-    """Each expert's whole weight scale: the header's times the sibling's."""
+    """Each expert's total weight scale: the one in the header times the one in the sibling tensor."""
     input_scales: Floats
 
     def __post_init__(self) -> None:
@@ -61,7 +61,7 @@ class Weight:
 
     @property
     def takes_input_scale(self) -> bool:
-        """Whether it is in a format that GPUs multiply by FP8 or FP4 inputs, or stands in for one in a `ggml` file."""
+        """Whether GPUs multiply this format by FP8 or FP4 inputs, or it stands in for such a one in a `ggml` file."""
         own = any(layout.header_bytes for layout in self.format.layouts)
         return own or bool((self.input_scales != UNCALIBRATED).any())
 
@@ -73,7 +73,7 @@ class Weight:
         return limits
 
     def expert(self, index: int) -> "Weight":
-        """One of its matrices. What lies before that takes the place of the header, which engines skip."""
+        """One expert's matrix. The bytes before it take the place of the header, which engines skip."""
         size, own = self.layout.body_bytes((self.rows, self.columns)), slice(index, index + 1)
         data = self.data[index * size : self.layout.header_bytes + (index + 1) * size]
         return replace(self, experts=1, data=data, scales=self.scales[own], input_scales=self.input_scales[own])
@@ -97,7 +97,7 @@ class KvCache:
     heads: int
     head_size: int
     window: int
-    """If it is not 0, only so many positions are ever read again."""
+    """The sliding window: if not 0, only this many positions are ever read again."""
 
     @property
     def position_bytes(self) -> int:

@@ -33,7 +33,7 @@ class Op(ABC):
     @property
     @abstractmethod
     def reads(self) -> tuple[Buffer, ...]:
-        """The buffers that its result depends on, including any that it adds to or writes only a part of."""
+        """The buffers that the op's result depends on, including any that it adds to or writes only a part of."""
 
     @property
     @abstractmethod
@@ -41,12 +41,12 @@ class Op(ABC):
 
     @property
     def weights(self) -> tuple[Weight, ...]:
-        """The matrices that it multiplies by."""
+        """The matrices that the op multiplies by."""
         return ()
 
     @property
     def state(self) -> State | None:
-        """What it remembers of each sequence from one batch to the next."""
+        """The state that the op keeps for each sequence from one batch to the next."""
         return None
 
     def work(self, tokens: int, position: int) -> Work:
@@ -174,7 +174,7 @@ class Gated(Op):
 
 @dataclass(frozen=True, eq=False)
 class Gate(Op):
-    """out = source x activation(gate), where `gate` has a number for each of a row's, or one for the whole row."""
+    """out = source x activation(gate), where `gate` has one number per element, or one per row."""
 
     out: Buffer
     source: Buffer
@@ -198,7 +198,7 @@ class Gate(Op):
 class Copy(Op):
     """Copies a part of a wider buffer into a narrower one, or a narrower one into a part of a wider one.
 
-    The rows of both are cut into `runs` equal runs, such as heads. The part lies from `start` in each of the wider.
+    The rows of both are cut into `runs` equal runs, such as heads. The part begins at `start` in each wider run.
     """
 
     out: Buffer
@@ -222,7 +222,7 @@ class Copy(Op):
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """Turns pair i of each head by position x frequencies[i], an F32 product. The rest of the head is left alone."""
+    """Rotates pair i of each head by position x frequencies[i], an F32 product. The rest of the head is left alone."""
 
     frequencies: Floats
     interleaved: bool
@@ -235,7 +235,7 @@ class Rope:
 
 @dataclass(frozen=True, eq=False)
 class Attention(Op):
-    """Turns queries and keys, stores keys and values in this op's own F16 cache, and attends causally.
+    """Applies RoPE to queries and keys, stores keys and values in this op's own F16 cache, and attends causally.
 
     Query head h reads key head h // (heads / kv_heads). An engine may overwrite `query` and `key`.
     """
@@ -297,7 +297,7 @@ class DeltaNet(Op):
     decay: Buffer
     rate: Buffer
     taps: Floats
-    """[span, channels]. The last is for the token's own input."""
+    """The convolution's weights [span, channels]. The last row is for the token's own input."""
     decay_scale: Floats
     decay_bias: Floats
     key_heads: int
@@ -345,7 +345,7 @@ class DeltaNet(Op):
         return RecurrentState(4 * self.key_size * self.out.width)
 
     def work(self, tokens: int, position: int) -> Work:
-        """A token reads the state by its key and by its query, and adds to it."""
+        """Each token multiplies the state by its key and by its query, and updates it."""
         return Work(self.state.bytes, 0, tokens * (3 * self.key_size * self.out.width + self.taps.size))
 
 
@@ -365,7 +365,7 @@ class Experts(Op):
     top_k: int
     scale: float = 1.0
     forecast: Buffer | None = None
-    """A guess at the next such op's `router`. A streaming engine reads its `foreseen` best early."""
+    """A prediction of the next `Experts` op's `router`. A streaming engine prefetches its top `foreseen` experts."""
     foreseen: int = 0
 
     @property

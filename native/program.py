@@ -35,7 +35,7 @@ class Program:
     activation_dtype: str | None = None
     """The type that products round their inputs to, if not the back end's own. CPUs know only `fp8` and `fp4`."""
     given: Buffer | None = None
-    """One that no op writes: the caller has a row of it for each token. For CPU back ends."""
+    """An input buffer that no op writes: the caller supplies a row for each token. Only CPU back ends take one."""
     stage_starts: frozenset[Op] = frozenset()
     """The ops before which only the residual stream is alive: the first of each half of a layer, and of the head."""
 
@@ -60,7 +60,7 @@ class Program:
 
     @property
     def hidden(self) -> Buffer:
-        """What the logits are projected from: the residual stream after the last norm."""
+        """The LM head's input: the residual stream after the last norm."""
         (source,) = self.ops[self.head].reads
         return source
 

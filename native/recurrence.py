@@ -1,4 +1,4 @@
-"""Which positions a recurrent state can go on from."""
+"""Tracks the positions that a recurrent state can resume from, and its snapshots."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from mxtile.native.engine import REWIND_TOKENS
 
 
 class StateMemory(Protocol):
-    """What one op remembers, wherever that is."""
+    """One op's recurrent state, on the host or on a GPU."""
 
     @property
     def size(self) -> int: ...
@@ -57,11 +57,11 @@ class Recurrence:
         self._memories = memories
         self._snapshots: dict[str, _Snapshot] = {}
         self._live = range(0)
-        """The positions that the memories reach."""
+        """The positions that the current state can resume from."""
 
     @contextmanager
     def advancing(self, position: int, count: int) -> Iterator[int]:
-        """Around a batch of `count` tokens a text. Gives the number of logged tokens that lie before `position`."""
+        """Wraps a batch of `count` tokens per sequence. Yields the number of logged tokens before `position`."""
         if not self._memories:
             yield 0
             return

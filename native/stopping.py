@@ -1,7 +1,7 @@
-"""Lets another thread stop the batches that CPU engines are running, as Python hears no signal while C computes."""
+"""Lets another thread stop the batches that CPU engines are running, as Python handles no signal while C computes."""
 
 FLAG = bytearray(1)
-"""Engines read it between pieces of work."""
+"""The stop flag, which engines read between pieces of work."""
 
 
 def request() -> None:

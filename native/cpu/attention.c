@@ -1,7 +1,7 @@
 // Causal attention over the cache, for a set of a few queries of one key head at a time: scores, softmax, mixed values.
 //
-// Positions are taken in spans, and a query's results for each span are merged in order. That keeps the scores in L1,
-// and lets many threads share one long context. The spans are fixed, so no bit depends on who computes which.
+// Positions are processed in fixed spans, whose results are merged in order (online softmax). That keeps the scores in
+// L1, lets many threads share one long context, and makes the result independent of which thread computes which span.
 #include "cache.h"
 
 #include <math.h>
@@ -10,8 +10,8 @@ enum {
     MAX_STRIPS = PAGE_POSITIONS / STRIP,
     SPAN = 8 * PAGE_POSITIONS,
     SCORE_STRIDE = SPAN + STRIP, // so that the rows do not all start in the same cache set
-    MAX_SETS = 8,                // that go through a span while it is in L2
-    UNITS_PER_THREAD = 4,        // With fewer, the spans are shared out too.
+    MAX_SETS = 8,                // query sets that process a span while it is in L2
+    UNITS_PER_THREAD = 4,        // With fewer work units, the spans are split among threads too.
 };
 
 // A key head's queries are counted token by token, then head by head.
@@ -19,10 +19,10 @@ typedef struct {
     int kv_head, count;
     const float *rows[STRIP_ROWS];
     float *outs[STRIP_ROWS];
-    int firsts[STRIP_ROWS], ends[STRIP_ROWS]; // the positions that each sees
+    int firsts[STRIP_ROWS], ends[STRIP_ROWS]; // the range of positions that each query attends to
 } query_set;
 
-// What a set has gathered from some spans, with weights of e^(score - most). A total of 0 means nothing yet.
+// A query set's partial result over some spans, weighted by e^(score - most). A total of 0 means that it is empty.
 typedef struct {
     float most[STRIP_ROWS], total[STRIP_ROWS];
     _Alignas(CACHE_LINE) float mixed[]; // [query][padded size]
@@ -56,7 +56,7 @@ static query_set set_of(const attention_job *job, int kv_head, int index) {
     return set;
 }
 
-// As many strips at once as the registers have room for: a lone query needs them to keep the multipliers busy.
+// Multiplies as many strips at once as the registers hold: a single query needs them to keep the multipliers busy.
 INLINE void multiply_all_strips(int queries, const float *const *rows, int strip_count, mx_strips strips, int depth,
                                 float *out, size_t out_stride, bool accumulate) {
     const int together = min_int(MAX_STRIPS, 1 << (31 - __builtin_clz(STRIP_SUMS / queries)));
@@ -78,7 +78,7 @@ static void multiply_page(int queries, const float *const *rows, int strip_count
                   multiply_all_strips(QUERIES, rows, strip_count, strips, depth, out, out_stride, accumulate));
 }
 
-// Turns `count` scores into weights that are zero outside [first, end), and returns their sum.
+// Unnormalized softmax: turns `count` scores into weights that are zero outside [first, end), and returns their sum.
 static float soften(float *scores, int count, int first, int end, float scale, float *largest) {
     count = divide_up(count, LANES) * LANES;
     if (first >= end) {
@@ -135,7 +135,7 @@ static void gather(const attention_job *job, const query_set *set, int span, flo
     }
 }
 
-// One copy of its code serves both ways of sharing the work, so that they cannot round differently.
+// Not inlined, so that both ways of splitting the work run the same code and cannot round differently.
 __attribute__((noinline)) static void merge(int queries, int padded, const gathering *more, gathering *all) {
     for (int q = 0; q < queries; q++) {
         const float *from = more->mixed + q * padded;
@@ -177,7 +177,7 @@ static gathering *span_gathering(const attention_job *job, int unit, int span) {
     return (gathering *)(job->by_span + ((size_t)unit * job->spans + span) * job->gathering_bytes);
 }
 
-// A unit is one span of one set.
+// A work unit is one span of one query set.
 static void gather_spans(const void *argument, int begin, int end, int thread) {
     const attention_job *job = argument;
     for (int unit = begin; unit < end; unit++) {
@@ -187,7 +187,7 @@ static void gather_spans(const void *argument, int begin, int end, int thread) {
     }
 }
 
-// A unit is some sets of one key head. If the spans were shared out it is one set, with only the merging left to do.
+// A work unit is some query sets of one KV head. If `gather_spans` has run, it is one set that only needs merging.
 static void attend(const void *argument, int begin, int end, int thread) {
     const attention_job *job = argument;
     for (int unit = begin; unit < end; unit++) {

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from mxtile.native.streaming.binding import ExpertStore
 
 OP_TOKENS_PER_CALL = 2048
-"""A large batch comes back to Python after this many ops x tokens, so that Ctrl-C is heard without `stopping`."""
+"""A large batch returns to Python after this many ops x tokens, so that Ctrl-C works without `stopping`."""
 STREAMED_OPS_PER_CALL = 16
 
 
@@ -52,7 +52,7 @@ class Pool:
 
 
 class BoundOps:
-    """Ops over the arrays [rows, width] of their buffers, with a KV cache of `context` positions for each text."""
+    """Ops bound to their buffers' arrays [rows, width], with a KV cache of `context` positions per sequence."""
 
     def __init__(
         self,
@@ -68,10 +68,10 @@ class BoundOps:
         """`allocate` gives the zeroed memory for each op's state."""
         self._store, self._allocate = store, allocate
         self.state_sizes: dict[Op, int] = {}
-        """The bytes of state that each op has, for all texts together."""
+        """The bytes of state that each op has, for all sequences together."""
         self._pool, self._ffi, self._lib = pool, pool.library.ffi, pool.library.lib
         self._buffers, self._context, self._texts, self._activation_dtype = buffers, context, texts, activation_dtype
-        self._lent: list[object] = []
+        self._kept_alive: list[object] = []
         """Every array that the C ops point into."""
         self.memories: list[HostMemory] = []
         """The states of the recurrent ops."""
@@ -81,8 +81,8 @@ class BoundOps:
         self._attends = any(isinstance(op.state, KvCache) for op in ops)
         self._ops = self._ffi.new("mx_op[]", [self._op(op) for op in ops])
 
-    def _has_room(self, ops: range, count: int, tokens: Sequence[int], position: int, outputs: int) -> bool:
-        """Not every caller is an engine, which has explained any misfit already."""
+    def _batch_fits(self, ops: range, count: int, tokens: Sequence[int], position: int, outputs: int) -> bool:
+        """Whether the batch fits the buffers, cache and embeddings. Not every caller has run `Limits.check`."""
         tables = (rows for at, rows in self._tables.items() if at in ops)
         return (
             0 <= outputs <= count <= self._rows
@@ -107,7 +107,7 @@ class BoundOps:
         """
         outputs = count if outputs is None else outputs
         start, stop, _ = part.indices(len(self._ops))
-        if not self._has_room(range(start, stop), count, tokens, position, outputs):
+        if not self._batch_fits(range(start, stop), count, tokens, position, outputs):
             raise ValueError(f"{count} rows from position {position} would leave a buffer, the cache or the embedding")
         ids = self._ffi.new("int32_t[]", list(tokens))
         drop_below = self._store.drop_below if self._store and self._store.is_decoding else 0
@@ -130,7 +130,7 @@ class BoundOps:
         return getattr(self._lib, f"MX_{name.upper()}")
 
     def _pointer(self, kind: str, array: Bytes | Floats) -> Any:
-        self._lent.append(array)
+        self._kept_alive.append(array)
         return self._ffi.cast(f"{kind} *", self._ffi.from_buffer(array))
 
     def _floats(self, array: Floats) -> Any:
@@ -153,11 +153,11 @@ class BoundOps:
             "group_bytes": layout.body_bytes((self._lib.MX_GROUP_ROWS, weight.columns)),
             "expert_bytes": layout.body_bytes((weight.rows, weight.columns)),
             "scales": self._floats(weight.scales),
-            **self._narrowed(weight),
+            **self._activation_rounding(weight),
         }
 
-    def _narrowed(self, weight: Weight) -> dict[str, Any]:
-        """Only the formats that a GPU multiplies as they are have their inputs narrowed, and only NVFP4 to FP4."""
+    def _activation_rounding(self, weight: Weight) -> dict[str, Any]:
+        """Activation rounding, for formats that GPUs multiply natively: FP4 for NVFP4 if asked, otherwise FP8."""
         if not self._activation_dtype or not weight.takes_input_scale:
             return {}
         kind = self._lib.MX_FP4 if self._activation_dtype == "fp4" and weight.format is NVFP4 else self._lib.MX_FP8
@@ -177,7 +177,7 @@ class BoundOps:
         return self._struct(ctype, value, {}) if ctype.kind == "struct" else value
 
     def _struct(self, ctype: Any, source: object, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Each member that is not `given` is the attribute of its name. One that is None stays zero."""
+        """Fills a C struct from `given`, then from `source`'s attributes of the same names. None stays zero."""
         members = ((name, field.type, getattr(source, name)) for name, field in ctype.fields if name not in given)
         return {name: self._value(kind, value) for name, kind, value in members if value is not None} | dict(given)
 

@@ -60,7 +60,7 @@ static void store_head(const mx_attention *op, int kv_head, int position, const 
     }
 }
 
-// A unit is one token of one key head, tokens running fastest: neighbouring keys share cache lines.
+// A work unit is one token of one KV head, tokens running fastest: neighbouring keys share cache lines.
 static void turn_and_store(const void *argument, int begin, int end, int thread) {
     (void)thread;
     const cache_job *job = argument;

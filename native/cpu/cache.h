@@ -18,5 +18,5 @@ INLINE uint16_t *page_values(const mx_attention *op, int page, int kv_head) {
     return page_keys(op, page, kv_head) + PAGE_POSITIONS * op->head_size;
 }
 
-// Turns the batch's queries and keys in place, and stores its keys and values.
+// Applies RoPE to the batch's queries and keys in place, and stores its keys and values in the cache.
 bool mx_extend_cache(mx_engine *engine, const mx_attention *op, const mx_batch *batch);

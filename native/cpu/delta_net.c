@@ -1,9 +1,9 @@
 // Gated DeltaNet. A head's state is a matrix [key size][value size] whose columns do not affect each other, so it is
 // kept in tiles of a few columns, and a tile stays in L1 through the whole batch.
 //
-// One pass over a tile serves one token: it applies the token before, and reads the result by this token's key and
-// query. The stored state lags behind. The last tokens of a batch are only logged, and the next batch applies those
-// that still stand, by the same arithmetic. That is how a rewind costs nothing and changes no bit.
+// One pass over a tile serves one token: it applies the previous token's update, and multiplies the result by this
+// token's key and query. The stored state lags behind: a batch's last tokens are only logged, and the next batch
+// applies those that were not rewound, by the same arithmetic. So a rewind is free and bit-exact.
 #include "ops.h"
 #include "simd.h"
 
@@ -25,7 +25,7 @@ typedef struct {
 
 // A token's step for one key head: its query, its key, and a `head_step` for each value head that reads them.
 typedef struct {
-    float overlap; // of query and key
+    float overlap; // the dot product of query and key
     _Alignas(CACHE_LINE) float query[];
 } step;
 
@@ -145,8 +145,8 @@ typedef struct {
     floats by_key[TILE_VECTORS], by_query[TILE_VECTORS];
 } readings;
 
-// Writes the tile `from`, with the step `applied`, to `to`, and reads that by `reader`. The flags say which of the two
-// steps there is. Meanwhile it fetches from `upcoming`, `upcoming_step` bytes for each row.
+// Applies the step `applied` to the tile `from`, writes it to `to`, and multiplies it by `reader`'s key and query.
+// `applies` and `reads` enable each part. It also prefetches from `upcoming`, `upcoming_step` bytes for each row.
 INLINE readings pass(const delta_job *job, tile_place place, const float *from, float *to, bool applies, step *applied,
                      bool reads, step *reader, const void *upcoming, size_t upcoming_step) {
     const float *added = applies ? key_of(job, applied) : NULL, *key = reads ? key_of(job, reader) : NULL;
@@ -176,7 +176,7 @@ INLINE readings pass(const delta_job *job, tile_place place, const float *from, 
     return found;
 }
 
-// Turns the token's value into its correction, and writes its result as if the state had that already.
+// Turns the token's value into its correction, and writes its output as if the state already included that correction.
 INLINE void conclude(const delta_job *job, tile_place place, int token, const readings *found) {
     const mx_delta_net_shape *shape = &job->op->shape;
     step *own = batch_step(job, place.key_head, token);
@@ -224,7 +224,7 @@ static void run_tiles(const void *argument, int begin, int end, int thread) {
     }
 }
 
-// A unit is one key head's log, and as large a share of the ring's channels.
+// Saves the last steps and inputs. A work unit is one key head's log, and an equal share of the ring's channels.
 static void remember(const void *argument, int begin, int end, int thread) {
     (void)thread;
     const delta_job *job = argument;

@@ -1,4 +1,4 @@
-// Walks the op list on the calling thread, and lends each op threads and working memory.
+// Runs the op list on the calling thread, and provides each op with threads and scratch memory.
 #include "ops.h"
 #include "simd.h"
 #include "system.h"
@@ -7,7 +7,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-enum { MAX_LOANS = 24 }; // in one op
+enum { MAX_LOANS = 24 }; // scratch allocations in one op
 
 typedef struct {
     void *memory;
@@ -24,7 +24,7 @@ struct mx_engine {
 
     const uint8_t *stop_flag; // or NULL
     atomic_bool is_stopped;
-    int running_rows; // of the batch; 0 outside a run that can be stopped
+    int running_rows; // the batch's rows, or 0 outside a run that can be stopped
     jmp_buf way_out;
 };
 
@@ -51,7 +51,7 @@ void mx_return_loans(mx_engine *engine, int kept) { engine->lent = kept; }
 int mx_threads(const mx_engine *engine) { return engine->threads; }
 size_t mx_prefetch_distance(const mx_engine *engine) { return engine->prefetch; }
 
-// Stays true for the rest of the run, whatever becomes of the flag.
+// Once the stop flag has been seen, this stays true for the rest of the run, even if the flag is cleared.
 static bool should_stop(mx_engine *engine) {
     if (__atomic_load_n(engine->stop_flag, __ATOMIC_RELAXED))
         atomic_store(&engine->is_stopped, true);
@@ -71,13 +71,13 @@ static void work_until_stopped(const void *argument, int begin, int end, int thr
         job->work(job->job, begin, min_int(end, begin + job->grain), thread);
 }
 
-// A prompt's job may take many seconds, so the flag is read before each grain. Those of decoding are left whole.
+// A prefill job may take many seconds, so the stop flag is read before each grain. Decode jobs run to their end.
 void mx_share_by(mx_engine *engine, mx_work *work, const void *job, int units, int grain) {
     if (engine->running_rows > MX_REWIND_TOKENS)
         mx_pool_run(engine->pool, work_until_stopped, &(stoppable_job){engine, work, job, grain}, units, grain);
     else
         mx_pool_run(engine->pool, work, job, units, grain);
-    // The op must not go on from half a job, whose results may be indices. All that it holds are loans.
+    // An op must not continue from a partial job, whose results may be indices. It holds only scratch, so none leaks.
     if (engine->running_rows && should_stop(engine))
         longjmp(engine->way_out, 1);
 }

@@ -1,4 +1,4 @@
-// The CPU engine as Python sees it. The ops mirror native/ops.py member by member. That says what they compute, and has
+// The CPU engine's interface to Python. The ops mirror native/ops.py member by member, which defines them and has
 // checked their shapes. The caller owns weights, buffers and caches, and keeps them alive while the engine is open.
 #pragma once
 #include <stdbool.h>
@@ -102,13 +102,13 @@ typedef struct {
     int heads, kv_heads, head_size, window;
     float scale;
     mx_rope rope;
-    uint16_t *cache;    // for each text, zeroed
-    size_t cache_bytes; // of one text: mx_cache_bytes
+    uint16_t *cache;    // one for each sequence, zeroed
+    size_t cache_bytes; // per sequence: mx_cache_bytes
 } mx_attention;
 
 typedef struct {
     int key_heads, value_heads, key_size, value_size;
-    int span; // of the convolution
+    int span; // the convolution's kernel size
 } mx_delta_net_shape;
 
 typedef struct {
@@ -117,14 +117,14 @@ typedef struct {
     const float *taps;                     // [span][source.width]
     const float *decay_scale, *decay_bias; // [value_heads]
     float epsilon;
-    uint8_t *memory; // for each text: mx_delta_net_bytes, aligned to a cache line
+    uint8_t *memory; // for each sequence: mx_delta_net_bytes, aligned to a cache line
 } mx_delta_net;
 
 enum { MX_EXPERT_GATE, MX_EXPERT_UP, MX_EXPERT_DOWN, MX_EXPERT_MATRICES };
 
 typedef struct {
     int expert, tokens;
-    bool is_dropped; // It was chosen, but is not to be read.
+    bool is_dropped; // The router chose the expert, but it is not to be read.
 } mx_wish;
 
 typedef struct {
@@ -136,12 +136,11 @@ typedef struct {
 typedef struct mx_store mx_store;
 struct mx_store {
     bool (*holds)(mx_store *store, int layer, int expert);
-    // The distinct experts that a batch of `tokens` chose.
+    // Requests the distinct experts that a batch of `tokens` chose.
     void (*request)(mx_store *store, int layer, const mx_wish *wishes, int count, int tokens);
-    // After a request: distinct experts that the next layer is likely to choose.
+    // After a request, prefetches distinct experts that the next layer is likely to choose.
     void (*foresee)(mx_store *store, const int *experts, int count);
-    // Gives some of the requested experts, which stay until the next call. Returns how many: 0 at the end, -1 on a
-    // fault.
+    // Fills `wave` with requested experts, valid until the next call. Returns how many: 0 at the end, -1 on an error.
     int (*next)(mx_store *store, mx_held_expert *wave);
 };
 
@@ -201,11 +200,10 @@ typedef struct {
     int count;    // rows in use; MX_KEEP_OUTPUTS lowers it to `outputs`
     int position; // of the first token
     int outputs;
-    int texts; // the rows are equal runs from this many texts, which cannot see each other
-    // A recurrent op keeps its last batch's last MX_REWIND_TOKENS tokens in a log. So many of those come before
-    // `position`.
+    int texts; // the number of independent sequences, each with an equal run of the rows
+    // How many tokens in a recurrent op's log (its last batch's last MX_REWIND_TOKENS) come before `position`.
     int pending;
-    float drop_below; // A store's experts are skipped if not at hand and weighted under this over top_k.
+    float drop_below; // A streamed expert is skipped if it is not cached and its weight is below drop_below / top_k.
 } mx_batch;
 
 typedef struct mx_engine mx_engine;
@@ -213,7 +211,7 @@ typedef struct mx_engine mx_engine;
 size_t mx_cache_bytes(int context, int kv_heads, int head_size);
 size_t mx_delta_net_bytes(const mx_delta_net_shape *shape);
 
-// Asks the system to map a file's bytes in now, all at once: page by page on first use, it stalls every thread.
+// Asks the system to page in a mapped file's bytes now: faulting them in on first use stalls every thread.
 void mx_map_in(const uint8_t *bytes, size_t size);
 
 // NULL if memory or threads cannot be had. Weights are fetched `prefetch` bytes before they are needed.
@@ -223,14 +221,14 @@ void mx_engine_close(mx_engine *engine);
 // Executes `count` ops on a batch. False if working memory cannot be had, a store has a fault, or it was stopped.
 bool mx_engine_run(mx_engine *engine, const mx_op *ops, int count, mx_batch *batch);
 
-// From now on a run is given up, even in the middle of an op, once any thread sets the byte at `flag`.
+// Registers a stop flag: once any thread sets the byte at `flag`, a run is abandoned, even in the middle of an op.
 void mx_engine_heed(mx_engine *engine, const uint8_t *flag);
-// Whether the last run was.
+// Whether the stop flag ended the last run.
 bool mx_engine_stopped(const mx_engine *engine);
 
-// Work that reaches the machine's limits on all the engine's threads, for the caller to time. The first reads whole
-// blocks, each as a number of side-by-side streams, and returns the exclusive or of all their 32-bit words. The second
-// returns how many products it made.
+// Peak bandwidth and peak compute loops on all the engine's threads, for the caller to time. mx_read_memory reads whole
+// blocks, each as several parallel streams, and returns the XOR of all their 32-bit words. mx_repeat_products returns
+// its number of multiplications.
 enum { MX_READ_BLOCK = 1 << 20 };
 uint32_t mx_read_memory(mx_engine *engine, const uint8_t *bytes, int blocks, int streams);
 double mx_repeat_products(mx_engine *engine, bool integers, int rounds);

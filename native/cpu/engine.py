@@ -31,9 +31,9 @@ class CpuEngine:
         store: "ExpertStore | None" = None,
         is_oversized: bool = False,
     ) -> None:
-        """With several `texts`, a batch holds an equal run of tokens from each in turn, all from one position.
+        """`texts` is the number of sequences. A batch holds an equal run of tokens from each, all from one position.
 
-        It takes over the `store`, from which its experts then come. `is_oversized` weights are paged in only when used.
+        The engine owns `store` and streams experts from it. With `is_oversized`, weights are paged in only when used.
         """
         self.store = store
         self.program, self._limits, self._vocabulary, self._texts = program, limits, program.vocabulary, texts
@@ -51,7 +51,7 @@ class CpuEngine:
             map_in(target, weight)
 
     def beside(self, program: Program) -> "CpuEngine":
-        """An engine with a cache of its own that takes turns on this one's threads. Closing either closes both."""
+        """A second engine, with its own KV cache, that shares this one's threads. Closing either closes both."""
         return CpuEngine(self._target, program, self._limits, self._texts, self._pool)
 
     def forward(
@@ -63,7 +63,7 @@ class CpuEngine:
         given: Floats | None = None,
         hidden: Floats | None = None,
     ) -> Floats:
-        """As `Engine.forward`. `given` has a row for each token, if the program takes any.
+        """Like `Engine.forward`. `given` has an input row for each token, if the program takes any.
 
         `hidden` is filled with the hidden states of as many of the last tokens as it has rows. That changes no logit.
         """
@@ -89,7 +89,7 @@ class CpuEngine:
     def _run_with_more_hidden(
         self, ops: BoundOps, tokens: Sequence[int], position: int, outputs: int, pending: int, hidden: Floats
     ) -> None:
-        """What follows `KeepOutputs` runs for those rows without the head, then for the outputs as it always does."""
+        """Runs the ops after `KeepOutputs` twice: without the LM head for `hidden`, then as usual for the outputs."""
         cut, keep = next((at, op) for at, op in enumerate(self.program.ops) if isinstance(op, KeepOutputs))
         stream, count = self._buffers[keep.buffer], len(tokens)
         ops.run(count, tokens, position, count, self._seconds, pending, slice(cut))

@@ -1,4 +1,4 @@
-// A mixture of experts. Each expert's weights are read once for all its tokens, in waves of those that are at hand.
+// A mixture of experts. Each expert's weights are read once for all its tokens. A wave is the experts now in memory.
 // The results are summed in the token's own order, whatever else was in the batch and whichever expert came first.
 #include "products.h"
 #include "routing.h"
@@ -31,7 +31,7 @@ static void narrow(mx_factor *factor, mx_weight *own, const uint8_t *body, const
         factor->inputs.base += first * factor->inputs.stride;
 }
 
-// Runs `whole` for each expert of a wave, with its matrix `main`, and its gate if `whole` has one.
+// Runs the product `whole` for each expert of a wave, with its matrix `main`, and its gate if `whole` has one.
 static bool run_by_expert(mx_engine *engine, const experts_job *job, const mx_product *whole, int main,
                           const mx_held_expert *wave, int count, const int *slot_rows) {
     for (int i = 0, first = 0, slots; i < count; i++, first += slots) {

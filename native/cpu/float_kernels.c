@@ -23,7 +23,7 @@ INLINE float dot(const uint8_t *weights, int weight_bytes, floats (*widen)(const
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
-// Adds the products of a row's first columns, where they can be read without decoding. Returns how many those were.
+// Adds the dot products over a row's leading columns, if they need no decoding. Returns the number of columns done.
 static int multiply_in_place(const mx_group *group, int row, const mx_inputs *inputs, float *out) {
     const uint8_t *weights = group_row(group, row);
     int count = group->columns - group->columns % DOT_COLUMNS;
@@ -60,7 +60,7 @@ static void multiply_row_by_row(const mx_group *group, const mx_inputs *inputs, 
     }
 }
 
-// By way of rows[row][column], which lie after the panel. Rows and columns that do not exist are zero.
+// Decodes into rows[row][column], after the panel, and transposes that. Rows and columns that do not exist are zero.
 static void fill_panel(const mx_group *group, int first, int count, float *panel) {
     float *rows = panel + MX_PANEL_COLUMNS * MX_GROUP_ROWS;
     if (group->rows < MX_GROUP_ROWS || count % 4)

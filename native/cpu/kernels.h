@@ -1,4 +1,4 @@
-// What an instruction set supplies: for each storage, kernels that multiply 16 rows of weights by some tokens.
+// The kernels that an instruction set supplies: for each storage, they multiply 16 rows of weights by some tokens.
 #pragma once
 #include "engine.h"
 #include "simd.h"
@@ -27,7 +27,7 @@ typedef struct {
     int rows;    // at most MX_GROUP_ROWS; the rest may not exist
     int columns;
     size_t prefetch; // how many bytes ahead
-    // For a lone token, a kernel that `takes_streams` does this many groups side by side, each `gap` bytes after the
+    // For a single token, a kernel with `takes_streams` processes this many groups together, each `gap` bytes after the
     // last, and writes out[stream][MX_GROUP_ROWS].
     int streams;
     size_t gap;
@@ -44,15 +44,14 @@ typedef struct {
 typedef struct {
     // Converts one token's activations. NULL if the kernel takes them as they are.
     void (*prepare)(const float *from, int columns, void *to);
-    int prepared_bytes_per_64; // columns
+    int prepared_bytes_per_64; // bytes of prepared activations per 64 columns
 
-    // A kernel has one of these. Both leave out the tensor's scale, and `out` and `scratch` are aligned to a cache
-    // line. Writes out[token][MX_GROUP_ROWS].
+    // A kernel has either `multiply` or `add_panel`. Both leave out the tensor's scale, and `out` and `scratch` are
+    // aligned to a cache line. `multiply` writes out[token][MX_GROUP_ROWS].
     void (*multiply)(const mx_group *group, const mx_inputs *inputs, float *out, void *scratch);
-    // Adds the products of `count` columns to it: at most MX_PANEL_COLUMNS, from a multiple of that.
+    // Adds the products of `count` columns to `out`: at most MX_PANEL_COLUMNS, starting at a multiple of that.
     void (*add_panel)(const mx_group *group, int first, int count, const mx_inputs *inputs, float *out, void *scratch);
-    // Optional beside `add_panel`, and with the same results: MX_BUNDLE groups at once, with outputs `gap` floats
-    // apart.
+    // Optional: `add_panel` for MX_BUNDLE groups at once, with the same results and outputs `gap` floats apart.
     void (*add_bundle)(const mx_group *groups, int first, int count, const mx_inputs *inputs, float *out, size_t gap,
                        void *scratch);
 
@@ -66,24 +65,24 @@ mx_kernel mx_kernel_for(mx_storage storage, bool is_prefill);
 // Runs the fastest instruction for 8-bit products on registers alone, and returns how many products that was.
 double mx_repeat_integer_products(int rounds);
 
-// For any storage, with F32 activations.
+// The fallback kernels, which take any storage and F32 activations.
 extern const mx_kernel mx_float_decode, mx_float_prefill;
 
 // Decodes `count` weights of a row from column `first`. Both are whole units of the layout.
 void mx_decode_row(const mx_group *group, int row, int first, int count, float *out);
 
-// The same for F32 products.
+// Like mx_repeat_integer_products, for F32 products.
 double mx_repeat_float_products(int rounds);
 
 // The second half of the float prefill kernel, for a back end with a faster way to fill panel[column][row].
 void mx_add_float_panel(const float *panel, int first, int count, const mx_inputs *inputs, float *out);
 
-// For layouts that store row after row. The last row stands in for those that do not exist.
+// A row's address, in layouts that store row after row. The last row stands in for those that do not exist.
 INLINE const uint8_t *group_row(const mx_group *group, int row) {
     return group->bytes + min_int(row, group->rows - 1) * (group->size / MX_GROUP_ROWS);
 }
 
-// Those of one part.
+// The addresses of the LANES rows in one part of the group.
 INLINE void group_rows(const mx_group *group, int part, const uint8_t *rows[LANES]) {
     UNROLL
     for (int r = 0; r < LANES; r++)

@@ -8,12 +8,12 @@ enum {
     QUADS = 8, // four lanes, which together hold rows g and g + 8 of a fragment
 
     MXFP6_LANE_BYTES = 12,
-    MXFP6_CODE_BYTES = 384, // of a fragment
+    MXFP6_CODE_BYTES = 384, // per fragment
     MXFP6_FRAGMENT_BYTES = 416,
 
-    LANE_BYTES = 16, // of 4- and 8-bit codes
+    LANE_BYTES = 16, // per lane, for 4- and 8-bit codes
     FRAGMENT_BYTES = 512,
-    // Of 16 x 64 weights, in the tile and the cpu layout alike.
+    // Bytes per 16 x 64 weights, in the tile and the cpu layout alike.
     NVFP4_TILE_BYTES = 576,
     MXFP4_TILE_BYTES = 544,
     MXFP8_TILE_BYTES = 1056,

@@ -1,4 +1,4 @@
-// Rounds a product's inputs as a GPU's FP8 and FP4 kernels do, but leaves them as F32. It serves to measure the cost.
+// Fake-quantizes a matmul's inputs as a GPU's FP8 and FP4 kernels do, leaving them F32, to measure the accuracy loss.
 #include "products.h"
 
 #include <math.h>
@@ -12,7 +12,7 @@ typedef struct {
 
 static const element E4M3 = {0x1p-6f, 448, 0x1p20f}, E2M1 = {1, 6, 0x1p22f};
 
-// To nearest, ties to even, saturating. A NaN stays one.
+// Rounds to nearest, ties to even, saturating. NaN stays NaN.
 static inline float nearest(element type, float value) {
     float magnitude = fabsf(value) > type.largest ? type.largest : fabsf(value);
     float binade = __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, magnitude) & 0x7F800000);
@@ -64,7 +64,7 @@ static size_t floats_needed(const mx_factor *factor) {
     return weight && weight->narrowing != MX_OWN ? (size_t)factor->inputs.count * weight->columns : 0;
 }
 
-// Returns the end of the room that it used.
+// Rounds the factor's inputs into `room`, and returns the end of the space used.
 static float *narrow(mx_engine *engine, mx_factor *factor, int expert, float *room) {
     if (!floats_needed(factor))
         return room;

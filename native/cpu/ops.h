@@ -1,9 +1,9 @@
-// The ops, and what the engine lends them. An op that returns false could not get working memory.
+// The ops, and the threads and scratch memory that the engine gives them. An op returns false if it runs out of memory.
 #pragma once
 #include "engine.h"
 #include "pool.h"
 
-// Room for each thread, `stride` bytes apart.
+// Scratch memory for each thread, `stride` bytes apart.
 typedef struct {
     uint8_t *base;
     size_t stride;
@@ -12,7 +12,7 @@ typedef struct {
 // Memory aligned to a cache line that lasts until the op ends, or NULL. Not for use inside a job.
 void *mx_borrow(mx_engine *engine, size_t bytes);
 mx_private mx_borrow_private(mx_engine *engine, size_t bytes);
-// How many loans the op has, and the end of all that came after that many.
+// mx_loans counts the op's scratch allocations. mx_return_loans releases all but the first `kept`.
 int mx_loans(const mx_engine *engine);
 void mx_return_loans(mx_engine *engine, int kept);
 
@@ -22,7 +22,7 @@ size_t mx_prefetch_distance(const mx_engine *engine);
 // Shares `units` among the threads, `grain` or more at a time.
 void mx_share_by(mx_engine *engine, mx_work *work, const void *job, int units, int grain);
 
-// The fewest units that are worth handing over. `cost` is roughly the numbers that one touches.
+// The fewest work units worth handing to another thread. `cost` is roughly how many numbers one unit touches.
 static inline int mx_grain(size_t cost) {
     enum { COST_PER_GRAIN = 1 << 14 }; // a few microseconds, against the fraction of one that handing over takes
     return 1 + COST_PER_GRAIN / (cost + 1);

@@ -1,4 +1,4 @@
-// Loops that do nothing but read memory, or nothing but multiply: what benchmarks hold the kernels against.
+// Loops that only read memory, or only multiply: the peak rates that benchmarks compare the kernels with.
 #include "kernels.h"
 #include "ops.h"
 

@@ -14,7 +14,7 @@ class PeakLoops:
         assert self._lib.MX_READ_BLOCK == READ_BLOCK
 
     def read(self, memory: Bytes, streams: int) -> int:
-        """The exclusive or of the 32-bit words in its whole blocks. Each thread reads 1 to 8 streams side by side."""
+        """The XOR of the 32-bit words in `memory`'s whole blocks. Each thread reads 1 to 8 streams in parallel."""
         start = self._ffi.from_buffer("uint8_t[]", memory)
         return int(self._lib.mx_read_memory(self._pool.handle, start, memory.size // READ_BLOCK, streams))
 

@@ -1,8 +1,8 @@
-// Each thread is handed its own slice of a job, and takes from the far ends of the others' when that is used up. So a
-// thread reads weights in one long stream, and no cache line is fought over however many threads there are.
+// Work stealing: each thread gets its own slice of a job, then steals from the far ends of the others'. So a thread
+// reads weights in one long stream, and no cache line is contended however many threads there are.
 //
-// There is no barrier: a job ends when its units are done, whoever did them. A thread that the system has put aside
-// holds up nobody unless it is in the middle of a range, which keeps the pool usable on an oversubscribed machine.
+// There is no barrier: a job ends when its units are done, whoever did them. A descheduled thread delays nobody unless
+// it is in the middle of a range, which keeps the pool usable on an oversubscribed machine.
 #include "pool.h"
 #include "simd.h"
 #include "system.h"
@@ -37,7 +37,7 @@ struct mx_pool {
     // Read only while holding a claim, which keeps the job from ending.
     alignas(CACHE_LINE) mx_work *work;
     const void *job;
-    // A stale reading of these does no harm.
+    // A stale read of `grain` or `slices` does no harm.
     atomic_int grain, slices;
 
     alignas(CACHE_LINE) atomic_int unfinished;
@@ -64,7 +64,7 @@ INLINE void relax(unsigned spins) {
 #endif
 }
 
-// Empty if the slice is used up.
+// Claims a range from the front of the thread's own slice or the back of another's. It is empty if none is left.
 static range claim(mx_pool *pool, member *from, bool is_own) {
     uint64_t word = atomic_load(&from->slice);
     for (range left; length(left = unpacked(word));) {

@@ -1,4 +1,4 @@
-// A lasting pool of threads that share out ranges of work.
+// A persistent pool of threads that divide ranges of work among them.
 #pragma once
 
 typedef struct mx_pool mx_pool;

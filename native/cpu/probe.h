@@ -14,7 +14,7 @@ enum {
     MX_HAS_I8MM = 128,
 };
 
-// What an x86 CPU says of itself, by leaf and register, and which registers the system saves.
+// The CPUID results, by leaf and register, and which registers the operating system saves (XCR0).
 typedef struct {
     uint32_t basic_c, extended_c, structured_b, structured_c, structured_1_a, saved_state;
 } mx_x86_report;

@@ -44,12 +44,12 @@ bool mx_bind(mx_engine *engine, mx_source *source, const mx_weight *weight, mx_f
 // Streams are used only so far as each thread still gets this many units.
 enum { LEAST_UNITS = 8 };
 
-// A unit is one group of rows of one product. With several streams, it is one from each such part of its rows.
+// A work unit is one group of rows of one product. With several streams, it is one group from each stream's rows.
 typedef struct {
     const mx_product *products;
     mx_private scratch; // the kernel's, then the main and the gate results of each group in a bundle
     size_t result_floats, prefetch;
-    int bundle, streams; // One of them is 1.
+    int bundle, streams; // At least one of the two is 1.
 } product_job;
 
 static int group_count(const mx_product *product) { return divide_up(product->main.weight->rows, MX_GROUP_ROWS); }
@@ -94,7 +94,7 @@ static void multiply(const product_job *job, const mx_factor *factor, int expert
     }
 }
 
-// For a lone token: `count` groups from `index` on, `step` apart.
+// Multiplies a single token by `count` groups, starting at `index` and `step` apart.
 static void multiply_streams(const product_job *job, const mx_factor *factor, int expert, int index, int step,
                              int count, float *results, void *scratch) {
     if (!factor->kernel.takes_streams) {

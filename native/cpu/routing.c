@@ -37,7 +37,7 @@ static void choose_experts(const void *argument, int begin, int end, int thread)
     }
 }
 
-// Of a lone token's choices. Returns how many it dropped, each with a wish that says so.
+// Drops a single token's low-weight experts that are not cached. Marks each in `wishes`, and returns how many.
 static int drop_cold(const mx_experts *op, float below, mx_choice *choices, mx_wish *wishes) {
     int dropped = 0;
     float kept = choices[0].share;

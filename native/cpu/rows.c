@@ -144,7 +144,7 @@ INLINE void widen_all(const uint8_t *from, int count, floats (*widen)(const void
         store_some(out + i, widen(memcpy(last, from + 2 * i, 2 * (count - i))), count - i);
 }
 
-// Runs `call` for each of the wanted units, which lie `bytes` apart from `base` and hold `columns` weights of the row.
+// Runs `call` for each wanted unit of the layout. Units lie `bytes` apart from `base`, and hold `columns` weights each.
 #define EACH_UNIT(base, columns, bytes, call)                                                                          \
     for (const uint8_t *unit = (base) + (size_t)(first / (columns)) * (bytes); count > 0;                              \
          count -= (columns), out += (columns), unit += (bytes)) {                                                      \

@@ -8,7 +8,7 @@
 #define ROLLED _Pragma("nounroll")
 #define UNROLL _Pragma("clang loop unroll(full)")
 
-// These vectors never cross a library's border, so how they would be passed does not matter.
+// These vectors never cross a library boundary, so their calling convention does not matter.
 #pragma clang diagnostic ignored "-Wpsabi"
 
 #if defined(MX_AVX512)
@@ -29,7 +29,7 @@ typedef VECTOR_OF(uint32_t, LANES) words;
 typedef VECTOR_OF(uint16_t, LANES) halves;
 typedef VECTOR_OF(uint32_t, 4) piece;
 
-// From any address.
+// An unaligned load.
 #define LOAD(type, from)                                                                                               \
     ({                                                                                                                 \
         type loaded;                                                                                                   \
@@ -45,7 +45,7 @@ INLINE floats splat(float x) { return x - (floats){0}; }
 INLINE floats load(const void *from) { return LOAD(floats, from); }
 INLINE void store(float *to, floats v) { memcpy(to, &v, sizeof v); }
 
-// The first `count` lanes, or all if there are more; the rest load as zero.
+// Loads the first `count` lanes, or all if `count` is larger. The rest are zero.
 INLINE floats load_some(const float *from, int count) {
     if (count >= LANES)
         return load(from);
@@ -137,7 +137,7 @@ INLINE floats times_sigmoid(floats factor, floats x) {
 INLINE floats sigmoid(floats x) { return times_sigmoid(splat(1), x); }
 INLINE floats silu(floats x) { return times_sigmoid(x, x); }
 
-// By tanh, of which (1 + tanh y) / 2 is sigmoid 2y.
+// The tanh approximation, computed with (1 + tanh y) / 2 = sigmoid 2y.
 INLINE floats gelu(floats x) {
     const float TWICE_ROOT_OF_2_OVER_PI = 1.59576912f, CUBIC = 0.044715f;
     return times_sigmoid(x, x * TWICE_ROOT_OF_2_OVER_PI * (x * x * CUBIC + 1.0f));

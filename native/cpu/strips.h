@@ -26,7 +26,7 @@ typedef struct {
     const void *base;
     size_t step, stride;
     bool is_half;     // F16, or else F32
-    const void *next; // for F16: where as many numbers lie that will be wanted soon
+    const void *next; // for F16: the next data of the same size, to prefetch
 } mx_strips;
 
 // out[r x out_stride + 16 s + j] = (or +=) the sum over i < depth of rows[r][i] x element (i, j of s).

@@ -11,7 +11,7 @@ FOLDER = Path(__file__).parent
 PROBE = FOLDER / "probe.c"
 
 FEATURES = ("avx2", "avxvnni", "avx512", "avx512vnni", "avx512vbmi", "avx512bf16", "dotprod", "i8mm")
-"""probe.h has a bit for each."""
+"""The CPU features that the engine can use. probe.h has a bit for each."""
 
 
 def probe_artifact(triple: str | None = None) -> Artifact:
@@ -37,11 +37,11 @@ class CpuTarget:
     cpu: str
     """zig's `-mcpu`."""
     needs: tuple[str, ...]
-    """Of `FEATURES`."""
+    """The `FEATURES` that the CPU must have."""
     own: tuple[str, ...]
-    """Its sources beyond those that every target has, as patterns."""
+    """Glob patterns for this target's own sources, beyond the common ones."""
     macros: tuple[str, ...] = ()
-    """They choose among the primitives. The compiler's own would not serve an emulation."""
+    """Macros that select the SIMD primitives. The compiler's predefined ones would not work under emulation."""
 
     def lacking(self) -> list[str]:
         return [feature for feature in self.needs if feature not in host_features()]
@@ -88,13 +88,13 @@ NEON_DOTPROD = _neon("neon-dotprod", "dotprod", "NEON")
 NEON_I8MM = _neon("neon-i8mm", "dotprod i8mm", "NEON I8MM", "neon/prefill_i8mm.c")
 
 CPU_TARGETS = (AVX512_VBMI, AVX512_BF16, AVX512_VNNI, AVX512_BW, AVXVNNI, AVX2, NEON_I8MM, NEON_DOTPROD, SCALAR)
-"""The preferred first."""
+"""All CPU targets, the most preferred first."""
 
 PASSED_ON_HARDWARE = (AVX512_VBMI, AVX512_VNNI, AVX512_BW, AVX2, SCALAR)
-"""The others have run only in emulation."""
+"""The targets tested on real hardware. The others have run only in emulation."""
 
 TOOL_TARGETS = (AVX2, SCALAR)
-"""Those that the scale search and the packing are built for."""
+"""The targets that the scale search and the packing are built for."""
 
 
 def best_cpu_target(among: tuple[CpuTarget, ...] = CPU_TARGETS) -> CpuTarget:

@@ -19,8 +19,8 @@ PLANE_BYTES = 8
 PLAIN_BLOCK = 32
 
 
-def _in_lanes(format: Format, tile: Bytes) -> Bytes:
-    """One tile, from the format's first layout."""
+def _amd_tile(format: Format, tile: Bytes) -> Bytes:
+    """Converts one tile from the format's first layout to AMD's."""
     rows, scales, block = tile, np.empty(0, np.uint8), PLAIN_BLOCK
     if isinstance(format, BlockFormat):
         codes, scale_codes = format.layouts[0].unpack(tile, *TILE)
@@ -32,23 +32,23 @@ def _in_lanes(format: Format, tile: Bytes) -> Bytes:
 
 
 @cache
-def _origins(format: Format) -> NDArray[np.intp]:
-    """Where each byte of a tile comes from. Bytes move whole, so a tile that holds its own indices shows it."""
+def _source_indices(format: Format) -> NDArray[np.intp]:
+    """The source index of each byte of an AMD tile. Bytes move whole, so converting a tile of indices gives them."""
     high, low = np.divmod(np.arange(format.layouts[0].body_bytes(TILE)), 256)
-    return 256 * _in_lanes(format, high.astype(np.uint8)).astype(np.intp) + _in_lanes(format, low.astype(np.uint8))
+    return 256 * _amd_tile(format, high.astype(np.uint8)).astype(np.intp) + _amd_tile(format, low.astype(np.uint8))
 
 
 def lane_bytes(format: Format, rows: int, columns: int) -> int:
-    """Of one matrix."""
-    return divide_up(rows, C.TILE_ROWS) * divide_up(columns, C.TILE_COLUMNS) * _origins(format).size
+    """The size in bytes of one matrix in AMD's layout."""
+    return divide_up(rows, C.TILE_ROWS) * divide_up(columns, C.TILE_COLUMNS) * _source_indices(format).size
 
 
 def to_lanes(format: Format, body: Bytes, rows: int, columns: int) -> Bytes:
-    """Rows of one matrix, from the format's first layout."""
+    """Converts rows of one matrix from the format's first layout to AMD's."""
     layout = format.layouts[0]
     if layout.unit_rows == 1:
         pitch, across = layout.body_bytes((1, C.TILE_COLUMNS)), divide_up(columns, C.TILE_COLUMNS)
         body = body.reshape(rows, -1)
         body = np.pad(body, ((0, -rows % C.TILE_ROWS), (0, across * pitch - body.shape[1])))
         body = body.reshape(-1, C.TILE_ROWS, across, pitch).transpose(0, 2, 1, 3)
-    return np.take(body.reshape(-1, layout.body_bytes(TILE)), _origins(format), axis=1).ravel()
+    return np.take(body.reshape(-1, layout.body_bytes(TILE)), _source_indices(format), axis=1).ravel()

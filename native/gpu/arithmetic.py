@@ -1,4 +1,4 @@
-"""The type that a product rounds its activations to."""
+"""Chooses the type that a matmul rounds its activations to."""
 
 from dataclasses import dataclass
 
@@ -8,14 +8,14 @@ from mxtile.native.gpu.targets import TARGETS, GpuTarget
 from mxtile.system.errors import MxtileError
 
 TOKEN_SCALED = ("fp8", "fp4")
-"""In a batch, these are scaled by the weight's input scale, or else by each token's largest."""
+"""The activation types that a batch scales by the weight's input scale, or else by each token's absmax."""
 
 
 @dataclass(frozen=True)
 class Arithmetic:
     target: GpuTarget
     chosen: str | None = None
-    """The user's type. A format that has no product with it takes FP8 in place of FP4, and otherwise BF16."""
+    """The activation type that the user chose. A format without a kernel for it falls back: FP4 to FP8, then BF16."""
 
     def __post_init__(self) -> None:
         if self.chosen and self.chosen not in self.target.activations:
@@ -33,11 +33,11 @@ class Arithmetic:
         return self.target.defaults.get(format, ("bf16", "bf16"))
 
     def of_one(self, format: str) -> str:
-        """Memory sets the pace of decoding, so it would gain nothing from a choice of FP8 or FP4."""
+        """The activation type for one token. Decoding is memory-bound, so a choice of FP8 or FP4 is ignored."""
         return self._choice(format) if self.chosen in ("bf16", "int8") else self._default(format)[0]
 
     def of_batch(self, format: str, tokens: int) -> str:
-        """The same goes for a few tokens, which keep BF16."""
+        """The activation type for a batch. A few tokens are still memory-bound, so they keep BF16."""
         if tokens <= C.FEW_TOKENS:
             return "bf16"
         return self._choice(format) if self.chosen else self._default(format)[1]

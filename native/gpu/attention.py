@@ -8,12 +8,12 @@ from mxtile.native.gpu.modules import attention_module, padded_head_size
 from mxtile.native.ops import Attention
 
 F16 = 2
-"""Bytes."""
+"""The size of an F16 in bytes."""
 MAX_SPLITS = 32
 
 
 def attend(device: Device, memory: Memory, op: Attention, operands: Fields, tokens: int, context: int) -> list[Launch]:
-    """`operands` has the addresses of its buffers and of the position."""
+    """The launches for one attention op. `operands` has the addresses of its buffers and of the position."""
     module, padded, is_rdna = attention_module(op.head_size), padded_head_size(op.head_size), device.target.rdna
     positions = divide_up(context, C.CACHE_STEP) * C.CACHE_STEP
     arguments = operands | {

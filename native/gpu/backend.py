@@ -39,7 +39,7 @@ class GpuBackend(ABC):
     library_title: ClassVar[str]
 
     def __init__(self, target: GpuTarget | None = None, library: Any = None) -> None:
-        """By default, the best target for the GPU, and the machine's library."""
+        """`target` defaults to the best one for the GPU, and `library` to the installed driver."""
         self._target, self._library = target, library
 
     @abstractmethod

@@ -23,13 +23,13 @@ def _ended_by(driver: Driver, function: str, *arguments: object) -> Iterator[Non
 
 
 class Batch:
-    """Takes its steps afresh at each run."""
+    """Enqueues its steps again on every run."""
 
     def __init__(self, driver: Driver, stream: Any, steps: Sequence[Step]) -> None:
         self._driver, self._stream, self._steps = driver, stream, steps
 
     def run(self) -> None:
-        """Even if it is interrupted, nothing is left running: the caller goes on to overwrite the inputs."""
+        """Runs the steps and waits for them, even if interrupted: the caller goes on to overwrite the inputs."""
         with _ended_by(self._driver, "await_stream", self._stream):
             for step in self._steps:
                 step()
@@ -39,7 +39,7 @@ class Batch:
 
 
 class CudaGraph(Batch):
-    """Records its steps, so that a run has only one."""
+    """Captures its steps in a CUDA graph, so that a run is a single launch."""
 
     def __init__(self, driver: Driver, stream: Any, steps: Sequence[Step]) -> None:
         graph = ffi.new("void **")

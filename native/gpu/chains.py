@@ -15,14 +15,14 @@ from mxtile.native.gpu.retiling import device_format
 
 DECODING_WARPS = 8
 DECODING_RINGS = 108_000
-"""The most bytes in a block's rings for one token. More in flight slows the loads that attention and barriers await."""
+"""The most bytes in a block's ring buffers for one token. More in flight delays attention's and barriers' loads."""
 FEWEST_SLOTS = 2
 RDNA_BLOCKS = 2
-"""To a multiprocessor. Without rings, it is the number of waves that keeps loads in flight."""
+"""Blocks per multiprocessor on AMD. Without ring buffers, only the number of waves keeps loads in flight."""
 FEW_MAX_STRIPS = 32
-"""To a block of `multiply_few`, which keeps partial sums for each token."""
+"""The most 16-row strips per block of `multiply_few`, which keeps partial sums for each token."""
 SUMS_BYTES = C.TILE_ROWS * FLOAT
-ATTENTION_ROOM = C.SPLIT_SHARED + 1024
+ATTENTION_SHARED_BYTES = C.SPLIT_SHARED + 1024
 """The shared memory of a block of `attend_one`, with what the driver adds to each block."""
 
 
@@ -31,7 +31,7 @@ def _groups(product: Product) -> int:
 
 
 def _parts(product: Product) -> int:
-    """The strips in a group."""
+    """The number of 16-row strips that make up one group of 16 outputs."""
     return product.repeats(C.EXPERTS_FAN_IN) * (1 + product.paired)
 
 
@@ -44,7 +44,7 @@ def _module(product: Product) -> Module:
 
 
 def _staged_bytes(product: Product) -> int:
-    """For one token, FP8 is two terms, which take the room of a BF16."""
+    """Shared memory for one token's activations. FP8 is stored as two terms, so it is as large as BF16."""
     activations = _activations(product)
     each = product.rounded_bytes(activations) + C.TILE_COLUMNS * (activations == "fp8")
     return int(product.repeats(C.EXPERTS_FAN_IN) * product.tiles * each)
@@ -52,7 +52,7 @@ def _staged_bytes(product: Product) -> int:
 
 @dataclass(frozen=True)
 class Chain:
-    """The struct of that name in arguments.h, and the shape of its launch."""
+    """Consecutive matmuls (links) in one kernel: arguments.h's `Chain`, and the shape of its launch."""
 
     device: Device
     links: tuple[Product, ...]
@@ -67,7 +67,7 @@ class Chain:
 
     @cached_property
     def _blocks(self) -> int:
-        """One to a multiprocessor. A single link has no barrier, so it may take several waves."""
+        """The number of blocks: one per multiprocessor. A single link has no barrier, so it may take several waves."""
         first, room = self.links[0], self.device.multiprocessors * (1 if self._has_rings else RDNA_BLOCKS)
         if len(self.links) == 1:
             strips = C.STREAM_MAX_STRIPS if self._tokens == 1 else FEW_MAX_STRIPS
@@ -76,12 +76,12 @@ class Chain:
 
     @cached_property
     def _strips(self) -> list[int]:
-        """The most that a block has of each link."""
+        """For each link, the most strips that any block gets."""
         return [divide_up(_groups(link), self._blocks) * _parts(link) for link in self.links]
 
     @cached_property
     def _staged_bytes(self) -> int:
-        """The router's scores are sorted in the same place."""
+        """Shared memory for the activations. The router's scores are sorted in the same place."""
         keys = divide_up(self.links[0].weight.experts, C.TILE_COLUMNS) * C.TILE_COLUMNS * FLOAT
         return max(keys, *map(_staged_bytes, self.links)) if self._tokens == 1 else 0
 
@@ -98,8 +98,8 @@ class Chain:
 
     @property
     def _ring_chunks(self) -> int:
-        """How many fit, in all the warps' rings together."""
-        room: int = self.device.shared_limit - self.device.overlaps * ATTENTION_ROOM
+        """How many chunks fit in all the warps' ring buffers together."""
+        room: int = self.device.shared_limit - self.device.overlaps * ATTENTION_SHARED_BYTES
         return (room - self._fixed_bytes) // self._chunk_bytes
 
     def is_possible(self) -> bool:
@@ -120,8 +120,8 @@ class Chain:
     def launches(self, memory: Memory) -> list[Launch]:
         if self._tokens == 1:
             return [self._launch("multiply_one", [link.fields(memory) for link in self.links], memory)]
-        activation_dtype = self.links[0].activation_dtype(memory, few=True)
-        return [activation_dtype, self._launch("multiply_few", [activation_dtype.arguments], memory)]
+        rounding = self.links[0].activation_dtype(memory, few=True)
+        return [rounding, self._launch("multiply_few", [rounding.arguments], memory)]
 
     def _rings(self) -> tuple[int, int]:
         """The number of warps, and the slots in each one's ring."""
@@ -129,7 +129,7 @@ class Chain:
             return C.STREAM_WARPS, 0
         chunks, warps = self._ring_chunks, C.STREAM_WARPS
         if self._tokens == 1:
-            warps = DECODING_WARPS if _activations(self.links[0]) == "bf16" else warps  # The others compute more.
+            warps = DECODING_WARPS if _activations(self.links[0]) == "bf16" else warps  # Other types compute more.
             chunks = min(chunks, max(DECODING_RINGS // self._chunk_bytes, FEWEST_SLOTS * warps))
         warps = min(chunks // FEWEST_SLOTS, warps)
         return warps, min(chunks // warps, C.STREAM_MAX_SLOTS)
@@ -150,12 +150,12 @@ class Chain:
 
 
 def can_stream(device: Device, product: Product) -> bool:
-    """False if the tokens are too many, or if one's activations are too many for shared memory."""
+    """Whether a streaming kernel can run the product: few tokens, and activations that fit in shared memory."""
     return Chain(device, (product,)).is_possible()
 
 
 def join_products(device: Device, memory: Memory, steps: Iterable[Launch | Product]) -> Iterator[Launch]:
-    """Makes each chain as long as it can be. Every product must be one that can stream."""
+    """Merges consecutive products into the longest possible chains. Each must pass `can_stream`."""
     links: tuple[Product, ...] = ()
     for step in steps:
         if links and (isinstance(step, Launch) or not Chain(device, (*links, step)).is_possible()):

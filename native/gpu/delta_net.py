@@ -11,7 +11,7 @@ assert C.LOGGED_TOKENS == REWIND_TOKENS
 
 
 def _step_floats(op: DeltaNet) -> int:
-    """In whole runs of four, which are read at once."""
+    """The floats in one token's step, rounded up to a multiple of four for vector loads."""
     return 4 * divide_up(2 * op.key_heads * padded_head_size(op.key_size) + op.out.width + 2 * op.value_heads, 4)
 
 
@@ -20,7 +20,7 @@ def _ring_rows(op: DeltaNet) -> int:
 
 
 def _parts(op: DeltaNet) -> dict[str, int]:
-    """Its memory, in floats."""
+    """The size in floats of each part of the op's memory."""
     state = op.out.width * padded_head_size(op.key_size)
     return {"state": state, "log": REWIND_TOKENS * _step_floats(op), "ring": _ring_rows(op) * op.source.width}
 
@@ -30,7 +30,7 @@ def state_region(memory: Memory, op: DeltaNet) -> Region:
 
 
 def recur(memory: Memory, op: DeltaNet, operands: Fields, tokens: int) -> list[Launch]:
-    """`operands` has the addresses of its buffers, of the position and of the number of pending steps."""
+    """The launches for one op. `operands` has the addresses of its buffers, the position and the pending count."""
     arguments = operands | {
         "taps": memory.floats(op.taps),
         "decay_scale": memory.floats(op.decay_scale),

@@ -47,7 +47,7 @@ class GpuEngine:
             [state_region(self._memory, op) for op in program.ops if isinstance(op, DeltaNet)]
         )
         self._batches: dict[tuple[int, int], Batch] = {}
-        """By the numbers of tokens and outputs, the last used last."""
+        """Prepared batches by their numbers of tokens and outputs, the least recently used first."""
         self._logits: Floats = np.empty((0, program.logits.width), np.float32)
         cleanup = ExitStack()
         self._finalizer = weakref.finalize(self, _release, device, cleanup)
@@ -76,8 +76,8 @@ class GpuEngine:
     def _plan(self, tokens: int) -> Plan:
         return Plan(self._device, self._arithmetic, self._memory, self._limits, self._norms, tokens)
 
-    def _make_room(self, outputs: int) -> None:
-        """Pinned memory for a whole batch's logits is slow to get, and most callers want one token's."""
+    def _reserve_logits(self, outputs: int) -> None:
+        """Grows the pinned logits buffer on demand: pinning a whole batch's is slow, and most callers want one row."""
         if outputs > len(self._logits):
             width = self._program.logits.width
             _close_all(self._batches)
@@ -87,7 +87,7 @@ class GpuEngine:
             self._logits = room.view(np.float32).reshape(outputs, width)
 
     def _record(self, tokens: int, outputs: int) -> Batch:
-        self._make_room(outputs)
+        self._reserve_logits(outputs)
         if len(self._batches) == KEPT_BATCHES:
             self._batches.pop(next(iter(self._batches))).close()
         device, stream, plan = self._device, self._stream, self._plan(tokens)
@@ -120,7 +120,7 @@ class GpuEngine:
         return self._recurrence.rewind(position)
 
     def snapshot(self, name: str = "") -> None:
-        """It is kept on the host."""
+        """Saves the recurrent state in host memory."""
         self._enter()
         self._recurrence.snapshot(name)
 

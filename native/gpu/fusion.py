@@ -22,7 +22,7 @@ def _readers(norm: Norm, later: Sequence[Op], logits: Buffer) -> list[Op] | None
     source_changed = False
     for op in later:
         if norm.out in op.reads:
-            # Experts alone are done with their source before they write.
+            # Only `Experts` has finished reading its source before it writes.
             overwrites = norm.source in op.writes and not isinstance(op, Experts)
             fits = _normalizable(op).get(norm.out) == norm.gain.size and op.reads.count(norm.out) == 1
             if source_changed or overwrites or not fits:

@@ -11,7 +11,7 @@ Fields = dict[str, Any]
 """The contents of a struct of arguments.h."""
 
 FLOAT = 4
-"""Bytes; an int has as many."""
+"""The size in bytes of a float, and of an int."""
 ROW_WARPS: int = C.ROW_THREADS // C.WARP
 
 
@@ -29,7 +29,7 @@ class Launch:
     threads: int = C.ROW_THREADS
     shared_bytes: int = 0
     together: bool = False
-    """Whether its blocks wait for each other, so that all must run at once."""
+    """Whether the launch is cooperative: its blocks wait for each other, so all must run at once."""
 
     @property
     def shape(self) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -1,4 +1,4 @@
-"""An engine's memory. All of it is listed before any is taken, so that a shortage is reported with its sizes."""
+"""An engine's GPU memory. All is listed before any is allocated, so that a shortage is reported with its sizes."""
 
 import mmap
 from collections import Counter
@@ -19,7 +19,7 @@ from mxtile.system.errors import MxtileError
 
 WEIGHTS, CACHE, WORK = "weights", "KV cache", "work space"
 Content = Callable[[], Iterable[Bytes]]
-"""Makes what a region starts with, in parts that follow each other."""
+"""Produces a region's initial bytes, in consecutive parts."""
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Region:
     purpose: str
     size: int
     content: Content | None = None
-    """Without one, it starts as zeros."""
+    """The initial bytes, or None for zeros."""
     address: Any = ffi.NULL
 
     def read(self, into: Bytes) -> None:
@@ -62,7 +62,7 @@ class Memory:
         self._allocated = False
 
     def region(self, key: Hashable, size: int, purpose: str = WORK) -> Region:
-        """One of zeros, as large as the most that was asked for under this key."""
+        """A zeroed region, as large as the largest size requested under this key."""
         region = self._regions.setdefault(key, Region(self._device.driver, purpose, size))
         assert not self._allocated or (region.address and size <= region.size)
         region.size = max(region.size, size)
@@ -72,7 +72,7 @@ class Memory:
         return self.region(key, size, purpose).address
 
     def floats(self, values: Floats | None) -> Any:
-        """A copy of an array of the program's."""
+        """The device address of a copy of one of the program's arrays."""
         return ffi.NULL if values is None or not values.size else self._floats(id(values), values)
 
     def input_limits(self, weight: Weight) -> Any:

@@ -32,7 +32,7 @@ def _compiler(target: GpuTarget) -> list[str]:
 
 
 def _clang_headers() -> Path:
-    """Their place differs between machines, so it is no part of an entry's name."""
+    """The folder of clang's headers. It differs between machines, so it is no part of the cache key."""
     return Path(str(importlib.import_module("ziglang").__file__)).parent / "lib" / "include"
 
 
@@ -64,7 +64,7 @@ class Module:
 
 
 def takes_records(target: GpuTarget, activations: str) -> bool:
-    """Whether a product is that of multiply_records.h. Only NVIDIA's BF16 has kernels of its own."""
+    """Whether the matmul uses multiply_records.h. Only BF16 on NVIDIA has kernels of its own."""
     return bool(target.rdna) or activations != "bf16"
 
 

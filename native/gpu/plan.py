@@ -21,11 +21,11 @@ from mxtile.native.ops import Attention, Copy, DeltaNet, Embed, Experts, Gate, G
 from mxtile.system.errors import MxtileError
 
 PENDING, POSITION, TOKENS = range(3)
-"""Where a batch's inputs lie among its integers."""
+"""The offsets of a batch's inputs in its array of integers."""
 
 
 class Plan:
-    """Good for one call of `launches`."""
+    """Plans one batch. An instance serves only one call of `launches`."""
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ class Plan:
         return self._product(self._source(op, op.source), matrices, finish=finish, scale=op.scale)
 
     def _gated(self, op: Gated) -> Iterator[Launch | Product]:
-        """Products know only SiLU. Another activation takes a kernel of its own."""
+        """The matmul kernels fuse only SiLU. Any other activation takes a kernel of its own."""
         out, is_fused = self.address(op.out), op.activation == "silu"
         gates = out if is_fused else self._memory.zeros("gates", self._tokens * op.out.width * FLOAT)
         product = self._product(self._source(op, op.source), [Matrix(op.gate, gates), Matrix(op.up, out)])

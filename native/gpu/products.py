@@ -37,7 +37,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Product:
-    """The struct of that name in arguments.h. After `separated` or `gated`, its matrices can share one kernel."""
+    """A matmul: arguments.h's `Product`. After `separated` or `gated`, its matrices can share one kernel."""
 
     arithmetic: Arithmetic
     source: Fields
@@ -50,7 +50,7 @@ class Product:
     routing: Fields = field(default_factory=dict)
 
     def _kind(self, matrix: Matrix) -> Hashable:
-        """Matrices go together if they share a format and the rounding of their source."""
+        """A grouping key: matrices can share a kernel if they share a format and the rounding of their source."""
         format = device_format(matrix.weight).name
         is_scaled = self.arithmetic.of_batch(format, self.tokens) in TOKEN_SCALED
         return format, is_scaled and matrix.weight.input_limits.tobytes()
@@ -65,7 +65,7 @@ class Product:
         ]
 
     def gated(self) -> list["Product"]:
-        """silu(first matrix's result) x the second's."""
+        """The products that compute silu(first matrix's result) x the second's."""
         gate, up = self.matrices
         if self._kind(gate) == self._kind(up):
             return [replace(self, paired=True)]
@@ -89,14 +89,14 @@ class Product:
 
     @property
     def tiles(self) -> int:
-        """Along a row."""
+        """The number of tiles along a row."""
         return divide_up(self.weight.columns, C.TILE_COLUMNS)
 
     def repeats(self, use_of_experts: int) -> int:
         return self.routing["top_k"] if self.use_of_experts == use_of_experts else 1
 
     def rounded_bytes(self, activations: str) -> int:
-        """Of one token's columns in a tile."""
+        """The bytes of one token's rounded activations for one tile."""
         tail = C.RECORD_TAIL * takes_records(self.arithmetic.target, activations)
         return int(C.TILE_COLUMNS * BITS[activations] // 8 + tail)
 
@@ -119,15 +119,15 @@ class Product:
         grid = divide_up(self.tokens, C.BATCH_TOKENS), divide_up(strips, C.BATCH_WARPS), self.weight.experts
         if takes_records(device.target, activations):
             return self._in_records(memory, activations, grid)
-        activation_dtype = self.activation_dtype(memory, few=False)
+        rounding = self.activation_dtype(memory, few=False)
         # Blocks that start early go where there is room first, even two to a multiprocessor while others stay idle.
-        # Where each can have its own, they ask for too much shared memory to share one.
+        # If each block can have its own multiprocessor, request so much shared memory that two cannot share one.
         sparse = math.prod(grid) <= device.multiprocessors
         shared_bytes = max(C.BATCH_SHARED, device.shared_limit // 2 if sparse else 0)
         shape = grid, C.BATCH_WARPS * C.WARP, shared_bytes
         return [
-            activation_dtype,
-            Launch(activation_dtype.module, "multiply_batch", "Product", activation_dtype.arguments, *shape),
+            rounding,
+            Launch(rounding.module, "multiply_batch", "Product", rounding.arguments, *shape),
         ]
 
     def _in_records(self, memory: Memory, activations: str, grid: tuple[int, ...]) -> list[Launch]:

@@ -1,4 +1,4 @@
-"""The part of the kernels that a target's `passed_on` speaks of. The rest has run only in the emulator."""
+"""Which kernels a target's `passed_on` covers. The rest have run only in the emulator."""
 
 from mxtile.native.ops import Attention, Embed, Experts, Gated, KeepOutputs, Norm, Op, Project
 from mxtile.native.program import Program

@@ -1,4 +1,4 @@
-"""The bytes of a weight as the kernels read them, without the header: its format's first layout, or AMD's lanes."""
+"""A weight's bytes as the kernels read them, without the header: in its format's first layout, or in AMD's."""
 
 from collections.abc import Iterator
 
@@ -11,11 +11,11 @@ from mxtile.native.operands import Weight
 from mxtile.native.packing.binding import convert_layout
 
 ROWS_AT_ONCE = 256
-"""A multiple of every layout's rows to a unit."""
+"""Rows converted at a time: a multiple of every layout's `unit_rows`."""
 
 
 def device_format(weight: Weight) -> Format:
-    """Its own, unless the shape has no tiles: then BF16, which is what the kernels widen a code to anyway."""
+    """The weight's own format, or BF16 if its shape cannot be tiled: the kernels widen codes to BF16 anyway."""
     return BF16 if weight.format.layouts[0].misfit((weight.experts, weight.rows, weight.columns)) else weight.format
 
 
@@ -42,7 +42,7 @@ def _slices(weight: Weight) -> Iterator[tuple[Bytes, int]]:
 
 
 def device_bytes(target: GpuTarget, weight: Weight) -> Iterator[Bytes]:
-    """In parts that follow each other. On NVIDIA, the file's own bytes unless they are in another layout."""
+    """The weight's bytes for the GPU, in consecutive parts. NVIDIA takes the file's own if the layout matches."""
     format = device_format(weight)
     if not target.rdna and weight.layout == format.layouts[0]:
         yield weight.data[weight.layout.header_bytes :]

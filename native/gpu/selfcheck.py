@@ -39,15 +39,15 @@ from mxtile.native.program import Program
 from mxtile.system.errors import MxtileError
 
 BATCHES = (66, 1, 1, 2)
-"""Each of the product kernels' paths, and a batch that is run again."""
+"""Batch sizes that cover each path of the matmul kernels, and a repeated batch."""
 LONG_BATCHES = (66, 66, 66, 66, 1, 1, 2)
-"""Far enough for decoding to split the positions over several blocks."""
+"""Batch sizes that reach a context long enough for decoding to split it over several blocks."""
 WIDTH, SOURCE_WIDTH = 64, 192
-"""One tile, and enough for the buffers of prefill to take turns."""
+"""Widths of one tile, and of enough tiles for prefill's stage buffers to alternate."""
 TOLERANCE = 0.03
-"""Of a token's result. Rounding to BF16 or INT8 stays under it, and one wrong lane or scale is far beyond it."""
+"""The relative error allowed per token. BF16 or INT8 rounding stays under it; a wrong lane or scale is far over."""
 TIPPED_SHARE, TIPPED_TOLERANCE = 0.1, 0.3
-"""The CPU rounds to FP8 and FP4 as the GPU does, but a last bit can tip a rounding. So a few tokens may differ more."""
+"""A few tokens may differ more: the CPU rounds to FP8 and FP4 as the GPU does, but a last bit can flip a rounding."""
 INPUT_LIMIT = 4
 
 Trial = Callable[[np.random.Generator], tuple[list[Op], Buffer]]
@@ -56,7 +56,7 @@ _passed: WeakKeyDictionary[Device, set[str]] = WeakKeyDictionary()
 
 
 def _weight(rng: np.random.Generator, format: Format, rows: int, columns: int, experts: int = 1) -> Weight:
-    """Scaled so that inputs of unit size give results of unit size."""
+    """A random weight, scaled so that inputs of unit size give results of unit size."""
     layout, values = format.layouts[0], rng.uniform(-1, 1, (experts * rows, columns)).astype(np.float32)
     if isinstance(format, BlockFormat):
         codes = format.element.encode(values * format.element.largest)
@@ -75,12 +75,12 @@ def _calibrated(weight: Weight) -> Weight:
     return replace(weight, input_scales=limits / input_range(weight.format)) if weight.takes_input_scale else weight
 
 
-def _given(rng: np.random.Generator, width: int, format: Format = F32) -> Embed:
+def _input(rng: np.random.Generator, width: int, format: Format = F32) -> Embed:
     return Embed(Buffer("given", width), _weight(rng, format, sum(LONG_BATCHES), width), width**0.5)
 
 
 def _products(rng: np.random.Generator, format: Format) -> tuple[list[Op], Buffer]:
-    state, router = _given(rng, SOURCE_WIDTH, format), _given(rng, 3)
+    state, router = _input(rng, SOURCE_WIDTH, format), _input(rng, 3)
     normed, inner, out = Buffer("normed", SOURCE_WIDTH), Buffer("inner", WIDTH), Buffer("out", WIDTH)
     columns = SOURCE_WIDTH, SOURCE_WIDTH, WIDTH
     gate, up, down = (_weight(rng, format, WIDTH, count) for count in columns)
@@ -96,20 +96,20 @@ def _products(rng: np.random.Generator, format: Format) -> tuple[list[Op], Buffe
 
 
 def _attention(rng: np.random.Generator, size: int) -> tuple[list[Op], Buffer]:
-    query, key, value, out = _given(rng, 2 * size), _given(rng, size), _given(rng, size), Buffer("out", 2 * size)
+    query, key, value, out = (_input(rng, 2 * size), _input(rng, size), _input(rng, size), Buffer("out", 2 * size))
     rope = Rope(np.geomspace(1, 0.01, size // 2, dtype=np.float32), interleaved=True)
     return [query, key, value, Attention(out, query.out, key.out, value.out, 2, 1, size, size**-0.5, rope)], out
 
 
 def _delta_net(rng: np.random.Generator, size: int) -> tuple[list[Op], Buffer]:
     heads, out = 2, Buffer("out", WIDTH)
-    source, decay, rate = _given(rng, 2 * size + WIDTH), _given(rng, heads), _given(rng, heads)
+    source, decay, rate = _input(rng, 2 * size + WIDTH), _input(rng, heads), _input(rng, heads)
     taps, decays = rng.standard_normal((4, source.out.width), np.float32), np.array([-0.01, -0.5], np.float32)
     return [source, decay, rate, DeltaNet(out, source.out, decay.out, rate.out, taps, decays, -decays, 1, 1e-3)], out
 
 
 def _rows(rng: np.random.Generator) -> tuple[list[Op], Buffer]:
-    wide, out, part = _given(rng, 2 * WIDTH), _given(rng, WIDTH), Buffer("part", WIDTH)
+    wide, out, part = _input(rng, 2 * WIDTH), _input(rng, WIDTH), Buffer("part", WIDTH)
     return [
         wide,
         out,
@@ -128,7 +128,7 @@ def _results(engine: Engine, batches: Sequence[int]) -> Floats:
 
 
 def _error(device: Device, program: Program, simulated: str | None) -> float:
-    """The worst token's, or 0 if all are within their tolerance. The first batch is rounded to the type `simulated`."""
+    """The worst token's relative error, or 0 if all are in tolerance. The first batch is rounded to `simulated`."""
     batches = LONG_BATCHES if any(isinstance(op, Attention) for op in program.ops) else BATCHES
     limits, first = Limits(sum(batches), max(batches)), batches[0]
     found = _results(GpuEngine(device, program, limits), batches)
@@ -143,7 +143,7 @@ def _error(device: Device, program: Program, simulated: str | None) -> float:
 
 
 def _trials(arithmetic: Arithmetic, program: Program) -> Iterator[tuple[str, Trial, str | None]]:
-    """Each one's name, its ops, and the rounding that the CPU has to follow."""
+    """Each check's name, the builder of its ops, and the activation rounding that the CPU has to simulate."""
     for format in map(device_format, program.operands(Weight)):
         kinds = arithmetic.of_one(format.name), arithmetic.of_batch(format.name, BATCHES[0])
         name = f"{format.name} with {' and '.join(dict.fromkeys(kinds))} activations"

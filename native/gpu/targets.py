@@ -12,18 +12,18 @@ that apply block scales."""
 class GpuTarget:
     name: str
     architecture: str
-    """What the compiler is told. NVIDIA's with an `a` run on that compute capability alone."""
+    """The compiler's name for the GPU. An NVIDIA name that ends in `a` runs on that compute capability alone."""
     capability: tuple[int, int] = (0, 0)
-    """NVIDIA's."""
+    """NVIDIA's compute capability."""
     rdna: int = 0
-    """AMD's generation."""
+    """AMD's RDNA generation, or 0 for NVIDIA."""
     features: tuple[str, ...] = ()
     activations: tuple[str, ...] = ("bf16", "int8")
-    """The types that it has products for."""
+    """The activation types that the target has matmul kernels for."""
     defaults: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     """By format: the type for decoding, and that for prefill. Other formats take BF16."""
     passed_on: str | None = None
-    """The card of this very kind on which the parity suite has passed, for what `proof.py` lists."""
+    """The card of this exact architecture on which the parity suite has passed, for what `proof.py` lists."""
 
     @property
     def defines(self) -> tuple[str, ...]:
@@ -31,7 +31,7 @@ class GpuTarget:
 
 
 INTEGER_FORMATS = ("mxfp6", "nvfp4", "mxfp4")
-"""Their elements are small multiples of a unit."""
+"""The formats whose elements are small integer multiples of a unit."""
 FP8_FORMATS = (*INTEGER_FORMATS, "mxfp8")
 
 
@@ -39,7 +39,7 @@ def _all(decoding: str, prefill: str) -> dict[str, tuple[str, str]]:
     return dict.fromkeys(INTEGER_FORMATS, (decoding, prefill))
 
 
-# The A100 and Hopper have too few integer lanes for their memory, so there decoding leaves the sums to matrix cores.
+# The A100 and Hopper have too little integer throughput for their bandwidth, so there decoding uses tensor cores.
 SM_80 = GpuTarget("sm_80", "sm_80", (8, 0), defaults=_all("bf16", "int8"))
 SM_89 = GpuTarget("sm_89", "sm_89", (8, 9), defaults=_all("int8", "int8"))
 SM_90 = GpuTarget("sm_90", "sm_90a", (9, 0), features=("WARPGROUPS", "OVERLAP", "BULK_COPIES"), passed_on="H200")
@@ -56,6 +56,6 @@ GFX1100 = GpuTarget("gfx1100", "gfx1100", rdna=3, defaults=_all("int8", "bf16"))
 GFX1201 = GpuTarget("gfx1201", "gfx1201", rdna=4, activations=("bf16", "int8", "fp8"), defaults=_all("int8", "fp8"))
 
 NVIDIA_TARGETS = (SM_80, SM_89, SM_90, SM_120A)
-"""The oldest first."""
+"""The NVIDIA targets, the oldest first."""
 AMD_TARGETS = (GFX1100, GFX1201)
 TARGETS = (*NVIDIA_TARGETS, *AMD_TARGETS)

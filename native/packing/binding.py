@@ -36,12 +36,12 @@ def _load() -> Library:
 
 
 def _library() -> Library:
-    with _loading:  # Or each thread would compile it.
+    with _loading:  # Otherwise each thread would compile the library.
         return _load()
 
 
 def load_packing() -> None:
-    """Now, and not at the first use, which may be on a thread that Ctrl-C cannot stop while it compiles."""
+    """Loads the library now: its first use may be on a thread that Ctrl-C cannot stop while it compiles."""
     _library()
 
 
@@ -111,7 +111,7 @@ def _can_fold() -> bool:
 
 
 def crc32(data: memoryview, checksum: int) -> int:
-    """`zlib.crc32`, which is left only the last hundred bytes or so."""
+    """A faster `zlib.crc32`: C folds the data, and leaves zlib only the last hundred bytes or so."""
     library, whole = _library(), np.frombuffer(data, np.uint8)
     stripes, rest = divmod(whole.size, library.lib.MX_STRIPE_BYTES)
     if not stripes or not _can_fold():

@@ -32,7 +32,7 @@ INLINE void move(bool packs, uint8_t *stored, uint8_t *plain, size_t bytes) {
     memcpy(packs ? stored : plain, packs ? plain : stored, bytes);
 }
 
-// Eight 4-bit codes. The gaps between them close, or open, in three steps.
+// Packs or unpacks eight 4-bit codes. The gaps between them close, or open, in three steps.
 INLINE void move_nibbles(bool packs, uint8_t *stored, uint8_t *codes) {
     if (packs) {
         uint64_t x = load(codes, 8);
@@ -86,12 +86,12 @@ INLINE void move_six_bit_tile(bool packs, uint8_t *unit, int row, uint8_t *codes
     }
 }
 
-// The codes in the top bits of three words. Each 16-bit half shifts by itself.
+// Recovers the fourth word of codes from the top bits of three words. Each 16-bit half shifts by itself.
 INLINE uint32_t fourth(Words words) {
     return (words[0] >> 2 ^ (words[1] >> 4 & 0x0FFF0FFF) ^ (words[2] >> 6 & 0x03FF03FF)) & 0x3F3F3F3F;
 }
 
-// Entries of a table of 64. With a byte shuffle, each quarter of the table serves 16 codes at once.
+// Looks codes up in a table of 64. With a byte shuffle, each quarter of the table serves 16 codes at once.
 INLINE Codes recode(const uint8_t *table, Codes codes) {
     Codes results;
 #ifdef __SSSE3__

@@ -1,5 +1,4 @@
-// Packs and unpacks units of 16 x 64 weights. formats/quant/tile_layout.py and formats/quant/cpu_layout.py are the
-// reference.
+// Packs and unpacks units of 16 x 64 weights. The reference is tile_layout.py and cpu_layout.py in formats/quant/.
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
@@ -25,13 +24,13 @@ void mx_pack_q8(const uint8_t *codes, const uint8_t *scales, size_t count, uint8
 // Looks each byte up in a table of 256.
 void mx_translate(const uint8_t *table, const uint8_t *bytes, size_t count, uint8_t *results);
 
-// The same, but faster, for a table of 64 and a multiple of 16 codes.
+// A faster mx_translate, for a table of 64 and a multiple of 16 codes.
 void mx_recode(const uint8_t *table, const uint8_t *codes, size_t count, uint8_t *results);
 
 enum { MX_STRIPE_BYTES = 64 };
 
-// Shortens one or more stripes to one, whose CRC-32 from an empty register is theirs after `checksum`.
-// Only for a CPU that can.
+// mx_fold reduces one or more stripes to one, whose CRC-32 from a zero register equals theirs after `checksum`.
+// Call it only if mx_can_fold returns true.
 int mx_can_fold(void);
 void mx_fold(const uint8_t *bytes, size_t stripes, uint32_t checksum, uint8_t *folded);
 

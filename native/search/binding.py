@@ -16,9 +16,9 @@ from mxtile.native.library import Library, library_artifact, load
 
 FOLDER = Path(__file__).parent
 MAX_REACH = 8
-"""An octave of E4M3. Only F16 scales are finer, and for them the search is not exhaustive."""
+"""The most scales to try: an octave of E4M3. Only F16 scales are finer, and their search is not exhaustive."""
 STRIP, MAX_PATCH = 8, 256
-"""As in search.h."""
+"""search.h's MX_STRIP and MX_MAX_PATCH."""
 
 
 def search_artifact(target: CpuTarget, triple: str | None = None) -> Artifact:
@@ -36,7 +36,7 @@ class Rounded:
     codes: Bytes
     scales: Codes
     vanished: int
-    """How many blocks became all zero without having been so."""
+    """The number of non-zero blocks that were rounded to all zeros."""
     squared_error: float
 
 

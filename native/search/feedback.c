@@ -43,7 +43,7 @@ typedef struct {
     Ints index;
 } Choice;
 
-// The largest magnitude among the values that would make the block's terms zero.
+// The largest magnitude among the values that would make the block's loss terms zero.
 static inline Floats wanted_maximum(const MxGrid *grid, const Block *block) {
     Floats errors[MX_MAX_BLOCK];
     Ints maximum = 0;
@@ -94,11 +94,11 @@ static inline void choose(const MxGrid *grid, const Block *block, Choice *best) 
     Ints start = first_unclipped(grid, wanted_maximum(grid, block));
     *best = (Choice){.index = -1};
     if (grid->reach == 1) {
-        // Powers of two. Feedback may push a weight past the first that clips nothing, so the next is tried too.
+        // Power-of-two scales. Feedback may push a weight past the first that clips nothing, so the next is tried too.
         try_scales(grid, block, start - 1, 3, best);
         return;
     }
-    // An integer element gains nothing from a wider scale, but a float has other gaps under each in an octave.
+    // An integer element gains nothing from a larger scale, but a float's grid differs under each scale in an octave.
     int end = grid->sign_bit ? grid->reach - 2 : 2;
     for (int offset = -2; offset < end; offset += TOGETHER)
         try_scales(grid, block, start + offset, TOGETHER, best);

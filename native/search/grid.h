@@ -51,7 +51,7 @@ static inline Floats scales_at(const MxGrid *grid, Ints index) {
     return scales;
 }
 
-// The first scale that clips nothing, or else the last, by bisection.
+// Bisects for the index of the first scale that clips nothing, or else the last.
 static inline Ints first_unclipped(const MxGrid *grid, Floats maximum) {
     Floats needed = maximum / grid->largest;
     Ints index = 0;

@@ -1,7 +1,7 @@
 // The search gives each vector lane a block of its own, so that no sum runs across lanes.
 #include "grid.h"
 
-// One block in each lane, as magnitudes over the weight scale.
+// One block in each lane, as magnitudes divided by the weight scale.
 typedef struct {
     Floats columns[MX_MAX_BLOCK];
     Floats maximum;
@@ -28,7 +28,7 @@ static inline Floats miss(const MxGrid *grid, Floats magnitude) {
     return magnitude - ((clipped + big) - big);
 }
 
-// In units of the scale, so that the squares of tiny weights do not vanish.
+// The squared error in units of the scale, so that the squares of tiny weights do not underflow.
 static inline Floats squared_error(const MxGrid *grid, const Blocks *blocks, Floats scale) {
     Floats inverse = 1 / scale, even = 0, odd = 0;
     for (int column = 0; column < grid->block; column += 2) {
@@ -65,7 +65,7 @@ static inline Best search(const MxGrid *grid, const Blocks *blocks) {
     for (Ints index = start + 1; any(index <= top); index += 1)
         try_scale(grid, blocks, least(index, top), index <= top, &best);
 
-    // Downwards, until clipping the largest weight alone costs more than the best so far.
+    // Try smaller scales, until clipping the largest weight alone costs more than the best so far.
     for (Ints index = start - 1;; index -= 1) {
         Ints valid = most(index, (Ints)0);
         Floats excess = (blocks->maximum - scales_at(grid, valid) * grid->largest) / best.unit;

@@ -38,7 +38,7 @@ size_t mx_round(const MxGrid *grid, const float *values, size_t blocks, float we
 typedef struct {
     int columns, rows; // whole blocks and whole strips, at most MX_MAX_PATCH
     size_t stride;
-    const float *weights;         // over the weight scale
+    const float *weights;         // divided by the weight scale
     const float *column_feedback; // [column][column], `column_stride` apart
     const float *row_feedback;    // [row][row], `row_stride` apart and unused within a strip; or NULL for none
     size_t column_stride, row_stride;

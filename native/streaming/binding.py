@@ -21,8 +21,8 @@ from mxtile.system.mapping import reserve_zeroed
 
 FOLDER = Path(__file__).parent
 SOURCES = (FOLDER / "store.c", FOLDER / "io_threads.c", FOLDER.parent / "cpu" / "engine.h")
-LEAST_SLOTS = 2
-"""Of each size: one to compute from, and one to read into."""
+MIN_SLOTS = 2
+"""The fewest slots for each size of expert: one to compute from, and one to read into."""
 
 
 def streaming_artifact(triple: str | None = None) -> Artifact:
@@ -36,7 +36,7 @@ def _library() -> Library:
 
 @dataclass(frozen=True)
 class Tally:
-    """store.h explains each."""
+    """The expert cache's statistics. store.h's `mx_tally` explains each field."""
 
     hits: int
     misses: int
@@ -60,7 +60,7 @@ class Tally:
 
 
 class Shelves:
-    """Layers may differ in format, so the cache has a shelf of slots for each size of expert."""
+    """Layers may differ in format, so the cache has a pool of slots (a shelf) for each size of expert."""
 
     def __init__(self, program: Program) -> None:
         ops = [op for op in program.ops if isinstance(op, Experts)]
@@ -73,17 +73,17 @@ class Shelves:
         self._counts = {size: layers * self.experts for size, layers in Counter(sizes).items()}
         for layer, size in zip(self.layers, sizes, strict=True):
             layer.shelf = list(self._counts).index(size)
-        self.least_bytes = sum(size * min(count, LEAST_SLOTS) for size, count in self._counts.items())
+        self.least_bytes = sum(size * min(count, MIN_SLOTS) for size, count in self._counts.items())
         self.whole_bytes = sum(size * count for size, count in self._counts.items())
 
     def slots(self, budget: int) -> dict[int, int]:
-        """By size. Beyond the least, each shelf holds the same share of its experts."""
+        """The slot count for each slot size. Beyond the minimum, each shelf holds the same share of its experts."""
         spare, room = min(budget, self.whole_bytes) - self.least_bytes, max(1, self.whole_bytes - self.least_bytes)
-        least = {size: min(count, LEAST_SLOTS) for size, count in self._counts.items()}
+        least = {size: min(count, MIN_SLOTS) for size, count in self._counts.items()}
         return {size: least[size] + (count - least[size]) * spare // room for size, count in self._counts.items()}
 
 
-def _shut(library: Library, handle: Any, resources: ExitStack) -> None:
+def _close_cache(library: Library, handle: Any, resources: ExitStack) -> None:
     with resources:
         library.lib.mx_cache_close(handle)
 
@@ -92,11 +92,11 @@ class ExpertStore:
     def __init__(
         self, shelves: Shelves, places: Mapping[str, Place], budget: int, lanes: int, overlap: bool, drop_below: float
     ) -> None:
-        """`budget` is in bytes, and at least the shelves' least."""
+        """`budget` is in bytes, and at least `shelves.least_bytes`. `lanes` is the number of I/O threads."""
         self._library = library = _library()
         self.layers = {op: index for index, op in enumerate(shelves.ops)}
         self.drop_below, self.is_decoding = drop_below, False
-        """Only while it is are experts dropped."""
+        """Experts are dropped only while `is_decoding` is true."""
         slots, sector = shelves.slots(budget), library.lib.MX_SECTOR
         self.slots, self.bytes = sum(slots.values()), sum(size * count for size, count in slots.items())
         # Kernels read a few bytes past either end of a matrix, so a shelf has a spare sector at each.
@@ -120,8 +120,8 @@ class ExpertStore:
             )
             if not self.handle:
                 raise MxtileError(f"cannot start {lanes} threads for reading; try fewer (--io-threads)")
-            resources.callback([rooms, shelves].clear)  # The lanes write there until they have ended.
-            self.close = weakref.finalize(self, _shut, library, self.handle, resources.pop_all())
+            resources.callback([rooms, shelves].clear)  # The I/O threads write there until they have ended.
+            self.close = weakref.finalize(self, _close_cache, library, self.handle, resources.pop_all())
 
     def clear(self) -> None:
         self._library.lib.mx_cache_clear(self.handle)
@@ -131,7 +131,7 @@ class ExpertStore:
         return Tally(*(getattr(found, field.name) for field in fields(Tally)))
 
     def require_sound(self) -> None:
-        """If this passes, all experts so far were what the files held when they were opened."""
+        """Raises if a read has failed or a file has changed since it was opened."""
         if (fault := self._library.lib.mx_cache_fault(self.handle)).error:
             cause = None if fault.error == self._library.lib.MX_ENDS_EARLY else os.strerror(fault.error)
             raise read_failure(self._files[fault.file].version.path, fault.offset, cause)

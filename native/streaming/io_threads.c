@@ -8,9 +8,9 @@
 #include <unistd.h>
 
 struct mx_lanes {
-    pthread_mutex_t lock; // for all below
+    pthread_mutex_t lock; // guards all the fields below
     pthread_cond_t queued, ended;
-    mx_load *first, **end; // those with a matrix that nobody has begun
+    mx_load *first, **end; // the queue of loads that have a matrix no thread has begun
     int reading, started;
     int64_t finished, bytes_read;
     double reading_since, reading_seconds;

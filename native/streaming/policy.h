@@ -13,7 +13,7 @@ typedef struct {
 
 static const float LATELY_MEMORY = 0.6f, USUAL_MEMORY = 0.97f, LATELY_SHARE = 0.15f, LEAST_CHANCE = 1e-4f;
 
-// Before a batch's choices are added. Returns what one token's choice then counts for.
+// Decays the averages before a batch's choices are added. Returns the weight of one token's choice.
 static inline mx_demand mx_age_demands(mx_demand *demands, int experts, int tokens) {
     float lately = powf(LATELY_MEMORY, tokens), usually = powf(USUAL_MEMORY, tokens);
     for (mx_demand *demand = demands; demand < demands + experts; demand++) {

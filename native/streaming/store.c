@@ -1,4 +1,4 @@
-// Which expert is in which slot. Only the engine's calling thread comes here; the lanes see nothing but loads.
+// Tracks which expert is in which slot. Only the engine's calling thread runs this; the I/O threads see only loads.
 #include "io_threads.h"
 #include "policy.h"
 
@@ -44,7 +44,7 @@ static void empty(mx_cache *cache, slot *freed) {
     freed->load.layer = NULL;
 }
 
-// NULL if every slot of the shelf is in use or being read into.
+// The slot to evict, or NULL if every slot of the shelf is in use or being read into.
 static slot *victim(mx_cache *cache, int shelf) {
     slot *found = NULL;
     float furthest = -1;
@@ -151,7 +151,7 @@ static void foresee(mx_store *store, const int *experts, int count) {
     }
 }
 
-// Without overlap, none until all that have a slot are there.
+// Hands out the requested experts that are loaded. Without `overlap`, it gives none until all with a slot are loaded.
 static int hand_out(mx_cache *cache, mx_held_expert *wave) {
     for (claim *c = cache->claims; !cache->overlap && c < cache->claims + cache->claim_count; c++) {
         if (c->place && !mx_is_loaded(&c->place->load))

@@ -1,4 +1,4 @@
-// A cache of experts in front of their files, as Python sees it. The engine sees the `mx_store` that it begins with.
+// The expert cache's interface to Python. The engine sees only the `mx_store` that is the cache's first member.
 // The caller owns the files, the memory and the arrays, and keeps them while the cache is open.
 #pragma once
 #include <stdbool.h>
@@ -9,12 +9,12 @@
 // Reads start and end on such a boundary, in the file and in memory, as direct I/O requires.
 enum { MX_SECTOR = 4096, MX_ENDS_EARLY = -1 };
 
-// One matrix of each expert, one after another.
+// Where one matrix (gate, up or down) of all the experts lies in a file, one expert after another.
 typedef struct {
     int file;
     bool is_direct;
     int64_t offset;
-    size_t bytes; // of one
+    size_t bytes; // per expert
 } mx_extent;
 
 typedef struct {
@@ -22,13 +22,13 @@ typedef struct {
     int shelf;
 } mx_layer;
 
-// Room for experts of one size.
+// The slots for experts of one size.
 typedef struct {
     uint8_t *memory; // aligned to a sector
     int slots;
 } mx_shelf;
 
-// All but the last two count each expert once for each batch and layer that chose it.
+// Statistics. `hits`, `misses` and `dropped` count each expert once for each batch and layer that chose it.
 typedef struct {
     int64_t hits, misses, dropped;
     int64_t bytes_read;

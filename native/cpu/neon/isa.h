@@ -12,7 +12,7 @@ INLINE piece piece_of(words v, int i) {
 
 INLINE words joined(piece low, piece high) { return __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7); }
 
-// `expression` for i = 0 and 1.
+// Evaluates `expression` for i = 0 and 1, and joins the two results.
 #define BOTH_PIECES(i, expression)                                                                                     \
     ({                                                                                                                 \
         piece both[PIECES];                                                                                            \
@@ -35,7 +35,7 @@ INLINE words in_turn(words v) {
     return joined(low, high);
 }
 
-// Loaded into one lane, from which a dot product takes it for nothing: a load that broadcasts also takes an ALU.
+// Loads into one lane, which a dot product can index for free: a broadcasting load would also occupy an ALU.
 INLINE words broadcast_word(const void *from) { return (words){0} + opaque_piece((piece){LOAD(uint32_t, from)})[0]; }
 
 INLINE words add_dot(words sums, words weights, words x) {

@@ -31,7 +31,7 @@ static void pair_rows(const panel_block *block, paired_block *out) {
     }
 }
 
-// Two tokens' block, as the instruction wants it.
+// One block of two tokens' activations, in the matrix instruction's operand order.
 typedef struct {
     int8x16_t codes[OCTETS];
     float32x4_t steps[2];

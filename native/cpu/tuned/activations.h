@@ -1,4 +1,4 @@
-// Rounding activations to whole numbers, and putting them in the order that a kernel meets its weights in.
+// Quantizes activations to integers, and puts them in the order in which a kernel reads its weights.
 #pragma once
 #include "isa.h"
 
@@ -11,14 +11,14 @@ typedef VECTOR_OF(float, NVFP4_BLOCK) run_floats;
 // Comparing bits, not numbers, lets a NaN through to the result.
 INLINE run_ints magnitude_bits(const float *x) { return LOAD(run_ints, x) & INT32_MAX; }
 
-// The step that makes the largest magnitude of 16 or 32 numbers `largest`.
+// The quantization step that maps the largest magnitude of 16 or 32 numbers to `largest`.
 INLINE float rounding_step(const float *x, int count, int largest) {
     run_ints most = __builtin_elementwise_max(magnitude_bits(x), magnitude_bits(x + count - NVFP4_BLOCK));
     float step = __builtin_bit_cast(float, __builtin_reduce_max(most)) * (1.0f / largest);
     return step < FLT_MIN ? FLT_MIN : step;
 }
 
-// 16 activations share a narrow sum. E2M1 weights cannot overflow it; E2M3 ones cannot if the activations' magnitudes
+// 16 activations share a 16-bit sum. E2M1 weights cannot overflow it; E2M3 ones cannot if the activations' magnitudes
 // add up to at most this before rounding, which adds up to a half to each.
 enum { E2M3_ACTIVATION_TOTAL = INT16_MAX / 60 - 16 / 2 };
 
@@ -32,7 +32,7 @@ INLINE float e2m3_step(const float *x) {
     return SUMS_ARE_NARROW && safe > step ? safe : step;
 }
 
-// 16 activations, rounded to the nearest step. Only the low 16 bits of each count.
+// 16 activations, rounded to the nearest step. Only the low 16 bits of each result are meaningful.
 INLINE run_ints round_run(const float *x, float step) {
     return (run_ints)(LOAD(run_floats, x) * (1 / step) + 0x1.8p23f);
 }
@@ -45,12 +45,12 @@ INLINE block_codes round_activations(const float *x, float low_step, float high_
     return LOAD(block_codes, runs);
 }
 
-// For kernels that have a row in each 32-bit lane and broadcast a word of activations at a time. A block is one run
-// of columns or two, each with its own sums.
+// One block of quantized activations, for kernels that have a row in each 32-bit lane and broadcast a word of
+// activations at a time. A block is one run of columns or two, each with its own sums.
 typedef struct {
     int8_t codes[WORDS][4];
     struct {
-        uint32_t start; // of the sums
+        uint32_t start; // the sums' initial value, which cancels BIAS
         float step;
     } runs[];
 } input_block;

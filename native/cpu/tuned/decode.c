@@ -19,7 +19,7 @@ INLINE int run_count(mx_storage storage) { return is_mxfp6(storage) ? 1 : 2; }
 INLINE words weights_of(weight_source source, size_t block, int part, int w) {
     if (is_mxfp6(source.storage))
         return read_e2m3(source.storage, source.group, block, part, w);
-    if (w == 0 || !(is_ggml(source.storage) || is_tile(source.storage))) // Those take shuffles, which are done once.
+    if (w == 0 || !(is_ggml(source.storage) || is_tile(source.storage))) // ggml and tile need shuffles: do them once.
         read_e2m1(source.storage, source.group, block, part, source.packed[part]);
     return e2m1_weights(source.packed[part][w / 2], w % 2);
 }

@@ -1,4 +1,4 @@
-// Vectors of small whole numbers, before any instruction set has its say. `words` holds them whatever their size.
+// Portable vectors of small integers, shared by all instruction sets. `words` holds them whatever their size.
 #pragma once
 #include "cpu/kernels.h"
 #include "cpu/layouts.h"
@@ -19,7 +19,7 @@ enum { E2M3_UNITS = 8, E2M1_UNITS = 2, WORDS = MX_BLOCK / 4 };
 #define E2M3_TILE_VALUE(code) ((code) < 32 ? E2M3_SIZE((code) % 32) : -E2M3_SIZE((code) % 32))
 #define E2M3_CPU_VALUE(code) (((const int8_t[]){SIX_BIT_BASES})[(code) % 16] + 8 * ((code) / 16))
 
-// For sets that look a byte up among 64: 16 entries of such a table.
+// 16 entries of the E2M3 table, for instruction sets that can look a byte up among 64.
 INLINE byte_table e2m3_table(bool is_tile, int first, int bias) {
     byte_table table;
     UNROLL
@@ -35,13 +35,13 @@ INLINE words in_every_piece(byte_table table) {
 
 INLINE words load_widened_bytes(const void *from) { return __builtin_convertvector(LOAD(lane_bytes, from), words); }
 
-// From one code in each 32 bits. Code 0 is the subnormal 2^-127.
+// Decodes one E8M0 code in each 32 bits. Code 0 is the subnormal 2^-127.
 INLINE floats e8m0_values(words codes) {
     return (floats)__builtin_elementwise_max((ints)(codes << 23), (ints){0} + (1 << 22));
 }
 
-// From one unsigned code in the high byte of each 16 bits. One bit further down it is an F16 of 1 / E4M3_AS_HALF times
-// the value, subnormals included.
+// Decodes one unsigned E4M3 code in the high byte of each 16 bits. Shifted down one bit, it is an F16 of 1 /
+// E4M3_AS_HALF times the value, subnormals included.
 enum { E4M3_AS_HALF = 256 };
 INLINE floats e4m3_as_halves(halves codes) { return from_f16(codes >> 1); }
 

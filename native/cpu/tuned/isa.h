@@ -1,7 +1,6 @@
 // All that an instruction set supplies to the loops in this folder:
 //
-// BIAS: what weights are raised by, where the multiplier wants one operand unsigned. Sums start from a value that takes
-//     it out again.
+// BIAS: the offset added to weights where the multiplier needs one unsigned operand. The sums' start cancels it.
 // SUMS_ARE_NARROW: whether a lane has two 16-bit sums, for its low and its high two bytes, or one of 32 bits.
 // PANEL_TOKENS: the tokens whose sums for 16 rows fit in the registers.
 // opaque(v): hides v's origin from the compiler, which would otherwise reorder sums until the registers spill, or

@@ -4,7 +4,7 @@
 
 enum { PANEL_BLOCKS = MX_PANEL_COLUMNS / MX_BLOCK };
 
-// In the order of the storage's input blocks.
+// One unpacked block of weights, in the same column order as the storage's `input_block`.
 typedef struct {
     words weights[WORDS][PARTS];
     union {
@@ -17,7 +17,7 @@ typedef struct {
 } panel_block;
 _Static_assert(MX_BUNDLE * PANEL_BLOCKS * sizeof(panel_block) <= MX_KERNEL_SCRATCH_BYTES, "a bundle's panels must fit");
 
-// Narrow sums take a whole block before anything is widened, which is what makes these formats cheap there.
+// 16-bit sums cover a whole block before they are widened, which makes these formats cheap without VNNI.
 INLINE int panel_runs(mx_storage storage) { return SUMS_ARE_NARROW || is_mxfp6(storage) ? 1 : 2; }
 
 void mx_unpack_panel(const mx_group *group, int first_block, int blocks, panel_block *panel);

@@ -1,7 +1,7 @@
 // The inner loop of the kernels that have a row in each 32-bit lane: weights times broadcast words of activations.
 //
-// The way from a load to a total is a chain of some 30 cycles, more than a small scheduler looks past. So the loop is
-// laid out in turns, and each turn takes one step for each of several products.
+// From a load to a total is a dependency chain of some 30 cycles, more than a small scheduler looks past. So the loop
+// is software-pipelined: each turn takes one step for each of several products.
 //
 // The file that includes this defines `weight_source` first, and the four functions below afterwards.
 #pragma once

@@ -11,7 +11,7 @@ typedef struct {
 #include "pipeline.h"
 
 enum { ADD_LAG = 3, SCALE_LAG = 7 };
-// Where a group's rows fill one of 32 registers, loading the activations would set the pace. So each word of them
+// Where a group's rows fill one of 32 registers, loading activations would be the bottleneck. So each word of them
 // serves a whole bundle, and the totals stay in registers beside the sums.
 enum { HOLDS_TOTALS = PARTS == 1, BUNDLE_TOKENS = 3 };
 _Static_assert(!HOLDS_TOTALS || BUNDLE_TOKENS * MOST_PARTS * WORDS <= MOST_PRODUCTS, "a bundle's sums must fit");
@@ -32,7 +32,7 @@ INLINE words factors_of(weight_source source, size_t block, int part) {
     return block_of(source, block, part)->factors[part % PARTS];
 }
 
-// Each block fetches all that one of the following tokens needs.
+// Each block prefetches all the activations of one of the following tokens.
 INLINE void prefetch_at(weight_source source, size_t block, int w) {
     if ((size_t)w * CACHE_LINE < PANEL_BLOCKS * INPUT_BYTES(source.runs))
         prefetch_past(source.next[block], w * CACHE_LINE);
@@ -46,7 +46,7 @@ INLINE void add_tokens(int tokens, int groups, weight_source source, size_t bloc
     for (int i = 0; i < HOLDS_TOTALS * tokens * groups; i++)
         memcpy(held + i * PARTS, out + i % groups * gap + i / groups * MX_GROUP_ROWS, sizeof(floats[PARTS]));
     for (size_t b = 0; b < blocks; b++) {
-        __asm__("" : : : "memory"); // What has no register is loaded when it is needed.
+        __asm__("" : : : "memory"); // Values without a register are reloaded when needed.
         add_blocks(source, b, 1, source.runs, tokens, parts, x, ADD_LAG, groups > 1 ? 0 : SCALE_LAG, totals);
     }
     UNROLL

@@ -43,7 +43,7 @@ static void prepare(const float *from, int columns, void *to) {
     }
 }
 
-// What the sums become before step `step` of a block.
+// The sums before step `step` of a block: shifted up by 8 bits between the high-byte and the low-byte pass.
 INLINE words carried(words sums, int step) { return WIDE_IS_SPLIT && step == WORDS ? sums << 8 : sums; }
 
 // The weights of one row that meet a vector of codes from `step`.

@@ -2,18 +2,18 @@
 #pragma once
 #include "cpu/kernels.h"
 
-// With 256-bit x86 vectors, decoding tiles as they lie beats bringing a row into each lane.
+// With 256-bit x86 vectors, decoding tiles in their stored order is faster than moving a row into each lane.
 #if defined(MX_AVX512) || defined(MX_NEON)
 enum { HAS_QUAD_DECODE = false };
 #else
 enum { HAS_QUAD_DECODE = true };
 #endif
 
-// For 4- and 6-bit storages.
+// The kernels for 4- and 6-bit storages.
 mx_kernel mx_lane_decode(mx_storage storage), mx_quad_decode(mx_storage storage);
 mx_kernel mx_lane_prefill(mx_storage storage), mx_bf16_prefill(mx_storage storage), mx_i8mm_prefill(mx_storage storage);
 
-// All but the multiplying, for a kernel that takes input blocks of that many runs.
+// A kernel with only its input preparation filled in, for input blocks of `runs` runs.
 mx_kernel mx_lane_kernel(mx_storage storage, int runs);
 
 mx_kernel mx_q8_0_kernel(bool is_prefill), mx_mxfp8_kernel(mx_storage storage, bool is_prefill);

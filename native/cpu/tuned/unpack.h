@@ -27,7 +27,7 @@ INLINE bool is_nvfp4(mx_storage s) { return s == MX_NVFP4_TILE || s == MX_NVFP4_
         call;                                                                                                          \
     } break;
 
-// Of 16 rows x 64 columns.
+// The bytes of one unit of 16 rows x 64 columns.
 INLINE size_t unit_bytes(mx_storage storage) {
     if (is_mxfp6(storage))
         return is_tile(storage) ? 2 * MXFP6_FRAGMENT_BYTES : MXFP6_CPU_BYTES;
@@ -38,8 +38,8 @@ INLINE const uint8_t *unit_of(mx_storage storage, const mx_group *group, size_t 
     return group->bytes + block / 2 * unit_bytes(storage);
 }
 
-// Prefetches one of `turns` shares of what lies ahead of a block of `size` bytes. Rows that lie one after another are
-// 16 short streams, so there it is the next group that is fetched, in order.
+// Prefetches part `turn` of `turns` of the data ahead of a block of `size` bytes. Row-major layouts are 16 short
+// streams, so for them it prefetches the next group, in order.
 INLINE void prefetch_share(const mx_group *group, bool is_by_rows, size_t block, size_t size, int turn, int turns) {
     size_t distance = is_by_rows && group->prefetch ? group->size : group->prefetch;
     const int lines = divide_up(size, CACHE_LINE);
@@ -48,7 +48,7 @@ INLINE void prefetch_share(const mx_group *group, bool is_by_rows, size_t block,
         prefetch_past(group->bytes, block * size + distance + line * CACHE_LINE);
 }
 
-// One word's share. Asking for a whole block's lines at once stalls the loads behind them.
+// Prefetches one word's share of a block. Requesting all its cache lines at once stalls the loads behind them.
 INLINE void prefetch_for_word(mx_storage storage, const mx_group *group, size_t block, int w) {
     prefetch_share(group, is_ggml(storage), block, unit_bytes(storage) / 2, w, WORDS);
 }
@@ -145,7 +145,7 @@ INLINE floats read_e8m0(mx_storage storage, const mx_group *group, size_t block,
     return unit_scales(is_tile(storage), end - 2 * MX_GROUP_ROWS, block, part);
 }
 
-// The scale of each run of 16 columns, over `scale_shortfall`.
+// The scale of each run of 16 columns, divided by `scale_shortfall`.
 INLINE void read_scales(mx_storage storage, const mx_group *group, size_t block, int part, floats scales[2]) {
     if (!is_nvfp4(storage)) {
         scales[0] = scales[1] = read_e8m0(storage, group, block, part);

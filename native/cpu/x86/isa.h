@@ -65,7 +65,7 @@ INLINE words whole_sums(words sums, words factors) { return BINARY(madd_epi16, s
 #endif
 
 #if defined(MX_VBMI)
-// The permutation ignores the top two bits of each byte.
+// Looks up E2M3 codes with a byte permutation, which ignores the top two bits of each byte.
 INLINE words e2m3_of_codes(bool is_tile, words codes) {
     byte_table table[PIECES];
     UNROLL

@@ -12,7 +12,7 @@ typedef struct {
 } bf16_panel;
 _Static_assert(PARTS == 1 && sizeof(bf16_panel) <= MX_KERNEL_SCRATCH_BYTES, "a vector is 16 rows, and the panel fits");
 
-// To nearest, ties to even, in the order that the integer panel has its weights in.
+// Rounds activations to BF16 (nearest, ties to even), in the column order of the integer panel's weights.
 INLINE void prepare(mx_storage storage, const float *from, int columns, uint16_t *to) {
     typedef VECTOR_OF(uint16_t, MX_BLOCK) block_halves;
     const float shrink = 1.0f / (LIFT * (is_mxfp6(storage) ? E2M3_UNITS : E2M1_UNITS));

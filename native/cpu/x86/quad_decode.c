@@ -1,7 +1,7 @@
 // Decode kernels for 256-bit vectors: a few tokens straight from the tiles.
 //
-// They take a quad at a time. In its vectors the 32-bit lanes belong to rows g and g + 8 in turn, so the activations
-// are prepared with every four bytes twice.
+// They process one quad (four GPU lanes' data) at a time. In its vectors the 32-bit lanes alternate between rows g and
+// g + 8, so the activations are prepared with every four bytes repeated.
 #include "cpu/tuned/activations.h"
 #include "cpu/tuned/tuned.h"
 #include "cpu/tuned/unpack.h"
@@ -51,8 +51,8 @@ INLINE words add_halves(words a, words b) {
                     __builtin_shufflevector(high, low, 0, 1, 2, 3, 4, 5, 6, 7));
 }
 
-// A vector's way from load to sum is a chain of some 30 cycles, more than a CPU's scheduler looks past. So each turn
-// takes one step for each of several vectors. The last steps add up two vectors, then two quads, then four.
+// From load to sum is a dependency chain of some 30 cycles, more than a CPU's scheduler looks past. So each turn takes
+// one step for each of several vectors. The last steps add up two vectors, then two quads, then four.
 INLINE void add_mxfp6_tile(e2m3_constants k, const stored_constants *stored, int tokens, const mx_group *tile,
                            const mxfp6_input *const *x, floats (*totals)[PARTS]) {
     const int lag = tokens == 1; // More tokens give a turn enough to do, and need the registers.

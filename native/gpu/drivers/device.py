@@ -1,4 +1,4 @@
-"""One GPU of either vendor: what it is, and the kernels loaded on it."""
+"""One GPU of either vendor: its properties, and the kernels loaded on it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -13,12 +13,12 @@ from mxtile.native.gpu.targets import GpuTarget
 
 
 class Device(ABC):
-    """Its context and modules last as long as the process."""
+    """A GPU, whose context and modules last as long as the process."""
 
     name: str
     target: GpuTarget
     is_targets_own: bool
-    """Whether it is the very kind of card that its target is named after."""
+    """Whether the card has exactly its target's architecture, rather than a compatible later one."""
     multiprocessors: int
     shared_limit: int
     batch_type: ClassVar[type[Batch]]
@@ -36,7 +36,7 @@ class Device(ABC):
 
     @abstractmethod
     def enqueue(self, stream: Any, launch: Launch, follows_kernel: bool) -> None:
-        """One that follows a kernel may start early. The first is the one that waits for the copies before it."""
+        """Queues a launch. With `follows_kernel` it may start early; the first kernel must wait for the copies."""
 
     def _find_kernel(self, module: Any, name: str) -> Any:
         return self.driver.get("find_kernel", "void *", module, name.encode())
@@ -48,7 +48,7 @@ class Device(ABC):
         return sizes[0], sizes[1]
 
     def load(self, launches: Iterable[Launch]) -> None:
-        """Builds and loads what they need. It takes device memory, and cannot happen while a graph is recorded."""
+        """Builds and loads the launches' kernels. This takes device memory, and cannot happen during graph capture."""
         wanted = dict.fromkeys((launch.module, launch.kernel) for launch in launches)
         missing = list(dict.fromkeys(module for module, _ in wanted if module not in self._modules))
         for module, folder in zip(missing, get_all([m.artifact(self.target) for m in missing]), strict=True):

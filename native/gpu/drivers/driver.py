@@ -20,7 +20,7 @@ C: Any = ffi.dlopen(None)
 """The constants of those headers."""
 
 OUT_OF_MEMORY, NON_BLOCKING_STREAM = 2, 1
-"""The same numbers for both vendors."""
+"""A status code and a stream flag, which have the same values in CUDA and HIP."""
 
 COMMON_CALLS = {
     "synchronize": ("cuCtxSynchronize", "hipDeviceSynchronize"),
@@ -46,7 +46,7 @@ COMMON_CALLS = {
 class Driver(ABC):
     title: ClassVar[str]
     symbols: ClassVar[dict[str, str]]
-    """Its side of `COMMON_CALLS`."""
+    """This vendor's symbol for each of `COMMON_CALLS`."""
 
     def __init__(self, library: Any) -> None:
         self._library = library

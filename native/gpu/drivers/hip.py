@@ -10,9 +10,9 @@ from mxtile.native.gpu.targets import AMD_TARGETS, GpuTarget
 from mxtile.system.errors import MxtileError
 
 OLDEST_RUNTIME = 6, 1
-"""6.0 cannot read the arguments of a kernel that sizes its shared memory at the launch."""
-RELATIVES = {"gfx1101": "11.0.0", "gfx1102": "11.0.0", "gfx1200": "12.0.1"}
-"""Cards with a target's instructions, and the version under which the runtime takes that target's code for them."""
+"""HIP 6.0 cannot read the arguments of a kernel with dynamic shared memory."""
+GFX_OVERRIDES = {"gfx1101": "11.0.0", "gfx1102": "11.0.0", "gfx1200": "12.0.1"}
+"""Cards that can run a target's code, and the HSA_OVERRIDE_GFX_VERSION that makes the runtime accept it."""
 
 
 class HipDriver(Driver):
@@ -29,16 +29,16 @@ def _text(characters: Any) -> str:
 
 
 def _architecture(properties: Any) -> str:
-    """Without the features that may follow it, as in `gfx90a:xnack-`."""
+    """The card's architecture, without feature suffixes such as the one in `gfx90a:xnack-`."""
     return _text(properties.gcnArchName).partition(":")[0]
 
 
 class HipDevice(Device):
-    """The first GPU that the runtime shows and that has a target: a processor's own graphics often comes before it."""
+    """The first GPU that the runtime lists and that has a target: integrated graphics often comes before it."""
 
     is_targets_own = True
     batch_type = Batch
-    """Not a graph: ROCm 7.2 is reported to replay large ones with stale inputs."""
+    """No graphs: ROCm 7.2 is reported to replay large ones with stale inputs."""
 
     def __init__(self, library: Any, target: GpuTarget | None = None) -> None:
         super().__init__(driver := HipDriver(library))
@@ -54,7 +54,7 @@ class HipDevice(Device):
         usable = [at for at, card in enumerate(cards) if _architecture(card) in targets and card.warpSize == C.WARP]
         if not usable:
             found = ", ".join(f"{_text(card.name)} is {_architecture(card)}" for card in cards) or "there is no AMD GPU"
-            versions = [RELATIVES[name] for name in map(_architecture, cards) if name in RELATIVES]
+            versions = [GFX_OVERRIDES[name] for name in map(_architecture, cards) if name in GFX_OVERRIDES]
             advice = f" (HSA_OVERRIDE_GFX_VERSION={versions[0]} may do)" if versions and not target else ""
             raise MxtileError(f"{found}, and the kernels need {' or '.join(targets)}{advice}")
         self._index, card = usable[0], cards[usable[0]]

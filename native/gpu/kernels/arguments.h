@@ -13,8 +13,8 @@ enum {
     STREAM_CHUNK = 3584,     // a warp fetches as many tiles at once as these bytes hold, and at least one
     STREAM_MAX_TILES = 4,    // in a chunk
     STREAM_MAX_SLOTS = 8,    // chunks in a warp's ring
-    STREAM_MAX_LINKS = 4,    // products in a chain
-    STREAM_MAX_STRIPS = 128, // to a block, over the whole chain
+    STREAM_MAX_LINKS = 4,    // matmuls (links) in a chain
+    STREAM_MAX_STRIPS = 128, // per block, over the whole chain
     FEW_TOKENS = 16,         // the most that multiply_few takes
 
     BATCH_WARPS = 8,
@@ -31,8 +31,8 @@ enum {
     PARTIAL_EXTRA = 4, // attend_one: floats after each partial result
     CACHE_STEP = 64,   // the cache is read in runs of up to this many positions
 
-    LOGGED_TOKENS = 16, // that a recurrent state lags behind, so that they can be dropped
-    COLUMN_LANES = 8,   // share a column of that state
+    LOGGED_TOKENS = 16, // tokens that a recurrent state lags behind, so that they can be rewound
+    COLUMN_LANES = 8,   // lanes that share a column of that state
 };
 
 // The shared memory of attend_batch and attend_one.
@@ -81,14 +81,14 @@ typedef struct {
     Routing routing;
     int use_of_experts;
     int paired; // the matrices are a gate and an up, and y = silu(gate) up
-    int few;    // it is narrowed for multiply_few
+    int few;    // the source is rounded for multiply_few
     int groups;
     int tokens;
     int finish;
     float scale;
 } Product;
 
-// One whose source is rounded into records [tile, row].
+// A product whose source is rounded into records [tile, row], as matmul/rounding.h describes.
 typedef struct {
     Product product;
     const float *limits; // [experts]: the largest input that calibration saw, or 0. For FP8 and FP4
@@ -96,18 +96,18 @@ typedef struct {
     int by_choice; // fanning out, each choice has a row of its own, rounded for its expert
 } RecordProduct;
 
-// Products that share a format and run in one kernel. Each may read what those before it wrote.
-// Only for one token is there more than one link.
+// Products (links) that share a format and run in one kernel. Each may read what those before it wrote. A chain has
+// several links only for a single token.
 typedef struct {
     Product links[STREAM_MAX_LINKS];
-    int first_strips[STREAM_MAX_LINKS]; // where each link's are among a block's notes
+    int first_strips[STREAM_MAX_LINKS]; // where each link's strips start in StreamNotes.strips
     int length;
     int slots;         // in a warp's ring
     int staged_bytes;  // of the longest source
     uint32_t *arrived; // for sync_grid
 } Chain;
 
-// A block's notes on a strip.
+// A block's descriptor of one strip.
 typedef struct {
     const uint8_t *start;
     const float *scale, *bias;
@@ -118,7 +118,7 @@ typedef struct {
     uint8_t source_row, first_warp, last_warp;
 } Strip;
 
-// What is left of a warp's part in one link.
+// The remaining range of a warp's work in one link.
 typedef struct {
     int strip, tile, chunks;
 } Stretch;
@@ -176,7 +176,7 @@ typedef struct {
     const int *position; // of the batch's first token
     const float *frequencies;
     uint32_t *cache;  // [key heads, pages] pages
-    uint32_t *turned; // a batch's queries as pairs of F16
+    uint32_t *turned; // a batch's queries after RoPE, as pairs of F16
     float *partials;  // attend_one: [heads, splits] results, each followed by its largest score and its total
     int *arrivals;    // attend_one: how many splits are done. Zero between ops
     int pairs, interleaved;
@@ -192,9 +192,9 @@ typedef struct {
     const float *taps, *decay_scale, *decay_bias;
     float *out;
     const int *position;
-    const int *pending; // how many of the logged steps lie before it
+    const int *pending; // how many of the logged steps lie before `position`
     float *state;       // [value heads x value size, HEAD]
-    float *log;         // [LOGGED_TOKENS] steps: the last batch's last, which the state does not have yet
+    float *log;         // [LOGGED_TOKENS] steps: the previous batch's last ones, not yet applied to the state
     float *ring;        // [ring_rows] rows of the source, by position
     float *steps;       // a copy of the log, then the batch's
     int key_heads, key_size, value_heads, value_size;

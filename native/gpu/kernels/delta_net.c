@@ -1,7 +1,7 @@
 // Gated DeltaNet. Compiled once for each padded key size HEAD.
 //
-// The stored state lags behind: a batch's last tokens are only logged, and the next batch applies those that still
-// stand, by the same arithmetic. So a rewind costs nothing. `prepare_steps` only reads the log and the ring, and
+// The stored state lags behind: a batch's last tokens are only logged, and the next batch applies those that were not
+// rewound, by the same arithmetic. So a rewind costs nothing. `prepare_steps` only reads the log and the ring, and
 // `recur` only writes them.
 #include "primitives.h"
 
@@ -80,7 +80,7 @@ KERNEL(prepare_steps, ROW_THREADS, 1, DeltaNet) {
     }
 }
 
-// By the whole grid.
+// Saves the last steps in the log and the last inputs in the ring. The whole grid must call it.
 INLINE void remember(const DeltaNet *op, int logged) {
     const int thread = block_index(X) * ROW_THREADS + thread_index(), threads = block_count(X) * ROW_THREADS;
     const float *last = step_of(op, LOGGED_TOKENS + op->tokens - logged);

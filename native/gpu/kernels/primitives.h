@@ -38,8 +38,8 @@ INLINE void sync_block(void);
 INLINE void sync_warp(void);
 INLINE void fence_device(void);
 INLINE float shuffle_xor(float value, int lanes);
-INLINE int uniform(int value);     // that the whole warp shares, which the compiler then knows
-INLINE int afresh(int value);      // so that what is made of it is not kept in registers around a loop
+INLINE int uniform(int value);     // tells the compiler that the whole warp has the same value
+INLINE int afresh(int value);      // keeps values derived from it from staying in registers across a loop
 INLINE int count_up(int *counter); // atomic; returns the count before
 INLINE void add_to(float *sum, float value);
 
@@ -75,8 +75,8 @@ typedef struct {
 } Operand;
 
 #if RDNA
-INLINE const uint8_t *in_global_memory(const uint8_t *address); // which the compiler then knows
-INLINE void keep_order(void);                                   // the compiler moves no instruction across
+INLINE const uint8_t *in_global_memory(const uint8_t *address); // tells the compiler the address space
+INLINE void keep_order(void);                                   // the compiler moves no instruction across this point
 
 // sums[16 x 16] += a[16 x 16] b[16 x 16]. Lane 16h + n holds row n of a, and column n of b and of the sums:
 //   RDNA3: all 16 numbers of a and b; sums[i] is row 2i + h
@@ -93,17 +93,17 @@ INLINE uint32_t shared_offset(const void *shared);
 INLINE void copy_4(void *shared, const void *global);
 INLINE uint32_t multiply_bf16(uint32_t pair, uint32_t factors); // subnormal numbers are kept
 
-// Whoever sees the sum that `announce` made also sees what its caller had written or seen. It returns that sum.
+// `announce` is an acquire-release atomic add that returns the new sum. `poll` is an acquire load.
 INLINE uint32_t announce(uint32_t *counter, uint32_t step);
 INLINE uint32_t poll(const uint32_t *counter);
 
-// A warp may also wait for a signal in shared memory, which goes through rounds. One ends when `senders` threads have
-// sent it and their copies have landed.
+// A signal is an mbarrier in shared memory that a warp can wait for. Each round (phase) ends when `senders` threads
+// have arrived and their copies have completed.
 INLINE void prepare_signal(Signal *signal, int senders);
 INLINE void signal_copies(Signal *signal);
 INLINE void await_signal(Signal *signal, int round_parity);
 #if BULK_COPIES
-// By a whole warp, which counts as one sender. For bytes that are read once, in multiples of 16.
+// Copies bytes that are read once, in multiples of 16. The whole warp must call it, and counts as one sender.
 INLINE void copy_bulk(void *shared, const void *global, int bytes, Signal *signal);
 #endif
 
@@ -127,7 +127,7 @@ INLINE void mma_nvfp4(float sums[4], Words a, uint32_t b0, uint32_t b1, uint32_t
 
 #if WARPGROUPS
 // Four warps, each with its own a: sums[16 x 64] += a b, in the background, with b described in shared memory.
-INLINE void publish_to_warpgroups(void); // what this thread has copied
+INLINE void publish_to_warpgroups(void); // makes this thread's copies visible to warpgroup instructions
 INLINE void warpgroup_begin(void);
 INLINE void warpgroup_mma(float sums[PANEL_SUMS], Words a, uint64_t descriptor);
 INLINE void warpgroup_commit(void);
@@ -155,7 +155,7 @@ INLINE float silu(float x) { return x * sigmoid(x); }
 INLINE uint32_t bits_of(float x) { return __builtin_bit_cast(uint32_t, x); }
 INLINE float from_bits(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 
-// Over each run of `lanes` neighbouring lanes.
+// Sums `value` over each run of `lanes` neighbouring lanes.
 INLINE float sum_lanes(float value, int lanes) {
     UNROLL
     for (int step = 1; step < lanes; step *= 2)
@@ -181,7 +181,7 @@ INLINE void sync_grid(uint32_t *counter) {
 }
 #endif
 
-// By the whole block.
+// Prefetches a range of bytes. The whole block must call it.
 INLINE void prefetch_all(const void *start, int bytes) {
     ROLLED
     for (int at = thread_index() * CACHE_LINE; at < bytes; at += thread_count() * CACHE_LINE)

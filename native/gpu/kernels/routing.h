@@ -8,7 +8,7 @@ INLINE int sort_key(float value) {
     return bits < 0 ? -(bits & INT32_MAX) : bits;
 }
 
-// By the whole block. `keys` [experts] and `chosen` [top_k] are in shared memory.
+// Selects the top-k experts. The whole block must call it. `keys` [experts] and `chosen` [top_k] are in shared memory.
 INLINE void choose_experts(int *chosen, int *keys, const float *router, int experts, int top_k) {
     for (int expert = thread_index(); expert < experts; expert += thread_count())
         keys[expert] = sort_key(router[expert]);

@@ -20,7 +20,7 @@ INLINE void normalize_run(const Normalization *op, bool accumulate) {
     }
 }
 
-// Most norms never come here, since products and attention apply them while reading.
+// Most norms need neither kernel, since matmuls and attention apply them while reading.
 KERNEL(normalize, ROW_THREADS, 1, Normalization) { normalize_run(args, false); }
 KERNEL(add_normalized, ROW_THREADS, 1, Normalization) { normalize_run(args, true); }
 

@@ -36,7 +36,7 @@ INLINE void fetch_step(const Attention *op, int kv_head, int step) {
     commit_copies();
 }
 
-// A block takes one head (axis X) of 64 tokens (Y, the longest rows first). A square's rows are tokens.
+// A block takes one head (axis X) of 64 tokens (Y, the longest rows first). The rows of each MMA tile are tokens.
 KERNEL(attend_batch, QUERY_THREADS, 1, Attention) {
     enum { STEP_KEYS = STEP_PAGES * PAGE_KEYS, BLOCK_TOKENS = QUERY_WARPS * TILE_ROWS };
     const int head = block_index(X), kv_head = head / (args->heads / args->kv_heads);

@@ -1,15 +1,15 @@
 // Attention for one token, in one kernel.
 //
-// A block takes up to 8 query heads (axis Y) of one key head (Z), and one split of the positions (X). Splits that a
-// short text does not need leave at once; of several, the last to finish joins them. In each round, every warp scores
-// one page, and then mixes its own slices of the values of all the round's pages.
+// A block takes up to 8 query heads (axis Y) of one KV head (Z), and one split of the positions (X). Splits that a
+// short context does not need exit at once; of several, the last to finish merges them. In each round, every warp
+// scores one page, and then sums its own slices of the values of all the round's pages.
 #pragma once
 #include "heads.h"
 
 enum {
     SPLIT_THREADS = SPLIT_WARPS * WARP,
     WARP_SLICES = (SLICES + SPLIT_WARPS - 1) / SPLIT_WARPS,
-    FEWEST_PAGES = 2 * SPLIT_WARPS, // to a split: joining costs more than a second round
+    FEWEST_PAGES = 2 * SPLIT_WARPS, // per split: merging costs more than a second round
     QUERY_PITCH = HEAD_PAIRS + 4,   // the padding spreads the heads over the banks
     PARTIAL_PITCH = HEAD + PARTIAL_EXTRA,
 };
@@ -23,7 +23,7 @@ typedef struct {
 } SplitShared;
 _Static_assert(sizeof(SplitShared) <= (RDNA ? RDNA_SPLIT_SHARED : SPLIT_SHARED), "Python sets this much aside");
 
-// A warp for each head.
+// Merges the splits' partial results, with one warp for each head.
 INLINE void join_splits(const Attention *op, int head, int splits) {
     const float *partials = op->partials + (size_t)head * block_count(X) * PARTIAL_PITCH;
     float top = NO_SCORE, total = 0, sums[HEAD / WARP] = {0};
@@ -77,7 +77,7 @@ KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
         store_value(args, 0, kv_head, position);
     sync_block();
 
-    // Row g of the squares is a head, and rows 8 to 15 are not used.
+    // Row g of the MMA tiles is a head, and rows 8 to 15 are not used.
     const uint32_t *query = shared->queries[smaller(g, heads - 1)] + first_word();
     float results[WARP_SLICES][SQUARE_SUMS] = {0}, largest = NO_SCORE, total = 0;
     for (int round = 0; round * SPLIT_WARPS < pages; round++) {

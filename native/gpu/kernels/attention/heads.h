@@ -1,7 +1,7 @@
-// Heads on their way into the F16 cache, padded with zeros to HEAD numbers.
+// Normalizes and rotates heads, and stores them in the F16 KV cache, padded with zeros to HEAD numbers.
 //
 // A page holds 16 positions of one head: the keys, then the values. Each is a run of slices for 16 numbers of the head,
-// and a slice is 16 bytes for each lane: the b operand of a square, as it will be loaded.
+// and a slice is 16 bytes for each lane: the b operand of a 16 x 16 MMA, as it will be loaded.
 // Keys and queries are stored as RoPE's pairs, since their order does not matter to a dot product.
 #pragma once
 #include "../vendor/mma.h"
@@ -23,7 +23,7 @@ INLINE Words *page_of(const Attention *op, int kv_head, int page) {
     return (Words *)op->cache + ((size_t)kv_head * op->pages + page) * PAGE_WORDS;
 }
 
-// Pairs beyond the `split` first ones are neighbours; those are `split` apart.
+// Loads a head as RoPE pairs. The first `split` pairs have elements `split` apart, and the rest are neighbours.
 INLINE Head load_head(const float *values, int size, int split) {
     Head head;
     UNROLL
@@ -38,7 +38,7 @@ INLINE Head load_head(const float *values, int size, int split) {
 
 INLINE int split_pairs(const Attention *op) { return op->interleaved ? 0 : op->pairs; }
 
-// Cosines and sines.
+// RoPE's cosines (`first`) and sines (`second`) at a position.
 INLINE Head rotation_at(const Attention *op, int position) {
     // 2 pi as the sum of two floats, so that whole turns come off a large angle without loss.
     const float turn = 6.28318548f, turn_rest = -1.74845553e-7f;
@@ -54,14 +54,14 @@ INLINE Head rotation_at(const Attention *op, int position) {
     return rotation;
 }
 
-// Infinity in the cache would spoil even the tokens that give it no weight.
+// Packs two F16s, clamped: infinity in the cache would spoil even the tokens that give it no weight.
 INLINE uint32_t pack_finite(float low, float high) {
     const float largest = 65504;
     return pack_f16(__builtin_fminf(__builtin_fmaxf(low, -largest), largest),
                     __builtin_fminf(__builtin_fmaxf(high, -largest), largest));
 }
 
-// A warp normalizes and turns head `index` of the queries or keys.
+// One warp normalizes head `index` of the queries or keys, and applies RoPE.
 INLINE void turn_head(uint32_t pairs[LANE_PAIRS], const Attention *op, Source source, size_t index, Head rotation) {
     Head head = load_head(source.values + index * source.width, source.width, split_pairs(op));
     if (source.gain) {
@@ -118,6 +118,6 @@ INLINE int first_visible(const Attention *op, int position) {
     return op->window ? larger(position - op->window + 1, 0) : 0;
 }
 
-// Scores are kept as powers of 2. The running largest starts finite, so that a hidden score gives 0 and not NaN.
+// Scores are base-2 exponents. The running maximum starts finite, so that a masked score gives 0 and not NaN.
 #define NO_SCORE (-1e30f)
 INLINE float score_scale(const Attention *op) { return op->scale * LOG2_E; }

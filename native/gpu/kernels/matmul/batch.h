@@ -1,4 +1,4 @@
-// How a product for many tokens is dealt out, and how its results are written.
+// Partitions a matmul for many tokens among thread blocks, and writes its results.
 //
 // A block takes up to 128 tokens (axis X) of one expert (Z), and a strip for each warp (Y).
 #pragma once

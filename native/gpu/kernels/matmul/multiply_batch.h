@@ -70,8 +70,8 @@ INLINE void await_stage(int later) {
     sync_block();
 }
 
-// Starts on one tile. Once the tile before is done, its stage is refilled and its registers take the next tile.
-// Returns the next stage.
+// Starts multiplying one tile. Once the previous tile is done, its pipeline stage is refilled and its registers take
+// the next tile. Returns the next stage.
 INLINE int multiply_stage(float sums[][PANEL_SUMS], const Words *steps, Words *next, const Feed *feed, int stage,
                           int tile) {
     const int stages = stage_count(feed->panels), following = stage + 1 == stages ? 0 : stage + 1;

@@ -1,6 +1,6 @@
-// A product without experts for up to FEW_TOKENS tokens, which is still bound by the reading of the weights.
+// A matmul without experts for up to FEW_TOKENS tokens, which is still memory-bound.
 //
-// They stream as for one token. The activations would not fit beside them, so they come from the L2 cache.
+// The weights stream as for one token. The activations would not fit beside them, so they come from the L2 cache.
 #pragma once
 #include "partials.h"
 #include "ring.h"

@@ -1,4 +1,4 @@
-// A chain of products for one token, bound by the reading of the weights.
+// A chain of matmuls (links) for one token, which is memory-bound.
 //
 // A block stays on its multiprocessor for the whole chain. While it waits for the kernel before, or for the other
 // blocks between two links, its rings fill with the weights that come next, so the memory does not fall idle.
@@ -10,7 +10,7 @@
 // Rounds the source into shared memory, STAGED_WORDS to a tile, and leaves each warp's sum of squares. The norm's gain
 // goes in here; its factor waits for the results, so that one pass over the source is enough.
 INLINE void stage_source(Words *staged, float *squares, Source source, int rows, int tiles);
-INLINE int first_staged(void); // of a tile's words, for this lane
+INLINE int first_staged(void); // the first of a tile's staged words that this lane reads
 // Adds this lane's part of a tile's product to its LANE_SUMS. `kept` starts as zeros, and lasts from tile to tile.
 INLINE void multiply_tile(float sums[], Words kept[2], const uint8_t *tile, const Words *staged);
 INLINE void store_sums(float *row, const float sums[]);
@@ -49,13 +49,13 @@ INLINE void multiply_stretch(float *partials, Ring *ring, const StreamNotes *not
     }
 }
 
-// Registers for two blocks: the second half is left to the attention before or after, which starts alongside.
+// Leaves registers for a second block: the attention kernel before or after, which overlaps with this one.
 KERNEL(multiply_one, STREAM_WARPS *WARP, WHOLE_TILES && !IN_RECORDS && !BLOCK_SCALED ? 2 : 1, Chain) {
     StreamNotes *notes = (StreamNotes *)shared_memory();
     Words *staged = (Words *)after_rings(notes, args);
     float *partials = (float *)((uint8_t *)staged + args->staged_bytes);
 
-    // Only a first link fans out. It waits for the router before the next kernel may start, so fanning in need not.
+    // Only a first link fans out. It awaits the router before the next kernel may start, so a fan-in link need not.
     const Product *first = &args->links[0];
     if (first->use_of_experts == EXPERTS_FAN_OUT)
         await_inputs();

@@ -20,7 +20,7 @@ enum {
     ROW_WARPS = ROW_THREADS / WARP,
 };
 
-// By the whole block. `room` follows what `row_squares` used.
+// The expert that this block's row goes to. The whole block must call it. `room` follows what `row_squares` used.
 INLINE int expert_of_row(const RecordProduct *job, int *room) {
     const Routing *routing = &job->product.routing;
     if (job->product.use_of_experts == EXPERTS_NONE)
@@ -30,7 +30,7 @@ INLINE int expert_of_row(const RecordProduct *job, int *room) {
     return room[block_index(X) % routing->top_k];
 }
 
-// By the whole block. `sizes` has room for each warp's.
+// The row's largest magnitude after the gain. The whole block must call it. `sizes` holds a float for each warp.
 INLINE float largest_in_row(float *sizes, Source source, const float *row, int shares) {
     float size = 0, squares = 0;
     for (int index = thread_index(); index < shares; index += ROW_THREADS)

@@ -4,8 +4,8 @@
 #include "rounding.h"
 
 #ifdef ACTIVATIONS_FP8
-// The instruction has eight columns for one token. So an activation is two E4M3s, the second for what the first
-// missed, under an E8M0 for each 32. That is as close as a BF16, and needs no input scale.
+// The instruction has eight columns for one token. So an activation is two E4M3s, the value and its rounding residual,
+// under an E8M0 scale for each 32. That is as precise as a BF16, and needs no input scale.
 typedef struct {
     _Alignas(16) Word terms[2][TILE_COLUMNS / 4];
     Tail tail;
@@ -14,7 +14,7 @@ typedef struct {
 enum { LANE_SUMS = 4 };
 
 INLINE void stage_share(Staged *staged, int index, Share share) {
-    enum { TOP_EXPONENT = 7 }; // of the largest E4M3 that nothing rounds past 448 from
+    enum { TOP_EXPONENT = 7 }; // the largest exponent at which no E4M3 rounds past 448
     const int code = larger((int)(bits_of(largest_in_shares(share, 4)) >> F32_MANTISSA) - TOP_EXPONENT, 1);
     if (!staged)
         return;

@@ -2,7 +2,7 @@
 #pragma once
 #include "partition.h"
 
-// Stretches follow each other, so no two pairs of a strip and a warp that works on it share a row.
+// The warps' ranges are consecutive, so strip + warp is unique for each strip and each warp that works on it.
 INLINE int partial_row(int strip, int warp) { return (strip + warp) * TILE_ROWS; }
 
 INLINE float strip_result(const float *partials, const Strip *strips, int strip, int row) {

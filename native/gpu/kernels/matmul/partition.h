@@ -1,4 +1,4 @@
-// How a link is dealt out: a run of groups to each block, and a stretch of their chunks to each warp.
+// Partitions one matmul: each thread block takes consecutive 16-row groups, and each warp a range of their chunks.
 // A chunk is a few neighbouring tiles of one strip.
 #pragma once
 #include "../routing.h"
@@ -34,7 +34,7 @@ INLINE Strip describe_strip(const Product *product, const int *chosen, unsigned 
     };
 }
 
-// By one warp.
+// Records the block's strips and each warp's range for one link. One warp calls it.
 INLINE void deal_link(StreamNotes *notes, const Product *product, int link, int first_strip) {
     const int first_group = (unsigned)product->groups * block_index(X) / block_count(X);
     const int groups = (unsigned)product->groups * (block_index(X) + 1) / block_count(X) - first_group;
@@ -54,7 +54,7 @@ INLINE void deal_link(StreamNotes *notes, const Product *product, int link, int 
     }
 }
 
-// By one warp. The part that waits for memory, and so comes after the weights have been asked for.
+// Loads the strips' scales. One warp calls it, after the weights have been requested, since it waits for memory.
 INLINE void complete_link(StreamNotes *notes, const Product *product, int link, int first_strip) {
     ROLLED
     for (int index = lane_index(); index < notes->groups[link] * parts_of_group(product); index += WARP) {

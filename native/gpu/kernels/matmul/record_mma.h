@@ -1,8 +1,8 @@
-// A warp's packed tile times the records of its block's tokens, 16 to a square, for each type of activations.
+// Multiplies a warp's packed tile by its block's records, 16 tokens per MMA, for each type of activations.
 #pragma once
 #include "rounding.h"
 
-// The b that meets a block's bytes.
+// Loads the b operand that multiplies one block of weight bytes.
 INLINE Operand load_block(const Record *records, int block) {
     Operand b = {0};
     UNROLL
@@ -74,7 +74,7 @@ INLINE void multiply_squares(float sums[][SQUARE_SUMS], int squares, const Packe
             }
         }
 #if RDNA
-        keep_order(); // or all the squares' products are started at once, which no registers hold
+        keep_order(); // otherwise all the MMAs start at once, and their results do not fit in registers
 #endif
     }
 }

@@ -1,4 +1,4 @@
-// A warp's ring of chunks in shared memory. Weights depend on no result, so it is filled ahead across a chain's links.
+// A warp's ring buffer of chunks in shared memory. Weights depend on no result, so it prefetches across links.
 // AMD cannot copy in the background. There a ring has no slots, and lanes read their codes from global memory.
 #pragma once
 #include "partition.h"
@@ -11,7 +11,7 @@ typedef struct {
     Signal *signals;
     int warp;
     int slot, parity; // of the oldest chunk
-    int link;         // that `ahead` lies in
+    int link;         // the link that `ahead` lies in
     Stretch ahead;
 } Ring;
 

@@ -5,7 +5,7 @@
 //   FP8   E4M3 under the token's F32 scale
 //   FP4   E2M1 with an E4M3 scale for each 16 columns, under the token's F32 scale
 //
-// A thread rounds a share, and the whole warp must call. A NaN reaches every result that it would have reached.
+// Each thread rounds a share (8 activations), and the whole warp must call. NaNs propagate as they would unrounded.
 #pragma once
 #include "../weights/weights.h"
 
@@ -31,14 +31,14 @@ typedef struct {
 typedef struct {
     float smallest_normal, largest;
     float rounder; // a power of two times this has a last bit worth one step of the element in that binade
-    int exponent;  // of the number that an F32 with the element's bits is smaller by
+    int exponent;  // an F32 with the element's bits is worth 2^exponent times its value
     int mantissa, bits;
 } Element;
 
 #define E4M3 ((Element){0x1p-6f, 448, 0x1p20f, E4M3_EXPONENT, 3, 8})
 #define E2M1 ((Element){1, 6, 0x1p22f, -126, 1, 4})
 
-// To nearest, ties to even, saturating. A NaN gets the last code.
+// Rounds to nearest, ties to even, saturating. A NaN gets the last code.
 INLINE uint32_t encode(Element type, float value) {
     const float size = __builtin_fabsf(value) > type.largest ? type.largest : __builtin_fabsf(value);
     const float big = __builtin_fmaxf(from_bits(bits_of(size) & 0x7F800000), type.smallest_normal) * type.rounder;
@@ -55,7 +55,7 @@ INLINE uint32_t encode_run(Element type, Quad values) {
     return codes;
 }
 
-// Compared as integers, among which NaN is the largest.
+// The larger magnitude. The bits are compared as integers, among which NaN is the largest.
 INLINE float larger_size(float a, float b) { return from_bits(larger(bits_of(a) & INT32_MAX, bits_of(b) & INT32_MAX)); }
 
 INLINE float largest_in_lanes(float size, int lanes) {

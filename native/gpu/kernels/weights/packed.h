@@ -1,5 +1,5 @@
-// weights.h for the products that take records. A lane loads its part of a tile as it is packed, and turns it into
-// bytes a block at a time, in the order of a square's a.
+// weights.h for the matmuls that take records. A lane loads its part of a tile still packed, and unpacks it to bytes a
+// block at a time, in the order of an MMA's a operand.
 #pragma once
 #include "../vendor/mma.h"
 #include "tiles.h"
@@ -17,7 +17,7 @@ enum {
 
 typedef struct {
     uint32_t words[LANE_WORDS];
-    uint32_t scales[LANE_ROWS]; // a row's, the first block's lowest
+    uint32_t scales[LANE_ROWS]; // each row's scales, the first block's in the lowest bits
 } Packed;
 
 // Where in its block a run of the lane `part` of a row starts.
@@ -81,7 +81,7 @@ INLINE float packed_scale(const Packed *packed, int block, int lower) {
 #endif
 }
 
-// Below, `word` counts through a block's runs in the order of a square's a.
+// Below, `word` counts through a block's runs in the order of an MMA's a operand.
 
 INLINE uint32_t e2m3_bytes(const Packed *packed, int block, int word) {
     const uint32_t *three = packed->words + 3 * block;
@@ -100,7 +100,7 @@ INLINE uint32_t look_up_e2m1(const Packed *packed, int block, int word, uint64_t
                    0x3210 | (codes >> 1 & 0x4444));
 }
 
-// The elements over INTEGER_UNIT.
+// The elements as signed bytes, divided by INTEGER_UNIT.
 #define INTEGER_UNIT (CODE_BITS == 6 ? 0.125f : CODE_BITS == 4 ? 0.5f : 1)
 
 INLINE uint32_t integer_bytes(const Packed *packed, int block, int word) {
@@ -115,7 +115,7 @@ INLINE uint32_t integer_bytes(const Packed *packed, int block, int word) {
     return ((sizes ^ signs * 0x7F) + signs) ^ signs << 7;
 }
 
-// As E4M3s, over FP8_UNIT: an E2M3 with two more bits of exponent is 64 times smaller, subnormal or not.
+// The elements as E4M3s, divided by FP8_UNIT: an E2M3 with two more exponent bits is 64 times smaller, even subnormal.
 #define FP8_UNIT (CODE_BITS == 6 ? 64.0f : 1)
 
 INLINE uint32_t fp8_bytes(const Packed *packed, int block, int word) {
@@ -140,14 +140,14 @@ INLINE Words block_bytes(const Packed *packed, int block, uint32_t bytes(const P
 }
 
 #if BLOCK_SCALED
-// The scales of the row that this lane answers for in a block-scaled instruction.
+// The scales of the row that this lane supplies to a block-scaled instruction.
 INLINE uint32_t instruction_scales(const Packed *packed) {
     return lane_part() % 2 ? packed->scales[1] : packed->scales[0];
 }
 #endif
 
 #ifdef ACTIVATIONS_BF16
-// A run's weights over INTEGER_UNIT, exactly.
+// A run's weights divided by INTEGER_UNIT, exactly.
 INLINE Quad run_values(const Packed *packed, int block, int run) {
     const uint32_t *words = packed->words + (block * BLOCK_RUNS + run) * CODE_BITS / 8;
     Quad values;

@@ -1,5 +1,5 @@
-// Activations on their way into a product. The weights' header says which go together: share 4h + t of a tile is four
-// columns from 32h + t LANE_COLUMNS, and four from PAIR_DISTANCE beyond.
+// Loads a matmul's activations in shares of 8. The weights' header says which go together: share 4h + t of a tile is
+// four columns from 32h + t LANE_COLUMNS, and four from PAIR_DISTANCE beyond.
 #pragma once
 
 enum { TILE_SHARES = 8 };
@@ -28,7 +28,7 @@ INLINE float sum_of_squares(Share share) {
 
 INLINE Share multiply_shares(Share a, Share b) { return (Share){a.first * b.first, a.second * b.second}; }
 
-// By a block of ROW_THREADS. `sums` has room for each warp's.
+// A row's sum of squares. A whole block of ROW_THREADS must call it. `sums` holds a float for each warp.
 INLINE float row_squares(float *sums, const float *row, int width) {
     float sum = 0;
     for (int index = thread_index(); index < divide_up(width, TILE_COLUMNS) * TILE_SHARES; index += ROW_THREADS)

@@ -1,5 +1,4 @@
-// The sizes and addresses of weights that lie in whole tiles: on NVIDIA the `tile` layout, and on AMD that of
-// amd_layout.py.
+// Sizes and addresses of weights stored in whole tiles: the `tile` layout on NVIDIA, and amd_layout.py's on AMD.
 #pragma once
 
 #if defined(FORMAT_MXFP6)
@@ -23,7 +22,7 @@ enum {
 };
 enum { WHOLE_TILES = true, WHOLE_COLUMNS = HAS_TILES, E4M3_EXPONENT = -120 };
 
-// NVFP4's is an E4M3. An E8M0 is an exponent field, but for code 0, which is the subnormal number 2^-127.
+// Decodes a block scale: an E4M3 for NVFP4, otherwise an E8M0, an exponent field whose code 0 is the subnormal 2^-127.
 INLINE float scale_value(uint32_t code) {
     if (TILE_BLOCKS == 4)
         return from_bits(code << 20) * exact_power(-E4M3_EXPONENT);
