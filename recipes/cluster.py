@@ -26,17 +26,17 @@ from mxtile.system.errors import MxtileError
 CONNECT_SECONDS = 10.0
 POLL_SECONDS = 2.0
 DESERTED_SECONDS = 600.0
-"""How long a cluster may be without workers. Those of a batch system take minutes to start."""
+"""How long a cluster may be without workers. A batch system's workers take minutes to start."""
 TASKS_PER_THREAD, MOST_TASKS = 2, 256
 
 log = logging.getLogger(__name__)
 
 
-class _Sealed:
+class _Opaque:
     """Hides a value from Dask, which would look for tasks in it, and hand over arrays that are not aligned.
 
     Its arrays travel beside the pickle. Copying a wide matrix's moments into one would hold the GIL for seconds, and
-    neither Ctrl-C nor the scheduler would be heard.
+    so block both Ctrl-C and the scheduler's messages.
     """
 
     def __init__(self, value: Any, packed: tuple[bytes, list[Bytes]] | None = None) -> None:
@@ -48,7 +48,7 @@ class _Sealed:
         return data, [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Sealed, (None, self._packed or self._pack())
+        return _Opaque, (None, self._packed or self._pack())
 
     def open(self) -> Any:
         with _lock:
@@ -58,14 +58,14 @@ class _Sealed:
         return self._value
 
 
-class _UnfitError(Exception):
+class _ToolchainMismatchError(Exception):
     pass
 
 
 _lock = threading.RLock()
 _blas = cache(ThreadpoolController)
 _running: list[Any] = []
-"""A limit for each task in this process. The first knows how BLAS was set before."""
+"""A BLAS thread limit for each running task in this process. The first remembers the original setting."""
 
 
 @contextmanager
@@ -85,17 +85,17 @@ def _differences(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str:
     )
 
 
-def _call(wanted: _Sealed, function: _Sealed, *arguments: _Sealed) -> _Sealed:
-    """On a worker, which may have joined since the cluster was checked."""
+def _call(wanted: _Opaque, function: _Opaque, *arguments: _Opaque) -> _Opaque:
+    """Runs a task on a worker, checking its toolchain first since it may have joined after the cluster's check."""
     if differences := _differences(toolchain(), wanted.open()):
-        raise _UnfitError(differences)
+        raise _ToolchainMismatchError(differences)
     with _single_blas_thread():
-        return _Sealed(function.open()(*(argument.open() for argument in arguments)))
+        return _Opaque(function.open()(*(argument.open() for argument in arguments)))
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Dask's client logs tracebacks and tables for what is reported here in a line."""
+    """Silences Dask's client, which logs tracebacks and tables for errors that are reported here in one line."""
     import dask.config
 
     logger = logging.getLogger("distributed")
@@ -119,7 +119,7 @@ class _Remote(Generic[Result]):
 
 
 class Cluster(Workers):
-    """Its own threads do what has to stay on this machine."""
+    """`Workers` that send `spread` tasks to Dask. Local threads do the work that has to stay on this machine."""
 
     grain = 8
 
@@ -158,7 +158,7 @@ class Cluster(Workers):
         super().close()
         self._stack.close()
 
-    def _unfit(self, worker: str, differences: str) -> MxtileError:
+    def _mismatch(self, worker: str, differences: str) -> MxtileError:
         return MxtileError(
             f"{worker} of the cluster at {self._address} could give other bytes than this machine: {differences}. "
             "Install the same versions everywhere, and run this command on a CPU like the workers'"
@@ -173,14 +173,14 @@ class Cluster(Workers):
         except (ImportError, AttributeError, pickle.UnpicklingError) as error:
             raise lacking("the scheduler") from error
         for worker, found in self._client.run(toolchain, on_error="return").items():
-            if isinstance(found, OSError):  # It has just left.
+            if isinstance(found, OSError):  # The worker has just left the cluster.
                 continue
             if isinstance(found, MxtileError):
                 raise MxtileError(f"worker {worker} of the cluster at {self._address}: {found}")
             if isinstance(found, Exception):
                 raise lacking(f"worker {worker}") from found
             if differences := _differences(found, self._wanted):
-                raise self._unfit(f"worker {worker}", differences)
+                raise self._mismatch(f"worker {worker}", differences)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -188,8 +188,8 @@ class Cluster(Workers):
 
         try:
             yield
-        except _UnfitError as error:
-            raise self._unfit("a worker", str(error)) from error
+        except _ToolchainMismatchError as error:
+            raise self._mismatch("a worker", str(error)) from error
         except KilledWorker as error:
             raise MxtileError(
                 f"one task killed several workers of the cluster at {self._address}. They may lack memory, or mxtile; "
@@ -229,9 +229,9 @@ class Cluster(Workers):
 
     def spread(self, function: Callable[..., Result], *arguments: Any) -> Task[Result]:
         sent = [
-            a.future if isinstance(a, _Remote) else _Sealed(a.make() if isinstance(a, Here) else a) for a in arguments
+            a.future if isinstance(a, _Remote) else _Opaque(a.make() if isinstance(a, Here) else a) for a in arguments
         ]
         with self._explained():
             return _Remote(
-                self, self._client.submit(_call, _Sealed(self._wanted), _Sealed(function), *sent, pure=False)
+                self, self._client.submit(_call, _Opaque(self._wanted), _Opaque(function), *sent, pure=False)
             )

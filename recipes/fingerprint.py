@@ -29,14 +29,14 @@ def digest(parts: Iterable[bytes | memoryview]) -> str:
 
 
 def _code() -> str:
-    """A version number would not tell two commits apart."""
+    """A digest of mxtile's source code. A version number would not tell two commits apart."""
     found = (path for layer in LAYERS for path in (PACKAGE / layer).rglob("*") if path.suffix in (".py", ".c", ".h"))
     return digest(path.read_bytes() for path in sorted(found))[:12]
 
 
 @cache
 def toolchain() -> dict[str, str]:
-    """Last bits follow these, and so do the ties that numpy's sorts break."""
+    """The versions and CPU features that affect floating-point rounding, and how numpy's sorts break ties."""
     build = np.show_config(mode="dicts")
     blas = build["Build Dependencies"]["blas"]
     kernels = {found.get("architecture") for found in threadpool_info() if found["version"] == blas.get("version")}
@@ -51,7 +51,7 @@ def toolchain() -> dict[str, str]:
 
 
 def model_digest(model: ModelFile, workers: Workers, progress: Progress) -> str:
-    """Of its contents, which it reads. Paths and dates do not count, so a fresh download is the same model."""
+    """Hashes the model's metadata and weights. Paths and dates do not count, so a fresh download matches."""
 
     def of_rows(job: tuple[Tensor, tuple[int, int]]) -> tuple[str, bytes]:
         tensor, rows = job

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def report_duration(job: Job, threads: int) -> None:
-    """Comes before the weights are downloaded, while stopping costs nothing."""
+    """Logs calibration's estimated duration. Called before the download, while stopping costs nothing."""
     if job.texts and (tensors := job.mixing.calibrated()):
         seconds = calibration_seconds(job.mixing.model, tensors, job.texts, threads)
         log.info(

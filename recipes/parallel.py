@@ -18,12 +18,12 @@ _own = threading.local()
 
 
 def stop_flag() -> bytearray | None:
-    """On a thread of `Workers`, the byte that is set once nobody waits for its work any more."""
+    """The calling `Workers` thread's cancellation byte, set once its work is abandoned. None on other threads."""
     return getattr(_own, "flag", None)
 
 
 def stop_point() -> None:
-    """Long work calls this every few tenths of a second, so that Ctrl-C need not wait for it."""
+    """Raises if the work was cancelled. Long tasks call it every few tenths of a second, so Ctrl-C is prompt."""
     if (flag := stop_flag()) and flag[0]:
         raise CancelledError
 
@@ -34,7 +34,7 @@ class Task(Protocol[Result_co]):
 
 @dataclass(frozen=True)
 class Here:
-    """An argument of `Workers.spread` that only this process can make, as by reading a file."""
+    """A lazy argument of `Workers.spread` that only this process can compute, for example by reading a file."""
 
     make: Callable[[], object]
 
@@ -47,7 +47,7 @@ def _ready(argument: object) -> object:
 
 class Workers:
     grain = 1
-    """How many slices are worth one task of `spread`."""
+    """How many slices of rows go into one task of `spread`."""
 
     def __init__(self, threads: int) -> None:
         self.threads, self._flag = threads, bytearray(1)
@@ -60,16 +60,16 @@ class Workers:
         self.close()
 
     def close(self) -> None:
-        """Gives up all work, and returns when no thread is at any."""
+        """Cancels all work, and returns once every thread has stopped."""
         self._flag[0] = 1
         self._executor.shutdown(cancel_futures=True)
 
     def ahead(self) -> int:
-        """How many tasks of `spread` it takes to keep everyone busy."""
+        """How many `spread` tasks must be in flight to keep all workers busy."""
         return AHEAD_PER_THREAD * self.threads
 
     def spread(self, function: Callable[..., Result], *arguments: Any) -> Task[Result]:
-        """Starts a call that could run on any machine: a module's function, of plain data.
+        """Starts a call that could run on any machine: a module-level function with picklable arguments.
 
         An argument may also be a `Here`, or an earlier task, which stands for its result. Tasks start in order, so
         they cannot block each other.
@@ -77,15 +77,15 @@ class Workers:
         return self._executor.submit(lambda: function(*map(_ready, arguments)))
 
     def leading(self, tasks: Iterable[Item]) -> Iterator[Item]:
-        """Draws on what starts tasks of `spread`, some way ahead of the reader."""
+        """Prefetches from an iterable that starts `spread` tasks, so that they run ahead of the consumer."""
         return _leading(tasks, self.ahead)
 
     def submit(self, work: Callable[[], Result]) -> Task[Result]:
-        """This and the two below always stay in this process."""
+        """Starts a call on a local thread. Like `map` and `run`, it never leaves this process."""
         return self._executor.submit(work)
 
     def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """Like the built-in, a few items ahead of the reader. `items` may draw on another `map` of the same workers."""
+        """A parallel `map`, a few items ahead of the consumer. `items` may come from another `map` of these workers."""
         started = (self._executor.submit(work, item) for item in items)
         return (task.result() for task in _leading(started, lambda: AHEAD_PER_THREAD * self.threads))
 

@@ -49,7 +49,7 @@ class Quantized(Written):
 
 def _assignment(job: Job, calibrated: Calibrated | None) -> Assignment:
     def measured(name: str, format: Format) -> float:
-        """A tensor that calibration left alone is the source's own, or a draft head's, which changes no output."""
+        """The measured KL divergence. 0 for a tensor kept from the source, or a draft head's: no output changes."""
         assert calibrated
         return prepared.divergence if (prepared := calibrated.prepared.get((name, format.name))) else 0.0
 
@@ -63,7 +63,7 @@ def _assignment(job: Job, calibrated: Calibrated | None) -> Assignment:
 def _write(
     job: Job, plan: Plan, encoder: Encoder, file: BinaryIO | None, workers: Workers, progress: Progress
 ) -> Written:
-    """The result's changes are those of the layout alone. A dry run has no `file`."""
+    """Writes the file. The result lists only the changes that the layout caused. A dry run has no `file`."""
     data, output = encoder.data(workers, progress), job.output
     if job.mixing.layout == "ggml":
         with spooled(plan, data, output) if file else foreseen(plan, output) as staged:
@@ -91,10 +91,10 @@ def _changes(plan: Plan, encoder: Encoder, by_layout: Mapping[str, Change]) -> d
 
 @contextmanager
 def _output(request: Request, job: Job, used: Sequence[Path]) -> Iterator[BinaryIO]:
-    """Its lock also keeps other runs away from the saved work.
+    """Opens and locks the output file. The lock also keeps other runs away from the saved work.
 
-    The folders that are in `used` by then go while the lock is held, but only when nothing is left to keep the output
-    from getting its name.
+    On exit the resume folders in `used` are deleted under the lock, but only once nothing can prevent the output
+    from being renamed into place.
     """
     room = needed_room(job)
     with ExitStack() as afterwards, whole_file(job.output, room, force=request.force, inputs=job.inputs) as file:
@@ -112,7 +112,7 @@ def quantize(
 ) -> Quantized:
     """`options` are the other fields of a `Request`.
 
-    A dry run gives the same result, but for the errors and for formats that are chosen by them.
+    A dry run gives the same result, except for the rounding errors and the formats chosen from them.
     """
     request = Request(source, output, **options)
     job, calibrated, file, cluster = prepare(request), None, None, None

@@ -13,7 +13,7 @@ class Change:
 
     source_format: str
     source_bytes: int | None
-    """Known for a GGUF that is repacked."""
+    """The size in the source, known only when a GGUF is repacked."""
     note: str
     """Why it is not stored as asked, and what it lost."""
     exact: bool
@@ -32,7 +32,7 @@ class Written:
     bytes: int
     tensors: Sequence[TensorInfo]
     changes: Mapping[str, Change]
-    """By name; a sibling that is new has none."""
+    """Keyed by tensor name. A newly added scale tensor has no entry."""
     obstacles: Mapping[str, str | None] = field(kw_only=True)
     """For `mxtile`, `llama.cpp` and `ollama`, why it would refuse the file or compute something else, if it would."""
 

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 class Model:
     file: ModelFile
     program: Program
-    """With the weights as the file stores them."""
+    """The forward pass, with the weights as the file stores them."""
     trained_context: int
 
     @classmethod
@@ -45,7 +45,7 @@ class Model:
         return cls(file, build_program(file), trained_context(file))
 
     def context_size(self, asked: int | None, prompt: int, reply: int | None, *, is_streamed: bool = False) -> int:
-        """`asked`, where 0 means the trained context; by default what prompt and reply need, up to the trained."""
+        """The context size: `asked` (0 means the trained one), or by default prompt plus reply, up to the trained."""
         room = REPLY_ROOM
         if is_streamed:  # The cache of experts has better use for the memory.
             room = min(room, max(room // 16, memory_bytes() // 8 // max(1, self.program.cache_bytes(1))))
@@ -59,7 +59,7 @@ class Model:
         return bool(self.file.draft_tensors)
 
     def _is_oversized(self) -> bool:
-        """Says so, if it is."""
+        """Warns and returns True if the weights exceed the available memory."""
         if (size := loaded_bytes(self.file, exact=False)) <= (memory := memory_bytes()):
             return False
         can_stream = not why_not_streamable(self.file, self.program)
@@ -82,7 +82,7 @@ class Model:
         draft: bool = False,
         streaming: Streaming | None = None,
     ) -> Context:
-        """Weights of a type that has no kernels are converted first: quickly and closely, unless `exact`."""
+        """Opens an engine. Weights of a type without kernels are converted first: to Q8_0, or to F32 if `exact`."""
         path, size = self.file.path, limits.context
         if size > self.trained_context:
             log.warning("%s was trained on a context of %d tokens, not %d", path, self.trained_context, size)

@@ -1,4 +1,4 @@
-"""Opens a checkpoint as the same kind of thing as a GGUF: llama.cpp's keys, and tensors under its names."""
+"""Opens a checkpoint as a `ModelFile`, like a GGUF: with llama.cpp's keys and tensor names."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Stands a format that has kernels in for those that have none, such as llama.cpp's K-quants."""
+"""Converts formats that have no kernels, such as llama.cpp's K-quants, to one that has."""
 
 import logging
 import math

@@ -1,1 +1,1 @@
-"""Rounding that looks at what the model does with each weight."""
+"""Calibrated rounding, guided by the model's activations and gradients on sample text."""

@@ -1,4 +1,4 @@
-"""The activations and their slopes."""
+"""Activation functions and their derivatives."""
 
 import math
 
@@ -20,7 +20,7 @@ def sigmoid(x: Floats) -> Floats:
 
 
 def activate(activation: Activation, x: Floats) -> tuple[Floats, Floats]:
-    """The values and the slopes. It may overwrite `x`."""
+    """Returns the activation's values and derivatives. May overwrite `x`."""
     if activation == "gelu":
         cubic = np.square(x) * GELU_CUBIC
         share = sigmoid(x * (GELU_LINEAR + cubic))

@@ -6,12 +6,12 @@ from mxtile.formats.arrays import Floats
 from mxtile.native.ops import Attention
 
 QUERIES = 64
-"""Taken at a time, each lot with only the keys up to its end."""
+"""Queries per chunk. Each chunk attends only to the keys up to its end."""
 NEGLIGIBLE = -40.0
 """A lower score is raised to this, which keeps subnormal numbers, and their slowness, out of the products."""
 
 
-def _turn_back(op: Attention, heads: Floats) -> None:
+def _undo_rope(op: Attention, heads: Floats) -> None:
     """Undoes RoPE on [position, head, size], in place."""
     pairs = len(op.rope.frequencies)
     angles = np.arange(len(heads), dtype=np.float32)[:, None, None] * op.rope.frequencies.astype(np.float32)
@@ -22,11 +22,11 @@ def _turn_back(op: Attention, heads: Floats) -> None:
 
 
 def attention_gradients(op: Attention, query: Floats, key: Floats, value: Floats, out: Floats) -> list[Floats]:
-    """For one text, from the gradient `out`. `query` and `key` are already turned, and the results are not."""
+    """Q, K and V gradients of one sequence, given that of `out`. Inputs are after RoPE, and results before it."""
     length, group, size = len(query), op.heads // op.kv_heads, op.head_size
 
     def by_key_head(rows: Floats) -> Floats:
-        """[key head, position and query head, size]."""
+        """Regroups the rows as [KV head, position x query head, head size]."""
         return np.ascontiguousarray(rows.reshape(length, op.kv_heads, -1).swapaxes(0, 1)).reshape(op.kv_heads, -1, size)
 
     q, k, v, d_out = by_key_head(query * np.float32(op.scale)), by_key_head(key), by_key_head(value), by_key_head(out)
@@ -49,5 +49,5 @@ def attention_gradients(op: Attention, query: Floats, key: Floats, value: Floats
     d_q *= op.scale
     results = [d.reshape(op.kv_heads, length, -1).swapaxes(0, 1).reshape(length, -1, size) for d in (d_q, d_k, d_v)]
     for turned in results[:2]:
-        _turn_back(op, turned)
+        _undo_rope(op, turned)
     return [result.reshape(length, -1) for result in results]

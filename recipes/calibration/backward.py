@@ -1,6 +1,6 @@
-"""Takes a gradient back through one stage, and shows each matrix's inputs and output gradients to an observer.
+"""Backpropagates through one stage, and shows each matrix's inputs and output gradients to an observer.
 
-The engine does the products, and numpy what lies between them.
+The engine does the matmuls, and numpy the ops between them.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -39,10 +39,10 @@ class Observer(Protocol):
         """These matrices read `inputs`, and their outputs have these gradients."""
 
     def expert_output(self, weight: Weight, expert: int, inputs: Floats, gradient: Floats) -> None:
-        """As `product`, for an expert whose outputs go where the other experts' do."""
+        """Like `product`, for an expert's down projection, whose output is summed with the other experts'."""
 
     def experts_output(self, weight: Weight, gradient: Floats) -> None:
-        """The gradient of the sum of those."""
+        """Observes the gradient of the experts' summed output."""
 
     def lookup(self, table: Weight, gradient: Floats) -> None: ...
 
@@ -65,7 +65,7 @@ def probe_logits(logits: Floats, random: np.random.Generator) -> Floats:
 
 @dataclass(frozen=True)
 class _Gate:
-    """activation(gate) x up, and its slopes."""
+    """activation(gate) x up, and its derivatives with respect to gate and up."""
 
     value: Floats
     by_gate: Floats
@@ -73,7 +73,7 @@ class _Gate:
 
     @classmethod
     def of(cls, gate: Floats, up: Floats, activation: Activation) -> "_Gate":
-        """Overwrites both."""
+        """Overwrites `gate` and `up`."""
         value, slope = activate(activation, gate)
         slope *= up
         return cls(np.multiply(up, value, out=up), slope, value)
@@ -81,7 +81,7 @@ class _Gate:
 
 @dataclass
 class Backward:
-    """For one batch of texts in one stage."""
+    """The backward pass of one batch of sequences through one stage."""
 
     runner: Runner
     transposes: Mapping[tuple[str, int], Weight]
@@ -91,7 +91,7 @@ class Backward:
     _gates: dict[Gated, _Gate] = field(default_factory=dict)
 
     def through(self, stage: Stage, stream: Floats, after: Floats | Callable[[Floats], Floats]) -> Floats:
-        """The gradient of `stream`, the stage's input. `after` is that of its output, or makes it from the logits."""
+        """The gradient of the stage's input `stream`. `after` is the output's gradient, or computes it from logits."""
         self._values[stage.stream] = stream
         for op in stage.ops:
             if stage.stream not in op.writes:
@@ -134,13 +134,13 @@ class Backward:
         self.observer.product(weights, expert, rows, gradients)
         return self._back(weights, expert, gradients)
 
-    def _ungate(self, op: Gated | Experts, expert: int, rows: Floats, gate: _Gate, gradient: Floats) -> Floats:
+    def _gate_backward(self, op: Gated | Experts, expert: int, rows: Floats, gate: _Gate, gradient: Floats) -> Floats:
         slopes = [np.multiply(slope, gradient, out=slope) for slope in (gate.by_gate, gate.by_up)]
         return self._product((op.gate, op.up), expert, rows, slopes)
 
     @singledispatchmethod
     def _backward(self, op: Op) -> None:
-        """Adds to the gradients of what the op reads, given those of what it writes."""
+        """Accumulates the gradients of the op's inputs, given the gradients of its outputs."""
         raise MxtileError(f"calibration has no gradient for this model's {op.kind} op. Use --calibration none")
 
     @_backward.register
@@ -162,7 +162,9 @@ class Backward:
 
     @_backward.register
     def _gated(self, op: Gated) -> None:
-        self._add(op.source, self._ungate(op, 0, self._values[op.source], self._gates.pop(op), self._gradients[op.out]))
+        self._add(
+            op.source, self._gate_backward(op, 0, self._values[op.source], self._gates.pop(op), self._gradients[op.out])
+        )
 
     @_backward.register
     def _gate_rows(self, op: Gate) -> None:
@@ -186,14 +188,14 @@ class Backward:
 
     @_backward.register
     def _attention(self, op: Attention) -> None:
-        self._text_by_text(partial(attention_gradients, op), op.reads, op.out)
+        self._per_sequence(partial(attention_gradients, op), op.reads, op.out)
 
     @_backward.register
     def _delta_net(self, op: DeltaNet) -> None:
-        self._text_by_text(partial(delta_net_gradients, op), op.reads, op.out)
+        self._per_sequence(partial(delta_net_gradients, op), op.reads, op.out)
 
-    def _text_by_text(self, back: Callable[..., Sequence[Floats]], inputs: Sequence[Buffer], out: Buffer) -> None:
-        """`back` gives the gradients of one text's `inputs`, from their values and the gradient of `out`."""
+    def _per_sequence(self, back: Callable[..., Sequence[Floats]], inputs: Sequence[Buffer], out: Buffer) -> None:
+        """`back` gives the gradients of one sequence's `inputs`, from their values and the gradient of `out`."""
         arrays = *(self._values[buffer] for buffer in inputs), self._gradients[out]
         texts = zip(*(array.reshape(-1, self.runner.length, array.shape[1]) for array in arrays), strict=True)
         for buffer, parts in zip(inputs, zip(*(back(*text) for text in texts), strict=True), strict=True):
@@ -215,7 +217,7 @@ class Backward:
             by_inner = self._back([op.down], expert, [gradient])
             by_share[tokens, ranks] = np.vecdot(by_inner, gate.value)
             self.observer.expert_output(op.down, expert, gate.value, np.multiply(gradient, share, out=gradient))
-            by_source[tokens] += self._ungate(op, expert, rows, gate, np.multiply(by_inner, share, out=by_inner))
+            by_source[tokens] += self._gate_backward(op, expert, rows, gate, np.multiply(by_inner, share, out=by_inner))
         by_logit = np.zeros_like(logits)
         np.put_along_axis(by_logit, chosen, shares * (by_share - np.vecdot(by_share, shares)[:, None]), axis=1)
         self._add(op.router, by_logit)

@@ -1,4 +1,4 @@
-"""Runs several texts through a whole model a token at a time, with only a few of its layers in memory."""
+"""Decodes several sequences in one batch, a token at a time, with only a few of the model's layers in memory."""
 
 import mmap
 import os
@@ -23,10 +23,10 @@ from mxtile.system.output_file import scratch_file
 RESIDENT_BYTES = 256 << 20
 """Weights and caches that fit in this stay in memory."""
 WINDOW_BYTES = 32 << 20
-"""Larger ones leave it whenever so much has been used. They stay in the file cache, if that has the room."""
+"""A larger model's pages are released after every this many bytes. They stay in the page cache if it has room."""
 
 Step = Callable[[Sequence[int], int], Floats]
-"""From each text's token at a position to each text's logits, which last until the next call."""
+"""Maps each sequence's token at a position to its logits, which are valid until the next call."""
 
 
 def _whole_pages(size: int) -> int:
@@ -37,14 +37,14 @@ def _whole_pages(size: int) -> int:
 def _on_disk(size: int, beside: Path) -> Iterator[mmap.mmap]:
     with scratch_file(beside, size) as file:
         file.truncate(size)
-        if hasattr(os, "posix_fallocate"):  # Or a full disk would be a bus error.
+        if hasattr(os, "posix_fallocate"):  # Otherwise a full disk would raise SIGBUS.
             os.posix_fallocate(file.fileno(), 0, size)
         yield mmap.mmap(file.fileno(), size)
 
 
 @contextmanager
 def batched_decode(program: Program, texts: int, length: int, threads: int, beside: Path) -> Iterator[Step]:
-    """Its logits are an engine's, bit for bit. A large model's caches go in a scratch file on the disk of `beside`."""
+    """Yields a step with an engine's exact logits. A large model's caches go in a scratch file on `beside`'s disk."""
     stages, limits = cut_into_stages(program), Limits(length, texts)
     ops = [op for stage in stages for op in stage.ops]
     buffers = {buffer: np.zeros((texts, buffer.width), np.float32) for buffer in program.operands(Buffer)}

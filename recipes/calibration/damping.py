@@ -1,4 +1,4 @@
-"""From measured moments to metrics that also hold on other text.
+"""Damps measured second moments (Hessians) into error metrics that generalize to other text.
 
 The fewer tokens there were for each channel, the more of the diagonal is added, and the less errors are fed forward.
 """
@@ -11,18 +11,18 @@ from mxtile.formats.arrays import Floats
 from mxtile.recipes.calibration.metric import Metric, diagonal_metric, full_metric
 
 DEAD = 1e-10
-"""Of the median: a channel below this was never active."""
+"""A channel whose second moment is below this fraction of the median was never active."""
 RETRY_FACTOR = 10
 
 
 @dataclass(frozen=True)
 class Damping:
     own: float
-    """The share of each diagonal entry that is added to it."""
+    """The fraction of each diagonal entry that is added to that entry."""
     median: float
-    """The share of their median. The mean would follow a few huge channels."""
+    """The fraction of the diagonal's median that is added. The mean would follow a few huge channels."""
     scarcity: float
-    """Both grow by this times channels / tokens."""
+    """Both fractions grow by this times channels / tokens."""
 
 
 INPUTS = Damping(0.05, 0.04, 0.3)
@@ -33,14 +33,14 @@ OUTPUTS = Damping(0.45, 0.15, 1.0)
 class Damped:
     metric: Metric
     unit: float
-    """What a cost of 1 under the metric is under the moments."""
+    """The factor that converts a cost under the metric into a cost under the moments."""
     dead_channels: int = 0
     singular: bool = False
-    """Whether the moments were unusable, and gave way to their diagonal or to equal weights."""
+    """Whether the moments were unusable, and were replaced by their diagonal or by equal weights."""
 
 
 def diagonal_prior(channels: int, importance: Floats | None = None) -> Metric:
-    """Without moments. `importance` has a mean of 1."""
+    """The metric to use when no moments were measured. `importance` has a mean of 1."""
     if importance is None:
         return diagonal_metric(np.ones(channels, np.float32))
     return diagonal_metric(importance + np.float32(INPUTS.median * np.median(importance[importance > 0])))

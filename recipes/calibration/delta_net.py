@@ -14,7 +14,7 @@ from mxtile.recipes.calibration.activations import LOWEST_EXPONENT, activate, si
 
 
 def _head(q: Floats, k: Floats, v: Floats, log_decay: Floats, rate: Floats, d_out: Floats) -> tuple[Floats, ...]:
-    """The gradients of the first five."""
+    """One head's gradients with respect to `q`, `k`, `v`, `log_decay` and `rate`."""
     total, rate = np.cumsum(log_decay, dtype=np.float64), rate[:, None]
     logs = np.tril(total[:, None] - total).astype(np.float32)
     decays = np.tril(np.where(logs > LOWEST_EXPONENT, np.exp(np.maximum(logs, LOWEST_EXPONENT)), np.float32(0)))
@@ -36,7 +36,7 @@ def _head(q: Floats, k: Floats, v: Floats, log_decay: Floats, rate: Floats, d_ou
 
 
 def delta_net_gradients(op: DeltaNet, source: Floats, decay: Floats, rate: Floats, out: Floats) -> list[Floats]:
-    """For one text, from the gradient `out`."""
+    """The gradients of `source`, `decay` and `rate` for one sequence, given the output's gradient `out`."""
     length, heads, first_value = len(source), op.key_heads, op.source.width - op.out.width
     delays = list(enumerate(op.taps[::-1][:length]))
     convolved = np.zeros_like(source)

@@ -15,10 +15,10 @@ from mxtile.recipes.planning.plan import PlannedTensor
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
 
-# What writing a token, taking one back and rounding a weight cost, in products of the forward sweep.
+# The cost of generating a token, backpropagating one and rounding a weight, in the forward sweep's multiply-adds.
 WRITING_COST, BACKWARD_COST, ROUNDING_COST = 2.0, 3.0, 3000
 SHARE_OF_BLAS = 0.8
-"""Calibration does about so many of those products in the time that BLAS takes for one in F32."""
+"""Calibration's multiply-add rate as a rough fraction of BLAS's in F32."""
 PROBE_SIZE, PROBE_ROUNDS = 384, 24
 
 
@@ -30,7 +30,7 @@ def _products_per_token(model: ModelFile) -> float:
 
 
 def _blas_rate(threads: int) -> float:
-    """F32 products in a second, on all the threads together."""
+    """Measures F32 multiply-adds per second, on all the threads together."""
     matrix, other = np.ones((2, PROBE_SIZE, PROBE_SIZE), np.float32)
 
     def multiply(thread: int) -> None:
@@ -44,7 +44,7 @@ def _blas_rate(threads: int) -> float:
 
 
 def calibration_seconds(model: ModelFile, tensors: Sequence[PlannedTensor], texts: Texts, threads: int) -> float:
-    """`tensors` has each once for every format that it is rounded in. No weights are read."""
+    """Estimates the duration without reading weights. `tensors` lists a tensor once per format it is rounded in."""
     passes = WRITING_COST * texts.own * texts.length + (1 + BACKWARD_COST) * texts.tokens
     cost = passes * _products_per_token(model) + ROUNDING_COST * sum(t.weights for t in tensors if t.is_rounded)
     return cost / (SHARE_OF_BLAS * _blas_rate(min(threads, BATCHES_PER_SUM)))

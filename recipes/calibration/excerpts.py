@@ -1,4 +1,4 @@
-"""Pieces from all over a file of text. Of a large one, nothing else is read."""
+"""Evenly spaced excerpts of a text file. The rest of a large file is not read."""
 
 import codecs
 import os
@@ -13,9 +13,9 @@ from mxtile.system.errors import MxtileError
 WHOLE_BYTES = 16 << 20
 """Up to this size a file is decoded whole, and so checked whole."""
 UNIT_BYTES = 4
-"""The longest that any encoding takes for a code point."""
+"""The most bytes that any encoding takes for a code point."""
 CHARACTER_BYTES = 2 * UNIT_BYTES
-"""At most: CRLF becomes one character."""
+"""The most bytes per decoded character, since CRLF becomes one character."""
 
 
 def spread(total: int, pieces: int, size: int) -> list[slice]:
@@ -23,7 +23,7 @@ def spread(total: int, pieces: int, size: int) -> list[slice]:
 
 
 def _excerpt(file: BinaryIO, start: int, size: int, encoding: str, path: Path) -> str:
-    """From the first whole character after `start`."""
+    """Decodes `size` characters, from the first whole character after byte `start`."""
     data = os.pread(file.fileno(), (size + 1) * CHARACTER_BYTES, start)
     for skipped in range(0, UNIT_BYTES, len(" ".encode(encoding))):
         try:
@@ -35,7 +35,7 @@ def _excerpt(file: BinaryIO, start: int, size: int, encoding: str, path: Path) -
 
 
 def read_excerpts(path: Path, pieces: int, size: int) -> str:
-    """So many evenly spaced pieces of `size` characters, joined; or the whole text, if that is no longer."""
+    """Joins `pieces` evenly spaced excerpts of `size` characters, or returns the whole text if that is no longer."""
     try:
         if path.is_file() and (total := path.stat().st_size) > max(WHOLE_BYTES, pieces * size * CHARACTER_BYTES):
             with path.open("rb") as file:

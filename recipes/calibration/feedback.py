@@ -1,4 +1,4 @@
-"""Rounds a matrix so that later weights make up for the errors of earlier ones, along its rows and down its columns."""
+"""Rounds a matrix with GPTQ-style error feedback, both along its rows and down its columns."""
 
 from dataclasses import dataclass
 
@@ -12,8 +12,8 @@ from mxtile.recipes.parallel import stop_point
 
 PATCH = 128
 """The C kernel feeds errors forward inside a square of this size, and matrix products do so between squares."""
-SKEW = 16
-"""Added to the length of a working array's rows, or a column of a patch would fall into one set of the cache."""
+ROW_PADDING = 16
+"""Row padding of the working arrays. Without it, a column of a patch would map to a single cache set."""
 _NO_FEEDBACK = np.zeros((PATCH, PATCH), np.float32)
 
 
@@ -23,8 +23,8 @@ class Fitted(Rounded):
     """The cost of the errors under the two metrics, in units of the squared weight scale."""
 
 
-def _put_back(transposed: Codes, down: NDArray[np.intp], across: NDArray[np.intp]) -> Codes:
-    """From [column][row] in the metrics' orders."""
+def _restore_order(transposed: Codes, down: NDArray[np.intp], across: NDArray[np.intp]) -> Codes:
+    """Converts [column][row] in the metrics' orders back to [row][column] in the original order."""
     return np.ascontiguousarray(transposed[np.argsort(across)].T[np.argsort(down)])
 
 
@@ -35,10 +35,10 @@ def round_with_feedback(
     (count, columns), block = values.shape, search.format.block
     rows = count + -count % STRIP
     assert outputs.feedback is None or rows == count
-    weights, errors = np.zeros((2, columns, rows + SKEW), np.float32)[..., :rows]
-    carried, offsets = np.zeros((2, PATCH, rows + SKEW), np.float32)[..., :rows]
-    codes = np.empty((columns, rows + SKEW), np.uint8)[:, :rows]
-    chosen = np.empty((columns // block, rows + SKEW), np.uint16)[:, :rows]
+    weights, errors = np.zeros((2, columns, rows + ROW_PADDING), np.float32)[..., :rows]
+    carried, offsets = np.zeros((2, PATCH, rows + ROW_PADDING), np.float32)[..., :rows]
+    codes = np.empty((columns, rows + ROW_PADDING), np.uint8)[:, :rows]
+    chosen = np.empty((columns // block, rows + ROW_PADDING), np.uint16)[:, :rows]
     losses = np.zeros(rows, np.float32)
     for top in range(0, count, PATCH):
         part = values[outputs.order[top : top + PATCH]].take(inputs.order, axis=1)
@@ -68,9 +68,9 @@ def round_with_feedback(
                 chosen=chosen[left // block :, down],
             )
             search.round_patch(patch)
-    scales = search.scale_codes.take(_put_back(chosen[:, :count], outputs.order, inputs.order[::block]))
+    scales = search.scale_codes.take(_restore_order(chosen[:, :count], outputs.order, inputs.order[::block]))
     loss = float(losses[:count].astype(np.float64) @ outputs.costs)
-    codes = _put_back(codes[:, :count], outputs.order, inputs.order)
+    codes = _restore_order(codes[:, :count], outputs.order, inputs.order)
     was_zero, is_zero = (~array.reshape(-1, block).any(axis=1) for array in (values, codes))
     squared_error = float(np.vecdot(errors, errors).sum(dtype=np.float64)) * weight_scale**2
     return Fitted(codes, scales, int(np.count_nonzero(is_zero & ~was_zero)), squared_error, loss)

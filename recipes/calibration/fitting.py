@@ -24,7 +24,7 @@ from mxtile.recipes.planning.plan import PlannedTensor
 from mxtile.recipes.rounding.matrices import Matrix, RoundingError, Rows, TooLargeError, search_for
 
 BORROWED_TOKENS = 128
-"""An expert's input moments get this many tokens' worth of those of all its layer's experts."""
+"""An expert's input moments are blended with this many tokens' worth of its layer's pooled moments."""
 SELDOM = 128
 """An expert with fewer tokens is reported, and takes the largest input scale of its layer."""
 
@@ -41,7 +41,7 @@ class _Run:
     singular: bool
 
 
-def _as_is(moments: Floats | None) -> Floats | None:
+def _identity(moments: Floats | None) -> Floats | None:
     return moments
 
 
@@ -52,7 +52,7 @@ def _damp_inputs(moments: Floats | None, tokens: int, columns: int, importance: 
 
 
 def _damp_outputs(moments: Floats, tokens: int, trace: float, rows: int) -> Damped:
-    """The unit is for moments whose trace, over all runs of rows, is 1."""
+    """Damps the output moments, with the unit normalized so that their trace over all runs of rows is 1."""
     damped = damp(moments, tokens, OUTPUTS, strip=STRIP)
     return Damped(damped.metric, damped.unit / trace if damped.unit else 1 / rows)
 
@@ -65,7 +65,7 @@ def _round(rows: Rows, weight_scale: float, along: Damped, down: Damped) -> _Run
 
 
 class _Metrics:
-    """Those of some matrices. Each is made once, and lasts until the next expert's turn."""
+    """The error metrics of a group of matrices. Each is computed once, and cached until the next expert starts."""
 
     def __init__(self, moments: Mapping[Side, Moments], importance: Mapping[str, Floats], workers: Workers) -> None:
         self._moments, self._importance, self._workers = moments, importance, workers
@@ -105,7 +105,7 @@ class _Metrics:
         side, block = self.side(name, expert) or Inputs((name,), expert, False), tensor.format.block
         if (side, block) not in self._inputs:
             if side not in self._read:
-                self._read[side] = self._workers.spread(_as_is, Here(partial(self._input_moments, name, expert)))
+                self._read[side] = self._workers.spread(_identity, Here(partial(self._input_moments, name, expert)))
             tokens = self.tokens(name, expert) + (BORROWED_TOKENS if name in self._pooled else 0)
             importance = self._importance[name][expert] if name in self._importance else None
             arguments = self._read[side], tokens, tensor.shape[-1], importance, block
@@ -126,7 +126,7 @@ class _Metrics:
 
     def start_expert(self, matrices: Sequence[Matrix]) -> None:
         self._inputs, self._outputs = {}, {k: task for k, task in self._outputs.items() if k[0].expert == ALL_EXPERTS}
-        # The widest metrics take longest, so at the outset they start first. They are needed last.
+        # The widest metrics take longest, so for the first expert they start first, though they are needed last.
         for matrix in matrices if matrices[0].expert else reversed(matrices):
             self.inputs(matrix)
         self._read = {}
@@ -155,7 +155,7 @@ class Fitter:
                     yield matrix, run, self._workers.spread(_round, read, weight_scale, metrics.inputs(matrix), down)
 
     def _begin(self, tensor: PlannedTensor, metrics: _Metrics, statistics: Statistics) -> Record:
-        """With all that is known before any rounding."""
+        """Creates the tensor's record, with all that is known before any rounding."""
         experts = range(as_matrices(tensor.shape)[0])
         counts = np.array([metrics.tokens(tensor.name, expert) for expert in experts])
         largest = np.array([statistics.largest[Outputs(tensor.name, expert)] for expert in experts])
@@ -171,7 +171,7 @@ class Fitter:
         )
 
     def _share(self, name: str, side: Inputs | None, statistics: Statistics) -> float:
-        """The part of its inputs' weights that a matrix's own gradients gave."""
+        """This matrix's share of the gradient weighting in input moments that several matrices may have in common."""
         if side is None:
             return 0.0
         each = {reader: statistics.sensitivities[Outputs(reader, side.expert)] for reader in side.names}
@@ -190,7 +190,7 @@ class Fitter:
     def fit(self, tensors: Sequence[PlannedTensor], statistics: Statistics, out: list[dict[str, Any]]) -> Iterator[int]:
         """Yields counts of weights as they are done, and leaves the fields of each tensor's `Record` in `out`.
 
-        A tensor may come several times, in different formats. One that is kept only gets input scales.
+        A tensor may come several times, in different formats. One whose codes are kept only gets input scales.
         """
         metrics = _Metrics(statistics.moments, self._importance, self._workers)
         metrics.pool({tensor.name for tensor in tensors})

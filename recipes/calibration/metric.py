@@ -1,4 +1,4 @@
-"""What errors cost along one side of a matrix, factored so that they can be fed forward in one sweep."""
+"""The cost of rounding errors along one axis of a matrix, factored for error feedback in one sweep."""
 
 from dataclasses import dataclass
 
@@ -47,7 +47,7 @@ def _factor_in_place(matrix: Floats, strip: int) -> Floats:
 
 
 def by_importance(importance: Floats, block: int) -> NDArray[np.intp]:
-    """The most important block first, and in each its most important entry, since the last cannot be made up for."""
+    """Orders blocks, and entries in each, by falling importance, since the last errors cannot be compensated."""
     blocks = importance.reshape(-1, block)
     order = np.argsort(-blocks.sum(axis=1), kind="stable")
     return np.asarray(order[:, None] * block + np.argsort(-blocks[order], axis=1, kind="stable")).ravel()
@@ -58,7 +58,7 @@ def diagonal_metric(importance: Floats) -> Metric:
 
 
 def full_metric(moments: Floats, unit: float, added: Floats, *, block: int = 1, strip: int = 1) -> Metric:
-    """For `moments` / `unit` with `added` on the diagonal. Raises LinAlgError unless that is positive definite.
+    """Factors `moments` / `unit` plus `added` on the diagonal. Raises LinAlgError unless that is positive definite.
 
     The order keeps each `block` together, and no error is fed forward inside a `strip`.
     """

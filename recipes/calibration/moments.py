@@ -14,14 +14,14 @@ from mxtile.formats.arrays import Floats
 from mxtile.native.operands import Weight
 
 TEMPER = 0.7
-"""Tokens' weights are raised to this power, or a few tokens would be all that counts."""
+"""Per-token weights are raised to this power, so that a few tokens do not dominate."""
 MOST_ROWS, ROW_MULTIPLE = 640, 64
-"""G is kept for runs of at most so many rows, so its cost grows no faster than the matrix."""
+"""G is block diagonal, with runs of at most `MOST_ROWS` rows, so its cost grows no faster than the matrix."""
 ALL_EXPERTS = -1
 
 
 def row_runs(rows: int) -> list[slice]:
-    """Runs of nearly equal length that every layout can pack by themselves."""
+    """Splits rows into runs of nearly equal length, each of which every layout can pack independently."""
     runs = -(-rows // MOST_ROWS)
     step = -(-rows // (runs * ROW_MULTIPLE)) * ROW_MULTIPLE
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
@@ -29,10 +29,10 @@ def row_runs(rows: int) -> list[slice]:
 
 class Inputs(NamedTuple):
     names: tuple[str, ...]
-    """The matrices that read them."""
+    """The matrices that read these inputs."""
     expert: int
     common: bool
-    """Whether every expert's inputs are of the same kind."""
+    """Whether all experts read the same input space, so that their moments can be pooled."""
 
 
 class Outputs(NamedTuple):
@@ -48,23 +48,23 @@ def _squares(rows: Floats) -> Floats:
 
 
 def _tempered(weights: Floats) -> Floats:
-    """With the same sum."""
-    softened = weights**TEMPER
-    return np.asarray(softened * (weights.sum() / max(softened.sum(), np.finfo(np.float32).tiny)))
+    """Raises the weights to the power `TEMPER`, and rescales them to their original sum."""
+    powered = weights**TEMPER
+    return np.asarray(powered * (weights.sum() / max(powered.sum(), np.finfo(np.float32).tiny)))
 
 
 def _directions(gradient: Floats, squares: Floats) -> Floats:
-    """Rows whose squared sizes are the tempered ones."""
+    """Rescales the gradient's rows so that their squared norms are the tempered `squares`."""
     factors = np.divide(_tempered(squares), squares, out=np.zeros_like(squares), where=squares > 0)
     return np.asarray(gradient * np.sqrt(factors)[:, None])
 
 
 @dataclass
 class Sample:
-    """What one batch showed. An `Observer`."""
+    """An `Observer` that collects one batch's inputs and gradients."""
 
     wanted: Collection[str]
-    """The matrices to keep anything for."""
+    """The names of the matrices to collect statistics for."""
     with_outputs: bool = True
     rows: dict[Side, Floats] = field(default_factory=dict)
     sensitivities: dict[Outputs, float] = field(default_factory=dict)
@@ -97,7 +97,7 @@ class Sample:
         self._keep_outputs(Outputs(weight.name, ALL_EXPERTS), gradient, _squares(gradient))
 
     def lookup(self, table: Weight, gradient: Floats) -> None:
-        """A table's row meets its gradient as a matrix's row meets an input, so a tied head's moments simply add."""
+        """An embedding's gradient plays the role of a matrix's input, so it adds to a tied head's input moments."""
         if table.name in self.wanted:
             squares = _squares(gradient)
             self.rows[Inputs((table.name,), 0, True)] = _directions(gradient, squares)

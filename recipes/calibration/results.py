@@ -1,4 +1,4 @@
-"""What calibration made of each tensor. It arrives as plain records, whether from this run or from an earlier one."""
+"""Calibration's results for each tensor, built from plain records of this run or of a resumed one."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from mxtile.recipes.rounding.matrices import Matrix, Prepared, RoundingError
 
 @dataclass
 class Fallbacks:
-    """By tensor, what calibration could not measure well."""
+    """What calibration could not measure well, by tensor name."""
 
     unreached_experts: dict[str, list[int]] = field(default_factory=dict)
     seldom_reached_experts: dict[str, list[int]] = field(default_factory=dict)
@@ -27,12 +27,12 @@ class Fallbacks:
 
 @dataclass
 class Record:
-    """One tensor in one format. Every field is fit for JSON."""
+    """The result for one tensor in one format. Every field is JSON-serializable."""
 
     name: str
     format: str
     spans: list[tuple[int, int]] = field(default_factory=list)
-    """Where the bytes after its header are saved, unless they are the source's."""
+    """Where the tensor's bytes after its header are saved. Empty if the source's are kept."""
     weight_scales: list[float] = field(default_factory=list)
     input_scales: list[float] = field(default_factory=list)
     error: tuple[float, float, int] = (0.0, 0.0, 0)
@@ -58,7 +58,7 @@ class Calibrated:
         self._tensors, self._saved = {(tensor.name, tensor.format.name): tensor for tensor in tensors}, saved
         self.folder = saved.folder
         self.prepared: dict[tuple[str, str], Prepared] = {}
-        """By the names of the tensor and the format."""
+        """Keyed by tensor name and format name."""
         self.too_large: set[tuple[str, str]] = set()
         self.fallbacks = Fallbacks()
 
@@ -71,7 +71,7 @@ class Calibrated:
         return Prepared(body, weight, inputs, RoundingError(*record.error), float(record.divergence))
 
     def take(self, fields: Iterable[Mapping[str, Any]]) -> None:
-        """Of a tensor's formats, the last gives its fallbacks."""
+        """Adds `Record`s, given as their fields. A tensor in several formats gets the last one's fallbacks."""
         records = [Record(**each) for each in fields]
         self.too_large |= {(record.name, record.format) for record in records if record.too_large}
         rounded = [record for record in records if not record.too_large]

@@ -1,9 +1,9 @@
-"""What a calibration has finished, kept in a folder beside its output so that a later run can go on from there.
+"""A calibration's finished work, kept in a folder beside its output so that a later run can resume.
 
 `results` only grows. `step` is replaced after each step. It holds the size and the CRC-32 of the results so far, other
 facts as JSON, the raw bytes of what the next step starts from, and last a CRC-32 of its own.
 
-Each job has a folder of its own, so that a run with other options never costs an earlier one its work.
+Each job has a folder of its own, so that a run with other options never overwrites an earlier one's work.
 """
 
 import errno
@@ -28,11 +28,11 @@ from mxtile.system.output_file import destination
 
 RESULTS, STEP, NEXT_STEP = FILES = "results", "step", "step.next"
 PIECE = 16 << 20
-"""No more is read or waited for at once, so that Ctrl-C is heard."""
+"""The most bytes read, written or synced at once, so that Ctrl-C responds promptly."""
 _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 
 Span = tuple[int, int]
-"""A start and a size in the results."""
+"""An offset and a size in the `results` file."""
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def _folder(output: Path, number: int) -> Path:
 
 
 def saved_folders(output: Path) -> list[Path]:
-    """Those that earlier runs have left for this output."""
+    """The resume folders that earlier runs have left for this output."""
     first = _folder(output, 1)
     found = first.parent.glob(glob.escape(first.name) + "*")
     named = (path for path in found if re.fullmatch(r"(\.\d+)?", path.name.removeprefix(first.name)))
@@ -69,7 +69,7 @@ def saved_bytes(folder: Path) -> int:
 
 @contextmanager
 def removing_saved(folder: Path) -> Iterator[None]:
-    """The work is gone when the block begins. The wait for its room comes when the block ends."""
+    """Deletes the saved work on entry. Waiting for its disk space to be freed is deferred to the exit."""
     with freed_aside(*(files := [folder / name for name in FILES])):
         for path in files:
             path.unlink(missing_ok=True)
@@ -78,8 +78,8 @@ def removing_saved(folder: Path) -> Iterator[None]:
         yield
 
 
-class _Checked:
-    """Appends to a file, and knows the CRC-32 of it all."""
+class _CrcWriter:
+    """Appends to a file, and keeps a running CRC-32 of its contents."""
 
     def __init__(self, file: BinaryIO, size: int = 0, checksum: int = 0) -> None:
         self.file, self.size, self.checksum, self._synced = file, size, checksum, size
@@ -103,7 +103,7 @@ class _Checked:
 
 
 def _checksum(file: BinaryIO, size: int) -> int | None:
-    """Of the file's start. None if it is shorter."""
+    """The CRC-32 of the file's first `size` bytes, or None if the file is shorter."""
     if not 0 <= size <= os.fstat(file.fileno()).st_size:
         return None
     checksum = 0
@@ -132,7 +132,7 @@ def _changes(head: Any, made_from: Mapping[str, str]) -> str:
 
 class SavedWork:
     def __init__(self, folder: Path, results: BinaryIO, made_from: Mapping[str, str]) -> None:
-        self.folder, self._results, self._made_from = folder, _Checked(results), made_from
+        self.folder, self._results, self._made_from = folder, _CrcWriter(results), made_from
 
     def append(self, data: bytes | memoryview) -> Span:
         start = self._results.size
@@ -143,12 +143,12 @@ class SavedWork:
         return read_exactly(self._results.file, start, size)
 
     def finish_step(self, facts: Mapping[str, Any], data: Iterable[Bytes]) -> None:
-        """Whenever the run or the machine stops, either this step or the one before is whole."""
+        """Saves a step atomically: after any crash, either this step or the one before is intact."""
         self._results.sync()
         results = self._results.size, self._results.checksum
         text = json.dumps({"made_from": self._made_from, "results": results, "facts": facts}).encode()
         with _open(self.folder / NEXT_STEP, os.O_CREAT | os.O_TRUNC) as file:
-            step = _Checked(file)
+            step = _CrcWriter(file)
             step.append(_LENGTH.pack(len(text)) + text)
             for part in data:
                 step.append(part.data)
@@ -158,7 +158,7 @@ class SavedWork:
             (self.folder / NEXT_STEP).replace(self.folder / STEP)
 
     def last_step(self) -> tuple[Any, Bytes] | None:
-        """What `finish_step` was last given, by a run like this one. Anything else is dropped, with a warning."""
+        """What a matching run last gave `finish_step`. Mismatched or damaged work is dropped, with a warning."""
         try:
             head, data = _read_step(self.folder)
             if changed := _changes(head, self._made_from):
@@ -167,7 +167,7 @@ class SavedWork:
             size, checksum = head["results"]
             if _checksum(self._results.file, size) != checksum:
                 raise ValueError
-            self._results = _Checked(self._results.file, size, checksum)
+            self._results = _CrcWriter(self._results.file, size, checksum)
             cut_down(self._results.file, size)
             return head["facts"], data
         except FileNotFoundError:
@@ -179,16 +179,16 @@ class SavedWork:
     def drop(self, cause: str) -> None:
         log.warning("The earlier work in %s %s. Calibration starts over", self.folder, cause)
         (self.folder / STEP).unlink()
-        self._results = _Checked(self._results.file)
+        self._results = _CrcWriter(self._results.file)
         cut_down(self._results.file)
 
 
 DAMAGE = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
-"""What comes of reading facts that are not as they were written."""
+"""The exceptions that reading corrupted saved work can raise."""
 
 
 def _take_folder(output: Path, job: Mapping[str, str]) -> Path:
-    """The one that holds this job's work; else one that holds nothing usable; else a new one."""
+    """Picks the folder that holds this job's work, else one that holds nothing usable, else a new one."""
     unusable, others = [], {}
     for folder in saved_folders(output):
         try:
@@ -211,7 +211,7 @@ def _take_folder(output: Path, job: Mapping[str, str]) -> Path:
 
 @contextmanager
 def saved_work(output: Path, job: Mapping[str, str], tools: Mapping[str, str]) -> Iterator[SavedWork]:
-    """For one who holds the lock of `output`, and uses `removing_saved` once that is written.
+    """Opens the job's saved work. The caller holds `output`'s lock, and calls `removing_saved` once it is written.
 
     `job` has a digest of each thing that the user chose, by its name in messages, and `tools` of all else that the work
     depends on. The same job with other tools replaces the earlier work.

@@ -20,7 +20,7 @@ from mxtile.system.errors import MxtileError
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """The embedding, half a layer, or the head. Half a layer reads the stream, and then only adds to it."""
+    """The embedding, half a layer, or the head. Half a layer reads the residual stream, then only adds to it."""
 
     ops: tuple[Op, ...]
     stream: Buffer
@@ -31,7 +31,7 @@ class Stage:
 
     @property
     def multiplied(self) -> list[Weight]:
-        """Its weights, but for a table that is only looked up."""
+        """The stage's matmul weights, which excludes an embedding table that is only looked up."""
         return list(dict.fromkeys(weight for op in self.ops for weight in op.weights))
 
     @property
@@ -48,20 +48,20 @@ def require_finite(values: Floats, source: object) -> None:
 
 
 def cut_into_stages(program: Program) -> list[Stage]:
-    """The embedding first and the head last."""
+    """Splits the program into stages, with the embedding first and the head last."""
     ops = [op for op in program.ops if not isinstance(op, KeepOutputs)]
     (stream,), starts = ops[0].writes, [0, *(at for at, op in enumerate(ops) if op in program.stage_starts)]
     return [Stage(tuple(ops[start:stop]), stream) for start, stop in pairwise([*starts, len(ops)])]
 
 
 class Runner:
-    """Any number of threads may call it, and each computes by itself."""
+    """Runs ops on the CPU engine. Thread-safe: each calling thread has its own single-threaded pool."""
 
     def __init__(self, length: int) -> None:
         self.length = length
-        """Of each text. The rows of a batch are whole texts."""
+        """The tokens in each sequence. A batch holds whole sequences."""
         self._own = threading.local()
-        self._pool()  # It may have to be compiled, which Ctrl-C stops only on the main thread.
+        self._pool()  # The kernels may have to be compiled, which Ctrl-C stops only on the main thread.
 
     def _pool(self) -> Pool:
         if not hasattr(self._own, "pool"):
@@ -80,7 +80,7 @@ class Runner:
         self.run(stage.ops, buffers | {stage.stream: stream}, len(stream), tokens)
 
     def multiply(self, weight: Weight, rows: Floats) -> Floats:
-        """`rows` times the transpose of `weight`. Columns that they lack count as zeros."""
+        """`rows` times the transpose of `weight`. Rows that are too short are padded with zeros."""
         if missing := weight.columns - rows.shape[1]:
             rows = np.pad(rows, ((0, 0), (0, missing)))
         source, out = Buffer("source", weight.columns), Buffer("out", weight.rows)

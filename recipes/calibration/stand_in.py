@@ -1,4 +1,4 @@
-"""Plainly rounded MXFP6 copies of the weights. Their statistics are near the model's, and they run faster than F32."""
+"""An uncalibrated MXFP6 copy of the model to calibrate on: its statistics are close, and it runs faster than F32."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,14 +32,14 @@ def stand_in_plan(model: ModelFile) -> Plan:
 
 @contextmanager
 def stand_in(model: ModelFile, beside: Path, workers: Workers, progress: Progress) -> Iterator[Program]:
-    """The forward pass, with its weights mapped from a scratch file."""
+    """Yields the MXFP6 copy's forward pass, with its weights mapped from a scratch file."""
     plan = stand_in_plan(model)
     with spooled(plan, Encoder(plan).data(workers, progress), beside) as file:
         yield build_program(file)
 
 
 def transposed(model: ModelFile, name: str, expert: int) -> Weight:
-    """What a gradient is multiplied by on its way back. Columns of zeros fill its last unit."""
+    """The transposed matrix in MXFP6, for the backward pass. Its columns are zero-padded to a whole layout unit."""
     tensor, search = model.tensors[name], search_for(LAYOUT.gguf_type)
     _, rows, columns = as_matrices(tensor.shape)
     padded, first = rows + -rows % LAYOUT.unit_columns, expert * rows

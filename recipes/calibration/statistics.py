@@ -1,4 +1,4 @@
-"""The sums of what all batches showed. They lie in a scratch file, since a layer's experts may have many GB of them."""
+"""Second moments summed over all batches, kept in a scratch file since a layer's experts may have many GB of them."""
 
 import os
 from collections import defaultdict
@@ -17,12 +17,12 @@ PANEL = 768
 
 
 class _Square(NamedTuple):
-    """A part of the moments that one task sums."""
+    """A tile of a moments matrix, summed by one task."""
 
     down: slice
     across: slice
     start: int
-    """In bytes from the first."""
+    """The byte offset from the matrix's first tile."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -34,7 +34,7 @@ class _Square(NamedTuple):
 
 
 def _squares(width: int, of_outputs: bool) -> list[_Square]:
-    """For outputs those on the diagonal, and for inputs also those above it."""
+    """The stored tiles: the diagonal ones for output moments, and the upper triangle for input moments."""
     if of_outputs and len(runs := row_runs(width)) > 1:
         parts = [(run, run) for run in runs]
     else:
@@ -72,7 +72,7 @@ class Moments:
             done += os.pwrite(self.file.fileno(), data[done:].data, self.start + square.start + done)
 
     def block(self, run: slice | None = None) -> Floats:
-        """A fresh copy: of all of an input's, or of the part for one run of an output's rows."""
+        """Reads a fresh copy of the whole input moments, or of the output moments' diagonal block for one `run`."""
         first, end = (run.start, run.stop) if run else (0, self.width)
         block = np.empty((end - first,) * 2, np.float32)
         for square in (square for square in self.squares if first <= square.down.start < end):
@@ -89,7 +89,7 @@ def names_of(side: Side) -> tuple[str, ...]:
 
 
 class Statistics:
-    """Summed in an order that does not depend on the threads."""
+    """The sums over all batches, added in an order that does not depend on the threads."""
 
     def __init__(self, scratch: BinaryIO) -> None:
         self._scratch, self._end = scratch, 0
@@ -129,7 +129,7 @@ class Statistics:
             self.moments[side].tokens += sum(map(len, pieces))
 
     def forget(self, names: Collection[str]) -> None:
-        """Frees the room of these matrices. What stays is a tied head's, whose sums go on at the embedding."""
+        """Frees these matrices' scratch space. Only a tied head's sums stay, to be continued at the embedding."""
         self.moments = {side: m for side, m in self.moments.items() if not any(n in names for n in names_of(side))}
         self._end = max((m.start + moments_bytes(m.width, m.of_outputs) for m in self.moments.values()), default=0)
         staying = {name for side in self.moments for name in names_of(side)}
@@ -138,7 +138,7 @@ class Statistics:
                 del table[key]
 
     def facts(self) -> dict[str, Any]:
-        """With `data`, all that `restore` needs."""
+        """The JSON part of the state. Together with `data`, it is all that `restore` needs."""
         tables = {"sensitivities": self.sensitivities, "largest": self.largest}
         found: dict[str, Any] = {name: list(table.items()) for name, table in tables.items()}
         return found | {"moments": [(side, m.width, m.tokens) for side, m in self.moments.items()]}

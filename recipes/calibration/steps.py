@@ -1,4 +1,4 @@
-"""Calibration as a whole: the text, each stage forward, then each stage back. A run can go on after any of these."""
+"""Runs calibration in resumable steps: generate the text, run each stage forward, then each stage backward."""
 
 import json
 import logging
@@ -37,18 +37,18 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Calibration:
-    """What is to be done."""
+    """The inputs of a calibration."""
 
     model: ModelFile
     tensors: Sequence[PlannedTensor]
-    """One may stand here in several formats."""
+    """A tensor may be listed several times, in different formats."""
     choosable: Collection[str]
-    """The tensors that can do without a format that cannot hold them."""
+    """The tensors that have another format to fall back on if one cannot hold their weights."""
     texts: Texts
     importance: Mapping[str, Floats]
 
     def made_from(self, workers: Workers, progress: Progress) -> dict[str, str]:
-        """A target size is not among these: the choice of formats comes afterwards."""
+        """Digests of the inputs that saved work depends on. Not the target size: formats are chosen afterwards."""
         texts, formats = self.texts, [(t.name, t.layout.gguf_type, t.name in self.choosable) for t in self.tensors]
         weights = chain.from_iterable((name.encode(), each.tobytes()) for name, each in self.importance.items())
         return {
@@ -161,7 +161,7 @@ def _finish(run: _Run, steps: Sequence[_Step], progress: Progress) -> Calibrated
 
 @contextmanager
 def calibrate(job: Calibration, output: Path, workers: Workers, progress: Progress) -> Iterator[Calibrated]:
-    """The results last until the block ends. The caller holds the lock of `output`, and has checked the room."""
+    """Yields results valid until exit. The caller holds the lock of `output`, and has checked the disk space."""
     with saved_work(output, job.made_from(workers, progress), toolchain()) as saved:
         last = list(filter(None, [saved.last_step()]))
         # Threaded BLAS changes last bits from run to run, and feedback would amplify them.
@@ -174,7 +174,7 @@ def calibrate(job: Calibration, output: Path, workers: Workers, progress: Progre
                 run, done = _resumed(partial(_Run, job, program, saved, moments, output, workers), saved, last)
                 calibrated = _finish(run, run.steps[done:], progress)
             except BaseException:
-                workers.close()  # Before the files that they write to.
+                workers.close()  # Stop them before closing the files that they write to.
                 raise
-        del run, program  # What they map has gone with the scratch files.
+        del run, program  # They map scratch files that are now closed.
         yield calibrated

@@ -1,4 +1,4 @@
-"""A sweep forward that keeps each stage's input, and one back that measures, a stage at a time."""
+"""A forward sweep that saves each stage's input, and a backward sweep that gathers statistics, stage by stage."""
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
@@ -20,7 +20,7 @@ from mxtile.system.mapping import release
 
 TEXTS_PER_BATCH = 2
 BATCHES_PER_SUM = 8
-"""What so many batches showed is held in memory at once."""
+"""The samples of this many batches are held in memory at once."""
 
 
 class Sweeps:
@@ -36,7 +36,7 @@ class Sweeps:
         return [slice(start, min(start + step, len(self._ids))) for start in range(0, len(self._ids), step)]
 
     def forward(self, number: int) -> int:
-        """Keeps the stage's output, which is the next one's input, in BF16. Returns where."""
+        """Runs a stage and saves its output, the next one's input, in BF16. Returns the offset in the saved work."""
 
         def advance(batch: slice) -> Floats:
             self._runner.advance(self._stages[number], self.stream[batch], self._ids[batch].tolist())
@@ -60,7 +60,7 @@ class Sweeps:
         return dict(zip(keys, self._workers.map(lambda key: transposed(self._model, *key), keys), strict=True))
 
     def backward(self, number: int, kept: int | None, wanted: Collection[str], statistics: Statistics) -> Iterator[int]:
-        """`kept` is where its input lies; the embedding has none. Yields the number of tokens done, now and then."""
+        """Backpropagates a stage, yielding token counts. `kept` is its saved input's offset; the embedding has none."""
         stage, is_head = self._stages[number], number == len(self._stages) - 1
         transposes = self._transposes(stage)
 

@@ -1,4 +1,4 @@
-"""The tokens that calibration runs: pieces of the user's text, and text that the model writes itself."""
+"""The calibration tokens: excerpts of the user's text, and text that the model generates itself."""
 
 import logging
 import tomllib
@@ -27,10 +27,10 @@ from mxtile.system.errors import MxtileError
 SELF = "self"
 TOKENS_PER_CHANNEL, FEWEST_TOKENS, MOST_TOKENS = 4, 2048, 8192
 LENGTH = 256
-OWN_SHARE = 3 / 16
-"""Of the texts, even beside a file: one kind of text alone leaves the model worse on every other kind."""
+GENERATED_SHARE = 3 / 16
+"""The share of self-generated sequences even with a file: one kind of text alone hurts the model on all others."""
 CHARACTERS_PER_TOKEN = 8
-"""More than prose or code needs. So much of a long file is tokenized, in pieces from all over it."""
+"""More than prose or code needs. It sizes the excerpts of a long file that are tokenized."""
 FEWEST_DISTINCT = 24
 SIDE_BY_SIDE = 32
 SAMPLING = Sampling(temperature=1.0, top_k=100, top_p=0.98, min_p=0.0, repeat_penalty=1.1)
@@ -42,14 +42,14 @@ log = logging.getLogger(__name__)
 
 
 def _default_tokens(model: ModelFile) -> int:
-    """By the widest matrix's inputs. Experts share the tokens out, so they get the most."""
+    """A token count in proportion to the widest matrix input. MoE models get the most, as experts split the tokens."""
     shapes = [tensor.shape for tensor in model.tensors.values()]
     wanted = max(TOKENS_PER_CHANNEL * shape[-1] if len(shape) < 3 else MOST_TOKENS for shape in shapes)
     return min(max(wanted, FEWEST_TOKENS), MOST_TOKENS)
 
 
 def _from_file(path: Path, tokenizer: Tokenizer, texts: int, length: int) -> Ids:
-    """At most `texts`, spread evenly over the file."""
+    """Tokenizes at most `texts` sequences, spread evenly over the file."""
     text = read_excerpts(path, texts, length * CHARACTERS_PER_TOKEN)
     lead = [] if tokenizer.bos is None else [tokenizer.bos]
     if not text.strip():
@@ -66,7 +66,7 @@ def _from_file(path: Path, tokenizer: Tokenizer, texts: int, length: int) -> Ids
 
 
 def _openings(model: ModelFile, tokenizer: Tokenizer) -> list[list[int]]:
-    """A question is put through the chat template. Without one that works, it is only followed by a blank line."""
+    """Tokenizes the opening prompts. A question goes through the chat template or, failing that, gets a blank line."""
     entries = tomllib.loads(OPENINGS.read_text(encoding="utf-8"))["openings"]
     asked = {entry["ask"]: entry["ask"] + "\n\n" for entry in entries if "ask" in entry}
     if source := model.metadata.get(CHAT_TEMPLATE):
@@ -80,14 +80,14 @@ def _openings(model: ModelFile, tokenizer: Tokenizer) -> list[list[int]]:
 
 @dataclass(frozen=True)
 class Texts:
-    """Making it checks the input; `complete` does the long work."""
+    """The calibration sequences. `of` checks the input, and `complete` does the slow generation."""
 
     model: ModelFile
     tokenizer: Tokenizer
     given: Ids
     """[texts, length], from the user's file."""
     own: int
-    """How many texts the model is to write."""
+    """How many sequences the model is to generate."""
     openings: list[list[int]]
 
     @classmethod
@@ -99,7 +99,7 @@ class Texts:
         own = wanted = (tokens or _default_tokens(model)) // length
         given = np.empty((0, length), np.int32)
         if source != SELF:
-            given = _from_file(Path(source), tokenizer, wanted - (own := round(wanted * OWN_SHARE)), length)
+            given = _from_file(Path(source), tokenizer, wanted - (own := round(wanted * GENERATED_SHARE)), length)
             if (distinct := len(np.unique(given))) < FEWEST_DISTINCT:
                 log.warning("%s has only %d different tokens, so the model writes most of the text", source, distinct)
                 given = given[: max(own, 1)]
@@ -120,7 +120,7 @@ class Texts:
         return (len(self.given) + self.own) * self.length
 
     def _write(self, out: Ids, first: int, program: Program, threads: int, beside: Path) -> Iterator[int]:
-        """Each text starts with an opening, and goes on with another whenever the model ends it."""
+        """Generates sequences. Each starts with an opening prompt, and gets another after every stop token."""
         texts, banned = len(out), self.tokenizer.padding_ids(program.logits.width)
         samplers = [Sampler(SAMPLING, first + text, banned) for text in range(texts)]
         numbers: list[Iterator[int]] = [count(first + text, self.own) for text in range(texts)]
@@ -139,7 +139,7 @@ class Texts:
         out[:] = [ids[: self.length] for ids in written]
 
     def complete(self, out: Ids, program: Program, threads: int, beside: Path) -> Iterator[int]:
-        """Fills `out` with all texts, and yields a count for each few tokens written. Scratch files go by `beside`."""
+        """Fills `out` with all sequences, yielding counts of generated tokens. Scratch files go next to `beside`."""
         out[: len(self.given)], own = self.given, out[len(self.given) :]
         for first in range(0, self.own, SIDE_BY_SIDE):
             yield from self._write(own[first : first + SIDE_BY_SIDE], first, program, threads, beside)

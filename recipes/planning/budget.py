@@ -28,7 +28,7 @@ UNITS = {
 
 Assignment = dict[str, Format]
 Options = Mapping[str, Mapping[Format, int]]
-"""For each tensor the bytes that it takes in each format, rising."""
+"""Each tensor's size in bytes in each of its formats, smallest first."""
 Losses = Callable[[str, Format], float]
 
 
@@ -47,7 +47,7 @@ class _Knapsack:
         self._unit = max(1, -(-span // BUCKETS))
         self._options, self._steps = options, []
         self.loss, self.extra = np.zeros(1), np.zeros(1, np.int64)
-        """Of each bucket that holds one, by rising bytes."""
+        """The loss and the extra bytes of each non-empty bucket, by rising bytes."""
         for name, sizes in options.items():
             more = np.array(list(sizes.values())) - min(sizes.values())
             extra = (self.extra + more[:, None]).ravel()
@@ -56,7 +56,7 @@ class _Knapsack:
             buckets, firsts = np.unique(extra[order] // self._unit, return_index=True)
             best, choices = order[firsts], np.zeros(buckets[-1] + 1, np.uint8)
             choices[buckets] = best // len(self.loss)
-            self._steps.append(zlib.compress(choices.data, 1))  # Or this table would be what grows with the model.
+            self._steps.append(zlib.compress(choices.data, 1))  # Uncompressed, it would grow with the model.
             self.loss, self.extra = loss[best], extra[best]
 
     def assignment(self, index: int) -> Assignment:
@@ -72,7 +72,7 @@ class Budget:
     options: Options
     limit: int
     measure: Callable[[Assignment], int]
-    """The exact size of the whole. It is slow, and differs from the sum of the parts by a nearly constant amount."""
+    """Gives an assignment's exact total size. Slow, and off the sum of the parts by a nearly constant amount."""
     window: float = WINDOW
     """The share of the limit that may stay unused."""
 
@@ -84,7 +84,7 @@ class Budget:
         return self._end(0)
 
     def _first(self, table: _Knapsack, order: Iterable[int], low: float, high: float) -> Assignment | None:
-        """The first whose size is within the bounds. Each measurement corrects the guess at the others' sizes."""
+        """The first assignment in `order` sized within the bounds. Each measurement corrects the size estimates."""
         near = int(np.abs(self.measure(self.smallest) + table.extra - self.limit).argmin())
         rest = self.measure(table.assignment(near)) - table.extra[near]
         for index in order:
@@ -95,13 +95,13 @@ class Budget:
         return None
 
     def choose(self, losses: Losses) -> Assignment:
-        """The best within the window or, if there is none, the largest below it. The smallest must fit."""
+        """The least-loss assignment in the window, or else the largest below it. The smallest must fit the limit."""
         table = _Knapsack(self.options, losses)
         best = self._first(table, np.argsort(table.loss, kind="stable"), (1 - self.window) * self.limit, self.limit)
         return best or self._first(table, reversed(range(len(table.loss))), 0, self.limit) or self.smallest
 
     def check(self, asked: str, spell: Callable[[Sequence[int]], Sequence[str]]) -> None:
-        """Refuses a limit that no assignment comes near. `spell` writes sizes as limits that would reach them."""
+        """Refuses a limit that no assignment comes near. `spell` formats sizes as option values that reach them."""
         least, most = self.measure(self.smallest), self.measure(self._end(-1))
         if not least <= self.limit <= most / (1 - WINDOW):
             low, high = spell([least, most])
@@ -114,6 +114,6 @@ class Budget:
 
 
 def loss_by_bits(name: str, format: Format) -> float:
-    """Every tensor matters as much, and each bit of an element quarters the loss."""
+    """A loss estimate in which all tensors matter equally, and each bit of an element quarters the loss."""
     assert isinstance(format, BlockFormat)
     return math.ldexp(1, -2 * format.element.bits)

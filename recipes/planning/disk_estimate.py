@@ -1,4 +1,4 @@
-"""The most that a run of `quantize` holds on its output's disk at any time, known before it reads a weight."""
+"""Estimates the peak disk usage of `quantize` on its output's disk, before any weight is read."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ from mxtile.runtime.architectures.conversion import EMBEDDING
 
 STAGES_PER_LAYER = 2
 RECORD_BYTES = 1024
-"""For each matrix in each format, at most."""
+"""An upper bound on the saved record of one matrix in one format."""
 
 
 def _stored(tensors: Iterable[TensorInfo]) -> int:
@@ -23,7 +23,7 @@ def _stored(tensors: Iterable[TensorInfo]) -> int:
 
 
 def _moments(tensors: Sequence[PlannedTensor]) -> int:
-    """Those of the largest layer, as if no two of its matrices shared their inputs."""
+    """The bytes of the largest layer's moments, as if no two of its matrices shared their inputs."""
     layers: Counter[str] = Counter()
     for name, shape in {tensor.name: tensor.shape for tensor in tensors if tensor.name.startswith("blk.")}.items():
         experts, rows, columns = as_matrices(shape)
@@ -32,9 +32,9 @@ def _moments(tensors: Sequence[PlannedTensor]) -> int:
 
 
 def needed_room(job: Job) -> int:
-    """Less what an earlier run has saved, if that is this job's.
+    """The job's peak disk usage in bytes, less what an earlier run has saved, assuming that is this job's.
 
-    The caches for writing text come and go while little else is there.
+    The KV caches for generating text are not counted: they exist only while little else is on disk.
     """
     mixing, model, budget = job.mixing, job.mixing.model, job.budget
     assignment = budget.smallest if budget else {}

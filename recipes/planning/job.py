@@ -119,7 +119,7 @@ def _open(request: Request, *, download: bool) -> ModelFile:
 
 
 def _gains_from_calibration(mixing: Mixing) -> bool:
-    """Q8_0 is close enough without, and codes that are kept do not change."""
+    """Whether calibration helps. Q8_0 is accurate enough without it, and codes that are kept do not change."""
     rounded = (t for t in mixing.candidates() if t.is_rounded and t.name not in mixing.model.draft_tensors)
     return bool(mixing.choosable()) or any(tensor.format is not Q8_0 for tensor in rounded)
 
@@ -141,7 +141,7 @@ def _checked_budget(request: Request, mixing: Mixing) -> Budget | None:
 
 @contextmanager
 def _unlogged() -> Iterator[None]:
-    """For work whose notices will be given again."""
+    """Suppresses log messages below errors, for work that will be repeated and log them then."""
     logger = logging.getLogger("mxtile")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -152,7 +152,7 @@ def _unlogged() -> Iterator[None]:
 
 
 def prepare(request: Request) -> Job:
-    """Finds whatever can be found wrong without the weights. `with_weights` goes on from there."""
+    """Builds the job, with every check that needs no weights. `with_weights` continues from there."""
     check_layout(request.layout)
     _recipe(request, None)
     if request.bpw is not None and request.size is not None:
@@ -178,7 +178,7 @@ def prepare(request: Request) -> Job:
 
 
 def with_weights(request: Request, job: Job) -> Job:
-    """Downloads them, or checks those of a GGUF."""
+    """Completes the job: downloads the weights, or verifies a GGUF's checksums."""
     if job.is_remote:  # The weights can change the plan: a saved head may differ, and scales may not be importable.
         mixing = replace(job.mixing, model=_open(request, download=True))
         job = replace(job, mixing=mixing, budget=_checked_budget(request, mixing))

@@ -21,7 +21,7 @@ from mxtile.system.errors import MxtileError
 
 CHOICES = (NVFP4, MXFP6, Q8_0)
 HEAD_WEIGHT = 100
-"""Calibration finds a head to weigh about as much as so many other matrices."""
+"""Calibration finds the output head about as sensitive as this many other matrices."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Mixing:
     bpw: float | None = None
     size: int | None = None
     too_large: Collection[tuple[str, str]] = ()
-    """Names of tensors, each with a format that turned out not to hold its weights."""
+    """(tensor name, format name) pairs where the weights turned out too large for the format."""
 
     def _sizes(self, tensor: Tensor) -> dict[Format, int]:
-        """In the ggml layout MXFP6 takes Q8_0's room, and so does NVFP4 where it can have no scale beside it."""
+        """An `auto` tensor's size by format. In ggml, MXFP6 is as large as Q8_0, as is NVFP4 with no scale tensor."""
         wasted = (
             () if self.layout != "ggml" else (MXFP6,) if takes_siblings(self.model, tensor.name) else (MXFP6, NVFP4)
         )
@@ -57,7 +57,7 @@ class Mixing:
         return HEAD if HEAD in self.model.tensors else EMBEDDING
 
     def _fitting(self, tensor: Tensor, *formats: Format) -> dict[Format, int]:
-        """The tensor's size in each of the formats that can hold it. In the ggml layout MXFP6 takes Q8_0's room."""
+        """The tensor's size in each of `formats` that can hold it. In the ggml layout MXFP6 is as large as Q8_0."""
         return {
             format: layout_of(Q8_0 if (format, self.layout) == (MXFP6, "ggml") else format, self.layout).stored_bytes(
                 tensor.shape
@@ -69,7 +69,7 @@ class Mixing:
 
     @cached_property
     def _lifts(self) -> dict[str, dict[Format, int]]:
-        """The sizes in its rule's format and in the wider one, for each rounded tensor that can have both."""
+        """Each rounded tensor's sizes in its rule's format and in the wider `lift` format, if it can have both."""
         found = {}
         for name, rule in self._rules.items():
             if (
@@ -82,12 +82,12 @@ class Mixing:
 
     @cached_property
     def _may_lower(self) -> bool:
-        """Whether lifting the head alone takes more than the recipe's share."""
+        """Whether `lower` formats are allowed: only if lifting the head alone exceeds the recipe's `lift_share`."""
         own, lifted = self._lifts[self._head].values() if self._head in self._lifts else (0, 0)
         return lifted - own > (self.recipe.lift_share or 0) * sum(min(sizes.values()) for sizes in self._lifts.values())
 
     def _lift_sizes(self, tensor: Tensor, rule: Rule) -> dict[Format, int]:
-        """A lift that costs nothing, as from MXFP6 to Q8_0 in the ggml layout, is made without measuring."""
+        """A liftable tensor's size by format. A free lift, as MXFP6 to Q8_0 in ggml, is made without measuring."""
         if not rule.lift or not (sizes := self._lifts.get(tensor.name)):
             return {}
         if sizes[rule.lift] == min(sizes.values()):
@@ -132,7 +132,7 @@ class Mixing:
         return {name for name, sizes in self._options.items() if len(sizes) > 1}
 
     def guessed_loss(self, name: str, format: Format) -> float:
-        """For a choice without measurements. A head's errors reach the logits directly, so they count the most."""
+        """Estimates a loss without calibration. The head's errors reach the logits directly, so they count most."""
         return loss_by_bits(name, format) * (HEAD_WEIGHT if name == self._head else 1)
 
     def _contents(self, assignment: Assignment) -> tuple[Mapping[str, Any], list[TensorInfo]]:
@@ -156,13 +156,13 @@ class Mixing:
         return sum(entry.stored_bytes for entry in self._contents(assignment)[1])
 
     def _lift_budget(self) -> Budget:
-        """The share is taken of the tensors' bytes, and has to pay for the longer recipe in the header too."""
+        """The budget for lifts: `lift_share` of the tensors' bytes, which must cover the header's longer recipe too."""
         assert self.recipe.lift_share
         limit = self.file_bytes({}) + int(self.recipe.lift_share * self._measure({}))
         return Budget(self._options, limit, self.file_bytes, window=1)
 
     def budget(self) -> Budget | None:
-        """None if nothing is left to choose. A target of the user's that cannot be reached is an error."""
+        """The size budget, or None if nothing is left to choose. Raises if the user's target cannot be reached."""
         is_given = (self.bpw, self.size) != (None, None)
         if not is_given and not self.has_auto:
             return self._lift_budget() if self._options else None
@@ -194,6 +194,6 @@ class Mixing:
 
 
 def _as_sizes(sizes: Sequence[int]) -> list[str]:
-    """Rounded up to four digits, so that each can be given back to --size."""
+    """Formats sizes in MB, rounded up to four digits so that each can be given back to --size."""
     steps = (10 ** max(len(str(size)) - 4, 0) for size in sizes)
     return [f"{-(-size // step) * step / 1e6:.10g}MB" for size, step in zip(sizes, steps, strict=True)]

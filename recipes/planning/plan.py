@@ -22,7 +22,7 @@ from mxtile.system.errors import MxtileError
 F32_SUFFIXES = ("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "ssm_conv1d.weight")
 """Routers, and the taps of convolutions."""
 QUANTIZATION_VERSION = 2
-"""llama.cpp's, which Q8_0 is subject to."""
+"""llama.cpp's GGML_QNT_VERSION, which applies to Q8_0."""
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class PlannedTensor(TensorInfo):
 
     @property
     def siblings(self) -> tuple[TensorInfo, ...]:
-        """The tensors that follow this one with scales for each expert. A copy brings its own."""
+        """The per-expert scale tensors that follow this one. A copied tensor keeps the source's instead."""
         if self.is_copy or len(self.shape) < 3 or not self.layout.header_bytes:
             return ()
         suffixes = (WEIGHT_SCALE_SUFFIX, INPUT_SCALE_SUFFIX) if self.calibrated else (WEIGHT_SCALE_SUFFIX,)
@@ -84,7 +84,7 @@ class Method:
     name: str
     """`none`, `imatrix`, `self` or `text`."""
     tokens: int = 0
-    """How many the model is run on."""
+    """The number of calibration tokens."""
 
 
 PLAIN = Method("none")
@@ -102,7 +102,7 @@ class Plan:
 
 
 def staging_layout(layout: str) -> str:
-    """The one that weights are first rounded into."""
+    """The layout that weights are first rounded into, before any export to ggml."""
     return "cpu" if layout == "ggml" else layout
 
 
@@ -111,7 +111,7 @@ def _stays_f32(tensor: Tensor) -> bool:
 
 
 def _names(model: ModelFile, name: str) -> tuple[str, ...]:
-    """A draft head's block has a number that depends on the model, so to rules it is `mtp` as well."""
+    """The names that rules can match. A draft head's block number varies by model, so it also matches as `mtp`."""
     return (name, DRAFT + name.split(".", 2)[2]) if name in model.draft_tensors else (name,)
 
 
@@ -148,7 +148,7 @@ def _choose(model: ModelFile, tensor: Tensor, recipe: Recipe, layout: str) -> tu
     if (rule := recipe.rule_for(*_names(model, tensor.name))) is None:
         raise MxtileError(f'recipe {recipe.name} has no rule for {tensor.name}. Start it with a rule that matches "*"')
     assert rule.format is not AUTO
-    # Of the formats near FP8's size, Q8_0 adds the least error to what cannot be kept.
+    # Among formats near FP8's size, Q8_0 adds the least error to weights that cannot be kept.
     wanted = rule.format or (Q8_0 if isinstance(tensor, Imported) else tensor.format)
     problem = layout_of(wanted, staging_layout(layout)).misfit(tensor.shape)
     if (wanted, layout) == (MXFP8, "ggml"):

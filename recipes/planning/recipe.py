@@ -22,15 +22,15 @@ from mxtile.system.errors import MxtileError
 PRESET_FOLDER = Path(__file__).parents[1] / "presets"
 DEFAULT_RECIPE = "mxfp6_m"
 PLAIN_RECIPE = "mxfp6"
-"""What the default comes to without calibration. It gives the default output its name either way."""
+"""The default recipe's equivalent without calibration. The default output is named after it either way."""
 KEEP = "keep"
-"""In place of a format: the one that the source has. Also the recipe that says so of every tensor."""
+"""A pseudo-format that keeps the source's format. Also the name of the recipe that keeps every tensor's."""
 MIXED_RECIPE = "mixed"
 MOST_BITS = 32
 
 
 class Auto(Enum):
-    """In place of a format: whichever does most for its bytes, within a size for the whole file."""
+    """A pseudo-format: the tensor gets the format with the best quality per byte, within the file's target size."""
 
     auto = "auto"
 
@@ -42,22 +42,22 @@ AUTO = Auto.auto
 class Rule:
     match: str
     format: Format | Auto | None
-    """None keeps the source's."""
+    """None keeps the source's format."""
     optional: bool = False
     """Whether it may match nothing."""
     origin: str = field(default="", compare=False)
     """Where the user wrote it, for messages."""
     lift: BlockFormat | None = None
-    """A wider format, for those of its tensors that calibration finds `format` hurts most."""
+    """A wider format, for the matched tensors that calibration finds most hurt by `format`."""
     lower: BlockFormat | None = None
-    """A narrower format, for those that it hurts least. It pays for a head too large to be lifted otherwise."""
+    """A narrower format, for the tensors hurt least. The bytes saved let an otherwise too large head be lifted."""
 
     @property
     def format_name(self) -> str:
         return self.format.name if self.format else KEEP
 
     def alternatives(self) -> dict[str, str]:
-        """The names of `lift` and `lower`, as far as it has them."""
+        """The format names of `lift` and `lower`, where they are set."""
         return {key: format.name for key, format in (("lift", self.lift), ("lower", self.lower)) if format}
 
     @cached_property
@@ -73,7 +73,7 @@ class Recipe:
     name: str
     description: str
     rules: tuple[Rule, ...]
-    """Of those that match a tensor, the last decides."""
+    """The last rule that matches a tensor decides its format."""
     bpw: float | None = None
     """The bits per weight that `auto` aims at, unless the user gives a target."""
     lift_share: float | None = None
@@ -83,7 +83,7 @@ class Recipe:
         return next((rule for rule in reversed(self.rules) if rule.matches(*names)), None)
 
     def resolved(self, formats: Mapping[str, Format]) -> "Recipe":
-        """With a rule for each of these tensors, and nothing left to `auto` or to a lift."""
+        """A copy with an explicit rule for each tensor in `formats`, and nothing left to `auto` or to a lift."""
         fixed = [replace(rule, lift=None, lower=None) for rule in self.rules if rule.format is not AUTO]
         rules = (*fixed, *(Rule(name, format) for name, format in formats.items()))
         return Recipe(self.name, "Each matrix in the format that was chosen for it", rules)
@@ -130,7 +130,7 @@ def _quoted(text: str) -> str:
 
 
 def suggestion(word: str, choices: Collection[str]) -> str:
-    """Words to follow a mistyped one, or none if no choice is near."""
+    """A "did you mean" suffix for a mistyped word, or an empty string if no choice is close."""
     return "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(word, choices, 1))
 
 
@@ -194,7 +194,7 @@ def _read(path: Path, origin: str) -> Recipe:
 
 
 def preset_names() -> list[str]:
-    """The default first."""
+    """The built-in recipes' names, with the default first."""
     return sorted((path.stem for path in PRESET_FOLDER.glob("*.toml")), key=lambda name: (name != DEFAULT_RECIPE, name))
 
 

@@ -1,4 +1,4 @@
-"""`quantize --layout ggml`. Which siblings that layout needs follows from the rounded weights, and the list of
+"""`quantize --layout ggml`. The scale tensors that it needs depend on the rounded weights, and the list of
 tensors comes first in a file. So the weights are rounded into a scratch file, which is then repacked."""
 
 import mmap
@@ -18,12 +18,12 @@ from mxtile.recipes.planning.plan import Plan
 from mxtile.recipes.repack.restating import check_export, restated, text_changes, unrestated
 from mxtile.system.output_file import scratch_file
 
-SOME_SCALE = 2.0
-"""Stands for a scale that is yet to be chosen, and seldom will be 1. MXFP4's will be a power of two, as this is."""
+PLACEHOLDER_SCALE = 2.0
+"""A placeholder for a scale not yet chosen, which will seldom be 1. It is a power of two, as MXFP4's will be."""
 
 
 def exportable(source: ModelFile) -> ModelFile:
-    """With the keys about its text that llama.cpp needs. A source that cannot be exported is refused."""
+    """Returns the source with the tokenizer and sampling keys that llama.cpp needs. Refuses an unexportable one."""
     check_export(unrestated(source, keep_text=True), text := text_changes(source))
     return replace(source, metadata={**source.metadata, **text})
 
@@ -34,10 +34,12 @@ def _tensor(info: TensorInfo, data: Bytes) -> Tensor:
 
 @contextmanager
 def foreseen(plan: Plan, path: Path) -> Iterator[ModelFile]:
-    """For a dry run: the planned file, of which only the scales can be read."""
+    """Yields a mock of the planned file for a dry run. Only its scales can be read."""
     tensors = []
     for tensor in plan.tensors:
-        header = np.frombuffer(HEADER.pack(SOME_SCALE, SOME_SCALE if tensor.calibrated else UNCALIBRATED), np.uint8)
+        header = np.frombuffer(
+            HEADER.pack(PLACEHOLDER_SCALE, PLACEHOLDER_SCALE if tensor.calibrated else UNCALIBRATED), np.uint8
+        )
         tensors.append(tensor.source if tensor.is_copy or not tensor.weights else _tensor(tensor, header))
         tensors += [from_values(sibling.name, np.ones(sibling.shape, np.float32)) for sibling in tensor.siblings]
     yield restated(ModelFile(path, plan.metadata, {tensor.name: tensor for tensor in tensors}), {})
@@ -45,7 +47,7 @@ def foreseen(plan: Plan, path: Path) -> Iterator[ModelFile]:
 
 @contextmanager
 def spooled(plan: Plan, data: Iterable[Bytes], output: Path) -> Iterator[ModelFile]:
-    """The planned file, with `data` as its tensors' bytes, on the disk of `output`."""
+    """Writes `data` to a scratch file on the disk of `output`, and yields the planned model mapped from it."""
     ends = np.cumsum([entry.stored_bytes for entry in plan.entries])
     with scratch_file(output, int(ends[-1])) as file:
         file.writelines(np.ascontiguousarray(piece).data for piece in data)

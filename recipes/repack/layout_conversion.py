@@ -28,7 +28,7 @@ _TAKES_SIBLINGS = re.compile(
 
 
 def takes_siblings(model: ModelFile, name: str) -> bool:
-    """Whether stock llama.cpp looks for this tensor's scales. Any other sibling makes it refuse the file.
+    """Whether stock llama.cpp loads scale tensors (siblings) for this tensor. Any other makes it refuse the file.
 
     It looks for a draft head's only when it is told to draft.
     """
@@ -38,7 +38,7 @@ def takes_siblings(model: ModelFile, name: str) -> bool:
 @dataclass(frozen=True)
 class Loss:
     weights: int = 0
-    """How many changed."""
+    """How many weights changed."""
     largest: float = 0.0
 
     def __add__(self, other: "Loss") -> "Loss":
@@ -46,7 +46,7 @@ class Loss:
 
 
 def long_slices(shape: Shape, expert: int) -> Iterator[tuple[int, int]]:
-    """Two usual slices in one. Moving takes so little per weight that Python's cost per slice would show."""
+    """Row slices of twice the usual size: conversion is so cheap that Python's cost per slice would show."""
     usual = list(expert_slices(shape, expert))
     for at in range(0, len(usual), 2):
         stop_point()
@@ -60,18 +60,18 @@ def _matrix(tensor: Tensor, expert: int) -> Iterator[Blocks]:
 
 @dataclass(frozen=True, eq=False)
 class Move(TensorInfo):
-    """A tensor as it is written. This one keeps its format."""
+    """How one tensor is converted and written. This base class keeps the format, and changes only the layout."""
 
     source: Tensor
     header: bytes = b""
     siblings: tuple[Tensor, ...] | None = None
-    """What follows it in place of the source's siblings; None if those stay."""
+    """The scale tensors that replace the source's; None if the source's stay."""
     original: Original | None = None
-    """What the file has to record for the way back."""
+    """What the file has to record so that the export can be reversed."""
     note: str = ""
 
     def convert(self, body: Bytes, expert: int, rows: int) -> tuple[Bytes, Loss]:
-        """From the source's bytes of some rows of one expert."""
+        """Converts the source bytes of some rows of one expert. Returns the new bytes, and what was lost."""
         return convert_layout(self.source.layout, self.layout, body, rows, self.shape[-1]), Loss()
 
 
@@ -125,7 +125,7 @@ def _unchanged(tensor: Tensor, note: str = "") -> Move:
 
 
 def _carries_exactly(carrier: Carrier, tensor: Tensor, expert: int) -> bool:
-    """Codes are unpacked only beside a scale that misses, where a block of zeros would excuse it."""
+    """Whether Q8_0 holds the expert exactly. Codes are unpacked only if a scale is inexact, to find zero blocks."""
     layout, columns = tensor.layout, tensor.shape[-1]
     assert isinstance(layout, BlockLayout)
     for start, stop in long_slices(tensor.shape, expert):
@@ -138,9 +138,9 @@ def _carries_exactly(carrier: Carrier, tensor: Tensor, expert: int) -> bool:
 def _carriers(
     model: ModelFile, tensor: Tensor, format: BlockFormat, scales: Floats, scan: bool
 ) -> tuple[Sequence[Carrier], bool]:
-    """The weight scales go into the blocks' if nothing that matters is lost that way, or else into a sibling.
+    """Folds the weight scales into Q8_0's block scales if the loss is negligible, or else into a scale tensor.
 
-    Also says whether the result can return to `format`.
+    Also returns whether the result can be converted back to `format`.
     """
     carriers = [Carrier(format, scale) for scale in scales.tolist()]
     if format.scale is not E8M0:
@@ -173,9 +173,9 @@ def _exponent_shifts(tensor: Tensor, factors: Floats, scan: bool) -> tuple[int, 
 
 
 def _exported(model: ModelFile, tensor: Tensor, format: BlockFormat, scan: bool) -> Move:
-    """Siblings keep ollama and older builds of llama.cpp from running a file, so a tensor gets one only if it must.
+    """Plans a tensor's export. It gets scale tensors only if it must: ollama and older llama.cpp cannot run them.
 
-    Input scales go into `original`, but for NVFP4's, which are part of that stock type.
+    Input scales go into `original`, except NVFP4's, which are part of that stock type.
     """
     if format is MXFP8:
         raise MxtileError(
@@ -203,7 +203,7 @@ def _exported(model: ModelFile, tensor: Tensor, format: BlockFormat, scan: bool)
 
 
 def _exported_again(model: ModelFile, tensor: Tensor, original: Original, scan: bool) -> Move:
-    """A tensor that an earlier export gave siblings, which it may not need."""
+    """Re-exports a tensor to which an earlier export gave scale tensors that it may not need."""
     back = plan_move(model, tensor, "cpu", original, scan=scan)
     if not isinstance(back.format, BlockFormat) or not back.layout.header_bytes:
         return _unchanged(tensor)
@@ -221,7 +221,7 @@ def _exported_again(model: ModelFile, tensor: Tensor, original: Original, scan: 
 
 
 def _restored(model: ModelFile, tensor: Tensor, original: Original, layout: str, scan: bool) -> Move:
-    """A Q8_0 tensor in the format that it carries, unless another tool has changed it since."""
+    """Converts an exported Q8_0 tensor back to its original format, unless another tool has changed it since."""
     format, target = original.format, layout_of(original.format, layout)
     pairs = zip(original.weight_scales.tolist(), model.scales(tensor.name)[0].tolist(), strict=True)
     carriers = tuple(Carrier(format, *pair) for pair in pairs)
@@ -236,7 +236,7 @@ def _restored(model: ModelFile, tensor: Tensor, original: Original, layout: str,
 
 
 def plan_move(model: ModelFile, tensor: Tensor, layout: str, original: Original | None, *, scan: bool = True) -> Move:
-    """Reads the tensor where Q8_0 is to carry it or does. Without `scan`, that is assumed to work as it is."""
+    """Plans a tensor's conversion. With `scan` it reads the data to see if that is exact, and otherwise assumes so."""
     format = tensor.format
     if layout == "ggml":
         if isinstance(format, BlockFormat) and tensor.layout.header_bytes:

@@ -26,7 +26,7 @@ Obstacles = Mapping[str, str | None]
 
 OLLAMA_TYPES = {*range(31), layout_of(MXFP4, "ggml").gguf_type}
 OLLAMA_EXPERTS = 512
-OLLAMA_SPLITTERS = {
+OLLAMA_PRE_TOKENIZERS = {
     *("default", "gpt-2", "phi-2", "mpt", "olmo", "jais", "trillion", "granite-docling", "gigachat", "a.x-4.0"),
     *("mellum", "exaone4", "smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"),
     *("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2", "dbrx", "smaug-bpe", "glm4"),
@@ -35,15 +35,15 @@ OLLAMA_SPLITTERS = {
     *("seed-coder", "poro-chat", "viking", "bloom", "gpt3-finnish", "chameleon", "superbpe", "kimi-k2", "grok-2"),
     *("bailingmoe", "bailingmoe2", "llada-moe", "afmoe", "roberta-bpe"),
 }
-"""Those of the llama.cpp inside ollama 0.24. It splits text by `default` under any other name."""
-QWEN_SPLITTERS = ("qwen2", "deepseek-r1-qwen", "kormo", "qwen35")
+"""The pre-tokenizers known to the llama.cpp inside ollama 0.24. It uses `default` for any other name."""
+QWEN_PRE_TOKENIZERS = ("qwen2", "deepseek-r1-qwen", "kormo", "qwen35")
 OWN_ENGINE = ("qwen3", "qwen3moe", *HYBRIDS, "gemma3")
-"""The architectures that ollama runs with code of its own, which takes much for granted."""
+"""The architectures that ollama runs on its own engine, which hard-codes many settings."""
 GEMMA_SCALED_LAYERS, GEMMA_FACTOR = (34, 48, 62), 8
 
 
 def _refusal(load: Callable[[ModelFile], object], model: ModelFile) -> str | None:
-    """Its cause, without the file and the advice."""
+    """Why `load` refuses the model, without the path and the advice; None if it succeeds."""
     try:
         load(model)
     except MxtileError as error:
@@ -81,7 +81,7 @@ def _llama_cpp(model: ModelFile, tensors: Sequence[TensorInfo], runs: bool) -> s
     return llama_cpp_obstacle(model.metadata)
 
 
-def _splitter(model: ModelFile) -> str | None:
+def _pre_tokenizer(model: ModelFile) -> str | None:
     """The pre-tokenizer's name, if the tokenizer is byte-level."""
     is_byte_level = str(model.metadata.get(tokenizer_keys.MODEL)) == tokenizer_keys.BYTE_LEVEL
     return str(model.metadata.get(tokenizer_keys.PRE, "default")) if is_byte_level else None
@@ -113,8 +113,8 @@ def _ollama_engine(model: ModelFile, tensors: Sequence[TensorInfo]) -> str | Non
         return f"ollama leaves out YaRN's attention factor in {architecture}"
     if model.draft_tensors:
         return "ollama takes the draft head for one of the model's layers"
-    if splitter := _splitter(model):
-        splits_alike = splitter in (("gpt-2",) if architecture == "gemma3" else QWEN_SPLITTERS)
+    if pre_tokenizer := _pre_tokenizer(model):
+        splits_alike = pre_tokenizer in (("gpt-2",) if architecture == "gemma3" else QWEN_PRE_TOKENIZERS)
     else:
         splits_alike = architecture == "gemma3" and not model.metadata.get(tokenizer_keys.ADD_SPACE_PREFIX, False)
     if not splits_alike:
@@ -123,7 +123,7 @@ def _ollama_engine(model: ModelFile, tensors: Sequence[TensorInfo]) -> str | Non
 
 
 def _ollama(model: ModelFile, tensors: Sequence[TensorInfo], runs: bool) -> str | None:
-    """For a file that llama.cpp loads."""
+    """Why ollama cannot run a file that llama.cpp loads, or None if it can."""
     if unknown := next((tensor for tensor in tensors if tensor.layout.gguf_type not in OLLAMA_TYPES), None):
         return f"ollama has no {unknown.format.name}"
     if not runs:
@@ -136,13 +136,13 @@ def _ollama(model: ModelFile, tensors: Sequence[TensorInfo], runs: bool) -> str 
         return f"ollama takes at most {OLLAMA_EXPERTS} experts"
     if FACTORS in model.tensors and model.metadata[ARCHITECTURE_KEY] != "llama":
         return f"ollama's Granite has no {FACTORS}"
-    if (splitter := _splitter(model)) and splitter not in OLLAMA_SPLITTERS:
-        return f"ollama does not know the pre-tokenizer {splitter}"
+    if (pre_tokenizer := _pre_tokenizer(model)) and pre_tokenizer not in OLLAMA_PRE_TOKENIZERS:
+        return f"ollama does not know the pre-tokenizer {pre_tokenizer}"
     return None
 
 
 def obstacles(model: ModelFile, tensors: Sequence[TensorInfo], not_run: str | None = None) -> Obstacles:
-    """For a file with the keys and the weights of `model`, stored as `tensors`. `not_run` is from `why_not_run`."""
+    """Why each program cannot run `model` when it is stored as `tensors`. `not_run` is from `why_not_run`."""
     in_mxtile = not_run or (None if tokenizer_keys.HUGGING_FACE in model.metadata else _refusal(Tokenizer, model))
     in_llama_cpp = _llama_cpp(model, tensors, not not_run)
     in_ollama = in_llama_cpp or _ollama(model, tensors, not not_run)

@@ -1,4 +1,4 @@
-"""The keys in which a `ggml` file records what its tensors were, where that layout cannot say so."""
+"""The keys in which a `ggml` export records its tensors' original formats and scales, where that layout loses them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""How Q8_0 carries what stock llama.cpp has no place for.
+"""Stores formats that stock llama.cpp lacks as Q8_0 tensors, which are called carriers.
 
 The elements of MXFP6 and MXFP4 are whole multiples of their smallest, and those multiples fit Q8_0's bytes. So only
 the scales can cause a loss: smallest element x block scale x weight scale has to be an F16 number, or an F16 number
@@ -31,7 +31,7 @@ INVALID = 0xFF
 """Neither an E8M0 scale nor a code of 4 or 6 bits."""
 SCALES = np.arange(256, dtype=np.uint8)
 ORDINARY_QUANTILE, NEGLIGIBLE = 0.9, 1 / 32
-"""A change is not worth a sibling if its root mean square is at most this share of an ordinary block's step.
+"""An error is not worth a scale tensor if its RMS is at most `NEGLIGIBLE` of a typical block's step.
 
 Rounding to MXFP6 has already changed the weights by about half a step. A quantile, because one outlier must not excuse
 the loss of all else.
@@ -64,7 +64,7 @@ def _nonzero(format: BlockFormat, codes: Codes) -> NDArray[np.bool_]:
 
 @dataclass(frozen=True)
 class Carrier:
-    """Between a matrix with E8M0 scales and its Q8_0 form, whose sibling holds `sibling_scale`."""
+    """Converts between a matrix with E8M0 scales and its Q8_0 form, whose scale tensor holds `sibling_scale`."""
 
     format: BlockFormat
     weight_scale: float
@@ -73,12 +73,12 @@ class Carrier:
     """The scale byte to which smaller ones are raised."""
 
     def steps(self, scales: Codes) -> NDArray[np.float64]:
-        """What Q8_0's scales should be."""
+        """The exact Q8_0 block scales for these E8M0 scale bytes."""
         return E8M0.decode(scales).astype(np.float64) * (_step(self.format) * self.weight_scale / self.sibling_scale)
 
     @cached_property
     def _halves(self) -> tuple[NDArray[np.uint16], Bytes]:
-        """For each scale byte, the nearest F16, and whether that misses."""
+        """For each scale byte, the nearest F16, and whether that is inexact."""
         steps = self.steps(SCALES)
         halves = nearest_scales(np.nan_to_num(steps[SCALES.clip(self.floor)]))
         return halves.view(np.uint16), (halves != steps).astype(np.uint8)
@@ -93,7 +93,7 @@ class Carrier:
         return not missed.any() or not (missed & _nonzero(self.format, codes)).any()
 
     def widen(self, blocks: Blocks) -> Blocks:
-        """A block whose scale is out of range gets the nearest that is not, and the format's nearest codes under it."""
+        """Converts blocks to Q8_0. An out-of-range scale is clamped, and the block's codes are rounded again to it."""
         codes, scales = blocks
         halves = self._halves[0].take(scales)
         if (missed := self.misses(scales)).any():
@@ -105,7 +105,7 @@ class Carrier:
         return translate(_integers(self.format), codes).reshape(len(scales), -1), halves
 
     def narrow(self, blocks: Blocks) -> Blocks | None:
-        """The inverse of `widen`; None if these blocks are not what it makes exactly."""
+        """The inverse of `widen`; None if these blocks are not an exact result of it."""
         integers, halves = blocks
         codes = translate(_codes(self.format), integers)
         if codes.max() == INVALID:
@@ -129,7 +129,7 @@ def count_scales(format: BlockFormat, slices: Iterable[Blocks]) -> Counts:
 
 
 def floored_carriers(carriers: Sequence[Carrier], counts: Sequence[Counts]) -> list[Carrier] | None:
-    """For the experts of a tensor in which F16 misses only blocks that are too small to matter, and otherwise None."""
+    """Carriers that raise too small scales into F16's range, if only negligible blocks are inexact; otherwise None."""
     floors = [int(np.argmin(carrier.misses(SCALES))) for carrier in carriers]
     squared_error = 0.0
     for carrier, used, floor in zip(carriers, counts, floors, strict=True):
@@ -146,7 +146,7 @@ def floored_carriers(carriers: Sequence[Carrier], counts: Sequence[Counts]) -> l
 
 
 def shifted_carrier(format: BlockFormat, weight_scale: float, counts: Counts) -> Carrier:
-    """Leaves the weight scale to the sibling, with a power of two that brings the block scales into F16's range.
+    """Moves the weight scale to the scale tensor, with a power of two that brings block scales into F16's range.
 
     Where they span more than that range, the largest are kept.
     """

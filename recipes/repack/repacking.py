@@ -94,7 +94,7 @@ class _Stream:
 
 
 def _report(moves: Sequence[Move], losses: Mapping[str, Loss]) -> dict[str, Change]:
-    """Logs each kind of change once, and each tensor that lost something by itself."""
+    """Logs each kind of change once, and warns separately of each tensor whose values changed."""
     alike: dict[str, list[Move]] = defaultdict(list)
     for move in moves:
         if move.note:
@@ -137,7 +137,7 @@ def write_in_layout(
     opened: ModelFile | None = None,
     not_run: str | None = None,
 ) -> Written:
-    """Into the `file` that is to become `output`. Without one it is a dry run, which reads no weights.
+    """Writes `model` in `layout` to `file`, the future `output`. With no `file` it is a dry run and reads no weights.
 
     `model` has the settings that the output gets. `opened` is the GGUF that it was made from, with its checksums, and
     `not_run` says why mxtile cannot run that, if so.

@@ -1,4 +1,4 @@
-"""Gives a model the keys that llama.cpp needs, with a record from which the way back gives the same bytes."""
+"""Rewrites a model's GGUF keys as llama.cpp needs them, recording the changes so that they can be undone exactly."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -17,16 +17,16 @@ from mxtile.runtime.architectures.rope import FACTORS
 from mxtile.system.errors import MxtileError
 
 REPLACED = "mxtile.original.key."
-"""It goes before a key that an export has changed or removed. That key stays in its place."""
+"""The prefix given to a key that an export has changed or removed. The key keeps its position."""
 ADDED_KEY = "mxtile.original.added"
-"""The keys and the tensor that an export has written."""
+"""Lists the keys and the tensor that an export has added."""
 _TEXT_KEYS = ("tokenizer.ggml.", "general.sampling.", STOP_IDS)
 
 log = logging.getLogger(__name__)
 
 
 def text_changes(model: ModelFile) -> dict[str, Any]:
-    """The keys about its text that a GGUF from an earlier release lacks."""
+    """The tokenizer and sampling keys that llama.cpp needs and a GGUF from an earlier release lacks."""
     if not model.parts:
         return {}
     check_kinds(model)
@@ -62,7 +62,7 @@ def restated(model: ModelFile, text: Mapping[str, Any]) -> ModelFile:
 
 
 def unrestated(model: ModelFile, *, keep_text: bool = False) -> ModelFile:
-    """As it was before it was exported. The keys about its text are right for any layout, and can stay."""
+    """Undoes an export's key changes. `keep_text` keeps the tokenizer and sampling keys, which suit any layout."""
     if (added := model.metadata.get(ADDED_KEY)) is None:
         return model
     settings = {FACTORS, *(f"{model.metadata.get(ARCHITECTURE_KEY)}.{key}" for key in RESTATED_KEYS)}

@@ -1,4 +1,4 @@
-"""RoPE settings that stock llama.cpp passes over, said in ways that it reads."""
+"""Expresses RoPE settings that stock llama.cpp ignores through keys and factors that it reads."""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from mxtile.runtime.architectures.rope import DEFAULT_BASE, YARN_BETAS, plain_fr
 
 ORIGINAL_CONTEXT, SECTIONS = "rope.scaling.original_context_length", "rope.dimension_sections"
 RAMP_KEYS = tuple(f"rope.scaling.yarn_{name}" for name in YARN_BETAS)
-"""Whatever these say, llama.cpp takes YaRN's default betas."""
+"""llama.cpp ignores these keys, and uses YaRN's default betas."""
 AXES = 3
 
 
@@ -49,22 +49,22 @@ def yarn_factors(keys: Settings, rotated: int, context: int | None = None) -> Fl
 
 
 def _contexts(base: float, rotated: int) -> Iterator[int]:
-    """One for each ramp that the default betas can give. Its ends are whole pairs, so there are few."""
+    """One original context for each YaRN ramp that the default betas can give. Its ends are integers, so few exist."""
     wavelengths = math.tau * base ** (np.arange(-1, rotated + 1) * 2 / rotated)
     edges = np.sort(np.outer(list(YARN_BETAS.values()), wavelengths), axis=None)
     return (round(middle) for middle in np.sqrt(edges[1:] * edges[:-1]).tolist() if 1 <= middle < MAX_COUNT)
 
 
 def equivalent_context(keys: Settings, rotated: int) -> int | None:
-    """An original context with which the default betas slow each pair as the model's own do."""
+    """An original context with which the default betas scale each frequency as the model's own betas do."""
     contexts = _contexts(keys.number("rope.freq_base", DEFAULT_BASE), rotated)
     return next((context for context in contexts if yarn_factors(keys, rotated, context) is None), None)
 
 
 def section_keys(keys: Settings, rotated: int) -> dict[str, Any]:
-    """llama.cpp deals the pairs to the axes in turn, and does not turn a pair whose axis has had its share.
+    """M-RoPE sections with which llama.cpp rotates every pair: it cycles over the axes, skipping a used-up one's pairs.
 
-    In text all axes agree, so even shares can stand for any others.
+    For text all axes have the same position, so equal sections can replace any others.
     """
     sections, pairs = keys.get(SECTIONS), rotated // 2
     if isinstance(sections, np.ndarray) and len(sections) == AXES + 1 and sections.dtype.kind in "iu":

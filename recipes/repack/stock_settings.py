@@ -23,11 +23,11 @@ WINDOW = "attention.sliding_window"
 RESTATED_KEYS = ("context_length", stock_rope.ORIGINAL_CONTEXT, stock_rope.SECTIONS, *stock_rope.RAMP_KEYS)
 MOST_LAYERS = 512
 LARGEST_DELTA_EPSILON = 1.1e-5
-"""llama.cpp takes the norms' epsilon for the lengths in Gated DeltaNet too. Up to this one, that does not show."""
+"""llama.cpp uses the RMS norms' epsilon for Gated DeltaNet's L2 norms too. Up to this value, that is harmless."""
 
 LIKE_LLAMA = ("llama", "granite", "granitemoe")
 HYBRIDS = ("qwen35", "qwen35moe")
-_PLACES = (
+_RESTRICTED_TENSORS = (
     (re.escape(FACTORS), LIKE_LLAMA, "llama3 RoPE scaling"),
     (r"blk\.\d+\.attn_output\.bias", LIKE_LLAMA, "bias on attention's output (attention_bias)"),
     (r"blk\.\d+\.ffn_gate_inp\.weight", (*LIKE_LLAMA, "qwen3moe", "qwen35moe"), "experts"),
@@ -36,7 +36,7 @@ _PLACES = (
     (r"blk\.\d+\.(attn_qkv_gate|ssm_beta_alpha)\.weight", ("qwen35",), "stacked inputs of Gated DeltaNet"),
     (r"blk\.\d+\.(attn_gate|ssm_(alpha|beta|out)|ffn_gate_inp(_shexp)?|nextn\.eh_proj)\.bias", (), "such bias"),
 )
-"""Tensors that mxtile takes more freely than llama.cpp: the architectures that have them there, and what they are."""
+"""Tensors that llama.cpp accepts only in some architectures: a name pattern, those architectures, a description."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ class Restatement:
     """What a file needs for llama.cpp to compute as mxtile does."""
 
     keys: Mapping[str, Any] = field(default_factory=dict)
-    """Without the architecture's name in front. None removes one."""
+    """The keys to set, without the architecture prefix. A value of None removes the key."""
     factors: Floats | None = None
-    """For `rope_freqs.weight`, which is to be added."""
+    """The values of a `rope_freqs.weight` tensor to add."""
     cause: str = ""
     """What llama.cpp would otherwise get wrong. Empty if nothing needs to change."""
 
@@ -58,7 +58,7 @@ class UnexportableError(MxtileError):
 
 
 def _obstacle(architecture: str, keys: Settings, size: Dimensions, names: Collection[str]) -> str | None:
-    for pattern, architectures, what in _PLACES:
+    for pattern, architectures, what in _RESTRICTED_TENSORS:
         if architecture not in architectures and (name := next(filter(re.compile(pattern).fullmatch, names), None)):
             return f"llama.cpp's {architecture} has no {what}, and would refuse the tensor {name}"
     if architecture == "olmo2" and HEAD not in names:
@@ -87,14 +87,14 @@ def _yarn(model: ModelFile, architecture: str, keys: Settings, rotated: int) -> 
 
 
 def context_cap(model: ModelFile) -> int | None:
-    """llama.cpp's `llama` has no sliding window. Within the window's length, a model needs none."""
+    """The context limit to export, if any: llama.cpp's `llama` has no sliding window, so the context must fit it."""
     keys = hyperparameters(model)
     window = keys.count(WINDOW, 0, least=0) if model.metadata[ARCHITECTURE_KEY] == "llama" else 0
     return window if 0 < window < keys.count("context_length") else None
 
 
 def restatement(model: ModelFile) -> Restatement:
-    """For a model that mxtile runs. Refuses one that llama.cpp has no way to compute."""
+    """The changes that llama.cpp needs for a model that mxtile runs. Refuses one that llama.cpp cannot compute."""
     architecture, keys = model.metadata[ARCHITECTURE_KEY], hyperparameters(model)
     size = read_dimensions(keys)
     if cause := _obstacle(architecture, keys, size, model.tensors):

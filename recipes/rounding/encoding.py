@@ -56,7 +56,7 @@ def _round(slices: Sequence[Rows], weight_scale: float, importance: Floats | Non
 
 
 def _unrounded(matrix: Matrix, start: int, stop: int) -> _Piece:
-    """Of a tensor that is kept, or has no blocks."""
+    """Converts rows of a tensor whose codes are kept, or whose format has no blocks."""
     if (tensor := matrix.tensor).kept:
         return _Piece(matrix.converted_rows(start, stop))
     assert isinstance(tensor.format, PlainFormat)
@@ -91,7 +91,7 @@ class Encoder:
         importance: Mapping[str, Floats] | None = None,
         prepared: Mapping[tuple[str, str], Prepared] | None = None,
     ) -> None:
-        """`importance` weighs each [expert, column] of a tensor. `prepared` holds those that are already rounded."""
+        """`importance` weighs each [expert, column] of a tensor. `prepared` holds the tensors already rounded."""
         self._plan, self._importance = plan, importance or {}
         self.prepared = {
             t.name: found for t in plan.tensors if (found := (prepared or {}).get((t.name, t.format.name)))

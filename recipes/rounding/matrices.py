@@ -20,16 +20,16 @@ from mxtile.system.errors import MxtileError
 
 
 class NotFiniteError(Exception):
-    """From a task, which does not know whose weights it has."""
+    """The weights hold NaN or infinity. Raised by tasks, which do not know the tensor's name."""
 
 
 class TooLargeError(Exception):
-    """Likewise."""
+    """The weights exceed the format's range. Raised by tasks, which do not know the tensor's name."""
 
 
 @cache
 def search_for(gguf_type: int) -> ScaleSearch:
-    """The first call may compile, which Ctrl-C stops only on the main thread."""
+    """The type's scale search. The first call may compile kernels, which Ctrl-C stops only on the main thread."""
     format = GGUF_TYPES[gguf_type][0]
     assert isinstance(format, BlockFormat)
     load_packing()
@@ -46,7 +46,7 @@ class RoundingError:
     squared_weights: float = 0.0
     squared_error: float = 0.0
     vanished: int = 0
-    """How many of the weights became zero along with all that share their scale."""
+    """How many weights became zero together with their whole block."""
 
     @classmethod
     def of(cls, values: Floats, rounded: Rounded) -> "RoundingError":
@@ -58,13 +58,13 @@ class RoundingError:
 
     @property
     def relative(self) -> float:
-        """The root mean square of the errors, over that of the weights."""
+        """The RMS of the errors divided by the RMS of the weights."""
         return math.sqrt(self.squared_error / self.squared_weights) if self.squared_weights else 0.0
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """A tensor that calibration has dealt with."""
+    """A tensor that calibration has already rounded, or given input scales."""
 
     body: Callable[[], Iterator[Bytes]]
     """Reads the bytes after the header, piece by piece."""
@@ -72,7 +72,7 @@ class Prepared:
     input_scales: Floats
     error: RoundingError
     divergence: float
-    """What it is estimated to add to the mean KL divergence."""
+    """The tensor's estimated contribution to the mean KL divergence."""
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class Matrix:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Around the results of its tasks."""
+        """Turns the errors of this matrix's tasks into messages that name the tensor."""
         try:
             yield
         except NotFiniteError:
@@ -161,7 +161,7 @@ class Matrix:
         return sample
 
     def weight_scale(self, workers: Workers) -> Task[float] | float:
-        """Starts choosing it, if the matrix is rounded into a layout that has one. That reads the whole matrix."""
+        """Starts choosing the weight scale, which reads the whole matrix. 1 if it is not rounded or has no header."""
         if not self.tensor.is_rounded:
             return 1.0
         search_for(gguf_type := self.tensor.layout.gguf_type)

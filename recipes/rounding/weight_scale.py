@@ -18,7 +18,7 @@ SAMPLE_SHARE = 64
 MIN_SAMPLE, MAX_SAMPLE = 1 << 15, 1 << 20
 """Candidates are compared on one weight in `SAMPLE_SHARE`, within these bounds."""
 LARGEST_SHARE = 4
-"""For every so many sampled blocks, one of the largest is included, since outliers can decide the error."""
+"""One of the largest blocks is included per this many sampled ones, since outliers can decide the error."""
 ORDINARY_EXPONENTS = 40
 SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
 
@@ -41,11 +41,11 @@ class SampledBlocks:
     largest: Floats
     others: Floats
     stride: int
-    """How many blocks each of the others stands for."""
+    """How many blocks each block in `others` represents."""
 
 
 def sample_blocks(search: ScaleSearch, slices: Iterable[Floats], weights: int) -> SampledBlocks | None:
-    """`slices` are a matrix's rows, `weights` numbers in all. None if one of them is not finite."""
+    """Samples a matrix of `weights` values, given as `slices` of rows. None if a value is not finite."""
     stride = max(weights // min(max(weights // SAMPLE_SHARE, MIN_SAMPLE), MAX_SAMPLE), 1) | 1
     maximum, largest, others = 0.0, [], []
     for values in slices:
@@ -67,7 +67,7 @@ def sample_blocks(search: ScaleSearch, slices: Iterable[Floats], weights: int) -
 def choose_weight_scale(search: ScaleSearch, sample: SampledBlocks) -> float:
     """The candidate with the least squared error, each with its best block scales.
 
-    MXFP4 keeps a power of two, which its stock type holds without a sibling. The best candidate would save 1%.
+    MXFP4 keeps a power of two, which its stock type holds with no scale tensor. The best candidate would save 1%.
     """
 
     def error(scale: float) -> float:

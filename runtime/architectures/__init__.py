@@ -45,7 +45,7 @@ def _architecture_of(model: ModelFile) -> Architecture:
 
 
 def build_program(model: ModelFile) -> Program:
-    """The model's forward pass. A GGUF's weights are views of its mapping. A setting that it lacks is refused."""
+    """Builds the forward pass, with a GGUF's weights as views of its mapping. Refuses unimplemented settings."""
     check_is_model(model)
     architecture, keys, watched = _architecture_of(model), hyperparameters(model), Watched(model.metadata)
     check_rotation(keys)

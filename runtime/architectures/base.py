@@ -17,7 +17,7 @@ Keys = dict[str, Any]
 @dataclass(frozen=True)
 class Architecture:
     name: str
-    """llama.cpp's."""
+    """llama.cpp's name for the architecture."""
     model_types: tuple[str, ...]
     """The values of config.json's `model_type` that it serves."""
     keys: Callable[[Settings], Keys]
@@ -26,7 +26,7 @@ class Architecture:
     """Gives the checkpoint's tensors llama.cpp's names and order of rows."""
     build: Callable[[ModelFile], Program]
     build_draft: Callable[[ModelFile], Program] | None = None
-    """The draft head. From a token, and `given` the hidden state of the one before, it predicts the one after."""
+    """Builds the draft head, which predicts the next token from a token and the previous hidden state (`given`)."""
 
 
 def hyperparameters(model: ModelFile) -> Settings:

@@ -22,7 +22,7 @@ _OFF = {
 }
 """Keys that must be absent, false or empty, with what mxtile implements instead."""
 _OTHER_HEADS = ("Classification", "QuestionAnswering")
-"""How the names of auto classes end that a model does not generate text with."""
+"""Suffixes of the transformers auto classes that do not generate text."""
 
 
 def _check_own_code(config: Settings) -> None:
@@ -35,14 +35,14 @@ def _check_own_code(config: Settings) -> None:
 
 
 def check_shared_settings(config: Settings) -> None:
-    """For each level of a config that has a `text_config`."""
+    """Refuses unsupported settings. Called for both the top level of a config and its `text_config`."""
     if (path := config.path.with_name(HADAMARD_PACKING)).exists():
         raise MxtileError(
             f"{path} says that the weights are stored under a Hadamard rotation, which mxtile does not implement. "
             "Use llama.cpp, or a checkpoint from before the rotation"
         )
     _check_own_code(config)
-    # To transformers' masks, null is false here.
+    # transformers' attention masks treat null as false here.
     if not config.flag("is_causal", "is_causal" not in config.values):
         raise config.unsupported("is_causal", "causal attention")
     for key, implemented in _OFF.items():

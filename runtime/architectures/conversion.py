@@ -34,14 +34,14 @@ log = logging.getLogger(__name__)
 
 
 class Conversion:
-    """Checkpoint names are given without the `model.` or `language_model.` in front."""
+    """One checkpoint's conversion in progress. Source names omit the `model.` or `language_model.` prefix."""
 
     def __init__(
         self, config: Settings, keys: Mapping[str, Any], size: Dimensions, stored: Mapping[str, "Entry"]
     ) -> None:
         self.config, self.size, self._folder = config, size, config.path.parent
         self.keys = dict(keys)
-        """The GGUF's. Those that follow from the tensors can be added."""
+        """The GGUF keys. An architecture can add those that depend on the tensors."""
         self.gain_offset = 0
         """What the model adds to its norms' weights before it multiplies by them. A GGUF holds the sums."""
         self._converted: dict[str, Tensor] = {}
@@ -93,7 +93,7 @@ class Conversion:
         self.gain(f"{self.source(layer)}{source}.weight", f"blk.{layer}.{name}.weight", self.size.width)
 
     def ends(self) -> None:
-        """The embedding, the last norm, and the head unless it repeats a tied embedding."""
+        """Converts the embedding, the final norm, and the head unless it repeats a tied embedding."""
         table, head = "embed_tokens.weight", "lm_head.weight"
         tied = self.config.flag("tie_word_embeddings", True)
         if tied and self.has(head) and not self.has(table):
@@ -125,7 +125,7 @@ class Conversion:
         gated: bool = False,
         normed: bool = True,
     ) -> None:
-        """With the norm before it, if `normed`. If `interleaved`, Q and K get the order in which RoPE turns neighbours.
+        """Converts attention, and its norm if `normed`. `interleaved` permutes Q and K for RoPE on adjacent pairs.
 
         `biased` has the letters of the projections with a bias; by default all or none, as the config says.
         If `gated`, Q also has the rows of a gate.
@@ -158,7 +158,7 @@ class Conversion:
     def feed_forward(
         self, layer: int, *, source_norm: str = "post_attention_layernorm", norm: str = "ffn_norm"
     ) -> None:
-        """One network, or the experts if the model has any, with the norm before."""
+        """Converts a layer's feed-forward network, or its experts if the model has any, and the norm before it."""
         source, block, size = self.source(layer) + "mlp.", f"blk.{layer}.", self.size
         self.norm(layer, source_norm, norm)
         if size.experts:

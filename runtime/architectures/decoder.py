@@ -38,7 +38,7 @@ class Decoder:
         partial_rope: bool = False,
         draft: bool = False,
     ) -> None:
-        """With `draft` it is for the model's draft head, whose tensors it otherwise passes over."""
+        """With `draft` it builds the model's draft head, whose tensors are otherwise ignored."""
         self.keys = hyperparameters(model)
         self.size = size = read_dimensions(self.keys)
         drafting = model.draft_tensors
@@ -57,7 +57,7 @@ class Decoder:
         self._stage_starts: list[int] = []
 
     def buffer(self, name: str, width: int) -> Buffer:
-        """The same one in every layer."""
+        """The buffer of this name and width, which all layers share."""
         return self._buffers.setdefault((name, width), Buffer(name, width))
 
     def target(self, name: str, out: Buffer, source: Buffer) -> Target:
@@ -65,13 +65,13 @@ class Decoder:
         return Target(out, weight, self.tensors.optional_values(name + ".bias", out.width))
 
     def project(self, source: Buffer, block: str, widths: Mapping[str, int]) -> list[Buffer]:
-        """By each of these tensors of a block, in one op."""
+        """Multiplies `source` by each of the block's tensors named in `widths`, in one op."""
         targets = tuple(self.target(block + name, self.buffer(name, width), source) for name, width in widths.items())
         self.ops.append(ops.Project(source, targets))
         return [target.out for target in targets]
 
     def project_stacked(self, source: Buffer, block: str, stacks: Mapping[str, Mapping[str, int]]) -> list[Buffer]:
-        """As `project`, for groups of tensors. A file may hold a group as one tensor, under the group's name."""
+        """Like `project`, for groups of tensors. A file may fuse a group into one tensor, under the group's name."""
         widths: dict[str, int] = {}
         for name, parts in stacks.items():
             widths |= {name: sum(parts.values())} if f"{block}{name}.weight" in self.tensors else parts
@@ -93,7 +93,7 @@ class Decoder:
     def normalize(
         self, name: str, source: Buffer | None = None, run: int | None = None, factors: float | Floats = 1.0
     ) -> Buffer:
-        """By default the stream, as a whole. The gain is multiplied by `factors`."""
+        """Adds an RMS norm of `source` (default: the residual stream), per `run` values. `factors` scale the gain."""
         source = source or self.stream
         out, gain = self.buffer("normed " + source.name, source.width), name + ".weight"
         gains = self.tensors.values(gain, run or source.width, factors=factors)
@@ -106,7 +106,7 @@ class Decoder:
         return self.normalize(norm) if norm else self.stream
 
     def part(self, source: Buffer, start: int, width: int, runs: int = 1) -> Buffer:
-        """`width` numbers from `start` in each of `runs`."""
+        """Splits each row into `runs` equal parts, and copies `width` values from offset `start` of each."""
         out = self.buffer(f"{source.name} from {start}", width * runs)
         self.ops.append(ops.Copy(out, source, start, runs))
         return out
@@ -117,7 +117,7 @@ class Decoder:
         return out
 
     def add_to_stream(self, name: str, source: Buffer, post_norm: str | None = None) -> None:
-        """Through the matrix `name`, and then the norm if there is one."""
+        """Projects `source` by the matrix `name`, applies any `post_norm`, and adds that to the residual stream."""
         out = self.buffer("branch", self.size.width) if post_norm else self.stream
         self.ops.append(ops.Project(source, (self.target(name, out, source),), self._residual_scale, not post_norm))
         if post_norm:
@@ -138,7 +138,7 @@ class Decoder:
         turned: bool = True,
         post_norm: str | None = None,
     ) -> None:
-        """If `gated`, a gate for its result follows each head's query. A `rope` replaces the model's and its YaRN.
+        """Adds attention. If `gated`, an output gate follows each head's query. `rope` overrides the model's and YaRN.
 
         Unless `turned`, there is no RoPE. Queries and keys are normalized head by head with `head_norms`, and all heads
         together with `whole_norms`.
@@ -155,7 +155,7 @@ class Decoder:
         rope, magnitude = (rope, attention_factor(self.keys)) if rope else (self._rope, rope_magnitude(self.keys))
         if not turned:
             rope, magnitude = replace(rope, frequencies=np.zeros_like(rope.frequencies)), 1.0
-        if head_norms:  # Their gains can lengthen just the part that RoPE turns.
+        if head_norms:  # The norms' gains can scale just the dimensions that RoPE rotates.
             factors = np.where(np.arange(head) < 2 * len(rope.frequencies), np.float32(magnitude), np.float32(1))
             query = self.normalize(block + "attn_q_norm", query, head, factors)
             key = self.normalize(block + "attn_k_norm", key, head, factors)
@@ -167,8 +167,8 @@ class Decoder:
         out = self.gate(out, gate, "sigmoid") if gated else out
         self.add_to_stream(block + "attn_output", out, post_norm and block + post_norm)
 
-    def _widen(self, names: str, source: Buffer, width: int, activation: Activation = "silu") -> Buffer:
-        """`names` has braces for `gate` and `up`."""
+    def _gate_up(self, names: str, source: Buffer, width: int, activation: Activation = "silu") -> Buffer:
+        """Adds the gate and up projections. `names` is a format string that takes `gate` or `up`."""
         gate, up = (self.tensors.weight(names.format(part) + ".weight", width, source.width) for part in ("gate", "up"))
         self.ops.append(ops.Gated(inner := self.buffer("inner", width), source, gate, up, activation))
         return inner
@@ -181,7 +181,7 @@ class Decoder:
         activation: Activation = "silu",
         post_norm: str | None = None,
     ) -> None:
-        """One network, or the experts if the model has any."""
+        """Adds a layer's feed-forward network, or its experts if the model has any."""
         block, size = f"blk.{layer}.", self.size
         if layer >= size.layers - 1:  # From here on no token affects another.
             self.ops.append(ops.KeepOutputs(self.stream))
@@ -189,11 +189,11 @@ class Decoder:
         if size.experts and activation == "silu" and not post_norm:
             self._experts(block, normed)
         else:
-            inner = self._widen(block + "ffn_{}", normed, size.inner, activation)
+            inner = self._gate_up(block + "ffn_{}", normed, size.inner, activation)
             self.add_to_stream(block + "ffn_down", inner, post_norm and block + post_norm)
 
     def _experts(self, block: str, normed: Buffer) -> None:
-        """A shared expert sees every token, and has a gate of its own."""
+        """Adds the routed experts and any shared expert, which sees every token and has a gate of its own."""
         size, routers = self.size, {"ffn_gate_inp": self.size.experts}
         router, *shares = self.project(normed, block, routers | ({"ffn_gate_inp_shexp": 1} if size.shared else {}))
         names, shape = [f"{block}{part}.weight" for part in PARTS[GATE_UP]], (size.experts, size.inner, size.width)
@@ -204,7 +204,7 @@ class Decoder:
         down = self.tensors.weight(block + "ffn_down_exps.weight", size.experts, size.width, size.inner)
         self.ops.append(ops.Experts(self.stream, normed, router, gate, up, down, size.top_k, self._residual_scale))
         if shares:
-            inner = self._widen(block + "ffn_{}_shexp", normed, size.shared)
+            inner = self._gate_up(block + "ffn_{}_shexp", normed, size.shared)
             self.add_to_stream(block + "ffn_down_shexp", self.gate(inner, shares[0], "sigmoid"))
 
     def finish(

@@ -17,7 +17,7 @@ from mxtile.runtime.architectures.decoder import Decoder
 from mxtile.system.errors import MxtileError
 
 LENGTH_EPSILON = 1e-6
-"""For the lengths of queries and keys. It does not follow `rms_norm_eps`."""
+"""The epsilon of the queries' and keys' L2 norms. It does not follow `rms_norm_eps`."""
 
 
 def delta_net_keys(config: Settings) -> Keys:
@@ -66,7 +66,7 @@ class _Sizes:
 
 
 def convert_delta_net(tensors: Conversion, layer: int) -> None:
-    """A checkpoint has the value heads of one key head together. A GGUF has one for each key head in turn."""
+    """Converts a layer. A checkpoint groups the value heads by key head, and a GGUF interleaves the groups."""
     size, width = _Sizes.of(Settings(tensors.config.path, tensors.keys)), tensors.size.width
     source, block = tensors.source(layer) + "linear_attn.", f"blk.{layer}."
     qkv = tensors.take(source + "in_proj_qkv.weight", (size.channels, width))
@@ -94,7 +94,7 @@ def convert_delta_net(tensors: Conversion, layer: int) -> None:
 
 
 def _inputs(decoder: Decoder, block: str, size: _Sizes) -> list[Buffer]:
-    """llama.cpp's converter may have stacked either pair of matrices into one."""
+    """Adds the input projections. llama.cpp's converter may have fused either pair of matrices into one."""
     pairs = {
         "attn_qkv_gate": {"attn_qkv": size.channels, "attn_gate": size.values},
         "ssm_beta_alpha": {"ssm_beta": size.value_heads, "ssm_alpha": size.value_heads},

@@ -17,10 +17,10 @@ def decoder_keys(
     kv_heads: int | None = None,
     activation: tuple[str, ...] = ("hidden_act", "silu", "swish"),
 ) -> dict[str, Any]:
-    """The arguments are what transformers takes for this architecture where the config is silent.
+    """The GGUF keys of every decoder. The arguments are transformers' defaults for what the config omits.
 
-    A null `num_key_value_heads` is not silence: it means one for each head.
-    `activation` is the key that names it, and then its names.
+    A null `num_key_value_heads` is not an omission: it means one KV head for each head.
+    `activation` is the config key of the activation function, followed by its accepted names.
     """
     if config.flag("mlp_bias", False):
         raise config.unsupported("mlp_bias", "biases in attention only")
@@ -45,7 +45,7 @@ def decoder_keys(
 
 
 def check_routing(config: Settings) -> None:
-    """llama.cpp's converter applies groups to any model with experts."""
+    """Refuses grouped expert routing, which llama.cpp's converter applies to any model with experts."""
     if config.count("n_group", 1, least=0) > 1:
         raise config.unsupported("n_group", "experts that are chosen without groups")
 
@@ -58,10 +58,10 @@ def expert_keys(config: Settings) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Dimensions:
     layers: int
-    """Without a draft head's."""
+    """The number of layers, not counting a draft head's."""
     width: int
     inner: int
-    """Of the feed-forward network, or of one expert."""
+    """The intermediate size of the feed-forward network, or of one expert."""
     heads: int
     kv_heads: int
     head_size: int

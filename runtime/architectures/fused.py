@@ -29,7 +29,7 @@ def _parts(model: ModelFile, tensor: Tensor) -> Iterator[Tensor]:
     keys, first = size.kv_heads * size.head_size, 0
     counts = (tensor.shape[0] - 2 * keys, keys, keys) if kind == QKV else (size.inner, size.inner)
     is_scale = suffix not in (".weight", ".bias")
-    if not is_scale and (min(counts) < 1 or sum(counts) != tensor.shape[-2:][0]):  # In a draft head, not yet checked.
+    if not is_scale and (min(counts) < 1 or sum(counts) != tensor.shape[-2:][0]):  # A draft head's shape is unchecked.
         raise MxtileError(f"{model.path}: tensor {tensor.name} has the shape {list(tensor.shape)}. Get an intact copy")
     for name, count in zip(PARTS[kind], counts, strict=True):
         yield replace(tensor if is_scale else rows.some_rows(tensor, first, count), name=block + name + suffix)
@@ -37,7 +37,7 @@ def _parts(model: ModelFile, tensor: Tensor) -> Iterator[Tensor]:
 
 
 def unfused(model: ModelFile) -> ModelFile:
-    """An unquantized model as its checkpoint would give it, so that recipes and calibration see each matrix.
+    """Splits an unquantized model's fused tensors, so that recipes and calibration see each matrix.
 
     A quantized model is returned as it is.
     """

@@ -27,7 +27,7 @@ DEFAULTS = {
     "max_position_embeddings": 131072,
     "sliding_window": 4096,
 }
-"""transformers', which the published configs leave out."""
+"""transformers' defaults, which the published configs leave out."""
 LAYERS_OF_27B = 62
 
 
@@ -61,7 +61,7 @@ def _implied_query_scalar(size: Dimensions) -> int:
 
 
 def _convert(tensors: Conversion) -> None:
-    """Any other `query_pre_attn_scalar` goes into the gains of the queries' norms."""
+    """Converts the tensors. A `query_pre_attn_scalar` other than the implied one is folded into the Q norms' gains."""
     ratio = _implied_query_scalar(tensors.size) / tensors.config.number("query_pre_attn_scalar", QUERY_SCALAR)
     tensors.gain_offset = 1
     tensors.ends()

@@ -1,4 +1,4 @@
-"""Refuses a GGUF with a setting that its forward pass was built without.
+"""Refuses a GGUF that has a setting which the forward pass does not implement.
 
 The keys that an architecture reads are recorded. Any other key under its name is refused, unless it is listed here as
 harmless or has the value that turns its feature off. So a key that llama.cpp gains later is refused too.
@@ -31,7 +31,7 @@ _HARMLESS = (
     # It is checked with the kind of the file.
     "pooling_type",
 )
-"""What keys start with."""
+"""Prefixes of the keys that can safely be ignored."""
 _UNUSED_BY_LLAMA_CPP = ("rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor", "attention.sliding_window")
 """Converters copy these from config.json, and llama.cpp reads them only for other architectures."""
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -46,7 +46,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("embedding_scale", "residual_scale", "logit_scale", "expert_weights_scale"), (0, 1)),
     **dict.fromkeys(("rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor"), (1,)),
 }
-"""The values that change nothing. For every other key that is 0, which llama.cpp takes for not set."""
+"""The values that change nothing. For every other key that is 0, which llama.cpp treats as unset."""
 _HEAD_SIZES = ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa")
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ log = logging.getLogger(__name__)
 
 @cache
 def _mention(path: Path, key: str) -> None:
-    """Once, though a file's forward pass may be built several times."""
+    """Logs an ignored key only once, though a file's forward pass may be built several times."""
     log.info("%s: %s is not applied; llama.cpp does not apply it to this architecture either", path, key)
 
 

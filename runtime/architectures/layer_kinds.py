@@ -1,4 +1,4 @@
-"""Models in which every so many layers one has full attention, and the others a cheaper kind."""
+"""Models with full attention in every n-th layer, and sliding-window or linear attention in the others."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ FULL, CHUNK = "full_attention", "attention_chunk_size"
 
 
 def check_full_attention(config: Settings, context: int, spans: Sequence[str] = ("sliding_window", CHUNK)) -> None:
-    """For a model with no other kind. While it generates, transformers cuts any model's KV cache to one of `spans`."""
+    """Refuses all but full attention. In generation, transformers cuts any model's KV cache to a key in `spans`."""
     kinds = config.get("layer_types", [])
     if not isinstance(kinds, list) or any(kind not in (FULL, "attention") for kind in kinds):
         raise config.unsupported("layer_types", "full attention in every layer")
@@ -21,7 +21,7 @@ def check_full_attention(config: Settings, context: int, spans: Sequence[str] = 
 
 
 def full_attention_period(config: Settings, other: str, key: str, default: int) -> int:
-    """From config.json's `layer_types`, which calls the cheaper kind `other`, or else from its `key`."""
+    """The interval of full-attention layers, from `layer_types` (where the rest are `other`) or else from `key`."""
     if (kinds := config.get("layer_types")) is None:
         return config.count(key, default)
     if isinstance(kinds, list) and len(kinds) == config.count("num_hidden_layers"):
@@ -32,7 +32,7 @@ def full_attention_period(config: Settings, other: str, key: str, default: int) 
 
 
 def is_cheaper(keys: Settings, layer: int, flags: str, period: str, default: int) -> bool:
-    """By a GGUF's list of `flags` if it has one, and otherwise by its `period`."""
+    """Whether a layer has sliding or linear attention, by the GGUF's list `flags` or else by its key `period`."""
     if not isinstance(listed := keys.get(flags), np.ndarray):
         return bool((layer + 1) % keys.count(period, default))
     if layer >= len(listed):

@@ -17,7 +17,7 @@ MISTRAL_SIZES = SIZES | {"intermediate_size": 14336}
 
 
 def _is(config: Settings, name: str) -> bool:
-    """The class counts only where there is no model type."""
+    """Whether the config is of this model type. The class name counts only where `model_type` is absent."""
     if (model_type := config.get("model_type")) is not None:
         return bool(model_type == name.lower())
     return bool(config.get("architectures") == [f"{name}ForCausalLM"])

@@ -1,4 +1,4 @@
-"""OLMo 2: a norm after each branch instead of before it, and over the whole of the queries and of the keys."""
+"""OLMo 2: a norm after each branch instead of before it, and Q and K norms across all heads."""
 
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings

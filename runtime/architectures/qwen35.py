@@ -37,7 +37,7 @@ MOE_DEFAULTS = {
     "shared_expert_intermediate_size": 512,
     "norm_topk_prob": True,
 }
-"""transformers'."""
+"""transformers' defaults."""
 
 log = logging.getLogger(__name__)
 

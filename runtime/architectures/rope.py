@@ -17,11 +17,11 @@ FACTORS = "rope_freqs.weight"
 """An optional tensor that divides each pair's frequency."""
 DEFAULT_BASE = 10000.0
 YARN_BETAS = {"beta_fast": 32, "beta_slow": 1}
-"""The default turns over the original context above which a pair is left alone, and below which it is slowed."""
+"""Default rotations per original context above which a pair's frequency is kept, and below which it is scaled."""
 
 SCALINGS = ("linear", "llama3", "yarn")
 SECTIONS = [11, 11, 10]
-"""transformers' default shares of time, height and width among the pairs of a multimodal RoPE."""
+"""transformers' default `mrope_section`: the pairs for time, height and width in a multimodal RoPE."""
 
 ORIGINAL_CONTEXT, ATTENTION_FACTOR = "original_max_position_embeddings", "rope.scaling.attn_factor"
 
@@ -30,14 +30,14 @@ _PARAMETERS = {
     *("low_freq_factor", "high_freq_factor", ORIGINAL_CONTEXT, "finetuned", *YARN_BETAS),
 }
 _UNUSED_BY_YARN = ("attn_factor", "extrapolation_factor")
-"""Configs have them from YaRN's first code. transformers does not read them, and llama.cpp does not apply them."""
+"""Keys from YaRN's original code. transformers does not read them, and llama.cpp does not apply them."""
 _YARN_PARAMETERS = {"attention_factor", "mscale", "mscale_all_dim", "truncate", *_UNUSED_BY_YARN}
 
 log = logging.getLogger(__name__)
 
 
 def rope_table(config: Settings, key: str) -> dict[str, Any]:
-    """Without its nulls, and with the type under its present name."""
+    """The config's RoPE table under `key`, without nulls, and with the old `type` also given as `rope_type`."""
     given = {name: value for name, value in config.table(key).items() if value is not None}
     return {"rope_type": given["type"], **given} if "type" in given else given
 
@@ -73,7 +73,7 @@ def _parameters(config: Settings, scalings: Sequence[str] = SCALINGS) -> Setting
 
 
 def _original_context(config: Settings) -> int:
-    """As in transformers, one at the top of the config overrules the one among the RoPE settings."""
+    """The context before scaling. As in transformers, a top-level value overrides the one in the RoPE settings."""
     if config.get(ORIGINAL_CONTEXT) is not None:
         return config.count(ORIGINAL_CONTEXT)
     return _parameters(config).count(ORIGINAL_CONTEXT, config.get("max_position_embeddings"))
@@ -129,7 +129,7 @@ def check_sections(keys: Settings) -> None:
 
 
 def multimodal_rope_keys(config: Settings, head_size: int) -> dict[str, Any]:
-    """For a RoPE over part of each head, with a section of it for each axis of an image. In text all axes agree."""
+    """The keys of M-RoPE, which rotates part of each head with a section per image axis. In text all axes agree."""
     rope = Settings(config.path, found := _gathered(config))
     rotated, sections = int(head_size * rope.number("partial_rotary_factor", 1)), rope.get("mrope_section", SECTIONS)
     if rotated % 2 or not 0 < rotated <= head_size:
@@ -147,7 +147,7 @@ def multimodal_rope_keys(config: Settings, head_size: int) -> dict[str, Any]:
 
 
 def rope_factors(config: Settings, head_size: int) -> Floats | None:
-    """Llama 3's scaling, if used: fast pairs keep their frequency, slow ones are slowed, and those between blend."""
+    """Llama 3's scaling factors, if used: high frequencies are kept, low ones divided, and those between blended."""
     rope = _parameters(config)
     if rope.get("rope_type") != "llama3":
         return None
@@ -159,8 +159,8 @@ def rope_factors(config: Settings, head_size: int) -> Floats | None:
     return np.asarray(1 / (kept + (1 - kept) / rope.number("factor")), np.float32)
 
 
-def _yarn_slowed(keys: Settings, base: float, rotated: int) -> NDArray[np.float64]:
-    """How much of the slowing each pair gets, from 0 to 1."""
+def _yarn_ramp(keys: Settings, base: float, rotated: int) -> NDArray[np.float64]:
+    """YaRN's ramp: how much of the frequency scaling each pair gets, from 0 to 1."""
     if base <= 1:
         raise keys.unsupported("rope.freq_base", "YaRN for bases above 1")
     context = keys.count("rope.scaling.original_context_length", 0, least=0) or keys.count("context_length")
@@ -176,12 +176,12 @@ def _scaling_factor(keys: Settings) -> float:
 
 
 def attention_factor(keys: Settings) -> float:
-    """What the turned part of both queries and keys is multiplied by in every layer, with or without scaling."""
+    """The factor on the rotated part of both queries and keys in every layer, with or without RoPE scaling."""
     return keys.number(ATTENTION_FACTOR, 1)
 
 
 def rope_magnitude(keys: Settings) -> float:
-    """The same where the scaling applies, since YaRN adds a factor of its own."""
+    """`attention_factor` times YaRN's own factor, for the layers where RoPE scaling applies."""
     is_yarn = keys.get("rope.scaling.type") == "yarn"
     return attention_factor(keys) * (_yarn_magnitude(_scaling_factor(keys)) if is_yarn else 1)
 
@@ -200,7 +200,7 @@ def rope_frequencies(keys: Settings, rotated: int, factors: Floats | None) -> Fl
     base = keys.number("rope.freq_base", DEFAULT_BASE)
     frequencies = _unscaled(base, rotated)
     if scaling == "yarn":
-        frequencies *= 1 + _yarn_slowed(keys, base, rotated) * (1 / _scaling_factor(keys) - 1)
+        frequencies *= 1 + _yarn_ramp(keys, base, rotated) * (1 / _scaling_factor(keys) - 1)
     if scaling == "linear":
         frequencies /= _scaling_factor(keys)
     if factors is not None:

@@ -13,7 +13,7 @@ from mxtile.runtime.architectures.rope import rope_keys
 CONTEXT, KV_HEADS, ROPE_BASE = 32768, 4, 2e6
 """transformers' defaults."""
 PERIOD = 4
-"""A GGUF has no key for it, and llama.cpp knows only this one."""
+"""The interval of layers without RoPE. A GGUF has no key for it, and llama.cpp hard-codes this value."""
 
 
 def _has_rope(layer: int, period: int = PERIOD) -> bool:

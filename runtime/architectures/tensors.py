@@ -14,7 +14,7 @@ from mxtile.system.errors import MxtileError
 
 class Tensors:
     def __init__(self, model: ModelFile, expected: Iterable[str]) -> None:
-        """`expected` names those that `finish` will require to have been taken."""
+        """`expected` names the tensors that `finish` will require to have been taken."""
         self._model, self._unused = model, dict.fromkeys(expected)
 
     def __contains__(self, name: str) -> bool:
@@ -26,7 +26,7 @@ class Tensors:
         return self._model.tensors[name].shape
 
     def _take(self, name: str, shape: Shape) -> Tensor:
-        """A single row may be stored as a vector."""
+        """Checks a tensor's shape and marks it as used. A single row may be stored as a vector."""
         if shape not in (found := self.shape(name), (1, *found)):
             raise MxtileError(
                 f"{self._model.path}: tensor {name} has shape {list(found)}, but the file's hyperparameters "
@@ -66,7 +66,7 @@ class Tensors:
         return self.values(name, length) if name in self else None
 
     def finish(self) -> None:
-        """A tensor that no op uses would be computed without, so it is an error."""
+        """Refuses a tensor that no op uses, since the model would be computed without it."""
         if self._unused:
             raise MxtileError(
                 f"{self._model.path}: tensor {next(iter(self._unused))} has no place in the model as mxtile "

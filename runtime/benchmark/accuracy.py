@@ -10,23 +10,23 @@ from mxtile.formats.arrays import Floats
 from mxtile.native.engine import Engine
 
 PROBE_PROMPT, PROBE_STEPS = 17, 5
-"""The shortest prompt that goes through the prefill kernels, and the tokens after it."""
+"""The shortest prompt that goes through the prefill kernels, and the number of tokens decoded after it."""
 PROBE_TOKENS = PROBE_PROMPT + PROBE_STEPS
 NOT_FINITE = "its outputs are not finite"
 
 
 def largest_product_error(activation_dtype: str | None, is_cpu: bool) -> float:
-    """Rounding activations costs under 0.01, but 0.03 in FP8, which is some GPUs' own choice, and 0.1 in FP4."""
+    """A matmul's tolerance. Rounding activations costs under 0.01, but 0.03 in FP8 (some GPUs' default), 0.1 in FP4."""
     return 0.2 if activation_dtype == "fp4" else 0.03 if is_cpu and not activation_dtype else 0.06
 
 
 def largest_model_error(activation_dtype: str | None) -> float:
-    """Rounding costs up to 0.07, and in FP4 several times that. Unrelated outputs are off by 1 or more."""
+    """The logits' tolerance. Rounding costs up to 0.07, several times that in FP4; unrelated outputs 1 or more."""
     return 0.6 if activation_dtype == "fp4" else 0.3
 
 
 def random_tokens(vocabulary: int, count: int, seed: int = 0) -> list[int]:
-    """Always the same, and the start of any longer list."""
+    """Deterministic random tokens. A shorter list is a prefix of any longer one."""
     return random.Random(seed).choices(range(vocabulary), k=count)
 
 
@@ -41,7 +41,7 @@ def probe(engine: Engine, vocabulary: int, batch: int) -> list[Floats]:
 
 
 def relative_errors(found: Floats, exact: Floats) -> Floats:
-    """Each token's. A shift of a whole row is no error."""
+    """Each token's relative error. A constant offset of a whole row does not count."""
     if not np.isfinite(found).all():
         return np.full(len(found), np.inf, np.float32)
     spread = np.maximum(np.std(exact, axis=1, dtype=np.float64), np.finfo(np.float32).tiny)
@@ -50,7 +50,7 @@ def relative_errors(found: Floats, exact: Floats) -> Floats:
 
 
 def model_error(found: Sequence[Floats], exact: Sequence[Floats]) -> float:
-    """Of two probes. The median token counts: one that rounding sends to another expert is no fault."""
+    """The error between two probes, at the median token, since rounding may route a token to another expert."""
     return max(float(np.median(relative_errors(*pair))) for pair in zip(found, exact, strict=True))
 
 

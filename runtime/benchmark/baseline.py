@@ -1,4 +1,4 @@
-"""An earlier run's JSON, to hold new results against."""
+"""An earlier run's JSON report, to compare new results with."""
 
 import logging
 import math
@@ -83,7 +83,7 @@ class Baseline:
         return list({record["model"]: record for record in found}.values())
 
     def require(self, planned: Sequence[tuple[Setup, Workload]], is_gate: bool) -> None:
-        """A gate needs a figure for every test, or it could pass having compared nothing."""
+        """Checks that each test has one baseline record. A gate insists, or it could pass having compared nothing."""
         for setup, test in planned:
             if len(found := self._matches(setup, test)) == 1:
                 continue
@@ -105,7 +105,7 @@ class Baseline:
         return max(now / before, 1.0)
 
     def compare(self, result: Result) -> Comparison | None:
-        """The interval reaches up to what the ratio would be if the machine were as fast as it was."""
+        """Compares with the baseline. The interval's top is raised to allow for the machine itself being slower now."""
         if result.setup.peer or result.fault or len(found := self._matches(result.setup, result.workload)) != 1:
             return None
         ratio = unpaired_ratio(result.rates, found[0]["samples"])

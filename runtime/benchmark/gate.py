@@ -6,7 +6,7 @@ from typing import Literal
 from mxtile.runtime.benchmark.ratios import Ratio
 
 SAMPLES_TO_FAIL = 15
-"""A few slow samples in a row are more often a busy moment than a slower program."""
+"""The samples needed to fail. A few slow ones in a row are more often a busy machine than a slower program."""
 MOST_SAMPLES = 40
 """Just enough for an interval against a baseline of one sample."""
 

@@ -1,4 +1,4 @@
-"""Single matrix products, on random weights. A token here is one that goes through one matrix."""
+"""Benchmarks single matmuls on random weights. Here a token means one input row through one matrix."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -27,7 +27,7 @@ SHAPES = ((2048, 2048), (8192, 2048), (2048, 8192), (512, 1024))
 """Rows and columns: the attention, up and down projections of a model of 1B to 2B weights, and a small expert."""
 UNIT_ROWS, UNIT_COLUMNS = 16, 64
 LEAST_PRODUCTS = 1 << 29
-"""A small product is repeated until a sample has made this many."""
+"""A small matmul is repeated until a sample has done this many multiply-adds."""
 DISTINCT_ROWS = 7 * UNIT_ROWS
 MOST_COPIES = 4096
 
@@ -39,7 +39,7 @@ def _weight(format: Format, layout: Layout, rows: int, columns: int, body: Bytes
 
 @dataclass(frozen=True)
 class Matrix:
-    """A few random groups of rows, over and over. No kernel's speed depends on the values."""
+    """A test matrix that repeats a few random groups of rows. No kernel's speed depends on the values."""
 
     format: Format
     layout: Layout
@@ -64,7 +64,7 @@ class Matrix:
 
     @cached_property
     def copies(self) -> list[Weight]:
-        """Enough that each has left the CPU's caches before it is read again."""
+        """Enough copies of the matrix that each has left the CPU's caches before it is read again."""
         body = np.resize(self._pattern, self.layout.body_bytes((self.rows, self.columns)))
         first = _weight(self.format, self.layout, self.rows, self.columns, body)
         count = min(MOST_COPIES, -(-uncached_bytes() // first.data.size))

@@ -1,4 +1,4 @@
-"""The most that this machine can read and multiply in a second, which every result is held against."""
+"""This machine's peak memory bandwidth and multiply rates, which every result is compared with."""
 
 import time
 from collections.abc import Callable
@@ -24,7 +24,7 @@ ROUNDS = 1 << 18
 
 
 def uncached_bytes() -> int:
-    """So much that reading it again finds next to nothing in the CPU's caches."""
+    """A buffer size large enough that rereading it finds next to nothing in the CPU's caches."""
     return min(max(LEAST_UNCACHED, 4 * cache_bytes()), memory_bytes() // 8)
 
 
@@ -35,7 +35,7 @@ class Peaks:
     float_products_per_second: float
 
     def least_seconds(self, work: Work) -> dict[str, float]:
-        """By each of the limits."""
+        """The least time that `work` can take under each limit: memory bandwidth and multiply rate."""
         multiplying = work.integer_products / self.integer_products_per_second
         multiplying += work.float_products / self.float_products_per_second
         return {"memory": work.bytes / self.bytes_per_second, "multiply": multiplying}
@@ -46,7 +46,7 @@ def median_peaks(readings: list[Peaks]) -> Peaks:
 
 
 def _rate(run: Callable[[], float], seconds: float) -> float:
-    """Of the amounts that `run` returns."""
+    """Calls `run` for at least `seconds`, and returns the sum of its results per second."""
     time.sleep(SETTLING_SECONDS)
     amount, started = 0.0, time.perf_counter()
     while not amount or time.perf_counter() - started < seconds:
@@ -55,20 +55,20 @@ def _rate(run: Callable[[], float], seconds: float) -> float:
 
 
 class Yardstick:
-    """Reads the peaks as often as asked, since they drift as the results do."""
+    """Measures the machine's peaks as often as asked, since they drift as the results do."""
 
     def __init__(self) -> None:
         self._readers: dict[int, Callable[[], float]] = {}
         self._loops: dict[int, PeakLoops] = {}
         self.readings: dict[int, list[Peaks]] = {}
-        """By the number of threads."""
+        """Keyed by thread count."""
 
     @cached_property
     def _memory(self) -> Bytes:
         return np.full(max(1, uncached_bytes() // READ_BLOCK) * READ_BLOCK, 1, np.uint8)
 
     def reserve(self) -> Bytes:
-        """Takes the memory that it reads now, before others have used up what is available."""
+        """Allocates the bandwidth test's buffer now, before the models have used up the available memory."""
         return self._memory
 
     def _read(self, loops: PeakLoops, streams: int) -> float:
@@ -76,7 +76,7 @@ class Yardstick:
         return self._memory.size
 
     def _prepare(self, threads: int) -> None:
-        """Keeps the fastest way of reading, so that no kernel is flattered by a slow one."""
+        """Picks the fastest read loop, so that a slow one does not inflate the kernels' share of the peak."""
         plain, self._loops[threads] = PeakLoops(threads, 0), PeakLoops(threads, PREFETCH)
         ways = [partial(self._read, loops, streams) for loops in (plain, self._loops[threads]) for streams in STREAMS]
         rates = [[_rate(way, 0) for way in ways] for _ in range(3)]

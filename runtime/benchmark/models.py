@@ -32,7 +32,7 @@ from mxtile.runtime.substitution import foreign_types
 from mxtile.system.errors import MxtileError
 
 TURN_TOKENS = 16
-"""Decoding gives way to the other subjects after this many."""
+"""Decoding yields to the other benchmark subjects after this many tokens."""
 WARMING_TOKENS = 32
 
 
@@ -61,7 +61,7 @@ class Setting:
 
 
 def _op_name(op: Op) -> str:
-    """The same in every layer."""
+    """The op's name in a profile, without the layer number."""
     names = [re.sub(r"^blk\.\d+\.|\.weight$", "", weight.name) for weight in op.weights]
     return " + ".join(names) or op.kind.replace("_", " ")
 
@@ -79,7 +79,7 @@ def _shape_hash(file: ModelFile) -> str:
 
 
 class ModelSubject:
-    """A file under one setting."""
+    """A benchmark subject: one model file under one setting."""
 
     def __init__(self, model: Model, setting: Setting, size: int) -> None:
         self.model, self.setting, self.limits = model, setting, setting.limits(size)
@@ -114,7 +114,7 @@ class ModelSubject:
         self._tokens = accuracy.random_tokens(self.model.program.vocabulary, self.limits.context)
 
     def check(self, exact: Sequence[Floats]) -> None:
-        """Before any other use."""
+        """Measures the error against the `exact` logits. Call it before any other use."""
         found = accuracy.probe(self.context.engine, self.model.program.vocabulary, self.setting.batch)
         self.error = accuracy.model_error(found, exact)
 
@@ -125,7 +125,7 @@ class ModelSubject:
         )
 
     def _refill_experts(self, test: Workload) -> None:
-        """A cache that had met a sample's tokens before would flatter it. Decoding follows a prompt of others."""
+        """Clears the expert cache, which would inflate a repeated sample's speed. `tg` warms it on other tokens."""
         if self.context.store:
             self.context.store.clear()
             if test.kind == "tg":
@@ -153,13 +153,13 @@ class ModelSubject:
         return watch.sample(test.tokens)
 
     def prepare(self, test: Workload) -> Result:
-        """A batch of prefill, or a few decoding steps, to map the weights in and wake the threads."""
+        """Warms up with a batch of prefill, or a few decoding steps, to map the weights in and wake the threads."""
         list(self.run(replace(test, tokens=min(test.tokens, self.setting.batch if test.kind == "pp" else 8))))
         fault = accuracy.fault_of(self.error, accuracy.largest_model_error(self.setting.activation_dtype))
         return Result(self.setup, test, self.work(test), self.error, fault)
 
     def profile(self, test: Workload) -> list[OpTime]:
-        """From one more run, with a clock around each op. The slowest first."""
+        """Times each op in one more run. Returns the slowest first."""
         engine = self.context.engine
         assert isinstance(engine, CpuEngine)
         program = engine.program

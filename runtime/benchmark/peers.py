@@ -27,9 +27,9 @@ OURS_TO_SET |= {"-o", "--output"}
 JSON_LINE = re.compile(r'".*|[][{}],?|[\d.e+-]+,?')
 BATCH_FLAGS = ("-ub", "--ubatch-size", "-b", "--batch-size")
 GPU_KEYS = ("cuda", "vulkan", "metal", "sycl")
-"""ik_llama.cpp says with these what llama.cpp says in `backends`."""
+"""ik_llama.cpp reports its GPU in these keys, where llama.cpp uses `backends`."""
 WARMING_BATCHES = 8
-"""In a prompt of this many, the first one's page faults are lost in the noise."""
+"""In a prompt of this many batches, the first batch's page faults are lost in the noise."""
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class Peer:
             raise MxtileError(f"cannot start the peer {self.words[0]}: {error.strerror}") from error
 
     def open(self) -> None:
-        """Finds out what it can do, and that it works at all. That also brings its file into memory."""
+        """Finds the peer's supported flags and checks that it runs, which also brings its model into the page cache."""
         usage = self._call("--help")
         self._flags = set((usage.stdout + usage.stderr).replace(",", " ").split())
         record = self._record(["-p", "0", "-n", "1", "-r", "1"])
@@ -95,7 +95,7 @@ class Peer:
         return ["-p", "0", "-n", "0", "-gp", f"{test.depth},{steps}"] if steps and "-gp" in self._flags else None
 
     def _record(self, arguments: Sequence[str]) -> dict[str, Any]:
-        """With the last repetition's rate as `rate`."""
+        """Runs the peer and returns its JSON record, with the last repetition's rate added as `rate`."""
         done = self._call(*arguments, "-o", "json")
         if done.returncode:
             said = (done.stderr.strip() or done.stdout.strip() or "no message").splitlines()[-1]
@@ -123,7 +123,7 @@ class Peer:
 
     def run(self, test: Workload) -> Run:
         yield from ()
-        # ik_llama.cpp warms up on one token, which leaves a batch's buffers untouched. So a first repetition serves.
+        # ik_llama.cpp warms up on one token, which leaves a batch's buffers untouched. So an extra run warms them.
         runs = "2" if test.tokens < WARMING_BATCHES * (self.setup.batch_size or test.tokens) else "1"
         warming = ["-r", runs, *({"--no-warmup"} & self._flags)] if test.kind == "pp" else ["-r", "1"]
         faults = page_faults(resource.RUSAGE_CHILDREN)

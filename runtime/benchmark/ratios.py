@@ -13,14 +13,14 @@ TAIL = 0.025
 """How often the true ratio may lie beyond each end of an interval."""
 MOST_EXACT_PAIRS = 2500
 FEWEST_SAMPLES = 5
-"""With four, all fall on one side of the true median one time in eight, and no interval can say otherwise."""
+"""With four samples, all fall on one side of the true median one time in eight, so no 95% interval exists."""
 
 
 @dataclass(frozen=True)
 class Ratio:
     value: float
     interval: tuple[float, float] | None
-    """At 95% confidence. None with too few samples."""
+    """The 95% confidence interval, or None with too few samples."""
 
     @property
     def verdict(self) -> str:

@@ -24,7 +24,7 @@ def gather_prompt(model: Model, blocks: Iterable[str]) -> str:
 
 
 class ReplySubject(ModelSubject):
-    """Every sample learns its draft lengths afresh, as a run of `mxtile run` does."""
+    """Times a greedy reply. Every sample learns its draft lengths afresh, as `mxtile run` does."""
 
     def __init__(self, model: Model, setting: Setting, longest: int, text: str) -> None:
         self._tokenizer = Tokenizer(model.file)
@@ -38,7 +38,7 @@ class ReplySubject(ModelSubject):
         return None if self.drafter else super().work(replace(test, kind="tg", depth=len(self._prompt)))
 
     def run(self, test: Workload) -> Run:
-        if self.context.store:  # It is to know the prompt alone, as in a run.
+        if self.context.store:  # The expert cache should have seen only the prompt, as in `mxtile run`.
             self.context.store.clear()
             self.context.rewind(0)
         speculation = Speculation(self.drafter) if self.drafter else None

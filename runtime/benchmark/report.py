@@ -27,7 +27,7 @@ class Report:
     results: list[Result]
     comparisons: list[Comparison]
     peaks: dict[int, Peaks]
-    """Their medians, by the number of threads."""
+    """The machine's median peaks, keyed by thread count."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Benchmark:
     repetitions: int = 5
     baseline: Baseline | None = None
     gate: Gate | None = None
-    """It needs a baseline."""
+    """The `--fail-below` check, which needs a baseline."""
     progress: Progress = silent
     _yardstick: Yardstick = field(default_factory=Yardstick)
 
@@ -54,7 +54,7 @@ class Benchmark:
         return found is not None and found.gate == "undecided" and len(result.samples) < MOST_SAMPLES
 
     def _report(self, rounds: Sequence[Sequence[Result]]) -> Report:
-        """Results by subject, then by test."""
+        """Builds the report, with results ordered by subject and then by test."""
         results = [result for group in rounds for result in group]
         comparisons = [comparison for group in rounds for comparison in compare(group)]
         order = list(dict.fromkeys(result.setup for result in results))
@@ -77,7 +77,7 @@ class Benchmark:
         check: bool = True,
         profile: bool = False,
     ) -> Report:
-        """All are loaded at once. Whatever is wrong with the request shows before any is timed.
+        """Benchmarks models, all loaded at once. Any error in the request is raised before timing starts.
 
         `prompt` is a text in blocks, which is read only as far as it can fit.
         """
@@ -113,7 +113,7 @@ class Benchmark:
         return self._report(rounds)
 
     def of_kernels(self, sets: Sequence[Sequence[Matrix]]) -> Report:
-        """The matrices of a set take turns. Only one set is in memory at a time."""
+        """Benchmarks kernels. The matrices of a set take turns, and only one set is in memory at a time."""
         if self.baseline:
             setups = [KernelSubject(m, setting).setup for group in sets for m in group for setting in self.settings]
             self.baseline.require(list(itertools.product(setups, self.tests)), bool(self.gate))

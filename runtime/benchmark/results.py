@@ -37,9 +37,9 @@ class Setup:
     peer: str | None = None
     """The command, if it is another program."""
     format: str | None = None
-    """The one that holds the most weights."""
+    """The format that holds the most weights."""
     shape_hash: str | None = None
-    """The same for all builds of a model."""
+    """A hash of the tensors' names and shapes, which is the same for all quantizations of a model."""
 
     @property
     def is_repeatable(self) -> bool:
@@ -73,14 +73,14 @@ class Result:
     setup: Setup
     workload: Workload
     work: Work | None = None
-    """For one token. None if the CPU's peaks do not apply."""
+    """The work per token. None if the CPU's peaks do not apply."""
     error: float | None = None
     """How far its outputs are from the exact ones, relative to their size. None if that was not checked."""
     fault: str | None = None
     """Why the figures are not to be believed."""
     samples: list[Sample] = field(default_factory=list)
     peaks: list[Peaks] = field(default_factory=list)
-    """Around each sample."""
+    """The machine's peaks, measured around each sample."""
     profile: list[OpTime] = field(default_factory=list)
 
     @property
@@ -102,7 +102,7 @@ class Result:
         return StreamFigures(*map(statistics.fmean, zip(*found, strict=True))) if found else None
 
     def share(self) -> tuple[str, float] | None:
-        """The limit that binds, and how much of it is reached. The disk's is the time that it is being read."""
+        """The bottleneck's name, and the fraction of its peak reached. For the disk, that is its busy time."""
         if self.work is None or self.fault:
             return None
         least = [
@@ -120,6 +120,6 @@ class Result:
 class Comparison:
     result: Result
     other: Result | None
-    """None for the baseline."""
+    """None when the comparison is with the baseline."""
     ratio: Ratio
     gate: Decision | None = None

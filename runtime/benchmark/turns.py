@@ -1,4 +1,4 @@
-"""Lets subjects take turns, so that drift in the machine's speed falls on all alike."""
+"""Interleaves the benchmark subjects' runs, so that drift in the machine's speed affects all alike."""
 
 import hashlib
 import resource
@@ -71,7 +71,7 @@ class Stopwatch:
 
 
 def _take_samples(entrants: Sequence[tuple[Subject, Result]], yardstick: Yardstick) -> None:
-    """One for each, between two readings of the machine's peaks."""
+    """Takes one sample from each subject, between two readings of the machine's peaks."""
     counts = {result.setup.threads for _, result in entrants if result.work}
     before = {threads: yardstick.read(threads) for threads in counts}
     running = [(subject.run(result.workload), result) for subject, result in entrants]
@@ -91,7 +91,7 @@ def _take_samples(entrants: Sequence[tuple[Subject, Result]], yardstick: Yardsti
 
 
 def _flag_changing_tokens(results: Sequence[Result]) -> None:
-    """On a CPU, the tokens depend on nothing but the file, the target, the batch size and dropped experts."""
+    """Flags nondeterminism. On a CPU, tokens depend only on the file, target, batch size and dropped experts."""
     hashes: dict[object, set[str | None]] = {}
     keys = {r: (r.setup.model, r.setup.target, r.setup.batch_size) for r in results if r.setup.is_repeatable}
     for result, key in keys.items():
@@ -132,7 +132,7 @@ def measure(
 
 
 def compare(results: Sequence[Result]) -> list[Comparison]:
-    """Of one test's results: each of ours with the first, and with each peer that has as many threads, or else all."""
+    """Compares each of our results of a test with the first, and with the peers of equal threads, or else all."""
     sound = [result for result in results if not result.fault]
     ours, peers = ([result for result in sound if bool(result.setup.peer) == wanted] for wanted in (False, True))
     pairs = [(result, ours[0]) for result in ours[1:]]

@@ -49,7 +49,7 @@ def _passes(test: Workload, batch: int) -> Iterator[tuple[int, int, int]]:
 
 
 def work_by_op(program: Program, test: Workload, batch: int) -> list[Work]:
-    """For one token of the test, on average, with `batch` tokens in a pass."""
+    """Each op's mean work per token of the test, with `batch` tokens in a pass."""
     passes, found, is_cut = list(_passes(test, batch)), [], False
     for op in program.ops:
         is_cut = is_cut or isinstance(op, KeepOutputs)

@@ -45,7 +45,7 @@ DEFAULT_CONTEXT = 512
 SAVE_FLAG = "--save-reference"
 WORKSPACE_PREFIX = "mxtile-reference-"
 MEMORY_SHARE = 0.6
-"""Of the available memory, for the weights of the models that run side by side."""
+"""The share of the available memory allowed for the weights of the models that run together."""
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ def _report_activation_dtype(model: Model) -> None:
 
 
 class Evaluation:
-    """Making one reads the headers and the text and checks all that can be checked; `run` does the long work."""
+    """An evaluation. The constructor reads the headers and the text and checks them; `run` does the long work."""
 
     def __init__(
         self,
@@ -109,7 +109,7 @@ class Evaluation:
         """`reference` is a checkpoint, a GGUF or a logits file. There may be no `models`, only to save it.
 
         `activation_dtype` rounds the models' activations to that type, but not the reference's. With `streaming`, a
-        reference that can be streamed is too, but drops nothing. Dropping makes all go token by token.
+        reference that can be streamed is too, but drops no experts. Dropping experts forces a batch size of 1.
         """
         self._text, self._source, self._revision, self._activation_dtype = text, reference, revision, activation_dtype
         loaded = [Model.load(path) for path in models]

@@ -36,7 +36,7 @@ def open_reference(source: str, revision: str | None, *, download: bool) -> Mode
 
 
 def _ordinary_tokens(model: ModelFile) -> dict[int, str]:
-    """Converters name padding and spell added tokens each in their own way, so those are not compared."""
+    """The normal tokens by id. Converters differ in how they spell padding and added tokens, so those are omitted."""
     tokens, types = model.metadata.get(keys.TOKENS, ()), model.metadata.get(keys.TOKEN_TYPES)
     if not isinstance(types, np.ndarray):
         return dict(enumerate(tokens))
@@ -44,7 +44,7 @@ def _ordinary_tokens(model: ModelFile) -> dict[int, str]:
 
 
 def token_difference(first: ModelFile, other: ModelFile) -> str | None:
-    """The first id that they read differently, in words."""
+    """Describes the first token id at which the two vocabularies differ, or returns None."""
     ours = _ordinary_tokens(first)
     for index, token in _ordinary_tokens(other).items():
         if ours.get(index, token) != token:

@@ -11,7 +11,7 @@ from mxtile.formats import logits_file
 from mxtile.formats.arrays import Floats, Ids
 
 SCORE = np.dtype([("loss", "f4"), ("reference_loss", "f4"), ("divergence", "f4"), ("same_top", "?")])
-"""Of one position. A loss is minus the log-probability of the token that really follows."""
+"""The scores of one position. A loss is the negative log-probability of the actual next token."""
 
 Scores = NDArray[np.void]
 
@@ -39,7 +39,7 @@ class Prediction:
 
 @dataclass(frozen=True)
 class StoredPrediction:
-    """From a logits file, which knows of the least likely tokens only that they lie below a floor."""
+    """Distributions from a logits file, which records of the least likely tokens only that they lie below a floor."""
 
     lowest: Floats
     highest: Floats
@@ -77,7 +77,7 @@ def score(model: Prediction, reference: Prediction | StoredPrediction | None, fo
 
 
 def _mean(values: Floats) -> tuple[float, float]:
-    """With its standard error."""
+    """The mean and its standard error."""
     error = values.std(ddof=1, dtype=np.float64) / math.sqrt(len(values)) if len(values) > 1 else 0
     return float(values.mean(dtype=np.float64)), float(error)
 
@@ -91,7 +91,7 @@ def _exp_mean(values: Floats) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Figures:
-    """An error is a standard error. All after the first two need a reference."""
+    """A model's metrics. `_error` fields are standard errors. All after the first two need a reference."""
 
     ppl: float
     ppl_error: float

@@ -16,7 +16,7 @@ from mxtile.runtime.evaluation.scores import Prediction, Scores, StoredPredictio
 from mxtile.runtime.generation.context import Context
 
 BLOCK_LOGITS = 1 << 16
-"""Few enough for a block's working copies to stay in a core's cache."""
+"""Logits per scoring block: few enough for the working copies to stay in a core's cache."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class _Batch:
     following: Ids
     models: Sequence[Floats]
     logits: Floats | None
-    """The reference's, if it is a model."""
+    """The reference's logits, if it is a model."""
     records: Records | None
-    """The reference's, if it is a file."""
+    """The reference's records, if it is a logits file."""
 
     def blocks(self) -> list[slice]:
         width = (self.models[0] if self.logits is None else self.logits).shape[1]

@@ -25,7 +25,7 @@ def check_fit(tokens: int, context: int, name: object) -> None:
 
 
 class Context:
-    """Whatever a new sequence shares with the start of the last one is not computed again."""
+    """An engine and its cached tokens. A prefix that a new sequence shares with the last one is not recomputed."""
 
     def __init__(self, engine: Engine, limits: Limits, name: object, mapped: Collection[Version] = ()) -> None:
         """`mapped` are the files that the engine reads its weights from in place."""
@@ -33,19 +33,19 @@ class Context:
         self.batch = limits.batch
         self.size = limits.context
         self.name = name
-        """What errors call the model."""
+        """The model's name in error messages."""
         self.tokens: list[int] = []
         self.draft: CpuEngine | None = None
         """The model's own draft head, if that was asked for. It keeps a cache of its own."""
         self.on_hidden: Callable[[int, Floats], None] | None = None
-        """Is given each batch's position and hidden states, for that head."""
+        """A callback that passes each batch's position and hidden states to the draft head."""
         self.store = engine.store if isinstance(engine, CpuEngine) else None
         self._recurrent = engine if isinstance(engine, RecurrentEngine) else None
         self._mark: int | None = None
         """A position near the end of the coming prompt, which the next prompt will probably share."""
 
     def tally(self) -> "Tally | None":
-        """Of the cache of experts, if they are streamed."""
+        """The expert cache's counters, or None unless experts are streamed."""
         return self.store.tally() if self.store else None
 
     def __enter__(self) -> Self:
@@ -61,7 +61,7 @@ class Context:
             version.require_not_overwritten()
 
     def _drop(self, length: int) -> list[int]:
-        """Keeps at most `length` tokens. Returns those among them that the engine's state could not keep."""
+        """Keeps at most `length` tokens. Returns the ones to recompute because a recurrent state rewound further."""
         del self.tokens[length:]
         reached = self._recurrent.rewind(len(self.tokens)) if self._recurrent else length
         lost, self._mark = self.tokens[reached:], None
@@ -79,7 +79,7 @@ class Context:
             self._recurrent.snapshot(name)
 
     def rewind_for(self, tokens: Sequence[int], is_prompt: bool = True) -> Sequence[int]:
-        """Keeps the start that is common with `tokens` and returns the rest: at least the last, for its logits.
+        """Keeps the prefix shared with `tokens` and returns the rest: at least the last token, for its logits.
 
         A recurrent state may keep less. It is set to outlast a change to the last `REWIND_TOKENS` of a prompt, which
         some chat templates make in the next turn.

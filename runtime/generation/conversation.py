@@ -1,4 +1,4 @@
-"""What the user says, as the prompts that a model expects."""
+"""Turns the user's messages into the prompts that a model expects."""
 
 import logging
 import re
@@ -76,7 +76,7 @@ class Conversation:
         """The blocks as one text. A long one is refused, and read no further, once its tokens pass `context`."""
         taken: list[str] = []
         size, blocks, context = 0, map(as_unicode, blocks), min(context, limits.CONTEXT.most)
-        while size <= max(context, WINDOW):  # So far it costs little to tokenize, or may fit.
+        while size <= max(context, WINDOW):  # Up to this size the text is cheap to tokenize, or may fit.
             if (block := next(blocks, None)) is None:
                 return "".join(taken)
             taken.append(block)
@@ -99,7 +99,7 @@ class Conversation:
         marked, self.turn_end = self._template.prompt([*self._opening, *self._turns, ("user", [text])], self.markers)
         if self._thinks or not _OPEN_THOUGHT.search(ending := "".join(marked[-2:])):
             return marked
-        # The template opens a thought whatever it is told, so an empty one is the nearest to none.
+        # The template always opens <think>, so closing it at once is the nearest to no thinking.
         closing = self.markers.split("\n" * ending.endswith("\n") + "</think>\n\n")
         return [*marked[:-1], marked[-1] + closing[0], *closing[1:]]
 

@@ -40,10 +40,10 @@ class Reply:
     """The tokens drawn after the first, which comes from the prefill."""
     decode_seconds: float = 0.0
     drafted: int = 0
-    """The guesses that the model checked."""
+    """The draft tokens that the model verified."""
     accepted: int = 0
     streamed: StreamFigures | None = None
-    """For the decoded tokens, if experts are streamed."""
+    """Streaming statistics of the decoded tokens, if experts are streamed."""
 
     @property
     def prefill_rate(self) -> float:
@@ -66,10 +66,10 @@ class Generator:
     turn_end: TurnEnd = field(default_factory=TurnEnd)
     """What ends a reply besides the tokenizer's stop tokens."""
     _needed: int = field(default=0, init=False)
-    """How many tokens the last reply would have computed by now without speculation, if it has checked any guesses."""
+    """The context length that plain decoding would have reached by now, or 0 if the last reply drafted nothing."""
 
     def _drawn(self, reply: Reply, logits: Floats, most: int) -> Iterator[int]:
-        """Each token is drawn from the model's own logits. A right guess only means that the next ones are at hand."""
+        """Samples each token from the model's own logits. An accepted draft token only saves the next forward pass."""
         context, speculation, tokens = self.context, self.speculation, list(reply.prompt_tokens)
         rows, draft, end = logits[None], list[int](), len(tokens) + most
         while True:
@@ -155,6 +155,6 @@ class Generator:
     def start(
         self, prompt: Sequence[int], starts_text: bool = False, progress: Progress = silent
     ) -> tuple[Reply, Iterator[str]]:
-        """The same with pieces of text. `starts_text` says that it is a text of its own, not the prompt's sequel."""
+        """Like `start_tokens`, but yields text. `starts_text` means a new text, not a continuation of the prompt."""
         reply, tokens = self.start_tokens(prompt, progress)
         return reply, filter(None, self._pieces(reply, tokens, starts_text))

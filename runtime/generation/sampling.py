@@ -16,7 +16,7 @@ from mxtile.system.errors import MxtileError
 
 GROUPS = 1024
 """Top-k first finds the largest logit in each of this many groups, to avoid sorting the vocabulary."""
-COLDEST = 1e-6
+MIN_TEMPERATURE = 1e-6
 """A lower temperature is greedy."""
 
 _KEYS = {name.replace("repetition", "repeat"): key for name, key in SAMPLING.items()}
@@ -37,7 +37,7 @@ class Sampling:
     min_p: float = 0.05
     repeat_penalty: float = 1.0
     repeat_last_n: int = 64
-    """-1 is all tokens so far."""
+    """How many recent tokens are penalized; -1 means all so far."""
 
     def __post_init__(self) -> None:
         ranges = {
@@ -89,7 +89,7 @@ def _largest(logits: Floats, count: int) -> NDArray[np.intp]:
     return found[np.argsort(-logits[found], kind="stable")[:count]]
 
 
-def _scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _splitmix64(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The SplitMix64 generator's output after that many steps."""
     values = values * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -98,15 +98,15 @@ def _scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 class Sampler:
-    """A draw is a race: each token waits for an exponential time divided by its weight, and the first to end wins.
+    """Samples by an exponential race (Gumbel-max): the token with the least exponential variate / weight wins.
 
-    The times depend only on the seed, the draw's number and the token. So a draft model can run the same race ahead of
-    time, and whatever it guesses, the tokens drawn are those that would have been drawn without it.
+    The variates depend only on the seed, the draw's number and the token. So a draft model can use the same ones in
+    advance, and whatever it drafts, the tokens drawn are those that would have been drawn without it.
     """
 
     def __init__(self, settings: Sampling, seed: int, banned: Collection[int] = ()) -> None:
         self._settings = settings
-        self._key = _scrambled(np.array([seed % 2**64], np.uint64))
+        self._key = _splitmix64(np.array([seed % 2**64], np.uint64))
         self._draws = 0
         self._banned = np.fromiter(banned, np.intp)
 
@@ -125,7 +125,7 @@ class Sampler:
         """The tokens that may follow `history`, and weights in proportion to their probabilities."""
         settings = self._settings
         logits = self._adjusted(logits, history)
-        if settings.temperature < COLDEST:
+        if settings.temperature < MIN_TEMPERATURE:
             return np.array([logits.argmax()]), np.ones(1, np.float32)
         ids = _largest(logits, settings.top_k) if 0 < settings.top_k < len(logits) else None
         kept = logits if ids is None else logits[ids]
@@ -146,7 +146,7 @@ class Sampler:
         ids, weights = self.distribution(logits, history)
         if len(ids) == 1:
             return int(ids[0])
-        bits = _scrambled(_scrambled(self._key + np.uint64(self._draws + ahead)) + ids.astype(np.uint64))
+        bits = _splitmix64(_splitmix64(self._key + np.uint64(self._draws + ahead)) + ids.astype(np.uint64))
         uniform = ((bits >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52
         return int(ids[(np.log(uniform) / weights).argmax()])
 

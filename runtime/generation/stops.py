@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class StopStrings:
-    """Passes text on, but for an end that may yet grow into a stop string."""
+    """Passes text through, but holds back any suffix that may yet grow into a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
@@ -13,10 +13,10 @@ class StopStrings:
         self.found = ""
         """The stop string, once there is one."""
         self.dropped = 0
-        """The characters from its start on."""
+        """The number of characters cut off, from the start of the stop string on."""
 
     def add(self, text: str) -> str:
-        """What can be released now. Once a stop string is found, that is the text before it."""
+        """Returns the text that can be released now. Once a stop string is found, that is the text before it."""
         text = self.held + text
         if matches := [(text.index(stop) + len(stop), text.index(stop)) for stop in self._stops if stop in text]:
             end, start = min(matches)

@@ -1,1 +1,1 @@
-"""Speculative decoding: something cheap guesses the next tokens, and the model checks them all in one pass."""
+"""Speculative decoding: a cheap drafter proposes the next tokens, and the model verifies them all in one pass."""

@@ -1,4 +1,4 @@
-"""Guesses from the model's own multi-token-prediction head.
+"""Drafts tokens with the model's own multi-token-prediction head.
 
 At position i the head takes token i + 1 and the model's hidden state for token i, and predicts token i + 2.
 """
@@ -14,24 +14,24 @@ from mxtile.runtime.generation.sampling import Sampler, require_finite
 from mxtile.runtime.speculation.drafter import Guess, guess_from
 
 MOST_WAITING = 32
-"""While no guess is asked for, the head catches up in batches of this many."""
+"""While no draft is requested, the head catches up in batches of this many tokens."""
 
 
 class HeadDrafter:
-    """Hidden states are not kept once the head has taken them.
+    """Drafts with the MTP head. Hidden states are discarded once the head has consumed them.
 
-    So an edit far back, or an interruption, leaves stale places in its cache. That can only cost guesses.
+    So an edit far back, or an interruption, leaves stale entries in its KV cache. That only lowers acceptance.
     """
 
     def __init__(self, context: Context) -> None:
         assert context.draft
         self._context, self._head = context, context.draft
         self._first, self._waiting = 0, np.empty((0, self._head.program.hidden.width), np.float32)
-        """The hidden states that the head has not taken yet, from that position on."""
+        """The hidden states that the head has not consumed yet, starting at position `_first`."""
         context.on_hidden = self._note
 
     def _take(self, tokens: Sequence[int], own: Floats | None = None) -> Floats:
-        """Runs the head up to the last of `tokens`. With `own`, for its logits and its hidden state there."""
+        """Runs the head up to the last of `tokens`. Given `own`, fills it with the hidden state and returns logits."""
         first, count = self._first, len(tokens) - 1 - self._first
         given, self._waiting, self._first = self._waiting[:count], self._waiting[count:], first + count
         return self._head.forward(tokens[first + 1 :], first, int(own is not None), given=given, hidden=own)

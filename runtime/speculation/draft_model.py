@@ -1,4 +1,4 @@
-"""Guesses from a smaller model with the same tokens."""
+"""Drafts tokens with a smaller model that has the same vocabulary."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -11,11 +11,11 @@ from mxtile.runtime.generation.sampling import Sampler, require_finite
 from mxtile.runtime.speculation.drafter import Guess, guess_from
 
 MOST_BEHIND = 24
-"""After a pause it reads only this many of the latest tokens, so that trying it again stays cheap."""
+"""After a pause the draft model reads only this many of the latest tokens, so that retrying it stays cheap."""
 
 
 class ModelDrafter:
-    """Models of one family pad their vocabularies differently, so the two may have different numbers of rows."""
+    """Drafts with a smaller model. Its vocabulary may be padded to another size than the target model's."""
 
     def __init__(self, context: Context, own_rows: int, target_rows: int) -> None:
         self._context, self._rows = context, min(own_rows, target_rows)

@@ -1,4 +1,4 @@
-"""What a source of guesses supplies."""
+"""The interface of a source of draft tokens, which the code calls guesses."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -13,7 +13,7 @@ from mxtile.runtime.generation.sampling import Sampler
 class Guess(NamedTuple):
     token: int
     confidence: float
-    """Roughly the chance that it is right if those before it are. Experience corrects it."""
+    """The rough chance of acceptance, if the earlier draft tokens are accepted. `HitRates` calibrates it."""
 
 
 def guess_from(logits: Floats, sampler: Sampler, history: Sequence[int], ahead: int) -> Guess:
@@ -27,4 +27,4 @@ class Drafter(Protocol):
         """Gets ready for a reply."""
 
     def guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[Guess]:
-        """What may follow the prompt and the reply so far. Each is worked out only when it is asked for."""
+        """Yields draft tokens to follow the prompt and the reply so far. Each is computed only on demand."""

@@ -1,17 +1,17 @@
-"""What speculation learns as it goes: the time that a pass takes, and how often guesses are right."""
+"""Running estimates for speculation: the time of a forward pass, and the acceptance rate of draft tokens."""
 
 import bisect
 
 
 class PassTimes:
-    """seconds = `alone` + `each` x guesses, by least squares that favour the latest passes."""
+    """Fits seconds = `alone` + `each` x draft tokens, by least squares that favour the latest passes."""
 
     MEMORY = 0.97
     USUAL_SHARE = 0.2
-    """`each` over `alone`, until passes of different sizes tell otherwise."""
-    PULL = 0.3
+    """The prior for `each` / `alone`, until passes of different sizes tell otherwise."""
+    PRIOR_WEIGHT = 0.3
     OUTLIER = 2.0
-    """A pass counts as at most this many times the expected: the system may have put a thread aside."""
+    """A pass counts as at most this many times the expected time, since the OS may have preempted a thread."""
 
     def __init__(self) -> None:
         self.alone = self.each = 0.0
@@ -23,24 +23,24 @@ class PassTimes:
         terms = 1, guesses, guesses**2, seconds, guesses * seconds
         self._sums = [self.MEMORY * total + term for total, term in zip(self._sums, terms, strict=True)]
         count, sizes, squares, times, products = self._sums
-        count, sizes = count + self.PULL * self.USUAL_SHARE**2, sizes - self.PULL * self.USUAL_SHARE
-        squares += self.PULL
+        count, sizes = count + self.PRIOR_WEIGHT * self.USUAL_SHARE**2, sizes - self.PRIOR_WEIGHT * self.USUAL_SHARE
+        squares += self.PRIOR_WEIGHT
         each = (count * products - sizes * times) / (count * squares - sizes**2)
-        self.each = min(max(each, 0), times / (self._sums[0] + self._sums[1]))  # At worst each costs a pass.
+        self.each = min(max(each, 0), times / (self._sums[0] + self._sums[1]))  # At worst, one pass per token.
         self.alone = (times - self.each * self._sums[1]) / self._sums[0]
 
 
 class HitRates:
-    """For each band of a drafter's confidence, how common it is and how often it is right."""
+    """For each band of a drafter's confidence, how common it is and its acceptance rate."""
 
     BOUNDS = (0.2, 0.4, 0.6, 0.8, 0.9, 0.96)
-    FIRST_RATES = (0.1, 0.3, 0.5, 0.7, 0.8, 0.85, 0.85)
-    FAITH = 2.0
-    """How many outcomes those count for."""
+    PRIOR_RATES = (0.1, 0.3, 0.5, 0.7, 0.8, 0.85, 0.85)
+    PRIOR_COUNT = 2.0
+    """How many observed outcomes the prior rates count for."""
     MEMORY = 0.96
 
     def __init__(self) -> None:
-        bands = len(self.FIRST_RATES)
+        bands = len(self.PRIOR_RATES)
         self._hits, self._tries, self._shares = [0.0] * bands, [0.0] * bands, [1 / bands] * bands
         self._outcomes = 0
 
@@ -49,15 +49,15 @@ class HitRates:
         self._hits[band] = self.MEMORY * self._hits[band] + is_right
         self._tries[band] = self.MEMORY * self._tries[band] + 1
         self._outcomes += 1
-        step = max(1 - self.MEMORY, 1 / (self._outcomes + self.FAITH))
+        step = max(1 - self.MEMORY, 1 / (self._outcomes + self.PRIOR_COUNT))
         self._shares = [share + step * ((index == band) - share) for index, share in enumerate(self._shares)]
 
     def _rate(self, band: int) -> float:
-        return (self._hits[band] + self.FAITH * self.FIRST_RATES[band]) / (self._tries[band] + self.FAITH)
+        return (self._hits[band] + self.PRIOR_COUNT * self.PRIOR_RATES[band]) / (self._tries[band] + self.PRIOR_COUNT)
 
     def chance(self, confidence: float) -> float:
         return self._rate(bisect.bisect(self.BOUNDS, confidence))
 
-    def expected_gain(self, prize: float, price: float) -> float:
-        """Of a guess not yet made, which is checked at `price` only if its chance of `prize` is worth that."""
-        return sum(share * max(0, self._rate(band) * prize - price) for band, share in enumerate(self._shares))
+    def expected_gain(self, benefit: float, cost: float) -> float:
+        """Expected gain from drafting one more token: acceptance rate x benefit - verification cost, at least zero."""
+        return sum(share * max(0, self._rate(band) * benefit - cost) for band, share in enumerate(self._shares))

@@ -1,4 +1,4 @@
-"""From what `--spec` says to a model and its drafter."""
+"""Opens a model and the drafter that `--spec` names."""
 
 import logging
 from contextlib import ExitStack
@@ -36,7 +36,7 @@ def _draft_model(name: str, target: Model) -> Model:
 
 
 class Method:
-    """A way to draft for one model, or none, checked before anything is opened."""
+    """A drafting method for one model, possibly `off`, validated before any engine is opened."""
 
     def __init__(self, name: str, target: Model) -> None:
         if name == MTP and not target.has_draft:

@@ -1,4 +1,4 @@
-"""Guesses that the text goes on as it did where its last tokens occurred before."""
+"""N-gram drafting (prompt lookup): proposes what followed an earlier occurrence of the last tokens."""
 
 import itertools
 from array import array
@@ -12,14 +12,14 @@ from mxtile.runtime.speculation.drafter import Guess
 
 LONGEST_MATCH = 32
 EVEN_MATCH = 3
-"""The length of a match that is expected to go on as often as not."""
+"""The match length at which the next token is expected to be accepted half the time."""
 
 
 class NgramDrafter:
     def __init__(self) -> None:
         self._tokens = array("i")
         self._offset = 0
-        """How far back the text was last seen to be copied from."""
+        """The distance back to the last long match."""
 
     def begin(self, prompt: Sequence[int], progress: Progress) -> None:
         self._tokens, self._offset = array("i", prompt), 0
@@ -27,7 +27,7 @@ class NgramDrafter:
     def _match(self) -> tuple[int, int]:
         """How far back the longest match lies, and its length.
 
-        Of equals it takes the nearest to the last long match's distance: a rewrite goes on from there after an edit.
+        Ties go to the distance nearest the last long match's, since a rewrite resumes there after an edit.
         """
         tokens = np.frombuffer(self._tokens, np.intc)
         ends, length = np.flatnonzero(tokens[:-1] == tokens[-1]), 1

@@ -1,4 +1,4 @@
-"""Decides how many guesses each pass checks."""
+"""Decides how many draft tokens each forward pass verifies."""
 
 import statistics
 import time
@@ -13,16 +13,16 @@ from mxtile.runtime.speculation.drafter import Drafter, Guess
 from mxtile.runtime.speculation.estimates import HitRates, PassTimes
 
 LONGEST_DRAFT = REWIND_TOKENS - 1
-"""With the token before them they make 16: up to there, a CPU gives each token the logits that it would have alone."""
+"""With the preceding token a pass has 16: up to that, a CPU gives each token the logits that it would have alone."""
 PROBING_SHARE = 0.01
-"""The share of the time that goes into finding out whether a drafter that does not pay has begun to."""
+"""The share of the time spent probing whether an unprofitable drafter has become profitable."""
 PLAIN_EVERY = 20
-"""One pass in this many checks nothing, or drafts of a steady length would never show what a lone token costs."""
+"""One pass in this many has no draft, or drafts of a steady length would never show what a lone token costs."""
 MEMORY = 0.9
 
 
 class Speculation:
-    """A guess is made, and then checked, only while the time that it is expected to save exceeds what it costs."""
+    """Drafts a token, and then verifies it, only while the time that it is expected to save exceeds its cost."""
 
     def __init__(
         self, drafter: Drafter, longest: int = LONGEST_DRAFT, clock: Callable[[], float] = time.perf_counter
@@ -32,7 +32,7 @@ class Speculation:
         self._guess_seconds: deque[float] = deque([0.0], maxlen=9)
         self._recent_seconds = self._recent_tokens = self._probing_debt = 0.0
         self._guesses: list[Guess] = []
-        """The last ones made, checked or not, which followed `_length` tokens."""
+        """The latest draft tokens, verified or not, which followed `_length` tokens."""
         self._length = self._drafts_in_a_row = 0
 
     def begin(self, prompt: Sequence[int], progress: Progress) -> None:
@@ -49,7 +49,7 @@ class Speculation:
         return outcomes
 
     def _token_seconds(self) -> float:
-        """What one more token from a pass is worth."""
+        """The seconds saved by getting one more token from a pass."""
         return min(self._times.alone, self._recent_seconds / max(self._recent_tokens, 1))
 
     def draft(self, tokens: Sequence[int], sampler: Sampler, room: int) -> list[int]:
@@ -59,7 +59,7 @@ class Speculation:
         self._recent_seconds *= MEMORY
         self._probing_debt = max(0, self._probing_debt - PROBING_SHARE * self._times.alone)
         cost = statistics.median_low(self._guess_seconds)
-        # One guess tells little, so a probe goes on for as long as it is right, unless not even that would pay.
+        # One guess tells little, so probing continues while guesses are right, unless even right ones would not pay.
         may_probe = not self._probing_debt or (outcomes == [True] and worth > price + cost)
         source, chance, draft = self._drafter.guesses(tokens, sampler), 1.0, list[int]()
         most = min(room, self._longest) if worth and self._drafts_in_a_row + 1 < PLAIN_EVERY else 0
@@ -70,7 +70,7 @@ class Speculation:
             started = self._clock()
             guess = next(source, None)
             seconds = self._clock() - started
-            if outcomes or draft:  # After a pause, the first includes catching up.
+            if outcomes or draft:  # After a pause, the first guess's time includes catching up.
                 self._guess_seconds.append(seconds)
             self._recent_seconds += seconds
             self._probing_debt += 0 if pays else seconds
@@ -86,7 +86,7 @@ class Speculation:
 
     @contextmanager
     def checking(self, draft: Sequence[int]) -> Iterator[None]:
-        """Around the model's pass."""
+        """Times the model's pass that verifies `draft`."""
         started = self._clock()
         yield
         seconds = self._clock() - started

@@ -12,7 +12,7 @@ class StreamFigures:
     """Times and bytes are for one token."""
 
     compute_seconds: float
-    """All but the stalls."""
+    """The time that is not spent in stalls."""
     expert_seconds: float
     stall_seconds: float
     reading_seconds: float

@@ -27,17 +27,17 @@ from mxtile.system.memory import memory_bytes
 WORKING_BYTES = 200 * MEGABYTE
 """For a batch's activations, and Python."""
 STATE_COPIES = 3
-"""A recurrent state and its snapshot, each with a log of about half its size."""
+"""Memory in recurrent-state sizes: the state and its snapshot, each with a log of about half its size."""
 AUTO_SHARE = 0.85
-"""Of the memory that is left over. The rest is for the system and whatever else starts meanwhile."""
-FORESEEN_SHARE = 0.75
-"""Of the next layer's experts, those that are read ahead. The rest are guessed wrongly too often."""
+"""The expert cache's share of the spare memory. The rest is for the system and whatever else starts meanwhile."""
+PREFETCH_SHARE = 0.75
+"""The share of the next layer's top-k experts that is prefetched. The rest are mispredicted too often."""
 
 log = logging.getLogger(__name__)
 
 
 def _with_private_copies(file: ModelFile, names: Collection[str]) -> ModelFile:
-    """Short of memory, the system takes mapped weights back. Private ones also outlast damage to the file."""
+    """Copies tensors to private memory: the OS evicts mapped ones under pressure, and copies outlast file damage."""
     places = {name: tensor.place for name, tensor in file.tensors.items() if tensor.place and name in names}
     memory = reserve_zeroed(
         sum(file.tensors[name].stored_bytes + mmap.PAGESIZE for name in places), "a smaller recipe", huge=True
@@ -54,7 +54,7 @@ def _with_private_copies(file: ModelFile, names: Collection[str]) -> ModelFile:
 
 
 def _with_forecasts(program: Program) -> Program:
-    """Each layer also puts its stream through the next layer's router, which tells most of that one's choices."""
+    """Makes each layer also run the next layer's router, which predicts most of the experts to prefetch."""
     ops, places = program.ops, [index for index, op in enumerate(program.ops) if isinstance(op, Experts)]
     first = ops[places[0]]
     assert isinstance(first, Experts)
@@ -64,7 +64,7 @@ def _with_forecasts(program: Program) -> Program:
         op, norm, router = ops[place], ops[following - 2], ops[following - 1]
         assert isinstance(op, Experts) and isinstance(norm, Norm) and isinstance(router, Project)
         guess = Project(normed, (Target(forecast, router.targets[0].weight),))
-        count = math.ceil(FORESEEN_SHARE * op.top_k)
+        count = math.ceil(PREFETCH_SHARE * op.top_k)
         found[place : place + 1] = replace(norm, out=normed), guess, replace(op, forecast=forecast, foreseen=count)
     return replace(program, ops=tuple(found))
 
@@ -78,7 +78,7 @@ def _context_bytes(program: Program, context: int) -> int:
 
 
 def _cache_budget(file: ModelFile, program: Program, fixed: int, streaming: Streaming) -> int:
-    """In bytes. `fixed` is what all else is yet to take."""
+    """The expert cache's size in bytes. `fixed` is the memory that everything else is yet to take."""
     shelves, available = Shelves(program), streaming.memory or memory_bytes()
     if streaming.cache_mb == LEAST:
         return shelves.least_bytes
@@ -126,7 +126,7 @@ def open_streamed(
     activation_dtype: str | None,
     with_draft: bool,
 ) -> tuple[ModelFile, CpuEngine]:
-    """Also returns the model with its dense weights as they now lie in memory, a draft head's among them if wanted."""
+    """Returns the model with its dense weights, and any wanted draft head's, copied to memory, and the engine."""
     require_streamable(file, program)
     resident = resident_tensors(file, program, with_draft)
     fixed = sum(resident.values()) + _context_bytes(program, limits.context) + streaming.other_bytes + WORKING_BYTES

@@ -1,10 +1,10 @@
-"""What the streaming options say."""
+"""The settings of expert streaming."""
 
 from dataclasses import dataclass
 
 MEGABYTE = 1_000_000
 LEAST = 0
-"""As a size of cache: the smallest that works."""
+"""The `cache_mb` value that asks for the smallest cache that works."""
 
 
 @dataclass(frozen=True)
@@ -18,4 +18,4 @@ class Streaming:
     memory: int | None = None
     """This model's share of the available bytes, if it is one of several."""
     other_bytes: int = 0
-    """What the caller is yet to take of them."""
+    """The bytes of that memory which the caller is yet to allocate."""
