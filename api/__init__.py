@@ -12,7 +12,7 @@ from mxtile.native.backends import select_backend
 from mxtile.recipes import quantize as _quantizing
 from mxtile.recipes import written as _written
 from mxtile.recipes.planning.budget import parse_size
-from mxtile.recipes.repack.repacking import repacking as _repacking
+from mxtile.recipes.repack import repacking as _repacking
 from mxtile.runtime.evaluation.evaluator import Evaluation
 from mxtile.system.errors import MxtileError, describe_os_error
 from mxtile.system.threads import MOST_THREADS, default_threads

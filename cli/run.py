@@ -148,20 +148,12 @@ def command(
     ids = [] if is_chat else conversation.prompt(conversation.gather(blocks, context_size or model.trained_context))
     size = model.context_size(context_size, len(ids), None if is_chat else limit, is_streamed=moe_stream)
 
-<<<<<<< HEAD
     activation_dtype = options.activation_dtype(activations)
     backend = select_backend(
         backend_name, activation_dtype=activation_dtype, programs=method.programs, streaming=moe_stream
     )
-    limits = Limits(size, batch, options.thread_count(threads), prefetch)
     with prompts.naming_unread_input(sources), ExitStack() as stack:
-        context, drafter = method.open(backend, limits, stack, streamed, activation_dtype)
-=======
-    narrowing = options.narrowing(activations)
-    backend = select_backend(backend_name, narrowing=narrowing, programs=method.programs, streaming=moe_stream)
-    with prompts.naming_unread_input(sources), ExitStack() as stack:
-        context, drafter = method.open(backend, replace(limits, context=size), stack, streamed, narrowing)
->>>>>>> main
+        context, drafter = method.open(backend, replace(limits, context=size), stack, streamed, activation_dtype)
         speculation = Speculation(drafter, longest_draft or options.LONGEST_DRAFT) if drafter else None
         generator = Generator(
             context, tokenizer, sampler, limit, list(map(as_unicode, stops or ())), speculation, special

@@ -14,8 +14,8 @@ import numpy as np
 from mxtile.formats import limits
 from mxtile.formats.model import ModelFile
 from mxtile.formats.text import parse_json
+from mxtile.formats.tokenizer import ggml_tokenizer, keys
 from mxtile.formats.tokenizer.bpe import BYTE_OF_FALLBACK, Bpe
-from mxtile.formats.tokenizer.encoding import ggml_tokenizer, keys
 from mxtile.formats.tokenizer.long_text import encode_blocks
 from mxtile.formats.tokenizer.markers import Marked, Markers, joined
 from mxtile.formats.tokenizer.sentencepiece import SentencePiece

@@ -9,8 +9,9 @@ import numpy as np
 
 from mxtile.formats.model import ModelFile
 from mxtile.formats.text import parse_json
+from mxtile.formats.tokenizer import keys, pretokenizers
 from mxtile.formats.tokenizer.bpe import compile_tokenizer
-from mxtile.formats.tokenizer.encoding import MALFORMED, Tokenizer, keys, pretokenizers
+from mxtile.formats.tokenizer.encoding import MALFORMED, Tokenizer
 from mxtile.formats.tokenizer.keys import SPACE_MARK
 from mxtile.formats.tokenizer.pretokenizers import FALLBACK, RECENT, SPLITTERS, SYNONYMS, respelled
 from mxtile.formats.tokenizer.steps import Json, merge_pairs, steps

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mxtile.formats.model import ModelFile
-from mxtile.formats.tokenizer.encoding import keys
+from mxtile.formats.tokenizer import keys
 from mxtile.formats.tokenizer.keys import TokenType
 from mxtile.formats.tokenizer.pretokenizers import FALLBACK, SPLITTERS, SYNONYMS, Splitter, as_llama_cpp_runs
 from mxtile.system.errors import MxtileError

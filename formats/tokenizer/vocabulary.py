@@ -13,8 +13,8 @@ import numpy as np
 from mxtile.formats import limits
 from mxtile.formats.model import ModelFile
 from mxtile.formats.text import optional_json, read_json, read_text
+from mxtile.formats.tokenizer import keys
 from mxtile.formats.tokenizer.bpe import compile_tokenizer
-from mxtile.formats.tokenizer.encoding import keys
 from mxtile.formats.tokenizer.export import for_llama_cpp, splitter_name
 from mxtile.formats.tokenizer.keys import TokenType
 from mxtile.formats.tokenizer.pretokenizers import FALLBACK

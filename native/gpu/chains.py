@@ -120,7 +120,7 @@ class Chain:
     def launches(self, memory: Memory) -> list[Launch]:
         if self._tokens == 1:
             return [self._launch("multiply_one", [link.fields(memory) for link in self.links], memory)]
-        rounding = self.links[0].activation_dtype(memory, few=True)
+        rounding = self.links[0].rounding_launch(memory, few=True)
         return [rounding, self._launch("multiply_few", [rounding.arguments], memory)]
 
     def _rings(self) -> tuple[int, int]:

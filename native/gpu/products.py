@@ -108,7 +108,7 @@ class Product:
         size = rows * self.tiles * self.rounded_bytes(activations)
         return self.fields(memory) | {"narrowed": memory.zeros("narrowed", size)}
 
-    def activation_dtype(self, memory: Memory, few: bool) -> Launch:
+    def rounding_launch(self, memory: Memory, few: bool) -> Launch:
         """The launch that rounds a source for NVIDIA's BF16 kernels, which take the same arguments."""
         rows = self.tokens * self.repeats(C.EXPERTS_FAN_IN)
         arguments = self._rounded_fields(memory, rows, "bf16") | {"few": few}
@@ -119,7 +119,7 @@ class Product:
         grid = divide_up(self.tokens, C.BATCH_TOKENS), divide_up(strips, C.BATCH_WARPS), self.weight.experts
         if takes_records(device.target, activations):
             return self._in_records(memory, activations, grid)
-        rounding = self.activation_dtype(memory, few=False)
+        rounding = self.rounding_launch(memory, few=False)
         # Blocks that start early go where there is room first, even two to a multiprocessor while others stay idle.
         # If each block can have its own multiprocessor, request so much shared memory that two cannot share one.
         sparse = math.prod(grid) <= device.multiprocessors

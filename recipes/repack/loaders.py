@@ -9,8 +9,8 @@ from mxtile.formats.gguf.spec import ARCHITECTURE_KEY
 from mxtile.formats.model import ModelFile, TensorInfo
 from mxtile.formats.quant.table import MXFP4, MXFP8, layout_of
 from mxtile.formats.settings import Settings
+from mxtile.formats.tokenizer import keys as tokenizer_keys
 from mxtile.formats.tokenizer.encoding import Tokenizer
-from mxtile.formats.tokenizer.encoding import keys as tokenizer_keys
 from mxtile.formats.tokenizer.export import llama_cpp_obstacle
 from mxtile.recipes.repack.layout_conversion import takes_siblings
 from mxtile.recipes.repack.stock_rope import is_yarn

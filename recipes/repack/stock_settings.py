@@ -12,7 +12,7 @@ from mxtile.formats.arrays import Floats
 from mxtile.formats.gguf.spec import ARCHITECTURE_KEY
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
-from mxtile.recipes.repack.repacking import stock_rope
+from mxtile.recipes.repack import stock_rope
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.conversion import HEAD
 from mxtile.runtime.architectures.dimensions import Dimensions, read_dimensions

@@ -9,7 +9,7 @@ from mxtile.formats.checkpoint.files import check_revision
 from mxtile.formats.gguf.reader import is_gguf
 from mxtile.formats.logits_file import LogitsFile, is_logits_file
 from mxtile.formats.model import ModelFile
-from mxtile.formats.tokenizer.encoding import keys
+from mxtile.formats.tokenizer import keys
 from mxtile.runtime.architectures import vocabulary_size
 from mxtile.runtime.evaluation.chunks import Chunks
 from mxtile.runtime.model import Model

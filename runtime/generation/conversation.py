@@ -54,7 +54,7 @@ class Conversation:
         """What ends the reply to the last prompt, by the template."""
         switches = {name: value for name, value in THINKING_SWITCHES.items() if not thinks and _reads(source, name)}
         if source:
-            from mxtile.formats.tokenizer.encoding import chat_template
+            from mxtile.formats.tokenizer import chat_template
 
             given = switches | dict(variables or {})
             self._template = chat_template.ChatTemplate(source, tokenizer.role_texts, model.path, variables=given)

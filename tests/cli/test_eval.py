@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mxtile.cli.main import execute
-from mxtile.runtime.evaluation.evaluator import evaluator
+from mxtile.runtime.evaluation import evaluator
 from mxtile.runtime.model import Model
 from tests.tiny_models import write_checkpoint
 from tests.tiny_tokenizer import CORPUS, write_sentencepiece_tokenizer

@@ -10,7 +10,7 @@ import pytest
 from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.quant.layouts import HEADER
 from mxtile.formats.rows import from_values
-from mxtile.formats.tokenizer.encoding import keys
+from mxtile.formats.tokenizer import keys
 from mxtile.recipes.quantize import quantize
 from tests.gguf_edits import write_tensors
 from tests.tiny_models import write_checkpoint

@@ -13,7 +13,7 @@ import numpy as np
 from mxtile.formats.checkpoint.files import INDEX, SMALL_FILES, WEIGHTS
 from mxtile.formats.gguf.reader import StringArray, open_gguf
 from mxtile.formats.quant.table import GGUF_TYPES, PlainFormat
-from mxtile.formats.tokenizer.encoding import keys as tokenizer_keys
+from mxtile.formats.tokenizer import keys as tokenizer_keys
 from mxtile.recipes.planning.recipe import PRESET_FOLDER, preset_names
 from mxtile.system.errors import MxtileError
 from tests.fuzzing import mutations as mutate

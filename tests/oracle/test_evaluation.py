@@ -7,7 +7,8 @@ import pytest
 
 from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.logits_file import LogitsFile
-from mxtile.formats.tokenizer.encoding import Tokenizer, keys
+from mxtile.formats.tokenizer import keys
+from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.recipes.quantize import quantize
 from tests.oracle import llama_cpp
 from tests.oracle.test_text import AWKWARD

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from mxtile.formats.gguf.reader import open_gguf
-from mxtile.formats.tokenizer.encoding import Tokenizer, keys
+from mxtile.formats.tokenizer import keys
+from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.formats.tokenizer.pretokenizers import RECENT, SPLITTERS, SYNONYMS
 from tests.gguf_edits import write_gguf
 from tests.oracle import llama_cpp

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from mxtile.formats.tokenizer.encoding import Tokenizer, keys
+from mxtile.formats.tokenizer import keys
+from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.formats.tokenizer.export import llama_cpp_obstacle
 from mxtile.formats.tokenizer.pretokenizers import SPLITTERS
 from tests.formats.tokenizer.test_export import splits

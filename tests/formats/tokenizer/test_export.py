@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from mxtile.formats.tokenizer.encoding import keys
+from mxtile.formats.tokenizer import keys
 from mxtile.formats.tokenizer.export import for_llama_cpp, llama_cpp_obstacle, splitter_name
 from mxtile.formats.tokenizer.pretokenizers import FALLBACK, SPLITTERS
 from tests.tiny_tokenizer import BYTE_LEVEL, text_model, write_sentencepiece_tokenizer

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from mxtile.formats.tokenizer.encoding import Detokenizer, Tokenizer, keys
+from mxtile.formats.tokenizer import keys
+from mxtile.formats.tokenizer.encoding import Detokenizer, Tokenizer
 from mxtile.formats.tokenizer.pretokenizers import SPLITTERS, SYNONYMS
 from mxtile.system.errors import MxtileError
 from tests.formats.tokenizer.test_encoding import TEXTS

@@ -3,9 +3,10 @@ from itertools import chain
 
 import pytest
 
+from mxtile.formats.tokenizer import encoding as tokenizer
+from mxtile.formats.tokenizer import long_text
 from mxtile.formats.tokenizer.bpe import SHORT_TEXT
-from mxtile.formats.tokenizer.encoding import Tokenizer, long_text
-from mxtile.formats.tokenizer.encoding import encoding as tokenizer
+from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.formats.tokenizer.long_text import encode_blocks
 from tests.tokenizer_families import AWKWARD, FAMILIES
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from mxtile.formats.tokenizer import keys
 from mxtile.formats.tokenizer.chat_template import ChatTemplate
-from mxtile.formats.tokenizer.encoding import Detokenizer, Tokenizer, keys
+from mxtile.formats.tokenizer.encoding import Detokenizer, Tokenizer
 from mxtile.formats.tokenizer.markers import Markers
 from mxtile.runtime.generation.conversation import Conversation
 from tests.tokenizer_families import FAMILIES, LLAMA3, QWEN2, SMOLLM2

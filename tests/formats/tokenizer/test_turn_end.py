@@ -2,8 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from mxtile.formats.tokenizer import keys
 from mxtile.formats.tokenizer.chat_template import ChatTemplate
-from mxtile.formats.tokenizer.encoding import Tokenizer, keys
+from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.formats.tokenizer.export import for_llama_cpp
 from mxtile.formats.tokenizer.markers import Markers
 from mxtile.formats.tokenizer.turn_end import TurnEnd

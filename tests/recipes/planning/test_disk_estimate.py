@@ -13,7 +13,7 @@ from mxtile.recipes.calibration.saved import SavedWork
 from mxtile.recipes.planning.disk_estimate import needed_room
 from mxtile.recipes.planning.job import Request, prepare
 from mxtile.recipes.quantize import quantize
-from mxtile.recipes.repack.repacking import layout_conversion
+from mxtile.recipes.repack import layout_conversion
 from mxtile.system.errors import MxtileError
 from tests.faults.processes import bound_by_permissions, run
 from tests.tiny_models import write_checkpoint

@@ -8,7 +8,8 @@ from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.settings import Settings
 from mxtile.native.ops import Attention
 from mxtile.recipes.quantize import quantize
-from mxtile.recipes.repack.repacking import repack, stock_rope
+from mxtile.recipes.repack import stock_rope
+from mxtile.recipes.repack.repacking import repack
 from mxtile.recipes.repack.stock_settings import restatement
 from mxtile.runtime.architectures import build_program, trained_context
 from mxtile.runtime.architectures.rope import rope_frequencies

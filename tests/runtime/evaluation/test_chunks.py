@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from mxtile.formats.tokenizer.encoding import Tokenizer, long_text
+from mxtile.formats.tokenizer import long_text
+from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.runtime.evaluation.chunks import read_chunks
 from tests.tiny_tokenizer import CORPUS, text_model, write_sentencepiece_tokenizer, write_tokenizer
 

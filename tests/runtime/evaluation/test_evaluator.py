@@ -8,7 +8,8 @@ import pytest
 from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
-from mxtile.runtime.evaluation.evaluator import Evaluation, scoring
+from mxtile.runtime.evaluation import scoring
+from mxtile.runtime.evaluation.evaluator import Evaluation
 from mxtile.runtime.model import Model
 from mxtile.runtime.sources import open_source
 from tests.tiny_tokenizer import CORPUS
