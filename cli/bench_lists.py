@@ -76,8 +76,8 @@ def chosen_settings(
         spec_names,
         streams,
     )
-    streaming.require_lone_tokens(streams, "--step", lists[3] != [1])
-    streaming.require_lone_tokens(streams, "--spec", spec_names != ["off"])
+    streaming.require_single_token_decode(streams, "--step", lists[3] != [1])
+    streaming.require_single_token_decode(streams, "--spec", spec_names != ["off"])
     if not models and not names:
         backend_names = [
             one.name for one in single_target_backends() if isinstance(one, CpuBackend) and not one.obstacle()

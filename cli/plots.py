@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from mxtile.cli.output import one_line
 from mxtile.system.errors import MxtileError
-from mxtile.system.output_file import whole_file
+from mxtile.system.output_file import atomic_output
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,7 +56,7 @@ def _drawing(path: Path, size: tuple[float, float], force: bool) -> Iterator["Fi
         yield figure
         undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
         figure.savefig(picture, format=kind, metadata=undated, bbox_inches="tight")
-    with whole_file(path, picture.tell(), force=force, flag="--plot") as file:
+    with atomic_output(path, picture.tell(), force=force, flag="--plot") as file:
         file.write(picture.getvalue())
 
 

@@ -111,7 +111,7 @@ def command(
     if longest_draft and spec == "off":
         raise typer.BadParameter("--draft-max needs --spec")
     streamed = streaming.settings(moe_stream, cache, lanes, overlap, dropping)
-    streaming.require_lone_tokens([streamed], "--spec", spec != "off")
+    streaming.require_single_token_decode([streamed], "--spec", spec != "off")
     sources = prompts.prompt_files(texts or (), files or ())
     if (is_chat := not (texts or sources)) and as_json:
         raise typer.BadParameter("--json needs a prompt: -p, -f or text on standard input")

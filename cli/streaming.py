@@ -71,7 +71,7 @@ def combinations(
     return list(dict.fromkeys(settings(is_on, *each) for each in values))
 
 
-def require_lone_tokens(streams: Iterable[Streaming | None], flag: str, is_given: bool) -> None:
+def require_single_token_decode(streams: Iterable[Streaming | None], flag: str, is_given: bool) -> None:
     if is_given and any(each and each.drop_below for each in streams):
         raise typer.BadParameter(f"--drop-cold-experts is for lone tokens, and {flag} runs several at once; give one")
 

@@ -22,7 +22,7 @@ def stop_flag() -> bytearray | None:
     return getattr(_own, "flag", None)
 
 
-def stop_point() -> None:
+def raise_if_cancelled() -> None:
     """Raises if the work was cancelled. Long tasks call it every few tenths of a second, so Ctrl-C is prompt."""
     if (flag := stop_flag()) and flag[0]:
         raise CancelledError

@@ -33,7 +33,7 @@ from mxtile.recipes.repack.loaders import obstacles
 from mxtile.recipes.repack.repacking import write_in_layout
 from mxtile.recipes.rounding.encoding import Encoder
 from mxtile.recipes.written import Change, Written
-from mxtile.system.output_file import check_output, scratch_file, whole_file
+from mxtile.system.output_file import atomic_output, check_output, scratch_file
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ def _output(request: Request, job: Job, used: Sequence[Path]) -> Iterator[Binary
     from being renamed into place.
     """
     room = needed_room(job)
-    with ExitStack() as afterwards, whole_file(job.output, room, force=request.force, inputs=job.inputs) as file:
+    with ExitStack() as afterwards, atomic_output(job.output, room, force=request.force, inputs=job.inputs) as file:
         yield file
         file.flush()
         os.fsync(file.fileno())
@@ -143,7 +143,9 @@ def quantize(
         log.info("A dry run writes nothing, so the recipe is not saved in %s", request.save_recipe)
     elif request.save_recipe:
         text = mixing.resolved(assignment).toml().encode()
-        with whole_file(request.save_recipe, len(text), force=request.force, inputs=job.inputs, flag=SAVE_FLAG) as file:
+        with atomic_output(
+            request.save_recipe, len(text), force=request.force, inputs=job.inputs, flag=SAVE_FLAG
+        ) as file:
             file.write(text)
     report_vanished(plan, encoder.errors)
     report_missing(plan, mixing.method)

@@ -20,7 +20,7 @@ _handing_over = threading.Lock()
 _ending = threading.Event()
 
 
-def cut_down(file: BinaryIO, size: int = 0) -> None:
+def truncate_in_steps(file: BinaryIO, size: int = 0) -> None:
     """Truncates the file to `size` in steps. No mapping of the removed part may be read afterwards."""
     for end in range(os.fstat(file.fileno()).st_size - SLOW_TO_FREE, size, -SLOW_TO_FREE):
         file.truncate(end)
@@ -59,7 +59,7 @@ def _start_holder(files: Iterable[Path | int]) -> tuple[int, int] | None:
 
 
 @contextmanager
-def freed_aside(*files: Path) -> Iterator[None]:
+def free_in_child(*files: Path) -> Iterator[None]:
     """Lets a child process free files that the block removes or replaces, and waits for it unless a signal came."""
     holder = _start_holder(files)
     try:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mxtile.system.errors import MxtileError
-from mxtile.system.freeing import cut_down, freed_aside
+from mxtile.system.freeing import free_in_child, truncate_in_steps
 from mxtile.system.temporary_files import nameless_file, rename_temporary, temporary
 
 PRIVATE = 0o600
@@ -29,7 +29,7 @@ def destination(path: Path) -> Path:
 
 
 def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = (), flag: str = "-o") -> None:
-    """Refuses a path that `whole_file` would refuse, so that callers can do so before long work."""
+    """Refuses a path that `atomic_output` would refuse, so that callers can do so before long work."""
     try:
         with suppress(FileNotFoundError, NotADirectoryError):
             if not stat.S_ISREG(path.stat().st_mode):
@@ -81,7 +81,7 @@ def _lock(file: BinaryIO, partial: Path) -> bool:
 
 
 @contextmanager
-def whole_file(
+def atomic_output(
     path: Path, size: int, *, force: bool, inputs: Iterable[Path] = (), flag: str = "-o"
 ) -> Iterator[BinaryIO]:
     """A file of about `size` bytes that takes its name only when the block ends without an exception.
@@ -96,7 +96,7 @@ def whole_file(
             if not _lock(file, partial):
                 raise MxtileError(f"another run is writing {path}. Wait for it, or choose another output with {flag}")
             with temporary(partial):
-                cut_down(file)
+                truncate_in_steps(file)
                 if mode == PRIVATE:
                     with suppress(OSError):  # A killed run may have left it with a wider mode.
                         partial.chmod(PRIVATE)
@@ -107,7 +107,7 @@ def whole_file(
                 check_output(path, force=force, flag=flag)
                 if target.exists():
                     _inherit_access(partial, target)
-                with freed_aside(target):
+                with free_in_child(target):
                     rename_temporary(partial, target)
     except OSError as error:
         raise _unwritable(path, error, flag) from error

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from mxtile.system.freeing import cut_down, free_after_exit, freed_aside
+from mxtile.system.freeing import free_after_exit, free_in_child, truncate_in_steps
 
 OWNER_FILE = "owner"
 
@@ -23,7 +23,7 @@ def remove(path: Path) -> None:
                 remove(inner)
             path.rmdir()
         else:
-            with freed_aside(path):
+            with free_in_child(path):
                 path.unlink()
 
 
@@ -48,7 +48,7 @@ def nameless_file(folder: Path) -> Iterator[BinaryIO]:
         _nameless.append(descriptor := file.fileno())
         try:
             yield file
-            cut_down(file)  # Not after an exception, when other threads may still read a mapping.
+            truncate_in_steps(file)  # Not after an exception, when other threads may still read a mapping.
         finally:
             _nameless.remove(descriptor)
 

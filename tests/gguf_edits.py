@@ -7,7 +7,7 @@ from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.gguf.writer import fill_gguf, gguf_size
 from mxtile.formats.model import Tensor
 from mxtile.formats.quant.layouts import HEADER
-from mxtile.system.output_file import whole_file
+from mxtile.system.output_file import atomic_output
 
 
 def block_tensor(name, format, codes, scales, weight_scale=1.0, input_scale=1.0, layout=0):
@@ -26,7 +26,7 @@ def random_blocks(format, shape, low=115, high=125):
 
 
 def write_gguf(path, metadata, tensors, data, force=False):
-    with whole_file(path, gguf_size(metadata, tensors), force=force) as file:
+    with atomic_output(path, gguf_size(metadata, tensors), force=force) as file:
         fill_gguf(file, metadata, tensors, data)
 
 

@@ -84,7 +84,7 @@ def as_stored(tensor: Tensor) -> list[Tensor]:
     if not isinstance(tensor, Imported) or isinstance(coded := tensor.coded, str):
         return [tensor]
     layout = coded.format.layouts[0]
-    if problem := layout.misfit(tensor.shape):
+    if problem := layout.shape_error(tensor.shape):
         return [replace(tensor, coded=problem)]
     # Tools give a matrix of zeros the scale 0, which a header cannot hold.
     empty, height = coded.weight_scales[:, 0] == 0, as_matrices(tensor.shape)[1]

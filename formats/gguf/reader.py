@@ -211,7 +211,7 @@ def _read_tensors(cursor: _Cursor, count: int, alignment: int) -> dict[str, Tens
     tensors, spans = {}, []
     for name, shape, gguf_type, offset in entries:
         format, layout = _storage(cursor, name, gguf_type, types)
-        if problem := layout.misfit(shape):
+        if problem := layout.shape_error(shape):
             raise cursor.damaged(f"tensor {name} cannot be {format.name}, as {problem}")
         start, end = base + offset, base + offset + layout.stored_bytes(shape)
         if name in tensors:

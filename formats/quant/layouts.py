@@ -44,7 +44,7 @@ class Layout:
     def stored_bytes(self, shape: Shape) -> int:
         return self.header_bytes + self.body_bytes(shape)
 
-    def misfit(self, shape: Shape) -> str | None:
+    def shape_error(self, shape: Shape) -> str | None:
         """Why a tensor of this shape cannot be stored this way, or None if it can."""
         experts, rows, columns = as_matrices(shape)
         if columns % self.unit_columns:

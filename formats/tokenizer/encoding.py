@@ -19,7 +19,7 @@ from mxtile.formats.tokenizer.bpe import BYTE_OF_FALLBACK, Bpe
 from mxtile.formats.tokenizer.long_text import encode_blocks
 from mxtile.formats.tokenizer.markers import Marked, Markers, joined
 from mxtile.formats.tokenizer.sentencepiece import SentencePiece
-from mxtile.formats.tokenizer.steps import cautiously, merge_pairs
+from mxtile.formats.tokenizer.steps import confined_if_unusual, merge_pairs
 from mxtile.system.errors import MxtileError
 
 LONG_TEXT = 1 << 20
@@ -121,7 +121,7 @@ class Tokenizer:
 
     def _ids_by(self, merger: Bpe | SentencePiece, ids: Mapping[str, int], text: str) -> list[int]:
         def encode(part: str) -> list[int]:
-            return [ids[token] for token in cautiously(self._source, partial(merger.pieces, part), len(part))]
+            return [ids[token] for token in confined_if_unusual(self._source, partial(merger.pieces, part), len(part))]
 
         text = as_unicode(text)
         try:

@@ -78,6 +78,6 @@ def is_ordinary(tokenizer: Json) -> bool:
     return not any(map(tokenizer["model"].get, ("continuing_subword_prefix", "end_of_word_suffix")))
 
 
-def cautiously(tokenizer: Json, work: Callable[[], T], characters: int = 0) -> T:
+def confined_if_unusual(tokenizer: Json, work: Callable[[], T], characters: int = 0) -> T:
     """Runs `work`, confined unless the tokenizer is ordinary. The limits grow with the text's `characters`."""
     return work() if is_ordinary(tokenizer) else confined(work, 1 + characters / _TEXT_PER_ALLOWANCE)

@@ -19,7 +19,7 @@ from mxtile.formats.tokenizer.export import for_llama_cpp, splitter_name
 from mxtile.formats.tokenizer.keys import TokenType
 from mxtile.formats.tokenizer.pretokenizers import FALLBACK
 from mxtile.formats.tokenizer.special_tokens import SpecialTokens
-from mxtile.formats.tokenizer.steps import Json, cautiously, merge_pairs, steps
+from mxtile.formats.tokenizer.steps import Json, confined_if_unusual, merge_pairs, steps
 from mxtile.system.errors import MxtileError
 from mxtile.system.paths import require_inside, require_regular
 
@@ -147,7 +147,7 @@ def _numbered_tokens(tokenizer: Json, path: Path) -> dict[int, str]:
     ids = (*tokenizer["model"]["vocab"].values(), *(token["id"] for token in tokenizer["added_tokens"]))
     limits.VOCABULARY.check(max(ids, default=0) + 1, path)
     try:
-        vocab: dict[str, int] = cautiously(tokenizer, lambda: compile_tokenizer(tokenizer).get_vocab())
+        vocab: dict[str, int] = confined_if_unusual(tokenizer, lambda: compile_tokenizer(tokenizer).get_vocab())
     except ValueError as error:
         raise MxtileError(f"{path} is not a tokenizer that can be loaded: {error}") from error
     for token in tokenizer["added_tokens"]:

@@ -232,7 +232,7 @@ bool mx_run_attention(mx_engine *engine, const mx_attention *op, const mx_batch 
         return false;
     size_t cost = (size_t)4 * (end - first) * op->head_size;
     if (sets < wanted && job.spans > 1) {
-        if (!(job.by_span = mx_borrow(engine, (size_t)sets * job.spans * job.gathering_bytes)))
+        if (!(job.by_span = mx_scratch_alloc(engine, (size_t)sets * job.spans * job.gathering_bytes)))
             return false;
         mx_share(engine, gather_spans, &job, sets * job.spans, cost / job.spans);
         cost = (size_t)STRIP_ROWS * job.spans * op->head_size;

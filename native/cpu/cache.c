@@ -78,7 +78,7 @@ static void turn_and_store(const void *argument, int begin, int end, int thread)
 }
 
 bool mx_extend_cache(mx_engine *engine, const mx_attention *op, const mx_batch *batch) {
-    cache_job job = {op, batch, mx_borrow(engine, sizeof(angle) * batch->count * op->rope.pairs)};
+    cache_job job = {op, batch, mx_scratch_alloc(engine, sizeof(angle) * batch->count * op->rope.pairs)};
     if (!job.angles)
         return false;
     mx_share(engine, compute_angles, &job, batch->count, op->rope.pairs * ANGLE_COST);

@@ -240,7 +240,7 @@ static void remember(const void *argument, int begin, int end, int thread) {
 bool mx_run_delta_net(mx_engine *engine, const mx_delta_net *op, const mx_batch *batch) {
     const mx_delta_net_shape *shape = &op->shape;
     delta_job job = {op, batch, layout_of(shape), NULL, min_int(batch->count, MX_REWIND_TOKENS)};
-    if (!(job.steps = mx_borrow(engine, job.sizes.step_bytes * shape->key_heads * batch->count)))
+    if (!(job.steps = mx_scratch_alloc(engine, job.sizes.step_bytes * shape->key_heads * batch->count)))
         return false;
     size_t channels = op->source.width / shape->key_heads;
     mx_share(engine, prepare_steps, &job, batch->count * shape->key_heads, 2 * channels * shape->span);

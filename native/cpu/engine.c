@@ -28,7 +28,7 @@ struct mx_engine {
     jmp_buf way_out;
 };
 
-void *mx_borrow(mx_engine *engine, size_t bytes) {
+void *mx_scratch_alloc(mx_engine *engine, size_t bytes) {
     if (engine->lent == MAX_LOANS)
         return NULL;
     loan *next = &engine->loans[engine->lent++];
@@ -42,10 +42,10 @@ void *mx_borrow(mx_engine *engine, size_t bytes) {
 
 mx_private mx_borrow_private(mx_engine *engine, size_t bytes) {
     size_t stride = (bytes / CACHE_LINE + 1) * CACHE_LINE;
-    return (mx_private){mx_borrow(engine, stride * engine->threads), stride};
+    return (mx_private){mx_scratch_alloc(engine, stride * engine->threads), stride};
 }
 
-int mx_loans(const mx_engine *engine) { return engine->lent; }
+int mx_scratch_mark(const mx_engine *engine) { return engine->lent; }
 void mx_return_loans(mx_engine *engine, int kept) { engine->lent = kept; }
 
 int mx_threads(const mx_engine *engine) { return engine->threads; }

@@ -29,7 +29,7 @@ enum { MX_GROUP_ROWS = 16, MX_MAX_TARGETS = 4, MX_MAX_HEAD_SIZE = 256, MX_REWIND
 typedef enum { MX_SILU, MX_GELU, MX_SIGMOID } mx_activation;
 
 // What a matrix's inputs are rounded to, in imitation of a GPU. MX_OWN leaves that to the kernel.
-typedef enum { MX_OWN, MX_FP8, MX_FP4 } mx_narrowing;
+typedef enum { MX_OWN, MX_FP8, MX_FP4 } mx_activation_dtype;
 
 typedef struct {
     mx_storage storage;
@@ -38,7 +38,7 @@ typedef struct {
     size_t group_bytes;  // of MX_GROUP_ROWS rows
     size_t expert_bytes;
     const float *scales; // [experts]
-    mx_narrowing narrowing;
+    mx_activation_dtype narrowing;
     const float *input_limits; // [experts], for narrowing: the largest magnitude expected, or 0 for each token's own
 } mx_weight;
 
@@ -125,7 +125,7 @@ enum { MX_EXPERT_GATE, MX_EXPERT_UP, MX_EXPERT_DOWN, MX_EXPERT_MATRICES };
 typedef struct {
     int expert, tokens;
     bool is_dropped; // The router chose the expert, but it is not to be read.
-} mx_wish;
+} mx_expert_request;
 
 typedef struct {
     int expert;
@@ -137,7 +137,7 @@ typedef struct mx_store mx_store;
 struct mx_store {
     bool (*holds)(mx_store *store, int layer, int expert);
     // Requests the distinct experts that a batch of `tokens` chose.
-    void (*request)(mx_store *store, int layer, const mx_wish *wishes, int count, int tokens);
+    void (*request)(mx_store *store, int layer, const mx_expert_request *wishes, int count, int tokens);
     // After a request, prefetches distinct experts that the next layer is likely to choose.
     void (*foresee)(mx_store *store, const int *experts, int count);
     // Fills `wave` with requested experts, valid until the next call. Returns how many: 0 at the end, -1 on an error.

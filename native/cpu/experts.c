@@ -99,20 +99,20 @@ bool mx_run_experts(mx_engine *engine, const mx_experts *op, const mx_batch *bat
     experts_job job = {
         .op = op,
         .tokens = count,
-        .slot_tokens = mx_borrow(engine, slots * sizeof(int)),
-        .hidden = {mx_borrow(engine, sizeof(float) * slots * op->up.rows), op->up.rows},
-        .results = {mx_borrow(engine, sizeof(float) * slots * op->out.width), op->out.width},
-        .products = mx_borrow(engine, experts * sizeof(mx_product)),
-        .weights = mx_borrow(engine, 2 * experts * sizeof(mx_weight)),
+        .slot_tokens = mx_scratch_alloc(engine, slots * sizeof(int)),
+        .hidden = {mx_scratch_alloc(engine, sizeof(float) * slots * op->up.rows), op->up.rows},
+        .results = {mx_scratch_alloc(engine, sizeof(float) * slots * op->out.width), op->out.width},
+        .products = mx_scratch_alloc(engine, experts * sizeof(mx_product)),
+        .weights = mx_scratch_alloc(engine, 2 * experts * sizeof(mx_weight)),
     };
-    mx_held_expert *wave = mx_borrow(engine, experts * sizeof *wave);
+    mx_held_expert *wave = mx_scratch_alloc(engine, experts * sizeof *wave);
     mx_source source = source_of(op->source, count, count);
     job.widen = (mx_product){.out = job.hidden, .scale = 1};
     if (!job.slot_tokens || !job.hidden.rows || !job.results.rows || !job.products || !job.weights || !wave ||
         !mx_route(engine, op, count, batch->drop_below, &job.routing) ||
         !mx_bind(engine, &source, &op->up, &job.widen.main) || !mx_bind(engine, &source, &op->gate, &job.widen.gate))
         return false;
-    for (int held, loans = mx_loans(engine);
+    for (int held, loans = mx_scratch_mark(engine);
          (held = op->store ? op->store->next(op->store, wave) : resident_wave(&job, wave));) {
         if (held < 0 || !run_wave(engine, &job, wave, held))
             return false;

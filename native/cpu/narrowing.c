@@ -34,7 +34,7 @@ static void round_run(element type, const float *x, int count, float scale, floa
 
 typedef struct {
     mx_inputs inputs;
-    mx_narrowing narrowing;
+    mx_activation_dtype narrowing;
     float limit;
     mx_buffer out;
 } narrow_job;
@@ -81,7 +81,7 @@ bool mx_narrow_inputs(mx_engine *engine, mx_product *products, int count) {
         floats += floats_needed(&products[i].main) + floats_needed(&products[i].gate);
     if (!floats)
         return true;
-    float *room = mx_borrow(engine, floats * sizeof *room);
+    float *room = mx_scratch_alloc(engine, floats * sizeof *room);
     if (!room)
         return false;
     for (int i = 0; i < count; i++) {

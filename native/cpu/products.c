@@ -31,7 +31,7 @@ bool mx_bind(mx_engine *engine, mx_source *source, const mx_weight *weight, mx_f
     // An odd number of cache lines, so that neighbouring tokens fall in different cache sets.
     size_t bytes = (size_t)divide_up(values.width, 64) * kernel.prepared_bytes_per_64;
     size_t stride = ((bytes + CACHE_LINE - 1) / CACHE_LINE | 1) * CACHE_LINE;
-    prepare_job job = {&kernel, values, mx_borrow(engine, stride * source->count), stride};
+    prepare_job job = {&kernel, values, mx_scratch_alloc(engine, stride * source->count), stride};
     if (!job.prepared)
         return false;
     mx_share(engine, prepare_rows, &job, source->count, values.width);

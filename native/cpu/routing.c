@@ -38,12 +38,12 @@ static void choose_experts(const void *argument, int begin, int end, int thread)
 }
 
 // Drops a single token's low-weight experts that are not cached. Marks each in `wishes`, and returns how many.
-static int drop_cold(const mx_experts *op, float below, mx_choice *choices, mx_wish *wishes) {
+static int drop_cold(const mx_experts *op, float below, mx_choice *choices, mx_expert_request *wishes) {
     int dropped = 0;
     float kept = choices[0].share;
     for (mx_choice *choice = choices + 1; choice < choices + op->top_k; choice++) {
         if (choice->share / op->scale < below / op->top_k && !op->store->holds(op->store, op->layer, choice->expert)) {
-            wishes[dropped++] = (mx_wish){choice->expert, 1, true};
+            wishes[dropped++] = (mx_expert_request){choice->expert, 1, true};
             choice->expert = MX_DROPPED;
         } else {
             kept += choice->share;
@@ -69,8 +69,8 @@ static void sort_by_expert(const mx_routing *routing, int experts, int choices) 
 }
 
 static bool foresee(mx_engine *engine, const mx_experts *op) {
-    mx_choice *best = mx_borrow(engine, op->foreseen * sizeof *best);
-    int *experts = mx_borrow(engine, op->foreseen * sizeof *experts);
+    mx_choice *best = mx_scratch_alloc(engine, op->foreseen * sizeof *best);
+    int *experts = mx_scratch_alloc(engine, op->foreseen * sizeof *experts);
     if (!best || !experts)
         return false;
     find_best(op->forecast.rows, op->forecast.width, op->foreseen, best);
@@ -82,10 +82,10 @@ static bool foresee(mx_engine *engine, const mx_experts *op) {
 
 bool mx_route(mx_engine *engine, const mx_experts *op, int count, float drop_below, mx_routing *routing) {
     int experts = op->router.width, choices = count * op->top_k;
-    routing->choices = mx_borrow(engine, choices * sizeof(mx_choice));
-    routing->order = mx_borrow(engine, choices * sizeof(int));
-    routing->starts = mx_borrow(engine, (experts + 2) * sizeof(int));
-    mx_wish *wishes = mx_borrow(engine, experts * sizeof *wishes);
+    routing->choices = mx_scratch_alloc(engine, choices * sizeof(mx_choice));
+    routing->order = mx_scratch_alloc(engine, choices * sizeof(int));
+    routing->starts = mx_scratch_alloc(engine, (experts + 2) * sizeof(int));
+    mx_expert_request *wishes = mx_scratch_alloc(engine, experts * sizeof *wishes);
     if (!routing->choices || !routing->order || !routing->starts || !wishes)
         return false;
     mx_share(engine, choose_experts, &(routing_job){op, routing->choices}, count, (size_t)experts * op->top_k * LANES);
@@ -95,7 +95,8 @@ bool mx_route(mx_engine *engine, const mx_experts *op, int count, float drop_bel
         return true;
     for (int expert = 0; expert < experts; expert++) {
         if (routing->starts[expert + 1] > routing->starts[expert])
-            wishes[wished++] = (mx_wish){expert, routing->starts[expert + 1] - routing->starts[expert], false};
+            wishes[wished++] =
+                (mx_expert_request){expert, routing->starts[expert + 1] - routing->starts[expert], false};
     }
     op->store->request(op->store, op->layer, wishes, wished, count);
     return count > 1 || !op->foreseen || foresee(engine, op);

@@ -38,12 +38,12 @@ def _source_indices(format: Format) -> NDArray[np.intp]:
     return 256 * _amd_tile(format, high.astype(np.uint8)).astype(np.intp) + _amd_tile(format, low.astype(np.uint8))
 
 
-def lane_bytes(format: Format, rows: int, columns: int) -> int:
+def amd_layout_bytes(format: Format, rows: int, columns: int) -> int:
     """The size in bytes of one matrix in AMD's layout."""
     return divide_up(rows, C.TILE_ROWS) * divide_up(columns, C.TILE_COLUMNS) * _source_indices(format).size
 
 
-def to_lanes(format: Format, body: Bytes, rows: int, columns: int) -> Bytes:
+def to_amd_layout(format: Format, body: Bytes, rows: int, columns: int) -> Bytes:
     """Converts rows of one matrix from the format's first layout to AMD's."""
     layout = format.layouts[0]
     if layout.unit_rows == 1:

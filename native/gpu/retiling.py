@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from mxtile.formats.arrays import Bytes
 from mxtile.formats.quant.layouts import BlockLayout
 from mxtile.formats.quant.table import BF16, Format, decode_body
-from mxtile.native.gpu.amd_layout import lane_bytes, to_lanes
+from mxtile.native.gpu.amd_layout import amd_layout_bytes, to_amd_layout
 from mxtile.native.gpu.targets import GpuTarget
 from mxtile.native.operands import Weight
 from mxtile.native.packing.binding import convert_layout
@@ -16,11 +16,13 @@ ROWS_AT_ONCE = 256
 
 def device_format(weight: Weight) -> Format:
     """The weight's own format, or BF16 if its shape cannot be tiled: the kernels widen codes to BF16 anyway."""
-    return BF16 if weight.format.layouts[0].misfit((weight.experts, weight.rows, weight.columns)) else weight.format
+    return (
+        BF16 if weight.format.layouts[0].shape_error((weight.experts, weight.rows, weight.columns)) else weight.format
+    )
 
 
 def matrix_bytes(target: GpuTarget, format: Format, rows: int, columns: int) -> int:
-    return lane_bytes(format, rows, columns) if target.rdna else format.layouts[0].body_bytes((rows, columns))
+    return amd_layout_bytes(format, rows, columns) if target.rdna else format.layouts[0].body_bytes((rows, columns))
 
 
 def device_size(target: GpuTarget, weight: Weight) -> int:
@@ -48,4 +50,4 @@ def device_bytes(target: GpuTarget, weight: Weight) -> Iterator[Bytes]:
         yield weight.data[weight.layout.header_bytes :]
         return
     for body, rows in _slices(weight):
-        yield to_lanes(format, body, rows, weight.columns) if target.rdna else body
+        yield to_amd_layout(format, body, rows, weight.columns) if target.rdna else body

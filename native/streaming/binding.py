@@ -59,7 +59,7 @@ class Tally:
         return Tally(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
 
 
-class Shelves:
+class SlotPools:
     """Layers may differ in format, so the cache has a pool of slots (a shelf) for each size of expert."""
 
     def __init__(self, program: Program) -> None:
@@ -90,7 +90,7 @@ def _close_cache(library: Library, handle: Any, resources: ExitStack) -> None:
 
 class ExpertStore:
     def __init__(
-        self, shelves: Shelves, places: Mapping[str, Place], budget: int, lanes: int, overlap: bool, drop_below: float
+        self, shelves: SlotPools, places: Mapping[str, Place], budget: int, lanes: int, overlap: bool, drop_below: float
     ) -> None:
         """`budget` is in bytes, and at least `shelves.least_bytes`. `lanes` is the number of I/O threads."""
         self._library = library = _library()

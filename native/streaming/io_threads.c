@@ -7,7 +7,7 @@
 #include <time.h>
 #include <unistd.h>
 
-struct mx_lanes {
+struct mx_io_threads {
     pthread_mutex_t lock; // guards all the fields below
     pthread_cond_t queued, ended;
     mx_load *first, **end; // the queue of loads that have a matrix no thread has begun
@@ -67,13 +67,13 @@ static mx_fault read_matrix(const mx_load *load, int matrix, size_t *done) {
     return (mx_fault){0};
 }
 
-static void unlink_load(mx_lanes *lanes, mx_load **link) {
+static void unlink_load(mx_io_threads *lanes, mx_load **link) {
     if (!(*link = (*link)->next))
         lanes->end = link;
 }
 
 static void *serve(void *argument) {
-    mx_lanes *lanes = argument;
+    mx_io_threads *lanes = argument;
     pthread_mutex_lock(&lanes->lock);
     while (!lanes->closing) {
         mx_load *load = lanes->first;
@@ -106,7 +106,7 @@ static void *serve(void *argument) {
     return NULL;
 }
 
-void mx_start_load(mx_lanes *lanes, mx_load *load) {
+void mx_start_load(mx_io_threads *lanes, mx_load *load) {
     pthread_mutex_lock(&lanes->lock);
     load->begun = 0;
     load->next = NULL;
@@ -118,7 +118,7 @@ void mx_start_load(mx_lanes *lanes, mx_load *load) {
         pthread_cond_signal(&lanes->queued);
 }
 
-bool mx_cancel_load(mx_lanes *lanes, mx_load *load) {
+bool mx_cancel_load(mx_io_threads *lanes, mx_load *load) {
     pthread_mutex_lock(&lanes->lock);
     bool is_untouched = !load->begun;
     if (is_untouched) {
@@ -132,14 +132,14 @@ bool mx_cancel_load(mx_lanes *lanes, mx_load *load) {
     return is_untouched;
 }
 
-int64_t mx_finished_loads(mx_lanes *lanes) {
+int64_t mx_finished_loads(mx_io_threads *lanes) {
     pthread_mutex_lock(&lanes->lock);
     int64_t finished = lanes->finished;
     pthread_mutex_unlock(&lanes->lock);
     return finished;
 }
 
-bool mx_wait_for_load(mx_lanes *lanes, int64_t finished) {
+bool mx_wait_for_load(mx_io_threads *lanes, int64_t finished) {
     pthread_mutex_lock(&lanes->lock);
     while (lanes->finished == finished && !lanes->fault.error)
         pthread_cond_wait(&lanes->ended, &lanes->lock);
@@ -148,22 +148,22 @@ bool mx_wait_for_load(mx_lanes *lanes, int64_t finished) {
     return is_sound;
 }
 
-mx_fault mx_lanes_fault(mx_lanes *lanes) {
+mx_fault mx_lanes_fault(mx_io_threads *lanes) {
     pthread_mutex_lock(&lanes->lock);
     mx_fault fault = lanes->fault;
     pthread_mutex_unlock(&lanes->lock);
     return fault;
 }
 
-void mx_count_reads(mx_lanes *lanes, mx_tally *tally) {
+void mx_count_reads(mx_io_threads *lanes, mx_tally *tally) {
     pthread_mutex_lock(&lanes->lock);
     tally->bytes_read = lanes->bytes_read;
     tally->reading_seconds = lanes->reading_seconds + (lanes->reading ? mx_seconds() - lanes->reading_since : 0);
     pthread_mutex_unlock(&lanes->lock);
 }
 
-mx_lanes *mx_lanes_open(int count) {
-    mx_lanes *lanes = calloc(1, sizeof *lanes + count * sizeof *lanes->threads);
+mx_io_threads *mx_lanes_open(int count) {
+    mx_io_threads *lanes = calloc(1, sizeof *lanes + count * sizeof *lanes->threads);
     if (!lanes)
         return NULL;
     lanes->end = &lanes->first;
@@ -179,7 +179,7 @@ mx_lanes *mx_lanes_open(int count) {
     return lanes;
 }
 
-void mx_lanes_close(mx_lanes *lanes) {
+void mx_lanes_close(mx_io_threads *lanes) {
     pthread_mutex_lock(&lanes->lock);
     lanes->closing = true;
     pthread_cond_broadcast(&lanes->queued);

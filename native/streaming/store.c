@@ -18,7 +18,7 @@ typedef struct {
 
 struct mx_cache {
     mx_store store;
-    mx_lanes *lanes;
+    mx_io_threads *lanes;
     const mx_layer *layers;
     int layer_count, experts, slot_count;
     bool overlap;
@@ -97,7 +97,7 @@ static bool holds(mx_store *store, int layer, int expert) {
     return cache->places[index_of(cache, layer, expert)];
 }
 
-static void request(mx_store *store, int layer, const mx_wish *wishes, int count, int tokens) {
+static void request(mx_store *store, int layer, const mx_expert_request *wishes, int count, int tokens) {
     mx_cache *cache = (mx_cache *)store;
     release_handed(cache);
     while (cache->claim_count) { // left by a batch that was given up
@@ -111,7 +111,7 @@ static void request(mx_store *store, int layer, const mx_wish *wishes, int count
     cache->layer = layer;
     mx_demand *demands = cache->demands + index_of(cache, layer, 0);
     mx_demand each = mx_age_demands(demands, cache->experts, tokens);
-    for (const mx_wish *wish = wishes; wish < wishes + count; wish++) {
+    for (const mx_expert_request *wish = wishes; wish < wishes + count; wish++) {
         demands[wish->expert].lately += each.lately * wish->tokens;
         demands[wish->expert].usually += each.usually * wish->tokens;
         slot *place = cache->places[index_of(cache, layer, wish->expert)];
@@ -191,7 +191,7 @@ static int next(mx_store *store, mx_held_expert *wave) {
     return cache->handed_count;
 }
 
-static bool make_slots(mx_cache *cache, const mx_shelf *shelves, int count) {
+static bool make_slots(mx_cache *cache, const mx_slot_pool *shelves, int count) {
     if (!(cache->shelf_starts = calloc(count + 1, sizeof(int))))
         return false;
     for (int i = 0; i < count; i++)
@@ -199,15 +199,15 @@ static bool make_slots(mx_cache *cache, const mx_shelf *shelves, int count) {
     if (!(cache->slots = calloc(cache->slot_count = cache->shelf_starts[count], sizeof(slot))))
         return false;
     for (const mx_layer *layer = cache->layers; layer < cache->layers + cache->layer_count; layer++) {
-        const mx_shelf *shelf = &shelves[layer->shelf];
+        const mx_slot_pool *shelf = &shelves[layer->shelf];
         for (int i = 0; i < shelf->slots; i++)
             cache->slots[cache->shelf_starts[layer->shelf] + i].load.memory = shelf->memory + i * mx_slot_bytes(layer);
     }
     return true;
 }
 
-mx_cache *mx_cache_open(const mx_layer *layers, int layer_count, int experts, const mx_shelf *shelves, int shelf_count,
-                        int lanes, bool overlap) {
+mx_cache *mx_cache_open(const mx_layer *layers, int layer_count, int experts, const mx_slot_pool *shelves,
+                        int shelf_count, int lanes, bool overlap) {
     mx_cache *cache = malloc(sizeof *cache);
     if (!cache)
         return NULL;

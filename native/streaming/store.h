@@ -26,7 +26,7 @@ typedef struct {
 typedef struct {
     uint8_t *memory; // aligned to a sector
     int slots;
-} mx_shelf;
+} mx_slot_pool;
 
 // Statistics. `hits`, `misses` and `dropped` count each expert once for each batch and layer that chose it.
 typedef struct {
@@ -48,8 +48,8 @@ typedef struct mx_cache mx_cache;
 size_t mx_slot_bytes(const mx_layer *layer);
 
 // NULL if memory or threads cannot be had. With `overlap`, experts are handed out while others are still being read.
-mx_cache *mx_cache_open(const mx_layer *layers, int layer_count, int experts, const mx_shelf *shelves, int shelf_count,
-                        int lanes, bool overlap);
+mx_cache *mx_cache_open(const mx_layer *layers, int layer_count, int experts, const mx_slot_pool *shelves,
+                        int shelf_count, int lanes, bool overlap);
 // Waits only for the reads that have begun.
 void mx_cache_close(mx_cache *cache);
 

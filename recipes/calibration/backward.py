@@ -30,7 +30,7 @@ from mxtile.recipes.calibration.activations import LOWEST_EXPONENT, activate
 from mxtile.recipes.calibration.attention import attention_gradients
 from mxtile.recipes.calibration.delta_net import delta_net_gradients
 from mxtile.recipes.calibration.stages import Runner, Stage
-from mxtile.recipes.parallel import stop_point
+from mxtile.recipes.parallel import raise_if_cancelled
 from mxtile.system.errors import MxtileError
 
 
@@ -55,7 +55,7 @@ def probe_logits(logits: Floats, random: np.random.Generator) -> Floats:
     width = logits.shape[1]
     signs = random.integers(2, size=2 * width).astype(np.float32) * 2 - 1
     for row, shift in zip(logits, random.integers(width, size=len(logits)), strict=True):
-        stop_point()
+        raise_if_cancelled()
         roots = np.exp(np.maximum((row - row.max()) * np.float32(0.5), np.float32(LOWEST_EXPONENT / 2)))
         roots /= np.sqrt(roots @ roots)
         np.multiply(roots, signs[shift : shift + width], out=row)
@@ -102,7 +102,7 @@ class Backward:
         else:
             self._gradients[stage.stream] = after
         for op in reversed(stage.ops):
-            stop_point()
+            raise_if_cancelled()
             self._backward(op)
         return self._gradients[stage.stream]
 

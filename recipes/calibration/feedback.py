@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from mxtile.formats.arrays import Codes, Floats
 from mxtile.native.search.binding import STRIP, Patch, Rounded, ScaleSearch
 from mxtile.recipes.calibration.metric import Metric
-from mxtile.recipes.parallel import stop_point
+from mxtile.recipes.parallel import raise_if_cancelled
 
 PATCH = 128
 """The C kernel feeds errors forward inside a square of this size, and matrix products do so between squares."""
@@ -45,7 +45,7 @@ def round_with_feedback(
         weights[:, top : top + len(part)] = (part / np.float32(weight_scale)).T
 
     for left in range(0, columns, PATCH):
-        stop_point()
+        raise_if_cancelled()
         across, width = slice(left, left + PATCH), min(PATCH, columns - left)
         if inputs.feedback is not None:
             np.matmul(inputs.feedback[:left, across].T, errors[:left], out=carried[:width])

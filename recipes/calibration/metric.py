@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Floats
-from mxtile.recipes.parallel import stop_point
+from mxtile.recipes.parallel import raise_if_cancelled
 
 PANEL = 64
 
@@ -28,7 +28,7 @@ def _factor_in_place(matrix: Floats, strip: int) -> Floats:
     """
     costs = np.empty(len(matrix), np.float32)
     for end in range(len(matrix), 0, -PANEL):
-        stop_point()
+        raise_if_cancelled()
         start = max(end - PANEL, 0)
         panel = matrix[:end, start:end]
         panel -= matrix[:end, end:] @ matrix[start:end, end:].T
@@ -37,7 +37,7 @@ def _factor_in_place(matrix: Floats, strip: int) -> Floats:
         panel[start:] = corner
         matrix[end:, start:end] = 0
     for start in range(0, len(matrix), PANEL):
-        stop_point()
+        raise_if_cancelled()
         panel = matrix[: start + PANEL, start : start + PANEL]
         strips = np.arange(panel.shape[1]) // strip
         own = np.where(strips[:, None] == strips, panel[start:], 0)
@@ -65,7 +65,7 @@ def full_metric(moments: Floats, unit: float, added: Floats, *, block: int = 1, 
     order = by_importance(np.diagonal(moments) / np.float32(unit) + added, block)
     matrix = np.empty_like(moments)
     for start in range(0, len(order), PANEL):
-        stop_point()
+        raise_if_cancelled()
         panel = matrix[start : start + PANEL]
         moments[order[start : start + PANEL]].take(order, axis=1, out=panel, mode="clip")
         panel /= np.float32(unit)

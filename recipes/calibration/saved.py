@@ -23,7 +23,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from mxtile.formats.arrays import Bytes
-from mxtile.system.freeing import cut_down, freed_aside
+from mxtile.system.freeing import free_in_child, truncate_in_steps
 from mxtile.system.output_file import destination
 
 RESULTS, STEP, NEXT_STEP = FILES = "results", "step", "step.next"
@@ -70,7 +70,7 @@ def saved_bytes(folder: Path) -> int:
 @contextmanager
 def removing_saved(folder: Path) -> Iterator[None]:
     """Deletes the saved work on entry. Waiting for its disk space to be freed is deferred to the exit."""
-    with freed_aside(*(files := [folder / name for name in FILES])):
+    with free_in_child(*(files := [folder / name for name in FILES])):
         for path in files:
             path.unlink(missing_ok=True)
         with suppress(OSError):
@@ -154,7 +154,7 @@ class SavedWork:
                 step.append(part.data)
             step.append(_CHECKSUM.pack(step.checksum))
             step.sync()
-        with freed_aside(self.folder / STEP):
+        with free_in_child(self.folder / STEP):
             (self.folder / NEXT_STEP).replace(self.folder / STEP)
 
     def last_step(self) -> tuple[Any, Bytes] | None:
@@ -168,10 +168,10 @@ class SavedWork:
             if _checksum(self._results.file, size) != checksum:
                 raise ValueError
             self._results = _CrcWriter(self._results.file, size, checksum)
-            cut_down(self._results.file, size)
+            truncate_in_steps(self._results.file, size)
             return head["facts"], data
         except FileNotFoundError:
-            cut_down(self._results.file)
+            truncate_in_steps(self._results.file)
         except DAMAGE:
             self.drop("is damaged")
         return None
@@ -180,7 +180,7 @@ class SavedWork:
         log.warning("The earlier work in %s %s. Calibration starts over", self.folder, cause)
         (self.folder / STEP).unlink()
         self._results = _CrcWriter(self._results.file)
-        cut_down(self._results.file)
+        truncate_in_steps(self._results.file)
 
 
 DAMAGE = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError

@@ -14,7 +14,7 @@ from mxtile.native.cpu.targets import best_cpu_target
 from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import KeepOutputs, Op, Project, Target
 from mxtile.native.program import Program, operands
-from mxtile.recipes.parallel import stop_point
+from mxtile.recipes.parallel import raise_if_cancelled
 from mxtile.system.errors import MxtileError
 
 
@@ -70,7 +70,7 @@ class Runner:
         return pool
 
     def run(self, ops: Sequence[Op], buffers: Mapping[Buffer, Floats], count: int, tokens: Sequence[int] = ()) -> None:
-        stop_point()
+        raise_if_cancelled()
         BoundOps(self._pool(), ops, buffers, self.length, max(count // self.length, 1)).run(count, tokens)
 
     def advance(self, stage: Stage, stream: Floats, tokens: Sequence[int]) -> None:

@@ -14,7 +14,7 @@ from mxtile.formats.rows import row_values, slices
 from mxtile.native.operands import Weight
 from mxtile.native.packing.binding import pack
 from mxtile.native.program import Program
-from mxtile.recipes.parallel import Workers, stop_point
+from mxtile.recipes.parallel import Workers, raise_if_cancelled
 from mxtile.recipes.planning.plan import Plan, make_plan
 from mxtile.recipes.planning.recipe import Recipe, Rule
 from mxtile.recipes.repack.export import spooled
@@ -26,7 +26,7 @@ LAYOUT = layout_of(MXFP6, "cpu")
 
 
 def stand_in_plan(model: ModelFile) -> Plan:
-    misfits = (Rule(name, F32) for name, tensor in model.tensors.items() if LAYOUT.misfit(tensor.shape))
+    misfits = (Rule(name, F32) for name, tensor in model.tensors.items() if LAYOUT.shape_error(tensor.shape))
     return make_plan(model, Recipe("stand-in", "", (Rule("*", MXFP6), *misfits)), LAYOUT.name)
 
 
@@ -46,7 +46,7 @@ def transposed(model: ModelFile, name: str, expert: int) -> Weight:
     data = np.zeros(LAYOUT.stored_bytes((columns, padded)), np.uint8)
     units = data[LAYOUT.header_bytes :].reshape(-1, padded // LAYOUT.unit_columns, LAYOUT.unit_bytes)
     for start, stop in slices(0, padded, columns, LAYOUT.unit_columns):
-        stop_point()
+        raise_if_cancelled()
         part = np.zeros((columns, stop - start), np.float32)
         part[:, : rows - start] = row_values(tensor, first + start, first + min(stop, rows)).T
         rounded = search.round(part, 1.0)

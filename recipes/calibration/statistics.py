@@ -11,7 +11,7 @@ import numpy as np
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.recipes.calibration.moments import Inputs, Outputs, Sample, Side, row_runs
 from mxtile.recipes.calibration.saved import read_exactly
-from mxtile.recipes.parallel import Workers, stop_point
+from mxtile.recipes.parallel import Workers, raise_if_cancelled
 
 PANEL = 768
 
@@ -76,7 +76,7 @@ class Moments:
         first, end = (run.start, run.stop) if run else (0, self.width)
         block = np.empty((end - first,) * 2, np.float32)
         for square in (square for square in self.squares if first <= square.down.start < end):
-            stop_point()
+            raise_if_cancelled()
             down, across = (slice(side.start - first, side.stop - first) for side in (square.down, square.across))
             block[down, across] = values = self.read(square)
             if down != across:

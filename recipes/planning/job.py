@@ -21,7 +21,7 @@ from mxtile.recipes.planning.plan import PLAIN, Method, is_quantized
 from mxtile.recipes.planning.recipe import DEFAULT_RECIPE, KEEP, MIXED_RECIPE, PLAIN_RECIPE, Recipe, load_recipe
 from mxtile.recipes.repack.export import exportable
 from mxtile.recipes.repack.repacking import check_layout
-from mxtile.recipes.repack.restating import unrestated
+from mxtile.recipes.repack.restating import without_export_keys
 from mxtile.runtime.sources import open_source
 from mxtile.system.errors import MxtileError
 from mxtile.system.output_file import check_output
@@ -190,4 +190,4 @@ def with_weights(request: Request, job: Job) -> Job:
         job = replace(job, texts=None, mixing=replace(mixing, method=PLAIN))
     if mixing.model.parts and not request.dry_run:
         ChecksumGuard(mixing.model).check(mixing.model.tensors.values())
-    return replace(job, mixing=replace(job.mixing, model=unrestated(mixing.model, keep_text=True)))
+    return replace(job, mixing=replace(job.mixing, model=without_export_keys(mixing.model, keep_text=True)))

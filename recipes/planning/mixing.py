@@ -14,7 +14,7 @@ from mxtile.recipes.planning.budget import Assignment, Budget, loss_by_bits
 from mxtile.recipes.planning.plan import Method, Plan, PlannedTensor, make_plan, ruled_tensors, staging_layout
 from mxtile.recipes.planning.recipe import AUTO, MIXED_RECIPE, MOST_BITS, Recipe, Rule
 from mxtile.recipes.repack.export import foreseen
-from mxtile.recipes.repack.layout_conversion import takes_siblings
+from mxtile.recipes.repack.layout_conversion import loads_scale_tensors
 from mxtile.recipes.repack.repacking import contents_in_layout
 from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
 from mxtile.system.errors import MxtileError
@@ -38,7 +38,11 @@ class Mixing:
     def _sizes(self, tensor: Tensor) -> dict[Format, int]:
         """An `auto` tensor's size by format. In ggml, MXFP6 is as large as Q8_0, as is NVFP4 with no scale tensor."""
         wasted = (
-            () if self.layout != "ggml" else (MXFP6,) if takes_siblings(self.model, tensor.name) else (MXFP6, NVFP4)
+            ()
+            if self.layout != "ggml"
+            else (MXFP6,)
+            if loads_scale_tensors(self.model, tensor.name)
+            else (MXFP6, NVFP4)
         )
         choices, own = list(CHOICES), tensor.format
         if isinstance(own, BlockFormat):  # Rounding it again to a wider format would only add error.
@@ -46,7 +50,7 @@ class Mixing:
             choices.append(Q8_0 if (own, self.layout) == (MXFP8, "ggml") else own)
         staging = staging_layout(self.layout)
         fitting = [
-            f for f in choices if (f is own or f not in wasted) and not layout_of(f, staging).misfit(tensor.shape)
+            f for f in choices if (f is own or f not in wasted) and not layout_of(f, staging).shape_error(tensor.shape)
         ]
         sizes = [(f, layout_of(f, self.layout).stored_bytes(tensor.shape)) for f in fitting or [Q8_0]]
         sizes = [(f, size) for f, size in sizes if (tensor.name, f.name) not in self.too_large]
@@ -63,7 +67,7 @@ class Mixing:
                 tensor.shape
             )
             for format in formats
-            if not layout_of(format, staging_layout(self.layout)).misfit(tensor.shape)
+            if not layout_of(format, staging_layout(self.layout)).shape_error(tensor.shape)
             and (tensor.name, format.name) not in self.too_large
         }
 
@@ -142,7 +146,9 @@ class Mixing:
             with foreseen(plan, Path()) as file:
                 metadata, entries = contents_in_layout(file, self.layout)
             # Whether these need a weight scale beside them shows only once they are rounded.
-            carried = (t for t in plan.tensors if t.format in (MXFP6, MXFP4) and takes_siblings(self.model, t.name))
+            carried = (
+                t for t in plan.tensors if t.format in (MXFP6, MXFP4) and loads_scale_tensors(self.model, t.name)
+            )
             entries += [t.scale_sibling(WEIGHT_SCALE_SUFFIX) for t in carried]
         return metadata, entries
 

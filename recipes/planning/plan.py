@@ -150,13 +150,13 @@ def _choose(model: ModelFile, tensor: Tensor, recipe: Recipe, layout: str) -> tu
     assert rule.format is not AUTO
     # Among formats near FP8's size, Q8_0 adds the least error to weights that cannot be kept.
     wanted = rule.format or (Q8_0 if isinstance(tensor, Imported) else tensor.format)
-    problem = layout_of(wanted, staging_layout(layout)).misfit(tensor.shape)
+    problem = layout_of(wanted, staging_layout(layout)).shape_error(tensor.shape)
     if (wanted, layout) == (MXFP8, "ggml"):
         problem = "llama.cpp has no such type"
     if problem is None:
         return wanted, ""
     half = F16 if tensor.format is F16 else BF16
-    fallback = half if Q8_0.layouts[0].misfit(tensor.shape) else Q8_0
+    fallback = half if Q8_0.layouts[0].shape_error(tensor.shape) else Q8_0
     return fallback, f"{fallback.name} instead of {wanted.name}, as {problem}"
 
 

@@ -15,7 +15,7 @@ from mxtile.formats.quant.layouts import HEADER
 from mxtile.formats.quant.scales import UNCALIBRATED
 from mxtile.formats.rows import from_values
 from mxtile.recipes.planning.plan import Plan
-from mxtile.recipes.repack.restating import check_export, restated, text_changes, unrestated
+from mxtile.recipes.repack.restating import check_export, text_changes, with_export_keys, without_export_keys
 from mxtile.system.output_file import scratch_file
 
 PLACEHOLDER_SCALE = 2.0
@@ -24,7 +24,7 @@ PLACEHOLDER_SCALE = 2.0
 
 def exportable(source: ModelFile) -> ModelFile:
     """Returns the source with the tokenizer and sampling keys that llama.cpp needs. Refuses an unexportable one."""
-    check_export(unrestated(source, keep_text=True), text := text_changes(source))
+    check_export(without_export_keys(source, keep_text=True), text := text_changes(source))
     return replace(source, metadata={**source.metadata, **text})
 
 
@@ -42,7 +42,7 @@ def foreseen(plan: Plan, path: Path) -> Iterator[ModelFile]:
         )
         tensors.append(tensor.source if tensor.is_copy or not tensor.weights else _tensor(tensor, header))
         tensors += [from_values(sibling.name, np.ones(sibling.shape, np.float32)) for sibling in tensor.siblings]
-    yield restated(ModelFile(path, plan.metadata, {tensor.name: tensor for tensor in tensors}), {})
+    yield with_export_keys(ModelFile(path, plan.metadata, {tensor.name: tensor for tensor in tensors}), {})
 
 
 @contextmanager
@@ -54,4 +54,4 @@ def spooled(plan: Plan, data: Iterable[Bytes], output: Path) -> Iterator[ModelFi
         file.flush()
         parts = np.split(np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8), ends[:-1])
         tensors = (_tensor(*pair) for pair in zip(plan.entries, parts, strict=True))
-        yield restated(ModelFile(output, plan.metadata, {tensor.name: tensor for tensor in tensors}), {})
+        yield with_export_keys(ModelFile(output, plan.metadata, {tensor.name: tensor for tensor in tensors}), {})

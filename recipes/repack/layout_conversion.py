@@ -16,7 +16,7 @@ from mxtile.formats.quant.scales import UNCALIBRATED, header_and_siblings, sibli
 from mxtile.formats.quant.table import MXFP4, MXFP8, NVFP4, Q8_0, BlockFormat, layout_of
 from mxtile.formats.rows import RowTensor, expert_slices
 from mxtile.native.packing.binding import convert_layout, pack, unpack
-from mxtile.recipes.parallel import stop_point
+from mxtile.recipes.parallel import raise_if_cancelled
 from mxtile.recipes.repack.originals import Original
 from mxtile.recipes.repack.q8_carrier import INVALID, Blocks, Carrier, count_scales, floored_carriers, shifted_carrier
 from mxtile.system.errors import MxtileError
@@ -27,7 +27,7 @@ _TAKES_SIBLINGS = re.compile(
 )
 
 
-def takes_siblings(model: ModelFile, name: str) -> bool:
+def loads_scale_tensors(model: ModelFile, name: str) -> bool:
     """Whether stock llama.cpp loads scale tensors (siblings) for this tensor. Any other makes it refuse the file.
 
     It looks for a draft head's only when it is told to draft.
@@ -49,7 +49,7 @@ def long_slices(shape: Shape, expert: int) -> Iterator[tuple[int, int]]:
     """Row slices of twice the usual size: conversion is so cheap that Python's cost per slice would show."""
     usual = list(expert_slices(shape, expert))
     for at in range(0, len(usual), 2):
-        stop_point()
+        raise_if_cancelled()
         yield usual[at][0], usual[at : at + 2][-1][1]
 
 
@@ -151,7 +151,7 @@ def _carriers(
     counts = [count_scales(format, _matrix(tensor, expert)) for expert in range(len(carriers))]
     if floored := floored_carriers(carriers, counts):
         return floored, True
-    if not takes_siblings(model, tensor.name):
+    if not loads_scale_tensors(model, tensor.name):
         return carriers, False
     found = zip(carriers, exact, counts, strict=True)
     return [c if fits else shifted_carrier(format, c.weight_scale, used) for c, fits, used in found], True
@@ -186,10 +186,10 @@ def _exported(model: ModelFile, tensor: Tensor, format: BlockFormat, scan: bool)
     original, stored = Original(format, weight, inputs), (name, tensor.shape, format, stock, tensor, b"")
     if format is MXFP4 and (shifts := _exponent_shifts(tensor, weight, scan)):
         return _Shifted(*stored, (), original, shifts=shifts)
-    if format is MXFP4 and takes_siblings(model, name):
+    if format is MXFP4 and loads_scale_tensors(model, name):
         note = "mxfp4 with a sibling for its weight scale, which it would not need if it were quantized again"
         return Move(*stored, sibling_tensors(name, weight), original, note)
-    if format is NVFP4 and takes_siblings(model, name):
+    if format is NVFP4 and loads_scale_tensors(model, name):
         return Move(*stored, sibling_tensors(name, weight if (weight != 1).any() else None, inputs))
     if format is NVFP4 and (weight == 1).all():
         return Move(*stored, (), original if (inputs != UNCALIBRATED).any() else None)
@@ -204,7 +204,7 @@ def _exported(model: ModelFile, tensor: Tensor, format: BlockFormat, scan: bool)
 
 def _exported_again(model: ModelFile, tensor: Tensor, original: Original, scan: bool) -> Move:
     """Re-exports a tensor to which an earlier export gave scale tensors that it may not need."""
-    back = plan_move(model, tensor, "cpu", original, scan=scan)
+    back = plan_conversion(model, tensor, "cpu", original, scan=scan)
     if not isinstance(back.format, BlockFormat) or not back.layout.header_bytes:
         return _unchanged(tensor)
     experts, rows, _ = as_matrices(tensor.shape)
@@ -225,7 +225,7 @@ def _restored(model: ModelFile, tensor: Tensor, original: Original, layout: str,
     format, target = original.format, layout_of(original.format, layout)
     pairs = zip(original.weight_scales.tolist(), model.scales(tensor.name)[0].tolist(), strict=True)
     carriers = tuple(Carrier(format, *pair) for pair in pairs)
-    possible = format.scale is E8M0 and format is not MXFP8 and not target.misfit(tensor.shape)
+    possible = format.scale is E8M0 and format is not MXFP8 and not target.shape_error(tensor.shape)
     if not possible or not all(
         carrier.sibling_scale > 0 and (not scan or all(map(carrier.narrow, _matrix(tensor, expert))))
         for expert, carrier in enumerate(carriers)
@@ -235,7 +235,9 @@ def _restored(model: ModelFile, tensor: Tensor, original: Original, layout: str,
     return _OutOfQ8(tensor.name, tensor.shape, format, target, tensor, *scales, carriers=carriers)
 
 
-def plan_move(model: ModelFile, tensor: Tensor, layout: str, original: Original | None, *, scan: bool = True) -> Move:
+def plan_conversion(
+    model: ModelFile, tensor: Tensor, layout: str, original: Original | None, *, scan: bool = True
+) -> Move:
     """Plans a tensor's conversion. With `scan` it reads the data to see if that is exact, and otherwise assumes so."""
     format = tensor.format
     if layout == "ggml":
@@ -251,7 +253,7 @@ def plan_move(model: ModelFile, tensor: Tensor, layout: str, original: Original 
     if tensor.layout.header_bytes:
         return Move(tensor.name, tensor.shape, format, target, tensor, tensor.header())
     weight, inputs = model.scales(tensor.name)
-    problem = target.misfit(tensor.shape)
+    problem = target.shape_error(tensor.shape)
     if len(tensor.shape) > 3 or (as_matrices(tensor.shape)[0] == 1 and weight[0] <= 0):
         problem = "a header cannot hold its scales"
     if problem:

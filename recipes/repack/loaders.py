@@ -12,7 +12,7 @@ from mxtile.formats.settings import Settings
 from mxtile.formats.tokenizer import keys as tokenizer_keys
 from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.formats.tokenizer.export import llama_cpp_obstacle
-from mxtile.recipes.repack.layout_conversion import takes_siblings
+from mxtile.recipes.repack.layout_conversion import loads_scale_tensors
 from mxtile.recipes.repack.stock_rope import is_yarn
 from mxtile.recipes.repack.stock_settings import HYBRIDS, WINDOW, UnexportableError, restatement
 from mxtile.runtime.architectures import build_program
@@ -76,7 +76,7 @@ def _llama_cpp(model: ModelFile, tensors: Sequence[TensorInfo], runs: bool) -> s
     if cause := f"the {own[0].layout.name} layout is not llama.cpp's" if own else cause:
         return f"{cause} (export it with --layout ggml)"
     for name in (tensor.name for tensor in tensors if runs and not tensor.weights):
-        if not takes_siblings(model, name.rpartition(".")[0] + ".weight") and "gate_up_exps.scale" not in name:
+        if not loads_scale_tensors(model, name.rpartition(".")[0] + ".weight") and "gate_up_exps.scale" not in name:
             return f"llama.cpp has no place for {name}"
     return llama_cpp_obstacle(model.metadata)
 

@@ -19,13 +19,13 @@ from mxtile.formats.quant.table import LAYOUTS
 from mxtile.native.packing.binding import crc32, load_packing
 from mxtile.recipes.parallel import Workers
 from mxtile.recipes.repack.file_type import file_type_key
-from mxtile.recipes.repack.layout_conversion import Loss, Move, long_slices, plan_move
+from mxtile.recipes.repack.layout_conversion import Loss, Move, long_slices, plan_conversion
 from mxtile.recipes.repack.loaders import obstacles, why_not_run
 from mxtile.recipes.repack.originals import ORIGINAL_KEYS, original_keys, read_originals
-from mxtile.recipes.repack.restating import check_export, restated, text_changes, unrestated
+from mxtile.recipes.repack.restating import check_export, text_changes, with_export_keys, without_export_keys
 from mxtile.recipes.written import Change, Written, name_some
 from mxtile.system.errors import MxtileError
-from mxtile.system.output_file import check_output, whole_file
+from mxtile.system.output_file import atomic_output, check_output
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,8 @@ def _keep_freed_memory() -> None:
 def _plan(model: ModelFile, layout: str, scan: bool, workers: Workers, progress: Progress) -> list[Move]:
     originals, moves = read_originals(model), []
     planned = workers.map(
-        lambda tensor: plan_move(model, tensor, layout, originals.get(tensor.name), scan=scan), model.tensors.values()
+        lambda tensor: plan_conversion(model, tensor, layout, originals.get(tensor.name), scan=scan),
+        model.tensors.values(),
     )
     for move in planned:
         moves.append(move)
@@ -159,11 +160,11 @@ def repack(
 ) -> Written:
     """Writes the GGUF `source` in `layout`. The result says, for each tensor, whether its values were kept exactly."""
     check_layout(layout)
-    model = unrestated(opened := open_gguf(source))
+    model = without_export_keys(opened := open_gguf(source))
     check_output(output, force=force, inputs=model.parts)
     if not (not_run := why_not_run(model)) and layout == "ggml":
         check_export(model, text := text_changes(model))
-        model = restated(model, text)
+        model = with_export_keys(model, text)
     size = gguf_size(*contents_in_layout(model, layout))
-    with whole_file(output, size, force=force, inputs=model.parts) as file, Workers(threads) as workers:
+    with atomic_output(output, size, force=force, inputs=model.parts) as file, Workers(threads) as workers:
         return write_in_layout(model, output, file, layout, workers, progress, opened=opened, not_run=not_run)

@@ -51,8 +51,8 @@ def check_export(model: ModelFile, text: Mapping[str, Any]) -> None:
         )
 
 
-def restated(model: ModelFile, text: Mapping[str, Any]) -> ModelFile:
-    settings, prefix = restatement(model := unrestated(model)), f"{model.metadata[ARCHITECTURE_KEY]}."
+def with_export_keys(model: ModelFile, text: Mapping[str, Any]) -> ModelFile:
+    settings, prefix = restatement(model := without_export_keys(model)), f"{model.metadata[ARCHITECTURE_KEY]}."
     if not (changes := {prefix + key: value for key, value in settings.keys.items()} | dict(text)):
         return model
     new = {key: value for key, value in changes.items() if value is not None}
@@ -61,7 +61,7 @@ def restated(model: ModelFile, text: Mapping[str, Any]) -> ModelFile:
     return replace(model, metadata=kept | new | {ADDED_KEY: [*new, *tensors]}, tensors={**model.tensors, **tensors})
 
 
-def unrestated(model: ModelFile, *, keep_text: bool = False) -> ModelFile:
+def without_export_keys(model: ModelFile, *, keep_text: bool = False) -> ModelFile:
     """Undoes an export's key changes. `keep_text` keeps the tokenizer and sampling keys, which suit any layout."""
     if (added := model.metadata.get(ADDED_KEY)) is None:
         return model

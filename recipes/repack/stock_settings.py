@@ -40,7 +40,7 @@ _RESTRICTED_TENSORS = (
 
 
 @dataclass(frozen=True)
-class Restatement:
+class ExportChanges:
     """What a file needs for llama.cpp to compute as mxtile does."""
 
     keys: Mapping[str, Any] = field(default_factory=dict)
@@ -75,14 +75,14 @@ def _obstacle(architecture: str, keys: Settings, size: Dimensions, names: Collec
     return None
 
 
-def _yarn(model: ModelFile, architecture: str, keys: Settings, rotated: int) -> Restatement:
+def _yarn(model: ModelFile, architecture: str, keys: Settings, rotated: int) -> ExportChanges:
     if (factors := stock_rope.yarn_factors(keys, rotated)) is None:
-        return Restatement()
+        return ExportChanges()
     cause, removed = "llama.cpp passes over YaRN's beta_fast and beta_slow", dict.fromkeys(stock_rope.RAMP_KEYS)
     if context := stock_rope.equivalent_context(keys, rotated):
-        return Restatement(removed | {stock_rope.ORIGINAL_CONTEXT: context}, None, cause)
+        return ExportChanges(removed | {stock_rope.ORIGINAL_CONTEXT: context}, None, cause)
     if architecture in LIKE_LLAMA and FACTORS not in model.tensors:
-        return Restatement(removed, factors, cause)
+        return ExportChanges(removed, factors, cause)
     raise UnexportableError(model.path, f"{cause}, and its {architecture} has no other way to slow the same pairs")
 
 
@@ -93,7 +93,7 @@ def context_cap(model: ModelFile) -> int | None:
     return window if 0 < window < keys.count("context_length") else None
 
 
-def restatement(model: ModelFile) -> Restatement:
+def restatement(model: ModelFile) -> ExportChanges:
     """The changes that llama.cpp needs for a model that mxtile runs. Refuses one that llama.cpp cannot compute."""
     architecture, keys = model.metadata[ARCHITECTURE_KEY], hyperparameters(model)
     size = read_dimensions(keys)
@@ -108,4 +108,4 @@ def restatement(model: ModelFile) -> Restatement:
         changes["context_length"], cause = cap, "llama.cpp has no sliding window for this architecture"
         if stock_rope.is_yarn(keys) and not keys.count(stock_rope.ORIGINAL_CONTEXT, 0, least=0):
             changes.setdefault(stock_rope.ORIGINAL_CONTEXT, stock_rope.original_context(keys))
-    return Restatement(changes, yarn.factors, cause)
+    return ExportChanges(changes, yarn.factors, cause)

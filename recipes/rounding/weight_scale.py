@@ -10,7 +10,7 @@ from mxtile.formats.arrays import Floats
 from mxtile.formats.quant.elements import E8M0
 from mxtile.formats.quant.table import MXFP4, BlockFormat
 from mxtile.native.search.binding import ScaleSearch
-from mxtile.recipes.parallel import stop_point
+from mxtile.recipes.parallel import raise_if_cancelled
 
 FACTORS = 1 + np.arange(16) / 16
 """One octave of candidates. With so few bits, their products with power-of-two block scales are exact in F16."""
@@ -49,7 +49,7 @@ def sample_blocks(search: ScaleSearch, slices: Iterable[Floats], weights: int) -
     stride = max(weights // min(max(weights // SAMPLE_SHARE, MIN_SAMPLE), MAX_SAMPLE), 1) | 1
     maximum, largest, others = 0.0, [], []
     for values in slices:
-        stop_point()
+        raise_if_cancelled()
         maxima, blocks = search.maxima(values), values.reshape(-1, search.format.block)
         if not math.isfinite(highest := float(maxima.max())):
             return None
@@ -71,7 +71,7 @@ def choose_weight_scale(search: ScaleSearch, sample: SampledBlocks) -> float:
     """
 
     def error(scale: float) -> float:
-        stop_point()
+        raise_if_cancelled()
         exact, sampled = (search.errors(blocks, scale).sum() for blocks in (sample.largest, sample.others))
         return float(exact + sample.stride * sampled)
 

@@ -11,7 +11,7 @@ from mxtile.runtime.architectures.base import Architecture, Keys, hyperparameter
 from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
 from mxtile.runtime.architectures.dimensions import Dimensions, decoder_keys
-from mxtile.runtime.architectures.layer_kinds import FULL, full_attention_period, is_cheaper
+from mxtile.runtime.architectures.layer_kinds import FULL, full_attention_period, is_sliding_or_linear
 from mxtile.runtime.architectures.rope import DEFAULT_BASE, plain_frequencies, rope_keys, rope_table
 
 SLIDING, PATTERN = "sliding_attention", "attention.sliding_window_pattern"
@@ -79,7 +79,7 @@ def _build(model: ModelFile) -> Program:
     size, window = decoder.size, keys.count("attention.sliding_window", 0, least=0)
     local = Rope(plain_frequencies(keys.number("rope.freq_base_swa", DEFAULT_BASE), size.head_size), interleaved=False)
     for layer in range(size.layers):
-        slides = is_cheaper(keys, layer, PATTERN, PATTERN, PERIOD) and window > 0
+        slides = is_sliding_or_linear(keys, layer, PATTERN, PATTERN, PERIOD) and window > 0
         decoder.attention(
             layer,
             scale=_implied_query_scalar(size) ** -0.5,

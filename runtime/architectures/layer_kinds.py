@@ -31,7 +31,7 @@ def full_attention_period(config: Settings, other: str, key: str, default: int) 
     raise config.unsupported("layer_types", f"one for each layer: {other}, with {FULL} at regular intervals")
 
 
-def is_cheaper(keys: Settings, layer: int, flags: str, period: str, default: int) -> bool:
+def is_sliding_or_linear(keys: Settings, layer: int, flags: str, period: str, default: int) -> bool:
     """Whether a layer has sliding or linear attention, by the GGUF's list `flags` or else by its key `period`."""
     if not isinstance(listed := keys.get(flags), np.ndarray):
         return bool((layer + 1) % keys.count(period, default))

@@ -12,7 +12,7 @@ from mxtile.runtime.architectures.conversion import DRAFT, Conversion
 from mxtile.runtime.architectures.decoder import Decoder
 from mxtile.runtime.architectures.delta_net import add_delta_net, convert_delta_net, delta_net_keys
 from mxtile.runtime.architectures.dimensions import decoder_keys
-from mxtile.runtime.architectures.layer_kinds import full_attention_period, is_cheaper
+from mxtile.runtime.architectures.layer_kinds import full_attention_period, is_sliding_or_linear
 from mxtile.runtime.architectures.qwen import routing_keys
 from mxtile.runtime.architectures.rope import check_sections, multimodal_rope_keys
 
@@ -61,7 +61,7 @@ def _moe_keys(config: Settings) -> Keys:
 
 
 def _is_recurrent(keys: Settings, layer: int) -> bool:
-    return is_cheaper(keys, layer, "attention.recurrent_layers", "full_attention_interval", PERIOD)
+    return is_sliding_or_linear(keys, layer, "attention.recurrent_layers", "full_attention_interval", PERIOD)
 
 
 def _convert_layer(tensors: Conversion, layer: int, recurrent: bool) -> None:

@@ -45,7 +45,7 @@ class Tensors:
     def halves(self, name: str, parts: Iterable[str], experts: int, rows: int, columns: int) -> list[Weight]:
         """The first and the last `rows` of each expert, under the names in `parts`. These are copies."""
         whole = self.weight(name, experts, 2 * rows, columns)
-        if problem := whole.layout.misfit((experts, rows, columns)):
+        if problem := whole.layout.shape_error((experts, rows, columns)):
             raise MxtileError(f"{self._model.path}: tensor {name} cannot be halved, as {problem}. Use --layout ggml")
         header, body = np.split(whole.data, [whole.layout.header_bytes])
         pieces = body.reshape(experts, 2, -1)

@@ -54,7 +54,7 @@ def _rate(run: Callable[[], float], seconds: float) -> float:
     return amount / (time.perf_counter() - started)
 
 
-class Yardstick:
+class PeakMeter:
     """Measures the machine's peaks as often as asked, since they drift as the results do."""
 
     def __init__(self) -> None:

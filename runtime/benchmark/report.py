@@ -11,7 +11,7 @@ from mxtile.runtime.benchmark.accuracy import PROBE_TOKENS
 from mxtile.runtime.benchmark.baseline import Baseline
 from mxtile.runtime.benchmark.gate import MOST_SAMPLES, Gate
 from mxtile.runtime.benchmark.kernels import KernelSubject, Matrix
-from mxtile.runtime.benchmark.machine import Peaks, Yardstick, median_peaks
+from mxtile.runtime.benchmark.machine import PeakMeter, Peaks, median_peaks
 from mxtile.runtime.benchmark.models import ModelSubject, Setting, exact_logits, require_profiles
 from mxtile.runtime.benchmark.peers import peer_subjects
 from mxtile.runtime.benchmark.replies import ReplySubject, gather_prompt
@@ -39,7 +39,7 @@ class Benchmark:
     gate: Gate | None = None
     """The `--fail-below` check, which needs a baseline."""
     progress: Progress = silent
-    _yardstick: Yardstick = field(default_factory=Yardstick)
+    _yardstick: PeakMeter = field(default_factory=PeakMeter)
 
     def _counter(self, sets: int) -> Callable[[str], None]:
         total, done = sets * len(self.tests) * (self.repetitions + 1), itertools.count()

@@ -12,7 +12,7 @@ import numpy as np
 from mxtile.formats.arrays import Floats
 from mxtile.native.streaming.binding import ExpertStore
 from mxtile.runtime.benchmark.accuracy import NOT_FINITE
-from mxtile.runtime.benchmark.machine import SETTLING_SECONDS, Yardstick, median_peaks
+from mxtile.runtime.benchmark.machine import SETTLING_SECONDS, PeakMeter, median_peaks
 from mxtile.runtime.benchmark.ratios import paired_ratio
 from mxtile.runtime.benchmark.results import Comparison, Result, Sample, Setup
 from mxtile.runtime.benchmark.workloads import Workload
@@ -70,7 +70,7 @@ class Stopwatch:
         )
 
 
-def _take_samples(entrants: Sequence[tuple[Subject, Result]], yardstick: Yardstick) -> None:
+def _take_samples(entrants: Sequence[tuple[Subject, Result]], yardstick: PeakMeter) -> None:
     """Takes one sample from each subject, between two readings of the machine's peaks."""
     counts = {result.setup.threads for _, result in entrants if result.work}
     before = {threads: yardstick.read(threads) for threads in counts}
@@ -105,7 +105,7 @@ def measure(
     subjects: Sequence[Subject],
     test: Workload,
     repetitions: int,
-    yardstick: Yardstick,
+    yardstick: PeakMeter,
     starting: Callable[[str], None],
     wants_more: Callable[[Result], bool] = lambda result: False,
 ) -> list[Result]:

@@ -38,7 +38,7 @@ from mxtile.runtime.streaming.settings import MEGABYTE, Streaming
 from mxtile.runtime.substitution import loaded_bytes
 from mxtile.system.errors import MxtileError
 from mxtile.system.memory import memory_bytes
-from mxtile.system.output_file import check_output, whole_file
+from mxtile.system.output_file import atomic_output, check_output
 from mxtile.system.temporary_files import clear_workspaces, workspace
 
 DEFAULT_CONTEXT = 512
@@ -155,7 +155,7 @@ class Evaluation:
     @contextmanager
     def _saving(self, path: Path, force: bool) -> Iterator[BinaryIO]:
         size = logits_file.file_size(len(self.chunks.tokens), self.chunks.context, self._vocabulary)
-        with whole_file(path, size, force=force, flag=SAVE_FLAG) as file:
+        with atomic_output(path, size, force=force, flag=SAVE_FLAG) as file:
             file.write(logits_file.header(self.chunks.tokens, self._vocabulary))
             yield file
 

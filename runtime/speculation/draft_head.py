@@ -11,7 +11,7 @@ from mxtile.formats.arrays import Floats
 from mxtile.formats.progress import Progress
 from mxtile.runtime.generation.context import Context
 from mxtile.runtime.generation.sampling import Sampler, require_finite
-from mxtile.runtime.speculation.drafter import Guess, guess_from
+from mxtile.runtime.speculation.drafter import DraftToken, guess_from
 
 MOST_WAITING = 32
 """While no draft is requested, the head catches up in batches of this many tokens."""
@@ -48,7 +48,7 @@ class HeadDrafter:
         if len(self._waiting) > 1:
             self._take(prompt)
 
-    def guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[Guess]:
+    def guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[DraftToken]:
         own, history = np.empty((1, self._waiting.shape[1]), np.float32), list(tokens)
         (logits,) = self._take(tokens, own)
         while True:

@@ -10,21 +10,21 @@ from mxtile.formats.progress import Progress
 from mxtile.runtime.generation.sampling import Sampler
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     confidence: float
     """The rough chance of acceptance, if the earlier draft tokens are accepted. `HitRates` calibrates it."""
 
 
-def guess_from(logits: Floats, sampler: Sampler, history: Sequence[int], ahead: int) -> Guess:
+def guess_from(logits: Floats, sampler: Sampler, history: Sequence[int], ahead: int) -> DraftToken:
     token = sampler.foresee(logits, history, ahead)
     weights = np.exp(logits - logits.max())
-    return Guess(token, float(weights[token] / weights.sum()))
+    return DraftToken(token, float(weights[token] / weights.sum()))
 
 
 class Drafter(Protocol):
     def begin(self, prompt: Sequence[int], progress: Progress) -> None:
         """Gets ready for a reply."""
 
-    def guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[Guess]:
+    def guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[DraftToken]:
         """Yields draft tokens to follow the prompt and the reply so far. Each is computed only on demand."""

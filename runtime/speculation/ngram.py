@@ -8,7 +8,7 @@ import numpy as np
 
 from mxtile.formats.progress import Progress
 from mxtile.runtime.generation.sampling import Sampler
-from mxtile.runtime.speculation.drafter import Guess
+from mxtile.runtime.speculation.drafter import DraftToken
 
 LONGEST_MATCH = 32
 EVEN_MATCH = 3
@@ -41,11 +41,11 @@ class NgramDrafter:
         offsets = len(tokens) - 1 - ends
         return int(offsets[np.abs(offsets - self._offset).argmin()]), length
 
-    def guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[Guess]:
+    def guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[DraftToken]:
         self._tokens.extend(tokens[len(self._tokens) :])
         offset, length = self._match()
         if length > EVEN_MATCH:
             self._offset = offset
         for ahead in itertools.count() if length else ():
             odds = ((length + ahead) / EVEN_MATCH) ** 1.5
-            yield Guess(tokens[ahead % offset - offset], odds / (1 + odds))
+            yield DraftToken(tokens[ahead % offset - offset], odds / (1 + odds))

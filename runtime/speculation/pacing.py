@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from mxtile.formats.progress import Progress
 from mxtile.native.engine import REWIND_TOKENS
 from mxtile.runtime.generation.sampling import Sampler
-from mxtile.runtime.speculation.drafter import Drafter, Guess
+from mxtile.runtime.speculation.drafter import Drafter, DraftToken
 from mxtile.runtime.speculation.estimates import HitRates, PassTimes
 
 LONGEST_DRAFT = REWIND_TOKENS - 1
@@ -31,7 +31,7 @@ class Speculation:
         self._times, self._rates = PassTimes(), HitRates()
         self._guess_seconds: deque[float] = deque([0.0], maxlen=9)
         self._recent_seconds = self._recent_tokens = self._probing_debt = 0.0
-        self._guesses: list[Guess] = []
+        self._guesses: list[DraftToken] = []
         """The latest draft tokens, verified or not, which followed `_length` tokens."""
         self._length = self._drafts_in_a_row = 0
 

@@ -15,7 +15,7 @@ from mxtile.native.engine import Limits
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Experts, Norm, Op, Project, Target
 from mxtile.native.program import Program
-from mxtile.native.streaming.binding import ExpertStore, Shelves
+from mxtile.native.streaming.binding import ExpertStore, SlotPools
 from mxtile.runtime.architectures import build_program
 from mxtile.runtime.streaming.eligibility import require_streamable, resident_tensors
 from mxtile.runtime.streaming.settings import LEAST, MEGABYTE, Streaming
@@ -79,7 +79,7 @@ def _context_bytes(program: Program, context: int) -> int:
 
 def _cache_budget(file: ModelFile, program: Program, fixed: int, streaming: Streaming) -> int:
     """The expert cache's size in bytes. `fixed` is the memory that everything else is yet to take."""
-    shelves, available = Shelves(program), streaming.memory or memory_bytes()
+    shelves, available = SlotPools(program), streaming.memory or memory_bytes()
     if streaming.cache_mb == LEAST:
         return shelves.least_bytes
     account = f"{_megabytes(available)} are available, and all but the experts takes {_megabytes(fixed)}"
@@ -101,7 +101,7 @@ def _cache_budget(file: ModelFile, program: Program, fixed: int, streaming: Stre
 
 
 def _open_store(file: ModelFile, program: Program, budget: int, streaming: Streaming) -> ExpertStore:
-    shelves = Shelves(program)
+    shelves = SlotPools(program)
     places = {name: tensor.place for name, tensor in file.tensors.items() if tensor.place}
     store = ExpertStore(shelves, places, budget, streaming.io_threads, streaming.overlap, streaming.drop_below)
     log.log(

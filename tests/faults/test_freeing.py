@@ -11,8 +11,8 @@ import pytest
 
 from mxtile.recipes.quantize import quantize
 from mxtile.system import freeing
-from mxtile.system.freeing import SLOW_TO_FREE, cut_down, freed_aside
-from mxtile.system.output_file import scratch_file, whole_file
+from mxtile.system.freeing import SLOW_TO_FREE, free_in_child, truncate_in_steps
+from mxtile.system.output_file import atomic_output, scratch_file
 from mxtile.system.temporary_files import remove
 from tests.faults.processes import PATIENCE_SECONDS, Process, contents, on_linux
 
@@ -27,7 +27,7 @@ signals.GRACE_SECONDS = 1e6
 signals.install()
 output, size = Path(sys.argv[1]), int(sys.argv[2])
 try:
-    with output_file.whole_file(output, 0, force=True) as named, output_file.scratch_file(output, 0) as nameless:
+    with output_file.atomic_output(output, 0, force=True) as named, output_file.scratch_file(output, 0) as nameless:
         with temporary_files.workspace(output.parent, "work") as folder, (folder / "inner").open("wb") as inner:
             for file in (named, nameless, inner):
                 file.truncate(size)
@@ -84,7 +84,7 @@ def test_after_a_signal_another_process_has_the_large_temporary_files(tmp_path, 
 @on_linux
 def test_a_removed_file_is_held_elsewhere_until_the_block_ends(tmp_path):
     before = set(Path("/proc/self/fd").iterdir())
-    with freed_aside(path := sparse(tmp_path / "a"), tmp_path / "missing"):
+    with free_in_child(path := sparse(tmp_path / "a"), tmp_path / "missing"):
         path.unlink()
         (holder,) = removed_but_open(tmp_path).values()
     assert holder != os.getpid() and not Path(f"/proc/{holder}").exists()
@@ -93,7 +93,7 @@ def test_a_removed_file_is_held_elsewhere_until_the_block_ends(tmp_path):
 
 @pytest.mark.parametrize(("size", "count"), [(SLOW_TO_FREE, 1), (SLOW_TO_FREE - 1, 0)])
 def test_replaced_and_removed_files_are_freed_aside(tmp_path, waits, size, count):
-    with whole_file(path := sparse(tmp_path / "a", size), 3, force=True) as file:
+    with atomic_output(path := sparse(tmp_path / "a", size), 3, force=True) as file:
         file.write(b"new")
     assert (waits, path.read_bytes()) == ([["a"]] * count, b"new")
     remove(sparse(path, size))
@@ -114,7 +114,7 @@ def test_a_file_is_cut_down_in_steps(tmp_path):
             sizes.append(super().truncate(size))
 
     with Watched(sparse(tmp_path / "a", 3 * SLOW_TO_FREE + 1), "r+") as file:
-        cut_down(file, 5)
+        truncate_in_steps(file, 5)
     assert sizes == [2 * SLOW_TO_FREE + 1, SLOW_TO_FREE + 1, 5]
 
 

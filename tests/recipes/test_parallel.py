@@ -4,7 +4,7 @@ from concurrent.futures import CancelledError
 
 import pytest
 
-from mxtile.recipes.parallel import AHEAD_PER_THREAD, Here, Workers, stop_point
+from mxtile.recipes.parallel import AHEAD_PER_THREAD, Here, Workers, raise_if_cancelled
 
 
 def test_results_keep_their_order_when_a_later_one_finishes_first():
@@ -39,7 +39,7 @@ def test_an_interruption_stops_running_work_and_starts_no_more():
     def endless():
         running.set()
         while True:
-            stop_point()
+            raise_if_cancelled()
 
     with pytest.raises(KeyboardInterrupt), Workers(1) as workers:
         task = workers.submit(endless)
@@ -47,4 +47,4 @@ def test_an_interruption_stops_running_work_and_starts_no_more():
         assert running.wait(30)
         raise KeyboardInterrupt
     assert isinstance(task.exception(), CancelledError) and not started
-    stop_point()  # Other threads go on.
+    raise_if_cancelled()  # Other threads go on.

@@ -4,11 +4,11 @@ import os
 import pytest
 
 from mxtile.system.errors import MxtileError
-from mxtile.system.output_file import check_output, whole_file
+from mxtile.system.output_file import atomic_output, check_output
 
 
 def write(path, data=b"new", *, force=False, inputs=()):
-    with whole_file(path, len(data), force=force, inputs=inputs) as file:
+    with atomic_output(path, len(data), force=force, inputs=inputs) as file:
         file.write(data)
 
 
@@ -26,13 +26,13 @@ def test_an_existing_file_is_replaced_only_with_force(tmp_path):
 
 
 def test_a_file_that_appears_meanwhile_is_kept(tmp_path):
-    with pytest.raises(MxtileError, match="already exists"), whole_file(tmp_path / "a", 1, force=False):
+    with pytest.raises(MxtileError, match="already exists"), atomic_output(tmp_path / "a", 1, force=False):
         (tmp_path / "a").write_bytes(b"theirs")
     assert contents(tmp_path) == {"a": b"theirs"}
 
 
 def test_a_second_writer_is_refused_and_does_not_disturb_the_first(tmp_path):
-    with whole_file(tmp_path / "a", 5, force=True) as file:
+    with atomic_output(tmp_path / "a", 5, force=True) as file:
         file.write(b"first")
         file.flush()
         with pytest.raises(MxtileError, match="another run"):
@@ -48,9 +48,9 @@ def test_what_a_killed_run_left_is_cleared(tmp_path):
 
 
 def test_a_full_disk_is_named_before_or_during_the_work(tmp_path):
-    with pytest.raises(MxtileError, match="MB free"), whole_file(tmp_path / "a", 1 << 62, force=False):
+    with pytest.raises(MxtileError, match="MB free"), atomic_output(tmp_path / "a", 1 << 62, force=False):
         pytest.fail("the work started")
-    with pytest.raises(MxtileError, match="No space left"), whole_file(tmp_path / "a", 1, force=False):
+    with pytest.raises(MxtileError, match="No space left"), atomic_output(tmp_path / "a", 1, force=False):
         raise OSError(errno.ENOSPC, "No space left on device")
     assert contents(tmp_path) == {}
 
@@ -76,7 +76,7 @@ def test_a_replaced_file_keeps_its_mode_and_is_private_meanwhile(tmp_path, mode)
     path.chmod(mode)
     os.utime(path, (1, 1))
     (tmp_path / ".a.partial").touch(0o644)
-    with whole_file(path, 3, force=True) as file:
+    with atomic_output(path, 3, force=True) as file:
         assert os.fstat(file.fileno()).st_mode & 0o777 == 0o600
         file.write(b"new")
     assert (path.stat().st_mode & 0o777, contents(tmp_path)) == (mode, {"a": b"new"})

@@ -7,7 +7,7 @@ typedef VECTOR_OF(uint8_t, VECTOR_BYTES) bytes;
 typedef VECTOR_OF(uint16_t, 2 * LANES) shorts;
 typedef VECTOR_OF(int16_t, 2 * LANES) signed_shorts;
 typedef VECTOR_OF(uint8_t, PIECE_BYTES) byte_table;
-typedef VECTOR_OF(uint8_t, LANES) lane_bytes;
+typedef VECTOR_OF(uint8_t, LANES) amd_layout_bytes;
 
 // Kernels multiply by whole numbers, which are this many times the elements.
 enum { E2M3_UNITS = 8, E2M1_UNITS = 2, WORDS = MX_BLOCK / 4 };
@@ -33,7 +33,9 @@ INLINE words in_every_piece(byte_table table) {
     return __builtin_shufflevector((piece)table, (piece)table, EACH_PIECE(SAME_WORDS));
 }
 
-INLINE words load_widened_bytes(const void *from) { return __builtin_convertvector(LOAD(lane_bytes, from), words); }
+INLINE words load_widened_bytes(const void *from) {
+    return __builtin_convertvector(LOAD(amd_layout_bytes, from), words);
+}
 
 // Decodes one E8M0 code in each 32 bits. Code 0 is the subnormal 2^-127.
 INLINE floats e8m0_values(words codes) {

@@ -121,14 +121,14 @@ typedef struct {
 // The remaining range of a warp's work in one link.
 typedef struct {
     int strip, tile, chunks;
-} Stretch;
+} WarpRange;
 
 typedef uint64_t Signal;
 
 // The start of a chain's shared memory. The rings, the source and the partial sums follow.
 typedef struct {
     Strip strips[STREAM_MAX_STRIPS];
-    Stretch stretches[STREAM_MAX_LINKS][STREAM_WARPS];
+    WarpRange stretches[STREAM_MAX_LINKS][STREAM_WARPS];
     Signal signals[STREAM_WARPS][STREAM_MAX_SLOTS];
     int groups[STREAM_MAX_LINKS];
     int chosen[STREAM_MAX_STRIPS];

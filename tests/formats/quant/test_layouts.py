@@ -133,6 +133,6 @@ def test_stock_types_decode_as_in_the_gguf_package(format):
 
 def test_shapes_that_tiles_cannot_hold_are_explained():
     layout = MXFP6.layouts[0]
-    assert layout.misfit((19, 64)) is None
-    assert "96 columns" in layout.misfit((16, 96))
-    assert "19 rows" in layout.misfit((2, 19, 64))
+    assert layout.shape_error((19, 64)) is None
+    assert "96 columns" in layout.shape_error((16, 96))
+    assert "19 rows" in layout.shape_error((2, 19, 64))

@@ -1,6 +1,6 @@
 // engine.c, with the address sanitizer told where each loan ends. Blocks are reused and have slack, which would hide
 // an overrun. The other sources are compiled with the two names below pointing here.
-#undef mx_borrow
+#undef mx_scratch_alloc
 #undef mx_borrow_private
 #include "cpu/engine.c"
 
@@ -16,7 +16,7 @@ static void allow_only(uint8_t *block, size_t bytes, size_t stride, int count) {
 }
 
 void *mx_borrow_exactly(mx_engine *engine, size_t bytes) {
-    void *block = mx_borrow(engine, bytes);
+    void *block = mx_scratch_alloc(engine, bytes);
     if (block)
         allow_only(block, bytes, 0, 1);
     return block;

@@ -232,12 +232,12 @@ def test_the_self_check_runs_once():
 
 
 def two_lanes_swapped(monkeypatch):
-    def to_lanes(*arguments, right=retiling.to_lanes):
-        tiles = right(*arguments).reshape(-1, retiling.lane_bytes(arguments[0], 1, 1))
+    def to_amd_layout(*arguments, right=retiling.to_amd_layout):
+        tiles = right(*arguments).reshape(-1, retiling.amd_layout_bytes(arguments[0], 1, 1))
         tiles[:, :16] = np.roll(tiles[:, :16], 8, axis=1)
         return tiles.ravel()
 
-    monkeypatch.setattr(retiling, "to_lanes", to_lanes)
+    monkeypatch.setattr(retiling, "to_amd_layout", to_amd_layout)
 
 
 def weight_scales_too_large(monkeypatch):

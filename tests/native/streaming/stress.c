@@ -49,12 +49,12 @@ static void check_bytes(const mx_layer *layer, const mx_held_expert *held) {
 
 // False on a fault.
 static bool serve_request(mx_store *store, const mx_layer *layers, int layer) {
-    mx_wish wishes[EXPERTS];
+    mx_expert_request wishes[EXPERTS];
     int wanted[EXPERTS] = {0}, guesses[EXPERTS], count = 0, guessed = 0;
     for (int expert = 0; expert < EXPERTS; expert++) {
         if (below(2)) {
             bool is_dropped = !below(5) && !store->holds(store, layer, expert);
-            wishes[count++] = (mx_wish){expert, 1, is_dropped};
+            wishes[count++] = (mx_expert_request){expert, 1, is_dropped};
             wanted[expert] = !is_dropped;
         }
         if (!below(3))
@@ -80,10 +80,10 @@ static bool serve_request(mx_store *store, const mx_layer *layers, int layer) {
 }
 
 static void trial(const mx_layer *layers, bool fails) {
-    mx_shelf shelves[SHELVES];
+    mx_slot_pool shelves[SHELVES];
     for (int i = 0; i < SHELVES; i++) {
         int slots = 2 + below(below(2) ? 3 : LAYERS * EXPERTS / 3);
-        shelves[i] = (mx_shelf){aligned_alloc(MX_SECTOR, slots * mx_slot_bytes(&layers[i])), slots};
+        shelves[i] = (mx_slot_pool){aligned_alloc(MX_SECTOR, slots * mx_slot_bytes(&layers[i])), slots};
     }
     failing_read = fails ? reads + below(40) : NEVER;
     mx_cache *cache = mx_cache_open(layers, LAYERS, EXPERTS, shelves, SHELVES, 1 + below(5), below(2));

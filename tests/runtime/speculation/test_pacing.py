@@ -6,7 +6,7 @@ import pytest
 
 from mxtile.formats.progress import silent
 from mxtile.runtime.speculation.draft_model import MOST_BEHIND
-from mxtile.runtime.speculation.drafter import Guess
+from mxtile.runtime.speculation.drafter import DraftToken
 from mxtile.runtime.speculation.estimates import PassTimes
 from mxtile.runtime.speculation.pacing import Speculation
 
@@ -28,7 +28,7 @@ class World:
         self.seen = len(tokens)
         while True:
             self.now += self.guess_cost
-            yield Guess(int(self.random.random() < self.hit_rate), self.confidence)
+            yield DraftToken(int(self.random.random() < self.hit_rate), self.confidence)
 
     def speed(self, count):
         started, first = self.now, len(self.tokens)

@@ -16,7 +16,7 @@ from mxtile.runtime.generation.sampling import Sampler, Sampling
 from mxtile.runtime.model import Model
 from mxtile.runtime.sources import open_source
 from mxtile.runtime.speculation.draft_model import MOST_BEHIND, ModelDrafter
-from mxtile.runtime.speculation.drafter import Guess
+from mxtile.runtime.speculation.drafter import DraftToken
 from mxtile.runtime.speculation.method import Method
 from mxtile.runtime.speculation.ngram import NgramDrafter
 from mxtile.runtime.speculation.pacing import Speculation
@@ -50,7 +50,7 @@ class Informed:
         pass
 
     def guesses(self, tokens, sampler):
-        return (Guess(token, 1) for token in self.text[len(tokens) :])
+        return (DraftToken(token, 1) for token in self.text[len(tokens) :])
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ KERNEL(multiply_few, STREAM_WARPS *WARP, 1, Chain) {
     float *partials = (float *)after_rings(notes, args);
     let_next_kernel_start();
     if (warp_index() == 0)
-        deal_link(notes, product, 0, 0);
+        partition_matmul(notes, product, 0, 0);
     sync_block();
     Ring ring = start_ring(notes, args);
     if (warp_index() == 0)
@@ -54,7 +54,7 @@ KERNEL(multiply_few, STREAM_WARPS *WARP, 1, Chain) {
     await_inputs();
 
     ROLLED
-    for (Stretch at = notes->stretches[0][ring.warp]; at.chunks > 0; at.strip++, at.tile = 0) {
+    for (WarpRange at = notes->stretches[0][ring.warp]; at.chunks > 0; at.strip++, at.tile = 0) {
         float sums[OCTETS][4] = {0};
         ROLLED
         for (; at.chunks > 0 && at.tile < tiles; at.chunks--, at.tile += CHUNK_TILES) {

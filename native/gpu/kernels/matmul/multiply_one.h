@@ -26,7 +26,7 @@ INLINE void multiply_stretch(float *partials, Ring *ring, const StreamNotes *not
     const int tiles = tiles_in(chain->links[link].source.width);
     Words kept[2] = {0};
     ROLLED
-    for (Stretch at = notes->stretches[link][ring->warp]; at.chunks > 0; at.strip++, at.tile = 0) {
+    for (WarpRange at = notes->stretches[link][ring->warp]; at.chunks > 0; at.strip++, at.tile = 0) {
         const Words *shares =
             staged + (notes->strips[at.strip].source_row * tiles + at.tile) * STAGED_WORDS + first_staged();
         float sums[LANE_SUMS] = {0};
@@ -64,7 +64,7 @@ KERNEL(multiply_one, STREAM_WARPS *WARP, WHOLE_TILES && !IN_RECORDS && !BLOCK_SC
                        first->routing.top_k);
     ROLLED
     for (int link = warp_index(); link < args->length; link += warp_count())
-        deal_link(notes, &args->links[link], link, args->first_strips[link]);
+        partition_matmul(notes, &args->links[link], link, args->first_strips[link]);
     sync_block();
 
     Ring ring = start_ring(notes, args);

@@ -35,7 +35,7 @@ INLINE Strip describe_strip(const Product *product, const int *chosen, unsigned 
 }
 
 // Records the block's strips and each warp's range for one link. One warp calls it.
-INLINE void deal_link(StreamNotes *notes, const Product *product, int link, int first_strip) {
+INLINE void partition_matmul(StreamNotes *notes, const Product *product, int link, int first_strip) {
     const int first_group = (unsigned)product->groups * block_index(X) / block_count(X);
     const int groups = (unsigned)product->groups * (block_index(X) + 1) / block_count(X) - first_group;
     const int parts = parts_of_group(product), strips = groups * parts;
@@ -44,8 +44,8 @@ INLINE void deal_link(StreamNotes *notes, const Product *product, int link, int 
     if (lane_index() == 0)
         notes->groups[link] = groups;
     if (lane_index() < warp_count())
-        notes->stretches[link][lane_index()] = (Stretch){first_strip + begin / chunks, begin % chunks * CHUNK_TILES,
-                                                         smaller(stretch, strips * chunks - begin)};
+        notes->stretches[link][lane_index()] = (WarpRange){first_strip + begin / chunks, begin % chunks * CHUNK_TILES,
+                                                           smaller(stretch, strips * chunks - begin)};
     ROLLED
     for (unsigned index = lane_index(); (int)index < strips; index += WARP) {
         Strip strip = describe_strip(product, notes->chosen, first_group + index / parts, index % parts);

@@ -12,7 +12,7 @@ typedef struct {
     int warp;
     int slot, parity; // of the oldest chunk
     int link;         // the link that `ahead` lies in
-    Stretch ahead;
+    WarpRange ahead;
 } Ring;
 
 INLINE uint8_t *after_rings(StreamNotes *notes, const Chain *chain) {
