@@ -8,6 +8,15 @@ from mxtile.cli import completion
 from mxtile.cli.options import Json
 from mxtile.cli.output import print_json, print_table, print_text
 
+# The figures are those of docs/quality.md.
+GUIDE_TITLE = "Which to choose, with the size and the KL divergence of SmolLM2-135M-Instruct (lower is better):"
+GUIDE = (
+    ("mxtile on a GPU", "none", "117 MB", "0.0091"),
+    ("mxtile on a CPU", "none, then repack --layout cpu", "115 MB", "0.0091"),
+    ("mxtile on a CPU, with less memory", "--recipe nvfp4 --layout cpu", "85 MB", "0.066"),
+    ("ollama or llama.cpp", "--layout ggml", "146 MB", "0.0013"),
+)
+
 
 def command(
     name: Annotated[
@@ -41,3 +50,5 @@ def command(
     else:
         rows = [(p.name, p.description + (" (default)" if p.name == DEFAULT_RECIPE else "")) for p in presets]
         print_table(("recipe", "description"), rows)
+        print_text(f"\n{GUIDE_TITLE}")
+        print_table(("for", "options of quantize", "size", "divergence"), GUIDE, right=(2, 3))

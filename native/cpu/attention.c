@@ -227,7 +227,7 @@ bool mx_run_attention(mx_engine *engine, const mx_attention *op, const mx_batch 
     job.sets_per_unit = max_int(1, min_int(MAX_SETS, min_int(job.sets_per_head, sets / wanted)));
     job.units_per_head = divide_up(job.sets_per_head, job.sets_per_unit);
     job.scratch =
-        mx_borrow_private(engine, STRIP_ROWS * SCORE_STRIDE * sizeof(float) + (1 + MAX_SETS) * job.gathering_bytes);
+        mx_scratch_per_thread(engine, STRIP_ROWS * SCORE_STRIDE * sizeof(float) + (1 + MAX_SETS) * job.gathering_bytes);
     if (!job.scratch.base || !mx_extend_cache(engine, op, batch))
         return false;
     size_t cost = (size_t)4 * (end - first) * op->head_size;

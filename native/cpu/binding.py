@@ -47,7 +47,7 @@ class Pool:
         self.handle = self.library.lib.mx_engine_open(threads, prefetch)
         if not self.handle:
             raise MxtileError(f"cannot start {threads} threads; try fewer (-t)")
-        self.library.lib.mx_engine_heed(self.handle, self.library.ffi.from_buffer("uint8_t[]", stopping.FLAG))
+        self.library.lib.mx_engine_set_stop_flag(self.handle, self.library.ffi.from_buffer("uint8_t[]", stopping.FLAG))
         self.close = weakref.finalize(self, self.library.lib.mx_engine_close, self.handle)
 
 

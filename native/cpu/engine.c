@@ -7,20 +7,20 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-enum { MAX_LOANS = 24 }; // scratch allocations in one op
+enum { MAX_SCRATCH = 24 }; // scratch allocations in one op
 
 typedef struct {
     void *memory;
     size_t bytes;
-} loan;
+} scratch_block;
 
 struct mx_engine {
     mx_pool *pool;
     int threads;
     size_t prefetch;
     // An op's n-th request is served from the n-th block, which only grows: a steady run allocates nothing.
-    loan loans[MAX_LOANS];
-    int lent;
+    scratch_block scratch[MAX_SCRATCH];
+    int scratch_used;
 
     const uint8_t *stop_flag; // or NULL
     atomic_bool is_stopped;
@@ -29,9 +29,9 @@ struct mx_engine {
 };
 
 void *mx_scratch_alloc(mx_engine *engine, size_t bytes) {
-    if (engine->lent == MAX_LOANS)
+    if (engine->scratch_used == MAX_SCRATCH)
         return NULL;
-    loan *next = &engine->loans[engine->lent++];
+    scratch_block *next = &engine->scratch[engine->scratch_used++];
     if (!next->memory || next->bytes < bytes) {
         mx_free_aligned(next->memory);
         next->bytes = bytes + CACHE_LINE;
@@ -40,13 +40,13 @@ void *mx_scratch_alloc(mx_engine *engine, size_t bytes) {
     return next->memory;
 }
 
-mx_private mx_borrow_private(mx_engine *engine, size_t bytes) {
+mx_private mx_scratch_per_thread(mx_engine *engine, size_t bytes) {
     size_t stride = (bytes / CACHE_LINE + 1) * CACHE_LINE;
     return (mx_private){mx_scratch_alloc(engine, stride * engine->threads), stride};
 }
 
-int mx_scratch_mark(const mx_engine *engine) { return engine->lent; }
-void mx_return_loans(mx_engine *engine, int kept) { engine->lent = kept; }
+int mx_scratch_mark(const mx_engine *engine) { return engine->scratch_used; }
+void mx_scratch_release(mx_engine *engine, int kept) { engine->scratch_used = kept; }
 
 int mx_threads(const mx_engine *engine) { return engine->threads; }
 size_t mx_prefetch_distance(const mx_engine *engine) { return engine->prefetch; }
@@ -96,7 +96,7 @@ static void skip_rows(int rows, mx_buffer *const buffers[4]) {
 static bool attend_each_text(mx_engine *engine, mx_attention op, mx_batch text) {
     text.count /= text.texts;
     for (int i = 0; i < text.texts; i++) {
-        engine->lent = 0;
+        engine->scratch_used = 0;
         if (!mx_run_attention(engine, &op, &text))
             return false;
         skip_rows(text.count, (mx_buffer *[]){&op.out, &op.query, &op.key, &op.value});
@@ -108,7 +108,7 @@ static bool attend_each_text(mx_engine *engine, mx_attention op, mx_batch text) 
 static bool recur_in_each_text(mx_engine *engine, mx_delta_net op, mx_batch text) {
     text.count /= text.texts;
     for (int i = 0; i < text.texts; i++) {
-        engine->lent = 0;
+        engine->scratch_used = 0;
         if (!mx_run_delta_net(engine, &op, &text))
             return false;
         skip_rows(text.count, (mx_buffer *[]){&op.out, &op.source, &op.decay, &op.rate});
@@ -118,7 +118,7 @@ static bool recur_in_each_text(mx_engine *engine, mx_delta_net op, mx_batch text
 }
 
 static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
-    engine->lent = 0;
+    engine->scratch_used = 0;
     switch (op->kind) {
     case MX_EMBED:
         mx_run_embed(engine, &op->embed, batch);
@@ -170,7 +170,7 @@ bool mx_engine_run(mx_engine *engine, const mx_op *ops, int count, mx_batch *bat
     return is_done;
 }
 
-void mx_engine_heed(mx_engine *engine, const uint8_t *flag) { engine->stop_flag = flag; }
+void mx_engine_set_stop_flag(mx_engine *engine, const uint8_t *flag) { engine->stop_flag = flag; }
 bool mx_engine_stopped(const mx_engine *engine) { return atomic_load(&engine->is_stopped); }
 
 mx_engine *mx_engine_open(int threads, size_t prefetch) {
@@ -188,7 +188,7 @@ mx_engine *mx_engine_open(int threads, size_t prefetch) {
 
 void mx_engine_close(mx_engine *engine) {
     mx_pool_close(engine->pool);
-    for (int i = 0; i < MAX_LOANS; i++)
-        mx_free_aligned(engine->loans[i].memory);
+    for (int i = 0; i < MAX_SCRATCH; i++)
+        mx_free_aligned(engine->scratch[i].memory);
     free(engine);
 }

@@ -222,7 +222,7 @@ void mx_engine_close(mx_engine *engine);
 bool mx_engine_run(mx_engine *engine, const mx_op *ops, int count, mx_batch *batch);
 
 // Registers a stop flag: once any thread sets the byte at `flag`, a run is abandoned, even in the middle of an op.
-void mx_engine_heed(mx_engine *engine, const uint8_t *flag);
+void mx_engine_set_stop_flag(mx_engine *engine, const uint8_t *flag);
 // Whether the stop flag ended the last run.
 bool mx_engine_stopped(const mx_engine *engine);
 

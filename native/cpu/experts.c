@@ -116,7 +116,7 @@ bool mx_run_experts(mx_engine *engine, const mx_experts *op, const mx_batch *bat
          (held = op->store ? op->store->next(op->store, wave) : resident_wave(&job, wave));) {
         if (held < 0 || !run_wave(engine, &job, wave, held))
             return false;
-        mx_return_loans(engine, loans);
+        mx_scratch_release(engine, loans);
     }
     mx_share(engine, add_results, &job, count, (size_t)op->top_k * op->out.width);
     return true;

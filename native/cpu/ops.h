@@ -11,10 +11,10 @@ typedef struct {
 
 // Memory aligned to a cache line that lasts until the op ends, or NULL. Not for use inside a job.
 void *mx_scratch_alloc(mx_engine *engine, size_t bytes);
-mx_private mx_borrow_private(mx_engine *engine, size_t bytes);
-// mx_scratch_mark counts the op's scratch allocations. mx_return_loans releases all but the first `kept`.
+mx_private mx_scratch_per_thread(mx_engine *engine, size_t bytes);
+// mx_scratch_mark counts the op's scratch allocations. mx_scratch_release releases all but the first `kept`.
 int mx_scratch_mark(const mx_engine *engine);
-void mx_return_loans(mx_engine *engine, int kept);
+void mx_scratch_release(mx_engine *engine, int kept);
 
 int mx_threads(const mx_engine *engine);
 size_t mx_prefetch_distance(const mx_engine *engine);

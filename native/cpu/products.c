@@ -188,7 +188,7 @@ bool mx_run_products(mx_engine *engine, mx_product *products, int count) {
     for (int i = 0; i < count; i++)
         units += unit_count(&job, &products[i]);
     size_t results_bytes = 2 * job.bundle * job.streams * job.result_floats * sizeof(float);
-    job.scratch = mx_borrow_private(engine, MX_KERNEL_SCRATCH_BYTES + results_bytes);
+    job.scratch = mx_scratch_per_thread(engine, MX_KERNEL_SCRATCH_BYTES + results_bytes);
     if (!job.scratch.base)
         return false;
     int grain = mx_grain((size_t)products->main.weight->columns * tokens * job.streams * 4);

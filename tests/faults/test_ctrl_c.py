@@ -39,7 +39,7 @@ def test_a_prompt_stops_in_the_middle_of_an_op():
     program = ending_in(out, fill, Project(source, (Target(out, random_weight(rng, MXFP6, 4096, 256)),)))
     with closing(select_backend().open(program, Limits(32, 32, 1))) as engine:
         results, library = engine._buffers[out], engine._pool.library
-        library.lib.mx_engine_heed(engine._pool.handle, library.ffi.from_buffer("uint8_t[]", results) + 3)
+        library.lib.mx_engine_set_stop_flag(engine._pool.handle, library.ffi.from_buffer("uint8_t[]", results) + 3)
         with pytest.raises(KeyboardInterrupt):
             engine.forward(range(32), 0, 32)
         assert results[:, :16].all() and not results[:, 256:].any()

@@ -1,7 +1,7 @@
 // engine.c, with the address sanitizer told where each loan ends. Blocks are reused and have slack, which would hide
 // an overrun. The other sources are compiled with the two names below pointing here.
 #undef mx_scratch_alloc
-#undef mx_borrow_private
+#undef mx_scratch_per_thread
 #include "cpu/engine.c"
 
 #include <malloc.h>
@@ -22,8 +22,8 @@ void *mx_borrow_exactly(mx_engine *engine, size_t bytes) {
     return block;
 }
 
-mx_private mx_borrow_private_exactly(mx_engine *engine, size_t bytes) {
-    mx_private room = mx_borrow_private(engine, bytes);
+mx_private mx_scratch_per_thread_exactly(mx_engine *engine, size_t bytes) {
+    mx_private room = mx_scratch_per_thread(engine, bytes);
     if (room.base)
         allow_only(room.base, bytes, room.stride, mx_threads(engine));
     return room;

@@ -30,7 +30,7 @@ CHECKS = (
 FLAGS = (
     *("-Xclang", f"-fsanitize={','.join(CHECKS)}"),
     *("-Xclang", "-O0", "-mllvm", "-asan-instrumentation-with-call-threshold=0"),  # Both save compiling time.
-    *("-Dmx_borrow=mx_borrow_exactly", "-Dmx_borrow_private=mx_borrow_private_exactly"),
+    *("-Dmx_borrow=mx_borrow_exactly", "-Dmx_scratch_per_thread=mx_scratch_per_thread_exactly"),
 )
 PAGE, LEAST_ALIGNMENT = 4096, 8
 SLOWDOWN = 30
