@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from mxtile.native import stopping
 from mxtile.system.child_processes import end_children
-from mxtile.system.temporary_files import hand_over_freeing, remove_temporaries
+from mxtile.system.temporary_files import remove_temporaries
 
 FAILED = 1
 SIGNALLED = 128
@@ -45,7 +45,6 @@ def _unwind(number: int, frame: object) -> None:
     if _State.received is None and _State.status is None:
         if _is_fatal(number):
             _State.received = number
-            hand_over_freeing()
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(SIGNALLED + number)
 
 
@@ -66,7 +65,6 @@ def _watch(descriptor: int) -> None:
             stopping.request()
         if _is_fatal(number):
             end_children()  # Now, or a compiler would write its folder again after that is removed.
-            hand_over_freeing()
             time.sleep(GRACE_SECONDS)
             _end_now(SIGNALLED + number, WORDS[number])
 

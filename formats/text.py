@@ -1,12 +1,12 @@
-"""Reads text and JSON files in UTF-8, UTF-16 or UTF-32, with any line endings."""
+"""Reads text and JSON files in UTF-8, or in UTF-16 with a byte-order mark, with any line endings."""
 
-import codecs
 import io
 import json
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import webencodings
 
 from mxtile.formats import limits
 from mxtile.system.errors import MxtileError
@@ -14,25 +14,6 @@ from mxtile.system.paths import require_regular
 
 LFS_POINTER = "version https://git-lfs"
 BLOCK_BYTES = 1 << 16
-
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def encoding_of(data: bytes) -> str:
-    for mark, encoding in _BOMS:
-        if data.startswith(mark):
-            return encoding
-    # UTF-16 without a mark shows in the zero halves of its ASCII characters.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if 8 * max(even, odd) > len(data) and 8 * min(even, odd) < max(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
 
 
 def _byte_blocks(file: BinaryIO) -> Iterator[bytes]:
@@ -45,12 +26,10 @@ def _byte_blocks(file: BinaryIO) -> Iterator[bytes]:
 def decode_blocks(
     file: BinaryIO, source: object, limit: limits.Limit | None = None, *, keep_line_ends: bool = False
 ) -> Iterator[str]:
-    """UTF-8, UTF-16 or UTF-32 as text, with no byte-order mark and with LF line ends. Errors name `source`."""
-    blocks, lines = _byte_blocks(file), 1
-    encoding = encoding_of(first := next(blocks))
-    decoder = codecs.getincrementaldecoder(encoding)()
+    """The file's text, with no byte-order mark and with LF line ends. Errors name `source`."""
+    decoder, lines = webencodings.IncrementalDecoder("utf-8", errors="strict"), 1
     line_ends = io.IncrementalNewlineDecoder(None, translate=not keep_line_ends)
-    for number, block in enumerate(chain([first], blocks)):
+    for number, block in enumerate(_byte_blocks(file)):
         is_last = len(block) < BLOCK_BYTES
         if limit:  # A pipe has no size to go by.
             limit.check(number * BLOCK_BYTES + len(block), source)
@@ -59,8 +38,8 @@ def decode_blocks(
         except UnicodeDecodeError as error:
             lines += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
             raise MxtileError(
-                f"{source}: line {lines} is not valid {encoding.upper()} (byte 0x{error.object[error.start]:02X}); "
-                "save it as UTF-8"
+                f"{source}: line {lines} is not valid {error.encoding.upper()} "
+                f"(byte 0x{error.object[error.start]:02X}); save it as UTF-8"
             ) from error
         if "\0" in text:
             raise MxtileError(f"{source} holds zero bytes, so it is not text; if it should be, save it as UTF-8")

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mxtile.system.errors import MxtileError
-from mxtile.system.freeing import free_in_child, truncate_in_steps
-from mxtile.system.temporary_files import nameless_file, rename_temporary, temporary
+from mxtile.system.temporary_files import rename_temporary, temporary
 
 PRIVATE = 0o600
 """The mode of a file while it is written to replace one that others may not be allowed to read."""
@@ -96,7 +95,7 @@ def atomic_output(
             if not _lock(file, partial):
                 raise MxtileError(f"another run is writing {path}. Wait for it, or choose another output with {flag}")
             with temporary(partial):
-                truncate_in_steps(file)
+                file.truncate(0)
                 if mode == PRIVATE:
                     with suppress(OSError):  # A killed run may have left it with a wider mode.
                         partial.chmod(PRIVATE)
@@ -107,8 +106,7 @@ def atomic_output(
                 check_output(path, force=force, flag=flag)
                 if target.exists():
                     _inherit_access(partial, target)
-                with free_in_child(target):
-                    rename_temporary(partial, target)
+                rename_temporary(partial, target)
     except OSError as error:
         raise _unwritable(path, error, flag) from error
 
@@ -116,9 +114,13 @@ def atomic_output(
 @contextmanager
 def scratch_file(beside: Path, room: int) -> Iterator[BinaryIO]:
     """A file without a name, which no crash can leave behind, on the disk of an output that needs `room` in all."""
+    import tempfile
+
     try:
         _check_room(beside, room)
-        with nameless_file(destination(beside).parent) as file:
+        with tempfile.TemporaryFile(dir=destination(beside).parent) as file:
             yield file
+            # A mapping would keep the space in use. Not after an exception, when other threads may still read one.
+            file.truncate(0)
     except OSError as error:
         raise _unwritable(beside, error) from error

@@ -5,14 +5,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
-
-from mxtile.system.freeing import free_after_exit, free_in_child, truncate_in_steps
 
 OWNER_FILE = "owner"
 
 _temporary: list[Path] = []
-_nameless: list[int] = []
 
 
 def remove(path: Path) -> None:
@@ -23,8 +19,7 @@ def remove(path: Path) -> None:
                 remove(inner)
             path.rmdir()
         else:
-            with free_in_child(path):
-                path.unlink()
+            path.unlink()
 
 
 @contextmanager
@@ -37,25 +32,6 @@ def temporary(path: Path) -> Iterator[None]:
         if path in _temporary:
             remove(path)
             _temporary.remove(path)
-
-
-@contextmanager
-def nameless_file(folder: Path) -> Iterator[BinaryIO]:
-    """An anonymous temporary file in `folder`. It and its mappings are valid only until the block ends."""
-    import tempfile
-
-    with tempfile.TemporaryFile(dir=folder) as file:
-        _nameless.append(descriptor := file.fileno())
-        try:
-            yield file
-            truncate_in_steps(file)  # Not after an exception, when other threads may still read a mapping.
-        finally:
-            _nameless.remove(descriptor)
-
-
-def hand_over_freeing() -> None:
-    """Leaves freeing the temporary files' disk space to a child process, so that exiting need not wait for it."""
-    free_after_exit([*_nameless, *_temporary])
 
 
 def rename_temporary(path: Path, target: Path) -> None:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+import webencodings
 
-from mxtile.formats.text import decode_text, encoding_of, read_text
+from mxtile.formats.text import decode_text, read_text
 from mxtile.system.errors import MxtileError
 
 WHOLE_BYTES = 16 << 20
@@ -39,8 +40,7 @@ def read_excerpts(path: Path, pieces: int, size: int) -> str:
     try:
         if path.is_file() and (total := path.stat().st_size) > max(WHOLE_BYTES, pieces * size * CHARACTER_BYTES):
             with path.open("rb") as file:
-                if (encoding := encoding_of(head := file.read(1 << 16))) in ("utf-16", "utf-32"):
-                    encoding += "-le" if head.startswith(codecs.BOM_UTF16_LE) else "-be"
+                encoding = webencodings.decode(file.read(UNIT_BYTES), "utf-8")[1].name
                 places = spread(total // CHARACTER_BYTES, pieces, size)
                 return "".join(_excerpt(file, at.start * CHARACTER_BYTES, size, encoding, path) for at in places)
     except OSError as error:

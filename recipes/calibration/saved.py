@@ -16,14 +16,13 @@ import re
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from mxtile.formats.arrays import Bytes
-from mxtile.system.freeing import free_in_child, truncate_in_steps
 from mxtile.system.output_file import destination
 
 RESULTS, STEP, NEXT_STEP = FILES = "results", "step", "step.next"
@@ -69,10 +68,12 @@ def saved_bytes(folder: Path) -> int:
 
 @contextmanager
 def removing_saved(folder: Path) -> Iterator[None]:
-    """Deletes the saved work on entry. Waiting for its disk space to be freed is deferred to the exit."""
-    with free_in_child(*(files := [folder / name for name in FILES])):
-        for path in files:
-            path.unlink(missing_ok=True)
+    """Deletes the saved work on entry. The files stay open until the exit, as freeing their disk space is slow."""
+    with ExitStack() as held:
+        for name in FILES:
+            with suppress(OSError):
+                held.enter_context(_open(folder / name))
+            (folder / name).unlink(missing_ok=True)
         with suppress(OSError):
             folder.rmdir()
         yield
@@ -154,8 +155,7 @@ class SavedWork:
                 step.append(part.data)
             step.append(_CHECKSUM.pack(step.checksum))
             step.sync()
-        with free_in_child(self.folder / STEP):
-            (self.folder / NEXT_STEP).replace(self.folder / STEP)
+        (self.folder / NEXT_STEP).replace(self.folder / STEP)
 
     def last_step(self) -> tuple[Any, Bytes] | None:
         """What a matching run last gave `finish_step`. Mismatched or damaged work is dropped, with a warning."""
@@ -168,10 +168,10 @@ class SavedWork:
             if _checksum(self._results.file, size) != checksum:
                 raise ValueError
             self._results = _CrcWriter(self._results.file, size, checksum)
-            truncate_in_steps(self._results.file, size)
+            self._results.file.truncate(size)
             return head["facts"], data
         except FileNotFoundError:
-            truncate_in_steps(self._results.file)
+            self._results.file.truncate(0)
         except DAMAGE:
             self.drop("is damaged")
         return None
@@ -180,7 +180,7 @@ class SavedWork:
         log.warning("The earlier work in %s %s. Calibration starts over", self.folder, cause)
         (self.folder / STEP).unlink()
         self._results = _CrcWriter(self._results.file)
-        truncate_in_steps(self._results.file)
+        self._results.file.truncate(0)
 
 
 DAMAGE = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError

@@ -1,13 +1,17 @@
 """Each command that writes a file, under each fault: the old file stays whole, and no litter outlasts the next run."""
 
+import os
 import signal
 import tempfile
+from pathlib import Path
 
 import pytest
 
+from mxtile.recipes.quantize import quantize
 from mxtile.runtime.evaluation.evaluator import WORKSPACE_PREFIX
+from mxtile.system import output_file
 from mxtile.system.temporary_files import OWNER_FILE, workspace
-from tests.faults.processes import Process, bound_by_permissions, contents, run, slow, small_disk
+from tests.faults.processes import Process, bound_by_permissions, contents, on_linux, run, slow, small_disk
 from tests.tiny_tokenizer import CORPUS
 
 OLD = b"the old file"
@@ -132,3 +136,18 @@ def test_the_reference_that_a_killed_eval_kept_is_cleared_and_a_running_ones_is_
     with workspace(tmp_path, WORKSPACE_PREFIX) as running:
         assert mxtile("eval", tiny_gguf, "--text", text, "-c", 32, "--chunks", 1).status == 0
         assert set(tmp_path.iterdir()) == {strangers, running}
+
+
+@on_linux
+def test_the_output_has_its_name_before_the_saved_work_is_freed(tiny_gguf, tmp_path, monkeypatch):
+    """Freeing is slow, and Ctrl-C during it would otherwise lose both."""
+    still_open, rename = [], output_file.rename_temporary
+
+    def watched(partial, target):
+        still_open.extend(os.path.realpath(link) for link in Path("/proc/self/fd").iterdir())
+        rename(partial, target)
+
+    monkeypatch.setattr(output_file, "rename_temporary", watched)
+    quantize(str(tiny_gguf.parent / "llama"), tmp_path / "a.gguf", calibration_tokens=256)
+    assert f"{tmp_path}/.a.gguf.resume/results (deleted)" in still_open
+    assert [path.name for path in tmp_path.iterdir()] == ["a.gguf"]

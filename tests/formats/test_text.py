@@ -7,8 +7,9 @@ TEXT = "first line\nnaïve 日本語 🙂\n"
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    ("encoding", "mark"), [("utf-8", ""), ("utf-8", "\ufeff"), ("utf-16-le", "\ufeff"), ("utf-16-be", "\ufeff")]
+)
 def test_every_way_of_saving_reads_alike(tmp_path, encoding, mark, ending):
     (tmp_path / "a.txt").write_bytes((mark + TEXT.replace("\n", ending)).encode(encoding))
     assert read_text(tmp_path / "a.txt") == TEXT
@@ -25,9 +26,12 @@ def test_only_the_last_line_feed_goes():
     assert "".join(without_last_line_feed(["a\n", "", "\n", "b\n", "\n", ""])) == "a\n\nb\n"
 
 
-def test_utf32_is_not_taken_for_utf16(tmp_path):
-    (tmp_path / "a.txt").write_text(TEXT, "utf-32")
-    assert read_text(tmp_path / "a.txt") == TEXT
+@pytest.mark.parametrize("text", [TEXT, "ASCII"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+def test_other_encodings_are_refused_with_the_remedy(tmp_path, encoding, text):
+    (tmp_path / "a.txt").write_text(text, encoding)
+    with pytest.raises(MxtileError, match=r"a\.txt.*save it as UTF-8"):
+        read_text(tmp_path / "a.txt")
 
 
 @pytest.mark.parametrize(

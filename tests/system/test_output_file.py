@@ -4,7 +4,7 @@ import os
 import pytest
 
 from mxtile.system.errors import MxtileError
-from mxtile.system.output_file import atomic_output, check_output
+from mxtile.system.output_file import atomic_output, check_output, scratch_file
 
 
 def write(path, data=b"new", *, force=False, inputs=()):
@@ -110,3 +110,11 @@ def test_a_loop_of_links_is_refused(tmp_path):
     with pytest.raises(MxtileError, match="symbolic links"):
         write(link, force=True)
     assert link.is_symlink()
+
+
+def test_a_scratch_file_gives_its_room_back_though_it_is_still_open(tmp_path):
+    with scratch_file(tmp_path / "a", 0) as file:
+        file.write(b"abc")
+        other = os.dup(file.fileno())
+    with os.fdopen(other, "rb") as still_open:
+        assert os.fstat(still_open.fileno()).st_size == 0

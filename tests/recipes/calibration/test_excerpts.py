@@ -15,7 +15,7 @@ def large(monkeypatch):
     monkeypatch.setattr(excerpts, "WHOLE_BYTES", 1000)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_large_file_is_read_only_in_pieces_from_end_to_end(tmp_path, encoding):
     (path := tmp_path / "text").write_bytes((("\ufeff" if "be" in encoding else "") + TEXT).encode(encoding))
     read_excerpts(path, 1, 1)  # Imports the codec.
