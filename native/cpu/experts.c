@@ -112,11 +112,11 @@ bool mx_run_experts(mx_engine *engine, const mx_experts *op, const mx_batch *bat
         !mx_route(engine, op, count, batch->drop_below, &job.routing) ||
         !mx_bind(engine, &source, &op->up, &job.widen.main) || !mx_bind(engine, &source, &op->gate, &job.widen.gate))
         return false;
-    for (int held, loans = mx_scratch_mark(engine);
+    for (int held, mark = mx_scratch_mark(engine);
          (held = op->store ? op->store->next(op->store, wave) : resident_wave(&job, wave));) {
         if (held < 0 || !run_wave(engine, &job, wave, held))
             return false;
-        mx_scratch_release(engine, loans);
+        mx_scratch_release(engine, mark);
     }
     mx_share(engine, add_results, &job, count, (size_t)op->top_k * op->out.width);
     return true;

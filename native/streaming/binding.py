@@ -90,9 +90,15 @@ def _close_cache(library: Library, handle: Any, resources: ExitStack) -> None:
 
 class ExpertStore:
     def __init__(
-        self, shelves: SlotPools, places: Mapping[str, Place], budget: int, lanes: int, overlap: bool, drop_below: float
+        self,
+        shelves: SlotPools,
+        places: Mapping[str, Place],
+        budget: int,
+        io_threads: int,
+        overlap: bool,
+        drop_below: float,
     ) -> None:
-        """`budget` is in bytes, and at least `shelves.least_bytes`. `lanes` is the number of I/O threads."""
+        """`budget` is in bytes, and at least `shelves.least_bytes`."""
         self._library = library = _library()
         self.layers = {op: index for index, op in enumerate(shelves.ops)}
         self.drop_below, self.is_decoding = drop_below, False
@@ -116,10 +122,10 @@ class ExpertStore:
                     _, extent.file, extent.is_direct = files[part]
                     extent.offset = offset + weight.layout.header_bytes
             self.handle = library.lib.mx_cache_open(
-                shelves.layers, len(shelves.ops), shelves.experts, rooms, len(rooms), lanes, overlap
+                shelves.layers, len(shelves.ops), shelves.experts, rooms, len(rooms), io_threads, overlap
             )
             if not self.handle:
-                raise MxtileError(f"cannot start {lanes} threads for reading; try fewer (--io-threads)")
+                raise MxtileError(f"cannot start {io_threads} threads for reading; try fewer (--io-threads)")
             resources.callback([rooms, shelves].clear)  # The I/O threads write there until they have ended.
             self.close = weakref.finalize(self, _close_cache, library, self.handle, resources.pop_all())
 

@@ -67,127 +67,127 @@ static mx_fault read_matrix(const mx_load *load, int matrix, size_t *done) {
     return (mx_fault){0};
 }
 
-static void unlink_load(mx_io_threads *lanes, mx_load **link) {
+static void unlink_load(mx_io_threads *io, mx_load **link) {
     if (!(*link = (*link)->next))
-        lanes->end = link;
+        io->end = link;
 }
 
 static void *serve(void *argument) {
-    mx_io_threads *lanes = argument;
-    pthread_mutex_lock(&lanes->lock);
-    while (!lanes->closing) {
-        mx_load *load = lanes->first;
-        if (!load || lanes->fault.error) {
-            pthread_cond_wait(&lanes->queued, &lanes->lock);
+    mx_io_threads *io = argument;
+    pthread_mutex_lock(&io->lock);
+    while (!io->closing) {
+        mx_load *load = io->first;
+        if (!load || io->fault.error) {
+            pthread_cond_wait(&io->queued, &io->lock);
             continue;
         }
         int matrix = load->begun++;
         if (load->begun == MX_EXPERT_MATRICES)
-            unlink_load(lanes, &lanes->first);
-        if (!lanes->reading++)
-            lanes->reading_since = mx_seconds();
-        pthread_mutex_unlock(&lanes->lock);
+            unlink_load(io, &io->first);
+        if (!io->reading++)
+            io->reading_since = mx_seconds();
+        pthread_mutex_unlock(&io->lock);
 
         size_t bytes;
         mx_fault fault = read_matrix(load, matrix, &bytes);
 
-        pthread_mutex_lock(&lanes->lock);
-        lanes->bytes_read += bytes;
-        if (!--lanes->reading)
-            lanes->reading_seconds += mx_seconds() - lanes->reading_since;
-        if (fault.error && !lanes->fault.error)
-            lanes->fault = fault;
+        pthread_mutex_lock(&io->lock);
+        io->bytes_read += bytes;
+        if (!--io->reading)
+            io->reading_seconds += mx_seconds() - io->reading_since;
+        if (fault.error && !io->fault.error)
+            io->fault = fault;
         bool is_last = !fault.error && atomic_fetch_sub(&load->unfinished, 1) == 1;
-        lanes->finished += is_last;
+        io->finished += is_last;
         if (is_last || fault.error)
-            pthread_cond_signal(&lanes->ended);
+            pthread_cond_signal(&io->ended);
     }
-    pthread_mutex_unlock(&lanes->lock);
+    pthread_mutex_unlock(&io->lock);
     return NULL;
 }
 
-void mx_start_load(mx_io_threads *lanes, mx_load *load) {
-    pthread_mutex_lock(&lanes->lock);
+void mx_start_load(mx_io_threads *io, mx_load *load) {
+    pthread_mutex_lock(&io->lock);
     load->begun = 0;
     load->next = NULL;
     atomic_store(&load->unfinished, MX_EXPERT_MATRICES);
-    *lanes->end = load;
-    lanes->end = &load->next;
-    pthread_mutex_unlock(&lanes->lock);
+    *io->end = load;
+    io->end = &load->next;
+    pthread_mutex_unlock(&io->lock);
     for (int i = 0; i < MX_EXPERT_MATRICES; i++)
-        pthread_cond_signal(&lanes->queued);
+        pthread_cond_signal(&io->queued);
 }
 
-bool mx_cancel_load(mx_io_threads *lanes, mx_load *load) {
-    pthread_mutex_lock(&lanes->lock);
+bool mx_cancel_load(mx_io_threads *io, mx_load *load) {
+    pthread_mutex_lock(&io->lock);
     bool is_untouched = !load->begun;
     if (is_untouched) {
-        mx_load **link = &lanes->first;
+        mx_load **link = &io->first;
         while (*link != load)
             link = &(*link)->next;
-        unlink_load(lanes, link);
+        unlink_load(io, link);
         atomic_store(&load->unfinished, 0);
     }
-    pthread_mutex_unlock(&lanes->lock);
+    pthread_mutex_unlock(&io->lock);
     return is_untouched;
 }
 
-int64_t mx_finished_loads(mx_io_threads *lanes) {
-    pthread_mutex_lock(&lanes->lock);
-    int64_t finished = lanes->finished;
-    pthread_mutex_unlock(&lanes->lock);
+int64_t mx_finished_loads(mx_io_threads *io) {
+    pthread_mutex_lock(&io->lock);
+    int64_t finished = io->finished;
+    pthread_mutex_unlock(&io->lock);
     return finished;
 }
 
-bool mx_wait_for_load(mx_io_threads *lanes, int64_t finished) {
-    pthread_mutex_lock(&lanes->lock);
-    while (lanes->finished == finished && !lanes->fault.error)
-        pthread_cond_wait(&lanes->ended, &lanes->lock);
-    bool is_sound = !lanes->fault.error;
-    pthread_mutex_unlock(&lanes->lock);
+bool mx_wait_for_load(mx_io_threads *io, int64_t finished) {
+    pthread_mutex_lock(&io->lock);
+    while (io->finished == finished && !io->fault.error)
+        pthread_cond_wait(&io->ended, &io->lock);
+    bool is_sound = !io->fault.error;
+    pthread_mutex_unlock(&io->lock);
     return is_sound;
 }
 
-mx_fault mx_lanes_fault(mx_io_threads *lanes) {
-    pthread_mutex_lock(&lanes->lock);
-    mx_fault fault = lanes->fault;
-    pthread_mutex_unlock(&lanes->lock);
+mx_fault mx_io_fault(mx_io_threads *io) {
+    pthread_mutex_lock(&io->lock);
+    mx_fault fault = io->fault;
+    pthread_mutex_unlock(&io->lock);
     return fault;
 }
 
-void mx_count_reads(mx_io_threads *lanes, mx_tally *tally) {
-    pthread_mutex_lock(&lanes->lock);
-    tally->bytes_read = lanes->bytes_read;
-    tally->reading_seconds = lanes->reading_seconds + (lanes->reading ? mx_seconds() - lanes->reading_since : 0);
-    pthread_mutex_unlock(&lanes->lock);
+void mx_count_reads(mx_io_threads *io, mx_tally *tally) {
+    pthread_mutex_lock(&io->lock);
+    tally->bytes_read = io->bytes_read;
+    tally->reading_seconds = io->reading_seconds + (io->reading ? mx_seconds() - io->reading_since : 0);
+    pthread_mutex_unlock(&io->lock);
 }
 
-mx_io_threads *mx_lanes_open(int count) {
-    mx_io_threads *lanes = calloc(1, sizeof *lanes + count * sizeof *lanes->threads);
-    if (!lanes)
+mx_io_threads *mx_io_open(int count) {
+    mx_io_threads *io = calloc(1, sizeof *io + count * sizeof *io->threads);
+    if (!io)
         return NULL;
-    lanes->end = &lanes->first;
-    pthread_mutex_init(&lanes->lock, NULL);
-    pthread_cond_init(&lanes->queued, NULL);
-    pthread_cond_init(&lanes->ended, NULL);
-    for (; lanes->started < count; lanes->started++) {
-        if (pthread_create(&lanes->threads[lanes->started], NULL, serve, lanes)) {
-            mx_lanes_close(lanes);
+    io->end = &io->first;
+    pthread_mutex_init(&io->lock, NULL);
+    pthread_cond_init(&io->queued, NULL);
+    pthread_cond_init(&io->ended, NULL);
+    for (; io->started < count; io->started++) {
+        if (pthread_create(&io->threads[io->started], NULL, serve, io)) {
+            mx_io_close(io);
             return NULL;
         }
     }
-    return lanes;
+    return io;
 }
 
-void mx_lanes_close(mx_io_threads *lanes) {
-    pthread_mutex_lock(&lanes->lock);
-    lanes->closing = true;
-    pthread_cond_broadcast(&lanes->queued);
-    pthread_mutex_unlock(&lanes->lock);
-    for (int i = 0; i < lanes->started; i++)
-        pthread_join(lanes->threads[i], NULL);
-    pthread_cond_destroy(&lanes->queued);
-    pthread_cond_destroy(&lanes->ended);
-    pthread_mutex_destroy(&lanes->lock);
-    free(lanes);
+void mx_io_close(mx_io_threads *io) {
+    pthread_mutex_lock(&io->lock);
+    io->closing = true;
+    pthread_cond_broadcast(&io->queued);
+    pthread_mutex_unlock(&io->lock);
+    for (int i = 0; i < io->started; i++)
+        pthread_join(io->threads[i], NULL);
+    pthread_cond_destroy(&io->queued);
+    pthread_cond_destroy(&io->ended);
+    pthread_mutex_destroy(&io->lock);
+    free(io);
 }

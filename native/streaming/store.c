@@ -18,7 +18,7 @@ typedef struct {
 
 struct mx_cache {
     mx_store store;
-    mx_io_threads *lanes;
+    mx_io_threads *io;
     const mx_layer *layers;
     int layer_count, experts, slot_count;
     bool overlap;
@@ -71,7 +71,7 @@ static slot *fetch(mx_cache *cache, int layer, int expert) {
         taken->load.layer = &cache->layers[layer];
         taken->load.expert = expert;
         taken->is_pinned = true;
-        mx_start_load(cache->lanes, &taken->load);
+        mx_start_load(cache->io, &taken->load);
     }
     return taken;
 }
@@ -127,7 +127,7 @@ static void request(mx_store *store, int layer, const mx_expert_request *wishes,
 
     while (cache->foreseen_count) {
         slot *guess = cache->foreseen[--cache->foreseen_count];
-        if (guess->is_foreseen && !guess->is_pinned && mx_cancel_load(cache->lanes, &guess->load))
+        if (guess->is_foreseen && !guess->is_pinned && mx_cancel_load(cache->io, &guess->load))
             empty(cache, guess);
         guess->is_foreseen = false;
     }
@@ -175,15 +175,15 @@ static int hand_out(mx_cache *cache, mx_held_expert *wave) {
 static int next(mx_store *store, mx_held_expert *wave) {
     mx_cache *cache = (mx_cache *)store;
     release_handed(cache);
-    if (mx_lanes_fault(cache->lanes).error)
+    if (mx_io_fault(cache->io).error)
         return -1;
     while (cache->claim_count) {
-        int64_t finished = mx_finished_loads(cache->lanes);
+        int64_t finished = mx_finished_loads(cache->io);
         fetch_claims(cache);
         if (hand_out(cache, wave))
             break;
         double since = mx_seconds();
-        if (!mx_wait_for_load(cache->lanes, finished))
+        if (!mx_wait_for_load(cache->io, finished))
             return -1;
         cache->tally.stall_seconds += mx_seconds() - since;
     }
@@ -207,13 +207,13 @@ static bool make_slots(mx_cache *cache, const mx_slot_pool *shelves, int count) 
 }
 
 mx_cache *mx_cache_open(const mx_layer *layers, int layer_count, int experts, const mx_slot_pool *shelves,
-                        int shelf_count, int lanes, bool overlap) {
+                        int shelf_count, int io_threads, bool overlap) {
     mx_cache *cache = malloc(sizeof *cache);
     if (!cache)
         return NULL;
     *cache = (mx_cache){
         .store = {holds, request, foresee, next},
-        .lanes = mx_lanes_open(lanes),
+        .io = mx_io_open(io_threads),
         .layers = layers,
         .layer_count = layer_count,
         .experts = experts,
@@ -224,7 +224,7 @@ mx_cache *mx_cache_open(const mx_layer *layers, int layer_count, int experts, co
         .handed = calloc(experts, sizeof(slot *)),
         .foreseen = calloc(experts, sizeof(slot *)),
     };
-    if (cache->lanes && cache->places && cache->demands && cache->claims && cache->handed && cache->foreseen &&
+    if (cache->io && cache->places && cache->demands && cache->claims && cache->handed && cache->foreseen &&
         make_slots(cache, shelves, shelf_count))
         return cache;
     mx_cache_close(cache);
@@ -232,8 +232,8 @@ mx_cache *mx_cache_open(const mx_layer *layers, int layer_count, int experts, co
 }
 
 void mx_cache_close(mx_cache *cache) {
-    if (cache->lanes)
-        mx_lanes_close(cache->lanes);
+    if (cache->io)
+        mx_io_close(cache->io);
     void *arrays[] = {cache->slots,  cache->shelf_starts, cache->places,   cache->demands,
                       cache->claims, cache->handed,       cache->foreseen, cache};
     for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++)
@@ -245,8 +245,8 @@ void mx_cache_clear(mx_cache *cache) {
     for (slot *s = cache->slots; s < cache->slots + cache->slot_count; s++) {
         int64_t finished;
         do
-            finished = mx_finished_loads(cache->lanes);
-        while (!mx_is_loaded(&s->load) && mx_wait_for_load(cache->lanes, finished));
+            finished = mx_finished_loads(cache->io);
+        while (!mx_is_loaded(&s->load) && mx_wait_for_load(cache->io, finished));
         if (mx_is_loaded(&s->load))
             empty(cache, s);
     }
@@ -254,8 +254,8 @@ void mx_cache_clear(mx_cache *cache) {
 }
 
 mx_tally mx_cache_tally(mx_cache *cache) {
-    mx_count_reads(cache->lanes, &cache->tally);
+    mx_count_reads(cache->io, &cache->tally);
     return cache->tally;
 }
 
-mx_fault mx_cache_fault(mx_cache *cache) { return mx_lanes_fault(cache->lanes); }
+mx_fault mx_cache_fault(mx_cache *cache) { return mx_io_fault(cache->io); }

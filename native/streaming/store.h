@@ -49,7 +49,7 @@ size_t mx_slot_bytes(const mx_layer *layer);
 
 // NULL if memory or threads cannot be had. With `overlap`, experts are handed out while others are still being read.
 mx_cache *mx_cache_open(const mx_layer *layers, int layer_count, int experts, const mx_slot_pool *shelves,
-                        int shelf_count, int lanes, bool overlap);
+                        int shelf_count, int io_threads, bool overlap);
 // Waits only for the reads that have begun.
 void mx_cache_close(mx_cache *cache);
 

@@ -96,7 +96,7 @@ def test_a_chat_stops_a_long_op_and_goes_on(mxtile, tmp_path):
     os.write(keyboard, b"hi\n")
     command = "run", tmp_path / "a.gguf", "--system", "X" * 60000, "-c", 0, "-b", 1 << 16, "-t", 1
     limited = ["sh", "-c", 'ulimit -t 15; exec "$@"', "sh"]
-    with Process(*command, prefix=limited, stdin=terminal, pause="mxtile.native.cpu.engine:untouched") as chat:
+    with Process(*command, prefix=limited, stdin=terminal, pause="mxtile.native.cpu.engine:reserve_zeroed") as chat:
         chat.go_on()
         compute_on(chat, 2)
         chat.popen.send_signal(signal.SIGINT)

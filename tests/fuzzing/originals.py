@@ -44,6 +44,8 @@ class Originals:
 
     def gguf(self, variant):
         recipe, layout = STORAGES[list(VARIANTS).index(variant) % len(STORAGES)]
+        if variant == "qwen3-yarn-biased":  # llama.cpp has no place for its biases.
+            layout = "tile"
         path = self.folder / f"{variant}.gguf"
         sound(
             "quantize",

@@ -18,7 +18,6 @@ import numpy as np
 from mxtile.native import library
 from mxtile.native.cpu.binding import BoundOps
 from mxtile.native.cpu.targets import FOLDER, CpuTarget
-from mxtile.native.operands import Weight
 from mxtile.system import mapping
 from tests.fuzzing import judge
 
@@ -30,12 +29,12 @@ CHECKS = (
 FLAGS = (
     *("-Xclang", f"-fsanitize={','.join(CHECKS)}"),
     *("-Xclang", "-O0", "-mllvm", "-asan-instrumentation-with-call-threshold=0"),  # Both save compiling time.
-    *("-Dmx_borrow=mx_borrow_exactly", "-Dmx_scratch_per_thread=mx_scratch_per_thread_exactly"),
+    *("-Dmx_scratch_alloc=mx_scratch_alloc_exactly", "-Dmx_scratch_per_thread=mx_scratch_per_thread_exactly"),
 )
 PAGE, LEAST_ALIGNMENT = 4096, 8
 SLOWDOWN = 30
 """Of checked and unoptimized kernels. The fuzzers must not take it for a hang."""
-STAND_INS = {FOLDER / "engine.c": Path(__file__).with_name("exact_loans.c")}
+STAND_INS = {FOLDER / "engine.c": Path(__file__).with_name("exact_scratch.c")}
 """Sources that are compiled in place of others."""
 
 
@@ -62,7 +61,7 @@ def start_module():
 
 
 def _exactly(size, *_, offset=0, **__):
-    """In place of `mapping.untouched`, whose pages the sanitizer knows nothing of."""
+    """In place of `mapping.reserve_zeroed`, whose pages the sanitizer knows nothing of."""
     libc, start, total = ctypes.CDLL(None), ctypes.c_void_p(), offset + size
     if libc.posix_memalign(ctypes.byref(start), ctypes.c_size_t(PAGE), ctypes.c_size_t(total)):
         raise MemoryError
@@ -82,7 +81,7 @@ def _alone(weight):
 
 def install():
     flags, sources, artifact = library.compiler_flags, CpuTarget.sources, CpuTarget.artifact
-    operand, reserve_zeroed = BoundOps._operand, mapping.reserve_zeroed
+    bind, reserve_zeroed = BoundOps._weight, mapping.reserve_zeroed
 
     def with_originals(target, triple=None):
         made = artifact(target, triple)
@@ -93,7 +92,10 @@ def install():
     library.compiler_flags = lambda *machine: [*flags(*machine), *FLAGS]
     CpuTarget.sources = lambda target: [STAND_INS.get(path, path) for path in sources(target)]
     CpuTarget.artifact = with_originals
-    BoundOps._operand = lambda ops, given: operand(ops, _alone(given) if isinstance(given, Weight) else given)
+    BoundOps._weight = lambda ops, weight: bind(ops, _alone(weight))
+    BoundOps.__init__.__defaults__ = tuple(
+        _exactly if each is reserve_zeroed else each for each in BoundOps.__init__.__defaults__
+    )
     for module in [module for name, module in sys.modules.items() if name.startswith("mxtile.")]:
         if vars(module).get("reserve_zeroed") is reserve_zeroed:
             module.reserve_zeroed = _exactly

@@ -1,5 +1,5 @@
-// engine.c, with the address sanitizer told where each loan ends. Blocks are reused and have slack, which would hide
-// an overrun. The other sources are compiled with the two names below pointing here.
+// engine.c, with the address sanitizer told where each scratch area ends. Blocks are reused and have slack, which would
+// hide an overrun. The other sources are compiled with the two names below pointing here.
 #undef mx_scratch_alloc
 #undef mx_scratch_per_thread
 #include "cpu/engine.c"
@@ -15,7 +15,7 @@ static void allow_only(uint8_t *block, size_t bytes, size_t stride, int count) {
         __asan_unpoison_memory_region(block + i * stride, bytes);
 }
 
-void *mx_borrow_exactly(mx_engine *engine, size_t bytes) {
+void *mx_scratch_alloc_exactly(mx_engine *engine, size_t bytes) {
     void *block = mx_scratch_alloc(engine, bytes);
     if (block)
         allow_only(block, bytes, 0, 1);
