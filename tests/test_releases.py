@@ -114,7 +114,7 @@ def test_its_recipes_give_the_same_formats(then, mxtile):
     for recipe in ("saved.toml", "printed.toml"):
         before = formats(json.loads(then(PLAN.format(recipe))))
         assert {"mxfp6", "nvfp4"} <= set(before.values())
-        assert formats(mxtile(*PLAN.format(recipe).split()).json()) == before
+        assert formats(mxtile(*PLAN.format(recipe).split(), "--calibration", "none").json()) == before
 
 
 @pytest.mark.parametrize("line", WITH_JSON, ids=lambda line: line.split()[0])
