@@ -57,7 +57,7 @@ def test_the_whole_job(mxtile, tmp_path):
 @pytest.mark.full
 def test_only_what_has_changed_is_made_again(tiny_gguf, tmp_path):
     (tmp_path / "text").write_text(CORPUS * 10)
-    (tmp_path / "mine.toml").write_text((ROOT / "recipes" / "mxfp8.toml").read_text())
+    (tmp_path / "mine.toml").write_text((ROOT / "recipes/presets/mxfp8.toml").read_text())
     job = {"MODEL": tiny_gguf.parent / "llama", "RECIPES": "mxfp6 mine", "MAX_KLD": 1}
     status, commands, printed = make(tmp_path, **job)
     assert (status, commands) == (2, ["quantize"] * 2) and "Name the text" in printed
