@@ -63,10 +63,10 @@ class BoundOps:
         texts: int = 1,
         activation_dtype: str | None = None,
         store: "ExpertStore | None" = None,
-        allocate: Callable[[int], Bytes] = reserve_zeroed,
+        allocate: Callable[[int], Bytes] | None = None,
     ) -> None:
-        """`allocate` gives the zeroed memory for each op's state."""
-        self._store, self._allocate = store, allocate
+        """`allocate` gives the zeroed memory for each op's state, in place of `reserve_zeroed`."""
+        self._store, self._allocate = store, allocate or reserve_zeroed
         self.state_sizes: dict[Op, int] = {}
         """The bytes of state that each op has, for all sequences together."""
         self._pool, self._ffi, self._lib = pool, pool.library.ffi, pool.library.lib

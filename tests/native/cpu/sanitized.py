@@ -93,9 +93,6 @@ def install():
     CpuTarget.sources = lambda target: [STAND_INS.get(path, path) for path in sources(target)]
     CpuTarget.artifact = with_originals
     BoundOps._weight = lambda ops, weight: bind(ops, _alone(weight))
-    BoundOps.__init__.__defaults__ = tuple(
-        _exactly if each is reserve_zeroed else each for each in BoundOps.__init__.__defaults__
-    )
     for module in [module for name, module in sys.modules.items() if name.startswith("mxtile.")]:
         if vars(module).get("reserve_zeroed") is reserve_zeroed:
             module.reserve_zeroed = _exactly
