@@ -13,7 +13,7 @@ GUIDE_TITLE = "Which to choose, with the size and the KL divergence of SmolLM2-1
 GUIDE = (
     ("mxtile on a GPU", "none", "117 MB", "0.0091"),
     ("mxtile on a CPU", "none, then repack --layout cpu", "115 MB", "0.0091"),
-    ("mxtile on a CPU, with less memory", "--recipe nvfp4 --layout cpu", "85 MB", "0.066"),
+    ("mxtile on a CPU, with less memory", "--recipe nvfp4 --layout cpu", "85 MB", "0.062"),
     ("ollama or llama.cpp", "--layout ggml", "146 MB", "0.0013"),
 )
 
