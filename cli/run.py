@@ -116,6 +116,10 @@ def command(
     if (is_chat := not (texts or sources)) and as_json:
         raise typer.BadParameter("--json needs a prompt: -p, -f or text on standard input")
 
+    from mxtile.formats.tokenizer.chat_template import start_renderer
+
+    if not raw:
+        start_renderer()
     from mxtile.cli import replies
     from mxtile.formats.tokenizer.encoding import Tokenizer, as_unicode
     from mxtile.native.backends import select_backend

@@ -49,6 +49,3 @@ TEMPLATE_GROWTH = Limit(1 << 18, "characters that a chat template adds")
 TOKENIZER_GROWTH = Limit(16, "tokens for each byte of text")
 RECIPE_BYTES = Limit(1 << 22, "bytes of recipe")
 RULES = Limit(1 << 14, "rules")
-
-CONFINED_SECONDS = Limit(10, "seconds of CPU time")
-CONFINED_MEGABYTES = Limit(1000, "MB of memory")

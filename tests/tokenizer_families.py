@@ -364,7 +364,7 @@ def our_prompts(model, system=None):
     conversation, found = Conversation(model, Tokenizer(model), system), []
     for question, answer in DIALOGUE:
         found.append(conversation.prompt(question))
-        conversation.remember(question, conversation.markers.split(answer))
+        conversation.remember(question, conversation.control_tokens.split(answer))
     return found
 
 

@@ -37,6 +37,11 @@ def compile_tokenizer(source: Mapping[str, Any]) -> Any:
         return loaded.compile() if hasattr(loaded, "compile") else loaded  # There is no such step before 1.0.
 
 
+def loaded_vocabulary(source: Mapping[str, Any]) -> dict[str, int]:
+    """Each token's id as the library numbers it."""
+    return dict(compile_tokenizer(source).get_vocab())
+
+
 class Bpe:
     def __init__(self, source: Mapping[str, Any]) -> None:
         self._source = dict(source)

@@ -1,147 +1,111 @@
-"""Chat templates, rendered as transformers renders them. They are untrusted, so they are sandboxed."""
+"""Chat templates, rendered as transformers renders them. They are untrusted, so they run in the confined worker."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NoReturn, TypedDict, TypeVar
-
-from jinja2 import Template, TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any, TypeVar
 
 from mxtile.formats import limits
-from mxtile.formats.confinement import Failure, confined
-from mxtile.formats.tokenizer.markers import Change, Marked, Markers, joined, own_markers
-from mxtile.formats.tokenizer.turn_end import TurnEnd, turn_end
+from mxtile.formats.tokenizer.control_tokens import ControlTokens, Segments, Transform, joined, template_segments
+from mxtile.formats.tokenizer.turn_end import Message, TurnEnd, turn_end
+from mxtile.system.confinement import Failure, confined, start_worker
 from mxtile.system.errors import MxtileError
 
 T = TypeVar("T")
-
-
-class Message(TypedDict):
-    role: str
-    content: str
-
-
-Turn = tuple[str, Marked]
+Turn = tuple[str, Segments]
 """A message's role and content."""
 
 _PROBE = {"role": "user", "content": "31415926"}
 
 
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no output."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+def start_renderer() -> None:
+    """Lets the worker start and import jinja while the caller loads a model."""
+    start_worker(__name__, f"{__package__}.jinja_sandbox")
 
 
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _to_json(
-    value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
-) -> str:
-    """Unlike jinja's own filter, it keeps the order of keys and escapes nothing for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-def _with_texts(value: Any, change: Change) -> Any:
-    """Applies `change` to every string in a JSON value."""
-    if isinstance(value, dict):
-        return {change(key): _with_texts(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_texts(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
-
-
-class _Renderer:
-    """A compiled template, which exists only in the confined child."""
-
-    def __init__(self, template: Template, variables: Mapping[str, Any]) -> None:
-        self._template, self._variables = template, variables
-        # The template of a model with a vision tower may look only for a list of parts, and pass over plain text.
-        self._in_parts = not self._renders_probe(_PROBE) and self._renders_probe(self._as_parts(_PROBE))
-
-    @staticmethod
-    def _as_parts(message: Mapping[str, Any]) -> dict[str, Any]:
-        return {**message, "content": [{"type": "text", "text": message["content"]}]}
-
-    def _renders_probe(self, probe: Mapping[str, Any]) -> bool:
-        try:
-            return _PROBE["content"] in self._template.render(self._variables, messages=[probe])
-        except Exception:
-            return False
-
-    def fill(self, messages: Sequence[Mapping[str, Any]], opens: bool = True, change: Change = str) -> str:
-        """Renders messages. `opens` is `add_generation_prompt`; `change` is applied to the variables' strings."""
-        variables = {name: _with_texts(value, change) for name, value in self._variables.items()}
-        variables |= {} if opens else {"add_generation_prompt": False}
-        text = self._template.render(
-            variables, messages=list(map(self._as_parts, messages) if self._in_parts else messages)
-        )
-        given = sum(len(message["content"]) for message in messages) + len(json.dumps(variables))
-        if len(text) > limits.TEMPLATE_GROWTH.most + 2 * given:
-            raise TemplateError(
-                f"it writes {len(text)} characters, and the limit is {limits.TEMPLATE_GROWTH.most} more"
-            )
-        return text
-
-    def marked(self, turns: Sequence[Turn], markers: Markers) -> Marked:
-        def changed(change: Change) -> str:
-            return self.fill([{"role": role, "content": joined(said, change)} for role, said in turns], True, change)
-
-        return own_markers(changed, markers)
-
-
+@dataclass(frozen=True)
 class ChatTemplate:
-    def __init__(
-        self,
-        source: str,
-        role_texts: Mapping[str, str],
-        origin: object,
-        now: datetime | None = None,
-        variables: Mapping[str, Any] | None = None,
-    ) -> None:
-        """`role_texts` holds `bos_token` and so on. Errors name `origin`. `now` fixes the time for `strftime_now`.
+    source: str
+    role_texts: Mapping[str, str]
+    """The texts of `bos_token` and the other named tokens."""
+    origin: object
+    """The file that errors name."""
+    now: datetime | None = None
+    """A fixed time for `strftime_now`."""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """The user's template variables, as JSON values."""
 
-        `variables` are the user's, as JSON values.
-        """
-        self._source, self._origin, self._variables = source, origin, variables or {}
-        functions = {"raise_exception": _refuse, "strftime_now": lambda form: (now or datetime.now()).strftime(form)}
-        self._globals = {**role_texts, **functions, "tools": None, "documents": None, "add_generation_prompt": True}
-
-    def _compile(self) -> Template:
-        """Compiles the template. This must be confined too, since jinja evaluates constant expressions."""
-        limits.TEMPLATE_BYTES.check(len(self._source), "it")
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        sandbox.filters["tojson"] = _to_json
+    def _confined(self, method: Callable[..., T], *arguments: object) -> T:
         try:
-            return sandbox.from_string(self._source, self._globals)
-        except (TemplateError, SyntaxError, RecursionError) as error:
-            raise TemplateError(f"it cannot be read: {error}") from error
-
-    def _confined(self, work: Callable[[_Renderer], T]) -> T:
-        try:
-            return confined(lambda: work(_Renderer(self._compile(), self._variables)))
+            result: T = confined(_compile_and_call, self, method, *arguments)
         except Failure as error:
-            problem = f"{self._origin}: the chat template failed: {error}"
-            raise MxtileError(f"{problem}. With --raw it is not used") from error
+            raise MxtileError(f"{self.origin}: the chat template failed: {error}. With --raw it is not used") from error
+        return result
 
     def render(self, messages: Sequence[Message]) -> str:
         """The text after which the assistant's next reply begins, for messages that hold no control token."""
-        return self._confined(lambda renderer: renderer.fill(messages))
+        return self._confined(_Renderer.render, messages)
 
-    def turn_end(self, markers: Markers) -> TurnEnd:
-        return self._confined(lambda renderer: turn_end(renderer.fill, markers))
+    def turn_end(self, control: ControlTokens) -> TurnEnd:
+        return self._confined(_Renderer.turn_end, control)
 
-    def prompt(self, turns: Sequence[Turn], markers: Markers) -> tuple[Marked, TurnEnd]:
-        """Renders untrusted messages and finds what ends the reply, both in one child process for speed."""
-        return self._confined(lambda renderer: (renderer.marked(turns, markers), turn_end(renderer.fill, markers)))
+    def prompt(self, turns: Sequence[Turn], control: ControlTokens) -> tuple[Segments, TurnEnd]:
+        """Renders untrusted messages and finds what ends the reply. The template is compiled once for both."""
+        return self._confined(_Renderer.prompt, turns, control)
+
+
+def _compile_and_call(template: ChatTemplate, method: Callable[..., T], *arguments: object) -> T:
+    return method(_Renderer(template), *arguments)
+
+
+def _map_strings(value: Any, transform: Transform) -> Any:
+    """Applies `transform` to every string in a JSON value."""
+    if isinstance(value, dict):
+        return {transform(key): _map_strings(item, transform) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(item, transform) for item in value]
+    return transform(value) if isinstance(value, str) else value
+
+
+def _as_parts(message: Message) -> dict[str, Any]:
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
+class _Renderer:
+    """A compiled template, which exists only in the confined worker."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        from mxtile.formats.tokenizer.jinja_sandbox import compile_template
+
+        limits.TEMPLATE_BYTES.check(len(template.source), "it")
+        self._compiled = compile_template(template.source, template.role_texts, template.now or datetime.now())
+        self._variables = {"add_generation_prompt": True, **template.variables}
+        # The template of a model with a vision tower may look only for a list of parts, and pass over plain text.
+        self._in_parts = not self._renders_probe(_PROBE) and self._renders_probe(_as_parts(_PROBE))
+
+    def _renders_probe(self, probe: Mapping[str, Any]) -> bool:
+        try:
+            return _PROBE["content"] in self._compiled.render(self._variables, messages=[probe])
+        except Exception:
+            return False
+
+    def render(self, messages: Sequence[Message], generation_prompt: bool = True, transform: Transform = str) -> str:
+        """Renders messages. `transform` is applied to the strings in the user's variables."""
+        variables = {name: _map_strings(value, transform) for name, value in self._variables.items()}
+        variables |= {} if generation_prompt else {"add_generation_prompt": False}
+        text = self._compiled.render(variables, messages=list(map(_as_parts, messages) if self._in_parts else messages))
+        given = sum(len(message["content"]) for message in messages) + len(json.dumps(variables))
+        if len(text) > limits.TEMPLATE_GROWTH.most + 2 * given:
+            raise ValueError(f"it writes {len(text)} characters, and the limit is {limits.TEMPLATE_GROWTH.most} more")
+        return text
+
+    def turn_end(self, control: ControlTokens) -> TurnEnd:
+        return turn_end(self.render, control)
+
+    def prompt(self, turns: Sequence[Turn], control: ControlTokens) -> tuple[Segments, TurnEnd]:
+        def render_with(transform: Transform) -> str:
+            messages = [{"role": role, "content": joined(content, transform)} for role, content in turns]
+            return self.render(messages, True, transform)
+
+        return template_segments(render_with, control), self.turn_end(control)

@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -16,8 +16,9 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.text import parse_json
 from mxtile.formats.tokenizer import ggml_tokenizer, keys
 from mxtile.formats.tokenizer.bpe import BYTE_OF_FALLBACK, Bpe
+from mxtile.formats.tokenizer.control_tokens import ControlTokens, Segments, joined
 from mxtile.formats.tokenizer.long_text import encode_blocks
-from mxtile.formats.tokenizer.markers import Marked, Markers, joined
+from mxtile.formats.tokenizer.pretokenizers import SPACE_MARK
 from mxtile.formats.tokenizer.sentencepiece import SentencePiece
 from mxtile.formats.tokenizer.steps import confined_if_unusual, merge_pairs
 from mxtile.system.errors import MxtileError
@@ -52,10 +53,10 @@ class Tokenizer:
         metadata = model.metadata
         self._path = model.path
         try:
-            self._by_keys = keys.HUGGING_FACE not in metadata or (
+            self._from_ggml_keys = keys.HUGGING_FACE not in metadata or (
                 like_llama_cpp and ggml_tokenizer.describes_tokenizer(metadata)
             )
-            if self._by_keys:
+            if self._from_ggml_keys:
                 self._source = ggml_tokenizer.tokenizer_source(model)
             else:
                 self._source = parse_json(metadata[keys.HUGGING_FACE], f"{model.path}: the tokenizer", any_depth=True)
@@ -64,7 +65,7 @@ class Tokenizer:
             self._ids = self._vocab | {token["content"]: index for index, token in self._added.items()}
             self._names: dict[int, str] = dict(zip(self._ids.values(), self._ids, strict=True))
             self._check_tokens()
-            if self._by_keys:
+            if self._from_ggml_keys:
                 metadata = ggml_tokenizer.with_defaults(metadata, self._names)
             if like_llama_cpp:
                 self._source["added_tokens"] = [token for token in self._added.values() if not token["special"]]
@@ -97,7 +98,7 @@ class Tokenizer:
         cause = f"{error!r}" if isinstance(error, LookupError) else error
         return MxtileError(f"{self._path}: the tokenizer is damaged ({cause}); quantize or download the file again")
 
-    def markers(self, template: str = "") -> Markers:
+    def control_tokens(self, template: str = "") -> ControlTokens:
         """The control tokens: special and stop tokens, and other added tokens that look like them or appear in
         the source of a chat template. Added words and runs of spaces are ordinary text.
         """
@@ -106,22 +107,23 @@ class Tokenizer:
             text = token["content"]
             if index in self.stop_ids or _CONTROL_LIKE.fullmatch(text) or (_TAG.match(text) and text in template):
                 found.add(text)
-        return Markers({text: self._ids[text] for text in found if text.strip()})
+        return ControlTokens({text: self._ids[text] for text in found if text.strip()})
 
-    def _merger(self, source: Mapping[str, Any]) -> Bpe | SentencePiece:
-        if not (self._by_keys and "scores" in source["model"]):
+    def _encoder(self, source: Mapping[str, Any]) -> Bpe | SentencePiece:
+        if not (self._from_ggml_keys and "scores" in source["model"]):
             return Bpe(source)
         added = [token["content"] for token in source["added_tokens"]]
         unknown = self.role_texts.get("unk_token", "<unk>")
         return SentencePiece(source["model"]["scores"], added, self.adds_space, unknown)
 
     @cached_property
-    def _default_merger(self) -> Bpe | SentencePiece:
-        return self._merger(self._source)
+    def _default_encoder(self) -> Bpe | SentencePiece:
+        return self._encoder(self._source)
 
-    def _ids_by(self, merger: Bpe | SentencePiece, ids: Mapping[str, int], text: str) -> list[int]:
+    def _ids_by(self, encoder: Bpe | SentencePiece, ids: Mapping[str, int], text: str) -> list[int]:
         def encode(part: str) -> list[int]:
-            return [ids[token] for token in confined_if_unusual(self._source, partial(merger.pieces, part), len(part))]
+            pieces = confined_if_unusual(self._source, encoder.pieces, part, characters=len(part))
+            return [ids[piece] for piece in pieces]
 
         text = as_unicode(text)
         try:
@@ -131,7 +133,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, in which special tokens may be spelled out. Nothing is added."""
-        return self._ids_by(self._default_merger, self._ids, text)
+        return self._ids_by(self._default_encoder, self._ids, text)
 
     def _renamed(self, names: Mapping[str, str]) -> dict[str, Any]:
         """The tokenizer with new names for some added tokens, which no merge or normalizer leads to any more."""
@@ -142,31 +144,31 @@ class Tokenizer:
             for token in self._source["added_tokens"]
         ]
         model = self._source["model"]
-        if not self._by_keys:  # In llama.cpp's keys a token has one type, so an added token is never in `vocab`.
+        if not self._from_ggml_keys:  # In llama.cpp's keys a token has one type, so an added token is never in `vocab`.
             gone = {text for text in names if len(text) > 1 and text != model.get("unk_token")} - {*BYTE_OF_FALLBACK}
             vocab = {token: index for token, index in self._vocab.items() if token not in gone}
             merges = [pair for pair in merge_pairs(self._source) if gone.isdisjoint((*pair, "".join(pair)))]
             model = model | {"vocab": vocab, "merges": merges}
         return self._source | {"added_tokens": added, "model": model}
 
-    def encode_marked(self, marked: Marked, markers: Markers) -> list[int]:
-        """Encodes text in which only the marked control tokens become token ids; other occurrences stay text.
+    def encode_segments(self, segments: Segments, control: ControlTokens) -> list[int]:
+        """Encodes segments. A control token that is spelled out within a text segment stays text.
 
-        The text is tokenized in one piece either way, so that what stands next to a marker keeps its ids.
+        The text is tokenized in one piece either way, so that what stands next to a control token keeps its ids.
         """
-        if list(marked) == markers.split(text := joined(marked)):
-            ids, control = self.encode(text), set(markers.ids.values())
+        if list(segments) == control.split(text := joined(segments)):
+            ids, controls = self.encode(text), set(control.ids.values())
             # A normalizer or a merge can make a control token of other text.
-            if Counter(index for index in ids if index in control) <= Counter(map(markers.ids.get, marked[1::2])):
+            if Counter(index for index in ids if index in controls) <= Counter(map(control.ids.get, segments[1::2])):
                 return ids
         secret = os.urandom(8).hex()
-        names = {marker: f"\ufdd0{secret}{index}\ufdd1" for marker, index in markers.ids.items()}
+        names = {token: f"\ufdd0{secret}{index}\ufdd1" for token, index in control.ids.items()}
         try:
-            merger = self._merger(self._renamed(names))
+            encoder = self._encoder(self._renamed(names))
         except MALFORMED as error:
             raise self._damaged(error) from error
-        known = self._ids | {name: markers.ids[marker] for marker, name in names.items()}
-        return self._ids_by(merger, known, joined(marked, marker=names.__getitem__))
+        known = self._ids | {name: control.ids[token] for token, name in names.items()}
+        return self._ids_by(encoder, known, joined(segments, token=names.__getitem__))
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """Prepends BOS if the model wants it and `ids` do not already begin with one.
@@ -205,7 +207,7 @@ class Tokenizer:
         if self.special_text(index):
             return b""
         if not self._byte_level:
-            return BYTE_OF_FALLBACK.get(name) or name.replace(keys.SPACE_MARK, " ").encode()
+            return BYTE_OF_FALLBACK.get(name) or name.replace(SPACE_MARK, " ").encode()
         if index in self._added:
             return name.encode()
         return b"".join(_BYTE_OF_LETTER.get(letter) or letter.encode() for letter in name)

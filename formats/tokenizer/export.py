@@ -11,15 +11,11 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.text import parse_json
 from mxtile.formats.tokenizer import keys, pretokenizers
 from mxtile.formats.tokenizer.bpe import compile_tokenizer
+from mxtile.formats.tokenizer.chat_template import ChatTemplate
 from mxtile.formats.tokenizer.encoding import MALFORMED, Tokenizer
-from mxtile.formats.tokenizer.keys import SPACE_MARK
-from mxtile.formats.tokenizer.pretokenizers import FALLBACK, RECENT, SPLITTERS, SYNONYMS, respelled
+from mxtile.formats.tokenizer.pretokenizers import FALLBACK, PRETOKENIZERS, RECENT, SPACE_MARK, SYNONYMS, respelled
 from mxtile.formats.tokenizer.steps import Json, merge_pairs, steps
 from mxtile.system.errors import MxtileError
-
-
-def _chain(tokenizer: Json, *parts: str) -> list[Json]:
-    return [step for step in steps(tokenizer, *parts) if step.get("type", "Sequence") != "Sequence"]
 
 
 def _pattern(step: Json) -> str | None:
@@ -37,8 +33,8 @@ def _pattern(step: Json) -> str | None:
 
 
 def _patterns(tokenizer: Json) -> Iterator[str | None]:
-    sees_bytes = any(step["type"] == "ByteLevel" for step in _chain(tokenizer, "normalizer"))
-    for step in _chain(tokenizer, "pre_tokenizer"):
+    sees_bytes = any(step["type"] == "ByteLevel" for step in steps(tokenizer, "normalizer"))
+    for step in steps(tokenizer, "pre_tokenizer"):
         if step["type"] != "ByteLevel":
             yield None if sees_bytes else _pattern(step)
             continue
@@ -49,16 +45,14 @@ def _patterns(tokenizer: Json) -> Iterator[str | None]:
 
 def _fitting_names(tokenizer: Json) -> list[str]:
     patterns = tuple(_patterns(tokenizer))
-    plain = {
-        name: splitter for name, splitter in SPLITTERS.items() if splitter.byte_level and not splitter.replacements
-    }
-    return [name for name, splitter in plain.items() if splitter.patterns == patterns]
+    plain = (name for name, known in PRETOKENIZERS.items() if known.byte_level and not known.replacements)
+    return [name for name in plain if PRETOKENIZERS[name].patterns == patterns]
 
 
-def splitter_name(tokenizer: Json) -> str:
+def pretokenizer_name(tokenizer: Json) -> str:
     """The `tokenizer.ggml.pre` for the content of a byte-level tokenizer.json."""
     names, ignores = _fitting_names(tokenizer) or [FALLBACK], bool(tokenizer["model"].get("ignore_merges"))
-    exact = min(names, key=lambda name: SPLITTERS[name].ignores_merges != ignores)
+    exact = min(names, key=lambda name: PRETOKENIZERS[name].ignores_merges != ignores)
     return names[0] if exact in RECENT and (exact == names[0] or not _unreachable_token(tokenizer)) else exact
 
 
@@ -71,10 +65,10 @@ def _unreachable_token(tokenizer: Json) -> str | None:
 
 
 def _byte_level_obstacles(tokenizer: Json, name: str) -> Iterator[str]:
-    for step in _chain(tokenizer, "normalizer", "piece_normalizer", "pre_tokenizer"):
+    for step in steps(tokenizer, "normalizer", "piece_normalizer", "pre_tokenizer"):
         if step["type"] == "PrefixSpace" or step.get("add_prefix_space"):
             yield "llama.cpp cannot put a space before the text, as the tokenizer does"
-    for step in _chain(tokenizer, "normalizer", "piece_normalizer"):
+    for step in steps(tokenizer, "normalizer", "piece_normalizer"):
         if step["type"] not in ("NFC", "ByteLevel"):
             yield f"llama.cpp lacks the tokenizer's {step['type']} normalizer"
     if name not in (fitting := _fitting_names(tokenizer)):
@@ -83,7 +77,7 @@ def _byte_level_obstacles(tokenizer: Json, name: str) -> Iterator[str]:
             if fitting
             else "llama.cpp has no pre-tokenizer that splits text as this model's does"
         )
-    elif SPLITTERS[name].ignores_merges != bool(tokenizer["model"].get("ignore_merges")) and (
+    elif PRETOKENIZERS[name].ignores_merges != bool(tokenizer["model"].get("ignore_merges")) and (
         token := _unreachable_token(tokenizer)
     ):
         yield f"llama.cpp's pre-tokenizer {name} differs in ignore_merges, which matters for the token {token!r}"
@@ -111,7 +105,7 @@ def _suits_sentencepiece(step: Json, words: str) -> bool:
 def _sentencepiece_obstacles(tokenizer: Json) -> Iterator[str]:
     model = tokenizer["model"]
     words = "\0".join(map("".join, merge_pairs(tokenizer)))
-    for step in _chain(tokenizer, "normalizer", "piece_normalizer", "pre_tokenizer"):
+    for step in steps(tokenizer, "normalizer", "piece_normalizer", "pre_tokenizer"):
         if not _suits_sentencepiece(step, words):
             yield f"llama.cpp's SentencePiece lacks the tokenizer's {step['type']} step"
     if SPACE_MARK not in model["vocab"] or not model.get("byte_fallback"):
@@ -121,8 +115,6 @@ def _sentencepiece_obstacles(tokenizer: Json) -> Iterator[str]:
 
 
 def _sample_chat(metadata: Mapping[str, Any]) -> str:
-    from mxtile.formats.tokenizer.chat_template import ChatTemplate
-
     named = parse_json(metadata.get(keys.TEMPLATE_TOKENS, "{}"), keys.TEMPLATE_TOKENS)
     with suppress(MxtileError):  # A template that fails writes nothing.
         template = ChatTemplate(metadata.get(keys.CHAT_TEMPLATE, ""), named, "")
@@ -166,11 +158,9 @@ def llama_cpp_obstacle(metadata: Mapping[str, Any]) -> str | None:
 
 def _end_keys(model: ModelFile) -> dict[str, Any]:
     """The stop token keys. llama.cpp has only three, so the template's end-of-turn tokens come right after EOS."""
-    from mxtile.formats.tokenizer.chat_template import ChatTemplate
-
     metadata, tokenizer, source = model.metadata, Tokenizer(model), str(model.metadata[keys.CHAT_TEMPLATE])
     try:
-        ends = ChatTemplate(source, tokenizer.role_texts, model.path).turn_end(tokenizer.markers(source)).ids
+        ends = ChatTemplate(source, tokenizer.role_texts, model.path).turn_end(tokenizer.control_tokens(source)).ids
     except MxtileError:  # A chat will report it.
         return {}
     named = [int(metadata[key]) for key in keys.END_IDS if key in metadata]
@@ -192,7 +182,7 @@ def for_llama_cpp(model: ModelFile) -> dict[str, Any]:
     if (metadata.get(keys.MODEL), metadata.get(keys.PRE)) == (keys.BYTE_LEVEL, FALLBACK):
         with suppress(*MALFORMED):  # `llama_cpp_obstacle` reports it.
             source = parse_json(metadata[keys.HUGGING_FACE], f"{model.path}: the tokenizer", any_depth=True)
-            metadata[keys.PRE] = splitter_name(source)
+            metadata[keys.PRE] = pretokenizer_name(source)
     if metadata.get(keys.CHAT_TEMPLATE):
         metadata |= _end_keys(model)
     if len(stops := metadata.get(keys.STOP_IDS, ())) > 1:

@@ -9,7 +9,14 @@ import numpy as np
 from mxtile.formats.model import ModelFile
 from mxtile.formats.tokenizer import keys
 from mxtile.formats.tokenizer.keys import TokenType
-from mxtile.formats.tokenizer.pretokenizers import FALLBACK, SPLITTERS, SYNONYMS, Splitter, as_llama_cpp_runs
+from mxtile.formats.tokenizer.pretokenizers import (
+    FALLBACK,
+    PRETOKENIZERS,
+    SPACE_MARK,
+    SYNONYMS,
+    Pretokenizer,
+    as_llama_cpp_runs,
+)
 from mxtile.system.errors import MxtileError
 
 ENDINGS = frozenset(
@@ -34,32 +41,32 @@ _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 log = logging.getLogger(__name__)
 
 
-def _splitter_name(metadata: Mapping[str, Any]) -> str:
+def _pretokenizer_name(metadata: Mapping[str, Any]) -> str:
     name = _GEMMA4 if metadata.get(keys.MODEL) == _GEMMA4 else str(metadata.get(keys.PRE) or FALLBACK)
     return SYNONYMS.get(name, name)
 
 
 def describes_tokenizer(metadata: Mapping[str, Any]) -> bool:
     """Whether the keys say in full how text is tokenized, and in a way that is implemented here."""
-    kind, name = metadata.get(keys.MODEL), _splitter_name(metadata)
-    return kind == keys.SENTENCEPIECE or (kind in _BY_MERGES and name in SPLITTERS and name != FALLBACK)
+    kind, name = metadata.get(keys.MODEL), _pretokenizer_name(metadata)
+    return kind == keys.SENTENCEPIECE or (kind in _BY_MERGES and name in PRETOKENIZERS and name != FALLBACK)
 
 
 def is_byte_level(metadata: Mapping[str, Any]) -> bool:
     """Whether the tokens are spelled in characters that stand for bytes."""
-    splitter = SPLITTERS.get(_splitter_name(metadata), SPLITTERS[FALLBACK])
-    return metadata.get(keys.MODEL) == keys.BYTE_LEVEL and splitter.byte_level
+    pretokenizer = PRETOKENIZERS.get(_pretokenizer_name(metadata), PRETOKENIZERS[FALLBACK])
+    return metadata.get(keys.MODEL) == keys.BYTE_LEVEL and pretokenizer.byte_level
 
 
-def _pipeline(splitter: Splitter, marks_start: bool) -> dict[str, Any]:
-    changes = [{"type": "Replace", "pattern": {"Regex": old}, "content": new} for old, new in splitter.replacements]
-    changes += [{"type": "Lowercase"}] * splitter.lowercase
-    patterns = map(as_llama_cpp_runs, splitter.patterns)
+def _pipeline(pretokenizer: Pretokenizer, marks_start: bool) -> dict[str, Any]:
+    changes = [{"type": "Replace", "pattern": {"Regex": old}, "content": new} for old, new in pretokenizer.replacements]
+    changes += [{"type": "Lowercase"}] * pretokenizer.lowercase
+    patterns = map(as_llama_cpp_runs, pretokenizer.patterns)
     cuts = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns]
-    if splitter.byte_level:
+    if pretokenizer.byte_level:
         cuts.append({"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False})
     elif marks_start:
-        cuts.insert(0, {"type": "Metaspace", "replacement": keys.SPACE_MARK, "prepend_scheme": "first", "split": False})
+        cuts.insert(0, {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": "first", "split": False})
     return {
         "normalizer": {"type": "Sequence", "normalizers": changes} if changes else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": cuts},
@@ -68,23 +75,25 @@ def _pipeline(splitter: Splitter, marks_start: bool) -> dict[str, Any]:
 
 def _merging_parts(model: ModelFile, vocab: Mapping[str, int], unknown: str | None) -> dict[str, Any]:
     metadata = model.metadata
-    if (splitter := SPLITTERS.get(name := _splitter_name(metadata))) is None:
+    if (pretokenizer := PRETOKENIZERS.get(name := _pretokenizer_name(metadata))) is None:
         raise MxtileError(
             f"{model.path}: the pre-tokenizer {name} ({keys.PRE}) is not supported. "
             "Make a file from the model's checkpoint with `mxtile quantize`"
         )
     if name == FALLBACK:
         log.warning("%s does not say how its text is split (%s); using llama.cpp's guess", model.path, keys.PRE)
-    if (scheme := metadata.get(keys.PREPEND_SCHEME, "never")) != "never" and (scheme != "first" or splitter.byte_level):
+    if (scheme := metadata.get(keys.PREPEND_SCHEME, "never")) != "never" and (
+        scheme != "first" or pretokenizer.byte_level
+    ):
         raise MxtileError(f"{model.path}: {keys.PREPEND_SCHEME} = {scheme} is not supported with {name}")
     pairs = ((merge[: (cut := merge.find(" ", 1))], merge[cut + 1 :]) for merge in metadata[keys.MERGES])
     merges = [(left, right) for left, right in pairs if left in vocab and right in vocab and left + right in vocab]
-    merging = {"type": "BPE", "vocab": vocab, "merges": merges, "ignore_merges": splitter.ignores_merges}
+    merging = {"type": "BPE", "vocab": vocab, "merges": merges, "ignore_merges": pretokenizer.ignores_merges}
     if name == "soprano" and unknown:
         merging |= {"vocab": {**vocab, unknown: metadata[keys.ROLE_IDS["unk_token"]]}, "unk_token": unknown}
-    elif not splitter.byte_level:
+    elif not pretokenizer.byte_level:
         merging["byte_fallback"] = "<0x00>" in vocab
-    return _pipeline(splitter, scheme == "first") | {"model": merging}
+    return _pipeline(pretokenizer, scheme == "first") | {"model": merging}
 
 
 def tokenizer_source(model: ModelFile) -> dict[str, Any]:
@@ -124,8 +133,8 @@ def with_defaults(metadata: Mapping[str, Any], names: Mapping[int, str]) -> dict
     """Adds what llama.cpp assumes where a key is absent, and drops the roles of ids that `names` has no token for."""
     defaults: Mapping[str, Any] = _SENTENCEPIECE_DEFAULTS
     if metadata[keys.MODEL] in _BY_MERGES:
-        name = _splitter_name(metadata)
-        defaults = {keys.ADD_BOS: SPLITTERS[name].adds_bos}
+        name = _pretokenizer_name(metadata)
+        defaults = {keys.ADD_BOS: PRETOKENIZERS[name].adds_bos}
         metadata = {**metadata, keys.ADD_SPACE_PREFIX: metadata.get(keys.PREPEND_SCHEME) == "first"}
         metadata |= {keys.ADD_BOS: True} if name == _GEMMA4 else {}  # llama.cpp overrules the key.
     endings = [index for index, token in names.items() if token in ENDINGS]

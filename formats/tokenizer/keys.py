@@ -53,7 +53,6 @@ PENALTY_WINDOW = "general.sampling.penalty_last_n"
 
 BYTE_LEVEL = "gpt2"
 SENTENCEPIECE = "llama"
-SPACE_MARK = "▁"
 
 
 class TokenType(IntEnum):

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from mxtile.formats.tokenizer.keys import SPACE_MARK
+SPACE_MARK = "▁"
 
 _CONTRACTIONS = r"'s|'t|'re|'ve|'m|'ll|'d"
 _ENDING = f"(?i:{_CONTRACTIONS})"
@@ -73,7 +73,7 @@ _HALVED_SPACES = "".join(rf"\s{{{count}}}(?!\S)|" for count in (512, 256, 128, 6
 _IMAGE_TOKENS = ("<sentinel:[0-9]+>", "(IMGIMG)((A|B|C|D|E|F|G|H|I){1,4})Z")
 
 
-class Splitter(NamedTuple):
+class Pretokenizer(NamedTuple):
     patterns: tuple[str, ...]
     """The regexes that split the text, applied in order."""
     ignores_merges: bool = False
@@ -92,63 +92,65 @@ _MARK_SPACES = ((" ", SPACE_MARK),)
 FALLBACK = "default"
 """The pre-tokenizer that llama.cpp assumes if a file names none."""
 
-SPLITTERS = {
-    "gpt-2": Splitter((GPT2,)),
-    "smollm": Splitter((ONE_DIGIT, GPT2)),
-    "llama-bpe": Splitter((_by_words(THREE_DIGITS),), ignores_merges=True, adds_bos=True),
-    "glm4": Splitter((_by_words(THREE_DIGITS),), ignores_merges=True),
-    "dbrx": Splitter((_by_words(THREE_DIGITS),)),
-    "qwen2": Splitter((_by_words(ONE_DIGIT),)),
-    "qwen35": Splitter((_by_words(ONE_DIGIT, _MARKED, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),)),
-    "tekken": Splitter((_by_case(ONE_DIGIT),), ignores_merges=True, adds_bos=True),
-    "tekken-num3": Splitter((_by_case(_THOUSANDS + r"|\p{N}{1,2}"),), ignores_merges=True, adds_bos=True),
-    "nemotron-3.5-embed": Splitter(
+PRETOKENIZERS = {
+    "gpt-2": Pretokenizer((GPT2,)),
+    "smollm": Pretokenizer((ONE_DIGIT, GPT2)),
+    "llama-bpe": Pretokenizer((_by_words(THREE_DIGITS),), ignores_merges=True, adds_bos=True),
+    "glm4": Pretokenizer((_by_words(THREE_DIGITS),), ignores_merges=True),
+    "dbrx": Pretokenizer((_by_words(THREE_DIGITS),)),
+    "qwen2": Pretokenizer((_by_words(ONE_DIGIT),)),
+    "qwen35": Pretokenizer((_by_words(ONE_DIGIT, _MARKED, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),)),
+    "tekken": Pretokenizer((_by_case(ONE_DIGIT),), ignores_merges=True, adds_bos=True),
+    "tekken-num3": Pretokenizer((_by_case(_THOUSANDS + r"|\p{N}{1,2}"),), ignores_merges=True, adds_bos=True),
+    "nemotron-3.5-embed": Pretokenizer(
         (_by_case(ONE_DIGIT),), ignores_merges=True, adds_bos=True, replacements=(("\\[\u200c", "["), ("<\u200c", "<"))
     ),
-    "gpt-4o": Splitter((_by_case(THREE_DIGITS, f"{_ENDING}?"),)),
-    "granite-embed-multi-97m": Splitter((_by_case(THREE_DIGITS, f"{_ENDING}?"),), ignores_merges=True),
-    "deepseek-v3": Splitter((THREE_DIGITS, _HAN_AND_KANA, _by_scripts())),
-    "deepseek-coder": Splitter((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, ONE_DIGIT)),
-    "deepseek-llm": Splitter(
+    "gpt-4o": Pretokenizer((_by_case(THREE_DIGITS, f"{_ENDING}?"),)),
+    "granite-embed-multi-97m": Pretokenizer((_by_case(THREE_DIGITS, f"{_ENDING}?"),), ignores_merges=True),
+    "deepseek-v3": Pretokenizer((THREE_DIGITS, _HAN_AND_KANA, _by_scripts())),
+    "deepseek-coder": Pretokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, ONE_DIGIT)),
+    "deepseek-llm": Pretokenizer(
         (r"[\r\n]", rf"\s?{_DEEPSEEK_LETTERS}", _DEEPSEEK_PUNCTUATION, r"\s+$", _DEEPSEEK_CJK, DIGITS)
     ),
-    "spark2_5": Splitter(
+    "spark2_5": Pretokenizer(
         (THREE_DIGITS, _HAN_AND_KANA, _by_scripts(r" ?[\p{P}\p{S}]+|[\r\n]|\s+(?!\S)|\s+"), ONE_DIGIT)
     ),
-    "afmoe": Splitter((_UP_TO_THOUSANDS, _AFMOE_SCRIPTS, _by_scripts())),
-    "flint": Splitter((THREE_DIGITS, _HAN_AND_KANA, _without_case(_PUNCTUATION_AND_SYMBOLS))),
-    "youtu": Splitter((_YOUTU_SCRIPTS, _without_case(ONE_DIGIT, _SYMBOLS_AND_SLASHES)), ignores_merges=True),
-    "tiny_aya": Splitter((_UP_TO_THOUSANDS, _without_case(THREE_DIGITS, _SYMBOLS_AND_SLASHES))),
-    "kimi-k2": Splitter((_KIMI,)),
-    "seed-coder": Splitter((_by_words(ONE_DIGIT, symbols=r" ?[^\s\p{L}\p{N}\r\n]+"),)),
-    "minicpm5": Splitter((THREE_DIGITS, _by_words(DIGITS)), ignores_merges=True),
-    "jais-2": Splitter((_by_words(THREE_DIGITS, spaces=rf"\s*[\r\n]+|{_HALVED_SPACES}\s{{1}}"),)),
-    "k2-horizon": Splitter((_by_words(THREE_DIGITS, "[\\p{L}\\p{M}\u200c\u200d]"),)),
-    "ufakzeka": Splitter((_by_words(ONE_DIGIT).removeprefix(f"{_ENDING}|"),)),
-    "laguna": Splitter((_LINES, _by_words(ONE_DIGIT))),
-    "exaone-moe": Splitter((_by_words(ONE_DIGIT, r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)", r" ?[^\s\p{L}\p{N}]+[\r\n/]?"),)),
-    "bloom": Splitter((_BLOOM,)),
-    "viking": Splitter((_BLOOM, ONE_DIGIT)),
-    "superbpe": Splitter((DIGITS, r"(?=(\d{3})+(?!\d))")),
-    "zonos3": Splitter((r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)",)),
-    "chameleon": Splitter(
+    "afmoe": Pretokenizer((_UP_TO_THOUSANDS, _AFMOE_SCRIPTS, _by_scripts())),
+    "flint": Pretokenizer((THREE_DIGITS, _HAN_AND_KANA, _without_case(_PUNCTUATION_AND_SYMBOLS))),
+    "youtu": Pretokenizer((_YOUTU_SCRIPTS, _without_case(ONE_DIGIT, _SYMBOLS_AND_SLASHES)), ignores_merges=True),
+    "tiny_aya": Pretokenizer((_UP_TO_THOUSANDS, _without_case(THREE_DIGITS, _SYMBOLS_AND_SLASHES))),
+    "kimi-k2": Pretokenizer((_KIMI,)),
+    "seed-coder": Pretokenizer((_by_words(ONE_DIGIT, symbols=r" ?[^\s\p{L}\p{N}\r\n]+"),)),
+    "minicpm5": Pretokenizer((THREE_DIGITS, _by_words(DIGITS)), ignores_merges=True),
+    "jais-2": Pretokenizer((_by_words(THREE_DIGITS, spaces=rf"\s*[\r\n]+|{_HALVED_SPACES}\s{{1}}"),)),
+    "k2-horizon": Pretokenizer((_by_words(THREE_DIGITS, "[\\p{L}\\p{M}\u200c\u200d]"),)),
+    "ufakzeka": Pretokenizer((_by_words(ONE_DIGIT).removeprefix(f"{_ENDING}|"),)),
+    "laguna": Pretokenizer((_LINES, _by_words(ONE_DIGIT))),
+    "exaone-moe": Pretokenizer(
+        (_by_words(ONE_DIGIT, r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)", r" ?[^\s\p{L}\p{N}]+[\r\n/]?"),)
+    ),
+    "bloom": Pretokenizer((_BLOOM,)),
+    "viking": Pretokenizer((_BLOOM, ONE_DIGIT)),
+    "superbpe": Pretokenizer((DIGITS, r"(?=(\d{3})+(?!\d))")),
+    "zonos3": Pretokenizer((r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)",)),
+    "chameleon": Pretokenizer(
         (*_IMAGE_TOKENS, r"([\t\n]|    |  )", ONE_DIGIT, r"[\p{P}!-/:-@\[-`{-~]", GPT2), adds_bos=True
     ),
-    "falcon": Splitter((PUNCTUATION, GPT2, "[0-9][0-9][0-9]")),
-    "gemma4": Splitter((_LINES,), adds_bos=True, byte_level=False, replacements=_MARK_SPACES),
-    "sarvam-moe": Splitter((_LINES,), byte_level=False, replacements=_MARK_SPACES),
-    "mmbert": Splitter(
+    "falcon": Pretokenizer((PUNCTUATION, GPT2, "[0-9][0-9][0-9]")),
+    "gemma4": Pretokenizer((_LINES,), adds_bos=True, byte_level=False, replacements=_MARK_SPACES),
+    "sarvam-moe": Pretokenizer((_LINES,), byte_level=False, replacements=_MARK_SPACES),
+    "mmbert": Pretokenizer(
         (_LINES, f"{SPACE_MARK}[^{SPACE_MARK}]*"),
         byte_level=False,
         replacements=(*_MARK_SPACES, (rf"(?<![^\n])(?=[^\n{SPACE_MARK}])", SPACE_MARK)),
     ),
-    "soprano": Splitter(
+    "soprano": Pretokenizer(
         (ONE_DIGIT, r"\s+|[\p{L}\p{N}_]+|[^\p{L}\p{N}_\s]+"),
         byte_level=False,
         replacements=((r"\s+", " "),),
         lowercase=True,
     ),
-    FALLBACK: Splitter((PUNCTUATION.replace("`", ""), GPT2, DIGITS, "[0-9][0-9][0-9]")),
+    FALLBACK: Pretokenizer((PUNCTUATION.replace("`", ""), GPT2, DIGITS, "[0-9][0-9][0-9]")),
 }
 """The pre-tokenizers by name. Among equivalent ones, the name that more llama.cpp builds know comes first."""
 
@@ -223,7 +225,7 @@ def _replaced(pattern: str, table: dict[str, str]) -> str:
 
 
 def respelled(regex: Any) -> str:
-    """Normalizes a tokenizer.json's `Regex` value to the spelling that `SPLITTERS` uses."""
+    """Normalizes a tokenizer.json's `Regex` value to the spelling that `PRETOKENIZERS` uses."""
     return _replaced(str(regex["pattern"] if isinstance(regex, dict) else regex), _SPELLINGS)
 
 
@@ -233,8 +235,8 @@ def as_llama_cpp_runs(pattern: str) -> str:
 
 _KNOWN = {
     spelling
-    for splitter in SPLITTERS.values()
-    for pattern in (*splitter.patterns, *dict(splitter.replacements))
+    for pretokenizer in PRETOKENIZERS.values()
+    for pattern in (*pretokenizer.patterns, *dict(pretokenizer.replacements))
     for spelling in (pattern, as_llama_cpp_runs(pattern))
 }
 

@@ -4,7 +4,7 @@ import heapq
 import re
 from collections.abc import Collection, Iterator, Mapping
 
-from mxtile.formats.tokenizer.keys import SPACE_MARK
+from mxtile.formats.tokenizer.pretokenizers import SPACE_MARK
 
 _WORD = re.compile(f"{SPACE_MARK}*[^{SPACE_MARK}]+|{SPACE_MARK}+")
 _SPANS_WORDS = re.compile(f"[^{SPACE_MARK}\0]{SPACE_MARK}")

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from mxtile.formats.confinement import confined
 from mxtile.formats.tokenizer.pretokenizers import is_known_pattern
+from mxtile.system.confinement import confined
 
 Json = Mapping[str, Any]
 T = TypeVar("T")
@@ -31,9 +31,9 @@ def _walk(component: object) -> Iterator[Json]:
             yield from _walk(part)
 
 
-def steps(tokenizer: Json, *parts: str) -> Iterator[Json]:
-    """Every step of these parts, however their sequences nest."""
-    return _walk([tokenizer.get(part) for part in parts])
+def steps(tokenizer: Json, *parts: str) -> list[Json]:
+    """Every step of these parts in order, however their sequences nest."""
+    return [step for step in _walk(list(map(tokenizer.get, parts))) if step.get("type", "Sequence") != "Sequence"]
 
 
 def merge_pairs(tokenizer: Json) -> list[list[str]]:
@@ -70,7 +70,7 @@ def is_ordinary(tokenizer: Json) -> bool:
     if sum(len(token["content"]) for token in tokenizer["added_tokens"]) > _USUAL_ADDED_CHARACTERS:
         return False
     for part in ("normalizer", "piece_normalizer", "pre_tokenizer", "decoder"):
-        found = list(steps(tokenizer, part))
+        found = list(_walk(tokenizer.get(part)))
         if Counter(str(step["type"]) for step in found if "type" in step) - _USUAL_COUNTS:
             return False
         if not all(map(_is_harmless, found)):
@@ -78,6 +78,8 @@ def is_ordinary(tokenizer: Json) -> bool:
     return not any(map(tokenizer["model"].get, ("continuing_subword_prefix", "end_of_word_suffix")))
 
 
-def confined_if_unusual(tokenizer: Json, work: Callable[[], T], characters: int = 0) -> T:
-    """Runs `work`, confined unless the tokenizer is ordinary. The limits grow with the text's `characters`."""
-    return work() if is_ordinary(tokenizer) else confined(work, 1 + characters / _TEXT_PER_ALLOWANCE)
+def confined_if_unusual(tokenizer: Json, function: Callable[..., T], *arguments: object, characters: int = 0) -> T:
+    """Calls `function`, confined unless the tokenizer is ordinary. The limits grow with the text's `characters`."""
+    if is_ordinary(tokenizer):
+        return function(*arguments)
+    return confined(function, *arguments, allowance=1 + characters / _TEXT_PER_ALLOWANCE)

@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from mxtile.formats.tokenizer.markers import Markers
+from mxtile.formats.tokenizer.control_tokens import ControlTokens
 
 _QUESTION, _THOUGHT, _REPLY, _NEXT = "27182818", "14142135", "16180339", "57721566"
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
-Fill = Callable[[Sequence[Mapping[str, str]], bool], str]
-"""Renders messages, with or without the opening of the next reply."""
+Message = Mapping[str, str]
+Render = Callable[[Sequence[Message], bool], str]
+"""Renders messages, with or without the generation prompt."""
 
 
 class TurnEnd(NamedTuple):
@@ -19,10 +20,10 @@ class TurnEnd(NamedTuple):
     """Stop strings, for a template whose turns do not end in a control token."""
 
 
-def _between(fill: Fill, messages: Sequence[Mapping[str, str]], opens: bool, start: str, end: str = "") -> str:
+def _between(render: Render, messages: Sequence[Message], generation_prompt: bool, start: str, end: str = "") -> str:
     """What the template writes after `start`, up to `end` if there is one. Empty if it refuses the messages."""
     try:
-        after = fill(messages, opens).partition(start)[2]
+        after = render(messages, generation_prompt).partition(start)[2]
     except Exception:
         return ""
     return after[: max(after.find(end), 0)] if end else after
@@ -34,16 +35,17 @@ def _first_line(text: str) -> tuple[str, ...]:
     return (found[0],) if found and re.search(r"[^\W\d]", found[0]) and not found[0].strip(" ").isalnum() else ()
 
 
-def turn_end(fill: Fill, markers: Markers) -> TurnEnd:
+def turn_end(render: Render, control: ControlTokens) -> TurnEnd:
     """Finds the first control token that the template writes after a final reply, and after one the user answers."""
-    question, reply = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _REPLY}
+    question, follow_up = ({"role": "user", "content": text} for text in (_QUESTION, _NEXT))
+    reply = {"role": "assistant", "content": _REPLY}
     thinking = reply | dict.fromkeys(_THOUGHT_FIELDS, _THOUGHT)
-    inside = markers.split(_between(fill, [question, thinking], False, _THOUGHT, _REPLY))[1::2]
-    closing = _between(fill, [question, reply], False, _REPLY)
-    if closing == _between(fill, [question, reply], True, _REPLY):
+    inside = control.split(_between(render, [question, thinking], False, _THOUGHT, _REPLY))[1::2]
+    closing = _between(render, [question, reply], False, _REPLY)
+    if closing == _between(render, [question, reply], True, _REPLY):
         closing = ""  # This template opens another reply whether or not it is asked to.
-    passage = markers.split(_between(fill, [question, reply, {"role": "user", "content": _NEXT}], True, _REPLY, _NEXT))
-    last = markers.split(closing)[1:2]
+    passage = control.split(_between(render, [question, reply, follow_up], True, _REPLY, _NEXT))
+    last = control.split(closing)[1:2]
     texts = () if last else _first_line(passage[0])
-    ends = dict.fromkeys(marker for marker in (*last, *passage[1:2]) if marker not in inside)
-    return TurnEnd(tuple(markers.ids[marker] for marker in ends), texts)
+    ends = dict.fromkeys(token for token in (*last, *passage[1:2]) if token not in inside)
+    return TurnEnd(tuple(control.ids[token] for token in ends), texts)

@@ -14,10 +14,10 @@ from mxtile.formats import limits
 from mxtile.formats.model import ModelFile
 from mxtile.formats.text import optional_json, read_json, read_text
 from mxtile.formats.tokenizer import keys
-from mxtile.formats.tokenizer.bpe import compile_tokenizer
-from mxtile.formats.tokenizer.export import for_llama_cpp, splitter_name
+from mxtile.formats.tokenizer.bpe import loaded_vocabulary
+from mxtile.formats.tokenizer.export import for_llama_cpp, pretokenizer_name
 from mxtile.formats.tokenizer.keys import TokenType
-from mxtile.formats.tokenizer.pretokenizers import FALLBACK
+from mxtile.formats.tokenizer.pretokenizers import FALLBACK, SPACE_MARK
 from mxtile.formats.tokenizer.special_tokens import SpecialTokens
 from mxtile.formats.tokenizer.steps import Json, confined_if_unusual, merge_pairs, steps
 from mxtile.system.errors import MxtileError
@@ -67,13 +67,13 @@ def _ids(config: Json, key: str) -> list[int]:
 
 def _is_byte_level(tokenizer: Json) -> bool:
     found = steps(tokenizer, "normalizer", "pre_tokenizer")
-    return bool(tokenizer["model"].get("byte_level")) or any(step.get("type") == "ByteLevel" for step in found)
+    return bool(tokenizer["model"].get("byte_level")) or any(step["type"] == "ByteLevel" for step in found)
 
 
 def _post_processor_ids(tokenizer: Json, end: int) -> list[int]:
     """The ids that the post-processor puts at one end of a text, 0 or -1."""
     for step in steps(tokenizer, "post_processor"):
-        if step.get("type") == "TemplateProcessing":
+        if step["type"] == "TemplateProcessing":
             piece = step["single"][end]
             if "SpecialToken" in piece:
                 piece = step["special_tokens"][piece["SpecialToken"]["id"]]
@@ -83,9 +83,9 @@ def _post_processor_ids(tokenizer: Json, end: int) -> list[int]:
 
 def _adds_space(tokenizer: Json) -> bool:
     for step in steps(tokenizer, "normalizer", "piece_normalizer", "pre_tokenizer"):
-        if step.get("type") == "Metaspace":
+        if step["type"] == "Metaspace":
             return step.get("add_prefix_space") is not False and "never" not in step.values()
-        if step.get("type") == "Prepend":
+        if step["type"] == "Prepend":
             return True
     return False
 
@@ -103,12 +103,12 @@ def _token_table(tokenizer: Json, names: Mapping[int, str], rows: int) -> tuple[
             elif text == tokenizer["model"].get("unk_token"):
                 types[index] = TokenType.UNKNOWN
             elif types[index] == TokenType.USER_DEFINED:
-                tokens[index] = text.replace(keys.SPACE_MARK, " ")  # llama.cpp looks for these in the raw text.
+                tokens[index] = text.replace(SPACE_MARK, " ")  # llama.cpp looks for these in the raw text.
     return tokens, types
 
 
 def _byte_level_keys(tokenizer: Json) -> dict[str, Any]:
-    name = splitter_name(tokenizer)
+    name = pretokenizer_name(tokenizer)
     merges = [f"{left} {right}" for left, right in merge_pairs(tokenizer)]
     return {keys.MODEL: keys.BYTE_LEVEL, keys.PRE: name, keys.MERGES: merges, keys.CLEAN_SPACES: False}
 
@@ -147,7 +147,7 @@ def _numbered_tokens(tokenizer: Json, path: Path) -> dict[int, str]:
     ids = (*tokenizer["model"]["vocab"].values(), *(token["id"] for token in tokenizer["added_tokens"]))
     limits.VOCABULARY.check(max(ids, default=0) + 1, path)
     try:
-        vocab: dict[str, int] = confined_if_unusual(tokenizer, lambda: compile_tokenizer(tokenizer).get_vocab())
+        vocab = confined_if_unusual(tokenizer, loaded_vocabulary, tokenizer)
     except ValueError as error:
         raise MxtileError(f"{path} is not a tokenizer that can be loaded: {error}") from error
     for token in tokenizer["added_tokens"]:

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from mxtile.formats import limits
-from mxtile.formats.confinement import confined
 from mxtile.formats.quant.table import FORMATS, BlockFormat, Format
 from mxtile.formats.text import read_text
+from mxtile.system.confinement import confined
 from mxtile.system.errors import MxtileError
 
 PRESET_FOLDER = Path(__file__).parents[1] / "presets"
@@ -177,7 +177,7 @@ def _read(path: Path, origin: str) -> Recipe:
     text = read_text(path, limits.RECIPE_BYTES)
     try:
         # The parser's time and memory grow with the square of a dotted key's length.
-        table = tomllib.loads(text) if path.parent == PRESET_FOLDER else confined(lambda: tomllib.loads(text))
+        table = tomllib.loads(text) if path.parent == PRESET_FOLDER else confined(tomllib.loads, text)
     except ValueError as error:
         raise MxtileError(f"{origin} is not valid TOML: {error}") from error
     kinds = {"name": str, "description": str, "bpw": float, "lift_share": float, "rules": list}

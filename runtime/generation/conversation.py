@@ -4,19 +4,17 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mxtile.formats import limits
 from mxtile.formats.model import ModelFile
+from mxtile.formats.tokenizer.chat_template import ChatTemplate, Turn
+from mxtile.formats.tokenizer.control_tokens import Segments
 from mxtile.formats.tokenizer.encoding import Detokenizer, Tokenizer, as_unicode
 from mxtile.formats.tokenizer.keys import CHAT_TEMPLATE
 from mxtile.formats.tokenizer.long_text import WINDOW, encode_blocks
-from mxtile.formats.tokenizer.markers import Marked
 from mxtile.formats.tokenizer.turn_end import TurnEnd
 from mxtile.system.errors import MxtileError
-
-if TYPE_CHECKING:
-    from mxtile.formats.tokenizer.chat_template import ChatTemplate, Turn
 
 THINKING_SWITCHES = {"enable_thinking": False, "thinking": False, "thinking_budget": 0}
 """The variables by which templates turn thinking off."""
@@ -49,15 +47,13 @@ class Conversation:
         self._turns: list[Turn] = []
         self._template: ChatTemplate | None = None
         source = "" if raw else str(model.metadata.get(CHAT_TEMPLATE) or "")
-        self.markers = tokenizer.markers(source)
+        self.control_tokens = tokenizer.control_tokens(source)
         self.turn_end = TurnEnd()
         """What ends the reply to the last prompt, by the template."""
         switches = {name: value for name, value in THINKING_SWITCHES.items() if not thinks and _reads(source, name)}
         if source:
-            from mxtile.formats.tokenizer import chat_template
-
             given = switches | dict(variables or {})
-            self._template = chat_template.ChatTemplate(source, tokenizer.role_texts, model.path, variables=given)
+            self._template = ChatTemplate(source, tokenizer.role_texts, model.path, variables=given)
         elif not raw:
             log.warning("%s has no chat template, so the prompt is continued as plain text", model.path)
         for name in variables or ():
@@ -93,27 +89,28 @@ class Conversation:
                 raise MxtileError(f"{self._name}: the prompt is longer than the context of {context}; {advice}")
         return "".join(taken)
 
-    def _marked(self, text: str) -> Marked:
+    def _segments(self, text: str) -> Segments:
         if not self._template:
             return ["".join(f"{system}\n\n" for _, (system,) in self._opening) + text]
-        marked, self.turn_end = self._template.prompt([*self._opening, *self._turns, ("user", [text])], self.markers)
-        if self._thinks or not _OPEN_THOUGHT.search(ending := "".join(marked[-2:])):
-            return marked
+        turns = [*self._opening, *self._turns, ("user", [text])]
+        segments, self.turn_end = self._template.prompt(turns, self.control_tokens)
+        if self._thinks or not _OPEN_THOUGHT.search(ending := "".join(segments[-2:])):
+            return segments
         # The template always opens <think>, so closing it at once is the nearest to no thinking.
-        closing = self.markers.split("\n" * ending.endswith("\n") + "</think>\n\n")
-        return [*marked[:-1], marked[-1] + closing[0], *closing[1:]]
+        closing = self.control_tokens.split("\n" * ending.endswith("\n") + "</think>\n\n")
+        return [*segments[:-1], segments[-1] + closing[0], *closing[1:]]
 
     def prompt(self, text: str) -> list[int]:
         """The ids after which the reply to `text` begins."""
-        tokenizer, text = self._tokenizer, as_unicode(text)
-        ids = tokenizer.encode(text) if self._raw else tokenizer.encode_marked(self._marked(text), self.markers)
+        tokenizer, control, text = self._tokenizer, self.control_tokens, as_unicode(text)
+        ids = tokenizer.encode(text) if self._raw else tokenizer.encode_segments(self._segments(text), control)
         if not (ids := tokenizer.with_bos(ids)) or (self._template and not text):
             raise MxtileError("the prompt is empty; give one with -p, with -f or on standard input")
         return ids
 
-    def transcript(self, tokens: Sequence[int], dropped: int = 0) -> Marked:
-        """A reply without its last `dropped` characters. Only control tokens that were generated as such are marked."""
-        names = {index: marker for marker, index in self.markers.ids.items()}
+    def transcript(self, tokens: Sequence[int], dropped: int = 0) -> Segments:
+        """A reply without its last `dropped` characters. Only generated control tokens get a segment of their own."""
+        names = {index: token for token, index in self.control_tokens.ids.items()}
         parts, detokenizer = [""], Detokenizer(self._tokenizer, self.is_chat)
         for token in tokens:
             text = detokenizer.add([token])
@@ -125,7 +122,7 @@ class Conversation:
             dropped = max(dropped - len(parts.pop() + parts.pop()), 0)
         return [*parts[:-1], parts[-1][: max(len(parts[-1]) - dropped, 0)]]
 
-    def remember(self, text: str, reply: Marked) -> None:
+    def remember(self, text: str, reply: Segments) -> None:
         self._turns += [("user", [as_unicode(text)]), ("assistant", reply)]
 
     def clear(self) -> None:

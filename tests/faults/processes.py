@@ -1,6 +1,7 @@
 """`mxtile` in a process of its own, and the circumstances that it is tested in."""
 
 import os
+import select
 import shutil
 import signal
 import socket
@@ -71,6 +72,22 @@ class Process:
 def run(*arguments, **options):
     with Process(*arguments, **options) as process:
         return process.outcome()
+
+
+@contextmanager
+def lifeline(path):
+    """A named pipe. A program that opens it for writing has started once it can be read, and is gone when it ends."""
+    os.mkfifo(path)
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+
+    def read():
+        assert select.select([descriptor], [], [], PATIENCE_SECONDS)[0]
+        return os.read(descriptor, 100)
+
+    try:
+        yield read
+    finally:
+        os.close(descriptor)
 
 
 def contents(folder):

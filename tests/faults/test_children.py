@@ -1,34 +1,14 @@
 """The programs that a command starts end with it, and so do those that they start."""
 
-import os
-import select
 import shlex
 import shutil
 import signal
 import sys
-from contextlib import contextmanager
 
 import pytest
 
 from mxtile.native.cpu.targets import probe_artifact
-from tests.faults.processes import PATIENCE_SECONDS, Process, slow
-
-
-@contextmanager
-def lifeline(path):
-    """A named pipe. A program that opens it for writing has started once it can be read, and is gone when it ends."""
-    os.mkfifo(path)
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-
-    def read():
-        assert select.select([descriptor], [], [], PATIENCE_SECONDS)[0]
-        return os.read(descriptor, 100)
-
-    try:
-        yield read
-    finally:
-        os.close(descriptor)
-
+from tests.faults.processes import Process, lifeline, slow
 
 ENDLESS = """if True:
     import os, signal, sys

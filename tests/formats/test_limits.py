@@ -1,4 +1,4 @@
-"""A file past a limit is refused by name, with little time and memory."""
+"""A file past a limit is refused by name, with little memory."""
 
 import json
 import os
@@ -12,7 +12,6 @@ import pytest
 from mxtile.formats import limits
 from mxtile.formats.checkpoint.files import INDEX, WEIGHTS
 from mxtile.formats.checkpoint.safetensors_file import list_tensors
-from mxtile.formats.confinement import Failure, confined
 from mxtile.formats.gguf import spec
 from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.logits_file import LogitsFile
@@ -20,6 +19,8 @@ from mxtile.formats.text import read_json
 from mxtile.native.engine import Limits
 from mxtile.recipes.planning.recipe import load_recipe
 from mxtile.runtime.sources import open_source
+from mxtile.system import confinement
+from mxtile.system.errors import MxtileError
 from tests.gguf_edits import write_tensors
 from tests.tiny_models import edit_config, write_checkpoint
 from tests.tiny_tokenizer import added_token, edit_json
@@ -124,8 +125,8 @@ CASES = [
 
 
 def assert_refused(name, use, folder):
-    with pytest.raises(Failure, match=f"limit (is|of) {getattr(limits, name).most}"):
-        confined(lambda: use(folder) and None, allowance=0.2)
+    with pytest.raises(MxtileError, match=f"limit (is|of) {getattr(limits, name).most}"), confinement.limited(0, 200):
+        use(folder)
 
 
 @pytest.mark.parametrize(("name", "case"), CASES, ids=[name for name, _ in CASES])
@@ -149,4 +150,6 @@ def test_limits_that_take_long_to_reach_are_lowered(tmp_path, monkeypatch, name,
 def test_the_manual_states_every_limit():
     page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text(encoding="utf-8")
     stated = re.findall(r"^\|.*\| ([\d,]+) \| `([A-Z_]+)` \|$", page, re.MULTILINE)
-    assert {name: int(most.replace(",", "")) for most, name in stated} == {n: limit.most for n, limit in ALL.items()}
+    wanted = {name: limit.most for name, limit in ALL.items()}
+    wanted |= {name: most for name, most in vars(confinement).items() if name.startswith("CONFINED_")}
+    assert {name: int(most.replace(",", "")) for most, name in stated} == wanted

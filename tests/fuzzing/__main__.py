@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from mxtile.formats.confinement import cap_memory
+from mxtile.system.confinement import limited
 from tests.conftest import shorten_benchmarks
 from tests.fuzzing.fuzzers import FUZZERS, run_case
 from tests.fuzzing.judge import Finding
@@ -26,10 +26,9 @@ def main():
     parser.add_argument("--seeds", nargs=2, type=int, default=(0, 1000), metavar=("START", "STOP"))
     options = parser.parse_args()
     faulthandler.enable()
-    cap_memory(MEGABYTES)
     shorten_benchmarks(pytest.MonkeyPatch())
     accepted, findings = Counter(), Counter()
-    with tempfile.TemporaryDirectory() as folder:
+    with limited(0, MEGABYTES), tempfile.TemporaryDirectory() as folder:  # Each case has its own time limit.
         originals = Originals(Path(folder))
         for seed in range(*options.seeds):
             for name in options.names:

@@ -10,7 +10,7 @@ import pytest
 from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.tokenizer import keys
 from mxtile.formats.tokenizer.encoding import Tokenizer
-from mxtile.formats.tokenizer.pretokenizers import RECENT, SPLITTERS, SYNONYMS
+from mxtile.formats.tokenizer.pretokenizers import PRETOKENIZERS, RECENT, SYNONYMS
 from tests.gguf_edits import write_gguf
 from tests.oracle import llama_cpp
 from tests.tiny_tokenizer import byte_alphabet
@@ -52,7 +52,7 @@ def vocabulary(text, byte_level):
 
 def compare(folder, name, changed=None):
     text, path, file = sample(SYNONYMS.get(name, name)), folder / "vocabulary.gguf", folder / "sample.txt"
-    metadata = vocabulary(text, SPLITTERS[SYNONYMS.get(name, name)].byte_level) | {keys.PRE: name} | (changed or {})
+    metadata = vocabulary(text, PRETOKENIZERS[SYNONYMS.get(name, name)].byte_level) | {keys.PRE: name} | (changed or {})
     write_gguf(path, metadata, [], [])
     file.write_bytes(text.encode())
     trial = subprocess.run([llama_cpp.program("llama-tokenize"), "-m", path, "-p", "a"], capture_output=True)
@@ -64,7 +64,7 @@ def compare(folder, name, changed=None):
     assert Tokenizer(open_gguf(path), like_llama_cpp=True).encode_prompt(text) == llama_cpp.tokenize(path, file)
 
 
-@pytest.mark.parametrize("name", [*SPLITTERS, *(pytest.param(name, marks=pytest.mark.full) for name in SYNONYMS)])
+@pytest.mark.parametrize("name", [*PRETOKENIZERS, *(pytest.param(name, marks=pytest.mark.full) for name in SYNONYMS)])
 def test_a_name_means_what_it_does_in_llama_cpp(tmp_path, name):
     compare(tmp_path, name)
 

@@ -58,7 +58,7 @@ def test_a_conversation(pair, system):
         assert template.render(messages) == rendered
         assert conversation.prompt(question) == theirs.encode(rendered, add_special_tokens=False)
         messages.append({"role": "assistant", "content": answer})
-        conversation.remember(question, conversation.markers.split(answer))
+        conversation.remember(question, conversation.control_tokens.split(answer))
 
 
 def test_control_tokens_in_a_message_are_split_as_text(pair):

@@ -8,7 +8,7 @@ import pytest
 from mxtile.formats.tokenizer import keys
 from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.formats.tokenizer.export import llama_cpp_obstacle
-from mxtile.formats.tokenizer.pretokenizers import SPLITTERS
+from mxtile.formats.tokenizer.pretokenizers import PRETOKENIZERS
 from tests.formats.tokenizer.test_export import splits
 from tests.gguf_edits import write_gguf
 from tests.oracle import llama_cpp
@@ -17,7 +17,7 @@ from tests.tokenizer_families import AWKWARD, FAMILIES, QWEN2, SMOLLM2
 pytestmark = pytest.mark.oracle
 
 STRUCTURES = {
-    name: replace(SMOLLM2, parts=SMOLLM2.parts | splits(*SPLITTERS[name].patterns))
+    name: replace(SMOLLM2, parts=SMOLLM2.parts | splits(*PRETOKENIZERS[name].patterns))
     for name in ("bloom", "viking", "jais-2", "exaone-moe", "deepseek-llm", "chameleon")
 }
 CASES = STRUCTURES | {name: FAMILIES[name] for name in ("llama3", "smollm2", "falcon3")}

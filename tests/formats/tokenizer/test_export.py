@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 from mxtile.formats.tokenizer import keys
-from mxtile.formats.tokenizer.export import for_llama_cpp, llama_cpp_obstacle, splitter_name
-from mxtile.formats.tokenizer.pretokenizers import FALLBACK, SPLITTERS
+from mxtile.formats.tokenizer.export import for_llama_cpp, llama_cpp_obstacle, pretokenizer_name
+from mxtile.formats.tokenizer.pretokenizers import FALLBACK, PRETOKENIZERS
 from tests.tiny_tokenizer import BYTE_LEVEL, text_model, write_sentencepiece_tokenizer
 from tests.tokenizer_families import FAMILIES
 
-(QWEN,), (BLOOM,) = SPLITTERS["qwen2"].patterns, SPLITTERS["bloom"].patterns
+(QWEN,), (BLOOM,) = PRETOKENIZERS["qwen2"].patterns, PRETOKENIZERS["bloom"].patterns
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first"}
 
 
@@ -66,16 +66,18 @@ def test_a_difference_that_changes_no_id_is_no_obstacle(tmp_path):
 
 
 def test_every_structure_gets_a_name_that_splits_alike():
-    for splitter in SPLITTERS.values():
-        if splitter.byte_level and not splitter.replacements:
-            model = {"vocab": {"a": 0, "aa": 1}, "merges": [], "ignore_merges": splitter.ignores_merges}
-            name = splitter_name(splits(*splitter.patterns) | {"model": model, "added_tokens": []})
-            assert SPLITTERS[name][:2] == splitter[:2]
+    for pretokenizer in PRETOKENIZERS.values():
+        if pretokenizer.byte_level and not pretokenizer.replacements:
+            model = {"vocab": {"a": 0, "aa": 1}, "merges": [], "ignore_merges": pretokenizer.ignores_merges}
+            name = pretokenizer_name(splits(*pretokenizer.patterns) | {"model": model, "added_tokens": []})
+            assert PRETOKENIZERS[name][:2] == pretokenizer[:2]
 
 
 def test_a_name_that_older_builds_know_is_preferred_where_it_serves():
     model = {"vocab": {"a": 0, "aa": 1}, "merges": [["a", "a"]], "ignore_merges": True}
-    assert splitter_name(splits(*SPLITTERS["gpt-4o"].patterns) | {"model": model, "added_tokens": []}) == "gpt-4o"
+    assert (
+        pretokenizer_name(splits(*PRETOKENIZERS["gpt-4o"].patterns) | {"model": model, "added_tokens": []}) == "gpt-4o"
+    )
 
 
 @pytest.mark.parametrize(
@@ -87,7 +89,7 @@ def test_a_name_that_older_builds_know_is_preferred_where_it_serves():
     ],
 )
 def test_other_spellings_of_a_structure(parts, name):
-    assert splitter_name(parts | {"model": {}}) == name
+    assert pretokenizer_name(parts | {"model": {}}) == name
 
 
 def test_an_older_file_gets_the_name_that_it_lacks(tmp_path):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 
 from mxtile.formats.tokenizer import keys
 from mxtile.formats.tokenizer.encoding import Detokenizer, Tokenizer
-from mxtile.formats.tokenizer.pretokenizers import SPLITTERS, SYNONYMS
+from mxtile.formats.tokenizer.pretokenizers import PRETOKENIZERS, SYNONYMS
 from mxtile.system.errors import MxtileError
 from tests.formats.tokenizer.test_encoding import TEXTS
 from tests.tiny_tokenizer import text_model, write_sentencepiece_tokenizer, write_tokenizer
@@ -38,10 +38,10 @@ def test_the_keys_give_the_original_tokenizer(byte_level, pieces, text):
         assert ours.padding_ids(400) == original.padding_ids(400)
 
 
-def test_every_splitter_keeps_the_text_whole(byte_level):
+def test_every_pretokenizer_keeps_the_text_whole(byte_level):
     text = "It's 12345 o'clock,\n\n  日本語 (x+=1)"
-    assert set(SYNONYMS.values()) <= set(SPLITTERS)
-    for name in (*(name for name, splitter in SPLITTERS.items() if splitter.byte_level), "refact"):
+    assert set(SYNONYMS.values()) <= set(PRETOKENIZERS)
+    for name in (*(name for name, pretokenizer in PRETOKENIZERS.items() if pretokenizer.byte_level), "refact"):
         tokenizer = by_keys(byte_level, {keys.PRE: name})
         assert Detokenizer(tokenizer).add(tokenizer.encode(text)) == text
 
@@ -60,9 +60,11 @@ def test_absent_keys_mean_what_they_do_in_llama_cpp(byte_level, pieces, caplog):
     assert "does not say how its text is split" in caplog.text
 
 
-@pytest.mark.parametrize("splitter", ["gpt-2", "default"])
-def test_like_llama_cpp_special_tokens_are_text(byte_level, splitter):
-    tokenizer = Tokenizer(replace(byte_level, metadata=byte_level.metadata | {keys.PRE: splitter}), like_llama_cpp=True)
+@pytest.mark.parametrize("pretokenizer", ["gpt-2", "default"])
+def test_like_llama_cpp_special_tokens_are_text(byte_level, pretokenizer):
+    tokenizer = Tokenizer(
+        replace(byte_level, metadata=byte_level.metadata | {keys.PRE: pretokenizer}), like_llama_cpp=True
+    )
     assert Detokenizer(tokenizer).add(tokenizer.encode("a<|im_end|>")) == "a<|im_end|>"
 
 

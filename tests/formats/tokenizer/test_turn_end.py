@@ -4,15 +4,15 @@ import pytest
 
 from mxtile.formats.tokenizer import keys
 from mxtile.formats.tokenizer.chat_template import ChatTemplate
+from mxtile.formats.tokenizer.control_tokens import ControlTokens
 from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.formats.tokenizer.export import for_llama_cpp
-from mxtile.formats.tokenizer.markers import Markers
 from mxtile.formats.tokenizer.turn_end import TurnEnd
 from mxtile.runtime.generation.conversation import Conversation
 from tests.tokenizer_families import FAMILIES, SMOLLM2
 
 NAMES = ("<end>", "<eos>", "<user>", "<assistant>")
-MARKERS = Markers({name: index for index, name in enumerate(NAMES)})
+CONTROL = ControlTokens({name: index for index, name in enumerate(NAMES)})
 OPENING = "{{ '<assistant>' if add_generation_prompt }}"
 
 
@@ -42,7 +42,7 @@ def each(turn, after=OPENING):
     ids=range(11),
 )
 def test_what_ends_a_turn(source, tokens, texts):
-    assert ChatTemplate(source, {}, "m.gguf").turn_end(MARKERS) == (tuple(map(NAMES.index, tokens)), tuple(texts))
+    assert ChatTemplate(source, {}, "m.gguf").turn_end(CONTROL) == (tuple(map(NAMES.index, tokens)), tuple(texts))
 
 
 @pytest.mark.parametrize(

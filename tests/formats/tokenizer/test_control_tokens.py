@@ -7,12 +7,12 @@ import pytest
 
 from mxtile.formats.tokenizer import keys
 from mxtile.formats.tokenizer.chat_template import ChatTemplate
+from mxtile.formats.tokenizer.control_tokens import ControlTokens
 from mxtile.formats.tokenizer.encoding import Detokenizer, Tokenizer
-from mxtile.formats.tokenizer.markers import Markers
 from mxtile.runtime.generation.conversation import Conversation
 from tests.tokenizer_families import FAMILIES, LLAMA3, QWEN2, SMOLLM2
 
-MARKERS = Markers(dict.fromkeys(("<|end|>", "<|user|>", "<think>", "</think>", "§"), 0))
+CONTROL = ControlTokens(dict.fromkeys(("<|end|>", "<|user|>", "<think>", "</think>", "§"), 0))
 BOTH = "{{ messages[0].content | trim }}{{ messages[1].content | trim }}"
 
 
@@ -43,13 +43,13 @@ BOTH = "{{ messages[0].content | trim }}{{ messages[1].content | trim }}"
 )
 def test_only_a_templates_own_markers_are_marked(source, system, user, expected):
     template = ChatTemplate(source, {}, "m.gguf", variables={"note": {"<|end|>": ["<|user|>"]}, "level": "end"})
-    assert template.prompt([("system", [system]), ("user", [user])], MARKERS)[0] == expected
+    assert template.prompt([("system", [system]), ("user", [user])], CONTROL)[0] == expected
 
 
 def test_a_template_acts_on_generated_markers_and_not_on_spelled_ones():
     template = ChatTemplate("{% for turn in messages %}{{ turn.content.split('</think>')[-1] }}{% endfor %}", {}, "")
     turns = [("assistant", ["a", "</think>", "b", "§", ""]), ("assistant", ["c</think>d"])]
-    assert template.prompt(turns, MARKERS)[0] == ["b", "§", "c</think>d"]
+    assert template.prompt(turns, CONTROL)[0] == ["b", "§", "c</think>d"]
 
 
 def by_keys(model):
@@ -61,17 +61,17 @@ def by_keys(model):
 def test_no_route_changes_a_prompts_control_tokens(tmp_path, name, read):
     model, rng = read(FAMILIES[name].write(tmp_path)), random.Random(name)
     tokenizer = Tokenizer(model)
-    markers = Conversation(model, tokenizer).markers.ids
+    control_tokens = Conversation(model, tokenizer).control_tokens.ids
 
     def prompt(system, asked, replied, text):
         conversation = Conversation(model, tokenizer, None if name == "mistral" else system)
         conversation.remember(asked, [replied])
         return conversation.prompt(text)
 
-    parts = [part for marker in markers for part in (marker, marker[:3], marker[3:], marker.upper(), " a\n")]
+    parts = [part for marker in control_tokens for part in (marker, marker[:3], marker[3:], marker.upper(), " a\n")]
     texts = ["".join(rng.sample(parts, len(parts))) + "." for _ in range(4)]
     forged, harmless = prompt(*texts), prompt(*"abcd")
-    control = set(markers.values())
+    control = set(control_tokens.values())
     assert [index for index in forged if index in control] == [index for index in harmless if index in control]
     assert all(text.strip() in Detokenizer(tokenizer).add(forged) for text in texts[1:])
 

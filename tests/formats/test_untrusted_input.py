@@ -1,21 +1,17 @@
 """Templates, patterns and recipes from strangers end, and reach nothing."""
 
 import json
-import os
-import signal
 from dataclasses import replace
 
 import pytest
 
-from mxtile.formats import limits
-from mxtile.formats.confinement import Failure, confined
 from mxtile.formats.tokenizer.chat_template import ChatTemplate
 from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.formats.tokenizer.keys import HUGGING_FACE
 from mxtile.formats.tokenizer.steps import is_ordinary
 from mxtile.recipes.planning.recipe import load_recipe
+from mxtile.system import confinement
 from mxtile.system.errors import MxtileError
-from mxtile.system.mapping import reserve_zeroed
 from tests.tiny_tokenizer import BYTE_LEVEL, CORPUS, added_token, text_model
 from tests.tokenizer_families import FAMILIES
 
@@ -24,47 +20,12 @@ ENDS = "did not finish within|more than 50 MB of memory"
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(limits, "CONFINED_SECONDS", limits.CONFINED_SECONDS._replace(most=0.15))
-    monkeypatch.setattr(limits, "CONFINED_MEGABYTES", limits.CONFINED_MEGABYTES._replace(most=50))
+    monkeypatch.setattr(confinement, "CONFINED_SECONDS", 0.15)
+    monkeypatch.setattr(confinement, "CONFINED_MEGABYTES", 50)
 
 
 def render(source):
     return ChatTemplate(source, {}, "m.gguf").render([{"role": "user", "content": "Hello"}])
-
-
-def test_only_the_result_comes_back():
-    seen = []
-    assert confined(lambda: seen.append(1) or "é" * 200_000) == "é" * 200_000
-    assert not seen
-
-
-@pytest.mark.parametrize(
-    ("work", "cause"),
-    [(lambda: int("x" * 999), "invalid literal"), (lambda: os.kill(os.getpid(), signal.SIGKILL), "crashed")],
-)
-def test_a_failure_is_told_briefly(work, cause):
-    with pytest.raises(Failure, match=cause) as failure:
-        confined(work)
-    assert len(str(failure.value)) < 400
-
-
-def test_an_interrupt_leaves_no_child(tmp_path):
-    def interrupt():
-        (tmp_path / "child").write_text(str(os.getpid()))
-        os.kill(os.getppid(), signal.SIGINT)
-        signal.pause()
-
-    with pytest.raises(KeyboardInterrupt):
-        confined(interrupt)
-    with pytest.raises(ProcessLookupError):
-        os.kill(int((tmp_path / "child").read_text()), 0)
-
-
-@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")  # noqa: PTH110
-def test_an_engines_memory_stays_out_of_the_child():
-    memory = reserve_zeroed(1 << 20)
-    with pytest.raises(Failure, match="Bad address"):
-        confined(lambda: os.write(os.pipe()[1], memory[:1]))
 
 
 @pytest.mark.parametrize(
@@ -155,5 +116,5 @@ def test_very_long_added_tokens_are_unusual(model):
 
 
 @pytest.mark.parametrize("name", ["llama2", "mistral", "llama3", "qwen2", "gemma3", "granite", "falcon3"])
-def test_well_known_tokenizers_need_no_child(name):
+def test_well_known_tokenizers_need_no_worker(name):
     assert is_ordinary({"added_tokens": [], "model": {}} | FAMILIES[name].parts)
