@@ -12,8 +12,8 @@ import typer
 
 from mxtile.cli.output import notice
 from mxtile.cli.signals import FAILED, SIGNALLED
-from mxtile.cli.streams import flush_quietly
 from mxtile.system.errors import MxtileError, describe_os_error
+from mxtile.system.standard_streams import flush_quietly
 
 COMMANDS = ("quantize", "repack", "run", "bench", "eval", "inspect", "recipes", "backends")
 """Each command is a module of this package with a typer function named `command`."""

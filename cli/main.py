@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from mxtile.cli import signals, streams
+from mxtile.cli import signals
+from mxtile.system import standard_streams
 
 
 def _print_error(text: str) -> None:
@@ -22,7 +23,7 @@ def _status(arguments: Sequence[str]) -> int:
         return int(ending.code or 0)
     except KeyboardInterrupt:
         return signals.SIGNALLED + signal.SIGINT
-    except streams.OutputLost as lost:
+    except standard_streams.OutputLost as lost:
         if isinstance(lost.error, BrokenPipeError):
             return signals.SIGNALLED + signal.SIGPIPE
         _print_error(f"error: cannot write to standard output: {lost.error.strerror}. Send it elsewhere")
@@ -39,11 +40,11 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
-    streams.install()
+    standard_streams.install()
     signals.install()
     # Otherwise numpy's BLAS starts threads that spin beside our own.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     status = execute(sys.argv[1:])
     signals.settle(status)
-    streams.flush_quietly()
+    standard_streams.flush_quietly()
     sys.exit(status)

@@ -1,15 +1,10 @@
 """Where the prompt of `mxtile run` comes from: options, files and standard input."""
 
-import fcntl
 import json
 import logging
-import os
-import select
-import stat
 import sys
-import termios
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +12,7 @@ import typer
 
 from mxtile.formats.text import decode_blocks, parse_json, read_blocks, without_last_line_feed
 from mxtile.system.errors import MxtileError
+from mxtile.system.standard_streams import is_input_waiting
 
 STANDARD_INPUT = Path("-")
 
@@ -43,30 +39,12 @@ def prompt_blocks(texts: Sequence[str], files: Sequence[Path]) -> Iterator[str]:
             gap = "\n\n"
 
 
-def _is_input_waiting(files: Sequence[Path]) -> bool:
-    """Whether standard input is a pipe or file with unread bytes, and not among `files`. Never reads or blocks.
-
-    An empty pipe counts while its writer has it open. An empty socket does not: some programs give every child one.
-    """
-    with suppress(OSError, ValueError, AttributeError):  # It may be closed.
-        status = os.fstat(descriptor := sys.stdin.fileno())
-        if any(file == STANDARD_INPUT or (file.exists() and os.path.samestat(file.stat(), status)) for file in files):
-            return False
-        if stat.S_ISREG(status.st_mode):
-            return os.lseek(descriptor, 0, os.SEEK_CUR) < status.st_size
-        if stat.S_ISFIFO(status.st_mode) and not select.select([descriptor], [], [], 0)[0]:
-            return True
-        if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
-            return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
-    return False
-
-
 @contextmanager
 def naming_unread_input(files: Sequence[Path]) -> Iterator[None]:
     """Warns of unread standard input before the block, or after if it came late. A `while read` loop still gets it."""
 
     def warn() -> bool:
-        if is_waiting := _is_input_waiting(files):
+        if is_waiting := STANDARD_INPUT not in files and is_input_waiting(files):
             log.warning(
                 "standard input was not read; -f - adds it to the prompt, and </dev/null says that it is not meant"
             )

@@ -16,8 +16,8 @@ from mxtile.native.cpu.targets import (
 )
 from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.backend import CudaBackend, GpuBackend, HipBackend
-from mxtile.native.library import host_machine, triple_for
 from mxtile.native.program import Program
+from mxtile.system.cpu_info import host_machine, triple_for
 from mxtile.system.errors import MxtileError
 
 CPU_ACTIVATION_DTYPES = (None, "fp8", "fp4")

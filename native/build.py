@@ -7,28 +7,30 @@ whole one.
 
 import atexit
 import errno
-import fcntl
 import hashlib
 import importlib.util
 import logging
 import os
+import re
+import shutil
 import sys
+import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from mxtile.system.cache_folder import cache_root
 from mxtile.system.child_processes import run_child
 from mxtile.system.errors import MxtileError
-from mxtile.system.temporary_files import clear_workspaces, temporary, workspace
+from mxtile.system.temporary_files import clear_workspaces, locked, temporary, workspace
 
 SOURCE_ROOT = Path(__file__).parent
 WARNINGS = ("-std=gnu11", "-Wall", "-Wextra", "-Werror")
-CHECKSUM_FILE = "checksum"
+CHECKSUM_FILE, REPAIR_LOCK = "checksum", "repair.lock"
 WORKSPACE_PREFIX = "building-"
-DISK_FULL_MESSAGES = ("nospaceleft", "no space left", "diskquota", "quota exceeded")
+DISK_FULL = re.compile("no ?space ?left|diskquota|quota exceeded", re.IGNORECASE)
 """The ways that zig and LLVM report a full disk."""
 MIN_FREE_BYTES = 8 << 20
 """A failure with fewer bytes free counts as a full disk, on which zig may crash without a message."""
@@ -59,14 +61,12 @@ def _workspace(root: Path) -> Path:
 
 def zig(*arguments: str | Path) -> None:
     """Runs zig. It links cached objects unchecked, even empty ones, so by default its cache ends with the process."""
-    from shutil import disk_usage
-
     own = _workspace(cache_root())
     objects = os.environ.get("ZIG_GLOBAL_CACHE_DIR") or str(own / "zig")
     environment = os.environ | {"ZIG_GLOBAL_CACHE_DIR": objects, "ZIG_LOCAL_CACHE_DIR": objects}
     done = run_child([sys.executable, "-m", "ziglang", *map(str, arguments)], environment)
     if done.returncode:
-        if any(words in done.stderr.lower() for words in DISK_FULL_MESSAGES) or disk_usage(own).free < MIN_FREE_BYTES:
+        if DISK_FULL.search(done.stderr) or shutil.disk_usage(own).free < MIN_FREE_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         said = done.stderr.strip()[-4000:] or f"it ended with status {done.returncode}"
         raise MxtileError(f"zig could not compile the kernels:\n{said}")
@@ -89,18 +89,6 @@ def _is_intact(entry: Path) -> bool:
         return (entry / CHECKSUM_FILE).read_bytes() == _checksum(entry).encode()
     except OSError:
         return False
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Locks the folder against other threads and processes, where the file system has locks."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 @dataclass(frozen=True)
@@ -142,20 +130,19 @@ class Artifact:
         return entry
 
     def _build(self, entry: Path) -> None:
-        import tempfile
-
         with temporary(aside := Path(tempfile.mkdtemp(dir=_workspace(entry.parent)))):
-            reason = "the cached ones are damaged" if os.path.lexists(entry) else "once"
+            reason = "the cached ones are damaged" if (is_repair := os.path.lexists(entry)) else "once"
             log.info("Compiling the %s kernels with zig into %s (%s)", self.name, entry.parent, reason)
             fresh = aside / "fresh"
             fresh.mkdir()
             self.make(fresh)
             (fresh / CHECKSUM_FILE).write_text(_checksum(fresh))
-            try:
-                with _locked(entry.parent):  # Or an entry just rebuilt, and in use, could be taken for damaged.
+            if is_repair:
+                with locked(entry.parent / REPAIR_LOCK):  # Or an entry just rebuilt, and in use, could be moved away.
                     if os.path.lexists(entry) and not _is_intact(entry):
                         entry.rename(aside / "damaged")
-                    fresh.rename(entry)
+            try:
+                fresh.rename(entry)
             except OSError:
                 if not _is_intact(entry):  # Otherwise another process got there first.
                     raise

@@ -1,7 +1,5 @@
 """Shared libraries for this machine's CPU, and their cffi bindings."""
 
-import platform
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -9,25 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from mxtile.native.build import SOURCE_ROOT, WARNINGS, Artifact, zig
+from mxtile.system.cpu_info import host_machine, triple_for
 from mxtile.system.errors import MxtileError
 
 LIBRARY_FILE = "library.so"
 BINDING_FILE = "binding.py"
-
-
-def host_machine() -> str:
-    """This CPU's family, as zig spells it."""
-    machine = platform.machine().lower()
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
-
-
-def triple_for(machine: str) -> str:
-    """The target triple for this operating system on a CPU of that family."""
-    if sys.platform == "darwin":
-        return f"{machine}-macos"
-    if sys.platform == "linux":
-        return f"{machine}-linux-gnu.2.17"
-    raise MxtileError(f"the kernels build on Linux and macOS, and this is {sys.platform}; on Windows, use WSL")
 
 
 def declarations(header: Path) -> str:
@@ -74,15 +58,8 @@ def library_artifact(
         flags.append("-rtlib=none")  # Nothing here needs zig's runtime, and building it takes longer than all the rest.
 
     def make(folder: Path) -> None:
-        zig(
-            "cc",
-            *flags,
-            "-I",
-            SOURCE_ROOT,
-            *(path for path in sources if path.suffix == ".c"),
-            "-o",
-            folder / LIBRARY_FILE,
-        )
+        c_files = (path for path in sources if path.suffix == ".c")
+        zig("cc", *flags, "-I", SOURCE_ROOT, *c_files, "-o", folder / LIBRARY_FILE)
         _write_binding(api, folder / BINDING_FILE)
 
     return Artifact(name, [api, *with_headers(sources)], flags, make)

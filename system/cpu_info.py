@@ -1,11 +1,14 @@
-"""What the operating system says about the CPU: its name, its cores and its caches."""
+"""What the operating system says about the CPU: its name, its target triple, its cores and its caches."""
 
 import os
 import platform
 import re
+import subprocess
 import sys
 from collections.abc import Collection
 from pathlib import Path
+
+from mxtile.system.errors import MxtileError
 
 CPU_ROOT = Path("/sys/devices/system/cpu")
 CPU_INFO = Path("/proc/cpuinfo")
@@ -22,8 +25,6 @@ def read_words(path: Path) -> list[str]:
 
 
 def _sysctl(name: str) -> str:
-    import subprocess
-
     return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
 
 
@@ -36,6 +37,21 @@ def cpu_name() -> str:
     name = found.pop("model name", platform.machine())
     # A virtual machine often has a name that fits several generations, and an Arm has none.
     return f"{name} ({', '.join(f'{key} {value}' for key, value in found.items())})" if found else name
+
+
+def host_machine() -> str:
+    """This CPU's family, as zig spells it."""
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+def triple_for(machine: str) -> str:
+    """The target triple for this operating system on a CPU of that family."""
+    if sys.platform == "darwin":
+        return f"{machine}-macos"
+    if sys.platform == "linux":
+        return f"{machine}-linux-gnu.2.17"
+    raise MxtileError(f"the kernels build on Linux and macOS, and this is {sys.platform}; on Windows, use WSL")
 
 
 def allowed_cpus() -> set[int]:

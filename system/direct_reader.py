@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mxtile.system.errors import MxtileError
-
-PIECE = 16 << 20
+from mxtile.system.file_io import PIECE
 
 
 class Version(NamedTuple):

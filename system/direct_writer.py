@@ -2,16 +2,16 @@
 
 import errno
 import fcntl
-import mmap
 import os
 import sys
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from types import TracebackType
 
 import numpy as np
 from numpy.typing import NDArray
+
+from mxtile.system.file_io import write_at
+from mxtile.system.mapping import reserve_zeroed
 
 CHUNK_BYTES = 4 << 20
 """A multiple of the page size, as direct writes require."""
@@ -22,11 +22,7 @@ SYNC_BYTES = 32 * CHUNK_BYTES
 
 def _fresh_chunk() -> NDArray[np.uint8]:
     """Allocates a page-aligned chunk. Huge pages reach the disk in fewer requests, which can halve the time."""
-    memory = mmap.mmap(-1, CHUNK_BYTES, flags=mmap.MAP_PRIVATE)
-    if sys.platform == "linux":
-        with suppress(OSError):  # Not every kernel has them.
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
+    return reserve_zeroed(CHUNK_BYTES, "fewer threads (-t)", huge=True)
 
 
 class DirectWriter:
@@ -39,20 +35,20 @@ class DirectWriter:
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._thread = descriptor, ThreadPoolExecutor(1)
         self._syncing_thread = ThreadPoolExecutor(1)
-        self._syncing: Future[None] | None = None
+        self._syncing = self._syncing_thread.submit(lambda: None)
         self._in_flight: deque[Future[NDArray[np.uint8]]] = deque()
         self._chunk, self._filled, self._offset = _fresh_chunk(), 0, 0
 
     def __enter__(self) -> "DirectWriter":
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
             if error is None:
                 for sent in self._in_flight:
                     sent.result()
-                self._write_whole(self._chunk[: self._filled], self._offset)
-                self._await_sync()
+                write_at(self._descriptor, self._offset, self._chunk[: self._filled])
+                self._syncing.result()
         finally:
             self._thread.shutdown(cancel_futures=True)
             self._syncing_thread.shutdown()
@@ -72,20 +68,15 @@ class DirectWriter:
 
     def _send(self, chunk: NDArray[np.uint8], offset: int) -> NDArray[np.uint8]:
         """Writes a chunk, and returns it for reuse."""
-        if missing := chunk.size - self._write_directly(chunk, offset):
-            self._write_whole(chunk[-missing:], offset + chunk.size - missing)
+        if (done := self._write_directly(chunk, offset)) < chunk.size:
+            write_at(self._descriptor, offset + done, chunk[done:])
             if sys.platform == "linux":
                 # For pages not yet written, this advice starts the writing and drops nothing.
                 os.posix_fadvise(self._descriptor, offset, chunk.size, os.POSIX_FADV_DONTNEED)
         if (offset + chunk.size) % SYNC_BYTES == 0:
-            self._await_sync()
+            self._syncing.result()  # A failed write is reported to only one fsync, so no result may be dropped.
             self._syncing = self._syncing_thread.submit(os.fsync, self._descriptor)
         return chunk
-
-    def _await_sync(self) -> None:
-        """Waits for the pending `fsync`. A failed write is reported to only one, so no result may be dropped."""
-        if self._syncing:
-            self._syncing.result()
 
     def _write_directly(self, chunk: NDArray[np.uint8], offset: int) -> int:
         """Writes with O_DIRECT and returns the bytes written: 0 on a file system without direct writes."""
@@ -101,8 +92,3 @@ class DirectWriter:
             return 0
         finally:
             fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags)
-
-    def _write_whole(self, data: NDArray[np.uint8], offset: int) -> None:
-        done = 0
-        while done < data.size:
-            done += os.pwrite(self._descriptor, data[done:].data, offset + done)

@@ -2,14 +2,22 @@
 
 import mmap
 from contextlib import suppress
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mxtile.system.errors import MxtileError
 
+Mapped = mmap.mmap
+PAGE_BYTES = mmap.PAGESIZE
 LOOK_BEHIND = 4 << 20
 """Bytes released before a view: the system also maps a touched page's neighbours, up to a huge page of them."""
+
+
+def map_file(file: BinaryIO) -> Mapped:
+    """Maps a whole file read-only. The mapping outlasts `file`."""
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def reserve_zeroed(size: int, remedy: str = "a shorter context (-c)", *, huge: bool = False) -> NDArray[np.uint8]:
@@ -53,6 +61,6 @@ def detached(view: NDArray[np.uint8]) -> NDArray[np.uint8]:
     if (found := _locate(view)) is None:
         return view
     (mapping, start), copy = found, view.copy()
-    first = max(start - LOOK_BEHIND, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+    first = max(start - LOOK_BEHIND, 0) // PAGE_BYTES * PAGE_BYTES
     mapping.madvise(mmap.MADV_DONTNEED, first, start + view.size - first)
     return copy

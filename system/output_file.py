@@ -1,17 +1,18 @@
 """Output files that appear whole or not at all."""
 
 import errno
-import fcntl
 import os
 import shutil
 import stat
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from mxtile.system.errors import MxtileError
-from mxtile.system.temporary_files import rename_temporary, temporary
+from mxtile.system.file_io import open_no_follow
+from mxtile.system.temporary_files import lock, rename_temporary, temporary
 
 PRIVATE = 0o600
 """The mode of a file while it is written to replace one that others may not be allowed to read."""
@@ -69,13 +70,9 @@ def _check_room(path: Path, size: int, flag: str = "-o") -> None:
 
 def _lock(file: BinaryIO, partial: Path) -> bool:
     """Locks `partial`; False if another run holds it, or has just finished and renamed it since we opened it."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # Some network mounts have no locks.
-            raise
+    with suppress(OSError):  # Some network mounts have no locks.
+        if not lock(file):
+            return False
     return partial.exists() and os.path.samestat(os.fstat(file.fileno()), partial.stat())
 
 
@@ -91,7 +88,7 @@ def atomic_output(
     target = destination(path)
     partial, mode = target.with_name(f".{target.name}.partial"), PRIVATE if target.exists() else 0o666
     try:
-        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, mode), "wb") as file:
+        with open_no_follow(partial, create=True, mode=mode) as file:
             if not _lock(file, partial):
                 raise MxtileError(f"another run is writing {path}. Wait for it, or choose another output with {flag}")
             with temporary(partial):
@@ -114,8 +111,6 @@ def atomic_output(
 @contextmanager
 def scratch_file(beside: Path, room: int) -> Iterator[BinaryIO]:
     """A file without a name, which no crash can leave behind, on the disk of an output that needs `room` in all."""
-    import tempfile
-
     try:
         _check_room(beside, room)
         with tempfile.TemporaryFile(dir=destination(beside).parent) as file:

@@ -1,14 +1,30 @@
 """Temporary files and folders that do not outlast the next run, however this one ends."""
 
-import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 OWNER_FILE = "owner"
 
 _temporary: list[Path] = []
+
+
+def lock(file: BinaryIO, *, wait: bool = False) -> bool:
+    """Locks a file until it is closed or its process dies. False if it is taken; OSError without lock support."""
+    from filelock import lock_descriptor  # The import is slow, and a command that writes nothing needs no lock.
+
+    return lock_descriptor(file.fileno(), blocking=wait)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Waits for the lock on a file, which is made if need be. Goes on without it on a file system that has none."""
+    with path.open("ab") as file:
+        with suppress(OSError):
+            lock(file, wait=True)
+        yield
 
 
 def remove(path: Path) -> None:
@@ -50,11 +66,11 @@ def remove_temporaries() -> None:
         remove(path)
 
 
-def remove_if_abandoned(path: Path, lock: Path) -> None:
-    """Removes `path` unless its owner still holds the file `lock`, which the system unlocks when that process dies."""
-    with suppress(OSError), lock.open("r+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        remove(path)
+def remove_if_abandoned(path: Path, lock_file: Path) -> None:
+    """Removes `path` unless its owner is alive, and so still holds the lock on `lock_file`."""
+    with suppress(OSError), lock_file.open("r+b") as file:
+        if lock(file):
+            remove(path)
 
 
 def clear_workspaces(parent: Path, prefix: str) -> None:
@@ -71,8 +87,6 @@ def workspace(parent: Path, prefix: str) -> Iterator[Path]:
     import tempfile
 
     folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
-    with temporary(folder), (unnamed := folder / f"{OWNER_FILE}.new").open("wb") as owner:
-        with suppress(OSError):  # Without lock support, no other run can lock the folder to clear it either.
-            fcntl.flock(owner, fcntl.LOCK_EX)
+    with temporary(folder), locked(unnamed := folder / f"{OWNER_FILE}.new"):  # Or a run could take it for abandoned.
         unnamed.rename(folder / OWNER_FILE)
         yield folder

@@ -1,6 +1,5 @@
 """Opens a GGUF as a read-only mapping. Every count, offset and size is checked against the file."""
 
-import mmap
 import os
 import re
 import stat
@@ -22,6 +21,7 @@ from mxtile.formats.quant.layouts import Layout
 from mxtile.formats.quant.table import GGUF_TYPES, MXFP6, Format
 from mxtile.system.direct_reader import Version
 from mxtile.system.errors import MxtileError
+from mxtile.system.mapping import Mapped, map_file
 from mxtile.system.paths import open_regular
 
 AMBIGUOUS_TYPE = 42
@@ -36,7 +36,7 @@ _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
 class StringArray(Sequence[str]):
     """An array of strings that is decoded when first read: most runs never look at the vocabulary's."""
 
-    def __init__(self, data: mmap.mmap, start: int, end: int, length: int) -> None:
+    def __init__(self, data: Mapped, start: int, end: int, length: int) -> None:
         self._data, self._start, self._end, self._length = data, start, end, length
 
     def stored(self) -> bytes:
@@ -67,7 +67,7 @@ class StringArray(Sequence[str]):
 
 
 class _Cursor:
-    def __init__(self, version: Version, data: mmap.mmap) -> None:
+    def __init__(self, version: Version, data: Mapped) -> None:
         self.version, self.path, self.data, self.at = version, version.path, data, 0
         self._strings = 0
 
@@ -129,7 +129,7 @@ def _map(path: Path) -> _Cursor:
             if file.read(len(spec.MAGIC)) != spec.MAGIC:
                 found = "is empty" if os.fstat(file.fileno()).st_size == 0 else "does not start as one"
                 raise MxtileError(f"{path} is not a GGUF file: it {found}. `mxtile quantize` makes one")
-            return _Cursor(Version.of(path, file.fileno()), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return _Cursor(Version.of(path, file.fileno()), map_file(file))
     except OSError as error:
         raise MxtileError(f"cannot read {path}: {error.strerror}. Check the path") from error
 

@@ -1,7 +1,6 @@
 """Evenly spaced excerpts of a text file. The rest of a large file is not read."""
 
 import codecs
-import os
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,7 +24,8 @@ def spread(total: int, pieces: int, size: int) -> list[slice]:
 
 def _excerpt(file: BinaryIO, start: int, size: int, encoding: str, path: Path) -> str:
     """Decodes `size` characters, from the first whole character after byte `start`."""
-    data = os.pread(file.fileno(), (size + 1) * CHARACTER_BYTES, start)
+    file.seek(start)
+    data = file.read((size + 1) * CHARACTER_BYTES)
     for skipped in range(0, UNIT_BYTES, len(" ".encode(encoding))):
         try:
             text = codecs.getincrementaldecoder(encoding)().decode(data[skipped:])

@@ -23,26 +23,16 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from mxtile.formats.arrays import Bytes
+from mxtile.system.file_io import PIECE, open_no_follow, read_exactly, write_at
 from mxtile.system.output_file import destination
 
 RESULTS, STEP, NEXT_STEP = FILES = "results", "step", "step.next"
-PIECE = 16 << 20
-"""The most bytes read, written or synced at once, so that Ctrl-C responds promptly."""
 _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 
 Span = tuple[int, int]
 """An offset and a size in the `results` file."""
 
 log = logging.getLogger(__name__)
-
-
-def read_exactly(file: BinaryIO, start: int, size: int) -> Bytes:
-    rest = data = np.empty(size, np.uint8)
-    while rest.size:
-        if not (count := os.preadv(file.fileno(), [rest[:PIECE].data], start + size - rest.size)):
-            raise OSError(errno.EIO, "a scratch file was cut short")
-        rest = rest[count:]
-    return data
 
 
 def _folder(output: Path, number: int) -> Path:
@@ -59,11 +49,7 @@ def saved_folders(output: Path) -> list[Path]:
 
 
 def saved_bytes(folder: Path) -> int:
-    total = 0
-    for name in FILES:
-        with suppress(FileNotFoundError):
-            total += (folder / name).lstat().st_size
-    return total
+    return sum(path.lstat().st_size for name in FILES if os.path.lexists(path := folder / name))
 
 
 @contextmanager
@@ -72,57 +58,46 @@ def removing_saved(folder: Path) -> Iterator[None]:
     with ExitStack() as held:
         for name in FILES:
             with suppress(OSError):
-                held.enter_context(_open(folder / name))
+                held.enter_context(open_no_follow(folder / name))
             (folder / name).unlink(missing_ok=True)
         with suppress(OSError):
             folder.rmdir()
         yield
 
 
-class _CrcWriter:
-    """Appends to a file, and keeps a running CRC-32 of its contents."""
+class _ChecksummedFile:
+    """A file that is appended to, with a running CRC-32 of its contents."""
 
-    def __init__(self, file: BinaryIO, size: int = 0, checksum: int = 0) -> None:
-        self.file, self.size, self.checksum, self._synced = file, size, checksum, size
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.size, self.checksum, self._synced = file, 0, 0, 0
+
+    def keep(self, size: int) -> None:
+        """Cuts the file back to `size` bytes, and reads them for their checksum."""
+        if not 0 <= size <= os.fstat(self.file.fileno()).st_size:
+            raise ValueError
+        self.file.truncate(size)
+        self.size, self.checksum, self._synced = size, 0, size
+        for start in range(0, size, PIECE):
+            self.checksum = zlib.crc32(read_exactly(self.file, start, min(PIECE, size - start)).data, self.checksum)
 
     def append(self, data: bytes | memoryview) -> None:
-        rest = np.frombuffer(data, np.uint8)
-        while rest.size:
-            count = os.pwrite(self.file.fileno(), rest[:PIECE].data, self.size)
-            self.size, self.checksum, rest = (
-                self.size + count,
-                zlib.crc32(rest[:count].data, self.checksum),
-                rest[count:],
-            )
+        whole = np.frombuffer(data, np.uint8)
+        for piece in np.split(whole, range(PIECE, whole.size, PIECE)):
+            write_at(self.file.fileno(), self.size, piece)
+            self.size, self.checksum = self.size + piece.size, zlib.crc32(piece.data, self.checksum)
             if self.size - self._synced >= PIECE:
                 self.sync()
 
     def sync(self) -> None:
-        if self._synced < self.size:
-            os.fsync(self.file.fileno())
-            self._synced = self.size
-
-
-def _checksum(file: BinaryIO, size: int) -> int | None:
-    """The CRC-32 of the file's first `size` bytes, or None if the file is shorter."""
-    if not 0 <= size <= os.fstat(file.fileno()).st_size:
-        return None
-    checksum = 0
-    for start in range(0, size, PIECE):
-        checksum = zlib.crc32(read_exactly(file, start, min(PIECE, size - start)).data, checksum)
-    return checksum
-
-
-def _open(path: Path, flags: int = 0) -> BinaryIO:
-    return os.fdopen(os.open(path, os.O_RDWR | os.O_NOFOLLOW | flags, 0o666), "r+b", 0)
+        os.fsync(self.file.fileno())
+        self._synced = self.size
 
 
 def _read_step(folder: Path) -> tuple[Any, Bytes]:
-    with _open(folder / STEP) as file:
-        size = os.fstat(file.fileno()).st_size - _CHECKSUM.size
-        if size < _LENGTH.size or (_checksum(file, size),) != _CHECKSUM.unpack(read_exactly(file, size, 4).data):
-            raise ValueError
-        data = read_exactly(file, 0, size)
+    with open_no_follow(folder / STEP) as file:
+        data, checksum = np.split(read_exactly(file, 0, os.fstat(file.fileno()).st_size), [-_CHECKSUM.size])
+    if data.size < _LENGTH.size or _CHECKSUM.pack(zlib.crc32(data.data)) != checksum.tobytes():
+        raise ValueError
     end = _LENGTH.size + _LENGTH.unpack_from(data.data)[0]
     return json.loads(data[_LENGTH.size : end].tobytes()), data[end:]
 
@@ -133,7 +108,7 @@ def _changes(head: Any, made_from: Mapping[str, str]) -> str:
 
 class SavedWork:
     def __init__(self, folder: Path, results: BinaryIO, made_from: Mapping[str, str]) -> None:
-        self.folder, self._results, self._made_from = folder, _CrcWriter(results), made_from
+        self.folder, self._results, self._made_from = folder, _ChecksummedFile(results), made_from
 
     def append(self, data: bytes | memoryview) -> Span:
         start = self._results.size
@@ -148,8 +123,8 @@ class SavedWork:
         self._results.sync()
         results = self._results.size, self._results.checksum
         text = json.dumps({"made_from": self._made_from, "results": results, "facts": facts}).encode()
-        with _open(self.folder / NEXT_STEP, os.O_CREAT | os.O_TRUNC) as file:
-            step = _CrcWriter(file)
+        with open_no_follow(self.folder / NEXT_STEP, create=True) as file:
+            (step := _ChecksummedFile(file)).keep(0)
             step.append(_LENGTH.pack(len(text)) + text)
             for part in data:
                 step.append(part.data)
@@ -165,13 +140,12 @@ class SavedWork:
                 self.drop(f"is not used, as {changed} changed")
                 return None
             size, checksum = head["results"]
-            if _checksum(self._results.file, size) != checksum:
+            self._results.keep(size)
+            if self._results.checksum != checksum:
                 raise ValueError
-            self._results = _CrcWriter(self._results.file, size, checksum)
-            self._results.file.truncate(size)
             return head["facts"], data
         except FileNotFoundError:
-            self._results.file.truncate(0)
+            self._results.keep(0)
         except DAMAGE:
             self.drop("is damaged")
         return None
@@ -179,8 +153,7 @@ class SavedWork:
     def drop(self, cause: str) -> None:
         log.warning("The earlier work in %s %s. Calibration starts over", self.folder, cause)
         (self.folder / STEP).unlink()
-        self._results = _CrcWriter(self._results.file)
-        self._results.file.truncate(0)
+        self._results.keep(0)
 
 
 DAMAGE = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
@@ -218,7 +191,7 @@ def saved_work(output: Path, job: Mapping[str, str], tools: Mapping[str, str]) -
     """
     folder = _take_folder(output, job)
     try:
-        with _open(folder / RESULTS, os.O_CREAT) as results:
+        with open_no_follow(folder / RESULTS, create=True) as results:
             yield SavedWork(folder, results, {**job, **tools})
     except BaseException:
         if (folder / STEP).exists():

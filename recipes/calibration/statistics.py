@@ -1,6 +1,5 @@
 """Second moments summed over all batches, kept in a scratch file since a layer's experts may have many GB of them."""
 
-import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,8 +9,8 @@ import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.recipes.calibration.moments import Inputs, Outputs, Sample, Side, row_runs
-from mxtile.recipes.calibration.saved import read_exactly
 from mxtile.recipes.parallel import Workers, raise_if_cancelled
+from mxtile.system.file_io import read_exactly, write_at
 
 PANEL = 768
 
@@ -67,9 +66,7 @@ class Moments:
         return read_exactly(self.file, self.start + square.start, square.size).view(np.float32).reshape(square.shape)
 
     def write(self, square: _Square, values: Floats) -> None:
-        data, done = values.reshape(-1).view(np.uint8), 0
-        while done < data.size:
-            done += os.pwrite(self.file.fileno(), data[done:].data, self.start + square.start + done)
+        write_at(self.file.fileno(), self.start + square.start, values.reshape(-1).view(np.uint8))
 
     def block(self, run: slice | None = None) -> Floats:
         """Reads a fresh copy of the whole input moments, or of the output moments' diagonal block for one `run`."""

@@ -1,7 +1,6 @@
 """`quantize --layout ggml`. The scale tensors that it needs depend on the rounded weights, and the list of
 tensors comes first in a file. So the weights are rounded into a scratch file, which is then repacked."""
 
-import mmap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,6 +15,7 @@ from mxtile.formats.quant.scales import UNCALIBRATED
 from mxtile.formats.rows import from_values
 from mxtile.recipes.planning.plan import Plan
 from mxtile.recipes.repack.restating import check_export, text_changes, with_export_keys, without_export_keys
+from mxtile.system.mapping import map_file
 from mxtile.system.output_file import scratch_file
 
 PLACEHOLDER_SCALE = 2.0
@@ -52,6 +52,6 @@ def spooled(plan: Plan, data: Iterable[Bytes], output: Path) -> Iterator[ModelFi
     with scratch_file(output, int(ends[-1])) as file:
         file.writelines(np.ascontiguousarray(piece).data for piece in data)
         file.flush()
-        parts = np.split(np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8), ends[:-1])
+        parts = np.split(np.frombuffer(map_file(file), np.uint8), ends[:-1])
         tensors = (_tensor(*pair) for pair in zip(plan.entries, parts, strict=True))
         yield with_export_keys(ModelFile(output, plan.metadata, {tensor.name: tensor for tensor in tensors}), {})

@@ -5,7 +5,6 @@ import json
 import logging
 import math
 import re
-import resource
 import shlex
 import subprocess
 from collections.abc import Sequence
@@ -16,11 +15,12 @@ from typing import Any
 
 from mxtile.runtime.benchmark.models import Setting
 from mxtile.runtime.benchmark.results import Result, Sample, Setup
-from mxtile.runtime.benchmark.turns import Run, page_faults
+from mxtile.runtime.benchmark.turns import Run
 from mxtile.runtime.benchmark.workloads import Workload, token_work
 from mxtile.runtime.model import Model
 from mxtile.system.child_processes import run_child
 from mxtile.system.errors import MxtileError
+from mxtile.system.memory import page_faults
 
 OURS_TO_SET = {"-p", "--n-prompt", "-n", "--n-gen", "-d", "--n-depth", "-pg", "-gp", "-r", "--repetitions"}
 OURS_TO_SET |= {"-o", "--output"}
@@ -126,9 +126,9 @@ class Peer:
         # ik_llama.cpp warms up on one token, which leaves a batch's buffers untouched. So an extra run warms them.
         runs = "2" if test.tokens < WARMING_BATCHES * (self.setup.batch_size or test.tokens) else "1"
         warming = ["-r", runs, *({"--no-warmup"} & self._flags)] if test.kind == "pp" else ["-r", "1"]
-        faults = page_faults(resource.RUSAGE_CHILDREN)
+        faults = page_faults(of_children=True)
         record = self._record([*(self._arguments(test) or ()), *warming])
-        return Sample(record["rate"], page_faults(resource.RUSAGE_CHILDREN) - faults)
+        return Sample(record["rate"], page_faults(of_children=True) - faults)
 
 
 def peer_subjects(commands: Sequence[str], settings: Sequence[Setting]) -> list[Peer]:

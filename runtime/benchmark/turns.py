@@ -1,7 +1,6 @@
 """Interleaves the benchmark subjects' runs, so that drift in the machine's speed affects all alike."""
 
 import hashlib
-import resource
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from mxtile.runtime.benchmark.ratios import paired_ratio
 from mxtile.runtime.benchmark.results import Comparison, Result, Sample, Setup
 from mxtile.runtime.benchmark.workloads import Workload
 from mxtile.runtime.streaming.figures import StreamFigures
+from mxtile.system.memory import page_faults
 
 Run = Generator[None, None, Sample]
 """Takes one sample, and yields wherever another subject may have a turn."""
@@ -30,11 +30,6 @@ class Subject(Protocol):
         """Warms up, and returns a result with no samples yet. None if it cannot run the test."""
 
     def run(self, test: Workload) -> Run: ...
-
-
-def page_faults(who: int = resource.RUSAGE_SELF) -> int:
-    usage = resource.getrusage(who)
-    return usage.ru_minflt + usage.ru_majflt
 
 
 class Stopwatch:

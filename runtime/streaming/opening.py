@@ -2,7 +2,6 @@
 
 import logging
 import math
-import mmap
 from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
@@ -21,7 +20,7 @@ from mxtile.runtime.streaming.eligibility import require_streamable, resident_te
 from mxtile.runtime.streaming.settings import LEAST, MEGABYTE, Streaming
 from mxtile.system.direct_reader import open_uncached, read_uncached
 from mxtile.system.errors import MxtileError
-from mxtile.system.mapping import reserve_zeroed
+from mxtile.system.mapping import PAGE_BYTES, reserve_zeroed
 from mxtile.system.memory import memory_bytes
 
 WORKING_BYTES = 200 * MEGABYTE
@@ -40,13 +39,13 @@ def _with_private_copies(file: ModelFile, names: Collection[str]) -> ModelFile:
     """Copies tensors to private memory: the OS evicts mapped ones under pressure, and copies outlast file damage."""
     places = {name: tensor.place for name, tensor in file.tensors.items() if tensor.place and name in names}
     memory = reserve_zeroed(
-        sum(file.tensors[name].stored_bytes + mmap.PAGESIZE for name in places), "a smaller recipe", huge=True
+        sum(file.tensors[name].stored_bytes + PAGE_BYTES for name in places), "a smaller recipe", huge=True
     )
     tensors, end = dict(file.tensors), 0
     with ExitStack() as stack:
         opened = {part: stack.enter_context(open_uncached(part)) for part in {part for part, _ in places.values()}}
         for name, (part, offset) in places.items():
-            start = end + (offset - end) % mmap.PAGESIZE  # aligned as in the file
+            start = end + (offset - end) % PAGE_BYTES  # aligned as in the file
             end = start + tensors[name].stored_bytes
             read_uncached(opened[part], offset, memory[start:end])
             tensors[name] = replace(tensors[name], read=memory[start:end].view)

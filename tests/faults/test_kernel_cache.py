@@ -58,7 +58,7 @@ def test_a_damaged_entry_is_built_again(cache, entry, damage):
     DAMAGE[damage](entry)
     status, _, err = run("backends", env={"MXTILE_CACHE": cache})
     assert status == 0 and "the cached ones are damaged" in err
-    assert names(cache) == ["CPU detection"] and b"mx_features" in (entry / "library.so").read_bytes()
+    assert names(cache) == ["CPU detection", "repair.lock"] and b"mx_features" in (entry / "library.so").read_bytes()
 
 
 @slow

@@ -29,7 +29,7 @@ def answer(tmp_path, monkeypatch):
 
 
 def entries():
-    return sorted(path.name for path in build.cache_root().iterdir() if path != build._workspace(path.parent))
+    return sorted(path.name for path in build.cache_root().glob("*-*") if path != build._workspace(path.parent))
 
 
 def test_builds_once_without_a_system_compiler_and_again_when_the_source_changes(answer, caplog, monkeypatch):

@@ -1,5 +1,9 @@
+from types import SimpleNamespace
+
+import psutil
 import pytest
 
+from mxtile.system import control_groups
 from mxtile.system.memory import memory_bytes
 
 
@@ -23,14 +27,11 @@ from mxtile.system.memory import memory_bytes
         ),
     ],
 )
-def test_the_tightest_limit_counts_less_what_is_used(tmp_path, files, left):
-    system = {"own": "4:memory:/c/d\n1:cpu:/a\n0::/a/b", "info": "MemTotal: 99 kB\nMemAvailable:  50 kB"}
-    for name, text in (files | system).items():
+def test_the_tightest_limit_counts_less_what_is_used(tmp_path, monkeypatch, files, left):
+    for name, text in (files | {"own": "4:memory:/c/d\n1:cpu:/a\n0::/a/b"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert memory_bytes(tmp_path, tmp_path / "own", tmp_path / "info") == left
-
-
-def test_a_system_that_says_nothing_keeps_a_third(tmp_path, monkeypatch):
-    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 3000, "SC_PAGE_SIZE": 16384}.get)
-    assert memory_bytes(tmp_path, tmp_path / "absent", tmp_path / "absent") == 2000 * 16384
+    monkeypatch.setattr(control_groups, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(control_groups, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=51200))
+    assert memory_bytes() == left

@@ -41,6 +41,15 @@ def test_a_second_writer_is_refused_and_does_not_disturb_the_first(tmp_path):
     assert contents(tmp_path) == {"a": b"first"}
 
 
+def test_a_file_system_may_have_no_locks(tmp_path, monkeypatch):
+    def refuse(*arguments, **options):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("filelock.lock_descriptor", refuse)
+    write(tmp_path / "a")
+    assert contents(tmp_path) == {"a": b"new"}
+
+
 def test_what_a_killed_run_left_is_cleared(tmp_path):
     (tmp_path / ".a.partial").write_bytes(b"a longer remnant")
     write(tmp_path / "a")

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from mxtile.system import threads
+from mxtile.system import control_groups, threads
 
 
 @pytest.mark.parametrize(
@@ -16,11 +16,13 @@ from mxtile.system import threads
         ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
     ],
 )
-def test_the_tightest_quota_counts(tmp_path, files, cores):
+def test_the_tightest_quota_counts(tmp_path, monkeypatch, files, cores):
     for name, text in (files | {"own": "0::/a/b"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert threads.cpu_quota(tmp_path, tmp_path / "own") == cores
+    monkeypatch.setattr(control_groups, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(control_groups, "OWN_CGROUPS", tmp_path / "own")
+    assert control_groups.cpu_quota() == cores
 
 
 @pytest.mark.parametrize(
