@@ -4,7 +4,6 @@ import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from mxtile.formats.quant.table import Q8_0
 from mxtile.recipes.calibration.duration import calibration_seconds, rough_duration
 from mxtile.recipes.calibration.fitting import SELDOM
 from mxtile.recipes.calibration.results import Fallbacks
@@ -37,7 +36,7 @@ def report_saved_work(output: Path) -> None:
 
 
 def report_missing(plan: Plan, method: Method) -> None:
-    if not method.tokens and any(tensor.is_rounded and tensor.format is not Q8_0 for tensor in plan.tensors):
+    if not method.tokens and any(tensor.needs_calibration for tensor in plan.tensors):
         log.info(
             "Not calibrated: what was rounded has no error feedback and no input scales. --calibration self adds both"
         )

@@ -8,10 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from mxtile.formats.model import ModelFile, Tensor
-from mxtile.formats.quant.ggml_types import ForeignFormat
 from mxtile.formats.quant.q8_rounding import round_to_q8
 from mxtile.formats.quant.table import F32, Q8_0, Format
-from mxtile.formats.rows import slices
+from mxtile.formats.rows import row_values, slices
 from mxtile.system.errors import MxtileError
 from mxtile.system.memory import memory_bytes
 
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def foreign_types(model: ModelFile) -> list[str]:
-    return sorted({tensor.format.name for tensor in model.tensors.values() if isinstance(tensor.format, ForeignFormat)})
+    return sorted({tensor.format.name for tensor in model.tensors.values() if not tensor.format.has_kernels})
 
 
 def _stand_in(exact: bool) -> Format:
@@ -30,30 +29,29 @@ def loaded_bytes(model: ModelFile, exact: bool) -> int:
     """The memory that the weights take up in an engine."""
     layout = _stand_in(exact).layouts[0]
     return sum(
-        (layout if isinstance(tensor.format, ForeignFormat) else tensor.layout).stored_bytes(tensor.shape)
+        (tensor.layout if tensor.format.has_kernels else layout).stored_bytes(tensor.shape)
         for tensor in model.tensors.values()
     )
 
 
 def _converted(model: ModelFile, tensor: Tensor, exact: bool, pool: ThreadPoolExecutor) -> Tensor:
-    source, format, columns = tensor.format, _stand_in(exact), tensor.shape[-1]
-    assert isinstance(source, ForeignFormat)
+    format, columns = _stand_in(exact), tensor.shape[-1]
     rows, layout = math.prod(tensor.shape[:-1]), format.layouts[0]
-    stored, data = tensor.read().reshape(rows, -1), np.empty((rows, layout.body_bytes((columns,))), np.uint8)
+    data = np.empty((rows, layout.body_bytes((columns,))), np.uint8)
 
     def convert(part: slice) -> None:
-        if not np.isfinite(values := source.decode(stored[part])).all():
+        if not np.isfinite(values := row_values(tensor, part.start, part.stop)).all():
             raise MxtileError(f"{model.path}: tensor {tensor.name} holds NaN or infinity. Get an intact copy")
-        body = F32.encode(values) if exact else Q8_0.layouts[0].pack(*round_to_q8(values.reshape(-1, columns)))
+        body = F32.encode(values) if exact else Q8_0.layouts[0].pack(*round_to_q8(values))
         data[part] = body.reshape(-1, data.shape[1])
 
-    list(pool.map(convert, (slice(*part) for part in slices(0, rows, columns))))
+    list(pool.map(convert, (slice(*part) for part in slices(0, rows, columns, tensor.layout.unit_rows))))
     return Tensor(tensor.name, tensor.shape, format, layout, data.ravel)
 
 
 def substitute(model: ModelFile, exact: bool, threads: int) -> ModelFile:
     """The model with copies in place of its foreign tensors: in F32 if `exact`, and otherwise rounded to Q8_0."""
-    foreign = [tensor for tensor in model.tensors.values() if isinstance(tensor.format, ForeignFormat)]
+    foreign = [tensor for tensor in model.tensors.values() if not tensor.format.has_kernels]
     types, size = ", ".join(foreign_types(model)), loaded_bytes(model, exact)
     if size > (memory := memory_bytes()):
         raise MxtileError(

@@ -15,9 +15,9 @@ from mxtile.formats.gguf import spec
 from mxtile.formats.gguf.checksums import stored_checksums
 from mxtile.formats.model import ModelFile, Tensor
 from mxtile.formats.progress import Progress, silent
-from mxtile.formats.quant.elements import E4M3
+from mxtile.formats.quant.codec import Codec
 from mxtile.formats.quant.layouts import HEADER, BlockLayout
-from mxtile.formats.quant.table import BlockFormat, PlainFormat
+from mxtile.formats.quant.table import PlainFormat
 from mxtile.formats.rows import slices
 from mxtile.system.mapping import bytes_after
 
@@ -36,15 +36,10 @@ def _bad_numbers(tensor: Tensor, body: Bytes, rows: int) -> Iterator[str]:
             yield "holds NaN or infinity"
         elif not tensor.weights and values.min() <= 0:
             yield "holds a scale that is not positive"
-    elif isinstance(format, BlockFormat):
+    elif isinstance(format, Codec):
         assert isinstance(layout, BlockLayout)
-        scales = format.scale.values.take(layout.unpack_scales(body, rows, tensor.shape[-1]))
-        if not np.isfinite(scales).all():
-            yield "has a block scale that is NaN or infinite"
-        elif format.scale is E4M3 and np.signbit(scales).any():
-            yield "has a negative block scale"
-        if format.element is E4M3 and (layout.unpack(body, rows, tensor.shape[-1])[0] & 0x7F).max() == 0x7F:
-            yield "holds NaN"
+        if damage := format.damage(layout, body, rows, tensor.shape[-1]):
+            yield damage
 
 
 def _bad_scales(model: ModelFile, tensor: Tensor) -> Iterator[str]:

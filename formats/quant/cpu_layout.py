@@ -3,8 +3,6 @@
 A unit is planes of 16 words, one word for each row, and then for each 32 columns every row's scales.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from mxtile.formats.arrays import Bytes
@@ -57,15 +55,8 @@ def _three_planes_to_four(planes: Bytes) -> Bytes:
     return np.concatenate([threes & 0x3F, _fourth_plane(threes)[:, None]], axis=1, dtype=np.uint8)
 
 
-@dataclass(frozen=True)
 class Interleaved(GroupedLayout):
-    code_bits: int
-
     name = "cpu"
-
-    @property
-    def _code_bytes(self) -> int:
-        return self.unit_rows * self.unit_columns * self.code_bits // 8
 
     def _pack_groups(self, codes: Bytes, scales: Bytes) -> Bytes:
         groups, across = len(codes) // 16, codes.shape[1] // self.unit_columns

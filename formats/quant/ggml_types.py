@@ -1,4 +1,4 @@
-"""llama.cpp's other types, such as the K-quants. There are no kernels for them, but the gguf package decodes them."""
+"""llama.cpp's types that have no codec here, such as the K-quants. The gguf package decodes them."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -13,6 +13,7 @@ from mxtile.formats.quant.layouts import Layout
 class ForeignFormat:
     name: str
     layouts: tuple[Layout]
+    has_kernels = False
 
     def decode(self, data: Bytes) -> Floats:
         """The weights in any whole number of blocks."""
@@ -39,12 +40,7 @@ def foreign_format(gguf_type: int) -> ForeignFormat | None:
     if (label := stock_name(gguf_type)) is None:
         return None
     columns, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(gguf_type)]
-
-    class Blocks(Layout):
-        name = "ggml"
-        unit_columns = columns
-
-    format = ForeignFormat(label.lower(), (Blocks(gguf_type, size),))
+    format = ForeignFormat(label.lower(), (Layout(gguf_type, size, columns),))
     try:
         format.decode(np.zeros(size, np.uint8))  # This also builds an i-quant's tables, before threads share them.
     except NotImplementedError:

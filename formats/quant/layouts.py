@@ -3,12 +3,12 @@
 import math
 import struct
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 
-from mxtile.formats.arrays import Bytes, Codes, Shape
+from mxtile.formats.arrays import Blocks, Bytes, Codes, Scales, Shape
 
 HEADER = struct.Struct("<ff24x")
 """The start of a tiled tensor: weight scale, input scale, and zeros where another runtime keeps pointers."""
@@ -31,11 +31,16 @@ class Layout:
 
     gguf_type: int
     unit_bytes: int
+    unit_columns: int = 1
+    file_type: int | None = field(default=None, kw_only=True)
+    """`general.file_type` of a file that is mostly of this type, where llama.cpp numbers the two differently."""
 
-    name: ClassVar[str] = "plain"
     header_bytes: ClassVar[int] = 0
     unit_rows: ClassVar[int] = 1
-    unit_columns: ClassVar[int] = 1
+
+    @property
+    def name(self) -> str:
+        return "plain" if self.unit_columns == 1 else "ggml"
 
     def body_bytes(self, shape: Shape) -> int:
         experts, rows, columns = as_matrices(shape)
@@ -58,22 +63,19 @@ class BlockLayout(Layout, ABC):
     """A layout of codes and block scales."""
 
     @abstractmethod
-    def pack(self, codes: Codes, scales: Codes) -> Bytes:
-        """The bytes after the header for codes [rows, columns] and their scales' codes [rows, blocks].
-
-        Experts are stacked along the rows.
-        """
+    def pack(self, codes: Codes, scales: Scales) -> Bytes:
+        """The bytes after the header. Experts are stacked along the rows."""
 
     @abstractmethod
-    def unpack(self, body: Bytes, rows: int, columns: int) -> tuple[Codes, Codes]:
+    def unpack(self, body: Bytes, rows: int, columns: int) -> Blocks:
         """The inverse of `pack`."""
 
-    @abstractmethod
-    def unpack_scales(self, body: Bytes, rows: int, columns: int) -> Codes:
-        """Unpacks only the scales, at a fraction of the cost of `unpack`."""
+    def unpack_scales(self, body: Bytes, rows: int, columns: int) -> Scales:
+        """Unpacks only the scales, which a layout may do at a fraction of the cost of `unpack`."""
+        return self.unpack(body, rows, columns)[1]
 
 
-def padded(codes: Codes, scales: Codes, multiple: int) -> tuple[Codes, Codes]:
+def padded(codes: Codes, scales: Scales, multiple: int) -> Blocks:
     """Pads codes and scales with rows of zero weights, up to a multiple of `multiple` rows."""
     if missing := -len(codes) % multiple:
         below = ((0, missing), (0, 0))
@@ -81,21 +83,28 @@ def padded(codes: Codes, scales: Codes, multiple: int) -> tuple[Codes, Codes]:
     return codes, scales
 
 
+@dataclass(frozen=True)
 class GroupedLayout(BlockLayout):
     """Our header, then units of 16 x 64 weights. A last, partial group of rows is padded with zeros."""
 
+    unit_columns: int = field(default=64, init=False)
+    code_bits: int
+
     header_bytes = HEADER.size
     unit_rows = 16
-    unit_columns = 64
 
-    def pack(self, codes: Codes, scales: Codes) -> Bytes:
+    @property
+    def _code_bytes(self) -> int:
+        return self.unit_rows * self.unit_columns * self.code_bits // 8
+
+    def pack(self, codes: Codes, scales: Scales) -> Bytes:
         codes, scales = padded(codes, scales, self.unit_rows)
         return self._pack_groups(np.ascontiguousarray(codes, np.uint8), np.asarray(scales, np.uint8)).ravel()
 
-    def unpack(self, body: Bytes, rows: int, columns: int) -> tuple[Codes, Codes]:
+    def unpack(self, body: Bytes, rows: int, columns: int) -> Blocks:
         return self._unpack_codes(self._units(body, columns))[:rows], self.unpack_scales(body, rows, columns)
 
-    def unpack_scales(self, body: Bytes, rows: int, columns: int) -> Codes:
+    def unpack_scales(self, body: Bytes, rows: int, columns: int) -> Scales:
         return self._unpack_scales(self._units(body, columns))[:rows]
 
     def _units(self, body: Bytes, columns: int) -> Bytes:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mxtile.formats.arrays import Bytes, Codes, Floats, Shape
+from mxtile.formats.arrays import Bytes, Codes, Floats, Indices, Scales, Shape
+from mxtile.formats.quant.codec import Codec
 from mxtile.formats.quant.cpu_layout import Interleaved
 from mxtile.formats.quant.elements import E2M1, E2M3, E4M3, E8M0, HALF, INT8, Element
-from mxtile.formats.quant.ggml_layout import Mxfp4Blocks, Nvfp4Blocks, Q8Blocks
+from mxtile.formats.quant.ggml_layout import NibbleBlocks, Q8Blocks
 from mxtile.formats.quant.ggml_types import ForeignFormat
 from mxtile.formats.quant.layouts import BlockLayout, Layout, as_matrices
 from mxtile.formats.quant.tile_layout import DenseTiles, SixBitTiles
@@ -20,6 +21,7 @@ class PlainFormat:
 
     name: str
     layouts: tuple[Layout]
+    has_kernels = True
 
     def encode(self, values: ArrayLike) -> Bytes:
         """Round to nearest, ties to even. A value past the format's range becomes infinity."""
@@ -36,34 +38,59 @@ class PlainFormat:
         return data.view(f"<f{self.layouts[0].unit_bytes}").astype(np.float32, copy=False)
 
 
-@dataclass(frozen=True)
-class BlockFormat:
+class BlockFormat(Codec):
     """weight = element x block scale x the tensor's (or expert's) weight scale."""
 
-    name: str
-    element: Element
-    block: int
-    scale: Element
-    layouts: tuple[BlockLayout, ...]
+    has_kernels = True
+    scale_dtype = np.dtype(np.uint16)
 
-    def decode(self, codes: Codes, scales: Codes) -> Floats:
-        """Element x block scale, for codes [rows, columns] and scales [rows, blocks]. It need not be finite."""
+    def __init__(self, name: str, element: Element, block: int, scale: Element, *layouts: BlockLayout) -> None:
+        self.name, self.element, self.block, self.scale, self.layouts = name, element, block, scale, layouts
+        self.bits, self.largest = element.bits, element.largest * scale.largest
+        self.needs_calibration = element is not INT8
+
+    @property
+    def fits_q8(self) -> bool:
+        """Whether Q8_0 can carry its blocks: the elements are small whole multiples, and the scales powers of two."""
+        return self.scale is E8M0 and bool(self.element.largest <= INT8.largest * self.element.values[1])
+
+    def decode(self, codes: Codes, scales: Scales) -> Floats:
         blocks = self.element.decode(codes).reshape(*scales.shape, self.block)
         with np.errstate(over="ignore", invalid="ignore"):
             return (blocks * self.scale.decode(scales)[..., None]).reshape(codes.shape)
 
+    def candidate_scales(self, values: Floats, importance: Floats) -> Scales:
+        """The scale that maps the largest weight to the largest element, and its two neighbours."""
+        middle = self.scale.encode(np.abs(values).max(axis=1) / self.element.largest).astype(int)
+        return np.stack([middle - 1, middle, middle + 1]).clip(1, int(self.scale.encode(np.inf))).astype(np.uint16)
 
-Format = PlainFormat | BlockFormat | ForeignFormat
+    def nearest(self, values: Floats, scales: Scales, columns: Indices, importance: Floats) -> tuple[Codes, Floats]:
+        steps = self.scale.decode(scales)[..., None]
+        codes = self.element.encode(values / steps)
+        return codes, self.element.decode(codes) * steps
+
+    def damage(self, layout: BlockLayout, body: Bytes, rows: int, columns: int) -> str | None:
+        scales = self.scale.values.take(layout.unpack_scales(body, rows, columns))
+        if not np.isfinite(scales).all():
+            return "has a block scale that is NaN or infinite"
+        if self.scale is E4M3 and np.signbit(scales).any():
+            return "has a negative block scale"
+        has_nan = self.element is E4M3 and (layout.unpack(body, rows, columns)[0] & 0x7F).max() == 0x7F
+        return "holds NaN" if has_nan else None
+
+
+Format = PlainFormat | Codec | ForeignFormat
 
 F32 = PlainFormat("f32", (Layout(gguf_type=0, unit_bytes=4),))
 F16 = PlainFormat("f16", (Layout(gguf_type=1, unit_bytes=2),))
-BF16 = PlainFormat("bf16", (Layout(gguf_type=30, unit_bytes=2),))
-# Each layout is given its GGUF type, the bytes of a unit and, where it serves several formats, the bits of a code.
-MXFP6 = BlockFormat("mxfp6", E2M3, 32, E8M0, (SixBitTiles(50, 832), Interleaved(1010, 800, 6)))
-NVFP4 = BlockFormat("nvfp4", E2M1, 16, E4M3, (DenseTiles(1000, 576, 4), Interleaved(1011, 576, 4), Nvfp4Blocks(40, 36)))
-MXFP4 = BlockFormat("mxfp4", E2M1, 32, E8M0, (DenseTiles(1001, 544, 4), Interleaved(1012, 544, 4), Mxfp4Blocks(39, 17)))
-MXFP8 = BlockFormat("mxfp8", E4M3, 32, E8M0, (DenseTiles(1002, 1056, 8), Interleaved(1013, 1056, 8)))
-Q8_0 = BlockFormat("q8_0", INT8, 32, HALF, (Q8Blocks(8, 34),))
+BF16 = PlainFormat("bf16", (Layout(gguf_type=30, unit_bytes=2, file_type=32),))
+# Each layout is given its GGUF type and the bytes of a unit; then ours the bits of a code, and ggml's a unit's columns.
+_STOCK_NVFP4, _STOCK_MXFP4 = NibbleBlocks(40, 36, 64, file_type=39), NibbleBlocks(39, 17, 32, file_type=38)
+MXFP6 = BlockFormat("mxfp6", E2M3, 32, E8M0, SixBitTiles(50, 832, 6), Interleaved(1010, 800, 6))
+NVFP4 = BlockFormat("nvfp4", E2M1, 16, E4M3, DenseTiles(1000, 576, 4), Interleaved(1011, 576, 4), _STOCK_NVFP4)
+MXFP4 = BlockFormat("mxfp4", E2M1, 32, E8M0, DenseTiles(1001, 544, 4), Interleaved(1012, 544, 4), _STOCK_MXFP4)
+MXFP8 = BlockFormat("mxfp8", E4M3, 32, E8M0, DenseTiles(1002, 1056, 8), Interleaved(1013, 1056, 8))
+Q8_0 = BlockFormat("q8_0", INT8, 32, HALF, Q8Blocks(8, 34, 32, file_type=7))
 
 FORMATS: dict[str, Format] = {f.name: f for f in (MXFP6, NVFP4, MXFP8, MXFP4, Q8_0, BF16, F16, F32)}
 
@@ -80,9 +107,16 @@ def layout_of(format: Format, name: str) -> Layout:
     return next((layout for layout in format.layouts if layout.name == name), format.layouts[0])
 
 
+def stock_format(format: Format) -> Format | None:
+    """The format in which llama.cpp gets these weights: their own, Q8_0 if that can carry them, or none."""
+    if not layout_of(format, "ggml").header_bytes:
+        return format
+    return Q8_0 if isinstance(format, BlockFormat) and format.fits_q8 else None
+
+
 def decode_body(format: Format, layout: Layout, body: Bytes, shape: Shape) -> Floats:
     """The values in a tensor's bytes after the header, before the weight scale."""
-    if not isinstance(format, BlockFormat):
+    if not isinstance(format, Codec):
         return format.decode(body).reshape(shape)
     assert isinstance(layout, BlockLayout)
     experts, rows, columns = as_matrices(shape)

@@ -4,7 +4,6 @@ A warp's lane 4g + t holds four registers: rows g and g + 8 of the left half of 
 A register is the t-th quarter of that half row. A fragment is 32 columns of 6- or 8-bit codes, or 64 of 4-bit codes.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -66,17 +65,10 @@ class SixBitTiles(GroupedLayout):
         return slots.transpose(0, 3, 2, 1).reshape(len(units) * 16, -1)
 
 
-@dataclass(frozen=True)
 class DenseTiles(GroupedLayout):
     """All the lanes of 4- or 8-bit codes, then each row's scales, the rows in the order 0, 8, 1, 9 ... 7, 15."""
 
-    code_bits: int
-
     name = "tile"
-
-    @property
-    def _code_bytes(self) -> int:
-        return self.unit_rows * self.unit_columns * self.code_bits // 8
 
     def _pack_groups(self, codes: Bytes, scales: Bytes) -> Bytes:
         groups, across = len(codes) // 16, codes.shape[1] // self.unit_columns

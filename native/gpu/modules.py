@@ -12,7 +12,8 @@ from mxtile.native.ops import MAX_HEAD_SIZE
 
 FOLDER = Path(__file__).parent / "kernels"
 PADDED_HEAD_SIZES = (64, 128, MAX_HEAD_SIZE)
-FORMATS_BY_ACTIVATIONS = {"bf16": tuple(FORMATS), "int8": INTEGER_FORMATS, "fp8": FP8_FORMATS, "fp4": ("nvfp4",)}
+ALL_FORMATS = tuple(name for name, format in FORMATS.items() if format.has_kernels)
+FORMATS_BY_ACTIVATIONS = {"bf16": ALL_FORMATS, "int8": INTEGER_FORMATS, "fp8": FP8_FORMATS, "fp4": ("nvfp4",)}
 COMMON_FLAGS = ("-O3", "-g0", "-ffreestanding", "-ffp-contract=fast", *WARNINGS, "-Wno-unused-command-line-argument")
 
 

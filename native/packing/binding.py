@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from mxtile.formats.arrays import Bytes, Codes
+from mxtile.formats.arrays import Blocks, Bytes, Codes, Scales
 from mxtile.formats.quant.cpu_layout import SIX_BIT_CODES
-from mxtile.formats.quant.ggml_layout import Q8Blocks
 from mxtile.formats.quant.layouts import BlockLayout, GroupedLayout, Layout, padded
 from mxtile.formats.quant.table import GGUF_TYPES, BlockFormat
 from mxtile.native.build import Artifact
@@ -53,22 +52,13 @@ def _pointer(array: Codes) -> Any:
 def _packing(layout: GroupedLayout) -> Any:
     format = GGUF_TYPES[layout.gguf_type][0]
     assert isinstance(format, BlockFormat)
-    sizes = format.element.bits, layout.unit_columns // format.block, layout.unit_bytes
+    sizes = layout.code_bits, layout.unit_columns // format.block, layout.unit_bytes
     tables = _pointer(_STORED_CODES), _pointer(SIX_BIT_CODES)
     return _library().ffi.new("MxPacking *", (layout.name == "tile", *sizes, *tables))
 
 
-def _pack_q8(layout: Q8Blocks, codes: Codes, scales: Codes) -> Bytes:
-    assert codes.size == scales.size * layout.unit_columns
-    halves, body = np.ascontiguousarray(scales, "<u2"), np.empty(scales.size * layout.unit_bytes, np.uint8)
-    _library().lib.mx_pack_q8(_pointer(codes), _pointer(halves.view(np.uint8)), scales.size, _pointer(body))
-    return body
-
-
-def pack(layout: Layout, codes: Codes, scales: Codes) -> Bytes:
+def pack(layout: Layout, codes: Codes, scales: Scales) -> Bytes:
     assert isinstance(layout, BlockLayout)
-    if isinstance(layout, Q8Blocks):
-        return _pack_q8(layout, codes, scales)
     if not isinstance(layout, GroupedLayout):
         return layout.pack(codes, scales)
     codes, scales = padded(codes, scales, layout.unit_rows)
@@ -79,7 +69,7 @@ def pack(layout: Layout, codes: Codes, scales: Codes) -> Bytes:
     return body
 
 
-def unpack(layout: Layout, body: Bytes, rows: int, columns: int) -> tuple[Codes, Codes]:
+def unpack(layout: Layout, body: Bytes, rows: int, columns: int) -> Blocks:
     assert isinstance(layout, BlockLayout)
     if not isinstance(layout, GroupedLayout):
         return layout.unpack(body, rows, columns)

@@ -196,14 +196,6 @@ void mx_unpack(const MxPacking *packing, const uint8_t *units, size_t groups, si
     move_units(false, *packing, (uint8_t *)units, groups, across, codes, scales);
 }
 
-void mx_pack_q8(const uint8_t *codes, const uint8_t *scales, size_t count, uint8_t *blocks) {
-    enum { SCALE_BYTES = Q8_0_BLOCK_BYTES - MX_BLOCK };
-    for (size_t i = 0; i < count; i++, blocks += Q8_0_BLOCK_BYTES) {
-        memcpy(blocks, scales + i * SCALE_BYTES, SCALE_BYTES);
-        memcpy(blocks + SCALE_BYTES, codes + i * MX_BLOCK, MX_BLOCK);
-    }
-}
-
 void mx_translate(const uint8_t *table, const uint8_t *bytes, size_t count, uint8_t *results) {
 #pragma clang loop unroll_count(8)
     for (size_t i = 0; i < count; i++)

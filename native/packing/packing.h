@@ -18,9 +18,6 @@ void mx_pack(const MxPacking *packing, const uint8_t *codes, const uint8_t *scal
 void mx_unpack(const MxPacking *packing, const uint8_t *units, size_t groups, size_t across, uint8_t *codes,
                uint8_t *scales);
 
-// Q8_0's blocks, from 32 codes and two bytes of scale for each.
-void mx_pack_q8(const uint8_t *codes, const uint8_t *scales, size_t count, uint8_t *blocks);
-
 // Looks each byte up in a table of 256.
 void mx_translate(const uint8_t *table, const uint8_t *bytes, size_t count, uint8_t *results);
 

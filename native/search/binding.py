@@ -1,6 +1,5 @@
-"""Calls search.c and feedback.c for any block format of the table. The calls release the GIL."""
+"""Calls search.c and feedback.c for any `BlockFormat`. The calls release the GIL."""
 
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,17 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mxtile.formats.arrays import Bytes, Codes, Floats
+from mxtile.formats.arrays import Floats
 from mxtile.formats.quant.table import BlockFormat
 from mxtile.native.build import Artifact
 from mxtile.native.cpu.targets import CpuTarget, best_tool_target
 from mxtile.native.library import Library, library_artifact, load
+from mxtile.native.search.generic import STRIP, Rounded, Search, Workspace
 
 FOLDER = Path(__file__).parent
 MAX_REACH = 8
 """The most scales to try: an octave of E4M3. Only F16 scales are finer, and their search is not exhaustive."""
-STRIP, MAX_PATCH = 8, 256
-"""search.h's MX_STRIP and MX_MAX_PATCH."""
+PATCH = 128
+"""Errors are fed forward inside a square of this size by the search, and between squares by matrix products."""
+_NO_FEEDBACK = np.zeros((PATCH, PATCH), np.float32)
 
 
 def search_artifact(target: CpuTarget, triple: str | None = None) -> Artifact:
@@ -31,54 +32,18 @@ def _library(target: CpuTarget) -> Library:
     return load(search_artifact(target))
 
 
-@dataclass(frozen=True)
-class Rounded:
-    codes: Bytes
-    scales: Codes
-    vanished: int
-    """The number of non-zero blocks that were rounded to all zeros."""
-    squared_error: float
-
-
-@dataclass(frozen=True)
-class Patch:
-    """search.h's `MxPatch`. The arrays are views whose last axis is contiguous."""
-
-    weights: Floats
-    column_feedback: Floats
-    row_feedback: Floats | None
-    column_costs: Floats
-    errors: Floats
-    carried: Floats
-    offsets: Floats
-    losses: Floats
-    codes: Bytes
-    chosen: NDArray[np.uint16]
-
-    def fits(self, block: int) -> bool:
-        """Whether each array has all that C reads or writes for these weights, at the distances that C assumes."""
-        (columns, rows), stride = self.weights.shape, self.weights.strides[0] // 4
-        alike = (self.errors, self.carried, self.offsets, self.codes)
-        return (
-            all(array.shape == (columns, rows) for array in alike)
-            and all(array.strides == (stride * array.itemsize, array.itemsize) for array in (*alike, self.chosen))
-            and len(self.chosen) >= columns // block
-            and self.chosen.shape[1] == len(self.losses) == rows
-            and min(*self.column_feedback.shape, len(self.column_costs)) >= columns
-            and (self.row_feedback is None or min(self.row_feedback.shape) >= rows)
-        )
-
-
-class ScaleSearch:
+class ScaleSearch(Search):
     """Every method takes values whose last axis is a whole number of blocks. Threads may share an instance."""
+
+    format: BlockFormat
 
     def __init__(self, format: BlockFormat, target: CpuTarget | None = None) -> None:
         library = _library(target or best_tool_target())
-        self.format, self._ffi, self._lib = format, library.ffi, library.lib
+        self.format, self.patch_columns, self._ffi, self._lib = format, PATCH, library.ffi, library.lib
         assert format.block % 8 == 0 and format.block <= self._lib.MX_MAX_BLOCK
 
         usable = np.isfinite(format.scale.values) & (format.scale.values > 0)
-        self.scale_codes = np.flatnonzero(usable).astype(format.scale.dtype)
+        self._scale_codes = np.flatnonzero(usable).astype(format.scale.dtype)
         """The code of each scale that the C functions choose by index."""
         self._scales = format.scale.values[usable]
         sign_bit = 1 << (format.element.bits - 1)
@@ -125,21 +90,36 @@ class ScaleSearch:
         return self._search(values, weight_scale)[1]
 
     def round(self, values: Floats, weight_scale: float) -> Rounded:
-        """Codes [rows, columns] and scales [rows, blocks] for finite values [rows, columns]."""
         chosen, errors = self._search(values, weight_scale)
         codes = np.empty(values.shape, np.uint8)
         arrays = self._pointer("uint16_t", chosen), self._pointer("uint8_t", codes)
         vanished = self._lib.mx_round(*self._blocks(values), weight_scale, *arrays)
-        return Rounded(codes, self.scale_codes.take(chosen).reshape(len(values), -1), vanished, float(errors.sum()))
+        return Rounded(codes, self._scale_codes.take(chosen).reshape(len(values), -1), vanished, float(errors.sum()))
 
-    def round_patch(self, patch: Patch) -> None:
-        (columns, rows), stride = patch.weights.shape, patch.weights.strides[0] // 4
-        assert columns % self.format.block == rows % STRIP == 0 and max(columns, rows) <= MAX_PATCH
-        assert patch.fits(self.format.block), "the kernel would leave an array"
-        fields = {"columns": columns, "rows": rows, "stride": stride}
-        fields["column_stride"] = patch.column_feedback.strides[0] // 4
-        fields["row_stride"] = 0 if patch.row_feedback is None else patch.row_feedback.strides[0] // 4
-        for name, array in vars(patch).items():
-            if array is not None:
-                fields[name] = self._ffi.cast("void *", array.ctypes.data)
-        self._lib.mx_round_patch(self._grid, self._ffi.new("MxPatch *", fields))
+    def round_patch(self, work: Workspace, across: slice, down: slice) -> None:
+        along_row, down_column, block = work.inputs.feedback, work.outputs.feedback, self.format.block
+        chosen, (columns, rows) = (
+            work.scales[across.start // block : across.stop // block, down],
+            work.codes[across, down].shape,
+        )
+        assert columns % block == rows % STRIP == 0 and max(columns, rows) <= min(PATCH, len(work.carried))
+        arrays = {
+            "weights": work.weights[across, down],
+            "column_feedback": _NO_FEEDBACK if along_row is None else along_row[across, across],
+            "row_feedback": _NO_FEEDBACK if down_column is None else down_column[down, down],
+            "column_costs": work.inputs.costs[across],
+            "offsets": work.offsets[:, down],
+            "errors": work.errors[across, down],
+            "carried": work.carried[:, down],
+            "losses": work.losses[down],
+            "codes": work.codes[across, down],
+            "chosen": chosen,
+        }
+        patch = self._ffi.new(
+            "MxPatch *", {name: self._ffi.cast("void *", a.ctypes.data) for name, a in arrays.items()}
+        )
+        patch.columns, patch.rows, patch.stride = columns, rows, work.weights.strides[0] // 4
+        patch.column_stride = arrays["column_feedback"].strides[0] // 4
+        patch.row_stride = 0 if down_column is None else down_column.strides[0] // 4
+        self._lib.mx_round_patch(self._grid, patch)
+        chosen[:] = self._scale_codes.take(chosen)

@@ -118,7 +118,7 @@ static void round_block(const MxGrid *grid, const MxPatch *patch, int row, int f
     }
     for (int column = 0; column < grid->block; column += SUMS) {
         accumulate(carried + column, first, (const float *)errors, LANES, feedback + column, 1, stride);
-        if (patch->row_feedback)
+        if (patch->row_stride)
             accumulate(block.aims + column, row, patch->row_feedback + row, patch->row_stride,
                        patch->carried + (first + column) * patch->stride, patch->stride, 1);
     }

@@ -40,7 +40,7 @@ typedef struct {
     size_t stride;
     const float *weights;         // divided by the weight scale
     const float *column_feedback; // [column][column], `column_stride` apart
-    const float *row_feedback;    // [row][row], `row_stride` apart and unused within a strip; or NULL for none
+    const float *row_feedback;    // [row][row], `row_stride` apart and unused within a strip; none if that is 0
     size_t column_stride, row_stride;
     const float *column_costs;
     const float *offsets; // what earlier patches of these columns add to the terms

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.recipes.calibration.metric import Metric, diagonal_metric, full_metric
+from mxtile.formats.quant.codec import Metric
+from mxtile.recipes.calibration.metric import diagonal_metric, full_metric
 
 DEAD = 1e-10
 """A channel whose second moment is below this fraction of the median was never active."""
@@ -46,10 +47,11 @@ def diagonal_prior(channels: int, importance: Floats | None = None) -> Metric:
     return diagonal_metric(importance + np.float32(INPUTS.median * np.median(importance[importance > 0])))
 
 
-def damp(
-    moments: Floats, tokens: int, damping: Damping, importance: Floats | None = None, *, block: int = 1, strip: int = 1
-) -> Damped:
-    """`importance` is another estimate of the diagonal, with a mean of 1. It gives half of what is added."""
+def damp(moments: Floats, tokens: int, damping: Damping, importance: Floats | None = None, **runs: int) -> Damped:
+    """`importance` is another estimate of the diagonal, with a mean of 1. It gives half of what is added.
+
+    `runs` are `full_metric`'s `block`, `group` and `strip`.
+    """
     diagonal = np.diagonal(moments)
     mean = float(diagonal.mean(dtype=np.float64))
     if not np.finfo(np.float32).tiny < mean < np.finfo(np.float32).max:
@@ -61,7 +63,7 @@ def damp(
     added = np.asarray((damping.own + extra) * guess + (damping.median + extra) * median, np.float32)
     for factor in (1, RETRY_FACTOR):
         try:
-            metric = full_metric(moments, mean, factor * added, block=block, strip=strip)
+            metric = full_metric(moments, mean, factor * added, **runs)
         except np.linalg.LinAlgError:
             continue
         return Damped(metric, mean / (1 + factor * float(added.mean())), dead)

@@ -8,34 +8,34 @@ from typing import Any
 
 import numpy as np
 
-from mxtile.formats.arrays import Bytes, Floats
+from mxtile.formats.arrays import Floats
+from mxtile.formats.quant.codec import Codec
 from mxtile.formats.quant.layouts import as_matrices
 from mxtile.formats.quant.scales import UNCALIBRATED, input_range
-from mxtile.formats.quant.table import BlockFormat
-from mxtile.native.search.binding import STRIP
+from mxtile.native.search.generic import STRIP
 from mxtile.recipes.calibration.damping import INPUTS, OUTPUTS, Damped, damp, diagonal_prior
-from mxtile.recipes.calibration.feedback import round_with_feedback
 from mxtile.recipes.calibration.moments import ALL_EXPERTS, Inputs, Outputs, Side, row_runs
 from mxtile.recipes.calibration.results import Record
 from mxtile.recipes.calibration.saved import SavedWork
 from mxtile.recipes.calibration.statistics import Moments, Statistics
 from mxtile.recipes.parallel import Here, Task, Workers
 from mxtile.recipes.planning.plan import PlannedTensor
-from mxtile.recipes.rounding.matrices import Matrix, RoundingError, Rows, TooLargeError, search_for
+from mxtile.recipes.rounding.matrices import Encoded, Matrix, RoundingError, Rows, TooLargeError
 
 BORROWED_TOKENS = 128
 """An expert's input moments are blended with this many tokens' worth of its layer's pooled moments."""
 SELDOM = 128
 """An expert with fewer tokens is reported, and takes the largest input scale of its layer."""
+Block = tuple[int, int]
+"""A codec's `block` and `group`, which the order of a metric has to keep together."""
 
 
 @dataclass(frozen=True)
 class _Run:
     """Some rows of one matrix, rounded."""
 
-    data: Bytes
+    encoded: Encoded
     weight_scale: float
-    error: RoundingError
     divergence: float
     dead_channels: int
     singular: bool
@@ -45,10 +45,10 @@ def _identity(moments: Floats | None) -> Floats | None:
     return moments
 
 
-def _damp_inputs(moments: Floats | None, tokens: int, columns: int, importance: Floats | None, block: int) -> Damped:
+def _damp_inputs(moments: Floats | None, tokens: int, columns: int, importance: Floats | None, block: Block) -> Damped:
     if moments is None:
         return Damped(diagonal_prior(columns, importance), 0.0)
-    return damp(moments, tokens, INPUTS, importance, block=block)
+    return damp(moments, tokens, INPUTS, importance, block=block[0], group=block[1])
 
 
 def _damp_outputs(moments: Floats, tokens: int, trace: float, rows: int) -> Damped:
@@ -58,10 +58,8 @@ def _damp_outputs(moments: Floats, tokens: int, trace: float, rows: int) -> Damp
 
 
 def _round(rows: Rows, weight_scale: float, along: Damped, down: Damped) -> _Run:
-    values = rows.checked_values()
-    fitted = round_with_feedback(search_for(rows.gguf_type), values, weight_scale, along.metric, down.metric)
-    loss, error = fitted.loss * weight_scale**2 * along.unit * down.unit, RoundingError.of(values, fitted)
-    return _Run(rows.packed(fitted), weight_scale, error, loss, along.dead_channels, along.singular)
+    encoded = rows.encode(weight_scale, (along.metric, down.metric))
+    return _Run(encoded, weight_scale, encoded.loss * along.unit * down.unit, along.dead_channels, along.singular)
 
 
 class _Metrics:
@@ -71,7 +69,7 @@ class _Metrics:
         self._moments, self._importance, self._workers = moments, importance, workers
         self._sides = {(name, s.expert): s for s in moments if isinstance(s, Inputs) for name in s.names}
         self._read: dict[Inputs, Task[Floats | None]] = {}
-        self._inputs: dict[tuple[Inputs, int], Task[Damped]] = {}
+        self._inputs: dict[tuple[Inputs, Block], Task[Damped]] = {}
         self._outputs: dict[tuple[Outputs, int], Task[Damped]] = {}
         self._traces: dict[Outputs, float] = {}
         self._pooled: dict[str, Floats] = {}
@@ -101,8 +99,11 @@ class _Metrics:
 
     def inputs(self, matrix: Matrix) -> Task[Damped]:
         tensor, name, expert = matrix.tensor, matrix.tensor.name, matrix.expert
-        assert isinstance(tensor.format, BlockFormat)
-        side, block = self.side(name, expert) or Inputs((name,), expert, False), tensor.format.block
+        assert isinstance(tensor.format, Codec)
+        side, block = (
+            self.side(name, expert) or Inputs((name,), expert, False),
+            (tensor.format.block, tensor.format.group),
+        )
         if (side, block) not in self._inputs:
             if side not in self._read:
                 self._read[side] = self._workers.spread(_identity, Here(partial(self._input_moments, name, expert)))
@@ -132,27 +133,23 @@ class _Metrics:
         self._read = {}
 
 
+@dataclass(frozen=True)
 class Fitter:
-    def __init__(
-        self,
-        saved: SavedWork,
-        importance: Mapping[str, Floats],
-        tokens: int,
-        choosable: Collection[str],
-        workers: Workers,
-    ) -> None:
-        self._saved, self._importance, self._tokens = saved, importance, tokens
-        self._choosable, self._workers = choosable, workers
+    saved: SavedWork
+    importance: Mapping[str, Floats]
+    tokens: int
+    choosable: Collection[str]
+    workers: Workers
 
     def _start(self, tensors: Sequence[PlannedTensor], metrics: _Metrics) -> Iterator[tuple[Matrix, slice, Task[_Run]]]:
         for expert in range(max((as_matrices(tensor.shape)[0] for tensor in tensors), default=0)):
             matrices = [Matrix(tensor, expert) for tensor in tensors if expert < as_matrices(tensor.shape)[0]]
             metrics.start_expert(matrices)
             for matrix in matrices:
-                weight_scale, rows = matrix.weight_scale(self._workers), matrix.tensor.shape[-2]
+                weight_scale, rows = matrix.weight_scale(self.workers), matrix.tensor.shape[-2]
                 for run, down in [(run, metrics.outputs(matrix, run)) for run in row_runs(rows)]:
                     read = Here(partial(matrix.rows, expert * rows + run.start, expert * rows + run.stop))
-                    yield matrix, run, self._workers.spread(_round, read, weight_scale, metrics.inputs(matrix), down)
+                    yield matrix, run, self.workers.spread(_round, read, weight_scale, metrics.inputs(matrix), down)
 
     def _begin(self, tensor: PlannedTensor, metrics: _Metrics, statistics: Statistics) -> Record:
         """Creates the tensor's record, with all that is known before any rounding."""
@@ -179,9 +176,9 @@ class Fitter:
         return each[name] / whole if 0 < whole < math.inf else 0.0
 
     def _add(self, record: Record, expert: int, is_first: bool, run: _Run, share: float) -> None:
-        record.spans.append(self._saved.append(run.data.data))
-        record.error = astuple(RoundingError(*record.error) + run.error)
-        record.divergence += share * run.divergence / (2 * self._tokens)
+        record.spans.append(self.saved.append(run.encoded.data.data))
+        record.error = astuple(RoundingError(*record.error) + run.encoded.error)
+        record.divergence += share * run.divergence / (2 * self.tokens)
         record.weight_scales[expert] = run.weight_scale
         if is_first and expert not in record.unreached_experts + record.seldom_reached_experts:
             record.dead_channels += run.dead_channels
@@ -192,18 +189,18 @@ class Fitter:
 
         A tensor may come several times, in different formats. One whose codes are kept only gets input scales.
         """
-        metrics = _Metrics(statistics.moments, self._importance, self._workers)
+        metrics = _Metrics(statistics.moments, self.importance, self.workers)
         metrics.pool({tensor.name for tensor in tensors})
         ordered = sorted(tensors, key=lambda tensor: tensor.shape[-1])
         records = {tensor: self._begin(tensor, metrics, statistics) for tensor in ordered}
-        for matrix, run, task in self._workers.leading(self._start([t for t in ordered if not t.kept], metrics)):
+        for matrix, run, task in self.workers.leading(self._start([t for t in ordered if not t.kept], metrics)):
             record, name = records[matrix.tensor], matrix.tensor.name
             share = self._share(name, metrics.side(name, matrix.expert), statistics)
-            with matrix.blamed():
+            with matrix.named_in_errors():
                 try:
                     self._add(record, matrix.expert, not run.start, task.result(), share)
                 except TooLargeError:
-                    if name not in self._choosable:
+                    if name not in self.choosable:
                         raise
                     record.too_large = True
             yield (run.stop - run.start) * matrix.tensor.shape[-1]

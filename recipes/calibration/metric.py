@@ -1,24 +1,12 @@
 """The cost of rounding errors along one axis of a matrix, factored for error feedback in one sweep."""
 
-from dataclasses import dataclass
-
 import numpy as np
-from numpy.typing import NDArray
 
-from mxtile.formats.arrays import Floats
+from mxtile.formats.arrays import Floats, Indices
+from mxtile.formats.quant.codec import Metric
 from mxtile.recipes.parallel import raise_if_cancelled
 
 PANEL = 64
-
-
-@dataclass(frozen=True)
-class Metric:
-    """Taken in `order`, a vector e of errors costs the sum of `costs` x (e `feedback`)^2."""
-
-    order: NDArray[np.intp]
-    costs: Floats
-    feedback: Floats | None
-    """Unit upper triangular; None stands for the identity."""
 
 
 def _factor_in_place(matrix: Floats, strip: int) -> Floats:
@@ -46,23 +34,26 @@ def _factor_in_place(matrix: Floats, strip: int) -> Floats:
     return costs
 
 
-def by_importance(importance: Floats, block: int) -> NDArray[np.intp]:
-    """Orders blocks, and entries in each, by falling importance, since the last errors cannot be compensated."""
-    blocks = importance.reshape(-1, block)
+def by_importance(importance: Floats, block: int, group: int) -> Indices:
+    """Orders blocks, and the groups in each, by falling importance, since the last errors cannot be compensated."""
+    blocks = importance.reshape(-1, block // group, group).sum(axis=2)
     order = np.argsort(-blocks.sum(axis=1), kind="stable")
-    return np.asarray(order[:, None] * block + np.argsort(-blocks[order], axis=1, kind="stable")).ravel()
+    starts = order[:, None] * block + np.argsort(-blocks[order], axis=1, kind="stable") * group
+    return np.asarray(starts[..., None] + np.arange(group)).ravel()
 
 
 def diagonal_metric(importance: Floats) -> Metric:
-    return Metric(np.arange(len(importance)), importance, None)
+    return Metric(np.arange(len(importance)), importance)
 
 
-def full_metric(moments: Floats, unit: float, added: Floats, *, block: int = 1, strip: int = 1) -> Metric:
+def full_metric(
+    moments: Floats, unit: float, added: Floats, *, block: int = 1, group: int = 1, strip: int = 1
+) -> Metric:
     """Factors `moments` / `unit` plus `added` on the diagonal. Raises LinAlgError unless that is positive definite.
 
-    The order keeps each `block` together, and no error is fed forward inside a `strip`.
+    The order keeps each `block` and each `group` together. No error is fed forward inside a `group` or a `strip`.
     """
-    order = by_importance(np.diagonal(moments) / np.float32(unit) + added, block)
+    order = by_importance(np.diagonal(moments) / np.float32(unit) + added, block, group)
     matrix = np.empty_like(moments)
     for start in range(0, len(order), PANEL):
         raise_if_cancelled()
@@ -70,6 +61,6 @@ def full_metric(moments: Floats, unit: float, added: Floats, *, block: int = 1, 
         moments[order[start : start + PANEL]].take(order, axis=1, out=panel, mode="clip")
         panel /= np.float32(unit)
     matrix.reshape(-1)[:: len(matrix) + 1] += added[order]
-    if not np.isfinite(costs := _factor_in_place(matrix, strip)).all():
+    if not np.isfinite(costs := _factor_in_place(matrix, max(group, strip))).all():
         raise np.linalg.LinAlgError("the moments are not finite")
     return Metric(order, costs, matrix)

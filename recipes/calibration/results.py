@@ -46,7 +46,7 @@ class Record:
 
 def _converted_rows(tensor: PlannedTensor) -> Iterator[Bytes]:
     matrices = (Matrix(tensor, expert) for expert in range(len(tensor.source_scales)))
-    return (matrix.converted_rows(*rows) for matrix in matrices for rows in matrix.slices())
+    return (matrix.rows(*rows).encode().data for matrix in matrices for rows in matrix.slices())
 
 
 def _read(saved: SavedWork, spans: NDArray[np.int64]) -> Iterator[Bytes]:

@@ -9,7 +9,8 @@ from decimal import Decimal
 
 import numpy as np
 
-from mxtile.formats.quant.table import BlockFormat, Format
+from mxtile.formats.quant.codec import Codec
+from mxtile.formats.quant.table import Format
 from mxtile.system.errors import MxtileError
 
 WINDOW = 0.01
@@ -114,6 +115,6 @@ class Budget:
 
 
 def loss_by_bits(name: str, format: Format) -> float:
-    """A loss estimate in which all tensors matter equally, and each bit of an element quarters the loss."""
-    assert isinstance(format, BlockFormat)
-    return math.ldexp(1, -2 * format.element.bits)
+    """A loss estimate in which all tensors matter equally, and each bit of a code quarters the loss."""
+    assert isinstance(format, Codec)
+    return math.pow(4, -format.bits)

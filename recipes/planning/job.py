@@ -13,7 +13,7 @@ from mxtile.formats.checkpoint.files import SMALL_FILES, published_name
 from mxtile.formats.gguf.checksums import ChecksumGuard
 from mxtile.formats.gguf.imatrix import read_importance
 from mxtile.formats.model import ModelFile
-from mxtile.formats.quant.table import LAYOUTS, Q8_0
+from mxtile.formats.quant.table import LAYOUTS
 from mxtile.recipes.calibration.texts import SELF, Texts
 from mxtile.recipes.planning.budget import Budget
 from mxtile.recipes.planning.mixing import Mixing
@@ -120,8 +120,8 @@ def _open(request: Request, *, download: bool) -> ModelFile:
 
 def _gains_from_calibration(mixing: Mixing) -> bool:
     """Whether calibration helps. Q8_0 is accurate enough without it, and codes that are kept do not change."""
-    rounded = (t for t in mixing.candidates() if t.is_rounded and t.name not in mixing.model.draft_tensors)
-    return bool(mixing.choosable()) or any(tensor.format is not Q8_0 for tensor in rounded)
+    tensors = (tensor for tensor in mixing.candidates() if tensor.name not in mixing.model.draft_tensors)
+    return bool(mixing.choosable()) or any(tensor.needs_calibration for tensor in tensors)
 
 
 def _texts(request: Request, uncalibrated: Mixing) -> Texts | None:

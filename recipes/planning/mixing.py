@@ -9,7 +9,8 @@ from typing import Any
 
 from mxtile.formats.gguf.writer import gguf_size
 from mxtile.formats.model import WEIGHT_SCALE_SUFFIX, ModelFile, Tensor, TensorInfo
-from mxtile.formats.quant.table import MXFP4, MXFP6, MXFP8, NVFP4, Q8_0, BlockFormat, Format, layout_of
+from mxtile.formats.quant.codec import Codec
+from mxtile.formats.quant.table import MXFP4, MXFP6, NVFP4, Q8_0, Format, layout_of, stock_format
 from mxtile.recipes.planning.budget import Assignment, Budget, loss_by_bits
 from mxtile.recipes.planning.plan import Method, Plan, PlannedTensor, make_plan, ruled_tensors, staging_layout
 from mxtile.recipes.planning.recipe import AUTO, MIXED_RECIPE, MOST_BITS, Recipe, Rule
@@ -33,55 +34,42 @@ class Mixing:
     bpw: float | None = None
     size: int | None = None
     too_large: Collection[tuple[str, str]] = ()
-    """(tensor name, format name) pairs where the weights turned out too large for the format."""
-
-    def _sizes(self, tensor: Tensor) -> dict[Format, int]:
-        """An `auto` tensor's size by format. In ggml, MXFP6 is as large as Q8_0, as is NVFP4 with no scale tensor."""
-        wasted = (
-            ()
-            if self.layout != "ggml"
-            else (MXFP6,)
-            if loads_scale_tensors(self.model, tensor.name)
-            else (MXFP6, NVFP4)
-        )
-        choices, own = list(CHOICES), tensor.format
-        if isinstance(own, BlockFormat):  # Rounding it again to a wider format would only add error.
-            choices = [f for f in CHOICES if f.element.bits < own.element.bits]
-            choices.append(Q8_0 if (own, self.layout) == (MXFP8, "ggml") else own)
-        staging = staging_layout(self.layout)
-        fitting = [
-            f for f in choices if (f is own or f not in wasted) and not layout_of(f, staging).shape_error(tensor.shape)
-        ]
-        sizes = [(f, layout_of(f, self.layout).stored_bytes(tensor.shape)) for f in fitting or [Q8_0]]
-        sizes = [(f, size) for f, size in sizes if (tensor.name, f.name) not in self.too_large]
-        return dict(sorted(sizes, key=lambda pair: pair[1]))
+    """(tensor name, format name) pairs whose weights calibration found too large for the format."""
 
     @property
     def _head(self) -> str:
         return HEAD if HEAD in self.model.tensors else EMBEDDING
 
-    def _fitting(self, tensor: Tensor, *formats: Format) -> dict[Format, int]:
+    def _stored_format(self, format: Format) -> Format:
+        return (stock_format(format) or Q8_0) if self.layout == "ggml" else format
+
+    def _sizes(self, tensor: Tensor, *formats: Format) -> dict[Format, int]:
         """The tensor's size in each of `formats` that can hold it. In the ggml layout MXFP6 is as large as Q8_0."""
         return {
-            format: layout_of(Q8_0 if (format, self.layout) == (MXFP6, "ggml") else format, self.layout).stored_bytes(
-                tensor.shape
-            )
+            format: layout_of(self._stored_format(format), self.layout).stored_bytes(tensor.shape)
             for format in formats
             if not layout_of(format, staging_layout(self.layout)).shape_error(tensor.shape)
             and (tensor.name, format.name) not in self.too_large
         }
 
+    def _auto_sizes(self, tensor: Tensor) -> dict[Format, int]:
+        """An `auto` tensor's size by format, smallest first. No format is offered that would be stored as Q8_0."""
+        own, lacks_scale = tensor.format, self.layout == "ggml" and not loads_scale_tensors(self.model, tensor.name)
+        choices: list[Codec] = [f for f in CHOICES if self._stored_format(f) is f and not (f is NVFP4 and lacks_scale)]
+        if isinstance(own, Codec):  # Rounding it again to a wider format would only add error.
+            choices = [f for f in choices if f.bits < own.bits]
+            choices.append(own if self.layout != "ggml" or stock_format(own) else Q8_0)
+        sizes = self._sizes(tensor, *choices) or {Q8_0: Q8_0.layouts[0].stored_bytes(tensor.shape)}
+        return dict(sorted(sizes.items(), key=lambda pair: pair[1]))
+
     @cached_property
     def _lifts(self) -> dict[str, dict[Format, int]]:
         """Each rounded tensor's sizes in its rule's format and in the wider `lift` format, if it can have both."""
-        found = {}
-        for name, rule in self._rules.items():
-            if (
-                rule.lift
-                and isinstance(rule.format, BlockFormat)
-                and self.model.tensors[name].format is not rule.format
-            ):
-                found[name] = self._fitting(self.model.tensors[name], rule.format, rule.lift)
+        found = {
+            tensor.name: self._sizes(tensor, rule.format, rule.lift)
+            for tensor, rule in self._ruled
+            if rule.lift and isinstance(rule.format, Codec) and tensor.format is not rule.format
+        }
         return {name: sizes for name, sizes in found.items() if len(sizes) == 2}
 
     @cached_property
@@ -98,24 +86,24 @@ class Mixing:
             return {rule.lift: sizes[rule.lift]}
         if not self.method.tokens or tensor.name in self.model.draft_tensors:
             return {}
-        return (self._fitting(tensor, rule.lower) if rule.lower and self._may_lower else {}) | sizes
+        return (self._sizes(tensor, rule.lower) if rule.lower and self._may_lower else {}) | sizes
 
     @cached_property
-    def _rules(self) -> dict[str, Rule]:
-        return {tensor.name: rule for tensor, rule in ruled_tensors(self.model, self.recipe)}
+    def _ruled(self) -> list[tuple[Tensor, Rule]]:
+        return ruled_tensors(self.model, self.recipe)
 
     @cached_property
     def _options(self) -> dict[str, dict[Format, int]]:
-        ruled = ((self.model.tensors[name], rule) for name, rule in self._rules.items())
-        sizes = {t.name: self._sizes(t) if rule.format is AUTO else self._lift_sizes(t, rule) for t, rule in ruled}
+        sizes = {t.name: self._auto_sizes(t) if r.format is AUTO else self._lift_sizes(t, r) for t, r in self._ruled}
         return {name: each for name, each in sizes.items() if each}
 
     @property
     def has_auto(self) -> bool:
-        return any(rule.format is AUTO for rule in self._rules.values())
+        return any(rule.format is AUTO for _, rule in self._ruled)
 
     def resolved(self, assignment: Assignment) -> Recipe:
-        chosen = {name: format for name, format in assignment.items() if format is not self._rules[name].format}
+        ruled = {tensor.name: rule.format for tensor, rule in self._ruled}
+        chosen = {name: format for name, format in assignment.items() if format is not ruled[name]}
         return self.recipe.resolved(chosen) if self._options else self.recipe
 
     def plan(self, assignment: Assignment) -> Plan:
@@ -124,7 +112,7 @@ class Mixing:
     def candidates(self) -> list[PlannedTensor]:
         """Each tensor that is to be rounded or given input scales, in each format that it may get."""
         found: dict[tuple[str, str], PlannedTensor] = {}
-        for rank in range(len(CHOICES) if self._options else 1):
+        for rank in range(max(map(len, self._options.values()), default=1)):
             assignment = {name: list(sizes)[min(rank, len(sizes) - 1)] for name, sizes in self._options.items()}
             found |= {(t.name, t.format.name): t for t in self.plan(assignment).tensors if t.is_rounded or t.calibrated}
         return list(found.values())

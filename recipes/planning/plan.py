@@ -10,9 +10,10 @@ from mxtile.formats.arrays import Floats
 from mxtile.formats.checkpoint.imported import Imported
 from mxtile.formats.gguf.spec import CALIBRATION_KEY, CALIBRATION_TOKENS_KEY, RECIPE_KEY, RECIPE_NAME_KEY
 from mxtile.formats.model import INPUT_SCALE_SUFFIX, WEIGHT_SCALE_SUFFIX, ModelFile, Tensor, TensorInfo, sibling_name
+from mxtile.formats.quant.codec import Codec
 from mxtile.formats.quant.layouts import as_matrices
 from mxtile.formats.quant.scales import UNCALIBRATED
-from mxtile.formats.quant.table import BF16, F16, F32, LAYOUTS, MXFP8, Q8_0, BlockFormat, Format, PlainFormat, layout_of
+from mxtile.formats.quant.table import BF16, F16, F32, LAYOUTS, Q8_0, Format, PlainFormat, layout_of, stock_format
 from mxtile.recipes.planning.recipe import AUTO, Recipe, Rule, suggestion
 from mxtile.recipes.repack.file_type import file_type_key
 from mxtile.recipes.written import Change, name_some
@@ -48,7 +49,7 @@ class PlannedTensor(TensorInfo):
     @property
     def kept(self) -> bool:
         """Whether the source's codes and scales are taken over."""
-        return self.format is self.source.format and isinstance(self.format, BlockFormat)
+        return self.format is self.source.format and isinstance(self.format, Codec)
 
     @property
     def is_copy(self) -> bool:
@@ -58,7 +59,11 @@ class PlannedTensor(TensorInfo):
     @property
     def is_rounded(self) -> bool:
         """Whether its codes and scales have to be chosen."""
-        return isinstance(self.format, BlockFormat) and not self.kept
+        return isinstance(self.format, Codec) and not self.kept
+
+    @property
+    def needs_calibration(self) -> bool:
+        return isinstance(self.format, Codec) and self.format.needs_calibration and not self.kept
 
     @property
     def change(self) -> Change:
@@ -151,7 +156,7 @@ def _choose(model: ModelFile, tensor: Tensor, recipe: Recipe, layout: str) -> tu
     # Among formats near FP8's size, Q8_0 adds the least error to weights that cannot be kept.
     wanted = rule.format or (Q8_0 if isinstance(tensor, Imported) else tensor.format)
     problem = layout_of(wanted, staging_layout(layout)).shape_error(tensor.shape)
-    if (wanted, layout) == (MXFP8, "ggml"):
+    if layout == "ggml" and not stock_format(wanted):
         problem = "llama.cpp has no such type"
     if problem is None:
         return wanted, ""

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from mxtile.formats import limits
-from mxtile.formats.quant.table import FORMATS, BlockFormat, Format
+from mxtile.formats.quant.codec import Codec
+from mxtile.formats.quant.table import FORMATS, Format
 from mxtile.formats.text import read_text
 from mxtile.system.confinement import confined
 from mxtile.system.errors import MxtileError
@@ -47,9 +48,9 @@ class Rule:
     """Whether it may match nothing."""
     origin: str = field(default="", compare=False)
     """Where the user wrote it, for messages."""
-    lift: BlockFormat | None = None
+    lift: Codec | None = None
     """A wider format, for the matched tensors that calibration finds most hurt by `format`."""
-    lower: BlockFormat | None = None
+    lower: Codec | None = None
     """A narrower format, for the tensors hurt least. The bytes saved let an otherwise too large head be lifted."""
 
     @property
@@ -164,8 +165,8 @@ def _rule(table: object, origin: str) -> Rule:
     if not table.keys() & {"lift", "lower"}:
         return rule
     ladder = [_format(table[key], origin) for key in ("lower", "format", "lift") if key in table]
-    blocks = [format for format in ladder if isinstance(format, BlockFormat)]
-    if "lift" not in table or blocks != ladder or any(a.element.bits >= b.element.bits for a, b in pairwise(blocks)):
+    blocks = [format for format in ladder if isinstance(format, Codec)]
+    if "lift" not in table or blocks != ladder or any(a.bits >= b.bits for a, b in pairwise(blocks)):
         raise MxtileError(
             f"{origin}: lift should be a block format of more bits than format, and lower, which needs lift, one of "
             f"fewer. `mxtile recipes {DEFAULT_RECIPE}` prints an example"

@@ -7,7 +7,7 @@ import numpy as np
 
 from mxtile.formats.gguf.spec import ARCHITECTURE_KEY
 from mxtile.formats.model import ModelFile, TensorInfo
-from mxtile.formats.quant.table import MXFP4, MXFP8, layout_of
+from mxtile.formats.quant.table import MXFP4, layout_of, stock_format
 from mxtile.formats.settings import Settings
 from mxtile.formats.tokenizer import keys as tokenizer_keys
 from mxtile.formats.tokenizer.encoding import Tokenizer
@@ -65,8 +65,8 @@ def _is_stock_architecture(model: ModelFile) -> bool:
 
 def _llama_cpp(model: ModelFile, tensors: Sequence[TensorInfo], runs: bool) -> str | None:
     own = [tensor for tensor in tensors if tensor.layout.header_bytes]
-    if any(tensor.format is MXFP8 for tensor in own):
-        return "mxfp8 is no stock type"
+    if lacking := next((tensor.format for tensor in own if not stock_format(tensor.format)), None):
+        return f"{lacking.name} is no stock type"
     if not runs and not _is_stock_architecture(model):
         return "the architecture is not known"
     try:

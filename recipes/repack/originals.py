@@ -8,8 +8,9 @@ import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.model import ModelFile
+from mxtile.formats.quant.codec import Codec
 from mxtile.formats.quant.layouts import as_matrices
-from mxtile.formats.quant.table import FORMATS, BlockFormat
+from mxtile.formats.quant.table import FORMATS
 from mxtile.system.errors import MxtileError
 
 ORIGINAL_KEYS = tuple(f"mxtile.original.{part}" for part in ("tensors", "formats", "weight_scales", "input_scales"))
@@ -17,7 +18,7 @@ ORIGINAL_KEYS = tuple(f"mxtile.original.{part}" for part in ("tensors", "formats
 
 @dataclass(frozen=True)
 class Original:
-    format: BlockFormat
+    format: Codec
     weight_scales: Floats
     input_scales: Floats
 
@@ -44,7 +45,7 @@ def read_originals(model: ModelFile) -> dict[str, Original]:
     scales = np.array([weight, inputs], np.float32)
     originals, end = {}, 0
     for name, format in zip(names, map(FORMATS.get, formats), strict=True):
-        if name not in model.tensors or not isinstance(format, BlockFormat):
+        if name not in model.tensors or not isinstance(format, Codec):
             raise damaged
         start, end = end, end + as_matrices(model.tensors[name].shape)[0]
         originals[name] = Original(format, *scales[:, start:end])

@@ -13,14 +13,12 @@ from functools import cache, cached_property, reduce
 import numpy as np
 from numpy.typing import NDArray
 
-from mxtile.formats.arrays import Bytes, Codes
+from mxtile.formats.arrays import Blocks, Bytes, Codes
 from mxtile.formats.quant.elements import E8M0, INT8
 from mxtile.formats.quant.q8_rounding import nearest_scales
 from mxtile.formats.quant.table import BlockFormat
 from mxtile.native.packing.binding import translate
 
-Blocks = tuple[Codes, Codes]
-"""Codes [rows, columns] and scales [rows, blocks]."""
 Counts = NDArray[np.int64]
 """For each scale byte, how many blocks of a matrix have it and hold a weight other than zero."""
 

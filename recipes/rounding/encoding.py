@@ -7,7 +7,7 @@ shapes alone, so the bytes do not depend on the number of threads.
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, groupby
 
 import numpy as np
@@ -16,59 +16,28 @@ from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.progress import Progress
 from mxtile.formats.quant.layouts import HEADER, as_matrices
 from mxtile.formats.quant.scales import UNCALIBRATED
-from mxtile.formats.quant.table import F32, PlainFormat
+from mxtile.formats.quant.table import F32
 from mxtile.native.packing.binding import load_packing
-from mxtile.native.search.binding import Rounded
 from mxtile.recipes.calibration.damping import diagonal_prior
-from mxtile.recipes.calibration.feedback import round_with_feedback
 from mxtile.recipes.parallel import Here, Task, Workers
 from mxtile.recipes.planning.plan import Plan, PlannedTensor
-from mxtile.recipes.rounding.matrices import Matrix, Prepared, RoundingError, Rows, chosen, search_for, sum_of_squares
+from mxtile.recipes.rounding.matrices import Encoded, Matrix, Prepared, RoundingError, Rows
 
 Slices = Sequence[tuple[int, int]]
-
-
-@dataclass(frozen=True)
-class _Piece:
-    data: Bytes
-    error: RoundingError = field(default_factory=RoundingError)
 
 
 @dataclass(frozen=True)
 class _Started:
     matrix: Matrix
     weight_scale: float
-    pieces: Task[list[_Piece]]
+    pieces: Task[list[Encoded]]
 
 
-def _round(slices: Sequence[Rows], weight_scale: float, importance: Floats | None) -> list[_Piece]:
-    pieces = []
-    for rows in slices:
-        search, values = search_for(rows.gguf_type), rows.checked_values()
-        rounded: Rounded
-        if importance is None:
-            rounded = search.round(values, weight_scale)
-        else:
-            inputs = diagonal_prior(values.shape[1], importance)
-            rounded = round_with_feedback(search, values, weight_scale, inputs, diagonal_prior(len(values)))
-        pieces.append(_Piece(rows.packed(rounded), RoundingError.of(values, rounded)))
-    return pieces
-
-
-def _unrounded(matrix: Matrix, start: int, stop: int) -> _Piece:
-    """Converts rows of a tensor whose codes are kept, or whose format has no blocks."""
-    if (tensor := matrix.tensor).kept:
-        return _Piece(matrix.converted_rows(start, stop))
-    assert isinstance(tensor.format, PlainFormat)
-    if not np.isfinite(values := matrix.rows(start, stop).values()).all():
-        raise matrix.not_finite()
-    data = tensor.format.encode(values)
-    if tensor.format in (F32, tensor.source.format):
-        return _Piece(data)
-    if not np.isfinite(kept := tensor.format.decode(data)).all():
-        raise matrix.too_large()
-    vanished = int(np.count_nonzero(values) - np.count_nonzero(kept))
-    return _Piece(data, RoundingError(sum_of_squares(values), sum_of_squares(kept - values.ravel()), vanished))
+def _round(slices: Sequence[Rows], weight_scale: float, importance: Floats | None) -> list[Encoded]:
+    if importance is None:
+        return [rows.encode(weight_scale) for rows in slices]
+    inputs = diagonal_prior(len(importance), importance)
+    return [rows.encode(weight_scale, (inputs, diagonal_prior(rows.shape[0]))) for rows in slices]
 
 
 def _header(tensor: PlannedTensor, weight_scale: float, input_scale: float) -> Iterator[Bytes]:
@@ -100,29 +69,30 @@ class Encoder:
             RoundingError, {n: p.error for n, p in self.prepared.items()}
         )
 
-    def _start(self, matrix: Matrix, weight_scale: float, slices: Slices, workers: Workers) -> _Started:
+    def _start(self, matrix: Matrix, scale: float, slices: Slices, workers: Workers) -> Task[list[Encoded]]:
         name = matrix.tensor.name
         if matrix.tensor.is_rounded:
             importance = self._importance[name][matrix.expert] if name in self._importance else None
-            read = Here(lambda: [matrix.rows(*rows) for rows in slices])
-            return _Started(matrix, weight_scale, workers.spread(_round, read, weight_scale, importance))
+            return workers.spread(_round, Here(lambda: [matrix.rows(*rows) for rows in slices]), scale, importance)
         if matrix.tensor.kept:
             load_packing()
-        return _Started(matrix, weight_scale, workers.submit(lambda: [_unrounded(matrix, *rows) for rows in slices]))
+        return workers.submit(lambda: [matrix.rows(*rows).encode() for rows in slices])
 
     def _tasks(self, workers: Workers) -> Iterator[_Started]:
         fresh = (tensor for tensor in self._plan.tensors if tensor.name not in self.prepared)
         matrices = (Matrix(tensor, expert) for tensor in fresh for expert in range(as_matrices(tensor.shape)[0]))
-        for matrix, scale in workers.leading((matrix, matrix.weight_scale(workers)) for matrix in matrices):
-            weight_scale, slices = chosen(scale), list(matrix.slices())
+        for matrix, task in workers.leading((matrix, matrix.weight_scale(workers)) for matrix in matrices):
+            scale, slices = task if isinstance(task, float) else task.result(), list(matrix.slices())
             for first in range(0, len(slices), workers.grain):
-                yield self._start(matrix, weight_scale, slices[first : first + workers.grain], workers)
+                yield _Started(
+                    matrix, scale, self._start(matrix, scale, slices[first : first + workers.grain], workers)
+                )
 
     def _encoded_data(self, tensor: PlannedTensor, tasks: Iterator[_Started]) -> Iterator[Bytes]:
         first, scales = next(tasks), {}
         yield from _header(tensor, first.weight_scale, UNCALIBRATED)
         for task in chain([first], tasks):
-            with task.matrix.blamed():
+            with task.matrix.named_in_errors():
                 pieces = task.pieces.result()
             scales[task.matrix.expert] = task.weight_scale
             for piece in pieces:

@@ -4,15 +4,18 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats, Shape
-from mxtile.formats.quant.table import GGUF_TYPES, BlockFormat, decode_body
+from mxtile.formats.quant.codec import Codec, Metric
+from mxtile.formats.quant.table import F32, GGUF_TYPES, BlockFormat, PlainFormat, decode_body
 from mxtile.formats.rows import expert_slices
 from mxtile.native.packing.binding import convert_layout, load_packing, pack
-from mxtile.native.search.binding import Rounded, ScaleSearch
+from mxtile.native.search.binding import ScaleSearch
+from mxtile.native.search.generic import Search
+from mxtile.recipes.calibration.feedback import round_with_feedback
 from mxtile.recipes.parallel import Here, Task, Workers
 from mxtile.recipes.planning.plan import PlannedTensor
 from mxtile.recipes.rounding.weight_scale import SampledBlocks, choose_weight_scale, sample_blocks
@@ -28,12 +31,12 @@ class TooLargeError(Exception):
 
 
 @cache
-def search_for(gguf_type: int) -> ScaleSearch:
-    """The type's scale search. The first call may compile kernels, which Ctrl-C stops only on the main thread."""
+def search_for(gguf_type: int) -> Search:
+    """The type's fastest search. The first call may compile kernels, which Ctrl-C stops only on the main thread."""
     format = GGUF_TYPES[gguf_type][0]
-    assert isinstance(format, BlockFormat)
+    assert isinstance(format, Codec)
     load_packing()
-    return ScaleSearch(format)
+    return ScaleSearch(format) if isinstance(format, BlockFormat) else Search(format)
 
 
 def sum_of_squares(values: Floats) -> float:
@@ -47,11 +50,6 @@ class RoundingError:
     squared_error: float = 0.0
     vanished: int = 0
     """How many weights became zero together with their whole block."""
-
-    @classmethod
-    def of(cls, values: Floats, rounded: Rounded) -> "RoundingError":
-        block = rounded.codes.size // rounded.scales.size
-        return cls(sum_of_squares(values), rounded.squared_error, rounded.vanished * block)
 
     def __add__(self, other: "RoundingError") -> "RoundingError":
         return RoundingError(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
@@ -76,6 +74,28 @@ class Prepared:
 
 
 @dataclass(frozen=True)
+class Encoded:
+    """Some rows as the output stores them."""
+
+    data: Bytes
+    error: RoundingError = RoundingError()
+    loss: float = 0.0
+    """The cost of the errors under the metrics, if there were any."""
+
+
+def _as_floats(format: PlainFormat, values: Floats, *, is_exact: bool) -> Encoded:
+    if not np.isfinite(values).all():
+        raise NotFiniteError
+    data = format.encode(values)
+    if is_exact:
+        return Encoded(data)
+    if not np.isfinite(kept := format.decode(data)).all():
+        raise TooLargeError
+    vanished = int(np.count_nonzero(values) - np.count_nonzero(kept))
+    return Encoded(data, RoundingError(sum_of_squares(values), sum_of_squares(kept - values.ravel()), vanished))
+
+
+@dataclass(frozen=True)
 class Rows:
     """Some rows as the source stores them, and how they are to be stored. It can be sent to another machine."""
 
@@ -90,22 +110,31 @@ class Rows:
         with np.errstate(over="ignore", invalid="ignore"):  # Every caller refuses what is not finite.
             return values if self.source_scale == 1 else values * self.source_scale
 
-    def checked_values(self) -> Floats:
-        """Refuses values that the format cannot hold, where no weight scale was chosen to fit them."""
-        values, search = self.values(), search_for(self.gguf_type)
-        if not GGUF_TYPES[self.gguf_type][1].header_bytes:
-            if not math.isfinite(maximum := float(search.maxima(values).max())):
-                raise NotFiniteError
-            if maximum > search.format.element.largest * search.format.scale.largest:
-                raise TooLargeError
-        return values
-
-    def packed(self, rounded: Rounded) -> Bytes:
-        return pack(GGUF_TYPES[self.gguf_type][1], rounded.codes, rounded.scales)
-
-
-def _weight_scale(gguf_type: int, sample: SampledBlocks) -> float:
-    return choose_weight_scale(search_for(gguf_type), sample)
+    def encode(self, weight_scale: float = 1.0, metrics: tuple[Metric, Metric] | None = None) -> Encoded:
+        """Errors are fed back by the `metrics` along a row and down a column. Rows in the format keep their codes."""
+        (source, source_layout), (format, layout) = GGUF_TYPES[self.source_type], GGUF_TYPES[self.gguf_type]
+        if isinstance(format, Codec) and format is source:
+            return Encoded(convert_layout(source_layout, layout, self.body, *self.shape))
+        values = self.values()
+        if isinstance(format, PlainFormat):
+            return _as_floats(format, values, is_exact=format in (F32, source))
+        search, squares = search_for(self.gguf_type), sum_of_squares(values)
+        if not math.isfinite(squares):
+            raise NotFiniteError
+        # A weight scale was chosen to fit the weights. The sum of squares spares most other rows the second pass.
+        if (
+            weight_scale == 1
+            and squares > search.format.largest**2
+            and float(np.abs(values).max()) > search.format.largest
+        ):
+            raise TooLargeError
+        rounded = (
+            round_with_feedback(search, values, weight_scale, *metrics)
+            if metrics
+            else search.round(values, weight_scale)
+        )
+        error = RoundingError(squares, rounded.squared_error, rounded.vanished * search.format.block)
+        return Encoded(pack(layout, rounded.codes, rounded.scales), error, rounded.loss)
 
 
 @dataclass(frozen=True)
@@ -123,50 +152,41 @@ class Matrix:
         shape = stop - start, source.shape[-1]
         return Rows(source.layout.gguf_type, source.rows(start, stop), shape, scale, self.tensor.layout.gguf_type)
 
-    def converted_rows(self, start: int, stop: int) -> Bytes:
-        """Rows of a tensor that is kept, in the planned layout."""
-        source = self.tensor.source
-        return convert_layout(
-            source.layout, self.tensor.layout, source.rows(start, stop), stop - start, source.shape[-1]
-        )
-
-    def not_finite(self) -> MxtileError:
-        name, origins = self.tensor.name, self.tensor.source.origins
-        origin = origins[self.expert % len(origins)] if origins else None  # One for each expert, or one for all.
-        named = f"{origin.path}: tensor {origin.name} ({name})" if origin else f"tensor {name}"
-        return MxtileError(
-            f"{named} holds NaN or infinity. The checkpoint is damaged or its training diverged; get an intact copy"
-        )
-
-    def too_large(self) -> MxtileError:
-        return MxtileError(
-            f"tensor {self.tensor.name} holds weights too large for {self.tensor.format.name}. "
-            f"Give it a wider format, as with --set {self.tensor.name}=f32"
-        )
-
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def named_in_errors(self) -> Iterator[None]:
         """Turns the errors of this matrix's tasks into messages that name the tensor."""
+        name, origins = self.tensor.name, self.tensor.source.origins
         try:
             yield
         except NotFiniteError:
-            raise self.not_finite() from None
+            origin = origins[self.expert % len(origins)] if origins else None  # One for each expert, or one for all.
+            named = f"{origin.path}: tensor {origin.name} ({name})" if origin else f"tensor {name}"
+            raise MxtileError(
+                f"{named} holds NaN or infinity. The checkpoint is damaged or its training diverged; get an intact copy"
+            ) from None
         except TooLargeError:
-            raise self.too_large() from None
+            raise MxtileError(
+                f"tensor {name} holds weights too large for {self.tensor.format.name}. "
+                f"Give it a wider format, as with --set {name}=f32"
+            ) from None
 
-    def _sample(self) -> SampledBlocks:
-        search, values = search_for(self.tensor.layout.gguf_type), (self.rows(*rows).values() for rows in self.slices())
-        if (sample := sample_blocks(search, values, math.prod(self.tensor.shape[-2:]))) is None:
-            raise self.not_finite()
+    def _sample(self, search: ScaleSearch) -> SampledBlocks:
+        values = (self.rows(*rows).values() for rows in self.slices())
+        with self.named_in_errors():
+            if (sample := sample_blocks(search, values, math.prod(self.tensor.shape[-2:]))) is None:
+                raise NotFiniteError
         return sample
 
     def weight_scale(self, workers: Workers) -> Task[float] | float:
-        """Starts choosing the weight scale, which reads the whole matrix. 1 if it is not rounded or has no header."""
-        if not self.tensor.is_rounded:
+        """Starts choosing the weight scale, which reads the whole matrix. 1 if it is not rounded or has none."""
+        layout = self.tensor.layout
+        search = search_for(layout.gguf_type) if self.tensor.is_rounded else None
+        if not isinstance(search, ScaleSearch) or not layout.header_bytes:
             return 1.0
-        search_for(gguf_type := self.tensor.layout.gguf_type)
-        return workers.spread(_weight_scale, gguf_type, Here(self._sample)) if self.tensor.layout.header_bytes else 1.0
+        return workers.spread(_weight_scale, layout.gguf_type, Here(partial(self._sample, search)))
 
 
-def chosen(weight_scale: Task[float] | float) -> float:
-    return weight_scale if isinstance(weight_scale, float) else weight_scale.result()
+def _weight_scale(gguf_type: int, sample: SampledBlocks) -> float:
+    search = search_for(gguf_type)
+    assert isinstance(search, ScaleSearch)
+    return choose_weight_scale(search, sample)

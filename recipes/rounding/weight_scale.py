@@ -28,7 +28,7 @@ def starting_scale(format: BlockFormat, maximum: float) -> float:
     if maximum == 0:
         return 1.0
     if format.scale is not E8M0:
-        return max(maximum / (format.element.largest * format.scale.largest), SMALLEST_SCALE)
+        return max(maximum / format.largest, SMALLEST_SCALE)
     # E8M0 spans F32's range by itself. Only extreme matrices are moved, to keep block scales away from its ends.
     exponent = math.frexp(maximum)[1]
     beyond = max(abs(exponent) - ORDINARY_EXPONENTS, 0)

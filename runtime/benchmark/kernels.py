@@ -8,8 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats
+from mxtile.formats.quant.codec import Codec
 from mxtile.formats.quant.layouts import HEADER, BlockLayout, Layout
-from mxtile.formats.quant.table import F32, FORMATS, BlockFormat, Format, PlainFormat, decode_body
+from mxtile.formats.quant.table import F32, FORMATS, Format, PlainFormat, decode_body
 from mxtile.native.backends import CpuBackend
 from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import Embed, KeepOutputs, Project, Target
@@ -52,15 +53,11 @@ class Matrix:
 
     @cached_property
     def _pattern(self) -> Bytes:
-        random, shape = np.random.default_rng(0), (DISTINCT_ROWS, self.columns)
+        values = np.random.default_rng(0).standard_normal((DISTINCT_ROWS, self.columns), np.float32)
         if isinstance(self.format, PlainFormat):
-            return self.format.encode(random.standard_normal(shape))
-        assert isinstance(self.format, BlockFormat) and isinstance(self.layout, BlockLayout)
-        codes = self.format.element.encode(random.uniform(-1, 1, shape) * self.format.element.largest)
-        scales = self.format.scale.encode(
-            2 ** random.uniform(-3, 0, (DISTINCT_ROWS, self.columns // self.format.block))
-        )
-        return self.layout.pack(codes, scales)
+            return self.format.encode(values)
+        assert isinstance(self.format, Codec) and isinstance(self.layout, BlockLayout)
+        return self.layout.pack(*self.format.fit(values))
 
     @cached_property
     def copies(self) -> list[Weight]:
@@ -120,6 +117,7 @@ def matrix_sets(names: Sequence[str], shapes: Sequence[tuple[int, int]]) -> list
     known = {
         (format, layout): (format.name, f"{format.name}-{layout.name}")
         for format in FORMATS.values()
+        if format.has_kernels
         for layout in format.layouts
     }
     for name in names:

@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mxtile.formats.quant.table import Q8_0
 from mxtile.native.cpu.targets import TOOL_TARGETS
 from mxtile.native.packing import binding
 from mxtile.native.packing.binding import crc32, pack, translate, unpack
@@ -42,12 +41,6 @@ def test_translate_is_a_look_up_even_in_a_strided_view(entries, columns):
     rng = np.random.default_rng(0)
     table, codes = rng.integers(0, 256, entries, np.uint8), rng.integers(0, entries, (7, 50), np.uint8)[:, :columns]
     assert np.array_equal(translate(table, codes), table[codes])
-
-
-def test_q8_0_gets_the_bytes_of_the_reference_even_from_strided_views():
-    rng, layout = np.random.default_rng(0), Q8_0.layouts[0]
-    codes, scales = rng.integers(0, 256, (7, 128), np.uint8), rng.integers(0, 1 << 16, (7, 4), np.uint16)
-    assert pack(layout, codes[:, :96], scales[:, :3]).tobytes() == layout.pack(codes[:, :96], scales[:, :3]).tobytes()
 
 
 @pytest.mark.parametrize("start", [0, 0x12345678, 0xFFFFFFFF])

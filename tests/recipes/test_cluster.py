@@ -34,7 +34,7 @@ matrices.{0} = lambda *arguments: os.kill(os.getpid(), 9) if next(count) == 3 el
 """
 NEVER_FINISHES = """
 import pathlib, time, mxtile.recipes.rounding.matrices as matrices
-matrices.Rows.packed = lambda *arguments: (pathlib.Path("stuck").touch(), time.sleep(1000))
+matrices.Rows.encode = lambda *arguments: (pathlib.Path("stuck").touch(), time.sleep(1000))
 """
 
 
@@ -131,7 +131,7 @@ def test_the_file_is_that_of_threads(cluster):
 @pytest.mark.parametrize("options", [{}, CALIBRATED], ids=["plain", "calibrated"])
 def test_a_worker_that_is_killed_in_a_task_changes_no_byte(cluster, options):
     """In a calibration it is a task with feedback, and the metrics that the worker held are lost too."""
-    doomed = cluster.worker(DIES_AT_THE_THIRD_CALL.format("ScaleSearch.round_patch" if options else "Rows.packed"))
+    doomed = cluster.worker(DIES_AT_THE_THIRD_CALL.format("ScaleSearch.round_patch" if options else "Rows.encode"))
     result = quantize("in", Path("m.gguf"), cluster=cluster.address, **options)
     assert doomed.wait(30) == -9
     assert_as_on_threads(result, **options)

@@ -3,9 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mxtile.formats.quant.table import FORMATS, BlockFormat
+from mxtile.formats.quant.table import FORMATS, MXFP6, NVFP4, BlockFormat
 from mxtile.native.cpu.targets import TOOL_TARGETS
-from mxtile.native.search.binding import STRIP, ScaleSearch
+from mxtile.native.search.binding import ScaleSearch
+from mxtile.native.search.generic import STRIP, Search
 from mxtile.recipes.calibration.damping import INPUTS, damp, diagonal_prior
 from mxtile.recipes.calibration.feedback import round_with_feedback
 from mxtile.recipes.calibration.metric import full_metric
@@ -32,9 +33,31 @@ def decoded(search, rounded, scale):
 
 def test_a_metric_that_is_too_small_never_reaches_the_kernel():
     whole = diagonal_prior(64)
-    short = replace(whole, costs=whole.costs[:32])
-    with pytest.raises(AssertionError, match="leave"):
-        round_with_feedback(ScaleSearch(BLOCK_FORMATS[0]), np.ones((64, 64), np.float32), 1.0, short, whole)
+    with pytest.raises(AssertionError):
+        replace(whole, costs=whole.costs[:32])
+    with pytest.raises(AssertionError):
+        round_with_feedback(
+            ScaleSearch(BLOCK_FORMATS[0]), np.ones((64, 64), np.float32), 1.0, diagonal_prior(32), whole
+        )
+
+
+def test_numpy_feeds_errors_back_as_c_does():
+    """MXFP6's two searches try nearly the same three scales."""
+    rng = np.random.default_rng(2)
+    values = rng.standard_normal((136, 192), np.float32)
+    values[5, :32] = 0
+    outputs, inputs = (moments(rng, size) for size in values.shape)
+    metrics = undamped(inputs, block=MXFP6.block), undamped(outputs, strip=STRIP)
+    in_c, in_numpy = (round_with_feedback(kind(MXFP6), values, 1.0, *metrics) for kind in (ScaleSearch, Search))
+    assert in_numpy.loss == pytest.approx(in_c.loss, rel=0.02)
+
+
+@pytest.mark.parametrize("kind", [ScaleSearch, Search])
+def test_blocks_that_vanish_are_counted_but_not_those_that_were_zero(kind):
+    values, search = np.ones((3, 64), np.float32), kind(NVFP4)
+    values[0, :16], values[1, 16:48] = 0, 1e-9
+    assert round_with_feedback(search, values, 1.0, diagonal_prior(64), diagonal_prior(3)).vanished == 2
+    assert search.round(values, 1.0).vanished == 2
 
 
 @pytest.mark.parametrize("size", [16, 64, 208])
@@ -62,8 +85,8 @@ def test_each_side_of_feedback_lowers_the_loss_and_reports_it(format, target):
     errors = [decoded(search, rounded, scale) - values for rounded in (search.round(values, scale), one, two)]
     plain, after_one, after_two = (((outputs @ e) * (e @ inputs)).sum() for e in errors)
     assert after_two < 0.5 * after_one < 0.25 * plain
-    assert one.loss * scale**2 == pytest.approx((errors[1] @ inputs * errors[1]).sum(), rel=1e-3)
-    assert two.loss * scale**2 == pytest.approx(after_two, rel=0.05)
+    assert one.loss == pytest.approx((errors[1] @ inputs * errors[1]).sum(), rel=1e-3)
+    assert two.loss == pytest.approx(after_two, rel=0.05)
     assert two.squared_error == pytest.approx((errors[2] ** 2).sum(), rel=1e-3)
 
 
