@@ -67,8 +67,8 @@ def read_blocks(path: Path, limit: limits.Limit | None = None, *, keep_line_ends
         raise MxtileError(f"cannot read {path}: {error.strerror}") from error
 
 
-def read_text(path: Path, limit: limits.Limit | None = None, *, keep_line_ends: bool = False) -> str:
-    return "".join(read_blocks(path, limit, keep_line_ends=keep_line_ends))
+def read_text(path: Path, limit: limits.Limit | None = None) -> str:
+    return "".join(read_blocks(path, limit))
 
 
 def without_last_line_feed(blocks: Iterable[str]) -> Iterator[str]:

@@ -130,17 +130,17 @@ class Artifact:
         return entry
 
     def _build(self, entry: Path) -> None:
-        with temporary(aside := Path(tempfile.mkdtemp(dir=_workspace(entry.parent)))):
+        with temporary(scratch := Path(tempfile.mkdtemp(dir=_workspace(entry.parent)))):
             reason = "the cached ones are damaged" if (is_repair := os.path.lexists(entry)) else "once"
             log.info("Compiling the %s kernels with zig into %s (%s)", self.name, entry.parent, reason)
-            fresh = aside / "fresh"
+            fresh = scratch / "fresh"
             fresh.mkdir()
             self.make(fresh)
             (fresh / CHECKSUM_FILE).write_text(_checksum(fresh))
             if is_repair:
                 with locked(entry.parent / REPAIR_LOCK):  # Or an entry just rebuilt, and in use, could be moved away.
                     if os.path.lexists(entry) and not _is_intact(entry):
-                        entry.rename(aside / "damaged")
+                        entry.rename(scratch / "damaged")
             try:
                 fresh.rename(entry)
             except OSError:

@@ -1,4 +1,4 @@
-"""Workers whose `spread` runs on a Dask cluster.
+"""Workers whose `dispatch` runs on a Dask cluster.
 
 A task carries its data, so no other machine needs the model's files, and the scheduler can repeat it if a worker dies.
 """
@@ -12,20 +12,21 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, Generic
+from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from mxtile.formats.arrays import Bytes
 from mxtile.recipes.fingerprint import toolchain
-from mxtile.recipes.parallel import Here, Result, Task, Workers
+from mxtile.recipes.parallel import Lazy, Result, Task, Workers
 from mxtile.system.errors import MxtileError
 
 CONNECT_SECONDS = 10.0
 POLL_SECONDS = 2.0
-DESERTED_SECONDS = 600.0
+NO_WORKER_SECONDS = 600.0
 """How long a cluster may be without workers. A batch system's workers take minutes to start."""
 TASKS_PER_THREAD, MOST_TASKS = 2, 256
 
@@ -58,10 +59,6 @@ class _Opaque:
         return self._value
 
 
-class _ToolchainMismatchError(Exception):
-    pass
-
-
 _lock = threading.RLock()
 _blas = cache(ThreadpoolController)
 _running: list[Any] = []
@@ -79,60 +76,57 @@ def _single_blas_thread() -> Iterator[None]:
             _running.pop().restore_original_limits()
 
 
-def _differences(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str:
-    return "; ".join(
-        f"{name} is {theirs.get(name)} there and {own} here" for name, own in ours.items() if theirs.get(name) != own
-    )
+def _require_toolchain(wanted: Mapping[str, str], worker: str, found: Mapping[str, str]) -> None:
+    if others := [name for name, own in wanted.items() if found.get(name) != own]:
+        differences = (f"{name} is {found.get(name)} there and {wanted[name]} here" for name in others)
+        raise MxtileError(
+            f"{worker} could give other bytes than this machine: {'; '.join(differences)}. "
+            "Install the same versions everywhere, and run this command on a CPU like the workers'"
+        )
 
 
-def _call(wanted: _Opaque, function: _Opaque, *arguments: _Opaque) -> _Opaque:
+def _call(expected: _Opaque, function: _Opaque, *arguments: _Opaque) -> _Opaque:
     """Runs a task on a worker, checking its toolchain first since it may have joined after the cluster's check."""
-    if differences := _differences(toolchain(), wanted.open()):
-        raise _ToolchainMismatchError(differences)
+    wanted, worker = expected.open()
+    _require_toolchain(wanted, worker, toolchain())
     with _single_blas_thread():
         return _Opaque(function.open()(*(argument.open() for argument in arguments)))
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Silences Dask's client, which logs tracebacks and tables for errors that are reported here in one line."""
+def _silence_dask(until: ExitStack) -> None:
+    """Dask's client logs tracebacks and tables for errors that are reported here in one line."""
     import dask.config
 
-    logger = logging.getLogger("distributed")
-    level = logger.level
-    with warnings.catch_warnings(), dask.config.set({"distributed.admin.large-graph-warning-threshold": sys.maxsize}):
-        warnings.filterwarnings("ignore", module="distributed")
-        logger.setLevel(logging.CRITICAL + 1)
-        try:
-            yield
-        finally:
-            logger.setLevel(level)
+    until.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": sys.maxsize}))
+    until.enter_context(warnings.catch_warnings())
+    warnings.filterwarnings("ignore", module="distributed")
+    until.callback((logger := logging.getLogger("distributed")).setLevel, logger.level)
+    logger.setLevel(logging.CRITICAL + 1)
 
 
-class _Remote(Generic[Result]):
-    def __init__(self, cluster: "Cluster", future: Any) -> None:
-        self._cluster, self.future = cluster, future
+@dataclass(frozen=True)
+class _Remote:
+    future: Any
+    wait_for: Callable[[Any], _Opaque]
 
-    def result(self) -> Result:
-        value: Result = self._cluster.wait_for(self.future).open()
-        return value
+    def result(self) -> Any:
+        return self.wait_for(self.future).open()
 
 
 class Cluster(Workers):
-    """`Workers` that send `spread` tasks to Dask. Local threads do the work that has to stay on this machine."""
+    """`Workers` that send `dispatch` tasks to Dask. Local threads do the work that has to stay on this machine."""
 
-    grain = 8
+    slices_per_task = 8
 
     def __init__(self, address: str, threads: int) -> None:
         try:
             import distributed
         except ImportError as error:
             raise MxtileError("--cluster needs Dask. Install it with: pip install 'mxtile[cluster]'") from error
-        self._address, self._slots, self._counted = address, 0, 0.0
-        self._deserted: float | None = None
-        self._wanted = toolchain()
+        self._address, self._name, self._slots, self._counted_at = address, f"the cluster at {address}", 0, 0.0
+        self._empty_since: float | None = None
         with ExitStack() as stack:
-            stack.enter_context(_quiet())
+            _silence_dask(stack)
             try:
                 if not address.strip():  # Dask would start a cluster, or take the one in its settings.
                     raise ValueError("the address is empty")
@@ -142,45 +136,33 @@ class Cluster(Workers):
                     f"cannot reach a Dask scheduler at {address!r}: {str(error).partition(chr(10))[0]}. "
                     "Give the address that `dask scheduler` prints, as in tcp://HOST:8786"
                 ) from error
-            stack.callback(self._leave)
+            stack.callback(self._disconnect)
             with self._explained():
                 self._check_installs()
-                self._count()
+                self._count_slots()
             self._stack = stack.pop_all()
         super().__init__(threads)
 
-    def _leave(self) -> None:
-        """The scheduler forgets a client's tasks when its connection ends, however that happens."""
-        with suppress(OSError):
+    def _disconnect(self) -> None:
+        with suppress(OSError):  # The scheduler forgets a client's tasks however its connection ends.
             self._client.close(timeout=0.5)
 
     def close(self) -> None:
         super().close()
         self._stack.close()
 
-    def _mismatch(self, worker: str, differences: str) -> MxtileError:
-        return MxtileError(
-            f"{worker} of the cluster at {self._address} could give other bytes than this machine: {differences}. "
-            "Install the same versions everywhere, and run this command on a CPU like the workers'"
-        )
-
     def _check_installs(self) -> None:
-        def lacking(who: str) -> MxtileError:
-            return MxtileError(f"{who} of the cluster at {self._address} lacks this mxtile. Install the same one there")
-
+        lacking = "lacks this mxtile. Install the same one there"
         try:
-            self._client.run_on_scheduler(_differences, {}, {})
+            self._client.run_on_scheduler(_require_toolchain, {}, "", {})
         except (ImportError, AttributeError, pickle.UnpicklingError) as error:
-            raise lacking("the scheduler") from error
-        for worker, found in self._client.run(toolchain, on_error="return").items():
-            if isinstance(found, OSError):  # The worker has just left the cluster.
-                continue
-            if isinstance(found, MxtileError):
-                raise MxtileError(f"worker {worker} of the cluster at {self._address}: {found}")
-            if isinstance(found, Exception):
-                raise lacking(f"worker {worker}") from found
-            if differences := _differences(found, self._wanted):
-                raise self._mismatch(f"worker {worker}", differences)
+            raise MxtileError(f"the scheduler of {self._name} {lacking}") from error
+        for address, found in self._client.run(toolchain, on_error="return").items():
+            worker = f"worker {address} of {self._name}"
+            if isinstance(found, dict):
+                _require_toolchain(toolchain(), worker, found)
+            elif not isinstance(found, OSError):  # Then the worker has just left the cluster.
+                raise MxtileError(f"{worker}: {found}" if isinstance(found, MxtileError) else f"{worker} {lacking}")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -188,50 +170,42 @@ class Cluster(Workers):
 
         try:
             yield
-        except _ToolchainMismatchError as error:
-            raise self._mismatch("a worker", str(error)) from error
         except KilledWorker as error:
-            raise MxtileError(
-                f"one task killed several workers of the cluster at {self._address}. They may lack memory, or mxtile; "
-                "their logs tell which"
-            ) from error
+            advice = "They may lack memory, or mxtile; their logs tell which"
+            raise MxtileError(f"one task killed several workers of {self._name}. {advice}") from error
         except ImportError as error:
-            raise MxtileError(
-                f"a worker of the cluster at {self._address} failed: {error}. Install mxtile there"
-            ) from error
+            raise MxtileError(f"a worker of {self._name} failed: {error}. Install mxtile there") from error
         except Exception as error:
             if not isinstance(error, OSError | CancelledError) and self._client.status == "running":
                 raise
-            raise MxtileError(f"lost the cluster at {self._address}. Start it, and run the command again") from error
+            raise MxtileError(f"lost {self._name}. Start it, and run the command again") from error
 
-    def _count(self) -> None:
-        self._slots, self._counted = sum(self._client.nthreads().values()), time.monotonic()
+    def _count_slots(self) -> None:
+        self._slots, self._counted_at = sum(self._client.nthreads().values()), time.monotonic()
         if self._slots:
-            self._deserted = None
-        elif self._deserted is None:
-            self._deserted = self._counted
-            log.warning("The cluster at %s has no workers. Waiting %.0f s for one", self._address, DESERTED_SECONDS)
-        elif self._counted - self._deserted > DESERTED_SECONDS:
-            raise MxtileError(f"the cluster at {self._address} has no workers. Start some: dask worker {self._address}")
+            self._empty_since = None
+        elif self._empty_since is None:
+            self._empty_since = self._counted_at
+            log.warning("The cluster at %s has no workers. Waiting %.0f s for one", self._address, NO_WORKER_SECONDS)
+        elif self._counted_at - self._empty_since > NO_WORKER_SECONDS:
+            raise MxtileError(f"{self._name} has no workers. Start some: dask worker {self._address}")
 
-    def ahead(self) -> int:
-        if time.monotonic() - self._counted > POLL_SECONDS:
+    def tasks_in_flight(self) -> int:
+        if time.monotonic() - self._counted_at > POLL_SECONDS:
             with self._explained():
-                self._count()
+                self._count_slots()
         return min(TASKS_PER_THREAD * max(self._slots, 1), MOST_TASKS)
 
-    def wait_for(self, future: Any) -> Any:
+    def _wait_for(self, future: Any) -> Any:
         while True:
             with self._explained():
                 with suppress(TimeoutError):
                     return future.result(timeout=POLL_SECONDS)
-                self._count()
+                self._count_slots()
 
-    def spread(self, function: Callable[..., Result], *arguments: Any) -> Task[Result]:
-        sent = [
-            a.future if isinstance(a, _Remote) else _Opaque(a.make() if isinstance(a, Here) else a) for a in arguments
-        ]
+    def dispatch(self, function: Callable[..., Result], *arguments: Any) -> Task[Result]:
+        made = (argument.make() if isinstance(argument, Lazy) else argument for argument in arguments)
+        sent = [argument.future if isinstance(argument, _Remote) else _Opaque(argument) for argument in made]
+        expected = _Opaque((toolchain(), f"a worker of {self._name}"))
         with self._explained():
-            return _Remote(
-                self, self._client.submit(_call, _Opaque(self._wanted), _Opaque(function), *sent, pure=False)
-            )
+            return _Remote(self._client.submit(_call, expected, _Opaque(function), *sent, pure=False), self._wait_for)

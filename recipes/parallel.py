@@ -1,11 +1,10 @@
-"""Work spread over threads, with results in order and memory bounded. `cluster.py` spreads it over machines."""
+"""A thread pool whose results come in order, with bounded memory. `cluster.py` extends it to other machines."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Any, Protocol, Self, TypeVar
 
 AHEAD_PER_THREAD = 4
@@ -14,17 +13,12 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Result_co = TypeVar("Result_co", covariant=True)
 
-_own = threading.local()
-
-
-def stop_flag() -> bytearray | None:
-    """The calling `Workers` thread's cancellation byte, set once its work is abandoned. None on other threads."""
-    return getattr(_own, "flag", None)
+_thread_state = threading.local()
 
 
 def raise_if_cancelled() -> None:
     """Raises if the work was cancelled. Long tasks call it every few tenths of a second, so Ctrl-C is prompt."""
-    if (flag := stop_flag()) and flag[0]:
+    if (cancelled := getattr(_thread_state, "cancelled", None)) and cancelled.is_set():
         raise CancelledError
 
 
@@ -33,52 +27,54 @@ class Task(Protocol[Result_co]):
 
 
 @dataclass(frozen=True)
-class Here:
-    """A lazy argument of `Workers.spread` that only this process can compute, for example by reading a file."""
+class Lazy:
+    """An argument of `Workers.dispatch` that only this process can compute, for example by reading a file."""
 
     make: Callable[[], object]
 
 
-def _ready(argument: object) -> object:
-    if isinstance(argument, Here):
+def _resolved(argument: object) -> object:
+    if isinstance(argument, Lazy):
         return argument.make()
     return argument.result() if isinstance(argument, Future) else argument
 
 
 class Workers:
-    grain = 1
-    """How many slices of rows go into one task of `spread`."""
+    slices_per_task = 1
+    """How many slices of rows go into one task of `dispatch`."""
 
     def __init__(self, threads: int) -> None:
-        self.threads, self._flag = threads, bytearray(1)
-        self._executor = ThreadPoolExecutor(threads, initializer=setattr, initargs=(_own, "flag", self._flag))
+        self.threads, self._cancelled = threads, threading.Event()
+        self._executor = ThreadPoolExecutor(
+            threads, initializer=setattr, initargs=(_thread_state, "cancelled", self._cancelled)
+        )
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, *failure: object) -> None:
         self.close()
 
     def close(self) -> None:
         """Cancels all work, and returns once every thread has stopped."""
-        self._flag[0] = 1
+        self._cancelled.set()
         self._executor.shutdown(cancel_futures=True)
 
-    def ahead(self) -> int:
-        """How many `spread` tasks must be in flight to keep all workers busy."""
+    def tasks_in_flight(self) -> int:
+        """How many `dispatch` tasks must be in flight to keep all workers busy."""
         return AHEAD_PER_THREAD * self.threads
 
-    def spread(self, function: Callable[..., Result], *arguments: Any) -> Task[Result]:
+    def dispatch(self, function: Callable[..., Result], *arguments: Any) -> Task[Result]:
         """Starts a call that could run on any machine: a module-level function with picklable arguments.
 
-        An argument may also be a `Here`, or an earlier task, which stands for its result. Tasks start in order, so
+        An argument may also be a `Lazy`, or an earlier task, which stands for its result. Tasks start in order, so
         they cannot block each other.
         """
-        return self._executor.submit(lambda: function(*map(_ready, arguments)))
+        return self._executor.submit(lambda: function(*map(_resolved, arguments)))
 
-    def leading(self, tasks: Iterable[Item]) -> Iterator[Item]:
-        """Prefetches from an iterable that starts `spread` tasks, so that they run ahead of the consumer."""
-        return _leading(tasks, self.ahead)
+    def prefetch(self, tasks: Iterable[Item]) -> Iterator[Item]:
+        """Prefetches from an iterable that starts `dispatch` tasks, so that they run ahead of the consumer."""
+        return _prefetch(tasks, self.tasks_in_flight)
 
     def submit(self, work: Callable[[], Result]) -> Task[Result]:
         """Starts a call on a local thread. Like `map` and `run`, it never leaves this process."""
@@ -87,13 +83,13 @@ class Workers:
     def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """A parallel `map`, a few items ahead of the consumer. `items` may come from another `map` of these workers."""
         started = (self._executor.submit(work, item) for item in items)
-        return (task.result() for task in _leading(started, lambda: AHEAD_PER_THREAD * self.threads))
+        return (task.result() for task in _prefetch(started, lambda: AHEAD_PER_THREAD * self.threads))
 
     def run(self, work: Callable[[Item], None], items: Iterable[Item]) -> None:
         deque(self.map(work, items), maxlen=0)
 
 
-def _leading(items: Iterable[Item], ahead: Callable[[], int]) -> Iterator[Item]:
+def _prefetch(items: Iterable[Item], ahead: Callable[[], int]) -> Iterator[Item]:
     pending: deque[Item] = deque()
     for item in items:
         pending.append(item)

@@ -28,7 +28,7 @@ from mxtile.recipes.planning.budget import Assignment
 from mxtile.recipes.planning.disk_estimate import needed_room
 from mxtile.recipes.planning.job import SAVE_FLAG, Job, Request, prepare, with_weights
 from mxtile.recipes.planning.plan import Method, Plan, report_plan
-from mxtile.recipes.repack.export import foreseen, spooled
+from mxtile.recipes.repack.export import in_scratch_file, mock_file
 from mxtile.recipes.repack.loaders import obstacles
 from mxtile.recipes.repack.repacking import write_in_layout
 from mxtile.recipes.rounding.encoding import Encoder
@@ -66,7 +66,7 @@ def _write(
     """Writes the file. The result lists only the changes that the layout caused. A dry run has no `file`."""
     data, output = encoder.data(workers, progress), job.output
     if job.mixing.layout == "ggml":
-        with spooled(plan, data, output) if file else foreseen(plan, output) as staged:
+        with in_scratch_file(plan, data, output) if file else mock_file(plan, output) as staged:
             return write_in_layout(staged, output, file, "ggml", workers, progress)
     if file:
         fill_gguf(file, plan.metadata, plan.entries, data)

@@ -18,9 +18,13 @@ PRIVATE = 0o600
 """The mode of a file while it is written to replace one that others may not be allowed to read."""
 
 
-def _unwritable(path: Path, error: OSError, flag: str = "-o") -> MxtileError:
-    remedy = "Make room, or choose" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Choose"
-    return MxtileError(f"cannot write {path}: {error.strerror}. {remedy} another place with {flag}")
+@contextmanager
+def _explained(path: Path, flag: str = "-o") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = "Make room, or choose" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Choose"
+        raise MxtileError(f"cannot write {path}: {error.strerror}. {remedy} another place with {flag}") from error
 
 
 def destination(path: Path) -> Path:
@@ -30,7 +34,7 @@ def destination(path: Path) -> Path:
 
 def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = (), flag: str = "-o") -> None:
     """Refuses a path that `atomic_output` would refuse, so that callers can do so before long work."""
-    try:
+    with _explained(path, flag):
         with suppress(FileNotFoundError, NotADirectoryError):
             if not stat.S_ISREG(path.stat().st_mode):
                 raise MxtileError(f"{path} is not a regular file. Name a file with {flag}")
@@ -41,8 +45,6 @@ def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = (), flag: 
             raise MxtileError(f"cannot write {path}: there is no folder {folder}. Create it first")
         if not os.access(folder, os.W_OK):
             raise MxtileError(f"cannot write {path}: its folder is read-only. Choose another place with {flag}")
-    except OSError as error:
-        raise _unwritable(path, error, flag) from error
     if os.path.lexists(path) and not force:
         raise MxtileError(f"{path} already exists. Replace it with --force, or choose another output with {flag}")
 
@@ -87,35 +89,30 @@ def atomic_output(
     check_output(path, force=force, inputs=inputs, flag=flag)
     target = destination(path)
     partial, mode = target.with_name(f".{target.name}.partial"), PRIVATE if target.exists() else 0o666
-    try:
-        with open_no_follow(partial, create=True, mode=mode) as file:
-            if not _lock(file, partial):
-                raise MxtileError(f"another run is writing {path}. Wait for it, or choose another output with {flag}")
-            with temporary(partial):
-                file.truncate(0)
-                if mode == PRIVATE:
-                    with suppress(OSError):  # A killed run may have left it with a wider mode.
-                        partial.chmod(PRIVATE)
-                _check_room(path, size, flag)
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-                check_output(path, force=force, flag=flag)
-                if target.exists():
-                    _inherit_access(partial, target)
-                rename_temporary(partial, target)
-    except OSError as error:
-        raise _unwritable(path, error, flag) from error
+    with _explained(path, flag), open_no_follow(partial, create=True, mode=mode) as file:
+        if not _lock(file, partial):
+            raise MxtileError(f"another run is writing {path}. Wait for it, or choose another output with {flag}")
+        with temporary(partial):
+            file.truncate(0)
+            if mode == PRIVATE:
+                with suppress(OSError):  # A killed run may have left it with a wider mode.
+                    partial.chmod(PRIVATE)
+            _check_room(path, size, flag)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            check_output(path, force=force, flag=flag)
+            if target.exists():
+                _inherit_access(partial, target)
+            rename_temporary(partial, target)
 
 
 @contextmanager
 def scratch_file(beside: Path, room: int) -> Iterator[BinaryIO]:
     """A file without a name, which no crash can leave behind, on the disk of an output that needs `room` in all."""
-    try:
+    with _explained(beside):
         _check_room(beside, room)
         with tempfile.TemporaryFile(dir=destination(beside).parent) as file:
             yield file
             # A mapping would keep the space in use. Not after an exception, when other threads may still read one.
             file.truncate(0)
-    except OSError as error:
-        raise _unwritable(beside, error) from error

@@ -83,24 +83,24 @@ def _read_index(folder: Path) -> dict[str, str]:
     path = folder / INDEX
     if not path.exists():
         return {}
-    places = Settings(path, read_json(path)).table("weight_map")
-    if not places or not all(isinstance(file, str) and file.isprintable() for file in places.values()):
+    weight_map = Settings(path, read_json(path)).table("weight_map")
+    if not weight_map or not all(isinstance(file, str) and file.isprintable() for file in weight_map.values()):
         raise MxtileError(f"{path} has no weight_map from tensor names to file names. Download it again")
-    limits.STORED_TENSORS.check(len(places), path)
-    limits.SHARDS.check(len(files := set(places.values())), path)
-    limits.NAME_LENGTH.check(max(map(len, (*places, *files))), path)
+    limits.STORED_TENSORS.check(len(weight_map), path)
+    limits.SHARDS.check(len(files := set(weight_map.values())), path)
+    limits.NAME_LENGTH.check(max(map(len, (*weight_map, *files))), path)
     for file in sorted(files):
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
             raise MxtileError(f"{path} names the shard {file}, which lies outside its folder. Mend the index")
         require_inside(folder, file)
-    return dict(places)
+    return dict(weight_map)
 
 
-def _weight_files(names: Collection[str], chosen: str | None, where: object) -> list[str]:
+def _weight_files(names: Collection[str], named_file: str | None, where: object) -> list[str]:
     """Which of a folder's files hold the weights, where no index says so."""
     found = sorted(name for name in names if name.endswith(".safetensors") and not name.startswith("."))
-    if chosen:
-        return numbered_shards(found, where, chosen) or [chosen]
+    if named_file:
+        return numbered_shards(found, where, named_file) or [named_file]
     if WEIGHTS in found:
         return [WEIGHTS]
     if shards := numbered_shards(found, where):
@@ -126,7 +126,7 @@ class Checkpoint:
     folder: Path
     config: Settings
     """config.json, with the keys of its `text_config` brought to the top."""
-    chosen: str | None = None
+    named_file: str | None = None
     """The weight file that the user named, if any."""
     snapshot: "Snapshot | None" = None
 
@@ -139,15 +139,13 @@ class Checkpoint:
         return list_tensors(path) if _exists(path) else None
 
     def _unindexed(self, download: bool) -> dict[str, StoredTensor]:
-        names, where = (
-            {path.name for path in self.folder.iterdir()},
-            self.snapshot.name if self.snapshot else self.folder,
-        )
+        names = {path.name for path in self.folder.iterdir()}
+        where = self.snapshot.name if self.snapshot else self.folder
         if self.snapshot and WEIGHTS not in names:
-            is_whole = not self.snapshot.unreachable and self.snapshot.list_tensors(WEIGHTS) is not None
-            names |= {WEIGHTS} if is_whole else set(self.snapshot.list_files())
+            is_unsharded = not self.snapshot.unreachable and self.snapshot.list_tensors(WEIGHTS) is not None
+            names |= {WEIGHTS} if is_unsharded else set(self.snapshot.list_files())
         found: dict[str, StoredTensor] = {}
-        for file in _weight_files(names, self.chosen, where):
+        for file in _weight_files(names, self.named_file, where):
             if (tensors := self._list_file(file, download)) is None:
                 raise _no_weights(where)
             if twice := next((tensor.name for tensor in tensors if tensor.name in found), None):
@@ -161,21 +159,21 @@ class Checkpoint:
 
     def tensors(self, *, download: bool = True) -> dict[str, StoredTensor]:
         """Every tensor by name. Without `download`, tensors not yet on this machine are listed but cannot be read."""
-        places = _read_index(self.folder)
-        if not places or (self.chosen and self.chosen not in places.values()):
+        weight_map = _read_index(self.folder)
+        if not weight_map or (self.named_file and self.named_file not in weight_map.values()):
             return self._unindexed(download)
         found: dict[str, StoredTensor] = {}
-        for file in sorted(set(places.values())):
+        for file in sorted(set(weight_map.values())):
             if (tensors := self._list_file(file, download)) is None:
-                if WEIGHTS not in places.values() and (whole := self._list_file(WEIGHTS, download)):
+                if WEIGHTS not in weight_map.values() and (whole := self._list_file(WEIGHTS, download)):
                     log.warning("%s lists %s, which is missing, so %s is read", self.folder / INDEX, file, WEIGHTS)
                     return {tensor.name: tensor for tensor in whole}
                 raise MxtileError(f"{self.folder / file} is missing, though {INDEX} lists it. Download that shard")
-            found |= {tensor.name: tensor for tensor in tensors if places.get(tensor.name, file) == file}
+            found |= {tensor.name: tensor for tensor in tensors if weight_map.get(tensor.name, file) == file}
             limits.STORED_TENSORS.check(len(found), self.folder)
-        if (missing := next((name for name in places if name not in found), None)) is not None:
+        if (missing := next((name for name in weight_map if name not in found), None)) is not None:
             raise MxtileError(
-                f"{self.folder / places[missing]} lacks tensor {missing}, though {INDEX} places it there. "
+                f"{self.folder / weight_map[missing]} lacks tensor {missing}, though {INDEX} places it there. "
                 "Download both again"
             )
         return found

@@ -8,7 +8,7 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,19 +41,6 @@ def _limit_wait(request: Any) -> None:
     request.extensions["timeout"] = {key: limit or constants.HF_HUB_DOWNLOAD_TIMEOUT for key, limit in limits.items()}
 
 
-@contextmanager
-def _failing_early() -> Iterator[None]:
-    """Makes downloads fail early if the server does not respond or the file does not fit on the disk."""
-    hooks = getattr(huggingface_hub.get_session(), "event_hooks", {}).get("request", [])  # Older versions have none.
-    hooks.append(_limit_wait)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", NO_ROOM_WARNING)
-            yield
-    finally:
-        hooks.remove(_limit_wait)
-
-
 def _disk_fault(error: Exception) -> str | None:
     """The disk error behind `error`, if any. Xet downloads report it only in the message, without an errno."""
     if isinstance(error, OSError) and error.errno in DISK_ERRORS:
@@ -78,41 +65,44 @@ def _cause(error: BaseException) -> str:
     return " ".join(str(error).split()).rstrip(".") or type(error).__name__
 
 
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        with _failing_early():
-            yield
-    except errors.GatedRepoError as error:
-        raise MxtileError(
-            f"{name} is a gated model. Accept its terms on its Hugging Face page, then run `hf auth login`"
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise MxtileError(
+def _explanation(error: Exception, name: str) -> str:
+    if isinstance(error, errors.GatedRepoError):
+        return f"{name} is a gated model. Accept its terms on its Hugging Face page, then run `hf auth login`"
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return (
             f"{name} is neither a folder here nor a model on Hugging Face. "
             "Check the spelling; for a private model, run `hf auth login`"
-        ) from error
-    except Exception as error:  # The library's HTTP client, and so its exceptions, differ between versions.
-        if fault := _disk_fault(error):
-            raise MxtileError(
-                f"cannot download {name} into {constants.HF_HUB_CACHE}: {fault}. "
-                "Make room, or set HF_HUB_CACHE to a writable folder"
-            ) from error
-        raise MxtileError(
-            f"{name} is not a folder here, and cannot be fetched from Hugging Face: {_cause(error)}. "
-            "Check the name and the network"
-        ) from error
+        )
+    if fault := _disk_fault(error):
+        return (
+            f"cannot download {name} into {constants.HF_HUB_CACHE}: {fault}. "
+            "Make room, or set HF_HUB_CACHE to a writable folder"
+        )
+    return (
+        f"{name} is not a folder here, and cannot be fetched from Hugging Face: {_cause(error)}. "
+        "Check the name and the network"
+    )
 
 
 @contextmanager
-def _unless_absent() -> Iterator[None]:
-    """Suppresses the error for a file that the server lacks. A mirror reports that only by HTTP status 404."""
+def _request(name: str, unreachable: MxtileError | None = None) -> Iterator[None]:
+    """Explains a request's errors, and makes it fail early if the server is silent or the file does not fit the disk.
+
+    A file that the server lacks is no error, and only ends the block. A mirror reports that by HTTP status alone.
+    """
+    if unreachable:
+        raise unreachable
     try:
-        yield
-    except Exception as error:
+        with ExitStack() as undo, warnings.catch_warnings():
+            warnings.filterwarnings("error", NO_ROOM_WARNING)
+            hooks = huggingface_hub.get_session().event_hooks["request"]
+            hooks.append(_limit_wait)
+            undo.callback(hooks.remove, _limit_wait)
+            yield
+    except Exception as error:  # The library's HTTP client, and so its exceptions, differ between versions.
         is_missing = getattr(_http_response(error), "status_code", None) == NOT_FOUND
         if not is_missing or isinstance(error, errors.RepositoryNotFoundError):
-            raise
+            raise MxtileError(_explanation(error, name)) from error
 
 
 @dataclass(frozen=True)
@@ -124,22 +114,15 @@ class Snapshot:
     unreachable: MxtileError | None = None
     """The error that forced cache-only use. Nothing is downloaded then, as the snapshot might lack a small file."""
 
-    @contextmanager
-    def _request(self) -> Iterator[None]:
-        if self.unreachable:
-            raise self.unreachable
-        with _explained(self.name), _unless_absent():
-            yield
-
     def fetch(self, file: str) -> None:
         """Downloads a file into the folder, if the model has it."""
-        with self._request():
+        with _request(self.name, self.unreachable):
             log.info("Downloading %s of %s", file, self.name)
             huggingface_hub.hf_hub_download(self.name, file, revision=self.folder.name)
 
     def list_tensors(self, file: str) -> list[StoredTensor] | None:
         """The header of a .safetensors file, without its data; None if the model has no such file."""
-        with self._request():
+        with _request(self.name, self.unreachable):
             header = huggingface_hub.parse_safetensors_file_metadata(self.name, file, revision=self.folder.name)
             return [
                 StoredTensor(self.folder / file, name, entry.dtype, tuple(entry.shape), *entry.data_offsets)
@@ -149,7 +132,7 @@ class Snapshot:
 
     def list_files(self) -> list[str]:
         """The top-level files, as a last resort for unusually named weights. Empty if the server gives no listing."""
-        with suppress(MxtileError), self._request():
+        with suppress(MxtileError), _request(self.name, self.unreachable):
             siblings = huggingface_hub.model_info(self.name, revision=self.folder.name).siblings
             return [sibling.rfilename for sibling in siblings or () if "/" not in sibling.rfilename]
         return []
@@ -175,7 +158,7 @@ def _cached(name: str, revision: str | None, files: Sequence[str]) -> Path | Non
 def fetch_snapshot(name: str, revision: str | None, files: Sequence[str]) -> Snapshot:
     """Downloads those of `files` that the model has. If the server cannot be asked, what is cached is used."""
     try:
-        with _explained(name), _unless_absent():  # A download would hide a lost network, or retry for half a minute.
+        with _request(name):  # A download would hide a lost network, or retry for half a minute.
             url = huggingface_hub.hf_hub_url(name, files[0], revision=revision)
             huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except MxtileError as failure:
@@ -185,7 +168,7 @@ def fetch_snapshot(name: str, revision: str | None, files: Sequence[str]) -> Sna
     _clear_killed_downloads(name)
     folder = None
     for file in files:
-        with _explained(name), _unless_absent():
+        with _request(name):
             commit = folder.name if folder else revision  # The first file pins the commit for the rest.
             folder = Path(huggingface_hub.hf_hub_download(name, file, revision=commit, tqdm_class=_NoBar)).parent
     if folder is None:

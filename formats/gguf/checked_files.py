@@ -30,7 +30,7 @@ def _record(model: ModelFile) -> Path:
     return cache_root() / FOLDER / f"{zlib.crc32(os.fsencode(model.parts[0].resolve())) % RECORDS:04x}"
 
 
-def _states(model: ModelFile) -> list[tuple[int, ...]] | None:
+def _file_stats(model: ModelFile) -> list[tuple[int, ...]] | None:
     """Each part's device, inode, size, mtime and ctime. Unlike mtime, ctime cannot be set back by a program.
     None if a path no longer leads to the file that was opened."""
     opened = {tensor.place.file for tensor in model.tensors.values() if tensor.place}
@@ -41,10 +41,10 @@ def _states(model: ModelFile) -> list[tuple[int, ...]] | None:
     return None
 
 
-def _is_settled(states: Sequence[tuple[int, ...]]) -> bool:
+def _is_past_last_tick(stats: Sequence[tuple[int, ...]]) -> bool:
     """Whether the last change is old enough that another write would change the timestamps."""
     return all(
-        abs(time.time_ns() - changed) > (FINE_TICK if changed % SECOND else COARSE_TICK) for *_, changed in states
+        abs(time.time_ns() - changed) > (FINE_TICK if changed % SECOND else COARSE_TICK) for *_, changed in stats
     )
 
 
@@ -52,18 +52,18 @@ def require_intact(model: ModelFile) -> None:
     """Reads all of a GGUF that has checksums, unless that was done since it last changed."""
     if CHECKSUMS_KEY not in model.metadata:
         return
-    states = _states(model)
+    stats = _file_stats(model)
     with suppress(OSError, MxtileError):
-        if states and _record(model).read_bytes() == repr(states).encode():
+        if stats and _record(model).read_bytes() == repr(stats).encode():
             return
     if model.file_bytes() >= NOTICEABLE_BYTES:
         log.info("Checking %s against its checksums (once)", model.path)
-    is_settled = states is not None and _is_settled(states)
+    is_old_enough = stats is not None and _is_past_last_tick(stats)
     check_model(model)
     with suppress(OSError, MxtileError):  # Without a cache to write to, the file is checked each time.
-        if is_settled and _states(model) == states:
+        if is_old_enough and _file_stats(model) == stats:
             (record := _record(model)).parent.mkdir(parents=True, exist_ok=True)
-            record.write_bytes(repr(states).encode())
+            record.write_bytes(repr(stats).encode())
 
 
 def forget_check(model: ModelFile) -> None:

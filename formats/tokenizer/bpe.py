@@ -74,7 +74,7 @@ class Bpe:
         letters = {token: index for token, index in self._vocab.items() if len(token) == 1}
         return letters | {token: self._vocab[token] for token in others if token in self._vocab}
 
-    def _narrowed(self, text: str) -> Any:
+    def _pruned_for(self, text: str) -> Any:
         """A smaller tokenizer with the same result on `text`: a merge can apply only if its result occurs there."""
         spelled = "".join(self._pieces(self._compile(self._alphabet, []), text))
         found = {token: index for token, index in self._vocab.items() if token in spelled}
@@ -87,4 +87,4 @@ class Bpe:
         model = self._source["model"]
         marks_words = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
         is_whole = marks_words or len(text) > SHORT_TEXT or "_whole" in vars(self)
-        return self._pieces(self._whole if is_whole else self._narrowed(text), text)
+        return self._pieces(self._whole if is_whole else self._pruned_for(text), text)

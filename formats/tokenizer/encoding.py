@@ -120,7 +120,7 @@ class Tokenizer:
     def _default_encoder(self) -> Bpe | SentencePiece:
         return self._encoder(self._source)
 
-    def _ids_by(self, encoder: Bpe | SentencePiece, ids: Mapping[str, int], text: str) -> list[int]:
+    def _encode_with(self, encoder: Bpe | SentencePiece, ids: Mapping[str, int], text: str) -> list[int]:
         def encode(part: str) -> list[int]:
             pieces = confined_if_unusual(self._source, encoder.pieces, part, characters=len(part))
             return [ids[piece] for piece in pieces]
@@ -133,7 +133,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, in which special tokens may be spelled out. Nothing is added."""
-        return self._ids_by(self._default_encoder, self._ids, text)
+        return self._encode_with(self._default_encoder, self._ids, text)
 
     def _renamed(self, names: Mapping[str, str]) -> dict[str, Any]:
         """The tokenizer with new names for some added tokens, which no merge or normalizer leads to any more."""
@@ -168,7 +168,7 @@ class Tokenizer:
         except MALFORMED as error:
             raise self._damaged(error) from error
         known = self._ids | {name: control.ids[token] for token, name in names.items()}
-        return self._ids_by(encoder, known, joined(segments, token=names.__getitem__))
+        return self._encode_with(encoder, known, joined(segments, token=names.__getitem__))
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """Prepends BOS if the model wants it and `ids` do not already begin with one.

@@ -13,7 +13,14 @@ from mxtile.formats.tokenizer import keys, pretokenizers
 from mxtile.formats.tokenizer.bpe import compile_tokenizer
 from mxtile.formats.tokenizer.chat_template import ChatTemplate
 from mxtile.formats.tokenizer.encoding import MALFORMED, Tokenizer
-from mxtile.formats.tokenizer.pretokenizers import FALLBACK, PRETOKENIZERS, RECENT, SPACE_MARK, SYNONYMS, respelled
+from mxtile.formats.tokenizer.pretokenizers import (
+    FALLBACK,
+    PRETOKENIZERS,
+    RECENT,
+    SPACE_MARK,
+    SYNONYMS,
+    canonical_regex,
+)
 from mxtile.formats.tokenizer.steps import Json, merge_pairs, steps
 from mxtile.system.errors import MxtileError
 
@@ -27,7 +34,7 @@ def _pattern(step: Json) -> str | None:
         return pretokenizers.PUNCTUATION
     if kind != "Split" or "Regex" not in step["pattern"]:
         return None
-    pattern = respelled(step["pattern"]["Regex"])
+    pattern = canonical_regex(step["pattern"]["Regex"])
     matches_all = pattern.endswith(r"|\s+") and r"?[^\s\p{L}" in pattern and r"\p{N}" in re.sub(r"\[.*?]", "", pattern)
     return pattern if behavior == "isolated" or (behavior == "removed" and step.get("invert") and matches_all) else None
 
@@ -43,7 +50,7 @@ def _patterns(tokenizer: Json) -> Iterator[str | None]:
         sees_bytes = True
 
 
-def _fitting_names(tokenizer: Json) -> list[str]:
+def _matching_names(tokenizer: Json) -> list[str]:
     patterns = tuple(_patterns(tokenizer))
     plain = (name for name, known in PRETOKENIZERS.items() if known.byte_level and not known.replacements)
     return [name for name in plain if PRETOKENIZERS[name].patterns == patterns]
@@ -51,7 +58,7 @@ def _fitting_names(tokenizer: Json) -> list[str]:
 
 def pretokenizer_name(tokenizer: Json) -> str:
     """The `tokenizer.ggml.pre` for the content of a byte-level tokenizer.json."""
-    names, ignores = _fitting_names(tokenizer) or [FALLBACK], bool(tokenizer["model"].get("ignore_merges"))
+    names, ignores = _matching_names(tokenizer) or [FALLBACK], bool(tokenizer["model"].get("ignore_merges"))
     exact = min(names, key=lambda name: PRETOKENIZERS[name].ignores_merges != ignores)
     return names[0] if exact in RECENT and (exact == names[0] or not _unreachable_token(tokenizer)) else exact
 
@@ -60,8 +67,8 @@ def _unreachable_token(tokenizer: Json) -> str | None:
     """Finds a token that the merges do not build from its own text. `ignore_merges` matters only for such tokens."""
     vocab, added = tokenizer["model"]["vocab"], {token["content"] for token in tokenizer["added_tokens"]}
     model = {"type": "BPE", "vocab": vocab, "merges": merge_pairs(tokenizer)}
-    merger = compile_tokenizer({"version": "1.0", "added_tokens": [], "model": model})
-    return next((token for token in vocab if token not in added and len(merger.encode(token).ids) > 1), None)
+    encoder = compile_tokenizer({"version": "1.0", "added_tokens": [], "model": model})
+    return next((token for token in vocab if token not in added and len(encoder.encode(token).ids) > 1), None)
 
 
 def _byte_level_obstacles(tokenizer: Json, name: str) -> Iterator[str]:
@@ -71,10 +78,10 @@ def _byte_level_obstacles(tokenizer: Json, name: str) -> Iterator[str]:
     for step in steps(tokenizer, "normalizer", "piece_normalizer"):
         if step["type"] not in ("NFC", "ByteLevel"):
             yield f"llama.cpp lacks the tokenizer's {step['type']} normalizer"
-    if name not in (fitting := _fitting_names(tokenizer)):
+    if name not in (matching := _matching_names(tokenizer)):
         yield (
-            f"{keys.PRE} is {name}, and the tokenizer splits text as {fitting[0]} does"
-            if fitting
+            f"{keys.PRE} is {name}, and the tokenizer splits text as {matching[0]} does"
+            if matching
             else "llama.cpp has no pre-tokenizer that splits text as this model's does"
         )
     elif PRETOKENIZERS[name].ignores_merges != bool(tokenizer["model"].get("ignore_merges")) and (

@@ -19,11 +19,11 @@ from mxtile.formats.tokenizer.pretokenizers import (
 )
 from mxtile.system.errors import MxtileError
 
-ENDINGS = frozenset(
+END_TOKENS = frozenset(
     ("</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
 )
 """Special tokens that end a reply, whether or not a key says so."""
-_MISTYPED = ENDINGS - {"</s>"}
+_MISTYPED = END_TOKENS - {"</s>"}
 """Tokens treated as control tokens even if a converter typed them as normal. Not `</s>`, which is HTML to Qwen."""
 
 _SENTENCEPIECE_DEFAULTS = {
@@ -35,7 +35,7 @@ _SENTENCEPIECE_DEFAULTS = {
 }
 _GEMMA4 = "gemma4"
 """The name of a tokenizer model, and of the pre-tokenizer that it implies."""
-_BY_MERGES = (keys.BYTE_LEVEL, _GEMMA4)
+_BPE_MODELS = (keys.BYTE_LEVEL, _GEMMA4)
 _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def _pretokenizer_name(metadata: Mapping[str, Any]) -> str:
 def describes_tokenizer(metadata: Mapping[str, Any]) -> bool:
     """Whether the keys say in full how text is tokenized, and in a way that is implemented here."""
     kind, name = metadata.get(keys.MODEL), _pretokenizer_name(metadata)
-    return kind == keys.SENTENCEPIECE or (kind in _BY_MERGES and name in PRETOKENIZERS and name != FALLBACK)
+    return kind == keys.SENTENCEPIECE or (kind in _BPE_MODELS and name in PRETOKENIZERS and name != FALLBACK)
 
 
 def is_byte_level(metadata: Mapping[str, Any]) -> bool:
@@ -73,7 +73,7 @@ def _pipeline(pretokenizer: Pretokenizer, marks_start: bool) -> dict[str, Any]:
     }
 
 
-def _merging_parts(model: ModelFile, vocab: Mapping[str, int], unknown: str | None) -> dict[str, Any]:
+def _bpe_parts(model: ModelFile, vocab: Mapping[str, int], unknown: str | None) -> dict[str, Any]:
     metadata = model.metadata
     if (pretokenizer := PRETOKENIZERS.get(name := _pretokenizer_name(metadata))) is None:
         raise MxtileError(
@@ -88,12 +88,12 @@ def _merging_parts(model: ModelFile, vocab: Mapping[str, int], unknown: str | No
         raise MxtileError(f"{model.path}: {keys.PREPEND_SCHEME} = {scheme} is not supported with {name}")
     pairs = ((merge[: (cut := merge.find(" ", 1))], merge[cut + 1 :]) for merge in metadata[keys.MERGES])
     merges = [(left, right) for left, right in pairs if left in vocab and right in vocab and left + right in vocab]
-    merging = {"type": "BPE", "vocab": vocab, "merges": merges, "ignore_merges": pretokenizer.ignores_merges}
+    bpe = {"type": "BPE", "vocab": vocab, "merges": merges, "ignore_merges": pretokenizer.ignores_merges}
     if name == "soprano" and unknown:
-        merging |= {"vocab": {**vocab, unknown: metadata[keys.ROLE_IDS["unk_token"]]}, "unk_token": unknown}
+        bpe |= {"vocab": {**vocab, unknown: metadata[keys.ROLE_IDS["unk_token"]]}, "unk_token": unknown}
     elif not pretokenizer.byte_level:
-        merging["byte_fallback"] = "<0x00>" in vocab
-    return _pipeline(pretokenizer, scheme == "first") | {"model": merging}
+        bpe["byte_fallback"] = "<0x00>" in vocab
+    return _pipeline(pretokenizer, scheme == "first") | {"model": bpe}
 
 
 def tokenizer_source(model: ModelFile) -> dict[str, Any]:
@@ -101,9 +101,9 @@ def tokenizer_source(model: ModelFile) -> dict[str, Any]:
     metadata = model.metadata
     if keys.TOKENS not in metadata:
         raise MxtileError(f"{model.path} holds no tokenizer. Make the file from a checkpoint with `mxtile quantize`")
-    if (kind := metadata.get(keys.MODEL)) not in (*_BY_MERGES, keys.SENTENCEPIECE):
+    if (kind := metadata.get(keys.MODEL)) not in (*_BPE_MODELS, keys.SENTENCEPIECE):
         raise MxtileError(
-            f"{model.path}: the tokenizer model {kind} is not supported, only {' and '.join(_BY_MERGES)} (BPE) "
+            f"{model.path}: the tokenizer model {kind} is not supported, only {' and '.join(_BPE_MODELS)} (BPE) "
             f"and {keys.SENTENCEPIECE} (SentencePiece)"
         )
     tokens = list(metadata[keys.TOKENS])
@@ -117,14 +117,14 @@ def tokenizer_source(model: ModelFile) -> dict[str, Any]:
     vocab, added = {}, []
     for index, (token, role) in enumerate(zip(tokens, by_token(keys.TOKEN_TYPES, TokenType.NORMAL), strict=True)):
         if token and (role in _ADDED or (role == TokenType.NORMAL and token in _MISTYPED)):
-            special = role != TokenType.USER_DEFINED or token in ENDINGS
+            special = role != TokenType.USER_DEFINED or token in END_TOKENS
             added.append({"id": index, "content": token, "special": special, **flags})
         elif token and role != TokenType.UNUSED:
             vocab[token] = index
     source = {"version": "1.0", "added_tokens": added, "normalizer": None, "decoder": None}
-    if kind in _BY_MERGES:
+    if kind in _BPE_MODELS:
         unknown = dict(enumerate(tokens)).get(metadata.get(keys.ROLE_IDS["unk_token"], -1))
-        return source | _merging_parts(model, vocab, unknown)
+        return source | _bpe_parts(model, vocab, unknown)
     scores = by_token(keys.SCORES, 0)
     return source | {"model": {"vocab": vocab, "scores": {token: scores[index] for token, index in vocab.items()}}}
 
@@ -132,11 +132,11 @@ def tokenizer_source(model: ModelFile) -> dict[str, Any]:
 def with_defaults(metadata: Mapping[str, Any], names: Mapping[int, str]) -> dict[str, Any]:
     """Adds what llama.cpp assumes where a key is absent, and drops the roles of ids that `names` has no token for."""
     defaults: Mapping[str, Any] = _SENTENCEPIECE_DEFAULTS
-    if metadata[keys.MODEL] in _BY_MERGES:
+    if metadata[keys.MODEL] in _BPE_MODELS:
         name = _pretokenizer_name(metadata)
         defaults = {keys.ADD_BOS: PRETOKENIZERS[name].adds_bos}
         metadata = {**metadata, keys.ADD_SPACE_PREFIX: metadata.get(keys.PREPEND_SCHEME) == "first"}
         metadata |= {keys.ADD_BOS: True} if name == _GEMMA4 else {}  # llama.cpp overrules the key.
-    endings = [index for index, token in names.items() if token in ENDINGS]
+    endings = [index for index, token in names.items() if token in END_TOKENS]
     found = {**defaults, keys.STOP_IDS: endings, **metadata}
     return {key: value for key, value in found.items() if key not in keys.ROLE_IDS.values() or value in names}

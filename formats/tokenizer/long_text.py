@@ -12,7 +12,7 @@ OVERLAP = 3 << 9
 Encode = Callable[[str], list[int]]
 
 
-def _in_common(first: Iterable[int], second: Iterable[int]) -> int:
+def _common_prefix(first: Iterable[int], second: Iterable[int]) -> int:
     return sum(takewhile(bool, (one == other for one, other in zip(first, second, strict=False))))
 
 
@@ -32,9 +32,9 @@ def _next_window(encode: Encode, text: str, end: int, ids: Sequence[int]) -> _Wi
     """
     for start in range(end - OVERLAP, end - 3 * OVERLAP // 2, -1):
         overlap = encode(text[start:end])
-        if 2 * (as_before := _in_common(reversed(overlap), reversed(ids))) >= len(overlap):
+        if 2 * (as_before := _common_prefix(reversed(overlap), reversed(ids))) >= len(overlap):
             following = encode(text[start : start + WINDOW + OVERLAP])
-            as_after = _in_common(overlap, following)
+            as_after = _common_prefix(overlap, following)
             is_joined = as_before + as_after > len(overlap)
             return _Window(start, len(overlap) - as_after, as_after, following[as_after:]) if is_joined else None
     return None

@@ -224,7 +224,7 @@ def _replaced(pattern: str, table: dict[str, str]) -> str:
     return pattern
 
 
-def respelled(regex: Any) -> str:
+def canonical_regex(regex: Any) -> str:
     """Normalizes a tokenizer.json's `Regex` value to the spelling that `PRETOKENIZERS` uses."""
     return _replaced(str(regex["pattern"] if isinstance(regex, dict) else regex), _SPELLINGS)
 
@@ -243,4 +243,4 @@ _KNOWN = {
 
 def is_known_pattern(regex: Any) -> bool:
     """Whether a tokenizer.json's `Regex` value is a pattern of a known pre-tokenizer."""
-    return respelled(regex) in _KNOWN
+    return canonical_regex(regex) in _KNOWN

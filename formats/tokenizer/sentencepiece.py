@@ -38,7 +38,7 @@ class SentencePiece:
                 offer(left, end)
         return [text[start:end] for start, end in enumerate(ends) if end]
 
-    def _spelled(self, text: str) -> Iterator[str]:
+    def _tokens_of(self, text: str) -> Iterator[str]:
         for piece in self._merged(text):
             tokens = [piece] if piece in self._scores else [f"<0x{byte:02X}>" for byte in piece.encode()]
             yield from tokens if all(token in self._scores for token in tokens) else [self._unknown]
@@ -54,6 +54,6 @@ class SentencePiece:
                 marked = (self._prefix + part).replace(" ", SPACE_MARK)
                 for word in _WORD.findall(marked) if self._by_words else [marked]:
                     if word not in known:
-                        known[word] = list(self._spelled(word))
+                        known[word] = list(self._tokens_of(word))
                     found += known[word]
         return found

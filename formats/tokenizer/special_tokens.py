@@ -13,7 +13,7 @@ _STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_toke
 _NAME = re.compile(r"(?!add_)\w+_token")
 
 
-def _spelling(token: Any) -> str | None:
+def _token_text(token: Any) -> str | None:
     text = token["content"] if isinstance(token, dict) else token
     if not isinstance(text, str | None):
         raise ValueError(f"{token!r} is not the text of a token")
@@ -28,7 +28,7 @@ def _named(settings: Mapping[str, Any]) -> dict[str, str | None]:
     }
     if isinstance(extra := settings.get("extra_special_tokens"), dict):
         found |= extra
-    return {name: _spelling(token) for name, token in found.items()}
+    return {name: _token_text(token) for name, token in found.items()}
 
 
 class SpecialTokens:
@@ -40,13 +40,13 @@ class SpecialTokens:
         self._settings = {**older, **settings} if self._listed else {**settings, **older}
         self.named = _named(self._settings)
         """The texts of `bos_token` and the other named tokens. None where a file says that there is no such token."""
-        self.ends = [text for file in (settings, older) if (text := _spelling(file.get("eos_token")))]
+        self.ends = [text for file in (settings, older) if (text := _token_text(file.get("eos_token")))]
         """EOS according to each file."""
 
     def _special(self) -> Iterator[str]:
         """The special tokens' texts, in the order in which transformers numbers any that the vocabulary lacks."""
         listed = self._settings.get("extra_special_tokens") or self._settings.get("additional_special_tokens")
-        unnamed = map(_spelling, listed) if isinstance(listed, list) else ()
+        unnamed = map(_token_text, listed) if isinstance(listed, list) else ()
         return filter(None, (*map(self.named.get, _STANDARD_NAMES), *self.named.values(), *unnamed))
 
     def _declared(self, known: Mapping[str, Any]) -> Iterator[tuple[int, Mapping[str, Any]]]:

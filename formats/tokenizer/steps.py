@@ -58,7 +58,7 @@ def without_late_digits(tokenizer: Json) -> Json:
     return {**tokenizer, "pre_tokenizer": splitting | {"pretokenizers": chain[:-1]}, "model": model}
 
 
-def _is_harmless(step: Json) -> bool:
+def _is_bounded(step: Json) -> bool:
     if "Regex" in step:
         return is_known_pattern(step["Regex"])
     inserted = (step.get(key, "") for key in ("content", "prepend", "replacement"))
@@ -73,7 +73,7 @@ def is_ordinary(tokenizer: Json) -> bool:
         found = list(_walk(tokenizer.get(part)))
         if Counter(str(step["type"]) for step in found if "type" in step) - _USUAL_COUNTS:
             return False
-        if not all(map(_is_harmless, found)):
+        if not all(map(_is_bounded, found)):
             return False
     return not any(map(tokenizer["model"].get, ("continuing_subword_prefix", "end_of_word_suffix")))
 

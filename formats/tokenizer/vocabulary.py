@@ -81,7 +81,7 @@ def _post_processor_ids(tokenizer: Json, end: int) -> list[int]:
     return []
 
 
-def _adds_space(tokenizer: Json) -> bool:
+def _adds_prefix_space(tokenizer: Json) -> bool:
     for step in steps(tokenizer, "normalizer", "piece_normalizer", "pre_tokenizer"):
         if step["type"] == "Metaspace":
             return step.get("add_prefix_space") is not False and "never" not in step.values()
@@ -119,7 +119,7 @@ def _sentencepiece_keys(tokenizer: Json, rows: int) -> dict[str, Any]:
     scores = np.full(rows, UNMERGEABLE_SCORE, np.float32)
     for rank, (left, right) in reversed(list(enumerate(merge_pairs(tokenizer)))):
         scores[vocab[left + right]] = -rank
-    prefix = _adds_space(tokenizer)
+    prefix = _adds_prefix_space(tokenizer)
     return {keys.MODEL: keys.SENTENCEPIECE, keys.PRE: FALLBACK, keys.SCORES: scores, keys.ADD_SPACE_PREFIX: prefix}
 
 

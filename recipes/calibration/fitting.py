@@ -18,7 +18,7 @@ from mxtile.recipes.calibration.moments import ALL_EXPERTS, Inputs, Outputs, Sid
 from mxtile.recipes.calibration.results import Record
 from mxtile.recipes.calibration.saved import SavedWork
 from mxtile.recipes.calibration.statistics import Moments, Statistics
-from mxtile.recipes.parallel import Here, Task, Workers
+from mxtile.recipes.parallel import Lazy, Task, Workers
 from mxtile.recipes.planning.plan import PlannedTensor
 from mxtile.recipes.rounding.matrices import Encoded, Matrix, RoundingError, Rows, TooLargeError
 
@@ -106,11 +106,11 @@ class _Metrics:
         )
         if (side, block) not in self._inputs:
             if side not in self._read:
-                self._read[side] = self._workers.spread(_identity, Here(partial(self._input_moments, name, expert)))
+                self._read[side] = self._workers.dispatch(_identity, Lazy(partial(self._input_moments, name, expert)))
             tokens = self.tokens(name, expert) + (BORROWED_TOKENS if name in self._pooled else 0)
             importance = self._importance[name][expert] if name in self._importance else None
             arguments = self._read[side], tokens, tensor.shape[-1], importance, block
-            self._inputs[side, block] = self._workers.spread(_damp_inputs, *arguments)
+            self._inputs[side, block] = self._workers.dispatch(_damp_inputs, *arguments)
         return self._inputs[side, block]
 
     def outputs(self, matrix: Matrix, run: slice) -> Task[Damped] | Damped:
@@ -121,8 +121,8 @@ class _Metrics:
         if side not in self._traces:
             self._traces[side] = sum(float(np.trace(moments.block(each))) for each in row_runs(rows))
         if (side, run.start) not in self._outputs:
-            arguments = Here(partial(moments.block, run)), moments.tokens, self._traces[side], rows
-            self._outputs[side, run.start] = self._workers.spread(_damp_outputs, *arguments)
+            arguments = Lazy(partial(moments.block, run)), moments.tokens, self._traces[side], rows
+            self._outputs[side, run.start] = self._workers.dispatch(_damp_outputs, *arguments)
         return self._outputs[side, run.start]
 
     def start_expert(self, matrices: Sequence[Matrix]) -> None:
@@ -148,8 +148,8 @@ class Fitter:
             for matrix in matrices:
                 weight_scale, rows = matrix.weight_scale(self.workers), matrix.tensor.shape[-2]
                 for run, down in [(run, metrics.outputs(matrix, run)) for run in row_runs(rows)]:
-                    read = Here(partial(matrix.rows, expert * rows + run.start, expert * rows + run.stop))
-                    yield matrix, run, self.workers.spread(_round, read, weight_scale, metrics.inputs(matrix), down)
+                    read = Lazy(partial(matrix.rows, expert * rows + run.start, expert * rows + run.stop))
+                    yield matrix, run, self.workers.dispatch(_round, read, weight_scale, metrics.inputs(matrix), down)
 
     def _begin(self, tensor: PlannedTensor, metrics: _Metrics, statistics: Statistics) -> Record:
         """Creates the tensor's record, with all that is known before any rounding."""
@@ -193,7 +193,7 @@ class Fitter:
         metrics.pool({tensor.name for tensor in tensors})
         ordered = sorted(tensors, key=lambda tensor: tensor.shape[-1])
         records = {tensor: self._begin(tensor, metrics, statistics) for tensor in ordered}
-        for matrix, run, task in self.workers.leading(self._start([t for t in ordered if not t.kept], metrics)):
+        for matrix, run, task in self.workers.prefetch(self._start([t for t in ordered if not t.kept], metrics)):
             record, name = records[matrix.tensor], matrix.tensor.name
             share = self._share(name, metrics.side(name, matrix.expert), statistics)
             with matrix.named_in_errors():

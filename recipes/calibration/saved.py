@@ -102,7 +102,7 @@ def _read_step(folder: Path) -> tuple[Any, Bytes]:
     return json.loads(data[_LENGTH.size : end].tobytes()), data[end:]
 
 
-def _changes(head: Any, made_from: Mapping[str, str]) -> str:
+def _changed_inputs(head: Any, made_from: Mapping[str, str]) -> str:
     return " and ".join(name for name, value in made_from.items() if head["made_from"].get(name) != value)
 
 
@@ -136,7 +136,7 @@ class SavedWork:
         """What a matching run last gave `finish_step`. Mismatched or damaged work is dropped, with a warning."""
         try:
             head, data = _read_step(self.folder)
-            if changed := _changes(head, self._made_from):
+            if changed := _changed_inputs(head, self._made_from):
                 self.drop(f"is not used, as {changed} changed")
                 return None
             size, checksum = head["results"]
@@ -160,12 +160,12 @@ DAMAGE = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, Re
 """The exceptions that reading corrupted saved work can raise."""
 
 
-def _take_folder(output: Path, job: Mapping[str, str]) -> Path:
+def _choose_folder(output: Path, job: Mapping[str, str]) -> Path:
     """Picks the folder that holds this job's work, else one that holds nothing usable, else a new one."""
     unusable, others = [], {}
     for folder in saved_folders(output):
         try:
-            others[folder] = _changes(_read_step(folder)[0], job)
+            others[folder] = _changed_inputs(_read_step(folder)[0], job)
         except (FileNotFoundError, *DAMAGE):
             unusable.append(folder)
         if others.get(folder) == "":
@@ -189,7 +189,7 @@ def saved_work(output: Path, job: Mapping[str, str], tools: Mapping[str, str]) -
     `job` has a digest of each thing that the user chose, by its name in messages, and `tools` of all else that the work
     depends on. The same job with other tools replaces the earlier work.
     """
-    folder = _take_folder(output, job)
+    folder = _choose_folder(output, job)
     try:
         with open_no_follow(folder / RESULTS, create=True) as results:
             yield SavedWork(folder, results, {**job, **tools})

@@ -17,7 +17,7 @@ from mxtile.native.program import Program
 from mxtile.recipes.parallel import Workers, raise_if_cancelled
 from mxtile.recipes.planning.plan import Plan, make_plan
 from mxtile.recipes.planning.recipe import Recipe, Rule
-from mxtile.recipes.repack.export import spooled
+from mxtile.recipes.repack.export import in_scratch_file
 from mxtile.recipes.rounding.encoding import Encoder
 from mxtile.recipes.rounding.matrices import search_for
 from mxtile.runtime.architectures import build_program
@@ -34,7 +34,7 @@ def stand_in_plan(model: ModelFile) -> Plan:
 def stand_in(model: ModelFile, beside: Path, workers: Workers, progress: Progress) -> Iterator[Program]:
     """Yields the MXFP6 copy's forward pass, with its weights mapped from a scratch file."""
     plan = stand_in_plan(model)
-    with spooled(plan, Encoder(plan).data(workers, progress), beside) as file:
+    with in_scratch_file(plan, Encoder(plan).data(workers, progress), beside) as file:
         yield build_program(file)
 
 

@@ -14,7 +14,7 @@ from mxtile.formats.quant.table import MXFP4, MXFP6, NVFP4, Q8_0, Format, layout
 from mxtile.recipes.planning.budget import Assignment, Budget, loss_by_bits
 from mxtile.recipes.planning.plan import Method, Plan, PlannedTensor, make_plan, ruled_tensors, staging_layout
 from mxtile.recipes.planning.recipe import AUTO, MIXED_RECIPE, MOST_BITS, Recipe, Rule
-from mxtile.recipes.repack.export import foreseen
+from mxtile.recipes.repack.export import mock_file
 from mxtile.recipes.repack.layout_conversion import loads_scale_tensors
 from mxtile.recipes.repack.repacking import contents_in_layout
 from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
@@ -131,7 +131,7 @@ class Mixing:
         plan = self.plan(assignment)
         metadata, entries = plan.metadata, plan.entries
         if self.layout == "ggml":
-            with foreseen(plan, Path()) as file:
+            with mock_file(plan, Path()) as file:
                 metadata, entries = contents_in_layout(file, self.layout)
             # Whether these need a weight scale beside them shows only once they are rounded.
             carried = (

@@ -57,9 +57,9 @@ class Rule:
     def format_name(self) -> str:
         return self.format.name if self.format else KEEP
 
-    def alternatives(self) -> dict[str, str]:
-        """The format names of `lift` and `lower`, where they are set."""
-        return {key: format.name for key, format in (("lift", self.lift), ("lower", self.lower)) if format}
+    def table(self) -> dict[str, Any]:
+        others = {key: format.name for key, format in (("lift", self.lift), ("lower", self.lower)) if format}
+        return {"match": self.match, "format": self.format_name, **others, "optional": self.optional}
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
@@ -101,22 +101,13 @@ class Recipe:
 
     def table(self) -> dict[str, Any]:
         """Plain data with a recipe file's keys."""
-        rules = [
-            {"match": r.match, "format": r.format_name, **r.alternatives(), "optional": r.optional} for r in self.rules
-        ]
-        targets = {"bpw": self.bpw, "lift_share": self.lift_share}
-        return {"name": self.name, "description": self.description, **targets, "rules": rules}
+        head = {"name": self.name, "description": self.description, "bpw": self.bpw, "lift_share": self.lift_share}
+        return head | {"rules": [rule.table() for rule in self.rules]}
 
     def toml(self) -> str:
         """The text of a file that loads as this recipe. It is ASCII, so it stays valid in any locale's output."""
-        lines = [f"name = {_quoted(self.name)}", f"description = {_quoted(self.description)}"]
-        lines += [f"{key} = {value}" for key, value in (("bpw", self.bpw), ("lift_share", self.lift_share)) if value]
-        for rule in self.rules:
-            lines += ["", "[[rules]]", f"match = {_quoted(rule.match)}", f"format = {_quoted(rule.format_name)}"]
-            lines += [f"{key} = {_quoted(name)}" for key, name in rule.alternatives().items()]
-            if rule.optional:
-                lines.append("optional = true")
-        return "\n".join(lines) + "\n"
+        rules = (head := self.table()).pop("rules")
+        return "\n[[rules]]\n".join(map(_toml_table, (head, *rules)))
 
 
 def _escaped(found: re.Match[str]) -> str:
@@ -125,9 +116,10 @@ def _escaped(found: re.Match[str]) -> str:
     return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
 
 
-def _quoted(text: str) -> str:
-    """TOML's basic strings are JSON's, except for DEL and for how characters past 16 bits are escaped."""
-    return re.sub("[^ -~]", _escaped, json.dumps(text, ensure_ascii=False))
+def _toml_table(table: Mapping[str, Any]) -> str:
+    """The keys that are set. TOML's values are JSON's, except for DEL and how characters past 16 bits are escaped."""
+    given = {key: json.dumps(value, ensure_ascii=False) for key, value in table.items() if value or value == ""}
+    return "".join(f"{key} = {re.sub('[^ -~]', _escaped, value)}\n" for key, value in given.items())
 
 
 def suggestion(word: str, choices: Collection[str]) -> str:
@@ -142,13 +134,13 @@ def _format(name: str, origin: str) -> Format | Auto | None:
 
 
 def _check_keys(table: Mapping[str, Any], kinds: Mapping[str, type], required: Sequence[str], origin: str) -> None:
-    spelled = {str: "a string in quotes", bool: "true or false", list: "a list of [[rules]] tables", float: "a number"}
+    wording = {str: "a string in quotes", bool: "true or false", list: "a list of [[rules]] tables", float: "a number"}
     for key, value in table.items():
         limits.NAME_LENGTH.check(len(key), origin)
         if key not in kinds:
             raise MxtileError(f"{origin}: unknown key {key!r}{suggestion(key, kinds)}. The keys are {', '.join(kinds)}")
         if (float if type(value) is int else type(value)) is not kinds[key]:
-            raise MxtileError(f"{origin}: {key} should be {spelled[kinds[key]]}")
+            raise MxtileError(f"{origin}: {key} should be {wording[kinds[key]]}")
     for key in required:
         if not table.get(key):
             raise MxtileError(f"{origin}: {key} is missing or empty. `mxtile recipes nvfp4` prints an example")

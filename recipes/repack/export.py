@@ -33,7 +33,7 @@ def _tensor(info: TensorInfo, data: Bytes) -> Tensor:
 
 
 @contextmanager
-def foreseen(plan: Plan, path: Path) -> Iterator[ModelFile]:
+def mock_file(plan: Plan, path: Path) -> Iterator[ModelFile]:
     """Yields a mock of the planned file for a dry run. Only its scales can be read."""
     tensors = []
     for tensor in plan.tensors:
@@ -46,7 +46,7 @@ def foreseen(plan: Plan, path: Path) -> Iterator[ModelFile]:
 
 
 @contextmanager
-def spooled(plan: Plan, data: Iterable[Bytes], output: Path) -> Iterator[ModelFile]:
+def in_scratch_file(plan: Plan, data: Iterable[Bytes], output: Path) -> Iterator[ModelFile]:
     """Writes `data` to a scratch file on the disk of `output`, and yields the planned model mapped from it."""
     ends = np.cumsum([entry.stored_bytes for entry in plan.entries])
     with scratch_file(output, int(ends[-1])) as file:

@@ -19,7 +19,7 @@ from mxtile.formats.quant.scales import UNCALIBRATED
 from mxtile.formats.quant.table import F32
 from mxtile.native.packing.binding import load_packing
 from mxtile.recipes.calibration.damping import diagonal_prior
-from mxtile.recipes.parallel import Here, Task, Workers
+from mxtile.recipes.parallel import Lazy, Task, Workers
 from mxtile.recipes.planning.plan import Plan, PlannedTensor
 from mxtile.recipes.rounding.matrices import Encoded, Matrix, Prepared, RoundingError, Rows
 
@@ -73,7 +73,7 @@ class Encoder:
         name = matrix.tensor.name
         if matrix.tensor.is_rounded:
             importance = self._importance[name][matrix.expert] if name in self._importance else None
-            return workers.spread(_round, Here(lambda: [matrix.rows(*rows) for rows in slices]), scale, importance)
+            return workers.dispatch(_round, Lazy(lambda: [matrix.rows(*rows) for rows in slices]), scale, importance)
         if matrix.tensor.kept:
             load_packing()
         return workers.submit(lambda: [matrix.rows(*rows).encode() for rows in slices])
@@ -81,11 +81,11 @@ class Encoder:
     def _tasks(self, workers: Workers) -> Iterator[_Started]:
         fresh = (tensor for tensor in self._plan.tensors if tensor.name not in self.prepared)
         matrices = (Matrix(tensor, expert) for tensor in fresh for expert in range(as_matrices(tensor.shape)[0]))
-        for matrix, task in workers.leading((matrix, matrix.weight_scale(workers)) for matrix in matrices):
+        for matrix, task in workers.prefetch((matrix, matrix.weight_scale(workers)) for matrix in matrices):
             scale, slices = task if isinstance(task, float) else task.result(), list(matrix.slices())
-            for first in range(0, len(slices), workers.grain):
+            for first in range(0, len(slices), workers.slices_per_task):
                 yield _Started(
-                    matrix, scale, self._start(matrix, scale, slices[first : first + workers.grain], workers)
+                    matrix, scale, self._start(matrix, scale, slices[first : first + workers.slices_per_task], workers)
                 )
 
     def _encoded_data(self, tensor: PlannedTensor, tasks: Iterator[_Started]) -> Iterator[Bytes]:
@@ -103,7 +103,7 @@ class Encoder:
 
     def data(self, workers: Workers, progress: Progress) -> Iterator[Bytes]:
         """The stored bytes of the plan's entries, in order."""
-        encoded = groupby(workers.leading(self._tasks(workers)), lambda task: task.matrix.tensor)
+        encoded = groupby(workers.prefetch(self._tasks(workers)), lambda task: task.matrix.tensor)
         done, total = 0, sum(math.prod(tensor.shape) for tensor in self._plan.tensors)
         for tensor in self._plan.tensors:
             prepared, written = self.prepared.get(tensor.name), 0

@@ -16,7 +16,7 @@ from mxtile.native.packing.binding import convert_layout, load_packing, pack
 from mxtile.native.search.binding import ScaleSearch
 from mxtile.native.search.generic import Search
 from mxtile.recipes.calibration.feedback import round_with_feedback
-from mxtile.recipes.parallel import Here, Task, Workers
+from mxtile.recipes.parallel import Lazy, Task, Workers
 from mxtile.recipes.planning.plan import PlannedTensor
 from mxtile.recipes.rounding.weight_scale import SampledBlocks, choose_weight_scale, sample_blocks
 from mxtile.system.errors import MxtileError
@@ -183,7 +183,7 @@ class Matrix:
         search = search_for(layout.gguf_type) if self.tensor.is_rounded else None
         if not isinstance(search, ScaleSearch) or not layout.header_bytes:
             return 1.0
-        return workers.spread(_weight_scale, layout.gguf_type, Here(partial(self._sample, search)))
+        return workers.dispatch(_weight_scale, layout.gguf_type, Lazy(partial(self._sample, search)))
 
 
 def _weight_scale(gguf_type: int, sample: SampledBlocks) -> float:

@@ -142,12 +142,12 @@ def test_arrays_arrive_as_they_were_and_are_not_copied_to_be_sent(cluster):
     small, large = np.arange(24, dtype=np.float32).reshape(4, 6), np.ones(32 << 20, np.uint8)
     arrays = [np.arange(3, dtype=np.uint8), small, small.T, small[:, ::2], small[:0]]
     with Cluster(cluster.address, 1) as workers:
-        for sent, back in zip(arrays, workers.spread(list, workers.spread(tuple, arrays)).result(), strict=True):
+        for sent, back in zip(arrays, workers.dispatch(list, workers.dispatch(tuple, arrays)).result(), strict=True):
             np.testing.assert_array_equal(back, sent, strict=True)
             assert back.flags.aligned
         tracemalloc.start()
         try:
-            assert workers.spread(np.count_nonzero, large).result() == large.size
+            assert workers.dispatch(np.count_nonzero, large).result() == large.size
             assert tracemalloc.get_traced_memory()[1] < large.size / 2
         finally:
             tracemalloc.stop()
@@ -189,21 +189,21 @@ def test_a_worker_of_other_versions_that_joins_later_computes_nothing(cluster):
         cluster.visited_by(OTHER_NUMPY),
         pytest.raises(MxtileError, match=r"numpy is 1\.0 there"),
     ):
-        for task in [workers.spread(time.sleep, 0.05) for _ in range(16)]:
+        for task in [workers.dispatch(time.sleep, 0.05) for _ in range(16)]:
             task.result()
 
 
 @pytest.mark.oracle
 def test_a_cluster_without_workers_and_one_that_goes_away(mxtile, tmp_path_factory, monkeypatch):
-    for name in ("CONNECT_SECONDS", "POLL_SECONDS", "DESERTED_SECONDS"):
+    for name in ("CONNECT_SECONDS", "POLL_SECONDS", "NO_WORKER_SECONDS"):
         monkeypatch.setattr(clustering, name, 1.0)
     with Processes(tmp_path_factory.mktemp("deserted")) as deserted:
         outcome = mxtile("quantize", "in", "--calibration", "none", "--cluster", deserted.address)
         assert outcome.status == 1 and "Waiting" in outcome.err and "has no workers. Start some" in outcome.err
         deserted.client.close()
-        monkeypatch.setattr(clustering, "DESERTED_SECONDS", 100)
+        monkeypatch.setattr(clustering, "NO_WORKER_SECONDS", 100)
         with Cluster(deserted.address, 1) as workers, pytest.raises(MxtileError, match="lost the cluster"):
-            task = workers.spread(abs, 1)
+            task = workers.dispatch(abs, 1)
             deserted.scheduler.kill()
             task.result()
     assert list(Path().iterdir()) == [Path("in")]

@@ -4,7 +4,7 @@ from concurrent.futures import CancelledError
 
 import pytest
 
-from mxtile.recipes.parallel import AHEAD_PER_THREAD, Here, Workers, raise_if_cancelled
+from mxtile.recipes.parallel import AHEAD_PER_THREAD, Lazy, Workers, raise_if_cancelled
 
 
 def test_results_keep_their_order_when_a_later_one_finishes_first():
@@ -29,8 +29,8 @@ def test_chained_maps_run_on_one_thread_and_stay_a_bounded_way_ahead():
 
 def test_a_task_takes_made_arguments_and_the_results_of_earlier_tasks():
     with Workers(1) as workers:
-        first = workers.spread(divmod, Here(lambda: 17), 5)
-        assert workers.spread(sum, first, 100).result() == 105
+        first = workers.dispatch(divmod, Lazy(lambda: 17), 5)
+        assert workers.dispatch(sum, first, 100).result() == 105
 
 
 def test_an_interruption_stops_running_work_and_starts_no_more():

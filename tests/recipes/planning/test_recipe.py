@@ -96,4 +96,5 @@ def test_a_lift_that_makes_no_sense_is_refused(tmp_path, top, rule, cause):
 
 def test_the_default_recipe_loads_from_its_own_text(tmp_path):
     (path := tmp_path / "a.toml").write_text((recipe := load_recipe("mxfp6_m")).toml())
-    assert load_recipe(str(path)) == recipe and recipe.rules[0].alternatives() == {"lift": "q8_0", "lower": "nvfp4"}
+    assert load_recipe(str(path)) == recipe
+    assert (recipe.rules[0].lift.name, recipe.rules[0].lower.name) == ("q8_0", "nvfp4")
