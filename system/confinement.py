@@ -129,7 +129,7 @@ def confined(function: Callable[..., T], *arguments: object, allowance: float = 
             result, problem = pickle.load(process.stdout)
         except BaseException as error:
             worker.stop()  # After Ctrl-C too, or the next call would get this one's reply.
-            if not isinstance(error, Exception):
+            if not isinstance(error, BrokenPipeError | StopIteration | EOFError | pickle.UnpicklingError):
                 raise
             problem = f"it crashed, or needed more than {megabytes:.0f} MB of memory"
             if -process.returncode in (signal.SIGPROF, signal.SIGALRM):

@@ -67,7 +67,9 @@ def test_an_unchanged_file_is_read_once_under_any_of_its_names(mxtile, copy, sum
 
 def test_a_file_that_changed_a_moment_ago_is_not_remembered(monkeypatch):
     monkeypatch.setattr(checked_files.time, "time_ns", lambda: 100_500_000_000)
-    settled = {t: checked_files._is_past_last_tick([(t,)]) for t in (100_499_000_000, 100_400_000_000, 10**11, 97 * 10**9)}
+    settled = {
+        t: checked_files._is_past_last_tick([(t,)]) for t in (100_499_000_000, 100_400_000_000, 10**11, 97 * 10**9)
+    }
     assert list(settled.values()) == [False, True, False, True]
 
 
