@@ -80,7 +80,7 @@ def test_without_a_writable_cache_the_file_is_checked_each_time(mxtile, copy, su
 
 
 def test_damage_that_verify_finds_cancels_the_record(mxtile, copy, monkeypatch):
-    monkeypatch.setattr(checked_files, "_states", lambda model: [(1,)])  # A failing disk changes no times.
+    monkeypatch.setattr(checked_files, "_file_stats", lambda model: [(1,)])  # A failing disk changes no times.
     assert mxtile("run", copy, *RUN).status == 0
     zero_the_end(copy)
     assert mxtile("inspect", copy, "--verify").status == 1
