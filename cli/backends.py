@@ -25,7 +25,6 @@ def _chosen(choice: str) -> list["Bundle"]:
 
 
 def _describe(backend: "Backend", automatic: "Backend") -> dict[str, Any]:
-    from mxtile.native.backends import target_name
 
     obstacle = backend.obstacle()
     return {
@@ -33,7 +32,7 @@ def _describe(backend: "Backend", automatic: "Backend") -> dict[str, Any]:
         "description": backend.description,
         "available": obstacle is None,
         "reason": obstacle,
-        "target": None if obstacle else target_name(backend),
+        "target": None if obstacle else backend.target_name,
         "default": backend is automatic,
         "targets": [{"name": one.name, "built": one.is_built(), "tested": one.proof} for one in backend.bundles()],
     }

@@ -18,7 +18,8 @@ def _status(arguments: Sequence[str]) -> int:
     try:
         from mxtile.cli.application import run_command  # Not earlier, where Ctrl-C would still end in a traceback.
 
-        run_command(arguments)
+        with signals.stopping_engines():
+            run_command(arguments)
     except SystemExit as ending:
         return int(ending.code or 0)
     except KeyboardInterrupt:

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from mxtile.cli import output, signals, streaming
-from mxtile.native import stopping
 from mxtile.runtime.generation.conversation import Conversation
 from mxtile.runtime.generation.generator import Generator, Reply
 from mxtile.system.errors import MxtileError
@@ -74,9 +73,9 @@ def record(generator: Generator, conversation: Conversation, prompt: Sequence[in
     }
 
 
+@signals.stopping_engines()
 def _turn(generator: Generator, conversation: Conversation, text: str) -> None:
     """Runs one chat turn. If the reply is interrupted, the part generated so far stays in the conversation."""
-    stopping.withdraw()
     prompt = conversation.prompt(conversation.gather([text], generator.context.size))
     if len(prompt) >= generator.context.size:
         size = generator.context.size

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from mxtile.native import stopping
+from mxtile.native.stopping import stoppable
 from mxtile.system.child_processes import end_children
 from mxtile.system.temporary_files import remove_temporaries
 
@@ -33,6 +33,8 @@ class _State:
     """The signal that is ending the command."""
     status: int | None = None
     """The exit status, set once the command has ended and reported why."""
+    stop_flag = bytearray(1)
+    """The flag of the calls that the main thread is making."""
     exit_lock = threading.Lock()
 
 
@@ -62,7 +64,7 @@ def _watch(descriptor: int) -> None:
     while True:
         (number,) = os.read(descriptor, 1)
         if number in WORDS:
-            stopping.request()
+            _State.stop_flag[0] = 1
         if _is_fatal(number):
             end_children()  # Now, or a compiler would write its folder again after that is removed.
             time.sleep(GRACE_SECONDS)
@@ -117,3 +119,14 @@ def surviving_ctrl_c() -> Iterator[None]:
         yield
     finally:
         _State.survives_ctrl_c = False
+
+
+@contextmanager
+def stopping_engines() -> Iterator[None]:
+    """Lets a signal stop the engines' calls within the block, and no later ones."""
+    with stoppable() as flag:
+        outer, _State.stop_flag = _State.stop_flag, flag
+        try:
+            yield
+        finally:
+            _State.stop_flag = outer

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from mxtile.native.bundles import ONLY_EMULATED, Bundle
 from mxtile.native.cpu.targets import (
@@ -15,7 +15,8 @@ from mxtile.native.cpu.targets import (
     probe_artifact,
 )
 from mxtile.native.engine import Engine, Limits
-from mxtile.native.gpu.backend import CudaBackend, GpuBackend, HipBackend
+from mxtile.native.gpu.backend import CudaBackend, HipBackend
+from mxtile.native.ops import Op
 from mxtile.native.program import Program
 from mxtile.system.cpu_info import host_machine, triple_for
 from mxtile.system.errors import MxtileError
@@ -24,11 +25,20 @@ CPU_ACTIVATION_DTYPES = (None, "fp8", "fp4")
 
 
 class Backend(Protocol):
+    is_cpu: ClassVar[bool]
+    """A CPU uses mapped weights in place, can time single ops, and gives a token the same bits in any short span."""
+
     @property
     def name(self) -> str: ...
 
     @property
     def description(self) -> str: ...
+
+    @property
+    def target_name(self) -> str:
+        """Which build of the back end runs here."""
+
+    def supports(self, op: Op) -> bool: ...
 
     def obstacle(self) -> str | None:
         """Why this machine cannot run the back end, or None if it can."""
@@ -42,11 +52,13 @@ class Backend(Protocol):
     def bundles(self) -> list[Bundle]:
         """One bundle for each target, whether or not this machine runs it."""
 
-    def open(self, program: Program, limits: Limits) -> Engine: ...
+    def open(self, programs: Sequence[Program], limits: Limits) -> Engine:
+        """The back end must support every op. `placement.open_engine` puts the others on the CPU."""
 
 
 @dataclass(frozen=True)
 class CpuBackend:
+    is_cpu: ClassVar[bool] = True
     name: str
     description: str
     targets: tuple[CpuTarget, ...]
@@ -55,6 +67,13 @@ class CpuBackend:
     @property
     def target(self) -> CpuTarget:
         return best_cpu_target(self.targets)
+
+    @property
+    def target_name(self) -> str:
+        return self.target.name
+
+    def supports(self, op: Op) -> bool:
+        return True
 
     def variants(self) -> list["CpuBackend"]:
         """One back end for each target, named after the target."""
@@ -91,10 +110,10 @@ class CpuBackend:
             for target in self.targets
         ]
 
-    def open(self, program: Program, limits: Limits) -> Engine:
+    def open(self, programs: Sequence[Program], limits: Limits) -> Engine:
         from mxtile.native.cpu.engine import CpuEngine
 
-        return CpuEngine(self.target, program, limits)
+        return CpuEngine(self.target, programs, limits)
 
 
 def _cpu_backend(name: str, description: str) -> CpuBackend:
@@ -120,21 +139,12 @@ def single_target_backends() -> list[Backend]:
     ]
 
 
-def target_name(backend: Backend) -> str:
-    """Which build of a back end runs here."""
-    if isinstance(backend, GpuBackend):
-        return backend.device.target.name
-    return backend.target.name if isinstance(backend, CpuBackend) else backend.name
+def best_cpu_backend() -> Backend:
+    return next(backend for backend in BACKENDS if backend.is_cpu and backend.is_automatic())
 
 
-def _refusal(backend: Backend, activation_dtype: str | None, streaming: bool) -> str | None:
-    if isinstance(backend, CpuBackend):
-        return (
-            None
-            if activation_dtype in CPU_ACTIVATION_DTYPES
-            else f"round activations to {activation_dtype}. Choose cuda or hip"
-        )
-    return "stream experts. Choose one for CPUs" if streaming else None
+def _rounds_to(backend: Backend, activation_dtype: str | None) -> bool:
+    return not backend.is_cpu or activation_dtype in CPU_ACTIVATION_DTYPES
 
 
 def select_backend(
@@ -146,18 +156,21 @@ def select_backend(
 ) -> Backend:
     """The back end, or the CPU target, of that name. One that cannot run here is an error, never replaced by another.
 
-    `auto` skips a GPU unless the kernels for `programs` and `activation_dtype` have passed tests on such a card.
+    `auto` skips a GPU unless the kernels for `programs` and `activation_dtype` have passed tests on such a card,
+    which they have not beside streamed experts.
     """
     if name == "auto":
         for backend in BACKENDS:
-            is_proven = backend.is_proven_for(activation_dtype, programs)
-            if is_proven and not _refusal(backend, activation_dtype, streaming) and backend.is_automatic():
+            is_proven = backend.is_proven_for(activation_dtype, programs) and (backend.is_cpu or not streaming)
+            if is_proven and _rounds_to(backend, activation_dtype) and backend.is_automatic():
                 return backend
         raise MxtileError(f"only GPUs round activations to {activation_dtype}. Choose one with --backend cuda or hip")
     for backend in (*BACKENDS, *single_target_backends()):
         if backend.name == name:
-            if refusal := _refusal(backend, activation_dtype, streaming):
-                raise MxtileError(f"the {name} back end cannot {refusal}")
+            if not _rounds_to(backend, activation_dtype):
+                raise MxtileError(
+                    f"the {name} back end cannot round activations to {activation_dtype}. Choose cuda or hip"
+                )
             if obstacle := backend.obstacle():
                 raise MxtileError(f"the {name} back end cannot run here: {obstacle}. See `mxtile backends`")
             return backend

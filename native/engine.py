@@ -1,67 +1,116 @@
-"""The interface that every back end implements: an engine that runs a program on batches of tokens."""
+"""The interface that every back end implements.
 
-from collections.abc import Sequence
+An engine is weights and kernels. It remembers nothing of a sequence: each call names the state that it works on.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
 from mxtile.formats import limits
-from mxtile.formats.arrays import Floats
+from mxtile.formats.arrays import Bytes, Floats
+from mxtile.native.operands import Buffer
+from mxtile.native.ops import Op
+from mxtile.native.program import Program
 from mxtile.system.errors import MxtileError
 
 PREFETCH = 2048
+PAGE_TOKENS = 64
+"""The positions in a page of the KV cache."""
+DECODE_TOKENS = 16
+"""A longer span takes the prefill kernels."""
 REWIND_TOKENS = 16
-"""Any engine can rewind up to this many tokens of its last batch."""
+"""A recurrent state can drop up to this many tokens of its last span."""
+
+Values = Mapping[Buffer, Floats]
+"""The rows of a program's inputs or outputs, span after span."""
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The sizes that an engine allocates for, and how it uses the machine."""
+    """The largest call that an engine takes, and how it uses the machine."""
 
     context: int
+    """The most tokens in one sequence."""
     batch: int = 512
+    """The most tokens in one call."""
     threads: int = 1
     prefetch: int = PREFETCH
     """How many bytes ahead a CPU fetches weights; 0 for not at all. It changes no result."""
+    sequences: int = 1
+    """The most spans in one call."""
+    preload: bool = True
+    """Whether a CPU pages in mapped weights when it opens, rather than at their first use."""
 
     def __post_init__(self) -> None:
         if self.context > limits.CONTEXT.most:
             raise MxtileError(f"a context of {self.context} tokens is past the limit of {limits.CONTEXT.most}; set -c")
 
-    def check(self, vocabulary: int, tokens: Sequence[int], position: int, outputs: int, texts: int = 1) -> None:
-        """Refuses a call of `Engine.forward` that would reach outside a buffer."""
-        if not 0 < len(tokens) <= self.batch or not 0 <= outputs <= len(tokens) or len(tokens) % texts:
-            raise ValueError(f"{len(tokens)} tokens and {outputs} outputs in a batch of at most {self.batch}")
-        if len(tokens) > limits.BATCH.most:
-            raise MxtileError(f"a batch of {len(tokens)} tokens is past the limit of {limits.BATCH.most}; lower -b")
-        if (end := position + len(tokens) // texts) > self.context or position < 0:
-            raise MxtileError(f"{end} tokens do not fit in a context of {self.context}")
-        if min(tokens) < 0 or max(tokens) >= vocabulary:
-            raise MxtileError(f"a token id is outside the model's vocabulary of {vocabulary}")
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence. Its results are the same bits whichever other spans share its call."""
+
+    tokens: Sequence[int]
+    position: int
+    outputs: int = 1
+    """How many of the last tokens need results."""
+    slot: int = 0
+    """The number of the sequence, which is also where its recurrent state lies."""
+    is_prefill: bool = False
+    """Asks for the prefill kernels however short the span is. They are the faster ones for many short spans."""
+    pages: Sequence[int] = ()
+    """The sequence's page table, up to the span's end. `Sequences` fills in this and `pending`."""
+    pending: int = 0
+    """How many of the tokens that the recurrent state has logged, but not yet applied, come before `position`."""
+
+
+class StateMemory(Protocol):
+    """One op's KV pages or recurrent slots, on the host or on a GPU."""
+
+    @property
+    def address(self) -> Any: ...
+
+    def read(self, index: int) -> Bytes:
+        """A copy of one page or slot."""
+
+    def write(self, index: int, saved: Bytes) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class StatePool:
+    """The memory of the ops that keep state. A page or slot number means the same part in each."""
+
+    memories: Mapping[Op, StateMemory]
+    pages: int = 0
+    slots: int = 0
+
+
+NO_STATE = StatePool({})
+
+
+def count_rows(program: Program, spans: Sequence[Span], inputs: Values) -> tuple[int, int]:
+    """The rows of a call's inputs and of its outputs. Refuses inputs that are not the program's."""
+    rows = sum(len(span.tokens) for span in spans)
+    wanted = {buffer: (rows, buffer.width) for buffer in program.inputs}
+    if wanted != {buffer: values.shape for buffer, values in inputs.items()}:
+        raise ValueError(f"the program takes the inputs {wanted}")
+    return rows, sum(span.outputs for span in spans) if program.cut < len(program.ops) else rows
 
 
 class Engine(Protocol):
-    """A program made ready on one back end, with its KV cache."""
+    """Programs made ready on a back end."""
 
-    def forward(self, tokens: Sequence[int], position: int, outputs: int = 1) -> Floats:
-        """Runs a batch whose first token is at `position`, forgetting whatever the cache held from there on.
+    limits: Limits
 
-        Returns the logits [outputs, width] of the last `outputs` tokens. The array is valid until the next call.
-        """
+    def allocate(self, ops: Sequence[Op], pages: int, slots: int) -> StatePool:
+        """Zeroed memory for the ops' state. It can be used until the engine is closed."""
+
+    def run(self, program: Program, spans: Sequence[Span], state: StatePool, inputs: Values) -> Values:
+        """Runs one of the engine's programs. Each output is valid until a later call writes the same buffer."""
 
     def close(self) -> None:
         """Frees threads and memory. Calling it again does nothing."""
-
-
-@runtime_checkable
-class RecurrentEngine(Engine, Protocol):
-    """An engine that may hold a recurrent state, which unlike a KV cache cannot be truncated to any length.
-
-    A batch may start at 0, at the end of the last batch, or up to `REWIND_TOKENS` tokens back within that batch. It
-    then gives the bits that it would if the dropped tokens had never run. Any other position raises ValueError.
-    """
-
-    def rewind(self, position: int) -> int:
-        """Rewinds to the latest position, up to `position`, that the engine can resume from, and returns it."""
-
-    def snapshot(self, name: str = "") -> None:
-        """Saves the recurrent state for `rewind`. It is valid until an earlier token changes or `name` is reused."""

@@ -1,4 +1,4 @@
-"""What ops work on: buffers of activations, weights, and the state that they keep between batches."""
+"""What ops work on: buffers of activations, weights, and the state that they keep between calls."""
 
 from dataclasses import dataclass, replace
 
@@ -99,9 +99,8 @@ class KvCache:
     window: int
     """The sliding window: if not 0, only this many positions are ever read again."""
 
-    @property
-    def position_bytes(self) -> int:
-        return 2 * 2 * self.heads * self.head_size
+    def sequence_bytes(self, tokens: int) -> int:
+        return tokens * 2 * 2 * self.heads * self.head_size
 
 
 @dataclass(frozen=True)
@@ -109,6 +108,9 @@ class RecurrentState:
     """A summary of a sequence, whose size is fixed. Unlike a KV cache, it cannot be cut back to an earlier token."""
 
     bytes: int
+
+    def sequence_bytes(self, tokens: int) -> int:
+        return self.bytes
 
 
 State = KvCache | RecurrentState

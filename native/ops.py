@@ -7,12 +7,15 @@ shapes when it is made, so that no engine is handed sizes that disagree.
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from mxtile.formats import limits
 from mxtile.formats.arrays import Floats
 from mxtile.native.operands import Buffer, KvCache, RecurrentState, State, Weight, require, within
 from mxtile.native.work import Work
+
+if TYPE_CHECKING:
+    from mxtile.native.streaming.binding import ExpertStore
 
 MAX_TARGETS = 4
 MAX_HEAD_SIZE = limits.HEAD_SIZE.most
@@ -46,7 +49,7 @@ class Op(ABC):
 
     @property
     def state(self) -> State | None:
-        """The state that the op keeps for each sequence from one batch to the next."""
+        """The state that the op keeps for each sequence from one call to the next."""
         return None
 
     def work(self, tokens: int, position: int) -> Work:
@@ -261,6 +264,7 @@ class Attention(Op):
         require(self.out.width == self.query.width == self.heads * self.head_size, "the queries' width")
         require(self.key.width == self.value.width == self.kv_heads * self.head_size, "the keys' width")
         require(self.window >= 0, f"an attention window of {self.window}")
+        object.__setattr__(self, "window", min(self.window, limits.CONTEXT.most))  # so that it fits a C int
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
@@ -276,7 +280,7 @@ class Attention(Op):
 
     def work(self, tokens: int, position: int) -> Work:
         seen = [min(end, self.window or end) for end in range(position + 1, position + tokens + 1)]
-        return Work((seen[0] + tokens - 1) * self.state.position_bytes, 0, 2 * self.query.width * sum(seen))
+        return Work(self.state.sequence_bytes(seen[0] + tokens - 1), 0, 2 * self.query.width * sum(seen))
 
 
 @dataclass(frozen=True, eq=False)
@@ -297,7 +301,7 @@ class DeltaNet(Op):
     decay: Buffer
     rate: Buffer
     taps: Floats
-    """The convolution's weights [span, channels]. The last row is for the token's own input."""
+    """The convolution's weights [conv_size, channels]. The last row is for the token's own input."""
     decay_scale: Floats
     decay_bias: Floats
     key_heads: int
@@ -316,7 +320,7 @@ class DeltaNet(Op):
         return self.out.width // self.value_heads
 
     @property
-    def span(self) -> int:
+    def conv_size(self) -> int:
         return len(self.taps)
 
     def __post_init__(self) -> None:
@@ -364,6 +368,9 @@ class Experts(Op):
     down: Weight
     top_k: int
     scale: float = 1.0
+    store: "ExpertStore | None" = None
+    """Where the experts are streamed from, if they are not in memory, and the op's `layer` as that counts them."""
+    layer: int = 0
     forecast: Buffer | None = None
     """A prediction of the next `Experts` op's `router`. A streaming engine prefetches its top `foreseen` experts."""
     foreseen: int = 0
@@ -394,7 +401,7 @@ class Experts(Op):
 
 @dataclass(frozen=True, eq=False)
 class KeepOutputs(Op):
-    """Drops the tokens whose logits nobody wants: later ops see only the last rows of `buffer`, moved to its front."""
+    """Drops the tokens whose logits nobody wants: later ops see only each span's last rows of `buffer`."""
 
     buffer: Buffer
 

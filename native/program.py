@@ -1,9 +1,11 @@
 """A forward pass: the list of ops that an architecture writes and an engine executes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
+from mxtile.formats import limits
 from mxtile.native.operands import Buffer, KvCache, RecurrentState, Weight
 from mxtile.native.ops import Embed, KeepOutputs, Op
 
@@ -26,32 +28,59 @@ def operands(ops: tuple[Op, ...], kind: type[T]) -> list[T]:
     return list({id(found): found for found in walk(ops)}.values())
 
 
+def _needed(ops: tuple[Op, ...], wanted: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
+    """The buffers whose values must be there before `ops` run, if `wanted` must be there after them."""
+    for op in reversed(ops):
+        wanted = tuple(dict.fromkeys((*op.reads, *(buffer for buffer in wanted if buffer not in op.writes))))
+    return wanted
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A forward pass. It holds one `KeepOutputs`, after every op that depends on tokens or positions."""
+    """A forward pass, or a fragment of one."""
 
     ops: tuple[Op, ...]
-    logits: Buffer
+    outputs: tuple[Buffer, ...]
+    """The buffers that the caller gets. The first of a whole forward pass is its logits."""
     activation_dtype: str | None = None
     """The type that products round their inputs to, if not the back end's own. CPUs know only `fp8` and `fp4`."""
-    given: Buffer | None = None
-    """An input buffer that no op writes: the caller supplies a row for each token. Only CPU back ends take one."""
+    inputs: tuple[Buffer, ...] = ()
+    """The buffers for which the caller supplies a row for each token."""
     stage_starts: frozenset[Op] = frozenset()
     """The ops before which only the residual stream is alive: the first of each half of a layer, and of the head."""
 
     def __post_init__(self) -> None:
-        (cut,) = (index for index, op in enumerate(self.ops) if isinstance(op, KeepOutputs))
-        assert not any(op.state or isinstance(op, Embed) for op in self.ops[cut:])
+        later = self.ops[self.cut + 1 :]
+        assert not any(op.state or isinstance(op, Embed | KeepOutputs) for op in later)
+
+    @cached_property
+    def cut(self) -> int:
+        """The index of `KeepOutputs`, after which no op depends on tokens or positions, or else the number of ops."""
+        return next((index for index, op in enumerate(self.ops) if isinstance(op, KeepOutputs)), len(self.ops))
+
+    def fragment(self, start: int, stop: int | None = None) -> "Program":
+        """A run of the ops. It takes what it needs from earlier ones, and outputs what later ones need."""
+        before, ops = self.ops[:start], self.ops[start:stop]
+        after = self.ops[start + len(ops) :]
+        given = {*self.inputs, *(buffer for op in before for buffer in op.writes)}
+        written = {buffer for op in ops for buffer in op.writes}
+        inputs = tuple(buffer for buffer in _needed(ops, ()) if buffer in given)
+        outputs = tuple(buffer for buffer in _needed(after, self.outputs) if buffer in written)
+        return replace(self, ops=ops, inputs=inputs, outputs=outputs)
 
     def operands(self, kind: type[T]) -> list[T]:
         return operands(self.ops, kind)
 
     def cache_bytes(self, context: int) -> int:
-        return context * sum(op.state.position_bytes for op in self.ops if isinstance(op.state, KvCache))
+        return sum(op.state.sequence_bytes(context) for op in self.ops if isinstance(op.state, KvCache))
 
     @property
     def recurrent_bytes(self) -> int:
         return sum(op.state.bytes for op in self.ops if isinstance(op.state, RecurrentState))
+
+    @property
+    def logits(self) -> Buffer:
+        return self.outputs[0]
 
     @property
     def head(self) -> int:
@@ -64,7 +93,7 @@ class Program:
         (source,) = self.ops[self.head].reads
         return source
 
-    @property
+    @cached_property
     def vocabulary(self) -> int:
         """The number of token ids that every embedding table has a row for."""
-        return min(op.table.rows for op in self.ops if isinstance(op, Embed))
+        return min((op.table.rows for op in self.ops if isinstance(op, Embed)), default=limits.VOCABULARY.most)

@@ -1,40 +1,11 @@
-"""Tracks the positions that a recurrent state can resume from, and its snapshots."""
+"""Tracks the positions that a sequence's recurrent state can resume from, and its snapshots."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
-
-import numpy as np
 
 from mxtile.formats.arrays import Bytes
-from mxtile.native.engine import REWIND_TOKENS
-
-
-class StateMemory(Protocol):
-    """One op's recurrent state, on the host or on a GPU."""
-
-    @property
-    def size(self) -> int: ...
-
-    def read(self, into: Bytes) -> None: ...
-
-    def write(self, saved: Bytes) -> None: ...
-
-
-@dataclass(frozen=True)
-class HostMemory:
-    array: Bytes
-
-    @property
-    def size(self) -> int:
-        return self.array.size
-
-    def read(self, into: Bytes) -> None:
-        into[:] = self.array
-
-    def write(self, saved: Bytes) -> None:
-        self.array[:] = saved
+from mxtile.native.engine import REWIND_TOKENS, StateMemory
 
 
 @dataclass
@@ -47,41 +18,46 @@ def _latest(reach: range, position: int) -> int:
     return min(position, reach[-1]) if reach and reach.start <= position else 0
 
 
-class Recurrence:
-    """The memory of a program's `DeltaNet` ops: a state, and a log of the few tokens that come after it.
+def _up_to(reach: range, position: int) -> range:
+    return range(reach.start, min(reach.stop, position + 1))
 
-    An empty range means that nothing is usable, as after an interrupted batch.
+
+class Recurrence:
+    """One slot of the recurrent ops' memories: a state, and a log of the few tokens that come after it.
+
+    Unlike a KV cache, it cannot be cut to any length. It resumes from 0, from the end of its last span, or from up to
+    `REWIND_TOKENS` back within that span, with the bits that it would give if the dropped tokens had never run.
     """
 
-    def __init__(self, memories: Sequence[StateMemory]) -> None:
-        self._memories = memories
+    def __init__(self, memories: Sequence[StateMemory], slot: int) -> None:
+        self._memories, self._slot = memories, slot
         self._snapshots: dict[str, _Snapshot] = {}
         self._live = range(0)
-        """The positions that the current state can resume from."""
+        """The positions that the current state can resume from. There are none after an interrupted call."""
+
+    def require_reach(self, position: int) -> None:
+        if self._memories and position and position not in self._live:
+            raise ValueError(f"the recurrent state cannot go on from position {position}; rewind it first")
+
+    def forget_after(self, position: int) -> None:
+        """Call it when the KV cache changes from `position` on, since a later state is no use without that."""
+        self._live = _up_to(self._live, position)
+        for kept in self._snapshots.values():
+            kept.reach = _up_to(kept.reach, position)
 
     @contextmanager
-    def advancing(self, position: int, count: int) -> Iterator[int]:
-        """Wraps a batch of `count` tokens per sequence. Yields the number of logged tokens before `position`."""
-        if not self._memories:
-            yield 0
-            return
-        if position and position not in self._live:
-            raise ValueError(f"the recurrent state cannot go on from position {position}; rewind it first")
-        pending, end = position and position - self._live.start, position + count
-        # The KV cache is about to change from here on, and a later state is no use without it.
-        for kept in self._snapshots.values():
-            kept.reach = range(kept.reach.start, min(kept.reach.stop, position + 1))
+    def advancing(self, position: int, end: int) -> Iterator[int]:
+        """Wraps the run of a span. Yields the number of logged tokens before `position`."""
+        pending = position and position - self._live.start
+        self.forget_after(position)
         self._live = range(0)
         yield pending
         self._live = range(max(position, end - REWIND_TOKENS), end + 1)
 
-    def snapshot(self, name: str = "") -> None:
+    def snapshot(self, name: str) -> None:
         if self._live:
-            earlier = self._snapshots.pop(name, None)
-            copies = earlier.copies if earlier else [np.empty(memory.size, np.uint8) for memory in self._memories]
-            for copy, memory in zip(copies, self._memories, strict=True):
-                memory.read(copy)
-            self._snapshots[name] = _Snapshot(copies, self._live)
+            self._snapshots.pop(name, None)  # Its memory is free before the new copy is made.
+            self._snapshots[name] = _Snapshot([memory.read(self._slot) for memory in self._memories], self._live)
 
     def rewind(self, position: int) -> int:
         if not self._memories:
@@ -90,6 +66,6 @@ class Recurrence:
             if _latest(kept.reach, position) > _latest(self._live, position):
                 self._live = range(0)
                 for copy, memory in zip(kept.copies, self._memories, strict=True):
-                    memory.write(copy)
+                    memory.write(self._slot, copy)
                 self._live = kept.reach
         return _latest(self._live, position)

@@ -1,13 +1,18 @@
-"""Lets another thread stop the batches that CPU engines are running, as Python handles no signal while C computes."""
+"""Lets another thread stop a call while it is in C, where Python handles no signal."""
 
-FLAG = bytearray(1)
-"""The stop flag, which engines read between pieces of work."""
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+stop_flag: ContextVar[bytearray | None] = ContextVar("stop_flag", default=None)
+"""The byte that the present call reads between pieces of work. Any thread stops the call by setting it to 1."""
 
 
-def request() -> None:
-    """Until `withdraw`, every batch soon ends in `KeyboardInterrupt`. Its engine stays usable."""
-    FLAG[0] = 1
-
-
-def withdraw() -> None:
-    FLAG[0] = 0
+@contextmanager
+def stoppable() -> Iterator[bytearray]:
+    """Gives the calls in the block a flag of their own. Once it is set, they soon end in `KeyboardInterrupt`."""
+    before = stop_flag.set(flag := bytearray(1))
+    try:
+        yield flag
+    finally:
+        stop_flag.reset(before)

@@ -9,16 +9,17 @@ from mxtile.formats.gguf.checked_files import require_intact
 from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.model import ModelFile
 from mxtile.formats.tokenizer.keys import check_kinds
-from mxtile.native.backends import Backend, CpuBackend
-from mxtile.native.cpu.engine import CpuEngine
-from mxtile.native.engine import Engine, Limits
+from mxtile.native.backends import Backend
+from mxtile.native.engine import Limits
+from mxtile.native.placement import open_engine
 from mxtile.native.program import Program
+from mxtile.native.sequences import Sequences
 from mxtile.runtime.architectures import build_draft, build_program, trained_context
 from mxtile.runtime.generation.context import Context, check_fit
+from mxtile.runtime.speculation.draft_head import HeadContext, HeadPrograms
 from mxtile.runtime.streaming.eligibility import why_not_streamable
 from mxtile.runtime.streaming.settings import Streaming
 from mxtile.runtime.substitution import foreign_types, loaded_bytes, substitute
-from mxtile.system.errors import MxtileError
 from mxtile.system.memory import memory_bytes
 
 REPLY_ROOM = 8192
@@ -86,30 +87,22 @@ class Model:
         path, size = self.file.path, limits.context
         if size > self.trained_context:
             log.warning("%s was trained on a context of %d tokens, not %d", path, self.trained_context, size)
-        limits = replace(limits, batch=min(limits.batch, size))
-        if not isinstance(backend, CpuBackend) and (draft or streaming):
-            wanted = "run a draft head" if draft else "stream experts"
-            raise MxtileError(f"the {backend.name} back end cannot {wanted}. Choose one for CPUs")
-        engine: Engine
-        if streaming and isinstance(backend, CpuBackend):
+        if streaming:
             from mxtile.runtime.streaming.opening import open_streamed
 
-            file, engine = open_streamed(
-                self.file, self.program, backend.target, limits, streaming, activation_dtype, draft
-            )
+            file, program, store = open_streamed(self.file, self.program, size, streaming, draft)
         else:
-            file = substitute(self.file, exact, limits.threads) if foreign_types(self.file) else self.file
-            program = replace(
-                self.program if file is self.file else build_program(file), activation_dtype=activation_dtype
-            )
-            if isinstance(backend, CpuBackend) and file is self.file and self._is_oversized():
-                engine = CpuEngine(backend.target, program, limits, is_oversized=True)
-            else:
-                engine = backend.open(program, limits)
-        is_mapped = isinstance(backend, CpuBackend) and not streaming
+            file, store = substitute(self.file, exact, limits.threads) if foreign_types(self.file) else self.file, None
+            program = self.program if file is self.file else build_program(file)
+        is_mapped = backend.is_cpu and not streaming
         mapped = {tensor.place.file for tensor in file.tensors.values() if tensor.place and is_mapped}
-        head, context = build_draft(file) if draft else None, Context(engine, limits, path, mapped)
-        if head:
-            assert isinstance(context.engine, CpuEngine)
-            context.draft = context.engine.beside(head)
+        preload = is_mapped and not (file is self.file and self._is_oversized())
+        limits = replace(limits, batch=min(limits.batch, size), preload=preload)
+        program, head = replace(program, activation_dtype=activation_dtype), build_draft(file) if draft else None
+        programs = HeadPrograms.of(program, head) if head else (program,)
+        sequences = Sequences(open_engine(backend, programs, limits), programs[0])
+        if not isinstance(programs, HeadPrograms):
+            return Context(sequences, path, mapped, store)
+        context = HeadContext(sequences, path, mapped, store)
+        context.programs = programs
         return context

@@ -16,6 +16,7 @@ from mxtile.formats.model import Tensor
 from mxtile.formats.quant.table import MXFP6, Q8_0
 from mxtile.native.cpu.binding import BoundOps, Pool
 from mxtile.native.cpu.targets import SCALAR, best_cpu_target
+from mxtile.native.engine import Span
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Embed, Experts, Project, Target
 from mxtile.system.mapping import reserve_zeroed
@@ -90,7 +91,7 @@ def at_the_end(weight, **sizes):
 def output(target, op, inputs, tokens=()):
     out, count = op.targets[0].out if isinstance(op, Project) else op.out, len(tokens) or len(inputs[op.source])
     buffers = inputs | {out: np.zeros((count, out.width), np.float32)}
-    BoundOps(Pool(target, 2), [op], buffers).run(count, tokens)
+    BoundOps(Pool(target, 2), [op], buffers).run([Span(tokens or [0] * count, 0)])
     return buffers[out]
 
 

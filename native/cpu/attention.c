@@ -1,17 +1,17 @@
 // Causal attention over the cache, for a set of a few queries of one key head at a time: scores, softmax, mixed values.
 //
-// Positions are processed in fixed spans, whose results are merged in order (online softmax). That keeps the scores in
-// L1, lets many threads share one long context, and makes the result independent of which thread computes which span.
+// Positions are processed in fixed chunks, whose results are merged in order (online softmax). That keeps the scores in
+// L1, lets many threads share one long context, and makes the result independent of which thread computes which chunk.
 #include "cache.h"
 
 #include <math.h>
 
 enum {
-    MAX_STRIPS = PAGE_POSITIONS / STRIP,
-    SPAN = 8 * PAGE_POSITIONS,
-    SCORE_STRIDE = SPAN + STRIP, // so that the rows do not all start in the same cache set
-    MAX_SETS = 8,                // query sets that process a span while it is in L2
-    UNITS_PER_THREAD = 4,        // With fewer work units, the spans are split among threads too.
+    MAX_STRIPS = MX_PAGE_TOKENS / STRIP,
+    CHUNK = 8 * MX_PAGE_TOKENS,
+    SCORE_STRIDE = CHUNK + STRIP, // so that the rows do not all start in the same cache set
+    MAX_SETS = 8,                 // query sets that process a chunk while it is in L2
+    UNITS_PER_THREAD = 4,         // With fewer work units, the chunks are split among threads too.
 };
 
 // A key head's queries are counted token by token, then head by head.
@@ -22,20 +22,21 @@ typedef struct {
     int firsts[STRIP_ROWS], ends[STRIP_ROWS]; // the range of positions that each query attends to
 } query_set;
 
-// A query set's partial result over some spans, weighted by e^(score - most). A total of 0 means that it is empty.
+// A query set's partial result over some chunks, weighted by e^(score - most). A total of 0 means that it is empty.
 typedef struct {
     float most[STRIP_ROWS], total[STRIP_ROWS];
     _Alignas(CACHE_LINE) float mixed[]; // [query][padded size]
-} gathering;
+} partial;
 
 typedef struct {
     const mx_attention *op;
-    const mx_batch *batch;
+    const mx_span *span;
+    mx_kv_cache cache;
     bool prefetches;
-    int sets_per_head, sets_per_unit, units_per_head, first_span, spans;
-    size_t gathering_bytes;
-    mx_private scratch; // scores [query][SCORE_STRIDE], then 1 + MAX_SETS gatherings
-    uint8_t *by_span;   // gatherings [key head][set][span], if the spans are shared out
+    int sets_per_head, sets_per_unit, units_per_head, first_chunk, chunks;
+    size_t partial_bytes;
+    mx_private scratch; // scores [query][SCORE_STRIDE], then 1 + MAX_SETS partials
+    uint8_t *by_chunk;  // partials [key head][set][chunk], if the chunks are shared out
 } attention_job;
 
 static int first_seen(const mx_attention *op, int position) {
@@ -45,13 +46,13 @@ static int first_seen(const mx_attention *op, int position) {
 static query_set set_of(const attention_job *job, int kv_head, int index) {
     const mx_attention *op = job->op;
     int group = op->heads / op->kv_heads, first = index * STRIP_ROWS;
-    query_set set = {.kv_head = kv_head, .count = min_int(STRIP_ROWS, job->batch->count * group - first)};
+    query_set set = {.kv_head = kv_head, .count = min_int(STRIP_ROWS, job->span->count * group - first)};
     for (int q = 0; q < set.count; q++) {
         int token = (first + q) / group, head = kv_head * group + (first + q) % group;
-        set.rows[q] = buffer_row(op->query, token) + head * op->head_size;
-        set.outs[q] = buffer_row(op->out, token) + head * op->head_size;
-        set.firsts[q] = first_seen(op, job->batch->position + token);
-        set.ends[q] = job->batch->position + token + 1;
+        set.rows[q] = buffer_row(op->query, job->span->first + token) + head * op->head_size;
+        set.outs[q] = buffer_row(op->out, job->span->first + token) + head * op->head_size;
+        set.firsts[q] = first_seen(op, job->span->position + token);
+        set.ends[q] = job->span->position + token + 1;
     }
     return set;
 }
@@ -79,7 +80,7 @@ static void multiply_page(int queries, const float *const *rows, int strip_count
 }
 
 // Unnormalized softmax: turns `count` scores into weights that are zero outside [first, end), and returns their sum.
-static float soften(float *scores, int count, int first, int end, float scale, float *largest) {
+static float softmax_weights(float *scores, int count, int first, int end, float scale, float *largest) {
     count = divide_up(count, LANES) * LANES;
     if (first >= end) {
         memset(scores, 0, count * sizeof *scores);
@@ -103,40 +104,40 @@ static float soften(float *scores, int count, int first, int end, float scale, f
     return sum_lanes(total);
 }
 
-static void gather(const attention_job *job, const query_set *set, int span, float *scores, gathering *found) {
+static void attend_chunk(const attention_job *job, const query_set *set, int chunk, float *scores, partial *found) {
     const mx_attention *op = job->op;
     int size = op->head_size, padded = padded_size(size), head = set->kv_head;
-    int first_page = max_int(span * SPAN, set->firsts[0]) / PAGE_POSITIONS, first = first_page * PAGE_POSITIONS;
-    int count = min_int((span + 1) * SPAN, set->ends[set->count - 1]) - first;
+    int first_page = max_int(chunk * CHUNK, set->firsts[0]) / MX_PAGE_TOKENS, first = first_page * MX_PAGE_TOKENS;
+    int count = min_int((chunk + 1) * CHUNK, set->ends[set->count - 1]) - first;
     memset(found->total, 0, sizeof found->total);
 
-    for (int at = 0, page = first_page; at < count; at += PAGE_POSITIONS, page++) {
-        mx_strips keys = {.base = page_keys(op, page, head), .step = STRIP, .stride = STRIP * size};
+    for (int at = 0, page = first_page; at < count; at += MX_PAGE_TOKENS, page++) {
+        mx_strips keys = {.base = page_keys(job->cache, page, head), .step = STRIP, .stride = STRIP * size};
         keys.next = !job->prefetches              ? keys.base
-                    : at + PAGE_POSITIONS < count ? page_keys(op, page + 1, head)
-                                                  : page_values(op, first_page, head);
+                    : at + MX_PAGE_TOKENS < count ? page_keys(job->cache, page + 1, head)
+                                                  : page_values(job->cache, first_page, head);
         multiply_page(set->count, set->rows, min_int(MAX_STRIPS, divide_up(count - at, STRIP)), keys, size, scores + at,
                       SCORE_STRIDE, false);
     }
     for (int q = 0; q < set->count && count > 0; q++)
-        found->total[q] = soften(scores + q * SCORE_STRIDE, count, max_int(0, set->firsts[q] - first),
-                                 min_int(count, set->ends[q] - first), op->scale, &found->most[q]);
-    for (int at = 0, page = first_page; at < count; at += PAGE_POSITIONS, page++) {
+        found->total[q] = softmax_weights(scores + q * SCORE_STRIDE, count, max_int(0, set->firsts[q] - first),
+                                          min_int(count, set->ends[q] - first), op->scale, &found->most[q]);
+    for (int at = 0, page = first_page; at < count; at += MX_PAGE_TOKENS, page++) {
         const float *weights[STRIP_ROWS];
         for (int q = 0; q < set->count; q++)
             weights[q] = scores + q * SCORE_STRIDE + at;
-        mx_strips values = {.base = page_values(op, page, head), .step = padded, .stride = STRIP};
-        bool is_last = first + at + PAGE_POSITIONS >= set->ends[set->count - 1];
+        mx_strips values = {.base = page_values(job->cache, page, head), .step = padded, .stride = STRIP};
+        bool is_last = first + at + MX_PAGE_TOKENS >= set->ends[set->count - 1];
         values.next = !job->prefetches || is_last   ? values.base
-                      : at + PAGE_POSITIONS < count ? page_values(op, page + 1, head)
-                                                    : page_keys(op, page + 1, head);
-        multiply_page(set->count, weights, padded / STRIP, values, min_int(PAGE_POSITIONS, count - at), found->mixed,
+                      : at + MX_PAGE_TOKENS < count ? page_values(job->cache, page + 1, head)
+                                                    : page_keys(job->cache, page + 1, head);
+        multiply_page(set->count, weights, padded / STRIP, values, min_int(MX_PAGE_TOKENS, count - at), found->mixed,
                       padded, at > 0);
     }
 }
 
 // Not inlined, so that both ways of splitting the work run the same code and cannot round differently.
-__attribute__((noinline)) static void merge(int queries, int padded, const gathering *more, gathering *all) {
+__attribute__((noinline)) static void merge(int queries, int padded, const partial *more, partial *all) {
     for (int q = 0; q < queries; q++) {
         const float *from = more->mixed + q * padded;
         float *to = all->mixed + q * padded;
@@ -157,7 +158,7 @@ __attribute__((noinline)) static void merge(int queries, int padded, const gathe
     }
 }
 
-static void write_out(const query_set *set, int size, const gathering *all) {
+static void write_out(const query_set *set, int size, const partial *all) {
     for (int q = 0; q < set->count; q++) {
         for (int i = 0; i < size; i += LANES)
             store_some(set->outs[q] + i, load(all->mixed + q * padded_size(size) + i) / all->total[q], size - i);
@@ -168,26 +169,25 @@ static float *own_scores(const attention_job *job, int thread) {
     return (float *)(job->scratch.base + thread * job->scratch.stride);
 }
 
-static gathering *own_gathering(const attention_job *job, int thread, int index) {
-    return (gathering *)((uint8_t *)(own_scores(job, thread) + STRIP_ROWS * SCORE_STRIDE) +
-                         index * job->gathering_bytes);
+static partial *own_partial(const attention_job *job, int thread, int index) {
+    return (partial *)((uint8_t *)(own_scores(job, thread) + STRIP_ROWS * SCORE_STRIDE) + index * job->partial_bytes);
 }
 
-static gathering *span_gathering(const attention_job *job, int unit, int span) {
-    return (gathering *)(job->by_span + ((size_t)unit * job->spans + span) * job->gathering_bytes);
+static partial *chunk_partial(const attention_job *job, int unit, int chunk) {
+    return (partial *)(job->by_chunk + ((size_t)unit * job->chunks + chunk) * job->partial_bytes);
 }
 
-// A work unit is one span of one query set.
-static void gather_spans(const void *argument, int begin, int end, int thread) {
+// A work unit is one chunk of one query set.
+static void attend_chunks(const void *argument, int begin, int end, int thread) {
     const attention_job *job = argument;
     for (int unit = begin; unit < end; unit++) {
-        int index = unit / job->spans, span = unit % job->spans;
+        int index = unit / job->chunks, chunk = unit % job->chunks;
         query_set set = set_of(job, index / job->sets_per_head, index % job->sets_per_head);
-        gather(job, &set, job->first_span + span, own_scores(job, thread), span_gathering(job, index, span));
+        attend_chunk(job, &set, job->first_chunk + chunk, own_scores(job, thread), chunk_partial(job, index, chunk));
     }
 }
 
-// A work unit is some query sets of one KV head. If `gather_spans` has run, it is one set that only needs merging.
+// A work unit is some query sets of one KV head. If `attend_chunks` has run, it is one set that only needs merging.
 static void attend(const void *argument, int begin, int end, int thread) {
     const attention_job *job = argument;
     for (int unit = begin; unit < end; unit++) {
@@ -196,46 +196,47 @@ static void attend(const void *argument, int begin, int end, int thread) {
         query_set sets[MAX_SETS];
         for (int i = 0; i < count; i++) {
             sets[i] = set_of(job, unit / job->units_per_head, first + i);
-            memset(own_gathering(job, thread, i), 0, sizeof(gathering));
+            memset(own_partial(job, thread, i), 0, sizeof(partial));
         }
-        for (int span = 0; span < job->spans; span++) {
+        for (int chunk = 0; chunk < job->chunks; chunk++) {
             for (int i = 0; i < count; i++) {
-                gathering *found =
-                    job->by_span ? span_gathering(job, unit, span) : own_gathering(job, thread, MAX_SETS);
-                if (!job->by_span)
-                    gather(job, &sets[i], job->first_span + span, own_scores(job, thread), found);
-                merge(sets[i].count, padded_size(job->op->head_size), found, own_gathering(job, thread, i));
+                partial *found = job->by_chunk ? chunk_partial(job, unit, chunk) : own_partial(job, thread, MAX_SETS);
+                if (!job->by_chunk)
+                    attend_chunk(job, &sets[i], job->first_chunk + chunk, own_scores(job, thread), found);
+                merge(sets[i].count, padded_size(job->op->head_size), found, own_partial(job, thread, i));
             }
         }
         for (int i = 0; i < count; i++)
-            write_out(&sets[i], job->op->head_size, own_gathering(job, thread, i));
+            write_out(&sets[i], job->op->head_size, own_partial(job, thread, i));
     }
 }
 
-bool mx_run_attention(mx_engine *engine, const mx_attention *op, const mx_batch *batch) {
-    int first = first_seen(op, batch->position), end = batch->position + batch->count;
+bool mx_run_attention(mx_engine *engine, const mx_op *any, const mx_span *span) {
+    const mx_attention *op = &any->attention;
+    int first = first_seen(op, span->position), end = span->position + span->count;
     attention_job job = {
         .op = op,
-        .batch = batch,
+        .span = span,
+        .cache = {op, span, (uint16_t *)any->state},
         .prefetches = mx_prefetch_distance(engine) > 0,
-        .sets_per_head = divide_up(batch->count * (op->heads / op->kv_heads), STRIP_ROWS),
-        .first_span = first / SPAN,
-        .spans = divide_up(end, SPAN) - first / SPAN,
-        .gathering_bytes = sizeof(gathering) + STRIP_ROWS * padded_size(op->head_size) * sizeof(float),
+        .sets_per_head = divide_up(span->count * (op->heads / op->kv_heads), STRIP_ROWS),
+        .first_chunk = first / CHUNK,
+        .chunks = divide_up(end, CHUNK) - first / CHUNK,
+        .partial_bytes = sizeof(partial) + STRIP_ROWS * padded_size(op->head_size) * sizeof(float),
     };
     int sets = op->kv_heads * job.sets_per_head, wanted = UNITS_PER_THREAD * mx_threads(engine);
     job.sets_per_unit = max_int(1, min_int(MAX_SETS, min_int(job.sets_per_head, sets / wanted)));
     job.units_per_head = divide_up(job.sets_per_head, job.sets_per_unit);
     job.scratch =
-        mx_scratch_per_thread(engine, STRIP_ROWS * SCORE_STRIDE * sizeof(float) + (1 + MAX_SETS) * job.gathering_bytes);
-    if (!job.scratch.base || !mx_extend_cache(engine, op, batch))
+        mx_scratch_per_thread(engine, STRIP_ROWS * SCORE_STRIDE * sizeof(float) + (1 + MAX_SETS) * job.partial_bytes);
+    if (!job.scratch.base || !mx_extend_cache(engine, job.cache))
         return false;
     size_t cost = (size_t)4 * (end - first) * op->head_size;
-    if (sets < wanted && job.spans > 1) {
-        if (!(job.by_span = mx_scratch_alloc(engine, (size_t)sets * job.spans * job.gathering_bytes)))
+    if (sets < wanted && job.chunks > 1) {
+        if (!(job.by_chunk = mx_scratch_alloc(engine, (size_t)sets * job.chunks * job.partial_bytes)))
             return false;
-        mx_share(engine, gather_spans, &job, sets * job.spans, cost / job.spans);
-        cost = (size_t)STRIP_ROWS * job.spans * op->head_size;
+        mx_share(engine, attend_chunks, &job, sets * job.chunks, cost / job.chunks);
+        cost = (size_t)STRIP_ROWS * job.chunks * op->head_size;
     }
     mx_share(engine, attend, &job, op->kv_heads * job.units_per_head, cost);
     return true;

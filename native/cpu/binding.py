@@ -3,29 +3,26 @@
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from mxtile.formats import limits
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.quant.table import NVFP4
-from mxtile.native import stopping
 from mxtile.native.cpu.targets import CpuTarget
-from mxtile.native.engine import PREFETCH
+from mxtile.native.engine import NO_STATE, PREFETCH, REWIND_TOKENS, Span, StatePool, pages_for
 from mxtile.native.library import Library, load
 from mxtile.native.operands import Buffer, KvCache, RecurrentState, Weight
 from mxtile.native.ops import Embed, Experts, Op
-from mxtile.native.recurrence import HostMemory
+from mxtile.native.stopping import stop_flag
 from mxtile.system.errors import MxtileError
 from mxtile.system.mapping import reserve_zeroed
 
-if TYPE_CHECKING:
-    from mxtile.native.streaming.binding import ExpertStore
-
 OP_TOKENS_PER_CALL = 2048
-"""A large batch returns to Python after this many ops x tokens, so that Ctrl-C works without `stopping`."""
+"""A large batch returns to Python after this many ops x tokens, so that Ctrl-C works without a stop flag."""
 STREAMED_OPS_PER_CALL = 16
 
 
@@ -47,91 +44,139 @@ class Pool:
         self.handle = self.library.lib.mx_engine_open(threads, prefetch)
         if not self.handle:
             raise MxtileError(f"cannot start {threads} threads; try fewer (-t)")
-        self.library.lib.mx_engine_set_stop_flag(self.handle, self.library.ffi.from_buffer("uint8_t[]", stopping.FLAG))
         self.close = weakref.finalize(self, self.library.lib.mx_engine_close, self.handle)
 
 
+@dataclass(frozen=True)
+class HostMemory:
+    parts: Bytes
+    """A row for each page or slot."""
+
+    @property
+    def address(self) -> Bytes:
+        return self.parts
+
+    def read(self, index: int) -> Bytes:
+        copy: Bytes = self.parts[index].copy()
+        return copy
+
+    def write(self, index: int, saved: Bytes) -> None:
+        self.parts[index] = saved
+
+
+def state_bytes(pool: Pool, op: Op) -> int:
+    """The size of one of the op's pages or slots. It depends only on the struct's integers and widths."""
+    ffi, members = pool.library.ffi, {}
+    for name, _ in ffi.typeof(f"mx_{op.kind}").fields:
+        if isinstance(value := getattr(op, name), int | Buffer):
+            members[name] = {"width": value.width} if isinstance(value, Buffer) else value
+    return int(getattr(pool.library.lib, f"mx_{op.kind}_state_bytes")(ffi.new(f"mx_{op.kind} *", members)))
+
+
+def allocate_state(
+    pool: Pool, ops: Sequence[Op], pages: int, slots: int, reserve: Callable[[int], Bytes] | None = None
+) -> StatePool:
+    """`reserve` gives each op's zeroed memory, aligned to a cache line, in place of `reserve_zeroed`."""
+    counts = {op: pages if isinstance(op.state, KvCache) else slots for op in ops if op.state}
+    arrays = {op: (reserve or reserve_zeroed)(count * state_bytes(pool, op)) for op, count in counts.items()}
+    return StatePool({op: HostMemory(array.reshape(counts[op], -1)) for op, array in arrays.items()}, pages, slots)
+
+
 class BoundOps:
-    """Ops bound to their buffers' arrays [rows, width], with a KV cache of `context` positions per sequence."""
+    """Ops bound to their buffers' arrays [rows, width]."""
 
     def __init__(
-        self,
-        pool: Pool,
-        ops: Sequence[Op],
-        buffers: Mapping[Buffer, Floats],
-        context: int = 0,
-        texts: int = 1,
-        activation_dtype: str | None = None,
-        store: "ExpertStore | None" = None,
-        allocate: Callable[[int], Bytes] | None = None,
+        self, pool: Pool, ops: Sequence[Op], buffers: Mapping[Buffer, Floats], activation_dtype: str | None = None
     ) -> None:
-        """`allocate` gives the zeroed memory for each op's state, in place of `reserve_zeroed`."""
-        self._store, self._allocate = store, allocate or reserve_zeroed
-        self.state_sizes: dict[Op, int] = {}
-        """The bytes of state that each op has, for all sequences together."""
         self._pool, self._ffi, self._lib = pool, pool.library.ffi, pool.library.lib
-        self._buffers, self._context, self._texts, self._activation_dtype = buffers, context, texts, activation_dtype
+        self._ops, self._buffers, self._activation_dtype = ops, buffers, activation_dtype
         self._kept_alive: list[object] = []
         """Every array that the C ops point into."""
-        self.memories: list[HostMemory] = []
-        """The states of the recurrent ops."""
         self._rows = limits.BATCH.most
         """The largest batch, in rows, that fits every buffer."""
-        self._tables = {at: op.table.rows for at, op in enumerate(ops) if isinstance(op, Embed)}
-        self._attends = any(isinstance(op.state, KvCache) for op in ops)
-        self._ops = self._ffi.new("mx_op[]", [self._op(op) for op in ops])
+        self._vocabulary = min((op.table.rows for op in ops if isinstance(op, Embed)), default=0)
+        self._attends, self._recurs = (
+            any(isinstance(op.state, kind) for op in ops) for kind in (KvCache, RecurrentState)
+        )
+        self._store = next((op.store for op in ops if isinstance(op, Experts) and op.store), None)
+        self._structs = self._ffi.new("mx_op[]", [self._op(op) for op in ops])
+        self._state: StatePool | None = None
 
-    def _batch_fits(self, ops: range, count: int, tokens: Sequence[int], position: int, outputs: int) -> bool:
-        """Whether the batch fits the buffers, cache and embeddings. Not every caller has run `Limits.check`."""
-        tables = (rows for at, rows in self._tables.items() if at in ops)
+    def _fits(self, span: Span, state: StatePool) -> bool:
+        """Whether a span stays within the embedding and the pool. Not every caller goes through `Sequences`."""
+        tokens, pages = span.tokens, span.pages[: (needed := pages_for(span.position + len(span.tokens)))]
         return (
-            0 <= outputs <= count <= self._rows
-            and position >= 0
-            and (not self._attends or position + count // self._texts <= self._context)
-            and all(len(tokens) == count and 0 <= min(tokens) <= max(tokens) < rows for rows in tables)
+            0 <= span.outputs <= len(tokens) > 0 <= span.position
+            and (not self._vocabulary or 0 <= min(tokens) <= max(tokens) < self._vocabulary)
+            and (not self._attends or (len(pages) == needed and 0 <= min(pages) <= max(pages) < state.pages))
+            and (not self._recurs or (0 <= span.slot < state.slots and 0 <= span.pending <= REWIND_TOKENS))
         )
 
-    def run(
-        self,
-        count: int,
-        tokens: Sequence[int] = (),
-        position: int = 0,
-        outputs: int | None = None,
-        seconds: list[float] | None = None,
-        pending: int = 0,
-        part: slice = slice(None),
-    ) -> None:
-        """Runs the first `count` rows.
-
-        Each op's time is added to its place in `seconds`. `pending` is from a `Recurrence`, and `part` picks the ops.
-        """
-        outputs = count if outputs is None else outputs
-        start, stop, _ = part.indices(len(self._ops))
-        if not self._batch_fits(range(start, stop), count, tokens, position, outputs):
-            raise ValueError(f"{count} rows from position {position} would leave a buffer, the cache or the embedding")
-        ids = self._ffi.new("int32_t[]", list(tokens))
+    def _batch(self, spans: Sequence[Span], state: StatePool, ints: Callable[[Sequence[int]], Any]) -> list[Any]:
+        """Checks the spans, and points the ops at the state. Returns the initializers of the `mx_span`s."""
+        structs, first = [], 0
         drop_below = self._store.drop_below if self._store and self._store.is_decoding else 0
-        batch = self._ffi.new("mx_batch *", (ids, count, position, outputs, self._texts, pending, drop_below))
-        step = 1 if seconds else max(1, OP_TOKENS_PER_CALL // count)
+        for span in spans:
+            count = len(span.tokens)
+            if first + count > self._rows or not self._fits(span, state):
+                raise ValueError(
+                    f"{count} rows from position {span.position} would leave a buffer, the pool or the embedding"
+                )
+            structs.append(
+                (
+                    first,
+                    count,
+                    span.position,
+                    span.outputs,
+                    span.slot,
+                    span.pending,
+                    span.is_prefill,
+                    ints(span.pages),
+                    drop_below,
+                )
+            )
+            first += count
+        if state is not self._state:
+            for op, struct in zip(self._ops, self._structs, strict=True):
+                struct.state = self._address("uint8_t", state.memories[op].address) if op.state else self._ffi.NULL
+            self._state = state
+        return structs
+
+    def run(self, spans: Sequence[Span], state: StatePool = NO_STATE, seconds: dict[Op, float] | None = None) -> None:
+        """Runs the spans on the buffers' first rows. Each op's time is added to its entry in `seconds`."""
+        ffi, flag, arrays = self._ffi, stop_flag.get(), []
+
+        def ints(values: Sequence[int]) -> Any:
+            arrays.append(ffi.new("int32_t[]", list(values)))
+            return arrays[-1]
+
+        structs = ffi.new("mx_span[]", self._batch(spans, state, ints))
+        tokens = [token for span in spans for token in span.tokens]
+        stop = ffi.NULL if flag is None else ffi.from_buffer("uint8_t[]", flag)
+        batch = ffi.new("mx_batch *", (ints(tokens), len(tokens), structs, len(spans), stop))
+        step = max(1, OP_TOKENS_PER_CALL // len(tokens)) if seconds is None else 1
         step = min(step, STREAMED_OPS_PER_CALL) if self._store else step
-        for first in range(start, stop, step):
-            ops, length, started = self._ops + first, min(step, stop - first), time.perf_counter()
-            is_done = self._lib.mx_engine_run(self._pool.handle, ops, length, batch)
+        for first in range(0, len(self._ops), step):
+            length, started = min(step, len(self._ops) - first), time.perf_counter()
+            is_done = self._lib.mx_engine_run(self._pool.handle, self._structs + first, length, batch)
             if not is_done and self._lib.mx_engine_stopped(self._pool.handle):
                 raise KeyboardInterrupt
-            if self._store and (not is_done or first + length == stop):
+            if self._store and (not is_done or first + length == len(self._ops)):
                 self._store.require_sound()
             if not is_done:
-                raise MxtileError(f"out of memory while running a batch of {count} tokens")
-            if seconds:
-                seconds[first] += time.perf_counter() - started
+                raise MxtileError(f"out of memory while running a batch of {len(tokens)} tokens")
+            if seconds is not None:
+                seconds[self._ops[first]] += time.perf_counter() - started
 
     def _constant(self, name: str) -> Any:
         return getattr(self._lib, f"MX_{name.upper()}")
 
+    def _address(self, kind: str, array: Bytes | Floats) -> Any:
+        return self._ffi.cast(f"{kind} *", self._ffi.from_buffer(array))
+
     def _pointer(self, kind: str, array: Bytes | Floats) -> Any:
         self._kept_alive.append(array)
-        return self._ffi.cast(f"{kind} *", self._ffi.from_buffer(array))
+        return self._address(kind, array)
 
     def _floats(self, array: Floats) -> Any:
         return self._pointer("float", np.require(array, np.float32, ["C", "A"]))
@@ -174,34 +219,15 @@ class BoundOps:
             return [self._value(ctype.item, item) for item in value]
         if isinstance(value, str):
             return self._constant(value)
-        return self._struct(ctype, value, {}) if ctype.kind == "struct" else value
+        if ctype.kind == "pointer":
+            return self._ffi.cast(ctype, value.handle)
+        return self._struct(ctype, value) if ctype.kind == "struct" else value
 
-    def _struct(self, ctype: Any, source: object, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Fills a C struct from `given`, then from `source`'s attributes of the same names. None stays zero."""
-        members = ((name, field.type, getattr(source, name)) for name, field in ctype.fields if name not in given)
-        return {name: self._value(kind, value) for name, kind, value in members if value is not None} | dict(given)
-
-    def _state_memory(self, op: Op, size: int) -> Bytes:
-        self.state_sizes[op] = self._texts * size
-        return self._allocate(self.state_sizes[op])
-
-    def _supplied(self, op: Op) -> dict[str, Any]:
-        """The members that the engine supplies: the memory for the op's state, and where its experts come from."""
-        if isinstance(state := op.state, KvCache):
-            size = self._lib.mx_cache_bytes(self._context, state.heads, state.head_size)
-            cache = self._pointer("uint16_t", self._state_memory(op, size))
-            return {"cache": cache, "cache_bytes": size, "window": min(state.window, self._context)}
-        if isinstance(state, RecurrentState):
-            shape = self._struct(self._ffi.typeof(f"mx_{op.kind}_shape"), op, {})
-            size = getattr(self._lib, f"mx_{op.kind}_bytes")(self._ffi.new(f"mx_{op.kind}_shape *", shape))
-            self.memories.append(HostMemory(memory := self._state_memory(op, size)))
-            return {"shape": shape, "memory": self._pointer("uint8_t", memory)}
-        if isinstance(op, Experts):
-            store, layer = (self._store.handle, self._store.layers[op]) if self._store else (0, 0)
-            return {"store": self._ffi.cast("mx_store *", store), "layer": layer}
-        return {}
+    def _struct(self, ctype: Any, source: object) -> dict[str, Any]:
+        """Fills a C struct from `source`'s attributes of the same names. None stays zero."""
+        members = ((name, field.type, getattr(source, name)) for name, field in ctype.fields)
+        return {name: self._value(kind, value) for name, kind, value in members if value is not None}
 
     def _op(self, op: Op) -> dict[str, Any]:
         """The initializer of an `mx_op`."""
-        members = self._struct(self._ffi.typeof(f"mx_{op.kind}"), op, self._supplied(op))
-        return {"kind": self._constant(op.kind), op.kind: members}
+        return {"kind": self._constant(op.kind), op.kind: self._struct(self._ffi.typeof(f"mx_{op.kind}"), op)}

@@ -9,28 +9,27 @@ typedef struct {
 } angle;
 
 typedef struct {
-    const mx_attention *op;
-    const mx_batch *batch;
+    mx_kv_cache cache;
     angle *angles; // [token][pair]
 } cache_job;
 
-size_t mx_cache_bytes(int context, int kv_heads, int head_size) {
-    return sizeof(uint16_t) * divide_up(context, PAGE_POSITIONS) * kv_heads * head_page_halves(head_size);
+size_t mx_attention_state_bytes(const mx_attention *op) {
+    return sizeof(uint16_t) * op->kv_heads * head_page_halves(op->head_size);
 }
 
 static void compute_angles(const void *argument, int begin, int end, int thread) {
     (void)thread;
     const cache_job *job = argument;
-    const mx_rope *rope = &job->op->rope;
+    const mx_rope *rope = &job->cache.op->rope;
     for (int token = begin; token < end; token++) {
         for (int pair = 0; pair < rope->pairs; pair++) {
-            float radians = (float)(job->batch->position + token) * rope->frequencies[pair];
+            float radians = (float)(job->cache.span->position + token) * rope->frequencies[pair];
             job->angles[(size_t)token * rope->pairs + pair] = (angle){cosf(radians), sinf(radians)};
         }
     }
 }
 
-INLINE void turn_pairs(float *head, const angle *restrict angles, int pairs, int step, int gap) {
+INLINE void rotate_pairs(float *head, const angle *restrict angles, int pairs, int step, int gap) {
     for (int pair = 0; pair < pairs; pair++) {
         float x = head[pair * step], y = head[pair * step + gap];
         head[pair * step] = x * angles[pair].cos - y * angles[pair].sin;
@@ -38,17 +37,17 @@ INLINE void turn_pairs(float *head, const angle *restrict angles, int pairs, int
     }
 }
 
-static void turn(const mx_rope *rope, float *head, const angle *angles) {
+static void rotate(const mx_rope *rope, float *head, const angle *angles) {
     if (rope->interleaved)
-        turn_pairs(head, angles, rope->pairs, 2, 1);
+        rotate_pairs(head, angles, rope->pairs, 2, 1);
     else
-        turn_pairs(head, angles, rope->pairs, 1, rope->pairs);
+        rotate_pairs(head, angles, rope->pairs, 1, rope->pairs);
 }
 
-static void store_head(const mx_attention *op, int kv_head, int position, const float *key, const float *value) {
-    int size = op->head_size, page = position / PAGE_POSITIONS, place = position % PAGE_POSITIONS;
-    uint16_t *keys = page_keys(op, page, kv_head) + place / STRIP * STRIP * size + place % STRIP;
-    uint16_t *values = page_values(op, page, kv_head) + place * padded_size(size);
+static void store_head(mx_kv_cache cache, int kv_head, int position, const float *key, const float *value) {
+    int size = cache.op->head_size, page = position / MX_PAGE_TOKENS, place = position % MX_PAGE_TOKENS;
+    uint16_t *keys = page_keys(cache, page, kv_head) + place / STRIP * STRIP * size + place % STRIP;
+    uint16_t *values = page_values(cache, page, kv_head) + place * padded_size(size);
     for (int i = 0; i < size; i += LANES) {
         halves key_part = to_f16(load_some(key + i, size - i)), value_part = to_f16(load_some(value + i, size - i));
         memcpy(values + i, &value_part, sizeof value_part);
@@ -61,27 +60,30 @@ static void store_head(const mx_attention *op, int kv_head, int position, const 
 }
 
 // A work unit is one token of one KV head, tokens running fastest: neighbouring keys share cache lines.
-static void turn_and_store(const void *argument, int begin, int end, int thread) {
+static void rotate_and_store(const void *argument, int begin, int end, int thread) {
     (void)thread;
     const cache_job *job = argument;
-    const mx_attention *op = job->op;
+    const mx_attention *op = job->cache.op;
+    const mx_span *span = job->cache.span;
     int group = op->heads / op->kv_heads, size = op->head_size;
     for (int unit = begin; unit < end; unit++) {
-        int kv_head = unit / job->batch->count, token = unit % job->batch->count;
+        int kv_head = unit / span->count, token = unit % span->count, row = span->first + token;
         const angle *angles = job->angles + (size_t)token * op->rope.pairs;
         for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
-            turn(&op->rope, buffer_row(op->query, token) + head * size, angles);
-        float *key = buffer_row(op->key, token) + kv_head * size;
-        turn(&op->rope, key, angles);
-        store_head(op, kv_head, job->batch->position + token, key, buffer_row(op->value, token) + kv_head * size);
+            rotate(&op->rope, buffer_row(op->query, row) + head * size, angles);
+        float *key = buffer_row(op->key, row) + kv_head * size;
+        rotate(&op->rope, key, angles);
+        store_head(job->cache, kv_head, span->position + token, key, buffer_row(op->value, row) + kv_head * size);
     }
 }
 
-bool mx_extend_cache(mx_engine *engine, const mx_attention *op, const mx_batch *batch) {
-    cache_job job = {op, batch, mx_scratch_alloc(engine, sizeof(angle) * batch->count * op->rope.pairs)};
+bool mx_extend_cache(mx_engine *engine, mx_kv_cache cache) {
+    const mx_attention *op = cache.op;
+    int count = cache.span->count;
+    cache_job job = {cache, mx_scratch_alloc(engine, sizeof(angle) * count * op->rope.pairs)};
     if (!job.angles)
         return false;
-    mx_share(engine, compute_angles, &job, batch->count, op->rope.pairs * ANGLE_COST);
-    mx_share(engine, turn_and_store, &job, batch->count * op->kv_heads, op->head_size * STRIP);
+    mx_share(engine, compute_angles, &job, count, op->rope.pairs * ANGLE_COST);
+    mx_share(engine, rotate_and_store, &job, count * op->kv_heads, op->head_size * STRIP);
     return true;
 }

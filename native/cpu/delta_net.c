@@ -1,8 +1,8 @@
 // Gated DeltaNet. A head's state is a matrix [key size][value size] whose columns do not affect each other, so it is
-// kept in tiles of a few columns, and a tile stays in L1 through the whole batch.
+// kept in tiles of a few columns, and a tile stays in L1 through the whole span.
 //
 // One pass over a tile serves one token: it applies the previous token's update, and multiplies the result by this
-// token's key and query. The stored state lags behind: a batch's last tokens are only logged, and the next batch
+// token's key and query. The stored state lags behind: a span's last tokens are only logged, and the next span
 // applies those that were not rewound, by the same arithmetic. So a rewind is free and bit-exact.
 #include "ops.h"
 #include "simd.h"
@@ -29,7 +29,7 @@ typedef struct {
     _Alignas(CACHE_LINE) float query[];
 } step;
 
-// An op's memory holds the states, the log [key head][MX_REWIND_TOKENS] of steps, and a ring of the latest inputs.
+// A slot holds the states, the log [key head][MX_REWIND_TOKENS] of steps, and a ring of the latest inputs.
 typedef struct {
     int repeats, tiles, ring_rows;
     size_t key_floats, head_bytes, step_bytes, log_at, ring_at, bytes;
@@ -37,7 +37,8 @@ typedef struct {
 
 typedef struct {
     const mx_delta_net *op;
-    const mx_batch *batch;
+    const mx_span *span;
+    uint8_t *slot;
     layout sizes;
     uint8_t *steps; // [key head][token]
     int logged;     // how many of the last tokens stay out of the stored state
@@ -45,30 +46,29 @@ typedef struct {
 
 static size_t padded(int count) { return (size_t)divide_up(count, PADDING) * PADDING; }
 
-static layout layout_of(const mx_delta_net_shape *shape) {
+static layout layout_of(const mx_delta_net *op) {
     layout sizes = {
-        .repeats = shape->value_heads / shape->key_heads,
-        .tiles = divide_up(shape->value_size, TILE),
-        .ring_rows = MX_REWIND_TOKENS + shape->span - 1,
-        .key_floats = padded(shape->key_size),
-        .head_bytes = sizeof(head_step) + sizeof(float) * padded(shape->value_size),
-        .log_at = sizeof(float) * shape->value_heads * shape->key_size * padded(shape->value_size),
+        .repeats = op->value_heads / op->key_heads,
+        .tiles = divide_up(op->value_size, TILE),
+        .ring_rows = MX_REWIND_TOKENS + op->conv_size - 1,
+        .key_floats = padded(op->key_size),
+        .head_bytes = sizeof(head_step) + sizeof(float) * padded(op->value_size),
+        .log_at = sizeof(float) * op->value_heads * op->key_size * padded(op->value_size),
     };
-    size_t channels = 2 * shape->key_heads * shape->key_size + shape->value_heads * shape->value_size;
     sizes.step_bytes = sizeof(step) + 2 * sizeof(float) * sizes.key_floats + sizes.repeats * sizes.head_bytes;
-    sizes.ring_at = sizes.log_at + sizes.step_bytes * shape->key_heads * MX_REWIND_TOKENS;
-    sizes.bytes = sizes.ring_at + sizeof(float) * sizes.ring_rows * padded(channels);
+    sizes.ring_at = sizes.log_at + sizes.step_bytes * op->key_heads * MX_REWIND_TOKENS;
+    sizes.bytes = sizes.ring_at + sizeof(float) * sizes.ring_rows * padded(op->source.width);
     return sizes;
 }
 
-size_t mx_delta_net_bytes(const mx_delta_net_shape *shape) { return layout_of(shape).bytes; }
+size_t mx_delta_net_state_bytes(const mx_delta_net *op) { return layout_of(op).bytes; }
 
-INLINE step *batch_step(const delta_job *job, int key_head, int token) {
-    return (step *)(job->steps + ((size_t)key_head * job->batch->count + token) * job->sizes.step_bytes);
+INLINE step *span_step(const delta_job *job, int key_head, int token) {
+    return (step *)(job->steps + ((size_t)key_head * job->span->count + token) * job->sizes.step_bytes);
 }
 
 INLINE step *logged_step(const delta_job *job, int key_head, int index) {
-    return (step *)(job->op->memory + job->sizes.log_at +
+    return (step *)(job->slot + job->sizes.log_at +
                     ((size_t)key_head * MX_REWIND_TOKENS + index) * job->sizes.step_bytes);
 }
 
@@ -79,17 +79,17 @@ INLINE head_step *head_of(const delta_job *job, step *of, int repeat) {
 }
 
 INLINE float *ring_row(const delta_job *job, int position) {
-    float *ring = (float *)(job->op->memory + job->sizes.ring_at);
+    float *ring = (float *)(job->slot + job->sizes.ring_at);
     return ring + (size_t)(position % job->sizes.ring_rows) * job->op->source.width;
 }
 
 // Convolves `count` channels from `first`, and returns the sum of the results' squares. `out` is padded with zeros.
 static float convolve(const delta_job *job, int token, int first, int count, float *out) {
     const mx_delta_net *op = job->op;
-    int span = op->shape.span, position = job->batch->position;
+    int conv_size = op->conv_size, position = job->span->position;
     memset(out, 0, sizeof *out * padded(count));
-    for (int tap = max_int(0, span - 1 - position - token); tap < span; tap++) {
-        int row = token + tap - (span - 1);
+    for (int tap = max_int(0, conv_size - 1 - position - token); tap < conv_size; tap++) {
+        int row = token + tap - (conv_size - 1);
         const float *x = (row < 0 ? ring_row(job, position + row) : buffer_row(op->source, row)) + first;
         const float *weights = op->taps + (size_t)tap * op->source.width + first;
         for (int i = 0; i < count; i += LANES)
@@ -111,10 +111,10 @@ static void prepare_steps(const void *argument, int begin, int end, int thread) 
     (void)thread;
     const delta_job *job = argument;
     const mx_delta_net *op = job->op;
-    int heads = op->shape.key_heads, size = op->shape.key_size, value_size = op->shape.value_size;
+    int heads = op->key_heads, size = op->key_size, value_size = op->value_size;
     for (int unit = begin; unit < end; unit++) {
         int token = unit / heads, key_head = unit % heads;
-        step *own = batch_step(job, key_head, token);
+        step *own = span_step(job, key_head, token);
         float *query = own->query, *key = key_of(job, own);
         float query_scale = 1 / sqrtf((convolve(job, token, key_head * size, size, query) + op->epsilon) * size);
         float key_scale = 1 / sqrtf(convolve(job, token, (heads + key_head) * size, size, key) + op->epsilon);
@@ -157,7 +157,7 @@ INLINE readings pass(const delta_job *job, tile_place place, const float *from, 
         memcpy(correction, part->correction + place.column, sizeof correction);
     }
     readings found = {0};
-    for (int row = 0, rows = job->op->shape.key_size; row < rows; row++, from += TILE, to += TILE) {
+    for (int row = 0, rows = job->op->key_size; row < rows; row++, from += TILE, to += TILE) {
         floats k = splat(reads ? key[row] : 0), q = splat(reads ? reader->query[row] : 0);
         floats weight = splat(applies ? added[row] : 0);
         prefetch_past(upcoming, row * upcoming_step);
@@ -178,19 +178,18 @@ INLINE readings pass(const delta_job *job, tile_place place, const float *from, 
 
 // Turns the token's value into its correction, and writes its output as if the state already included that correction.
 INLINE void conclude(const delta_job *job, tile_place place, int token, const readings *found) {
-    const mx_delta_net_shape *shape = &job->op->shape;
-    step *own = batch_step(job, place.key_head, token);
+    const mx_delta_net *op = job->op;
+    step *own = span_step(job, place.key_head, token);
     head_step *part = head_of(job, own, place.repeat);
-    float *out =
-        buffer_row(job->op->out, token) + (place.repeat * shape->key_heads + place.key_head) * shape->value_size;
+    float *out = buffer_row(op->out, token) + (place.repeat * op->key_heads + place.key_head) * op->value_size;
     UNROLL
     for (int i = 0; i < TILE_VECTORS; i++) {
         int column = place.column + i * LANES;
         floats correction = (load(part->correction + column) - found->by_key[i] * part->decay) * part->rate;
         store(part->correction + column, correction);
-        if (column < shape->value_size)
+        if (column < op->value_size)
             store_some(out + column, found->by_query[i] * part->decay + correction * own->overlap,
-                       shape->value_size - column);
+                       op->value_size - column);
     }
 }
 
@@ -198,23 +197,23 @@ INLINE void conclude(const delta_job *job, tile_place place, int token, const re
 static void run_tiles(const void *argument, int begin, int end, int thread) {
     (void)thread;
     const delta_job *job = argument;
-    int count = job->batch->count, pending = job->batch->pending, tiles = job->sizes.tiles;
-    size_t tile_floats = (size_t)job->op->shape.key_size * TILE;
+    int count = job->span->count, pending = job->span->pending, tiles = job->sizes.tiles;
+    size_t tile_floats = (size_t)job->op->key_size * TILE;
     _Alignas(CACHE_LINE) float ahead[MX_MAX_HEAD_SIZE * TILE]; // the state past what is stored
     for (int unit = begin; unit < end; unit++) {
         tile_place place = {unit / tiles / job->sizes.repeats, unit / tiles % job->sizes.repeats, unit % tiles * TILE};
-        float *stored = (float *)job->op->memory + unit * tile_floats, *state = stored;
-        if (!job->batch->position)
+        float *stored = (float *)job->slot + unit * tile_floats, *state = stored;
+        if (!job->span->position)
             memset(stored, 0, sizeof *stored * tile_floats);
         for (int i = 0; i < pending - 1; i++)
             pass(job, place, stored, stored, true, logged_step(job, place.key_head, i), false, NULL, stored, 0);
         step *before = pending ? logged_step(job, place.key_head, pending - 1) : NULL;
         for (int token = 0; token < count; token++) {
-            step *own = batch_step(job, place.key_head, token);
+            step *own = span_step(job, place.key_head, token);
             float *next = token <= count - job->logged ? stored : ahead;
             bool is_last = token == count - 1;
             const void *upcoming = is_last ? (void *)(stored + tile_floats) : (uint8_t *)own + job->sizes.step_bytes;
-            size_t stride = is_last ? sizeof(float) * TILE : job->sizes.step_bytes / job->op->shape.key_size + 1;
+            size_t stride = is_last ? sizeof(float) * TILE : job->sizes.step_bytes / job->op->key_size + 1;
             readings found = before ? pass(job, place, state, next, true, before, true, own, upcoming, stride)
                                     : pass(job, place, state, next, false, NULL, true, own, upcoming, stride);
             conclude(job, place, token, &found);
@@ -228,24 +227,27 @@ static void run_tiles(const void *argument, int begin, int end, int thread) {
 static void remember(const void *argument, int begin, int end, int thread) {
     (void)thread;
     const delta_job *job = argument;
-    int count = job->batch->count, share = job->op->source.width / job->op->shape.key_heads;
+    int count = job->span->count, share = job->op->source.width / job->op->key_heads;
     for (int key_head = begin; key_head < end; key_head++)
-        memcpy(logged_step(job, key_head, 0), batch_step(job, key_head, count - job->logged),
+        memcpy(logged_step(job, key_head, 0), span_step(job, key_head, count - job->logged),
                job->logged * job->sizes.step_bytes);
     for (int token = max_int(0, count - job->sizes.ring_rows); token < count; token++)
-        memcpy(ring_row(job, job->batch->position + token) + begin * share,
+        memcpy(ring_row(job, job->span->position + token) + begin * share,
                buffer_row(job->op->source, token) + begin * share, sizeof(float) * (end - begin) * share);
 }
 
-bool mx_run_delta_net(mx_engine *engine, const mx_delta_net *op, const mx_batch *batch) {
-    const mx_delta_net_shape *shape = &op->shape;
-    delta_job job = {op, batch, layout_of(shape), NULL, min_int(batch->count, MX_REWIND_TOKENS)};
-    if (!(job.steps = mx_scratch_alloc(engine, job.sizes.step_bytes * shape->key_heads * batch->count)))
+bool mx_run_delta_net(mx_engine *engine, const mx_op *any, const mx_span *span) {
+    mx_delta_net own = any->delta_net, *op = &own;
+    own.out = rows_of(own.out, span), own.source = rows_of(own.source, span);
+    own.decay = rows_of(own.decay, span), own.rate = rows_of(own.rate, span);
+    layout sizes = layout_of(op);
+    delta_job job = {op,    span, any->state + span->slot * sizes.bytes,
+                     sizes, NULL, min_int(span->count, MX_REWIND_TOKENS)};
+    if (!(job.steps = mx_scratch_alloc(engine, job.sizes.step_bytes * op->key_heads * span->count)))
         return false;
-    size_t channels = op->source.width / shape->key_heads;
-    mx_share(engine, prepare_steps, &job, batch->count * shape->key_heads, 2 * channels * shape->span);
-    mx_share(engine, run_tiles, &job, shape->value_heads * job.sizes.tiles,
-             (size_t)batch->count * shape->key_size * TILE);
-    mx_share(engine, remember, &job, shape->key_heads, 2 * channels * job.logged);
+    size_t channels = op->source.width / op->key_heads;
+    mx_share(engine, prepare_steps, &job, span->count * op->key_heads, 2 * channels * op->conv_size);
+    mx_share(engine, run_tiles, &job, op->value_heads * job.sizes.tiles, (size_t)span->count * op->key_size * TILE);
+    mx_share(engine, remember, &job, op->key_heads, 2 * channels * job.logged);
     return true;
 }

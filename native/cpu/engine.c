@@ -1,6 +1,6 @@
 // Runs the op list on the calling thread, and provides each op with threads and scratch memory.
+#include "kernels.h"
 #include "ops.h"
-#include "simd.h"
 #include "system.h"
 
 #include <setjmp.h>
@@ -22,7 +22,7 @@ struct mx_engine {
     scratch_block scratch[MAX_SCRATCH];
     int scratch_used;
 
-    const uint8_t *stop_flag; // or NULL
+    const uint8_t *stop_flag; // the running batch's
     atomic_bool is_stopped;
     int running_rows; // the batch's rows, or 0 outside a run that can be stopped
     jmp_buf way_out;
@@ -73,7 +73,7 @@ static void work_until_stopped(const void *argument, int begin, int end, int thr
 
 // A prefill job may take many seconds, so the stop flag is read before each grain. Decode jobs run to their end.
 void mx_share_by(mx_engine *engine, mx_work *work, const void *job, int units, int grain) {
-    if (engine->running_rows > MX_REWIND_TOKENS)
+    if (engine->running_rows > MX_DECODE_TOKENS)
         mx_pool_run(engine->pool, work_until_stopped, &(stoppable_job){engine, work, job, grain}, units, grain);
     else
         mx_pool_run(engine->pool, work, job, units, grain);
@@ -83,36 +83,30 @@ void mx_share_by(mx_engine *engine, mx_work *work, const void *job, int units, i
 }
 
 static void keep_outputs(mx_buffer buffer, mx_batch *batch) {
-    const float *first = buffer_row(buffer, batch->count - batch->outputs);
-    memmove(buffer.rows, first, sizeof(float) * batch->outputs * buffer.width);
-    batch->count = batch->outputs;
-}
-
-static void skip_rows(int rows, mx_buffer *const buffers[4]) {
-    for (int i = 0; i < 4; i++)
-        buffers[i]->rows = buffer_row(*buffers[i], rows);
-}
-
-static bool attend_each_text(mx_engine *engine, mx_attention op, mx_batch text) {
-    text.count /= text.texts;
-    for (int i = 0; i < text.texts; i++) {
-        engine->scratch_used = 0;
-        if (!mx_run_attention(engine, &op, &text))
-            return false;
-        skip_rows(text.count, (mx_buffer *[]){&op.out, &op.query, &op.key, &op.value});
-        op.cache += op.cache_bytes / sizeof *op.cache;
+    batch->count = 0;
+    for (mx_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
+        const float *kept = buffer_row(buffer, span->first + span->count - span->outputs);
+        memmove(buffer_row(buffer, batch->count), kept, sizeof(float) * span->outputs * buffer.width);
+        span->first = batch->count;
+        batch->count += span->count = span->outputs;
     }
-    return true;
 }
 
-static bool recur_in_each_text(mx_engine *engine, mx_delta_net op, mx_batch text) {
-    text.count /= text.texts;
-    for (int i = 0; i < text.texts; i++) {
+// A span's own length chooses its kernels, so its results do not depend on the rest of the batch.
+static bool is_prefill(const mx_span *span) { return span->is_prefill || span->count > MX_DECODE_TOKENS; }
+
+typedef bool span_op(mx_engine *engine, const mx_op *op, const mx_span *span);
+
+// Without state, neighbouring spans that take the same kernels run as one, so that the weights are read once for all.
+static bool run_spans(span_op *run, mx_engine *engine, const mx_op *op, const mx_batch *batch) {
+    for (const mx_span *next = batch->spans, *end = next + batch->span_count; next < end;) {
+        mx_span span = *next++;
+        span.is_prefill = is_prefill(&span);
+        while (!op->state && next < end && (!next->count || is_prefill(next) == span.is_prefill))
+            span.count += next++->count;
         engine->scratch_used = 0;
-        if (!mx_run_delta_net(engine, &op, &text))
+        if (span.count && !run(engine, op, &span))
             return false;
-        skip_rows(text.count, (mx_buffer *[]){&op.out, &op.source, &op.decay, &op.rate});
-        op.memory += mx_delta_net_bytes(&op.shape);
     }
     return true;
 }
@@ -127,9 +121,9 @@ static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
         mx_run_norm(engine, &op->norm, batch->count);
         return true;
     case MX_PROJECT:
-        return mx_run_project(engine, &op->project, batch->count);
+        return run_spans(mx_run_project, engine, op, batch);
     case MX_GATED:
-        return mx_run_gated(engine, &op->gated, batch->count);
+        return run_spans(mx_run_gated, engine, op, batch);
     case MX_GATE:
         mx_run_gate(engine, &op->gate, batch->count);
         return true;
@@ -140,11 +134,11 @@ static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
         mx_run_soft_cap(engine, &op->soft_cap, batch->count);
         return true;
     case MX_DELTA_NET:
-        return recur_in_each_text(engine, op->delta_net, *batch);
+        return run_spans(mx_run_delta_net, engine, op, batch);
     case MX_ATTENTION:
-        return attend_each_text(engine, op->attention, *batch);
+        return run_spans(mx_run_attention, engine, op, batch);
     case MX_EXPERTS:
-        return mx_run_experts(engine, &op->experts, batch);
+        return run_spans(mx_run_experts, engine, op, batch);
     case MX_KEEP_OUTPUTS:
         keep_outputs(op->keep_outputs.buffer, batch);
         return true;
@@ -163,6 +157,7 @@ static bool run_ops(mx_engine *engine, const mx_op *ops, int count, mx_batch *ba
 
 bool mx_engine_run(mx_engine *engine, const mx_op *ops, int count, mx_batch *batch) {
     volatile bool is_done = false;
+    engine->stop_flag = batch->stop_flag;
     atomic_store(&engine->is_stopped, false);
     if (!setjmp(engine->way_out))
         is_done = run_ops(engine, ops, count, batch);
@@ -170,7 +165,6 @@ bool mx_engine_run(mx_engine *engine, const mx_op *ops, int count, mx_batch *bat
     return is_done;
 }
 
-void mx_engine_set_stop_flag(mx_engine *engine, const uint8_t *flag) { engine->stop_flag = flag; }
 bool mx_engine_stopped(const mx_engine *engine) { return atomic_load(&engine->is_stopped); }
 
 mx_engine *mx_engine_open(int threads, size_t prefetch) {

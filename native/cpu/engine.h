@@ -1,5 +1,5 @@
 // The CPU engine's interface to Python. The ops mirror native/ops.py member by member, which defines them and has
-// checked their shapes. The caller owns weights, buffers and caches, and keeps them alive while the engine is open.
+// checked their shapes. The caller owns weights, buffers and state, and keeps them alive while they are in use.
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
@@ -24,7 +24,7 @@ typedef enum {
     MX_MXFP4_GGML,
 } mx_storage;
 
-enum { MX_GROUP_ROWS = 16, MX_MAX_TARGETS = 4, MX_MAX_HEAD_SIZE = 256, MX_REWIND_TOKENS = 16 };
+enum { MX_GROUP_ROWS = 16, MX_MAX_TARGETS = 4, MX_MAX_HEAD_SIZE = 256, MX_REWIND_TOKENS = 16, MX_PAGE_TOKENS = 64 };
 
 typedef enum { MX_SILU, MX_GELU, MX_SIGMOID } mx_activation;
 
@@ -102,22 +102,14 @@ typedef struct {
     int heads, kv_heads, head_size, window;
     float scale;
     mx_rope rope;
-    uint16_t *cache;    // one for each sequence, zeroed
-    size_t cache_bytes; // per sequence: mx_cache_bytes
 } mx_attention;
 
 typedef struct {
-    int key_heads, value_heads, key_size, value_size;
-    int span; // the convolution's kernel size
-} mx_delta_net_shape;
-
-typedef struct {
     mx_buffer out, source, decay, rate;
-    mx_delta_net_shape shape;
-    const float *taps;                     // [span][source.width]
+    int key_heads, value_heads, key_size, value_size, conv_size;
+    const float *taps;                     // [conv_size][source.width]
     const float *decay_scale, *decay_bias; // [value_heads]
     float epsilon;
-    uint8_t *memory; // for each sequence: mx_delta_net_bytes, aligned to a cache line
 } mx_delta_net;
 
 enum { MX_EXPERT_GATE, MX_EXPERT_UP, MX_EXPERT_DOWN, MX_EXPERT_MATRICES };
@@ -180,6 +172,7 @@ typedef enum {
 
 typedef struct {
     mx_op_kind kind;
+    uint8_t *state; // the op's KV pages or recurrent slots, aligned to a cache line, or NULL if it keeps no state
     union {
         mx_embed embed;
         mx_norm norm;
@@ -195,21 +188,29 @@ typedef struct {
     };
 } mx_op;
 
+// Consecutive tokens of one sequence, which are the rows from `first` of each buffer. native/engine.py defines the
+// rest.
+typedef struct {
+    int first, count, position, outputs, slot, pending;
+    bool is_prefill;
+    const int32_t *pages;
+    float drop_below; // A streamed expert is skipped if it is not cached and its weight is below drop_below / top_k.
+} mx_span;
+
+// MX_KEEP_OUTPUTS shortens the spans to their outputs.
 typedef struct {
     const int32_t *tokens;
-    int count;    // rows in use; MX_KEEP_OUTPUTS lowers it to `outputs`
-    int position; // of the first token
-    int outputs;
-    int texts; // the number of independent sequences, each with an equal run of the rows
-    // How many tokens in a recurrent op's log (its last batch's last MX_REWIND_TOKENS) come before `position`.
-    int pending;
-    float drop_below; // A streamed expert is skipped if it is not cached and its weight is below drop_below / top_k.
+    int count; // the rows of all spans
+    mx_span *spans;
+    int span_count;
+    const uint8_t *stop_flag; // or NULL. Once any thread sets it, the run is abandoned, even in the middle of an op.
 } mx_batch;
 
 typedef struct mx_engine mx_engine;
 
-size_t mx_cache_bytes(int context, int kv_heads, int head_size);
-size_t mx_delta_net_bytes(const mx_delta_net_shape *shape);
+// The size of one KV page or one recurrent slot of an op that keeps state.
+size_t mx_attention_state_bytes(const mx_attention *op);
+size_t mx_delta_net_state_bytes(const mx_delta_net *op);
 
 // Asks the system to page in a mapped file's bytes now: faulting them in on first use stalls every thread.
 void mx_map_in(const uint8_t *bytes, size_t size);
@@ -220,9 +221,6 @@ void mx_engine_close(mx_engine *engine);
 
 // Executes `count` ops on a batch. False if working memory cannot be had, a store has a fault, or it was stopped.
 bool mx_engine_run(mx_engine *engine, const mx_op *ops, int count, mx_batch *batch);
-
-// Registers a stop flag: once any thread sets the byte at `flag`, a run is abandoned, even in the middle of an op.
-void mx_engine_set_stop_flag(mx_engine *engine, const uint8_t *flag);
 // Whether the stop flag ended the last run.
 bool mx_engine_stopped(const mx_engine *engine);
 

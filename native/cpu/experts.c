@@ -5,11 +5,12 @@
 
 typedef struct {
     const mx_experts *op;
+    const mx_span *span;
     mx_routing routing;
-    int tokens, filled; // slots so far
+    int filled; // slots so far
     int *slot_tokens;
     mx_buffer hidden, results; // [slot]
-    mx_product widen, *products;
+    mx_product gate_up, *products;
     mx_weight *weights; // [product][2]
 } experts_job;
 
@@ -19,7 +20,8 @@ static int slots_of(const experts_job *job, int expert) {
 
 // Points a factor at one expert's matrix, wherever that lies, and at some slots. `slot_rows` gives each slot's input,
 // unless those are in slot order.
-static void narrow(mx_factor *factor, mx_weight *own, const uint8_t *body, const int *slot_rows, int first, int count) {
+static void point_at_expert(mx_factor *factor, mx_weight *own, const uint8_t *body, const int *slot_rows, int first,
+                            int count) {
     *own = *factor->weight;
     own->body = body;
     own->expert_bytes = 0;
@@ -40,9 +42,10 @@ static bool run_by_expert(mx_engine *engine, const experts_job *job, const mx_pr
         *product = *whole;
         product->expert = wave[i].expert;
         product->out.rows = buffer_row(whole->out, first);
-        narrow(&product->main, &job->weights[2 * i], wave[i].bodies[main], slot_rows, first, slots);
+        point_at_expert(&product->main, &job->weights[2 * i], wave[i].bodies[main], slot_rows, first, slots);
         if (whole->gate.weight)
-            narrow(&product->gate, &job->weights[2 * i + 1], wave[i].bodies[MX_EXPERT_GATE], slot_rows, first, slots);
+            point_at_expert(&product->gate, &job->weights[2 * i + 1], wave[i].bodies[MX_EXPERT_GATE], slot_rows, first,
+                            slots);
     }
     return mx_run_products(engine, job->products, count);
 }
@@ -57,11 +60,11 @@ static bool run_wave(mx_engine *engine, experts_job *job, const mx_held_expert *
             job->routing.choices[*order].slot = job->filled++;
         }
     }
-    mx_source middle = source_of(job->hidden, job->filled - first, job->tokens);
-    mx_product shrink = {.out = {buffer_row(job->results, first), job->results.width}, .scale = 1};
-    return run_by_expert(engine, job, &job->widen, MX_EXPERT_UP, wave, count, job->slot_tokens) &&
-           mx_bind(engine, &middle, &job->op->down, &shrink.main) &&
-           run_by_expert(engine, job, &shrink, MX_EXPERT_DOWN, wave, count, NULL);
+    mx_source middle = {.values = job->hidden, .count = job->filled - first, .is_prefill = job->span->is_prefill};
+    mx_product down = {.out = {buffer_row(job->results, first), job->results.width}, .scale = 1};
+    return run_by_expert(engine, job, &job->gate_up, MX_EXPERT_UP, wave, count, job->slot_tokens) &&
+           mx_bind(engine, &middle, &job->op->down, &down.main) &&
+           run_by_expert(engine, job, &down, MX_EXPERT_DOWN, wave, count, NULL);
 }
 
 // Without a store, all chosen experts are one wave.
@@ -84,7 +87,7 @@ static void add_results(const void *argument, int begin, int end, int thread) {
     const experts_job *job = argument;
     int top_k = job->op->top_k, width = job->results.width;
     for (int token = begin; token < end; token++) {
-        float *restrict out = buffer_row(job->op->out, token);
+        float *restrict out = buffer_row(job->op->out, job->span->first + token);
         for (int k = 0; k < top_k; k++) {
             mx_choice chosen = job->routing.choices[(size_t)token * top_k + k];
             const float *restrict result = buffer_row(job->results, chosen.slot);
@@ -94,11 +97,12 @@ static void add_results(const void *argument, int begin, int end, int thread) {
     }
 }
 
-bool mx_run_experts(mx_engine *engine, const mx_experts *op, const mx_batch *batch) {
-    int count = batch->count, experts = op->router.width, slots = count * op->top_k;
+bool mx_run_experts(mx_engine *engine, const mx_op *any, const mx_span *span) {
+    const mx_experts *op = &any->experts;
+    int count = span->count, experts = op->router.width, slots = count * op->top_k;
     experts_job job = {
         .op = op,
-        .tokens = count,
+        .span = span,
         .slot_tokens = mx_scratch_alloc(engine, slots * sizeof(int)),
         .hidden = {mx_scratch_alloc(engine, sizeof(float) * slots * op->up.rows), op->up.rows},
         .results = {mx_scratch_alloc(engine, sizeof(float) * slots * op->out.width), op->out.width},
@@ -106,11 +110,11 @@ bool mx_run_experts(mx_engine *engine, const mx_experts *op, const mx_batch *bat
         .weights = mx_scratch_alloc(engine, 2 * experts * sizeof(mx_weight)),
     };
     mx_held_expert *wave = mx_scratch_alloc(engine, experts * sizeof *wave);
-    mx_source source = source_of(op->source, count, count);
-    job.widen = (mx_product){.out = job.hidden, .scale = 1};
+    mx_source source = source_of(op->source, span);
+    job.gate_up = (mx_product){.out = job.hidden, .scale = 1};
     if (!job.slot_tokens || !job.hidden.rows || !job.results.rows || !job.products || !job.weights || !wave ||
-        !mx_route(engine, op, count, batch->drop_below, &job.routing) ||
-        !mx_bind(engine, &source, &op->up, &job.widen.main) || !mx_bind(engine, &source, &op->gate, &job.widen.gate))
+        !mx_route(engine, op, span, &job.routing) || !mx_bind(engine, &source, &op->up, &job.gate_up.main) ||
+        !mx_bind(engine, &source, &op->gate, &job.gate_up.gate))
         return false;
     for (int held, mark = mx_scratch_mark(engine);
          (held = op->store ? op->store->next(op->store, wave) : resident_wave(&job, wave));) {

@@ -4,7 +4,7 @@
 #include "simd.h"
 
 enum {
-    // Up to this many tokens go through the decode kernels, whose result for a token does not depend on the others.
+    // A span of up to this many tokens takes the decode kernels. In no kernel does one token affect another's result.
     MX_DECODE_TOKENS = 16,
     MX_KERNEL_SCRATCH_BYTES = 64 << 10,
     MX_PANEL_COLUMNS = 256, // even as floats, 16 rows of them stay in L1

@@ -37,10 +37,16 @@ void mx_run_norm(mx_engine *engine, const mx_norm *op, int count);
 void mx_run_gate(mx_engine *engine, const mx_gate *op, int count);
 void mx_run_copy(mx_engine *engine, const mx_copy *op, int count);
 void mx_run_soft_cap(mx_engine *engine, const mx_soft_cap *op, int count);
-bool mx_run_project(mx_engine *engine, const mx_project *op, int count);
-bool mx_run_gated(mx_engine *engine, const mx_gated *op, int count);
-bool mx_run_attention(mx_engine *engine, const mx_attention *op, const mx_batch *batch);
-bool mx_run_delta_net(mx_engine *engine, const mx_delta_net *op, const mx_batch *batch);
-bool mx_run_experts(mx_engine *engine, const mx_experts *op, const mx_batch *batch);
+// These depend on the sequence, or have both prefill and decode kernels, so they take one span at a time.
+bool mx_run_project(mx_engine *engine, const mx_op *op, const mx_span *span);
+bool mx_run_gated(mx_engine *engine, const mx_op *op, const mx_span *span);
+bool mx_run_experts(mx_engine *engine, const mx_op *op, const mx_span *span);
+bool mx_run_attention(mx_engine *engine, const mx_op *op, const mx_span *span);
+bool mx_run_delta_net(mx_engine *engine, const mx_op *op, const mx_span *span);
 
 static inline float *buffer_row(mx_buffer buffer, int row) { return buffer.rows + (size_t)row * buffer.width; }
+
+// The part of a buffer that starts at the span's first row.
+static inline mx_buffer rows_of(mx_buffer buffer, const mx_span *span) {
+    return (mx_buffer){buffer_row(buffer, span->first), buffer.width};
+}

@@ -197,22 +197,24 @@ bool mx_run_products(mx_engine *engine, mx_product *products, int count) {
     return true;
 }
 
-bool mx_run_project(mx_engine *engine, const mx_project *op, int count) {
-    mx_source source = source_of(op->source, count, count);
+bool mx_run_project(mx_engine *engine, const mx_op *any, const mx_span *span) {
+    const mx_project *op = &any->project;
+    mx_source source = source_of(op->source, span);
     mx_product products[MX_MAX_TARGETS];
     for (int i = 0; i < op->target_count; i++) {
         const mx_target *target = &op->targets[i];
-        products[i] =
-            (mx_product){.out = target->out, .bias = target->bias, .scale = op->scale, .accumulate = op->accumulate};
+        products[i] = (mx_product){
+            .out = rows_of(target->out, span), .bias = target->bias, .scale = op->scale, .accumulate = op->accumulate};
         if (!mx_bind(engine, &source, &target->weight, &products[i].main))
             return false;
     }
     return mx_run_products(engine, products, op->target_count);
 }
 
-bool mx_run_gated(mx_engine *engine, const mx_gated *op, int count) {
-    mx_source source = source_of(op->source, count, count);
-    mx_product product = {.out = op->out, .scale = 1, .activation = op->activation};
+bool mx_run_gated(mx_engine *engine, const mx_op *any, const mx_span *span) {
+    const mx_gated *op = &any->gated;
+    mx_source source = source_of(op->source, span);
+    mx_product product = {.out = rows_of(op->out, span), .scale = 1, .activation = op->activation};
     return mx_bind(engine, &source, &op->up, &product.main) && mx_bind(engine, &source, &op->gate, &product.gate) &&
            mx_run_products(engine, &product, 1);
 }

@@ -33,9 +33,8 @@ typedef struct {
     mx_activation activation;
 } mx_product;
 
-// `tokens` is the size of the batch, which alone chooses between decode and prefill kernels.
-static inline mx_source source_of(mx_buffer values, int count, int tokens) {
-    return (mx_source){.values = values, .count = count, .is_prefill = tokens > MX_DECODE_TOKENS};
+static inline mx_source source_of(mx_buffer values, const mx_span *span) {
+    return (mx_source){.values = rows_of(values, span), .count = span->count, .is_prefill = span->is_prefill};
 }
 
 // Chooses the weight's kernel, and prepares the source for it unless that has been done.

@@ -5,6 +5,7 @@
 
 typedef struct {
     const mx_experts *op;
+    mx_buffer router;
     mx_choice *choices;
 } routing_job;
 
@@ -26,7 +27,7 @@ static void choose_experts(const void *argument, int begin, int end, int thread)
     const routing_job *job = argument;
     int top_k = job->op->top_k;
     for (int token = begin; token < end; token++) {
-        const float *logits = buffer_row(job->op->router, token);
+        const float *logits = buffer_row(job->router, token);
         mx_choice *best = job->choices + (size_t)token * top_k;
         find_best(logits, job->op->router.width, top_k, best);
         float total = 0;
@@ -68,28 +69,29 @@ static void sort_by_expert(const mx_routing *routing, int experts, int choices) 
     }
 }
 
-static bool foresee(mx_engine *engine, const mx_experts *op) {
+static bool foresee(mx_engine *engine, const mx_experts *op, int row) {
     mx_choice *best = mx_scratch_alloc(engine, op->foreseen * sizeof *best);
     int *experts = mx_scratch_alloc(engine, op->foreseen * sizeof *experts);
     if (!best || !experts)
         return false;
-    find_best(op->forecast.rows, op->forecast.width, op->foreseen, best);
+    find_best(buffer_row(op->forecast, row), op->forecast.width, op->foreseen, best);
     for (int i = 0; i < op->foreseen; i++)
         experts[i] = best[i].expert;
     op->store->foresee(op->store, experts, op->foreseen);
     return true;
 }
 
-bool mx_route(mx_engine *engine, const mx_experts *op, int count, float drop_below, mx_routing *routing) {
-    int experts = op->router.width, choices = count * op->top_k;
+bool mx_route(mx_engine *engine, const mx_experts *op, const mx_span *span, mx_routing *routing) {
+    int count = span->count, experts = op->router.width, choices = count * op->top_k;
     routing->choices = mx_scratch_alloc(engine, choices * sizeof(mx_choice));
     routing->order = mx_scratch_alloc(engine, choices * sizeof(int));
     routing->starts = mx_scratch_alloc(engine, (experts + 2) * sizeof(int));
     mx_expert_request *wishes = mx_scratch_alloc(engine, experts * sizeof *wishes);
     if (!routing->choices || !routing->order || !routing->starts || !wishes)
         return false;
-    mx_share(engine, choose_experts, &(routing_job){op, routing->choices}, count, (size_t)experts * op->top_k * LANES);
-    int wished = op->store && count == 1 ? drop_cold(op, drop_below, routing->choices, wishes) : 0;
+    routing_job job = {op, rows_of(op->router, span), routing->choices};
+    mx_share(engine, choose_experts, &job, count, (size_t)experts * op->top_k * LANES);
+    int wished = op->store && count == 1 ? drop_cold(op, span->drop_below, routing->choices, wishes) : 0;
     sort_by_expert(routing, experts, choices);
     if (!op->store)
         return true;
@@ -99,5 +101,5 @@ bool mx_route(mx_engine *engine, const mx_experts *op, int count, float drop_bel
                 (mx_expert_request){expert, routing->starts[expert + 1] - routing->starts[expert], false};
     }
     op->store->request(op->store, op->layer, wishes, wished, count);
-    return count > 1 || !op->foreseen || foresee(engine, op);
+    return count > 1 || !op->foreseen || foresee(engine, op, span->first);
 }

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from mxtile.native.gpu.drivers.driver import C
 from mxtile.native.gpu.modules import FORMATS_BY_ACTIVATIONS
 from mxtile.native.gpu.targets import TARGETS, GpuTarget
 from mxtile.system.errors import MxtileError
@@ -36,8 +35,8 @@ class Arithmetic:
         """The activation type for one token. Decoding is memory-bound, so a choice of FP8 or FP4 is ignored."""
         return self._choice(format) if self.chosen in ("bf16", "int8") else self._default(format)[0]
 
-    def of_batch(self, format: str, tokens: int) -> str:
+    def of_batch(self, format: str, is_prefill: bool) -> str:
         """The activation type for a batch. A few tokens are still memory-bound, so they keep BF16."""
-        if tokens <= C.FEW_TOKENS:
+        if not is_prefill:
             return "bf16"
         return self._choice(format) if self.chosen else self._default(format)[1]

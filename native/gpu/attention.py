@@ -1,9 +1,10 @@
 """The launches of an `Attention`."""
 
+from mxtile.native.engine import PAGE_TOKENS
 from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.drivers.driver import C
 from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
-from mxtile.native.gpu.memory import CACHE, Memory
+from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.modules import attention_module, padded_head_size
 from mxtile.native.ops import Attention
 
@@ -12,19 +13,20 @@ F16 = 2
 MAX_SPLITS = 32
 
 
-def attend(device: Device, memory: Memory, op: Attention, operands: Fields, tokens: int, context: int) -> list[Launch]:
-    """The launches for one attention op. `operands` has the addresses of its buffers and of the position."""
+def page_bytes(op: Attention) -> int:
+    return 2 * op.kv_heads * PAGE_TOKENS * padded_head_size(op.head_size) * F16
+
+
+def attend(device: Device, memory: Memory, op: Attention, operands: Fields, tokens: int) -> list[Launch]:
+    """The launches for one span. `operands` has the addresses of the op's buffers, its cache and the span's inputs."""
     module, padded, is_rdna = attention_module(op.head_size), padded_head_size(op.head_size), device.target.rdna
-    positions = divide_up(context, C.CACHE_STEP) * C.CACHE_STEP
     arguments = operands | {
         "frequencies": memory.floats(op.rope.frequencies),
-        "cache": memory.zeros(op, 2 * op.kv_heads * positions * padded * F16, CACHE),
         "pairs": len(op.rope.frequencies),
         "interleaved": op.rope.interleaved,
         "heads": op.heads,
         "kv_heads": op.kv_heads,
-        "pages": positions // C.PAGE_KEYS,
-        "window": min(op.window, positions),
+        "window": op.window,
         "tokens": tokens,
         "scale": op.scale,
     }

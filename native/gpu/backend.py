@@ -11,6 +11,7 @@ from mxtile.native.cpu.targets import SCALAR
 from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.proof import PROVEN_ACTIVATIONS, PROVEN_PART, has_passed_on_hardware
 from mxtile.native.gpu.targets import AMD_TARGETS, NVIDIA_TARGETS, GpuTarget
+from mxtile.native.ops import Experts, Op
 from mxtile.native.program import Program
 from mxtile.system.errors import MxtileError
 
@@ -31,6 +32,7 @@ def _proof(target: GpuTarget) -> str:
 
 
 class GpuBackend(ABC):
+    is_cpu: ClassVar[bool] = False
     name: ClassVar[str]
     cards: ClassVar[str]
     targets: ClassVar[tuple[GpuTarget, ...]]
@@ -64,6 +66,15 @@ class GpuBackend(ABC):
 
         return self._open_device(ffi.dlopen(found))
 
+    @property
+    def target_name(self) -> str:
+        return self.device.target.name
+
+    def supports(self, op: Op) -> bool:
+        from mxtile.native.gpu.plan import KERNELS
+
+        return type(op) in KERNELS and not (isinstance(op, Experts) and op.store)
+
     def obstacle(self) -> str | None:
         try:
             _ = self.device
@@ -89,16 +100,13 @@ class GpuBackend(ABC):
             for target in self.targets
         ]
 
-    def open(self, program: Program, limits: Limits) -> Engine:
+    def open(self, programs: Sequence[Program], limits: Limits) -> Engine:
         from mxtile.native.gpu.engine import GpuEngine
-        from mxtile.native.gpu.plan import require_kernels
         from mxtile.native.gpu.selfcheck import check_kernels
 
-        if program.given:
-            raise MxtileError(f"the {self.name} back end cannot run a draft head. Choose one for CPUs")
-        require_kernels(program.ops)
-        check_kernels(self.device, program)
-        return GpuEngine(self.device, program, limits)
+        for program in programs:
+            check_kernels(self.device, program)
+        return GpuEngine(self.device, programs, limits)
 
 
 class CudaBackend(GpuBackend):

@@ -104,12 +104,13 @@ class Chain:
 
     def is_possible(self) -> bool:
         first, *others = self.links
+        if any(link.is_prefill for link in self.links):
+            return False
         if not self._has_rings:
             fits = self._strips[0] <= C.STREAM_MAX_STRIPS and self._fixed_bytes <= self.device.shared_limit
             return self._tokens == 1 and not others and fits
         return (
-            self._tokens <= C.FEW_TOKENS
-            and len(self.links) <= (C.STREAM_MAX_LINKS if self._tokens == 1 else 1)
+            len(self.links) <= (C.STREAM_MAX_LINKS if self._tokens == 1 else 1)
             and all(link.tokens == self._tokens for link in others)
             and all(_module(link) == _module(first) for link in others)
             and all(link.use_of_experts != C.EXPERTS_FAN_OUT for link in others)

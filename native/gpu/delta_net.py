@@ -1,13 +1,13 @@
 """The launches of a `DeltaNet`, and its memory."""
 
+from typing import Any
+
 from mxtile.native.engine import REWIND_TOKENS
 from mxtile.native.gpu.drivers.driver import C
 from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
-from mxtile.native.gpu.memory import CACHE, Memory, Region
+from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.modules import delta_net_module, padded_head_size
 from mxtile.native.ops import DeltaNet
-
-assert C.LOGGED_TOKENS == REWIND_TOKENS
 
 
 def _step_floats(op: DeltaNet) -> int:
@@ -20,17 +20,17 @@ def _ring_rows(op: DeltaNet) -> int:
 
 
 def _parts(op: DeltaNet) -> dict[str, int]:
-    """The size in floats of each part of the op's memory."""
+    """The size in floats of each part of a slot."""
     state = op.out.width * padded_head_size(op.key_size)
     return {"state": state, "log": REWIND_TOKENS * _step_floats(op), "ring": _ring_rows(op) * op.source.width}
 
 
-def state_region(memory: Memory, op: DeltaNet) -> Region:
-    return memory.region(op, sum(_parts(op).values()) * FLOAT, CACHE)
+def slot_bytes(op: DeltaNet) -> int:
+    return 4 * divide_up(sum(_parts(op).values()), 4) * FLOAT
 
 
-def recur(memory: Memory, op: DeltaNet, operands: Fields, tokens: int) -> list[Launch]:
-    """The launches for one op. `operands` has the addresses of its buffers, the position and the pending count."""
+def recur(memory: Memory, op: DeltaNet, operands: Fields, address: Any, tokens: int) -> list[Launch]:
+    """The launches for one span. `operands` has the op's buffers and the span's inputs, and `address` is its slots'."""
     arguments = operands | {
         "taps": memory.floats(op.taps),
         "decay_scale": memory.floats(op.decay_scale),
@@ -41,13 +41,13 @@ def recur(memory: Memory, op: DeltaNet, operands: Fields, tokens: int) -> list[L
         "value_heads": op.value_heads,
         "value_size": op.value_size,
         "channels": op.source.width,
-        "span": len(op.taps),
+        "conv_size": op.conv_size,
+        "slot_floats": slot_bytes(op) // FLOAT,
         "ring_rows": _ring_rows(op),
         "step_floats": _step_floats(op),
         "tokens": tokens,
         "epsilon": op.epsilon,
     }
-    address = state_region(memory, op).address
     for name, floats in _parts(op).items():
         arguments[name], address = address, address + floats * FLOAT
     module, heads = delta_net_module(op.key_size), 2 * op.key_heads + op.value_heads

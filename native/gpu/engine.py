@@ -1,29 +1,33 @@
-"""Runs a program on a GPU. A batch is one round trip: the tokens go up, the kernels run and the logits come down."""
+"""Runs programs on a GPU. A call is one round trip: its inputs go up, the kernels run and its outputs come down."""
 
 import weakref
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Floats
-from mxtile.native.engine import Limits
+from mxtile.native.engine import DECODE_TOKENS, Limits, Span, StatePool, Values, count_rows
 from mxtile.native.gpu.arithmetic import Arithmetic
 from mxtile.native.gpu.batches import Batch, Step
-from mxtile.native.gpu.delta_net import state_region
 from mxtile.native.gpu.drivers.device import Device
-from mxtile.native.gpu.drivers.driver import NON_BLOCKING_STREAM, C, ffi
+from mxtile.native.gpu.drivers.driver import NON_BLOCKING_STREAM, ffi
 from mxtile.native.gpu.fusion import fuse_norms
-from mxtile.native.gpu.launches import FLOAT
+from mxtile.native.gpu.launches import FLOAT, Launch
 from mxtile.native.gpu.memory import Memory, pinned
-from mxtile.native.gpu.plan import TOKENS, Plan
-from mxtile.native.ops import DeltaNet
+from mxtile.native.gpu.plan import STATE_BYTES, Plan, Shape, span_ints
+from mxtile.native.operands import Buffer, KvCache
+from mxtile.native.ops import Op
 from mxtile.native.program import Program
-from mxtile.native.recurrence import Recurrence
 from mxtile.system.errors import MxtileError
 
 KEPT_BATCHES = 8
+"""How many prepared calls are kept for each program."""
+
+Batches = dict[tuple[StatePool, tuple[Shape, ...]], Batch]
 
 
 def _release(device: Device, cleanup: ExitStack) -> None:
@@ -32,97 +36,118 @@ def _release(device: Device, cleanup: ExitStack) -> None:
         device.enter()
 
 
-def _close_all(batches: dict[tuple[int, int], Batch]) -> None:
-    while batches:
-        batches.popitem()[1].close()
+def _close_all(prepared: Iterable[Batches]) -> None:
+    for batches in prepared:
+        while batches:
+            batches.popitem()[1].close()
 
 
 class GpuEngine:
-    def __init__(self, device: Device, program: Program, limits: Limits) -> None:
-        self._device, self._program, self._limits = device, program, limits
-        self._vocabulary, self._arithmetic = program.vocabulary, Arithmetic(device.target, program.activation_dtype)
-        self._ops, self._norms = fuse_norms(program)
-        self._memory = Memory(device)
-        self._recurrence = Recurrence(
-            [state_region(self._memory, op) for op in program.ops if isinstance(op, DeltaNet)]
-        )
-        self._batches: dict[tuple[int, int], Batch] = {}
-        """Prepared batches by their numbers of tokens and outputs, the least recently used first."""
-        self._logits: Floats = np.empty((0, program.logits.width), np.float32)
-        cleanup = ExitStack()
+    """Its weights go up with the first pool of state, so that a shortage of memory is reported with both sizes."""
+
+    def __init__(self, device: Device, programs: Sequence[Program], limits: Limits) -> None:
+        self._device, self.limits, self._memory = device, limits, Memory(device)
+        self._fused = {program: fuse_norms(program) for program in programs}
+        self._batches: dict[Program, Batches] = {program: {} for program in programs}
+        """The prepared calls, the least recently used first."""
+        self._staged: dict[Buffer, tuple[Floats, ExitStack]] = {}
+        self._cleanup = cleanup = ExitStack()
         self._finalizer = weakref.finalize(self, _release, device, cleanup)
+        with self._closing_on_failure():
+            device.enter()
+            # Planning the largest span of each kind lists all the memory and kernels that any call needs.
+            shapes = [Shape(count, count) for count in (1, min(DECODE_TOKENS, limits.batch))]
+            shapes.append(Shape(limits.batch, limits.batch, is_prefill=True))
+            for program in programs:
+                device.load(launch for shape in shapes for launch in self._plan(program, (shape,), None)[1])
+            size = limits.sequences * span_ints(limits) + limits.batch
+            self._integers = pinned(device, size * FLOAT, cleanup).view(np.int32)
+            self._stream = device.driver.get("create_stream", "void *", NON_BLOCKING_STREAM)
+            cleanup.callback(device.driver.call, "destroy_stream", self._stream)
+            cleanup.callback(_close_all, self._batches.values())
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
         try:
-            self._prepare(cleanup)
+            yield
         except BaseException:
             self.close()
             raise
-
-    def _prepare(self, cleanup: ExitStack) -> None:
-        device = self._device
-        device.enter()
-        # Planning the largest batch of each kind lists all the memory and kernels that any batch needs.
-        plans = {
-            tokens: self._plan(tokens) for tokens in (1, min(C.FEW_TOKENS, self._limits.batch), self._limits.batch)
-        }
-        device.load([launch for tokens, plan in plans.items() for launch in plan.launches(self._ops, tokens)])
-        plans[1].address(self._program.logits)
-        self._memory.allocate(cleanup)
-        self._inputs = pinned(device, (TOKENS + self._limits.batch) * FLOAT, cleanup).view(np.int32)
-        self._logits_cleanup = cleanup.enter_context(ExitStack())
-        self._stream = device.driver.get("create_stream", "void *", NON_BLOCKING_STREAM)
-        cleanup.callback(device.driver.call, "destroy_stream", self._stream)
-        cleanup.callback(_close_all, self._batches)
-
-    def _plan(self, tokens: int) -> Plan:
-        return Plan(self._device, self._arithmetic, self._memory, self._limits, self._norms, tokens)
-
-    def _reserve_logits(self, outputs: int) -> None:
-        """Grows the pinned logits buffer on demand: pinning a whole batch's is slow, and most callers want one row."""
-        if outputs > len(self._logits):
-            width = self._program.logits.width
-            _close_all(self._batches)
-            self._logits = self._logits[:0]
-            self._logits_cleanup.close()
-            room = pinned(self._device, outputs * width * FLOAT, self._logits_cleanup)
-            self._logits = room.view(np.float32).reshape(outputs, width)
-
-    def _record(self, tokens: int, outputs: int) -> Batch:
-        self._reserve_logits(outputs)
-        if len(self._batches) == KEPT_BATCHES:
-            self._batches.pop(next(iter(self._batches))).close()
-        device, stream, plan = self._device, self._stream, self._plan(tokens)
-        call, inputs = device.driver.call, ffi.from_buffer(self._inputs)
-        steps: list[Step] = [partial(call, "queue_upload", plan.inputs, inputs, (TOKENS + tokens) * FLOAT, stream)]
-        for index, launch in enumerate(plan.launches(self._ops, outputs)):
-            steps.append(partial(device.enqueue, stream, launch, follows_kernel=index > 0))
-        if outputs:
-            logits, address = self._logits[:outputs], plan.address(self._program.logits)
-            steps.append(partial(call, "queue_download", ffi.from_buffer(logits), address, logits.nbytes, stream))
-        return device.batch_type(device.driver, stream, steps)
 
     def _enter(self) -> None:
         if not self._finalizer.alive:
             raise ValueError("the engine is closed")
         self._device.enter()
 
-    def forward(self, tokens: Sequence[int], position: int, outputs: int = 1) -> Floats:
+    def allocate(self, ops: Sequence[Op], pages: int, slots: int) -> StatePool:
         self._enter()
-        self._limits.check(self._vocabulary, tokens, position, outputs)
-        shape = len(tokens), outputs
-        batch = self._batches[shape] = self._batches.pop(shape) if shape in self._batches else self._record(*shape)
-        with self._recurrence.advancing(position, len(tokens)) as pending:
-            self._inputs[: TOKENS + len(tokens)] = pending, position, *tokens
-            batch.run()
-        return self._logits[:outputs]
+        counts = {op: pages if isinstance(op.state, KvCache) else slots for op in ops if op.state}
+        regions = {op: self._memory.state(count, STATE_BYTES[type(op)](op)) for op, count in counts.items()}
+        with self._closing_on_failure():
+            self._memory.allocate(self._cleanup)
+        return StatePool(regions, pages, slots)
 
-    def rewind(self, position: int) -> int:
-        self._enter()
-        return self._recurrence.rewind(position)
+    def _plan(self, program: Program, shapes: Sequence[Shape], state: StatePool | None) -> tuple[Plan, list[Launch]]:
+        (ops, norms), arithmetic = self._fused[program], Arithmetic(self._device.target, program.activation_dtype)
+        plan = Plan(self._device, arithmetic, self._memory, self.limits, norms, shapes, state)
+        for buffer in (*program.inputs, *program.outputs):
+            plan.address(buffer)
+        return plan, list(plan.launches(ops))
 
-    def snapshot(self, name: str = "") -> None:
-        """Saves the recurrent state in host memory."""
+    def _staging(self, buffer: Buffer, rows: int) -> Floats:
+        """Pinned memory for a buffer's rows. It grows on demand, as pinning a whole batch of logits is slow."""
+        if buffer not in self._staged:
+            self._staged[buffer] = np.empty((0, buffer.width), np.float32), self._cleanup.enter_context(ExitStack())
+        array, cleanup = self._staged[buffer]
+        if rows > len(array):
+            _close_all(self._batches.values())
+            self._staged[buffer] = array[:0], cleanup
+            cleanup.close()
+            array = pinned(self._device, rows * buffer.width * FLOAT, cleanup).view(np.float32).reshape(rows, -1)
+            self._staged[buffer] = array, cleanup
+        return array[:rows]
+
+    def _record(
+        self, program: Program, state: StatePool, shapes: Sequence[Shape], inputs: Values, outputs: Values
+    ) -> Batch:
+        """`inputs` and `outputs` are in pinned memory."""
+        device, stream, (plan, launches) = self._device, self._stream, self._plan(program, shapes, state)
+
+        def upload(address: Any, array: NDArray[Any]) -> Step:
+            return partial(device.driver.call, "queue_upload", address, ffi.from_buffer(array), array.nbytes, stream)
+
+        def download(array: Floats, address: Any) -> Step:
+            return partial(device.driver.call, "queue_download", ffi.from_buffer(array), address, array.nbytes, stream)
+
+        size = len(shapes) * span_ints(self.limits) + sum(shape.tokens for shape in shapes)
+        steps = [upload(plan.integers, self._integers[:size])]
+        steps += [upload(plan.row_address(buffer, 0), array) for buffer, array in inputs.items()]
+        steps += [partial(device.enqueue, stream, one, follows_kernel=at > 0) for at, one in enumerate(launches)]
+        for buffer, array in outputs.items():
+            for rows in plan.kept if program.cut < len(program.ops) else plan.whole:
+                steps += [download(array[: rows.tokens], plan.row_address(buffer, rows.first))] if rows.tokens else []
+                array = array[rows.tokens :]
+        return device.batch_type(device.driver, stream, steps)
+
+    def run(self, program: Program, spans: Sequence[Span], state: StatePool, inputs: Values) -> Values:
         self._enter()
-        self._recurrence.snapshot(name)
+        rows, kept = count_rows(program, spans, inputs)
+        staged = {buffer: self._staging(buffer, rows) for buffer in inputs}
+        outputs = {buffer: self._staging(buffer, kept) for buffer in program.outputs}
+        key = state, tuple(Shape(len(span.tokens), span.outputs, span.is_prefill) for span in spans)
+        batches = self._batches[program]
+        if key not in batches and len(batches) == KEPT_BATCHES:
+            batches.pop(next(iter(batches))).close()
+        batch = batches[key] = batches.pop(key) if key in batches else self._record(program, *key, staged, outputs)
+        for buffer, values in inputs.items():
+            staged[buffer][:] = values
+        size = span_ints(self.limits)
+        for at, span in enumerate(spans):
+            own = span.position, span.pending, span.slot, *span.pages
+            self._integers[at * size :][: len(own)] = own
+        self._integers[len(spans) * size :][:rows] = [token for span in spans for token in span.tokens]
+        batch.run()
+        return outputs
 
     def close(self) -> None:
         self._finalizer()

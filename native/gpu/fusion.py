@@ -14,7 +14,7 @@ def _normalizable(op: Op) -> dict[Buffer, int]:
     return {op.source: op.source.width} if isinstance(op, Project | Gated | Experts) else {}
 
 
-def _readers(norm: Norm, later: Sequence[Op], logits: Buffer) -> list[Op] | None:
+def _readers(norm: Norm, later: Sequence[Op], outputs: Sequence[Buffer]) -> list[Op] | None:
     """The ops that read the norm's result, or None if one of them needs it written out."""
     if norm.accumulate:
         return None
@@ -31,7 +31,7 @@ def _readers(norm: Norm, later: Sequence[Op], logits: Buffer) -> list[Op] | None
         if norm.out in op.writes:
             return readers
         source_changed |= norm.source in op.writes
-    return None if norm.out is logits else readers
+    return None if norm.out in outputs else readers
 
 
 def fuse_norms(program: Program) -> tuple[list[Op], dict[tuple[Op, Buffer], Norm]]:
@@ -40,7 +40,7 @@ def fuse_norms(program: Program) -> tuple[list[Op], dict[tuple[Op, Buffer], Norm
     remaining: list[Op] = []
     fused: dict[tuple[Op, Buffer], Norm] = {}
     for index, op in enumerate(ops):
-        if isinstance(op, Norm) and (readers := _readers(op, ops[index + 1 :], program.logits)) is not None:
+        if isinstance(op, Norm) and (readers := _readers(op, ops[index + 1 :], program.outputs)) is not None:
             fused |= {(reader, op.out): op for reader in readers}
         else:
             remaining.append(op)

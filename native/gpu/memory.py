@@ -11,7 +11,7 @@ import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.native.gpu.drivers.device import Device
-from mxtile.native.gpu.drivers.driver import Driver, ffi
+from mxtile.native.gpu.drivers.driver import ffi
 from mxtile.native.gpu.launches import FLOAT
 from mxtile.native.gpu.retiling import device_bytes, device_size
 from mxtile.native.operands import Weight
@@ -24,31 +24,34 @@ Content = Callable[[], Iterable[Bytes]]
 
 @dataclass
 class Region:
-    driver: Driver
+    device: Device
     purpose: str
     size: int
     content: Content | None = None
     """The initial bytes, or None for zeros."""
     address: Any = ffi.NULL
+    parts: int = 1
+    """How many pages or slots it holds, if it is an op's state."""
 
-    def read(self, into: Bytes) -> None:
-        self.driver.call("download", ffi.from_buffer(into), self.address, self.size)
+    def read(self, index: int) -> Bytes:
+        copy = np.empty(self.size // self.parts, np.uint8)
+        self.device.enter()
+        self.device.driver.call("download", ffi.from_buffer(copy), self.address + index * copy.size, copy.size)
+        return copy
 
-    def write(self, saved: Bytes) -> None:
-        self._upload([saved])
-        self.driver.call("synchronize")  # The engine's stream does not wait for such a copy.
+    def write(self, index: int, saved: Bytes) -> None:
+        self.device.enter()
+        self.device.driver.call("upload", self.address + index * saved.size, ffi.from_buffer(saved), saved.size)
+        self.device.driver.call("synchronize")  # The engine's stream does not wait for such a copy.
 
     def start(self) -> None:
-        if self.content:
-            self._upload(self.content())
-        else:
-            self.driver.call("fill", self.address, 0, self.size)
-
-    def _upload(self, parts: Iterable[Bytes]) -> None:
-        done = 0
-        for part in parts:
+        call, done = self.device.driver.call, 0
+        if not self.content:
+            call("fill", self.address, 0, self.size)
+            return
+        for part in self.content():
             assert done + part.nbytes <= self.size
-            self.driver.call("upload", self.address + done, ffi.from_buffer(part), part.nbytes)
+            call("upload", self.address + done, ffi.from_buffer(part), part.nbytes)
             done += part.nbytes
         assert done == self.size
 
@@ -59,17 +62,17 @@ class Memory:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._regions: dict[Hashable, Region] = {}
-        self._allocated = False
 
-    def region(self, key: Hashable, size: int, purpose: str = WORK) -> Region:
-        """A zeroed region, as large as the largest size requested under this key."""
-        region = self._regions.setdefault(key, Region(self._device.driver, purpose, size))
-        assert not self._allocated or (region.address and size <= region.size)
+    def zeros(self, key: Hashable, size: int) -> Any:
+        """The address of zeroed work space, as large as the largest size requested under this key."""
+        region = self._regions.setdefault(key, Region(self._device, WORK, size))
+        assert not region.address or size <= region.size
         region.size = max(region.size, size)
-        return region
+        return region.address
 
-    def zeros(self, key: Hashable, size: int, purpose: str = WORK) -> Any:
-        return self.region(key, size, purpose).address
+    def state(self, parts: int, part_bytes: int) -> Region:
+        """A new, zeroed region for an op's pages or slots."""
+        return self._regions.setdefault(object(), Region(self._device, CACHE, parts * part_bytes, parts=parts))
 
     def floats(self, values: Floats | None) -> Any:
         """The device address of a copy of one of the program's arrays."""
@@ -86,23 +89,22 @@ class Memory:
         return self._copy(key, values.size * FLOAT, lambda: [np.ascontiguousarray(values, np.float32).view(np.uint8)])
 
     def _copy(self, key: Hashable, size: int, content: Content) -> Any:
-        assert not self._allocated or key in self._regions
-        return self._regions.setdefault(key, Region(self._device.driver, WEIGHTS, size, content)).address
+        return self._regions.setdefault(key, Region(self._device, WEIGHTS, size, content)).address
 
     def allocate(self, cleanup: ExitStack) -> None:
-        self._check_room()
-        driver = self._device.driver
-        for region in self._regions.values():
+        """Allocates and fills the regions that have been listed since the last call."""
+        driver, regions = self._device.driver, [region for region in self._regions.values() if not region.address]
+        self._check_room(regions)
+        for region in regions:
             region.address = driver.get("allocate", "void *", region.size)
             cleanup.callback(driver.call, "free", region.address)
-        for region in self._regions.values():
+        for region in regions:
             region.start()
         driver.call("synchronize")
-        self._allocated = True
 
-    def _check_room(self) -> None:
+    def _check_room(self, regions: Iterable[Region]) -> None:
         sizes: Counter[str] = Counter()
-        for region in self._regions.values():
+        for region in regions:
             sizes[region.purpose] += region.size
         free, total = self._device.free_memory()
         if sizes.total() > free:

@@ -1,16 +1,17 @@
-"""Turns a program into the launches for one batch."""
+"""Turns a program into the launches for one call."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
-from mxtile.native.engine import Limits
+from mxtile.native.engine import DECODE_TOKENS, PAGE_TOKENS, REWIND_TOKENS, Limits, StatePool, pages_for
 from mxtile.native.gpu.arithmetic import Arithmetic
-from mxtile.native.gpu.attention import attend
+from mxtile.native.gpu.attention import attend, page_bytes
 from mxtile.native.gpu.chains import can_stream, join_products
-from mxtile.native.gpu.delta_net import recur
+from mxtile.native.gpu.delta_net import recur, slot_bytes
 from mxtile.native.gpu.drivers.device import Device
-from mxtile.native.gpu.drivers.driver import C
+from mxtile.native.gpu.drivers.driver import C, ffi
 from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.modules import ROWS, product_module
@@ -18,14 +19,46 @@ from mxtile.native.gpu.products import Matrix, Product
 from mxtile.native.gpu.retiling import device_format
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Attention, Copy, DeltaNet, Embed, Experts, Gate, Gated, KeepOutputs, Norm, Op, Project
-from mxtile.system.errors import MxtileError
 
-PENDING, POSITION, TOKENS = range(3)
-"""The offsets of a batch's inputs in its array of integers."""
+assert (C.PAGE_TOKENS, C.FEW_TOKENS, C.LOGGED_TOKENS) == (PAGE_TOKENS, DECODE_TOKENS, REWIND_TOKENS)
+
+
+class Shape(NamedTuple):
+    """What a span's launches depend on. The kernels read the rest from its `SpanInputs`."""
+
+    tokens: int
+    outputs: int
+    is_prefill: bool = False
+
+
+class Rows(NamedTuple):
+    """The rows of one span in the buffers."""
+
+    span: int
+    first: int
+    tokens: int
+    is_prefill: bool
+
+
+def span_ints(limits: Limits) -> int:
+    """The size of a `SpanInputs`. A call's integers are one of those for each span, and then the tokens."""
+    return int(ffi.sizeof("SpanInputs")) // FLOAT + pages_for(limits.context)
+
+
+def _passes(spans: Iterable[Rows]) -> list[list[Rows]]:
+    """Groups the spans that can share their matmuls. Only the prefill kernels sum alike for any number of rows."""
+    passes: list[list[Rows]] = []
+    for rows in spans:
+        last = passes[-1][-1] if passes else None
+        if last and last.is_prefill and rows.is_prefill and last.first + last.tokens == rows.first:
+            passes[-1].append(rows)
+        elif rows.tokens:
+            passes.append([rows])
+    return passes
 
 
 class Plan:
-    """Plans one batch. An instance serves only one call of `launches`."""
+    """Plans one call. Without `state` it only lists the memory and the kernels that the call needs."""
 
     def __init__(
         self,
@@ -34,29 +67,48 @@ class Plan:
         memory: Memory,
         limits: Limits,
         norms: Mapping[tuple[Op, Buffer], Norm],
-        tokens: int,
+        shapes: Sequence[Shape],
+        state: StatePool | None,
     ) -> None:
         self._device, self._memory, self._limits, self._norms = device, memory, limits, norms
-        self._arithmetic, self._tokens = arithmetic, tokens
-        self._dropped: dict[Buffer, int] = {}
-        """The rows that `KeepOutputs` took off a buffer's front. Nothing is moved: the buffer starts later."""
-        self.inputs = memory.zeros("inputs", (TOKENS + limits.batch) * FLOAT)
+        self._arithmetic, self._state = arithmetic, state
+        self.integers = memory.zeros("integers", (limits.sequences * span_ints(limits) + limits.batch) * FLOAT)
+        ends = list(enumerate(zip(shapes, accumulate(shape.tokens for shape in shapes), strict=True)))
+        self.whole = [Rows(at, end - n, n, is_asked or n > DECODE_TOKENS) for at, ((n, _, is_asked), end) in ends]
+        self.kept = [Rows(at, end - n, n, is_asked or n > DECODE_TOKENS) for at, ((_, n, is_asked), end) in ends]
+        """The rows that `KeepOutputs` leaves of each span. Nothing is moved."""
+        self._select(self.whole)
+
+    def _select(self, spans: Sequence[Rows]) -> None:
+        """Makes the following launches work on some neighbouring spans."""
+        self._spans, self._first, self._tokens = spans, spans[0].first, sum(rows.tokens for rows in spans)
+
+    def row_address(self, buffer: Buffer, row: int) -> Any:
+        return self._memory.zeros(buffer, self._limits.batch * buffer.width * FLOAT) + row * buffer.width * FLOAT
 
     def address(self, buffer: Buffer) -> Any:
-        start = self._memory.zeros(buffer, self._limits.batch * buffer.width * FLOAT)
-        return start + self._dropped.get(buffer, 0) * buffer.width * FLOAT
+        return self.row_address(buffer, self._first)
 
-    def launches(self, ops: Sequence[Op], outputs: int) -> Iterator[Launch]:
-        return join_products(self._device, self._memory, self._steps(ops, outputs))
+    def launches(self, ops: Sequence[Op]) -> Iterator[Launch]:
+        """A chain of matmuls may run past `KeepOutputs`, but not into another pass, which would change its sums."""
+        cut = next((at for at, op in enumerate(ops) if isinstance(op, KeepOutputs)), len(ops))
+        for spans in _passes(self.whole):
+            body = self._steps(ops[:cut], spans)
+            for kept in _passes(self.kept[rows.span] for rows in spans):
+                yield from join_products(self._device, self._memory, chain(body, self._steps(ops[cut:], kept)))
+            yield from join_products(self._device, self._memory, body)
 
-    def _steps(self, ops: Sequence[Op], outputs: int) -> Iterator[Launch | Product]:
+    def _steps(self, ops: Sequence[Op], spans: Sequence[Rows]) -> Iterator[Launch | Product]:
         for op in ops:
-            if not isinstance(op, KeepOutputs):
+            for some in [[rows] for rows in spans] if op.state else [spans]:
+                self._select(some)
                 yield from KERNELS[type(op)](self, op)
-            elif outputs:
-                self._dropped[op.buffer], self._tokens = self._tokens - outputs, outputs
-            else:
-                return
+
+    def _span_inputs(self, index: int) -> Any:
+        return self.integers + index * span_ints(self._limits) * FLOAT
+
+    def _state_address(self, op: Op) -> Any:
+        return self._state.memories[op].address if self._state else ffi.NULL
 
     def _normalized(self, norm: Norm) -> Fields:
         gain = self._memory.floats(norm.gain)
@@ -68,7 +120,8 @@ class Plan:
 
     def _embed(self, op: Embed) -> Launch:
         table = Matrix(op.table, self.address(op.out)).fields(self._memory)
-        arguments = {"table": table, "tokens": self.inputs + TOKENS * FLOAT, "columns": op.out.width, "scale": op.scale}
+        tokens = self._span_inputs(len(self.whole)) + self._first * FLOAT
+        arguments = {"table": table, "tokens": tokens, "columns": op.out.width, "scale": op.scale}
         module = product_module(self._device.target, device_format(op.table).name, "bf16")
         return Launch(module, "embed", "Embedding", arguments, (self._tokens,))
 
@@ -90,7 +143,7 @@ class Plan:
         return Launch(ROWS, "copy", "Copying", arguments | pitches, (self._tokens * op.runs,))
 
     def _product(self, source: Fields, matrices: Sequence[Matrix], **others: Any) -> Product:
-        return Product(self._arithmetic, source, matrices, self._tokens, **others)
+        return Product(self._arithmetic, source, matrices, self._tokens, self._spans[0].is_prefill, **others)
 
     def _projections(self, op: Project) -> Product:
         matrices = [Matrix(target.weight, self.address(target.out), target.bias) for target in op.targets]
@@ -147,15 +200,16 @@ class Plan:
             "key": self._source(op, op.key, op.head_size),
             "value": {"values": self.address(op.value), "width": op.head_size},
             "out": self.address(op.out),
-            "position": self.inputs + POSITION * FLOAT,
+            "cache": self._state_address(op),
+            "span": self._span_inputs(self._spans[0].span),
         }
-        return attend(self._device, self._memory, op, operands, self._tokens, self._limits.context)
+        return attend(self._device, self._memory, op, operands, self._tokens)
 
     def _recur(self, op: DeltaNet) -> list[Launch]:
         buffers = {"source": op.source, "decay": op.decay, "rate": op.rate, "out": op.out}
         operands = {name: self.address(buffer) for name, buffer in buffers.items()}
-        operands |= {"position": self.inputs + POSITION * FLOAT, "pending": self.inputs + PENDING * FLOAT}
-        return recur(self._memory, op, operands, self._tokens)
+        operands["span"] = self._span_inputs(self._spans[0].span)
+        return recur(self._memory, op, operands, self._state_address(op), self._tokens)
 
 
 KERNELS: dict[type[Op], Callable[[Plan, Any], Iterable[Launch | Product]]] = {
@@ -168,10 +222,8 @@ KERNELS: dict[type[Op], Callable[[Plan, Any], Iterable[Launch | Product]]] = {
     Attention: Plan._attend,
     DeltaNet: Plan._recur,
     Experts: Plan._experts,
+    KeepOutputs: lambda plan, op: [],
 }
 """The launches for each kind of op that GPUs run."""
-
-
-def require_kernels(ops: Sequence[Op]) -> None:
-    if lacking := next((op for op in ops if type(op) not in (*KERNELS, KeepOutputs)), None):
-        raise MxtileError(f"there is no GPU kernel for this model's {lacking.kind} op. Choose a back end for CPUs")
+STATE_BYTES: dict[type[Op], Callable[[Any], int]] = {Attention: page_bytes, DeltaNet: slot_bytes}
+"""The size of a page or slot, for each of those that keeps state."""

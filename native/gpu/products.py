@@ -43,6 +43,7 @@ class Product:
     source: Fields
     matrices: Sequence[Matrix]
     tokens: int
+    is_prefill: bool
     finish: int = C.FINISH_STORE
     scale: float = 1.0
     paired: bool = False
@@ -52,7 +53,7 @@ class Product:
     def _kind(self, matrix: Matrix) -> Hashable:
         """A grouping key: matrices can share a kernel if they share a format and the rounding of their source."""
         format = device_format(matrix.weight).name
-        is_scaled = self.arithmetic.of_batch(format, self.tokens) in TOKEN_SCALED
+        is_scaled = self.arithmetic.of_batch(format, self.is_prefill) in TOKEN_SCALED
         return format, is_scaled and matrix.weight.input_limits.tobytes()
 
     def separated(self) -> list["Product"]:
@@ -101,7 +102,7 @@ class Product:
         return int(C.TILE_COLUMNS * BITS[activations] // 8 + tail)
 
     def fields(self, memory: Memory) -> Fields:
-        own = {name: value for name, value in vars(self).items() if name != "arithmetic"}
+        own = {name: value for name, value in vars(self).items() if name not in ("arithmetic", "is_prefill")}
         return own | {"matrices": [matrix.fields(memory) for matrix in self.matrices], "groups": self.groups}
 
     def _rounded_fields(self, memory: Memory, rows: int, activations: str) -> Fields:
@@ -115,7 +116,7 @@ class Product:
         return Launch(self.module("bf16"), "narrow", "Product", arguments, (rows,), shared_bytes=ROW_WARPS * FLOAT)
 
     def for_batch(self, device: Device, memory: Memory) -> list[Launch]:
-        strips, activations = self.groups * (1 + self.paired), self.arithmetic.of_batch(self.format, self.tokens)
+        strips, activations = self.groups * (1 + self.paired), self.arithmetic.of_batch(self.format, self.is_prefill)
         grid = divide_up(self.tokens, C.BATCH_TOKENS), divide_up(strips, C.BATCH_WARPS), self.weight.experts
         if takes_records(device.target, activations):
             return self._in_records(memory, activations, grid)

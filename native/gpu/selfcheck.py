@@ -36,6 +36,7 @@ from mxtile.native.ops import (
     Target,
 )
 from mxtile.native.program import Program
+from mxtile.native.sequences import Sequences
 from mxtile.system.errors import MxtileError
 
 BATCHES = (66, 1, 1, 2)
@@ -120,21 +121,27 @@ def _rows(rng: np.random.Generator) -> tuple[list[Op], Buffer]:
     ], out.out
 
 
-def _results(engine: Engine, batches: Sequence[int]) -> Floats:
-    with closing(engine):
-        starts = np.cumsum([0, *batches[:-1]]).tolist()
-        parts = [engine.forward(range(at, at + n), at, n).copy() for at, n in zip(starts, batches, strict=True)]
+def _results(
+    open_engine: Callable[[list[Program], Limits], Engine], program: Program, batches: Sequence[int]
+) -> Floats:
+    """Another sequence takes the first page and slot, so that they are not where a kernel would find them by chance."""
+    with closing(open_engine([program], Limits(sum(batches), max(batches), sequences=2))) as engine:
+        sequences, parts, at = Sequences(engine, program), [], 0
+        sequences.forward([0], 0, 0)
+        for count in batches:
+            parts.append(sequences.forward(range(at, at + count), at, count, slot=1).copy())
+            at += count
     return np.concatenate(parts)
 
 
 def _error(device: Device, program: Program, simulated: str | None) -> float:
     """The worst token's relative error, or 0 if all are in tolerance. The first batch is rounded to `simulated`."""
     batches = LONG_BATCHES if any(isinstance(op, Attention) for op in program.ops) else BATCHES
-    limits, first = Limits(sum(batches), max(batches)), batches[0]
-    found = _results(GpuEngine(device, program, limits), batches)
-    wanted = _results(CpuEngine(SCALAR, replace(program, activation_dtype=None), limits), batches)
+    first, cpu = batches[0], partial(CpuEngine, SCALAR)
+    found = _results(partial(GpuEngine, device), program, batches)
+    wanted = _results(cpu, replace(program, activation_dtype=None), batches)
     if simulated:
-        wanted[:first] = _results(CpuEngine(SCALAR, replace(program, activation_dtype=simulated), limits), [first])
+        wanted[:first] = _results(cpu, replace(program, activation_dtype=simulated), [first])
     errors = np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
     allowed = np.full(len(errors), TOLERANCE)
     if simulated:
@@ -145,7 +152,7 @@ def _error(device: Device, program: Program, simulated: str | None) -> float:
 def _trials(arithmetic: Arithmetic, program: Program) -> Iterator[tuple[str, Trial, str | None]]:
     """Each check's name, the builder of its ops, and the activation rounding that the CPU has to simulate."""
     for format in map(device_format, program.operands(Weight)):
-        kinds = arithmetic.of_one(format.name), arithmetic.of_batch(format.name, BATCHES[0])
+        kinds = arithmetic.of_one(format.name), arithmetic.of_batch(format.name, is_prefill=True)
         name = f"{format.name} with {' and '.join(dict.fromkeys(kinds))} activations"
         yield name, partial(_products, format=format), kinds[1] if kinds[1] in TOKEN_SCALED else None
     for op in program.ops:
@@ -166,7 +173,7 @@ def check_kernels(device: Device, program: Program) -> None:
         if name in passed:
             continue
         ops, out = trial(np.random.default_rng(0))
-        if error := _error(device, Program((*ops, KeepOutputs(out)), out, program.activation_dtype), simulated):
+        if error := _error(device, Program((*ops, KeepOutputs(out)), (out,), program.activation_dtype), simulated):
             raise MxtileError(
                 f"the {device.target.name} kernels for {name} differ from the CPU's by {error:.0%} on {device.name}, "
                 "so this back end will not run. Choose another with --backend"

@@ -100,7 +100,6 @@ class ExpertStore:
     ) -> None:
         """`budget` is in bytes, and at least `shelves.least_bytes`."""
         self._library = library = _library()
-        self.layers = {op: index for index, op in enumerate(shelves.ops)}
         self.drop_below, self.is_decoding = drop_below, False
         """Experts are dropped only while `is_decoding` is true."""
         slots, sector = shelves.slots(budget), library.lib.MX_SECTOR

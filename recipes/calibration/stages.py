@@ -9,8 +9,9 @@ from itertools import pairwise
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.native.cpu.binding import BoundOps, Pool
+from mxtile.native.cpu.binding import BoundOps, Pool, allocate_state
 from mxtile.native.cpu.targets import best_cpu_target
+from mxtile.native.engine import DECODE_TOKENS, Span, pages_for
 from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import KeepOutputs, Op, Project, Target
 from mxtile.native.program import Program, operands
@@ -71,7 +72,13 @@ class Runner:
 
     def run(self, ops: Sequence[Op], buffers: Mapping[Buffer, Floats], count: int, tokens: Sequence[int] = ()) -> None:
         raise_if_cancelled()
-        BoundOps(self._pool(), ops, buffers, self.length, max(count // self.length, 1)).run(count, tokens)
+        length = self.length if any(op.state for op in ops) else count
+        tokens, slots, pages = tokens or [0] * count, count // length, pages_for(length)
+        spans = [
+            Span(tokens[at * length :][:length], 0, 0, at, count > DECODE_TOKENS, range(at * pages, (at + 1) * pages))
+            for at in range(slots)
+        ]
+        BoundOps(self._pool(), ops, buffers).run(spans, allocate_state(self._pool(), ops, slots * pages, slots))
 
     def advance(self, stage: Stage, stream: Floats, tokens: Sequence[int]) -> None:
         """Updates `stream` in place."""

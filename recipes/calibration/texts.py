@@ -3,6 +3,7 @@
 import logging
 import tomllib
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
@@ -15,9 +16,11 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.tokenizer.chat_template import ChatTemplate
 from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.formats.tokenizer.keys import CHAT_TEMPLATE
+from mxtile.native.engine import DECODE_TOKENS, Limits, Span
 from mxtile.native.program import Program
-from mxtile.recipes.calibration.batched_decode import batched_decode
+from mxtile.native.sequences import Sequences
 from mxtile.recipes.calibration.excerpts import read_excerpts, spread
+from mxtile.recipes.calibration.low_memory import open_low_memory
 from mxtile.recipes.calibration.stages import require_finite
 from mxtile.runtime.architectures import trained_context, vocabulary_size
 from mxtile.runtime.evaluation.chunks import text_tokens
@@ -32,7 +35,7 @@ GENERATED_SHARE = 3 / 16
 CHARACTERS_PER_TOKEN = 8
 """More than prose or code needs. It sizes the excerpts of a long file that are tokenized."""
 FEWEST_DISTINCT = 24
-SIDE_BY_SIDE = 32
+BATCH_SEQUENCES = 32
 SAMPLING = Sampling(temperature=1.0, top_k=100, top_p=0.98, min_p=0.0, repeat_penalty=1.1)
 OPENINGS = Path(__file__).with_name("openings.toml")
 FIXED_DAY = datetime(2026, 12, 25)
@@ -126,7 +129,8 @@ class Texts:
         numbers: list[Iterator[int]] = [count(first + text, self.own) for text in range(texts)]
         written: list[list[int]] = [[] for _ in range(texts)]
         logits = np.empty((texts, 0), np.float32)
-        with batched_decode(program, texts, self.length, threads, beside) as step:
+        limits = Limits(self.length, texts, threads, sequences=texts, preload=False)
+        with closing(Sequences(open_low_memory(program, limits, beside), program)) as sequences:
             for position in range(self.length):
                 for ids, sampler, row, own in zip(written, samplers, logits, numbers, strict=True):
                     if len(ids) == position and ids and ids[-1] not in self.tokenizer.stop_ids:
@@ -134,12 +138,16 @@ class Texts:
                         ids.append(sampler.sample(row, ids))
                     elif len(ids) == position:
                         ids += self.openings[next(own) % len(self.openings)]
-                logits = step([ids[position] for ids in written], position)
+                spans = [
+                    Span([ids[position]], position, slot=slot, is_prefill=texts > DECODE_TOKENS)
+                    for slot, ids in enumerate(written)
+                ]
+                logits = sequences.run(spans)[program.logits]
                 yield texts
         out[:] = [ids[: self.length] for ids in written]
 
     def complete(self, out: Ids, program: Program, threads: int, beside: Path) -> Iterator[int]:
         """Fills `out` with all sequences, yielding counts of generated tokens. Scratch files go next to `beside`."""
         out[: len(self.given)], own = self.given, out[len(self.given) :]
-        for first in range(0, self.own, SIDE_BY_SIDE):
-            yield from self._write(own[first : first + SIDE_BY_SIDE], first, program, threads, beside)
+        for first in range(0, self.own, BATCH_SEQUENCES):
+            yield from self._write(own[first : first + BATCH_SEQUENCES], first, program, threads, beside)

@@ -208,7 +208,12 @@ class Decoder:
             self.add_to_stream(block + "ffn_down_shexp", self.gate(inner, shares[0], "sigmoid"))
 
     def finish(
-        self, logit_scale: float = 1.0, *, soft_cap: float = 0.0, norm: str = "output_norm", given: Buffer | None = None
+        self,
+        logit_scale: float = 1.0,
+        *,
+        soft_cap: float = 0.0,
+        norm: str = "output_norm",
+        inputs: tuple[Buffer, ...] = (),
     ) -> Program:
         """Adds the head."""
         normed, logits = self.begin_stage(norm), Buffer("logits", self._table.rows)
@@ -219,4 +224,4 @@ class Decoder:
             logits = capped
         self.tensors.finish()
         starts = frozenset(self.ops[index] for index in self._stage_starts)
-        return Program(tuple(self.ops), logits, given=given, stage_starts=starts)
+        return Program(tuple(self.ops), (logits,), inputs=inputs, stage_starts=starts)

@@ -124,7 +124,7 @@ def _build_draft(model: ModelFile) -> Program:
     decoder.ops.append(Project(joined, (decoder.target(own + "eh_proj", decoder.stream, joined),)))
     decoder.attention(layer, head_norms=True, gated=True)
     decoder.feed_forward(layer, norm=FFN_NORM)
-    return decoder.finish(norm=own + "shared_head_norm", given=given)
+    return decoder.finish(norm=own + "shared_head_norm", inputs=(given,))
 
 
 QWEN35 = Architecture("qwen35", ("qwen3_5", "qwen3_5_text"), _keys, _convert, _build, _build_draft)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mxtile.formats.arrays import Floats
-from mxtile.native.engine import Engine
+from mxtile.runtime.generation.context import Context
 
 PROBE_PROMPT, PROBE_STEPS = 17, 5
 """The shortest prompt that goes through the prefill kernels, and the number of tokens decoded after it."""
@@ -30,13 +30,13 @@ def random_tokens(vocabulary: int, count: int, seed: int = 0) -> list[int]:
     return random.Random(seed).choices(range(vocabulary), k=count)
 
 
-def probe(engine: Engine, vocabulary: int, batch: int) -> list[Floats]:
+def probe(context: Context, vocabulary: int, batch: int) -> list[Floats]:
     """Some logits from a batch, and some from single tokens. It overwrites the start of the cache."""
     tokens, logits = random_tokens(vocabulary, PROBE_TOKENS), []
     first_wanted = PROBE_PROMPT - PROBE_STEPS
     for start in (*range(0, PROBE_PROMPT, batch), *range(PROBE_PROMPT, PROBE_TOKENS)):
         end = min(start + batch, PROBE_PROMPT) if start < PROBE_PROMPT else start + 1
-        logits.append(engine.forward(tokens[start:end], start, max(0, end - max(start, first_wanted))).copy())
+        logits.append(context.forward(tokens[start:end], start, max(0, end - max(start, first_wanted))).copy())
     return np.split(np.concatenate(logits), 2)
 
 

@@ -11,10 +11,10 @@ from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.quant.codec import Codec
 from mxtile.formats.quant.layouts import HEADER, BlockLayout, Layout
 from mxtile.formats.quant.table import F32, FORMATS, Format, PlainFormat, decode_body
-from mxtile.native.backends import CpuBackend
 from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import Embed, KeepOutputs, Project, Target
 from mxtile.native.program import Program
+from mxtile.native.sequences import Sequences
 from mxtile.runtime.benchmark import accuracy
 from mxtile.runtime.benchmark.machine import uncached_bytes
 from mxtile.runtime.benchmark.models import Setting
@@ -88,18 +88,16 @@ class KernelSubject:
         table = _weight(F32, F32.layouts[0], test.tokens, matrix.columns, F32.encode(self._inputs))
         source, out = Buffer("source", matrix.columns), Buffer("out", matrix.rows)
         products = [Project(source, (Target(out, weight),)) for weight in weights]
-        program = Program((Embed(source, table), *products, KeepOutputs(out)), out, self._setting.activation_dtype)
+        program = Program((Embed(source, table), *products, KeepOutputs(out)), (out,), self._setting.activation_dtype)
         limits = replace(self._setting.limits(test.tokens), batch=test.tokens)
-        self._engine, self._count = (
-            stack.enter_context(closing(self._setting.backend.open(program, limits))),
-            len(weights),
-        )
+        engine = stack.enter_context(closing(self._setting.backend.open([program], limits)))
+        self._sequences, self._count = Sequences(engine, program), len(weights)
 
     def prepare(self, test: Workload) -> Result:
-        found = self._engine.forward(range(test.tokens), 0, test.tokens)
+        found = self._sequences.forward(range(test.tokens), 0, test.tokens)
         error = float(accuracy.relative_errors(found, self._matrix.exact(self._inputs)).max())
         work = self._matrix.copies[0].work(test.tokens) * (1 / test.tokens)
-        is_cpu = isinstance(self._setting.backend, CpuBackend)
+        is_cpu = self._setting.backend.is_cpu
         fault = accuracy.fault_of(error, accuracy.largest_product_error(self._setting.activation_dtype, is_cpu))
         return Result(self.setup, test, work if is_cpu else None, error, fault)
 
@@ -107,7 +105,7 @@ class KernelSubject:
         yield from ()
         watch = Stopwatch()
         with watch.running():
-            found = self._engine.forward(range(test.tokens), 0)
+            found = self._sequences.forward(range(test.tokens), 0)
         watch.note(found)
         return watch.sample(test.tokens * self._count)
 

@@ -13,7 +13,7 @@ import numpy as np
 from mxtile.formats.arrays import Floats
 from mxtile.formats.model import ModelFile
 from mxtile.formats.quant.table import LAYOUTS
-from mxtile.native.backends import Backend, CpuBackend, select_backend, target_name
+from mxtile.native.backends import Backend, select_backend
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.engine import Limits
 from mxtile.native.operands import Weight
@@ -55,8 +55,8 @@ class Setting:
         return Limits(context, self.batch, self.threads, self.prefetch)
 
     def setup(self, model: str, layout: str | None) -> Setup:
-        prefetch = self.prefetch if isinstance(self.backend, CpuBackend) else None
-        backend = self.backend.name, self.threads, target_name(self.backend)
+        prefetch = self.prefetch if self.backend.is_cpu else None
+        backend = self.backend.name, self.threads, self.backend.target_name
         return Setup(model, *backend, layout, self.batch, prefetch, activations=self.activation_dtype or "auto")
 
 
@@ -115,14 +115,12 @@ class ModelSubject:
 
     def check(self, exact: Sequence[Floats]) -> None:
         """Measures the error against the `exact` logits. Call it before any other use."""
-        found = accuracy.probe(self.context.engine, self.model.program.vocabulary, self.setting.batch)
+        found = accuracy.probe(self.context, self.model.program.vocabulary, self.setting.batch)
         self.error = accuracy.model_error(found, exact)
 
     def work(self, test: Workload) -> Work | None:
-        engine = self.context.engine
-        return (
-            token_work(engine.program, test, self.setting.pass_tokens(test)) if isinstance(engine, CpuEngine) else None
-        )
+        program = self.context.sequences.program
+        return token_work(program, test, self.setting.pass_tokens(test)) if self.setting.backend.is_cpu else None
 
     def _refill_experts(self, test: Workload) -> None:
         """Clears the expert cache, which would inflate a repeated sample's speed. `tg` warms it on other tokens."""
@@ -160,22 +158,21 @@ class ModelSubject:
 
     def profile(self, test: Workload) -> list[OpTime]:
         """Times each op in one more run. Returns the slowest first."""
-        engine = self.context.engine
+        engine, program = self.context.sequences.engine, self.context.sequences.program
         assert isinstance(engine, CpuEngine)
-        program = engine.program
         with engine.timing() as seconds:
             list(self.run(test))
         found: dict[str, OpTime] = {}
         works = work_by_op(program, test, self.setting.pass_tokens(test))
-        for op, taken, work in zip(program.ops, seconds, works, strict=True):
+        for op, work in zip(program.ops, works, strict=True):
             so_far = found.get(name := _op_name(op), OpTime(name, 0, Work()))
-            found[name] = OpTime(name, so_far.seconds + taken / test.tokens, so_far.work + work)
+            found[name] = OpTime(name, so_far.seconds + seconds[op] / test.tokens, so_far.work + work)
         return sorted(found.values(), key=lambda entry: -entry.seconds)
 
 
 def require_profiles(settings: Sequence[Setting]) -> None:
     for setting in settings:
-        if not isinstance(setting.backend, CpuBackend):
+        if not setting.backend.is_cpu:
             raise MxtileError(f"the {setting.backend.name} back end cannot time single ops. Choose one for CPUs")
 
 
@@ -186,7 +183,7 @@ def exact_logits(subjects: Sequence[ModelSubject]) -> dict[Path, list[Floats]]:
     def probe(subject: ModelSubject) -> list[Floats]:
         model, streaming = subject.model, subject.setting.streaming and Streaming(LEAST)
         with model.open(select_backend("scalar"), limits, streaming=streaming) as context:
-            logits = accuracy.probe(context.engine, model.program.vocabulary, limits.batch)
+            logits = accuracy.probe(context, model.program.vocabulary, limits.batch)
         require_finite(np.stack(logits), model.file.path)
         return logits
 

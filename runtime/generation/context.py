@@ -1,20 +1,18 @@
-"""An engine together with the tokens that its KV cache holds."""
+"""One sequence on an engine, and the tokens that it holds."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Self
-
-import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.progress import Progress, silent
-from mxtile.native.cpu.engine import CpuEngine
-from mxtile.native.engine import REWIND_TOKENS, Engine, Limits, RecurrentEngine
+from mxtile.native.engine import REWIND_TOKENS
+from mxtile.native.sequences import Sequences
 from mxtile.runtime.generation.sampling import require_finite
 from mxtile.system.direct_reader import Version
 from mxtile.system.errors import MxtileError
 
 if TYPE_CHECKING:
-    from mxtile.native.streaming.binding import Tally
+    from mxtile.native.streaming.binding import ExpertStore, Tally
 
 
 def check_fit(tokens: int, context: int, name: object) -> None:
@@ -25,22 +23,17 @@ def check_fit(tokens: int, context: int, name: object) -> None:
 
 
 class Context:
-    """An engine and its cached tokens. A prefix that a new sequence shares with the last one is not recomputed."""
+    """A sequence and its cached tokens. A prefix that a new text shares with the last one is not recomputed."""
 
-    def __init__(self, engine: Engine, limits: Limits, name: object, mapped: Collection[Version] = ()) -> None:
-        """`mapped` are the files that the engine reads its weights from in place."""
-        self.engine, self._mapped = engine, mapped
-        self.batch = limits.batch
-        self.size = limits.context
+    def __init__(
+        self, sequences: Sequences, name: object, mapped: Collection[Version] = (), store: "ExpertStore | None" = None
+    ) -> None:
+        """It owns the engine and the `store` of streamed experts. `mapped` are the files that are read in place."""
+        self.sequences, self.store, self._mapped = sequences, store, mapped
+        self.batch, self.size = sequences.engine.limits.batch, sequences.engine.limits.context
         self.name = name
         """The model's name in error messages."""
         self.tokens: list[int] = []
-        self.draft: CpuEngine | None = None
-        """The model's own draft head, if that was asked for. It keeps a cache of its own."""
-        self.on_hidden: Callable[[int, Floats], None] | None = None
-        """A callback that passes each batch's position and hidden states to the draft head."""
-        self.store = engine.store if isinstance(engine, CpuEngine) else None
-        self._recurrent = engine if isinstance(engine, RecurrentEngine) else None
         self._mark: int | None = None
         """A position near the end of the coming prompt, which the next prompt will probably share."""
 
@@ -52,7 +45,9 @@ class Context:
         return self
 
     def __exit__(self, failure: object, *details: object) -> None:
-        self.engine.close()
+        self.sequences.close()
+        if self.store:
+            self.store.close()
         if failure is None or failure is MxtileError:
             self._require_unchanged()
 
@@ -63,7 +58,7 @@ class Context:
     def _drop(self, length: int) -> list[int]:
         """Keeps at most `length` tokens. Returns the ones to recompute because a recurrent state rewound further."""
         del self.tokens[length:]
-        reached = self._recurrent.rewind(len(self.tokens)) if self._recurrent else length
+        reached = self.sequences.rewind(len(self.tokens))
         lost, self._mark = self.tokens[reached:], None
         del self.tokens[reached:]
         return lost
@@ -75,8 +70,7 @@ class Context:
 
     def snapshot(self, name: str = "") -> None:
         """Makes it cheap to rewind to the present length later, until `name` is reused."""
-        if self._recurrent:
-            self._recurrent.snapshot(name)
+        self.sequences.snapshot(name)
 
     def rewind_for(self, tokens: Sequence[int], is_prompt: bool = True) -> Sequence[int]:
         """Keeps the prefix shared with `tokens` and returns the rest: at least the last token, for its logits.
@@ -92,19 +86,15 @@ class Context:
         self._mark = len(tokens) - REWIND_TOKENS if is_prompt else None
         return tokens[len(self.tokens) :]
 
+    def forward(self, tokens: Sequence[int], position: int, outputs: int) -> Floats:
+        """Runs a span without recording its tokens."""
+        return self.sequences.forward(tokens, position, outputs)
+
     def _run(self, batch: Sequence[int], outputs: int, is_prompt: bool = False) -> Floats:
-        position = len(self.tokens)
         if self.store:
             self.store.is_decoding = len(batch) == 1 and not is_prompt
-        if self.on_hidden:
-            assert isinstance(self.engine, CpuEngine)
-            hidden = np.empty((len(batch), self.engine.program.hidden.width), np.float32)
-            logits = self.engine.forward(batch, position, outputs, hidden=hidden)
-            self.tokens += batch
-            self.on_hidden(position, hidden)
-        else:
-            logits = self.engine.forward(batch, position, outputs)
-            self.tokens += batch
+        logits = self.forward(batch, len(self.tokens), outputs)
+        self.tokens += batch
         if self._mark is not None and self._mark < len(self.tokens):
             self._mark = None
             self.snapshot()

@@ -3,12 +3,17 @@
 At position i the head takes token i + 1 and the model's hidden state for token i, and predicts token i + 2.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.progress import Progress
+from mxtile.native.engine import NO_STATE, Span
+from mxtile.native.program import Program
+from mxtile.native.sequences import Sequences
 from mxtile.runtime.generation.context import Context
 from mxtile.runtime.generation.sampling import Sampler, require_finite
 from mxtile.runtime.speculation.drafter import DraftToken, guess_from
@@ -17,24 +22,72 @@ MOST_WAITING = 32
 """While no draft is requested, the head catches up in batches of this many tokens."""
 
 
+class HeadPrograms(NamedTuple):
+    """The draft head, and the model in fragments that also give the hidden states which the head reads."""
+
+    body: Program
+    tail: Program
+    """From `KeepOutputs` on. Its outputs are the logits and the hidden states."""
+    headless: Program
+    """The tail without the LM head."""
+    head: Program
+
+    @classmethod
+    def of(cls, model: Program, head: Program) -> Self:
+        model, head = (replace(one, outputs=(one.logits, one.hidden)) for one in (model, head))
+        tail = replace(model.fragment(model.cut), outputs=model.outputs)
+        return cls(model.fragment(0, model.cut), tail, model.fragment(model.cut, model.head), head)
+
+
+class HeadContext(Context):
+    """A context that also computes every token's hidden state. That changes no logit."""
+
+    programs: HeadPrograms
+    hidden: Floats
+    """The hidden states of the last span."""
+    on_hidden: Callable[[int, Floats], None] | None = None
+
+    def forward(self, tokens: Sequence[int], position: int, outputs: int) -> Floats:
+        (_, tail, headless, _), run = self.programs, self.sequences.engine.run
+        stream = {buffer: rows.copy() for buffer, rows in self.sequences.run([Span(tokens, position)]).items()}
+        if outputs < len(tokens):  # The wanted tokens go through the tail again, in the kernels that they would take.
+            (hidden,) = run(headless, [Span(tokens, position, len(tokens))], NO_STATE, stream).values()
+            self.hidden = hidden.copy()
+        results = run(tail, [Span(tokens, position, outputs)], NO_STATE, stream)
+        if outputs == len(tokens):
+            self.hidden = results[tail.outputs[1]]
+        return results[tail.logits]
+
+    def _run(self, batch: Sequence[int], outputs: int, is_prompt: bool = False) -> Floats:
+        logits = super()._run(batch, outputs, is_prompt)
+        if self.on_hidden:
+            self.on_hidden(len(self.tokens) - len(batch), self.hidden)
+        return logits
+
+
 class HeadDrafter:
     """Drafts with the MTP head. Hidden states are discarded once the head has consumed them.
 
     So an edit far back, or an interruption, leaves stale entries in its KV cache. That only lowers acceptance.
     """
 
-    def __init__(self, context: Context) -> None:
-        assert context.draft
-        self._context, self._head = context, context.draft
+    def __init__(self, context: HeadContext) -> None:
+        self._context, self._head = context, Sequences(context.sequences.engine, context.programs.head)
         self._first, self._waiting = 0, np.empty((0, self._head.program.hidden.width), np.float32)
         """The hidden states that the head has not consumed yet, starting at position `_first`."""
         context.on_hidden = self._note
 
-    def _take(self, tokens: Sequence[int], own: Floats | None = None) -> Floats:
-        """Runs the head up to the last of `tokens`. Given `own`, fills it with the hidden state and returns logits."""
+    def _run(self, span: Span, hidden: Floats) -> tuple[Floats, Floats]:
+        """The head's logits and its own hidden states."""
+        program = self._head.program
+        results = self._head.run([span], {program.inputs[0]: hidden})
+        return results[program.logits], results[program.outputs[1]]
+
+    def _take(self, tokens: Sequence[int], outputs: int = 0) -> tuple[Floats, Floats]:
+        """Runs the head up to the last of `tokens`."""
         first, count = self._first, len(tokens) - 1 - self._first
-        given, self._waiting, self._first = self._waiting[:count], self._waiting[count:], first + count
-        return self._head.forward(tokens[first + 1 :], first, int(own is not None), given=given, hidden=own)
+        hidden, self._waiting, self._first = self._waiting[:count], self._waiting[count:], first + count
+        return self._run(Span(tokens[first + 1 :], first, outputs), hidden)
 
     def _note(self, position: int, hidden: Floats) -> None:
         if not self._first <= position <= self._first + len(self._waiting):  # After an edit, or an interruption.
@@ -49,10 +102,9 @@ class HeadDrafter:
             self._take(prompt)
 
     def guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[DraftToken]:
-        own, history = np.empty((1, self._waiting.shape[1]), np.float32), list(tokens)
-        (logits,) = self._take(tokens, own)
+        ((logits,), hidden), history = self._take(tokens, outputs=1), list(tokens)
         while True:
             require_finite(logits, f"the draft head of {self._context.name}")
             yield (guess := guess_from(logits, sampler, history, len(history) - len(tokens)))
             history.append(guess.token)
-            (logits,) = self._head.forward(history[-1:], len(history) - 2, given=own, hidden=own)
+            (logits,), hidden = self._run(Span(history[-1:], len(history) - 2), hidden)

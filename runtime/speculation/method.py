@@ -5,13 +5,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from mxtile.native.backends import Backend, CpuBackend
+from mxtile.native.backends import Backend
 from mxtile.native.engine import Limits
 from mxtile.native.program import Program
 from mxtile.runtime.evaluation.references import token_difference
 from mxtile.runtime.generation.context import Context
 from mxtile.runtime.model import Model
-from mxtile.runtime.speculation.draft_head import HeadDrafter
+from mxtile.runtime.speculation.draft_head import HeadContext, HeadDrafter
 from mxtile.runtime.speculation.draft_model import ModelDrafter
 from mxtile.runtime.speculation.drafter import Drafter
 from mxtile.runtime.speculation.ngram import NgramDrafter
@@ -59,7 +59,7 @@ class Method:
         streaming: Streaming | None = None,
         activation_dtype: str | None = None,
     ) -> tuple[Context, Drafter | None]:
-        if self._name != OFF and not isinstance(backend, CpuBackend):
+        if self._name != OFF and not backend.is_cpu:
             log.warning(
                 "on %s, speculation changes the logits' last bits, so a near tie may fall otherwise", backend.name
             )
@@ -73,6 +73,6 @@ class Method:
         if self._draft:
             own = stack.enter_context(self._draft.open(backend, limits))
             return context, ModelDrafter(own, self._draft.program.vocabulary, self._target.program.logits.width)
-        if self._name == MTP:
+        if isinstance(context, HeadContext):
             return context, HeadDrafter(context)
         return context, NgramDrafter() if self._name == NGRAM else None

@@ -1,16 +1,13 @@
-"""Opens an engine whose routed experts stay on disk."""
+"""Prepares a model whose routed experts stay on disk."""
 
+import itertools
 import logging
 import math
 from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import pairwise
 
 from mxtile.formats.model import ModelFile
-from mxtile.native.cpu.engine import CpuEngine
-from mxtile.native.cpu.targets import CpuTarget
-from mxtile.native.engine import Limits
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Experts, Norm, Op, Project, Target
 from mxtile.native.program import Program
@@ -59,7 +56,7 @@ def _with_forecasts(program: Program) -> Program:
     assert isinstance(first, Experts)
     normed, forecast = Buffer("normed ahead", first.source.width), Buffer("forecast", first.router.width)
     found: list[Op] = list(ops)
-    for place, following in reversed(list(pairwise(places))):
+    for place, following in reversed(list(itertools.pairwise(places))):
         op, norm, router = ops[place], ops[following - 2], ops[following - 1]
         assert isinstance(op, Experts) and isinstance(norm, Norm) and isinstance(router, Project)
         guess = Project(normed, (Target(forecast, router.targets[0].weight),))
@@ -117,20 +114,15 @@ def _open_store(file: ModelFile, program: Program, budget: int, streaming: Strea
 
 
 def open_streamed(
-    file: ModelFile,
-    program: Program,
-    target: CpuTarget,
-    limits: Limits,
-    streaming: Streaming,
-    activation_dtype: str | None,
-    with_draft: bool,
-) -> tuple[ModelFile, CpuEngine]:
-    """Returns the model with its dense weights, and any wanted draft head's, copied to memory, and the engine."""
+    file: ModelFile, program: Program, context: int, streaming: Streaming, with_draft: bool
+) -> tuple[ModelFile, Program, ExpertStore]:
+    """Copies the dense weights, and any wanted draft head's, to memory. The program's experts come from the store."""
     require_streamable(file, program)
     resident = resident_tensors(file, program, with_draft)
-    fixed = sum(resident.values()) + _context_bytes(program, limits.context) + streaming.other_bytes + WORKING_BYTES
+    fixed = sum(resident.values()) + _context_bytes(program, context) + streaming.other_bytes + WORKING_BYTES
     budget = _cache_budget(file, program, fixed, streaming)
     file = _with_private_copies(file, resident)
-    program = replace(build_program(file), activation_dtype=activation_dtype)
-    program = _with_forecasts(program) if streaming.overlap else program
-    return file, CpuEngine(target, program, limits, store=_open_store(file, program, budget, streaming))
+    program = _with_forecasts(build_program(file)) if streaming.overlap else build_program(file)
+    store, layers = _open_store(file, program, budget, streaming), itertools.count()
+    ops = (replace(op, store=store, layer=next(layers)) if isinstance(op, Experts) else op for op in program.ops)
+    return file, replace(program, ops=tuple(ops)), store

@@ -16,6 +16,7 @@ from mxtile.formats import limits
 from mxtile.native.cpu import binding
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import SCALAR, best_cpu_target
+from mxtile.native.sequences import Sequences
 from mxtile.runtime.benchmark import machine
 from mxtile.runtime.benchmark.turns import Stopwatch
 
@@ -90,7 +91,7 @@ def break_kernels(monkeypatch):
     """Spoils the results of every target but scalar, in batches of the sizes for which `when` holds."""
 
     def spoil(when, how=lambda logits: logits[:, ::-1]):
-        opened, forward = CpuEngine.__init__, CpuEngine.forward
+        opened, forward = CpuEngine.__init__, Sequences.forward
 
         def remember(self, target, *arguments):
             opened(self, target, *arguments)
@@ -98,10 +99,10 @@ def break_kernels(monkeypatch):
 
         def spoilt(self, tokens, *arguments):
             logits = forward(self, tokens, *arguments)
-            return how(logits) if self.is_spoilt and when(len(tokens)) else logits
+            return how(logits) if self.engine.is_spoilt and when(len(tokens)) else logits
 
         monkeypatch.setattr(CpuEngine, "__init__", remember)
-        monkeypatch.setattr(CpuEngine, "forward", spoilt)
+        monkeypatch.setattr(Sequences, "forward", spoilt)
 
     return spoil
 

@@ -5,7 +5,7 @@ import pty
 import signal
 import threading
 import time
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,35 +13,30 @@ import pytest
 
 from mxtile.cli.signals import GRACE_SECONDS
 from mxtile.formats.quant.table import MXFP6
-from mxtile.native import stopping
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Project, Target
+from mxtile.native.stopping import stop_flag, stoppable
 from mxtile.runtime.model import Model
 from mxtile.runtime.streaming.settings import Streaming
 from tests.faults.processes import Process, on_linux, slow
-from tests.native.programs import ending_in, given
+from tests.native.programs import ending_in, given, open_sequences
 from tests.native.weights import random_weight
 from tests.tiny_models import write_checkpoint
 
 
-@pytest.fixture(autouse=True)
-def withdrawn():
-    yield
-    stopping.withdraw()
-
-
 def test_a_prompt_stops_in_the_middle_of_an_op():
-    """The engine's flag is a byte of the op's own first result."""
+    """The call's flag is a byte of the op's own first result."""
     rng, out = np.random.default_rng(0), Buffer("out", 4096)
     source, fill = given(rng.standard_normal((32, 256)))
     program = ending_in(out, fill, Project(source, (Target(out, random_weight(rng, MXFP6, 4096, 256)),)))
-    with closing(select_backend().open(program, Limits(32, 32, 1))) as engine:
-        results, library = engine._buffers[out], engine._pool.library
-        library.lib.mx_engine_set_stop_flag(engine._pool.handle, library.ffi.from_buffer("uint8_t[]", results) + 3)
+    with open_sequences(select_backend(), program, Limits(32, 32, 1)) as engine:
+        results = engine.engine._buffers[out]
+        before = stop_flag.set(results.view(np.uint8)[0, 3:])
         with pytest.raises(KeyboardInterrupt):
             engine.forward(range(32), 0, 32)
+        stop_flag.reset(before)
         assert results[:, :16].all() and not results[:, 256:].any()
 
 
@@ -60,16 +55,25 @@ def test_a_context_that_was_stopped_anywhere_goes_on_rightly(mxtile, tiny_mixtur
     with Model.load(path).open(select_backend(), Limits(64, batch, 2), streaming=streaming) as context:
         wanted = context.extend(tokens).copy()
         for delay in np.linspace(0, 0.004, 8):
-            (timer := threading.Timer(delay, stopping.request)).start()
-            with pytest.raises(KeyboardInterrupt):
+            with stoppable() as flag, pytest.raises(KeyboardInterrupt):
+                (timer := threading.Timer(delay, flag.__setitem__, (0, 1))).start()
                 while True:
-                    was_late = stopping.FLAG[0]
+                    was_late = flag[0]
                     context.rewind(0)
                     context.extend(tokens)
                     assert not was_late
             timer.join()
-            stopping.withdraw()
             np.testing.assert_array_equal(context.extend(context.rewind_for(tokens)), wanted)
+
+
+def test_a_flag_stops_only_its_own_calls(tiny_gguf):
+    with Model.load(tiny_gguf).open(select_backend(), Limits(64)) as context, ThreadPoolExecutor(1) as other:
+        with stoppable() as flag:
+            flag[0] = 1
+            wanted = other.submit(context.extend, [1, 2]).result().copy()
+            with pytest.raises(KeyboardInterrupt):
+                context.extend([3])
+        np.testing.assert_array_equal(context.extend(context.rewind_for([1, 2])), wanted)
 
 
 def compute_on(process, seconds):

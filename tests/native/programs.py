@@ -10,7 +10,9 @@ from mxtile.native.engine import PREFETCH, Limits
 from mxtile.native.gpu.backend import GpuBackend
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Attention, DeltaNet, Embed, Experts, Gated, KeepOutputs, Norm, Project, Rope, Target
+from mxtile.native.placement import open_engine
 from mxtile.native.program import Program
+from mxtile.native.sequences import Sequences
 from tests.native.weights import plain_weight, random_weight
 
 
@@ -21,12 +23,16 @@ def given(values):
 
 
 def ending_in(out, *ops):
-    return Program((*ops, KeepOutputs(out)), out)
+    return Program((*ops, KeepOutputs(out)), (out,))
+
+
+def open_sequences(backend, program, limits, pages=None):
+    return closing(Sequences(open_engine(backend, [program], limits), program, pages))
 
 
 def run(backend, program, batches, threads=2, prefetch=PREFETCH):
     """Every token's logits, with the tokens 0, 1, 2 ... fed in batches of the given sizes."""
-    with closing(backend.open(program, Limits(sum(batches), max(batches), threads, prefetch))) as engine:
+    with open_sequences(backend, program, Limits(sum(batches), max(batches), threads, prefetch)) as engine:
         starts = np.cumsum([0, *batches]).tolist()
         parts = [engine.forward(range(at, at + n), at, n).copy() for at, n in zip(starts, batches, strict=False)]
     return np.concatenate(parts)
@@ -101,4 +107,4 @@ def small_model(format, experts=0, seed=0):
             ]
         else:
             ops += [Gated(hidden, normed, gate, up), Project(hidden, (Target(state, down),), accumulate=True)]
-    return Program((*ops, KeepOutputs(state), norm(), Project(normed, (Target(logits, table),))), logits)
+    return Program((*ops, KeepOutputs(state), norm(), Project(normed, (Target(logits, table),))), (logits,))

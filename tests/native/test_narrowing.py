@@ -1,7 +1,5 @@
 """Activations rounded to FP8 and FP4, against ml_dtypes."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 
@@ -10,14 +8,15 @@ from mxtile.native.engine import Limits
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Embed, Experts, KeepOutputs, Project, Target
 from mxtile.native.program import Program
+from tests.native.programs import open_sequences
 from tests.native.reference import silu
 from tests.native.roundings import narrowed, with_limits
 from tests.native.weights import exact_values, plain_weight, random_weight
 
 
 def run(cpu, x, ops, source, out, activation_dtype):
-    program = Program((Embed(source, plain_weight(x)), *ops, KeepOutputs(out)), out, activation_dtype)
-    with closing(cpu.open(program, Limits(len(x), len(x), 2))) as engine:
+    program = Program((Embed(source, plain_weight(x)), *ops, KeepOutputs(out)), (out,), activation_dtype)
+    with open_sequences(cpu, program, Limits(len(x), len(x), 2)) as engine:
         return engine.forward(range(len(x)), 0, len(x)).copy()
 
 

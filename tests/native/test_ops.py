@@ -1,7 +1,5 @@
 """Every op, and whole small models, on each back end against the float64 reference."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 
@@ -10,7 +8,17 @@ from mxtile.native.engine import Limits
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Copy, Experts, Gate, Gated, Norm, Project, Target
 from mxtile.system.errors import MxtileError
-from tests.native.programs import attention, delta_net, ending_in, given, relative_error, run, small_model, tolerance
+from tests.native.programs import (
+    attention,
+    delta_net,
+    ending_in,
+    given,
+    open_sequences,
+    relative_error,
+    run,
+    small_model,
+    tolerance,
+)
 from tests.native.reference import reference_logits
 from tests.native.weights import random_weight
 
@@ -134,7 +142,7 @@ def test_whole_model(backend, format, experts):
 def test_outputs_are_the_last_tokens_and_the_cache_rewinds(backend):
     program = small_model(F32)
     wanted, limit = reference_logits(program, np.arange(30)), 2e-3 + 4 * tolerance(backend, F32)
-    with closing(backend.open(program, Limits(context=64, batch=32, threads=2))) as engine:
+    with open_sequences(backend, program, Limits(context=64, batch=32, threads=2)) as engine:
         assert engine.forward(range(20), 0, outputs=0).shape == (0, 101)
         engine.forward([99] * 25, 20)
         assert relative_error(engine.forward(range(20, 29), 20, outputs=3), wanted[26:29]) < limit
@@ -142,7 +150,7 @@ def test_outputs_are_the_last_tokens_and_the_cache_rewinds(backend):
 
 
 def test_a_call_that_would_leave_a_buffer_is_refused(backend):
-    with closing(backend.open(small_model(F32), Limits(context=8, batch=4))) as engine:
+    with open_sequences(backend, small_model(F32), Limits(context=8, batch=4)) as engine:
         for tokens in ([101], [-1]):
             with pytest.raises(MxtileError, match="vocabulary of 101"):
                 engine.forward(tokens, 0)

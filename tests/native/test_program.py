@@ -8,7 +8,6 @@ import pytest
 from mxtile.formats.quant.table import MXFP6
 from mxtile.native import ops
 from mxtile.native.cpu.targets import SCALAR
-from mxtile.native.gpu.plan import require_kernels
 from mxtile.native.library import load
 from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import Attention, Copy, DeltaNet, Embed, Experts, Gate, Gated, Norm, Project
@@ -89,8 +88,3 @@ def test_ops_name_all_their_buffers_and_only_the_stream_crosses_between_stages(t
             assert {*op.reads, *op.writes} == set(operands((op,), Buffer))
             assert set(op.reads) <= written
             written |= set(op.writes)
-
-
-def test_a_gpu_refuses_an_op_that_it_has_no_kernel_for():
-    with pytest.raises(MxtileError, match="no GPU kernel for this model's soft_cap op"):
-        require_kernels([ops.SoftCap(Buffer("out", 4), Buffer("source", 4), 30)])

@@ -1,16 +1,13 @@
 """A recurrent state gives the same bits however its tokens are batched, shared out or taken back."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 
-from mxtile.native.cpu.engine import CpuEngine
-from mxtile.native.cpu.targets import best_cpu_target
+from mxtile.native.cpu.binding import HostMemory
 from mxtile.native.engine import REWIND_TOKENS, Limits
 from mxtile.native.ops import Embed
-from mxtile.native.recurrence import HostMemory, Recurrence
-from tests.native.programs import delta_net, run
+from mxtile.native.recurrence import Recurrence
+from tests.native.programs import delta_net, open_sequences, run
 
 TOKENS = 200
 PROGRAM = delta_net(TOKENS)
@@ -26,7 +23,7 @@ def test_neither_batches_nor_threads_change_a_bit(backend):
 
 def test_any_of_a_batchs_last_tokens_can_be_dropped(backend):
     wanted, rng, position = run(backend, PROGRAM, [1] * TOKENS), np.random.default_rng(0), 0
-    with closing(backend.open(PROGRAM, LIMITS)) as engine:
+    with open_sequences(backend, PROGRAM, LIMITS) as engine:
         for count, kept in [
             (16, 0),
             (16, 1),
@@ -51,7 +48,7 @@ def test_a_dropped_token_that_was_not_finite_leaves_no_trace(backend):
         if isinstance(op, Embed):
             op.table.data.view(np.float32).reshape(TOKENS, -1)[-1] = np.nan
     wanted = run(backend, program, [6])
-    with closing(backend.open(program, LIMITS)) as engine:
+    with open_sequences(backend, program, LIMITS) as engine:
         engine.forward([TOKENS - 1] * 20, 0)
         engine.forward([0, 1, TOKENS - 1], 0)
         engine.forward([TOKENS - 1], 2)
@@ -60,7 +57,7 @@ def test_a_dropped_token_that_was_not_finite_leaves_no_trace(backend):
 
 def test_a_position_out_of_reach_is_refused_and_does_no_harm(backend):
     wanted = run(backend, PROGRAM, [41])
-    with closing(backend.open(PROGRAM, LIMITS)) as engine:
+    with open_sequences(backend, PROGRAM, LIMITS) as engine:
         with pytest.raises(ValueError, match="position 1;"):
             engine.forward([0], 1)
         engine.forward(range(40), 0)
@@ -72,7 +69,7 @@ def test_a_position_out_of_reach_is_refused_and_does_no_harm(backend):
 
 def test_a_snapshot_serves_until_a_token_before_it_changes(backend):
     wanted = run(backend, PROGRAM, [50])
-    with closing(backend.open(PROGRAM, LIMITS)) as engine:
+    with open_sequences(backend, PROGRAM, LIMITS) as engine:
         engine.forward(range(40), 0)
         engine.snapshot()
         reached = 40
@@ -87,25 +84,13 @@ def test_a_snapshot_serves_until_a_token_before_it_changes(backend):
 
 
 def test_an_interrupted_batch_leaves_only_the_snapshot():
-    recurrence = Recurrence([HostMemory(memory := np.zeros(1, np.uint8))])
+    recurrence = Recurrence([HostMemory(memory := np.zeros((1, 1), np.uint8))], slot=0)
     with recurrence.advancing(0, 30):
         memory[:] = 1
-    recurrence.snapshot()
-    with recurrence.advancing(30, 30):
+    recurrence.snapshot("")
+    with recurrence.advancing(30, 60):
         memory[:] = 2
-    with pytest.raises(KeyboardInterrupt), recurrence.advancing(60, 30):
+    with pytest.raises(KeyboardInterrupt), recurrence.advancing(60, 90):
         raise KeyboardInterrupt
-    recurrence.snapshot()
-    assert (recurrence.rewind(60), memory[0]) == (30, 1)
-
-
-def test_texts_side_by_side_do_not_see_each_other():
-    texts, target = np.arange(3 * 25).reshape(3, 25), best_cpu_target()
-    with closing(CpuEngine(target, PROGRAM, LIMITS, texts=3)) as engine:
-        parts = [
-            engine.forward(texts[:, start:stop].ravel().tolist(), start, 3 * (stop - start)).reshape(3, -1).copy()
-            for start, stop in ((0, 1), (1, 21), (21, 22), (22, 25))
-        ]
-    with closing(CpuEngine(target, PROGRAM, LIMITS)) as engine:
-        for text, found in zip(texts.tolist(), np.concatenate(parts, axis=1), strict=True):
-            np.testing.assert_array_equal(found, engine.forward(text, 0, 25).ravel())
+    recurrence.snapshot("")
+    assert (recurrence.rewind(60), memory[0, 0]) == (30, 1)

@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.architectures import build_program
+from tests.native.programs import open_sequences
 from tests.runtime.variants import STORED, STORED_LOGITS, TOKENS, VARIANTS, write_variant
 
 pytestmark = pytest.mark.oracle
@@ -37,7 +37,7 @@ def their_logits(source, tokens):
 def our_logits(path, tokens, backend):
     """Half of the tokens as one batch, and the rest one by one."""
     half = len(tokens) // 2
-    with closing(backend.open(build_program(open_gguf(path)), Limits(len(tokens), threads=2))) as engine:
+    with open_sequences(backend, build_program(open_gguf(path)), Limits(len(tokens), threads=2)) as engine:
         parts = [engine.forward(tokens[:half], 0, half).copy()]
         parts += [engine.forward(tokens[at : at + 1], at).copy() for at in range(half, len(tokens))]
     return np.concatenate(parts)

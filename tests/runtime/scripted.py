@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from mxtile.native.engine import Limits
+from mxtile.native.engine import NO_STATE, Limits
+from mxtile.native.sequences import Sequences
 from mxtile.runtime.generation.context import Context
+from tests.native.programs import ending_in, given
 
 
 class ScriptedEngine:
@@ -14,13 +16,16 @@ class ScriptedEngine:
         self.calls = []
         self.closed = False
 
-    def forward(self, tokens, position, outputs=1):
-        self.limits.check(self.width, tokens, position, outputs)
+    def allocate(self, ops, pages, slots):
+        return NO_STATE
+
+    def run(self, program, spans, state, inputs):
+        ((tokens, position, outputs, *_),) = spans
         self.calls.append((list(tokens), position, outputs))
         logits = np.zeros((outputs, self.width), np.float32)
         if outputs:
             logits[-1, next(self.script, 5)] = 100
-        return logits
+        return {program.logits: logits}
 
     def close(self):
         self.closed = True
@@ -28,4 +33,4 @@ class ScriptedEngine:
 
 def scripted_context(script=(), size=100, batch=4):
     engine = ScriptedEngine(Limits(size, batch), script)
-    return Context(engine, engine.limits, "m.gguf"), engine
+    return Context(Sequences(engine, ending_in(*given(np.zeros((engine.width, 1))))), "m.gguf"), engine

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from mxtile.native.backends import select_backend
-from mxtile.native.engine import Limits
+from mxtile.native.engine import Limits, Span
+from mxtile.native.sequences import Sequences
 from mxtile.runtime.model import Model
 from mxtile.runtime.sources import open_source
 from mxtile.system.errors import MxtileError
@@ -64,18 +65,20 @@ def opened(folder, **options):
 @pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])
 def test_the_head_gives_what_the_checkpoints_tensors_do(tmp_path, name):
     weights = load_weights(write_variant(tmp_path, name))
-    hidden, own = np.empty((2, len(TOKENS) - 1, 128), np.float32)
     with opened(tmp_path, draft=True) as context:
-        logits = context.engine.forward(TOKENS[:-1], 0, len(hidden), hidden=hidden)
+        logits, hidden = context.forward(TOKENS[:-1], 0, len(TOKENS) - 1), context.hidden
         head = weights.get("lm_head.weight", weights["model.embed_tokens.weight"]).astype(np.float32)
         assert relative_error(hidden @ head.T, logits) < 1e-5
-        found = [
-            context.draft.forward(
-                TOKENS[1:][part], part.start, len(own[part]), given=hidden[part], hidden=own[part]
-            ).copy()
-            for part in (slice(0, 20), slice(20, 21), slice(21, 23))
-        ]
-    for ours, wanted in zip((np.concatenate(found), own), draft_by_hand(weights, TOKENS[1:], hidden), strict=True):
+        draft, found = Sequences(context.sequences.engine, context.programs.head), []
+        for start, stop in ((0, 20), (20, 21), (21, 23)):
+            span, inputs = (
+                Span(TOKENS[1:][start:stop], start, stop - start),
+                {draft.program.inputs[0]: hidden[start:stop]},
+            )
+            found.append([rows.copy() for rows in draft.run([span], inputs).values()])
+    for ours, wanted in zip(
+        map(np.concatenate, zip(*found, strict=True)), draft_by_hand(weights, TOKENS[1:], hidden), strict=True
+    ):
         assert relative_error(ours, wanted) < 2e-3  # for the F16 cache
 
 
@@ -84,29 +87,25 @@ def folder(tmp_path):
     return write_variant(tmp_path, "qwen35")
 
 
-@pytest.mark.parametrize(("outputs", "rows"), [(0, 24), (1, 24), (3, 5), (5, 3)])
-def test_hidden_states_need_no_logits_and_change_none(folder, outputs, rows):
-    every, some = np.empty((24, 128), np.float32), np.empty((rows, 128), np.float32)
-    with opened(folder) as context:
-        context.engine.forward(TOKENS, 0, 24, hidden=every)
-        wanted = context.engine.forward(TOKENS, 0, outputs).copy()
-        np.testing.assert_array_equal(context.engine.forward(TOKENS, 0, outputs, hidden=some), wanted)
-    assert relative_error(some, every[-rows:]) < 1e-5
+@pytest.mark.parametrize("outputs", [0, 1, 3, 24])
+def test_hidden_states_need_no_logits_and_change_none(folder, outputs):
+    with opened(folder) as plain, opened(folder, draft=True) as context:
+        context.forward(TOKENS, 0, 24)
+        every = context.hidden.copy()
+        np.testing.assert_array_equal(context.forward(TOKENS, 0, outputs), plain.forward(TOKENS, 0, outputs))
+        np.testing.assert_array_equal(context.hidden, every)
 
 
-def test_arrays_of_the_wrong_shape_are_refused(folder):
+def test_inputs_of_the_wrong_shape_are_refused(folder):
     rows = np.zeros((2, 128), np.float32)
     with opened(folder, draft=True) as context:
-        for engine, arrays in (
-            (context.engine, {"given": rows[:1]}),
-            (context.engine, {"hidden": rows}),
-            (context.draft, {}),
-            (context.draft, {"given": rows}),
-        ):
-            with pytest.raises(ValueError, match=r"given rows|hidden states"):
-                engine.forward([1], 0, **arrays)
+        draft = Sequences(context.sequences.engine, context.programs.head)
+        (given,) = draft.program.inputs
+        for sequences, inputs in ((context.sequences, {given: rows[:1]}), (draft, {}), (draft, {given: rows})):
+            with pytest.raises(ValueError, match="takes the inputs"):
+                sequences.run([Span([1], 0)], inputs)
     with pytest.raises(ValueError, match="closed"):
-        context.draft.forward([1], 0, given=rows[:1])
+        draft.run([Span([1], 0)], {given: rows[:1]})
 
 
 def without(folder, start):

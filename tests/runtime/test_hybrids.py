@@ -10,8 +10,8 @@ import pytest
 from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.rows import from_values
 from mxtile.formats.settings import Settings
-from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.ops import Attention
+from mxtile.native.sequences import Sequences
 from mxtile.recipes.quantize import quantize
 from mxtile.recipes.repack.repacking import repack
 from mxtile.runtime.architectures import architecture_for, build_draft, build_program
@@ -147,7 +147,7 @@ def test_from_calibration_to_every_command(mxtile, checkpoints, tmp_path, name, 
         }
         assert {kind: model.tensors[f"blk.{kind}.weight"].format.name for kind in kinds} == kinds
         assert not any(map(open_gguf(exported).siblings, model.draft_tensors))
-        assert build_draft(open_gguf(exported)).given.width == 128
+        assert build_draft(open_gguf(exported)).inputs[0].width == 128
     assert len(mxtile("run", path, "-p", "hello", "-n", 3, "--temp", 0, "--json").json()["tokens"]) == 3
     (text := tmp_path / "text").write_text(CORPUS)
     (scores,) = mxtile("eval", path, "--text", text, "-c", 32, "--reference", folder, "--json").json()["results"]
@@ -158,10 +158,10 @@ def test_bench_does_not_fill_a_depth_again_for_each_sample(mxtile, checkpoints, 
     path, batches, forward = (
         quantize(str(checkpoints["qwen35"]), tmp_path / "a.gguf", calibration="none").output,
         [],
-        CpuEngine.forward,
+        Sequences.forward,
     )
     monkeypatch.setattr(
-        CpuEngine, "forward", lambda e, tokens, *rest: batches.append(len(tokens)) or forward(e, tokens, *rest)
+        Sequences, "forward", lambda e, tokens, *rest: batches.append(len(tokens)) or forward(e, tokens, *rest)
     )
     results = mxtile("bench", path, "-p", 20, "-n", 20, "-d", "77,38", "-r", 3, "-t", 1, "--json").json()["results"]
     assert [(result["fault"], len(set(result["token_hashes"]))) for result in results] == [(None, 1)] * 4

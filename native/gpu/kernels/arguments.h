@@ -24,12 +24,12 @@ enum {
     RESULT_PITCH = 132,  // floats for a token's results in a block. The padding spreads a warp's stores over the banks
     RECORD_RESULTS = 64, // tokens whose results multiply_records keeps at once
 
-    PAGE_KEYS = 16,
+    TILE_KEYS = 16,    // the positions in one matrix instruction
     QUERY_WARPS = 4,   // attend_batch: each takes TILE_ROWS tokens
     SPLIT_WARPS = 8,   // attend_one
     SPLIT_HEADS = 8,   // attend_one: query heads to a block
     PARTIAL_EXTRA = 4, // attend_one: floats after each partial result
-    CACHE_STEP = 64,   // the cache is read in runs of up to this many positions
+    PAGE_TOKENS = 64,  // in a page of the KV cache, which is read in runs that never leave a page
 
     LOGGED_TOKENS = 16, // tokens that a recurrent state lags behind, so that they can be rewound
     COLUMN_LANES = 8,   // lanes that share a column of that state
@@ -170,18 +170,24 @@ typedef struct {
     float scale;
 } Mixture;
 
+// What changes in a span from one launch to the next. native/engine.py defines the members.
+typedef struct {
+    int position, pending, slot;
+    int pages[];
+} SpanInputs;
+
 typedef struct {
     Source query, key, value; // `width` is the head size
     float *out;
-    const int *position; // of the batch's first token
+    const SpanInputs *span;
     const float *frequencies;
-    uint32_t *cache;  // [key heads, pages] pages
+    uint32_t *cache;  // [page, key head, PAGE_TOKENS / TILE_KEYS] tiles
     uint32_t *turned; // a batch's queries after RoPE, as pairs of F16
     float *partials;  // attend_one: [heads, splits] results, each followed by its largest score and its total
     int *arrivals;    // attend_one: how many splits are done. Zero between ops
     int pairs, interleaved;
     int heads, kv_heads;
-    int pages, window, tokens;
+    int window, tokens;
     float scale;
 } Attention;
 
@@ -191,13 +197,14 @@ typedef struct {
     const float *source, *decay, *rate;
     const float *taps, *decay_scale, *decay_bias;
     float *out;
-    const int *position;
-    const int *pending; // how many of the logged steps lie before `position`
-    float *state;       // [value heads x value size, HEAD]
-    float *log;         // [LOGGED_TOKENS] steps: the previous batch's last ones, not yet applied to the state
-    float *ring;        // [ring_rows] rows of the source, by position
-    float *steps;       // a copy of the log, then the batch's
+    const SpanInputs *span;
+    // Slot 0's state, log and ring. Each further slot is `slot_floats` on.
+    float *state; // [value heads x value size, HEAD]
+    float *log;   // [LOGGED_TOKENS] steps: the previous span's last ones, not yet applied to the state
+    float *ring;  // [ring_rows] rows of the source, by position
+    float *steps; // a copy of the log, then the span's
+    uint64_t slot_floats;
     int key_heads, key_size, value_heads, value_size;
-    int channels, span, ring_rows, step_floats, tokens;
+    int channels, conv_size, ring_rows, step_floats, tokens;
     float epsilon;
 } DeltaNet;

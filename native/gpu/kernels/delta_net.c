@@ -1,6 +1,6 @@
 // Gated DeltaNet. Compiled once for each padded key size HEAD.
 //
-// The stored state lags behind: a batch's last tokens are only logged, and the next batch applies those that were not
+// The stored state lags behind: a span's last tokens are only logged, and the next span applies those that were not
 // rewound, by the same arithmetic. So a rewind costs nothing. `prepare_steps` only reads the log and the ring, and
 // `recur` only writes them.
 #include "primitives.h"
@@ -10,16 +10,17 @@ enum { ROW_WARPS = ROW_THREADS / WARP, LANE_QUADS = HEAD / COLUMN_LANES / 4 };
 INLINE int values_at(const DeltaNet *op) { return 2 * op->key_heads * HEAD; }
 INLINE int decays_at(const DeltaNet *op) { return values_at(op) + op->value_heads * op->value_size; }
 INLINE float *step_of(const DeltaNet *op, int index) { return op->steps + (size_t)index * op->step_floats; }
+INLINE size_t slot_at(const DeltaNet *op) { return op->span->slot * op->slot_floats; }
 INLINE float *ring_row(const DeltaNet *op, int position) {
-    return op->ring + (size_t)(position % op->ring_rows) * op->channels;
+    return op->ring + slot_at(op) + (size_t)(position % op->ring_rows) * op->channels;
 }
 
 INLINE float convolve(const DeltaNet *op, int token, int channel) {
-    const int position = *op->position;
+    const int position = op->span->position;
     float sum = 0;
     ROLLED
-    for (int tap = larger(0, op->span - 1 - position - token); tap < op->span; tap++) {
-        const int row = token + tap - (op->span - 1);
+    for (int tap = larger(0, op->conv_size - 1 - position - token); tap < op->conv_size; tap++) {
+        const int row = token + tap - (op->conv_size - 1);
         const float *inputs = row < 0 ? ring_row(op, position + row) : op->source + (size_t)row * op->channels;
         sum += inputs[channel] * op->taps[(size_t)tap * op->channels + channel];
     }
@@ -70,9 +71,9 @@ KERNEL(prepare_steps, ROW_THREADS, 1, DeltaNet) {
     let_next_kernel_start();
     await_inputs();
     if (token < 0) {
-        const int count = block_index(X) < *args->pending ? args->step_floats : 0;
+        const int count = block_index(X) < args->span->pending ? args->step_floats : 0;
         for (int i = block_index(Y) * ROW_THREADS + thread_index(); i < count; i += block_count(Y) * ROW_THREADS)
-            step[i] = args->log[(size_t)block_index(X) * args->step_floats + i];
+            step[i] = args->log[slot_at(args) + (size_t)block_index(X) * args->step_floats + i];
     } else if (head < 2 * args->key_heads) {
         prepare_key(args, step, token, head);
     } else if (head < 2 * args->key_heads + args->value_heads) {
@@ -84,11 +85,12 @@ KERNEL(prepare_steps, ROW_THREADS, 1, DeltaNet) {
 INLINE void remember(const DeltaNet *op, int logged) {
     const int thread = block_index(X) * ROW_THREADS + thread_index(), threads = block_count(X) * ROW_THREADS;
     const float *last = step_of(op, LOGGED_TOKENS + op->tokens - logged);
+    float *log = op->log + slot_at(op);
     for (size_t i = thread; i < (size_t)logged * op->step_floats; i += threads)
-        op->log[i] = last[i];
+        log[i] = last[i];
     for (int token = larger(op->tokens - op->ring_rows, 0); token < op->tokens; token++) {
         for (int channel = thread; channel < op->channels; channel += threads)
-            ring_row(op, *op->position + token)[channel] = op->source[(size_t)token * op->channels + channel];
+            ring_row(op, op->span->position + token)[channel] = op->source[(size_t)token * op->channels + channel];
     }
 }
 
@@ -99,7 +101,7 @@ typedef struct {
 } Step;
 
 INLINE Step load_step(const DeltaNet *op, int index, int column) {
-    const int head = column / op->value_size, pending = *op->pending;
+    const int head = column / op->value_size, pending = op->span->pending;
     const float *from = step_of(op, index < pending ? index : LOGGED_TOKENS + index - pending);
     const Quad *query = (const Quad *)(from + head % op->key_heads * HEAD) + thread_index() % COLUMN_LANES;
     Step step = {.value = from[values_at(op) + column],
@@ -119,20 +121,20 @@ INLINE float read_column(const Quad state[LANE_QUADS], const Quad by[LANE_QUADS]
     return sum_lanes(sums.x + sums.y + sums.z + sums.w, COLUMN_LANES);
 }
 
-// The state's columns do not affect each other, so each stays in the registers of a few lanes through the whole batch.
+// The state's columns do not affect each other, so each stays in the registers of a few lanes through the whole span.
 KERNEL(recur, ROW_THREADS, 1, DeltaNet) {
     const int columns = args->value_heads * args->value_size, logged = smaller(args->tokens, LOGGED_TOKENS);
     const int own_column = (block_index(X) * ROW_THREADS + thread_index()) / COLUMN_LANES;
     const bool exists = own_column < columns; // the others repeat the last, since shuffles need every lane
     const int column = smaller(own_column, columns - 1);
-    Quad *stored = (Quad *)(args->state + (size_t)column * HEAD) + thread_index() % COLUMN_LANES,
+    Quad *stored = (Quad *)(args->state + slot_at(args) + (size_t)column * HEAD) + thread_index() % COLUMN_LANES,
          state[LANE_QUADS] = {0};
     let_next_kernel_start();
     await_inputs();
-    const int pending = *args->pending, count = pending + args->tokens;
+    const int pending = args->span->pending, count = pending + args->tokens;
     UNROLL
     for (int i = 0; i < LANE_QUADS; i++) {
-        if (exists && *args->position)
+        if (exists && args->span->position)
             state[i] = stored[i * COLUMN_LANES];
     }
 

@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,11 +11,11 @@ import numpy as np
 
 from mxtile.native.backends import CpuBackend
 from mxtile.native.build import SOURCE_ROOT, Artifact, zig
-from mxtile.native.cpu.binding import BoundOps
+from mxtile.native.cpu.binding import BoundOps, HostMemory, allocate_state
 from mxtile.native.cpu.targets import PROBE, SCALAR
+from mxtile.native.engine import count_rows
 from mxtile.native.library import compiler_flags, load, with_headers
 from mxtile.native.operands import Buffer
-from mxtile.native.recurrence import HostMemory, Recurrence
 
 LIBC = Path("/usr/aarch64-linux-gnu")
 PAGE, ADDRESS = 4096, 1 << 37
@@ -41,10 +41,11 @@ def guest_command(target, cpu):
 class GuestOps(BoundOps):
     """Ops that point into the shared file. Each array keeps its place in a page, between two forbidden pages."""
 
-    def __init__(self, program, buffers, limits):
+    def __init__(self, program, buffers):
         self.places, self.fences = {}, [0]
-        pool = SimpleNamespace(library=load(SCALAR.artifact()))
-        super().__init__(pool, program.ops, buffers, limits.context, activation_dtype=program.activation_dtype)
+        super().__init__(
+            SimpleNamespace(library=load(SCALAR.artifact())), program.ops, buffers, program.activation_dtype
+        )
 
     def place(self, array):
         if id(array) not in self.places:
@@ -53,50 +54,62 @@ class GuestOps(BoundOps):
             self.fences.append(-(-(start + array.nbytes) // PAGE) * PAGE)
         return self.places[id(array)][0]
 
-    def _pointer(self, kind, array):
+    def _address(self, kind, array):
         return self._ffi.cast(f"{kind} *", ADDRESS + self.place(array))
 
 
 class GuestEngine:
+    """It takes one program and one pool of state, and starts the guest when it has both."""
+
     def __init__(self, command, program, limits):
-        self._limits, self._vocabulary = limits, program.vocabulary
-        buffers = {buffer: np.zeros((limits.batch, buffer.width), np.float32) for buffer in program.operands(Buffer)}
-        ops = GuestOps(program, buffers, limits)
-        self._ffi = ops._ffi
-        self._ops_at = ops.place(np.frombuffer(self._ffi.buffer(ops._ops), np.uint8))
-        self._batch_at = ops.place(np.zeros(self._ffi.sizeof("mx_batch"), np.uint8))
-        self._tokens_at = ops.place(np.zeros(limits.batch, np.int32))
+        self._command, self.limits, self._program = command, limits, program
+        self._buffers = {one: np.zeros((limits.batch, one.width), np.float32) for one in program.operands(Buffer)}
+        self._ops = GuestOps(program, self._buffers)
         self._file = tempfile.NamedTemporaryFile()  # noqa: SIM115
+
+    def allocate(self, state_ops, pages, slots):
+        ops, limits, sizeof = self._ops, self.limits, self._ops._ffi.sizeof
+        self._state = allocate_state(ops._pool, state_ops, pages, slots)
+        ops._batch([], self._state, None)
+        self._batch_at = ops.place(np.zeros(sizeof("mx_batch"), np.uint8))
+        self._spans_at = ops.place(np.zeros(limits.sequences * sizeof("mx_span"), np.uint8))
+        self._ints_at = ops.place(np.zeros(limits.batch + pages, np.int32))
+        ops_at = ops.place(np.frombuffer(ops._ffi.buffer(ops._structs), np.uint8))
         self._memory = np.memmap(self._file.name, np.uint8, "w+", shape=ops.fences[-1] + PAGE)
         for start, array in ops.places.values():
             self._write(start, array)
-        logits = buffers[program.logits]
-        self._logits = np.ndarray(logits.shape, np.float32, self._memory, ops.place(logits))
-        memories = [HostMemory(self._memory[ops.place(one.array) :][: one.size]) for one in ops.memories]
-        self._recurrence = Recurrence(memories)
-        self.rewind, self.snapshot = self._recurrence.rewind, self._recurrence.snapshot
-        numbers = [ADDRESS, limits.threads, limits.prefetch, ADDRESS + self._ops_at, len(program.ops)]
+        numbers = [ADDRESS, limits.threads, limits.prefetch, ADDRESS + ops_at, len(self._program.ops)]
         numbers += [ADDRESS + at for at in (self._batch_at, *ops.fences)]
-        self._guest = subprocess.Popen(
-            [*command, self._file.name, *map(str, numbers)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
-        )
+        command = [*self._command, self._file.name, *map(str, numbers)]
+        self._guest = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        memories = {op: HostMemory(self._shared(memory.parts)) for op, memory in self._state.memories.items()}
+        return replace(self._state, memories=memories)
+
+    def _shared(self, array):
+        return np.ndarray(array.shape, array.dtype, self._memory, self._ops.place(array))
 
     def _write(self, start, data):
         raw = np.frombuffer(data, np.uint8)
         self._memory[start : start + raw.size] = raw
 
-    def forward(self, tokens, position, outputs=1):
+    def run(self, program, spans, state, inputs):
         if self._file.closed:
             raise ValueError("the engine is closed")
-        self._limits.check(self._vocabulary, tokens, position, outputs)
-        ids = self._ffi.cast("int32_t *", ADDRESS + self._tokens_at)
-        with self._recurrence.advancing(position, len(tokens)) as pending:
-            batch = self._ffi.new("mx_batch *", (ids, len(tokens), position, outputs, 1, pending))
-            self._write(self._tokens_at, np.array(tokens, np.int32))
-            self._write(self._batch_at, self._ffi.buffer(batch))
-            self._guest.stdin.write(b".")
-            assert self._guest.stdout.read(1), f"the emulated engine ended with status {self._guest.wait()}"
-        return self._logits[:outputs]
+        ffi, (rows, kept), integers = self._ops._ffi, count_rows(program, spans, inputs), []
+
+        def ints(values):
+            integers.extend(values)
+            return ffi.cast("int32_t *", ADDRESS + self._ints_at) + len(integers) - len(values)
+
+        structs = ffi.new("mx_span[]", self._ops._batch(spans, self._state, ints))
+        tokens = ints([token for span in spans for token in span.tokens])
+        batch = ffi.new("mx_batch *", (tokens, rows, ffi.cast("mx_span *", ADDRESS + self._spans_at), len(spans)))
+        self._write(self._ints_at, np.array(integers, np.int32))
+        self._write(self._spans_at, ffi.buffer(structs))
+        self._write(self._batch_at, ffi.buffer(batch))
+        self._guest.stdin.write(b".")
+        assert self._guest.stdout.read(1), f"the emulated engine ended with status {self._guest.wait()}"
+        return {buffer: self._shared(self._buffers[buffer])[:kept] for buffer in program.outputs}
 
     def close(self):
         if not self._file.closed:
@@ -113,5 +126,6 @@ class QemuBackend(CpuBackend):
     def obstacle(self):
         return obstacle()
 
-    def open(self, program, limits):
+    def open(self, programs, limits):
+        (program,) = programs
         return GuestEngine(guest_command(self.target, OLDEST_CPUS[self.name]), program, limits)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mxtile.native.backends import select_backend, target_name
+from mxtile.native.backends import select_backend
 from mxtile.native.cpu import targets
 from mxtile.native.cpu.targets import NEON_DOTPROD, feature_names, host_features, probe_artifact
 from mxtile.native.library import load
@@ -53,7 +53,7 @@ SAVES_XMM, SAVES_YMM, SAVES_ZMM = 0x03, 0x07, 0xE7
 def test_x86_cpus(monkeypatch, leaf_7_b, leaf_7_c, leaf_7_1_a, saved, wanted):
     bits = load(probe_artifact()).lib.mx_x86_features((BASIC, LZCNT, leaf_7_b, leaf_7_c, leaf_7_1_a, saved))
     monkeypatch.setattr(targets, "host_features", lambda: feature_names(bits))
-    assert target_name(select_backend(activation_dtype="fp8")) == targets.best_cpu_target().name == wanted
+    assert select_backend(activation_dtype="fp8").target_name == targets.best_cpu_target().name == wanted
 
 
 @pytest.mark.foreign
@@ -61,4 +61,4 @@ def test_x86_cpus(monkeypatch, leaf_7_b, leaf_7_c, leaf_7_1_a, saved, wanted):
 def test_arm_cpus(monkeypatch, cpu, wanted):
     bits = int(subprocess.run(guest_command(NEON_DOTPROD, cpu), capture_output=True, check=True).stdout)
     monkeypatch.setattr(targets, "host_features", lambda: feature_names(bits))
-    assert target_name(select_backend(activation_dtype="fp8")) == wanted
+    assert select_backend(activation_dtype="fp8").target_name == wanted

@@ -5,7 +5,6 @@ import mmap
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from mxtile.native.engine import Limits
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Attention, Embed, Project, Target
 from tests.native.cpu.qemu import QemuBackend
-from tests.native.programs import attention, ending_in, given, relative_error, rope, run, small_model
+from tests.native.programs import attention, ending_in, given, open_sequences, relative_error, rope, run, small_model
 from tests.native.reference import reference_logits
 from tests.native.weights import STORAGE_IDS, STORAGES, from_body, random_weight
 
@@ -77,7 +76,7 @@ def sleeps(thread, least):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_threads_that_fell_asleep_wake_for_work_and_for_closing(cpu):
     others = set(Path("/proc/self/task").iterdir())
-    with closing(cpu.open(small_model(NVFP4), Limits(context=64, batch=64, threads=4))) as engine:
+    with open_sequences(cpu, small_model(NVFP4), Limits(context=64, batch=64, threads=4)) as engine:
         first = engine.forward(range(64), 0).copy()
         time.sleep(0.05)
         before = {thread: sleeps(thread, 1) for thread in set(Path("/proc/self/task").iterdir()) - others}

@@ -14,7 +14,10 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler"),
 ]
 
-KERNELS = [f"tests/native/{name}.py" for name in ("test_products", "test_ops", "test_narrowing", "test_recurrence")]
+KERNELS = [
+    f"tests/native/{name}.py"
+    for name in ("test_products", "test_ops", "test_narrowing", "test_recurrence", "test_sequences")
+]
 OTHERS = ["tests/native/test_packing.py", "tests/native/test_search.py", "tests/recipes/calibration/test_feedback.py"]
 STREAMING = "tests/runtime/streaming/test_results.py::test_architectures_formats_and_layouts"
 SPANS = "tests/native/cpu/test_engine.py::test_attention_over_several_spans_is_right_however_it_is_shared_out"
@@ -57,9 +60,9 @@ def test_damaged_and_odd_models(seeds):
     ("file", "right", "wrong", "report"),
     [
         ("routing.c", "engine, (experts + 2)", "engine, (experts + 1)", "AddressSanitizer"),
-        ("cache.c", "divide_up(context, PAGE_POSITIONS)", "(context / PAGE_POSITIONS)", "heap-buffer-overflow"),
+        ("cache.c", "sizeof(uint16_t) * op->kv_heads", "op->kv_heads", "heap-buffer-overflow"),
         ("tokenwise.c", "float scale = table->scales[0]", "float scale = table->scales[1]", "AddressSanitizer"),
-        ("cache.c", "unit % job->batch->count", "unit * 0x40000000 % job->batch->count", "signed integer overflow"),
+        ("cache.c", "unit % span->count", "unit * 0x40000000 % span->count", "signed integer overflow"),
     ],
     ids=["working memory", "cache", "operand", "overflow"],
 )

@@ -7,7 +7,7 @@ import argparse
 import statistics
 import sys
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 
 import cffi
@@ -21,7 +21,7 @@ from mxtile.native.operands import Weight
 from mxtile.native.ops import Embed, Experts
 from mxtile.system.threads import default_threads
 from tests.native.gpu.shapes import SHAPES, random_model
-from tests.native.programs import relative_error
+from tests.native.programs import open_sequences, relative_error
 
 CASES = ("qwen3-4b:mxfp6", "llama3-8b:mxfp6", "llama3-8b:nvfp4", "qwen3-30b-a3b:mxfp6")
 BATCH, STEPS, DEPTH, REPEATS = 512, 128, 4096, 5
@@ -91,7 +91,7 @@ def text_for(program):
 
 def exact_logits(program, tokens):
     limits = Limits(CHECKED_TOKENS, CHECKED_TOKENS, default_threads())
-    with closing(select_backend("scalar").open(program, limits)) as engine:
+    with open_sequences(select_backend("scalar"), program, limits) as engine:
         return engine.forward(tokens[:CHECKED_TOKENS], 0, CHECKED_TOKENS).copy()
 
 
@@ -129,10 +129,10 @@ def measure(backend, case, bandwidth):
     if sum(weight.data.size for weight in plain.operands(Weight)) + SPARE_BYTES > backend.device.free_memory()[0]:
         print(f"{case} is skipped: it does not fit on this GPU")
         return True
-    with closing(backend.open(replace(plain, activation_dtype=chosen), Limits(DEPTH + BATCH, BATCH))) as engine:
+    with open_sequences(backend, replace(plain, activation_dtype=chosen), Limits(DEPTH + BATCH, BATCH)) as engine:
         found = speeds(engine, tokens)
         error = worst_error(engine, tokens, exact_logits(plain, tokens))
-    kinds = arithmetic.of_one(format), arithmetic.of_batch(format, BATCH)
+    kinds = arithmetic.of_one(format), arithmetic.of_batch(format, is_prefill=True)
     right = error < max(ROUTED_TOLERANCE * bool(SHAPES[shape].experts), *map(TOLERANCES.get, kinds))
     figures = "  ".join(f"{name} {speed:.0f}" for name, speed in found.items())
     share = f"{size / 1e9:.2f} GB a token, {found[f'tg{STEPS}'] * size / bandwidth:.1%} of the copy"

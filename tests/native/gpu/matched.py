@@ -13,7 +13,7 @@ def matched_logits(target, program, tokens, batches):
 
     def rounded_row(row, weight, expert, size):
         format = device_format(weight).name
-        match arithmetic.of_one(format) if size == 1 else arithmetic.of_batch(format, size):
+        match arithmetic.of_one(format) if size == 1 else arithmetic.of_batch(format, size > 16):
             case "bf16":
                 return to_bf16(row)
             case "int8":

@@ -85,4 +85,4 @@ def random_model(shape, format):
             )
         else:
             ops += [Gated(inner, normed, gate, up), project(inner, stream, scale=step, accumulate=True)]
-    return Program((*ops, norm(normed, stream, shape.width), project(normed, logits)), logits)
+    return Program((*ops, norm(normed, stream, shape.width), project(normed, logits)), (logits,))

@@ -4,7 +4,6 @@ Against a reference that rounds as the target does, a token agrees to the last f
 the other way, or that of a token that it attends to. From then on it differs by about the rounding's own error.
 """
 
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +17,7 @@ from mxtile.recipes.quantize import quantize
 from mxtile.runtime.model import Model
 from tests.native.gpu.backends import backend_fixture, backend_for
 from tests.native.gpu.matched import matched_logits
+from tests.native.programs import open_sequences
 from tests.runtime.variants import TOKENS, VARIANTS, write_variant
 
 backend = backend_fixture()
@@ -43,7 +43,7 @@ def program_of(tmp_path_factory):
 
 def logits(backend, program):
     starts = np.cumsum([0, *BATCHES]).tolist()
-    with closing(backend.open(program, Limits(len(TOKENS), max(BATCHES)))) as engine:
+    with open_sequences(backend, program, Limits(len(TOKENS), max(BATCHES))) as engine:
         return np.concatenate(
             [engine.forward(TOKENS[at : at + n], at, n).copy() for at, n in zip(starts, BATCHES, strict=False)]
         )
@@ -66,7 +66,7 @@ def agrees(backend, found, program):
     )
 
 
-@pytest.mark.parametrize("variant", [name for name in VARIANTS if "soft-cap" not in name])
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_logits(backend, program_of, variant):
     program = program_of(variant)
     assert agrees(backend, logits(backend, program), program)

@@ -20,6 +20,7 @@ from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.products import Matrix
 from mxtile.native.gpu.retiling import device_bytes, device_size
 from mxtile.native.gpu.targets import GFX1100, GFX1201, SM_89, SM_90
+from mxtile.native.sequences import Sequences
 from mxtile.system.errors import MxtileError
 from tests.native.gpu.double import LAUNCH_FAILED, UNKNOWN, CudaDouble, HipDouble, double_for
 from tests.native.programs import delta_net, ending_in, given, relative_error, run, small_model
@@ -40,7 +41,7 @@ def lookup():
 
 
 def unchecked(double, program, limits=LIMITS):
-    return closing(GpuEngine(double.backend().device, program, limits))
+    return closing(Sequences(GpuEngine(double.backend().device, [program], limits), program))
 
 
 def holds_nothing(double):
@@ -209,16 +210,10 @@ def test_graphs_are_bounded_and_the_logits_outlive_the_engine():
 @vendors
 def test_a_kernel_that_leaves_its_buffer_is_reported(monkeypatch, vendor):
     buffer, fill = given(np.ones((16, 64)))
-    monkeypatch.setattr(Limits, "check", lambda *call: None)
+    monkeypatch.setattr(Sequences, "_check", lambda *call: None)
     report = rf"ERROR_{LAUNCH_FAILED} \(embed: an access out of bounds"
     with unchecked(vendor(), ending_in(buffer, fill)) as engine, pytest.raises(MxtileError, match=report):
         engine.forward([16], 0)
-
-
-def test_a_draft_head_is_refused():
-    program = lookup()
-    with pytest.raises(MxtileError, match="cannot run a draft head"):
-        CudaDouble().backend().open(replace(program, given=program.logits), LIMITS)
 
 
 def test_the_self_check_runs_once():
@@ -227,7 +222,7 @@ def test_the_self_check_runs_once():
     assert relative_error(run(backend, program, [2]), reference_logits(program, np.arange(2))) < 0.02
     assert ("attend_one", True) in double.launched
     double.launched.clear()
-    backend.open(program, LIMITS).close()
+    backend.open([program], LIMITS).close()
     assert not double.launched
 
 
@@ -265,7 +260,7 @@ def test_the_self_check_refuses_kernels_that_compute_something_else(monkeypatch,
     double = double_for(target)
     spoil(monkeypatch)
     with pytest.raises(MxtileError, match=f"{target.name} kernels for mxfp6 with {kinds} activations differ from the"):
-        double.backend().open(small_model(MXFP6), LIMITS)
+        double.backend().open([small_model(MXFP6)], LIMITS)
     assert holds_nothing(double)
 
 
@@ -276,7 +271,7 @@ def test_the_self_check_refuses_a_graph_that_keeps_its_first_inputs():
             self._enqueue(stream, lambda: self.upload(address, first(), size))
 
     with pytest.raises(MxtileError, match="differ from the CPU's"):
-        Stale().backend().open(lookup(), LIMITS)
+        Stale().backend().open([lookup()], LIMITS)
 
 
 @pytest.mark.oracle
@@ -288,4 +283,4 @@ def test_the_self_check_refuses_attention_that_loses_a_split():
             super()._launch(kernel, grid, *rest)
 
     with pytest.raises(MxtileError, match="kernels for heads of 64 differ from the CPU's"):
-        Short().backend().open(small_model(MXFP6), LIMITS)
+        Short().backend().open([small_model(MXFP6)], LIMITS)

@@ -32,7 +32,7 @@ def test_a_transformer_needs_no_norm_kernel(experts):
 
 def test_a_reader_gets_the_latest_norm():
     first, second, readers = norm(), norm(), [project(OUT, NORMED) for _ in range(2)]
-    _, fused = fuse_norms(Program((first, readers[0], second, readers[1], KeepOutputs(OUT)), OUT))
+    _, fused = fuse_norms(Program((first, readers[0], second, readers[1], KeepOutputs(OUT)), (OUT,)))
     assert fused == {(readers[0], NORMED): first, (readers[1], NORMED): second}
 
 
@@ -50,5 +50,5 @@ def test_a_reader_gets_the_latest_norm():
     ],
 )
 def test_a_norm_that_must_be_written_out_stays(ops, logits):
-    program = Program((KeepOutputs(OTHER), *ops), logits)
+    program = Program((KeepOutputs(OTHER), *ops), (logits,))
     assert fuse_norms(program) == (list(program.ops), {})

@@ -5,5 +5,6 @@ from tests.native.gpu.backends import backend_fixture
 from tests.native.test_ops import *  # noqa: F403
 from tests.native.test_products import *  # noqa: F403
 from tests.native.test_recurrence import *  # noqa: F403
+from tests.native.test_sequences import *  # noqa: F403
 
 backend = backend_fixture(in_ci=[SM_90, SM_120A, GFX1201])

@@ -1,7 +1,5 @@
 """The shapes at which the GPU kernels change course, which the harness shared with the CPU does not reach."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 
@@ -14,7 +12,7 @@ from mxtile.native.ops import Attention, Experts, Gated, Norm, Project, Target
 from tests.native import test_ops
 from tests.native.gpu.backends import backend_fixture
 from tests.native.gpu.matched import matched_logits
-from tests.native.programs import ending_in, given, relative_error, rope, run, small_model
+from tests.native.programs import ending_in, given, open_sequences, relative_error, rope, run, small_model
 from tests.native.reference import reference_logits, softmax, turn
 from tests.native.test_ops import error
 from tests.native.test_products import assert_close, product
@@ -149,7 +147,7 @@ def test_rope_keeps_its_precision_far_into_a_text(backend):
     (query, key, value), fills = zip(*map(given, values), strict=True)
     out = Buffer("out", 8)
     op = Attention(out, query, key, value, 1, 1, 8, 1.0, rope(4), window=2)
-    with closing(backend.open(ending_in(out, *fills, op), Limits(position + 3, 2))) as engine:
+    with open_sequences(backend, ending_in(out, *fills, op), Limits(position + 3, 2)) as engine:
         found = [
             engine.forward([position, position + 1], position).copy(),
             engine.forward([position + 2], position + 2),

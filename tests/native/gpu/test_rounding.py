@@ -125,7 +125,7 @@ def test_fp4_is_never_a_default():
 )
 def test_the_types_for_one_token_a_few_and_many(target, chosen, format, kinds):
     arithmetic = Arithmetic(target, chosen)
-    assert (arithmetic.of_one(format), arithmetic.of_batch(format, 16), arithmetic.of_batch(format, 17)) == kinds
+    assert (arithmetic.of_one(format), arithmetic.of_batch(format, False), arithmetic.of_batch(format, True)) == kinds
 
 
 def test_a_type_that_the_target_lacks_is_refused():

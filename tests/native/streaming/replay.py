@@ -13,12 +13,12 @@ import numpy as np
 
 from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.native.backends import select_backend
-from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import SCALAR
 from mxtile.native.engine import Limits
 from mxtile.native.library import load
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Experts, Norm
+from mxtile.native.sequences import Sequences
 from mxtile.native.streaming.binding import streaming_artifact
 from mxtile.runtime.model import Model
 
@@ -34,11 +34,12 @@ def record(model, tokens):
         if isinstance(op, Experts):
             routers[op] = Buffer("kept", op.router.width)
             ops.append(Norm(routers[op], op.router, np.ones(op.router.width, np.float32), 1e-6))  # keeps the order
-    engine = CpuEngine(select_backend().target, replace(model.program, ops=tuple(ops)), Limits(CONTEXT, CONTEXT, 2))
+    program = replace(model.program, ops=tuple(ops))
+    sequences = Sequences(engine := select_backend().open([program], Limits(CONTEXT, CONTEXT, 2)), program)
     texts = []
     for start in range(0, len(tokens), CONTEXT):
         text = tokens[start : start + CONTEXT]
-        engine.forward(text, 0, len(text))
+        sequences.forward(text, 0, len(text))
         layers = [np.argsort(-engine._buffers[kept][: len(text)])[:, : op.top_k] for op, kept in routers.items()]
         texts.append(np.stack(layers, 1))
     engine.close()

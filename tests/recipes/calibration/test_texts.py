@@ -1,4 +1,3 @@
-from contextlib import closing
 from dataclasses import replace
 from string import ascii_uppercase
 
@@ -12,6 +11,7 @@ from mxtile.recipes.calibration import texts
 from mxtile.recipes.calibration.texts import Texts
 from mxtile.runtime.generation.sampling import Sampling
 from mxtile.runtime.model import Model
+from tests.native.programs import open_sequences
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_each_text_is_continued_as_if_it_were_alone(model, monkeypatch):
     monkeypatch.setattr(texts, "SAMPLING", Sampling(temperature=0))
     found = Texts.of(model.file, "self", 768)
     ids, start = completed(found, model, 1)[2].tolist(), len(found.openings[2])
-    with closing(select_backend(activation_dtype="fp8").open(model.program, Limits(256, 1))) as engine:
+    with open_sequences(select_backend(activation_dtype="fp8"), model.program, Limits(256, 1)) as engine:
         greedy = [int(np.argmax(engine.forward([token], at)[0, :299])) for at, token in enumerate(ids[: start + 5])]
     assert ids[start : start + 5] == greedy[start - 1 : start + 4]
 

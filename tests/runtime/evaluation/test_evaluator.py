@@ -1,6 +1,5 @@
 import tempfile
 import tracemalloc
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from mxtile.runtime.evaluation import scoring
 from mxtile.runtime.evaluation.evaluator import Evaluation
 from mxtile.runtime.model import Model
 from mxtile.runtime.sources import open_source
+from tests.native.programs import open_sequences
 from tests.tiny_tokenizer import CORPUS
 
 SCALAR = select_backend("scalar")
@@ -36,7 +36,7 @@ def test_the_figures_are_those_of_decoding_token_by_token(tiny_gguf, checkpoint,
     ids[:, 0] = 0
 
     def logs(which):
-        with closing(SCALAR.open(which.program, Limits(context))) as engine:
+        with open_sequences(SCALAR, which.program, Limits(context)) as engine:
             logits = np.float64([[engine.forward([int(t)], at)[0].copy() for at, t in enumerate(row)] for row in ids])
         return (logits - np.logaddexp.reduce(logits, -1, keepdims=True))[:, context // 2 : -1]
 
@@ -57,9 +57,11 @@ def test_models_that_do_not_fit_together_still_share_one_run_of_the_reference(
     opened, reports = [], []
 
     class Counting:
-        def open(self, program, limits):
-            opened.append(program.ops[0].table.format.name)
-            return SCALAR.open(program, limits)
+        is_cpu, supports = True, SCALAR.supports
+
+        def open(self, programs, limits):
+            opened.append(programs[0].ops[0].table.format.name)
+            return SCALAR.open(programs, limits)
 
     evaluation = Evaluation([tiny_gguf] * 2, text, checkpoint, context=16, chunks=2)
     together = evaluation.run(Counting())

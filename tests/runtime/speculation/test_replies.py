@@ -158,8 +158,8 @@ def test_a_reply_that_ends_within_a_draft_leaves_the_next_turn_as_plain_decoding
 def test_a_recurrent_draft_model_keeps_its_cache_between_turns(opened, hybrid, monkeypatch):
     drafter, prompt, sampler = ModelDrafter(context := opened(hybrid), 400, 400), list(range(5, 60)), Sampler(WARM, 1)
     drafter.begin(prompt, silent)
-    forward, counts = context.engine.forward, []
-    monkeypatch.setattr(context.engine, "forward", lambda *call: counts.append(len(call[0])) or forward(*call))
+    forward, counts = context.forward, []
+    monkeypatch.setattr(context, "forward", lambda *call: counts.append(len(call[0])) or forward(*call))
     for length in range(1, 20):
         list(itertools.islice(drafter.guesses(prompt + [7] * length, sampler), 3))
     drafter.begin([*prompt[:-2], 8, 9, 10], silent)
@@ -181,14 +181,14 @@ def test_the_turn_after_an_interrupted_head_is_right(tokenizer, hybrid, monkeypa
             context, drafter = Method(name, hybrid).open(select_backend("auto"), Limits(100, 16), stack)
             generator = Generator(context, tokenizer, Sampler(Sampling(0), 1), 9, (), drafter and Eager(drafter))
             if drafter:
-                forward, count = context.draft.forward, itertools.count()
+                forward, count = drafter._head.run, itertools.count()
 
                 def interrupted(*call, forward=forward, count=count, **arrays):
                     if next(count) == calls:
                         raise KeyboardInterrupt
                     return forward(*call, **arrays)
 
-                monkeypatch.setattr(context.draft, "forward", interrupted)
+                monkeypatch.setattr(drafter._head, "run", interrupted)
                 with pytest.raises(KeyboardInterrupt):
                     list(generator.start_tokens(prompt)[1])
             replies.append(list(generator.start_tokens(prompt)[1]))
@@ -208,10 +208,10 @@ def test_the_head_guesses_from_the_right_tokens_and_hidden_states(tokenizer, tmp
         speculation = Eager(drafter, [2, 3, *[0] * 40, 2, 1, 0, 3])
         list(Generator(context, tokenizer, sampler, 55, (), speculation).start_tokens(PROMPT)[1])
     assert {ahead for *_, ahead in seen} == {0, 1, 2}
-    with hybrid.open(select_backend("scalar"), Limits(100)) as context:
+    with hybrid.open(select_backend("scalar"), Limits(100), draft=True) as context:
         for logits, tokens, ahead in seen:
-            hidden = np.empty((len(tokens) - 1 - ahead, 128), np.float32)
-            context.engine.forward(tokens[: len(hidden)], 0, hidden=hidden)
+            context.forward(tokens[: len(tokens) - 1 - ahead], 0, 0)
+            hidden = context.hidden
             for _ in range(ahead):
                 hidden = np.vstack([hidden, draft_by_hand(weights, tokens[1 : len(hidden) + 1], hidden)[1][-1]])
             assert relative_error(logits, draft_by_hand(weights, tokens[1:], hidden)[0][-1]) < 5e-3

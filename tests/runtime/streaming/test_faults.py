@@ -142,7 +142,7 @@ def test_an_open_ended_reply_leaves_scarce_memory_to_the_experts(path, monkeypat
 
 
 def test_a_model_that_does_not_fit_is_pointed_to_streaming(path, tiny_gguf, monkeypatch, caplog):
-    opened(path, None).engine.close()
+    opened(path, None).sequences.close()
     assert not caplog.text
     monkeypatch.setattr(model_module, "memory_bytes", lambda: 100_000)
     with opened(tiny_gguf, None):

@@ -4,18 +4,19 @@
 
 enum {
     QUERY_THREADS = QUERY_WARPS * WARP,
-    STEP_PAGES = RDNA ? 256 / HEAD
+    STEP_TILES = RDNA ? 256 / HEAD
     : HEAD > 128      ? 2
                       : 4, // what the registers hold beside a warp's queries and results
-    STEP_WORDS = STEP_PAGES * PAGE_WORDS,
+    STEP_WORDS = STEP_TILES * KV_TILE_WORDS,
 };
 _Static_assert(2 * STEP_WORDS * sizeof(Words) <= (RDNA ? RDNA_QUERY_SHARED : QUERY_SHARED),
                "two steps are in shared memory at a time");
+_Static_assert(PAGE_TILES % STEP_TILES == 0, "a step lies within a page");
 
 // A warp for each head (axis Y) of each token (X): the queries, then the keys, then the values.
 KERNEL(store_heads, ROW_THREADS, 1, Attention) {
     const int token = block_index(X), head = block_index(Y) * (ROW_THREADS / WARP) + warp_index();
-    const int position = *args->position + token;
+    const int position = args->span->position + token;
     let_next_kernel_start();
     Head rotation = rotation_at(args, position);
     await_inputs();
@@ -29,7 +30,7 @@ KERNEL(store_heads, ROW_THREADS, 1, Attention) {
 
 INLINE void fetch_step(const Attention *op, int kv_head, int step) {
     Words *to = (Words *)shared_memory() + step % 2 * STEP_WORDS + thread_index();
-    const Words *from = page_of(op, kv_head, step * STEP_PAGES) + thread_index();
+    const Words *from = tile_of(op, kv_head, step * STEP_TILES) + thread_index();
     UNROLL
     for (int at = 0; at < STEP_WORDS; at += QUERY_THREADS)
         copy_16(to + at, from + at);
@@ -38,9 +39,9 @@ INLINE void fetch_step(const Attention *op, int kv_head, int step) {
 
 // A block takes one head (axis X) of 64 tokens (Y, the longest rows first). The rows of each MMA tile are tokens.
 KERNEL(attend_batch, QUERY_THREADS, 1, Attention) {
-    enum { STEP_KEYS = STEP_PAGES * PAGE_KEYS, BLOCK_TOKENS = QUERY_WARPS * TILE_ROWS };
+    enum { STEP_KEYS = STEP_TILES * TILE_KEYS, BLOCK_TOKENS = QUERY_WARPS * TILE_ROWS };
     const int head = block_index(X), kv_head = head / (args->heads / args->kv_heads);
-    const int first_token = (block_count(Y) - 1 - block_index(Y)) * BLOCK_TOKENS, start = *args->position;
+    const int first_token = (block_count(Y) - 1 - block_index(Y)) * BLOCK_TOKENS, start = args->span->position;
     const int token = first_token + warp_index() * TILE_ROWS + lane_row(0);
     const int last_position = start + smaller(first_token + BLOCK_TOKENS, args->tokens) - 1;
     const int first_step = first_visible(args, start + first_token) / STEP_KEYS, last_step = last_position / STEP_KEYS;
@@ -64,36 +65,36 @@ KERNEL(attend_batch, QUERY_THREADS, 1, Attention) {
         sync_block();
         if (step < last_step)
             fetch_step(args, kv_head, step + 1);
-        const Words *pages = (const Words *)shared_memory() + step % 2 * STEP_WORDS + first_b_lane();
+        const Words *tiles = (const Words *)shared_memory() + step % 2 * STEP_WORDS + first_b_lane();
 
-        float scores[STEP_PAGES][SQUARE_SUMS] = {0};
+        float scores[STEP_TILES][SQUARE_SUMS] = {0};
         UNROLL
         for (int slice = 0; slice < SLICES; slice++) {
             const Operand query = gather(queries[slice]);
             UNROLL
-            for (int page = 0; page < STEP_PAGES; page++)
-                square_f16(scores[page], query, load_b(pages + page * PAGE_WORDS + slice * WARP));
+            for (int tile = 0; tile < STEP_TILES; tile++)
+                square_f16(scores[tile], query, load_b(tiles + tile * KV_TILE_WORDS + slice * WARP));
         }
         UNROLL
-        for (int i = 0; i < SQUARE_SUMS * STEP_PAGES; i++)
+        for (int i = 0; i < SQUARE_SUMS * STEP_TILES; i++)
             scores[i / SQUARE_SUMS][i % SQUARE_SUMS] *= score_scale(args);
         if ((step + 1) * STEP_KEYS > start + first_token || step * STEP_KEYS < first_visible(args, last_position)) {
             UNROLL
-            for (int i = 0; i < SQUARE_SUMS * STEP_PAGES; i++) {
-                const int page = i / SQUARE_SUMS, sum = i % SQUARE_SUMS;
-                int key = step * STEP_KEYS + page * PAGE_KEYS + sum_column(sum),
+            for (int i = 0; i < SQUARE_SUMS * STEP_TILES; i++) {
+                const int tile = i / SQUARE_SUMS, sum = i % SQUARE_SUMS;
+                int key = step * STEP_KEYS + tile * TILE_KEYS + sum_column(sum),
                     position = start + token + sum_lower(sum) * 8;
                 if (key > position || key < first_visible(args, position))
-                    scores[page][sum] = -INFINITE;
+                    scores[tile][sum] = -INFINITE;
             }
         }
 
-        Words weights[STEP_PAGES];
+        Words weights[STEP_TILES];
         UNROLL
         for (int lower = 0; lower < LANE_ROWS; lower++) {
             float top = largest[lower];
             UNROLL
-            for (int i = 0; i < ROW_SUMS * STEP_PAGES; i++)
+            for (int i = 0; i < ROW_SUMS * STEP_TILES; i++)
                 top = __builtin_fmaxf(top, scores[i / ROW_SUMS][row_sum(lower, i % ROW_SUMS)]);
             top = max_of_row(top);
             float fade = power_of_2(largest[lower] - top);
@@ -103,7 +104,7 @@ KERNEL(attend_batch, QUERY_THREADS, 1, Attention) {
             for (int i = 0; i < ROW_SUMS * SLICES; i++)
                 results[i / ROW_SUMS][row_sum(lower, i % ROW_SUMS)] *= fade;
             UNROLL
-            for (int i = 0; i < ROW_WORDS * STEP_PAGES; i++) {
+            for (int i = 0; i < ROW_WORDS * STEP_TILES; i++) {
                 const float *pair = &scores[i / ROW_WORDS][row_sum(lower, i % ROW_WORDS * 2)];
                 float even = power_of_2(pair[0] - top), odd = power_of_2(pair[1] - top);
                 totals[lower] += even + odd;
@@ -111,11 +112,11 @@ KERNEL(attend_batch, QUERY_THREADS, 1, Attention) {
             }
         }
         UNROLL
-        for (int page = 0; page < STEP_PAGES; page++) {
-            const Operand weight = gather(weights[page]);
+        for (int tile = 0; tile < STEP_TILES; tile++) {
+            const Operand weight = gather(weights[tile]);
             UNROLL
             for (int slice = 0; slice < SLICES; slice++)
-                square_f16(results[slice], weight, load_b(pages + page * PAGE_WORDS + VALUES_AT + slice * WARP));
+                square_f16(results[slice], weight, load_b(tiles + tile * KV_TILE_WORDS + VALUES_AT + slice * WARP));
         }
     }
     let_next_kernel_start();

@@ -2,17 +2,18 @@
 //
 // A block takes up to 8 query heads (axis Y) of one KV head (Z), and one split of the positions (X). Splits that a
 // short context does not need exit at once; of several, the last to finish merges them. In each round, every warp
-// scores one page, and then sums its own slices of the values of all the round's pages.
+// scores one tile, and then sums its own slices of the values of all the round's tiles.
 #pragma once
 #include "heads.h"
 
 enum {
     SPLIT_THREADS = SPLIT_WARPS * WARP,
     WARP_SLICES = (SLICES + SPLIT_WARPS - 1) / SPLIT_WARPS,
-    FEWEST_PAGES = 2 * SPLIT_WARPS, // per split: merging costs more than a second round
+    FEWEST_TILES = 2 * SPLIT_WARPS, // per split: merging costs more than a second round
     QUERY_PITCH = HEAD_PAIRS + 4,   // the padding spreads the heads over the banks
     PARTIAL_PITCH = HEAD + PARTIAL_EXTRA,
 };
+static const unsigned KV_TILE_BYTES = KV_TILE_WORDS * sizeof(Words);
 
 typedef float Scores __attribute__((ext_vector_type(ROW_SUMS), may_alias));
 
@@ -47,20 +48,22 @@ INLINE void join_splits(const Attention *op, int head, int splits) {
 
 KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
     SplitShared *shared = (SplitShared *)shared_memory();
-    const int position = *args->position, oldest = first_visible(args, position), g = lane_row(0);
-    const int all_pages = position / PAGE_KEYS + 1 - oldest / PAGE_KEYS;
-    const int split_pages = larger(divide_up(all_pages, block_count(X)), FEWEST_PAGES),
-              splits = divide_up(all_pages, split_pages);
+    const int position = args->span->position, oldest = first_visible(args, position), g = lane_row(0);
+    const int all_tiles = position / TILE_KEYS + 1 - oldest / TILE_KEYS;
+    const int split_tiles = larger(divide_up(all_tiles, block_count(X)), FEWEST_TILES),
+              splits = divide_up(all_tiles, split_tiles);
     let_next_kernel_start();
     if (block_index(X) >= splits)
         return;
-    const int first_page = oldest / PAGE_KEYS + block_index(X) * split_pages;
-    const int pages = smaller(split_pages, all_pages - block_index(X) * split_pages);
+    const int first_tile = oldest / TILE_KEYS + block_index(X) * split_tiles;
+    const int tiles = smaller(split_tiles, all_tiles - block_index(X) * split_tiles);
     const int kv_head = block_index(Z), group = args->heads / args->kv_heads;
     const int first_head = kv_head * group + block_index(Y) * SPLIT_HEADS,
               heads = smaller(SPLIT_HEADS, group - block_index(Y) * SPLIT_HEADS);
-    const Words *cache = page_of(args, kv_head, first_page);
-    prefetch_all(cache, smaller(pages, 2 * FEWEST_PAGES) * PAGE_WORDS * sizeof(Words));
+    ROLLED
+    for (unsigned at = thread_index() * CACHE_LINE; at < smaller(tiles, 2 * FEWEST_TILES) * KV_TILE_BYTES;
+         at += SPLIT_THREADS * CACHE_LINE)
+        prefetch((const uint8_t *)tile_of(args, kv_head, first_tile + at / KV_TILE_BYTES) + at % KV_TILE_BYTES);
     if (args->query.gain)
         prefetch_all(args->query.gain, args->query.width * sizeof(float));
     if (args->key.gain)
@@ -80,19 +83,21 @@ KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
     // Row g of the MMA tiles is a head, and rows 8 to 15 are not used.
     const uint32_t *query = shared->queries[smaller(g, heads - 1)] + first_word();
     float results[WARP_SLICES][SQUARE_SUMS] = {0}, largest = NO_SCORE, total = 0;
-    for (int round = 0; round * SPLIT_WARPS < pages; round++) {
+    for (int round = 0; round * SPLIT_WARPS < tiles; round++) {
         // Pages past the split's end repeat its last, and get no weight.
-        const int own_page = round * SPLIT_WARPS + warp_index();
+        const int own_tile = round * SPLIT_WARPS + warp_index();
+        const Words *own_keys = tile_of(args, kv_head, first_tile + smaller(own_tile, tiles - 1));
         Words keys[SLICES], values[SPLIT_WARPS][WARP_SLICES];
         UNROLL
         for (int slice = 0; slice < SLICES; slice++)
-            keys[slice] = cache[smaller(own_page, pages - 1) * PAGE_WORDS + slice * WARP + lane_index()];
+            keys[slice] = own_keys[slice * WARP + lane_index()];
         UNROLL
-        for (int page = 0; page < SPLIT_WARPS; page++) {
-            const Words *from = cache + smaller(round * SPLIT_WARPS + page, pages - 1) * PAGE_WORDS + VALUES_AT;
+        for (int tile = 0; tile < SPLIT_WARPS; tile++) {
+            const Words *from =
+                tile_of(args, kv_head, first_tile + smaller(round * SPLIT_WARPS + tile, tiles - 1)) + VALUES_AT;
             UNROLL
             for (int i = 0; i < WARP_SLICES; i++)
-                values[page][i] = from[(i * SPLIT_THREADS + thread_index()) % VALUES_AT];
+                values[tile][i] = from[(i * SPLIT_THREADS + thread_index()) % VALUES_AT];
         }
 
         float products[SQUARE_SUMS] = {0};
@@ -107,8 +112,8 @@ KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
         Scores own, *scores = shared->scores[round % 2];
         UNROLL
         for (int i = 0; i < ROW_SUMS; i++) {
-            int key = (first_page + own_page) * PAGE_KEYS + sum_column(row_sum(0, i));
-            own[i] = own_page < pages && key >= oldest && key <= position ? products[row_sum(0, i)] * score_scale(args)
+            int key = (first_tile + own_tile) * TILE_KEYS + sum_column(row_sum(0, i));
+            own[i] = own_tile < tiles && key >= oldest && key <= position ? products[row_sum(0, i)] * score_scale(args)
                                                                           : -INFINITE;
         }
         scores[thread_index()] = own;
@@ -126,8 +131,8 @@ KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
         for (int i = 0; i < ROW_SUMS * WARP_SLICES; i++)
             results[i / ROW_SUMS][row_sum(0, i % ROW_SUMS)] *= fade;
         UNROLL
-        for (int page = 0; page < SPLIT_WARPS; page++) {
-            Scores weights = scores[page * WARP + lane_index()];
+        for (int tile = 0; tile < SPLIT_WARPS; tile++) {
+            Scores weights = scores[tile * WARP + lane_index()];
             UNROLL
             for (int i = 0; i < ROW_SUMS; i++)
                 total += weights[i] = power_of_2(weights[i] - top);
@@ -137,7 +142,7 @@ KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
                 a[a_word(0, word)] = pack_f16(weights[2 * word], weights[2 * word + 1]);
             UNROLL
             for (int i = 0; i < WARP_SLICES; i++)
-                square_f16(results[i], gather(a), gather(values[page][i]));
+                square_f16(results[i], gather(a), gather(values[tile][i]));
         }
     }
     total = sum_of_row(total);

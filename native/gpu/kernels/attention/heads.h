@@ -1,6 +1,6 @@
 // Normalizes and rotates heads, and stores them in the F16 KV cache, padded with zeros to HEAD numbers.
 //
-// A page holds 16 positions of one head: the keys, then the values. Each is a run of slices for 16 numbers of the head,
+// A tile holds 16 positions of one head: the keys, then the values. Each is a run of slices for 16 numbers of the head,
 // and a slice is 16 bytes for each lane: the b operand of a 16 x 16 MMA, as it will be loaded.
 // Keys and queries are stored as RoPE's pairs, since their order does not matter to a dot product.
 #pragma once
@@ -10,8 +10,9 @@ enum {
     HEAD_PAIRS = HEAD / 2,
     LANE_PAIRS = HEAD_PAIRS / WARP,
     SLICES = HEAD / 16,
-    VALUES_AT = SLICES * WARP, // in a page, in Words
-    PAGE_WORDS = 2 * VALUES_AT,
+    VALUES_AT = SLICES * WARP, // in a tile, in Words
+    KV_TILE_WORDS = 2 * VALUES_AT,
+    PAGE_TILES = PAGE_TOKENS / TILE_KEYS,
 };
 
 // A lane's part of a head: pairs lane, lane + 32 and so on.
@@ -19,8 +20,9 @@ typedef struct {
     float first[LANE_PAIRS], second[LANE_PAIRS];
 } Head;
 
-INLINE Words *page_of(const Attention *op, int kv_head, int page) {
-    return (Words *)op->cache + ((size_t)kv_head * op->pages + page) * PAGE_WORDS;
+INLINE Words *tile_of(const Attention *op, int kv_head, unsigned tile) {
+    const unsigned head_page = op->span->pages[tile / PAGE_TILES] * op->kv_heads + kv_head;
+    return (Words *)op->cache + ((size_t)head_page * PAGE_TILES + tile % PAGE_TILES) * KV_TILE_WORDS;
 }
 
 // Loads a head as RoPE pairs. The first `split` pairs have elements `split` apart, and the rest are neighbours.
@@ -62,7 +64,7 @@ INLINE uint32_t pack_finite(float low, float high) {
 }
 
 // One warp normalizes head `index` of the queries or keys, and applies RoPE.
-INLINE void turn_head(uint32_t pairs[LANE_PAIRS], const Attention *op, Source source, size_t index, Head rotation) {
+INLINE void rotate_head(uint32_t pairs[LANE_PAIRS], const Attention *op, Source source, size_t index, Head rotation) {
     Head head = load_head(source.values + index * source.width, source.width, split_pairs(op));
     if (source.gain) {
         Head gain = load_head(source.gain, source.width, split_pairs(op));
@@ -83,7 +85,7 @@ INLINE void turn_head(uint32_t pairs[LANE_PAIRS], const Attention *op, Source so
 
 INLINE void store_query(uint32_t *to, const Attention *op, int token, int head, Head rotation) {
     uint32_t pairs[LANE_PAIRS];
-    turn_head(pairs, op, op->query, (size_t)token * op->heads + head, rotation);
+    rotate_head(pairs, op, op->query, (size_t)token * op->heads + head, rotation);
     UNROLL
     for (int i = 0; i < LANE_PAIRS; i++)
         to[i * WARP + lane_index()] = pairs[i];
@@ -91,12 +93,12 @@ INLINE void store_query(uint32_t *to, const Attention *op, int token, int head, 
 
 INLINE void store_key(const Attention *op, int token, int kv_head, unsigned position, Head rotation) {
     uint32_t pairs[LANE_PAIRS];
-    turn_head(pairs, op, op->key, (size_t)token * op->kv_heads + kv_head, rotation);
-    Words *page = page_of(op, kv_head, position / PAGE_KEYS);
+    rotate_head(pairs, op, op->key, (size_t)token * op->kv_heads + kv_head, rotation);
+    Words *tile = tile_of(op, kv_head, position / TILE_KEYS);
     UNROLL
     for (int i = 0; i < LANE_PAIRS; i++) {
         int pair = i * WARP + lane_index();
-        Word *lane = (Word *)(page + pair / 8 * WARP + b_lane(position, pair));
+        Word *lane = (Word *)(tile + pair / 8 * WARP + b_lane(position, pair));
         lane[b_word(position, pair)] = pairs[i];
     }
 }
@@ -104,11 +106,11 @@ INLINE void store_key(const Attention *op, int token, int kv_head, unsigned posi
 INLINE void store_value(const Attention *op, int token, int kv_head, unsigned position) {
     Head head =
         load_head(op->value.values + ((size_t)token * op->kv_heads + kv_head) * op->value.width, op->value.width, 0);
-    Words *page = page_of(op, kv_head, position / PAGE_KEYS) + VALUES_AT;
+    Words *tile = tile_of(op, kv_head, position / TILE_KEYS) + VALUES_AT;
     UNROLL
     for (int i = 0; i < 2 * LANE_PAIRS; i++) {
         int number = 2 * (i / 2 * WARP + lane_index()) + i % 2;
-        Half *lane = (Half *)(page + number / 16 * WARP + b_lane(number, position / 2));
+        Half *lane = (Half *)(tile + number / 16 * WARP + b_lane(number, position / 2));
         lane[b_word(number, position / 2) * 2 + position % 2] =
             pack_finite(head.first[i / 2], head.second[i / 2]) >> (i % 2 * 16);
     }

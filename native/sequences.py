@@ -1,0 +1,89 @@
+"""The sequences that an engine works on: the pool of KV pages and recurrent slots, and which of them each holds."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from mxtile.formats import limits
+from mxtile.formats.arrays import Floats
+from mxtile.native.engine import Engine, Span, Values, pages_for
+from mxtile.native.operands import RecurrentState
+from mxtile.native.program import Program
+from mxtile.native.recurrence import Recurrence
+from mxtile.system.errors import MxtileError
+
+
+class Sequences:
+    """As many sequences of one program as the engine's limits allow. Each is known by its slot, and starts empty."""
+
+    def __init__(self, engine: Engine, program: Program, pages: int | None = None) -> None:
+        """By default there are enough pages for every sequence to fill its context."""
+        self.engine, self.program, slots = engine, program, range(engine.limits.sequences)
+        pages = len(slots) * pages_for(engine.limits.context) if pages is None else pages
+        self._state = engine.allocate(program.ops, pages, len(slots))
+        self._free_pages = list(reversed(range(pages)))
+        self._page_tables: list[list[int]] = [[] for _ in slots]
+        recurrent = [memory for op, memory in self._state.memories.items() if isinstance(op.state, RecurrentState)]
+        self._recurrences = [Recurrence(recurrent, slot) for slot in slots]
+
+    def _check(self, spans: Sequence[Span]) -> None:
+        """Refuses a call that would leave a buffer or the pool, before anything has changed."""
+        most, count, missing_pages = self.engine.limits, sum(len(span.tokens) for span in spans), 0
+        if not 0 < count <= most.batch or len({span.slot for span in spans}) < len(spans):
+            raise ValueError(f"{count} tokens in a batch of at most {most.batch}, or two spans of one sequence")
+        if count > limits.BATCH.most:
+            raise MxtileError(f"a batch of {count} tokens is past the limit of {limits.BATCH.most}; lower -b")
+        for tokens, position, outputs, slot, *_ in spans:
+            if not tokens or not 0 <= outputs <= len(tokens) or not 0 <= slot < most.sequences:
+                raise ValueError(f"{outputs} outputs of {len(tokens)} tokens in sequence {slot} of {most.sequences}")
+            if (end := position + len(tokens)) > most.context or position < 0:
+                raise MxtileError(f"{end} tokens do not fit in a context of {most.context}")
+            if min(tokens) < 0 or max(tokens) >= self.program.vocabulary:
+                raise MxtileError(f"a token id is outside the model's vocabulary of {self.program.vocabulary}")
+            self._recurrences[slot].require_reach(position)
+            missing_pages += max(0, pages_for(end) - len(self._page_tables[slot]))
+        if missing_pages > len(self._free_pages):
+            raise MxtileError(
+                f"the KV cache is full: {missing_pages} pages are needed, and {len(self._free_pages)} free"
+            )
+
+    def _resize(self, slot: int, length: int) -> list[int]:
+        """Gives a sequence exactly the pages for `length` tokens, and returns its page table."""
+        table, count = self._page_tables[slot], pages_for(length)
+        while len(table) > count:
+            self._free_pages.append(table.pop())
+        while len(table) < count:
+            table.append(self._free_pages.pop())
+        return table
+
+    def run(self, spans: Sequence[Span], inputs: Values | None = None) -> Values:
+        """Runs a span of each of some sequences, which forget whatever they held from the span's position on.
+
+        A recurrent state goes on only from a position that `rewind` returns. Any other raises ValueError.
+        """
+        self._check(spans)
+        with ExitStack() as stack:
+            located = []
+            for span in spans:
+                end = span.position + len(span.tokens)
+                pending = stack.enter_context(self._recurrences[span.slot].advancing(span.position, end))
+                located.append(span._replace(pages=self._resize(span.slot, end), pending=pending))
+            return self.engine.run(self.program, located, self._state, inputs or {})
+
+    def forward(self, tokens: Sequence[int], position: int, outputs: int = 1, slot: int = 0) -> Floats:
+        """Runs a single span. Returns the logits of its last `outputs` tokens, which are valid until the next call."""
+        return self.run([Span(tokens, position, outputs, slot)])[self.program.logits]
+
+    def rewind(self, position: int, slot: int = 0) -> int:
+        """Returns the latest position, up to `position`, that a sequence can go on from, and frees the later pages."""
+        reached = self._recurrences[slot].rewind(position)
+        if pages_for(reached) < len(self._page_tables[slot]):
+            self._recurrences[slot].forget_after(reached)
+            self._resize(slot, reached)
+        return reached
+
+    def snapshot(self, name: str = "", slot: int = 0) -> None:
+        """Saves a recurrent state for `rewind`. It is valid until an earlier token changes or `name` is reused."""
+        self._recurrences[slot].snapshot(name)
+
+    def close(self) -> None:
+        self.engine.close()

@@ -1,0 +1,105 @@
+"""Models that are split between the CPU and a GPU."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from mxtile.native import backends
+from mxtile.native.backends import select_backend
+from mxtile.native.engine import Limits, Span
+from mxtile.native.gpu.targets import GFX1100, SM_90
+from mxtile.native.ops import Attention, DeltaNet, Experts
+from mxtile.native.placement import SplitEngine
+from mxtile.native.sequences import Sequences
+from mxtile.recipes.quantize import quantize
+from mxtile.runtime.model import Model
+from tests.native.gpu.backends import backend_fixture
+from tests.native.gpu.double import CudaDouble, backends_with
+from tests.native.programs import open_sequences
+from tests.runtime.variants import TOKENS, VARIANTS, write_variant
+
+backend = backend_fixture(in_ci=[SM_90, GFX1100])
+CPU, LIMITS = select_backend("scalar"), Limits(len(TOKENS), 24, sequences=2)
+CALLS = [
+    [Span(TOKENS[:19], 0, 0), Span(TOKENS[3:6], 0, 0, slot=1)],
+    [Span(TOKENS[19:22], 19, 2), Span(TOKENS[:18], 3, 1, slot=1)],
+    [Span(TOKENS[:1], 21, slot=1), Span(TOKENS[22:23], 22)],
+]
+
+
+def written(folder, variant):
+    quantize(str(write_variant(folder / "in", variant)), folder / "a.gguf", calibration="none")
+    return folder / "a.gguf"
+
+
+def logits(sequences):
+    return np.concatenate([sequences.run(spans)[sequences.program.logits].copy() for spans in CALLS])
+
+
+def split_error(gpu, program, is_on_cpu):
+    """The median token's, against the CPU alone."""
+    engine = SplitEngine([program], lambda op: CPU if is_on_cpu(op) else gpu, LIMITS)
+    with closing(Sequences(engine, program)) as split, open_sequences(CPU, program, LIMITS) as whole:
+        found, wanted = logits(split), logits(whole)
+    return np.median(np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1))
+
+
+def test_experts_stay_on_the_cpu_and_take_no_room_on_the_gpu(tiny_mixture):
+    double, program = CudaDouble(), Model.load(tiny_mixture).program
+    gpu = double.backend()
+    assert 0 < split_error(gpu, program, lambda op: isinstance(op, Experts)) < 0.025
+
+    def taken(engine):
+        with closing(Sequences(engine, program)):
+            return sum(held.size for held in double.allocations.values())
+
+    experts = sum(weight.data.size for op in program.ops if isinstance(op, Experts) for weight in op.weights)
+    split = taken(SplitEngine([program], lambda op: CPU if isinstance(op, Experts) else gpu, LIMITS))
+    assert split < taken(gpu.open([program], LIMITS)) - experts
+
+
+@pytest.mark.parametrize("on_cpu", ["first half", "second half", "attention", "delta net", "every other op"])
+def test_any_placement_gives_the_models_logits(backend, tmp_path, on_cpu):
+    program = Model.load(written(tmp_path, "qwen35moe")).program
+    half = len(program.ops) // 2
+    chosen = {
+        "first half": program.ops[:half],
+        "second half": program.ops[half:],
+        "attention": [op for op in program.ops if isinstance(op, Attention)],
+        "delta net": [op for op in program.ops if isinstance(op, DeltaNet)],
+        "every other op": program.ops[::2],
+    }[on_cpu]
+    assert 0 < split_error(backend, program, chosen.__contains__) < 0.15
+
+
+@pytest.fixture
+def tokens_of(mxtile, monkeypatch):
+    monkeypatch.setattr(backends, "BACKENDS", backends_with(CudaDouble()))
+
+    def run(path, *options):
+        done = mxtile("run", path, "--raw", "-p", "the cats and the dogs", "-n", 5, "--temp", 0, "--json", *options)
+        return done.json()["tokens"], done.err
+
+    return run
+
+
+@pytest.mark.oracle
+def test_an_op_without_a_gpu_kernel_runs_on_the_cpu_and_the_command_says_so(tokens_of, tmp_path):
+    path = written(tmp_path, next(name for name in VARIANTS if "soft-cap" in name))
+    found, notices = tokens_of(path, "--backend", "cuda")
+    assert found == tokens_of(path, "--backend", "scalar")[0]
+    assert "so the CPU does: soft cap" in notices
+
+
+@pytest.mark.oracle
+def test_streamed_experts_run_on_the_cpu_beside_a_gpu(tokens_of, tiny_mixture):
+    found, notices = tokens_of(tiny_mixture, "--backend", "cuda", "--moe-stream")
+    assert found == tokens_of(tiny_mixture, "--backend", "scalar")[0]
+    assert "so the CPU does: experts" in notices
+
+
+@pytest.mark.oracle
+def test_a_draft_head_runs_on_a_gpu(tokens_of, tmp_path, free_guesses):
+    path = written(tmp_path, "qwen35")
+    assert tokens_of(path, "--backend", "cuda", "--spec", "mtp")[0] == tokens_of(path, "--backend", "cuda")[0]
