@@ -18,6 +18,8 @@ def made_up_backend(name, obstacle, *targets):
     artifacts = [Artifact(target, [], [], lambda folder: (folder / "code").touch()) for target in targets]
     return SimpleNamespace(
         name=name,
+        target_name=name,
+        is_cpu=True,
         description="made up",
         obstacle=lambda: obstacle,
         is_automatic=lambda: not obstacle,

@@ -111,7 +111,7 @@ def test_input_scales_are_the_largest_inputs(mxtile, dense, tmp_path, recipe, sp
     assert len(projections) == 7
     for at, op in projections:
         ops = tuple(before for before in program.ops[:at] if not isinstance(before, KeepOutputs))
-        start = replace(program, ops=(*ops, KeepOutputs(op.source)), logits=op.source)
+        start = replace(program, ops=(*ops, KeepOutputs(op.source)), outputs=(op.source,))
         largest = max(np.abs(reference_logits(start, text)).max() for text in ids)
         for target in op.targets:
             assert written.scales(target.weight.name)[1] * span == pytest.approx([largest], rel=0.2)

@@ -22,6 +22,7 @@ from mxtile.runtime.sources import open_source
 from mxtile.system import confinement
 from mxtile.system.errors import MxtileError
 from tests.gguf_edits import write_tensors
+from tests.runtime.scripted import scripted_context
 from tests.tiny_models import edit_config, write_checkpoint
 from tests.tiny_tokenizer import added_token, edit_json
 
@@ -116,7 +117,7 @@ CASES = [
     ("TAPS", lambda n: config("qwen35", linear_conv_kernel_dim=n)),
     ("CONTEXT", lambda n: lambda f: logits(f, n, 8)),
     ("CONTEXT", lambda n: lambda f: Limits(n)),
-    ("BATCH", lambda n: lambda f: Limits(n, n).check(1, np.zeros(n, int), 0, 1)),
+    ("BATCH", lambda n: lambda f: scripted_context(size=n, batch=n)[0].forward([0] * n, 0, 0)),
     ("TEMPLATE_BYTES", lambda n: checkpoint(lambda f: written(f / "chat_template.jinja", b"a", HOLLOW_BYTES))),
     ("TEMPLATE_BYTES", lambda n: checkpoint(lambda f: edit_json(f / "tokenizer_config.json", chat_template="a" * n))),
     ("RECIPE_BYTES", lambda n: recipe("#", n)),

@@ -21,6 +21,7 @@ from tests.runtime.variants import TOKENS, VARIANTS, write_variant
 
 backend = backend_fixture(in_ci=[SM_90, GFX1100])
 CPU, LIMITS = select_backend("scalar"), Limits(len(TOKENS), 24, sequences=2)
+TOKENS = [token % 299 for token in TOKENS]
 CALLS = [
     [Span(TOKENS[:19], 0, 0), Span(TOKENS[3:6], 0, 0, slot=1)],
     [Span(TOKENS[19:22], 19, 2), Span(TOKENS[:18], 3, 1, slot=1)],

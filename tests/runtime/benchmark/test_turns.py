@@ -16,13 +16,16 @@ from tests.runtime.scripted import ScriptedEngine
 class Recorder:
     """A back end on which every pass takes one second."""
 
-    name = "recorder"
+    name, target_name, is_cpu = "recorder", "recorder", False
 
     def __init__(self):
         self.engines = []
 
-    def open(self, program, limits):
-        self.engines.append(ScriptedEngine(limits, width=program.vocabulary))
+    def supports(self, op):
+        return True
+
+    def open(self, programs, limits):
+        self.engines.append(ScriptedEngine(limits, width=programs[0].vocabulary))
         return self.engines[-1]
 
     def clock(self):

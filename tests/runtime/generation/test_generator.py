@@ -81,8 +81,8 @@ def test_a_second_turn_computes_only_what_is_new(tokenizer):
 
 
 def test_logits_that_are_not_finite_end_it(tokenizer):
-    source, engine = generator(tokenizer, "AB")
+    source, _ = generator(tokenizer, "AB")
     _, pieces = source.start(PROMPT)
-    engine.forward = lambda *call: np.float32([[0, np.nan]])
+    source.context.forward = lambda *call: np.float32([[0, np.nan]])
     with pytest.raises(MxtileError, match="not finite"):
         list(pieces)
