@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from mxtile.native.backends import select_backend
 from mxtile.recipes import quantize as _quantizing
 from mxtile.recipes import written as _written
 from mxtile.recipes.planning.budget import parse_size
 from mxtile.recipes.repack import repacking as _repacking
+from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.evaluation.evaluator import Evaluation
 from mxtile.system.errors import MxtileError, describe_os_error
 from mxtile.system.threads import MOST_THREADS, default_threads
@@ -154,10 +154,17 @@ def evaluate(
         raise MxtileError("models should be a list of one or more GGUF files")
     _require_range(1, chunks=chunks)
     _require_range(3, context=context)
+    options = EngineOptions(backend_name=backend, threads=_thread_count(threads))
     evaluation = Evaluation(
-        list(map(Path, models)), Path(text), _text(reference), revision=revision, context=context, chunks=chunks
+        list(map(Path, models)),
+        Path(text),
+        _text(reference),
+        options,
+        revision=revision,
+        context=context,
+        chunks=chunks,
     )
-    results = evaluation.run(select_backend(backend, programs=evaluation.programs), threads=_thread_count(threads))
+    results = evaluation.run(options.select_backend(evaluation.programs))
     return [
         Score(
             model=result.model,

@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mxtile.cli import completion, options, output, streaming
-from mxtile.cli.bench_lists import Words, chosen_settings, chosen_tests, parse_shapes, split_words
-from mxtile.cli.options import Style
+from mxtile.cli import options, output
+from mxtile.cli.bench_lists import chosen_settings, chosen_tests, parse_shapes
+from mxtile.cli.engine_options import with_engine_options
+from mxtile.cli.options import Style, Words, split_words
+from mxtile.formats.limits import DEFAULT_BATCH
 from mxtile.formats.text import read_blocks, without_last_line_feed
+from mxtile.runtime.engine_options import EngineOptions
 from mxtile.system.errors import MxtileError
 
 if TYPE_CHECKING:
@@ -68,7 +71,9 @@ def _check_results(report: "Report", fail_below: float | None) -> None:
         raise typer.Exit(options.GATE_MISSED)
 
 
+@with_engine_options
 def command(
+    engines: list[EngineOptions],
     models: Annotated[
         list[Path] | None, typer.Argument(metavar="MODEL.gguf...", help="The files to measure.", show_default=False)
     ] = None,
@@ -89,31 +94,7 @@ def command(
     ] = 5,
     peers: Annotated[
         list[str] | None,
-        typer.Option("--peer", metavar="COMMAND", help='Take turns with "llama-bench -m FILE". Repeatable.'),
-    ] = None,
-    backend_names: Annotated[
-        Words,
-        typer.Option(
-            "--backend",
-            metavar="NAME,...",
-            autocompletion=completion.comma_list(*options.BACKEND_NAMES),
-            help="auto, or names from `mxtile backends`.",
-        ),
-    ] = None,
-    activations: Annotated[
-        Words, typer.Option("--activations", metavar="TYPE,...", help=options.ACTIVATIONS_HELP)
-    ] = None,
-    threads: Annotated[
-        Words, typer.Option("--threads", "-t", metavar="N,...", help="Thread counts. Default: about one for each core.")
-    ] = None,
-    batches: Annotated[
-        Words, typer.Option("--batch-size", "-b", metavar="N,...", help="Prompt tokens per forward pass. Default: 512.")
-    ] = None,
-    prefetches: Annotated[
-        Words,
-        typer.Option(
-            "--prefetch", metavar="BYTES,...", help=f"{options.PREFETCH_HELP} Default: {options.DEFAULT_PREFETCH}."
-        ),
+        typer.Option("--peer", metavar="COMMAND", help='Compare with "llama-bench -m FILE". Repeatable.'),
     ] = None,
     steps: Annotated[
         Words, typer.Option("--step", metavar="N,...", help="Tokens in each pass of tg, as in speculation. Default: 1.")
@@ -125,32 +106,17 @@ def command(
     specs: Annotated[
         Words, typer.Option("--spec", metavar="METHOD,...", help="With -f: off, ngram, mtp or a draft model's GGUF.")
     ] = None,
-    moe_stream: streaming.MoeStream = False,
-    caches: Annotated[
-        Words, typer.Option("--cache-mb", metavar="N|auto,...", help=streaming.HELP["--cache-mb"])
-    ] = None,
-    lanes: Annotated[Words, typer.Option("--io-threads", metavar="N,...", help=streaming.HELP["--io-threads"])] = None,
-    overlaps: Annotated[
-        list[bool] | None,
-        typer.Option(
-            "--overlap/--no-overlap",
-            help="Compute cached experts while others are read. Give both to compare.",
-            show_default=False,
-        ),
-    ] = None,
-    droppings: Annotated[
-        Words, typer.Option("--drop-cold-experts", metavar="X,...", help=streaming.HELP["--drop-cold-experts"])
-    ] = None,
     check: Annotated[
         bool, typer.Option("--check/--no-check", help="Compare some logits with the scalar back end's first.")
     ] = True,
     profile: Annotated[bool, typer.Option("--profile", help="Split a token's time by op.")] = False,
     kernels: Annotated[bool, typer.Option("--kernels", help="Time single matrix products, not models.")] = False,
     only: Annotated[
-        Words, typer.Option("--only", metavar="FORMAT,...", help="With --kernels: such as nvfp4 or mxfp6-cpu.")
+        Words,
+        typer.Option("--only", metavar="FORMAT,...", help="With --kernels: the formats, such as nvfp4 or mxfp6-cpu."),
     ] = None,
     shapes: Annotated[
-        Words, typer.Option("--shape", metavar="ROWSxCOLUMNS,...", help="With --kernels: other matrices.")
+        Words, typer.Option("--shape", metavar="ROWSxCOLUMNS,...", help="With --kernels: the matrix shapes.")
     ] = None,
     baseline: Annotated[
         Path | None, typer.Option("--baseline", metavar="OLD.json", help="Compare with an earlier run's --json.")
@@ -158,7 +124,7 @@ def command(
     fail_below: Annotated[
         float | None,
         typer.Option(
-            "--fail-below", min=0, metavar="X", help="Exit with status 3 if shown to be under X times the baseline."
+            "--fail-below", min=0, metavar="X", help="Exit with status 3 if significantly below X times the baseline."
         ),
     ] = None,
     style: options.Format = None,
@@ -170,7 +136,7 @@ def command(
 ) -> None:
     """Measure prefill (pp) and decoding (tg) in tokens per second.
 
-    The tests are those of llama-bench. Files, settings and peers take turns, and are compared run by run.
+    The tests are those of llama-bench. Runs of the files, settings and peers alternate, and are compared in pairs.
 
     \b
     Examples:
@@ -181,11 +147,12 @@ def command(
       mxtile bench --kernels --only mxfp6
     """
     style = options.chosen_style(style, as_json)
+    is_batched = any(engine.batch != DEFAULT_BATCH for engine in engines)
     for_random = {"--peer": peers, "--profile": profile, "-d": depths, "--step": steps}
     _refuse(
         kernels,
         "--kernels",
-        {"MODEL.gguf": models, "-b": batches, "-f": file, "--moe-stream": moe_stream, **for_random},
+        {"MODEL.gguf": models, "-b": is_batched, "-f": file, "--moe-stream": engines[0].streaming, **for_random},
         {"--only": only, "--shape": shapes},
     )
     _refuse(file is not None, "-f", {"-p": prompts, **for_random}, {"--spec": specs})
@@ -202,12 +169,7 @@ def command(
     from mxtile.runtime.benchmark.report import Benchmark
 
     tests = chosen_tests(prompts, generations, depths, kernels, file is not None)
-    streams = streaming.combinations(
-        moe_stream, split_words(caches), split_words(lanes), overlaps or (), split_words(droppings)
-    )
-    settings = chosen_settings(
-        backend_names, threads, batches, prefetches, steps, specs, streams, activations, models or ()
-    )
+    settings = chosen_settings(engines, steps, specs, models or ())
     prompt = without_last_line_feed(read_blocks(file)) if file else None
     sets = matrix_sets(split_words(only), parse_shapes(shapes) or SHAPES) if kernels else []
     earlier = Baseline(baseline) if baseline else None

@@ -5,10 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mxtile.cli import output, streaming
+from mxtile.cli import output
 from mxtile.runtime.benchmark.report import Report
 from mxtile.runtime.benchmark.results import Comparison, Result, Setup
-from mxtile.runtime.streaming.figures import StreamFigures
+from mxtile.runtime.streaming.figures import StreamFigures, as_record
 from mxtile.system.cpu_info import cpu_name
 
 SETTINGS = {"backend": "{}", "threads": "t={}", "batch_size": "b={}", "prefetch": "prefetch={}"}
@@ -53,7 +53,7 @@ def _record(result: Result) -> Record:
         "token_hashes": None if result.setup.peer else [sample.token_hash for sample in result.samples],
         "drafted": [sample.drafted for sample in result.samples] if result.workload.kind == "gen" else None,
         "accepted": [sample.accepted for sample in result.samples] if result.workload.kind == "gen" else None,
-        **streaming.record(result.streamed),
+        **as_record(result.streamed),
         "bytes_per_second": work and work.bytes * result.median,
         "products_per_second": work and work.products * result.median,
         "limit": limit,

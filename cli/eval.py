@@ -8,8 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from mxtile.cli import options, output, streaming
+from mxtile.cli import options, output
+from mxtile.cli.engine_options import with_engine_options
 from mxtile.cli.options import Style
+from mxtile.runtime.engine_options import EngineOptions
 
 PLAIN_COLUMNS = {"bits": "{bits_per_weight:.2f}", "perplexity": "{ppl:.4f} +/- {ppl_error:.4f}"}
 COMPARED_COLUMNS = {
@@ -59,7 +61,9 @@ def _gate(records: Sequence[Record], limit: float) -> None:
         raise typer.Exit(options.GATE_MISSED)
 
 
+@with_engine_options
 def command(
+    engine: EngineOptions,
     text: Annotated[Path, typer.Option("--text", "-f", metavar="FILE", help="The text to predict.")],
     models: Annotated[
         list[Path] | None, typer.Argument(metavar="MODEL.gguf...", help="The files to measure.", show_default=False)
@@ -69,7 +73,7 @@ def command(
         typer.Option(
             "--reference",
             metavar="SOURCE|FILE",
-            help="What to compare with: a checkpoint, a GGUF, or a logits file of ours or llama.cpp's.",
+            help="A checkpoint, a GGUF, or a logits file from --save-reference or llama-perplexity.",
         ),
     ] = None,
     revision: options.Revision = None,
@@ -90,21 +94,11 @@ def command(
         float | None,
         typer.Option("--max-kld", min=0, metavar="X", help="Exit with status 3 if a mean KL divergence is above X."),
     ] = None,
-    rounding: options.Activations = "auto",
     style: options.Format = None,
     plot: Annotated[
         Path | None, typer.Option("--plot", metavar="FILE", help="Draw divergence against size: .png, .svg or .pdf.")
     ] = None,
     force: options.Force = False,
-    backend_name: options.BackendName = "auto",
-    threads: options.Threads = None,
-    batch: options.Batch = 512,
-    prefetch: options.Prefetch = options.DEFAULT_PREFETCH,
-    moe_stream: streaming.MoeStream = False,
-    cache: streaming.CacheSize = None,
-    lanes: streaming.Lanes = None,
-    overlap: streaming.Overlap = None,
-    dropping: streaming.Dropping = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure perplexity, and KL divergence from a reference.
@@ -127,39 +121,17 @@ def command(
     if plot and save and plot.resolve() == save.resolve():
         raise typer.BadParameter("--plot and --save-reference name the same file")
     style = options.chosen_style(style, as_json)
-    streamed = streaming.settings(moe_stream, cache, lanes, overlap, dropping)
-    activations = options.activation_dtype(rounding)
 
     from mxtile.cli.plots import check_plot
-    from mxtile.native.backends import select_backend
     from mxtile.runtime.evaluation.evaluator import Evaluation
 
-    evaluation = Evaluation(
-        models or (),
-        text,
-        reference,
-        revision=revision,
-        context=context,
-        chunks=chunks,
-        activation_dtype=activations,
-        streaming=streamed,
-    )
-    backend = select_backend(
-        backend_name, activation_dtype=activations, streaming=moe_stream, programs=evaluation.programs
-    )
+    evaluation = Evaluation(models or (), text, reference, engine, revision=revision, context=context, chunks=chunks)
+    backend, activations = engine.select_backend(evaluation.programs), engine.activation_dtype
     if plot:
         evaluation.check_outputs({"--plot": plot}, force)
         check_plot(plot)
     with output.progress_bar("Evaluating") as progress:
-        results = evaluation.run(
-            backend,
-            threads=options.thread_count(threads),
-            batch=batch,
-            prefetch=prefetch,
-            save=save,
-            force=force,
-            progress=progress,
-        )
+        results = evaluation.run(backend, save=save, force=force, progress=progress)
     records = [
         {"model": result.model, "bytes": result.bytes, "bits_per_weight": result.bits_per_weight}
         | dataclasses.asdict(result.figures)
@@ -173,7 +145,7 @@ def command(
         output.print_json({"results": records, **facts, "backend": backend.name, "activations": activations})
     else:
         if records:
-            further = (COMPARED_COLUMNS if reference else {}) | (STREAMED_COLUMNS if streamed else {})
+            further = (COMPARED_COLUMNS if reference else {}) | (STREAMED_COLUMNS if engine.streaming else {})
             _print_table(records, further, style)
         narrowed = f", activations in {activations.upper()}" if activations else ""
         known = f"; reference perplexity {results[0].figures.reference_ppl:.4f}" if results and reference else ""

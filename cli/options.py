@@ -1,23 +1,22 @@
 """Options that several subcommands share, as annotations: `threads: Threads = None`."""
 
 import enum
-from typing import Annotated, Literal, get_args
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated
 
 import typer
 
-from mxtile.formats import limits
 from mxtile.system.threads import MOST_THREADS, default_threads
 
 GATE_MISSED = 3
 """The exit status when `--fail-below` or `--max-kld` is not met."""
-LARGEST_BATCH, FARTHEST_PREFETCH = limits.BATCH.most, 1 << 20
-PREFETCH_HELP = "How far ahead a CPU fetches weights; 0: off. It changes no result."
+LONGEST_DRAFT = 15
+"""A copy of the default in `Speculation`, so that `--help` need not import that."""
+THREADS_HELP = "Threads to compute on. Default: about one for each core that affinity and quotas allow."
 
-_Backends = Literal[
-    "auto", "scalar", "avx2", "avxvnni", "avx512", "avx512-bw", "avx512-vnni", "avx512-vbmi", "avx512-bf16",
-    "neon", "neon-dotprod", "neon-i8mm", "cuda", "hip",
-]  # fmt: skip
-BACKEND_NAMES: tuple[str, ...] = get_args(_Backends)
+Words = list[str] | None
+"""The values of a repeatable option, each of which may be a comma-separated list."""
 
 
 class Style(enum.StrEnum):
@@ -37,31 +36,8 @@ Revision = Annotated[
     ),
 ]
 Threads = Annotated[
-    int | None,
-    typer.Option(
-        "--threads",
-        "-t",
-        min=1,
-        max=MOST_THREADS,
-        metavar="N",
-        help="Threads to compute on. Default: about one for each core that affinity and quotas allow.",
-    ),
+    int | None, typer.Option("--threads", "-t", min=1, max=MOST_THREADS, metavar="N", help=THREADS_HELP)
 ]
-BackendName = Annotated[
-    _Backends,
-    typer.Option("--backend", metavar="NAME", help="Where to compute: auto, or a name from `mxtile backends`."),
-]
-_Activations = Literal["auto", "bf16", "int8", "fp8", "fp4"]
-ACTIVATION_NAMES: tuple[str, ...] = get_args(_Activations)
-ACTIVATIONS_HELP = "What a GPU rounds activations to: auto, bf16, int8, fp8 or fp4. A CPU simulates the last two."
-Activations = Annotated[_Activations, typer.Option("--activations", metavar="TYPE", help=ACTIVATIONS_HELP)]
-Batch = Annotated[
-    int,
-    typer.Option("--batch-size", "-b", min=1, max=LARGEST_BATCH, metavar="N", help="Prompt tokens per forward pass."),
-]
-Prefetch = Annotated[int, typer.Option("--prefetch", min=0, max=FARTHEST_PREFETCH, metavar="BYTES", help=PREFETCH_HELP)]
-DEFAULT_PREFETCH, LONGEST_DRAFT = 2048, 15
-"""Copies of the defaults in `Limits` and `Speculation`, so that `--help` need not import those."""
 
 
 def chosen_style(style: Style | None, as_json: bool) -> Style:
@@ -71,9 +47,18 @@ def chosen_style(style: Style | None, as_json: bool) -> Style:
     return Style.JSON if as_json else style or Style.TABLE
 
 
-def activation_dtype(activations: str) -> str | None:
-    """The activation type to request from a back end; None for `auto`."""
-    return None if activations == "auto" else activations
+def split_words(given: Words) -> list[str]:
+    return list(dict.fromkeys(word.strip() for part in given or () for word in part.split(",")))
+
+
+def whole_number(least: int, most: int, flag: str | None = None) -> Callable[[str], int]:
+    def parse(word: str) -> int:
+        with suppress(ValueError):
+            if least <= int(word) <= most:
+                return int(word)
+        raise typer.BadParameter(f"{word!r} is not a whole number from {least} to {most}", param_hint=flag)
+
+    return parse
 
 
 def thread_count(chosen: int | None) -> int:

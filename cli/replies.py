@@ -5,9 +5,10 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 
-from mxtile.cli import output, signals, streaming
+from mxtile.cli import output, signals
 from mxtile.runtime.generation.conversation import Conversation
 from mxtile.runtime.generation.generator import Generator, Reply
+from mxtile.runtime.streaming.figures import as_record
 from mxtile.system.errors import MxtileError
 
 CHAT_HELP = """\
@@ -51,7 +52,7 @@ def stream(generator: Generator, conversation: Conversation, prompt: Sequence[in
 def timings(generator: Generator, reply: Reply) -> str:
     decoding = f" at {reply.decode_rate:.1f}/s" if reply.decoded else ""
     decoding += f"; {reply.accepted} of {reply.drafted} guesses accepted" if generator.speculation else ""
-    decoding += f"; {streaming.describe(reply.streamed)}" if reply.streamed else ""
+    decoding += f"; {reply.streamed}" if reply.streamed else ""
     return f"{reply.prefilled} prompt tokens at {reply.prefill_rate:.1f}/s; {len(reply.tokens)} generated{decoding}"
 
 
@@ -69,7 +70,7 @@ def record(generator: Generator, conversation: Conversation, prompt: Sequence[in
         "drafted": reply.drafted,
         "accepted": reply.accepted,
         "cache_bytes": generator.context.store and generator.context.store.bytes,
-        **streaming.record(reply.streamed),
+        **as_record(reply.streamed),
     }
 
 

@@ -8,10 +8,14 @@ from typing import Annotated
 
 import typer
 
-from mxtile.cli import completion, options, output, prompts, streaming
+from mxtile.cli import completion, options, output, prompts
+from mxtile.cli.engine_options import require_single_token_decode, with_engine_options
+from mxtile.runtime.engine_options import EngineOptions
 
 
+@with_engine_options
 def command(
+    engine: EngineOptions,
     path: Annotated[Path, typer.Argument(metavar="MODEL.gguf", help="The file to run.")],
     texts: Annotated[list[str] | None, typer.Option("--prompt", "-p", metavar="TEXT", help="The prompt.")] = None,
     files: Annotated[
@@ -28,7 +32,7 @@ def command(
             "-c",
             min=0,
             metavar="N",
-            help="Tokens of context; 0: as trained. Default: the prompt plus -n (or 8192), at most as trained.",
+            help="Context size; 0: the trained one. Default: the prompt plus -n (or 8192), up to the trained one.",
         ),
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
@@ -51,7 +55,7 @@ def command(
     ] = None,
     min_p: Annotated[
         float | None,
-        typer.Option("--min-p", min=0, max=1, metavar="X", help="Drop tokens under X times the likeliest; 0: none."),
+        typer.Option("--min-p", min=0, max=1, metavar="X", help="Drop tokens under X times as likely as the top one."),
     ] = None,
     repeat_penalty: Annotated[
         float | None,
@@ -72,25 +76,15 @@ def command(
             show_default=False,
             metavar="ngram|mtp|DRAFT.gguf",
             autocompletion=completion.words_or_files("ngram", "mtp", files="*.gguf"),
-            help="Guess tokens ahead from the context, the model's own head or a smaller model. Default: off.",
+            help="Speculative decoding with n-grams, the model's MTP head or a draft model. Default: off.",
         ),
     ] = "off",
     longest_draft: Annotated[
         int | None,
         typer.Option(
-            "--draft-max", min=1, max=options.LONGEST_DRAFT, metavar="N", help="The most guesses that a pass checks."
+            "--draft-max", min=1, max=options.LONGEST_DRAFT, metavar="N", help="The most draft tokens in a pass."
         ),
     ] = None,
-    backend_name: options.BackendName = "auto",
-    activations: options.Activations = "auto",
-    threads: options.Threads = None,
-    batch: options.Batch = 512,
-    prefetch: options.Prefetch = options.DEFAULT_PREFETCH,
-    moe_stream: streaming.MoeStream = False,
-    cache: streaming.CacheSize = None,
-    lanes: streaming.Lanes = None,
-    overlap: streaming.Overlap = None,
-    dropping: streaming.Dropping = None,
     as_json: options.Json = False,
 ) -> None:
     """Answer a prompt, or chat with a model.
@@ -102,7 +96,7 @@ def command(
     \b
     Examples:
       mxtile run smol.gguf -p "What is the capital of France?" --temp 0
-      mxtile run smol.gguf --system "Mend the spelling." -f letter.txt --spec ngram
+      mxtile run smol.gguf --system "Fix the spelling." -f letter.txt --spec ngram
     """
     variables = prompts.template_variables(assignments or ())
     for flag, is_given in (("--system", system is not None), ("--template-var", variables), ("--no-think", no_think)):
@@ -110,8 +104,7 @@ def command(
             raise typer.BadParameter(f"{flag} needs the chat template, which --raw turns off")
     if longest_draft and spec == "off":
         raise typer.BadParameter("--draft-max needs --spec")
-    streamed = streaming.settings(moe_stream, cache, lanes, overlap, dropping)
-    streaming.require_single_token_decode([streamed], "--spec", spec != "off")
+    require_single_token_decode([engine], "--spec", spec != "off")
     sources = prompts.prompt_files(texts or (), files or ())
     if (is_chat := not (texts or sources)) and as_json:
         raise typer.BadParameter("--json needs a prompt: -p, -f or text on standard input")
@@ -122,8 +115,6 @@ def command(
         start_renderer()
     from mxtile.cli import replies
     from mxtile.formats.tokenizer.encoding import Tokenizer, as_unicode
-    from mxtile.native.backends import select_backend
-    from mxtile.native.engine import Limits
     from mxtile.runtime.generation.conversation import Conversation
     from mxtile.runtime.generation.generator import Generator
     from mxtile.runtime.generation.sampling import Sampler, Sampling
@@ -131,7 +122,7 @@ def command(
     from mxtile.runtime.speculation.method import Method
     from mxtile.runtime.speculation.pacing import Speculation
 
-    limits = Limits(context_size or 1, batch, options.thread_count(threads), prefetch)  # Checks -c before the prompt.
+    limits = engine.limits(context_size or 1)  # Checks -c before the prompt.
     model = Model.load(path)
     method = Method(spec, model)
     tokenizer = Tokenizer(model.file)
@@ -150,14 +141,13 @@ def command(
     limit = None if max_tokens < 0 else max_tokens
     blocks = prompts.prompt_blocks(texts or (), sources)
     ids = [] if is_chat else conversation.prompt(conversation.gather(blocks, context_size or model.trained_context))
-    size = model.context_size(context_size, len(ids), None if is_chat else limit, is_streamed=moe_stream)
+    size = model.context_size(context_size, len(ids), None if is_chat else limit, is_streamed=bool(engine.streaming))
 
-    activation_dtype = options.activation_dtype(activations)
-    backend = select_backend(
-        backend_name, activation_dtype=activation_dtype, programs=method.programs, streaming=moe_stream
-    )
+    backend = engine.select_backend(method.programs)
     with prompts.naming_unread_input(sources), ExitStack() as stack:
-        context, drafter = method.open(backend, replace(limits, context=size), stack, streamed, activation_dtype)
+        context, drafter = method.open(
+            backend, replace(limits, context=size), stack, engine.streaming, engine.activation_dtype
+        )
         speculation = Speculation(drafter, longest_draft or options.LONGEST_DRAFT) if drafter else None
         generator = Generator(
             context, tokenizer, sampler, limit, list(map(as_unicode, stops or ())), speculation, special

@@ -49,3 +49,6 @@ TEMPLATE_GROWTH = Limit(1 << 18, "characters that a chat template adds")
 TOKENIZER_GROWTH = Limit(16, "tokens for each byte of text")
 RECIPE_BYTES = Limit(1 << 22, "bytes of recipe")
 RULES = Limit(1 << 14, "rules")
+
+DEFAULT_BATCH, DEFAULT_PREFETCH = 512, 2048
+"""The tokens in a forward pass, and how many bytes ahead a CPU fetches weights."""

@@ -14,7 +14,6 @@ from mxtile.native.ops import Op
 from mxtile.native.program import Program
 from mxtile.system.errors import MxtileError
 
-PREFETCH = 2048
 PAGE_TOKENS = 64
 """The positions in a page of the KV cache."""
 DECODE_TOKENS = 16
@@ -36,10 +35,10 @@ class Limits:
 
     context: int
     """The most tokens in one sequence."""
-    batch: int = 512
+    batch: int = limits.DEFAULT_BATCH
     """The most tokens in one call."""
     threads: int = 1
-    prefetch: int = PREFETCH
+    prefetch: int = limits.DEFAULT_PREFETCH
     """How many bytes ahead a CPU fetches weights; 0 for not at all. It changes no result."""
     sequences: int = 1
     """The most spans in one call."""

@@ -5,7 +5,6 @@ shapes when it is made, so that no engine is handed sizes that disagree.
 """
 
 import re
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
@@ -24,7 +23,7 @@ Activation = Literal["silu", "gelu", "sigmoid"]
 """`gelu` is the approximation by tanh."""
 
 
-class Op(ABC):
+class Op:
     """One step of a forward pass. The CPU engine has a struct `mx_KIND` for it, whose members are its attributes."""
 
     kind: ClassVar[str]
@@ -34,18 +33,24 @@ class Op(ABC):
         cls.kind = re.sub(r"\B(?=[A-Z])", "_", cls.__name__).lower()
 
     @property
-    @abstractmethod
-    def reads(self) -> tuple[Buffer, ...]:
-        """The buffers that the op's result depends on, including any that it adds to or writes only a part of."""
+    def adds_to_output(self) -> bool:
+        """Whether the op adds to what it writes, or writes only a part of it."""
+        return getattr(self, "accumulate", False)
 
     @property
-    @abstractmethod
-    def writes(self) -> tuple[Buffer, ...]: ...
+    def writes(self) -> tuple[Buffer, ...]:
+        """Unless an op says otherwise, it writes its member `out`, and reads every other buffer among its members."""
+        return (vars(self)["out"],)
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        sources = (value for name, value in vars(self).items() if isinstance(value, Buffer) and name != "out")
+        return (*sources, *self.writes) if self.adds_to_output else tuple(sources)
 
     @property
     def weights(self) -> tuple[Weight, ...]:
         """The matrices that the op multiplies by."""
-        return ()
+        return tuple(value for value in vars(self).values() if isinstance(value, Weight))
 
     @property
     def state(self) -> State | None:
@@ -69,12 +74,8 @@ class Embed(Op):
         self.table.expect(self.table.rows, self.out.width)
 
     @property
-    def reads(self) -> tuple[Buffer, ...]:
+    def weights(self) -> tuple[Weight, ...]:
         return ()
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.out,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,14 +94,6 @@ class Norm(Op):
     def __post_init__(self) -> None:
         fits = self.gain.ndim == 1 and self.gain.size > 0 and self.source.width % self.gain.size == 0
         require(fits and self.out.width == self.source.width, f"a norm of shape {self.gain.shape} on {self.source}")
-
-    @property
-    def reads(self) -> tuple[Buffer, ...]:
-        return (self.source, self.out) if self.accumulate else (self.source,)
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.out,)
 
     @property
     def run(self) -> int:
@@ -131,10 +124,6 @@ class Project(Op):
             require(target.bias is None or target.bias.shape == (target.out.width,), f"{target.weight.name}'s bias")
 
     @property
-    def reads(self) -> tuple[Buffer, ...]:
-        return (self.source, *self.writes) if self.accumulate else (self.source,)
-
-    @property
     def writes(self) -> tuple[Buffer, ...]:
         return tuple(target.out for target in self.targets)
 
@@ -162,18 +151,6 @@ class Gated(Op):
         for weight in (self.gate, self.up):
             weight.expect(self.out.width, self.source.width)
 
-    @property
-    def reads(self) -> tuple[Buffer, ...]:
-        return (self.source,)
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.out,)
-
-    @property
-    def weights(self) -> tuple[Weight, ...]:
-        return self.gate, self.up
-
 
 @dataclass(frozen=True, eq=False)
 class Gate(Op):
@@ -187,14 +164,6 @@ class Gate(Op):
     def __post_init__(self) -> None:
         fits = self.out.width == self.source.width and self.gate.width in (1, self.source.width)
         require(fits, f"{self.gate} cannot gate {self.source} into {self.out}")
-
-    @property
-    def reads(self) -> tuple[Buffer, ...]:
-        return self.source, self.gate
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.out,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,12 +184,8 @@ class Copy(Op):
         require(fits and 0 <= self.start * self.runs <= wide - narrow, f"a copy from {self.source} to {self.out}")
 
     @property
-    def reads(self) -> tuple[Buffer, ...]:
-        return (self.source, self.out) if self.out.width > self.source.width else (self.source,)
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.out,)
+    def adds_to_output(self) -> bool:
+        return self.out.width > self.source.width
 
 
 @dataclass(frozen=True, eq=False)
@@ -265,14 +230,6 @@ class Attention(Op):
         require(self.key.width == self.value.width == self.kv_heads * self.head_size, "the keys' width")
         require(self.window >= 0, f"an attention window of {self.window}")
         object.__setattr__(self, "window", min(self.window, limits.CONTEXT.most))  # so that it fits a C int
-
-    @property
-    def reads(self) -> tuple[Buffer, ...]:
-        return self.query, self.key, self.value
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.out,)
 
     @property
     def state(self) -> KvCache:
@@ -336,14 +293,6 @@ class DeltaNet(Op):
         require(self.decay_scale.shape == self.decay_bias.shape == (self.decay.width,) == (heads,), "the decays")
 
     @property
-    def reads(self) -> tuple[Buffer, ...]:
-        return self.source, self.decay, self.rate
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.out,)
-
-    @property
     def state(self) -> RecurrentState:
         """An F32 matrix for each value head."""
         return RecurrentState(4 * self.key_size * self.out.width)
@@ -375,10 +324,6 @@ class Experts(Op):
     """A prediction of the next `Experts` op's `router`. A streaming engine prefetches its top `foreseen` experts."""
     foreseen: int = 0
 
-    @property
-    def weights(self) -> tuple[Weight, Weight, Weight]:
-        return self.gate, self.up, self.down
-
     def __post_init__(self) -> None:
         experts = self.router.width
         require(0 < self.top_k <= experts, f"{self.top_k} of {experts} experts")
@@ -388,12 +333,8 @@ class Experts(Op):
         assert not self.foreseen or (self.forecast and self.foreseen <= self.forecast.width == experts)
 
     @property
-    def reads(self) -> tuple[Buffer, ...]:
-        return (self.out, self.source, self.router, *filter(None, [self.forecast]))
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.out,)
+    def adds_to_output(self) -> bool:
+        return True
 
     def work(self, tokens: int, position: int) -> Work:
         return sum((weight.work(tokens, self.top_k) for weight in self.weights), Work())
@@ -404,10 +345,6 @@ class KeepOutputs(Op):
     """Drops the tokens whose logits nobody wants: later ops see only each span's last rows of `buffer`."""
 
     buffer: Buffer
-
-    @property
-    def reads(self) -> tuple[Buffer, ...]:
-        return (self.buffer,)
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
@@ -424,11 +361,3 @@ class SoftCap(Op):
 
     def __post_init__(self) -> None:
         require(self.out.width == self.source.width and self.limit > 0, f"a soft cap of {self.limit} on {self.source}")
-
-    @property
-    def reads(self) -> tuple[Buffer, ...]:
-        return (self.source,)
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.out,)

@@ -13,7 +13,7 @@ from mxtile.formats import limits
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.quant.table import NVFP4
 from mxtile.native.cpu.targets import CpuTarget
-from mxtile.native.engine import NO_STATE, PREFETCH, REWIND_TOKENS, Span, StatePool, pages_for
+from mxtile.native.engine import NO_STATE, REWIND_TOKENS, Span, StatePool, pages_for
 from mxtile.native.library import Library, load
 from mxtile.native.operands import Buffer, KvCache, RecurrentState, Weight
 from mxtile.native.ops import Embed, Experts, Op
@@ -39,7 +39,7 @@ def map_in(target: CpuTarget, weight: Weight) -> None:
 class Pool:
     """The C engine's threads and working memory. It runs one batch at a time."""
 
-    def __init__(self, target: CpuTarget, threads: int, prefetch: int = PREFETCH) -> None:
+    def __init__(self, target: CpuTarget, threads: int, prefetch: int = limits.DEFAULT_PREFETCH) -> None:
         self.library = _library(target)
         self.handle = self.library.lib.mx_engine_open(threads, prefetch)
         if not self.handle:

@@ -9,8 +9,8 @@ from statistics import median
 import numpy as np
 
 from mxtile.formats.arrays import Bytes
+from mxtile.formats.limits import DEFAULT_PREFETCH
 from mxtile.native.cpu.peaks import READ_BLOCK, PeakLoops
-from mxtile.native.engine import PREFETCH
 from mxtile.native.work import Work
 from mxtile.system.cpu_info import cache_bytes
 from mxtile.system.memory import memory_bytes
@@ -77,7 +77,7 @@ class PeakMeter:
 
     def _prepare(self, threads: int) -> None:
         """Picks the fastest read loop, so that a slow one does not inflate the kernels' share of the peak."""
-        plain, self._loops[threads] = PeakLoops(threads, 0), PeakLoops(threads, PREFETCH)
+        plain, self._loops[threads] = PeakLoops(threads, 0), PeakLoops(threads, DEFAULT_PREFETCH)
         ways = [partial(self._read, loops, streams) for loops in (plain, self._loops[threads]) for streams in STREAMS]
         rates = [[_rate(way, 0) for way in ways] for _ in range(3)]
         self._readers[threads] = ways[int(np.max(rates, axis=0).argmax())]

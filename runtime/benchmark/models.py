@@ -23,6 +23,7 @@ from mxtile.runtime.benchmark import accuracy
 from mxtile.runtime.benchmark.results import OpTime, Result, Setup
 from mxtile.runtime.benchmark.turns import Run, Stopwatch
 from mxtile.runtime.benchmark.workloads import Workload, token_work, work_by_op
+from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.generation.sampling import require_finite
 from mxtile.runtime.model import Model
 from mxtile.runtime.speculation.method import OFF, Method
@@ -36,23 +37,15 @@ TURN_TOKENS = 16
 WARMING_TOKENS = 32
 
 
-@dataclass(frozen=True)
-class Setting:
+@dataclass(frozen=True, kw_only=True)
+class Setting(EngineOptions):
     backend: Backend
-    threads: int
-    batch: int
-    prefetch: int
     step: int = 1
     """The tokens in each pass of `tg`."""
     speculation: str = OFF
-    streaming: Streaming | None = None
-    activation_dtype: str | None = None
 
     def pass_tokens(self, test: Workload) -> int:
         return self.batch if test.kind == "pp" else self.step
-
-    def limits(self, context: int) -> Limits:
-        return Limits(context, self.batch, self.threads, self.prefetch)
 
     def setup(self, model: str, layout: str | None) -> Setup:
         prefetch = self.prefetch if self.backend.is_cpu else None

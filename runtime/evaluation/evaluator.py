@@ -17,10 +17,11 @@ from mxtile.formats.progress import Progress, silent
 from mxtile.formats.quant.scales import UNCALIBRATED
 from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.native.backends import Backend
-from mxtile.native.engine import PREFETCH, Limits
+from mxtile.native.engine import Limits
 from mxtile.native.operands import Weight
 from mxtile.native.streaming.binding import Tally
 from mxtile.runtime.architectures import build_program, vocabulary_size
+from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.evaluation.chunks import Chunks, read_chunks
 from mxtile.runtime.evaluation.references import (
     check_text,
@@ -98,26 +99,25 @@ class Evaluation:
         self,
         models: Sequence[Path],
         text: Path,
-        reference: str | None = None,
+        reference: str | None,
+        options: EngineOptions,
         *,
         revision: str | None = None,
         context: int | None = None,
         chunks: int | None = None,
-        activation_dtype: str | None = None,
-        streaming: Streaming | None = None,
     ) -> None:
         """`reference` is a checkpoint, a GGUF or a logits file. There may be no `models`, only to save it.
 
-        `activation_dtype` rounds the models' activations to that type, but not the reference's. With `streaming`, a
+        The options' activation type applies to the models, but not to the reference. If they stream experts, a
         reference that can be streamed is too, but drops no experts. Dropping experts forces a batch size of 1.
         """
-        self._text, self._source, self._revision, self._activation_dtype = text, reference, revision, activation_dtype
+        self._text, self._source, self._revision, self._options = text, reference, revision, options
         loaded = [Model.load(path) for path in models]
         self._models, self.programs = [model.file for model in loaded], [model.program for model in loaded]
-        self._streaming = streaming
-        for model in loaded if streaming else ():
+        self._streaming = options.streaming
+        for model in loaded if options.streaming else ():
             require_streamable(model.file, model.program)
-        for model in loaded if activation_dtype in ("fp8", "fp4") else ():
+        for model in loaded if options.activation_dtype in ("fp8", "fp4") else ():
             _report_activation_dtype(model)
         self._reference = None if reference is None else open_reference(reference, revision, download=False)
         self._files: list[ModelFile | LogitsFile] = [*self._models, *filter(None, [self._reference])]
@@ -188,7 +188,7 @@ class Evaluation:
             logits_bytes = 4 * min(limits.batch, per_chunk) * self._vocabulary
             shared = self._streaming and replace(self._streaming, memory=share, other_bytes=logits_bytes)
             whole = shared and replace(shared, drop_below=0)
-            contexts = [start(model, shared, self._activation_dtype) for model in models]
+            contexts = [start(model, shared, self._options.activation_dtype) for model in models]
             source = start(reference, whole) if isinstance(reference, ModelFile) else reference
             progress(0, count, "")
             for chunk, found in enumerate(score_text(self.chunks, contexts, source, limits.threads, save)):
@@ -206,9 +206,6 @@ class Evaluation:
         self,
         backend: Backend,
         *,
-        threads: int = 1,
-        batch: int = 512,
-        prefetch: int = PREFETCH,
         save: Path | None = None,
         force: bool = False,
         progress: Progress = silent,
@@ -228,8 +225,8 @@ class Evaluation:
             reference = open_reference(self._source, self._revision, download=True)
         taken = self._size(reference) if isinstance(reference, ModelFile) else 0
         passes = _passes(self._models, self._size, taken, memory or MEMORY_SHARE * memory_bytes())
-        batch = 1 if self._streaming and self._streaming.drop_below else batch
-        limits, results = Limits(self.chunks.context, batch, threads, prefetch), []
+        limits, results = self._options.limits(self.chunks.context), []
+        limits = replace(limits, batch=1) if self._streaming and self._streaming.drop_below else limits
         clear_workspaces(scratch := Path(tempfile.gettempdir()), WORKSPACE_PREFIX)
         with ExitStack() as cleanup:
             if len(passes) > 1 and taken and not save:

@@ -1,6 +1,6 @@
 """Where a streamed token's time went."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
@@ -25,3 +25,14 @@ class StreamFigures:
         totals = seconds - tally.stall_seconds, tally.expert_seconds, tally.stall_seconds, tally.reading_seconds
         compute, experts, stall, reading = (total / tokens for total in totals)
         return cls(compute, experts, stall, reading, tally.bytes_read / tokens, tally.hit_rate, tally.dropped_share)
+
+    def __str__(self) -> str:
+        return (
+            f"a token computes for {self.compute_seconds * 1e3:.1f} ms, stalls for {self.stall_seconds * 1e3:.1f} ms "
+            f"and reads {self.bytes_read / 1e6:.1f} MB, with {self.hit_rate:.0%} hits "
+            f"and {self.dropped_share:.0%} dropped"
+        )
+
+
+def as_record(figures: StreamFigures | None) -> dict[str, float | None]:
+    return asdict(figures) if figures else dict.fromkeys(field.name for field in fields(StreamFigures))

@@ -283,8 +283,8 @@ def test_the_gate(bench, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
-        (["-p", "8,x"], 2, "not a list of counts"),
-        (["-n", 1, "-t", 0], 2, "counts from 1 to 1024"),
+        (["-p", "8,x"], 2, "not a whole number"),
+        (["-n", 1, "-t", 0], 2, "number from 1 to 1024"),
         ([], 2, "nothing to measure"),
         (["--json", "--format", "csv"], 2, "give one"),
         (["-n", 1, "--backend", "scalar,abacus"], 2, "'abacus' is not one of"),

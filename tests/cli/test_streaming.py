@@ -40,8 +40,8 @@ def test_run_reports_the_cache_and_a_tokens_figures(run):
     [
         ("--cache-mb 100", "--cache-mb needs --moe-stream"),
         ("--no-overlap", "needs --moe-stream"),
-        ("--moe-stream --cache-mb 0", "auto or a whole number"),
-        ("--moe-stream --cache-mb 2GB", "auto or a whole number"),
+        ("--moe-stream --cache-mb 0", "not a whole number"),
+        ("--moe-stream --cache-mb 2GB", "not a whole number"),
         ("--moe-stream --io-threads 0", "from 1 to"),
         ("--moe-stream --drop-cold-experts nan", "from 0 up"),
         ("--moe-stream --drop-cold-experts -1", "from 0 up"),

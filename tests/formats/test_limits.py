@@ -6,7 +6,6 @@ import re
 import struct
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from mxtile.formats import limits

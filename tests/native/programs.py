@@ -4,9 +4,10 @@ from contextlib import closing
 
 import numpy as np
 
+from mxtile.formats.limits import DEFAULT_PREFETCH
 from mxtile.formats.quant.table import F32, MXFP4, MXFP6, NVFP4, Q8_0
 from mxtile.native.backends import CpuBackend
-from mxtile.native.engine import PREFETCH, Limits
+from mxtile.native.engine import Limits
 from mxtile.native.gpu.backend import GpuBackend
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Attention, DeltaNet, Embed, Experts, Gated, KeepOutputs, Norm, Project, Rope, Target
@@ -30,7 +31,7 @@ def open_sequences(backend, program, limits, pages=None):
     return closing(Sequences(open_engine(backend, [program], limits), program, pages))
 
 
-def run(backend, program, batches, threads=2, prefetch=PREFETCH):
+def run(backend, program, batches, threads=2, prefetch=DEFAULT_PREFETCH):
     """Every token's logits, with the tokens 0, 1, 2 ... fed in batches of the given sizes."""
     with open_sequences(backend, program, Limits(sum(batches), max(batches), threads, prefetch)) as engine:
         starts = np.cumsum([0, *batches]).tolist()

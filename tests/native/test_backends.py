@@ -1,9 +1,9 @@
 import pytest
 
 from mxtile.cli import options
+from mxtile.cli.engine_options import BACKEND_NAMES
 from mxtile.native.backends import BACKENDS, select_backend, single_target_backends
 from mxtile.native.cpu import targets
-from mxtile.native.engine import PREFETCH
 from mxtile.runtime.speculation.pacing import LONGEST_DRAFT
 from mxtile.system.errors import MxtileError
 
@@ -19,8 +19,8 @@ def test_a_back_end_that_cannot_run_is_an_error_and_auto_passes_it_over(monkeypa
 
 
 def test_the_command_line_knows_every_name_and_default():
-    assert {backend.name for backend in (*BACKENDS, *single_target_backends())} <= set(options.BACKEND_NAMES)
-    assert (options.DEFAULT_PREFETCH, options.LONGEST_DRAFT) == (PREFETCH, LONGEST_DRAFT)
+    assert {backend.name for backend in (*BACKENDS, *single_target_backends())} <= set(BACKEND_NAMES)
+    assert options.LONGEST_DRAFT == LONGEST_DRAFT
 
 
 def test_an_unknown_name_lists_the_known_ones():

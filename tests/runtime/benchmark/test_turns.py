@@ -37,7 +37,9 @@ def recorded(monkeypatch):
     def run(paths, test, repetitions):
         recorder = Recorder()
         monkeypatch.setattr(Stopwatch, "clock", recorder.clock)
-        report = Benchmark([Setting(recorder, 1, 4, 0)], [test], repetitions).of_models(paths, check=False)
+        report = Benchmark([Setting(backend=recorder, threads=1, batch=4)], [test], repetitions).of_models(
+            paths, check=False
+        )
         return report.results, recorder.engines
 
     return run

@@ -7,6 +7,7 @@ import pytest
 from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
+from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.evaluation import scoring
 from mxtile.runtime.evaluation.evaluator import Evaluation
 from mxtile.runtime.model import Model
@@ -41,12 +42,17 @@ def test_the_figures_are_those_of_decoding_token_by_token(tiny_gguf, checkpoint,
         return (logits - np.logaddexp.reduce(logits, -1, keepdims=True))[:, context // 2 : -1]
 
     q, p = logs(model), logs(reference)
-    evaluation = Evaluation([tiny_gguf], text, checkpoint, context=context, chunks=3)
-    (result,) = evaluation.run(SCALAR, batch=batch, threads=2)
+    evaluation, on_one_thread = (
+        Evaluation(
+            [tiny_gguf], text, checkpoint, EngineOptions(batch=batch, threads=threads), context=context, chunks=3
+        )
+        for threads in (2, 1)
+    )
+    (result,) = evaluation.run(SCALAR)
     losses = -np.take_along_axis(q, ids[:, context // 2 + 1 :, None], -1)
     assert result.figures.ppl == pytest.approx(np.exp(losses.mean()), rel=1e-3)
     assert result.figures.kld_mean == pytest.approx((np.exp(p) * (p - q)).sum(-1).mean(), rel=1e-2)
-    assert evaluation.run(SCALAR, batch=batch, threads=1) == [result]
+    assert on_one_thread.run(SCALAR) == [result]
 
 
 def test_models_that_do_not_fit_together_still_share_one_run_of_the_reference(
@@ -63,7 +69,7 @@ def test_models_that_do_not_fit_together_still_share_one_run_of_the_reference(
             opened.append(programs[0].ops[0].table.format.name)
             return SCALAR.open(programs, limits)
 
-    evaluation = Evaluation([tiny_gguf] * 2, text, checkpoint, context=16, chunks=2)
+    evaluation = Evaluation([tiny_gguf] * 2, text, checkpoint, EngineOptions(), context=16, chunks=2)
     together = evaluation.run(Counting())
     apart = evaluation.run(Counting(), memory=1, progress=lambda done, total, step: reports.append(done / total))
     assert opened == ["mxfp6", "mxfp6", "bf16", "bf16", "mxfp6", "mxfp6"]
@@ -74,7 +80,7 @@ def test_models_that_do_not_fit_together_still_share_one_run_of_the_reference(
 
 def test_memory_does_not_grow_with_the_logits(tiny_gguf, text, tmp_path):
     def peak(chunks, reference, save=None):
-        evaluation = Evaluation([tiny_gguf], text, str(reference), context=32, chunks=chunks)
+        evaluation = Evaluation([tiny_gguf], text, str(reference), EngineOptions(), context=32, chunks=chunks)
         tracemalloc.start()
         try:
             evaluation.run(select_backend(), save=save, force=True)
@@ -94,5 +100,7 @@ def test_an_interrupted_run_leaves_no_file(tiny_gguf, text, tmp_path):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        Evaluation([], text, str(tiny_gguf), context=16).run(SCALAR, save=tmp_path / "a.kld", progress=interrupt)
+        Evaluation([], text, str(tiny_gguf), EngineOptions(), context=16).run(
+            SCALAR, save=tmp_path / "a.kld", progress=interrupt
+        )
     assert list(tmp_path.iterdir()) == [text]

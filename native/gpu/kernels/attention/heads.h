@@ -22,7 +22,7 @@ typedef struct {
 
 INLINE Words *tile_of(const Attention *op, int kv_head, unsigned tile) {
     const unsigned head_page = op->span->pages[tile / PAGE_TILES] * op->kv_heads + kv_head;
-    return (Words *)op->cache + ((size_t)head_page * PAGE_TILES + tile % PAGE_TILES) * KV_TILE_WORDS;
+    return (Words *)op->cache + (size_t)(head_page * PAGE_TILES + tile % PAGE_TILES) * KV_TILE_WORDS;
 }
 
 // Loads a head as RoPE pairs. The first `split` pairs have elements `split` apart, and the rest are neighbours.

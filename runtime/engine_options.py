@@ -1,0 +1,35 @@
+"""The choices of where and how a model runs, which every command that runs one takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from mxtile.formats.limits import DEFAULT_BATCH, DEFAULT_PREFETCH
+from mxtile.runtime.streaming.settings import Streaming
+from mxtile.system.threads import default_threads
+
+if TYPE_CHECKING:  # `--help` reads this file, and must not wait for numpy.
+    from mxtile.native.backends import Backend
+    from mxtile.native.engine import Limits
+    from mxtile.native.program import Program
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    backend_name: str | None = None
+    activation_dtype: str | None = None
+    threads: int = field(default_factory=default_threads)
+    batch: int = DEFAULT_BATCH
+    prefetch: int = DEFAULT_PREFETCH
+    streaming: Streaming | None = None
+
+    def limits(self, context: int) -> "Limits":
+        from mxtile.native.engine import Limits
+
+        return Limits(context, self.batch, self.threads, self.prefetch)
+
+    def select_backend(self, programs: Sequence["Program"]) -> "Backend":
+        from mxtile.native.backends import select_backend
+
+        name, is_streamed = "auto" if self.backend_name is None else self.backend_name, bool(self.streaming)
+        return select_backend(name, activation_dtype=self.activation_dtype, streaming=is_streamed, programs=programs)
