@@ -158,7 +158,7 @@ def print_tables(report: Report, is_markdown: bool) -> None:
     peers = dict.fromkeys(result.setup.peer for result in report.results if result.setup.peer)
     lines = [f"CPU: {cpu_name()}", *(f"Peer {number}: {command}" for number, command in enumerate(peers, 1))]
     lines += [
-        f"{name(r.setup)}, {r.workload.label}: {sum(s.accepted for s in r.samples)} of {drafted} guesses accepted"
+        f"{name(r.setup)}, {r.workload.label}: {sum(s.accepted for s in r.samples)} of {drafted} draft tokens accepted"
         for r in report.results
         if (drafted := sum(sample.drafted for sample in r.samples))
     ]

@@ -147,9 +147,9 @@ def command(
         if records:
             further = (COMPARED_COLUMNS if reference else {}) | (STREAMED_COLUMNS if engine.streaming else {})
             _print_table(records, further, style)
-        narrowed = f", activations in {activations.upper()}" if activations else ""
+        rounded = f", activations in {activations.upper()}" if activations else ""
         known = f"; reference perplexity {results[0].figures.reference_ppl:.4f}" if results and reference else ""
-        output.notice(f"{extent}, {scored} scored{known}; {backend.name}{narrowed}")
+        output.notice(f"{extent}, {scored} scored{known}; {backend.name}{rounded}")
     if save:
         output.notice(f"Wrote {save}: {output.human_bytes(save.stat().st_size)}")
     if plot:

@@ -51,7 +51,7 @@ def stream(generator: Generator, conversation: Conversation, prompt: Sequence[in
 
 def timings(generator: Generator, reply: Reply) -> str:
     decoding = f" at {reply.decode_rate:.1f}/s" if reply.decoded else ""
-    decoding += f"; {reply.accepted} of {reply.drafted} guesses accepted" if generator.speculation else ""
+    decoding += f"; {reply.accepted} of {reply.drafted} draft tokens accepted" if generator.speculation else ""
     decoding += f"; {reply.streamed}" if reply.streamed else ""
     return f"{reply.prefilled} prompt tokens at {reply.prefill_rate:.1f}/s; {len(reply.tokens)} generated{decoding}"
 

@@ -320,9 +320,9 @@ class Experts(Op):
     store: "ExpertStore | None" = None
     """Where the experts are streamed from, if they are not in memory, and the op's `layer` as that counts them."""
     layer: int = 0
-    forecast: Buffer | None = None
-    """A prediction of the next `Experts` op's `router`. A streaming engine prefetches its top `foreseen` experts."""
-    foreseen: int = 0
+    next_router: Buffer | None = None
+    """A prediction of the next `Experts` op's `router`. The store prefetches its top `prefetch_count` experts."""
+    prefetch_count: int = 0
 
     def __post_init__(self) -> None:
         experts = self.router.width
@@ -330,7 +330,9 @@ class Experts(Op):
         for weight in (self.gate, self.up):
             weight.expect(self.down.columns, self.source.width, experts)
         self.down.expect(self.out.width, self.gate.rows, experts)
-        assert not self.foreseen or (self.forecast and self.foreseen <= self.forecast.width == experts)
+        assert not self.prefetch_count or (
+            self.next_router and self.prefetch_count <= self.next_router.width == experts
+        )
 
     @property
     def adds_to_output(self) -> bool:

@@ -206,7 +206,7 @@ class BoundOps:
         if not self._activation_dtype or not weight.takes_input_scale:
             return {}
         kind = self._lib.MX_FP4 if self._activation_dtype == "fp4" and weight.format is NVFP4 else self._lib.MX_FP8
-        return {"narrowing": kind, "input_limits": self._floats(weight.input_limits)}
+        return {"activation_dtype": kind, "input_limits": self._floats(weight.input_limits)}
 
     def _value(self, ctype: Any, value: Any) -> Any:
         if isinstance(value, Buffer):

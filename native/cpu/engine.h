@@ -38,8 +38,9 @@ typedef struct {
     size_t group_bytes;  // of MX_GROUP_ROWS rows
     size_t expert_bytes;
     const float *scales; // [experts]
-    mx_activation_dtype narrowing;
-    const float *input_limits; // [experts], for narrowing: the largest magnitude expected, or 0 for each token's own
+    mx_activation_dtype activation_dtype;
+    const float
+        *input_limits; // [experts], for that rounding: the largest magnitude expected, or 0 for each token's own
 } mx_weight;
 
 typedef struct {
@@ -129,9 +130,9 @@ typedef struct mx_store mx_store;
 struct mx_store {
     bool (*holds)(mx_store *store, int layer, int expert);
     // Requests the distinct experts that a batch of `tokens` chose.
-    void (*request)(mx_store *store, int layer, const mx_expert_request *wishes, int count, int tokens);
+    void (*request)(mx_store *store, int layer, const mx_expert_request *requests, int count, int tokens);
     // After a request, prefetches distinct experts that the next layer is likely to choose.
-    void (*foresee)(mx_store *store, const int *experts, int count);
+    void (*prefetch_experts)(mx_store *store, const int *experts, int count);
     // Fills `wave` with requested experts, valid until the next call. Returns how many: 0 at the end, -1 on an error.
     int (*next)(mx_store *store, mx_held_expert *wave);
 };
@@ -143,8 +144,8 @@ typedef struct {
     float scale;
     mx_store *store; // or NULL
     int layer;       // as the store counts them
-    mx_buffer forecast;
-    int foreseen;
+    mx_buffer next_router;
+    int prefetch_count;
 } mx_experts;
 
 typedef struct {

@@ -102,7 +102,7 @@ const mx_kernel mx_float_prefill = {.add_panel = add_panel};
 
 double mx_repeat_float_products(int rounds) {
     enum { SUMS = STRIP_SUMS * STRIP_VECTORS };
-    static volatile float unknown = 0.5f; // The compiler can neither foresee the work nor drop it.
+    static volatile float unknown = 0.5f; // The compiler can neither predict the work nor drop it.
     floats sums[SUMS], factor = splat(unknown), total = {0};
     for (int i = 0; i < SUMS; i++)
         sums[i] = splat(unknown);

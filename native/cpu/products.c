@@ -16,7 +16,7 @@ static void prepare_rows(const void *argument, int begin, int end, int thread) {
 
 bool mx_bind(mx_engine *engine, mx_source *source, const mx_weight *weight, mx_factor *factor) {
     mx_kernel kernel = mx_kernel_for(weight->storage, source->is_prefill);
-    if (weight->narrowing != MX_OWN)
+    if (weight->activation_dtype != MX_OWN)
         kernel = source->is_prefill ? mx_float_prefill : mx_float_decode;
     mx_buffer values = source->values;
     *factor = (mx_factor){weight, kernel, {(uint8_t *)values.rows, values.width * sizeof(float), NULL, source->count}};
@@ -167,7 +167,7 @@ static void run_streams(const void *argument, int begin, int end, int thread) {
 }
 
 bool mx_run_products(mx_engine *engine, mx_product *products, int count) {
-    if (!mx_narrow_inputs(engine, products, count))
+    if (!mx_round_inputs(engine, products, count))
         return false;
     int groups = 0, units = 0, tokens = 0, threads = mx_threads(engine);
     bool takes_streams = false;

@@ -40,7 +40,7 @@ static inline mx_source source_of(mx_buffer values, const mx_span *span) {
 // Chooses the weight's kernel, and prepares the source for it unless that has been done.
 bool mx_bind(mx_engine *engine, mx_source *source, const mx_weight *weight, mx_factor *factor);
 
-// Points each factor whose weight asks for narrowing at a rounded copy of its inputs.
-bool mx_narrow_inputs(mx_engine *engine, mx_product *products, int count);
+// Points each factor whose weight has an activation_dtype at a rounded copy of its inputs.
+bool mx_round_inputs(mx_engine *engine, mx_product *products, int count);
 
 bool mx_run_products(mx_engine *engine, mx_product *products, int count);

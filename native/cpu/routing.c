@@ -38,13 +38,13 @@ static void choose_experts(const void *argument, int begin, int end, int thread)
     }
 }
 
-// Drops a single token's low-weight experts that are not cached. Marks each in `wishes`, and returns how many.
-static int drop_cold(const mx_experts *op, float below, mx_choice *choices, mx_expert_request *wishes) {
+// Drops a single token's low-weight experts that are not cached. Marks each in `requests`, and returns how many.
+static int drop_cold(const mx_experts *op, float below, mx_choice *choices, mx_expert_request *requests) {
     int dropped = 0;
     float kept = choices[0].share;
     for (mx_choice *choice = choices + 1; choice < choices + op->top_k; choice++) {
         if (choice->share / op->scale < below / op->top_k && !op->store->holds(op->store, op->layer, choice->expert)) {
-            wishes[dropped++] = (mx_expert_request){choice->expert, 1, true};
+            requests[dropped++] = (mx_expert_request){choice->expert, 1, true};
             choice->expert = MX_DROPPED;
         } else {
             kept += choice->share;
@@ -69,15 +69,15 @@ static void sort_by_expert(const mx_routing *routing, int experts, int choices) 
     }
 }
 
-static bool foresee(mx_engine *engine, const mx_experts *op, int row) {
-    mx_choice *best = mx_scratch_alloc(engine, op->foreseen * sizeof *best);
-    int *experts = mx_scratch_alloc(engine, op->foreseen * sizeof *experts);
+static bool prefetch_experts(mx_engine *engine, const mx_experts *op, int row) {
+    mx_choice *best = mx_scratch_alloc(engine, op->prefetch_count * sizeof *best);
+    int *experts = mx_scratch_alloc(engine, op->prefetch_count * sizeof *experts);
     if (!best || !experts)
         return false;
-    find_best(buffer_row(op->forecast, row), op->forecast.width, op->foreseen, best);
-    for (int i = 0; i < op->foreseen; i++)
+    find_best(buffer_row(op->next_router, row), op->next_router.width, op->prefetch_count, best);
+    for (int i = 0; i < op->prefetch_count; i++)
         experts[i] = best[i].expert;
-    op->store->foresee(op->store, experts, op->foreseen);
+    op->store->prefetch_experts(op->store, experts, op->prefetch_count);
     return true;
 }
 
@@ -86,20 +86,20 @@ bool mx_route(mx_engine *engine, const mx_experts *op, const mx_span *span, mx_r
     routing->choices = mx_scratch_alloc(engine, choices * sizeof(mx_choice));
     routing->order = mx_scratch_alloc(engine, choices * sizeof(int));
     routing->starts = mx_scratch_alloc(engine, (experts + 2) * sizeof(int));
-    mx_expert_request *wishes = mx_scratch_alloc(engine, experts * sizeof *wishes);
-    if (!routing->choices || !routing->order || !routing->starts || !wishes)
+    mx_expert_request *requests = mx_scratch_alloc(engine, experts * sizeof *requests);
+    if (!routing->choices || !routing->order || !routing->starts || !requests)
         return false;
     routing_job job = {op, rows_of(op->router, span), routing->choices};
     mx_share(engine, choose_experts, &job, count, (size_t)experts * op->top_k * LANES);
-    int wished = op->store && count == 1 ? drop_cold(op, span->drop_below, routing->choices, wishes) : 0;
+    int request_count = op->store && count == 1 ? drop_cold(op, span->drop_below, routing->choices, requests) : 0;
     sort_by_expert(routing, experts, choices);
     if (!op->store)
         return true;
     for (int expert = 0; expert < experts; expert++) {
         if (routing->starts[expert + 1] > routing->starts[expert])
-            wishes[wished++] =
+            requests[request_count++] =
                 (mx_expert_request){expert, routing->starts[expert + 1] - routing->starts[expert], false};
     }
-    op->store->request(op->store, op->layer, wishes, wished, count);
-    return count > 1 || !op->foreseen || foresee(engine, op, span->first);
+    op->store->request(op->store, op->layer, requests, request_count, count);
+    return count > 1 || !op->prefetch_count || prefetch_experts(engine, op, span->first);
 }

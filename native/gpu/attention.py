@@ -37,7 +37,7 @@ def attend(device: Device, memory: Memory, op: Attention, operands: Fields, toke
         arguments["arrivals"] = memory.zeros("arrivals", op.heads * FLOAT)
         block = C.SPLIT_WARPS * C.WARP, C.RDNA_SPLIT_SHARED if is_rdna else C.SPLIT_SHARED
         return [Launch(module, "attend_one", "Attention", arguments, (splits, parts, op.kv_heads), *block)]
-    arguments["turned"] = memory.zeros("turned", tokens * op.heads * padded * F16)
+    arguments["rotated"] = memory.zeros("rotated", tokens * op.heads * padded * F16)
     heads, blocks = op.heads + 2 * op.kv_heads, divide_up(tokens, C.QUERY_WARPS * C.TILE_ROWS)
     block = C.QUERY_WARPS * C.WARP, C.RDNA_QUERY_SHARED if is_rdna else C.QUERY_SHARED
     return [

@@ -94,7 +94,7 @@ class Chain:
     def _fixed_bytes(self) -> int:
         """All the shared memory but the rings."""
         sums = self._tokens * (max(self._strips) + C.STREAM_WARPS) * SUMS_BYTES
-        return int(ffi.sizeof("StreamNotes") + self._staged_bytes + sums)
+        return int(ffi.sizeof("ChainPlan") + self._staged_bytes + sums)
 
     @property
     def _ring_chunks(self) -> int:

@@ -107,13 +107,15 @@ class Product:
 
     def _rounded_fields(self, memory: Memory, rows: int, activations: str) -> Fields:
         size = rows * self.tiles * self.rounded_bytes(activations)
-        return self.fields(memory) | {"narrowed": memory.zeros("narrowed", size)}
+        return self.fields(memory) | {"rounded": memory.zeros("rounded", size)}
 
     def rounding_launch(self, memory: Memory, few: bool) -> Launch:
         """The launch that rounds a source for NVIDIA's BF16 kernels, which take the same arguments."""
         rows = self.tokens * self.repeats(C.EXPERTS_FAN_IN)
         arguments = self._rounded_fields(memory, rows, "bf16") | {"few": few}
-        return Launch(self.module("bf16"), "narrow", "Product", arguments, (rows,), shared_bytes=ROW_WARPS * FLOAT)
+        return Launch(
+            self.module("bf16"), "round_to_bf16", "Product", arguments, (rows,), shared_bytes=ROW_WARPS * FLOAT
+        )
 
     def for_batch(self, device: Device, memory: Memory) -> list[Launch]:
         strips, activations = self.groups * (1 + self.paired), self.arithmetic.of_batch(self.format, self.is_prefill)

@@ -35,8 +35,8 @@ def _library() -> Library:
 
 
 @dataclass(frozen=True)
-class Tally:
-    """The expert cache's statistics. store.h's `mx_tally` explains each field."""
+class CacheCounters:
+    """The expert cache's statistics. store.h's `mx_counters` explains each field."""
 
     hits: int
     misses: int
@@ -55,12 +55,12 @@ class Tally:
     def dropped_share(self) -> float:
         return self.dropped / max(1, self.hits + self.misses + self.dropped)
 
-    def __sub__(self, earlier: "Tally") -> "Tally":
-        return Tally(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
+    def __sub__(self, earlier: "CacheCounters") -> "CacheCounters":
+        return CacheCounters(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
 
 
 class SlotPools:
-    """Layers may differ in format, so the cache has a pool of slots (a shelf) for each size of expert."""
+    """Layers may differ in format, so the cache has a pool of slots for each size of expert."""
 
     def __init__(self, program: Program) -> None:
         ops = [op for op in program.ops if isinstance(op, Experts)]
@@ -72,12 +72,12 @@ class SlotPools:
         sizes = [library.lib.mx_slot_bytes(self.layers + index) for index in range(len(ops))]
         self._counts = {size: layers * self.experts for size, layers in Counter(sizes).items()}
         for layer, size in zip(self.layers, sizes, strict=True):
-            layer.shelf = list(self._counts).index(size)
+            layer.pool = list(self._counts).index(size)
         self.least_bytes = sum(size * min(count, MIN_SLOTS) for size, count in self._counts.items())
         self.whole_bytes = sum(size * count for size, count in self._counts.items())
 
     def slots(self, budget: int) -> dict[int, int]:
-        """The slot count for each slot size. Beyond the minimum, each shelf holds the same share of its experts."""
+        """The slot count for each slot size. Beyond the minimum, each pool holds the same share of its experts."""
         spare, room = min(budget, self.whole_bytes) - self.least_bytes, max(1, self.whole_bytes - self.least_bytes)
         least = {size: min(count, MIN_SLOTS) for size, count in self._counts.items()}
         return {size: least[size] + (count - least[size]) * spare // room for size, count in self._counts.items()}
@@ -91,49 +91,49 @@ def _close_cache(library: Library, handle: Any, resources: ExitStack) -> None:
 class ExpertStore:
     def __init__(
         self,
-        shelves: SlotPools,
+        pools: SlotPools,
         places: Mapping[str, Place],
         budget: int,
         io_threads: int,
         overlap: bool,
         drop_below: float,
     ) -> None:
-        """`budget` is in bytes, and at least `shelves.least_bytes`."""
+        """`budget` is in bytes, and at least `pools.least_bytes`."""
         self._library = library = _library()
         self.drop_below, self.is_decoding = drop_below, False
         """Experts are dropped only while `is_decoding` is true."""
-        slots, sector = shelves.slots(budget), library.lib.MX_SECTOR
+        slots, sector = pools.slots(budget), library.lib.MX_SECTOR
         self.slots, self.bytes = sum(slots.values()), sum(size * count for size, count in slots.items())
-        # Kernels read a few bytes past either end of a matrix, so a shelf has a spare sector at each.
+        # Kernels read a few bytes past either end of a matrix, so a pool has a spare sector at each.
         memories = [
             reserve_zeroed(size * count + 2 * sector, "a smaller --cache-mb", huge=True)[sector:]
             for size, count in slots.items()
         ]
         rooms = [(library.ffi.from_buffer("uint8_t[]", m), n) for m, n in zip(memories, slots.values(), strict=True)]
         with ExitStack() as resources:
-            parts = {places[weight.name].file for op in shelves.ops for weight in op.weights}
+            parts = {places[weight.name].file for op in pools.ops for weight in op.weights}
             files = {part: resources.enter_context(open_uncached(part, direct=True)) for part in parts}
             self._files = {file.descriptor: file for file in files.values()}
             self.is_direct = all(file.is_direct for file in files.values())
-            for layer, op in zip(shelves.layers, shelves.ops, strict=True):
+            for layer, op in zip(pools.layers, pools.ops, strict=True):
                 for extent, weight in zip(layer.matrices, op.weights, strict=True):
                     part, offset = places[weight.name]
                     _, extent.file, extent.is_direct = files[part]
                     extent.offset = offset + weight.layout.header_bytes
             self.handle = library.lib.mx_cache_open(
-                shelves.layers, len(shelves.ops), shelves.experts, rooms, len(rooms), io_threads, overlap
+                pools.layers, len(pools.ops), pools.experts, rooms, len(rooms), io_threads, overlap
             )
             if not self.handle:
                 raise MxtileError(f"cannot start {io_threads} threads for reading; try fewer (--io-threads)")
-            resources.callback([rooms, shelves].clear)  # The I/O threads write there until they have ended.
+            resources.callback([rooms, pools].clear)  # The I/O threads write there until they have ended.
             self.close = weakref.finalize(self, _close_cache, library, self.handle, resources.pop_all())
 
     def clear(self) -> None:
         self._library.lib.mx_cache_clear(self.handle)
 
-    def tally(self) -> Tally:
-        found = self._library.lib.mx_cache_tally(self.handle)
-        return Tally(*(getattr(found, field.name) for field in fields(Tally)))
+    def counters(self) -> CacheCounters:
+        found = self._library.lib.mx_cache_counters(self.handle)
+        return CacheCounters(*(getattr(found, field.name) for field in fields(CacheCounters)))
 
     def require_sound(self) -> None:
         """Raises if a read has failed or a file has changed since it was opened."""

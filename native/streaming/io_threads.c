@@ -155,10 +155,10 @@ mx_fault mx_io_fault(mx_io_threads *io) {
     return fault;
 }
 
-void mx_count_reads(mx_io_threads *io, mx_tally *tally) {
+void mx_count_reads(mx_io_threads *io, mx_counters *counters) {
     pthread_mutex_lock(&io->lock);
-    tally->bytes_read = io->bytes_read;
-    tally->reading_seconds = io->reading_seconds + (io->reading ? mx_seconds() - io->reading_since : 0);
+    counters->bytes_read = io->bytes_read;
+    counters->reading_seconds = io->reading_seconds + (io->reading ? mx_seconds() - io->reading_since : 0);
     pthread_mutex_unlock(&io->lock);
 }
 

@@ -7,7 +7,7 @@
 
 typedef struct {
     mx_load load; // `layer` is NULL while the slot is empty
-    bool is_pinned, is_foreseen;
+    bool is_pinned, is_prefetched;
 } slot;
 
 // An expert of the present request that has not been handed out. Its slot is NULL until one is free.
@@ -23,16 +23,16 @@ struct mx_cache {
     int layer_count, experts, slot_count;
     bool overlap;
     slot *slots;
-    int *shelf_starts;  // [shelves + 1], into `slots`
+    int *pool_starts;   // [pools + 1], into `slots`
     slot **places;      // [layer][expert]
     mx_demand *demands; // [layer][expert]
 
     int layer; // of the present request
     claim *claims;
-    slot **handed, **foreseen;
-    int claim_count, handed_count, foreseen_count;
+    slot **handed, **prefetched;
+    int claim_count, handed_count, prefetched_count;
     double handed_at;
-    mx_tally tally;
+    mx_counters counters;
 };
 
 static size_t index_of(const mx_cache *cache, int layer, int expert) { return (size_t)layer * cache->experts + expert; }
@@ -44,11 +44,11 @@ static void empty(mx_cache *cache, slot *freed) {
     freed->load.layer = NULL;
 }
 
-// The slot to evict, or NULL if every slot of the shelf is in use or being read into.
-static slot *victim(mx_cache *cache, int shelf) {
+// The slot to evict, or NULL if every slot of the pool is in use or being read into.
+static slot *victim(mx_cache *cache, int pool) {
     slot *found = NULL;
     float furthest = -1;
-    for (slot *s = cache->slots + cache->shelf_starts[shelf]; s < cache->slots + cache->shelf_starts[shelf + 1]; s++) {
+    for (slot *s = cache->slots + cache->pool_starts[pool]; s < cache->slots + cache->pool_starts[pool + 1]; s++) {
         if (!s->load.layer)
             return s;
         if (s->is_pinned || !mx_is_loaded(&s->load))
@@ -64,7 +64,7 @@ static slot *victim(mx_cache *cache, int shelf) {
 
 // A pinned slot that the expert is being read into, or NULL if none is free.
 static slot *fetch(mx_cache *cache, int layer, int expert) {
-    slot *taken = victim(cache, cache->layers[layer].shelf);
+    slot *taken = victim(cache, cache->layers[layer].pool);
     if (taken) {
         empty(cache, taken);
         cache->places[index_of(cache, layer, expert)] = taken;
@@ -87,7 +87,7 @@ static bool fetch_claims(mx_cache *cache) {
 
 static void release_handed(mx_cache *cache) {
     if (cache->handed_count)
-        cache->tally.expert_seconds += mx_seconds() - cache->handed_at;
+        cache->counters.expert_seconds += mx_seconds() - cache->handed_at;
     while (cache->handed_count)
         cache->handed[--cache->handed_count]->is_pinned = false;
 }
@@ -97,7 +97,7 @@ static bool holds(mx_store *store, int layer, int expert) {
     return cache->places[index_of(cache, layer, expert)];
 }
 
-static void request(mx_store *store, int layer, const mx_expert_request *wishes, int count, int tokens) {
+static void request(mx_store *store, int layer, const mx_expert_request *requests, int count, int tokens) {
     mx_cache *cache = (mx_cache *)store;
     release_handed(cache);
     while (cache->claim_count) { // left by a batch that was given up
@@ -105,36 +105,36 @@ static void request(mx_store *store, int layer, const mx_expert_request *wishes,
         if (place)
             place->is_pinned = false;
     }
-    for (int i = 0; i < cache->foreseen_count; i++)
-        cache->foreseen[i]->is_pinned = false;
+    for (int i = 0; i < cache->prefetched_count; i++)
+        cache->prefetched[i]->is_pinned = false;
 
     cache->layer = layer;
     mx_demand *demands = cache->demands + index_of(cache, layer, 0);
     mx_demand each = mx_age_demands(demands, cache->experts, tokens);
-    for (const mx_expert_request *wish = wishes; wish < wishes + count; wish++) {
-        demands[wish->expert].lately += each.lately * wish->tokens;
-        demands[wish->expert].usually += each.usually * wish->tokens;
-        slot *place = cache->places[index_of(cache, layer, wish->expert)];
-        if (wish->is_dropped) {
-            cache->tally.dropped++;
+    for (const mx_expert_request *wanted = requests; wanted < requests + count; wanted++) {
+        demands[wanted->expert].lately += each.lately * wanted->tokens;
+        demands[wanted->expert].usually += each.usually * wanted->tokens;
+        slot *place = cache->places[index_of(cache, layer, wanted->expert)];
+        if (wanted->is_dropped) {
+            cache->counters.dropped++;
             continue;
         }
-        ++*(place && !place->is_foreseen ? &cache->tally.hits : &cache->tally.misses);
+        ++*(place && !place->is_prefetched ? &cache->counters.hits : &cache->counters.misses);
         if (place)
             place->is_pinned = true;
-        cache->claims[cache->claim_count++] = (claim){wish->expert, place};
+        cache->claims[cache->claim_count++] = (claim){wanted->expert, place};
     }
 
-    while (cache->foreseen_count) {
-        slot *guess = cache->foreseen[--cache->foreseen_count];
-        if (guess->is_foreseen && !guess->is_pinned && mx_cancel_load(cache->io, &guess->load))
-            empty(cache, guess);
-        guess->is_foreseen = false;
+    while (cache->prefetched_count) {
+        slot *prediction = cache->prefetched[--cache->prefetched_count];
+        if (prediction->is_prefetched && !prediction->is_pinned && mx_cancel_load(cache->io, &prediction->load))
+            empty(cache, prediction);
+        prediction->is_prefetched = false;
     }
     fetch_claims(cache);
 }
 
-static void foresee(mx_store *store, const int *experts, int count) {
+static void prefetch_experts(mx_store *store, const int *experts, int count) {
     mx_cache *cache = (mx_cache *)store;
     int layer = cache->layer + 1;
     if (layer == cache->layer_count || !fetch_claims(cache))
@@ -142,12 +142,12 @@ static void foresee(mx_store *store, const int *experts, int count) {
     for (int i = 0; i < count; i++) {
         slot *place = cache->places[index_of(cache, layer, experts[i])];
         if (place)
-            (cache->foreseen[cache->foreseen_count++] = place)->is_pinned = true;
+            (cache->prefetched[cache->prefetched_count++] = place)->is_pinned = true;
     }
     for (int i = 0; i < count; i++) {
         slot *place = holds(store, layer, experts[i]) ? NULL : fetch(cache, layer, experts[i]);
         if (place)
-            (cache->foreseen[cache->foreseen_count++] = place)->is_foreseen = true;
+            (cache->prefetched[cache->prefetched_count++] = place)->is_prefetched = true;
     }
 }
 
@@ -185,34 +185,34 @@ static int next(mx_store *store, mx_held_expert *wave) {
         double since = mx_seconds();
         if (!mx_wait_for_load(cache->io, finished))
             return -1;
-        cache->tally.stall_seconds += mx_seconds() - since;
+        cache->counters.stall_seconds += mx_seconds() - since;
     }
     cache->handed_at = mx_seconds();
     return cache->handed_count;
 }
 
-static bool make_slots(mx_cache *cache, const mx_slot_pool *shelves, int count) {
-    if (!(cache->shelf_starts = calloc(count + 1, sizeof(int))))
+static bool make_slots(mx_cache *cache, const mx_slot_pool *pools, int count) {
+    if (!(cache->pool_starts = calloc(count + 1, sizeof(int))))
         return false;
     for (int i = 0; i < count; i++)
-        cache->shelf_starts[i + 1] = cache->shelf_starts[i] + shelves[i].slots;
-    if (!(cache->slots = calloc(cache->slot_count = cache->shelf_starts[count], sizeof(slot))))
+        cache->pool_starts[i + 1] = cache->pool_starts[i] + pools[i].slots;
+    if (!(cache->slots = calloc(cache->slot_count = cache->pool_starts[count], sizeof(slot))))
         return false;
     for (const mx_layer *layer = cache->layers; layer < cache->layers + cache->layer_count; layer++) {
-        const mx_slot_pool *shelf = &shelves[layer->shelf];
-        for (int i = 0; i < shelf->slots; i++)
-            cache->slots[cache->shelf_starts[layer->shelf] + i].load.memory = shelf->memory + i * mx_slot_bytes(layer);
+        const mx_slot_pool *pool = &pools[layer->pool];
+        for (int i = 0; i < pool->slots; i++)
+            cache->slots[cache->pool_starts[layer->pool] + i].load.memory = pool->memory + i * mx_slot_bytes(layer);
     }
     return true;
 }
 
-mx_cache *mx_cache_open(const mx_layer *layers, int layer_count, int experts, const mx_slot_pool *shelves,
-                        int shelf_count, int io_threads, bool overlap) {
+mx_cache *mx_cache_open(const mx_layer *layers, int layer_count, int experts, const mx_slot_pool *pools, int pool_count,
+                        int io_threads, bool overlap) {
     mx_cache *cache = malloc(sizeof *cache);
     if (!cache)
         return NULL;
     *cache = (mx_cache){
-        .store = {holds, request, foresee, next},
+        .store = {holds, request, prefetch_experts, next},
         .io = mx_io_open(io_threads),
         .layers = layers,
         .layer_count = layer_count,
@@ -222,10 +222,10 @@ mx_cache *mx_cache_open(const mx_layer *layers, int layer_count, int experts, co
         .demands = calloc((size_t)layer_count * experts, sizeof(mx_demand)),
         .claims = calloc(experts, sizeof(claim)),
         .handed = calloc(experts, sizeof(slot *)),
-        .foreseen = calloc(experts, sizeof(slot *)),
+        .prefetched = calloc(experts, sizeof(slot *)),
     };
-    if (cache->io && cache->places && cache->demands && cache->claims && cache->handed && cache->foreseen &&
-        make_slots(cache, shelves, shelf_count))
+    if (cache->io && cache->places && cache->demands && cache->claims && cache->handed && cache->prefetched &&
+        make_slots(cache, pools, pool_count))
         return cache;
     mx_cache_close(cache);
     return NULL;
@@ -234,8 +234,8 @@ mx_cache *mx_cache_open(const mx_layer *layers, int layer_count, int experts, co
 void mx_cache_close(mx_cache *cache) {
     if (cache->io)
         mx_io_close(cache->io);
-    void *arrays[] = {cache->slots,  cache->shelf_starts, cache->places,   cache->demands,
-                      cache->claims, cache->handed,       cache->foreseen, cache};
+    void *arrays[] = {cache->slots,  cache->pool_starts, cache->places,     cache->demands,
+                      cache->claims, cache->handed,      cache->prefetched, cache};
     for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++)
         free(arrays[i]);
 }
@@ -253,9 +253,9 @@ void mx_cache_clear(mx_cache *cache) {
     memset(cache->demands, 0, (size_t)cache->layer_count * cache->experts * sizeof(mx_demand));
 }
 
-mx_tally mx_cache_tally(mx_cache *cache) {
-    mx_count_reads(cache->io, &cache->tally);
-    return cache->tally;
+mx_counters mx_cache_counters(mx_cache *cache) {
+    mx_count_reads(cache->io, &cache->counters);
+    return cache->counters;
 }
 
 mx_fault mx_cache_fault(mx_cache *cache) { return mx_io_fault(cache->io); }

@@ -19,7 +19,7 @@ typedef struct {
 
 typedef struct {
     mx_extent matrices[3]; // gate, up, down
-    int shelf;
+    int pool;
 } mx_layer;
 
 // The slots for experts of one size.
@@ -35,7 +35,7 @@ typedef struct {
     double stall_seconds;   // waiting for reads
     double reading_seconds; // with a read under way
     double expert_seconds;  // computing experts
-} mx_tally;
+} mx_counters;
 
 typedef struct {
     int error; // 0, an errno or MX_ENDS_EARLY
@@ -48,15 +48,15 @@ typedef struct mx_cache mx_cache;
 size_t mx_slot_bytes(const mx_layer *layer);
 
 // NULL if memory or threads cannot be had. With `overlap`, experts are handed out while others are still being read.
-mx_cache *mx_cache_open(const mx_layer *layers, int layer_count, int experts, const mx_slot_pool *shelves,
-                        int shelf_count, int io_threads, bool overlap);
+mx_cache *mx_cache_open(const mx_layer *layers, int layer_count, int experts, const mx_slot_pool *pools, int pool_count,
+                        int io_threads, bool overlap);
 // Waits only for the reads that have begun.
 void mx_cache_close(mx_cache *cache);
 
 // Forgets every expert, and how often it was chosen.
 void mx_cache_clear(mx_cache *cache);
 
-mx_tally mx_cache_tally(mx_cache *cache);
+mx_counters mx_cache_counters(mx_cache *cache);
 // After a fault, the cache hands out nothing more.
 mx_fault mx_cache_fault(mx_cache *cache);
 

@@ -48,6 +48,6 @@ def attention_gradients(op: Attention, query: Floats, key: Floats, value: Floats
         d_k[:, :end] += d_scores.mT @ q[:, rows]
     d_q *= op.scale
     results = [d.reshape(op.kv_heads, length, -1).swapaxes(0, 1).reshape(length, -1, size) for d in (d_q, d_k, d_v)]
-    for turned in results[:2]:
-        _undo_rope(op, turned)
+    for rotated in results[:2]:
+        _undo_rope(op, rotated)
     return [result.reshape(length, -1) for result in results]

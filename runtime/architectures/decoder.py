@@ -135,13 +135,12 @@ class Decoder:
         whole_norms: bool = False,
         gated: bool = False,
         rope: ops.Rope | None = None,
-        turned: bool = True,
+        has_rope: bool = True,
         post_norm: str | None = None,
     ) -> None:
         """Adds attention. If `gated`, an output gate follows each head's query. `rope` overrides the model's and YaRN.
 
-        Unless `turned`, there is no RoPE. Queries and keys are normalized head by head with `head_norms`, and all heads
-        together with `whole_norms`.
+        Queries and keys are normalized head by head with `head_norms`, and all heads together with `whole_norms`.
         """
         block, size, head = f"blk.{layer}.", self.size, self.size.head_size
         queries, keys = size.heads * head, size.kv_heads * head
@@ -153,7 +152,7 @@ class Decoder:
             query, gate = (self.part(query, start, head, size.heads) for start in (0, head))
         scale = head**-0.5 if scale is None else scale
         rope, magnitude = (rope, attention_factor(self.keys)) if rope else (self._rope, rope_magnitude(self.keys))
-        if not turned:
+        if not has_rope:
             rope, magnitude = replace(rope, frequencies=np.zeros_like(rope.frequencies)), 1.0
         if head_norms:  # The norms' gains can scale just the dimensions that RoPE rotates.
             factors = np.where(np.arange(head) < 2 * len(rope.frequencies), np.float32(magnitude), np.float32(1))

@@ -39,11 +39,11 @@ def _build(model: ModelFile) -> Program:
     if decoder.size.experts and decoder.size.shared:
         raise keys.unsupported("expert_shared_feed_forward_length", "Granite without a shared expert")
     scale = keys.number_if_set("attention.scale", decoder.size.head_size**-0.5)
-    turned = keys.flag(ROPE_SWITCH, True)
-    if not turned and keys.prefix != "granite.":  # The file asks for no RoPE, and llama.cpp applies it all the same.
+    has_rope = keys.flag(ROPE_SWITCH, True)
+    if not has_rope and keys.prefix != "granite.":  # The file asks for no RoPE, and llama.cpp applies it all the same.
         raise keys.unsupported(ROPE_SWITCH, "Granite MoE with RoPE")
     for layer in range(decoder.size.layers):
-        decoder.attention(layer, scale=scale, turned=turned)
+        decoder.attention(layer, scale=scale, has_rope=has_rope)
         decoder.feed_forward(layer)
     return decoder.finish(1 / keys.number("logit_scale"))
 

@@ -36,7 +36,7 @@ def _keys(config: Settings) -> Keys:
 def _build(model: ModelFile) -> Program:
     decoder = Decoder(model)
     for layer in range(decoder.size.layers):
-        decoder.attention(layer, turned=_has_rope(layer))
+        decoder.attention(layer, has_rope=_has_rope(layer))
         decoder.feed_forward(layer)
     return decoder.finish()
 

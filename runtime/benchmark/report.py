@@ -39,7 +39,7 @@ class Benchmark:
     gate: Gate | None = None
     """The `--fail-below` check, which needs a baseline."""
     progress: Progress = silent
-    _yardstick: PeakMeter = field(default_factory=PeakMeter)
+    _peak_meter: PeakMeter = field(default_factory=PeakMeter)
 
     def _counter(self, sets: int) -> Callable[[str], None]:
         total, done = sets * len(self.tests) * (self.repetitions + 1), itertools.count()
@@ -59,7 +59,7 @@ class Benchmark:
         comparisons = [comparison for group in rounds for comparison in compare(group)]
         order = list(dict.fromkeys(result.setup for result in results))
         results.sort(key=lambda result: order.index(result.setup))
-        peaks = {threads: median_peaks(readings) for threads, readings in sorted(self._yardstick.readings.items())}
+        peaks = {threads: median_peaks(readings) for threads, readings in sorted(self._peak_meter.readings.items())}
         return Report(results, [*comparisons, *filter(None, map(self._against_baseline, results))], peaks)
 
     def _subject(self, model: Model, setting: Setting, prompt: str | None) -> ModelSubject:
@@ -96,7 +96,7 @@ class Benchmark:
         if check:
             self.progress(0, 1, "checking results")
         exact = exact_logits(subjects) if check else {}
-        self._yardstick.reserve()
+        self._peak_meter.reserve()
         share = memory_bytes() // len(subjects)
         with ExitStack() as stack:
             for subject in subjects:
@@ -106,7 +106,7 @@ class Benchmark:
             starting, rounds = self._counter(1), []
             for test in self.tests:
                 rounds.append(
-                    measure([*subjects, *peers], test, self.repetitions, self._yardstick, starting, self._wants_more)
+                    measure([*subjects, *peers], test, self.repetitions, self._peak_meter, starting, self._wants_more)
                 )
                 for subject, result in zip(subjects if profile else (), rounds[-1], strict=False):
                     result.profile = subject.profile(test)
@@ -125,6 +125,6 @@ class Benchmark:
                     for subject in subjects:
                         subject.open(stack, test)
                     rounds.append(
-                        measure(subjects, test, self.repetitions, self._yardstick, starting, self._wants_more)
+                        measure(subjects, test, self.repetitions, self._peak_meter, starting, self._wants_more)
                     )
         return self._report(rounds)

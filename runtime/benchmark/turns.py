@@ -38,7 +38,7 @@ class Stopwatch:
     clock = staticmethod(time.perf_counter)
 
     def __init__(self, store: ExpertStore | None = None) -> None:
-        self._store, self._before = store, store and store.tally()
+        self._store, self._before = store, store and store.counters()
         self._seconds, self._faults, self._hash = 0.0, 0, hashlib.sha256()
         self._is_finite = True
 
@@ -58,17 +58,17 @@ class Stopwatch:
         self._is_finite &= bool(np.isfinite(logits).all())
 
     def sample(self, tokens: int) -> Sample:
-        tally = self._store.tally() - self._before if self._store and self._before else None
-        streamed = StreamFigures.of(tally, tokens, self._seconds) if tally else None
+        counters = self._store.counters() - self._before if self._store and self._before else None
+        streamed = StreamFigures.of(counters, tokens, self._seconds) if counters else None
         return Sample(
             tokens / self._seconds, self._faults, self._hash.hexdigest()[:16], self._is_finite, streamed=streamed
         )
 
 
-def _take_samples(entrants: Sequence[tuple[Subject, Result]], yardstick: PeakMeter) -> None:
+def _take_samples(entrants: Sequence[tuple[Subject, Result]], peak_meter: PeakMeter) -> None:
     """Takes one sample from each subject, between two readings of the machine's peaks."""
     counts = {result.setup.threads for _, result in entrants if result.work}
-    before = {threads: yardstick.read(threads) for threads in counts}
+    before = {threads: peak_meter.read(threads) for threads in counts}
     running = [(subject.run(result.workload), result) for subject, result in entrants]
     while running:
         for run, result in list(running):
@@ -79,7 +79,7 @@ def _take_samples(entrants: Sequence[tuple[Subject, Result]], yardstick: PeakMet
                 result.samples.append(end.value)
                 running.remove((run, result))
         running.reverse()
-    around = {threads: median_peaks([before[threads], yardstick.read(threads)]) for threads in counts}
+    around = {threads: median_peaks([before[threads], peak_meter.read(threads)]) for threads in counts}
     for _, result in entrants:
         if result.work:
             result.peaks.append(around[result.setup.threads])
@@ -100,7 +100,7 @@ def measure(
     subjects: Sequence[Subject],
     test: Workload,
     repetitions: int,
-    yardstick: PeakMeter,
+    peak_meter: PeakMeter,
     starting: Callable[[str], None],
     wants_more: Callable[[Result], bool] = lambda result: False,
 ) -> list[Result]:
@@ -117,7 +117,7 @@ def measure(
     while (number := number + 1) <= repetitions or any(map(wants_more, results)):
         starting(test.label if number <= repetitions else f"{test.label}, run {number} for the gate")
         for party in parties:
-            _take_samples(party, yardstick)
+            _take_samples(party, peak_meter)
         parties = [party[::-1] for party in reversed(parties)]
     for result in results:
         if not all(sample.is_finite for sample in result.samples):

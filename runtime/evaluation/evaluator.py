@@ -19,7 +19,7 @@ from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.native.backends import Backend
 from mxtile.native.engine import Limits
 from mxtile.native.operands import Weight
-from mxtile.native.streaming.binding import Tally
+from mxtile.native.streaming.binding import CacheCounters
 from mxtile.runtime.architectures import build_program, vocabulary_size
 from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.evaluation.chunks import Chunks, read_chunks
@@ -57,7 +57,7 @@ class Result:
     bytes: int
     bits_per_weight: float
     figures: Figures
-    streamed: Tally | None = None
+    streamed: CacheCounters | None = None
 
 
 def _passes(
@@ -195,11 +195,11 @@ class Evaluation:
                 for row, part in zip(scores, found, strict=True):
                     row[chunk] = part
                 progress(chunk + 1, count, f"chunk {chunk + 1} of {count}")
-            tallies = [context.tally() for context in contexts]
+            counters = [context.counters() for context in contexts]
         figures = [Figures.from_scores(row.ravel(), reference is not None) for row in scores]
         return [
-            Result(model.path, model.file_bytes(), bits_per_weight(model.tensors.values()), found, tally)
-            for model, found, tally in zip(models, figures, tallies, strict=True)
+            Result(model.path, model.file_bytes(), bits_per_weight(model.tensors.values()), found, counted)
+            for model, found, counted in zip(models, figures, counters, strict=True)
         ]
 
     def run(

@@ -12,7 +12,7 @@ from mxtile.system.direct_reader import Version
 from mxtile.system.errors import MxtileError
 
 if TYPE_CHECKING:
-    from mxtile.native.streaming.binding import ExpertStore, Tally
+    from mxtile.native.streaming.binding import CacheCounters, ExpertStore
 
 
 def check_fit(tokens: int, context: int, name: object) -> None:
@@ -37,9 +37,9 @@ class Context:
         self._mark: int | None = None
         """A position near the end of the coming prompt, which the next prompt will probably share."""
 
-    def tally(self) -> "Tally | None":
+    def counters(self) -> "CacheCounters | None":
         """The expert cache's counters, or None unless experts are streamed."""
-        return self.store.tally() if self.store else None
+        return self.store.counters() if self.store else None
 
     def __enter__(self) -> Self:
         return self

@@ -73,13 +73,13 @@ class Generator:
         context, speculation, tokens = self.context, self.speculation, list(reply.prompt_tokens)
         rows, draft, end = logits[None], list[int](), len(tokens) + most
         while True:
-            for row, guess in itertools.zip_longest(rows, draft):
+            for row, proposal in itertools.zip_longest(rows, draft):
                 require_finite(row, context.name)
                 tokens.append(token := self.sampler.sample(row, tokens))
-                reply.accepted += token == guess
+                reply.accepted += token == proposal
                 self._needed = len(tokens) - 1 if reply.drafted else 0
                 yield token
-                if token != guess:
+                if token != proposal:
                     break
             context.rewind(len(tokens) - 1)
             if speculation:
@@ -98,14 +98,14 @@ class Generator:
     def _tokens(self, reply: Reply, logits: Floats) -> Iterator[int]:
         room = self.context.size - len(reply.prompt_tokens)
         most = room if self.max_tokens is None else min(room, self.max_tokens)
-        drawn, before = self._drawn(reply, logits, most), self.context.tally()
+        drawn, before = self._drawn(reply, logits, most), self.context.counters()
         while len(reply.tokens) < most:
             started = time.perf_counter()
             token = next(drawn)
             if reply.tokens:
                 reply.decode_seconds += time.perf_counter() - started
                 reply.decoded += 1
-                if before and (now := self.context.tally()):
+                if before and (now := self.context.counters()):
                     reply.streamed = StreamFigures.of(now - before, reply.decoded, reply.decode_seconds)
             if token in self.tokenizer.stop_ids or token in self.turn_end.ids:
                 reply.finish, reply.end_token = "eos", token

@@ -141,7 +141,7 @@ class Sampler:
         chosen = np.flatnonzero(weights >= floor)
         return chosen if ids is None else ids[chosen], weights[chosen]
 
-    def foresee(self, logits: Floats, history: Sequence[int], ahead: int) -> int:
+    def sample_ahead(self, logits: Floats, history: Sequence[int], ahead: int) -> int:
         """What `sample` would give for these logits after `ahead` other draws."""
         ids, weights = self.distribution(logits, history)
         if len(ids) == 1:
@@ -151,6 +151,6 @@ class Sampler:
         return int(ids[(np.log(uniform) / weights).argmax()])
 
     def sample(self, logits: Floats, history: Sequence[int]) -> int:
-        token = self.foresee(logits, history, 0)
+        token = self.sample_ahead(logits, history, 0)
         self._draws += 1
         return token

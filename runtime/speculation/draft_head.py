@@ -16,7 +16,7 @@ from mxtile.native.program import Program
 from mxtile.native.sequences import Sequences
 from mxtile.runtime.generation.context import Context
 from mxtile.runtime.generation.sampling import Sampler, require_finite
-from mxtile.runtime.speculation.drafter import DraftToken, guess_from
+from mxtile.runtime.speculation.drafter import DraftToken, draft_token
 
 MOST_WAITING = 32
 """While no draft is requested, the head catches up in batches of this many tokens."""
@@ -101,10 +101,10 @@ class HeadDrafter:
         if len(self._waiting) > 1:
             self._take(prompt)
 
-    def guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[DraftToken]:
+    def propose(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[DraftToken]:
         ((logits,), hidden), history = self._take(tokens, outputs=1), list(tokens)
         while True:
             require_finite(logits, f"the draft head of {self._context.name}")
-            yield (guess := guess_from(logits, sampler, history, len(history) - len(tokens)))
-            history.append(guess.token)
+            yield (proposal := draft_token(logits, sampler, history, len(history) - len(tokens)))
+            history.append(proposal.token)
             (logits,), hidden = self._run(Span(history[-1:], len(history) - 2), hidden)

@@ -8,7 +8,7 @@ import numpy as np
 from mxtile.formats.progress import Progress
 from mxtile.runtime.generation.context import Context
 from mxtile.runtime.generation.sampling import Sampler, require_finite
-from mxtile.runtime.speculation.drafter import DraftToken, guess_from
+from mxtile.runtime.speculation.drafter import DraftToken, draft_token
 
 MOST_BEHIND = 24
 """After a pause the draft model reads only this many of the latest tokens, so that retrying it stays cheap."""
@@ -30,13 +30,13 @@ class ModelDrafter:
         self._tokens, self._seen = self._known(prompt), len(prompt)
         self._context.extend(self._context.rewind_for(self._tokens), progress)
 
-    def guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[DraftToken]:
+    def propose(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[DraftToken]:
         self._tokens += self._known(tokens[self._seen :][-MOST_BEHIND:])
         self._seen = len(tokens)
         logits = self._context.extend(self._context.rewind_for(self._tokens, is_prompt=False))
-        self._context.snapshot("before the guesses")
+        self._context.snapshot("before the draft")
         for ahead in itertools.count():
             require_finite(logits, self._context.name)
             self._logits[: self._rows] = logits[: self._rows]
-            yield (guess := guess_from(self._logits, sampler, self._context.tokens, ahead))
-            logits = self._context.extend(self._known([guess.token]))
+            yield (proposal := draft_token(self._logits, sampler, self._context.tokens, ahead))
+            logits = self._context.extend(self._known([proposal.token]))

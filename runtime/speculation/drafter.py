@@ -1,4 +1,4 @@
-"""The interface of a source of draft tokens, which the code calls guesses."""
+"""The interface of a source of draft tokens."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -16,8 +16,8 @@ class DraftToken(NamedTuple):
     """The rough chance of acceptance, if the earlier draft tokens are accepted. `HitRates` calibrates it."""
 
 
-def guess_from(logits: Floats, sampler: Sampler, history: Sequence[int], ahead: int) -> DraftToken:
-    token = sampler.foresee(logits, history, ahead)
+def draft_token(logits: Floats, sampler: Sampler, history: Sequence[int], ahead: int) -> DraftToken:
+    token = sampler.sample_ahead(logits, history, ahead)
     weights = np.exp(logits - logits.max())
     return DraftToken(token, float(weights[token] / weights.sum()))
 
@@ -26,5 +26,5 @@ class Drafter(Protocol):
     def begin(self, prompt: Sequence[int], progress: Progress) -> None:
         """Gets ready for a reply."""
 
-    def guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[DraftToken]:
+    def propose(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[DraftToken]:
         """Yields draft tokens to follow the prompt and the reply so far. Each is computed only on demand."""

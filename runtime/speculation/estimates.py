@@ -17,10 +17,10 @@ class PassTimes:
         self.alone = self.each = 0.0
         self._sums = [0.0] * 5
 
-    def add(self, guesses: int, seconds: float) -> None:
+    def add(self, drafted: int, seconds: float) -> None:
         if self.alone:
-            seconds = min(seconds, self.OUTLIER * (self.alone + self.each * guesses))
-        terms = 1, guesses, guesses**2, seconds, guesses * seconds
+            seconds = min(seconds, self.OUTLIER * (self.alone + self.each * drafted))
+        terms = 1, drafted, drafted**2, seconds, drafted * seconds
         self._sums = [self.MEMORY * total + term for total, term in zip(self._sums, terms, strict=True)]
         count, sizes, squares, times, products = self._sums
         count, sizes = count + self.PRIOR_WEIGHT * self.USUAL_SHARE**2, sizes - self.PRIOR_WEIGHT * self.USUAL_SHARE

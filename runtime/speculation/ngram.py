@@ -41,7 +41,7 @@ class NgramDrafter:
         offsets = len(tokens) - 1 - ends
         return int(offsets[np.abs(offsets - self._offset).argmin()]), length
 
-    def guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[DraftToken]:
+    def propose(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[DraftToken]:
         self._tokens.extend(tokens[len(self._tokens) :])
         offset, length = self._match()
         if length > EVEN_MATCH:

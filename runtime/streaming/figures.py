@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
-    from mxtile.native.streaming.binding import Tally
+    from mxtile.native.streaming.binding import CacheCounters
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,17 @@ class StreamFigures:
     dropped_share: float
 
     @classmethod
-    def of(cls, tally: "Tally", tokens: int, seconds: float) -> Self:
-        totals = seconds - tally.stall_seconds, tally.expert_seconds, tally.stall_seconds, tally.reading_seconds
+    def of(cls, counters: "CacheCounters", tokens: int, seconds: float) -> Self:
+        totals = (
+            seconds - counters.stall_seconds,
+            counters.expert_seconds,
+            counters.stall_seconds,
+            counters.reading_seconds,
+        )
         compute, experts, stall, reading = (total / tokens for total in totals)
-        return cls(compute, experts, stall, reading, tally.bytes_read / tokens, tally.hit_rate, tally.dropped_share)
+        return cls(
+            compute, experts, stall, reading, counters.bytes_read / tokens, counters.hit_rate, counters.dropped_share
+        )
 
     def __str__(self) -> str:
         return (

@@ -49,19 +49,23 @@ def _with_private_copies(file: ModelFile, names: Collection[str]) -> ModelFile:
     return replace(file, tensors=tensors)
 
 
-def _with_forecasts(program: Program) -> Program:
+def _with_next_routers(program: Program) -> Program:
     """Makes each layer also run the next layer's router, which predicts most of the experts to prefetch."""
     ops, places = program.ops, [index for index, op in enumerate(program.ops) if isinstance(op, Experts)]
     first = ops[places[0]]
     assert isinstance(first, Experts)
-    normed, forecast = Buffer("normed ahead", first.source.width), Buffer("forecast", first.router.width)
+    normed, next_router = Buffer("normed ahead", first.source.width), Buffer("next_router", first.router.width)
     found: list[Op] = list(ops)
     for place, following in reversed(list(itertools.pairwise(places))):
         op, norm, router = ops[place], ops[following - 2], ops[following - 1]
         assert isinstance(op, Experts) and isinstance(norm, Norm) and isinstance(router, Project)
-        guess = Project(normed, (Target(forecast, router.targets[0].weight),))
+        prediction = Project(normed, (Target(next_router, router.targets[0].weight),))
         count = math.ceil(PREFETCH_SHARE * op.top_k)
-        found[place : place + 1] = replace(norm, out=normed), guess, replace(op, forecast=forecast, foreseen=count)
+        found[place : place + 1] = (
+            replace(norm, out=normed),
+            prediction,
+            replace(op, next_router=next_router, prefetch_count=count),
+        )
     return replace(program, ops=tuple(found))
 
 
@@ -75,21 +79,21 @@ def _context_bytes(program: Program, context: int) -> int:
 
 def _cache_budget(file: ModelFile, program: Program, fixed: int, streaming: Streaming) -> int:
     """The expert cache's size in bytes. `fixed` is the memory that everything else is yet to take."""
-    shelves, available = SlotPools(program), streaming.memory or memory_bytes()
+    pools, available = SlotPools(program), streaming.memory or memory_bytes()
     if streaming.cache_mb == LEAST:
-        return shelves.least_bytes
+        return pools.least_bytes
     account = f"{_megabytes(available)} are available, and all but the experts takes {_megabytes(fixed)}"
     if streaming.cache_mb is None:
-        if available - fixed < shelves.least_bytes:
+        if available - fixed < pools.least_bytes:
             raise MxtileError(f"{file.path} leaves no room for a cache of experts: {account}. Free some, or lower -c")
-        return max(shelves.least_bytes, int(AUTO_SHARE * (available - fixed)))
-    if (budget := streaming.cache_mb * MEGABYTE) < shelves.least_bytes:
+        return max(pools.least_bytes, int(AUTO_SHARE * (available - fixed)))
+    if (budget := streaming.cache_mb * MEGABYTE) < pools.least_bytes:
         raise MxtileError(
             f"a cache of {streaming.cache_mb} MB is too small for {file.path}: to compute one expert while another is "
-            f"read takes {_megabytes(shelves.least_bytes)}, and to hold all {_megabytes(shelves.whole_bytes)}. "
+            f"read takes {_megabytes(pools.least_bytes)}, and to hold all {_megabytes(pools.whole_bytes)}. "
             "Raise --cache-mb"
         )
-    if min(budget, shelves.whole_bytes) > available - fixed + WORKING_BYTES / 2:
+    if min(budget, pools.whole_bytes) > available - fixed + WORKING_BYTES / 2:
         log.warning(
             "a cache of %d MB may not fit: %s. --cache-mb auto chooses one that does", streaming.cache_mb, account
         )
@@ -97,9 +101,9 @@ def _cache_budget(file: ModelFile, program: Program, fixed: int, streaming: Stre
 
 
 def _open_store(file: ModelFile, program: Program, budget: int, streaming: Streaming) -> ExpertStore:
-    shelves = SlotPools(program)
+    pools = SlotPools(program)
     places = {name: tensor.place for name, tensor in file.tensors.items() if tensor.place}
-    store = ExpertStore(shelves, places, budget, streaming.io_threads, streaming.overlap, streaming.drop_below)
+    store = ExpertStore(pools, places, budget, streaming.io_threads, streaming.overlap, streaming.drop_below)
     log.log(
         logging.DEBUG if streaming.cache_mb == LEAST else logging.INFO,
         "%s: a cache of %s%s holds %d of the %d experts; %s reads",
@@ -107,7 +111,7 @@ def _open_store(file: ModelFile, program: Program, budget: int, streaming: Strea
         _megabytes(store.bytes),
         " (auto)" * (streaming.cache_mb is None),
         store.slots,
-        len(shelves.ops) * shelves.experts,
+        len(pools.ops) * pools.experts,
         "direct" if store.is_direct else "buffered",
     )
     return store
@@ -122,7 +126,7 @@ def open_streamed(
     fixed = sum(resident.values()) + _context_bytes(program, context) + streaming.other_bytes + WORKING_BYTES
     budget = _cache_budget(file, program, fixed, streaming)
     file = _with_private_copies(file, resident)
-    program = _with_forecasts(build_program(file)) if streaming.overlap else build_program(file)
+    program = _with_next_routers(build_program(file)) if streaming.overlap else build_program(file)
     store, layers = _open_store(file, program, budget, streaming), itertools.count()
     ops = (replace(op, store=store, layer=next(layers)) if isinstance(op, Experts) else op for op in program.ops)
     return file, replace(program, ops=tuple(ops)), store

@@ -256,7 +256,7 @@ def test_speculation_is_asked_for_and_changes_only_the_counts(run, tiny_gguf, fr
     assert (looked_up["tokens"], looked_up["drafted"] > 0) == (plain["tokens"], True)
     assert run(*arguments, "--json", "--spec", tiny_gguf, "-b", 2).json()["accepted"] == 19
     status, out, err = run(*arguments, "--spec", tiny_gguf, "--draft-max", 2)
-    assert (status, out, "26 of 26 guesses accepted" in err) == (0, plain["text"] + "\n", True)
+    assert (status, out, "26 of 26 draft tokens accepted" in err) == (0, plain["text"] + "\n", True)
 
 
 def test_a_drafter_that_cannot_serve(run, tiny_gguf, tmp_path):

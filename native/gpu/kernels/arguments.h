@@ -76,7 +76,7 @@ typedef struct {
 // A strip is 16 whole rows of one matrix. A group is the strips that make 16 outputs.
 typedef struct {
     Source source;
-    uint32_t *narrowed; // a batch's rounded source, in whole tiles
+    uint32_t *rounded; // a batch's rounded source, in whole tiles
     Matrix matrices[MAX_MATRICES];
     Routing routing;
     int use_of_experts;
@@ -100,7 +100,7 @@ typedef struct {
 // several links only for a single token.
 typedef struct {
     Product links[STREAM_MAX_LINKS];
-    int first_strips[STREAM_MAX_LINKS]; // where each link's strips start in StreamNotes.strips
+    int first_strips[STREAM_MAX_LINKS]; // where each link's strips start in ChainPlan.strips
     int length;
     int slots;         // in a warp's ring
     int staged_bytes;  // of the longest source
@@ -128,13 +128,13 @@ typedef uint64_t Signal;
 // The start of a chain's shared memory. The rings, the source and the partial sums follow.
 typedef struct {
     Strip strips[STREAM_MAX_STRIPS];
-    WarpRange stretches[STREAM_MAX_LINKS][STREAM_WARPS];
+    WarpRange ranges[STREAM_MAX_LINKS][STREAM_WARPS];
     Signal signals[STREAM_WARPS][STREAM_MAX_SLOTS];
     int groups[STREAM_MAX_LINKS];
     int chosen[STREAM_MAX_STRIPS];
     float squares[STREAM_WARPS];
     uint8_t padding[48]; // the rings start on a cache line
-} StreamNotes;
+} ChainPlan;
 
 typedef struct {
     Matrix table;
@@ -181,10 +181,10 @@ typedef struct {
     float *out;
     const SpanInputs *span;
     const float *frequencies;
-    uint32_t *cache;  // [page, key head, PAGE_TOKENS / TILE_KEYS] tiles
-    uint32_t *turned; // a batch's queries after RoPE, as pairs of F16
-    float *partials;  // attend_one: [heads, splits] results, each followed by its largest score and its total
-    int *arrivals;    // attend_one: how many splits are done. Zero between ops
+    uint32_t *cache;   // [page, key head, PAGE_TOKENS / TILE_KEYS] tiles
+    uint32_t *rotated; // a batch's queries after RoPE, as pairs of F16
+    float *partials;   // attend_one: [heads, splits] results, each followed by its largest score and its total
+    int *arrivals;     // attend_one: how many splits are done. Zero between ops
     int pairs, interleaved;
     int heads, kv_heads;
     int window, tokens;

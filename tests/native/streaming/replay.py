@@ -94,7 +94,7 @@ def cache_hit_rate(trace, slots):
         store.request(store, request[0][0], [(expert, 1, False) for _, expert in request], len(request), 1)
         while store.next(store, wave) > 0:
             pass
-    hits = library.lib.mx_cache_tally(cache).hits
+    hits = library.lib.mx_cache_counters(cache).hits
     library.lib.mx_cache_close(cache)
     os.close(zeros)
     return hits / trace.size

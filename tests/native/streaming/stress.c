@@ -49,20 +49,20 @@ static void check_bytes(const mx_layer *layer, const mx_held_expert *held) {
 
 // False on a fault.
 static bool serve_request(mx_store *store, const mx_layer *layers, int layer) {
-    mx_expert_request wishes[EXPERTS];
+    mx_expert_request requests[EXPERTS];
     int wanted[EXPERTS] = {0}, guesses[EXPERTS], count = 0, guessed = 0;
     for (int expert = 0; expert < EXPERTS; expert++) {
         if (below(2)) {
             bool is_dropped = !below(5) && !store->holds(store, layer, expert);
-            wishes[count++] = (mx_expert_request){expert, 1, is_dropped};
+            requests[count++] = (mx_expert_request){expert, 1, is_dropped};
             wanted[expert] = !is_dropped;
         }
         if (!below(3))
             guesses[guessed++] = expert;
     }
-    store->request(store, layer, wishes, count, 1);
+    store->request(store, layer, requests, count, 1);
     if (below(3))
-        store->foresee(store, guesses, guessed);
+        store->prefetch_experts(store, guesses, guessed);
     mx_held_expert wave[EXPERTS];
     for (int held; (held = store->next(store, wave));) {
         if (held < 0)
@@ -80,18 +80,18 @@ static bool serve_request(mx_store *store, const mx_layer *layers, int layer) {
 }
 
 static void trial(const mx_layer *layers, bool fails) {
-    mx_slot_pool shelves[SHELVES];
+    mx_slot_pool pools[SHELVES];
     for (int i = 0; i < SHELVES; i++) {
         int slots = 2 + below(below(2) ? 3 : LAYERS * EXPERTS / 3);
-        shelves[i] = (mx_slot_pool){aligned_alloc(MX_SECTOR, slots * mx_slot_bytes(&layers[i])), slots};
+        pools[i] = (mx_slot_pool){aligned_alloc(MX_SECTOR, slots * mx_slot_bytes(&layers[i])), slots};
     }
     failing_read = fails ? reads + below(40) : NEVER;
-    mx_cache *cache = mx_cache_open(layers, LAYERS, EXPERTS, shelves, SHELVES, 1 + below(5), below(2));
+    mx_cache *cache = mx_cache_open(layers, LAYERS, EXPERTS, pools, SHELVES, 1 + below(5), below(2));
     REQUIRE(cache);
     int served = 0;
     for (int layer = 0; served < REQUESTS && serve_request((mx_store *)cache, layers, layer); served++) {
         layer = below(10) ? (layer + 1) % LAYERS : below(LAYERS);
-        REQUIRE(mx_cache_tally(cache).bytes_read >= 0);
+        REQUIRE(mx_cache_counters(cache).bytes_read >= 0);
         if (!below(15))
             mx_cache_clear(cache);
     }
@@ -99,7 +99,7 @@ static void trial(const mx_layer *layers, bool fails) {
     REQUIRE(!fails || !serve_request((mx_store *)cache, layers, 0));
     mx_cache_close(cache);
     for (int i = 0; i < SHELVES; i++)
-        free(shelves[i].memory);
+        free(pools[i].memory);
 }
 
 int main(int count, char **arguments) {
@@ -110,7 +110,7 @@ int main(int count, char **arguments) {
     mx_layer layers[LAYERS];
     int64_t end = FIRST_OFFSET;
     for (int layer = 0; layer < LAYERS; layer++) {
-        layers[layer].shelf = layer % SHELVES;
+        layers[layer].pool = layer % SHELVES;
         for (int matrix = 0; matrix < MX_EXPERT_MATRICES; matrix++) {
             size_t bytes = (size_t[SHELVES][3]){{800, 4096, 9000}, {12288, 4097, 8191}}[layer % SHELVES][matrix];
             layers[layer].matrices[matrix] = (mx_extent){fileno(file), layer % 3 == 0, end, bytes};

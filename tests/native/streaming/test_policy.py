@@ -12,7 +12,7 @@ def skewed_trace(seed, tokens=150):
     return np.argsort(-liking - random.gumbel(size=(tokens, LAYERS, EXPERTS)))[..., :TOP_K]
 
 
-def test_the_yardsticks_on_a_textbook_sequence():
+def test_the_peak_meters_on_a_textbook_sequence():
     trace = np.array([7, 0, 1, 2, 0, 3, 0, 4, 2, 3, 0, 3, 2, 1, 2, 0, 1, 7, 0, 1]).reshape(-1, 1, 1)
     assert (lru_hit_rate(trace, 3), optimal_hit_rate(trace, 3)) == (8 / 20, 11 / 20)
 

@@ -83,8 +83,8 @@ class MadeUp:
 
 def measured(subjects, repetitions=2, peaks=(40,)):
     readings = itertools.cycle(Peaks(rate, 100, 1) for rate in peaks)
-    yardstick = SimpleNamespace(read=lambda threads: next(readings))
-    return measure(subjects, Workload("tg", 1), repetitions, yardstick, lambda step: None)
+    peak_meter = SimpleNamespace(read=lambda threads: next(readings))
+    return measure(subjects, Workload("tg", 1), repetitions, peak_meter, lambda step: None)
 
 
 def test_the_order_alternates_within_a_repetition_and_between_them():

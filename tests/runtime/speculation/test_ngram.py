@@ -8,7 +8,7 @@ from mxtile.runtime.speculation.ngram import NgramDrafter
 
 
 def guessed(drafter, tokens, count):
-    return [guess.token for guess in islice(drafter.guesses(tokens, None), count)]
+    return [guess.token for guess in islice(drafter.propose(tokens, None), count)]
 
 
 def begun(prompt):

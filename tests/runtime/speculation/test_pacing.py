@@ -23,7 +23,7 @@ class World:
     def begin(self, prompt, progress):
         pass
 
-    def guesses(self, tokens, sampler):
+    def propose(self, tokens, sampler):
         self.now += self.guess_cost * min(len(tokens) - self.seen, MOST_BEHIND) * 0.3 * (len(tokens) - self.seen > 16)
         self.seen = len(tokens)
         while True:

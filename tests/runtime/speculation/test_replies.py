@@ -36,7 +36,7 @@ class Eager(Speculation):
         self.lengths = itertools.cycle(lengths)
 
     def draft(self, tokens, sampler, room):
-        guesses = itertools.islice(self._drafter.guesses(tokens, sampler), min(room, next(self.lengths)))
+        guesses = itertools.islice(self._drafter.propose(tokens, sampler), min(room, next(self.lengths)))
         return [guess.token for guess in guesses]
 
 
@@ -49,7 +49,7 @@ class Informed:
     def begin(self, prompt, progress):
         pass
 
-    def guesses(self, tokens, sampler):
+    def propose(self, tokens, sampler):
         return (DraftToken(token, 1) for token in self.text[len(tokens) :])
 
 
@@ -161,7 +161,7 @@ def test_a_recurrent_draft_model_keeps_its_cache_between_turns(opened, hybrid, m
     forward, counts = context.forward, []
     monkeypatch.setattr(context, "forward", lambda *call: counts.append(len(call[0])) or forward(*call))
     for length in range(1, 20):
-        list(itertools.islice(drafter.guesses(prompt + [7] * length, sampler), 3))
+        list(itertools.islice(drafter.propose(prompt + [7] * length, sampler), 3))
     drafter.begin([*prompt[:-2], 8, 9, 10], silent)
     assert max(counts) == 3
 
@@ -169,7 +169,7 @@ def test_a_recurrent_draft_model_keeps_its_cache_between_turns(opened, hybrid, m
 def test_a_draft_model_far_behind_skips_ahead(model, opened):
     drafter = ModelDrafter(context := opened(model), 400, 400)
     drafter.begin(PROMPT, silent)
-    next(drafter.guesses([*PROMPT, *range(80)], Sampler(WARM, 1)))
+    next(drafter.propose([*PROMPT, *range(80)], Sampler(WARM, 1)))
     assert context.tokens == [*PROMPT, *range(80 - MOST_BEHIND, 80)]
 
 
@@ -200,9 +200,11 @@ def test_the_head_guesses_from_the_right_tokens_and_hidden_states(tokenizer, tmp
     """Through rejected drafts and stretches without any, against the head worked out by hand on the whole text."""
     weights, seen = load_weights(write_variant(tmp_path, "qwen35")), []
     hybrid, sampler = Model.of(open_source(str(tmp_path))), Sampler(WARM, 1)
-    foresee = sampler.foresee
-    monkeypatch.setattr(sampler, "sample", lambda logits, history: foresee(logits, history, len(history)))
-    monkeypatch.setattr(sampler, "foresee", lambda *c: seen.append((c[0].copy(), list(c[1]), c[2])) or foresee(*c))
+    sample_ahead = sampler.sample_ahead
+    monkeypatch.setattr(sampler, "sample", lambda logits, history: sample_ahead(logits, history, len(history)))
+    monkeypatch.setattr(
+        sampler, "sample_ahead", lambda *c: seen.append((c[0].copy(), list(c[1]), c[2])) or sample_ahead(*c)
+    )
     with contextlib.ExitStack() as stack:
         context, drafter = Method("mtp", hybrid).open(select_backend("scalar"), Limits(100, batch), stack)
         speculation = Eager(drafter, [2, 3, *[0] * 40, 2, 1, 0, 3])

@@ -84,7 +84,7 @@ def test_a_file_removed_while_in_use_is_still_read(path):
     with opened(path, Streaming(150)) as context:
         path.unlink()
         decode(context)
-        assert context.tally().misses > 30
+        assert context.counters().misses > 30
 
 
 @on_linux

@@ -94,7 +94,7 @@ def test_without_direct_reads(tiny_mixture, monkeypatch):
 def test_a_batch_reads_each_expert_once(tiny_mixture, overlap):
     with opened(tiny_mixture, holding(2, overlap=overlap)) as context:
         context.extend_each(TOKENS[:24])
-        tally = context.tally()
+        tally = context.counters()
     assert tally.hits == 0 and LAYERS * TOP_K < tally.misses <= LAYERS * EXPERTS
     stored = 3 * 64 * 128 * 6.25 / 8
     assert stored <= tally.bytes_read / tally.misses <= SLOT * 1000
@@ -104,18 +104,18 @@ def test_a_whole_cache_reads_nothing_twice(tiny_mixture):
     with opened(tiny_mixture, Streaming(overlap=False)) as context:
         for token in TOKENS:
             context.extend_each([token])
-        first = context.tally()
+        first = context.counters()
         context.rewind(0)
         for token in TOKENS:
             context.extend_each([token])
-        second = context.tally() - first
+        second = context.counters() - first
     assert first.hits + first.misses == second.hits == len(TOKENS) * LAYERS * TOP_K
     assert (second.bytes_read, second.stall_seconds, second.hit_rate) == (0, 0, 1) and first.misses <= LAYERS * EXPERTS
 
 
 def test_dropping_everything_cold_leaves_the_heaviest_with_all_the_weight(tiny_mixture):
     with opened(tiny_mixture, holding(2, overlap=False, drop_below=TOP_K), "scalar") as context:
-        found, tally = context.extend_each(TOKENS[:1])[0].copy(), context.tally()
+        found, tally = context.extend_each(TOKENS[:1])[0].copy(), context.counters()
     program = Model.load(tiny_mixture).program
     for op in program.ops:
         if isinstance(op, Experts):
@@ -131,7 +131,7 @@ def test_a_higher_threshold_drops_more(tiny_mixture):
         with opened(tiny_mixture, holding(8, overlap=False, drop_below=threshold)) as context:
             for token in TOKENS:
                 context.extend_each([token])
-            tallies.append(context.tally())
+            tallies.append(context.counters())
     assert 0 == tallies[0].dropped < tallies[1].dropped < tallies[2].dropped < tallies[3].dropped
     for tally in tallies:
         assert tally.hit_rate == tally.hits / (len(TOKENS) * LAYERS * TOP_K)
@@ -166,7 +166,7 @@ def test_experts_stay_out_of_the_page_cache(mxtile, tmp_path, monkeypatch, is_di
         monkeypatch.setattr(direct_reader, "_open_direct", lambda path: None)
     with opened(path, Streaming(4000)) as context:
         context.extend_each(TOKENS[:24])
-        assert context.tally().bytes_read > 0.7 * path.stat().st_size and cached_share(path) < 0.3
+        assert context.counters().bytes_read > 0.7 * path.stat().st_size and cached_share(path) < 0.3
 
 
 def test_neither_batches_nor_cached_experts_are_dropped(tiny_mixture):
@@ -175,4 +175,4 @@ def test_neither_batches_nor_cached_experts_are_dropped(tiny_mixture):
         for context in (resident, streamed):
             context.rewind(7)
         np.testing.assert_array_equal(streamed.extend_each(TOKENS[7:8]), resident.extend_each(TOKENS[7:8]))
-        assert streamed.tally().dropped == 0
+        assert streamed.counters().dropped == 0

@@ -21,7 +21,7 @@ KERNEL(store_heads, ROW_THREADS, 1, Attention) {
     Head rotation = rotation_at(args, position);
     await_inputs();
     if (head < args->heads)
-        store_query(args->turned + ((size_t)token * args->heads + head) * HEAD_PAIRS, args, token, head, rotation);
+        store_query(args->rotated + ((size_t)token * args->heads + head) * HEAD_PAIRS, args, token, head, rotation);
     else if (head < args->heads + args->kv_heads)
         store_key(args, token, head - args->heads, position, rotation);
     else if (head < args->heads + 2 * args->kv_heads)
@@ -52,14 +52,14 @@ KERNEL(attend_batch, QUERY_THREADS, 1, Attention) {
     UNROLL
     for (int lower = 0; lower < LANE_ROWS; lower++) {
         const uint32_t *pairs =
-            args->turned + ((size_t)smaller(token + 8 * lower, args->tokens - 1) * args->heads + head) * HEAD_PAIRS +
+            args->rotated + ((size_t)smaller(token + 8 * lower, args->tokens - 1) * args->heads + head) * HEAD_PAIRS +
             first_word();
         UNROLL
         for (int i = 0; i < SLICES * ROW_WORDS; i++)
             queries[i / ROW_WORDS][a_word(lower, i % ROW_WORDS)] = pairs[i / ROW_WORDS * 8 + i % ROW_WORDS * WORD_STEP];
     }
 
-    float results[SLICES][SQUARE_SUMS] = {0}, largest[2] = {NO_SCORE, NO_SCORE}, totals[2] = {0};
+    float results[SLICES][MMA_SUMS] = {0}, largest[2] = {NO_SCORE, NO_SCORE}, totals[2] = {0};
     for (int step = first_step; step <= last_step; step++) {
         await_copies(0);
         sync_block();
@@ -67,21 +67,21 @@ KERNEL(attend_batch, QUERY_THREADS, 1, Attention) {
             fetch_step(args, kv_head, step + 1);
         const Words *tiles = (const Words *)shared_memory() + step % 2 * STEP_WORDS + first_b_lane();
 
-        float scores[STEP_TILES][SQUARE_SUMS] = {0};
+        float scores[STEP_TILES][MMA_SUMS] = {0};
         UNROLL
         for (int slice = 0; slice < SLICES; slice++) {
             const Operand query = gather(queries[slice]);
             UNROLL
             for (int tile = 0; tile < STEP_TILES; tile++)
-                square_f16(scores[tile], query, load_b(tiles + tile * KV_TILE_WORDS + slice * WARP));
+                tile_mma_f16(scores[tile], query, load_b(tiles + tile * KV_TILE_WORDS + slice * WARP));
         }
         UNROLL
-        for (int i = 0; i < SQUARE_SUMS * STEP_TILES; i++)
-            scores[i / SQUARE_SUMS][i % SQUARE_SUMS] *= score_scale(args);
+        for (int i = 0; i < MMA_SUMS * STEP_TILES; i++)
+            scores[i / MMA_SUMS][i % MMA_SUMS] *= score_scale(args);
         if ((step + 1) * STEP_KEYS > start + first_token || step * STEP_KEYS < first_visible(args, last_position)) {
             UNROLL
-            for (int i = 0; i < SQUARE_SUMS * STEP_TILES; i++) {
-                const int tile = i / SQUARE_SUMS, sum = i % SQUARE_SUMS;
+            for (int i = 0; i < MMA_SUMS * STEP_TILES; i++) {
+                const int tile = i / MMA_SUMS, sum = i % MMA_SUMS;
                 int key = step * STEP_KEYS + tile * TILE_KEYS + sum_column(sum),
                     position = start + token + sum_lower(sum) * 8;
                 if (key > position || key < first_visible(args, position))
@@ -116,7 +116,7 @@ KERNEL(attend_batch, QUERY_THREADS, 1, Attention) {
             const Operand weight = gather(weights[tile]);
             UNROLL
             for (int slice = 0; slice < SLICES; slice++)
-                square_f16(results[slice], weight, load_b(tiles + tile * KV_TILE_WORDS + VALUES_AT + slice * WARP));
+                tile_mma_f16(results[slice], weight, load_b(tiles + tile * KV_TILE_WORDS + VALUES_AT + slice * WARP));
         }
     }
     let_next_kernel_start();

@@ -82,7 +82,7 @@ KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
 
     // Row g of the MMA tiles is a head, and rows 8 to 15 are not used.
     const uint32_t *query = shared->queries[smaller(g, heads - 1)] + first_word();
-    float results[WARP_SLICES][SQUARE_SUMS] = {0}, largest = NO_SCORE, total = 0;
+    float results[WARP_SLICES][MMA_SUMS] = {0}, largest = NO_SCORE, total = 0;
     for (int round = 0; round * SPLIT_WARPS < tiles; round++) {
         // Pages past the split's end repeat its last, and get no weight.
         const int own_tile = round * SPLIT_WARPS + warp_index();
@@ -100,14 +100,14 @@ KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
                 values[tile][i] = from[(i * SPLIT_THREADS + thread_index()) % VALUES_AT];
         }
 
-        float products[SQUARE_SUMS] = {0};
+        float products[MMA_SUMS] = {0};
         UNROLL
         for (int slice = 0; slice < SLICES; slice++) {
             Words a = 0;
             UNROLL
             for (int word = 0; word < ROW_WORDS; word++)
                 a[a_word(0, word)] = query[8 * slice + word * WORD_STEP];
-            square_f16(products, gather(a), gather(keys[slice]));
+            tile_mma_f16(products, gather(a), gather(keys[slice]));
         }
         Scores own, *scores = shared->scores[round % 2];
         UNROLL
@@ -142,7 +142,7 @@ KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
                 a[a_word(0, word)] = pack_f16(weights[2 * word], weights[2 * word + 1]);
             UNROLL
             for (int i = 0; i < WARP_SLICES; i++)
-                square_f16(results[i], gather(a), gather(values[tile][i]));
+                tile_mma_f16(results[i], gather(a), gather(values[tile][i]));
         }
     }
     total = sum_of_row(total);

@@ -1,4 +1,4 @@
-// A product for many tokens on NVIDIA's BF16 matrix instructions. `narrow` rounds the source first.
+// A product for many tokens on NVIDIA's BF16 matrix instructions. `round_to_bf16` rounds the source first.
 #pragma once
 #include "batch.h"
 #include "panels.h"
@@ -10,7 +10,7 @@ enum {
 };
 
 // A block for each row.
-KERNEL(narrow, ROW_THREADS, 1, Product) {
+KERNEL(round_to_bf16, ROW_THREADS, 1, Product) {
     const Source source = args->source;
     const int shares = divide_up(source.width, TILE_COLUMNS) * TILE_SHARES;
     const float *row = source.values + (size_t)block_index(X) * source.width;
@@ -21,13 +21,13 @@ KERNEL(narrow, ROW_THREADS, 1, Product) {
         Share share = load_share(row, index, source.width);
         if (source.gain)
             share = multiply_shares(share, load_share(source.gain, index, source.width));
-        Words pairs = narrow_share(share, norm_factor(source, sum));
+        Words pairs = share_to_bf16(share, norm_factor(source, sum));
         if (args->few) { // the tokens' shares in one half of a tile lie together
-            ((Words *)args->narrowed)[(index / 4 * args->tokens + block_index(X)) * 4 + index % 4] = pairs;
+            ((Words *)args->rounded)[(index / 4 * args->tokens + block_index(X)) * 4 + index % 4] = pairs;
             continue;
         }
         // Pair i of lane t is word t of piece i in this half of the tile.
-        uint32_t *half = args->narrowed + ((size_t)block_index(X) * shares + index / 4 * 4) * 4;
+        uint32_t *half = args->rounded + ((size_t)block_index(X) * shares + index / 4 * 4) * 4;
         UNROLL
         for (int i = 0; i < 4; i++)
             half[4 * i + index % 4] = pairs[i];
@@ -37,7 +37,7 @@ KERNEL(narrow, ROW_THREADS, 1, Product) {
 // What a thread copies into each stage: its part of the warp's tile, and one piece of a few tokens.
 typedef struct {
     const uint8_t *strip;
-    const Words *narrowed;
+    const Words *rounded;
     unsigned first_pieces[BATCH_TOKENS / TOKENS_PER_COPY];
     int rows, columns, tiles, panels;
 } Feed;
@@ -58,7 +58,7 @@ INLINE void fetch_stage(const Feed *feed, int stage, int tile) {
         for (int i = 0; i < BATCH_TOKENS / TOKENS_PER_COPY; i++) {
             if (i * TOKENS_PER_COPY < feed->panels * PANEL_TOKENS)
                 copy_16(to + i * TOKENS_PER_COPY * TOKEN_BYTES,
-                        feed->narrowed + (feed->first_pieces[i] + tile * TOKEN_PIECES));
+                        feed->rounded + (feed->first_pieces[i] + tile * TOKEN_PIECES));
         }
     }
     commit_copies();
@@ -92,7 +92,7 @@ INLINE void multiply_strips(const Product *product, int tokens, const int panels
     const float factor = place.matrix.scales[block_index(Z)];
     Feed feed = {
         .strip = strip_start(place.matrix, block_index(Z), place.row, columns),
-        .narrowed = (const Words *)product->narrowed,
+        .rounded = (const Words *)product->rounded,
         .rows = place.matrix.rows - place.row,
         .columns = columns,
         .tiles = divide_up(columns, TILE_COLUMNS),

@@ -10,14 +10,14 @@ enum { OCTETS = FEW_TOKENS / 8 }; // a matrix instruction takes eight tokens
 INLINE void multiply_chunk(float sums[OCTETS][4], const Ring *ring, const Product *product, int tile, int count) {
     // The loads start before the wait for the weights.
     const int half_pitch = product->tokens * TILE_SHARES / 2;
-    const Words *narrowed = (const Words *)product->narrowed + 2 * tile * half_pitch + lane_index();
+    const Words *rounded = (const Words *)product->rounded + 2 * tile * half_pitch + lane_index();
     Words halves[2 * CHUNK_TILES][OCTETS] = {0};
     UNROLL
     for (int half = 0; half < 2 * CHUNK_TILES; half++) {
         UNROLL
         for (int octet = 0; octet < OCTETS; octet++) {
             if (half < 2 * count && octet * WARP + lane_index() < half_pitch)
-                halves[half][octet] = narrowed[half * half_pitch + octet * WARP];
+                halves[half][octet] = rounded[half * half_pitch + octet * WARP];
         }
     }
     const uint8_t *chunk = await_chunk(ring, NULL, tile);
@@ -40,26 +40,26 @@ INLINE void multiply_chunk(float sums[OCTETS][4], const Ring *ring, const Produc
 
 KERNEL(multiply_few, STREAM_WARPS *WARP, 1, Chain) {
     const Product *product = &args->links[0];
-    StreamNotes *notes = (StreamNotes *)shared_memory();
-    float *partials = (float *)after_rings(notes, args);
+    ChainPlan *plan = (ChainPlan *)shared_memory();
+    float *partials = (float *)after_rings(plan, args);
     let_next_kernel_start();
     if (warp_index() == 0)
-        partition_matmul(notes, product, 0, 0);
+        partition_matmul(plan, product, 0, 0);
     sync_block();
-    Ring ring = start_ring(notes, args);
+    Ring ring = start_ring(plan, args);
     if (warp_index() == 0)
-        complete_link(notes, product, 0, 0);
-    const int tiles = tiles_in(product->source.width), outputs = notes->groups[0] * TILE_ROWS;
-    const int token_pitch = partial_row(notes->groups[0] * parts_of_group(product), warp_count());
+        complete_link(plan, product, 0, 0);
+    const int tiles = tiles_in(product->source.width), outputs = plan->groups[0] * TILE_ROWS;
+    const int token_pitch = partial_row(plan->groups[0] * parts_of_group(product), warp_count());
     await_inputs();
 
     ROLLED
-    for (WarpRange at = notes->stretches[0][ring.warp]; at.chunks > 0; at.strip++, at.tile = 0) {
+    for (WarpRange at = plan->ranges[0][ring.warp]; at.chunks > 0; at.strip++, at.tile = 0) {
         float sums[OCTETS][4] = {0};
         ROLLED
         for (; at.chunks > 0 && at.tile < tiles; at.chunks--, at.tile += CHUNK_TILES) {
             multiply_chunk(sums, &ring, product, at.tile, tiles - at.tile);
-            replace_chunk(&ring, notes, args);
+            replace_chunk(&ring, plan, args);
         }
         float *row = partials + partial_row(at.strip, ring.warp) + lane_index() / 4;
         UNROLL
@@ -74,6 +74,6 @@ KERNEL(multiply_few, STREAM_WARPS *WARP, 1, Chain) {
     ROLLED
     for (unsigned index = thread_index(); (int)index < product->tokens * outputs; index += thread_count()) {
         const int token = index / outputs;
-        write_result(product, notes->strips, partials + token * token_pitch, index % outputs, token, UNPACKED_FACTOR);
+        write_result(product, plan->strips, partials + token * token_pitch, index % outputs, token, UNPACKED_FACTOR);
     }
 }

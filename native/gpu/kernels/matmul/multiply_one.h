@@ -21,18 +21,18 @@ INLINE void store_sums(float *row, const float sums[]);
 #include "one_widened.h"
 #endif
 
-INLINE void multiply_stretch(float *partials, Ring *ring, const StreamNotes *notes, const Chain *chain, int link,
-                             const Words *staged) {
+INLINE void multiply_range(float *partials, Ring *ring, const ChainPlan *plan, const Chain *chain, int link,
+                           const Words *staged) {
     const int tiles = tiles_in(chain->links[link].source.width);
     Words kept[2] = {0};
     ROLLED
-    for (WarpRange at = notes->stretches[link][ring->warp]; at.chunks > 0; at.strip++, at.tile = 0) {
+    for (WarpRange at = plan->ranges[link][ring->warp]; at.chunks > 0; at.strip++, at.tile = 0) {
         const Words *shares =
-            staged + (notes->strips[at.strip].source_row * tiles + at.tile) * STAGED_WORDS + first_staged();
+            staged + (plan->strips[at.strip].source_row * tiles + at.tile) * STAGED_WORDS + first_staged();
         float sums[LANE_SUMS] = {0};
         ROLLED
         for (; at.chunks > 0 && at.tile < tiles; at.chunks--, at.tile += CHUNK_TILES) {
-            const uint8_t *chunk = await_chunk(ring, &notes->strips[at.strip], at.tile);
+            const uint8_t *chunk = await_chunk(ring, &plan->strips[at.strip], at.tile);
             if (at.tile + CHUNK_TILES <= tiles) {
                 UNROLL
                 for (int i = 0; i < CHUNK_TILES; i++)
@@ -42,7 +42,7 @@ INLINE void multiply_stretch(float *partials, Ring *ring, const StreamNotes *not
                 for (int i = 0; i < tiles - at.tile; i++)
                     multiply_tile(sums, kept, chunk + i * TILE_BYTES, shares + i * STAGED_WORDS);
             }
-            replace_chunk(ring, notes, chain);
+            replace_chunk(ring, plan, chain);
             shares += CHUNK_TILES * STAGED_WORDS;
         }
         store_sums(partials + partial_row(at.strip - chain->first_strips[link], ring->warp), sums);
@@ -51,8 +51,8 @@ INLINE void multiply_stretch(float *partials, Ring *ring, const StreamNotes *not
 
 // Leaves registers for a second block: the attention kernel before or after, which overlaps with this one.
 KERNEL(multiply_one, STREAM_WARPS *WARP, WHOLE_TILES && !IN_RECORDS && !BLOCK_SCALED ? 2 : 1, Chain) {
-    StreamNotes *notes = (StreamNotes *)shared_memory();
-    Words *staged = (Words *)after_rings(notes, args);
+    ChainPlan *plan = (ChainPlan *)shared_memory();
+    Words *staged = (Words *)after_rings(plan, args);
     float *partials = (float *)((uint8_t *)staged + args->staged_bytes);
 
     // Only a first link fans out. It awaits the router before the next kernel may start, so a fan-in link need not.
@@ -60,17 +60,17 @@ KERNEL(multiply_one, STREAM_WARPS *WARP, WHOLE_TILES && !IN_RECORDS && !BLOCK_SC
     if (first->use_of_experts == EXPERTS_FAN_OUT)
         await_inputs();
     if (first->use_of_experts != EXPERTS_NONE)
-        choose_experts(notes->chosen, (int *)staged, first->routing.router, first->routing.experts,
+        choose_experts(plan->chosen, (int *)staged, first->routing.router, first->routing.experts,
                        first->routing.top_k);
     ROLLED
     for (int link = warp_index(); link < args->length; link += warp_count())
-        partition_matmul(notes, &args->links[link], link, args->first_strips[link]);
+        partition_matmul(plan, &args->links[link], link, args->first_strips[link]);
     sync_block();
 
-    Ring ring = start_ring(notes, args);
+    Ring ring = start_ring(plan, args);
     ROLLED
     for (int link = warp_index(); link < args->length; link += warp_count())
-        complete_link(notes, &args->links[link], link, args->first_strips[link]);
+        complete_link(plan, &args->links[link], link, args->first_strips[link]);
 
     ROLLED
     for (int link = 0; link < args->length; link++) {
@@ -86,16 +86,16 @@ KERNEL(multiply_one, STREAM_WARPS *WARP, WHOLE_TILES && !IN_RECORDS && !BLOCK_SC
         else
             sync_grid(args->arrived);
 #endif
-        stage_source(staged, notes->squares, source,
+        stage_source(staged, plan->squares, source,
                      product->use_of_experts == EXPERTS_FAN_IN ? product->routing.top_k : 1, tiles_in(source.width));
         sync_block();
 
         const int warp = lane_index() % STREAM_WARPS;
-        const float norm = norm_factor(source, sum_lanes(warp < warp_count() ? notes->squares[warp] : 0, STREAM_WARPS));
-        multiply_stretch(partials, &ring, notes, args, link, staged);
+        const float norm = norm_factor(source, sum_lanes(warp < warp_count() ? plan->squares[warp] : 0, STREAM_WARPS));
+        multiply_range(partials, &ring, plan, args, link, staged);
         sync_block();
         ROLLED
-        for (int output = afresh(thread_index()); output < notes->groups[link] * TILE_ROWS; output += thread_count())
-            write_result(product, notes->strips + args->first_strips[link], partials, output, 0, norm);
+        for (int output = afresh(thread_index()); output < plan->groups[link] * TILE_ROWS; output += thread_count())
+            write_result(product, plan->strips + args->first_strips[link], partials, output, 0, norm);
     }
 }

@@ -59,7 +59,7 @@ KERNEL(round_rows, ROW_THREADS, 1, RecordProduct) {
     for (int index = thread_index(); index - lane_index() < shares; index += ROW_THREADS) {
         const Share share = gained_share(source, row, index, &squares);
         Record *record =
-            (Record *)args->product.narrowed + ((size_t)(index / TILE_SHARES) * args->rows + block_index(X));
+            (Record *)args->product.rounded + ((size_t)(index / TILE_SHARES) * args->rows + block_index(X));
         round_share(index < shares ? record : NULL, index % TILE_SHARES,
                     (Share){share.first * factor, share.second * factor}, limit);
     }
@@ -91,9 +91,9 @@ INLINE void multiply_strips(const RecordProduct *job, int tokens, const int squa
     if (product->use_of_experts == EXPERTS_FAN_OUT && !job->by_choice)
         row /= product->routing.top_k;
     const uint8_t *weights = strip_start(place.matrix, block_index(Z), place.row, product->source.width);
-    const Record *record = (const Record *)product->narrowed + row;
+    const Record *record = (const Record *)product->rounded + row;
 
-    float sums[BATCH_TOKENS / SQUARE][SQUARE_SUMS] = {0};
+    float sums[BATCH_TOKENS / MMA_SIZE][MMA_SUMS] = {0};
     Ahead ahead = load_ahead(weights, record);
     ROLLED
     for (int tile = 0; tile < tiles; tile++) {
@@ -107,26 +107,26 @@ INLINE void multiply_strips(const RecordProduct *job, int tokens, const int squa
         if (tile + 1 < tiles)
             weights += TILE_BYTES, record += job->rows;
         ahead = load_ahead(weights, record);
-        multiply_squares(sums, squares, &packed, stage_of(tile));
+        multiply_mma_tiles(sums, squares, &packed, stage_of(tile));
     }
     let_next_kernel_start();
 
     const float factor = place.matrix.scales[block_index(Z)];
     UNROLL
-    for (int i = 0; i < squares * SQUARE_SUMS; i++) {
-        const Record *own = stage_of(tiles - 1) + i / SQUARE_SUMS * SQUARE + sum_column(i % SQUARE_SUMS);
-        float *sum = &sums[i / SQUARE_SUMS][i % SQUARE_SUMS];
+    for (int i = 0; i < squares * MMA_SUMS; i++) {
+        const Record *own = stage_of(tiles - 1) + i / MMA_SUMS * MMA_SIZE + sum_column(i % MMA_SUMS);
+        float *sum = &sums[i / MMA_SUMS][i % MMA_SUMS];
         *sum = *sum * (HAS_TOKEN_SCALE ? own->tail.scales[0] : 1) * RECORD_UNIT * factor;
     }
     UNROLL
-    for (int start = 0; start < squares * SQUARE; start += RECORD_RESULTS) {
+    for (int start = 0; start < squares * MMA_SIZE; start += RECORD_RESULTS) {
         float *results = (float *)shared_memory() + warp_index() * TILE_ROWS;
         sync_block();
         UNROLL
-        for (int i = 0; i < smaller(squares, RECORD_RESULTS / SQUARE) * SQUARE_SUMS; i++) {
-            const int square = i / SQUARE_SUMS, sum = i % SQUARE_SUMS;
-            results[(square * SQUARE + sum_column(sum)) * RESULT_PITCH + lane_row(sum_lower(sum))] =
-                sums[start / SQUARE + square][sum];
+        for (int i = 0; i < smaller(squares, RECORD_RESULTS / MMA_SIZE) * MMA_SUMS; i++) {
+            const int mma_tile = i / MMA_SUMS, sum = i % MMA_SUMS;
+            results[(mma_tile * MMA_SIZE + sum_column(sum)) * RESULT_PITCH + lane_row(sum_lower(sum))] =
+                sums[start / MMA_SIZE + mma_tile][sum];
         }
         sync_block();
         write_results(product, start, smaller(tokens - start, RECORD_RESULTS));
@@ -137,9 +137,9 @@ KERNEL(multiply_records, BATCH_THREADS, 1, RecordProduct) {
     await_inputs();
     const int tokens = block_tokens(&args->product);
     if (tokens > RECORD_RESULTS)
-        multiply_strips(args, tokens, BATCH_TOKENS / SQUARE);
-    else if (tokens > SQUARE)
-        multiply_strips(args, tokens, RECORD_RESULTS / SQUARE);
+        multiply_strips(args, tokens, BATCH_TOKENS / MMA_SIZE);
+    else if (tokens > MMA_SIZE)
+        multiply_strips(args, tokens, RECORD_RESULTS / MMA_SIZE);
     else if (tokens > 0)
         multiply_strips(args, tokens, 1);
 }

@@ -15,7 +15,7 @@ INLINE void stage_source(Words *staged, float *squares, Source source, int rows,
         for (int index = thread; index < shares; index += thread_count()) {
             Share share = load_share(source.values, index, source.width);
             staged[index] =
-                narrow_share(multiply_shares(share, load_share(source.gain, index, source.width)), exact_power(LIFT));
+                share_to_bf16(multiply_shares(share, load_share(source.gain, index, source.width)), exact_power(LIFT));
             sum += sum_of_squares(share);
         }
         sum = sum_lanes(sum, WARP);
@@ -32,15 +32,15 @@ INLINE void stage_source(Words *staged, float *squares, Source source, int rows,
             UNROLL
             for (int i = 0; i < AT_ONCE; i++) {
                 if (first + i * thread_count() < rows * shares)
-                    staged[first + i * thread_count()] = narrow_share(loaded[i], exact_power(LIFT));
+                    staged[first + i * thread_count()] = share_to_bf16(loaded[i], exact_power(LIFT));
             }
         }
     } else {
         ROLLED
         for (int index = thread; index < rows * shares; index += thread_count())
             staged[index] =
-                narrow_share(load_share(source.values + index / shares * source.width, index % shares, source.width),
-                             exact_power(LIFT));
+                share_to_bf16(load_share(source.values + index / shares * source.width, index % shares, source.width),
+                              exact_power(LIFT));
     }
     if (lane_index() == 0)
         squares[warp_index()] = sum;

@@ -35,35 +35,35 @@ INLINE Strip describe_strip(const Product *product, const int *chosen, unsigned 
 }
 
 // Records the block's strips and each warp's range for one link. One warp calls it.
-INLINE void partition_matmul(StreamNotes *notes, const Product *product, int link, int first_strip) {
+INLINE void partition_matmul(ChainPlan *plan, const Product *product, int link, int first_strip) {
     const int first_group = (unsigned)product->groups * block_index(X) / block_count(X);
     const int groups = (unsigned)product->groups * (block_index(X) + 1) / block_count(X) - first_group;
     const int parts = parts_of_group(product), strips = groups * parts;
     const unsigned chunks = divide_up(tiles_in(product->source.width), CHUNK_TILES);
-    const unsigned stretch = divide_up(strips * chunks, warp_count()), begin = lane_index() * stretch;
+    const unsigned per_warp = divide_up(strips * chunks, warp_count()), begin = lane_index() * per_warp;
     if (lane_index() == 0)
-        notes->groups[link] = groups;
+        plan->groups[link] = groups;
     if (lane_index() < warp_count())
-        notes->stretches[link][lane_index()] = (WarpRange){first_strip + begin / chunks, begin % chunks * CHUNK_TILES,
-                                                           smaller(stretch, strips * chunks - begin)};
+        plan->ranges[link][lane_index()] = (WarpRange){first_strip + begin / chunks, begin % chunks * CHUNK_TILES,
+                                                       smaller(per_warp, strips * chunks - begin)};
     ROLLED
     for (unsigned index = lane_index(); (int)index < strips; index += WARP) {
-        Strip strip = describe_strip(product, notes->chosen, first_group + index / parts, index % parts);
-        strip.first_warp = index * chunks / stretch, strip.last_warp = ((index + 1) * chunks - 1) / stretch;
-        notes->strips[first_strip + index] = strip;
+        Strip strip = describe_strip(product, plan->chosen, first_group + index / parts, index % parts);
+        strip.first_warp = index * chunks / per_warp, strip.last_warp = ((index + 1) * chunks - 1) / per_warp;
+        plan->strips[first_strip + index] = strip;
     }
 }
 
 // Loads the strips' scales. One warp calls it, after the weights have been requested, since it waits for memory.
-INLINE void complete_link(StreamNotes *notes, const Product *product, int link, int first_strip) {
+INLINE void complete_link(ChainPlan *plan, const Product *product, int link, int first_strip) {
     ROLLED
-    for (int index = lane_index(); index < notes->groups[link] * parts_of_group(product); index += WARP) {
-        Strip *strip = &notes->strips[first_strip + index];
+    for (int index = lane_index(); index < plan->groups[link] * parts_of_group(product); index += WARP) {
+        Strip *strip = &plan->strips[first_strip + index];
         if (strip->bias)
             prefetch(strip->bias);
         strip->factor = *strip->scale;
         if (product->use_of_experts == EXPERTS_FAN_IN)
             strip->factor *=
-                expert_share(notes->chosen, product->routing.router, product->routing.top_k, strip->source_row);
+                expert_share(plan->chosen, product->routing.router, product->routing.top_k, strip->source_row);
     }
 }

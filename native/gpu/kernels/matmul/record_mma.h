@@ -27,21 +27,21 @@ INLINE uint32_t weight_pair(float low, float high) {
 #endif
 }
 
-INLINE void multiply_squares(float sums[][SQUARE_SUMS], int squares, const Packed *packed, const Record *records) {
+INLINE void multiply_mma_tiles(float sums[][MMA_SUMS], int squares, const Packed *packed, const Record *records) {
     UNROLL
-    for (int step = 0; step < TILE_COLUMNS / SQUARE; step++) {
+    for (int step = 0; step < TILE_COLUMNS / MMA_SIZE; step++) {
         const int block = 2 * step / BLOCK_RUNS, run = 2 * step % BLOCK_RUNS;
         const Quad first = run_values(packed, block, run), second = run_values(packed, block, run + 1);
         const Operand a = gather((Words){weight_pair(first.x, first.y), weight_pair(first.z, first.w),
                                          weight_pair(second.x, second.y), weight_pair(second.z, second.w)});
         UNROLL
-        for (int square = 0; square < squares; square++) {
-            const Words *pairs = (const Words *)records[square * SQUARE + lane_column(0)].words;
+        for (int mma_tile = 0; mma_tile < squares; mma_tile++) {
+            const Words *pairs = (const Words *)records[mma_tile * MMA_SIZE + lane_column(0)].words;
             Operand b;
             UNROLL
             for (int part = 0; part < OPERAND_PARTS; part++)
                 b.parts[part] = pairs[(block * BLOCK + run_column(operand_part(part), run)) / 8];
-            square_bf16(sums[square], a, b);
+            tile_mma_bf16(sums[mma_tile], a, b);
         }
     }
 }
@@ -49,7 +49,7 @@ INLINE void multiply_squares(float sums[][SQUARE_SUMS], int squares, const Packe
 #elif defined(ACTIVATIONS_INT8)
 #define RECORD_UNIT INTEGER_UNIT
 
-INLINE void multiply_squares(float sums[][SQUARE_SUMS], int squares, const Packed *packed, const Record *records) {
+INLINE void multiply_mma_tiles(float sums[][MMA_SUMS], int squares, const Packed *packed, const Record *records) {
     // Integer sums that start from these bits are F32s too. One exact fma takes the offset out and scales them.
     const float offset = 0x1.8p23f;
     Operand a[TILE_BLOCKS];
@@ -57,20 +57,20 @@ INLINE void multiply_squares(float sums[][SQUARE_SUMS], int squares, const Packe
     for (int block = 0; block < TILE_BLOCKS; block++)
         a[block] = gather(block_bytes(packed, block, integer_bytes));
     UNROLL
-    for (int square = 0; square < squares; square++) {
-        const Record *own = records + square * SQUARE;
+    for (int mma_tile = 0; mma_tile < squares; mma_tile++) {
+        const Record *own = records + mma_tile * MMA_SIZE;
         UNROLL
         for (int block = 0; block < TILE_BLOCKS; block++) {
-            int products[SQUARE_SUMS];
+            int products[MMA_SUMS];
             UNROLL
-            for (int i = 0; i < SQUARE_SUMS; i++)
+            for (int i = 0; i < MMA_SUMS; i++)
                 products[i] = bits_of(offset);
-            square_int8(products, a[block], load_block(own, block), IS_SHORT);
+            tile_mma_int8(products, a[block], load_block(own, block), IS_SHORT);
             UNROLL
-            for (int i = 0; i < SQUARE_SUMS; i++) {
+            for (int i = 0; i < MMA_SUMS; i++) {
                 const float scale = packed_scale(packed, block, sum_lower(i));
-                sums[square][i] += __builtin_fmaf(from_bits(products[i]), scale, -offset * scale) *
-                                   own[sum_column(i)].tail.scales[block * BLOCK / 32];
+                sums[mma_tile][i] += __builtin_fmaf(from_bits(products[i]), scale, -offset * scale) *
+                                     own[sum_column(i)].tail.scales[block * BLOCK / 32];
             }
         }
 #if RDNA
@@ -82,17 +82,17 @@ INLINE void multiply_squares(float sums[][SQUARE_SUMS], int squares, const Packe
 #elif defined(ACTIVATIONS_FP8) && BLOCK_SCALED && !defined(FORMAT_NVFP4)
 #define RECORD_UNIT 1.0f
 
-INLINE void multiply_squares(float sums[][SQUARE_SUMS], int squares, const Packed *packed, const Record *records) {
+INLINE void multiply_mma_tiles(float sums[][MMA_SUMS], int squares, const Packed *packed, const Record *records) {
     UNROLL
     for (int block = 0; block < TILE_BLOCKS; block++) {
         const Words a = CODE_BITS == 6 ? block_bytes(packed, block, e2m3_bytes) : block_bytes(packed, block, fp8_bytes);
         const uint32_t scale = instruction_scales(packed) >> 8 * block, one = F32_BIAS;
         UNROLL
-        for (int square = 0; square < squares; square++) {
-            const Words b = load_block(records + square * SQUARE, block).parts[0];
+        for (int mma_tile = 0; mma_tile < squares; mma_tile++) {
+            const Words b = load_block(records + mma_tile * MMA_SIZE, block).parts[0];
             UNROLL
             for (int half = 0; half < 2; half++)
-                (CODE_BITS == 6 ? mma_mxfp6 : mma_mxfp8)(sums[square] + 4 * half, a, b[2 * half], b[2 * half + 1],
+                (CODE_BITS == 6 ? mma_mxfp6 : mma_mxfp8)(sums[mma_tile] + 4 * half, a, b[2 * half], b[2 * half + 1],
                                                          scale, one);
         }
     }
@@ -101,17 +101,17 @@ INLINE void multiply_squares(float sums[][SQUARE_SUMS], int squares, const Packe
 #elif defined(ACTIVATIONS_FP8)
 #define RECORD_UNIT FP8_UNIT
 
-INLINE void multiply_squares(float sums[][SQUARE_SUMS], int squares, const Packed *packed, const Record *records) {
+INLINE void multiply_mma_tiles(float sums[][MMA_SUMS], int squares, const Packed *packed, const Record *records) {
     UNROLL
     for (int block = 0; block < TILE_BLOCKS; block++) {
         const Operand a = gather(block_bytes(packed, block, fp8_bytes));
         UNROLL
-        for (int square = 0; square < squares; square++) {
-            float products[SQUARE_SUMS] = {0};
-            square_fp8(products, a, load_block(records + square * SQUARE, block), IS_SHORT);
+        for (int mma_tile = 0; mma_tile < squares; mma_tile++) {
+            float products[MMA_SUMS] = {0};
+            tile_mma_fp8(products, a, load_block(records + mma_tile * MMA_SIZE, block), IS_SHORT);
             UNROLL
-            for (int i = 0; i < SQUARE_SUMS; i++)
-                sums[square][i] += products[i] * packed_scale(packed, block, sum_lower(i));
+            for (int i = 0; i < MMA_SUMS; i++)
+                sums[mma_tile][i] += products[i] * packed_scale(packed, block, sum_lower(i));
         }
     }
 }
@@ -120,11 +120,11 @@ INLINE void multiply_squares(float sums[][SQUARE_SUMS], int squares, const Packe
 #define RECORD_UNIT 1.0f
 
 // The whole tile is one operand, as it lies in the file.
-INLINE void multiply_squares(float sums[][SQUARE_SUMS], int squares, const Packed *packed, const Record *records) {
+INLINE void multiply_mma_tiles(float sums[][MMA_SUMS], int squares, const Packed *packed, const Record *records) {
     const Words a = {packed->words[0], packed->words[1], packed->words[2], packed->words[3]};
     UNROLL
     for (int half = 0; half < 2 * squares; half++) {
-        const Record *own = records + half / 2 * SQUARE + lane_column(half % 2);
+        const Record *own = records + half / 2 * MMA_SIZE + lane_column(half % 2);
         mma_nvfp4(sums[half / 2] + half % 2 * 4, a, own->words[first_word()], own->words[first_word() + WORD_STEP],
                   instruction_scales(packed), *(const Word *)own->tail.codes);
     }

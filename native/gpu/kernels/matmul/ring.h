@@ -4,7 +4,7 @@
 #include "partition.h"
 
 enum { CHUNK_BYTES = CHUNK_TILES * TILE_BYTES };
-_Static_assert(sizeof(StreamNotes) % CACHE_LINE == 0, "the rings follow");
+_Static_assert(sizeof(ChainPlan) % CACHE_LINE == 0, "the rings follow");
 
 typedef struct {
     uint8_t *chunks;
@@ -15,13 +15,13 @@ typedef struct {
     WarpRange ahead;
 } Ring;
 
-INLINE uint8_t *after_rings(StreamNotes *notes, const Chain *chain) {
-    return (uint8_t *)(notes + 1) + warp_count() * chain->slots * CHUNK_BYTES;
+INLINE uint8_t *after_rings(ChainPlan *plan, const Chain *chain) {
+    return (uint8_t *)(plan + 1) + warp_count() * chain->slots * CHUNK_BYTES;
 }
 
 #if RDNA
-INLINE Ring start_ring(StreamNotes *notes, const Chain *chain) {
-    (void)notes, (void)chain;
+INLINE Ring start_ring(ChainPlan *plan, const Chain *chain) {
+    (void)plan, (void)chain;
     return (Ring){.warp = uniform(warp_index())};
 }
 
@@ -30,8 +30,8 @@ INLINE const uint8_t *await_chunk(const Ring *ring, const Strip *strip, int tile
     return in_global_memory(strip->start + (size_t)(unsigned)tile * TILE_BYTES);
 }
 
-INLINE void replace_chunk(Ring *ring, const StreamNotes *notes, const Chain *chain) {
-    (void)ring, (void)notes, (void)chain;
+INLINE void replace_chunk(Ring *ring, const ChainPlan *plan, const Chain *chain) {
+    (void)ring, (void)plan, (void)chain;
 }
 #else
 INLINE void fetch_chunk(uint8_t *to, const Strip *strip, int tile, int count, Signal *signal) {
@@ -48,14 +48,14 @@ INLINE void fetch_chunk(uint8_t *to, const Strip *strip, int tile, int count, Si
 }
 
 // Starts to copy the warp's next chunk, if it has one.
-INLINE void fill_slot(Ring *ring, int slot, const StreamNotes *notes, int links) {
+INLINE void fill_slot(Ring *ring, int slot, const ChainPlan *plan, int links) {
     ROLLED
     while (ring->ahead.chunks <= 0) {
         if (ring->link + 1 == links)
             return;
-        ring->ahead = notes->stretches[++ring->link][ring->warp];
+        ring->ahead = plan->ranges[++ring->link][ring->warp];
     }
-    const Strip *strip = &notes->strips[ring->ahead.strip];
+    const Strip *strip = &plan->strips[ring->ahead.strip];
     const int left = tiles_in(strip->columns) - ring->ahead.tile;
     fetch_chunk(ring->chunks + slot * CHUNK_BYTES, strip, ring->ahead.tile, smaller(left, CHUNK_TILES),
                 ring->signals + slot);
@@ -64,11 +64,11 @@ INLINE void fill_slot(Ring *ring, int slot, const StreamNotes *notes, int links)
     ring->ahead.strip += left <= CHUNK_TILES;
 }
 
-INLINE Ring start_ring(StreamNotes *notes, const Chain *chain) {
+INLINE Ring start_ring(ChainPlan *plan, const Chain *chain) {
     const int warp = uniform(warp_index());
     Ring ring = {
-        .chunks = (uint8_t *)(notes + 1) + warp * chain->slots * CHUNK_BYTES,
-        .signals = notes->signals[warp],
+        .chunks = (uint8_t *)(plan + 1) + warp * chain->slots * CHUNK_BYTES,
+        .signals = plan->signals[warp],
         .warp = warp,
         .link = -1,
     };
@@ -77,7 +77,7 @@ INLINE Ring start_ring(StreamNotes *notes, const Chain *chain) {
     sync_warp();
     ROLLED
     for (int slot = 0; slot < chain->slots; slot++)
-        fill_slot(&ring, slot, notes, chain->length);
+        fill_slot(&ring, slot, plan, chain->length);
     return ring;
 }
 
@@ -88,9 +88,9 @@ INLINE const uint8_t *await_chunk(const Ring *ring, const Strip *strip, int tile
 }
 
 // A ring has two slots or more, so what lanes store into one directly has passed this barrier before it is read.
-INLINE void replace_chunk(Ring *ring, const StreamNotes *notes, const Chain *chain) {
+INLINE void replace_chunk(Ring *ring, const ChainPlan *plan, const Chain *chain) {
     sync_warp();
-    fill_slot(ring, ring->slot, notes, chain->length);
+    fill_slot(ring, ring->slot, plan, chain->length);
     if (++ring->slot == chain->slots)
         ring->slot = 0, ring->parity ^= 1;
 }

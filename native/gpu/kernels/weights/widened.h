@@ -32,7 +32,7 @@ INLINE void unpack_tile(Words steps[TILE_STEPS], const uint8_t *tile, Words unpa
     }
 }
 
-INLINE Words narrow_share(Share share, float factor) {
+INLINE Words share_to_bf16(Share share, float factor) {
     Words pairs;
     UNROLL
     for (int i = 0; i < 4; i++)

@@ -34,19 +34,19 @@ static void round_run(element type, const float *x, int count, float scale, floa
 
 typedef struct {
     mx_inputs inputs;
-    mx_activation_dtype narrowing;
+    mx_activation_dtype activation_dtype;
     float limit;
     mx_buffer out;
-} narrow_job;
+} rounding_job;
 
-static void narrow_rows(const void *argument, int begin, int end, int thread) {
+static void round_rows(const void *argument, int begin, int end, int thread) {
     (void)thread;
-    const narrow_job *job = argument;
+    const rounding_job *job = argument;
     int columns = job->out.width;
     for (int token = begin; token < end; token++) {
         const float *x = input_row(&job->inputs, token);
         float *out = buffer_row(job->out, token), limit = job->limit > 0 ? job->limit : largest_magnitude(x, columns);
-        if (job->narrowing == MX_FP8) {
+        if (job->activation_dtype == MX_FP8) {
             round_run(E4M3, x, columns, limit / E4M3.largest, out);
             continue;
         }
@@ -61,21 +61,22 @@ static void narrow_rows(const void *argument, int begin, int end, int thread) {
 
 static size_t floats_needed(const mx_factor *factor) {
     const mx_weight *weight = factor->weight;
-    return weight && weight->narrowing != MX_OWN ? (size_t)factor->inputs.count * weight->columns : 0;
+    return weight && weight->activation_dtype != MX_OWN ? (size_t)factor->inputs.count * weight->columns : 0;
 }
 
 // Rounds the factor's inputs into `room`, and returns the end of the space used.
-static float *narrow(mx_engine *engine, mx_factor *factor, int expert, float *room) {
+static float *round_inputs(mx_engine *engine, mx_factor *factor, int expert, float *room) {
     if (!floats_needed(factor))
         return room;
     const mx_weight *weight = factor->weight;
-    narrow_job job = {factor->inputs, weight->narrowing, weight->input_limits[expert], {room, weight->columns}};
-    mx_share(engine, narrow_rows, &job, factor->inputs.count, (size_t)weight->columns * LANES);
+    rounding_job job = {
+        factor->inputs, weight->activation_dtype, weight->input_limits[expert], {room, weight->columns}};
+    mx_share(engine, round_rows, &job, factor->inputs.count, (size_t)weight->columns * LANES);
     factor->inputs = (mx_inputs){(uint8_t *)room, weight->columns * sizeof *room, NULL, factor->inputs.count};
     return room + floats_needed(factor);
 }
 
-bool mx_narrow_inputs(mx_engine *engine, mx_product *products, int count) {
+bool mx_round_inputs(mx_engine *engine, mx_product *products, int count) {
     size_t floats = 0;
     for (int i = 0; i < count; i++)
         floats += floats_needed(&products[i].main) + floats_needed(&products[i].gate);
@@ -85,8 +86,8 @@ bool mx_narrow_inputs(mx_engine *engine, mx_product *products, int count) {
     if (!room)
         return false;
     for (int i = 0; i < count; i++) {
-        room = narrow(engine, &products[i].main, products[i].expert, room);
-        room = narrow(engine, &products[i].gate, products[i].expert, room);
+        room = round_inputs(engine, &products[i].main, products[i].expert, room);
+        room = round_inputs(engine, &products[i].gate, products[i].expert, room);
     }
     return true;
 }
