@@ -21,6 +21,7 @@ from mxtile.formats.quant.elements import E2M1, E2M3, E4M3, E5M2, E8M0, Element
 from mxtile.formats.quant.layouts import as_matrices, split_nibbles
 from mxtile.formats.quant.scales import UNCALIBRATED
 from mxtile.formats.quant.table import F32, MXFP4, MXFP6, MXFP8, NVFP4, BlockFormat, PlainFormat
+from mxtile.formats.quant.tile_layout import split_sixes
 from mxtile.formats.rows import row_tensor
 from mxtile.system.errors import MxtileError
 
@@ -37,12 +38,6 @@ _ACTIVATIONS_ONLY = re.compile(
 """Tensors used only to quantize activations. ModelOpt's KV biases are subtracted before rounding and added back."""
 
 log = logging.getLogger(__name__)
-
-
-def _unpack_6bit(packed: Bytes) -> Bytes:
-    """Three bytes, read as one little-endian integer, hold four codes."""
-    low, middle, high = packed.reshape(-1, 3).T
-    return np.stack([low, low >> 6 | middle << 2, middle >> 4 | high << 4, high >> 2], axis=1).ravel() & np.uint8(0x3F)
 
 
 @dataclass(frozen=True)
@@ -134,7 +129,7 @@ class QuantizedMatrix:
         if self._element is E4M3 and (stored & 0x7F).max() == 0x7F:
             raise self._damaged("holds NaN")
         if self._element is E2M3:
-            return _unpack_6bit(stored)
+            return split_sixes(stored)
         return split_nibbles(stored) if self._packed else stored
 
     def _values(self, start: int, stop: int) -> Bytes:

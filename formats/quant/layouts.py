@@ -4,11 +4,12 @@ import math
 import struct
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 
-from mxtile.formats.arrays import Blocks, Bytes, Codes, Scales, Shape
+from mxtile.formats.arrays import Blocks, Bytes, Codes, Indices, Scales, Shape
 
 HEADER = struct.Struct("<ff24x")
 """The start of a tiled tensor: weight scale, input scale, and zeros where another runtime keeps pointers."""
@@ -85,40 +86,61 @@ def padded(codes: Codes, scales: Scales, multiple: int) -> Blocks:
 
 @dataclass(frozen=True)
 class GroupedLayout(BlockLayout):
-    """Our header, then units of 16 x 64 weights. A last, partial group of rows is padded with zeros."""
+    """Our header, then units of 16 x 64 weights. A last, partial group of rows is padded with zeros.
+
+    A row's codes are joined into words. A subclass states where each word and each scale byte lies in the unit, and
+    packing and unpacking, here and in C, follow from that.
+    """
 
     unit_columns: int = field(default=64, init=False)
     code_bits: int
+    blocks: int
+    """The scales in a row of a unit."""
 
     header_bytes = HEADER.size
     unit_rows = 16
+    word_bytes: ClassVar[int] = 4
 
-    @property
-    def _code_bytes(self) -> int:
-        return self.unit_rows * self.unit_columns * self.code_bits // 8
+    @abstractmethod
+    def _places(self, row: Indices, word: Indices, block: Indices) -> tuple[Indices, Indices]:
+        """The byte offsets of a row's words and of its scales."""
+
+    @cached_property
+    def places(self) -> tuple[Indices, Indices]:
+        words = self.unit_columns * self.code_bits // (8 * self.word_bytes)
+        return self._places(np.arange(self.unit_rows)[:, None], np.arange(words), np.arange(self.blocks))
+
+    def _join(self, codes: Bytes) -> Bytes:
+        return join_nibbles(codes) if self.code_bits == 4 else codes
+
+    def _split(self, words: Bytes) -> Bytes:
+        return split_nibbles(words) if self.code_bits == 4 else words
+
+    def _entries(self, body: Bytes, columns: int, places: Indices, size: int) -> tuple[Codes, Indices]:
+        """The body as [row groups, entries], and which entries hold each row's words or scales of `size` bytes."""
+        across, entry = np.arange(columns // self.unit_columns)[:, None], 4 if size == 4 else 1
+        offsets = (places[:, None] + self.unit_bytes * across)[..., None] + np.arange(0, size, entry)
+        return body.reshape(-1, len(across) * self.unit_bytes).view(f"u{entry}"), offsets.ravel() // entry
 
     def pack(self, codes: Codes, scales: Scales) -> Bytes:
-        codes, scales = padded(codes, scales, self.unit_rows)
-        return self._pack_groups(np.ascontiguousarray(codes, np.uint8), np.asarray(scales, np.uint8)).ravel()
+        codes, scales = (np.ascontiguousarray(part, np.uint8) for part in padded(codes, scales, self.unit_rows))
+        body = np.full(self.body_bytes(codes.shape), PADDING_SCALE, np.uint8)
+        for part, places, size in zip((self._join(codes), scales), self.places, (self.word_bytes, 1), strict=True):
+            groups, indices = self._entries(body, codes.shape[1], places, size)
+            for group, entries in zip(groups, part.view(groups.dtype).reshape(len(groups), -1), strict=True):
+                group[indices] = entries
+        return body
+
+    def _gather(self, body: Bytes, columns: int, places: Indices, size: int) -> Bytes:
+        groups, indices = self._entries(body, columns, places, size)
+        return groups.take(indices, axis=1).view(np.uint8).reshape(len(groups) * self.unit_rows, -1)
 
     def unpack(self, body: Bytes, rows: int, columns: int) -> Blocks:
-        return self._unpack_codes(self._units(body, columns))[:rows], self.unpack_scales(body, rows, columns)
+        words = self._gather(body, columns, self.places[0], self.word_bytes)
+        return self._split(words)[:rows], self.unpack_scales(body, rows, columns)
 
     def unpack_scales(self, body: Bytes, rows: int, columns: int) -> Scales:
-        return self._unpack_scales(self._units(body, columns))[:rows]
-
-    def _units(self, body: Bytes, columns: int) -> Bytes:
-        """Reshapes the body to [row groups, units across, bytes]."""
-        return body.reshape(-1, columns // self.unit_columns, self.unit_bytes)
-
-    @abstractmethod
-    def _pack_groups(self, codes: Bytes, scales: Bytes) -> Bytes: ...
-
-    @abstractmethod
-    def _unpack_codes(self, units: Bytes) -> Bytes: ...
-
-    @abstractmethod
-    def _unpack_scales(self, units: Bytes) -> Bytes: ...
+        return self._gather(body, columns, self.places[1], 1)[:rows]
 
 
 def join_nibbles(codes: Bytes) -> Bytes:

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from mxtile.formats.arrays import Bytes, Codes, Floats, Indices, Scales, Shape
 from mxtile.formats.quant.codec import Codec
-from mxtile.formats.quant.cpu_layout import Interleaved
+from mxtile.formats.quant.cpu_layout import Interleaved, SixBitInterleaved
 from mxtile.formats.quant.elements import E2M1, E2M3, E4M3, E8M0, HALF, INT8, Element
 from mxtile.formats.quant.ggml_layout import NibbleBlocks, Q8Blocks
 from mxtile.formats.quant.ggml_types import ForeignFormat
@@ -84,12 +84,12 @@ Format = PlainFormat | Codec | ForeignFormat
 F32 = PlainFormat("f32", (Layout(gguf_type=0, unit_bytes=4),))
 F16 = PlainFormat("f16", (Layout(gguf_type=1, unit_bytes=2),))
 BF16 = PlainFormat("bf16", (Layout(gguf_type=30, unit_bytes=2, file_type=32),))
-# Each layout is given its GGUF type and the bytes of a unit; then ours the bits of a code, and ggml's a unit's columns.
+# A layout takes its GGUF type and a unit's bytes. Then ggml's take its columns, and ours its `code_bits` and `blocks`.
 _STOCK_NVFP4, _STOCK_MXFP4 = NibbleBlocks(40, 36, 64, file_type=39), NibbleBlocks(39, 17, 32, file_type=38)
-MXFP6 = BlockFormat("mxfp6", E2M3, 32, E8M0, SixBitTiles(50, 832, 6), Interleaved(1010, 800, 6))
-NVFP4 = BlockFormat("nvfp4", E2M1, 16, E4M3, DenseTiles(1000, 576, 4), Interleaved(1011, 576, 4), _STOCK_NVFP4)
-MXFP4 = BlockFormat("mxfp4", E2M1, 32, E8M0, DenseTiles(1001, 544, 4), Interleaved(1012, 544, 4), _STOCK_MXFP4)
-MXFP8 = BlockFormat("mxfp8", E4M3, 32, E8M0, DenseTiles(1002, 1056, 8), Interleaved(1013, 1056, 8))
+MXFP6 = BlockFormat("mxfp6", E2M3, 32, E8M0, SixBitTiles(50, 832, 6, 2), SixBitInterleaved(1010, 800, 6, 2))
+NVFP4 = BlockFormat("nvfp4", E2M1, 16, E4M3, DenseTiles(1000, 576, 4, 4), Interleaved(1011, 576, 4, 4), _STOCK_NVFP4)
+MXFP4 = BlockFormat("mxfp4", E2M1, 32, E8M0, DenseTiles(1001, 544, 4, 2), Interleaved(1012, 544, 4, 2), _STOCK_MXFP4)
+MXFP8 = BlockFormat("mxfp8", E4M3, 32, E8M0, DenseTiles(1002, 1056, 8, 2), Interleaved(1013, 1056, 8, 2))
 Q8_0 = BlockFormat("q8_0", INT8, 32, HALF, Q8Blocks(8, 34, 32, file_type=7))
 
 FORMATS: dict[str, Format] = {f.name: f for f in (MXFP6, NVFP4, MXFP8, MXFP4, Q8_0, BF16, F16, F32)}

@@ -1,7 +1,6 @@
 """Packing, unpacking and checksums, with C for what is slow in numpy or zlib. The calls release the GIL."""
 
 import zlib
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from threading import Lock
@@ -10,23 +9,20 @@ from typing import Any
 import numpy as np
 
 from mxtile.formats.arrays import Blocks, Bytes, Codes, Scales
-from mxtile.formats.quant.cpu_layout import SIX_BIT_CODES
-from mxtile.formats.quant.layouts import BlockLayout, GroupedLayout, Layout, padded
-from mxtile.formats.quant.table import GGUF_TYPES, BlockFormat
+from mxtile.formats.quant.cpu_layout import SIX_BIT_CODES, STORED_CODES
+from mxtile.formats.quant.layouts import PADDING_SCALE, BlockLayout, GroupedLayout, Layout, padded
 from mxtile.native.build import Artifact
 from mxtile.native.cpu.targets import CpuTarget, best_tool_target
 from mxtile.native.library import Library, library_artifact, load
 
 FOLDER = Path(__file__).parent
-_STORED_CODES = np.argsort(SIX_BIT_CODES).astype(np.uint8)
 _loading = Lock()
 
 
 def packing_artifact(target: CpuTarget | None = None, triple: str | None = None) -> Artifact:
     target = target or best_tool_target()
     sources = [FOLDER / "packing.c", FOLDER / "checksum.c"]
-    artifact = library_artifact(f"{target.name} packing", FOLDER / "packing.h", sources, target.cpu, triple=triple)
-    return replace(artifact, inputs=[*artifact.inputs, FOLDER.parent / "cpu" / "layouts.h"])
+    return library_artifact(f"{target.name} packing", FOLDER / "packing.h", sources, target.cpu, triple=triple)
 
 
 @cache
@@ -50,11 +46,9 @@ def _pointer(array: Codes) -> Any:
 
 @cache
 def _packing(layout: GroupedLayout) -> Any:
-    format = GGUF_TYPES[layout.gguf_type][0]
-    assert isinstance(format, BlockFormat)
-    sizes = layout.code_bits, layout.unit_columns // format.block, layout.unit_bytes
-    tables = _pointer(_STORED_CODES), _pointer(SIX_BIT_CODES)
-    return _library().ffi.new("MxPacking *", (layout.name == "tile", *sizes, *tables))
+    sizes = layout.code_bits, layout.word_bytes, layout.blocks, layout.unit_bytes
+    tables = *(places.tolist() for places in layout.places), _pointer(STORED_CODES), _pointer(SIX_BIT_CODES)
+    return _library().ffi.new("MxPacking *", (*sizes, *tables))
 
 
 def pack(layout: Layout, codes: Codes, scales: Scales) -> Bytes:
@@ -63,8 +57,8 @@ def pack(layout: Layout, codes: Codes, scales: Scales) -> Bytes:
         return layout.pack(codes, scales)
     codes, scales = padded(codes, scales, layout.unit_rows)
     packing, groups, across = _packing(layout), len(codes) // layout.unit_rows, codes.shape[1] // layout.unit_columns
-    assert codes.shape[1] == across * layout.unit_columns and scales.shape == (len(codes), across * packing.blocks)
-    body = np.empty(layout.body_bytes(codes.shape), np.uint8)
+    assert codes.shape[1] == across * layout.unit_columns and scales.shape == (len(codes), across * layout.blocks)
+    body = np.full(layout.body_bytes(codes.shape), PADDING_SCALE, np.uint8)
     _library().lib.mx_pack(packing, _pointer(codes), _pointer(scales), groups, across, _pointer(body))
     return body
 
@@ -76,7 +70,7 @@ def unpack(layout: Layout, body: Bytes, rows: int, columns: int) -> Blocks:
     packing, groups, across = _packing(layout), -(-rows // layout.unit_rows), columns // layout.unit_columns
     assert body.size == layout.body_bytes((rows, columns))
     codes = np.empty((groups * layout.unit_rows, columns), np.uint8)
-    scales = np.empty((len(codes), across * packing.blocks), np.uint8)
+    scales = np.empty((len(codes), across * layout.blocks), np.uint8)
     _library().lib.mx_unpack(packing, _pointer(body), groups, across, _pointer(codes), _pointer(scales))
     return codes[:rows], scales[:rows]
 

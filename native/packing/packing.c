@@ -1,19 +1,16 @@
-// Each function moves one row of one unit in either direction, so that a layout's order is stated once.
+// Each function moves one row of one unit in either direction, so that a layout's bits are stated once.
 #include "packing.h"
 
 #include <stdbool.h>
 #include <string.h>
-
-#include "cpu/layouts.h"
 
 #define INLINE static inline __attribute__((always_inline))
 
 enum {
     UNIT_ROWS = 16,
     WORD_BYTES = 4,
-    FRAGMENT_WORDS = 8, // of one row
+    UNIT_COLUMNS = 64,
     SIX_BIT_MASK = 0x3F,
-    UNUSED_SCALE = 127,
 };
 
 typedef uint8_t Codes __attribute__((ext_vector_type(16)));
@@ -47,9 +44,8 @@ INLINE void move_nibbles(bool packs, uint8_t *stored, uint8_t *codes) {
     }
 }
 
-// Sixteen 6-bit codes, four in three bytes of each of a quad's lanes. The fourth byte that is loaded lies within the
-// fragment, and is masked away.
-INLINE void move_sixes(bool packs, uint8_t *stored, uint8_t *codes) {
+// Sixteen 6-bit codes in four words of three bytes. The fourth byte that is loaded lies within the unit, and is masked.
+INLINE void move_sixes(bool packs, uint8_t *unit, const uint16_t *places, uint8_t *codes) {
     Words x;
     if (packs) {
         memcpy(&x, codes, sizeof x);
@@ -57,32 +53,14 @@ INLINE void move_sixes(bool packs, uint8_t *stored, uint8_t *codes) {
         x = (x & 0x000FFF) | (x >> 4 & 0xFFF000);
 #pragma unroll
         for (int lane = 0; lane < 4; lane++)
-            store(stored + lane * MXFP6_LANE_BYTES, x[lane], 3);
+            store(unit + places[lane], x[lane], 3);
     } else {
 #pragma unroll
         for (int lane = 0; lane < 4; lane++)
-            x[lane] = load(stored + lane * MXFP6_LANE_BYTES, WORD_BYTES);
+            x[lane] = load(unit + places[lane], WORD_BYTES);
         x = (x & 0x00000FFF) | (x << 4 & 0x0FFF0000);
         x = (x & 0x003F003F) | (x << 2 & 0x3F003F00);
         memcpy(codes, &x, sizeof x);
-    }
-}
-
-// Which of a fragment's 128 registers holds a row's word.
-INLINE int tile_register(int row, int word) { return 16 * (row % QUADS) + row / QUADS + 4 * (word % 4) + word / 4 * 2; }
-
-INLINE void move_six_bit_tile(bool packs, uint8_t *unit, int row, uint8_t *codes, uint8_t *scales) {
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        uint8_t *fragment = unit + half * MXFP6_FRAGMENT_BYTES;
-#pragma unroll
-        for (int word = 0; word < FRAGMENT_WORDS; word += 4) {
-            move_sixes(packs, fragment + 3 * tile_register(row, word), codes + half * MX_BLOCK + WORD_BYTES * word);
-        }
-        uint8_t *slot = fragment + MXFP6_CODE_BYTES + 4 * (row % QUADS) + row / QUADS;
-        move(packs, slot, scales + half, 1);
-        if (packs)
-            slot[2] = UNUSED_SCALE;
     }
 }
 
@@ -110,80 +88,66 @@ INLINE Codes recode(const uint8_t *table, Codes codes) {
     return results;
 }
 
-INLINE void move_six_bit_planes(bool packs, const uint8_t *table, uint8_t *unit, int row, uint8_t *codes) {
+// Sixteen 6-bit codes in three words of the cpu layout.
+INLINE void move_planes(bool packs, const uint8_t *table, uint8_t *unit, const uint16_t *places, uint8_t *codes) {
+    Words words;
+    if (packs) {
+        memcpy(&words, codes, sizeof words);
+        words = (Words)recode(table, (Codes)words);
+        uint32_t missing = words[3] ^ fourth(words);
 #pragma unroll
-    for (int part = 0; part < TILE_COLUMNS / 16; part++, codes += 16) {
-        uint8_t *first = unit + 3 * part * PLANE_BYTES + WORD_BYTES * row;
-        Words words;
-        if (packs) {
-            memcpy(&words, codes, sizeof words);
-            words = (Words)recode(table, (Codes)words);
-            uint32_t missing = words[3] ^ fourth(words);
+        for (int i = 0; i < 3; i++)
+            store(unit + places[i], words[i] | (missing << (2 * i + 2) & 0xC0C0C0C0), WORD_BYTES);
+    } else {
 #pragma unroll
-            for (int i = 0; i < 3; i++)
-                store(first + i * PLANE_BYTES, words[i] | (missing << (2 * i + 2) & 0xC0C0C0C0), WORD_BYTES);
-        } else {
-#pragma unroll
-            for (int i = 0; i < 3; i++)
-                words[i] = load(first + i * PLANE_BYTES, WORD_BYTES);
-            words[3] = fourth(words);
-            words = (Words)recode(table, (Codes)words);
-            memcpy(codes, &words, sizeof words);
-        }
+        for (int i = 0; i < 3; i++)
+            words[i] = load(unit + places[i], WORD_BYTES);
+        words[3] = fourth(words);
+        words = (Words)recode(table, (Codes)words);
+        memcpy(codes, &words, sizeof words);
     }
 }
 
-INLINE void move_words(bool packs, bool tile, int bits, uint8_t *unit, int row, uint8_t *codes) {
+INLINE void move_codes(bool packs, int bits, const MxPacking *packing, uint8_t *unit, int row, uint8_t *codes) {
+    const uint16_t *places = packing->words[row];
+    const uint8_t *table = packs ? packing->to_stored : packing->from_stored;
 #pragma unroll
-    for (int word = 0; word < 2 * bits; word++) {
-        int in_tile = word / FRAGMENT_WORDS * FRAGMENT_BYTES + WORD_BYTES * tile_register(row, word % FRAGMENT_WORDS);
-        uint8_t *stored = unit + (tile ? in_tile : word * PLANE_BYTES + WORD_BYTES * row);
+    for (int i = 0; i < (bits == 6 ? UNIT_COLUMNS / 16 : 2 * bits); i++) {
         if (bits == 4)
-            move_nibbles(packs, stored, codes + 8 * word);
+            move_nibbles(packs, unit + places[i], codes + 8 * i);
+        else if (bits == 8)
+            move(packs, unit + places[i], codes + WORD_BYTES * i, WORD_BYTES);
+        else if (packing->word_bytes == 3)
+            move_sixes(packs, unit, places + 4 * i, codes + 16 * i);
         else
-            move(packs, stored, codes + WORD_BYTES * word, WORD_BYTES);
+            move_planes(packs, table, unit, places + 3 * i, codes + 16 * i);
     }
 }
 
-INLINE void move_scales(bool packs, bool tile, int per_half, uint8_t *slots, int row, uint8_t *scales) {
+INLINE void move_unit(bool packs, int bits, const MxPacking *packing, uint8_t *unit, size_t across, uint8_t *codes,
+                      uint8_t *scales) {
+    for (int row = 0; row < UNIT_ROWS; row++, codes += across * UNIT_COLUMNS, scales += across * packing->blocks) {
+        move_codes(packs, bits, packing, unit, row, codes);
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-        int slot = tile ? 2 * (2 * (row % QUADS) + row / QUADS) + half : UNIT_ROWS * half + row;
-        move(packs, slots + slot * per_half, scales + half * per_half, per_half);
+        for (int block = 0; block < 4; block++)
+            if (block < 2 || (bits == 4 && packing->blocks == 4))
+                move(packs, unit + packing->scales[row][block], scales + block, 1);
     }
-}
-
-INLINE void move_row(bool packs, bool tile, const MxPacking *packing, uint8_t *unit, int row, uint8_t *codes,
-                     uint8_t *scales) {
-    if (packing->code_bits == 6 && tile) {
-        move_six_bit_tile(packs, unit, row, codes, scales);
-        return;
-    }
-    if (packing->code_bits == 6)
-        move_six_bit_planes(packs, packs ? packing->to_stored : packing->from_stored, unit, row, codes);
-    else if (packing->code_bits == 4)
-        move_words(packs, tile, 4, unit, row, codes);
-    else
-        move_words(packs, tile, 8, unit, row, codes);
-    uint8_t *slots = unit + UNIT_ROWS * TILE_COLUMNS / 8 * packing->code_bits;
-    if (packing->blocks == 4)
-        move_scales(packs, tile, 2, slots, row, scales);
-    else
-        move_scales(packs, tile, 1, slots, row, scales);
 }
 
 INLINE void move_units(bool packs, MxPacking packing, uint8_t *unit, size_t groups, size_t across, uint8_t *codes,
                        uint8_t *scales) {
     for (size_t group = 0; group < groups; group++)
-        for (size_t column = 0; column < across; column++, unit += packing.unit_bytes)
-            for (int row = 0; row < UNIT_ROWS; row++) {
-                size_t place = (group * UNIT_ROWS + row) * across + column;
-                uint8_t *own_codes = codes + place * TILE_COLUMNS, *own_scales = scales + place * packing.blocks;
-                if (packing.tile)
-                    move_row(packs, true, &packing, unit, row, own_codes, own_scales);
-                else
-                    move_row(packs, false, &packing, unit, row, own_codes, own_scales);
-            }
+        for (size_t column = 0; column < across; column++, unit += packing.unit_bytes) {
+            size_t place = group * UNIT_ROWS * across + column;
+            uint8_t *own_codes = codes + place * UNIT_COLUMNS, *own_scales = scales + place * packing.blocks;
+            if (packing.code_bits == 4) // A constant width lets the compiler unroll each case.
+                move_unit(packs, 4, &packing, unit, across, own_codes, own_scales);
+            else if (packing.code_bits == 6)
+                move_unit(packs, 6, &packing, unit, across, own_codes, own_scales);
+            else
+                move_unit(packs, 8, &packing, unit, across, own_codes, own_scales);
+        }
 }
 
 void mx_pack(const MxPacking *packing, const uint8_t *codes, const uint8_t *scales, size_t groups, size_t across,

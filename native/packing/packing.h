@@ -1,17 +1,19 @@
-// Packs and unpacks units of 16 x 64 weights. The reference is tile_layout.py and cpu_layout.py in formats/quant/.
+// Packs and unpacks units of 16 x 64 weights. `GroupedLayout` in formats/quant/ is the reference.
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
 #pragma GCC visibility push(default)
 
 typedef struct {
-    int tile;      // 1 for the tile layout, 0 for the cpu layout
-    int code_bits; // 4, 6 or 8
-    int blocks;    // scales in a row of a unit: 2 or 4
+    int code_bits;  // 4, 6 or 8
+    int word_bytes; // 4, or 3 for four 6-bit codes with no gaps
+    int blocks;     // scales in a row of a unit: 2 or 4
     size_t unit_bytes;
+    uint16_t words[16][16], scales[16][4];  // [row]: the byte offsets in a unit
     const uint8_t *to_stored, *from_stored; // between E2M3's 64 codes and the cpu layout's
 } MxPacking;
 
+// Only the bytes of `units` that the offsets name are written.
 // Codes are [16 groups, 64 across] and scales [16 groups, blocks x across], each in a byte of its own.
 void mx_pack(const MxPacking *packing, const uint8_t *codes, const uint8_t *scales, size_t groups, size_t across,
              uint8_t *units);
