@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -150,12 +150,7 @@ class QuantizedMatrix:
         factors = grid.common_factors(self._is_downloaded) if format.scale is E8M0 else np.ones(1, np.float32)
         if factors is None or ((factors != 1).any() and (self._weight_scales != 1).any()):
             return "its scales differ by more than powers of two"
-
-        def scales(start: int, stop: int) -> Bytes:
-            return (
-                grid.exponents(start, stop, format.block, factors) if format.scale is E8M0 else grid.e4m3(start, stop)
-            )
-
+        scales = partial(grid.codes, format=format, factors=factors)
         inputs = self._matrix_scales(INPUT_SCALES)
         inputs = np.where(np.isfinite(inputs) & (inputs > 0), inputs, np.float32(UNCALIBRATED))
         blocks = self._tensor((*self.shape[:-1], self.shape[-1] // format.block), BYTE, scales)

@@ -9,7 +9,9 @@ import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats, Shape
 from mxtile.formats.checkpoint.safetensors_file import StoredTensor
+from mxtile.formats.quant.elements import E8M0
 from mxtile.formats.quant.layouts import as_matrices
+from mxtile.formats.quant.table import BlockFormat
 from mxtile.formats.rows import slices
 from mxtile.system.errors import MxtileError
 
@@ -52,13 +54,6 @@ class ScaleGrid:
         """The number of rows and columns in one expert's grid of scales."""
         return -(-self.matrices[1] // self.block[0]), -(-self.matrices[2] // self.block[1])
 
-    def _damaged(self) -> MxtileError:
-        assert self.stored
-        return MxtileError(
-            f"{self.stored.path}: tensor {self.stored.name} holds a scale that is negative or not finite. "
-            "Get an intact copy of the checkpoint"
-        )
-
     def _read(self, first: int, end: int) -> Floats:
         """Reads rows of the grid, numbered consecutively across experts."""
         across = self._counts[1]
@@ -67,7 +62,10 @@ class ScaleGrid:
         shared = math.prod(self.stored.shape) == 1
         found = self.stored.numbers(0, 1) if shared else self.stored.numbers(first * across, end * across)
         if not (np.isfinite(found) & (found >= 0)).all():
-            raise self._damaged()
+            raise MxtileError(
+                f"{self.stored.path}: tensor {self.stored.name} holds a scale that is negative or not finite. "
+                "Get an intact copy of the checkpoint"
+            )
         return np.resize(found, (end - first, across))
 
     def expanded(self, start: int, stop: int, run: int) -> Floats:
@@ -94,14 +92,12 @@ class ScaleGrid:
                     return None
         return factors
 
-    def exponents(self, start: int, stop: int, run: int, factors: Floats) -> Bytes:
-        """The scales of `expanded`, divided by the `common_factors` and encoded as E8M0."""
-        own = factors[np.arange(start, stop) // self.matrices[1], None]
-        exponents = np.frexp(self.expanded(start, stop, run))[1] - np.frexp(own)[1]
-        return np.asarray(exponents + E8M0_BIAS, np.uint8).ravel()
-
-    def e4m3(self, start: int, stop: int) -> Bytes:
-        """The stored E4M3 scale codes, for a grid with one row for each row of weights."""
+    def codes(self, start: int, stop: int, format: BlockFormat, factors: Floats) -> Bytes:
+        """The format's block scales for these rows: E4M3 as stored, or E8M0 after dividing by the `common_factors`."""
+        if format.scale is E8M0:
+            own = factors[np.arange(start, stop) // self.matrices[1], None]
+            exponents = np.frexp(self.expanded(start, stop, format.block))[1] - np.frexp(own)[1]
+            return np.asarray(exponents + E8M0_BIAS, np.uint8).ravel()
         assert self.stored
         codes = self.stored.entries(start * self._counts[1], stop * self._counts[1])
         if codes.max() >= 0x7F:

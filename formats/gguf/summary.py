@@ -1,6 +1,7 @@
 """What a GGUF holds, as plain data: the function behind `mxtile inspect`."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from mxtile.formats.gguf.spec import (
 )
 from mxtile.formats.model import ModelFile, TensorInfo, bits_per_weight
 from mxtile.formats.quant.scales import UNCALIBRATED
+from mxtile.formats.quant.table import GGUF_TYPES
 from mxtile.system.errors import MxtileError
 
 MAX_SHOWN_ENTRIES = 16
@@ -42,6 +44,15 @@ def format_totals(tensors: Collection[TensorInfo]) -> list[dict[str, Any]]:
         total["weights"] += tensor.weights
         total["bytes"] += tensor.stored_bytes
     return sorted(totals.values(), key=lambda total: -total["bytes"])
+
+
+def file_type_key(tensors: Collection[TensorInfo]) -> dict[str, int]:
+    """`general.file_type`, after the tensor type that holds the most weights. Empty if mxtile does not write that."""
+    weights: Counter[int] = Counter()
+    for tensor in tensors:
+        weights[tensor.layout.gguf_type] += tensor.weights
+    main = max(weights, key=weights.__getitem__, default=None)
+    return {"general.file_type": GGUF_TYPES[main][1].file_type or main} if main in GGUF_TYPES else {}
 
 
 def _with_scales(model: ModelFile, tensor: TensorInfo, despite_damage: bool) -> dict[str, Any]:

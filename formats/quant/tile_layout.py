@@ -11,6 +11,7 @@ from mxtile.formats.quant.layouts import GroupedLayout
 
 REGISTERS = 128
 """In a fragment: four in each of 32 lanes."""
+_THREE_OF_FOUR = np.dtype([("low", "V3"), ("top", "u1")])
 
 
 def _register(row: Indices, word: Indices) -> Indices:
@@ -20,9 +21,10 @@ def _register(row: Indices, word: Indices) -> Indices:
 
 def split_sixes(joined: Bytes) -> Bytes:
     """Three bytes, read as one little-endian integer, hold four codes."""
-    low, middle, high = joined.reshape(-1, 3).T
-    codes = np.stack([low, low >> 6 | middle << 2, middle >> 4 | high << 4, high >> 2], axis=1) & np.uint8(0x3F)
-    return codes.reshape(*joined.shape[:-1], -1)
+    words = np.zeros(joined.size // 3, _THREE_OF_FOUR)
+    words["low"] = np.ascontiguousarray(joined).ravel().view("V3")
+    pairs = words.view(np.uint32) & 0x00000FFF | words.view(np.uint32) << 4 & 0x0FFF0000
+    return (pairs & 0x003F003F | pairs << 2 & 0x3F003F00).view(np.uint8).reshape(*joined.shape[:-1], -1)
 
 
 class SixBitTiles(GroupedLayout):
@@ -37,8 +39,9 @@ class SixBitTiles(GroupedLayout):
         return fragment * (word // 8) + 3 * _register(row, word), scales
 
     def _join(self, codes: Bytes) -> Bytes:
-        a, b, c, d = codes.reshape(-1, 4).T
-        return np.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], axis=1).reshape(len(codes), -1)
+        # Close the gaps between four codes, first within pairs.
+        pairs = codes.view(np.uint32) & 0x003F003F | codes.view(np.uint32) >> 2 & 0x0FC00FC0
+        return (pairs & 0x000FFF | pairs >> 4 & 0xFFF000).view(_THREE_OF_FOUR)["low"].copy().view(np.uint8)
 
     def _split(self, words: Bytes) -> Bytes:
         return split_sixes(words)

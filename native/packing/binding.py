@@ -30,25 +30,21 @@ def _load() -> Library:
     return load(packing_artifact())
 
 
-def _library() -> Library:
+def packing_library() -> Library:
+    """Call this first on the main thread: on another, Ctrl-C cannot stop the compiler."""
     with _loading:  # Otherwise each thread would compile the library.
         return _load()
 
 
-def load_packing() -> None:
-    """Loads the library now: its first use may be on a thread that Ctrl-C cannot stop while it compiles."""
-    _library()
-
-
 def _pointer(array: Codes) -> Any:
-    return _library().ffi.from_buffer("uint8_t[]", np.ascontiguousarray(array, np.uint8))
+    return packing_library().ffi.from_buffer("uint8_t[]", np.ascontiguousarray(array, np.uint8))
 
 
 @cache
 def _packing(layout: GroupedLayout) -> Any:
     sizes = layout.code_bits, layout.word_bytes, layout.blocks, layout.unit_bytes
     tables = *(places.tolist() for places in layout.places), _pointer(STORED_CODES), _pointer(SIX_BIT_CODES)
-    return _library().ffi.new("MxPacking *", (*sizes, *tables))
+    return packing_library().ffi.new("MxPacking *", (*sizes, *tables))
 
 
 def pack(layout: Layout, codes: Codes, scales: Scales) -> Bytes:
@@ -59,7 +55,7 @@ def pack(layout: Layout, codes: Codes, scales: Scales) -> Bytes:
     packing, groups, across = _packing(layout), len(codes) // layout.unit_rows, codes.shape[1] // layout.unit_columns
     assert codes.shape[1] == across * layout.unit_columns and scales.shape == (len(codes), across * layout.blocks)
     body = np.full(layout.body_bytes(codes.shape), PADDING_SCALE, np.uint8)
-    _library().lib.mx_pack(packing, _pointer(codes), _pointer(scales), groups, across, _pointer(body))
+    packing_library().lib.mx_pack(packing, _pointer(codes), _pointer(scales), groups, across, _pointer(body))
     return body
 
 
@@ -71,7 +67,7 @@ def unpack(layout: Layout, body: Bytes, rows: int, columns: int) -> Blocks:
     assert body.size == layout.body_bytes((rows, columns))
     codes = np.empty((groups * layout.unit_rows, columns), np.uint8)
     scales = np.empty((len(codes), across * layout.blocks), np.uint8)
-    _library().lib.mx_unpack(packing, _pointer(body), groups, across, _pointer(codes), _pointer(scales))
+    packing_library().lib.mx_unpack(packing, _pointer(body), groups, across, _pointer(codes), _pointer(scales))
     return codes[:rows], scales[:rows]
 
 
@@ -83,7 +79,7 @@ def convert_layout(source: Layout, target: Layout, body: Bytes, rows: int, colum
 def translate(table: Bytes, codes: Codes) -> Bytes:
     """`table[codes]`, for a table of 256 bytes, or of 64 and whole blocks of codes."""
     assert table.size == 256 or (table.size == 64 and codes.size % 16 == 0)
-    look_up = _library().lib.mx_translate if table.size == 256 else _library().lib.mx_recode
+    look_up = packing_library().lib.mx_translate if table.size == 256 else packing_library().lib.mx_recode
     results = np.empty(codes.shape, np.uint8)
     look_up(_pointer(table), _pointer(codes), codes.size, _pointer(results))
     return results
@@ -91,12 +87,12 @@ def translate(table: Bytes, codes: Codes) -> Bytes:
 
 @cache
 def _can_fold() -> bool:
-    return bool(_library().lib.mx_can_fold())
+    return bool(packing_library().lib.mx_can_fold())
 
 
 def crc32(data: memoryview, checksum: int) -> int:
     """A faster `zlib.crc32`: C folds the data, and leaves zlib only the last hundred bytes or so."""
-    library, whole = _library(), np.frombuffer(data, np.uint8)
+    library, whole = packing_library(), np.frombuffer(data, np.uint8)
     stripes, rest = divmod(whole.size, library.lib.MX_STRIPE_BYTES)
     if not stripes or not _can_fold():
         return zlib.crc32(data, checksum)

@@ -98,10 +98,8 @@ class ScaleSearch(Search):
 
     def round_patch(self, work: Workspace, across: slice, down: slice) -> None:
         along_row, down_column, block = work.inputs.feedback, work.outputs.feedback, self.format.block
-        chosen, (columns, rows) = (
-            work.scales[across.start // block : across.stop // block, down],
-            work.codes[across, down].shape,
-        )
+        chosen = work.scales[across.start // block : across.stop // block, down]
+        columns, rows = work.codes[across, down].shape
         assert columns % block == rows % STRIP == 0 and max(columns, rows) <= min(PATCH, len(work.carried))
         arrays = {
             "weights": work.weights[across, down],
@@ -115,9 +113,8 @@ class ScaleSearch(Search):
             "codes": work.codes[across, down],
             "chosen": chosen,
         }
-        patch = self._ffi.new(
-            "MxPatch *", {name: self._ffi.cast("void *", a.ctypes.data) for name, a in arrays.items()}
-        )
+        pointers = {name: self._ffi.cast("void *", array.ctypes.data) for name, array in arrays.items()}
+        patch = self._ffi.new("MxPatch *", pointers)
         patch.columns, patch.rows, patch.stride = columns, rows, work.weights.strides[0] // 4
         patch.column_stride = arrays["column_feedback"].strides[0] // 4
         patch.row_stride = 0 if down_column is None else down_column.strides[0] // 4

@@ -35,7 +35,6 @@ class _Run:
     """Some rows of one matrix, rounded."""
 
     encoded: Encoded
-    weight_scale: float
     divergence: float
     dead_channels: int
     singular: bool
@@ -59,7 +58,7 @@ def _damp_outputs(moments: Floats, tokens: int, trace: float, rows: int) -> Damp
 
 def _round(rows: Rows, weight_scale: float, along: Damped, down: Damped) -> _Run:
     encoded = rows.encode(weight_scale, (along.metric, down.metric))
-    return _Run(encoded, weight_scale, encoded.loss * along.unit * down.unit, along.dead_channels, along.singular)
+    return _Run(encoded, encoded.loss * along.unit * down.unit, along.dead_channels, along.singular)
 
 
 class _Metrics:
@@ -100,10 +99,8 @@ class _Metrics:
     def inputs(self, matrix: Matrix) -> Task[Damped]:
         tensor, name, expert = matrix.tensor, matrix.tensor.name, matrix.expert
         assert isinstance(tensor.format, Codec)
-        side, block = (
-            self.side(name, expert) or Inputs((name,), expert, False),
-            (tensor.format.block, tensor.format.group),
-        )
+        side = self.side(name, expert) or Inputs((name,), expert, False)
+        block = tensor.format.block, tensor.format.group
         if (side, block) not in self._inputs:
             if side not in self._read:
                 self._read[side] = self._workers.dispatch(_identity, Lazy(partial(self._input_moments, name, expert)))
@@ -179,7 +176,7 @@ class Fitter:
         record.spans.append(self.saved.append(run.encoded.data.data))
         record.error = astuple(RoundingError(*record.error) + run.encoded.error)
         record.divergence += share * run.divergence / (2 * self.tokens)
-        record.weight_scales[expert] = run.weight_scale
+        record.weight_scales[expert] = run.encoded.weight_scale
         if is_first and expert not in record.unreached_experts + record.seldom_reached_experts:
             record.dead_channels += run.dead_channels
             record.singular |= run.singular

@@ -9,13 +9,13 @@ from typing import Any
 from mxtile.formats.arrays import Floats
 from mxtile.formats.checkpoint.imported import Imported
 from mxtile.formats.gguf.spec import CALIBRATION_KEY, CALIBRATION_TOKENS_KEY, RECIPE_KEY, RECIPE_NAME_KEY
+from mxtile.formats.gguf.summary import file_type_key
 from mxtile.formats.model import INPUT_SCALE_SUFFIX, WEIGHT_SCALE_SUFFIX, ModelFile, Tensor, TensorInfo, sibling_name
 from mxtile.formats.quant.codec import Codec
 from mxtile.formats.quant.layouts import as_matrices
 from mxtile.formats.quant.scales import UNCALIBRATED
 from mxtile.formats.quant.table import BF16, F16, F32, LAYOUTS, Q8_0, Format, PlainFormat, layout_of, stock_format
 from mxtile.recipes.planning.recipe import AUTO, Recipe, Rule, suggestion
-from mxtile.recipes.repack.file_type import file_type_key
 from mxtile.recipes.written import Change, name_some
 from mxtile.runtime.architectures.conversion import DRAFT
 from mxtile.system.errors import MxtileError

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from mxtile.formats.arrays import Blocks, Bytes, Floats, Shape
+from mxtile.formats.arrays import Blocks, Bytes, Floats, Scales, Shape
 from mxtile.formats.model import ModelFile, Tensor, TensorInfo
 from mxtile.formats.quant.codec import Codec
 from mxtile.formats.quant.layouts import BlockLayout, as_matrices
@@ -53,9 +53,15 @@ def long_slices(shape: Shape, expert: int) -> Iterator[tuple[int, int]]:
         yield usual[at][0], usual[at : at + 2][-1][1]
 
 
-def _matrix(tensor: Tensor, expert: int) -> Iterator[Blocks]:
+def _blocks(tensor: Tensor, expert: int) -> Iterator[Blocks]:
     for start, stop in long_slices(tensor.shape, expert):
         yield unpack(tensor.layout, tensor.rows(start, stop), stop - start, tensor.shape[-1])
+
+
+def _scales(tensor: Tensor, expert: int) -> Iterator[Scales]:
+    assert isinstance(tensor.layout, BlockLayout)
+    for start, stop in long_slices(tensor.shape, expert):
+        yield tensor.layout.unpack_scales(tensor.rows(start, stop), stop - start, tensor.shape[-1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,13 +117,8 @@ def _unchanged(tensor: Tensor, note: str = "") -> Move:
 
 def _carries_exactly(carrier: Carrier, tensor: Tensor, expert: int) -> bool:
     """Whether Q8_0 holds the expert exactly. Codes are unpacked only if a scale is inexact, to find zero blocks."""
-    layout, columns = tensor.layout, tensor.shape[-1]
-    assert isinstance(layout, BlockLayout)
-    for start, stop in long_slices(tensor.shape, expert):
-        part = tensor.rows(start, stop), stop - start, columns
-        if carrier.misses(layout.unpack_scales(*part)).any() and not carrier.is_exact(unpack(layout, *part)):
-            return False
-    return True
+    all_fit = not any(carrier.inexact(scales).any() for scales in _scales(tensor, expert))
+    return all_fit or all(map(carrier.is_exact, _blocks(tensor, expert)))
 
 
 def _carriers(
@@ -133,7 +134,7 @@ def _carriers(
     exact = [not scan or _carries_exactly(carrier, tensor, expert) for expert, carrier in enumerate(carriers)]
     if all(exact):
         return carriers, True
-    counts = [count_scales(format, _matrix(tensor, expert)) for expert in range(len(carriers))]
+    counts = [count_scales(format, _blocks(tensor, expert)) for expert in range(len(carriers))]
     if floored := floored_carriers(carriers, counts):
         return floored, True
     if not loads_scale_tensors(model, tensor.name):
@@ -147,11 +148,9 @@ def _exponent_shifts(tensor: Tensor, factors: Floats, scan: bool) -> tuple[int, 
     fractions, exponents = np.frexp(factors)
     if (fractions != 0.5).any():
         return None
-    layout, shifts = tensor.layout, tuple((exponents - 1).tolist())
-    assert isinstance(layout, BlockLayout)
+    shifts = tuple((exponents - 1).tolist())
     for expert, shift in enumerate(shifts):
-        for start, stop in long_slices(tensor.shape, expert) if shift and scan else ():
-            scales = layout.unpack_scales(tensor.rows(start, stop), stop - start, tensor.shape[-1])
+        for scales in _scales(tensor, expert) if shift and scan else ():
             if int(scales.min()) + shift < 0 or int(scales.max()) + max(shift, 0) >= INVALID:
                 return None
     return shifts
@@ -212,7 +211,7 @@ def _restored(model: ModelFile, tensor: Tensor, original: Original, layout: str,
     carriers = [Carrier(format, *pair) for pair in pairs] if isinstance(format, BlockFormat) and format.fits_q8 else []
     possible = carriers and not target.shape_error(tensor.shape)
     if not possible or not all(
-        carrier.sibling_scale > 0 and (not scan or all(map(carrier.narrow, _matrix(tensor, expert))))
+        carrier.sibling_scale > 0 and (not scan or all(map(carrier.narrow, _blocks(tensor, expert))))
         for expert, carrier in enumerate(carriers)
     ):
         return _unchanged(tensor, f"q8_0 still, as it no longer holds {format.name} values")

@@ -81,20 +81,20 @@ class Carrier:
         halves = nearest_scales(np.nan_to_num(steps[SCALES.clip(self.floor)]))
         return halves.view(np.uint16), (halves != steps).astype(np.uint8)
 
-    def misses(self, scales: Codes) -> NDArray[np.bool_]:
+    def inexact(self, scales: Codes) -> NDArray[np.bool_]:
         """Which blocks' scales F16 cannot hold."""
         return translate(self._halves[1], scales).view(np.bool_)
 
     def is_exact(self, blocks: Blocks) -> bool:
         codes, scales = blocks
-        missed = self.misses(scales)
+        missed = self.inexact(scales)
         return not missed.any() or not (missed & _nonzero(self.format, codes)).any()
 
     def widen(self, blocks: Blocks) -> Blocks:
         """Converts blocks to Q8_0. An out-of-range scale is clamped, and the block's codes are rounded again to it."""
         codes, scales = blocks
         halves = self._halves[0].take(scales)
-        if (missed := self.misses(scales)).any():
+        if (missed := self.inexact(scales)).any():
             codes, element = codes.reshape(*scales.shape, -1).copy(), self.format.element
             ratios = np.nan_to_num(self.steps(scales[missed])) / halves[missed].view(np.float16)
             moved = missed.copy()
@@ -128,10 +128,10 @@ def count_scales(format: BlockFormat, slices: Iterable[Blocks]) -> Counts:
 
 def floored_carriers(carriers: Sequence[Carrier], counts: Sequence[Counts]) -> list[Carrier] | None:
     """Carriers that raise too small scales into F16's range, if only negligible blocks are inexact; otherwise None."""
-    floors = [int(np.argmin(carrier.misses(SCALES))) for carrier in carriers]
+    floors = [int(np.argmin(carrier.inexact(SCALES))) for carrier in carriers]
     squared_error = 0.0
     for carrier, used, floor in zip(carriers, counts, floors, strict=True):
-        if used[floor:][carrier.misses(SCALES)[floor:]].any() or used[INVALID]:
+        if used[floor:][carrier.inexact(SCALES)[floor:]].any() or used[INVALID]:
             return None
         steps, units = carrier.steps(SCALES), carrier.format.element.largest / _step(carrier.format)
         squared_error += float(used[:floor] @ np.minimum(steps[floor] / 2, units * steps[:floor]) ** 2)

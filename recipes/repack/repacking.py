@@ -11,14 +11,14 @@ import numpy as np
 from mxtile.formats.arrays import Bytes
 from mxtile.formats.gguf.checksums import ChecksumGuard
 from mxtile.formats.gguf.reader import open_gguf
+from mxtile.formats.gguf.summary import file_type_key
 from mxtile.formats.gguf.writer import fill_gguf, gguf_size
 from mxtile.formats.model import ModelFile, TensorInfo
 from mxtile.formats.progress import Progress, silent
 from mxtile.formats.quant.layouts import as_matrices
 from mxtile.formats.quant.table import LAYOUTS
-from mxtile.native.packing.binding import crc32, load_packing
+from mxtile.native.packing.binding import crc32, packing_library
 from mxtile.recipes.parallel import Workers
-from mxtile.recipes.repack.file_type import file_type_key
 from mxtile.recipes.repack.layout_conversion import Loss, Move, long_slices, plan_conversion
 from mxtile.recipes.repack.loaders import obstacles, why_not_run
 from mxtile.recipes.repack.originals import ORIGINAL_KEYS, original_keys, read_originals
@@ -145,7 +145,7 @@ def write_in_layout(
     """
     _keep_freed_memory()
     if file:
-        load_packing()
+        packing_library()
     moves = _plan(model, layout, file is not None, workers, progress)
     metadata, stream = _metadata(model, layout, moves), _Stream(opened or model, moves)
     entries = _entries(moves)

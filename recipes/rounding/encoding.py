@@ -7,8 +7,7 @@ shapes alone, so the bytes do not depend on the number of threads.
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import groupby
 
 import numpy as np
 
@@ -17,20 +16,13 @@ from mxtile.formats.progress import Progress
 from mxtile.formats.quant.layouts import HEADER, as_matrices
 from mxtile.formats.quant.scales import UNCALIBRATED
 from mxtile.formats.quant.table import F32
-from mxtile.native.packing.binding import load_packing
+from mxtile.native.packing.binding import packing_library
 from mxtile.recipes.calibration.damping import diagonal_prior
 from mxtile.recipes.parallel import Lazy, Task, Workers
 from mxtile.recipes.planning.plan import Plan, PlannedTensor
 from mxtile.recipes.rounding.matrices import Encoded, Matrix, Prepared, RoundingError, Rows
 
-Slices = Sequence[tuple[int, int]]
-
-
-@dataclass(frozen=True)
-class _Started:
-    matrix: Matrix
-    weight_scale: float
-    pieces: Task[list[Encoded]]
+Started = tuple[Matrix, Task[list[Encoded]]]
 
 
 def _round(slices: Sequence[Rows], weight_scale: float, importance: Floats | None) -> list[Encoded]:
@@ -40,14 +32,14 @@ def _round(slices: Sequence[Rows], weight_scale: float, importance: Floats | Non
     return [rows.encode(weight_scale, (inputs, diagonal_prior(rows.shape[0]))) for rows in slices]
 
 
-def _header(tensor: PlannedTensor, weight_scale: float, input_scale: float) -> Iterator[Bytes]:
-    if tensor.layout.header_bytes:
-        scales = (1.0, UNCALIBRATED) if tensor.siblings else (weight_scale, input_scale)
-        yield np.frombuffer(tensor.source.header() if tensor.is_copy else HEADER.pack(*scales), np.uint8)
+def _header(tensor: PlannedTensor, weight_scale: float, input_scale: float) -> Bytes:
+    scales = (1.0, UNCALIBRATED) if tensor.siblings else (weight_scale, input_scale)
+    header = tensor.source.header() if tensor.is_copy else HEADER.pack(*scales)
+    return np.frombuffer(header[: tensor.layout.header_bytes], np.uint8)
 
 
 def _prepared_data(tensor: PlannedTensor, prepared: Prepared) -> Iterator[Bytes]:
-    yield from _header(tensor, prepared.weight_scales[0], prepared.input_scales[0])
+    yield _header(tensor, prepared.weight_scales[0], prepared.input_scales[0])
     yield from prepared.body()
     if tensor.siblings:
         yield from map(F32.encode, (prepared.weight_scales, prepared.input_scales))
@@ -61,40 +53,35 @@ class Encoder:
         prepared: Mapping[tuple[str, str], Prepared] | None = None,
     ) -> None:
         """`importance` weighs each [expert, column] of a tensor. `prepared` holds the tensors already rounded."""
-        self._plan, self._importance = plan, importance or {}
-        self.prepared = {
-            t.name: found for t in plan.tensors if (found := (prepared or {}).get((t.name, t.format.name)))
-        }
-        self.errors: dict[str, RoundingError] = defaultdict(
-            RoundingError, {n: p.error for n, p in self.prepared.items()}
-        )
+        self._plan, self._importance, prepared = plan, importance or {}, prepared or {}
+        self.prepared = {t.name: found for t in plan.tensors if (found := prepared.get((t.name, t.format.name)))}
+        self.errors = defaultdict(RoundingError, {name: found.error for name, found in self.prepared.items()})
 
-    def _start(self, matrix: Matrix, scale: float, slices: Slices, workers: Workers) -> Task[list[Encoded]]:
-        name = matrix.tensor.name
+    def _start(self, matrix: Matrix, scale: float, slices: Sequence[tuple[int, int]], workers: Workers) -> Started:
+        name, read = matrix.tensor.name, Lazy(lambda: [matrix.rows(*rows) for rows in slices])
         if matrix.tensor.is_rounded:
             importance = self._importance[name][matrix.expert] if name in self._importance else None
-            return workers.dispatch(_round, Lazy(lambda: [matrix.rows(*rows) for rows in slices]), scale, importance)
+            return matrix, workers.dispatch(_round, read, scale, importance)
         if matrix.tensor.kept:
-            load_packing()
-        return workers.submit(lambda: [matrix.rows(*rows).encode() for rows in slices])
+            packing_library()
+        return matrix, workers.submit(lambda: [matrix.rows(*rows).encode() for rows in slices])
 
-    def _tasks(self, workers: Workers) -> Iterator[_Started]:
+    def _tasks(self, workers: Workers) -> Iterator[Started]:
         fresh = (tensor for tensor in self._plan.tensors if tensor.name not in self.prepared)
         matrices = (Matrix(tensor, expert) for tensor in fresh for expert in range(as_matrices(tensor.shape)[0]))
         for matrix, task in workers.prefetch((matrix, matrix.weight_scale(workers)) for matrix in matrices):
             scale, slices = task if isinstance(task, float) else task.result(), list(matrix.slices())
             for first in range(0, len(slices), workers.slices_per_task):
-                yield _Started(
-                    matrix, scale, self._start(matrix, scale, slices[first : first + workers.slices_per_task], workers)
-                )
+                yield self._start(matrix, scale, slices[first : first + workers.slices_per_task], workers)
 
-    def _encoded_data(self, tensor: PlannedTensor, tasks: Iterator[_Started]) -> Iterator[Bytes]:
-        first, scales = next(tasks), {}
-        yield from _header(tensor, first.weight_scale, UNCALIBRATED)
-        for task in chain([first], tasks):
-            with task.matrix.named_in_errors():
-                pieces = task.pieces.result()
-            scales[task.matrix.expert] = task.weight_scale
+    def _encoded_data(self, tensor: PlannedTensor, tasks: Iterator[Started]) -> Iterator[Bytes]:
+        scales: dict[int, float] = {}
+        for matrix, task in tasks:
+            with matrix.named_in_errors():
+                pieces = task.result()
+            if not scales:
+                yield _header(tensor, pieces[0].weight_scale, UNCALIBRATED)
+            scales[matrix.expert] = pieces[0].weight_scale
             for piece in pieces:
                 yield piece.data
                 self.errors[tensor.name] += piece.error
@@ -103,7 +90,7 @@ class Encoder:
 
     def data(self, workers: Workers, progress: Progress) -> Iterator[Bytes]:
         """The stored bytes of the plan's entries, in order."""
-        encoded = groupby(workers.prefetch(self._tasks(workers)), lambda task: task.matrix.tensor)
+        encoded = groupby(workers.prefetch(self._tasks(workers)), lambda started: started[0].tensor)
         done, total = 0, sum(math.prod(tensor.shape) for tensor in self._plan.tensors)
         for tensor in self._plan.tensors:
             prepared, written = self.prepared.get(tensor.name), 0

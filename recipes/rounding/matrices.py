@@ -12,7 +12,7 @@ from mxtile.formats.arrays import Bytes, Floats, Shape
 from mxtile.formats.quant.codec import Codec, Metric
 from mxtile.formats.quant.table import F32, GGUF_TYPES, BlockFormat, PlainFormat, decode_body
 from mxtile.formats.rows import expert_slices
-from mxtile.native.packing.binding import convert_layout, load_packing, pack
+from mxtile.native.packing.binding import convert_layout, pack, packing_library
 from mxtile.native.search.binding import ScaleSearch
 from mxtile.native.search.generic import Search
 from mxtile.recipes.calibration.feedback import round_with_feedback
@@ -35,7 +35,7 @@ def search_for(gguf_type: int) -> Search:
     """The type's fastest search. The first call may compile kernels, which Ctrl-C stops only on the main thread."""
     format = GGUF_TYPES[gguf_type][0]
     assert isinstance(format, Codec)
-    load_packing()
+    packing_library()
     return ScaleSearch(format) if isinstance(format, BlockFormat) else Search(format)
 
 
@@ -79,6 +79,7 @@ class Encoded:
 
     data: Bytes
     error: RoundingError = RoundingError()
+    weight_scale: float = 1.0
     loss: float = 0.0
     """The cost of the errors under the metrics, if there were any."""
 
@@ -121,20 +122,15 @@ class Rows:
         search, squares = search_for(self.gguf_type), sum_of_squares(values)
         if not math.isfinite(squares):
             raise NotFiniteError
-        # A weight scale was chosen to fit the weights. The sum of squares spares most other rows the second pass.
-        if (
-            weight_scale == 1
-            and squares > search.format.largest**2
-            and float(np.abs(values).max()) > search.format.largest
-        ):
+        limit = search.format.largest if weight_scale == 1 else math.inf  # A weight scale is chosen so that all fits.
+        if squares > limit**2 and float(np.abs(values).max()) > limit:
             raise TooLargeError
-        rounded = (
-            round_with_feedback(search, values, weight_scale, *metrics)
-            if metrics
-            else search.round(values, weight_scale)
-        )
+        if metrics:
+            rounded = round_with_feedback(search, values, weight_scale, *metrics)
+        else:
+            rounded = search.round(values, weight_scale)
         error = RoundingError(squares, rounded.squared_error, rounded.vanished * search.format.block)
-        return Encoded(pack(layout, rounded.codes, rounded.scales), error, rounded.loss)
+        return Encoded(pack(layout, rounded.codes, rounded.scales), error, weight_scale, rounded.loss)
 
 
 @dataclass(frozen=True)
