@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from mxtile.formats.arrays import Bytes, Floats, Shape
 from mxtile.formats.model import Origin, Tensor
 from mxtile.formats.quant.layouts import GroupedLayout, as_matrices
-from mxtile.formats.quant.table import F32, PlainFormat, decode_body
+from mxtile.formats.quant.table import F32, Format, PlainFormat, decode_body
 
 SLICE_WEIGHTS = 1 << 19
 """Weights per slice: few enough for a slice and its working copies to stay in a core's share of the cache."""
@@ -37,19 +37,15 @@ class RowTensor(Tensor):
         return self.read_rows(start, stop)
 
 
-def row_tensor(name: str, shape: Shape, format: PlainFormat, reader: RowReader, origins: tuple[Origin, ...]) -> Tensor:
+def row_tensor(name: str, shape: Shape, format: Format, reader: RowReader, origins: tuple[Origin, ...]) -> Tensor:
     """`reader(start, stop)` returns the bytes of those rows."""
+    assert isinstance(format, PlainFormat)
     whole = partial(reader, 0, math.prod(shape[:-1]))
     return RowTensor(name, shape, format, format.layouts[0], whole, reader, origins=origins)
 
 
 def from_values(name: str, values: Floats) -> Tensor:
     return Tensor(name, values.shape, F32, F32.layouts[0], F32.encode(values).view)
-
-
-def _format(tensor: Tensor) -> PlainFormat:
-    assert isinstance(tensor.format, PlainFormat)
-    return tensor.format
 
 
 def row_values(tensor: Tensor, start: int, stop: int) -> Floats:
@@ -105,7 +101,7 @@ def interleave_heads(tensor: Tensor, head_size: int) -> Tensor:
         heads = interleave(_numbers(tensor, first, last), tensor.shape[-1]).reshape(last - first, -1)
         return heads[start - first : stop - first].ravel()
 
-    return row_tensor(tensor.name, tensor.shape, _format(tensor), reader, tensor.origins)
+    return row_tensor(tensor.name, tensor.shape, tensor.format, reader, tensor.origins)
 
 
 def reorder_rows(tensor: Tensor, order: Sequence[int]) -> Tensor:
@@ -115,7 +111,7 @@ def reorder_rows(tensor: Tensor, order: Sequence[int]) -> Tensor:
     def read(run: int, start: int, stop: int) -> Bytes:
         return tensor.rows(order[run] * size + start, order[run] * size + stop)
 
-    return row_tensor(tensor.name, tensor.shape, _format(tensor), _by_expert(size, read), tensor.origins)
+    return row_tensor(tensor.name, tensor.shape, tensor.format, _by_expert(size, read), tensor.origins)
 
 
 def reorder_columns(tensor: Tensor, order: Sequence[int]) -> Tensor:
@@ -124,12 +120,12 @@ def reorder_columns(tensor: Tensor, order: Sequence[int]) -> Tensor:
     def reader(start: int, stop: int) -> Bytes:
         return tensor.rows(start, stop).reshape(stop - start, len(order), -1).take(order, axis=1).ravel()
 
-    return row_tensor(tensor.name, tensor.shape, _format(tensor), reader, tensor.origins)
+    return row_tensor(tensor.name, tensor.shape, tensor.format, reader, tensor.origins)
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
     shape = math.prod(tensor.shape[:-1]), tensor.shape[-1]
-    return row_tensor(tensor.name, shape, _format(tensor), tensor.rows, tensor.origins)
+    return row_tensor(tensor.name, shape, tensor.format, tensor.rows, tensor.origins)
 
 
 def mapped(tensor: Tensor, function: Callable[[Floats], NDArray[Any]]) -> Tensor:
@@ -149,13 +145,13 @@ def some_rows(tensor: Tensor, first: int, count: int) -> Tensor:
         def entries(*_: int) -> Bytes:
             return _numbers(tensor, 0, 1)[first : first + count].view(np.uint8)
 
-        return row_tensor(tensor.name, (count,), _format(tensor), entries, tensor.origins)
+        return row_tensor(tensor.name, (count,), tensor.format, entries, tensor.origins)
     *experts, rows, columns = tensor.shape
 
     def read(expert: int, start: int, stop: int) -> Bytes:
         return tensor.rows(expert * rows + first + start, expert * rows + first + stop)
 
-    return row_tensor(tensor.name, (*experts, count, columns), _format(tensor), _by_expert(count, read), tensor.origins)
+    return row_tensor(tensor.name, (*experts, count, columns), tensor.format, _by_expert(count, read), tensor.origins)
 
 
 def transpose_experts(tensor: Tensor) -> Tensor:
@@ -165,7 +161,7 @@ def transpose_experts(tensor: Tensor) -> Tensor:
         matrix = _numbers(tensor, expert * rows, (expert + 1) * rows).reshape(rows, columns)
         return matrix.T[start:stop].ravel().view(np.uint8)
 
-    return row_tensor(tensor.name, (experts, columns, rows), _format(tensor), _by_expert(columns, read), tensor.origins)
+    return row_tensor(tensor.name, (experts, columns, rows), tensor.format, _by_expert(columns, read), tensor.origins)
 
 
 def stack_experts(*matrices: Tensor) -> Tensor:
@@ -177,6 +173,6 @@ def stack_experts(*matrices: Tensor) -> Tensor:
         matrix = matrices[expert]
         return matrix.rows(start, stop) if alike else F32.encode(row_values(matrix, start, stop))
 
-    format = _format(first) if alike else F32
+    format = first.format if alike else F32
     origins = tuple(origin for matrix in matrices for origin in matrix.origins)
     return row_tensor(first.name, (len(matrices), *first.shape), format, _by_expert(first.shape[0], read), origins)

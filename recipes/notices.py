@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from mxtile.recipes.calibration.duration import calibration_seconds, rough_duration
-from mxtile.recipes.calibration.fitting import SELDOM
+from mxtile.recipes.calibration.fitting import FEW_TOKENS
 from mxtile.recipes.calibration.results import Fallbacks
 from mxtile.recipes.calibration.saved import saved_bytes, saved_folders
 from mxtile.recipes.planning.job import Job
@@ -63,7 +63,7 @@ def report_fallbacks(found: Fallbacks) -> None:
 
     for experts, how in (
         (found.unreached_experts, "no token"),
-        (found.seldom_reached_experts, f"under {SELDOM} tokens"),
+        (found.seldom_reached_experts, f"under {FEW_TOKENS} tokens"),
     ):
         if experts:
             log.info(

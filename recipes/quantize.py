@@ -25,7 +25,7 @@ from mxtile.recipes.notices import (
 )
 from mxtile.recipes.parallel import Workers
 from mxtile.recipes.planning.budget import Assignment
-from mxtile.recipes.planning.disk_estimate import needed_room
+from mxtile.recipes.planning.disk_estimate import peak_disk_bytes
 from mxtile.recipes.planning.job import SAVE_FLAG, Job, Request, prepare, with_weights
 from mxtile.recipes.planning.plan import Method, Plan, report_plan
 from mxtile.recipes.repack.export import in_scratch_file, mock_file
@@ -96,7 +96,7 @@ def _output(request: Request, job: Job, used: Sequence[Path]) -> Iterator[Binary
     On exit the resume folders in `used` are deleted under the lock, but only once nothing can prevent the output
     from being renamed into place.
     """
-    room = needed_room(job)
+    room = peak_disk_bytes(job)
     with ExitStack() as afterwards, atomic_output(job.output, room, force=request.force, inputs=job.inputs) as file:
         yield file
         file.flush()
@@ -124,7 +124,7 @@ def quantize(
         report_duration(job, threads)
         job = with_weights(request, job)
         if job.is_remote:
-            with scratch_file(job.output, needed_room(job)):  # The download may have taken the room.
+            with scratch_file(job.output, peak_disk_bytes(job)):  # The download may have taken the room.
                 pass
         mixing, workers = job.mixing, cluster or stack.enter_context(Workers(threads))
         if job.texts and file:

@@ -29,9 +29,9 @@ BLOCK_SCALES = ("weight_scale", "weight_scale_inv", "scale_inv", "scale")
 """The names of block scale tensors. All are multipliers, even those named `_inv`."""
 WEIGHT_SCALES, INPUT_SCALES = ("weight_scale_2", "weight_global_scale"), ("input_scale", "input_global_scale")
 """In each pair, the first name is a multiplier and the second a divisor."""
-SIDES = (*BLOCK_SCALES, *WEIGHT_SCALES, *INPUT_SCALES, "weight_zero_point", "input_zero_point", "weight_shape")
+SCALE_SUFFIXES = (*BLOCK_SCALES, *WEIGHT_SCALES, *INPUT_SCALES, "weight_zero_point", "input_zero_point", "weight_shape")
 
-_SIDE = re.compile(rf"[._]({'|'.join(SIDES)})$")
+_SCALE_NAME = re.compile(rf"[._]({'|'.join(SCALE_SUFFIXES)})$")
 _ACTIVATIONS_ONLY = re.compile(
     r"\.((k|v|q|kv|prob|output)_(scale|zero_point)|([qkv])_proj\.\4_bias|\w+_bmm_quantizer\._(amax|bias_value))$"
 )
@@ -46,7 +46,7 @@ class QuantizedMatrix:
 
     name: str
     stored: StoredTensor
-    sides: Mapping[str, StoredTensor]
+    scales: Mapping[str, StoredTensor]
     declared: Declared
 
     @property
@@ -59,7 +59,7 @@ class QuantizedMatrix:
 
     @cached_property
     def _block_scales(self) -> StoredTensor | None:
-        return next((self.sides[side] for side in BLOCK_SCALES if side in self.sides), None)
+        return next((self.scales[suffix] for suffix in BLOCK_SCALES if suffix in self.scales), None)
 
     @cached_property
     def _element(self) -> Element:
@@ -76,7 +76,7 @@ class QuantizedMatrix:
     @cached_property
     def _is_downloaded(self) -> bool:
         """Whether the data is on this machine. A dry run fetches only the headers."""
-        return all(tensor.path.exists() for tensor in (self.stored, *self.sides.values()))
+        return all(tensor.path.exists() for tensor in (self.stored, *self.scales.values()))
 
     def _damaged(self, problem: str) -> MxtileError:
         return MxtileError(f"{self.path}: tensor {self.stored.name} {problem}. Get an intact copy of the checkpoint")
@@ -94,7 +94,7 @@ class QuantizedMatrix:
         scales = self._grid.stored
         assert scales
         if self._grid.block == (1, NVFP4.block) and scales.dtype == "F8_E4M3":
-            if not any(side in self.sides for side in WEIGHT_SCALES):
+            if not any(suffix in self.scales for suffix in WEIGHT_SCALES):
                 raise self._damaged(f"is NVFP4, but has no {' or '.join(WEIGHT_SCALES)} beside it")
             return NVFP4
         if self._grid.block == (1, MXFP4.block) and self._grid.holds_exponents:
@@ -104,17 +104,17 @@ class QuantizedMatrix:
             "not NVFP4, MXFP4 or MXFP6. Use the model's BF16, F16 or F32 checkpoint"
         )
 
-    def _matrix_scales(self, sides: tuple[str, str]) -> Floats:
+    def _matrix_scales(self, suffixes: tuple[str, str]) -> Floats:
         """The per-matrix weight or input scales as [experts, parts]; ones if the checkpoint has none."""
-        experts, side = as_matrices(self.shape)[0], next((side for side in sides if side in self.sides), None)
-        if side is None or not self._is_downloaded:
+        experts, suffix = as_matrices(self.shape)[0], next((each for each in suffixes if each in self.scales), None)
+        if suffix is None or not self._is_downloaded:
             return np.ones((experts, 1), np.float32)
-        count = math.prod(self.sides[side].shape)
+        count = math.prod(self.scales[suffix].shape)
         if count not in ((1, experts, 2 * experts) if len(self.shape) > 2 else (1,)):
-            raise self._damaged(f"has a {side} of shape {list(self.sides[side].shape)}, not one for each matrix")
-        found = self.sides[side].numbers(0, count)
+            raise self._damaged(f"has a {suffix} of shape {list(self.scales[suffix].shape)}, not one for each matrix")
+        found = self.scales[suffix].numbers(0, count)
         with np.errstate(all="ignore"):
-            found = found if side == sides[0] else np.reciprocal(found)
+            found = found if suffix == suffixes[0] else np.reciprocal(found)
         return np.resize(found, (experts, max(count // experts, 1)))
 
     @cached_property
@@ -161,7 +161,7 @@ class QuantizedMatrix:
         self.stored.check_size()
         if len(self.shape) not in (2, 3) or 0 in self.shape:
             raise self._damaged(f"is quantized, but has the shape {list(self.shape)}")
-        zero_point = self.sides.get("weight_zero_point")
+        zero_point = self.scales.get("weight_zero_point")
         if zero_point and self._is_downloaded and zero_point.rows(0, math.prod(zero_point.shape[:-1])).any():
             raise MxtileError(
                 f"{self.path}: tensor {self.stored.name} has zero points, which mxtile does not import. "
@@ -179,16 +179,16 @@ def group_quantized(tensors: Mapping[str, StoredTensor], declared: Declared) -> 
     check_importable(tensors)
     left: dict[str, Entry] = dict(tensors)
     for name, stored in tensors.items():
-        if stored.dtype not in ("U8", *FP8_TYPES) or len(stored.shape) < 2 or _SIDE.search(name):
+        if stored.dtype not in ("U8", *FP8_TYPES) or len(stored.shape) < 2 or _SCALE_NAME.search(name):
             continue
         plain = name.removesuffix("_packed")
         module = plain.removesuffix(".weight")
-        names = {side: full for side in SIDES for joint in "._" if (full := module + joint + side) in tensors}
+        names = {end: full for end in SCALE_SUFFIXES for joint in "._" if (full := module + joint + end) in tensors}
         for taken in (name, *names.values()):
             left.pop(taken, None)
         if plain in left:
             raise MxtileError(f"{stored.path} holds both {plain} and {name}. Remove one of them")
-        left[plain] = QuantizedMatrix(plain, stored, {side: tensors[full] for side, full in names.items()}, declared)
+        left[plain] = QuantizedMatrix(plain, stored, {end: tensors[full] for end, full in names.items()}, declared)
     unused = set(filter(_ACTIVATIONS_ONLY.search, left))
     unused |= left.keys() & {name.replace("_scale", "_bias") for name in unused}
     if unused:

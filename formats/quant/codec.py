@@ -77,7 +77,7 @@ class Codec(ABC):
         return codes[best].reshape(values.shape), scales[best].reshape(len(values), -1)
 
     def damage(self, layout: BlockLayout, body: Bytes, rows: int, columns: int) -> str | None:
-        """What these bytes hold that no quantizer writes, if anything."""
+        """Describes any number in these bytes that no quantizer writes, for `inspect --verify`."""
         with np.errstate(all="ignore"):
             is_finite = np.isfinite(self.decode(*layout.unpack(body, rows, columns))).all()
         return None if is_finite else "holds NaN or infinity"

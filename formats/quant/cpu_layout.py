@@ -40,7 +40,7 @@ def _fourth_word(words: Codes) -> Codes:
 
 
 class SixBitInterleaved(Interleaved):
-    """Of each four words of codes, the last is spread over the top two bits of the others' bytes."""
+    """Stores four words of codes in three: the fourth is spread over the top two bits of the others' bytes."""
 
     def _join(self, codes: Bytes) -> Bytes:
         fours = STORED_CODES.take(codes).view(np.uint16).reshape(-1, 4, 2)

@@ -15,7 +15,7 @@ _THREE_OF_FOUR = np.dtype([("low", "V3"), ("top", "u1")])
 
 
 def _register(row: Indices, word: Indices) -> Indices:
-    """Which of its fragment's registers holds a row's word. Eight words of a row lie in one fragment."""
+    """The register that holds a row's word, within its fragment. Eight words of a row lie in one fragment."""
     return 16 * (row % 8) + 4 * (word % 4) + 2 * (word % 8 // 4) + row // 8
 
 

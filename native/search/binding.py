@@ -15,7 +15,7 @@ from mxtile.native.library import Library, library_artifact, load
 from mxtile.native.search.generic import STRIP, Rounded, Search, Workspace
 
 FOLDER = Path(__file__).parent
-MAX_REACH = 8
+MAX_TRIES = 8
 """The most scales to try: an octave of E4M3. Only F16 scales are finer, and their search is not exhaustive."""
 PATCH = 128
 """Errors are fed forward inside a square of this size by the search, and between squares by matrix products."""
@@ -59,7 +59,7 @@ class ScaleSearch(Search):
             "sign_bit": sign_bit if format.element.values[sign_bit] == 0 else 0,
             "scales": self._pointer("float", self._scales),
             "scale_count": len(self._scales),
-            "reach": min(int(two - one), MAX_REACH),
+            "tries": min(int(two - one), MAX_TRIES),
             "zero_scale": int(one),
         }
         self._grid = self._ffi.new("MxGrid *", fields)

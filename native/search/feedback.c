@@ -32,7 +32,7 @@ static inline Floats nearest(const MxGrid *grid, Floats value) {
 // One block of each row of a strip.
 typedef struct {
     Floats weights[MX_MAX_BLOCK];
-    Floats aims[MX_MAX_BLOCK]; // the weights, with the feedback from outside the block
+    Floats targets[MX_MAX_BLOCK]; // the weights, with the feedback from outside the block
     const float *feedback, *costs;
     size_t stride;
 } Block;
@@ -48,11 +48,11 @@ static inline Floats wanted_maximum(const MxGrid *grid, const Block *block) {
     Floats errors[MX_MAX_BLOCK];
     Ints maximum = 0;
     for (int column = 0; column < grid->block; column++) {
-        Floats aim = block->aims[column];
+        Floats target = block->targets[column];
         for (int earlier = 0; earlier < column; earlier++)
-            aim += errors[earlier] * block->feedback[earlier * block->stride + column];
-        errors[column] = block->weights[column] - aim;
-        maximum = most(maximum, bits(aim) & FLOAT_MAGNITUDE_MASK);
+            target += errors[earlier] * block->feedback[earlier * block->stride + column];
+        errors[column] = block->weights[column] - target;
+        maximum = most(maximum, bits(target) & FLOAT_MAGNITUDE_MASK);
     }
     return floats(maximum);
 }
@@ -68,17 +68,17 @@ static inline __attribute__((always_inline)) void try_scales(const MxGrid *grid,
         inverses[k] = 1 / (scales[k] = scales_at(grid, indices[k]));
     }
     for (int column = 0; column < grid->block; column++) {
-        Floats aims[TOGETHER];
+        Floats targets[TOGETHER];
         for (int k = 0; k < count; k++)
-            aims[k] = block->aims[column];
+            targets[k] = block->targets[column];
         for (int earlier = 0; earlier < column; earlier++) {
             for (int k = 0; k < count; k++)
-                aims[k] += errors[earlier][k] * block->feedback[earlier * block->stride + column];
+                targets[k] += errors[earlier][k] * block->feedback[earlier * block->stride + column];
         }
         for (int k = 0; k < count; k++) {
-            Floats rounded = (elements[column][k] = nearest(grid, aims[k] * inverses[k])) * scales[k];
+            Floats rounded = (elements[column][k] = nearest(grid, targets[k] * inverses[k])) * scales[k];
             errors[column][k] = block->weights[column] - rounded;
-            losses[k] += (aims[k] - rounded) * (aims[k] - rounded) * block->costs[column];
+            losses[k] += (targets[k] - rounded) * (targets[k] - rounded) * block->costs[column];
         }
     }
     for (int k = 0; k < count; k++) {
@@ -93,13 +93,13 @@ static inline __attribute__((always_inline)) void try_scales(const MxGrid *grid,
 static inline void choose(const MxGrid *grid, const Block *block, Choice *best) {
     Ints start = first_unclipped(grid, wanted_maximum(grid, block));
     *best = (Choice){.index = -1};
-    if (grid->reach == 1) {
+    if (grid->tries == 1) {
         // Power-of-two scales. Feedback may push a weight past the first that clips nothing, so the next is tried too.
         try_scales(grid, block, start - 1, 3, best);
         return;
     }
     // An integer element gains nothing from a larger scale, but a float's grid differs under each scale in an octave.
-    int end = grid->sign_bit ? grid->reach - 2 : 2;
+    int end = grid->sign_bit ? grid->tries - 2 : 2;
     for (int offset = -2; offset < end; offset += TOGETHER)
         try_scales(grid, block, start + offset, TOGETHER, best);
 }
@@ -113,17 +113,17 @@ static void round_block(const MxGrid *grid, const MxPatch *patch, int row, int f
     for (int column = 0; column < grid->block; column++) {
         size_t at = corner + column * patch->stride;
         block.weights[column] = load(patch->weights + at);
-        block.aims[column] = load(patch->offsets + at);
+        block.targets[column] = load(patch->offsets + at);
         carried[column] = load(patch->carried + at);
     }
     for (int column = 0; column < grid->block; column += SUMS) {
         accumulate(carried + column, first, (const float *)errors, LANES, feedback + column, 1, stride);
         if (patch->row_stride)
-            accumulate(block.aims + column, row, patch->row_feedback + row, patch->row_stride,
+            accumulate(block.targets + column, row, patch->row_feedback + row, patch->row_stride,
                        patch->carried + (first + column) * patch->stride, patch->stride, 1);
     }
     for (int column = 0; column < grid->block; column++)
-        block.aims[column] += block.weights[column] + carried[column];
+        block.targets[column] += block.weights[column] + carried[column];
 
     Choice best;
     choose(grid, &block, &best);

@@ -65,7 +65,7 @@ class Search:
             weights, outside = work.weights[across, now], work.offsets[:, now] + work.carried[:, now]
             if outputs is not None:
                 outside += work.carried[:, down.start : now.start] @ outputs[down.start : now.start, now]
-            # The codec aims at the values that would cancel the feedback from outside the block.
+            # The codec is given the values that would cancel the feedback from outside the block.
             codes, scales = self.format.fit((weights + inverse @ outside)[unsorted].T, metric)
             work.codes[across, now], work.scales[across.start // block, now] = codes.T[metric.order], scales[:, 0]
             work.errors[across, now] = errors = weights - self.format.decode(codes, scales).T[metric.order]

@@ -23,7 +23,7 @@ static inline void gather(const MxGrid *grid, const float *values, size_t left, 
     blocks->maximum = floats(maximum);
 }
 
-static inline Floats miss(const MxGrid *grid, Floats magnitude) {
+static inline Floats rounding_error(const MxGrid *grid, Floats magnitude) {
     Floats clipped = clip(grid, magnitude), big = rounder(grid, clipped);
     return magnitude - ((clipped + big) - big);
 }
@@ -32,8 +32,8 @@ static inline Floats miss(const MxGrid *grid, Floats magnitude) {
 static inline Floats squared_error(const MxGrid *grid, const Blocks *blocks, Floats scale) {
     Floats inverse = 1 / scale, even = 0, odd = 0;
     for (int column = 0; column < grid->block; column += 2) {
-        Floats first = miss(grid, blocks->columns[column] * inverse);
-        Floats second = miss(grid, blocks->columns[column + 1] * inverse);
+        Floats first = rounding_error(grid, blocks->columns[column] * inverse);
+        Floats second = rounding_error(grid, blocks->columns[column + 1] * inverse);
         even += first * first;
         odd += second * second;
     }
@@ -61,7 +61,7 @@ static inline Best search(const MxGrid *grid, const Blocks *blocks) {
 
     // Twice a scale that clips nothing offers only values that the scale offers too, so one octave upwards is enough.
     // The lowest two octaves' worth of scales are evenly spaced and lack halves, so they are all tried.
-    Ints top = least(most(start + (grid->reach - 1), (Ints)(2 * grid->reach - 2)), (Ints)(grid->scale_count - 1));
+    Ints top = least(most(start + (grid->tries - 1), (Ints)(2 * grid->tries - 2)), (Ints)(grid->scale_count - 1));
     for (Ints index = start + 1; any(index <= top); index += 1)
         try_scale(grid, blocks, least(index, top), index <= top, &best);
 

@@ -15,7 +15,7 @@ typedef struct {
     int sign_bit;        // as a mask, or 0 for two's complement
     const float *scales; // every block scale that may be written, rising
     int scale_count;
-    int reach;      // how many scales to try, from the first that clips nothing
+    int tries;      // how many scales to try, from the first that clips nothing
     int zero_scale; // index of the scale that an all-zero block gets
 } MxGrid;
 

@@ -24,14 +24,14 @@ from mxtile.recipes.rounding.matrices import Encoded, Matrix, RoundingError, Row
 
 BORROWED_TOKENS = 128
 """An expert's input moments are blended with this many tokens' worth of its layer's pooled moments."""
-SELDOM = 128
+FEW_TOKENS = 128
 """An expert with fewer tokens is reported, and takes the largest input scale of its layer."""
 Block = tuple[int, int]
 """A codec's `block` and `group`, which the order of a metric has to keep together."""
 
 
 @dataclass(frozen=True)
-class _Run:
+class _Fitted:
     """Some rows of one matrix, rounded."""
 
     encoded: Encoded
@@ -56,9 +56,9 @@ def _damp_outputs(moments: Floats, tokens: int, trace: float, rows: int) -> Damp
     return Damped(damped.metric, damped.unit / trace if damped.unit else 1 / rows)
 
 
-def _round(rows: Rows, weight_scale: float, along: Damped, down: Damped) -> _Run:
+def _round(rows: Rows, weight_scale: float, along: Damped, down: Damped) -> _Fitted:
     encoded = rows.encode(weight_scale, (along.metric, down.metric))
-    return _Run(encoded, encoded.loss * along.unit * down.unit, along.dead_channels, along.singular)
+    return _Fitted(encoded, encoded.loss * along.unit * down.unit, along.dead_channels, along.singular)
 
 
 class _Metrics:
@@ -138,7 +138,9 @@ class Fitter:
     choosable: Collection[str]
     workers: Workers
 
-    def _start(self, tensors: Sequence[PlannedTensor], metrics: _Metrics) -> Iterator[tuple[Matrix, slice, Task[_Run]]]:
+    def _start(
+        self, tensors: Sequence[PlannedTensor], metrics: _Metrics
+    ) -> Iterator[tuple[Matrix, slice, Task[_Fitted]]]:
         for expert in range(max((as_matrices(tensor.shape)[0] for tensor in tensors), default=0)):
             matrices = [Matrix(tensor, expert) for tensor in tensors if expert < as_matrices(tensor.shape)[0]]
             metrics.start_expert(matrices)
@@ -153,7 +155,7 @@ class Fitter:
         experts = range(as_matrices(tensor.shape)[0])
         counts = np.array([metrics.tokens(tensor.name, expert) for expert in experts])
         largest = np.array([statistics.largest[Outputs(tensor.name, expert)] for expert in experts])
-        largest[counts < SELDOM] = largest.max()
+        largest[counts < FEW_TOKENS] = largest.max()
         scales = (largest / input_range(tensor.format)).astype(np.float32)
         return Record(
             tensor.name,
@@ -161,7 +163,7 @@ class Fitter:
             weight_scales=tensor.source_scales.tolist(),
             input_scales=np.where(np.isfinite(scales) & (scales > 0), scales, np.float32(UNCALIBRATED)).tolist(),
             unreached_experts=np.flatnonzero(counts == 0).tolist(),
-            seldom_reached_experts=np.flatnonzero((counts > 0) & (counts < SELDOM) & (len(experts) > 1)).tolist(),
+            seldom_reached_experts=np.flatnonzero((counts > 0) & (counts < FEW_TOKENS) & (len(experts) > 1)).tolist(),
         )
 
     def _share(self, name: str, side: Inputs | None, statistics: Statistics) -> float:
@@ -172,14 +174,14 @@ class Fitter:
         whole = sum(each.values())
         return each[name] / whole if 0 < whole < math.inf else 0.0
 
-    def _add(self, record: Record, expert: int, is_first: bool, run: _Run, share: float) -> None:
-        record.spans.append(self.saved.append(run.encoded.data.data))
-        record.error = astuple(RoundingError(*record.error) + run.encoded.error)
-        record.divergence += share * run.divergence / (2 * self.tokens)
-        record.weight_scales[expert] = run.encoded.weight_scale
+    def _add(self, record: Record, expert: int, is_first: bool, fitted: _Fitted, share: float) -> None:
+        record.spans.append(self.saved.append(fitted.encoded.data.data))
+        record.error = astuple(RoundingError(*record.error) + fitted.encoded.error)
+        record.divergence += share * fitted.divergence / (2 * self.tokens)
+        record.weight_scales[expert] = fitted.encoded.weight_scale
         if is_first and expert not in record.unreached_experts + record.seldom_reached_experts:
-            record.dead_channels += run.dead_channels
-            record.singular |= run.singular
+            record.dead_channels += fitted.dead_channels
+            record.singular |= fitted.singular
 
     def fit(self, tensors: Sequence[PlannedTensor], statistics: Statistics, out: list[dict[str, Any]]) -> Iterator[int]:
         """Yields counts of weights as they are done, and leaves the fields of each tensor's `Record` in `out`.

@@ -1,4 +1,4 @@
-"""Second moments of each matrix's inputs and of its outputs' gradients.
+"""Second moments of each matrix's inputs (GPTQ's Hessian) and of its outputs' gradients.
 
 With H and G those two, an error E in the matrix adds about trace(G E H E') / trace(G) / (2 tokens) to the mean KL
 divergence. A token counts in H by the squared size of its gradient.
@@ -13,7 +13,7 @@ import numpy as np
 from mxtile.formats.arrays import Floats
 from mxtile.native.operands import Weight
 
-TEMPER = 0.7
+TOKEN_WEIGHT_POWER = 0.7
 """Per-token weights are raised to this power, so that a few tokens do not dominate."""
 MOST_ROWS, ROW_MULTIPLE = 640, 64
 """G is block diagonal, with runs of at most `MOST_ROWS` rows, so its cost grows no faster than the matrix."""
@@ -43,17 +43,17 @@ class Outputs(NamedTuple):
 Side = Inputs | Outputs
 
 
-def _squares(rows: Floats) -> Floats:
+def _squared_norms(rows: Floats) -> Floats:
     return np.asarray(np.vecdot(rows, rows))
 
 
 def _tempered(weights: Floats) -> Floats:
-    """Raises the weights to the power `TEMPER`, and rescales them to their original sum."""
-    powered = weights**TEMPER
+    """Raises the weights to the power `TOKEN_WEIGHT_POWER`, and rescales them to their original sum."""
+    powered = weights**TOKEN_WEIGHT_POWER
     return np.asarray(powered * (weights.sum() / max(powered.sum(), np.finfo(np.float32).tiny)))
 
 
-def _directions(gradient: Floats, squares: Floats) -> Floats:
+def _reweighted(gradient: Floats, squares: Floats) -> Floats:
     """Rescales the gradient's rows so that their squared norms are the tempered `squares`."""
     factors = np.divide(_tempered(squares), squares, out=np.zeros_like(squares), where=squares > 0)
     return np.asarray(gradient * np.sqrt(factors)[:, None])
@@ -82,23 +82,23 @@ class Sample:
 
     def _keep_outputs(self, side: Outputs, gradient: Floats, squares: Floats) -> None:
         if self.with_outputs and side.name in self.wanted:
-            self.rows[side] = _directions(gradient, squares)
+            self.rows[side] = _reweighted(gradient, squares)
 
     def product(self, weights: Sequence[Weight], expert: int, inputs: Floats, gradients: Sequence[Floats]) -> None:
-        squares = [_squares(gradient) for gradient in gradients]
+        squares = [_squared_norms(gradient) for gradient in gradients]
         self._keep_inputs(Inputs(tuple(weight.name for weight in weights), expert, True), inputs, squares)
         for weight, gradient, own in zip(weights, gradients, squares, strict=True):
             self._keep_outputs(Outputs(weight.name, expert), gradient, own)
 
     def expert_output(self, weight: Weight, expert: int, inputs: Floats, gradient: Floats) -> None:
-        self._keep_inputs(Inputs((weight.name,), expert, False), inputs, [_squares(gradient)])
+        self._keep_inputs(Inputs((weight.name,), expert, False), inputs, [_squared_norms(gradient)])
 
     def experts_output(self, weight: Weight, gradient: Floats) -> None:
-        self._keep_outputs(Outputs(weight.name, ALL_EXPERTS), gradient, _squares(gradient))
+        self._keep_outputs(Outputs(weight.name, ALL_EXPERTS), gradient, _squared_norms(gradient))
 
     def lookup(self, table: Weight, gradient: Floats) -> None:
         """An embedding's gradient plays the role of a matrix's input, so it adds to a tied head's input moments."""
         if table.name in self.wanted:
-            squares = _squares(gradient)
-            self.rows[Inputs((table.name,), 0, True)] = _directions(gradient, squares)
+            squares = _squared_norms(gradient)
+            self.rows[Inputs((table.name,), 0, True)] = _reweighted(gradient, squares)
             self.sensitivities[Outputs(table.name, 0)] = float(squares.sum())

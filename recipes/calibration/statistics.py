@@ -15,7 +15,7 @@ from mxtile.system.file_io import read_exactly, write_at
 PANEL = 768
 
 
-class _Square(NamedTuple):
+class _Tile(NamedTuple):
     """A tile of a moments matrix, summed by one task."""
 
     down: slice
@@ -32,22 +32,22 @@ class _Square(NamedTuple):
         return 4 * self.shape[0] * self.shape[1]
 
 
-def _squares(width: int, of_outputs: bool) -> list[_Square]:
+def _tiles(width: int, of_outputs: bool) -> list[_Tile]:
     """The stored tiles: the diagonal ones for output moments, and the upper triangle for input moments."""
     if of_outputs and len(runs := row_runs(width)) > 1:
         parts = [(run, run) for run in runs]
     else:
         panels = [slice(start, min(start + PANEL, width)) for start in range(0, width, PANEL)]
         parts = [(down, across) for down in panels for across in panels if down.start <= across.start]
-    squares, start = [], 0
+    tiles, start = [], 0
     for part in parts:
-        squares.append(_Square(*part, start))
-        start += squares[-1].size
-    return squares
+        tiles.append(_Tile(*part, start))
+        start += tiles[-1].size
+    return tiles
 
 
 def moments_bytes(width: int, of_outputs: bool) -> int:
-    return sum(square.size for square in _squares(width, of_outputs))
+    return sum(tile.size for tile in _tiles(width, of_outputs))
 
 
 @dataclass
@@ -59,23 +59,23 @@ class Moments:
     tokens: int = 0
 
     @property
-    def squares(self) -> list[_Square]:
-        return _squares(self.width, self.of_outputs)
+    def tiles(self) -> list[_Tile]:
+        return _tiles(self.width, self.of_outputs)
 
-    def read(self, square: _Square) -> Floats:
-        return read_exactly(self.file, self.start + square.start, square.size).view(np.float32).reshape(square.shape)
+    def read(self, tile: _Tile) -> Floats:
+        return read_exactly(self.file, self.start + tile.start, tile.size).view(np.float32).reshape(tile.shape)
 
-    def write(self, square: _Square, values: Floats) -> None:
-        write_at(self.file.fileno(), self.start + square.start, values.reshape(-1).view(np.uint8))
+    def write(self, tile: _Tile, values: Floats) -> None:
+        write_at(self.file.fileno(), self.start + tile.start, values.reshape(-1).view(np.uint8))
 
     def block(self, run: slice | None = None) -> Floats:
         """Reads a fresh copy of the whole input moments, or of the output moments' diagonal block for one `run`."""
         first, end = (run.start, run.stop) if run else (0, self.width)
         block = np.empty((end - first,) * 2, np.float32)
-        for square in (square for square in self.squares if first <= square.down.start < end):
+        for tile in (tile for tile in self.tiles if first <= tile.down.start < end):
             raise_if_cancelled()
-            down, across = (slice(side.start - first, side.stop - first) for side in (square.down, square.across))
-            block[down, across] = values = self.read(square)
+            down, across = (slice(side.start - first, side.stop - first) for side in (tile.down, tile.across))
+            block[down, across] = values = self.read(tile)
             if down != across:
                 block[across, down] = values.T
         return block
@@ -109,19 +109,19 @@ class Statistics:
             for key, largest in sample.largest.items():
                 self.largest[key] = max(self.largest[key], largest)
 
-        def accumulate(job: tuple[Side, _Square]) -> None:
-            side, square = job
-            moments, (down, across, _) = self.moments[side], square
-            total = moments.read(square) if moments.tokens else np.zeros(square.shape, np.float32)
+        def accumulate(job: tuple[Side, _Tile]) -> None:
+            side, tile = job
+            moments, (down, across, _) = self.moments[side], tile
+            total = moments.read(tile) if moments.tokens else np.zeros(tile.shape, np.float32)
             left = np.concatenate([rows[:, down] for rows in parts[side]])
             right = left if down == across else np.concatenate([rows[:, across] for rows in parts[side]])
             with np.errstate(all="ignore"):
                 total += left.T @ right
-            moments.write(square, total)
+            moments.write(tile, total)
 
         for side in (side for side in parts if side not in self.moments):
             self._begin(side, parts[side][0].shape[1])
-        workers.run(accumulate, ((side, square) for side in parts for square in self.moments[side].squares))
+        workers.run(accumulate, ((side, tile) for side in parts for tile in self.moments[side].tiles))
         for side, pieces in parts.items():
             self.moments[side].tokens += sum(map(len, pieces))
 
@@ -141,7 +141,7 @@ class Statistics:
         return found | {"moments": [(side, m.width, m.tokens) for side, m in self.moments.items()]}
 
     def data(self) -> Iterator[Bytes]:
-        return (m.read(square).reshape(-1).view(np.uint8) for m in self.moments.values() for square in m.squares)
+        return (m.read(tile).reshape(-1).view(np.uint8) for m in self.moments.values() for tile in m.tiles)
 
     def restore(self, facts: dict[str, Any], data: Bytes) -> None:
         for name, table in (("sensitivities", self.sensitivities), ("largest", self.largest)):
@@ -151,6 +151,6 @@ class Statistics:
                 Outputs(names, *rest) if isinstance(names, str) else Inputs(tuple(names), *rest), width
             )
             moments.tokens = tokens
-            for square in moments.squares:
-                moments.write(square, data[: square.size].view(np.float32).reshape(square.shape))
-                data = data[square.size :]
+            for tile in moments.tiles:
+                moments.write(tile, data[: tile.size].view(np.float32).reshape(tile.shape))
+                data = data[tile.size :]

@@ -31,7 +31,7 @@ def _moments(tensors: Sequence[PlannedTensor]) -> int:
     return max(layers.values(), default=0)
 
 
-def needed_room(job: Job) -> int:
+def peak_disk_bytes(job: Job) -> int:
     """The job's peak disk usage in bytes, less what an earlier run has saved, assuming that is this job's.
 
     The KV caches for generating text are not counted: they exist only while little else is on disk.

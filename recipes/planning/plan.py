@@ -84,7 +84,7 @@ class PlannedTensor(TensorInfo):
 
 @dataclass(frozen=True)
 class Method:
-    """What guides the rounding."""
+    """The calibration method, as the file's metadata records it."""
 
     name: str
     """`none`, `imatrix`, `self` or `text`."""

@@ -65,7 +65,7 @@ def _scales(tensor: Tensor, expert: int) -> Iterator[Scales]:
 
 
 @dataclass(frozen=True, eq=False)
-class Move(TensorInfo):
+class Conversion(TensorInfo):
     """How one tensor is converted and written: unpacked, recoded if need be, and packed in the new layout."""
 
     source: Tensor
@@ -73,10 +73,10 @@ class Move(TensorInfo):
     siblings: tuple[Tensor, ...] | None = None
     """The scale tensors that replace the source's; None if the source's stay."""
     original: Original | None = None
-    """What the file has to record so that the export can be reversed."""
+    """The format and scales that the file records so that the export can be reversed."""
     note: str = ""
     recodings: tuple[Callable[[Blocks, int], tuple[Blocks, Loss]], ...] = field(default=(), kw_only=True)
-    """What is done in turn to an expert's codes and scales."""
+    """The functions that are applied in turn to an expert's codes and scales."""
 
     def convert(self, body: Bytes, expert: int, rows: int) -> tuple[Bytes, Loss]:
         """Converts the source bytes of some rows of one expert. Returns the new bytes, and what was lost."""
@@ -111,8 +111,8 @@ def _shift_exponents(shifts: Sequence[int], blocks: Blocks, expert: int) -> tupl
     return (blocks[0], blocks[1] + np.uint8(shifts[expert] % 256)), Loss()
 
 
-def _unchanged(tensor: Tensor, note: str = "") -> Move:
-    return Move(tensor.name, tensor.shape, tensor.format, tensor.layout, tensor, tensor.header(), note=note)
+def _unchanged(tensor: Tensor, note: str = "") -> Conversion:
+    return Conversion(tensor.name, tensor.shape, tensor.format, tensor.layout, tensor, tensor.header(), note=note)
 
 
 def _carries_exactly(carrier: Carrier, tensor: Tensor, expert: int) -> bool:
@@ -144,7 +144,7 @@ def _carriers(
 
 
 def _exponent_shifts(tensor: Tensor, factors: Floats, scan: bool) -> tuple[int, ...] | None:
-    """What to add to each expert's E8M0 scales to multiply it by its factor, if that is possible."""
+    """The offset to each expert's E8M0 scales that multiplies it by its factor, or None if there is none."""
     fractions, exponents = np.frexp(factors)
     if (fractions != 0.5).any():
         return None
@@ -156,7 +156,7 @@ def _exponent_shifts(tensor: Tensor, factors: Floats, scan: bool) -> tuple[int, 
     return shifts
 
 
-def _exported(model: ModelFile, tensor: Tensor, format: Codec, scan: bool) -> Move:
+def _exported(model: ModelFile, tensor: Tensor, format: Codec, scan: bool) -> Conversion:
     """Plans a tensor's export. It gets scale tensors only if it must: ollama and older llama.cpp cannot run them.
 
     Input scales go into `original`, except NVFP4's, which are part of that stock type.
@@ -169,25 +169,26 @@ def _exported(model: ModelFile, tensor: Tensor, format: Codec, scan: bool) -> Mo
     name, (weight, inputs), stock = tensor.name, model.scales(tensor.name), layout_of(format, "ggml")
     original, stored = Original(format, weight, inputs), (name, tensor.shape, format, stock, tensor, b"")
     if format is MXFP4 and (shifts := _exponent_shifts(tensor, weight, scan)):
-        return Move(*stored, (), original, recodings=(partial(_shift_exponents, shifts),))
+        return Conversion(*stored, (), original, recodings=(partial(_shift_exponents, shifts),))
     if format is MXFP4 and loads_scale_tensors(model, name):
         note = "mxfp4 with a sibling for its weight scale, which it would not need if it were quantized again"
-        return Move(*stored, sibling_tensors(name, weight), original, note)
+        return Conversion(*stored, sibling_tensors(name, weight), original, note)
     weight_if_any = weight if (weight != 1).any() else None
     if format is NVFP4 and loads_scale_tensors(model, name):
-        return Move(*stored, sibling_tensors(name, weight_if_any, inputs))
+        return Conversion(*stored, sibling_tensors(name, weight_if_any, inputs))
     if not isinstance(format, BlockFormat) or (format is NVFP4 and weight_if_any is None):
-        return Move(*stored, sibling_tensors(name, weight_if_any), original if (inputs != UNCALIBRATED).any() else None)
+        recorded = original if (inputs != UNCALIBRATED).any() else None
+        return Conversion(*stored, sibling_tensors(name, weight_if_any), recorded)
 
     carriers, returns = _carriers(model, tensor, format, weight, scan)
     remaining = np.array([carrier.sibling_scale for carrier in carriers], np.float32)
     siblings = sibling_tensors(name, remaining if (remaining != 1).any() else None)
     cause = f"llama.cpp has no {format.name}" if stock.name != "ggml" else "llama.cpp reads no scale beside it"
     carried = name, tensor.shape, Q8_0, Q8_0.layouts[0], tensor, b"", siblings, original if returns else None
-    return Move(*carried, f"q8_0 instead of {format.name}, as {cause}", recodings=(partial(_into_q8, carriers),))
+    return Conversion(*carried, f"q8_0 instead of {format.name}, as {cause}", recodings=(partial(_into_q8, carriers),))
 
 
-def _exported_again(model: ModelFile, tensor: Tensor, original: Original, scan: bool) -> Move:
+def _exported_again(model: ModelFile, tensor: Tensor, original: Original, scan: bool) -> Conversion:
     """Re-exports a tensor to which an earlier export gave scale tensors that it may not need."""
     back = plan_conversion(model, tensor, "cpu", original, scan=scan)
     if not isinstance(back.format, Codec) or not back.layout.header_bytes:
@@ -204,7 +205,7 @@ def _exported_again(model: ModelFile, tensor: Tensor, original: Original, scan: 
     return replace(out, source=tensor, recodings=back.recodings + out.recodings)
 
 
-def _restored(model: ModelFile, tensor: Tensor, original: Original, layout: str, scan: bool) -> Move:
+def _restored(model: ModelFile, tensor: Tensor, original: Original, layout: str, scan: bool) -> Conversion:
     """Converts an exported Q8_0 tensor back to its original format, unless another tool has changed it since."""
     format, target = original.format, layout_of(original.format, layout)
     pairs = zip(original.weight_scales.tolist(), model.scales(tensor.name)[0].tolist(), strict=True)
@@ -216,12 +217,13 @@ def _restored(model: ModelFile, tensor: Tensor, original: Original, layout: str,
     ):
         return _unchanged(tensor, f"q8_0 still, as it no longer holds {format.name} values")
     scales = header_and_siblings(tensor.name, tensor.shape, original.weight_scales, original.input_scales)
-    return Move(tensor.name, tensor.shape, format, target, tensor, *scales, recodings=(partial(_out_of_q8, carriers),))
+    recodings = (partial(_out_of_q8, carriers),)
+    return Conversion(tensor.name, tensor.shape, format, target, tensor, *scales, recodings=recodings)
 
 
 def plan_conversion(
     model: ModelFile, tensor: Tensor, layout: str, original: Original | None, *, scan: bool = True
-) -> Move:
+) -> Conversion:
     """Plans a tensor's conversion. With `scan` it reads the data to see if that is exact, and otherwise assumes so."""
     format = tensor.format
     if layout == "ggml":
@@ -235,7 +237,7 @@ def plan_conversion(
     if not (target := layout_of(format, layout)).header_bytes:
         return _unchanged(tensor)
     if tensor.layout.header_bytes:
-        return Move(tensor.name, tensor.shape, format, target, tensor, tensor.header())
+        return Conversion(tensor.name, tensor.shape, format, target, tensor, tensor.header())
     weight, inputs = model.scales(tensor.name)
     problem = target.shape_error(tensor.shape)
     if len(tensor.shape) > 3 or (as_matrices(tensor.shape)[0] == 1 and weight[0] <= 0):
@@ -250,4 +252,4 @@ def plan_conversion(
             weight = original.weight_scales if shifts else weight
     scales = header_and_siblings(tensor.name, tensor.shape, weight, inputs)
     recodings = (partial(_shift_exponents, shifts),) if shifts else ()
-    return Move(tensor.name, tensor.shape, format, target, tensor, *scales, recodings=recodings)
+    return Conversion(tensor.name, tensor.shape, format, target, tensor, *scales, recodings=recodings)

@@ -55,7 +55,7 @@ def _codes(format: BlockFormat) -> Bytes:
 
 
 def _nonzero(format: BlockFormat, codes: Codes) -> NDArray[np.bool_]:
-    """Which blocks hold a weight other than zero. The others' scales do not matter."""
+    """A mask of the blocks that hold a weight other than zero. The others' scales do not matter."""
     words = translate(_integers(format), codes).view(np.uint64).reshape(len(codes), -1, format.block // 8)
     return np.asarray(reduce(np.bitwise_or, np.moveaxis(words, 2, 0)) != 0)
 
@@ -82,7 +82,7 @@ class Carrier:
         return halves.view(np.uint16), (halves != steps).astype(np.uint8)
 
     def inexact(self, scales: Codes) -> NDArray[np.bool_]:
-        """Which blocks' scales F16 cannot hold."""
+        """A mask of the blocks whose scales F16 cannot hold."""
         return translate(self._halves[1], scales).view(np.bool_)
 
     def is_exact(self, blocks: Blocks) -> bool:

@@ -19,7 +19,7 @@ from mxtile.formats.quant.layouts import as_matrices
 from mxtile.formats.quant.table import LAYOUTS
 from mxtile.native.packing.binding import crc32, packing_library
 from mxtile.recipes.parallel import Workers
-from mxtile.recipes.repack.layout_conversion import Loss, Move, long_slices, plan_conversion
+from mxtile.recipes.repack.layout_conversion import Conversion, Loss, long_slices, plan_conversion
 from mxtile.recipes.repack.loaders import obstacles, why_not_run
 from mxtile.recipes.repack.originals import ORIGINAL_KEYS, original_keys, read_originals
 from mxtile.recipes.repack.restating import check_export, text_changes, with_export_keys, without_export_keys
@@ -40,91 +40,91 @@ def _keep_freed_memory() -> None:
     np.empty(16 << 20, np.uint8)
 
 
-def _plan(model: ModelFile, layout: str, scan: bool, workers: Workers, progress: Progress) -> list[Move]:
-    originals, moves = read_originals(model), []
+def _plan(model: ModelFile, layout: str, scan: bool, workers: Workers, progress: Progress) -> list[Conversion]:
+    originals, targets = read_originals(model), []
     planned = workers.map(
         lambda tensor: plan_conversion(model, tensor, layout, originals.get(tensor.name), scan=scan),
         model.tensors.values(),
     )
-    for move in planned:
-        moves.append(move)
-        progress(0, 1, move.name)
-    replaced = {old.name for move in moves if move.siblings is not None for old in model.siblings(move.name)}
-    return [move for move in moves if move.name not in replaced]
+    for target in planned:
+        targets.append(target)
+        progress(0, 1, target.name)
+    replaced = {old.name for target in targets if target.siblings is not None for old in model.siblings(target.name)}
+    return [target for target in targets if target.name not in replaced]
 
 
-def _metadata(model: ModelFile, layout: str, moves: Sequence[Move]) -> dict[str, Any]:
+def _metadata(model: ModelFile, layout: str, targets: Sequence[Conversion]) -> dict[str, Any]:
     originals = read_originals(model) if layout == "ggml" else {}
-    originals |= {move.name: move.original for move in moves if move.original}
+    originals |= {target.name: target.original for target in targets if target.original}
     kept = {key: value for key, value in model.metadata.items() if key not in ORIGINAL_KEYS}
-    return kept | file_type_key(moves) | original_keys(originals)
+    return kept | file_type_key(targets) | original_keys(originals)
 
 
 class _Stream:
     """The output's tensor data. The input's checksums are compared on the way."""
 
-    def __init__(self, model: ModelFile, moves: Sequence[Move]) -> None:
-        self._model, self._moves = model, moves
+    def __init__(self, model: ModelFile, targets: Sequence[Conversion]) -> None:
+        self._model, self._targets = model, targets
         self.losses: dict[str, Loss] = defaultdict(Loss)
 
     def data(self, workers: Workers, progress: Progress) -> Iterator[Bytes]:
-        def jobs(move: Move) -> Iterator[tuple[Move, int, int, int]]:
-            experts = range(as_matrices(move.shape)[0])
-            return ((move, expert, *rows) for expert in experts for rows in long_slices(move.shape, expert))
+        def jobs(target: Conversion) -> Iterator[tuple[Conversion, int, int, int]]:
+            experts = range(as_matrices(target.shape)[0])
+            return ((target, expert, *rows) for expert in experts for rows in long_slices(target.shape, expert))
 
-        def convert(job: tuple[Move, int, int, int]) -> tuple[Bytes, Bytes, Loss]:
-            move, expert, start, stop = job
-            body = move.source.rows(start, stop)
-            return body, *move.convert(body, expert, stop - start)
+        def convert(job: tuple[Conversion, int, int, int]) -> tuple[Bytes, Bytes, Loss]:
+            target, expert, start, stop = job
+            body = target.source.rows(start, stop)
+            return body, *target.convert(body, expert, stop - start)
 
         guard = ChecksumGuard(self._model)
-        pieces = workers.map(convert, (job for move in self._moves for job in jobs(move)))
-        done, total = 0, sum(move.stored_bytes for move in self._moves)
-        for move in self._moves:
-            yield np.frombuffer(move.header, np.uint8)
-            checksum, done = crc32(memoryview(move.source.header()), 0), done + len(move.header)
-            for _ in jobs(move):
+        pieces = workers.map(convert, (job for target in self._targets for job in jobs(target)))
+        done, total = 0, sum(target.stored_bytes for target in self._targets)
+        for target in self._targets:
+            yield np.frombuffer(target.header, np.uint8)
+            checksum, done = crc32(memoryview(target.source.header()), 0), done + len(target.header)
+            for _ in jobs(target):
                 before, after, loss = next(pieces)
                 checksum, done = crc32(before.data, checksum), done + after.size
-                self.losses[move.name] += loss
-                progress(done, total, move.name)
+                self.losses[target.name] += loss
+                progress(done, total, target.name)
                 yield after
-            guard.compare(move.name, checksum)
-            guard.check(self._model.siblings(move.name))
-            yield from (sibling.read() for sibling in move.siblings or ())
+            guard.compare(target.name, checksum)
+            guard.check(self._model.siblings(target.name))
+            yield from (sibling.read() for sibling in target.siblings or ())
 
 
-def _report(moves: Sequence[Move], losses: Mapping[str, Loss]) -> dict[str, Change]:
+def _report(targets: Sequence[Conversion], losses: Mapping[str, Loss]) -> dict[str, Change]:
     """Logs each kind of change once, and warns separately of each tensor whose values changed."""
-    alike: dict[str, list[Move]] = defaultdict(list)
-    for move in moves:
-        if move.note:
-            alike[move.note].append(move)
+    alike: dict[str, list[Conversion]] = defaultdict(list)
+    for target in targets:
+        if target.note:
+            alike[target.note].append(target)
     for note, group in alike.items():
-        before, after = sum(move.source.stored_bytes for move in group), sum(move.stored_bytes for move in group)
+        before, after = sum(each.source.stored_bytes for each in group), sum(each.stored_bytes for each in group)
         growth = f"; it grows by {after / before - 1:.0%}, to {after / 1e6:.1f} MB" if after > before else ""
-        log.info("%s: %s%s", name_some([move.name for move in group]), note, growth)
+        log.info("%s: %s%s", name_some([target.name for target in group]), note, growth)
     changes = {}
-    for move in moves:
-        loss, note = losses.get(move.name, Loss()), move.note
+    for target in targets:
+        loss, note = losses.get(target.name, Loss()), target.note
         if loss.weights:
-            cause = f"{loss.weights:,} of {move.weights:,} weights change, by at most {loss.largest:.3g}"
-            log.warning("%s is not kept exactly in %s: %s", move.name, move.format.name, cause)
+            cause = f"{loss.weights:,} of {target.weights:,} weights change, by at most {loss.largest:.3g}"
+            log.warning("%s is not kept exactly in %s: %s", target.name, target.format.name, cause)
             note = f"{note}; {cause}"
-        source = move.source.format.name, move.source.stored_bytes
-        changes[move.name] = Change(*source, note, not loss.weights, loss.largest)
+        source = target.source.format.name, target.source.stored_bytes
+        changes[target.name] = Change(*source, note, not loss.weights, loss.largest)
     return changes
 
 
-def _entries(moves: Sequence[Move]) -> list[TensorInfo]:
-    return [entry for move in moves for entry in (move, *(move.siblings or ()))]
+def _entries(targets: Sequence[Conversion]) -> list[TensorInfo]:
+    return [entry for target in targets for entry in (target, *(target.siblings or ()))]
 
 
 def contents_in_layout(model: ModelFile, layout: str) -> tuple[dict[str, Any], list[TensorInfo]]:
     """The metadata and the tensors that a dry run finds."""
     with Workers(1) as workers:
-        moves = _plan(model, layout, False, workers, silent)
-    return _metadata(model, layout, moves), _entries(moves)
+        targets = _plan(model, layout, False, workers, silent)
+    return _metadata(model, layout, targets), _entries(targets)
 
 
 def write_in_layout(
@@ -146,12 +146,12 @@ def write_in_layout(
     _keep_freed_memory()
     if file:
         packing_library()
-    moves = _plan(model, layout, file is not None, workers, progress)
-    metadata, stream = _metadata(model, layout, moves), _Stream(opened or model, moves)
-    entries = _entries(moves)
+    targets = _plan(model, layout, file is not None, workers, progress)
+    metadata, stream = _metadata(model, layout, targets), _Stream(opened or model, targets)
+    entries = _entries(targets)
     if file:
         fill_gguf(file, metadata, entries, stream.data(workers, progress), crc32)
-    size, changes = gguf_size(metadata, entries), _report(moves, stream.losses)
+    size, changes = gguf_size(metadata, entries), _report(targets, stream.losses)
     return Written(output, size, entries, changes, obstacles=obstacles(model, entries, not_run))
 
 

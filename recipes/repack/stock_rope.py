@@ -39,7 +39,7 @@ def _stock_yarn(keys: Settings, rotated: int, context: int) -> NDArray[np.float6
 
 
 def yarn_factors(keys: Settings, rotated: int, context: int | None = None) -> Floats | None:
-    """What llama.cpp's frequencies have to be divided by to be ours, or None if they are ours already."""
+    """The divisors that turn llama.cpp's frequencies into ours, or None if the two agree."""
     if not is_yarn(keys):
         return None
     with np.errstate(all="ignore"):

@@ -23,7 +23,7 @@ def statistics(tmp_path):
 
 
 def test_sums_over_batches_and_panels_are_the_weighted_moments(monkeypatch, statistics):
-    monkeypatch.setattr(moments, "TEMPER", 1.0)
+    monkeypatch.setattr(moments, "TOKEN_WEIGHT_POWER", 1.0)
     monkeypatch.setattr(summing, "PANEL", 24)
     rng = np.random.default_rng(0)
     inputs, gradients = rng.standard_normal((3, 20, 64), np.float32), rng.standard_normal((3, 20, 700), np.float32)
