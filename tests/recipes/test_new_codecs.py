@@ -100,6 +100,8 @@ def test_calibration_brings_the_logits_closer_in_a_file_that_runs(tmp_path, sour
     )
     before, after = (each["kld_median"] for each in report.json()["results"])
     assert after < 0.7 * before
+    ran = mxtile("run", calibrated, "-p", "The fox", "--raw", "-n", 2)
+    assert ran.status == 0 and f"no kernels for {codec.name}" in ran.err
 
 
 def test_repacking_gives_the_stock_file_back(tmp_path, source, codec):

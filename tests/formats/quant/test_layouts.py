@@ -43,6 +43,12 @@ def test_slices_of_rows_join(format, layout):
     np.testing.assert_array_equal(joined, layout.pack(codes, scales))
 
 
+@pytest.mark.parametrize(("format", "layout"), BLOCK_STORAGES)
+def test_strided_views_pack_as_their_copies(format, layout):
+    codes, scales = (part[:, : part.shape[1] // 2] for part in patterned(format, 16, 256))
+    np.testing.assert_array_equal(layout.pack(codes, scales), layout.pack(codes.copy(), scales.copy()))
+
+
 @pytest.mark.parametrize("name", ["19x64", "32x128", "3x16x192"])
 def test_mxfp6_matches_the_public_implementation(shared, name):
     vector = np.load(shared / "vectors" / f"mxfp6-tile-{name}.npz")
