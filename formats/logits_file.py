@@ -40,12 +40,11 @@ def _record_type(vocabulary: int) -> np.dtype[Any]:
 
 
 def file_size(chunks: int, context: int, vocabulary: int) -> int:
-    record = 8 + 2 * (vocabulary + vocabulary % 2)
-    return _HEADER.size + chunks * (4 * context + scored_positions(context) * record)
+    return _HEADER.size + chunks * (4 * context + scored_positions(context) * _record_type(vocabulary).itemsize)
 
 
 def header(tokens: Ids, vocabulary: int) -> bytes:
-    """All that comes before the records, for tokens [chunks, context]."""
+    """The bytes before the records, for tokens [chunks, context]."""
     chunks, context = tokens.shape
     return _HEADER.pack(MAGIC, context, vocabulary, chunks) + tokens.astype("<i4").tobytes()
 

@@ -24,8 +24,7 @@ WEIGHT_SCALE_SUFFIX = ".scale"
 INPUT_SCALE_SUFFIX = ".input_scale"
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     """A source tensor's file and name in the checkpoint, as the user knows them."""
 
     path: Path

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Bytes, Floats, Shape
-from mxtile.formats.model import Origin, Tensor
+from mxtile.formats.model import Origin, Tensor, TensorInfo
 from mxtile.formats.quant.layouts import GroupedLayout, as_matrices
 from mxtile.formats.quant.table import F32, Format, PlainFormat, decode_body
 
@@ -59,6 +59,11 @@ def slices(start: int, stop: int, columns: int, multiple: int = 1) -> Iterator[t
     return ((first, min(first + step, stop)) for first in range(start, stop, step))
 
 
+def tensor_slices(tensor: TensorInfo) -> Iterator[tuple[int, int]]:
+    """The row slices of a whole tensor, cut between the units of its layout."""
+    return slices(0, math.prod(tensor.shape[:-1]), tensor.shape[-1], tensor.layout.unit_rows)
+
+
 def expert_slices(shape: Shape, expert: int) -> Iterator[tuple[int, int]]:
     """The row slices of one expert's matrix, cut at boundaries that suit every layout."""
     _, rows, columns = as_matrices(shape)
@@ -67,8 +72,7 @@ def expert_slices(shape: Shape, expert: int) -> Iterator[tuple[int, int]]:
 
 def same_values(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and all(
-        np.array_equal(row_values(first, *rows), row_values(second, *rows))
-        for rows in slices(0, math.prod(first.shape[:-1]), first.shape[-1])
+        np.array_equal(row_values(first, *rows), row_values(second, *rows)) for rows in tensor_slices(first)
     )
 
 

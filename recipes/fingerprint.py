@@ -1,7 +1,6 @@
 """All that a file's bytes depend on, in a form that can be compared between runs and between machines."""
 
 import hashlib
-import math
 import platform
 from collections.abc import Iterable
 from functools import cache
@@ -13,7 +12,7 @@ from threadpoolctl import threadpool_info
 from mxtile.formats.gguf.writer import gguf_header
 from mxtile.formats.model import ModelFile, Tensor
 from mxtile.formats.progress import Progress
-from mxtile.formats.rows import slices
+from mxtile.formats.rows import tensor_slices
 from mxtile.native.cpu.targets import best_cpu_target
 from mxtile.recipes.parallel import Workers
 
@@ -59,7 +58,7 @@ def model_digest(model: ModelFile, workers: Workers, progress: Progress) -> str:
 
     tensors = list(model.tensors.values())
     whole = hashlib.sha256(gguf_header(model.metadata, tensors))
-    jobs = ((t, rows) for t in tensors for rows in slices(0, math.prod(t.shape[:-1]), t.shape[-1], t.layout.unit_rows))
+    jobs = ((t, rows) for t in tensors for rows in tensor_slices(t))
     for name, part in workers.map(of_rows, jobs):
         whole.update(part)
         progress(0, 1, name)

@@ -19,7 +19,7 @@ from mxtile.runtime.architectures.fused import unfused
 
 
 def open_source(source: str, *, revision: str | None = None, download: bool = True) -> ModelFile:
-    """`source` is a checkpoint folder, a .safetensors file in one, a Hugging Face name, or a GGUF.
+    """Opens a checkpoint folder, a .safetensors file in one, a Hugging Face name, or a GGUF.
 
     `revision` is a branch, tag or commit of a model on Hugging Face.
     The configuration is checked before any weights are fetched. Without `download` only their headers are, which is

@@ -10,7 +10,7 @@ import numpy as np
 from mxtile.formats.model import ModelFile, Tensor
 from mxtile.formats.quant.q8_rounding import round_to_q8
 from mxtile.formats.quant.table import F32, Q8_0, Format
-from mxtile.formats.rows import row_values, slices
+from mxtile.formats.rows import row_values, tensor_slices
 from mxtile.system.errors import MxtileError
 from mxtile.system.memory import memory_bytes
 
@@ -21,13 +21,13 @@ def foreign_types(model: ModelFile) -> list[str]:
     return sorted({tensor.format.name for tensor in model.tensors.values() if not tensor.format.has_kernels})
 
 
-def _stand_in(exact: bool) -> Format:
+def _target_format(exact: bool) -> Format:
     return F32 if exact else Q8_0
 
 
 def loaded_bytes(model: ModelFile, exact: bool) -> int:
     """The memory that the weights take up in an engine."""
-    layout = _stand_in(exact).layouts[0]
+    layout = _target_format(exact).layouts[0]
     return sum(
         (tensor.layout if tensor.format.has_kernels else layout).stored_bytes(tensor.shape)
         for tensor in model.tensors.values()
@@ -35,22 +35,22 @@ def loaded_bytes(model: ModelFile, exact: bool) -> int:
 
 
 def _converted(model: ModelFile, tensor: Tensor, exact: bool, pool: ThreadPoolExecutor) -> Tensor:
-    format, columns = _stand_in(exact), tensor.shape[-1]
+    format, columns = _target_format(exact), tensor.shape[-1]
     rows, layout = math.prod(tensor.shape[:-1]), format.layouts[0]
     data = np.empty((rows, layout.body_bytes((columns,))), np.uint8)
 
-    def convert(part: slice) -> None:
-        if not np.isfinite(values := row_values(tensor, part.start, part.stop)).all():
+    def convert(part: tuple[int, int]) -> None:
+        if not np.isfinite(values := row_values(tensor, *part)).all():
             raise MxtileError(f"{model.path}: tensor {tensor.name} holds NaN or infinity. Get an intact copy")
         body = F32.encode(values) if exact else Q8_0.layouts[0].pack(*round_to_q8(values))
-        data[part] = body.reshape(-1, data.shape[1])
+        data[slice(*part)] = body.reshape(-1, data.shape[1])
 
-    list(pool.map(convert, (slice(*part) for part in slices(0, rows, columns, tensor.layout.unit_rows))))
+    list(pool.map(convert, tensor_slices(tensor)))
     return Tensor(tensor.name, tensor.shape, format, layout, data.ravel)
 
 
 def substitute(model: ModelFile, exact: bool, threads: int) -> ModelFile:
-    """The model with copies in place of its foreign tensors: in F32 if `exact`, and otherwise rounded to Q8_0."""
+    """The model with the tensors that lack kernels converted: to F32 if `exact`, and otherwise rounded to Q8_0."""
     foreign = [tensor for tensor in model.tensors.values() if not tensor.format.has_kernels]
     types, size = ", ".join(foreign_types(model)), loaded_bytes(model, exact)
     if size > (memory := memory_bytes()):
@@ -64,7 +64,7 @@ def substitute(model: ModelFile, exact: bool, threads: int) -> ModelFile:
         types,
         len(foreign),
         "exactly to" if exact else "to the nearest",
-        _stand_in(exact).name,
+        _target_format(exact).name,
         size / 1e6,
     )
     with ThreadPoolExecutor(threads) as pool:

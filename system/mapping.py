@@ -44,12 +44,6 @@ def _locate(view: NDArray[np.uint8]) -> tuple[mmap.mmap, int] | None:
     return mapping, view.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
 
 
-def bytes_after(view: NDArray[np.uint8]) -> int:
-    """How much of its file follows a mapped view."""
-    found = _locate(view)
-    return len(found[0]) - found[1] - view.size if found else 0
-
-
 def release(view: NDArray[np.uint8]) -> None:
     """Drops every resident page of the read-only mapping that `view` lies in, if any, until it is read again."""
     if found := _locate(view):

@@ -191,7 +191,7 @@ def check_revision(source: str, revision: str | None) -> None:
 
 
 def find_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
-    """`source` is a folder, a .safetensors file in one, or a Hugging Face name. No weights are downloaded yet."""
+    """Finds a checkpoint by its folder, a .safetensors file in it, or its Hugging Face name. Downloads no weights."""
     path = Path(source)
     if source and path.is_dir():
         return Checkpoint(path, _read_config(path))

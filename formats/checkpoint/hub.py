@@ -28,20 +28,20 @@ NOT_FOUND = 404
 log = logging.getLogger(__name__)
 
 
-class _NoBar(tqdm):
+class _HiddenProgress(tqdm):
     """A disabled progress bar for small files; huggingface_hub would draw one even without a terminal."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-def _limit_wait(request: Any) -> None:
+def _add_timeouts(request: Any) -> None:
     """Gives a request the timeouts it lacks; huggingface_hub would wait forever for some responses."""
     limits = request.extensions.get("timeout", {})
     request.extensions["timeout"] = {key: limit or constants.HF_HUB_DOWNLOAD_TIMEOUT for key, limit in limits.items()}
 
 
-def _disk_fault(error: Exception) -> str | None:
+def _disk_error(error: Exception) -> str | None:
     """The disk error behind `error`, if any. Xet downloads report it only in the message, without an errno."""
     if isinstance(error, OSError) and error.errno in DISK_ERRORS:
         return error.strerror
@@ -73,7 +73,7 @@ def _explanation(error: Exception, name: str) -> str:
             f"{name} is neither a folder here nor a model on Hugging Face. "
             "Check the spelling; for a private model, run `hf auth login`"
         )
-    if fault := _disk_fault(error):
+    if fault := _disk_error(error):
         return (
             f"cannot download {name} into {constants.HF_HUB_CACHE}: {fault}. "
             "Make room, or set HF_HUB_CACHE to a writable folder"
@@ -96,8 +96,8 @@ def _request(name: str, unreachable: MxtileError | None = None) -> Iterator[None
         with ExitStack() as undo, warnings.catch_warnings():
             warnings.filterwarnings("error", NO_ROOM_WARNING)
             hooks = huggingface_hub.get_session().event_hooks["request"]
-            hooks.append(_limit_wait)
-            undo.callback(hooks.remove, _limit_wait)
+            hooks.append(_add_timeouts)
+            undo.callback(hooks.remove, _add_timeouts)
             yield
     except Exception as error:  # The library's HTTP client, and so its exceptions, differ between versions.
         is_missing = getattr(_http_response(error), "status_code", None) == NOT_FOUND
@@ -170,7 +170,9 @@ def fetch_snapshot(name: str, revision: str | None, files: Sequence[str]) -> Sna
     for file in files:
         with _request(name):
             commit = folder.name if folder else revision  # The first file pins the commit for the rest.
-            folder = Path(huggingface_hub.hf_hub_download(name, file, revision=commit, tqdm_class=_NoBar)).parent
+            folder = Path(
+                huggingface_hub.hf_hub_download(name, file, revision=commit, tqdm_class=_HiddenProgress)
+            ).parent
     if folder is None:
         wanted, remedy = (f"{name} at revision {revision}", " and --revision") if revision else (name, "")
         raise MxtileError(

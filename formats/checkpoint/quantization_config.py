@@ -1,6 +1,6 @@
 """What a checkpoint declares about its own quantization.
 
-The tensors' names and types say how each is stored. The declaration is read for what they cannot show.
+Tensor names and types show how each matrix is stored. This adds FP8 block sizes, and refuses unsupported methods.
 """
 
 import re
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mxtile.formats.settings import Settings
-from mxtile.formats.text import read_json
+from mxtile.formats.text import optional_json
 from mxtile.system.errors import MxtileError
 
 QUANTIZATION_CONFIG = "hf_quant_config.json"
@@ -75,9 +75,8 @@ def _block(settings: Settings) -> Iterator[tuple[int, int]]:
 def read_declaration(config: Settings) -> Declared:
     """Refuses other kinds of quantization, before any weights are fetched."""
     tables = [Settings(config.path, config.table(key)) for key in ("quantization_config", "compression_config")]
-    if (path := config.path.with_name(QUANTIZATION_CONFIG)).exists():
-        whole = Settings(path, read_json(path))
-        tables.append(Settings(path, whole.table("quantization") or whole.values))
+    separate = Settings(path := config.path.with_name(QUANTIZATION_CONFIG), optional_json(path))
+    tables.append(Settings(path, separate.table("quantization") or separate.values))
     parts = []
     for table in filter(lambda table: table.values, tables):
         if (method := table.text("quant_method", METHODS[0])).lower() not in METHODS:

@@ -1,7 +1,6 @@
 """The checksums that a GGUF holds: a CRC-32 of each tensor's stored bytes, and one of the list of tensors."""
 
 import logging
-import math
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ import numpy as np
 
 from mxtile.formats.gguf.spec import CHECKSUMS_KEY, LIST_CHECKSUM_KEY
 from mxtile.formats.model import ModelFile, Tensor, TensorInfo
-from mxtile.formats.rows import slices
+from mxtile.formats.rows import tensor_slices
 from mxtile.system.errors import MxtileError
 
 READERS = 4
@@ -28,7 +27,7 @@ def list_checksum(tensors: Iterable[TensorInfo]) -> int:
 
 def _tensor_checksum(tensor: Tensor) -> int:
     checksum = zlib.crc32(tensor.header())
-    for rows in slices(0, math.prod(tensor.shape[:-1]), tensor.shape[-1], tensor.layout.unit_rows):
+    for rows in tensor_slices(tensor):
         checksum = zlib.crc32(tensor.rows(*rows).data, checksum)
     return checksum
 
@@ -38,12 +37,12 @@ def stored_checksums(model: ModelFile) -> dict[str, int] | None:
 
     That happens where a tool such as llama-quantize rewrites the tensors and copies the keys.
     """
-    checksums, of_list = model.metadata.get(CHECKSUMS_KEY), model.metadata.get(LIST_CHECKSUM_KEY)
-    if checksums is None and of_list is None:
+    checksums, stored_list = model.metadata.get(CHECKSUMS_KEY), model.metadata.get(LIST_CHECKSUM_KEY)
+    if checksums is None and stored_list is None:
         return {}
     if not isinstance(checksums, np.ndarray) or len(checksums) != len(model.tensors):
         return None
-    if not isinstance(of_list, int) or of_list != list_checksum(model.tensors.values()):
+    if not isinstance(stored_list, int) or stored_list != list_checksum(model.tensors.values()):
         return None
     return dict(zip(model.tensors, checksums.tolist(), strict=True))
 
@@ -58,9 +57,8 @@ def check_model(model: ModelFile) -> None:
     if not listed or len(listed) != len(model.tensors):
         return
     with ThreadPoolExecutor(READERS) as pool, closing(pool.map(_tensor_checksum, model.tensors.values())) as found:  # type: ignore[type-var]
-        differing = next(
-            (name for name, stored in zip(model.tensors, listed, strict=True) if next(found) != stored), None
-        )
+        compared = zip(model.tensors, listed, found, strict=True)
+        differing = next((name for name, stored, actual in compared if stored != actual), None)
     if is_own and differing is not None:
         raise _mismatch(model.path, differing)
     if not is_own and differing is None:

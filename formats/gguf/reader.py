@@ -1,14 +1,12 @@
 """Opens a GGUF as a read-only mapping. Every count, offset and size is checked against the file."""
 
-import os
 import re
-import stat
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,11 +56,7 @@ class StringArray(Sequence[str]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._strings)
 
-    @overload
-    def __getitem__(self, index: int) -> str: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[str]: ...
-    def __getitem__(self, index: int | slice) -> str | list[str]:
+    def __getitem__(self, index: int | slice) -> Any:
         return self._strings[index]
 
 
@@ -123,11 +117,11 @@ class _Cursor:
 
 def _map(path: Path) -> _Cursor:
     try:
-        if not stat.S_ISREG(path.stat().st_mode):
+        if path.exists() and not path.is_file():
             raise MxtileError(f"{path} is not a file. Name a GGUF; `mxtile quantize` makes one from a checkpoint")
         with path.open("rb") as file:
-            if file.read(len(spec.MAGIC)) != spec.MAGIC:
-                found = "is empty" if os.fstat(file.fileno()).st_size == 0 else "does not start as one"
+            if (magic := file.read(len(spec.MAGIC))) != spec.MAGIC:
+                found = "does not start as one" if magic else "is empty"
                 raise MxtileError(f"{path} is not a GGUF file: it {found}. `mxtile quantize` makes one")
             return _Cursor(Version.of(path, file.fileno()), map_file(file))
     except OSError as error:
@@ -186,11 +180,9 @@ def _has_older_tiles(entries: Sequence[_Entry], data_bytes: int) -> bool:
     )
 
 
-def _storage(
-    cursor: _Cursor, name: str, gguf_type: int, types: Mapping[int, tuple[Format, Layout]]
-) -> tuple[Format, Layout]:
-    if gguf_type in types:
-        return types[gguf_type]
+def _storage(cursor: _Cursor, name: str, gguf_type: int) -> tuple[Format, Layout]:
+    if gguf_type in GGUF_TYPES:
+        return GGUF_TYPES[gguf_type]
     if format := foreign_format(gguf_type):
         return format, format.layouts[0]
     known = "Q2_0" if gguf_type == AMBIGUOUS_TYPE else stock_name(gguf_type)
@@ -205,12 +197,10 @@ def _read_tensors(cursor: _Cursor, count: int, alignment: int) -> dict[str, Tens
     entries = [_read_entry(cursor) for _ in range(count)]
     base = spec.aligned(cursor.at, alignment)
     file = np.frombuffer(cursor.data, np.uint8)
-    types = GGUF_TYPES
-    if _has_older_tiles(entries, file.size - base):
-        types = types | {AMBIGUOUS_TYPE: (MXFP6, MXFP6.layouts[0])}
+    renumbered = {AMBIGUOUS_TYPE: MXFP6.layouts[0].gguf_type} if _has_older_tiles(entries, file.size - base) else {}
     tensors, spans = {}, []
     for name, shape, gguf_type, offset in entries:
-        format, layout = _storage(cursor, name, gguf_type, types)
+        format, layout = _storage(cursor, name, renumbered.get(gguf_type, gguf_type))
         if problem := layout.shape_error(shape):
             raise cursor.damaged(f"tensor {name} cannot be {format.name}, as {problem}")
         start, end = base + offset, base + offset + layout.stored_bytes(shape)
@@ -236,8 +226,7 @@ def _open_part(path: Path) -> ModelFile:
         raise MxtileError(f"{path} {found}, and this mxtile reads little-endian versions 2 and 3. Quantize it again")
     tensor_count, key_count = cursor.count(limits.TENSORS), cursor.count(limits.KEYS)
     metadata = _read_metadata(cursor, key_count)
-    alignment = int(metadata.get(spec.ALIGNMENT_KEY, spec.DEFAULT_ALIGNMENT))
-    return ModelFile(path, metadata, _read_tensors(cursor, tensor_count, alignment), parts=(path,))
+    return ModelFile(path, metadata, _read_tensors(cursor, tensor_count, spec.alignment(metadata)), parts=(path,))
 
 
 def _join_parts(path: Path, count: int) -> ModelFile:

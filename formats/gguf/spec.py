@@ -1,5 +1,8 @@
 """The constants of the GGUF container, shared by its reader and its writer."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 MAGIC = b"GGUF"
@@ -22,6 +25,10 @@ LIST_CHECKSUM_KEY = "mxtile.checksum.list"
 UINT32, FLOAT32, BOOL, STRING, ARRAY = 4, 6, 7, 8, 9
 _NUMBERS = {0: "u1", 1: "i1", 2: "<u2", 3: "<i2", 4: "<u4", 5: "<i4", 6: "<f4", 7: "?", 10: "<u8", 11: "<i8", 12: "<f8"}
 NUMBER_TYPES = {code: np.dtype(name) for code, name in _NUMBERS.items()}
+
+
+def alignment(metadata: Mapping[str, Any]) -> int:
+    return int(metadata.get(ALIGNMENT_KEY, DEFAULT_ALIGNMENT))
 
 
 def aligned(offset: int, alignment: int) -> int:

@@ -18,8 +18,7 @@ from mxtile.formats.progress import Progress, silent
 from mxtile.formats.quant.codec import Codec
 from mxtile.formats.quant.layouts import HEADER, BlockLayout
 from mxtile.formats.quant.table import PlainFormat
-from mxtile.formats.rows import slices
-from mxtile.system.mapping import bytes_after
+from mxtile.formats.rows import tensor_slices
 
 
 @dataclass(frozen=True)
@@ -57,8 +56,8 @@ def _bad_scales(model: ModelFile, tensor: Tensor) -> Iterator[str]:
 def _trailing_bytes(model: ModelFile) -> Iterator[str]:
     """Reports bytes after the last tensor. mxtile leaves no gaps, so the tensors determine the size of its files."""
     if spec.CHECKSUMS_KEY in model.metadata and len(model.parts) == 1 and model.tensors:
-        alignment = int(model.metadata.get(spec.ALIGNMENT_KEY, spec.DEFAULT_ALIGNMENT))
-        if (after := min(bytes_after(tensor.read()) for tensor in model.tensors.values())) >= alignment:
+        after = min(t.place.file.size - t.place.offset - t.stored_bytes for t in model.tensors.values() if t.place)
+        if after >= spec.alignment(model.metadata):
             yield f"{after} bytes follow the last tensor"
 
 
@@ -70,7 +69,7 @@ def verify(model: ModelFile, progress: Progress = silent) -> Verdict:
     done, total = 0, sum(tensor.stored_bytes for tensor in model.tensors.values())
     for name, tensor in model.tensors.items():
         found, checksum = list(_bad_scales(model, tensor)), zlib.crc32(tensor.header())
-        for start, stop in slices(0, math.prod(tensor.shape[:-1]), tensor.shape[-1], tensor.layout.unit_rows):
+        for start, stop in tensor_slices(tensor):
             body = tensor.rows(start, stop)
             found += _bad_numbers(tensor, body, stop - start)
             checksum, done = zlib.crc32(body.data, checksum), done + body.size

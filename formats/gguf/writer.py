@@ -38,10 +38,6 @@ def _value(value: Any) -> bytes:
     return struct.pack("<I", _TYPE_CODES[value.dtype]) + bytes(value.tobytes())
 
 
-def _alignment(metadata: Mapping[str, Any]) -> int:
-    return int(metadata.get(spec.ALIGNMENT_KEY, spec.DEFAULT_ALIGNMENT))
-
-
 def _header(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> tuple[bytes, int, int]:
     """Everything before the tensor data, where in it the checksums belong, and the size of the whole file."""
     own = {
@@ -57,7 +53,7 @@ def _header(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> tuple
         except (OverflowError, FloatingPointError, UnicodeEncodeError) as error:
             raise MxtileError(f"a GGUF cannot hold the model's {key}: {error}. Correct it in the source") from error
     checksums_at = sum(map(len, parts)) - checksums.nbytes
-    offset, alignment = 0, _alignment(metadata)
+    offset, alignment = 0, spec.alignment(metadata)
     for tensor in tensors:
         rank = len(tensor.shape)
         place = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), tensor.layout.gguf_type, offset)
@@ -102,7 +98,7 @@ def fill_gguf(
                 missing, checksum = missing - writer.write(stored), crc32(stored, checksum)
             if missing:
                 raise ValueError(f"{tensor.name} got {tensor.stored_bytes - missing} of {tensor.stored_bytes} bytes")
-            writer.write(bytes(-tensor.stored_bytes % _alignment(metadata)))
+            writer.write(bytes(-tensor.stored_bytes % spec.alignment(metadata)))
             checksums.append(checksum)
     if next(pieces, None) is not None:
         raise ValueError("there is data left after the last tensor")

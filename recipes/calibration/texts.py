@@ -59,7 +59,7 @@ def _from_file(path: Path, tokenizer: Tokenizer, texts: int, length: int) -> Ids
         raise MxtileError(f"{path} is empty. Name a file of text, or use --calibration {SELF}")
     if sum(c < " " and c not in "\t\n\f" for c in text[: 1 << 16]) > min(len(text), 1 << 16) / 16:
         raise MxtileError(f"{path} is full of control characters, so it is not text. Name a file of plain text")
-    ids, size = text_tokens(tokenizer, text)[len(lead) :], length - len(lead)
+    ids, size = text_tokens(tokenizer, [text])[len(lead) :], length - len(lead)
     if len(ids) < length:
         raise MxtileError(
             f"{path} is too short: it has {len(ids)} tokens, and calibration needs at least {length}. "

@@ -10,7 +10,7 @@ from mxtile.native.program import Program
 from mxtile.runtime.architectures.base import Architecture, hyperparameters
 from mxtile.runtime.architectures.conversion import EMBEDDING
 from mxtile.runtime.architectures.gemma import GEMMA3
-from mxtile.runtime.architectures.gguf_keys import check_rotation, check_unread
+from mxtile.runtime.architectures.gguf_keys import check_hadamard, check_unread
 from mxtile.runtime.architectures.granite import GRANITE, GRANITE_MOE
 from mxtile.runtime.architectures.llama import LLAMA
 from mxtile.runtime.architectures.olmo import OLMO2
@@ -48,7 +48,7 @@ def build_program(model: ModelFile) -> Program:
     """Builds the forward pass, with a GGUF's weights as views of its mapping. Refuses unimplemented settings."""
     check_is_model(model)
     architecture, keys, watched = _architecture_of(model), hyperparameters(model), Watched(model.metadata)
-    check_rotation(keys)
+    check_hadamard(keys)
     program = architecture.build(replace(model, metadata=watched))
     check_unread(keys, watched.read)
     return program

@@ -1,4 +1,4 @@
-"""What an architecture supplies."""
+"""The functions that define an architecture."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,9 +26,9 @@ class Architecture:
     """Gives the checkpoint's tensors llama.cpp's names and order of rows."""
     build: Callable[[ModelFile], Program]
     build_draft: Callable[[ModelFile], Program] | None = None
-    """Builds the draft head, which predicts the next token from a token and the previous hidden state (`given`)."""
+    """Builds the draft head, which predicts the next token from a token and the previous hidden state."""
 
 
 def hyperparameters(model: ModelFile) -> Settings:
-    """The keys under the architecture's name."""
+    """The GGUF keys under the architecture's name, such as `llama.`."""
     return Settings(model.path, model.metadata, Settings(model.path, model.metadata).text(ARCHITECTURE_KEY) + ".")

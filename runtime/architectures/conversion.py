@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
 DRAFT = "mtp."
-"""What the names of a draft head's tensors start with in a checkpoint."""
+"""The prefix of a draft (MTP) head's tensors in a checkpoint."""
 
 _WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)+")
 _OTHER_MODALITIES = ("vision_", "visual.", "multi_modal_projector.", "connector.", "audio_tower.", "image_newline")
@@ -43,28 +43,28 @@ class Conversion:
         self.keys = dict(keys)
         """The GGUF keys. An architecture can add those that depend on the tensors."""
         self.gain_offset = 0
-        """What the model adds to its norms' weights before it multiplies by them. A GGUF holds the sums."""
+        """The constant that the model adds to each norm weight, such as Gemma's 1. A GGUF holds the sums."""
         self._converted: dict[str, Tensor] = {}
-        self._left: dict[str, Entry] = {}
+        self._remaining: dict[str, Entry] = {}
         for tensor in stored.values():
-            if (twin := self._left.setdefault(_WRAPPERS.sub("", tensor.name), tensor)) is not tensor:
+            if (twin := self._remaining.setdefault(_WRAPPERS.sub("", tensor.name), tensor)) is not tensor:
                 raise MxtileError(f"{self._folder} holds both {twin.name} and {tensor.name}. Remove one of them")
 
     def has(self, name: str) -> bool:
-        return name in self._left
+        return name in self._remaining
 
     @property
     def has_draft(self) -> bool:
-        return any(name.startswith(DRAFT) for name in self._left)
+        return any(name.startswith(DRAFT) for name in self._remaining)
 
-    def source(self, layer: int) -> str:
-        """What a layer's names start with. A draft head's layers are counted after the model's."""
+    def layer_prefix(self, layer: int) -> str:
+        """The prefix of a layer's tensors in the checkpoint. A draft head's layers are counted after the model's."""
         return f"layers.{layer}." if layer < self.size.layers else f"{DRAFT}layers.{layer - self.size.layers}."
 
     def _find(self, name: str) -> "Entry":
-        if name not in self._left:
+        if name not in self._remaining:
             raise MxtileError(f"{self._folder} lacks the tensor {name}, which its config calls for. Download it again")
-        return self._left[name]
+        return self._remaining[name]
 
     def take(self, name: str, shape: Shape) -> Tensor:
         stored = self._find(name)
@@ -74,7 +74,7 @@ class Conversion:
                 f"{stored.path}: tensor {stored.name} has shape {list(stored.shape)}, but {self.config.path.name} "
                 f"calls for {list(shape)}. Use the config that belongs to these weights"
             )
-        del self._left[name]
+        del self._remaining[name]
         return tensor
 
     def put(self, name: str, tensor: Tensor) -> None:
@@ -84,15 +84,16 @@ class Conversion:
         self.put(name, self.take(source, shape))
 
     def gain(self, source: str, name: str, length: int, factor: float = 1.0) -> None:
+        """Converts a norm's weight: adds `gain_offset`, then multiplies by `factor`."""
         tensor, offset = self.take(source, (length,)), self.gain_offset
         self.put(
             name, rows.mapped(tensor, lambda values: (values + offset) * factor) if offset or factor != 1 else tensor
         )
 
     def norm(self, layer: int, source: str, name: str) -> None:
-        self.gain(f"{self.source(layer)}{source}.weight", f"blk.{layer}.{name}.weight", self.size.width)
+        self.gain(f"{self.layer_prefix(layer)}{source}.weight", f"blk.{layer}.{name}.weight", self.size.width)
 
-    def ends(self) -> None:
+    def embedding_and_head(self) -> None:
         """Converts the embedding, the final norm, and the head unless it repeats a tied embedding."""
         table, head = "embed_tokens.weight", "lm_head.weight"
         tied = self.config.flag("tie_word_embeddings", True)
@@ -131,7 +132,7 @@ class Conversion:
         If `gated`, Q also has the rows of a gate.
         """
         biased = "qkvo" * self.config.flag("attention_bias", False) if biased is None else biased
-        source, block, size = self.source(layer), f"blk.{layer}.", self.size
+        source, block, size = self.layer_prefix(layer), f"blk.{layer}.", self.size
         queries, keys = size.heads * size.head_size, size.kv_heads * size.head_size
         if normed:
             self.norm(layer, "input_layernorm", "attn_norm")
@@ -150,33 +151,34 @@ class Conversion:
                     tensor = rearranged(partial(rows.interleave_heads, head_size=size.head_size), tensor)
                 self.put(f"{block}{name}.{part}", tensor)
 
-    def head_norms(self, layer: int, query_factor: float = 1.0) -> None:
-        for letter, factor in (("q", query_factor), ("k", 1.0)):
-            source = f"{self.source(layer)}self_attn.{letter}_norm.weight"
-            self.gain(source, f"blk.{layer}.attn_{letter}_norm.weight", self.size.head_size, factor)
+    def qk_norms(self, layer: int, *, query_factor: float = 1.0, whole: bool = False) -> None:
+        """Converts the norms of Q and K, which span one head or, if `whole`, all heads."""
+        for letter, heads, factor in (("q", self.size.heads, query_factor), ("k", self.size.kv_heads, 1.0)):
+            source, length = f"self_attn.{letter}_norm.weight", self.size.head_size * (heads if whole else 1)
+            self.gain(self.layer_prefix(layer) + source, f"blk.{layer}.attn_{letter}_norm.weight", length, factor)
 
     def feed_forward(
         self, layer: int, *, source_norm: str = "post_attention_layernorm", norm: str = "ffn_norm"
     ) -> None:
         """Converts a layer's feed-forward network, or its experts if the model has any, and the norm before it."""
-        source, block, size = self.source(layer) + "mlp.", f"blk.{layer}.", self.size
+        source, block, size = self.layer_prefix(layer) + "mlp.", f"blk.{layer}.", self.size
         self.norm(layer, source_norm, norm)
         if size.experts:
             self._experts(layer)
         else:
-            self._network(source, block + "ffn_{}.weight", size.inner)
+            self._mlp(source, block + "ffn_{}.weight", size.inner)
         if size.shared:
             self.rename(source + "shared_expert_gate.weight", block + "ffn_gate_inp_shexp.weight", 1, size.width)
-            self._network(source + "shared_expert.", block + "ffn_{}_shexp.weight", size.shared)
+            self._mlp(source + "shared_expert.", block + "ffn_{}_shexp.weight", size.shared)
 
-    def _network(self, source: str, names: str, inner: int) -> None:
+    def _mlp(self, source: str, names: str, inner: int) -> None:
         shape = (inner, self.size.width)
         for part, sides in (("gate", shape), ("up", shape), ("down", shape[::-1])):
             self.rename(f"{source}{part}_proj.weight", names.format(part), *sides)
 
     def _experts(self, layer: int) -> None:
         """The router and the experts, whether they are stored fused or one by one."""
-        routers = [(f"{self.source(layer)}{module}.", name) for module in _EXPERT_MODULES for name in _ROUTERS]
+        routers = [(f"{self.layer_prefix(layer)}{module}.", name) for module in _EXPERT_MODULES for name in _ROUTERS]
         source, router = next((pair for pair in routers if self.has("".join(pair))), routers[0])
         self.rename(source + router, f"blk.{layer}.ffn_gate_inp.weight", self.size.experts, self.size.width)
         if self.has(source + "experts.0.w1.weight"):
@@ -210,8 +212,10 @@ class Conversion:
 
     def finish(self) -> dict[str, Tensor]:
         """The converted tensors. One that was not taken is an error, unless text generation cannot depend on it."""
-        foreign = {name for name in self._left if name.startswith(_OTHER_MODALITIES)}
-        unknown = [stored for name, stored in self._left.items() if name not in foreign and not name.endswith(_DERIVED)]
+        foreign = {name for name in self._remaining if name.startswith(_OTHER_MODALITIES)}
+        unknown = [
+            stored for name, stored in self._remaining.items() if name not in foreign and not name.endswith(_DERIVED)
+        ]
         if unknown:
             others = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
             raise MxtileError(

@@ -1,4 +1,4 @@
-"""The pieces that a decoder's op list is made of."""
+"""Builds a decoder's list of ops from attention and feed-forward blocks."""
 
 from collections.abc import Mapping
 from dataclasses import replace

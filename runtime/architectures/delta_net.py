@@ -9,7 +9,6 @@ import numpy as np
 from mxtile.formats import limits, rows
 from mxtile.formats.checkpoint.imported import rearranged, with_columns_reordered
 from mxtile.formats.settings import Settings
-from mxtile.native.operands import Buffer
 from mxtile.native.ops import DeltaNet
 from mxtile.runtime.architectures.base import Keys
 from mxtile.runtime.architectures.conversion import Conversion
@@ -37,7 +36,7 @@ def delta_net_keys(config: Settings) -> Keys:
 
 @dataclass(frozen=True)
 class _Sizes:
-    span: int
+    conv_kernel: int
     head: int
     key_heads: int
     value_heads: int
@@ -68,7 +67,7 @@ class _Sizes:
 def convert_delta_net(tensors: Conversion, layer: int) -> None:
     """Converts a layer. A checkpoint groups the value heads by key head, and a GGUF interleaves the groups."""
     size, width = _Sizes.of(Settings(tensors.config.path, tensors.keys)), tensors.size.width
-    source, block = tensors.source(layer) + "linear_attn.", f"blk.{layer}."
+    source, block = tensors.layer_prefix(layer) + "linear_attn.", f"blk.{layer}."
     qkv = tensors.take(source + "in_proj_qkv.weight", (size.channels, width))
     order = np.arange(size.value_heads).reshape(size.key_heads, -1).T.ravel().tolist()
     by_head = partial(rows.reorder_rows, order=order)
@@ -78,10 +77,9 @@ def convert_delta_net(tensors: Conversion, layer: int) -> None:
     tensors.put(block + "attn_qkv.weight", rearranged(by_channel, qkv))
     for letter, name in {"z": "attn_gate", "b": "ssm_beta", "a": "ssm_alpha"}.items():
         shape = size.values if letter == "z" else size.value_heads, width
-        tensors.put(
-            f"{block}{name}.weight", rearranged(by_head, tensors.take(f"{source}in_proj_{letter}.weight", shape))
-        )
-    taps = tensors.take(source + "conv1d.weight", (size.channels, 1, size.span))
+        matrix = tensors.take(f"{source}in_proj_{letter}.weight", shape)
+        tensors.put(f"{block}{name}.weight", rearranged(by_head, matrix))
+    taps = tensors.take(source + "conv1d.weight", (size.channels, 1, size.conv_kernel))
     tensors.put(block + "ssm_conv1d.weight", by_channel(rows.as_matrix(taps)))
     logs, bias = (
         rows.reorder_columns(tensors.take(source + n, (size.value_heads,)), order) for n in ("A_log", "dt_bias")
@@ -93,19 +91,14 @@ def convert_delta_net(tensors: Conversion, layer: int) -> None:
     tensors.put(block + "ssm_out.weight", with_columns_reordered(out, order))
 
 
-def _inputs(decoder: Decoder, block: str, size: _Sizes) -> list[Buffer]:
-    """Adds the input projections. llama.cpp's converter may have fused either pair of matrices into one."""
-    pairs = {
+def add_delta_net(decoder: Decoder, layer: int) -> None:
+    size, block, values = _Sizes.of(decoder.keys), f"blk.{layer}.", decoder.tensors.values
+    pairs = {  # llama.cpp's converter may have fused either pair of matrices into one.
         "attn_qkv_gate": {"attn_qkv": size.channels, "attn_gate": size.values},
         "ssm_beta_alpha": {"ssm_beta": size.value_heads, "ssm_alpha": size.value_heads},
     }
-    return decoder.project_stacked(decoder.begin_stage(block + "attn_norm"), block, pairs)
-
-
-def add_delta_net(decoder: Decoder, layer: int) -> None:
-    size, block, values = _Sizes.of(decoder.keys), f"blk.{layer}.", decoder.tensors.values
-    mixed, gate, rate, decay = _inputs(decoder, block, size)
-    taps = values(block + "ssm_conv1d.weight", size.channels, size.span).T
+    mixed, gate, rate, decay = decoder.project_stacked(decoder.begin_stage(block + "attn_norm"), block, pairs)
+    taps = values(block + "ssm_conv1d.weight", size.channels, size.conv_kernel).T
     decays = values(block + "ssm_a", size.value_heads), values(block + "ssm_dt.bias", size.value_heads)
     out = decoder.buffer("recalled", size.values)
     decoder.ops.append(DeltaNet(out, mixed, decay, rate, taps, *decays, size.key_heads, LENGTH_EPSILON))

@@ -8,12 +8,14 @@ from mxtile.formats.gguf.spec import DRAFT_LAYERS
 from mxtile.formats.settings import Settings
 from mxtile.system.errors import MxtileError
 
+DEFAULT_EPSILON = 1e-6
+
 
 def decoder_keys(
     config: Settings,
     context: int = 2048,
     head_size: int | None = None,
-    epsilon: float = 1e-6,
+    epsilon: float = DEFAULT_EPSILON,
     kv_heads: int | None = None,
     activation: tuple[str, ...] = ("hidden_act", "silu", "swish"),
 ) -> dict[str, Any]:
@@ -73,10 +75,8 @@ class Dimensions:
 
 
 def read_dimensions(keys: Settings) -> Dimensions:
-    width, heads = (
-        keys.count("embedding_length", limit=limits.WIDTH),
-        keys.count("attention.head_count", limit=limits.HEADS),
-    )
+    width = keys.count("embedding_length", limit=limits.WIDTH)
+    heads = keys.count("attention.head_count", limit=limits.HEADS)
     kv_heads = keys.count("attention.head_count_kv", heads)
     head_size = keys.count("attention.key_length", width // heads)
     experts = keys.count("expert_count", 0, least=0, limit=limits.EXPERTS)

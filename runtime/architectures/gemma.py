@@ -56,7 +56,7 @@ def _keys(config: Settings) -> Keys:
 
 
 def _implied_query_scalar(size: Dimensions) -> int:
-    """A GGUF has no key for `query_pre_attn_scalar`. llama.cpp takes it to be the published models'."""
+    """The `query_pre_attn_scalar` that llama.cpp assumes: the published models', since a GGUF has no key for it."""
     return size.width // size.heads if size.layers == LAYERS_OF_27B else size.head_size
 
 
@@ -64,10 +64,10 @@ def _convert(tensors: Conversion) -> None:
     """Converts the tensors. A `query_pre_attn_scalar` other than the implied one is folded into the Q norms' gains."""
     ratio = _implied_query_scalar(tensors.size) / tensors.config.number("query_pre_attn_scalar", QUERY_SCALAR)
     tensors.gain_offset = 1
-    tensors.ends()
+    tensors.embedding_and_head()
     for layer in range(tensors.size.layers):
         tensors.attention(layer, interleaved=False)
-        tensors.head_norms(layer, query_factor=math.sqrt(ratio))
+        tensors.qk_norms(layer, query_factor=math.sqrt(ratio))
         tensors.norm(layer, "post_attention_layernorm", "post_attention_norm")
         tensors.feed_forward(layer, source_norm="pre_feedforward_layernorm")
         tensors.norm(layer, "post_feedforward_layernorm", "post_ffw_norm")

@@ -53,7 +53,7 @@ log = logging.getLogger(__name__)
 
 
 @cache
-def _mention(path: Path, key: str) -> None:
+def _log_ignored(path: Path, key: str) -> None:
     """Logs an ignored key only once, though a file's forward pass may be built several times."""
     log.info("%s: %s is not applied; llama.cpp does not apply it to this architecture either", path, key)
 
@@ -66,7 +66,7 @@ def _is_neutral(keys: Settings, key: str) -> bool:
     return isinstance(found, int | float | str) and found in neutral
 
 
-def check_rotation(keys: Settings) -> None:
+def check_hadamard(keys: Settings) -> None:
     if key := next((key for key in keys.values if key.startswith(ROTATED_WEIGHTS)), None):
         raise MxtileError(
             f"{keys.path} has {key}: its weights are stored under a Hadamard rotation, which mxtile does not "
@@ -75,14 +75,14 @@ def check_rotation(keys: Settings) -> None:
 
 
 def check_unread(keys: Settings, read: Collection[str]) -> None:
-    """`read` has the whole names of the keys that the forward pass was built from."""
+    """Refuses keys that were ignored. `read` has the full names of those that the forward pass was built from."""
     for whole in keys.values:
         key = whole.removeprefix(keys.prefix)
         if key == whole or whole in read or key.startswith(_HARMLESS) or _is_neutral(keys, key):
             continue
         is_remark = isinstance(keys.get(key), str) and not key.startswith(("attention.", "rope.", "hidden_act"))
         if key in _UNUSED_BY_LLAMA_CPP or is_remark:
-            _mention(keys.path, whole)
+            _log_ignored(keys.path, whole)
         elif key == "attention.causal":
             raise keys.unsupported(key, "causal attention")
         else:

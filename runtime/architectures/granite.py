@@ -5,21 +5,16 @@ from mxtile.formats.settings import Settings
 from mxtile.native.program import Program
 from mxtile.runtime.architectures.base import Architecture, Keys, hyperparameters
 from mxtile.runtime.architectures.decoder import Decoder
-from mxtile.runtime.architectures.dimensions import decoder_keys, expert_keys
-from mxtile.runtime.architectures.layer_kinds import check_full_attention
-from mxtile.runtime.architectures.llama import convert
-from mxtile.runtime.architectures.rope import rope_keys
+from mxtile.runtime.architectures.dimensions import expert_keys
+from mxtile.runtime.architectures.llama import convert, full_attention_keys
 
 ROPE_SWITCH = "rope.scaling.finetuned"
 """For Granite, llama.cpp takes this key to say whether there is RoPE at all."""
 
 
 def _keys(config: Settings, experts: Keys | None = None) -> Keys:
-    keys = decoder_keys(config)
-    check_full_attention(config, keys["context_length"])
     return {
-        **keys,
-        **rope_keys(config),
+        **full_attention_keys(config),
         **(experts or {}),
         "embedding_scale": config.number("embedding_multiplier", 1),
         "attention.scale": config.number("attention_multiplier", 1),

@@ -6,7 +6,7 @@ from mxtile.native.program import Program
 from mxtile.runtime.architectures.base import Architecture, Keys
 from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
-from mxtile.runtime.architectures.dimensions import decoder_keys, expert_keys
+from mxtile.runtime.architectures.dimensions import DEFAULT_EPSILON, decoder_keys, expert_keys
 from mxtile.runtime.architectures.layer_kinds import check_full_attention
 from mxtile.runtime.architectures.rope import rope_keys
 
@@ -23,6 +23,13 @@ def _is(config: Settings, name: str) -> bool:
     return bool(config.get("architectures") == [f"{name}ForCausalLM"])
 
 
+def full_attention_keys(config: Settings, epsilon: float = DEFAULT_EPSILON) -> Keys:
+    """The keys of a model like Llama, with RoPE and full attention in every layer."""
+    keys = decoder_keys(config, epsilon=epsilon)
+    check_full_attention(config, keys["context_length"])
+    return keys | rope_keys(config)
+
+
 def _keys(config: Settings) -> Keys:
     if _is(config, "Mixtral"):
         keys = decoder_keys(config, MISTRAL_CONTEXT, epsilon=MIXTRAL_EPSILON, kv_heads=MISTRAL_KV_HEADS)
@@ -30,13 +37,11 @@ def _keys(config: Settings) -> Keys:
     if _is(config, "Mistral"):
         keys = decoder_keys(config.with_defaults(MISTRAL_SIZES), MISTRAL_CONTEXT, kv_heads=MISTRAL_KV_HEADS)
         return keys | rope_keys(config) | _window_keys(config, keys, MISTRAL_WINDOW)
-    keys = decoder_keys(config.with_defaults(SIZES))
-    check_full_attention(config, keys["context_length"])
-    return keys | rope_keys(config)
+    return full_attention_keys(config.with_defaults(SIZES))
 
 
 def _window_keys(config: Settings, keys: Keys, default: int | None) -> Keys:
-    """An absent window is the default one, and a null window is none."""
+    """The sliding-window key. If the config omits `sliding_window` it is `default`, and if null there is no window."""
     windowed = config.values.get("sliding_window", default) is not None
     kinds = config.get("layer_types", [])
     allowed = ("sliding_attention",) if windowed else ("sliding_attention", "full_attention")
@@ -49,11 +54,14 @@ def _window_keys(config: Settings, keys: Keys, default: int | None) -> Keys:
     return {}
 
 
-def convert(tensors: Conversion) -> None:
-    tensors.ends()
+def convert(tensors: Conversion, interleaved: bool = True, biased: str | None = None, head_norms: bool = False) -> None:
+    """Converts a model with Llama's layers. `Conversion.attention` describes `interleaved` and `biased`."""
+    tensors.embedding_and_head()
     tensors.rope_factors()
     for layer in range(tensors.size.layers):
-        tensors.attention(layer)
+        tensors.attention(layer, interleaved=interleaved, biased=biased)
+        if head_norms:
+            tensors.qk_norms(layer)
         tensors.feed_forward(layer)
 
 

@@ -1,34 +1,24 @@
 """OLMo 2: a norm after each branch instead of before it, and Q and K norms across all heads."""
 
+from functools import partial
+
 from mxtile.formats.model import ModelFile
-from mxtile.formats.settings import Settings
 from mxtile.native.program import Program
-from mxtile.runtime.architectures.base import Architecture, Keys
+from mxtile.runtime.architectures.base import Architecture
 from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
-from mxtile.runtime.architectures.dimensions import decoder_keys
-from mxtile.runtime.architectures.layer_kinds import check_full_attention
-from mxtile.runtime.architectures.rope import rope_keys
+from mxtile.runtime.architectures.llama import full_attention_keys
 
 EPSILON = 1e-5
 """transformers' default."""
 
 
-def _keys(config: Settings) -> Keys:
-    keys = decoder_keys(config, epsilon=EPSILON)
-    check_full_attention(config, keys["context_length"])
-    return keys | rope_keys(config)
-
-
 def _convert(tensors: Conversion) -> None:
-    size = tensors.size
-    tensors.ends()
+    tensors.embedding_and_head()
     tensors.rope_factors()
-    for layer in range(size.layers):
+    for layer in range(tensors.size.layers):
         tensors.attention(layer, interleaved=False, normed=False)
-        for letter, heads in (("q", size.heads), ("k", size.kv_heads)):
-            source = f"{tensors.source(layer)}self_attn.{letter}_norm.weight"
-            tensors.gain(source, f"blk.{layer}.attn_{letter}_norm.weight", heads * size.head_size)
+        tensors.qk_norms(layer, whole=True)
         tensors.norm(layer, "post_attention_layernorm", "post_attention_norm")
         tensors.feed_forward(layer, source_norm="post_feedforward_layernorm", norm="post_ffw_norm")
 
@@ -43,4 +33,4 @@ def _build(model: ModelFile) -> Program:
     return decoder.finish()
 
 
-OLMO2 = Architecture("olmo2", ("olmo2",), _keys, _convert, _build)
+OLMO2 = Architecture("olmo2", ("olmo2",), partial(full_attention_keys, epsilon=EPSILON), _convert, _build)

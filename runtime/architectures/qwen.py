@@ -6,10 +6,10 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
 from mxtile.native.program import Program
 from mxtile.runtime.architectures.base import Architecture, Keys
-from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
 from mxtile.runtime.architectures.dimensions import check_routing, decoder_keys
 from mxtile.runtime.architectures.layer_kinds import CHUNK, check_full_attention
+from mxtile.runtime.architectures.llama import convert
 from mxtile.runtime.architectures.rope import rope_keys
 
 CONTEXT, QWEN3_HEAD_SIZE, FULL_LAYERS, KV_HEADS, MOE_KV_HEADS = 32768, 128, 28, 32, 4
@@ -48,21 +48,8 @@ def _moe_keys(config: Settings) -> Keys:
     return _keys(config, full_layers=0, kv_heads=MOE_KV_HEADS) | routing_keys(config)
 
 
-def _convert_qwen2(tensors: Conversion) -> None:
-    tensors.ends()
-    tensors.rope_factors()
-    for layer in range(tensors.size.layers):
-        tensors.attention(layer, interleaved=False, biased="qkv")
-        tensors.feed_forward(layer)
-
-
-def _convert_qwen3(tensors: Conversion) -> None:
-    tensors.ends()
-    tensors.rope_factors()
-    for layer in range(tensors.size.layers):
-        tensors.attention(layer, interleaved=False)
-        tensors.head_norms(layer)
-        tensors.feed_forward(layer)
+_convert_qwen2 = partial(convert, interleaved=False, biased="qkv")
+_convert_qwen3 = partial(convert, interleaved=False, head_norms=True)
 
 
 def _build(model: ModelFile, head_norms: bool = True) -> Program:

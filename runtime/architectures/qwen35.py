@@ -69,12 +69,12 @@ def _convert_layer(tensors: Conversion, layer: int, recurrent: bool) -> None:
         convert_delta_net(tensors, layer)
     else:
         tensors.attention(layer, interleaved=False, gated=True)
-        tensors.head_norms(layer)
+        tensors.qk_norms(layer)
     tensors.feed_forward(layer, norm=FFN_NORM)
 
 
 def _convert_draft(tensors: Conversion) -> None:
-    """The weights decide whether there is a head: fine-tuning drops it, and leaves the config as it was."""
+    """Converts the draft head if its tensors exist. Fine-tuning often drops them and leaves the config unchanged."""
     config, layer, width = tensors.config, tensors.size.layers, tensors.size.width
     declared = config.count("mtp_num_hidden_layers", 0, least=0)
     if not tensors.has_draft:
@@ -95,7 +95,7 @@ def _convert_draft(tensors: Conversion) -> None:
 
 def _convert(tensors: Conversion) -> None:
     tensors.gain_offset = 1
-    tensors.ends()
+    tensors.embedding_and_head()
     for layer in range(tensors.size.layers):
         _convert_layer(tensors, layer, _is_recurrent(Settings(tensors.config.path, tensors.keys), layer))
     _convert_draft(tensors)
@@ -118,13 +118,14 @@ def _build_draft(model: ModelFile) -> Program:
     if decoder.keys.count(DRAFT_LAYERS) > 1:
         raise decoder.keys.unsupported(DRAFT_LAYERS, "a draft head of one layer")
     layer, width = decoder.size.layers, decoder.size.width
-    own, given, joined = f"blk.{layer}.nextn.", decoder.buffer("given", width), decoder.buffer("joined", 2 * width)
-    embedded, hidden = decoder.normalize(own + "enorm"), decoder.normalize(own + "hnorm", given)
+    prefix = f"blk.{layer}.nextn."
+    previous, joined = decoder.buffer("given", width), decoder.buffer("joined", 2 * width)
+    embedded, hidden = decoder.normalize(prefix + "enorm"), decoder.normalize(prefix + "hnorm", previous)
     decoder.ops += [Copy(joined, embedded, 0), Copy(joined, hidden, width)]
-    decoder.ops.append(Project(joined, (decoder.target(own + "eh_proj", decoder.stream, joined),)))
+    decoder.ops.append(Project(joined, (decoder.target(prefix + "eh_proj", decoder.stream, joined),)))
     decoder.attention(layer, head_norms=True, gated=True)
     decoder.feed_forward(layer, norm=FFN_NORM)
-    return decoder.finish(norm=own + "shared_head_norm", inputs=(given,))
+    return decoder.finish(norm=prefix + "shared_head_norm", inputs=(previous,))
 
 
 QWEN35 = Architecture("qwen35", ("qwen3_5", "qwen3_5_text"), _keys, _convert, _build, _build_draft)

@@ -42,7 +42,7 @@ def rope_table(config: Settings, key: str) -> dict[str, Any]:
     return {"rope_type": given["type"], **given} if "type" in given else given
 
 
-def _gathered(config: Settings) -> dict[str, Any]:
+def _merged_settings(config: Settings) -> dict[str, Any]:
     """The RoPE settings in one place, wherever the config's version of transformers put them."""
     top = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     parameters, scaling = (rope_table(config, key) for key in ("rope_parameters", "rope_scaling"))
@@ -57,7 +57,7 @@ def _gathered(config: Settings) -> dict[str, Any]:
 
 
 def _parameters(config: Settings, scalings: Sequence[str] = SCALINGS) -> Settings:
-    rope = Settings(config.path, found := _gathered(config))
+    rope = Settings(config.path, found := _merged_settings(config))
     if rope.text("rope_type", "default") not in ("default", *scalings):
         raise rope.unsupported("rope_type", f"only {', '.join(['default', *scalings])} here")
     if rope.get("rope_type") is None and rope.number("factor", 1) != 1:
@@ -130,7 +130,7 @@ def check_sections(keys: Settings) -> None:
 
 def multimodal_rope_keys(config: Settings, head_size: int) -> dict[str, Any]:
     """The keys of M-RoPE, which rotates part of each head with a section per image axis. In text all axes agree."""
-    rope = Settings(config.path, found := _gathered(config))
+    rope = Settings(config.path, found := _merged_settings(config))
     rotated, sections = int(head_size * rope.number("partial_rotary_factor", 1)), rope.get("mrope_section", SECTIONS)
     if rotated % 2 or not 0 < rotated <= head_size:
         raise rope.unsupported("partial_rotary_factor", "RoPE over an even number of a head's elements")

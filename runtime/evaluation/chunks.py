@@ -35,7 +35,8 @@ class Chunks:
         return self.tokens[:, first_scored(self.context) + 1 :].ravel()
 
 
-def _tokens(tokenizer: Tokenizer, blocks: Iterable[str], wanted: float) -> Ids:
+def text_tokens(tokenizer: Tokenizer, blocks: Iterable[str], wanted: float = math.inf) -> Ids:
+    """BOS if the model wants one, then the tokens of the text in `blocks`, or at least the first `wanted`."""
     runs = [np.array([] if tokenizer.bos is None else [tokenizer.bos], np.int32)]
     count = len(runs[0])
     for ids in encode_blocks(tokenizer.encode, blocks):
@@ -45,17 +46,12 @@ def _tokens(tokenizer: Tokenizer, blocks: Iterable[str], wanted: float) -> Ids:
     return np.concatenate(runs)
 
 
-def text_tokens(tokenizer: Tokenizer, text: str, wanted: float = math.inf) -> Ids:
-    """BOS if the model wants one, then the text's tokens, or at least the first `wanted`."""
-    return _tokens(tokenizer, [text], wanted)
-
-
 def read_chunks(
     path: Path, tokenizer: Tokenizer, context: int, count: int | None = None, *, keep_line_ends: bool = False
 ) -> Chunks:
     """The first `count` whole chunks, or all there are. Little more of the file is read than they need."""
     blocks = without_last_line_feed(read_blocks(path, keep_line_ends=keep_line_ends))
-    ids = _tokens(tokenizer, blocks, math.inf if count is None else count * context)
+    ids = text_tokens(tokenizer, blocks, math.inf if count is None else count * context)
     if not (whole := len(ids) // context):
         raise MxtileError(
             f"{path} is too short: it has {len(ids)} tokens, and one chunk takes {context}. "

@@ -2,8 +2,8 @@
 
 import logging
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -106,7 +106,7 @@ class Evaluation:
         context: int | None = None,
         chunks: int | None = None,
     ) -> None:
-        """`reference` is a checkpoint, a GGUF or a logits file. There may be no `models`, only to save it.
+        """`reference` is a checkpoint, a GGUF or a logits file. `models` may be empty, to save only that.
 
         The options' activation type applies to the models, but not to the reference. If they stream experts, a
         reference that can be streamed is too, but drops no experts. Dropping experts forces a batch size of 1.
@@ -131,9 +131,9 @@ class Evaluation:
         tokenizer = Tokenizer(first, like_llama_cpp=True)
         self.chunks: Chunks = read_chunks(text, tokenizer, context, chunks)
         if stored and first_difference(stored, self.chunks) is not None:
-            # llama-perplexity reads CRLF as it stands.
-            as_it_stands = read_chunks(text, tokenizer, context, chunks, keep_line_ends=True)
-            self.chunks = as_it_stands if first_difference(stored, as_it_stands) is None else self.chunks
+            # llama-perplexity does not translate CRLF.
+            with_crlf = read_chunks(text, tokenizer, context, chunks, keep_line_ends=True)
+            self.chunks = with_crlf if first_difference(stored, with_crlf) is None else self.chunks
         if self.chunks.tokens.max() >= self._vocabulary:
             raise MxtileError(f"{text} has tokens that the embedding of {first.path} lacks. Use another text")
         if stored:
@@ -152,14 +152,7 @@ class Evaluation:
         for flag, path in outputs.items():
             check_output(path, force=force, inputs=inputs, flag=flag)
 
-    @contextmanager
-    def _saving(self, path: Path, force: bool) -> Iterator[BinaryIO]:
-        size = logits_file.file_size(len(self.chunks.tokens), self.chunks.context, self._vocabulary)
-        with atomic_output(path, size, force=force, flag=SAVE_FLAG) as file:
-            file.write(logits_file.header(self.chunks.tokens, self._vocabulary))
-            yield file
-
-    def _size(self, file: ModelFile) -> int:
+    def _weight_bytes(self, file: ModelFile) -> int:
         if not self._streaming or why_not_streamable(file, program := build_program(file)):
             return loaded_bytes(file, exact=True)
         return sum(resident_tensors(file, program).values()) + (self._streaming.cache_mb or 0) * MEGABYTE
@@ -223,8 +216,8 @@ class Evaluation:
             self.check_outputs({SAVE_FLAG: save}, force)
         if self._source and isinstance(reference, ModelFile) and not _is_downloaded(reference):
             reference = open_reference(self._source, self._revision, download=True)
-        taken = self._size(reference) if isinstance(reference, ModelFile) else 0
-        passes = _passes(self._models, self._size, taken, memory or MEMORY_SHARE * memory_bytes())
+        taken = self._weight_bytes(reference) if isinstance(reference, ModelFile) else 0
+        passes = _passes(self._models, self._weight_bytes, taken, memory or MEMORY_SHARE * memory_bytes())
         limits, results = self._options.limits(self.chunks.context), []
         limits = replace(limits, batch=1) if self._streaming and self._streaming.drop_below else limits
         clear_workspaces(scratch := Path(tempfile.gettempdir()), WORKSPACE_PREFIX)
@@ -235,7 +228,9 @@ class Evaluation:
             for number, models in enumerate(passes):
                 report = _part_of(progress, number, len(passes))
                 if save and not number:
-                    with self._saving(save, force) as file:
+                    size = logits_file.file_size(len(self.chunks.tokens), self.chunks.context, self._vocabulary)
+                    with atomic_output(save, size, force=force, flag=SAVE_FLAG) as file:
+                        file.write(logits_file.header(self.chunks.tokens, self._vocabulary))
                         results += self._measure(models, reference, file, backend, limits, report)
                     reference = LogitsFile.open(save)
                 else:

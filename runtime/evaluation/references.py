@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def open_reference(source: str, revision: str | None, *, download: bool) -> ModelFile | LogitsFile:
-    """Files are told apart by their content. Without `download`, a checkpoint's weights may not be readable."""
+    """Opens a checkpoint, a GGUF or a logits file. Without `download`, a checkpoint's weights may not be readable."""
     check_revision(source, revision)
     path = Path(source)
     if path.is_file() and path.suffix != ".safetensors":

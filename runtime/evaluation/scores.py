@@ -1,4 +1,4 @@
-"""What each position's logits say about a model, and the statistics over all positions."""
+"""Each position's loss and KL divergence, and their statistics over all positions."""
 
 import math
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Prediction:
 
 @dataclass(frozen=True)
 class StoredPrediction:
-    """Distributions from a logits file, which records of the least likely tokens only that they lie below a floor."""
+    """Distributions from a logits file, as bounds: it clamps the least likely tokens' log-probabilities to a floor."""
 
     lowest: Floats
     highest: Floats
@@ -51,7 +51,7 @@ class StoredPrediction:
         return cls(logs - cut.astype(np.float32) * _UNBOUNDED, logs, logs.argmax(axis=1))
 
     def nearest(self, other: Prediction) -> Prediction:
-        """Below the floor, the reference is taken to agree with `other`."""
+        """The distribution within the bounds that is nearest to `other`."""
         logs = np.maximum(other.logs, self.lowest)
         np.minimum(logs, self.highest, out=logs)
         return Prediction(logs, np.exp(logs), self.top)
@@ -111,9 +111,9 @@ class Figures:
     @classmethod
     def from_scores(cls, scores: Scores, compared: bool) -> Self:
         loss, reference_loss, divergence = scores["loss"], scores["reference_loss"], scores["divergence"]
-        if not compared:
-            return cls(*_exp_mean(loss))
         ppl, ppl_error = _exp_mean(loss)
+        if not compared:
+            return cls(ppl, ppl_error)
         ratio, ratio_error = _exp_mean(loss - reference_loss)
         mean, mean_error = _mean(divergence)
         median, p99, p999, most = np.quantile(divergence, (0.5, 0.99, 0.999, 1)).tolist()

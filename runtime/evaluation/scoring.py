@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from typing import BinaryIO
 
@@ -19,30 +18,18 @@ BLOCK_LOGITS = 1 << 16
 """Logits per scoring block: few enough for the working copies to stay in a core's cache."""
 
 
-@dataclass(frozen=True)
-class _Batch:
-    following: Ids
-    models: Sequence[Floats]
-    logits: Floats | None
-    """The reference's logits, if it is a model."""
-    records: Records | None
-    """The reference's records, if it is a logits file."""
-
-    def blocks(self) -> list[slice]:
-        width = (self.models[0] if self.logits is None else self.logits).shape[1]
-        step = max(1, BLOCK_LOGITS // width)
-        return [slice(start, start + step) for start in range(0, len(self.following), step)]
-
-    def score(self, saving: bool, rows: slice) -> tuple[list[Scores], bytes]:
-        """Each model's scores for some rows, and if `saving` the reference's records."""
-        following, saved = self.following[rows], b""
-        reference: Prediction | StoredPrediction | None = None
-        if self.logits is not None:
-            reference = Prediction.from_logits(self.logits[rows])
-            saved = logits_file.encode(reference.logs, following).tobytes() if saving else b""
-        elif self.records is not None:
-            reference = StoredPrediction.from_records(self.records[rows], self.models[0].shape[1])
-        return [score(Prediction.from_logits(logits[rows]), reference, following) for logits in self.models], saved
+def _score_rows(
+    following: Ids, models: Sequence[Floats], logits: Floats | None, records: Records | None, saving: bool, rows: slice
+) -> tuple[list[Scores], bytes]:
+    """Each model's scores for some rows, against a reference's `logits` or `records`. `saving` encodes the former."""
+    saved = b""
+    reference: Prediction | StoredPrediction | None = None
+    if logits is not None:
+        reference = Prediction.from_logits(logits[rows])
+        saved = logits_file.encode(reference.logs, following[rows]).tobytes() if saving else b""
+    elif records is not None:
+        reference = StoredPrediction.from_records(records[rows], models[0].shape[1])
+    return [score(Prediction.from_logits(each[rows]), reference, following[rows]) for each in models], saved
 
 
 def score_text(
@@ -59,12 +46,12 @@ def score_text(
         for chunk in range(len(chunks.tokens)):
             inputs, parts = chunks.inputs(chunk), []
             for logits in zip(*(context.predict(inputs, first) for context in (*models, *live)), strict=True):
-                count = len(logits[0])
+                count, vocabulary = logits[0].shape
                 records = reference.read(done, count) if isinstance(reference, LogitsFile) else None
-                batch = _Batch(
-                    following[done : done + count], logits[: len(models)], logits[-1] if live else None, records
-                )
-                for scores, saved in pool.map(partial(batch.score, save is not None), batch.blocks()):
+                batch = following[done : done + count], logits[: len(models)], logits[-1] if live else None, records
+                step = max(1, BLOCK_LOGITS // vocabulary)
+                blocks = (slice(start, start + step) for start in range(0, count, step))
+                for scores, saved in pool.map(partial(_score_rows, *batch, save is not None), blocks):
                     parts.append(scores)
                     if save:
                         save.write(saved)

@@ -7,6 +7,7 @@ import pytest
 
 from mxtile.formats.gguf import checked_files, checksums
 from mxtile.formats.gguf.reader import open_gguf
+from mxtile.system import change_stamps
 from tests.gguf_edits import without_checksums
 from tests.tiny_tokenizer import CORPUS
 
@@ -18,7 +19,7 @@ SCORE = ("--text", "text", "-c", 32, "--chunks", 1)
 def copy(tiny_gguf, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(checked_files, "cache_root", lambda: tmp_path / "cache")
-    monkeypatch.setattr(checked_files, "_is_past_last_tick", lambda stats: True)
+    monkeypatch.setattr(checked_files, "is_past_last_tick", lambda stats: True)
     (tmp_path / "text").write_text(CORPUS)
     return shutil.copy(tiny_gguf, tmp_path / "copy.gguf")
 
@@ -66,9 +67,9 @@ def test_an_unchanged_file_is_read_once_under_any_of_its_names(mxtile, copy, sum
 
 
 def test_a_file_that_changed_a_moment_ago_is_not_remembered(monkeypatch):
-    monkeypatch.setattr(checked_files.time, "time_ns", lambda: 100_500_000_000)
+    monkeypatch.setattr(change_stamps.time, "time_ns", lambda: 100_500_000_000)
     settled = {
-        t: checked_files._is_past_last_tick([(t,)]) for t in (100_499_000_000, 100_400_000_000, 10**11, 97 * 10**9)
+        t: change_stamps.is_past_last_tick([(t,)]) for t in (100_499_000_000, 100_400_000_000, 10**11, 97 * 10**9)
     }
     assert list(settled.values()) == [False, True, False, True]
 
@@ -80,7 +81,7 @@ def test_without_a_writable_cache_the_file_is_checked_each_time(mxtile, copy, su
 
 
 def test_damage_that_verify_finds_cancels_the_record(mxtile, copy, monkeypatch):
-    monkeypatch.setattr(checked_files, "_file_stats", lambda model: [(1,)])  # A failing disk changes no times.
+    monkeypatch.setattr(checked_files, "change_stamps", lambda *_: [(1,)])  # A failing disk changes no times.
     assert mxtile("run", copy, *RUN).status == 0
     zero_the_end(copy)
     assert mxtile("inspect", copy, "--verify").status == 1

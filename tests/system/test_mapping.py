@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mxtile.system.mapping import bytes_after, detached
+from mxtile.system.mapping import detached
 
 MAPS = Path("/proc/self/smaps")
 
@@ -22,7 +22,6 @@ def test_a_copy_leaves_no_pages_behind(tmp_path):
 
     assert view.tobytes() == data[100:] and resident_kib() == 1024
     assert detached(view).tobytes() == data[100:] and resident_kib() == 0
-    assert bytes_after(view[:50]) == len(data) - 150
 
 
 def test_memory_that_no_file_backs_is_left_alone():
