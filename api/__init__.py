@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Self
 
@@ -165,14 +165,5 @@ def evaluate(
         chunks=chunks,
     )
     results = evaluation.run(options.select_backend(evaluation.programs))
-    return [
-        Score(
-            model=result.model,
-            ppl=result.figures.ppl,
-            kld_mean=result.figures.kld_mean,
-            kld_mean_error=result.figures.kld_mean_error,
-            kld_p99=result.figures.kld_p99,
-            same_top=result.figures.same_top,
-        )
-        for result in results
-    ]
+    figures = [field.name for field in fields(Score) if field.name != "model"]
+    return [Score(model=each.model, **{name: getattr(each.figures, name) for name in figures}) for each in results]

@@ -25,7 +25,6 @@ def _chosen(choice: str) -> list["Bundle"]:
 
 
 def _describe(backend: "Backend", automatic: "Backend") -> dict[str, Any]:
-
     obstacle = backend.obstacle()
     return {
         "name": backend.name,

@@ -164,7 +164,6 @@ def command(
         raise typer.BadParameter("CSV has no room for --profile; choose another --format")
 
     from mxtile.runtime.benchmark.baseline import Baseline
-    from mxtile.runtime.benchmark.gate import Gate
     from mxtile.runtime.benchmark.kernels import SHAPES, matrix_sets
     from mxtile.runtime.benchmark.report import Benchmark
 
@@ -173,11 +172,10 @@ def command(
     prompt = without_last_line_feed(read_blocks(file)) if file else None
     sets = matrix_sets(split_words(only), parse_shapes(shapes) or SHAPES) if kernels else []
     earlier = Baseline(baseline) if baseline else None
-    gate = None if fail_below is None else Gate(fail_below)
     if plot:
         _check_plot(plot, [*(models or ()), *filter(None, (baseline, file))], force)
     with output.progress_bar("Measuring") as progress:
-        benchmark = Benchmark(settings, tests, repetitions, earlier, gate, progress)
+        benchmark = Benchmark(settings, tests, repetitions, earlier, fail_below, progress)
         if kernels:
             report = benchmark.of_kernels(sets)
         else:

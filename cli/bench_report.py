@@ -7,13 +7,10 @@ from typing import Any
 
 from mxtile.cli import output
 from mxtile.runtime.benchmark.report import Report
-from mxtile.runtime.benchmark.results import Comparison, Result, Setup
+from mxtile.runtime.benchmark.results import SETTINGS, Comparison, Result, Setup
 from mxtile.runtime.streaming.figures import StreamFigures, as_record
 from mxtile.system.cpu_info import cpu_name
 
-SETTINGS = {"backend": "{}", "threads": "t={}", "batch_size": "b={}", "prefetch": "prefetch={}"}
-SETTINGS |= {"step": "step={}", "speculation": "spec={}", "cache_mb": "cache={}", "io_threads": "io={}"}
-SETTINGS |= {"overlap": "overlap={}", "drop_cold_experts": "drop={:g}", "activations": "activations={}"}
 PEER_SETTINGS = ("threads", "batch_size")
 
 Record = dict[str, Any]
@@ -24,8 +21,8 @@ def namer(results: Sequence[Result]) -> Namer:
     """Returns a function that labels a setup by its model and only the settings that vary between results."""
     setups = list(dict.fromkeys(result.setup for result in results))
     ours = [setup for setup in setups if not setup.peer]
-    told = {key: {getattr(setup, key) for setup in (setups if key in PEER_SETTINGS else ours)} for key in SETTINGS}
-    varied = [key for key, values in told.items() if len(values - {None}) > 1]
+    seen = {key: {getattr(setup, key) for setup in (setups if key in PEER_SETTINGS else ours)} for key in SETTINGS}
+    varied = [key for key, values in seen.items() if len(values - {None}) > 1]
 
     def name(setup: Setup, is_short: bool) -> str:
         model = Path(setup.model).name if is_short else setup.model

@@ -93,6 +93,9 @@ def command(
       mxtile quantize ./nvfp4-checkpoint --layout ggml
       mxtile quantize ./checkpoint --cluster tcp://scheduler:8786
     """
+    options = dict(locals())  # All but --json go to `quantize`, which knows them by the same names.
+    del options["json"]
+
     from mxtile.recipes.planning.budget import parse_size
     from mxtile.recipes.quantize import quantize
 
@@ -101,36 +104,19 @@ def command(
     if bpw is not None and not math.isfinite(bpw):
         raise typer.BadParameter("--bpw should be a number")
     try:
-        size_in_bytes = None if size is None else parse_size(size)
+        options["size"] = None if size is None else parse_size(size)
     except ValueError as error:
         raise typer.BadParameter(f"--size {error}") from error
+    options |= {"overrides": overrides or (), "threads": thread_count(threads)}
     with progress_bar("Quantizing") as progress:
-        result = quantize(
-            source,
-            output,
-            revision=revision,
-            recipe=recipe,
-            overrides=overrides or (),
-            layout=layout,
-            calibration=calibration,
-            calibration_tokens=calibration_tokens,
-            imatrix=imatrix,
-            bpw=bpw,
-            size=size_in_bytes,
-            save_recipe=save_recipe,
-            force=force,
-            dry_run=dry_run,
-            cluster=cluster,
-            threads=thread_count(threads),
-            progress=progress,
-        )
+        result = quantize(**options, progress=progress)
     altered = result.altered_by_layout
     verdict = f"NOT exact in this layout: {count_tensors(altered)} changed in value" if altered else ""
-    details: dict[str, object] = {
+    details = {
         "recipe": result.recipe,
         "layout": layout,
         "dry_run": dry_run,
         "altered_by_layout": altered,
+        "calibration": {"method": result.method.name, "tokens": result.method.tokens, **vars(result.fallbacks)},
     }
-    details["calibration"] = {"method": result.method.name, "tokens": result.method.tokens, **vars(result.fallbacks)}
     print_written(result, details, json=json, verdict=verdict if result.inexact else "lossless", dry_run=dry_run)

@@ -35,7 +35,7 @@ def report_saved_work(output: Path) -> None:
         )
 
 
-def report_missing(plan: Plan, method: Method) -> None:
+def report_uncalibrated(plan: Plan, method: Method) -> None:
     if not method.tokens and any(tensor.needs_calibration for tensor in plan.tensors):
         log.info(
             "Not calibrated: what was rounded has no error feedback and no input scales. --calibration self adds both"

@@ -1,9 +1,8 @@
 """From a checkpoint to a GGUF: the function behind `mxtile quantize`."""
 
 import logging
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,18 +10,11 @@ from typing import Any, BinaryIO
 from mxtile.formats.gguf.writer import fill_gguf, gguf_size
 from mxtile.formats.progress import Progress, silent
 from mxtile.formats.quant.table import Format
+from mxtile.recipes import notices
 from mxtile.recipes.calibration.results import Calibrated, Fallbacks
 from mxtile.recipes.calibration.saved import removing_saved
-from mxtile.recipes.calibration.steps import Calibration, calibrate
+from mxtile.recipes.calibration.steps import calibrate
 from mxtile.recipes.cluster import Cluster
-from mxtile.recipes.notices import (
-    report_duration,
-    report_fallbacks,
-    report_missing,
-    report_saved_work,
-    report_too_large,
-    report_vanished,
-)
 from mxtile.recipes.parallel import Workers
 from mxtile.recipes.planning.budget import Assignment
 from mxtile.recipes.planning.disk_estimate import peak_disk_bytes
@@ -33,6 +25,7 @@ from mxtile.recipes.repack.loaders import obstacles
 from mxtile.recipes.repack.repacking import write_in_layout
 from mxtile.recipes.rounding.encoding import Encoder
 from mxtile.recipes.written import Change, Written
+from mxtile.system.file_io import sync
 from mxtile.system.output_file import atomic_output, check_output, scratch_file
 
 log = logging.getLogger(__name__)
@@ -55,7 +48,7 @@ def _assignment(job: Job, calibrated: Calibrated | None) -> Assignment:
 
     budget = job.budget
     if calibrated and calibrated.too_large:
-        report_too_large(calibrated.too_large)
+        notices.report_too_large(calibrated.too_large)
         budget = replace(job.mixing, too_large=calibrated.too_large).budget()
     return budget.choose(measured if calibrated else job.mixing.guessed_loss) if budget else {}
 
@@ -66,7 +59,7 @@ def _write(
     """Writes the file. The result lists only the changes that the layout caused. A dry run has no `file`."""
     data, output = encoder.data(workers, progress), job.output
     if job.mixing.layout == "ggml":
-        with in_scratch_file(plan, data, output) if file else mock_file(plan, output) as staged:
+        with in_scratch_file(plan, data, output) if file else nullcontext(mock_file(plan, output)) as staged:
             return write_in_layout(staged, output, file, "ggml", workers, progress)
     if file:
         fill_gguf(file, plan.metadata, plan.entries, data)
@@ -99,12 +92,11 @@ def _output(request: Request, job: Job, used: Sequence[Path]) -> Iterator[Binary
     room = peak_disk_bytes(job)
     with ExitStack() as afterwards, atomic_output(job.output, room, force=request.force, inputs=job.inputs) as file:
         yield file
-        file.flush()
-        os.fsync(file.fileno())
+        sync(file)
         check_output(job.output, force=request.force)
         for folder in used:
             afterwards.enter_context(removing_saved(folder))
-    report_saved_work(job.output)
+    notices.report_saved_work(job.output)
 
 
 def quantize(
@@ -121,17 +113,16 @@ def quantize(
         if not request.dry_run:
             file = stack.enter_context(_output(request, job, used))
             cluster = None if request.cluster is None else stack.enter_context(Cluster(request.cluster, threads))
-        report_duration(job, threads)
+        notices.report_duration(job, threads)
         job = with_weights(request, job)
         if job.is_remote:
             with scratch_file(job.output, peak_disk_bytes(job)):  # The download may have taken the room.
                 pass
         mixing, workers = job.mixing, cluster or stack.enter_context(Workers(threads))
         if job.texts and file:
-            work = Calibration(mixing.model, mixing.calibrated(), mixing.choosable(), job.texts, job.importance)
-            calibrated = stack.enter_context(calibrate(work, job.output, workers, progress))
+            calibrated = stack.enter_context(calibrate(job, workers, progress))
             used.append(calibrated.folder)
-            report_fallbacks(calibrated.fallbacks)
+            notices.report_fallbacks(calibrated.fallbacks)
         elif job.budget and job.texts:
             log.info("A dry run measures nothing, so the formats are only an example of that size")
         assignment = _assignment(job, calibrated)
@@ -147,8 +138,8 @@ def quantize(
             request.save_recipe, len(text), force=request.force, inputs=job.inputs, flag=SAVE_FLAG
         ) as file:
             file.write(text)
-    report_vanished(plan, encoder.errors)
-    report_missing(plan, mixing.method)
+    notices.report_vanished(plan, encoder.errors)
+    notices.report_uncalibrated(plan, mixing.method)
     facts = mixing.recipe.name, mixing.method, calibrated.fallbacks if calibrated else Fallbacks(), written.inexact
     changes = _changes(plan, encoder, written.changes)
     return Quantized(written.output, written.bytes, written.tensors, changes, *facts, obstacles=written.obstacles)

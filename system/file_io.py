@@ -26,6 +26,12 @@ def read_exactly(file: BinaryIO, start: int, size: int) -> NDArray[np.uint8]:
     return data
 
 
+def sync(file: BinaryIO) -> None:
+    """Returns once all that was written to the file is on the disk."""
+    file.flush()
+    os.fsync(file.fileno())
+
+
 def write_at(descriptor: int, start: int, data: NDArray[np.uint8]) -> None:
     done = 0
     while done < data.size:

@@ -34,6 +34,11 @@ def reserve_zeroed(size: int, remedy: str = "a shorter context (-c)", *, huge: b
     return np.frombuffer(memory, np.uint8, size)
 
 
+def keep_freed_memory() -> None:
+    """Makes glibc reuse freed arrays, and not fault in new ones. It keeps twice the largest block ever freed."""
+    np.empty(16 << 20, np.uint8)
+
+
 def _locate(view: NDArray[np.uint8]) -> tuple[mmap.mmap, int] | None:
     """The read-only mapping that `view` lies in, if any, and where in it."""
     owner: object = view

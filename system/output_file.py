@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mxtile.system.errors import MxtileError
-from mxtile.system.file_io import open_no_follow
+from mxtile.system.file_io import open_no_follow, sync
 from mxtile.system.temporary_files import lock, rename_temporary, temporary
 
 PRIVATE = 0o600
@@ -99,8 +99,7 @@ def atomic_output(
                     partial.chmod(PRIVATE)
             _check_room(path, size, flag)
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            sync(file)
             check_output(path, force=force, flag=flag)
             if target.exists():
                 _inherit_access(partial, target)

@@ -41,6 +41,7 @@ class _Fitted:
 
 
 def _identity(moments: Floats | None) -> Floats | None:
+    """As a task, it reads moments and sends them to a cluster once, however many formats use them."""
     return moments
 
 
@@ -74,11 +75,12 @@ class _Metrics:
         self._pooled: dict[str, Floats] = {}
 
     def pool(self, names: Collection[str]) -> None:
-        for side, moments in self._moments.items():
-            is_pooled = isinstance(side, Inputs) and side.common and side.expert and side.names[0] not in self._pooled
-            if isinstance(side, Inputs) and is_pooled and any(name in names for name in side.names):
-                alike = (m.block() for s, m in self._moments.items() if isinstance(s, Inputs) and s.names == side.names)
-                self._pooled |= dict.fromkeys(side.names, sum(alike, np.zeros((moments.width,) * 2, np.float32)))
+        """Sums the input moments over all experts, for those of these matrices whose experts share an input."""
+        sides = [side for side in self._moments if isinstance(side, Inputs)]
+        for group in {s.names for s in sides if s.common and s.expert and any(name in names for name in s.names)}:
+            experts = [self._moments[side] for side in sides if side.names == group]
+            zeros = np.zeros((experts[0].width,) * 2, np.float32)
+            self._pooled |= dict.fromkeys(group, sum((moments.block() for moments in experts), zeros))
 
     def side(self, name: str, expert: int) -> Inputs | None:
         return self._sides.get((name, expert))

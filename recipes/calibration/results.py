@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Bytes
 from mxtile.recipes.calibration.saved import SavedWork
@@ -49,10 +49,6 @@ def _converted_rows(tensor: PlannedTensor) -> Iterator[Bytes]:
     return (matrix.rows(*rows).encode().data for matrix in matrices for rows in matrix.slices())
 
 
-def _read(saved: SavedWork, spans: NDArray[np.int64]) -> Iterator[Bytes]:
-    return (saved.read(*span) for span in spans.tolist())
-
-
 class Calibrated:
     def __init__(self, tensors: Sequence[PlannedTensor], saved: SavedWork) -> None:
         self._tensors, self._saved = {(tensor.name, tensor.format.name): tensor for tensor in tensors}, saved
@@ -66,7 +62,7 @@ class Calibrated:
         tensor, spans = self._tensors[record.name, record.format], np.array(record.spans, np.int64).reshape(-1, 2)
         if not tensor.kept and spans[:, 1].sum() != tensor.stored_bytes - tensor.layout.header_bytes:
             raise ValueError(f"{tensor.name} has the wrong number of bytes")
-        body = partial(_converted_rows, tensor) if tensor.kept else partial(_read, self._saved, spans)
+        body = partial(_converted_rows, tensor) if tensor.kept else lambda: starmap(self._saved.read, spans.tolist())
         weight, inputs = np.array([record.weight_scales, record.input_scales], np.float32)
         return Prepared(body, weight, inputs, RoundingError(*record.error), float(record.divergence))
 

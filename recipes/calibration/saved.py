@@ -23,7 +23,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from mxtile.formats.arrays import Bytes
-from mxtile.system.file_io import PIECE, open_no_follow, read_exactly, write_at
+from mxtile.system.file_io import PIECE, open_no_follow, read_exactly, sync, write_at
 from mxtile.system.output_file import destination
 
 RESULTS, STEP, NEXT_STEP = FILES = "results", "step", "step.next"
@@ -89,7 +89,7 @@ class _ChecksummedFile:
                 self.sync()
 
     def sync(self) -> None:
-        os.fsync(self.file.fileno())
+        sync(self.file)
         self._synced = self.size
 
 

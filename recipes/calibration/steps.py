@@ -3,19 +3,16 @@
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from mxtile.formats.arrays import Bytes, Floats
-from mxtile.formats.model import ModelFile
+from mxtile.formats.arrays import Bytes
 from mxtile.formats.progress import Progress
 from mxtile.native.program import Program
 from mxtile.recipes.calibration.duration import BACKWARD_COST, ROUNDING_COST, WRITING_COST
@@ -29,34 +26,24 @@ from mxtile.recipes.calibration.sweeps import Sweeps
 from mxtile.recipes.calibration.texts import Texts
 from mxtile.recipes.fingerprint import digest, model_digest, toolchain
 from mxtile.recipes.parallel import Workers
+from mxtile.recipes.planning.job import Job
 from mxtile.recipes.planning.plan import PlannedTensor
 from mxtile.system.output_file import scratch_file
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Calibration:
-    """The inputs of a calibration."""
-
-    model: ModelFile
-    tensors: Sequence[PlannedTensor]
-    """A tensor may be listed several times, in different formats."""
-    choosable: Collection[str]
-    """The tensors that have another format to fall back on if one cannot hold their weights."""
-    texts: Texts
-    importance: Mapping[str, Floats]
-
-    def made_from(self, workers: Workers, progress: Progress) -> dict[str, str]:
-        """Digests of the inputs that saved work depends on. Not the target size: formats are chosen afterwards."""
-        texts, formats = self.texts, [(t.name, t.layout.gguf_type, t.name in self.choosable) for t in self.tensors]
-        weights = chain.from_iterable((name.encode(), each.tobytes()) for name, each in self.importance.items())
-        return {
-            "the source": model_digest(self.model, workers, progress),
-            "the calibration text": digest([texts.given.tobytes(), repr((texts.own, texts.openings)).encode()]),
-            "the importance matrix": digest(weights),
-            "the recipe or layout": digest([repr(formats).encode()]),
-        }
+def _input_digests(job: Job, texts: Texts, workers: Workers, progress: Progress) -> dict[str, str]:
+    """Digests of the inputs that saved work depends on. Not the target size: formats are chosen afterwards."""
+    choosable = job.mixing.choosable()
+    formats = [(t.name, t.layout.gguf_type, t.name in choosable) for t in job.mixing.calibrated()]
+    weights = chain.from_iterable((name.encode(), each.tobytes()) for name, each in job.importance.items())
+    return {
+        "the source": model_digest(job.mixing.model, workers, progress),
+        "the calibration text": digest([texts.given.tobytes(), repr((texts.own, texts.openings)).encode()]),
+        "the importance matrix": digest(weights),
+        "the recipe or layout": digest([repr(formats).encode()]),
+    }
 
 
 class _Step(NamedTuple):
@@ -71,37 +58,37 @@ def _label(stage: Stage) -> str:
 
 
 class _Run:
-    def __init__(
-        self, job: Calibration, program: Program, saved: SavedWork, moments: BinaryIO, beside: Path, workers: Workers
-    ) -> None:
-        self._job, self._program, self._saved, self._beside, self._workers = job, program, saved, beside, workers
+    def __init__(self, job: Job, program: Program, saved: SavedWork, moments: BinaryIO, workers: Workers) -> None:
+        assert job.texts
+        self._texts, self._tensors, self._output = job.texts, job.mixing.calibrated(), job.output
+        self._program, self._saved, self._workers = program, saved, workers
         self._stages, self._statistics = cut_into_stages(program), Statistics(moments)
-        self._fitter = Fitter(saved, job.importance, job.texts.tokens, job.choosable, workers)
+        self._fitter = Fitter(saved, job.importance, job.texts.tokens, job.mixing.choosable(), workers)
         self._ids = np.zeros((job.texts.tokens // job.texts.length, job.texts.length), np.int32)
-        self._sweeps = Sweeps(job.model, self._stages, self._ids, saved, workers)
+        self._sweeps = Sweeps(job.mixing.model, self._stages, self._ids, saved, workers)
         self._places: list[Any] = []
         """For each finished step, where its results lie."""
-        self.calibrated = Calibrated(job.tensors, saved)
+        self.calibrated = Calibrated(self._tensors, saved)
         self.steps = list(self._steps())
 
     def _steps(self) -> Iterator[_Step]:
-        stages, texts = list(enumerate(self._stages)), self._job.texts
+        stages, texts = list(enumerate(self._stages)), self._texts
         each = WRITING_COST * sum(stage.products_per_token for stage in self._stages)
-        yield _Step("writing text", each * texts.own * texts.length, partial(self._write, each))
+        yield _Step("writing text", each * texts.own * texts.length, partial(self._generate, each))
         for number, stage in stages[:-1]:
             cost: float = texts.tokens * stage.products_per_token
             yield _Step(f"running {_label(stage)}", cost, partial(self._forward, number, cost))
         first_use = {weight.name: number for number, stage in reversed(stages) for weight in stage.weights}
         complete: dict[int, list[PlannedTensor]] = defaultdict(list)
-        for tensor in self._job.tensors:
+        for tensor in self._tensors:
             complete[first_use[tensor.name]].append(tensor)
         for number, stage in reversed(stages):
             cost = BACKWARD_COST * texts.tokens * stage.products_per_token
             cost += ROUNDING_COST * sum(tensor.weights for tensor in complete[number])
             yield _Step(f"rounding {_label(stage)}", cost, partial(self._backward, number, complete[number]))
 
-    def _write(self, cost: float) -> Iterator[float]:
-        for count in self._job.texts.complete(self._ids, self._program, self._workers.threads, self._beside):
+    def _generate(self, cost: float) -> Iterator[float]:
+        for count in self._texts.complete(self._ids, self._program, self._workers.threads, self._output):
             yield count * cost
         self._places.append(self._saved.append(self._ids.tobytes()))
 
@@ -110,8 +97,8 @@ class _Run:
         yield cost
 
     def _backward(self, number: int, complete: Sequence[PlannedTensor]) -> Iterator[float]:
-        kept, wanted = self._places[number] if number else None, {tensor.name for tensor in self._job.tensors}
-        for count in self._sweeps.backward(number, kept, wanted, self._statistics):
+        saved_input, wanted = self._places[number] if number else None, {tensor.name for tensor in self._tensors}
+        for count in self._sweeps.backward(number, saved_input, wanted, self._statistics):
             yield BACKWARD_COST * count * self._stages[number].products_per_token
         records: list[dict[str, Any]] = []
         for weights in self._fitter.fit(complete, self._statistics, records):
@@ -120,7 +107,17 @@ class _Run:
         self._places.append(self._saved.append(json.dumps(records).encode()))
         self.calibrated.take(records)
 
-    def save(self) -> None:
+    def finish(self, first: int, progress: Progress) -> Calibrated:
+        """Runs the steps from `first` on, and saves the work after each."""
+        done, total = 0.0, sum(step.cost for step in self.steps[first:])
+        for step in self.steps[first:]:
+            for cost in step.work():
+                done += cost
+                progress(int(min(done, total)), int(total), step.label)
+            self._save()
+        return self.calibrated
+
+    def _save(self) -> None:
         stream = self._sweeps.stream.reshape(-1).view(np.uint8)
         facts = {"places": self._places, "statistics": self._statistics.facts()}
         self._saved.finish_step(facts, chain([stream], self._statistics.data()))
@@ -149,30 +146,21 @@ def _resumed(start: Callable[[], _Run], saved: SavedWork, last: list[tuple[Any, 
     return start(), 0
 
 
-def _finish(run: _Run, steps: Sequence[_Step], progress: Progress) -> Calibrated:
-    done, total = 0.0, sum(step.cost for step in steps)
-    for step in steps:
-        for cost in step.work():
-            done += cost
-            progress(int(min(done, total)), int(total), step.label)
-        run.save()
-    return run.calibrated
-
-
 @contextmanager
-def calibrate(job: Calibration, output: Path, workers: Workers, progress: Progress) -> Iterator[Calibrated]:
-    """Yields results valid until exit. The caller holds the lock of `output`, and has checked the disk space."""
-    with saved_work(output, job.made_from(workers, progress), toolchain()) as saved:
-        last = list(filter(None, [saved.last_step()]))
+def calibrate(job: Job, workers: Workers, progress: Progress) -> Iterator[Calibrated]:
+    """Yields results valid until exit. The caller holds the output's lock, and has checked the disk space."""
+    assert job.texts
+    with saved_work(job.output, _input_digests(job, job.texts, workers, progress), toolchain()) as saved:
+        last = list(filter(None, [saved.last_step()]))  # A list, so that its large data is freed once it is used.
         # Threaded BLAS changes last bits from run to run, and feedback would amplify them.
         with (
             threadpool_limits(1, "blas"),
-            scratch_file(output, 0) as moments,
-            stand_in(job.model, output, workers, lambda done, total, name: progress(0, 1, name)) as program,
+            scratch_file(job.output, 0) as moments,
+            stand_in(job.mixing.model, job.output, workers, lambda done, total, name: progress(0, 1, name)) as program,
         ):
             try:
-                run, done = _resumed(partial(_Run, job, program, saved, moments, output, workers), saved, last)
-                calibrated = _finish(run, run.steps[done:], progress)
+                run, done = _resumed(partial(_Run, job, program, saved, moments, workers), saved, last)
+                calibrated = run.finish(done, progress)
             except BaseException:
                 workers.close()  # Stop them before closing the files that they write to.
                 raise

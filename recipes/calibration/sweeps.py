@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from mxtile.formats.arrays import Floats, Ids
+from mxtile.formats.arrays import Bytes, Floats, Ids
 from mxtile.formats.model import ModelFile
 from mxtile.formats.quant.table import BF16
 from mxtile.native.operands import Weight
@@ -38,29 +38,28 @@ class Sweeps:
     def forward(self, number: int) -> int:
         """Runs a stage and saves its output, the next one's input, in BF16. Returns the offset in the saved work."""
 
-        def advance(batch: slice) -> Floats:
+        def advance(batch: slice) -> Bytes:
             self._runner.advance(self._stages[number], self.stream[batch], self._ids[batch].tolist())
             require_finite(self.stream[batch], self._model.path)
-            return self.stream[batch]
+            return BF16.encode(self.stream[batch])
 
-        outputs = self._workers.map(lambda batch: BF16.encode(advance(batch)), self._batches(TEXTS_PER_BATCH))
-        spans = [self._saved.append(data.data) for data in outputs]
+        spans = [self._saved.append(data.data) for data in self._workers.map(advance, self._batches(TEXTS_PER_BATCH))]
         release(self._stages[number].weights[0].data)
         return spans[0][0]
 
-    def _input(self, kept: int | None, batch: slice) -> Floats:
-        if kept is None:
+    def _input(self, at: int | None, batch: slice) -> Floats:
+        if at is None:
             return self.stream[batch]
         row_bytes = self.stream[0].nbytes // 2
-        data = self._saved.read(kept + batch.start * row_bytes, (batch.stop - batch.start) * row_bytes)
+        data = self._saved.read(at + batch.start * row_bytes, (batch.stop - batch.start) * row_bytes)
         return BF16.decode(data).reshape(-1, self.stream.shape[1])
 
     def _transposes(self, stage: Stage) -> dict[tuple[str, int], Weight]:
         keys = [(weight.name, expert) for weight in stage.multiplied for expert in range(weight.experts)]
         return dict(zip(keys, self._workers.map(lambda key: transposed(self._model, *key), keys), strict=True))
 
-    def backward(self, number: int, kept: int | None, wanted: Collection[str], statistics: Statistics) -> Iterator[int]:
-        """Backpropagates a stage, yielding token counts. `kept` is its saved input's offset; the embedding has none."""
+    def backward(self, number: int, at: int | None, wanted: Collection[str], statistics: Statistics) -> Iterator[int]:
+        """Backpropagates a stage, yielding token counts. `at` is its saved input's offset; the embedding has none."""
         stage, is_head = self._stages[number], number == len(self._stages) - 1
         transposes = self._transposes(stage)
 
@@ -70,7 +69,7 @@ class Sweeps:
             after = partial(probe_logits, random=random) if is_head else self.stream[batch]
             with np.errstate(all="ignore"):  # Moments that are not finite are noticed when they are damped.
                 back = Backward(self._runner, transposes, sample)
-                self.stream[batch] = back.through(stage, self._input(kept, batch), after)
+                self.stream[batch] = back.through(stage, self._input(at, batch), after)
             return sample
 
         batches = self._batches(1 if is_head else TEXTS_PER_BATCH)

@@ -3,7 +3,7 @@
 import math
 import re
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -15,17 +15,6 @@ from mxtile.system.errors import MxtileError
 
 WINDOW = 0.01
 BUCKETS = 1 << 14
-UNITS = {
-    "": 1,
-    "k": 10**3,
-    "m": 10**6,
-    "g": 10**9,
-    "t": 10**12,
-    "ki": 1 << 10,
-    "mi": 1 << 20,
-    "gi": 1 << 30,
-    "ti": 1 << 40,
-}
 
 Assignment = dict[str, Format]
 Options = Mapping[str, Mapping[Format, int]]
@@ -35,9 +24,11 @@ Losses = Callable[[str, Format], float]
 
 def parse_size(text: str) -> int:
     """Bytes, or a number with a unit such as `800MB` or `4GiB`."""
-    if not (match := re.fullmatch(r"\s*(\d{1,20}(?:\.\d*)?|\.\d+)\s*([kmgt]i?|)b?\s*", text.lower(), re.ASCII)):
+    if not (match := re.fullmatch(r"\s*(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", text.lower(), re.ASCII)):
         raise ValueError(f"{text!r} is not a size. Give bytes, or a number with a unit, as in 800MB or 4GiB")
-    return int(Decimal(match[1]) * UNITS[match[2]])
+    number, prefix, is_binary = match.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(Decimal(number) * (1024 if is_binary else 1000) ** power)
 
 
 class _Knapsack:
@@ -101,16 +92,16 @@ class Budget:
         best = self._first(table, np.argsort(table.loss, kind="stable"), (1 - self.window) * self.limit, self.limit)
         return best or self._first(table, reversed(range(len(table.loss))), 0, self.limit) or self.smallest
 
-    def check(self, asked: str, spell: Callable[[Sequence[int]], Sequence[str]]) -> None:
-        """Refuses a limit that no assignment comes near. `spell` formats sizes as option values that reach them."""
+    def check(self, asked: str, spell: Callable[[int], str]) -> None:
+        """Refuses a limit that no assignment comes near. `spell` formats a size as an option value that reaches it."""
         least, most = self.measure(self.smallest), self.measure(self._end(-1))
         if not least <= self.limit <= most / (1 - WINDOW):
-            low, high = spell([least, most])
+            low, high = spell(least), spell(most)
             raise MxtileError(f"{asked} cannot be reached with this model and recipe. Give from {low} to {high}")
         if (below := self.measure(self.choose(loss_by_bits))) < (1 - WINDOW) * self.limit:
             table = _Knapsack(self.options, loss_by_bits)
             above = self._first(table, range(len(table.loss)), self.limit, most)
-            low, high = spell([below, self.measure(above) if above else most])
+            low, high = spell(below), spell(self.measure(above) if above else most)
             raise MxtileError(f"{asked} cannot be reached within 1%. The nearest that can are {low} and {high}")
 
 

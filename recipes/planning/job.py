@@ -73,6 +73,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Job:
+    """A request that has been checked, with its model open."""
+
     mixing: Mixing
     budget: Budget | None
     texts: Texts | None
@@ -103,24 +105,19 @@ def _recipe(request: Request, model: ModelFile | None) -> Recipe:
     return load_recipe(name).with_overrides(request.overrides)
 
 
-def _check_gguf(model: ModelFile) -> None:
-    if rounded := next(filter(is_quantized, model.tensors.values()), None):
+def _open(request: Request, *, download: bool) -> ModelFile:
+    model = open_source(request.source, revision=request.revision, download=download)
+    if model.parts and (rounded := next(filter(is_quantized, model.tensors.values()), None)):
         raise MxtileError(
             f"{model.path} is already quantized ({rounded.name} is {rounded.format.name}). Name the model's checkpoint "
             "or a BF16, F16 or F32 GGUF; `mxtile repack` changes this file's layout"
         )
-
-
-def _open(request: Request, *, download: bool) -> ModelFile:
-    model = open_source(request.source, revision=request.revision, download=download)
-    if model.parts:
-        _check_gguf(model)
     return exportable(model) if request.layout == "ggml" else model
 
 
 def _gains_from_calibration(mixing: Mixing) -> bool:
     """Whether calibration helps. Q8_0 is accurate enough without it, and codes that are kept do not change."""
-    tensors = (tensor for tensor in mixing.candidates() if tensor.name not in mixing.model.draft_tensors)
+    tensors = (tensor for tensor in mixing.candidates if tensor.name not in mixing.model.draft_tensors)
     return bool(mixing.choosable()) or any(tensor.needs_calibration for tensor in tensors)
 
 
@@ -183,7 +180,7 @@ def with_weights(request: Request, job: Job) -> Job:
         mixing = replace(job.mixing, model=_open(request, download=True))
         job = replace(job, mixing=mixing, budget=_checked_budget(request, mixing))
     mixing = job.mixing
-    if mixing.method != PLAIN and not mixing.candidates():
+    if mixing.method != PLAIN and not mixing.candidates:
         log.warning(
             "Recipe %s rounds no tensor to a block format, so there is nothing to calibrate", mixing.recipe.name
         )

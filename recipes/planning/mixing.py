@@ -1,7 +1,7 @@
 """A recipe on one model: the formats that each tensor may get, and the plan that follows from each choice."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -109,6 +109,7 @@ class Mixing:
     def plan(self, assignment: Assignment) -> Plan:
         return make_plan(self.model, self.resolved(assignment), self.layout, self.method)
 
+    @cached_property
     def candidates(self) -> list[PlannedTensor]:
         """Each tensor that is to be rounded or given input scales, in each format that it may get."""
         found: dict[tuple[str, str], PlannedTensor] = {}
@@ -118,9 +119,11 @@ class Mixing:
         return list(found.values())
 
     def calibrated(self) -> list[PlannedTensor]:
-        return [tensor for tensor in self.candidates() if tensor.calibrated]
+        """The candidates that go through calibration. A tensor may be listed several times, in different formats."""
+        return [tensor for tensor in self.candidates if tensor.calibrated]
 
     def choosable(self) -> set[str]:
+        """The names of the tensors that have more than one candidate format."""
         return {name for name, sizes in self._options.items() if len(sizes) > 1}
 
     def guessed_loss(self, name: str, format: Format) -> float:
@@ -129,16 +132,12 @@ class Mixing:
 
     def _contents(self, assignment: Assignment) -> tuple[Mapping[str, Any], list[TensorInfo]]:
         plan = self.plan(assignment)
-        metadata, entries = plan.metadata, plan.entries
-        if self.layout == "ggml":
-            with mock_file(plan, Path()) as file:
-                metadata, entries = contents_in_layout(file, self.layout)
-            # Whether these need a weight scale beside them shows only once they are rounded.
-            carried = (
-                t for t in plan.tensors if t.format in (MXFP6, MXFP4) and loads_scale_tensors(self.model, t.name)
-            )
-            entries += [t.scale_sibling(WEIGHT_SCALE_SUFFIX) for t in carried]
-        return metadata, entries
+        if self.layout != "ggml":
+            return plan.metadata, plan.entries
+        metadata, entries = contents_in_layout(mock_file(plan, Path()), self.layout)
+        # Whether these need a scale tensor shows only once they are rounded, so room is left for one.
+        scaled = (t for t in plan.tensors if t.format in (MXFP6, MXFP4) and loads_scale_tensors(self.model, t.name))
+        return metadata, entries + [t.scale_sibling(WEIGHT_SCALE_SUFFIX) for t in scaled]
 
     def file_bytes(self, assignment: Assignment) -> int:
         return gguf_size(*self._contents(assignment))
@@ -162,11 +161,11 @@ class Mixing:
             return self._lift_budget() if self._options else None
         weights = sum(tensor.weights for tensor in self.model.tensors.values())
 
-        def as_bits(sizes: Sequence[int]) -> list[str]:
-            return [f"{math.ceil(8000 * size / weights) / 1000:g}" for size in sizes]
+        def as_bits(size: int) -> str:
+            return f"{math.ceil(8000 * size / weights) / 1000:g}"
 
         if self.size is not None:
-            limit, spell, asked = self.size, _as_sizes, f"--size {_as_sizes([self.size])[0]}"
+            limit, spell, asked = self.size, _as_size, f"--size {_as_size(self.size)}"
         elif (bpw := self.recipe.bpw if self.bpw is None else self.bpw) is not None:
             limit, spell, asked = int(min(max(bpw, 0), 2 * MOST_BITS) * weights / 8), as_bits, f"--bpw {bpw:g}"
         else:
@@ -181,13 +180,13 @@ class Mixing:
             return budget
         if (least := self._measure(budget.smallest)) > limit:
             raise MxtileError(
-                f"{asked} cannot be reached, as recipe {self.recipe.name} takes {spell([least])[0]}. "
+                f"{asked} cannot be reached, as recipe {self.recipe.name} takes {spell(least)}. "
                 f"Use --recipe {MIXED_RECIPE}, or leave some formats to it with --set GLOB=auto"
             )
         return replace(budget, window=1) if self._options else None
 
 
-def _as_sizes(sizes: Sequence[int]) -> list[str]:
-    """Formats sizes in MB, rounded up to four digits so that each can be given back to --size."""
-    steps = (10 ** max(len(str(size)) - 4, 0) for size in sizes)
-    return [f"{-(-size // step) * step / 1e6:.10g}MB" for size, step in zip(sizes, steps, strict=True)]
+def _as_size(size: int) -> str:
+    """Formats a size in MB, rounded up to four digits so that it can be given back to --size."""
+    step = 10 ** max(len(str(size)) - 4, 0)
+    return f"{-(-size // step) * step / 1e6:.10g}MB"

@@ -32,17 +32,15 @@ def _tensor(info: TensorInfo, data: Bytes) -> Tensor:
     return Tensor(info.name, info.shape, info.format, info.layout, data.view)
 
 
-@contextmanager
-def mock_file(plan: Plan, path: Path) -> Iterator[ModelFile]:
-    """Yields a mock of the planned file for a dry run. Only its scales can be read."""
+def mock_file(plan: Plan, path: Path) -> ModelFile:
+    """A mock of the planned file for a dry run. Only its scales can be read."""
     tensors = []
     for tensor in plan.tensors:
-        header = np.frombuffer(
-            HEADER.pack(PLACEHOLDER_SCALE, PLACEHOLDER_SCALE if tensor.calibrated else UNCALIBRATED), np.uint8
-        )
+        scales = HEADER.pack(PLACEHOLDER_SCALE, PLACEHOLDER_SCALE if tensor.calibrated else UNCALIBRATED)
+        header = np.frombuffer(scales, np.uint8)
         tensors.append(tensor.source if tensor.is_copy or not tensor.weights else _tensor(tensor, header))
         tensors += [from_values(sibling.name, np.ones(sibling.shape, np.float32)) for sibling in tensor.siblings]
-    yield with_export_keys(ModelFile(path, plan.metadata, {tensor.name: tensor for tensor in tensors}), {})
+    return with_export_keys(ModelFile(path, plan.metadata, {tensor.name: tensor for tensor in tensors}), {})
 
 
 @contextmanager

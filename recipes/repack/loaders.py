@@ -1,7 +1,7 @@
 """Which programs load a file and compute from it what mxtile does."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -21,9 +21,6 @@ from mxtile.runtime.architectures.gemma import PATTERN, PERIOD
 from mxtile.runtime.architectures.rope import DEFAULT_BASE, FACTORS, rope_magnitude
 from mxtile.system.errors import MxtileError
 
-Obstacles = Mapping[str, str | None]
-"""For each program, why it would refuse the file or compute something else; None if it would not."""
-
 OLLAMA_TYPES = {*range(31), layout_of(MXFP4, "ggml").gguf_type}
 OLLAMA_EXPERTS = 512
 OLLAMA_PRE_TOKENIZERS = {
@@ -39,6 +36,7 @@ OLLAMA_PRE_TOKENIZERS = {
 QWEN_PRE_TOKENIZERS = ("qwen2", "deepseek-r1-qwen", "kormo", "qwen35")
 OWN_ENGINE = ("qwen3", "qwen3moe", *HYBRIDS, "gemma3")
 """The architectures that ollama runs on its own engine, which hard-codes many settings."""
+FUSED_TENSORS = (".attn_qkv_gate.", ".ssm_beta_alpha.", ".ffn_gate_up_exps.")
 GEMMA_SCALED_LAYERS, GEMMA_FACTOR = (34, 48, 62), 8
 
 
@@ -101,12 +99,7 @@ def _ollama_gemma(keys: Settings) -> str | None:
 
 def _ollama_engine(model: ModelFile, tensors: Sequence[TensorInfo]) -> str | None:
     architecture, keys = model.metadata[ARCHITECTURE_KEY], hyperparameters(model)
-    fused = (
-        ".attn_qkv_gate.",
-        ".ssm_beta_alpha.",
-        ".ffn_gate_up_exps.",
-        *[".attn_qkv."] * (architecture not in HYBRIDS),
-    )
+    fused = FUSED_TENSORS if architecture in HYBRIDS else (*FUSED_TENSORS, ".attn_qkv.")
     if name := next((tensor.name for tensor in tensors if any(part in tensor.name for part in fused)), None):
         return f"ollama does not read the fused tensor {name}"
     if not math.isclose(rope_magnitude(keys), 1, rel_tol=1e-4):
@@ -141,8 +134,8 @@ def _ollama(model: ModelFile, tensors: Sequence[TensorInfo], runs: bool) -> str 
     return None
 
 
-def obstacles(model: ModelFile, tensors: Sequence[TensorInfo], not_run: str | None = None) -> Obstacles:
-    """Why each program cannot run `model` when it is stored as `tensors`. `not_run` is from `why_not_run`."""
+def obstacles(model: ModelFile, tensors: Sequence[TensorInfo], not_run: str | None = None) -> dict[str, str | None]:
+    """Why each program cannot run `model` stored as `tensors`, or None if it can. `not_run` is from `why_not_run`."""
     in_mxtile = not_run or (None if tokenizer_keys.HUGGING_FACE in model.metadata else _refusal(Tokenizer, model))
     in_llama_cpp = _llama_cpp(model, tensors, not not_run)
     in_ollama = in_llama_cpp or _ollama(model, tensors, not not_run)

@@ -25,6 +25,7 @@ from mxtile.recipes.repack.originals import ORIGINAL_KEYS, original_keys, read_o
 from mxtile.recipes.repack.restating import check_export, text_changes, with_export_keys, without_export_keys
 from mxtile.recipes.written import Change, Written, name_some
 from mxtile.system.errors import MxtileError
+from mxtile.system.mapping import keep_freed_memory
 from mxtile.system.output_file import atomic_output, check_output
 
 log = logging.getLogger(__name__)
@@ -33,11 +34,6 @@ log = logging.getLogger(__name__)
 def check_layout(layout: str) -> None:
     if layout not in LAYOUTS:
         raise MxtileError(f"there is no layout {layout!r}. Choose one of {', '.join(LAYOUTS)}")
-
-
-def _keep_freed_memory() -> None:
-    """glibc keeps twice the largest block ever freed. With less, it hands back each slice and faults in the next."""
-    np.empty(16 << 20, np.uint8)
 
 
 def _plan(model: ModelFile, layout: str, scan: bool, workers: Workers, progress: Progress) -> list[Conversion]:
@@ -60,38 +56,35 @@ def _metadata(model: ModelFile, layout: str, targets: Sequence[Conversion]) -> d
     return kept | file_type_key(targets) | original_keys(originals)
 
 
-class _Stream:
-    """The output's tensor data. The input's checksums are compared on the way."""
+def _data(
+    model: ModelFile, targets: Sequence[Conversion], losses: dict[str, Loss], workers: Workers, progress: Progress
+) -> Iterator[Bytes]:
+    """Yields the output's tensor data. On the way it adds to `losses`, and verifies the input's checksums."""
 
-    def __init__(self, model: ModelFile, targets: Sequence[Conversion]) -> None:
-        self._model, self._targets = model, targets
-        self.losses: dict[str, Loss] = defaultdict(Loss)
+    def jobs(target: Conversion) -> Iterator[tuple[Conversion, int, int, int]]:
+        experts = range(as_matrices(target.shape)[0])
+        return ((target, expert, *rows) for expert in experts for rows in long_slices(target.shape, expert))
 
-    def data(self, workers: Workers, progress: Progress) -> Iterator[Bytes]:
-        def jobs(target: Conversion) -> Iterator[tuple[Conversion, int, int, int]]:
-            experts = range(as_matrices(target.shape)[0])
-            return ((target, expert, *rows) for expert in experts for rows in long_slices(target.shape, expert))
+    def convert(job: tuple[Conversion, int, int, int]) -> tuple[Bytes, Bytes, Loss]:
+        target, expert, start, stop = job
+        body = target.source.rows(start, stop)
+        return body, *target.convert(body, expert, stop - start)
 
-        def convert(job: tuple[Conversion, int, int, int]) -> tuple[Bytes, Bytes, Loss]:
-            target, expert, start, stop = job
-            body = target.source.rows(start, stop)
-            return body, *target.convert(body, expert, stop - start)
-
-        guard = ChecksumGuard(self._model)
-        pieces = workers.map(convert, (job for target in self._targets for job in jobs(target)))
-        done, total = 0, sum(target.stored_bytes for target in self._targets)
-        for target in self._targets:
-            yield np.frombuffer(target.header, np.uint8)
-            checksum, done = crc32(memoryview(target.source.header()), 0), done + len(target.header)
-            for _ in jobs(target):
-                before, after, loss = next(pieces)
-                checksum, done = crc32(before.data, checksum), done + after.size
-                self.losses[target.name] += loss
-                progress(done, total, target.name)
-                yield after
-            guard.compare(target.name, checksum)
-            guard.check(self._model.siblings(target.name))
-            yield from (sibling.read() for sibling in target.siblings or ())
+    guard = ChecksumGuard(model)
+    pieces = workers.map(convert, (job for target in targets for job in jobs(target)))
+    done, total = 0, sum(target.stored_bytes for target in targets)
+    for target in targets:
+        yield np.frombuffer(target.header, np.uint8)
+        checksum, done = crc32(memoryview(target.source.header()), 0), done + len(target.header)
+        for _ in jobs(target):
+            before, after, loss = next(pieces)
+            checksum, done = crc32(before.data, checksum), done + after.size
+            losses[target.name] += loss
+            progress(done, total, target.name)
+            yield after
+        guard.compare(target.name, checksum)
+        guard.check(model.siblings(target.name))
+        yield from (sibling.read() for sibling in target.siblings or ())
 
 
 def _report(targets: Sequence[Conversion], losses: Mapping[str, Loss]) -> dict[str, Change]:
@@ -106,7 +99,7 @@ def _report(targets: Sequence[Conversion], losses: Mapping[str, Loss]) -> dict[s
         log.info("%s: %s%s", name_some([target.name for target in group]), note, growth)
     changes = {}
     for target in targets:
-        loss, note = losses.get(target.name, Loss()), target.note
+        loss, note = losses[target.name], target.note
         if loss.weights:
             cause = f"{loss.weights:,} of {target.weights:,} weights change, by at most {loss.largest:.3g}"
             log.warning("%s is not kept exactly in %s: %s", target.name, target.format.name, cause)
@@ -143,15 +136,15 @@ def write_in_layout(
     `model` has the settings that the output gets. `opened` is the GGUF that it was made from, with its checksums, and
     `not_run` says why mxtile cannot run that, if so.
     """
-    _keep_freed_memory()
+    keep_freed_memory()
     if file:
         packing_library()
     targets = _plan(model, layout, file is not None, workers, progress)
-    metadata, stream = _metadata(model, layout, targets), _Stream(opened or model, targets)
-    entries = _entries(targets)
+    metadata, entries = _metadata(model, layout, targets), _entries(targets)
+    losses = {target.name: Loss() for target in targets}
     if file:
-        fill_gguf(file, metadata, entries, stream.data(workers, progress), crc32)
-    size, changes = gguf_size(metadata, entries), _report(targets, stream.losses)
+        fill_gguf(file, metadata, entries, _data(opened or model, targets, losses, workers, progress), crc32)
+    size, changes = gguf_size(metadata, entries), _report(targets, losses)
     return Written(output, size, entries, changes, obstacles=obstacles(model, entries, not_run))
 
 

@@ -1,5 +1,6 @@
 """An earlier run's JSON report, to compare new results with."""
 
+import itertools
 import logging
 import math
 from collections.abc import Sequence
@@ -11,23 +12,14 @@ from mxtile.formats import limits
 from mxtile.formats.text import parse_json, read_text
 from mxtile.runtime.benchmark.machine import Peaks, median_peaks
 from mxtile.runtime.benchmark.ratios import Ratio, unpaired_ratio
-from mxtile.runtime.benchmark.results import Comparison, Result, Setup
+from mxtile.runtime.benchmark.results import SETTINGS, Comparison, Result, Setup
 from mxtile.runtime.benchmark.workloads import Workload
 from mxtile.system.cpu_info import cpu_name
 from mxtile.system.errors import MxtileError
 
 STREAMING = ("cache_mb", "io_threads", "overlap", "drop_cold_experts")
-SETTINGS = (
-    "backend",
-    "threads",
-    "batch_size",
-    "prefetch",
-    "step",
-    "speculation",
-    "prompt_hash",
-    "activations",
-    *STREAMING,
-)
+MATCHED = (*SETTINGS, "prompt_hash")
+"""The fields in which a result and its baseline have to agree."""
 
 Record = dict[str, Any]
 
@@ -73,7 +65,7 @@ class Baseline:
             record
             for record in self._records
             if (record.get("test"), record.get("depth", 0)) == (test.name, test.depth)
-            and all(record.get(key, getattr(setup, key)) == getattr(setup, key) for key in SETTINGS)
+            and all(record.get(key, getattr(setup, key)) == getattr(setup, key) for key in MATCHED)
         ]
         found = [record for record in alike if record["model"].name == Path(setup.model).name]
         if not found and setup.shape_hash:
@@ -82,12 +74,12 @@ class Baseline:
             found = [record for record in found if record.get(key) == wanted] or found
         return list({record["model"]: record for record in found}.values())
 
-    def require(self, planned: Sequence[tuple[Setup, Workload]], is_gate: bool) -> None:
+    def require(self, setups: Sequence[Setup], tests: Sequence[Workload], is_gate: bool) -> None:
         """Checks that each test has one baseline record. A gate insists, or it could pass having compared nothing."""
-        for setup, test in planned:
+        for setup, test in itertools.product(setups, tests):
             if len(found := self._matches(setup, test)) == 1:
                 continue
-            settings = ", ".join(f"{key} {getattr(setup, key)}" for key in SETTINGS if getattr(setup, key) is not None)
+            settings = ", ".join(f"{key} {getattr(setup, key)}" for key in MATCHED if getattr(setup, key) is not None)
             problem = f"{self._path} has no {test.label} of {setup.model} with {settings}"
             remedy = "Measure the baseline with the same model and options"
             if found:

@@ -58,8 +58,7 @@ class PeakMeter:
     """Measures the machine's peaks as often as asked, since they drift as the results do."""
 
     def __init__(self) -> None:
-        self._readers: dict[int, Callable[[], float]] = {}
-        self._loops: dict[int, PeakLoops] = {}
+        self._runs: dict[int, list[Callable[[], float]]] = {}
         self.readings: dict[int, list[Peaks]] = {}
         """Keyed by thread count."""
 
@@ -75,18 +74,17 @@ class PeakMeter:
         loops.read(self._memory, streams)
         return self._memory.size
 
-    def _prepare(self, threads: int) -> None:
-        """Picks the fastest read loop, so that a slow one does not inflate the kernels' share of the peak."""
-        plain, self._loops[threads] = PeakLoops(threads, 0), PeakLoops(threads, DEFAULT_PREFETCH)
-        ways = [partial(self._read, loops, streams) for loops in (plain, self._loops[threads]) for streams in STREAMS]
-        rates = [[_rate(way, 0) for way in ways] for _ in range(3)]
-        self._readers[threads] = ways[int(np.max(rates, axis=0).argmax())]
+    def _prepare(self, threads: int) -> list[Callable[[], float]]:
+        """A loop for each peak. The read loop is the fastest found, as a slow one would flatter the kernels."""
+        plain, prefetching = PeakLoops(threads, 0), PeakLoops(threads, DEFAULT_PREFETCH)
+        readers = [partial(self._read, loops, streams) for loops in (plain, prefetching) for streams in STREAMS]
+        rates = [[_rate(reader, 0) for reader in readers] for _ in range(3)]
+        fastest = readers[int(np.max(rates, axis=0).argmax())]
+        return [fastest, partial(prefetching.multiply, True, ROUNDS), partial(prefetching.multiply, False, ROUNDS)]
 
     def read(self, threads: int) -> Peaks:
-        if threads not in self._loops:
-            self._prepare(threads)
-        multiply = self._loops[threads].multiply
-        runs = [self._readers[threads], lambda: multiply(True, ROUNDS), lambda: multiply(False, ROUNDS)]
-        peaks = Peaks(*(_rate(run, MEASURING_SECONDS) for run in runs))
+        if threads not in self._runs:
+            self._runs[threads] = self._prepare(threads)
+        peaks = Peaks(*(_rate(run, MEASURING_SECONDS) for run in self._runs[threads]))
         self.readings.setdefault(threads, []).append(peaks)
         return peaks

@@ -30,7 +30,6 @@ from mxtile.runtime.speculation.method import OFF, Method
 from mxtile.runtime.streaming.eligibility import require_streamable
 from mxtile.runtime.streaming.settings import LEAST, Streaming
 from mxtile.runtime.substitution import foreign_types
-from mxtile.system.errors import MxtileError
 
 TURN_TOKENS = 16
 """Decoding yields to the other benchmark subjects after this many tokens."""
@@ -161,12 +160,6 @@ class ModelSubject:
             so_far = found.get(name := _op_name(op), OpTime(name, 0, Work()))
             found[name] = OpTime(name, so_far.seconds + seconds[op] / test.tokens, so_far.work + work)
         return sorted(found.values(), key=lambda entry: -entry.seconds)
-
-
-def require_profiles(settings: Sequence[Setting]) -> None:
-    for setting in settings:
-        if not setting.backend.is_cpu:
-            raise MxtileError(f"the {setting.backend.name} back end cannot time single ops. Choose one for CPUs")
 
 
 def exact_logits(subjects: Sequence[ModelSubject]) -> dict[Path, list[Floats]]:

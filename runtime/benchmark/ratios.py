@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from statistics import NormalDist, median
+from typing import Literal
 
 import numpy as np
 
@@ -14,6 +15,12 @@ TAIL = 0.025
 MOST_EXACT_PAIRS = 2500
 FEWEST_SAMPLES = 5
 """With four samples, all fall on one side of the true median one time in eight, so no 95% interval exists."""
+SAMPLES_TO_FAIL = 15
+"""The samples needed to fail `--fail-below`. A few slow ones are more often a busy machine than a slower program."""
+MOST_SAMPLES = 40
+"""Sampling goes on this long while `--fail-below` is undecided: enough for an interval against a baseline of one."""
+
+Decision = Literal["passed", "failed", "undecided"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,14 @@ class Ratio:
         if self.interval is None:
             return "too few runs"
         return "faster" if self.interval[0] > 1 else "slower" if self.interval[1] < 1 else "no difference"
+
+    def reaches(self, least: float, samples: int) -> Decision:
+        """Whether the ratio is at least `least`. It fails only on evidence, and is undecided with none either way."""
+        if self.interval and self.interval[0] >= least:
+            return "passed"
+        if self.interval and self.interval[1] < least and samples >= SAMPLES_TO_FAIL:
+            return "failed"
+        return "undecided"
 
 
 def _sign_test_interval(values: Sequence[float]) -> tuple[float, float]:

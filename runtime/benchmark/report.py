@@ -9,16 +9,17 @@ from pathlib import Path
 from mxtile.formats.progress import Progress, silent
 from mxtile.runtime.benchmark.accuracy import PROBE_TOKENS
 from mxtile.runtime.benchmark.baseline import Baseline
-from mxtile.runtime.benchmark.gate import MOST_SAMPLES, Gate
 from mxtile.runtime.benchmark.kernels import KernelSubject, Matrix
 from mxtile.runtime.benchmark.machine import PeakMeter, Peaks, median_peaks
-from mxtile.runtime.benchmark.models import ModelSubject, Setting, exact_logits, require_profiles
+from mxtile.runtime.benchmark.models import ModelSubject, Setting, exact_logits
 from mxtile.runtime.benchmark.peers import peer_subjects
+from mxtile.runtime.benchmark.ratios import MOST_SAMPLES
 from mxtile.runtime.benchmark.replies import ReplySubject, gather_prompt
 from mxtile.runtime.benchmark.results import Comparison, Result
-from mxtile.runtime.benchmark.turns import compare, measure
+from mxtile.runtime.benchmark.turns import Subject, compare, measure
 from mxtile.runtime.benchmark.workloads import Workload
 from mxtile.runtime.model import Model
+from mxtile.system.errors import MxtileError
 from mxtile.system.memory import memory_bytes
 
 
@@ -36,8 +37,8 @@ class Benchmark:
     tests: Sequence[Workload]
     repetitions: int = 5
     baseline: Baseline | None = None
-    gate: Gate | None = None
-    """The `--fail-below` check, which needs a baseline."""
+    fail_below: float | None = None
+    """The share of the baseline's speed that a result has to keep."""
     progress: Progress = silent
     _peak_meter: PeakMeter = field(default_factory=PeakMeter)
 
@@ -47,11 +48,16 @@ class Benchmark:
 
     def _against_baseline(self, result: Result) -> Comparison | None:
         found = self.baseline.compare(result) if self.baseline else None
-        return replace(found, gate=self.gate.decide(found.ratio, len(result.samples))) if found and self.gate else found
+        if found is None or self.fail_below is None:
+            return found
+        return replace(found, gate=found.ratio.reaches(self.fail_below, len(result.samples)))
 
     def _wants_more(self, result: Result) -> bool:
         found = self._against_baseline(result)
         return found is not None and found.gate == "undecided" and len(result.samples) < MOST_SAMPLES
+
+    def _measure(self, subjects: Sequence[Subject], test: Workload, starting: Callable[[str], None]) -> list[Result]:
+        return measure(subjects, test, self.repetitions, self._peak_meter, starting, self._wants_more)
 
     def _report(self, rounds: Sequence[Sequence[Result]]) -> Report:
         """Builds the report, with results ordered by subject and then by test."""
@@ -85,12 +91,10 @@ class Benchmark:
         text = None if prompt is None else gather_prompt(min(models, key=lambda model: model.trained_context), prompt)
         subjects = [self._subject(model, setting, text) for model in models for setting in self.settings]
         peers = peer_subjects(commands, self.settings)
-        if profile:
-            require_profiles(self.settings)
+        if profile and (gpu := next((each.backend for each in self.settings if not each.backend.is_cpu), None)):
+            raise MxtileError(f"the {gpu.name} back end cannot time single ops. Choose one for CPUs")
         if self.baseline:
-            self.baseline.require(
-                [(subject.setup, test) for subject in subjects for test in self.tests], bool(self.gate)
-            )
+            self.baseline.require([subject.setup for subject in subjects], self.tests, self.fail_below is not None)
         for peer in peers:
             peer.open()
         if check:
@@ -105,9 +109,7 @@ class Benchmark:
                 subject.check(exact[subject.model.file.path])
             starting, rounds = self._counter(1), []
             for test in self.tests:
-                rounds.append(
-                    measure([*subjects, *peers], test, self.repetitions, self._peak_meter, starting, self._wants_more)
-                )
+                rounds.append(self._measure([*subjects, *peers], test, starting))
                 for subject, result in zip(subjects if profile else (), rounds[-1], strict=False):
                     result.profile = subject.profile(test)
         return self._report(rounds)
@@ -116,7 +118,7 @@ class Benchmark:
         """Benchmarks kernels. The matrices of a set take turns, and only one set is in memory at a time."""
         if self.baseline:
             setups = [KernelSubject(m, setting).setup for group in sets for m in group for setting in self.settings]
-            self.baseline.require(list(itertools.product(setups, self.tests)), bool(self.gate))
+            self.baseline.require(setups, self.tests, self.fail_below is not None)
         starting, rounds = self._counter(len(sets)), []
         for group in sets:
             subjects = [KernelSubject(matrix, setting) for matrix in map(replace, group) for setting in self.settings]
@@ -124,7 +126,5 @@ class Benchmark:
                 with ExitStack() as stack:
                     for subject in subjects:
                         subject.open(stack, test)
-                    rounds.append(
-                        measure(subjects, test, self.repetitions, self._peak_meter, starting, self._wants_more)
-                    )
+                    rounds.append(self._measure(subjects, test, starting))
         return self._report(rounds)

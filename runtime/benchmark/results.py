@@ -4,11 +4,15 @@ import statistics
 from dataclasses import astuple, dataclass, field
 
 from mxtile.native.work import Work
-from mxtile.runtime.benchmark.gate import Decision
 from mxtile.runtime.benchmark.machine import Peaks
-from mxtile.runtime.benchmark.ratios import Ratio
+from mxtile.runtime.benchmark.ratios import Decision, Ratio
 from mxtile.runtime.benchmark.workloads import Workload
 from mxtile.runtime.streaming.figures import StreamFigures
+
+SETTINGS = {"backend": "{}", "threads": "t={}", "batch_size": "b={}", "prefetch": "prefetch={}"}
+SETTINGS |= {"step": "step={}", "speculation": "spec={}", "cache_mb": "cache={}", "io_threads": "io={}"}
+SETTINGS |= {"overlap": "overlap={}", "drop_cold_experts": "drop={:g}", "activations": "activations={}"}
+"""The fields of `Setup` that options set, each with its form in a result's label."""
 
 
 @dataclass(frozen=True)

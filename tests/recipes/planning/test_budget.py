@@ -34,9 +34,9 @@ def test_the_choice_is_the_best_of_all_within_one_percent_under_the_limit(seed):
 )
 def test_a_limit_out_of_reach_names_those_within_it(limit, named):
     with pytest.raises(MxtileError, match=f"cannot be reached.*{named}"):
-        budget([1000], limit).check("it", lambda sizes: list(map(str, sizes)))
+        budget([1000], limit).check("it", str)
     for reachable in re.findall(r"\d+", named):
-        budget([1000], int(reachable)).check("it", list)
+        budget([1000], int(reachable)).check("it", str)
 
 
 def test_sizes_take_decimal_and_binary_units():

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from mxtile.runtime.benchmark import ratios
-from mxtile.runtime.benchmark.gate import MOST_SAMPLES, Gate
-from mxtile.runtime.benchmark.ratios import paired_ratio, unpaired_ratio
+from mxtile.runtime.benchmark.ratios import MOST_SAMPLES, paired_ratio, unpaired_ratio
 
 
 def verdicts(ratio, change, samples, trials=100):
@@ -63,7 +62,7 @@ def gate_decisions(change, baseline_runs, noise, trials=40):
     for _ in range(trials):
         old, new = (np.exp(rng.normal(0, noise, count)).tolist() for count in (baseline_runs, MOST_SAMPLES))
         steps = (
-            Gate(0.95).decide(unpaired_ratio([change * rate for rate in new[:count]], old), count)
+            unpaired_ratio([change * rate for rate in new[:count]], old).reaches(0.95, count)
             for count in range(1, MOST_SAMPLES + 1)
         )
         found[next((step for step in steps if step != "undecided"), "undecided")] += 1
