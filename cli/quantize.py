@@ -22,7 +22,12 @@ def command(
     ],
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="OUT.gguf", help="The file to write. Default: MODEL-RECIPE.gguf."),
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="OUT.gguf",
+            help="The file to write. Default: MODEL-RECIPE.gguf, and MODEL-mxfp6.gguf for the default recipe.",
+        ),
     ] = None,
     recipe: Annotated[
         str | None,
@@ -30,7 +35,8 @@ def command(
             "--recipe",
             metavar="NAME|FILE.toml",
             autocompletion=completion.recipes,
-            help="A name from `mxtile recipes`, or your own file. Default: mxfp6_m; keep for a quantized checkpoint.",
+            help="Which format each tensor gets: a name from `mxtile recipes`, or your own file. Default: mxfp6_m; "
+            "mxfp6 with --calibration none; mixed with --bpw or --size; keep for a quantized checkpoint.",
         ),
     ] = None,
     revision: Revision = None,
@@ -45,25 +51,30 @@ def command(
             "--calibration",
             metavar="FILE|self|none",
             autocompletion=completion.words_or_files("self", "none", files="*"),
-            help="The text that guides the rounding. Default: self, the model's own. none is quick, and less accurate.",
+            help="Text to run the model on, to reduce the quantization error: a file, or self for text that the model "
+            "generates. none is quick, but less accurate. Default: self, or none if nothing goes below Q8_0.",
         ),
     ] = None,
     calibration_tokens: Annotated[
         int | None,
         typer.Option(
-            "--calibration-tokens", min=1, max=1 << 24, metavar="N", help="How much text. Default: 2048 to 8192."
+            "--calibration-tokens",
+            min=1,
+            max=1 << 24,
+            metavar="N",
+            help="The number of calibration tokens. Default: 2048 to 8192, depending on the model.",
         ),
     ] = None,
     imatrix: Annotated[
-        Path | None, typer.Option("--imatrix", metavar="FILE", help="Weigh errors by llama.cpp's importance matrix.")
+        Path | None, typer.Option("--imatrix", metavar="FILE", help="An importance matrix from llama-imatrix.")
     ] = None,
     bpw: Annotated[
         float | None,
-        typer.Option("--bpw", metavar="X", help="The bits per weight to stay under. Implies --recipe mixed."),
+        typer.Option("--bpw", metavar="X", help="The most bits per weight, averaged over the model."),
     ] = None,
     size: Annotated[
         str | None,
-        typer.Option("--size", metavar="SIZE", help="Or the file size to stay under: bytes, 800MB or 4GiB."),
+        typer.Option("--size", metavar="SIZE", help="The largest file size, in bytes or as in 800MB or 4GiB."),
     ] = None,
     save_recipe: Annotated[
         Path | None,
@@ -74,7 +85,7 @@ def command(
     ] = False,
     cluster: Annotated[
         str | None,
-        typer.Option("--cluster", metavar="ADDRESS", help="Round on the workers of this Dask scheduler."),
+        typer.Option("--cluster", metavar="ADDRESS", help="Quantize on the workers of this Dask scheduler."),
     ] = None,
     force: Force = False,
     threads: Threads = None,
@@ -82,7 +93,7 @@ def command(
 ) -> None:
     """Quantize a checkpoint into a self-contained GGUF.
 
-    A calibrated run that was stopped goes on from its last finished layer when the command is given again.
+    If calibration is interrupted, the same command resumes it from the last finished layer.
 
     \b
     Examples:

@@ -18,7 +18,7 @@ def command(
     threads: Threads = None,
     json: Json = False,
 ) -> None:
-    """Write a GGUF in another layout, without rounding again.
+    """Convert a GGUF to another layout, without requantizing.
 
     \b
     Examples:

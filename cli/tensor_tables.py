@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mxtile.cli.output import human_bytes, print_table
+from mxtile.cli.output import human_bytes, print_table, print_text
+
+WORST_SHOWN = 5
 
 Records = Sequence[Mapping[str, Any]]
 
@@ -18,7 +20,7 @@ def print_tensors(tensors: Records, extra: Mapping[str, Sequence[str]]) -> None:
 
 
 def print_errors(tensors: Records) -> None:
-    """The tensors that were rounded, the worst first: by their effect on the output, where that was measured."""
+    """The few tensors that quantization hurt most: by their effect on the output, where that was measured."""
     ranked = sorted((t for t in tensors if t["error"]), key=lambda t: (-(t["divergence"] or 0), -t["error"]))
     headers = ["tensor", "format", "size", "RMS error"]
     rows = [[t["name"], t["format"], human_bytes(t["bytes"]), f"{t['error']:.2%}"] for t in ranked]
@@ -26,7 +28,9 @@ def print_errors(tensors: Records) -> None:
         headers.append("estimated KLD")
         for row, tensor in zip(rows, ranked, strict=True):
             row.append("" if tensor["divergence"] is None else f"{tensor['divergence']:.6f}")
-    print_table(headers, rows, right={2, 3, 4})
+    print_table(headers, rows[:WORST_SHOWN], right={2, 3, 4})
+    if len(rows) > WORST_SHOWN:
+        print_text(f"These are the worst {WORST_SHOWN} of {len(rows)} tensors. --json lists all.")
 
 
 def print_formats(totals: Records) -> None:

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 Layout = Annotated[
     Literal["tile", "cpu", "ggml"],
     typer.Option(
-        "--layout", metavar="tile|cpu|ggml", help="The order of bytes: for GPUs, for CPUs, or for stock llama.cpp."
+        "--layout",
+        metavar="tile|cpu|ggml",
+        help="How the weights are stored: tile for GPUs, cpu for CPUs, ggml for llama.cpp and ollama.",
     ),
 ]
 
@@ -24,7 +26,7 @@ def count_tensors(names: Sized) -> str:
     return "1 tensor" if len(names) == 1 else f"{len(names)} tensors"
 
 
-def _described(change: "Change | None") -> dict[str, Any]:
+def _change_keys(change: "Change | None") -> dict[str, Any]:
     if change is None:
         unknown = dict.fromkeys(("note", "source_format", "source_bytes", "error", "divergence"))
         return unknown | {"exact": True, "layout_error": 0.0}
@@ -53,7 +55,7 @@ def print_written(
     """Prints the report on a written GGUF. `details` are extra JSON keys; `verdict` ends the line about the size."""
     from mxtile.formats.gguf.summary import describe_tensor, format_totals
 
-    tensors = [describe_tensor(tensor) | _described(result.changes.get(tensor.name)) for tensor in result.tensors]
+    tensors = [describe_tensor(tensor) | _change_keys(result.changes.get(tensor.name)) for tensor in result.tensors]
     formats = format_totals(result.tensors)
     if json:
         figures = {"output": result.output, "bytes": result.bytes, "bits_per_weight": result.bits_per_weight}

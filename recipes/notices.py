@@ -1,4 +1,4 @@
-"""What a user should know about how a file was rounded."""
+"""The notices and warnings of `quantize`."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -18,8 +18,8 @@ log = logging.getLogger(__name__)
 
 def report_duration(job: Job, threads: int) -> None:
     """Logs calibration's estimated duration. Called before the download, while stopping costs nothing."""
-    if job.texts and (tensors := job.mixing.calibrated()):
-        seconds = calibration_seconds(job.mixing.model, tensors, job.texts, threads)
+    if job.texts and (tensors := job.planner.calibrated()):
+        seconds = calibration_seconds(job.planner.model, tensors, job.texts, threads)
         log.info(
             "Calibrating on %d tokens takes about %s with %s. --calibration none is quick, but less accurate",
             *(job.texts.tokens, rough_duration(seconds), f"{threads} thread{'s' * (threads > 1)}"),

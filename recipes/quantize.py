@@ -49,8 +49,8 @@ def _assignment(job: Job, calibrated: Calibrated | None) -> Assignment:
     budget = job.budget
     if calibrated and calibrated.too_large:
         notices.report_too_large(calibrated.too_large)
-        budget = replace(job.mixing, too_large=calibrated.too_large).budget()
-    return budget.choose(measured if calibrated else job.mixing.guessed_loss) if budget else {}
+        budget = replace(job.planner, too_large=calibrated.too_large).budget()
+    return budget.choose(measured if calibrated else job.planner.guessed_loss) if budget else {}
 
 
 def _write(
@@ -58,12 +58,12 @@ def _write(
 ) -> Written:
     """Writes the file. The result lists only the changes that the layout caused. A dry run has no `file`."""
     data, output = encoder.data(workers, progress), job.output
-    if job.mixing.layout == "ggml":
+    if job.planner.layout == "ggml":
         with in_scratch_file(plan, data, output) if file else nullcontext(mock_file(plan, output)) as staged:
             return write_in_layout(staged, output, file, "ggml", workers, progress)
     if file:
         fill_gguf(file, plan.metadata, plan.entries, data)
-    found = obstacles(job.mixing.model, plan.entries)
+    found = obstacles(job.planner.model, plan.entries)
     return Written(output, gguf_size(plan.metadata, plan.entries), plan.entries, {}, obstacles=found)
 
 
@@ -118,7 +118,7 @@ def quantize(
         if job.is_remote:
             with scratch_file(job.output, peak_disk_bytes(job)):  # The download may have taken the room.
                 pass
-        mixing, workers = job.mixing, cluster or stack.enter_context(Workers(threads))
+        planner, workers = job.planner, cluster or stack.enter_context(Workers(threads))
         if job.texts and file:
             calibrated = stack.enter_context(calibrate(job, workers, progress))
             used.append(calibrated.folder)
@@ -126,20 +126,20 @@ def quantize(
         elif job.budget and job.texts:
             log.info("A dry run measures nothing, so the formats are only an example of that size")
         assignment = _assignment(job, calibrated)
-        plan = mixing.plan(assignment)
-        report_plan(mixing.model, plan)
+        plan = planner.plan(assignment)
+        report_plan(planner.model, plan)
         encoder = Encoder(plan, job.importance, calibrated.prepared if calibrated else None)
         written = _write(job, plan, encoder, file, workers, silent if calibrated else progress)
     if request.save_recipe and request.dry_run:
         log.info("A dry run writes nothing, so the recipe is not saved in %s", request.save_recipe)
     elif request.save_recipe:
-        text = mixing.resolved(assignment).toml().encode()
+        text = planner.resolved(assignment).toml().encode()
         with atomic_output(
             request.save_recipe, len(text), force=request.force, inputs=job.inputs, flag=SAVE_FLAG
         ) as file:
             file.write(text)
     notices.report_vanished(plan, encoder.errors)
-    notices.report_uncalibrated(plan, mixing.method)
-    facts = mixing.recipe.name, mixing.method, calibrated.fallbacks if calibrated else Fallbacks(), written.inexact
+    notices.report_uncalibrated(plan, planner.method)
+    facts = planner.recipe.name, planner.method, calibrated.fallbacks if calibrated else Fallbacks(), written.inexact
     changes = _changes(plan, encoder, written.changes)
     return Quantized(written.output, written.bytes, written.tensors, changes, *facts, obstacles=written.obstacles)

@@ -32,7 +32,7 @@ Block = tuple[int, int]
 
 @dataclass(frozen=True)
 class _Fitted:
-    """Some rows of one matrix, rounded."""
+    """Some quantized rows of one matrix, with their estimated KL divergence."""
 
     encoded: Encoded
     divergence: float

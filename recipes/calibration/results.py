@@ -21,7 +21,7 @@ class Fallbacks:
     unreached_experts: dict[str, list[int]] = field(default_factory=dict)
     seldom_reached_experts: dict[str, list[int]] = field(default_factory=dict)
     dead_channels: dict[str, int] = field(default_factory=dict)
-    """Summed over the experts that were reached often."""
+    """The input channels that were never active, summed over the experts that got enough tokens."""
     singular: list[str] = field(default_factory=list)
 
 

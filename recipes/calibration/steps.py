@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 from mxtile.formats.arrays import Bytes
 from mxtile.formats.progress import Progress
 from mxtile.native.program import Program
-from mxtile.recipes.calibration.duration import BACKWARD_COST, ROUNDING_COST, WRITING_COST
+from mxtile.recipes.calibration.duration import BACKWARD_COST, GENERATION_COST, ROUNDING_COST
 from mxtile.recipes.calibration.fitting import Fitter
 from mxtile.recipes.calibration.results import Calibrated
 from mxtile.recipes.calibration.saved import DAMAGE, SavedWork, saved_work
@@ -35,12 +35,12 @@ log = logging.getLogger(__name__)
 
 def _input_digests(job: Job, texts: Texts, workers: Workers, progress: Progress) -> dict[str, str]:
     """Digests of the inputs that saved work depends on. Not the target size: formats are chosen afterwards."""
-    choosable = job.mixing.choosable()
-    formats = [(t.name, t.layout.gguf_type, t.name in choosable) for t in job.mixing.calibrated()]
+    choosable = job.planner.choosable()
+    formats = [(t.name, t.layout.gguf_type, t.name in choosable) for t in job.planner.calibrated()]
     weights = chain.from_iterable((name.encode(), each.tobytes()) for name, each in job.importance.items())
     return {
-        "the source": model_digest(job.mixing.model, workers, progress),
-        "the calibration text": digest([texts.given.tobytes(), repr((texts.own, texts.openings)).encode()]),
+        "the source": model_digest(job.planner.model, workers, progress),
+        "the calibration text": digest([texts.given.tobytes(), repr((texts.generated, texts.openings)).encode()]),
         "the importance matrix": digest(weights),
         "the recipe or layout": digest([repr(formats).encode()]),
     }
@@ -60,21 +60,21 @@ def _label(stage: Stage) -> str:
 class _Run:
     def __init__(self, job: Job, program: Program, saved: SavedWork, moments: BinaryIO, workers: Workers) -> None:
         assert job.texts
-        self._texts, self._tensors, self._output = job.texts, job.mixing.calibrated(), job.output
+        self._texts, self._tensors, self._output = job.texts, job.planner.calibrated(), job.output
         self._program, self._saved, self._workers = program, saved, workers
         self._stages, self._statistics = cut_into_stages(program), Statistics(moments)
-        self._fitter = Fitter(saved, job.importance, job.texts.tokens, job.mixing.choosable(), workers)
+        self._fitter = Fitter(saved, job.importance, job.texts.tokens, job.planner.choosable(), workers)
         self._ids = np.zeros((job.texts.tokens // job.texts.length, job.texts.length), np.int32)
-        self._sweeps = Sweeps(job.mixing.model, self._stages, self._ids, saved, workers)
+        self._sweeps = Sweeps(job.planner.model, self._stages, self._ids, saved, workers)
         self._places: list[Any] = []
-        """For each finished step, where its results lie."""
+        """For each finished step, the position of its results in the saved work."""
         self.calibrated = Calibrated(self._tensors, saved)
         self.steps = list(self._steps())
 
     def _steps(self) -> Iterator[_Step]:
         stages, texts = list(enumerate(self._stages)), self._texts
-        each = WRITING_COST * sum(stage.products_per_token for stage in self._stages)
-        yield _Step("writing text", each * texts.own * texts.length, partial(self._generate, each))
+        each = GENERATION_COST * sum(stage.products_per_token for stage in self._stages)
+        yield _Step("writing text", each * texts.generated * texts.length, partial(self._generate, each))
         for number, stage in stages[:-1]:
             cost: float = texts.tokens * stage.products_per_token
             yield _Step(f"running {_label(stage)}", cost, partial(self._forward, number, cost))
@@ -156,7 +156,7 @@ def calibrate(job: Job, workers: Workers, progress: Progress) -> Iterator[Calibr
         with (
             threadpool_limits(1, "blas"),
             scratch_file(job.output, 0) as moments,
-            stand_in(job.mixing.model, job.output, workers, lambda done, total, name: progress(0, 1, name)) as program,
+            stand_in(job.planner.model, job.output, workers, lambda done, total, name: progress(0, 1, name)) as program,
         ):
             try:
                 run, done = _resumed(partial(_Run, job, program, saved, moments, workers), saved, last)

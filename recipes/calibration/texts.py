@@ -89,7 +89,7 @@ class Texts:
     tokenizer: Tokenizer
     given: Ids
     """[texts, length], from the user's file."""
-    own: int
+    generated: int
     """How many sequences the model is to generate."""
     openings: list[list[int]]
 
@@ -99,20 +99,23 @@ class Texts:
         tokenizer, length = Tokenizer(model), min(LENGTH, trained_context(model))
         if tokens is not None and tokens < length:
             raise MxtileError(f"--calibration-tokens {tokens} is too few. Give at least {length}")
-        own = wanted = (tokens or _default_tokens(model)) // length
+        generated = wanted = (tokens or _default_tokens(model)) // length
         given = np.empty((0, length), np.int32)
         if source != SELF:
-            given = _from_file(Path(source), tokenizer, wanted - (own := round(wanted * GENERATED_SHARE)), length)
+            generated = round(wanted * GENERATED_SHARE)
+            given = _from_file(Path(source), tokenizer, wanted - generated, length)
             if (distinct := len(np.unique(given))) < FEWEST_DISTINCT:
                 log.warning("%s has only %d different tokens, so the model writes most of the text", source, distinct)
-                given = given[: max(own, 1)]
-                own = wanted - len(given)
-            elif len(given) + own < wanted:
-                log.warning("%s gives only %d of the %d tokens wanted", source, given.size, (wanted - own) * length)
+                given = given[: max(generated, 1)]
+                generated = wanted - len(given)
+            elif len(given) + generated < wanted:
+                log.warning(
+                    "%s gives only %d of the %d tokens wanted", source, given.size, (wanted - generated) * length
+                )
         openings = _openings(model, tokenizer)
         if max(given.max(initial=0), *map(max, openings)) >= vocabulary_size(model):
             raise MxtileError(f"{model.path}: its tokenizer makes tokens that its embedding lacks. Get an intact copy")
-        return cls(model, tokenizer, given, own, openings)
+        return cls(model, tokenizer, given, generated, openings)
 
     @property
     def length(self) -> int:
@@ -120,24 +123,24 @@ class Texts:
 
     @property
     def tokens(self) -> int:
-        return (len(self.given) + self.own) * self.length
+        return (len(self.given) + self.generated) * self.length
 
-    def _write(self, out: Ids, first: int, program: Program, threads: int, beside: Path) -> Iterator[int]:
+    def _generate(self, out: Ids, first: int, program: Program, threads: int, beside: Path) -> Iterator[int]:
         """Generates sequences. Each starts with an opening prompt, and gets another after every stop token."""
         texts, banned = len(out), self.tokenizer.padding_ids(program.logits.width)
         samplers = [Sampler(SAMPLING, first + text, banned) for text in range(texts)]
-        numbers: list[Iterator[int]] = [count(first + text, self.own) for text in range(texts)]
+        numbers: list[Iterator[int]] = [count(first + text, self.generated) for text in range(texts)]
         written: list[list[int]] = [[] for _ in range(texts)]
         logits = np.empty((texts, 0), np.float32)
         limits = Limits(self.length, texts, threads, sequences=texts, preload=False)
         with closing(Sequences(open_low_memory(program, limits, beside), program)) as sequences:
             for position in range(self.length):
-                for ids, sampler, row, own in zip(written, samplers, logits, numbers, strict=True):
+                for ids, sampler, row, opening in zip(written, samplers, logits, numbers, strict=True):
                     if len(ids) == position and ids and ids[-1] not in self.tokenizer.stop_ids:
                         require_finite(row, self.model.path)
                         ids.append(sampler.sample(row, ids))
                     elif len(ids) == position:
-                        ids += self.openings[next(own) % len(self.openings)]
+                        ids += self.openings[next(opening) % len(self.openings)]
                 spans = [
                     Span([ids[position]], position, slot=slot, is_prefill=texts > DECODE_TOKENS)
                     for slot, ids in enumerate(written)
@@ -148,6 +151,6 @@ class Texts:
 
     def complete(self, out: Ids, program: Program, threads: int, beside: Path) -> Iterator[int]:
         """Fills `out` with all sequences, yielding counts of generated tokens. Scratch files go next to `beside`."""
-        out[: len(self.given)], own = self.given, out[len(self.given) :]
-        for first in range(0, self.own, BATCH_SEQUENCES):
-            yield from self._write(own[first : first + BATCH_SEQUENCES], first, program, threads, beside)
+        out[: len(self.given)], rest = self.given, out[len(self.given) :]
+        for first in range(0, self.generated, BATCH_SEQUENCES):
+            yield from self._generate(rest[first : first + BATCH_SEQUENCES], first, program, threads, beside)

@@ -36,13 +36,13 @@ def peak_disk_bytes(job: Job) -> int:
 
     The KV caches for generating text are not counted: they exist only while little else is on disk.
     """
-    mixing, model, budget = job.mixing, job.mixing.model, job.budget
+    planner, model, budget = job.planner, job.planner.model, job.budget
     assignment = budget.smallest if budget else {}
     growth = budget.limit - budget.measure(assignment) if budget else 0
-    writing = mixing.file_bytes(assignment) + growth
-    if mixing.layout == "ggml":
-        writing += _stored(mixing.plan(assignment).entries) + growth
-    if not job.texts or not (tensors := mixing.calibrated()):
+    writing = planner.file_bytes(assignment) + growth
+    if planner.layout == "ggml":
+        writing += _stored(planner.plan(assignment).entries) + growth
+    if not job.texts or not (tensors := planner.calibrated()):
         return writing
     width = model.tensors[EMBEDDING].shape[-1]
     stream, head = 4 * job.texts.tokens * width, moments_bytes(width, False)

@@ -1,4 +1,4 @@
-"""What `quantize` is asked to do, and all that can be checked of it before the long work."""
+"""The options of `quantize`, and every check that can be made before the slow work starts."""
 
 import logging
 import re
@@ -16,12 +16,12 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.quant.table import LAYOUTS
 from mxtile.recipes.calibration.texts import SELF, Texts
 from mxtile.recipes.planning.budget import Budget
-from mxtile.recipes.planning.mixing import Mixing
 from mxtile.recipes.planning.plan import PLAIN, Method, is_quantized
+from mxtile.recipes.planning.planner import Planner
 from mxtile.recipes.planning.recipe import DEFAULT_RECIPE, KEEP, MIXED_RECIPE, PLAIN_RECIPE, Recipe, load_recipe
 from mxtile.recipes.repack.export import exportable
+from mxtile.recipes.repack.export_keys import without_export_keys
 from mxtile.recipes.repack.repacking import check_layout
-from mxtile.recipes.repack.restating import without_export_keys
 from mxtile.runtime.sources import open_source
 from mxtile.system.errors import MxtileError
 from mxtile.system.output_file import check_output
@@ -56,7 +56,7 @@ class Request:
     dry_run: bool = False
     """Downloads no weights and writes nothing."""
     cluster: str | None = None
-    """The address of a Dask scheduler, whose workers then do the rounding."""
+    """The address of a Dask scheduler, whose workers then quantize."""
 
     def input_files(self, source: Path) -> list[Path]:
         folder = source.parent if source.is_file() else source
@@ -75,7 +75,7 @@ class Request:
 class Job:
     """A request that has been checked, with its model open."""
 
-    mixing: Mixing
+    planner: Planner
     budget: Budget | None
     texts: Texts | None
     importance: Mapping[str, Floats]
@@ -115,13 +115,13 @@ def _open(request: Request, *, download: bool) -> ModelFile:
     return exportable(model) if request.layout == "ggml" else model
 
 
-def _gains_from_calibration(mixing: Mixing) -> bool:
+def _gains_from_calibration(planner: Planner) -> bool:
     """Whether calibration helps. Q8_0 is accurate enough without it, and codes that are kept do not change."""
-    tensors = (tensor for tensor in mixing.candidates if tensor.name not in mixing.model.draft_tensors)
-    return bool(mixing.choosable()) or any(tensor.needs_calibration for tensor in tensors)
+    tensors = (tensor for tensor in planner.candidates if tensor.name not in planner.model.draft_tensors)
+    return bool(planner.choosable()) or any(tensor.needs_calibration for tensor in tensors)
 
 
-def _texts(request: Request, uncalibrated: Mixing) -> Texts | None:
+def _texts(request: Request, uncalibrated: Planner) -> Texts | None:
     source, tokens = request.calibration, request.calibration_tokens
     if source is None:
         source = SELF if tokens is not None or _gains_from_calibration(uncalibrated) else NONE
@@ -130,9 +130,9 @@ def _texts(request: Request, uncalibrated: Mixing) -> Texts | None:
     return None if source == NONE else Texts.of(uncalibrated.model, source, tokens)
 
 
-def _checked_budget(request: Request, mixing: Mixing) -> Budget | None:
-    budget = mixing.budget()
-    mixing.plan(budget.smallest if budget else {})
+def _checked_budget(request: Request, planner: Planner) -> Budget | None:
+    budget = planner.budget()
+    planner.plan(budget.smallest if budget else {})
     return budget
 
 
@@ -166,25 +166,25 @@ def prepare(request: Request) -> Job:
     request.check_outputs(output, inputs)
 
     importance = read_importance(request.imatrix, model) if request.imatrix else {}
-    mixing = Mixing(
+    planner = Planner(
         model, recipe, request.layout, Method("imatrix") if importance else PLAIN, request.bpw, request.size
     )
-    if texts := _texts(request, mixing):
-        mixing = replace(mixing, method=Method("text" if texts.given.size else SELF, texts.tokens))
-    return Job(mixing, _checked_budget(request, mixing), texts, importance, output, inputs, is_remote)
+    if texts := _texts(request, planner):
+        planner = replace(planner, method=Method("text" if texts.given.size else SELF, texts.tokens))
+    return Job(planner, _checked_budget(request, planner), texts, importance, output, inputs, is_remote)
 
 
 def with_weights(request: Request, job: Job) -> Job:
     """Completes the job: downloads the weights, or verifies a GGUF's checksums."""
     if job.is_remote:  # The weights can change the plan: a saved head may differ, and scales may not be importable.
-        mixing = replace(job.mixing, model=_open(request, download=True))
-        job = replace(job, mixing=mixing, budget=_checked_budget(request, mixing))
-    mixing = job.mixing
-    if mixing.method != PLAIN and not mixing.candidates:
+        planner = replace(job.planner, model=_open(request, download=True))
+        job = replace(job, planner=planner, budget=_checked_budget(request, planner))
+    planner = job.planner
+    if planner.method != PLAIN and not planner.candidates:
         log.warning(
-            "Recipe %s rounds no tensor to a block format, so there is nothing to calibrate", mixing.recipe.name
+            "Recipe %s rounds no tensor to a block format, so there is nothing to calibrate", planner.recipe.name
         )
-        job = replace(job, texts=None, mixing=replace(mixing, method=PLAIN))
-    if mixing.model.parts and not request.dry_run:
-        ChecksumGuard(mixing.model).check(mixing.model.tensors.values())
-    return replace(job, mixing=replace(job.mixing, model=without_export_keys(mixing.model, keep_text=True)))
+        job = replace(job, texts=None, planner=replace(planner, method=PLAIN))
+    if planner.model.parts and not request.dry_run:
+        ChecksumGuard(planner.model).check(planner.model.tensors.values())
+    return replace(job, planner=replace(job.planner, model=without_export_keys(planner.model, keep_text=True)))

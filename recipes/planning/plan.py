@@ -21,7 +21,7 @@ from mxtile.runtime.architectures.conversion import DRAFT
 from mxtile.system.errors import MxtileError
 
 F32_SUFFIXES = ("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "ssm_conv1d.weight")
-"""Routers, and the taps of convolutions."""
+"""MoE routers and convolution kernels, which stay F32."""
 QUANTIZATION_VERSION = 2
 """llama.cpp's GGML_QNT_VERSION, which applies to Q8_0."""
 
@@ -48,17 +48,17 @@ class PlannedTensor(TensorInfo):
 
     @property
     def kept(self) -> bool:
-        """Whether the source's codes and scales are taken over."""
+        """Whether the source's codes and block scales are copied, without requantizing."""
         return self.format is self.source.format and isinstance(self.format, Codec)
 
     @property
     def is_copy(self) -> bool:
-        """Whether its weight and input scales are taken over too."""
+        """Whether its weight and input scales are copied too."""
         return self.kept and not self.calibrated
 
     @property
     def is_rounded(self) -> bool:
-        """Whether its codes and scales have to be chosen."""
+        """Whether it has to be quantized."""
         return isinstance(self.format, Codec) and not self.kept
 
     @property

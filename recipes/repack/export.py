@@ -14,7 +14,7 @@ from mxtile.formats.quant.layouts import HEADER
 from mxtile.formats.quant.scales import UNCALIBRATED
 from mxtile.formats.rows import from_values
 from mxtile.recipes.planning.plan import Plan
-from mxtile.recipes.repack.restating import check_export, text_changes, with_export_keys, without_export_keys
+from mxtile.recipes.repack.export_keys import check_export, text_changes, with_export_keys, without_export_keys
 from mxtile.system.mapping import map_file
 from mxtile.system.output_file import scratch_file
 

@@ -14,7 +14,7 @@ from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.formats.tokenizer.export import llama_cpp_obstacle
 from mxtile.recipes.repack.layout_conversion import loads_scale_tensors
 from mxtile.recipes.repack.stock_rope import is_yarn
-from mxtile.recipes.repack.stock_settings import HYBRIDS, WINDOW, UnexportableError, restatement
+from mxtile.recipes.repack.stock_settings import HYBRIDS, WINDOW, UnexportableError, export_changes
 from mxtile.runtime.architectures import build_program
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.gemma import PATTERN, PERIOD
@@ -68,7 +68,7 @@ def _llama_cpp(model: ModelFile, tensors: Sequence[TensorInfo], runs: bool) -> s
     if not runs and not _is_stock_architecture(model):
         return "the architecture is not known"
     try:
-        cause = restatement(model).cause if runs else None
+        cause = export_changes(model).cause if runs else None
     except UnexportableError as error:
         return error.cause
     if cause := f"the {own[0].layout.name} layout is not llama.cpp's" if own else cause:

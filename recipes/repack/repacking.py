@@ -19,10 +19,10 @@ from mxtile.formats.quant.layouts import as_matrices
 from mxtile.formats.quant.table import LAYOUTS
 from mxtile.native.packing.binding import crc32, packing_library
 from mxtile.recipes.parallel import Workers
+from mxtile.recipes.repack.export_keys import check_export, text_changes, with_export_keys, without_export_keys
 from mxtile.recipes.repack.layout_conversion import Conversion, Loss, long_slices, plan_conversion
 from mxtile.recipes.repack.loaders import obstacles, why_not_run
 from mxtile.recipes.repack.originals import ORIGINAL_KEYS, original_keys, read_originals
-from mxtile.recipes.repack.restating import check_export, text_changes, with_export_keys, without_export_keys
 from mxtile.recipes.written import Change, Written, name_some
 from mxtile.system.errors import MxtileError
 from mxtile.system.mapping import keep_freed_memory
@@ -114,7 +114,7 @@ def _entries(targets: Sequence[Conversion]) -> list[TensorInfo]:
 
 
 def contents_in_layout(model: ModelFile, layout: str) -> tuple[dict[str, Any], list[TensorInfo]]:
-    """The metadata and the tensors that a dry run finds."""
+    """The metadata and tensor list that `model` would have in `layout`. It reads no weights."""
     with Workers(1) as workers:
         targets = _plan(model, layout, False, workers, silent)
     return _metadata(model, layout, targets), _entries(targets)

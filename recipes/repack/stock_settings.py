@@ -1,6 +1,6 @@
-"""Where stock llama.cpp would compute something else from a model's keys and tensors, and what an export says instead.
+"""Finds the settings that stock llama.cpp would misread, and the keys that an export needs instead.
 
-All of it is found without reading a weight.
+No weights are read.
 """
 
 import re
@@ -20,7 +20,7 @@ from mxtile.runtime.architectures.rope import FACTORS
 from mxtile.system.errors import MxtileError
 
 WINDOW = "attention.sliding_window"
-RESTATED_KEYS = ("context_length", stock_rope.ORIGINAL_CONTEXT, stock_rope.SECTIONS, *stock_rope.RAMP_KEYS)
+CHANGED_KEYS = ("context_length", stock_rope.ORIGINAL_CONTEXT, stock_rope.SECTIONS, *stock_rope.RAMP_KEYS)
 MOST_LAYERS = 512
 LARGEST_DELTA_EPSILON = 1.1e-5
 """llama.cpp uses the RMS norms' epsilon for Gated DeltaNet's L2 norms too. Up to this value, that is harmless."""
@@ -93,7 +93,7 @@ def context_cap(model: ModelFile) -> int | None:
     return window if 0 < window < keys.count("context_length") else None
 
 
-def restatement(model: ModelFile) -> ExportChanges:
+def export_changes(model: ModelFile) -> ExportChanges:
     """The changes that llama.cpp needs for a model that mxtile runs. Refuses one that llama.cpp cannot compute."""
     architecture, keys = model.metadata[ARCHITECTURE_KEY], hyperparameters(model)
     size = read_dimensions(keys)

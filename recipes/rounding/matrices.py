@@ -1,4 +1,4 @@
-"""One matrix of a planned tensor on its way to being rounded, and what is known of a tensor afterwards."""
+"""Reads and quantizes the rows of one matrix, and measures the error."""
 
 import math
 from collections.abc import Callable, Iterator

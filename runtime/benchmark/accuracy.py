@@ -31,7 +31,7 @@ def random_tokens(vocabulary: int, count: int, seed: int = 0) -> list[int]:
 
 
 def probe(context: Context, vocabulary: int, batch: int) -> list[Floats]:
-    """Some logits from a batch, and some from single tokens. It overwrites the start of the cache."""
+    """Logits of fixed tokens, from prefill and then from decoding. It overwrites the start of the KV cache."""
     tokens, logits = random_tokens(vocabulary, PROBE_TOKENS), []
     first_wanted = PROBE_PROMPT - PROBE_STEPS
     for start in (*range(0, PROBE_PROMPT, batch), *range(PROBE_PROMPT, PROBE_TOKENS)):

@@ -38,6 +38,8 @@ WARMING_TOKENS = 32
 
 @dataclass(frozen=True, kw_only=True)
 class Setting(EngineOptions):
+    """One combination of the options of `bench`."""
+
     backend: Backend
     step: int = 1
     """The tokens in each pass of `tg`."""

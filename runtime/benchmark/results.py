@@ -1,4 +1,4 @@
-"""What a benchmark finds."""
+"""The records of a benchmark: its setups, samples, results and comparisons."""
 
 import statistics
 from dataclasses import astuple, dataclass, field
@@ -81,7 +81,7 @@ class Result:
     error: float | None = None
     """How far its outputs are from the exact ones, relative to their size. None if that was not checked."""
     fault: str | None = None
-    """Why the figures are not to be believed."""
+    """Why the result is invalid, if it is."""
     samples: list[Sample] = field(default_factory=list)
     peaks: list[Peaks] = field(default_factory=list)
     """The machine's peaks, measured around each sample."""
@@ -101,7 +101,7 @@ class Result:
 
     @property
     def streamed(self) -> StreamFigures | None:
-        """The mean over the samples."""
+        """The expert streaming figures, averaged over the samples."""
         found = [astuple(sample.streamed) for sample in self.samples if sample.streamed]
         return StreamFigures(*map(statistics.fmean, zip(*found, strict=True))) if found else None
 

@@ -183,9 +183,11 @@ def test_the_report_puts_the_worst_tensor_first(mxtile, dense):
         report = mxtile(
             "quantize", dense, "--calibration", "none", "--recipe", "nvfp4", *flags, "-o", "m.gguf", "--force"
         ).out
-        rows = [line.split() for line in report.split("\n\n")[0].splitlines()[1:]]
+        _, *lines, last = report.split("\n\n")[0].splitlines()
+        assert last == "These are the worst 5 of 15 tensors. --json lists all."
+        rows = [line.split() for line in lines]
         figures = [float(row[column].rstrip("%")) for row in rows]
-        assert len(rows) == 15 and figures == sorted(figures, reverse=True) and figures[0] > figures[-1]
+        assert len(rows) == 5 and figures == sorted(figures, reverse=True) and figures[0] > figures[-1]
 
 
 def test_an_importance_matrix_lowers_the_weighted_error(mxtile, source, tmp_path):

@@ -1,4 +1,4 @@
-"""llama.cpp computes from an export what we compute from its source, and it needs each restatement and refusal."""
+"""llama.cpp computes from an export what we compute from its source, and it needs each changed key and refusal."""
 
 import subprocess
 

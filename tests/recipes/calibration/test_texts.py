@@ -21,7 +21,7 @@ def model(tiny_gguf):
 
 def completed(found, model, threads):
     ids = np.zeros((found.tokens // found.length, found.length), np.int32)
-    assert sum(found.complete(ids, model.program, threads, model.file.path)) == found.own * found.length
+    assert sum(found.complete(ids, model.program, threads, model.file.path)) == found.generated * found.length
     return ids
 
 
@@ -32,14 +32,14 @@ def spelled(found, ids):
 def test_a_long_file_is_sampled_from_end_to_end_and_the_model_adds_its_share(model, tmp_path):
     (path := tmp_path / "long.txt").write_text("".join(letter * 20_000 for letter in ascii_uppercase))
     found = Texts.of(model.file, str(path), 8192)
-    assert (found.given.shape, found.own, found.tokens) == ((26, 256), 6, 8192)
+    assert (found.given.shape, found.generated, found.tokens) == ((26, 256), 6, 8192)
     assert "".join(spelled(found, ids[128:129]) for ids in found.given) == ascii_uppercase
 
 
 def test_a_monotonous_file_mostly_gives_way_to_the_models_own_text(model, tmp_path, caplog):
     (path := tmp_path / "dull.txt").write_text("A" * 50_000)
     found = Texts.of(model.file, str(path), 4096)
-    assert (len(found.given), found.own) == (3, 13) and "different tokens" in caplog.text
+    assert (len(found.given), found.generated) == (3, 13) and "different tokens" in caplog.text
 
 
 def test_own_texts_are_repeatable_varied_and_include_chat(model):

@@ -10,7 +10,7 @@ from mxtile.native.ops import Attention
 from mxtile.recipes.quantize import quantize
 from mxtile.recipes.repack import stock_rope
 from mxtile.recipes.repack.repacking import repack
-from mxtile.recipes.repack.stock_settings import restatement
+from mxtile.recipes.repack.stock_settings import export_changes
 from mxtile.runtime.architectures import build_program, trained_context
 from mxtile.runtime.architectures.rope import rope_frequencies
 from mxtile.runtime.sources import open_source
@@ -32,7 +32,7 @@ def test_a_restated_export_computes_the_same_and_leads_back(tmp_path, name):
     assert tile.loads_in == ["mxtile"] and "llama.cpp" in export.loads_in
     before, after = open_gguf(tile.output), open_gguf(export.output)
     assert trained_context(after) == (WINDOW if "window" in name else 256)
-    assert not restatement(after).cause
+    assert not export_changes(after).cause
     ours, theirs = ([op for op in build_program(m).ops if isinstance(op, Attention)] for m in (before, after))
     assert (theirs[0].scale, theirs[0].window) == (ours[0].scale, ours[0].window)
     np.testing.assert_allclose(theirs[0].rope.frequencies, ours[0].rope.frequencies, rtol=1e-6)
@@ -91,13 +91,13 @@ def test_what_llama_cpp_cannot_compute_is_refused_before_any_work(tmp_path, name
     ids=["a window as long as the context", "gemma's window", "betas that slow the same pairs"],
 )
 def test_what_llama_cpp_gets_right_is_left_alone(tmp_path, settings):
-    assert not restatement(open_source(str(write_checkpoint(tmp_path, **settings)))).cause
+    assert not export_changes(open_source(str(write_checkpoint(tmp_path, **settings)))).cause
 
 
 def test_a_capped_context_does_not_become_yarns_original_one(tmp_path):
     model = open_source(str(write_checkpoint(tmp_path, **RESTATED["mistral-window"], rope_scaling=YARN)))
     keys = {key: value for key, value in model.metadata.items() if "original_context" not in key}
-    changed = restatement(replace(model, metadata=keys)).keys
+    changed = export_changes(replace(model, metadata=keys)).keys
     assert changed == {"context_length": WINDOW, "rope.scaling.original_context_length": 256}
 
 

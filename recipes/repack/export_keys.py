@@ -12,7 +12,7 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.rows import from_values
 from mxtile.formats.tokenizer.export import for_llama_cpp, llama_cpp_obstacle
 from mxtile.formats.tokenizer.keys import STOP_IDS, check_kinds
-from mxtile.recipes.repack.stock_settings import RESTATED_KEYS, UnexportableError, context_cap, restatement
+from mxtile.recipes.repack.stock_settings import CHANGED_KEYS, UnexportableError, context_cap, export_changes
 from mxtile.runtime.architectures.rope import FACTORS
 from mxtile.system.errors import MxtileError
 
@@ -40,7 +40,7 @@ def text_changes(model: ModelFile) -> dict[str, Any]:
 
 def check_export(model: ModelFile, text: Mapping[str, Any]) -> None:
     """Refuses a model that llama.cpp has no way to compute, even with its `text_changes`. It reads no weights."""
-    restatement(model)
+    export_changes(model)
     if cause := llama_cpp_obstacle({**model.metadata, **text}):
         raise UnexportableError(model.path, cause)
     if cap := context_cap(model):
@@ -52,7 +52,7 @@ def check_export(model: ModelFile, text: Mapping[str, Any]) -> None:
 
 
 def with_export_keys(model: ModelFile, text: Mapping[str, Any]) -> ModelFile:
-    settings, prefix = restatement(model := without_export_keys(model)), f"{model.metadata[ARCHITECTURE_KEY]}."
+    settings, prefix = export_changes(model := without_export_keys(model)), f"{model.metadata[ARCHITECTURE_KEY]}."
     if not (changes := {prefix + key: value for key, value in settings.keys.items()} | dict(text)):
         return model
     new = {key: value for key, value in changes.items() if value is not None}
@@ -65,7 +65,7 @@ def without_export_keys(model: ModelFile, *, keep_text: bool = False) -> ModelFi
     """Undoes an export's key changes. `keep_text` keeps the tokenizer and sampling keys, which suit any layout."""
     if (added := model.metadata.get(ADDED_KEY)) is None:
         return model
-    settings = {FACTORS, *(f"{model.metadata.get(ARCHITECTURE_KEY)}.{key}" for key in RESTATED_KEYS)}
+    settings = {FACTORS, *(f"{model.metadata.get(ARCHITECTURE_KEY)}.{key}" for key in CHANGED_KEYS)}
     replaced = [key.removeprefix(REPLACED) for key in model.metadata if key.startswith(REPLACED)]
     is_list = isinstance(added, Sequence) and not isinstance(added, str)
     if not is_list or not all(key in settings or key.startswith(_TEXT_KEYS) for key in (*added, *replaced)):

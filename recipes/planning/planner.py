@@ -26,7 +26,7 @@ HEAD_WEIGHT = 100
 
 
 @dataclass(frozen=True)
-class Mixing:
+class Planner:
     model: ModelFile
     recipe: Recipe
     layout: str
