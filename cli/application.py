@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from mxtile.cli.output import notice
-from mxtile.cli.signals import FAILED, SIGNALLED
 from mxtile.system.errors import MxtileError, describe_os_error
+from mxtile.system.signals import FAILED, SIGNALLED
 from mxtile.system.standard_streams import flush_quietly
 
 COMMANDS = ("quantize", "repack", "run", "bench", "eval", "inspect", "recipes", "backends")

@@ -6,8 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from mxtile.cli import signals
-from mxtile.system import standard_streams
+from mxtile.system import signals, standard_streams
 
 
 def _print_error(text: str) -> None:

@@ -5,10 +5,11 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 
-from mxtile.cli import output, signals
+from mxtile.cli import output
 from mxtile.runtime.generation.conversation import Conversation
 from mxtile.runtime.generation.generator import Generator, Reply
 from mxtile.runtime.streaming.figures import as_record
+from mxtile.system import signals
 from mxtile.system.errors import MxtileError
 
 CHAT_HELP = """\

@@ -1,7 +1,7 @@
 """Splits a program into fragments by where its ops run, and runs them on several back ends as one engine."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import groupby
 from typing import TypeVar
@@ -27,27 +27,12 @@ def split(program: Program, place: Callable[[Op], Place]) -> Iterator[tuple[Plac
         start = stop
 
 
-def run_fragments(
-    fragments: Iterable[tuple[Engine, Program]], spans: Sequence[Span], state: StatePool, inputs: Values
-) -> Values:
-    """Runs a program's fragments in order. Returns the last value of every buffer that one of them passed on."""
-    values = dict(inputs)
-    for engine, fragment in fragments:
-        if not spans:
-            values |= {buffer: np.empty((0, buffer.width), np.float32) for buffer in fragment.outputs}
-            continue
-        values |= engine.run(fragment, spans, state, {buffer: values[buffer] for buffer in fragment.inputs})
-        if fragment.cut < len(fragment.ops):
-            spans = [span._replace(tokens=span.tokens[-span.outputs :]) for span in spans if span.outputs]
-    return values
-
-
 class SplitEngine:
     """An engine that is made of one engine for each back end that `place` names. Activations pass through the host."""
 
     def __init__(self, programs: Sequence[Program], place: Callable[[Op], Backend], limits: Limits) -> None:
         self.limits, self._place = limits, place
-        placed = {program: list(split(program, place)) for program in programs}
+        self._fragments = placed = {program: list(split(program, place)) for program in programs}
         self._engines: dict[Backend, Engine] = {}
         with ExitStack() as stack:
             for backend in dict.fromkeys(backend for parts in placed.values() for backend, _ in parts):
@@ -55,10 +40,6 @@ class SplitEngine:
                 self._engines[backend] = engine = backend.open(own, limits)
                 stack.callback(engine.close)
             self.close = stack.pop_all().close
-        self._fragments = {
-            program: [(self._engines[backend], fragment) for backend, fragment in parts]
-            for program, parts in placed.items()
-        }
 
     def allocate(self, ops: Sequence[Op], pages: int, slots: int) -> StatePool:
         memories: dict[Op, StateMemory] = {}
@@ -67,7 +48,15 @@ class SplitEngine:
         return StatePool(memories, pages, slots)
 
     def run(self, program: Program, spans: Sequence[Span], state: StatePool, inputs: Values) -> Values:
-        return run_fragments(self._fragments[program], spans, state, inputs)
+        values = dict(inputs)
+        for backend, fragment in self._fragments[program]:
+            if not spans:
+                return {buffer: np.empty((0, buffer.width), np.float32) for buffer in program.outputs}
+            given = {buffer: values[buffer] for buffer in fragment.inputs}
+            values |= self._engines[backend].run(fragment, spans, state, given)
+            if fragment.cut < len(fragment.ops):
+                spans = [span._replace(tokens=span.tokens[-span.outputs :]) for span in spans if span.outputs]
+        return {buffer: values[buffer] for buffer in program.outputs}
 
 
 def open_engine(backend: Backend, programs: Sequence[Program], limits: Limits) -> Engine:

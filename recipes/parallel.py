@@ -1,11 +1,12 @@
 """A thread pool whose results come in order, with bounded memory. `cluster.py` extends it to other machines."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeVar
+
+from mxtile.system.stopping import stop_flag
 
 AHEAD_PER_THREAD = 4
 
@@ -13,12 +14,10 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Result_co = TypeVar("Result_co", covariant=True)
 
-_thread_state = threading.local()
-
 
 def raise_if_cancelled() -> None:
     """Raises if the work was cancelled. Long tasks call it every few tenths of a second, so Ctrl-C is prompt."""
-    if (cancelled := getattr(_thread_state, "cancelled", None)) and cancelled.is_set():
+    if (flag := stop_flag.get()) and flag[0]:
         raise CancelledError
 
 
@@ -44,10 +43,8 @@ class Workers:
     """How many slices of rows go into one task of `dispatch`."""
 
     def __init__(self, threads: int) -> None:
-        self.threads, self._cancelled = threads, threading.Event()
-        self._executor = ThreadPoolExecutor(
-            threads, initializer=setattr, initargs=(_thread_state, "cancelled", self._cancelled)
-        )
+        self.threads, self._stop_flag = threads, bytearray(1)
+        self._executor = ThreadPoolExecutor(threads, initializer=stop_flag.set, initargs=(self._stop_flag,))
 
     def __enter__(self) -> Self:
         return self
@@ -57,7 +54,7 @@ class Workers:
 
     def close(self) -> None:
         """Cancels all work, and returns once every thread has stopped."""
-        self._cancelled.set()
+        self._stop_flag[0] = 1
         self._executor.shutdown(cancel_futures=True)
 
     def tasks_in_flight(self) -> int:

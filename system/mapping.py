@@ -1,6 +1,7 @@
 """Mapped memory, kept from becoming resident before it has to."""
 
 import mmap
+import os
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -15,9 +16,21 @@ LOOK_BEHIND = 4 << 20
 """Bytes released before a view: the system also maps a touched page's neighbours, up to a huge page of them."""
 
 
+class _Scratch(mmap.mmap):
+    """A writable mapping whose pages can be dropped, because a file keeps them."""
+
+
 def map_file(file: BinaryIO) -> Mapped:
     """Maps a whole file read-only. The mapping outlasts `file`."""
     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def map_scratch(file: BinaryIO, size: int) -> NDArray[np.uint8]:
+    """Zeros that lie in an empty file, so that `release` can take them out of memory without losing what is written."""
+    file.truncate(size)
+    if hasattr(os, "posix_fallocate"):  # Otherwise a full disk would raise SIGBUS.
+        os.posix_fallocate(file.fileno(), 0, size)
+    return np.frombuffer(_Scratch(file.fileno(), size), np.uint8)
 
 
 def reserve_zeroed(size: int, remedy: str = "a shorter context (-c)", *, huge: bool = False) -> NDArray[np.uint8]:
@@ -40,17 +53,19 @@ def keep_freed_memory() -> None:
 
 
 def _locate(view: NDArray[np.uint8]) -> tuple[mmap.mmap, int] | None:
-    """The read-only mapping that `view` lies in, if any, and where in it."""
+    """The mapping of a file that `view` lies in, if any, and where in it."""
     owner: object = view
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    if not isinstance(owner, memoryview) or not isinstance(mapping := owner.obj, mmap.mmap) or not owner.readonly:
+    if not isinstance(owner, memoryview) or not isinstance(mapping := owner.obj, mmap.mmap):
+        return None
+    if not owner.readonly and not isinstance(mapping, _Scratch):
         return None
     return mapping, view.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
 
 
 def release(view: NDArray[np.uint8]) -> None:
-    """Drops every resident page of the read-only mapping that `view` lies in, if any, until it is read again."""
+    """Drops every resident page of the file's mapping that `view` lies in, if any, until it is read again."""
     if found := _locate(view):
         found[0].madvise(mmap.MADV_DONTNEED)
 

@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = ("cli", "api", "recipes", "runtime", "native", "formats", "system")
 ORACLES = {"torch", "transformers", "tests"}
-OS_MODULES = {"fcntl", "filelock", "psutil", "resource", "select", "termios"}
+OS_MODULES = {"fcntl", "filelock", "mmap", "psutil", "resource", "select", "termios"}
 
 
 def imports(path):
@@ -37,7 +37,7 @@ def test_imports_point_down(layer):
 def test_only_system_uses_modules_that_differ_between_operating_systems():
     files = [path for layer in LAYERS[:-1] for path in (ROOT / layer).rglob("*.py")]
     users = {path.relative_to(ROOT).as_posix() for path in files for name in imports(path) if name[0] in OS_MODULES}
-    assert users <= {"cli/signals.py"}
+    assert files and not users
 
 
 def test_every_package_is_listed_for_the_wheel():

@@ -17,9 +17,9 @@ from mxtile.native.engine import NO_STATE, REWIND_TOKENS, Span, StatePool, pages
 from mxtile.native.library import Library, load
 from mxtile.native.operands import Buffer, KvCache, RecurrentState, Weight
 from mxtile.native.ops import Embed, Experts, Op
-from mxtile.native.stopping import stop_flag
 from mxtile.system.errors import MxtileError
 from mxtile.system.mapping import reserve_zeroed
+from mxtile.system.stopping import stop_flag
 
 OP_TOKENS_PER_CALL = 2048
 """A large batch returns to Python after this many ops x tokens, so that Ctrl-C works without a stop flag."""
@@ -49,19 +49,15 @@ class Pool:
 
 @dataclass(frozen=True)
 class HostMemory:
-    parts: Bytes
-    """A row for each page or slot."""
-
-    @property
-    def address(self) -> Bytes:
-        return self.parts
+    address: Bytes
+    """An array with a row for each page or slot."""
 
     def read(self, index: int) -> Bytes:
-        copy: Bytes = self.parts[index].copy()
+        copy: Bytes = self.address[index].copy()
         return copy
 
     def write(self, index: int, saved: Bytes) -> None:
-        self.parts[index] = saved
+        self.address[index] = saved
 
 
 def state_bytes(pool: Pool, op: Op) -> int:
@@ -119,22 +115,10 @@ class BoundOps:
         for span in spans:
             count = len(span.tokens)
             if first + count > self._rows or not self._fits(span, state):
-                raise ValueError(
-                    f"{count} rows from position {span.position} would leave a buffer, the pool or the embedding"
-                )
-            structs.append(
-                (
-                    first,
-                    count,
-                    span.position,
-                    span.outputs,
-                    span.slot,
-                    span.pending,
-                    span.is_prefill,
-                    ints(span.pages),
-                    drop_below,
-                )
-            )
+                raise ValueError(f"{count} rows from {span.position} would leave a buffer, the pool or the embedding")
+            members = span._asdict() | {"pages": ints(span.pages), "first": first, "drop_below": drop_below}
+            del members["tokens"]
+            structs.append(members | {"count": count})
             first += count
         if state is not self._state:
             for op, struct in zip(self._ops, self._structs, strict=True):

@@ -1,12 +1,11 @@
 """Programs on the C engine, with the memory that they compute in."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
-from mxtile.formats.arrays import Bytes
 from mxtile.native.cpu.binding import BoundOps, Pool, allocate_state, map_in
 from mxtile.native.cpu.targets import CpuTarget
 from mxtile.native.engine import Limits, Span, StatePool, Values, count_rows
@@ -32,10 +31,8 @@ class CpuEngine:
         for weight in operands(ops, Weight) if limits.preload else ():
             map_in(target, weight)
 
-    def allocate(
-        self, ops: Sequence[Op], pages: int, slots: int, reserve: Callable[[int], Bytes] | None = None
-    ) -> StatePool:
-        return allocate_state(self._pool, ops, pages, slots, reserve)
+    def allocate(self, ops: Sequence[Op], pages: int, slots: int) -> StatePool:
+        return allocate_state(self._pool, ops, pages, slots)
 
     def run(self, program: Program, spans: Sequence[Span], state: StatePool, inputs: Values) -> Values:
         if not self._bound:

@@ -11,12 +11,10 @@ from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Floats
 from mxtile.native.engine import DECODE_TOKENS, Limits, Span, StatePool, Values, count_rows
-from mxtile.native.gpu.arithmetic import Arithmetic
 from mxtile.native.gpu.batches import Batch, Step
 from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.drivers.driver import NON_BLOCKING_STREAM, ffi
-from mxtile.native.gpu.fusion import fuse_norms
-from mxtile.native.gpu.launches import FLOAT, Launch
+from mxtile.native.gpu.launches import FLOAT
 from mxtile.native.gpu.memory import Memory, pinned
 from mxtile.native.gpu.plan import STATE_BYTES, Plan, Shape, span_ints
 from mxtile.native.operands import Buffer, KvCache
@@ -47,7 +45,6 @@ class GpuEngine:
 
     def __init__(self, device: Device, programs: Sequence[Program], limits: Limits) -> None:
         self._device, self.limits, self._memory = device, limits, Memory(device)
-        self._fused = {program: fuse_norms(program) for program in programs}
         self._batches: dict[Program, Batches] = {program: {} for program in programs}
         """The prepared calls, the least recently used first."""
         self._staged: dict[Buffer, tuple[Floats, ExitStack]] = {}
@@ -58,8 +55,8 @@ class GpuEngine:
             # Planning the largest span of each kind lists all the memory and kernels that any call needs.
             shapes = [Shape(count, count) for count in (1, min(DECODE_TOKENS, limits.batch))]
             shapes.append(Shape(limits.batch, limits.batch, is_prefill=True))
-            for program in programs:
-                device.load(launch for shape in shapes for launch in self._plan(program, (shape,), None)[1])
+            plans = [Plan(self._memory, limits, program, [shape], None) for program in programs for shape in shapes]
+            device.load(launch for plan in plans for launch in plan.launches())
             size = limits.sequences * span_ints(limits) + limits.batch
             self._integers = pinned(device, size * FLOAT, cleanup).view(np.int32)
             self._stream = device.driver.get("create_stream", "void *", NON_BLOCKING_STREAM)
@@ -87,13 +84,6 @@ class GpuEngine:
             self._memory.allocate(self._cleanup)
         return StatePool(regions, pages, slots)
 
-    def _plan(self, program: Program, shapes: Sequence[Shape], state: StatePool | None) -> tuple[Plan, list[Launch]]:
-        (ops, norms), arithmetic = self._fused[program], Arithmetic(self._device.target, program.activation_dtype)
-        plan = Plan(self._device, arithmetic, self._memory, self.limits, norms, shapes, state)
-        for buffer in (*program.inputs, *program.outputs):
-            plan.address(buffer)
-        return plan, list(plan.launches(ops))
-
     def _staging(self, buffer: Buffer, rows: int) -> Floats:
         """Pinned memory for a buffer's rows. It grows on demand, as pinning a whole batch of logits is slow."""
         if buffer not in self._staged:
@@ -111,7 +101,7 @@ class GpuEngine:
         self, program: Program, state: StatePool, shapes: Sequence[Shape], inputs: Values, outputs: Values
     ) -> Batch:
         """`inputs` and `outputs` are in pinned memory."""
-        device, stream, (plan, launches) = self._device, self._stream, self._plan(program, shapes, state)
+        device, stream, plan = self._device, self._stream, Plan(self._memory, self.limits, program, shapes, state)
 
         def upload(address: Any, array: NDArray[Any]) -> Step:
             return partial(device.driver.call, "queue_upload", address, ffi.from_buffer(array), array.nbytes, stream)
@@ -122,7 +112,7 @@ class GpuEngine:
         size = len(shapes) * span_ints(self.limits) + sum(shape.tokens for shape in shapes)
         steps = [upload(plan.integers, self._integers[:size])]
         steps += [upload(plan.row_address(buffer, 0), array) for buffer, array in inputs.items()]
-        steps += [partial(device.enqueue, stream, one, follows_kernel=at > 0) for at, one in enumerate(launches)]
+        steps += [partial(device.enqueue, stream, one, at > 0) for at, one in enumerate(plan.launches())]
         for buffer, array in outputs.items():
             for rows in plan.kept if program.cut < len(program.ops) else plan.whole:
                 steps += [download(array[: rows.tokens], plan.row_address(buffer, rows.first))] if rows.tokens else []

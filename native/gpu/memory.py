@@ -1,6 +1,5 @@
 """An engine's GPU memory. All is listed before any is allocated, so that a shortage is reported with its sizes."""
 
-import mmap
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack
@@ -16,6 +15,7 @@ from mxtile.native.gpu.launches import FLOAT
 from mxtile.native.gpu.retiling import device_bytes, device_size
 from mxtile.native.operands import Weight
 from mxtile.system.errors import MxtileError
+from mxtile.system.mapping import reserve_zeroed
 
 WEIGHTS, CACHE, WORK = "weights", "KV cache", "work space"
 Content = Callable[[], Iterable[Bytes]]
@@ -60,19 +60,19 @@ class Memory:
     """Regions by key. Until `allocate`, asking for one enters it in the list and gives a null address."""
 
     def __init__(self, device: Device) -> None:
-        self._device = device
+        self.device = device
         self._regions: dict[Hashable, Region] = {}
 
     def zeros(self, key: Hashable, size: int) -> Any:
         """The address of zeroed work space, as large as the largest size requested under this key."""
-        region = self._regions.setdefault(key, Region(self._device, WORK, size))
+        region = self._regions.setdefault(key, Region(self.device, WORK, size))
         assert not region.address or size <= region.size
         region.size = max(region.size, size)
         return region.address
 
     def state(self, parts: int, part_bytes: int) -> Region:
         """A new, zeroed region for an op's pages or slots."""
-        return self._regions.setdefault(object(), Region(self._device, CACHE, parts * part_bytes, parts=parts))
+        return self._regions.setdefault(object(), Region(self.device, CACHE, parts * part_bytes, parts=parts))
 
     def floats(self, values: Floats | None) -> Any:
         """The device address of a copy of one of the program's arrays."""
@@ -82,18 +82,18 @@ class Memory:
         return self._floats((weight, "limits"), weight.input_limits)
 
     def weight(self, weight: Weight) -> Any:
-        target = self._device.target
+        target = self.device.target
         return self._copy(weight, device_size(target, weight), lambda: device_bytes(target, weight))
 
     def _floats(self, key: Hashable, values: Floats) -> Any:
         return self._copy(key, values.size * FLOAT, lambda: [np.ascontiguousarray(values, np.float32).view(np.uint8)])
 
     def _copy(self, key: Hashable, size: int, content: Content) -> Any:
-        return self._regions.setdefault(key, Region(self._device, WEIGHTS, size, content)).address
+        return self._regions.setdefault(key, Region(self.device, WEIGHTS, size, content)).address
 
     def allocate(self, cleanup: ExitStack) -> None:
         """Allocates and fills the regions that have been listed since the last call."""
-        driver, regions = self._device.driver, [region for region in self._regions.values() if not region.address]
+        driver, regions = self.device.driver, [region for region in self._regions.values() if not region.address]
         self._check_room(regions)
         for region in regions:
             region.address = driver.get("allocate", "void *", region.size)
@@ -106,12 +106,12 @@ class Memory:
         sizes: Counter[str] = Counter()
         for region in regions:
             sizes[region.purpose] += region.size
-        free, total = self._device.free_memory()
+        free, total = self.device.free_memory()
         if sizes.total() > free:
             parts = ", ".join(f"{purpose} {_megabytes(sizes[purpose])}" for purpose in (WEIGHTS, CACHE, WORK))
             advice = "a shorter context (-c)" if sizes.total() - sizes[CACHE] < free else "a smaller model or format"
             raise MxtileError(
-                f"the model needs {_megabytes(sizes.total())} on the GPU ({parts}), but {self._device.name} has "
+                f"the model needs {_megabytes(sizes.total())} on the GPU ({parts}), but {self.device.name} has "
                 f"{_megabytes(free)} of {_megabytes(total)} free. Try {advice}, or a CPU back end"
             )
 
@@ -122,7 +122,7 @@ def _megabytes(size: int) -> str:
 
 def pinned(device: Device, size: int, cleanup: ExitStack) -> Bytes:
     """Host memory that the GPU copies to and from directly. It stays readable after the cleanup."""
-    array = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8)
+    array = reserve_zeroed(size, "a smaller batch (-b)")
     address = ffi.from_buffer(array)
     device.driver.call("pin", address, size, 0)
     cleanup.callback(device.driver.call, "unpin", address)

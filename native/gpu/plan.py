@@ -1,6 +1,6 @@
 """Turns a program into the launches for one call."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
@@ -10,8 +10,8 @@ from mxtile.native.gpu.arithmetic import Arithmetic
 from mxtile.native.gpu.attention import attend, page_bytes
 from mxtile.native.gpu.chains import can_stream, join_products
 from mxtile.native.gpu.delta_net import recur, slot_bytes
-from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.drivers.driver import C, ffi
+from mxtile.native.gpu.fusion import fuse_norms
 from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.modules import ROWS, product_module
@@ -19,6 +19,7 @@ from mxtile.native.gpu.products import Matrix, Product
 from mxtile.native.gpu.retiling import device_format
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Attention, Copy, DeltaNet, Embed, Experts, Gate, Gated, KeepOutputs, Norm, Op, Project
+from mxtile.native.program import Program
 
 assert (C.PAGE_TOKENS, C.FEW_TOKENS, C.LOGGED_TOKENS) == (PAGE_TOKENS, DECODE_TOKENS, REWIND_TOKENS)
 
@@ -61,23 +62,18 @@ class Plan:
     """Plans one call. Without `state` it only lists the memory and the kernels that the call needs."""
 
     def __init__(
-        self,
-        device: Device,
-        arithmetic: Arithmetic,
-        memory: Memory,
-        limits: Limits,
-        norms: Mapping[tuple[Op, Buffer], Norm],
-        shapes: Sequence[Shape],
-        state: StatePool | None,
+        self, memory: Memory, limits: Limits, program: Program, shapes: Sequence[Shape], state: StatePool | None
     ) -> None:
-        self._device, self._memory, self._limits, self._norms = device, memory, limits, norms
-        self._arithmetic, self._state = arithmetic, state
+        self._device, self._memory, self._limits, self._state = memory.device, memory, limits, state
+        self._arithmetic = Arithmetic(memory.device.target, program.activation_dtype)
+        self._ops, self._norms = fuse_norms(program)
+        for buffer in (*program.inputs, *program.outputs):
+            self.row_address(buffer, 0)
         self.integers = memory.zeros("integers", (limits.sequences * span_ints(limits) + limits.batch) * FLOAT)
         ends = list(enumerate(zip(shapes, accumulate(shape.tokens for shape in shapes), strict=True)))
         self.whole = [Rows(at, end - n, n, is_asked or n > DECODE_TOKENS) for at, ((n, _, is_asked), end) in ends]
         self.kept = [Rows(at, end - n, n, is_asked or n > DECODE_TOKENS) for at, ((_, n, is_asked), end) in ends]
         """The rows that `KeepOutputs` leaves of each span. Nothing is moved."""
-        self._select(self.whole)
 
     def _select(self, spans: Sequence[Rows]) -> None:
         """Makes the following launches work on some neighbouring spans."""
@@ -89,8 +85,9 @@ class Plan:
     def address(self, buffer: Buffer) -> Any:
         return self.row_address(buffer, self._first)
 
-    def launches(self, ops: Sequence[Op]) -> Iterator[Launch]:
+    def launches(self) -> Iterator[Launch]:
         """A chain of matmuls may run past `KeepOutputs`, but not into another pass, which would change its sums."""
+        ops = self._ops
         cut = next((at for at, op in enumerate(ops) if isinstance(op, KeepOutputs)), len(ops))
         for spans in _passes(self.whole):
             body = self._steps(ops[:cut], spans)

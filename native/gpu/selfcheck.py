@@ -11,6 +11,7 @@ import numpy as np
 from mxtile.formats.arrays import Floats
 from mxtile.formats.quant.scales import input_range
 from mxtile.formats.quant.table import F32, BlockFormat, Format, PlainFormat
+from mxtile.native import ops
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import SCALAR
 from mxtile.native.engine import Engine, Limits
@@ -20,21 +21,7 @@ from mxtile.native.gpu.engine import GpuEngine
 from mxtile.native.gpu.modules import padded_head_size
 from mxtile.native.gpu.retiling import device_format
 from mxtile.native.operands import Buffer, Weight
-from mxtile.native.ops import (
-    Attention,
-    Copy,
-    DeltaNet,
-    Embed,
-    Experts,
-    Gate,
-    Gated,
-    KeepOutputs,
-    Norm,
-    Op,
-    Project,
-    Rope,
-    Target,
-)
+from mxtile.native.ops import Op
 from mxtile.native.program import Program
 from mxtile.native.sequences import Sequences
 from mxtile.system.errors import MxtileError
@@ -76,8 +63,8 @@ def _calibrated(weight: Weight) -> Weight:
     return replace(weight, input_scales=limits / input_range(weight.format)) if weight.takes_input_scale else weight
 
 
-def _input(rng: np.random.Generator, width: int, format: Format = F32) -> Embed:
-    return Embed(Buffer("given", width), _weight(rng, format, sum(LONG_BATCHES), width), width**0.5)
+def _input(rng: np.random.Generator, width: int, format: Format = F32) -> ops.Embed:
+    return ops.Embed(Buffer("given", width), _weight(rng, format, sum(LONG_BATCHES), width), width**0.5)
 
 
 def _products(rng: np.random.Generator, format: Format) -> tuple[list[Op], Buffer]:
@@ -89,24 +76,29 @@ def _products(rng: np.random.Generator, format: Format) -> tuple[list[Op], Buffe
     return [
         state,
         router,
-        Norm(normed, state.out, rng.uniform(0.5, 1.5, SOURCE_WIDTH).astype(np.float32), 1e-5),
-        Gated(inner, normed, gate, up),
-        Project(inner, (Target(out, _calibrated(down)),)),
-        Experts(out, normed, router.out, _calibrated(gates), _calibrated(ups), downs, top_k=2),
+        ops.Norm(normed, state.out, rng.uniform(0.5, 1.5, SOURCE_WIDTH).astype(np.float32), 1e-5),
+        ops.Gated(inner, normed, gate, up),
+        ops.Project(inner, (ops.Target(out, _calibrated(down)),)),
+        ops.Experts(out, normed, router.out, _calibrated(gates), _calibrated(ups), downs, top_k=2),
     ], out
 
 
 def _attention(rng: np.random.Generator, size: int) -> tuple[list[Op], Buffer]:
     query, key, value, out = (_input(rng, 2 * size), _input(rng, size), _input(rng, size), Buffer("out", 2 * size))
-    rope = Rope(np.geomspace(1, 0.01, size // 2, dtype=np.float32), interleaved=True)
-    return [query, key, value, Attention(out, query.out, key.out, value.out, 2, 1, size, size**-0.5, rope)], out
+    rope = ops.Rope(np.geomspace(1, 0.01, size // 2, dtype=np.float32), interleaved=True)
+    return [query, key, value, ops.Attention(out, query.out, key.out, value.out, 2, 1, size, size**-0.5, rope)], out
 
 
 def _delta_net(rng: np.random.Generator, size: int) -> tuple[list[Op], Buffer]:
     heads, out = 2, Buffer("out", WIDTH)
     source, decay, rate = _input(rng, 2 * size + WIDTH), _input(rng, heads), _input(rng, heads)
     taps, decays = rng.standard_normal((4, source.out.width), np.float32), np.array([-0.01, -0.5], np.float32)
-    return [source, decay, rate, DeltaNet(out, source.out, decay.out, rate.out, taps, decays, -decays, 1, 1e-3)], out
+    return [
+        source,
+        decay,
+        rate,
+        ops.DeltaNet(out, source.out, decay.out, rate.out, taps, decays, -decays, 1, 1e-3),
+    ], out
 
 
 def _rows(rng: np.random.Generator) -> tuple[list[Op], Buffer]:
@@ -114,10 +106,10 @@ def _rows(rng: np.random.Generator) -> tuple[list[Op], Buffer]:
     return [
         wide,
         out,
-        Copy(part, wide.out, start=3, runs=2),
-        Norm(out.out, part, rng.uniform(0.5, 1.5, WIDTH).astype(np.float32), 1e-5, accumulate=True),
-        Gate(out.out, out.out, part, "gelu"),
-        Gate(out.out, out.out, part, "sigmoid"),
+        ops.Copy(part, wide.out, start=3, runs=2),
+        ops.Norm(out.out, part, rng.uniform(0.5, 1.5, WIDTH).astype(np.float32), 1e-5, accumulate=True),
+        ops.Gate(out.out, out.out, part, "gelu"),
+        ops.Gate(out.out, out.out, part, "sigmoid"),
     ], out.out
 
 
@@ -136,7 +128,7 @@ def _results(
 
 def _error(device: Device, program: Program, simulated: str | None) -> float:
     """The worst token's relative error, or 0 if all are in tolerance. The first batch is rounded to `simulated`."""
-    batches = LONG_BATCHES if any(isinstance(op, Attention) for op in program.ops) else BATCHES
+    batches = LONG_BATCHES if any(isinstance(op, ops.Attention) for op in program.ops) else BATCHES
     first, cpu = batches[0], partial(CpuEngine, SCALAR)
     found = _results(partial(GpuEngine, device), program, batches)
     wanted = _results(cpu, replace(program, activation_dtype=None), batches)
@@ -156,13 +148,13 @@ def _trials(arithmetic: Arithmetic, program: Program) -> Iterator[tuple[str, Tri
         name = f"{format.name} with {' and '.join(dict.fromkeys(kinds))} activations"
         yield name, partial(_products, format=format), kinds[1] if kinds[1] in TOKEN_SCALED else None
     for op in program.ops:
-        if isinstance(op, Attention):
+        if isinstance(op, ops.Attention):
             size = padded_head_size(op.head_size)
             yield f"heads of {size}", partial(_attention, size=size), None
-        elif isinstance(op, DeltaNet):
+        elif isinstance(op, ops.DeltaNet):
             size = padded_head_size(op.key_size)
             yield f"DeltaNet with keys of {size}", partial(_delta_net, size=size), None
-        elif isinstance(op, Gate | Copy | Norm) or (isinstance(op, Gated) and op.activation != "silu"):
+        elif isinstance(op, ops.Gate | ops.Copy | ops.Norm) or (isinstance(op, ops.Gated) and op.activation != "silu"):
             yield "gates, copies and norms", _rows, None
 
 
@@ -172,8 +164,10 @@ def check_kernels(device: Device, program: Program) -> None:
     for name, trial, simulated in _trials(Arithmetic(device.target, program.activation_dtype), program):
         if name in passed:
             continue
-        ops, out = trial(np.random.default_rng(0))
-        if error := _error(device, Program((*ops, KeepOutputs(out)), (out,), program.activation_dtype), simulated):
+        steps, out = trial(np.random.default_rng(0))
+        if error := _error(
+            device, Program((*steps, ops.KeepOutputs(out)), (out,), program.activation_dtype), simulated
+        ):
             raise MxtileError(
                 f"the {device.target.name} kernels for {name} differ from the CPU's by {error:.0%} on {device.name}, "
                 "so this back end will not run. Choose another with --backend"

@@ -11,21 +11,9 @@ from typing import Protocol
 import numpy as np
 
 from mxtile.formats.arrays import Floats
+from mxtile.native import ops
 from mxtile.native.operands import Buffer, Weight
-from mxtile.native.ops import (
-    Activation,
-    Attention,
-    Copy,
-    DeltaNet,
-    Embed,
-    Experts,
-    Gate,
-    Gated,
-    Norm,
-    Op,
-    Project,
-    SoftCap,
-)
+from mxtile.native.ops import Activation, Experts, Gated, Op
 from mxtile.recipes.calibration.activations import LOWEST_EXPONENT, activate
 from mxtile.recipes.calibration.attention import attention_gradients
 from mxtile.recipes.calibration.delta_net import delta_net_gradients
@@ -144,11 +132,11 @@ class Backward:
         raise MxtileError(f"calibration has no gradient for this model's {op.kind} op. Use --calibration none")
 
     @_backward.register
-    def _embed(self, op: Embed) -> None:
+    def _embed(self, op: ops.Embed) -> None:
         self.observer.lookup(op.table, self._gradients[op.out] * np.float32(op.scale))
 
     @_backward.register
-    def _norm(self, op: Norm) -> None:
+    def _norm(self, op: ops.Norm) -> None:
         runs = self._values[op.source].reshape(-1, op.gain.size)
         scaled = self._gradients[op.out].reshape(runs.shape) * op.gain
         squares = np.vecdot(runs, runs)[:, None] + np.float32(op.epsilon * op.gain.size)
@@ -156,25 +144,24 @@ class Backward:
         self._add(op.source, (scaled * np.sqrt(op.gain.size / squares)).reshape(-1, op.source.width))
 
     @_backward.register
-    def _project(self, op: Project) -> None:
+    def _project(self, op: ops.Project) -> None:
         outs = [self._gradients[out] if op.scale == 1 else self._gradients[out] * op.scale for out in op.writes]
         self._add(op.source, self._product(op.weights, 0, self._values[op.source], outs))
 
     @_backward.register
     def _gated(self, op: Gated) -> None:
-        self._add(
-            op.source, self._gate_backward(op, 0, self._values[op.source], self._gates.pop(op), self._gradients[op.out])
-        )
+        rows, gate = self._values[op.source], self._gates.pop(op)
+        self._add(op.source, self._gate_backward(op, 0, rows, gate, self._gradients[op.out]))
 
     @_backward.register
-    def _gate_rows(self, op: Gate) -> None:
+    def _gate_rows(self, op: ops.Gate) -> None:
         factor, slope = activate(op.activation, self._values[op.gate].copy())
         by_gate = self._gradients[op.out] * self._values[op.source] * slope
         self._add(op.gate, by_gate.sum(axis=1, keepdims=True) if op.gate.width == 1 else by_gate)
         self._add(op.source, self._gradients[op.out] * factor)
 
     @_backward.register
-    def _copy(self, op: Copy) -> None:
+    def _copy(self, op: ops.Copy) -> None:
         assert op.out.width < op.source.width, "only draft heads join buffers, and they are not calibrated"
         part = self._gradients[op.out].reshape(-1, op.out.width // op.runs)
         whole = np.zeros((len(part), op.source.width // op.runs), np.float32)
@@ -182,23 +169,23 @@ class Backward:
         self._add(op.source, whole.reshape(-1, op.source.width))
 
     @_backward.register
-    def _soft_cap(self, op: SoftCap) -> None:
+    def _soft_cap(self, op: ops.SoftCap) -> None:
         slope = 1 - np.square(np.tanh(self._values[op.source] / np.float32(op.limit)))
         self._add(op.source, self._gradients[op.out] * slope)
 
     @_backward.register
-    def _attention(self, op: Attention) -> None:
+    def _attention(self, op: ops.Attention) -> None:
         self._per_sequence(partial(attention_gradients, op), op.reads, op.out)
 
     @_backward.register
-    def _delta_net(self, op: DeltaNet) -> None:
+    def _delta_net(self, op: ops.DeltaNet) -> None:
         self._per_sequence(partial(delta_net_gradients, op), op.reads, op.out)
 
     def _per_sequence(self, back: Callable[..., Sequence[Floats]], inputs: Sequence[Buffer], out: Buffer) -> None:
         """`back` gives the gradients of one sequence's `inputs`, from their values and the gradient of `out`."""
         arrays = *(self._values[buffer] for buffer in inputs), self._gradients[out]
-        texts = zip(*(array.reshape(-1, self.runner.length, array.shape[1]) for array in arrays), strict=True)
-        for buffer, parts in zip(inputs, zip(*(back(*text) for text in texts), strict=True), strict=True):
+        sequences = zip(*(array.reshape(-1, self.runner.length, array.shape[1]) for array in arrays), strict=True)
+        for buffer, parts in zip(inputs, zip(*(back(*one) for one in sequences), strict=True), strict=True):
             self._add(buffer, np.concatenate(parts))
 
     @_backward.register

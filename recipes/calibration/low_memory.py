@@ -1,21 +1,21 @@
 """An engine that keeps only a few of a large model's layers in memory at a time."""
 
-import mmap
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
+from mxtile.native.cpu.binding import allocate_state
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import best_cpu_target
-from mxtile.native.engine import Engine, Limits, Span, StatePool, Values
+from mxtile.native.engine import Limits, Span, StatePool, Values
 from mxtile.native.operands import Weight
 from mxtile.native.ops import Op
-from mxtile.native.placement import run_fragments
 from mxtile.native.program import Program
-from mxtile.system.mapping import release
+from mxtile.native.sequences import Sequences
+from mxtile.system.mapping import PAGE_BYTES, map_scratch, release
 from mxtile.system.output_file import scratch_file
 
 RESIDENT_BYTES = 256 << 20
@@ -39,43 +39,37 @@ def _windows(program: Program, limits: Limits) -> Iterator[Program]:
     yield program.fragment(start)
 
 
-class _WindowedEngine:
-    """Runs its program in fragments, and releases the weights and the state, which lies on disk, after each."""
+class _WindowedEngine(CpuEngine):
+    """Runs its program in fragments. After each it releases the weights, and the state, which lies in `scratch`."""
 
-    def __init__(self, program: Program, limits: Limits, beside: Path) -> None:
-        self._windows, self._beside, self._mapped = list(_windows(program, limits)), beside, program.operands(Weight)[0]
-        self._engine = CpuEngine(best_cpu_target(), self._windows, limits)
-        self.limits, self._cleanup = limits, ExitStack()
-        self._cleanup.callback(self._engine.close)
+    def __init__(self, program: Program, limits: Limits, scratch: BinaryIO) -> None:
+        self._windows, self._scratch = list(_windows(program, limits)), scratch
+        self._mapped = [program.operands(Weight)[0].data]
+        super().__init__(best_cpu_target(), self._windows, limits)
 
     def allocate(self, ops: Sequence[Op], pages: int, slots: int) -> StatePool:
-        sizes = [memory.address.size for memory in self._engine.allocate(ops, pages, slots).memories.values()]
-        ends = np.cumsum([size + -size % mmap.PAGESIZE for size in sizes]).tolist()
-        file = self._cleanup.enter_context(scratch_file(self._beside, ends[-1]))
-        file.truncate(ends[-1])
-        if hasattr(os, "posix_fallocate"):  # Otherwise a full disk would raise SIGBUS.
-            os.posix_fallocate(file.fileno(), 0, ends[-1])
-        self._on_disk = mmap.mmap(file.fileno(), ends[-1])
-        starts = iter([0, *ends])
-        return self._engine.allocate(
-            ops, pages, slots, lambda size: np.frombuffer(self._on_disk, np.uint8, size, next(starts))
-        )
-
-    def _releasing(self) -> Iterator[tuple[CpuEngine, Program]]:
-        for window in self._windows:
-            yield self._engine, window
-            self._on_disk.madvise(mmap.MADV_DONTNEED)
-            release(self._mapped.data)
+        sizes = [memory.address.size for memory in super().allocate(ops, pages, slots).memories.values()]
+        *starts, end = np.cumsum([size + -size % PAGE_BYTES for size in sizes]).tolist()
+        self._mapped.append(whole := map_scratch(self._scratch, end))
+        parts = iter(np.split(whole, starts))
+        return allocate_state(self._pool, ops, pages, slots, lambda size: next(parts)[:size])
 
     def run(self, program: Program, spans: Sequence[Span], state: StatePool, inputs: Values) -> Values:
-        return run_fragments(self._releasing(), spans, state, inputs)
+        """Every token must be an output, so that all fragments have the same rows."""
+        for window in self._windows:
+            inputs = super().run(window, spans, state, inputs)
+            for view in self._mapped:
+                release(view)
+        return inputs
 
-    def close(self) -> None:
-        self._cleanup.close()
 
-
-def open_low_memory(program: Program, limits: Limits, beside: Path) -> Engine:
+@contextmanager
+def low_memory_sequences(program: Program, limits: Limits, beside: Path) -> Iterator[Sequences]:
     """A large model's state goes in a scratch file on `beside`'s disk. The logits are the same either way."""
-    if sum(_bytes(op, limits) for op in program.ops) > RESIDENT_BYTES:
-        return _WindowedEngine(program, limits, beside)
-    return CpuEngine(best_cpu_target(), [program], limits)
+    is_large = sum(_bytes(op, limits) for op in program.ops) > RESIDENT_BYTES
+    with scratch_file(beside, 0) as scratch:
+        engine = (
+            _WindowedEngine(program, limits, scratch) if is_large else CpuEngine(best_cpu_target(), [program], limits)
+        )
+        with closing(engine):
+            yield Sequences(engine, program)

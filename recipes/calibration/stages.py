@@ -15,7 +15,6 @@ from mxtile.native.engine import DECODE_TOKENS, Span, pages_for
 from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import KeepOutputs, Op, Project, Target
 from mxtile.native.program import Program, operands
-from mxtile.recipes.parallel import raise_if_cancelled
 from mxtile.system.errors import MxtileError
 
 
@@ -71,7 +70,6 @@ class Runner:
         return pool
 
     def run(self, ops: Sequence[Op], buffers: Mapping[Buffer, Floats], count: int, tokens: Sequence[int] = ()) -> None:
-        raise_if_cancelled()
         length = self.length if any(op.state for op in ops) else count
         tokens, slots, pages = tokens or [0] * count, count // length, pages_for(length)
         spans = [

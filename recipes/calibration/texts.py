@@ -3,7 +3,6 @@
 import logging
 import tomllib
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
@@ -18,9 +17,8 @@ from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.formats.tokenizer.keys import CHAT_TEMPLATE
 from mxtile.native.engine import DECODE_TOKENS, Limits, Span
 from mxtile.native.program import Program
-from mxtile.native.sequences import Sequences
 from mxtile.recipes.calibration.excerpts import read_excerpts, spread
-from mxtile.recipes.calibration.low_memory import open_low_memory
+from mxtile.recipes.calibration.low_memory import low_memory_sequences
 from mxtile.recipes.calibration.stages import require_finite
 from mxtile.runtime.architectures import trained_context, vocabulary_size
 from mxtile.runtime.evaluation.chunks import text_tokens
@@ -133,7 +131,7 @@ class Texts:
         written: list[list[int]] = [[] for _ in range(texts)]
         logits = np.empty((texts, 0), np.float32)
         limits = Limits(self.length, texts, threads, sequences=texts, preload=False)
-        with closing(Sequences(open_low_memory(program, limits, beside), program)) as sequences:
+        with low_memory_sequences(program, limits, beside) as sequences:
             for position in range(self.length):
                 for ids, sampler, row, opening in zip(written, samplers, logits, numbers, strict=True):
                     if len(ids) == position and ids and ids[-1] not in self.tokenizer.stop_ids:

@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mxtile.cli.signals import GRACE_SECONDS
 from mxtile.formats.quant.table import MXFP6
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Project, Target
-from mxtile.native.stopping import stop_flag, stoppable
 from mxtile.runtime.model import Model
 from mxtile.runtime.streaming.settings import Streaming
+from mxtile.system.signals import GRACE_SECONDS
+from mxtile.system.stopping import stop_flag, stoppable
 from tests.faults.processes import Process, on_linux, slow
 from tests.native.programs import ending_in, given, open_sequences
 from tests.native.weights import random_weight

@@ -82,7 +82,7 @@ class GuestEngine:
         numbers += [ADDRESS + at for at in (self._batch_at, *ops.fences)]
         command = [*self._command, self._file.name, *map(str, numbers)]
         self._guest = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
-        memories = {op: HostMemory(self._shared(memory.parts)) for op, memory in self._state.memories.items()}
+        memories = {op: HostMemory(self._shared(memory.address)) for op, memory in self._state.memories.items()}
         return replace(self._state, memories=memories)
 
     def _shared(self, array):

@@ -24,10 +24,10 @@ def test_the_logits_are_an_engines_whether_caches_and_states_lie_in_memory_or_on
     with (
         Workers(1) as workers,
         stand_in(model, beside, workers, lambda *step: None) as program,
-        closing(Sequences(low_memory.open_low_memory(program, LIMITS, beside), program)) as found,
+        low_memory.low_memory_sequences(program, LIMITS, beside) as found,
         closing(Sequences(CpuEngine(best_cpu_target(), [program], LIMITS), program)) as wanted,
     ):
-        assert isinstance(found.engine, CpuEngine) == bool(resident)
+        assert (type(found.engine) is CpuEngine) == bool(resident)
         for position, tokens in enumerate(np.random.default_rng(0).integers(290, size=(70, 3)).tolist()):
             spans = [Span([token], position, slot=slot) for slot, token in enumerate(tokens)]
             assert np.array_equal(found.run(spans)[program.logits], wanted.run(spans)[program.logits])

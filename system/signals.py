@@ -15,8 +15,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from mxtile.native.stopping import stoppable
 from mxtile.system.child_processes import end_children
+from mxtile.system.stopping import stoppable
 from mxtile.system.temporary_files import remove_temporaries
 
 FAILED = 1
@@ -83,9 +83,7 @@ def _last_changed_mapping() -> str | None:
 @ctypes.CFUNCTYPE(None, ctypes.c_int)  # type: ignore[untyped-decorator]
 def _on_bus_error(number: int) -> None:
     """Handles SIGBUS on the thread that read past a mapped file's end. A Python handler would return to that read."""
-    from mxtile.cli.output import plain
-
-    name = plain(_last_changed_mapping() or "a model file")
+    name = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in _last_changed_mapping() or "a model file")
     _end_now(FAILED, f"error: {name} has been cut short while in use, or its disk has failed. Get an intact copy")
 
 
