@@ -26,9 +26,10 @@ def test_a_closed_pipe_ends_it_quietly(closed_pipe, arguments):
 
 @slow
 def test_a_reader_that_leaves_during_a_reply(tiny_gguf):
-    with Process("run", tiny_gguf, "-p", "hi", "--raw", "-c", 100000, "--temp", 0) as process:
-        assert process.popen.stdout.read(1)
+    pause = "mxtile.runtime.generation.generator:require_finite"  # So the reply cannot end before the reader leaves.
+    with Process("run", tiny_gguf, "-p", "hi", "--raw", "--temp", 0, pause=pause) as process:
         process.popen.stdout.close()
+        process.go_on()
         err = process.popen.stderr.read()
         assert process.popen.wait() == 141 and "error" not in err.lower()
 
