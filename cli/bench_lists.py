@@ -48,12 +48,15 @@ def chosen_settings(
         engines = [replace(engine, backend_name=name) for name in names for engine in engines]
     methods = [Method(spec, model) for model in map(Model.load, models) for spec in spec_names]
     programs = [program for method in methods for program in method.programs]
+    streams = dict.fromkeys(engine.streaming for engine in engines)
     settings = (
-        replace(
-            Setting(**vars(engine), backend=engine.select_backend(programs), step=step, speculation=spec),
-            backend_name=None,
+        Setting(
+            **vars(replace(engine, backend_name=None, streaming=stream)),
+            backend=engine.select_backend(programs),
+            step=step,
+            speculation=spec,
         )
-        for engine, step, spec in itertools.product(engines, step_counts, spec_names)
+        for engine, step, spec, stream in itertools.product(engines, step_counts, spec_names, streams)
     )
     return list(dict.fromkeys(settings))
 

@@ -52,7 +52,9 @@ class Option(NamedTuple):
             metavar=self.metavar and self.metavar + ",..." * is_list,
             help=self.help,
             show_default=False,
-            autocompletion=completion.comma_list(*self.choices) if self.choices else None,
+            autocompletion=(completion.comma_list(*self.choices) if is_list else lambda: self.choices)
+            if self.choices
+            else None,
         )
         return Annotated[(list[kind] if is_list else kind) | None, declared]
 

@@ -8,7 +8,7 @@ from mxtile.formats.arrays import Floats
 from mxtile.native.engine import Engine, Span, Values, pages_for
 from mxtile.native.operands import RecurrentState
 from mxtile.native.program import Program
-from mxtile.native.recurrence import Recurrence
+from mxtile.native.rewinding import ResumePoints
 from mxtile.system.errors import MxtileError
 
 
@@ -20,10 +20,10 @@ class Sequences:
         self.engine, self.program, slots = engine, program, range(engine.limits.sequences)
         pages = len(slots) * pages_for(engine.limits.context) if pages is None else pages
         self._state = engine.allocate(program.ops, pages, len(slots))
-        self._free_pages = list(reversed(range(pages)))
+        self._free_pages = list(range(pages))
         self._page_tables: list[list[int]] = [[] for _ in slots]
         recurrent = [memory for op, memory in self._state.memories.items() if isinstance(op.state, RecurrentState)]
-        self._recurrences = [Recurrence(recurrent, slot) for slot in slots]
+        self._resume_points = [ResumePoints(recurrent, slot) for slot in slots]
 
     def _check(self, spans: Sequence[Span]) -> None:
         """Refuses a call that would leave a buffer or the pool, before anything has changed."""
@@ -39,7 +39,7 @@ class Sequences:
                 raise MxtileError(f"{end} tokens do not fit in a context of {most.context}")
             if min(tokens) < 0 or max(tokens) >= self.program.vocabulary:
                 raise MxtileError(f"a token id is outside the model's vocabulary of {self.program.vocabulary}")
-            self._recurrences[slot].require_reach(position)
+            self._resume_points[slot].require_reach(position)
             missing_pages += max(0, pages_for(end) - len(self._page_tables[slot]))
         if missing_pages > len(self._free_pages):
             raise MxtileError(
@@ -58,14 +58,14 @@ class Sequences:
     def run(self, spans: Sequence[Span], inputs: Values | None = None) -> Values:
         """Runs a span of each of some sequences, which forget whatever they held from the span's position on.
 
-        A recurrent state goes on only from a position that `rewind` returns. Any other raises ValueError.
+        A sequence goes on only from a position that `rewind` would return. Any other raises ValueError.
         """
         self._check(spans)
         with ExitStack() as stack:
             located = []
             for span in spans:
                 end = span.position + len(span.tokens)
-                pending = stack.enter_context(self._recurrences[span.slot].advancing(span.position, end))
+                pending = stack.enter_context(self._resume_points[span.slot].advancing(span.position, end))
                 located.append(span._replace(pages=self._resize(span.slot, end), pending=pending))
             return self.engine.run(self.program, located, self._state, inputs or {})
 
@@ -74,16 +74,14 @@ class Sequences:
         return self.run([Span(tokens, position, outputs, slot)])[self.program.logits]
 
     def rewind(self, position: int, slot: int = 0) -> int:
-        """Returns the latest position, up to `position`, that a sequence can go on from, and frees the later pages."""
-        reached = self._recurrences[slot].rewind(position)
-        if pages_for(reached) < len(self._page_tables[slot]):
-            self._recurrences[slot].forget_after(reached)
-            self._resize(slot, reached)
+        """Cuts a sequence to the latest position, up to `position`, that it can go on from, and returns that."""
+        reached = self._resume_points[slot].rewind(position)
+        self._resize(slot, reached)
         return reached
 
     def snapshot(self, name: str = "", slot: int = 0) -> None:
         """Saves a recurrent state for `rewind`. It is valid until an earlier token changes or `name` is reused."""
-        self._recurrences[slot].snapshot(name)
+        self._resume_points[slot].snapshot(name)
 
     def close(self) -> None:
         self.engine.close()

@@ -21,6 +21,7 @@ from mxtile.native.operands import Buffer, KvCache
 from mxtile.native.ops import Op
 from mxtile.native.program import Program
 from mxtile.system.errors import MxtileError
+from mxtile.system.stopping import stop_flag
 
 KEPT_BATCHES = 8
 """How many prepared calls are kept for each program."""
@@ -121,6 +122,8 @@ class GpuEngine:
 
     def run(self, program: Program, spans: Sequence[Span], state: StatePool, inputs: Values) -> Values:
         self._enter()
+        if (flag := stop_flag.get()) and flag[0]:
+            raise KeyboardInterrupt
         rows, kept = count_rows(program, spans, inputs)
         staged = {buffer: self._staging(buffer, rows) for buffer in inputs}
         outputs = {buffer: self._staging(buffer, kept) for buffer in program.outputs}

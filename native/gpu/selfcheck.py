@@ -116,10 +116,9 @@ def _rows(rng: np.random.Generator) -> tuple[list[Op], Buffer]:
 def _results(
     open_engine: Callable[[list[Program], Limits], Engine], program: Program, batches: Sequence[int]
 ) -> Floats:
-    """Another sequence takes the first page and slot, so that they are not where a kernel would find them by chance."""
+    """It uses the second slot, and pages are handed out from the last, so no kernel finds its state by chance."""
     with closing(open_engine([program], Limits(sum(batches), max(batches), sequences=2))) as engine:
         sequences, parts, at = Sequences(engine, program), [], 0
-        sequences.forward([0], 0, 0)
         for count in batches:
             parts.append(sequences.forward(range(at, at + count), at, count, slot=1).copy())
             at += count

@@ -40,7 +40,7 @@ class HeadPrograms(NamedTuple):
 
 
 class HeadContext(Context):
-    """A context that also computes every token's hidden state. That changes no logit."""
+    """A context that also computes every token's hidden state. On a CPU that changes no logit."""
 
     programs: HeadPrograms
     hidden: Floats
@@ -68,19 +68,22 @@ class HeadContext(Context):
 class HeadDrafter:
     """Drafts with the MTP head. Hidden states are discarded once the head has consumed them.
 
-    So an edit far back, or an interruption, leaves stale entries in its KV cache. That only lowers acceptance.
+    So an edit far back, or an interruption, leaves a stale entry or a gap in its KV cache. That only lowers acceptance.
     """
 
     def __init__(self, context: HeadContext) -> None:
         self._context, self._head = context, Sequences(context.sequences.engine, context.programs.head)
         self._first, self._waiting = 0, np.empty((0, self._head.program.hidden.width), np.float32)
         """The hidden states that the head has not consumed yet, starting at position `_first`."""
+        self._skipped = 0
+        """The positions that the head has missed. Its cache closes such gaps."""
         context.on_hidden = self._note
 
     def _run(self, span: Span, hidden: Floats) -> tuple[Floats, Floats]:
         """The head's logits and its own hidden states."""
-        program = self._head.program
-        results = self._head.run([span], {program.inputs[0]: hidden})
+        program, reached = self._head.program, self._head.rewind(max(span.position - self._skipped, 0))
+        self._skipped = span.position - reached
+        results = self._head.run([span._replace(position=reached)], {program.inputs[0]: hidden})
         return results[program.logits], results[program.outputs[1]]
 
     def _take(self, tokens: Sequence[int], outputs: int = 0) -> tuple[Floats, Floats]:

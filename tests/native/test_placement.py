@@ -37,7 +37,7 @@ def test_no_random_split_changes_a_bit(tmp_path, architecture):
     ]
 
     def logits(sequences):
-        return np.concatenate([sequences.run(spans)[program.logits].copy() for spans in calls])
+        return np.concatenate([rows.copy() for spans in calls for rows in sequences.run(spans).values()])
 
     with open_sequences(cpu, program, limits) as whole:
         wanted = logits(whole)

@@ -71,9 +71,19 @@ def test_pages_in_any_order_and_with_anothers_leftovers_give_the_right_result(ba
             sequences.forward(tokens[at:end], at, end - at, slot=1).copy()
             for at, end in [(0, 147), (147, 149), (149, 150)]
         ]
-        assert sequences._page_tables[1] == [2, 1, 3]
+        assert sequences._page_tables[1] == [1, 2, 0]
     np.testing.assert_array_equal(np.concatenate(parts), run(backend, program, [147, 2, 1]))
     assert relative_error(np.concatenate(parts), reference_logits(program, np.arange(150))) < 1e-2
+
+
+def test_a_sequence_cannot_reach_what_another_left_in_a_page(backend):
+    with open_sequences(
+        backend, attention(VOCABULARY, 2, 1, 32, 16), Limits(64, 20, sequences=2), pages=1
+    ) as sequences:
+        sequences.forward(range(20), 0, 0, slot=0)
+        assert (sequences.rewind(0, slot=0), sequences.rewind(15, slot=1)) == (0, 0)
+        sequences.forward([1, 2], 0, 0, slot=1)
+        assert sequences.rewind(15, slot=1) == 2
 
 
 def test_each_slot_has_its_own_snapshot(backend):
@@ -114,6 +124,7 @@ def test_a_call_that_is_refused_changes_nothing(backend):
             ([Span([1], 0, slot=0)], ValueError, "two spans of one sequence"),
             ([Span([1], 0, slot=3)], ValueError, "sequence 3 of 3"),
             ([Span([], 1, 0, slot=1)], ValueError, "of 0 tokens"),
+            ([Span([1], 2, slot=1)], ValueError, "cannot go on from position 2"),
             ([Span([VOCABULARY], 1, slot=1)], MxtileError, "vocabulary"),
         ]:
             with pytest.raises(error, match=cause):

@@ -98,7 +98,8 @@ def source(tmp_path, monkeypatch, one_tokenizer):
 def assert_as_on_threads(result, **options):
     alone = quantize("in", Path("alone.gguf"), **options)
     assert result.output.read_bytes() == alone.output.read_bytes()
-    assert (result.changes, result.fallbacks) == (alone.changes, alone.fallbacks)
+    assert [(k, v, alone.changes[k]) for k, v in result.changes.items() if v != alone.changes[k]] == []
+    assert result.fallbacks == alone.fallbacks
 
 
 def test_without_the_extra_it_says_what_to_install(mxtile, monkeypatch):

@@ -4,7 +4,10 @@ from concurrent.futures import CancelledError
 
 import pytest
 
+from mxtile.native.backends import select_backend
+from mxtile.native.engine import Limits
 from mxtile.recipes.parallel import AHEAD_PER_THREAD, Lazy, Workers, raise_if_cancelled
+from tests.native.programs import delta_net, open_sequences
 
 
 def test_results_keep_their_order_when_a_later_one_finishes_first():
@@ -48,3 +51,18 @@ def test_an_interruption_stops_running_work_and_starts_no_more():
         raise KeyboardInterrupt
     assert isinstance(task.exception(), CancelledError) and not started
     raise_if_cancelled()  # Other threads go on.
+
+
+def test_closing_stops_an_engine_call_in_a_worker():
+    program, started = delta_net(8), threading.Event()
+    with open_sequences(select_backend("scalar"), program, Limits(8)) as sequences:
+
+        def endless():
+            started.set()
+            while True:
+                sequences.forward(range(8), 0)
+
+        with Workers(1) as workers:
+            task = workers.submit(endless)
+            started.wait()
+        assert isinstance(task.exception(), KeyboardInterrupt)

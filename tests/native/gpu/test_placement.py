@@ -14,9 +14,12 @@ from mxtile.native.placement import SplitEngine
 from mxtile.native.sequences import Sequences
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.model import Model
+from mxtile.runtime.speculation.draft_head import HeadDrafter
+from mxtile.runtime.streaming.settings import Streaming
+from mxtile.system.stopping import stoppable
 from tests.native.gpu.backends import backend_fixture
 from tests.native.gpu.double import CudaDouble, backends_with
-from tests.native.programs import open_sequences
+from tests.native.programs import ending_in, given, open_sequences
 from tests.runtime.variants import TOKENS, VARIANTS, write_variant
 
 backend = backend_fixture(in_ci=[SM_90, GFX1100])
@@ -38,12 +41,15 @@ def logits(sequences):
     return np.concatenate([sequences.run(spans)[sequences.program.logits].copy() for spans in CALLS])
 
 
+def median_error(found, wanted):
+    return np.median(np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1))
+
+
 def split_error(gpu, program, is_on_cpu):
     """The median token's, against the CPU alone."""
     engine = SplitEngine([program], lambda op: CPU if is_on_cpu(op) else gpu, LIMITS)
     with closing(Sequences(engine, program)) as split, open_sequences(CPU, program, LIMITS) as whole:
-        found, wanted = logits(split), logits(whole)
-    return np.median(np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1))
+        return median_error(logits(split), logits(whole))
 
 
 def test_experts_stay_on_the_cpu_and_take_no_room_on_the_gpu(tiny_mixture):
@@ -101,6 +107,20 @@ def test_streamed_experts_run_on_the_cpu_beside_a_gpu(tokens_of, tiny_mixture):
 
 
 @pytest.mark.oracle
-def test_a_draft_head_runs_on_a_gpu(tokens_of, tmp_path, free_guesses):
-    path = written(tmp_path, "qwen35")
-    assert tokens_of(path, "--backend", "cuda", "--spec", "mtp")[0] == tokens_of(path, "--backend", "cuda")[0]
+@pytest.mark.parametrize("streaming", [None, Streaming()], ids=["resident", "streamed"])
+def test_a_draft_head_on_a_gpu_gives_the_cpus_logits(tmp_path, streaming):
+    model, found = Model.load(written(tmp_path, "qwen35moe")), []
+    for where in (CudaDouble().backend(), CPU):
+        with model.open(where, Limits(32), draft=True, streaming=streaming) as context:
+            drafter = HeadDrafter(context)
+            context.extend(TOKENS[:20])
+            found.append(drafter._take(TOKENS[:21], outputs=20)[0].copy())
+    assert 0 < median_error(*found) < 0.05
+
+
+def test_a_stop_flag_ends_a_call():
+    with open_sequences(CudaDouble().backend(), ending_in(*given(np.ones((4, 8)))), Limits(4)) as sequences:
+        with stoppable() as flag, pytest.raises(KeyboardInterrupt):
+            flag[0] = 1
+            sequences.forward([1], 0)
+        assert sequences.forward([1], 0).all()

@@ -84,7 +84,7 @@ KERNEL(attend_one, SPLIT_THREADS, HEAD > 128 ? 1 : 2, Attention) {
     const uint32_t *query = shared->queries[smaller(g, heads - 1)] + first_word();
     float results[WARP_SLICES][MMA_SUMS] = {0}, largest = NO_SCORE, total = 0;
     for (int round = 0; round * SPLIT_WARPS < tiles; round++) {
-        // Pages past the split's end repeat its last, and get no weight.
+        // Tiles past the split's end repeat its last, and get no weight.
         const int own_tile = round * SPLIT_WARPS + warp_index();
         const Words *own_keys = tile_of(args, kv_head, first_tile + smaller(own_tile, tiles - 1));
         Words keys[SLICES], values[SPLIT_WARPS][WARP_SLICES];
