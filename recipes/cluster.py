@@ -61,19 +61,6 @@ class _Opaque:
 
 _lock = threading.RLock()
 _blas = cache(ThreadpoolController)
-_running: list[Any] = []
-"""A BLAS thread limit for each running task in this process. The first remembers the original setting."""
-
-
-@contextmanager
-def _single_blas_thread() -> Iterator[None]:
-    with _lock:
-        _running.append(_blas().limit(limits=1, user_api="blas"))
-    try:
-        yield
-    finally:
-        with _lock:
-            _running.pop().restore_original_limits()
 
 
 def _require_toolchain(wanted: Mapping[str, str], worker: str, found: Mapping[str, str]) -> None:
@@ -89,8 +76,9 @@ def _call(expected: _Opaque, function: _Opaque, *arguments: _Opaque) -> _Opaque:
     """Runs a task on a worker, checking its toolchain first since it may have joined after the cluster's check."""
     wanted, worker = expected.open()
     _require_toolchain(wanted, worker, toolchain())
-    with _single_blas_thread():
-        return _Opaque(function.open()(*(argument.open() for argument in arguments)))
+    # The limit stays, as a Dask worker's own default does: threadpoolctl lets only one thread restore or set it again.
+    _blas().limit(limits=1, user_api="blas")
+    return _Opaque(function.open()(*(argument.open() for argument in arguments)))
 
 
 def _silence_dask(until: ExitStack) -> None:

@@ -7,7 +7,7 @@ from mxtile.formats.gguf.spec import ARCHITECTURE_KEY
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings, Watched
 from mxtile.native.program import Program
-from mxtile.runtime.architectures.base import Architecture, hyperparameters
+from mxtile.runtime.architectures.base import Architecture, class_name, hyperparameters, model_type
 from mxtile.runtime.architectures.conversion import EMBEDDING
 from mxtile.runtime.architectures.gemma import GEMMA3
 from mxtile.runtime.architectures.gguf_keys import check_hadamard, check_unread
@@ -23,15 +23,12 @@ ARCHITECTURES = (LLAMA, GRANITE_MOE, GRANITE, QWEN2, QWEN3, QWEN3_MOE, QWEN35, Q
 
 
 def architecture_for(config: Settings) -> Architecture:
-    """The architecture of a checkpoint, by its `model_type` or, lacking that, its class."""
-    classes = config.get("architectures")
-    named = str(classes[0]) if isinstance(classes, list) and classes else ""
-    model_type = config.text("model_type", named.partition("For")[0].lower() or None)
+    wanted, named = model_type(config), class_name(config)
     for architecture in ARCHITECTURES:
-        if model_type.replace("_", "") in (known.replace("_", "") for known in architecture.model_types):
+        if wanted.replace("_", "") in (known.replace("_", "") for known in architecture.model_types):
             return architecture
-    known = ", ".join(model_type for architecture in ARCHITECTURES for model_type in architecture.model_types)
-    found = f"{model_type} ({named})" if named else model_type
+    known = ", ".join(name for architecture in ARCHITECTURES for name in architecture.model_types)
+    found = f"{wanted} ({named})" if named else wanted
     raise MxtileError(f"{config.path}: the architecture {found} is not supported. Supported model types: {known}")
 
 

@@ -32,3 +32,13 @@ class Architecture:
 def hyperparameters(model: ModelFile) -> Settings:
     """The GGUF keys under the architecture's name, such as `llama.`."""
     return Settings(model.path, model.metadata, Settings(model.path, model.metadata).text(ARCHITECTURE_KEY) + ".")
+
+
+def class_name(config: Settings) -> str:
+    classes = config.get("architectures")
+    return str(classes[0]) if isinstance(classes, list) and classes else ""
+
+
+def model_type(config: Settings) -> str:
+    """A checkpoint's `model_type` or, lacking that, the one that its class implies."""
+    return config.text("model_type", class_name(config).partition("For")[0].lower() or None)

@@ -3,7 +3,7 @@
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
 from mxtile.native.program import Program
-from mxtile.runtime.architectures.base import Architecture, Keys
+from mxtile.runtime.architectures.base import Architecture, Keys, model_type
 from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
 from mxtile.runtime.architectures.dimensions import DEFAULT_EPSILON, decoder_keys, expert_keys
@@ -16,13 +16,6 @@ MISTRAL_SIZES = SIZES | {"intermediate_size": 14336}
 """transformers' defaults, which it leaves out of the `text_config` of a model such as LLaVA."""
 
 
-def _is(config: Settings, name: str) -> bool:
-    """Whether the config is of this model type. The class name counts only where `model_type` is absent."""
-    if (model_type := config.get("model_type")) is not None:
-        return bool(model_type == name.lower())
-    return bool(config.get("architectures") == [f"{name}ForCausalLM"])
-
-
 def full_attention_keys(config: Settings, epsilon: float = DEFAULT_EPSILON) -> Keys:
     """The keys of a model like Llama, with RoPE and full attention in every layer."""
     keys = decoder_keys(config, epsilon=epsilon)
@@ -31,10 +24,10 @@ def full_attention_keys(config: Settings, epsilon: float = DEFAULT_EPSILON) -> K
 
 
 def _keys(config: Settings) -> Keys:
-    if _is(config, "Mixtral"):
+    if model_type(config) == "mixtral":
         keys = decoder_keys(config, MISTRAL_CONTEXT, epsilon=MIXTRAL_EPSILON, kv_heads=MISTRAL_KV_HEADS)
         return keys | rope_keys(config, MIXTRAL_BASE) | expert_keys(config) | _window_keys(config, keys, None)
-    if _is(config, "Mistral"):
+    if model_type(config) == "mistral":
         keys = decoder_keys(config.with_defaults(MISTRAL_SIZES), MISTRAL_CONTEXT, kv_heads=MISTRAL_KV_HEADS)
         return keys | rope_keys(config) | _window_keys(config, keys, MISTRAL_WINDOW)
     return full_attention_keys(config.with_defaults(SIZES))

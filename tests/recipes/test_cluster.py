@@ -1,6 +1,7 @@
 """`quantize --cluster`, on a scheduler and workers that are processes of their own."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -31,6 +32,13 @@ DIES_AT_THE_THIRD_CALL = """
 import itertools, os, mxtile.recipes.rounding.matrices as matrices
 count, original = itertools.count(1), matrices.{0}
 matrices.{0} = lambda *arguments: os.kill(os.getpid(), 9) if next(count) == 3 else original(*arguments)
+"""
+TASKS_ON_TWO_THREADS = """
+import concurrent.futures, threadpoolctl
+from mxtile.recipes.cluster import _call, _Opaque, toolchain
+for thread in [concurrent.futures.ThreadPoolExecutor(1) for _ in range(2)]:
+    found = thread.submit(_call, _Opaque((toolchain(), "")), _Opaque(threadpoolctl.threadpool_info)).result().open()
+    print(max(library["num_threads"] for library in found))
 """
 NEVER_FINISHES = """
 import pathlib, time, mxtile.recipes.rounding.matrices as matrices
@@ -136,6 +144,15 @@ def test_a_worker_that_is_killed_in_a_task_changes_no_byte(cluster, options):
     result = quantize("in", Path("m.gguf"), cluster=cluster.address, **options)
     assert doomed.wait(30) == -9
     assert_as_on_threads(result, **options)
+
+
+def test_blas_has_one_thread_whichever_of_a_workers_threads_takes_a_task():
+    """threadpoolctl ignores a limit from any thread but the first to set one."""
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "2"}
+    assert (
+        subprocess.check_output([sys.executable, "-P", "-c", TASKS_ON_TWO_THREADS], env=environment).split()
+        == [b"1"] * 2
+    )
 
 
 @pytest.mark.oracle

@@ -298,3 +298,11 @@ def test_key_heads_default_to_those_of_transformers(tmp_path, architecture, chan
     assert hyperparameters(open_source(str(tmp_path))).count("attention.head_count_kv") == default
     write_checkpoint(tmp_path, architecture, num_key_value_heads=None, **sizes)
     assert hyperparameters(open_source(str(tmp_path))).count("attention.head_count_kv") == 32
+
+
+@pytest.mark.parametrize(
+    "classes", [["MistralForCausalLM"], ["MistralForCausalLM", "Other"], ["MistralForSequenceClassification"]]
+)
+def test_a_class_name_brings_its_models_defaults_as_a_model_type_does(tmp_path, classes):
+    edit_config(write_checkpoint(tmp_path), "model_type", architectures=classes)
+    assert open_source(str(tmp_path)).metadata["llama.attention.sliding_window"] == 4096
