@@ -74,9 +74,7 @@ def _check_results(report: "Report", fail_below: float | None) -> None:
 @with_engine_options
 def command(
     engines: list[EngineOptions],
-    models: Annotated[
-        list[Path] | None, typer.Argument(metavar="MODEL.gguf...", help="The files to measure.", show_default=False)
-    ] = None,
+    models: options.Models = None,
     prompts: Annotated[
         Words,
         typer.Option(
@@ -128,9 +126,7 @@ def command(
         ),
     ] = None,
     style: options.Format = None,
-    plot: Annotated[
-        Path | None, typer.Option("--plot", metavar="FILE", help="Draw the rates: .png, .svg or .pdf.")
-    ] = None,
+    plot: options.Plot = None,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:

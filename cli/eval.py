@@ -65,9 +65,7 @@ def _gate(records: Sequence[Record], limit: float) -> None:
 def command(
     engine: EngineOptions,
     text: Annotated[Path, typer.Option("--text", "-f", metavar="FILE", help="The text to predict.")],
-    models: Annotated[
-        list[Path] | None, typer.Argument(metavar="MODEL.gguf...", help="The files to measure.", show_default=False)
-    ] = None,
+    models: options.Models = None,
     reference: Annotated[
         str | None,
         typer.Option(
@@ -95,9 +93,7 @@ def command(
         typer.Option("--max-kld", min=0, metavar="X", help="Exit with status 3 if a mean KL divergence is above X."),
     ] = None,
     style: options.Format = None,
-    plot: Annotated[
-        Path | None, typer.Option("--plot", metavar="FILE", help="Draw divergence against size: .png, .svg or .pdf.")
-    ] = None,
+    plot: options.Plot = None,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:

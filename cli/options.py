@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -28,6 +29,10 @@ class Style(enum.StrEnum):
 
 Format = Annotated[Style | None, typer.Option("--format", help="How to print the results. Default: table.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Models = Annotated[
+    list[Path] | None, typer.Argument(metavar="MODEL.gguf...", help="The files to measure.", show_default=False)
+]
+Plot = Annotated[Path | None, typer.Option("--plot", metavar="FILE", help="Draw the results: .png, .svg or .pdf.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
 Revision = Annotated[
     str | None,

@@ -2,7 +2,6 @@
 
 import os
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -122,7 +121,7 @@ def command(
     from mxtile.runtime.speculation.method import Method
     from mxtile.runtime.speculation.pacing import Speculation
 
-    limits = engine.limits(context_size or 1)  # Checks -c before the prompt.
+    engine.limits(context_size or 1)  # Checks -c before the prompt.
     model = Model.load(path)
     method = Method(spec, model)
     tokenizer = Tokenizer(model.file)
@@ -145,9 +144,7 @@ def command(
 
     backend = engine.select_backend(method.programs)
     with prompts.naming_unread_input(sources), ExitStack() as stack:
-        context, drafter = method.open(
-            backend, replace(limits, context=size), stack, engine.streaming, engine.activation_dtype
-        )
+        context, drafter = method.open(backend, engine, size, stack)
         speculation = Speculation(drafter, longest_draft or options.LONGEST_DRAFT) if drafter else None
         generator = Generator(
             context, tokenizer, sampler, limit, list(map(as_unicode, stops or ())), speculation, special

@@ -4,16 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol
 
-from mxtile.native.bundles import ONLY_EMULATED, Bundle
-from mxtile.native.cpu.targets import (
-    AVX2,
-    CPU_TARGETS,
-    PASSED_ON_HARDWARE,
-    SCALAR,
-    CpuTarget,
-    best_cpu_target,
-    probe_artifact,
-)
+from mxtile.native.bundles import Bundle
+from mxtile.native.cpu.targets import AVX2, CPU_TARGETS, SCALAR, CpuTarget, best_cpu_target, probe_artifact
 from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.backend import CudaBackend, HipBackend
 from mxtile.native.ops import Op
@@ -43,11 +35,8 @@ class Backend(Protocol):
     def obstacle(self) -> str | None:
         """Why this machine cannot run the back end, or None if it can."""
 
-    def is_automatic(self) -> bool:
-        """Whether `auto` may pick this back end on this machine."""
-
-    def is_proven_for(self, activation_dtype: str | None, programs: Sequence[Program]) -> bool:
-        """Whether `auto` may pick this back end for these programs and this activation type."""
+    def is_automatic(self, activation_dtype: str | None = None, programs: Sequence[Program] = ()) -> bool:
+        """Whether `auto` may pick this back end on this machine, for these programs and this activation type."""
 
     def bundles(self) -> list[Bundle]:
         """One bundle for each target, whether or not this machine runs it."""
@@ -75,19 +64,12 @@ class CpuBackend:
     def supports(self, op: Op) -> bool:
         return True
 
-    def variants(self) -> list["CpuBackend"]:
-        """One back end for each target, named after the target."""
-        return [replace(self, name=target.name, targets=(target,)) for target in self.targets]
-
     def obstacle(self) -> str | None:
         lacking = " and ".join(map(str.upper, self.targets[-1].lacking()))
         return f"this CPU or its operating system lacks {lacking}" if lacking else None
 
-    def is_automatic(self) -> bool:
-        return self.obstacle() is None
-
-    def is_proven_for(self, activation_dtype: str | None, programs: Sequence[Program]) -> bool:
-        return True
+    def is_automatic(self, activation_dtype: str | None = None, programs: Sequence[Program] = ()) -> bool:
+        return activation_dtype in CPU_ACTIVATION_DTYPES and self.obstacle() is None
 
     def bundles(self) -> list[Bundle]:
         from mxtile.native.packing.binding import packing_artifact
@@ -100,15 +82,7 @@ class CpuBackend:
         companions += [streaming_artifact(triple)]
         if self.targets != (SCALAR,):  # `bench` checks its results against the scalar kernels.
             companions.append(SCALAR.artifact(triple))
-        return [
-            Bundle(
-                target.name,
-                [target.artifact(triple)],
-                companions,
-                "passed on hardware" if target in PASSED_ON_HARDWARE else ONLY_EMULATED,
-            )
-            for target in self.targets
-        ]
+        return [Bundle(target.name, [target.artifact(triple)], companions, target.proof) for target in self.targets]
 
     def open(self, programs: Sequence[Program], limits: Limits) -> Engine:
         from mxtile.native.cpu.engine import CpuEngine
@@ -134,40 +108,25 @@ BACKENDS: tuple[Backend, ...] = (
 
 def single_target_backends() -> list[Backend]:
     """Every back end, with each CPU back end split into one per target."""
-    return [
-        one for backend in BACKENDS for one in (backend.variants() if isinstance(backend, CpuBackend) else [backend])
-    ]
-
-
-def best_cpu_backend() -> Backend:
-    return next(backend for backend in BACKENDS if backend.is_cpu and backend.is_automatic())
-
-
-def _rounds_to(backend: Backend, activation_dtype: str | None) -> bool:
-    return not backend.is_cpu or activation_dtype in CPU_ACTIVATION_DTYPES
+    gpus, cpus = [one for one in BACKENDS if not one.is_cpu], [one for one in BACKENDS if isinstance(one, CpuBackend)]
+    return [*gpus, *(replace(cpu, name=target.name, targets=(target,)) for cpu in cpus for target in cpu.targets)]
 
 
 def select_backend(
-    name: str = "auto",
-    *,
-    activation_dtype: str | None = None,
-    streaming: bool = False,
-    programs: Sequence[Program] = (),
+    name: str = "auto", *, activation_dtype: str | None = None, programs: Sequence[Program] = (), cpu: bool = False
 ) -> Backend:
     """The back end, or the CPU target, of that name. One that cannot run here is an error, never replaced by another.
 
-    `auto` skips a GPU unless the kernels for `programs` and `activation_dtype` have passed tests on such a card,
-    which they have not beside streamed experts.
+    `auto` takes a CPU if `cpu`, or unless the kernels for `programs` and `activation_dtype` have passed on such a GPU.
     """
     if name == "auto":
         for backend in BACKENDS:
-            is_proven = backend.is_proven_for(activation_dtype, programs) and (backend.is_cpu or not streaming)
-            if is_proven and _rounds_to(backend, activation_dtype) and backend.is_automatic():
+            if (backend.is_cpu or not cpu) and backend.is_automatic(activation_dtype, programs):
                 return backend
         raise MxtileError(f"only GPUs round activations to {activation_dtype}. Choose one with --backend cuda or hip")
     for backend in (*BACKENDS, *single_target_backends()):
         if backend.name == name:
-            if not _rounds_to(backend, activation_dtype):
+            if backend.is_cpu and activation_dtype not in CPU_ACTIVATION_DTYPES:
                 raise MxtileError(
                     f"the {name} back end cannot round activations to {activation_dtype}. Choose cuda or hip"
                 )

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from mxtile.native.backends import Backend, best_cpu_backend
+from mxtile.native.backends import Backend, select_backend
 from mxtile.native.engine import Engine, Limits, Span, StateMemory, StatePool, Values
 from mxtile.native.ops import Op
 from mxtile.native.program import Program
@@ -64,6 +64,6 @@ def open_engine(backend: Backend, programs: Sequence[Program], limits: Limits) -
     lacking = dict.fromkeys(op.kind for program in programs for op in program.ops if not backend.supports(op))
     if not lacking:
         return backend.open(programs, limits)
-    cpu = best_cpu_backend()
+    cpu = select_backend(cpu=True)
     log.info("%s cannot run some ops, so the CPU does: %s", backend.name, ", ".join(lacking).replace("_", " "))
     return SplitEngine(programs, lambda op: backend if backend.supports(op) else cpu, limits)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from mxtile.formats import limits
-from mxtile.native.operands import Buffer, KvCache, RecurrentState, Weight
+from mxtile.native.operands import Buffer, KvCache, Weight
 from mxtile.native.ops import Embed, KeepOutputs, Op
 
 T = TypeVar("T")
@@ -73,10 +73,6 @@ class Program:
 
     def cache_bytes(self, context: int) -> int:
         return sum(op.state.sequence_bytes(context) for op in self.ops if isinstance(op.state, KvCache))
-
-    @property
-    def recurrent_bytes(self) -> int:
-        return sum(op.state.bytes for op in self.ops if isinstance(op.state, RecurrentState))
 
     @property
     def logits(self) -> Buffer:

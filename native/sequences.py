@@ -42,9 +42,7 @@ class Sequences:
             self._resume_points[slot].require_reach(position)
             missing_pages += max(0, pages_for(end) - len(self._page_tables[slot]))
         if missing_pages > len(self._free_pages):
-            raise MxtileError(
-                f"the KV cache is full: {missing_pages} pages are needed, and {len(self._free_pages)} free"
-            )
+            raise MxtileError(f"the KV cache is full: it lacks {missing_pages - len(self._free_pages)} pages")
 
     def _resize(self, slot: int, length: int) -> list[int]:
         """Gives a sequence exactly the pages for `length` tokens, and returns its page table."""

@@ -1,5 +1,6 @@
 """The least that an op has to read and to multiply."""
 
+import operator
 from dataclasses import dataclass
 
 
@@ -12,11 +13,7 @@ class Work:
     float_products: float = 0
 
     def __add__(self, other: "Work") -> "Work":
-        return Work(
-            self.bytes + other.bytes,
-            self.integer_products + other.integer_products,
-            self.float_products + other.float_products,
-        )
+        return Work(*map(operator.add, vars(self).values(), vars(other).values()))
 
     def __mul__(self, times: float) -> "Work":
         return Work(self.bytes * times, self.integer_products * times, self.float_products * times)

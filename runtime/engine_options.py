@@ -32,4 +32,4 @@ class EngineOptions:
         from mxtile.native.backends import select_backend
 
         name, is_streamed = "auto" if self.backend_name is None else self.backend_name, bool(self.streaming)
-        return select_backend(name, activation_dtype=self.activation_dtype, streaming=is_streamed, programs=programs)
+        return select_backend(name, activation_dtype=self.activation_dtype, programs=programs, cpu=is_streamed)

@@ -8,13 +8,7 @@ from typing import Any
 import numpy as np
 
 from mxtile.formats import limits
-from mxtile.formats.gguf.spec import (
-    ARCHITECTURE_KEY,
-    CALIBRATION_KEY,
-    CALIBRATION_TOKENS_KEY,
-    FORMAT_VERSION_KEY,
-    RECIPE_NAME_KEY,
-)
+from mxtile.formats.gguf import spec
 from mxtile.formats.model import ModelFile, TensorInfo, bits_per_weight
 from mxtile.formats.quant.scales import UNCALIBRATED
 from mxtile.formats.quant.table import GGUF_TYPES
@@ -85,15 +79,15 @@ def summarize(model: ModelFile, *, despite_damage: bool = False) -> dict[str, An
     metadata = {key: _abridged(value) for key, value in model.metadata.items()}
     listed = [_with_scales(model, tensor, despite_damage) for tensor in tensors]
     return {
-        "architecture": metadata.get(ARCHITECTURE_KEY),
+        "architecture": metadata.get(spec.ARCHITECTURE_KEY),
         "name": metadata.get("general.name"),
-        "recipe": metadata.get(RECIPE_NAME_KEY),
+        "recipe": metadata.get(spec.RECIPE_NAME_KEY),
         "calibration": {
-            "method": metadata.get(CALIBRATION_KEY),
-            "tokens": metadata.get(CALIBRATION_TOKENS_KEY),
+            "method": metadata.get(spec.CALIBRATION_KEY),
+            "tokens": metadata.get(spec.CALIBRATION_TOKENS_KEY),
             "input_scales": any(np.any(np.nan_to_num(t["input_scale"], nan=1) != UNCALIBRATED) for t in listed),
         },
-        "format_version": metadata.get(FORMAT_VERSION_KEY),
+        "format_version": metadata.get(spec.FORMAT_VERSION_KEY),
         "bytes": model.file_bytes(),
         "weights": sum(tensor.weights for tensor in tensors),
         "bits_per_weight": bits_per_weight(tensors),

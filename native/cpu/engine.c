@@ -95,10 +95,8 @@ static void keep_outputs(mx_buffer buffer, mx_batch *batch) {
 // A span's own length chooses its kernels, so its results do not depend on the rest of the batch.
 static bool is_prefill(const mx_span *span) { return span->is_prefill || span->count > MX_DECODE_TOKENS; }
 
-typedef bool span_op(mx_engine *engine, const mx_op *op, const mx_span *span);
-
 // Without state, neighbouring spans that take the same kernels run as one, so that the weights are read once for all.
-static bool run_spans(span_op *run, mx_engine *engine, const mx_op *op, const mx_batch *batch) {
+static bool run_spans(mx_span_op *run, mx_engine *engine, const mx_op *op, const mx_batch *batch) {
     for (const mx_span *next = batch->spans, *end = next + batch->span_count; next < end;) {
         mx_span span = *next++;
         span.is_prefill = is_prefill(&span);
@@ -111,6 +109,11 @@ static bool run_spans(span_op *run, mx_engine *engine, const mx_op *op, const mx
     return true;
 }
 
+static bool run_rows(mx_work *work, mx_engine *engine, const void *op, int width, const mx_batch *batch) {
+    mx_share(engine, work, op, batch->count, width);
+    return true;
+}
+
 static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
     engine->scratch_used = 0;
     switch (op->kind) {
@@ -118,21 +121,17 @@ static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
         mx_run_embed(engine, &op->embed, batch);
         return true;
     case MX_NORM:
-        mx_run_norm(engine, &op->norm, batch->count);
-        return true;
+        return run_rows(mx_norm_rows, engine, &op->norm, op->norm.out.width, batch);
     case MX_PROJECT:
         return run_spans(mx_run_project, engine, op, batch);
     case MX_GATED:
         return run_spans(mx_run_gated, engine, op, batch);
     case MX_GATE:
-        mx_run_gate(engine, &op->gate, batch->count);
-        return true;
+        return run_rows(mx_gate_rows, engine, &op->gate, op->gate.out.width, batch);
     case MX_COPY:
-        mx_run_copy(engine, &op->copy, batch->count);
-        return true;
+        return run_rows(mx_copy_rows, engine, &op->copy, min_int(op->copy.out.width, op->copy.source.width), batch);
     case MX_SOFT_CAP:
-        mx_run_soft_cap(engine, &op->soft_cap, batch->count);
-        return true;
+        return run_rows(mx_soft_cap_rows, engine, &op->soft_cap, op->soft_cap.out.width, batch);
     case MX_DELTA_NET:
         return run_spans(mx_run_delta_net, engine, op, batch);
     case MX_ATTENTION:

@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from mxtile.native.build import Artifact
+from mxtile.native.bundles import ONLY_EMULATED
 from mxtile.native.library import library_artifact, load
 
 FOLDER = Path(__file__).parent
@@ -42,6 +43,10 @@ class CpuTarget:
     """Glob patterns for this target's own sources, beyond the common ones."""
     macros: tuple[str, ...] = ()
     """Macros that select the SIMD primitives. The compiler's predefined ones would not work under emulation."""
+
+    @property
+    def proof(self) -> str:
+        return "passed on hardware" if self in PASSED_ON_HARDWARE else ONLY_EMULATED
 
     def lacking(self) -> list[str]:
         return [feature for feature in self.needs if feature not in host_features()]

@@ -27,7 +27,7 @@ void mx_run_embed(mx_engine *engine, const mx_embed *op, const mx_batch *batch) 
     mx_share(engine, embed_rows, &(embed_job){op, batch->tokens}, batch->count, op->out.width);
 }
 
-static void normalize_rows(const void *argument, int begin, int end, int thread) {
+void mx_norm_rows(const void *argument, int begin, int end, int thread) {
     (void)thread;
     const mx_norm op = *(const mx_norm *)argument;
     float *out = buffer_row(op.out, begin);
@@ -43,11 +43,7 @@ static void normalize_rows(const void *argument, int begin, int end, int thread)
     }
 }
 
-void mx_run_norm(mx_engine *engine, const mx_norm *op, int count) {
-    mx_share(engine, normalize_rows, op, count, op->out.width);
-}
-
-static void gate_rows(const void *argument, int begin, int end, int thread) {
+void mx_gate_rows(const void *argument, int begin, int end, int thread) {
     (void)thread;
     const mx_gate op = *(const mx_gate *)argument;
     for (int row = begin, width = op.out.width; row < end; row++) {
@@ -60,11 +56,7 @@ static void gate_rows(const void *argument, int begin, int end, int thread) {
     }
 }
 
-void mx_run_gate(mx_engine *engine, const mx_gate *op, int count) {
-    mx_share(engine, gate_rows, op, count, op->out.width);
-}
-
-static void copy_rows(const void *argument, int begin, int end, int thread) {
+void mx_copy_rows(const void *argument, int begin, int end, int thread) {
     (void)thread;
     const mx_copy *op = argument;
     size_t out_run = op->out.width / op->runs, source_run = op->source.width / op->runs;
@@ -75,11 +67,7 @@ static void copy_rows(const void *argument, int begin, int end, int thread) {
         memcpy(out + run * out_run, source + run * source_run, sizeof *out * (widens ? source_run : out_run));
 }
 
-void mx_run_copy(mx_engine *engine, const mx_copy *op, int count) {
-    mx_share(engine, copy_rows, op, count, min_int(op->out.width, op->source.width));
-}
-
-static void cap_rows(const void *argument, int begin, int end, int thread) {
+void mx_soft_cap_rows(const void *argument, int begin, int end, int thread) {
     (void)thread;
     const mx_soft_cap op = *(const mx_soft_cap *)argument;
     for (int row = begin, width = op.out.width; row < end; row++)
@@ -88,8 +76,4 @@ static void cap_rows(const void *argument, int begin, int end, int thread) {
             floats doubled = load_some(buffer_row(op.source, row) + i, width - i) * (2 / op.limit);
             store_some(buffer_row(op.out, row) + i, (activate(MX_SIGMOID, doubled) * 2 - 1) * op.limit, width - i);
         }
-}
-
-void mx_run_soft_cap(mx_engine *engine, const mx_soft_cap *op, int count) {
-    mx_share(engine, cap_rows, op, count, op->out.width);
 }

@@ -82,13 +82,11 @@ class GpuBackend(ABC):
             return str(error)
         return None
 
-    def is_automatic(self) -> bool:
-        if not any(target.passed_on for target in self.targets) or self.obstacle():
+    def is_automatic(self, activation_dtype: str | None = None, programs: Sequence[Program] = ()) -> bool:
+        is_proven = activation_dtype in PROVEN_ACTIVATIONS and all(map(has_passed_on_hardware, programs))
+        if not is_proven or not any(target.passed_on for target in self.targets) or self.obstacle():
             return False
         return self.device.target.passed_on is not None and self.device.is_targets_own
-
-    def is_proven_for(self, activation_dtype: str | None, programs: Sequence[Program]) -> bool:
-        return activation_dtype in PROVEN_ACTIVATIONS and all(map(has_passed_on_hardware, programs))
 
     def bundles(self) -> list[Bundle]:
         from mxtile.native.gpu.modules import all_modules

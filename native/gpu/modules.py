@@ -80,17 +80,9 @@ def padded_head_size(head_size: int) -> int:
     return next(size for size in PADDED_HEAD_SIZES if size >= head_size)
 
 
-def _for_heads(kind: str, head_size: int) -> Module:
+def head_module(kind: str, head_size: int) -> Module:
     padded = padded_head_size(head_size)
     return Module(f"{kind}{padded}", next(FOLDER.rglob(f"{kind}.c")), (f"-DHEAD={padded}",))
-
-
-def attention_module(head_size: int) -> Module:
-    return _for_heads("attention", head_size)
-
-
-def delta_net_module(key_size: int) -> Module:
-    return _for_heads("delta_net", key_size)
 
 
 ROWS = Module("rows", FOLDER / "rows.c")
@@ -98,4 +90,5 @@ ROWS = Module("rows", FOLDER / "rows.c")
 
 def all_modules(target: GpuTarget) -> list[Module]:
     products = [product_module(target, name, to) for to in target.activations for name in FORMATS_BY_ACTIVATIONS[to]]
-    return [ROWS, *products, *map(attention_module, PADDED_HEAD_SIZES), *map(delta_net_module, PADDED_HEAD_SIZES)]
+    for_heads = [head_module(kind, size) for kind in ("attention", "delta_net") for size in PADDED_HEAD_SIZES]
+    return [ROWS, *products, *for_heads]

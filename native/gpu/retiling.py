@@ -16,17 +16,13 @@ ROWS_AT_ONCE = 256
 
 def device_format(weight: Weight) -> Format:
     """The weight's own format, or BF16 if its shape cannot be tiled: the kernels widen codes to BF16 anyway."""
-    return (
-        BF16 if weight.format.layouts[0].shape_error((weight.experts, weight.rows, weight.columns)) else weight.format
-    )
-
-
-def matrix_bytes(target: GpuTarget, format: Format, rows: int, columns: int) -> int:
-    return amd_layout_bytes(format, rows, columns) if target.rdna else format.layouts[0].body_bytes((rows, columns))
+    shape = weight.experts, weight.rows, weight.columns
+    return BF16 if weight.format.layouts[0].shape_error(shape) else weight.format
 
 
 def device_size(target: GpuTarget, weight: Weight) -> int:
-    return weight.experts * matrix_bytes(target, device_format(weight), weight.rows, weight.columns)
+    format, shape = device_format(weight), (weight.rows, weight.columns)
+    return weight.experts * (amd_layout_bytes(format, *shape) if target.rdna else format.layouts[0].body_bytes(shape))
 
 
 def _slices(weight: Weight) -> Iterator[tuple[Bytes, int]]:

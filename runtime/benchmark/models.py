@@ -101,8 +101,8 @@ class ModelSubject:
 
     def open(self, stack: ExitStack, memory: int) -> None:
         streaming = self.setting.streaming and replace(self.setting.streaming, memory=memory)
-        backend, activation_dtype = self.setting.backend, self.setting.activation_dtype
-        self.context, self.drafter = self._method.open(backend, self.limits, stack, streaming, activation_dtype)
+        options = replace(self.setting, streaming=streaming)
+        self.context, self.drafter = self._method.open(options.backend, options, self.limits.context, stack)
         if self.context.store:
             self.setup = replace(self.setup, cache_bytes=self.context.store.bytes)
         self._tokens = accuracy.random_tokens(self.model.program.vocabulary, self.limits.context)

@@ -17,19 +17,12 @@ from mxtile.formats.progress import Progress, silent
 from mxtile.formats.quant.scales import UNCALIBRATED
 from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.native.backends import Backend
-from mxtile.native.engine import Limits
 from mxtile.native.operands import Weight
 from mxtile.native.streaming.binding import CacheCounters
 from mxtile.runtime.architectures import build_program, vocabulary_size
 from mxtile.runtime.engine_options import EngineOptions
+from mxtile.runtime.evaluation import references
 from mxtile.runtime.evaluation.chunks import Chunks, read_chunks
-from mxtile.runtime.evaluation.references import (
-    check_text,
-    check_vocabularies,
-    first_difference,
-    open_reference,
-    stored_extent,
-)
 from mxtile.runtime.evaluation.scores import SCORE, Figures
 from mxtile.runtime.evaluation.scoring import score_text
 from mxtile.runtime.generation.context import Context
@@ -119,25 +112,27 @@ class Evaluation:
             require_streamable(model.file, model.program)
         for model in loaded if options.activation_dtype in ("fp8", "fp4") else ():
             _report_activation_dtype(model)
-        self._reference = None if reference is None else open_reference(reference, revision, download=False)
+        self._reference = None if reference is None else references.open_reference(reference, revision, download=False)
         self._files: list[ModelFile | LogitsFile] = [*self._models, *filter(None, [self._reference])]
         first, *others = self._files
         if isinstance(first, LogitsFile):
             raise MxtileError(f"{first.path} is a logits file already. Name a model to compare with it")
-        check_vocabularies(first, others)
+        references.check_vocabularies(first, others)
         self._vocabulary = vocabulary_size(first)
         stored = self._reference if isinstance(self._reference, LogitsFile) else None
-        context, chunks = stored_extent(stored, context, chunks) if stored else (context or DEFAULT_CONTEXT, chunks)
+        context, chunks = (
+            references.stored_extent(stored, context, chunks) if stored else (context or DEFAULT_CONTEXT, chunks)
+        )
         tokenizer = Tokenizer(first, like_llama_cpp=True)
         self.chunks: Chunks = read_chunks(text, tokenizer, context, chunks)
-        if stored and first_difference(stored, self.chunks) is not None:
+        if stored and references.first_difference(stored, self.chunks) is not None:
             # llama-perplexity does not translate CRLF.
             with_crlf = read_chunks(text, tokenizer, context, chunks, keep_line_ends=True)
-            self.chunks = with_crlf if first_difference(stored, with_crlf) is None else self.chunks
+            self.chunks = with_crlf if references.first_difference(stored, with_crlf) is None else self.chunks
         if self.chunks.tokens.max() >= self._vocabulary:
             raise MxtileError(f"{text} has tokens that the embedding of {first.path} lacks. Use another text")
         if stored:
-            check_text(stored, self.chunks, text)
+            references.check_text(stored, self.chunks, text)
         if chunks and len(self.chunks.tokens) < chunks:
             log.warning("%s has only %d of the %d chunks of %d tokens", text, len(self.chunks.tokens), chunks, context)
 
@@ -163,10 +158,11 @@ class Evaluation:
         reference: ModelFile | LogitsFile | None,
         save: BinaryIO | None,
         backend: Backend,
-        limits: Limits,
         progress: Progress,
     ) -> list[Result]:
         count, per_chunk = len(self.chunks.tokens), logits_file.scored_positions(self.chunks.context)
+        limits = self._options.limits(self.chunks.context)
+        limits = replace(limits, batch=1) if self._streaming and self._streaming.drop_below else limits
         scores = np.zeros((len(models), count, per_chunk), SCORE)
         with ExitStack() as stack:
 
@@ -215,11 +211,10 @@ class Evaluation:
                 raise MxtileError(f"cannot write {save}: {SAVE_FLAG} needs a checkpoint or a GGUF as --reference")
             self.check_outputs({SAVE_FLAG: save}, force)
         if self._source and isinstance(reference, ModelFile) and not _is_downloaded(reference):
-            reference = open_reference(self._source, self._revision, download=True)
+            reference = references.open_reference(self._source, self._revision, download=True)
         taken = self._weight_bytes(reference) if isinstance(reference, ModelFile) else 0
         passes = _passes(self._models, self._weight_bytes, taken, memory or MEMORY_SHARE * memory_bytes())
-        limits, results = self._options.limits(self.chunks.context), []
-        limits = replace(limits, batch=1) if self._streaming and self._streaming.drop_below else limits
+        results = []
         clear_workspaces(scratch := Path(tempfile.gettempdir()), WORKSPACE_PREFIX)
         with ExitStack() as cleanup:
             if len(passes) > 1 and taken and not save:
@@ -231,8 +226,8 @@ class Evaluation:
                     size = logits_file.file_size(len(self.chunks.tokens), self.chunks.context, self._vocabulary)
                     with atomic_output(save, size, force=force, flag=SAVE_FLAG) as file:
                         file.write(logits_file.header(self.chunks.tokens, self._vocabulary))
-                        results += self._measure(models, reference, file, backend, limits, report)
+                        results += self._measure(models, reference, file, backend, report)
                     reference = LogitsFile.open(save)
                 else:
-                    results += self._measure(models, reference, None, backend, limits, report)
+                    results += self._measure(models, reference, None, backend, report)
         return results

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from mxtile.native.backends import Backend
-from mxtile.native.engine import Limits
 from mxtile.native.program import Program
+from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.evaluation.references import token_difference
 from mxtile.runtime.generation.context import Context
 from mxtile.runtime.model import Model
@@ -15,7 +15,6 @@ from mxtile.runtime.speculation.draft_head import HeadContext, HeadDrafter
 from mxtile.runtime.speculation.draft_model import ModelDrafter
 from mxtile.runtime.speculation.drafter import Drafter
 from mxtile.runtime.speculation.ngram import NgramDrafter
-from mxtile.runtime.streaming.settings import Streaming
 from mxtile.runtime.substitution import loaded_bytes
 from mxtile.system.errors import MxtileError
 
@@ -52,22 +51,16 @@ class Method:
         return [model.program for model in (self._target, self._draft) if model]
 
     def open(
-        self,
-        backend: Backend,
-        limits: Limits,
-        stack: ExitStack,
-        streaming: Streaming | None = None,
-        activation_dtype: str | None = None,
+        self, backend: Backend, options: EngineOptions, size: int, stack: ExitStack
     ) -> tuple[Context, Drafter | None]:
+        limits, streaming = options.limits(size), options.streaming
         if self._name != OFF and not backend.is_cpu:
-            log.warning(
-                "on %s, speculation changes the logits' last bits, so a near tie may fall otherwise", backend.name
-            )
+            log.warning("on %s, speculation changes the logits' last bits, which may tip a near tie", backend.name)
         if streaming and self._draft:
-            taken = loaded_bytes(self._draft.file, exact=False) + self._draft.program.cache_bytes(limits.context)
+            taken = loaded_bytes(self._draft.file, exact=False) + self._draft.program.cache_bytes(size)
             streaming = replace(streaming, other_bytes=taken)
         opened = self._target.open(
-            backend, limits, activation_dtype=activation_dtype, draft=self._name == MTP, streaming=streaming
+            backend, limits, activation_dtype=options.activation_dtype, draft=self._name == MTP, streaming=streaming
         )
         context = stack.enter_context(opened)
         if self._draft:

@@ -22,16 +22,9 @@ class StreamFigures:
 
     @classmethod
     def of(cls, counters: "CacheCounters", tokens: int, seconds: float) -> Self:
-        totals = (
-            seconds - counters.stall_seconds,
-            counters.expert_seconds,
-            counters.stall_seconds,
-            counters.reading_seconds,
-        )
-        compute, experts, stall, reading = (total / tokens for total in totals)
-        return cls(
-            compute, experts, stall, reading, counters.bytes_read / tokens, counters.hit_rate, counters.dropped_share
-        )
+        times = seconds - counters.stall_seconds, counters.expert_seconds, counters.stall_seconds
+        means = (total / tokens for total in (*times, counters.reading_seconds, counters.bytes_read))
+        return cls(*[*means, counters.hit_rate, counters.dropped_share])
 
     def __str__(self) -> str:
         return (

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from mxtile.formats.model import ModelFile
-from mxtile.native.operands import Buffer
+from mxtile.native.operands import Buffer, RecurrentState
 from mxtile.native.ops import Experts, Norm, Op, Project, Target
 from mxtile.native.program import Program
 from mxtile.native.streaming.binding import ExpertStore, SlotPools
@@ -74,7 +74,8 @@ def _megabytes(size: float) -> str:
 
 
 def _context_bytes(program: Program, context: int) -> int:
-    return program.cache_bytes(context) + STATE_COPIES * program.recurrent_bytes
+    recurrent = sum(op.state.bytes for op in program.ops if isinstance(op.state, RecurrentState))
+    return program.cache_bytes(context) + STATE_COPIES * recurrent
 
 
 def _cache_budget(file: ModelFile, program: Program, fixed: int, streaming: Streaming) -> int:

@@ -22,8 +22,7 @@ def made_up_backend(name, obstacle, *targets):
         is_cpu=True,
         description="made up",
         obstacle=lambda: obstacle,
-        is_automatic=lambda: not obstacle,
-        is_proven_for=lambda activation_dtype, programs: True,
+        is_automatic=lambda *needs: not obstacle,
         bundles=lambda: [Bundle(target, [one], [], "never") for target, one in zip(targets, artifacts, strict=True)],
     )
 

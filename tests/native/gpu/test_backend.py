@@ -86,7 +86,7 @@ def test_auto_takes_only_kernels_that_have_passed_on_hardware(monkeypatch):
     monkeypatch.setattr(backends, "BACKENDS", table)
     dense, recurrent = [small_model(MXFP6)], [delta_net(4)]
     assert backends.select_backend(programs=dense).name == "cuda"
-    for needs in ({"programs": recurrent}, {"activation_dtype": "fp8"}, {"streaming": True}):
+    for needs in ({"programs": recurrent}, {"activation_dtype": "fp8"}, {"cpu": True}):
         assert backends.select_backend(**needs).name == "scalar"
     with pytest.raises(MxtileError, match="only GPUs round activations to int8"):
         backends.select_backend(activation_dtype="int8")

@@ -11,6 +11,7 @@ from mxtile.formats.progress import silent
 from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
+from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.generation.generator import Generator
 from mxtile.runtime.generation.sampling import Sampler, Sampling
 from mxtile.runtime.model import Model
@@ -130,7 +131,9 @@ def test_a_recurrent_state_is_rolled_back_through_a_chat(tokenizer, tmp_path, mx
     hybrid, replies = Model.load(path), {}
     for name in ("off", str(path) if method == "itself" else method):
         with contextlib.ExitStack() as stack:
-            context, drafter = Method(name, hybrid).open(select_backend("auto"), Limits(300, 16), stack)
+            context, drafter = Method(name, hybrid).open(
+                select_backend("auto"), EngineOptions(batch=16, threads=1), 300, stack
+            )
             generator = Generator(context, tokenizer, Sampler(WARM, 1), 40, (), drafter and Eager(drafter))
             prompt, replies[name] = list(range(5, 100)), []
             for _ in range(2):
@@ -178,7 +181,9 @@ def test_the_turn_after_an_interrupted_head_is_right(tokenizer, hybrid, monkeypa
     prompt, replies = list(range(5, 60)), []
     for name in ("off", "mtp"):
         with contextlib.ExitStack() as stack:
-            context, drafter = Method(name, hybrid).open(select_backend("auto"), Limits(100, 16), stack)
+            context, drafter = Method(name, hybrid).open(
+                select_backend("auto"), EngineOptions(batch=16, threads=1), 100, stack
+            )
             generator = Generator(context, tokenizer, Sampler(Sampling(0), 1), 9, (), drafter and Eager(drafter))
             if drafter:
                 forward, count = drafter._head.run, itertools.count()
@@ -206,7 +211,9 @@ def test_the_head_guesses_from_the_right_tokens_and_hidden_states(tokenizer, tmp
         sampler, "sample_ahead", lambda *c: seen.append((c[0].copy(), list(c[1]), c[2])) or sample_ahead(*c)
     )
     with contextlib.ExitStack() as stack:
-        context, drafter = Method("mtp", hybrid).open(select_backend("scalar"), Limits(100, batch), stack)
+        context, drafter = Method("mtp", hybrid).open(
+            select_backend("scalar"), EngineOptions(batch=batch, threads=1), 100, stack
+        )
         speculation = Eager(drafter, [2, 3, *[0] * 40, 2, 1, 0, 3])
         list(Generator(context, tokenizer, sampler, 55, (), speculation).start_tokens(PROMPT)[1])
     assert {ahead for *_, ahead in seen} == {0, 1, 2}
