@@ -10,6 +10,7 @@ from mxtile.native.engine import PAGE_TOKENS, Limits, Span
 from mxtile.native.placement import open_engine
 from mxtile.native.sequences import Sequences
 from mxtile.system.errors import MxtileError
+from tests.native.cpu.qemu import QemuBackend
 from tests.native.programs import attention, delta_net, open_sequences, relative_error, run, small_model
 from tests.native.reference import reference_logits
 
@@ -106,6 +107,8 @@ def test_a_snapshot_does_not_outlive_the_pages_that_it_needs(backend):
 
 
 def test_two_pools_on_one_engine_are_independent(backend):
+    if isinstance(backend, QemuBackend):
+        pytest.skip("the guest under qemu takes one pool of state")
     program = small_model(F32)
     engine = open_engine(backend, [program], Limits(4, 3))
     first, second = Sequences(engine, program), Sequences(engine, program)
