@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from mxtile.formats.gguf.checked_files import require_intact
+from mxtile.formats.gguf.hub_names import local_gguf
 from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.model import ModelFile
 from mxtile.formats.tokenizer.keys import check_kinds
@@ -17,9 +18,9 @@ from mxtile.native.sequences import Sequences
 from mxtile.runtime.architectures import build_draft, build_program, trained_context
 from mxtile.runtime.generation.context import Context, check_fit
 from mxtile.runtime.speculation.draft_head import HeadContext, HeadPrograms
-from mxtile.runtime.streaming.eligibility import why_not_streamable
+from mxtile.runtime.streaming.eligibility import require_streamable, routed_tensors, why_not_streamable
 from mxtile.runtime.streaming.settings import Streaming
-from mxtile.runtime.substitution import foreign_types, loaded_bytes, substitute
+from mxtile.runtime.substitution import loaded_bytes, substitute
 from mxtile.system.memory import memory_bytes
 
 REPLY_ROOM = 8192
@@ -37,8 +38,9 @@ class Model:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        require_intact(file := open_gguf(path))
-        return cls.of(file)
+        """Opens a GGUF on this machine, or one on Hugging Face as ORG/REPO/FILE.gguf, which keeps that name."""
+        require_intact(file := open_gguf(local_gguf(path)))
+        return cls.of(replace(file, path=path))
 
     @classmethod
     def of(cls, file: ModelFile) -> Self:
@@ -88,12 +90,14 @@ class Model:
         if size > self.trained_context:
             log.warning("%s was trained on a context of %d tokens, not %d", path, self.trained_context, size)
         if streaming:
+            require_streamable(self.file, self.program)
+        streamed = routed_tensors(self.program) if streaming else ()
+        file, store = substitute(self.file, exact, limits.threads, is_cpu=backend.is_cpu, streamed=streamed), None
+        program = self.program if file is self.file else build_program(file)
+        if streaming:
             from mxtile.runtime.streaming.opening import open_streamed
 
-            file, program, store = open_streamed(self.file, self.program, size, streaming, draft)
-        else:
-            file, store = substitute(self.file, exact, limits.threads) if foreign_types(self.file) else self.file, None
-            program = self.program if file is self.file else build_program(file)
+            file, program, store = open_streamed(file, program, size, streaming, draft)
         is_mapped = backend.is_cpu and not streaming
         mapped = {tensor.place.file for tensor in file.tensors.values() if tensor.place and is_mapped}
         preload = is_mapped and not (file is self.file and self._is_oversized())

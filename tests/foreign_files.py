@@ -32,7 +32,7 @@ def requantize(source, path, kind, **options):
     """A model's matrices rounded to a type by the gguf package, or for F32 merely decoded. Returns the first file."""
     model, tensors = open_gguf(source), {}
     for name, tensor in model.tensors.items():
-        own = kind if len(tensor.shape) > 1 and tensor.shape[-1] % 32 == 0 else Type.F32
+        own = kind if len(tensor.shape) > 1 and tensor.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] == 0 else Type.F32
         tensors[name] = (own, gguf.quantize(model.values(name), own))
     theirs = {key: value for key, value in model.metadata.items() if not key.startswith(("mxtile.", "tokenizer.hugg"))}
     return write_foreign(path, tensors, theirs, **options)[0]
@@ -45,3 +45,15 @@ def random_blocks(kind, rows, seed=0):
     with np.errstate(all="ignore"):
         largest = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
     return blocks[largest < 1e5][: rows * 256 // columns].reshape(rows, -1)
+
+
+def moderate_blocks(kind, count, seed=0):
+    """Random blocks whose largest weight lies between 1/8 and 30."""
+    rng, found = np.random.default_rng(seed), []
+    while sum(map(len, found)) < min(count, 1024):
+        blocks = rng.integers(256, size=(512, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+        with np.errstate(all="ignore"):
+            largest = np.abs(gguf.dequantize(blocks.reshape(1, -1), kind)).reshape(len(blocks), -1).max(axis=1)
+        found.append(blocks[(largest > 1 / 8) & (largest < 30)])
+    blocks = np.concatenate(found)
+    return blocks[:count] if count <= len(blocks) else rng.choice(blocks, count)

@@ -155,12 +155,45 @@ def _cached(name: str, revision: str | None, files: Sequence[str]) -> Path | Non
     return None
 
 
+def _ask_for(name: str, revision: str | None, file: str) -> Any:
+    """What the server says of a file, or None if it lacks that. A download would hide a lost network, or retry."""
+    with _request(name):
+        url = huggingface_hub.hf_hub_url(name, file, revision=revision)
+        return huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    return None
+
+
+def _cached_files(name: str, revision: str | None, files: Sequence[str]) -> list[Path]:
+    found = [huggingface_hub.try_to_load_from_cache(name, file, revision=revision) for file in files]
+    return [Path(path) for path in found if isinstance(path, str)]
+
+
+def fetch_files(name: str, files: Sequence[str]) -> Path:
+    """Downloads all `files` from one commit, and returns the first. If the server cannot be asked, the cache serves."""
+    try:
+        known = _ask_for(name, None, files[0])
+    except MxtileError:
+        if len(cached := _cached_files(name, None, files)) == len(files):
+            return cached[0]
+        raise
+    _clear_killed_downloads(name)
+    paths: list[Path] = []
+    for number, file in enumerate(files):
+        if known:
+            with _request(name):
+                if not _cached_files(name, known.commit_hash, [file]):
+                    log.info("Downloading %s of %s", file, name)
+                commit = known.commit_hash if number else None  # Only a branch's name records where the branch is.
+                paths.append(Path(huggingface_hub.hf_hub_download(name, file, revision=commit)))
+        if len(paths) == number:
+            raise MxtileError(f"{name}/{file} is neither a file here nor on Hugging Face. Check the name")
+    return paths[0]
+
+
 def fetch_snapshot(name: str, revision: str | None, files: Sequence[str]) -> Snapshot:
     """Downloads those of `files` that the model has. If the server cannot be asked, what is cached is used."""
     try:
-        with _request(name):  # A download would hide a lost network, or retry for half a minute.
-            url = huggingface_hub.hf_hub_url(name, files[0], revision=revision)
-            huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        _ask_for(name, revision, files[0])
     except MxtileError as failure:
         if cached := _cached(name, revision, files):
             return Snapshot(name, cached, failure)

@@ -14,7 +14,7 @@ from mxtile.formats import limits
 from mxtile.formats.arrays import Shape
 from mxtile.formats.gguf import spec
 from mxtile.formats.model import ModelFile, Place, Tensor
-from mxtile.formats.quant.ggml_types import foreign_format, stock_name
+from mxtile.formats.quant.ggml_types import foreign_storage, stock_name
 from mxtile.formats.quant.layouts import Layout
 from mxtile.formats.quant.table import GGUF_TYPES, MXFP6, Format
 from mxtile.system.direct_reader import Version
@@ -26,7 +26,7 @@ AMBIGUOUS_TYPE = 42
 """The type id that means MXFP6 tiles in older files, and Q2_0 in stock llama.cpp."""
 
 _PART, _PARTS, _ALL_TENSORS = _SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
-_PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf", re.DOTALL)
+_PART_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
 
@@ -183,8 +183,8 @@ def _has_older_tiles(entries: Sequence[_Entry], data_bytes: int) -> bool:
 def _storage(cursor: _Cursor, name: str, gguf_type: int) -> tuple[Format, Layout]:
     if gguf_type in GGUF_TYPES:
         return GGUF_TYPES[gguf_type]
-    if format := foreign_format(gguf_type):
-        return format, format.layouts[0]
+    if storage := foreign_storage(gguf_type):
+        return storage
     known = "Q2_0" if gguf_type == AMBIGUOUS_TYPE else stock_name(gguf_type)
     label = f" (llama.cpp's {known})" if known else ""
     raise MxtileError(
@@ -229,6 +229,17 @@ def _open_part(path: Path) -> ModelFile:
     return ModelFile(path, metadata, _read_tensors(cursor, tensor_count, spec.alignment(metadata)), parts=(path,))
 
 
+def _part_name(stem: str, number: int, count: int) -> str:
+    return f"{stem}-{number + 1:05}-of-{count:05}.gguf"
+
+
+def part_names(name: str) -> list[str]:
+    """The names of all the parts that a file's name implies, or only its own."""
+    if not (named := _PART_NAME.fullmatch(name)) or not (count := int(named[2])):
+        return [name]
+    return [_part_name(named[1], number, count) for number in range(count)]
+
+
 def _join_parts(path: Path, count: int) -> ModelFile:
     if not (named := _PART_NAME.fullmatch(path.name)):
         raise MxtileError(
@@ -239,7 +250,7 @@ def _join_parts(path: Path, count: int) -> ModelFile:
     parts: list[ModelFile] = []
     tensors: dict[str, Tensor] = {}
     for number in range(count):
-        place = path.with_name(f"{named[1]}-{number + 1:05}-of-{count:05}.gguf")
+        place = path.with_name(_part_name(named[1], number, count))
         if not place.exists():
             raise MxtileError(f"{place} is missing, and the model needs all of its {count} parts. Download that one")
         parts.append(part := _open_part(place))

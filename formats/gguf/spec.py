@@ -21,6 +21,8 @@ CALIBRATION_KEY = "mxtile.calibration.method"
 CALIBRATION_TOKENS_KEY = "mxtile.calibration.tokens"
 CHECKSUMS_KEY = "mxtile.checksum.tensors"
 LIST_CHECKSUM_KEY = "mxtile.checksum.list"
+WRITER_KEYS = (FORMAT_VERSION_KEY, LIST_CHECKSUM_KEY, CHECKSUMS_KEY)
+"""The keys with which the writer ends a file's metadata."""
 
 UINT32, FLOAT32, BOOL, STRING, ARRAY = 4, 6, 7, 8, 9
 _NUMBERS = {0: "u1", 1: "i1", 2: "<u2", 3: "<i2", 4: "<u4", 5: "<i4", 6: "<f4", 7: "?", 10: "<u8", 11: "<i8", 12: "<f8"}

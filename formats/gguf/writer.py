@@ -38,13 +38,11 @@ def _value(value: Any) -> bytes:
     return struct.pack("<I", _TYPE_CODES[value.dtype]) + bytes(value.tobytes())
 
 
-def _header(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> tuple[bytes, int, int]:
+def _header(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo], bare: bool = False) -> tuple[bytes, int, int]:
     """Everything before the tensor data, where in it the checksums belong, and the size of the whole file."""
-    own = {
-        spec.FORMAT_VERSION_KEY: spec.FORMAT_VERSION,
-        spec.LIST_CHECKSUM_KEY: list_checksum(tensors),
-        spec.CHECKSUMS_KEY: (checksums := np.zeros(len(tensors), "<u4")),
-    }
+    checksums = np.zeros(len(tensors), "<u4")
+    values = spec.FORMAT_VERSION, list_checksum(tensors), checksums
+    own = {} if bare else dict(zip(spec.WRITER_KEYS, values, strict=True))
     metadata = {key: value for key, value in metadata.items() if key not in own} | own
     parts = [spec.MAGIC, struct.pack("<IQQ", spec.VERSION, len(tensors), len(metadata))]
     for key, value in metadata.items():
@@ -64,9 +62,9 @@ def _header(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> tuple
     return header, checksums_at, len(header) + offset
 
 
-def gguf_size(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> int:
+def gguf_size(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo], *, bare: bool = False) -> int:
     """The exact size of the file that `fill_gguf` would write."""
-    return _header(metadata, tensors)[-1]
+    return _header(metadata, tensors, bare)[-1]
 
 
 def gguf_header(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> bytes:
@@ -80,14 +78,16 @@ def fill_gguf(
     tensors: Sequence[TensorInfo],
     data: Iterable[Bytes],
     crc32: Callable[[memoryview, int], int] = zlib.crc32,
+    *,
+    bare: bool = False,
 ) -> None:
     """Writes a GGUF into an empty file. `crc32` lets the caller pass a faster equivalent of zlib's.
 
     `data` yields the tensors' stored bytes in order, each tensor in as many pieces as is convenient.
     A value of `metadata` is a str, a bool, an int (UINT32), a float (F32), a sequence of str, or a numpy scalar or
-    array, which keeps its type.
+    array, which keeps its type. A `bare` file gets no format version and no checksums.
     """
-    header, checksums_at, _ = _header(metadata, tensors)
+    header, checksums_at, _ = _header(metadata, tensors, bare)
     pieces, checksums = iter(data), []
     with DirectWriter(file.fileno()) as writer:
         writer.write(header)
@@ -102,5 +102,6 @@ def fill_gguf(
             checksums.append(checksum)
     if next(pieces, None) is not None:
         raise ValueError("there is data left after the last tensor")
-    file.seek(checksums_at)
-    file.write(np.array(checksums, "<u4").data)
+    if not bare:
+        file.seek(checksums_at)
+        file.write(np.array(checksums, "<u4").data)

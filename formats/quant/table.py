@@ -10,7 +10,7 @@ from mxtile.formats.quant.codec import Codec
 from mxtile.formats.quant.cpu_layout import Interleaved, SixBitInterleaved
 from mxtile.formats.quant.elements import E2M1, E2M3, E4M3, E8M0, HALF, INT8, Element
 from mxtile.formats.quant.ggml_layout import NibbleBlocks, Q8Blocks
-from mxtile.formats.quant.ggml_types import ForeignFormat
+from mxtile.formats.quant.ggml_types import ForeignFormat, InterleavedBlocks
 from mxtile.formats.quant.layouts import BlockLayout, Layout, as_matrices
 from mxtile.formats.quant.tile_layout import DenseTiles, SixBitTiles
 
@@ -116,8 +116,10 @@ def stock_format(format: Format) -> Format | None:
 
 def decode_body(format: Format, layout: Layout, body: Bytes, shape: Shape) -> Floats:
     """The values in a tensor's bytes after the header, before the weight scale."""
+    experts, rows, columns = as_matrices(shape)
+    if isinstance(layout, InterleavedBlocks):
+        body = layout.stock_blocks(body, experts * rows, columns)
     if not isinstance(format, Codec):
         return format.decode(body).reshape(shape)
     assert isinstance(layout, BlockLayout)
-    experts, rows, columns = as_matrices(shape)
     return format.decode(*layout.unpack(body, experts * rows, columns)).reshape(shape)

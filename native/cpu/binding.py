@@ -11,6 +11,7 @@ import numpy as np
 
 from mxtile.formats import limits
 from mxtile.formats.arrays import Bytes, Floats
+from mxtile.formats.quant.ggml_types import CODEBOOKS, codebook
 from mxtile.formats.quant.table import NVFP4
 from mxtile.native.cpu.targets import CpuTarget
 from mxtile.native.engine import NO_STATE, REWIND_TOKENS, Span, StatePool, pages_for
@@ -182,6 +183,9 @@ class BoundOps:
             "group_bytes": layout.body_bytes((self._lib.MX_GROUP_ROWS, weight.columns)),
             "expert_bytes": layout.body_bytes((weight.rows, weight.columns)),
             "scales": self._floats(weight.scales),
+            "codebook": self._pointer("uint16_t", codebook(weight.format.name))
+            if weight.format.name in CODEBOOKS
+            else self._ffi.NULL,
             **self._activation_rounding(weight),
         }
 

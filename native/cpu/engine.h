@@ -22,6 +22,15 @@ typedef enum {
     MX_MXFP8_CPU,
     MX_NVFP4_GGML,
     MX_MXFP4_GGML,
+    // The types of stock/types.h.
+    // clang-format off
+    MX_Q4_0_GGML, MX_Q4_1_GGML, MX_Q5_0_GGML, MX_Q5_1_GGML, MX_Q2_K_GGML, MX_Q3_K_GGML,
+    MX_Q4_K_GGML, MX_Q5_K_GGML, MX_Q6_K_GGML, MX_IQ4_NL_GGML, MX_IQ4_XS_GGML, MX_IQ3_S_GGML,
+    MX_IQ3_XXS_GGML, MX_IQ2_S_GGML, MX_IQ2_XS_GGML, MX_IQ2_XXS_GGML, MX_IQ1_S_GGML, MX_IQ1_M_GGML,
+    MX_Q4_0_CPU, MX_Q4_1_CPU, MX_Q5_0_CPU, MX_Q5_1_CPU, MX_Q2_K_CPU, MX_Q3_K_CPU,
+    MX_Q4_K_CPU, MX_Q5_K_CPU, MX_Q6_K_CPU, MX_IQ4_NL_CPU, MX_IQ4_XS_CPU, MX_IQ3_S_CPU,
+    MX_IQ3_XXS_CPU, MX_IQ2_S_CPU, MX_IQ2_XS_CPU, MX_IQ2_XXS_CPU, MX_IQ1_S_CPU, MX_IQ1_M_CPU,
+    // clang-format on
 } mx_storage;
 
 enum { MX_GROUP_ROWS = 16, MX_MAX_TARGETS = 4, MX_MAX_HEAD_SIZE = 256, MX_REWIND_TOKENS = 16, MX_PAGE_TOKENS = 64 };
@@ -37,7 +46,8 @@ typedef struct {
     const uint8_t *body; // after the header
     size_t group_bytes;  // of MX_GROUP_ROWS rows
     size_t expert_bytes;
-    const float *scales; // [experts]
+    const float *scales;      // [experts]
+    const uint16_t *codebook; // an i-quant's entries, and one more, or NULL
     mx_activation_dtype activation_dtype;
     const float
         *input_limits; // [experts], for that rounding: the largest magnitude expected, or 0 for each token's own

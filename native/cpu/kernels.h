@@ -26,6 +26,7 @@ typedef struct {
     size_t size; // the distance to the next group
     int rows;    // at most MX_GROUP_ROWS; the rest may not exist
     int columns;
+    const uint16_t *codebook;
     size_t prefetch; // how many bytes ahead
     // For a single token, a kernel with `takes_streams` processes this many groups together, each `gap` bytes after the
     // last, and writes out[stream][MX_GROUP_ROWS].
@@ -65,11 +66,12 @@ mx_kernel mx_kernel_for(mx_storage storage, bool is_prefill);
 // Runs the fastest instruction for 8-bit products on registers alone, and returns how many products that was.
 double mx_repeat_integer_products(int rounds);
 
-// The fallback kernels, which take any storage and F32 activations.
-extern const mx_kernel mx_float_decode, mx_float_prefill;
+// The kernels that take F32 activations: for llama.cpp's block types, and for any other storage.
+extern const mx_kernel mx_stock_floats, mx_float_decode, mx_float_prefill;
 
 // Decodes `count` weights of a row from column `first`. Both are whole units of the layout.
 void mx_decode_row(const mx_group *group, int row, int first, int count, float *out);
+void mx_decode_stock_row(const mx_group *group, int row, int first, int count, float *out);
 
 // Like mx_repeat_integer_products, for F32 products.
 double mx_repeat_float_products(int rounds);
@@ -106,6 +108,7 @@ INLINE mx_group weight_group(const mx_weight *weight, int expert, int group, siz
         .size = weight->group_bytes,
         .rows = min_int(MX_GROUP_ROWS, weight->rows - group * MX_GROUP_ROWS),
         .columns = weight->columns,
+        .codebook = weight->codebook,
         .prefetch = prefetch,
         .streams = 1,
     };

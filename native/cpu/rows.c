@@ -1,6 +1,7 @@
 // Decodes part of one row of any storage to floats: the plain reading of each layout.
 #include "kernels.h"
 #include "layouts.h"
+#include "stock/types.h"
 
 #define MINIFLOAT(code, exponent_bits, mantissa_bits)                                                                  \
     (((code) >> ((exponent_bits) + (mantissa_bits)) ? -1.0f : 1.0f) *                                                  \
@@ -155,6 +156,9 @@ INLINE void widen_all(const uint8_t *from, int count, floats (*widen)(const void
 void mx_decode_row(const mx_group *group, int row, int first, int count, float *out) {
     const uint8_t *all = group->bytes, *own = group_row(group, row);
     switch (group->storage) {
+        STOCK_CASES
+        mx_decode_stock_row(group, row, first, count, out);
+        break;
     case MX_F32_PLAIN:
         memcpy(out, own + sizeof(float) * first, sizeof(float) * count);
         break;

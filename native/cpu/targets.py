@@ -55,7 +55,12 @@ class CpuTarget:
         return not self.lacking()
 
     def sources(self) -> list[Path]:
-        return [path for pattern in ("*.c", *self.own) for path in sorted(FOLDER.glob(pattern)) if path != PROBE]
+        return [
+            path
+            for pattern in ("*.c", "stock/*.c", *self.own)
+            for path in sorted(FOLDER.glob(pattern))
+            if path != PROBE
+        ]
 
     def flags(self) -> list[str]:
         # Otherwise the compiler may split 512-bit vectors in two.
@@ -76,7 +81,7 @@ def _neon(name: str, needs: str, macros: str, *own: str) -> CpuTarget:
     return CpuTarget(name, "aarch64", cpu, tuple(needs.split()), sources, tuple(macros.split()))
 
 
-SCALAR = CpuTarget("scalar", None, "baseline", (), ("scalar/*.c",))
+SCALAR = CpuTarget("scalar", None, "baseline", (), ("scalar/*.c", "tuned/isa.h"), ("SCALAR",))
 AVX2 = _x86("avx2", "x86_64_v3", "avx2", "", "x86/quad_decode.c")
 AVXVNNI = _x86("avxvnni", "x86_64_v3+avxvnni", "avxvnni", "VNNI", "x86/quad_decode.c")
 AVX512_BW = _x86("avx512-bw", "x86_64_v4", "avx512", "AVX512")

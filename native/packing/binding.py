@@ -10,6 +10,7 @@ import numpy as np
 
 from mxtile.formats.arrays import Blocks, Bytes, Codes, Scales
 from mxtile.formats.quant.cpu_layout import SIX_BIT_CODES, STORED_CODES
+from mxtile.formats.quant.ggml_types import InterleavedBlocks
 from mxtile.formats.quant.layouts import PADDING_SCALE, BlockLayout, GroupedLayout, Layout, padded
 from mxtile.native.build import Artifact
 from mxtile.native.cpu.targets import CpuTarget, best_tool_target
@@ -73,7 +74,13 @@ def unpack(layout: Layout, body: Bytes, rows: int, columns: int) -> Blocks:
 
 def convert_layout(source: Layout, target: Layout, body: Bytes, rows: int, columns: int) -> Bytes:
     """Rows of a tensor in another layout of the same format."""
-    return body if source == target else pack(target, *unpack(source, body, rows, columns))
+    if source == target:
+        return body
+    if isinstance(source, InterleavedBlocks):
+        return source.stock_blocks(body, rows, columns)
+    if isinstance(target, InterleavedBlocks):
+        return target.interleave(body, rows, columns)
+    return pack(target, *unpack(source, body, rows, columns))
 
 
 def translate(table: Bytes, codes: Codes) -> Bytes:

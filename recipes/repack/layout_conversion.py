@@ -10,6 +10,7 @@ import numpy as np
 from mxtile.formats.arrays import Blocks, Bytes, Floats, Scales, Shape
 from mxtile.formats.model import ModelFile, Tensor, TensorInfo
 from mxtile.formats.quant.codec import Codec
+from mxtile.formats.quant.ggml_types import ForeignFormat
 from mxtile.formats.quant.layouts import BlockLayout, as_matrices
 from mxtile.formats.quant.q8_rounding import round_to_q8
 from mxtile.formats.quant.scales import UNCALIBRATED, header_and_siblings, sibling_tensors
@@ -226,6 +227,10 @@ def plan_conversion(
 ) -> Conversion:
     """Plans a tensor's conversion. With `scan` it reads the data to see if that is exact, and otherwise assumes so."""
     format = tensor.format
+    if isinstance(format, ForeignFormat):
+        if problem := (target := layout_of(format, layout)).shape_error(tensor.shape):
+            return _unchanged(tensor, f"the ggml layout instead of {layout}, as {problem}")
+        return replace(_unchanged(tensor), layout=target)
     if layout == "ggml":
         if isinstance(format, Codec) and tensor.layout.header_bytes:
             return _exported(model, tensor, format, scan)

@@ -62,7 +62,7 @@ def _is_stock_architecture(model: ModelFile) -> bool:
 
 
 def _llama_cpp(model: ModelFile, tensors: Sequence[TensorInfo], runs: bool) -> str | None:
-    own = [tensor for tensor in tensors if tensor.layout.header_bytes]
+    own = [tensor for tensor in tensors if tensor.layout.name in ("tile", "cpu")]
     if lacking := next((tensor.format for tensor in own if not stock_format(tensor.format)), None):
         return f"{lacking.name} is no stock type"
     if not runs and not _is_stock_architecture(model):

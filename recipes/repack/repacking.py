@@ -23,6 +23,7 @@ from mxtile.recipes.repack.export_keys import check_export, text_changes, with_e
 from mxtile.recipes.repack.layout_conversion import Conversion, Loss, long_slices, plan_conversion
 from mxtile.recipes.repack.loaders import obstacles, why_not_run
 from mxtile.recipes.repack.originals import ORIGINAL_KEYS, original_keys, read_originals
+from mxtile.recipes.repack.stock_files import is_stock_again, keeps_its_keys, stock_file_keys
 from mxtile.recipes.written import Change, Written, name_some
 from mxtile.system.errors import MxtileError
 from mxtile.system.mapping import keep_freed_memory
@@ -37,7 +38,7 @@ def check_layout(layout: str) -> None:
 
 
 def _plan(model: ModelFile, layout: str, scan: bool, workers: Workers, progress: Progress) -> list[Conversion]:
-    originals, targets = read_originals(model), []
+    originals, targets = {} if keeps_its_keys(model, layout) else read_originals(model), []
     planned = workers.map(
         lambda tensor: plan_conversion(model, tensor, layout, originals.get(tensor.name), scan=scan),
         model.tensors.values(),
@@ -50,6 +51,8 @@ def _plan(model: ModelFile, layout: str, scan: bool, workers: Workers, progress:
 
 
 def _metadata(model: ModelFile, layout: str, targets: Sequence[Conversion]) -> dict[str, Any]:
+    if keeps_its_keys(model, layout):
+        return dict(stock_file_keys(model, layout))
     originals = read_originals(model) if layout == "ggml" else {}
     originals |= {target.name: target.original for target in targets if target.original}
     kept = {key: value for key, value in model.metadata.items() if key not in ORIGINAL_KEYS}
@@ -141,10 +144,10 @@ def write_in_layout(
         packing_library()
     targets = _plan(model, layout, file is not None, workers, progress)
     metadata, entries = _metadata(model, layout, targets), _entries(targets)
-    losses = {target.name: Loss() for target in targets}
+    losses, bare = {target.name: Loss() for target in targets}, is_stock_again(model, layout)
     if file:
-        fill_gguf(file, metadata, entries, _data(opened or model, targets, losses, workers, progress), crc32)
-    size, changes = gguf_size(metadata, entries), _report(targets, losses)
+        fill_gguf(file, metadata, entries, _data(opened or model, targets, losses, workers, progress), crc32, bare=bare)
+    size, changes = gguf_size(metadata, entries, bare=bare), _report(targets, losses)
     return Written(output, size, entries, changes, obstacles=obstacles(model, entries, not_run))
 
 
@@ -153,11 +156,12 @@ def repack(
 ) -> Written:
     """Writes the GGUF `source` in `layout`. The result says, for each tensor, whether its values were kept exactly."""
     check_layout(layout)
-    model = without_export_keys(opened := open_gguf(source))
+    is_stock = keeps_its_keys(opened := open_gguf(source), layout)
+    model = opened if is_stock else without_export_keys(opened)
     check_output(output, force=force, inputs=model.parts)
-    if not (not_run := why_not_run(model)) and layout == "ggml":
+    if not (not_run := why_not_run(model)) and layout == "ggml" and not is_stock:
         check_export(model, text := text_changes(model))
         model = with_export_keys(model, text)
-    size = gguf_size(*contents_in_layout(model, layout))
+    size = gguf_size(*contents_in_layout(model, layout), bare=is_stock_again(model, layout))
     with atomic_output(output, size, force=force, inputs=model.parts) as file, Workers(threads) as workers:
         return write_in_layout(model, output, file, layout, workers, progress, opened=opened, not_run=not_run)

@@ -84,7 +84,7 @@ class ModelSubject:
             step=setting.step,
             speculation=setting.speculation,
             kv_cache_bytes=model.program.cache_bytes(size),
-            converted_from=tuple(foreign_types(model.file)),
+            converted_from=tuple(foreign_types(model.file, is_cpu=setting.backend.is_cpu)),
             format=_main_format(model.file),
             shape_hash=_shape_hash(model.file),
         )

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from mxtile.formats.gguf.hub_names import is_on_hub
 from mxtile.native.backends import Backend
 from mxtile.native.program import Program
 from mxtile.runtime.engine_options import EngineOptions
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def _draft_model(name: str, target: Model) -> Model:
-    if not name or not Path(name).exists():
+    if not name or not (Path(name).exists() or is_on_hub(Path(name))):
         raise MxtileError(f"{name!r}: no such file. --spec takes {NGRAM}, {MTP}, {OFF} or a smaller model's GGUF")
     draft = Model.load(Path(name))
     if difference := token_difference(target.file, draft.file):

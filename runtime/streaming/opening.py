@@ -13,7 +13,7 @@ from mxtile.native.ops import Experts, Norm, Op, Project, Target
 from mxtile.native.program import Program
 from mxtile.native.streaming.binding import ExpertStore, SlotPools
 from mxtile.runtime.architectures import build_program
-from mxtile.runtime.streaming.eligibility import require_streamable, resident_tensors
+from mxtile.runtime.streaming.eligibility import resident_tensors
 from mxtile.runtime.streaming.settings import LEAST, MEGABYTE, Streaming
 from mxtile.system.direct_reader import open_uncached, read_uncached
 from mxtile.system.errors import MxtileError
@@ -122,7 +122,6 @@ def open_streamed(
     file: ModelFile, program: Program, context: int, streaming: Streaming, with_draft: bool
 ) -> tuple[ModelFile, Program, ExpertStore]:
     """Copies the dense weights, and any wanted draft head's, to memory. The program's experts come from the store."""
-    require_streamable(file, program)
     resident = resident_tensors(file, program, with_draft)
     fixed = sum(resident.values()) + _context_bytes(program, context) + streaming.other_bytes + WORKING_BYTES
     budget = _cache_budget(file, program, fixed, streaming)

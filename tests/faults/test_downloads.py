@@ -1,5 +1,6 @@
 """A model's name, through the real Hugging Face library."""
 
+import json
 import signal
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 
 from tests.faults.mock_hub import NAME, environment, serving
 from tests.faults.processes import PATIENCE_SECONDS, Process, bound_by_permissions, contents, run, slow, small_disk
+from tests.foreign_files import Type, requantize
 
 
 @pytest.fixture
@@ -158,3 +160,24 @@ def test_a_killed_download_is_cleared_and_a_running_one_is_not(hub, env, out, tm
     hub.stalls_in = None
     assert run(*command, env=env)[0] == 0
     assert not halves(tmp_path)
+
+
+def test_a_split_gguf_runs_by_its_name_on_the_hub_and_then_offline(hub, env, offline, tiny_gguf, out):
+    hub.folder, first = out, requantize(tiny_gguf, out / "q.gguf", Type.Q4_0, split_max_tensors=12)
+    name, prompt = f"{NAME}/{first.name.replace('00001-of', '00002-of')}", ("-p", "the dog", "-n", 3, "--temp", 0)
+    status, printed, err = run("run", name, *prompt, env=env)
+    assert (status, printed) == run("run", first, *prompt)[:2] and err.count("Downloading q-") == len(contents(out)) > 1
+    status, printed, _ = run("bench", name, "-p", 0, "-n", 1, "-r", 1, "--json", env=offline)
+    assert (status, json.loads(printed)["results"][0]["model"]) == (0, name)
+
+
+def test_a_gguf_that_the_hub_lacks_and_a_mistyped_local_path(hub, env, out):
+    status, _, err = run("run", f"{NAME}/absent.gguf", "-p", "a", env=env)
+    assert (status, err) == (
+        1,
+        f"error: {NAME}/absent.gguf is neither a file here nor on Hugging Face. Check the name\n",
+    )
+    (out / "someone").mkdir()
+    hub.is_gated = True
+    status, _, err = run("run", f"{NAME}/absent.gguf", "-p", "a", env=env, cwd=out)
+    assert status == 1 and err.startswith(f"error: cannot read {NAME}/absent.gguf: No such file")

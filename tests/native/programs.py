@@ -5,7 +5,8 @@ from contextlib import closing
 import numpy as np
 
 from mxtile.formats.limits import DEFAULT_PREFETCH
-from mxtile.formats.quant.table import F32, MXFP4, MXFP6, NVFP4, Q8_0
+from mxtile.formats.quant.ggml_types import WITH_KERNELS
+from mxtile.formats.quant.table import F32, Q8_0
 from mxtile.native.backends import CpuBackend
 from mxtile.native.engine import Limits
 from mxtile.native.gpu.backend import GpuBackend
@@ -15,6 +16,9 @@ from mxtile.native.placement import open_engine
 from mxtile.native.program import Program
 from mxtile.native.sequences import Sequences
 from tests.native.weights import plain_weight, random_weight
+
+ROUNDS_INPUTS = ("mxfp6", "nvfp4", "mxfp4", *WITH_KERNELS)
+"""The formats for which tuned CPU kernels round activations to 8 bits."""
 
 
 def given(values):
@@ -49,7 +53,7 @@ def tolerance(backend, format):
     """Of one product, relative to the size of its result. Only `scalar` promises not to round activations."""
     if isinstance(backend, GpuBackend) and "fp8" in backend.device.target.defaults.get(format.name, ()):
         return 5e-2  # An E4M3 is within 2^-4 of the number it stands for. test_rounding.py is strict with these.
-    if backend.name == "scalar" or (isinstance(backend, CpuBackend) and format not in (MXFP6, NVFP4, MXFP4)):
+    if backend.name == "scalar" or (isinstance(backend, CpuBackend) and format.name not in ROUNDS_INPUTS):
         return 1e-4 if format is Q8_0 else 1e-5
     return 1.5e-2
 

@@ -54,6 +54,11 @@ INLINE words look_up(byte_table table, words indices) {
     return BOTH_PIECES(i, vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)piece_of(indices, i)));
 }
 
+INLINE words look_up_pairs(const uint16_t *table, int entries, words indices) {
+    (void)entries;
+    return look_up_one_by_one(table, indices);
+}
+
 INLINE words e2m3_of_codes(bool is_tile, words codes) {
     uint8x16x4_t table;
     UNROLL

@@ -22,12 +22,19 @@ INLINE float rounding_step(const float *x, int count, int largest) {
 // add up to at most this before rounding, which adds up to a half to each.
 enum { E2M3_ACTIVATION_TOTAL = INT16_MAX / 60 - 16 / 2 };
 
-INLINE float e2m3_step(const float *x) {
+// The larger total of magnitudes that meets in a 16-bit sum, among 16 or 32 activations in the order of the words.
+INLINE float largest_half_total(const float *x, int count) {
     typedef VECTOR_OF(float, 4) four_floats;
-    run_floats sizes = (run_floats)magnitude_bits(x) + (run_floats)magnitude_bits(x + NVFP4_BLOCK);
+    run_floats sizes = (run_floats)magnitude_bits(x);
+    if (count > NVFP4_BLOCK)
+        sizes += (run_floats)magnitude_bits(x + NVFP4_BLOCK);
     const four_floats *fours = (const four_floats *)&sizes, totals = (fours[0] + fours[2]) + (fours[1] + fours[3]);
     float first = totals[0] + totals[1], second = totals[2] + totals[3];
-    float safe = (first > second ? first : second) * (1.0f / E2M3_ACTIVATION_TOTAL);
+    return first > second ? first : second;
+}
+
+INLINE float e2m3_step(const float *x) {
+    float safe = largest_half_total(x, MX_BLOCK) * (1.0f / E2M3_ACTIVATION_TOTAL);
     float step = rounding_step(x, MX_BLOCK, INT8_MAX);
     return SUMS_ARE_NARROW && safe > step ? safe : step;
 }
@@ -50,7 +57,7 @@ INLINE block_codes round_activations(const float *x, float low_step, float high_
 typedef struct {
     int8_t codes[WORDS][4];
     struct {
-        uint32_t start; // the sums' initial value, which cancels BIAS
+        uint32_t start; // the sums' initial value, which cancels the weights' bias
         float step;
     } runs[];
 } input_block;
@@ -61,7 +68,8 @@ INLINE input_block *input_at(const void *row, int run_count, size_t block) {
     return (input_block *)((uint8_t *)row + block * INPUT_BYTES(run_count));
 }
 
-INLINE void fill_input_block(input_block *input, int run_count, block_codes codes, const float *steps, int units) {
+INLINE void fill_input_block(input_block *input, int run_count, block_codes codes, const float *steps, int units,
+                             int bias) {
     typedef VECTOR_OF(int16_t, 2 * WORDS) code_pairs;
     typedef VECTOR_OF(uint32_t, WORDS) code_words;
     memcpy(input->codes, &codes, sizeof codes);
@@ -73,7 +81,7 @@ INLINE void fill_input_block(input_block *input, int run_count, block_codes code
         totals += (code_pairs)__builtin_shufflevector((code_words)totals, (code_words)totals, 4, 5, 6, 7, 0, 1, 2, 3);
     UNROLL
     for (int run = 0; run < run_count; run++) {
-        uint32_t low = -BIAS * totals[WORDS * run], high = -BIAS * totals[WORDS * run + 1];
+        uint32_t low = -bias * totals[WORDS * run], high = -bias * totals[WORDS * run + 1];
         input->runs[run].start = SUMS_ARE_NARROW ? (low & 0xffff) | high << 16 : low + high;
         input->runs[run].step = steps[run] / units;
     }

@@ -6,7 +6,7 @@
 static void prepare_e2m3(const float *from, int columns, void *to) {
     for (int block = 0; block < columns / MX_BLOCK; block++, from += MX_BLOCK) {
         float step = e2m3_step(from);
-        fill_input_block(input_at(to, 1, block), 1, round_activations(from, step, step), &step, E2M3_UNITS);
+        fill_input_block(input_at(to, 1, block), 1, round_activations(from, step, step), &step, E2M3_UNITS, BIAS);
     }
 }
 
@@ -28,7 +28,7 @@ INLINE void prepare_e2m1(mx_storage storage, int runs, const float *from, int co
                                          : e2m1_column(storage, word / 4 + byte / 2 * 2,
                                                        word / 2 % 2 * 4 + byte % 2 * 2 + word % 2)];
         }
-        fill_input_block(input_at(to, runs, block), runs, ordered, steps, E2M1_UNITS);
+        fill_input_block(input_at(to, runs, block), runs, ordered, steps, E2M1_UNITS, BIAS);
     }
 }
 

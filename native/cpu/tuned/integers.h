@@ -7,10 +7,25 @@ typedef VECTOR_OF(uint8_t, VECTOR_BYTES) bytes;
 typedef VECTOR_OF(uint16_t, 2 * LANES) shorts;
 typedef VECTOR_OF(int16_t, 2 * LANES) signed_shorts;
 typedef VECTOR_OF(uint8_t, PIECE_BYTES) byte_table;
-typedef VECTOR_OF(uint8_t, LANES) amd_layout_bytes;
+typedef VECTOR_OF(uint8_t, LANES) lane_bytes;
 
 // Kernels multiply by whole numbers, which are this many times the elements.
 enum { E2M3_UNITS = 8, E2M1_UNITS = 2, WORDS = MX_BLOCK / 4 };
+
+enum { PANEL_BLOCKS = MX_PANEL_COLUMNS / MX_BLOCK };
+
+// One unpacked block of weights, in the same column order as the storage's `input_block`.
+typedef struct {
+    words weights[WORDS][PARTS];
+    union {
+        floats scales[2][PARTS]; // of each run
+        struct {
+            floats first_scales[PARTS];
+            words factors[PARTS]; // for narrow sums
+        };
+    };
+} panel_block;
+_Static_assert(MX_BUNDLE * PANEL_BLOCKS * sizeof(panel_block) <= MX_KERNEL_SCRATCH_BYTES, "a bundle's panels must fit");
 
 #define E2M1_VALUES 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
 
@@ -33,9 +48,7 @@ INLINE words in_every_piece(byte_table table) {
     return __builtin_shufflevector((piece)table, (piece)table, EACH_PIECE(SAME_WORDS));
 }
 
-INLINE words load_widened_bytes(const void *from) {
-    return __builtin_convertvector(LOAD(amd_layout_bytes, from), words);
-}
+INLINE words load_widened_bytes(const void *from) { return __builtin_convertvector(LOAD(lane_bytes, from), words); }
 
 // Decodes one E8M0 code in each 32 bits. Code 0 is the subnormal 2^-127.
 INLINE floats e8m0_values(words codes) {
@@ -49,4 +62,13 @@ INLINE floats e4m3_as_halves(halves codes) { return from_f16(codes >> 1); }
 
 INLINE floats add_scaled(floats sum, words whole, floats scales) {
     return __builtin_elementwise_fma(__builtin_convertvector((ints)whole, floats), scales, sum);
+}
+
+// `look_up_pairs`, for an instruction set that has nothing better.
+INLINE words look_up_one_by_one(const uint16_t *table, words indices) {
+    shorts found;
+    UNROLL
+    for (int i = 0; i < 2 * LANES; i++)
+        found[i] = table[((shorts)indices)[i]];
+    return (words)found;
 }

@@ -29,7 +29,7 @@ INLINE floats scales_of(weight_source source, size_t block, int part, int run) {
 }
 
 INLINE words factors_of(weight_source source, size_t block, int part) {
-    return block_of(source, block, part)->factors[part % PARTS];
+    return source.runs == 2 ? unit_factors() : block_of(source, block, part)->factors[part % PARTS];
 }
 
 // Each block prefetches all the activations of one of the following tokens.
@@ -67,14 +67,22 @@ INLINE void add_all(int groups, int runs, const panel_block *panel, int first, i
     }
 }
 
-INLINE void add_groups(int groups, const mx_group *group, int first, int count, const mx_inputs *inputs, float *out,
+void mx_add_panels(int groups, int runs, const panel_block *panel, int first, int count, const mx_inputs *inputs,
+                   float *out, size_t gap) {
+    const int block = first / MX_BLOCK, blocks = count / MX_BLOCK;
+    if (HOLDS_TOTALS && groups > 1)
+        runs == 1 ? add_all(MX_BUNDLE, 1, panel, block, blocks, inputs, out, gap)
+                  : add_all(MX_BUNDLE, 2, panel, block, blocks, inputs, out, gap);
+    else
+        runs == 1 ? add_all(1, 1, panel, block, blocks, inputs, out, 0)
+                  : add_all(1, 2, panel, block, blocks, inputs, out, 0);
+}
+
+static void add_groups(int groups, const mx_group *group, int first, int count, const mx_inputs *inputs, float *out,
                        size_t gap, panel_block *panel) {
     for (int i = 0; i < groups; i++)
         mx_unpack_panel(&group[i], first / MX_BLOCK, count / MX_BLOCK, panel + i * PANEL_BLOCKS);
-    if (panel_runs(group->storage) == 1)
-        add_all(groups, 1, panel, first / MX_BLOCK, count / MX_BLOCK, inputs, out, gap);
-    else
-        add_all(groups, 2, panel, first / MX_BLOCK, count / MX_BLOCK, inputs, out, gap);
+    mx_add_panels(groups, panel_runs(group->storage), panel, first, count, inputs, out, gap);
 }
 
 static void add_panel(const mx_group *group, int first, int count, const mx_inputs *inputs, float *out, void *panel) {

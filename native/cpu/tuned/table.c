@@ -1,4 +1,6 @@
-// The tuned back ends. Activations are rounded to 8 bits for 4- and 6-bit weights, to 16 for Q8_0, and otherwise not.
+// The tuned back ends. Activations are rounded to 8 bits for weights of up to 6 bits, to 16 for Q8_0, and otherwise
+// not.
+#include "cpu/stock/types.h"
 #include "tuned.h"
 #include "unpack.h"
 
@@ -18,6 +20,8 @@ mx_kernel mx_kernel_for(mx_storage storage, bool is_prefill) {
     case MX_F16_PLAIN:
     case MX_BF16_PLAIN:
         return is_prefill ? mx_float_prefill : mx_float_decode;
+        STOCK_CASES
+        return mx_stock_kernel(storage, is_prefill);
     case MX_Q8_0_GGML:
         return mx_q8_0_kernel(is_prefill);
     case MX_MXFP8_TILE:

@@ -42,6 +42,37 @@ INLINE words in_turn(words v) {
 INLINE words broadcast_word(const void *from) { return (words){0} + LOAD(uint32_t, from); }
 INLINE words look_up(byte_table table, words indices) { return BINARY(shuffle_epi8, in_every_piece(table), indices); }
 
+#if defined(MX_AVX512)
+// A permutation finds an entry among 64, and the index's higher bits choose among such results. Gathers are slower.
+INLINE words look_up_pairs(const uint16_t *table, int entries, words indices) {
+    enum { PER_PERMUTATION = 64, MOST_LEVELS = 6 };
+    words waiting[MOST_LEVELS];
+    const int count = entries / PER_PERMUTATION;
+    UNROLL
+    for (int i = 0; i < count; i++) {
+        const uint16_t *own = table + i * PER_PERMUTATION;
+        words found = TERNARY(permutex2var_epi16, LOAD(words, own), indices, LOAD(words, own + PER_PERMUTATION / 2));
+        const int merges = __builtin_ctz(~i); // As in counting, each trailing 1 of i completes a pair of halves.
+        UNROLL
+        for (int level = 0; level < MOST_LEVELS - 1; level++) {
+            const words is_upper = (words)(((shorts)indices & (uint16_t)(PER_PERMUTATION << level)) != 0);
+            if (level < merges)
+                found = (found & is_upper) | (waiting[level] & ~is_upper);
+        }
+        waiting[merges] = found;
+    }
+    return waiting[__builtin_ctz(count)];
+}
+#else
+// Each gather also reads the following entry, which is dropped.
+INLINE words look_up_pairs(const uint16_t *table, int entries, words indices) {
+    (void)entries;
+    words low = (words)_mm256_i32gather_epi32((const int *)table, (__m256i)(indices & 0xffff), sizeof *table);
+    words high = (words)_mm256_i32gather_epi32((const int *)table, (__m256i)(indices >> 16), sizeof *table);
+    return (low & 0xffff) | high << 16;
+}
+#endif
+
 #if defined(MX_VNNI)
 enum { SUMS_ARE_NARROW = false };
 

@@ -16,7 +16,14 @@ pytestmark = [
 
 KERNELS = [
     f"tests/native/{name}.py"
-    for name in ("test_products", "test_ops", "test_activation_rounding", "test_recurrence", "test_sequences")
+    for name in (
+        "test_products",
+        "test_ops",
+        "test_activation_rounding",
+        "test_recurrence",
+        "test_sequences",
+        "test_stock_types",
+    )
 ]
 OTHERS = ["tests/native/test_packing.py", "tests/native/test_search.py", "tests/recipes/calibration/test_feedback.py"]
 STREAMING = "tests/runtime/streaming/test_results.py::test_architectures_formats_and_layouts"

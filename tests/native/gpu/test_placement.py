@@ -13,10 +13,12 @@ from mxtile.native.ops import Attention, DeltaNet, Experts
 from mxtile.native.placement import SplitEngine
 from mxtile.native.sequences import Sequences
 from mxtile.recipes.quantize import quantize
+from mxtile.recipes.repack.repacking import repack
 from mxtile.runtime.model import Model
 from mxtile.runtime.speculation.draft_head import HeadDrafter
 from mxtile.runtime.streaming.settings import Streaming
 from mxtile.system.stopping import stoppable
+from tests.foreign_files import Type, requantize
 from tests.native.gpu.backends import backend_fixture
 from tests.native.gpu.double import CudaDouble, backends_with
 from tests.native.programs import ending_in, given, open_sequences
@@ -104,6 +106,15 @@ def test_streamed_experts_run_on_the_cpu_beside_a_gpu(tokens_of, tiny_mixture):
     found, notices = tokens_of(tiny_mixture, "--backend", "cuda", "--moe-stream")
     assert found == tokens_of(tiny_mixture, "--backend", "scalar")[0]
     assert "so the CPU does: experts" in notices
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(("options", "converted"), [((), 25), (("--moe-stream",), 16)], ids=["resident", "streamed"])
+def test_a_gpu_gets_a_stock_type_as_q8_0(tokens_of, tiny_mixture, tmp_path, options, converted):
+    path = repack(requantize(tiny_mixture, tmp_path / "a.gguf", Type.Q5_0), tmp_path / "cpu.gguf", "cpu").output
+    found, notices = tokens_of(path, "--backend", "cuda", *options)
+    assert found == tokens_of(path, "--backend", "scalar")[0]
+    assert f"no GPU kernels for q5_0, so {converted} tensors are converted" in notices
 
 
 @pytest.mark.oracle

@@ -211,7 +211,7 @@ def test_q8_0_that_another_tool_changed_stays_q8_0(tmp_path):
     assert_same(weights(open_gguf(result.output)), weights(open_gguf(exported)))
 
 
-def test_a_strangers_file_keeps_its_keys_and_what_has_no_other_layout(tmp_path):
+def test_a_strangers_file_keeps_its_keys_and_what_fits_no_other_layout(tmp_path):
     writer, types, rng = gguf.GGUFWriter(tmp_path / "a.gguf", "unheard"), gguf.GGUFValueType, np.random.default_rng(0)
     writer.add_custom_alignment(64)
     for kind in set(types) - {types.STRING, types.ARRAY}:
@@ -231,7 +231,7 @@ def test_a_strangers_file_keeps_its_keys_and_what_has_no_other_layout(tmp_path):
     ):
         write()
     result = repacked(tmp_path / "a.gguf", "cpu")
-    assert [tensor.layout.name for tensor in result.tensors] == ["cpu", "ggml", "ggml"]
+    assert [tensor.layout.name for tensor in result.tensors] == ["cpu", "ggml", "cpu"]
     assert "96 columns" in result.changes["narrow.weight"].note
     assert_same(weights(open_gguf(result.output)), stock_weights(tmp_path / "a.gguf"))
     before, after = (gguf.GGUFReader(p).fields for p in (tmp_path / "a.gguf", repacked(result.output, "ggml").output))

@@ -11,12 +11,14 @@ from gguf import GGMLQuantizationType
 from mxtile.formats.gguf.reader import open_gguf
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
+from mxtile.recipes.quantize import quantize
 from mxtile.runtime import model as model_module
 from mxtile.runtime.model import Model
 from mxtile.runtime.streaming import opening
 from mxtile.runtime.streaming.settings import Streaming
 from mxtile.system.errors import MxtileError
 from tests.foreign_files import requantize
+from tests.tiny_models import write_checkpoint
 
 pytestmark = pytest.mark.usefixtures("kilobytes")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
@@ -104,9 +106,11 @@ def test_a_dense_model(tiny_gguf):
         opened(tiny_gguf, Streaming())
 
 
-def test_a_type_without_kernels(path, tmp_path):
-    with pytest.raises(MxtileError, match="has tensors in q5_0, which are converted in memory"):
-        opened(requantize(path, tmp_path / "theirs.gguf", GGMLQuantizationType.Q5_0), Streaming())
+def test_a_type_without_kernels(tmp_path):
+    folder = write_checkpoint(tmp_path / "in", "granitemoe", hidden_size=256)
+    source = quantize(str(folder), tmp_path / "a.gguf", recipe="bf16").output
+    with pytest.raises(MxtileError, match="has tensors in tq2_0, which are converted in memory"):
+        opened(requantize(source, tmp_path / "theirs.gguf", GGMLQuantizationType.TQ2_0), Streaming())
 
 
 def test_a_cache_too_small_for_two_experts(path):

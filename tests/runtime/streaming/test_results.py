@@ -12,6 +12,7 @@ from mxtile.formats.gguf.reader import open_gguf
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
 from mxtile.native.ops import Experts
+from mxtile.recipes.repack.repacking import repack
 from mxtile.runtime.model import Model
 from mxtile.runtime.streaming.settings import Streaming
 from mxtile.system import direct_reader
@@ -81,6 +82,13 @@ def test_architectures_formats_and_layouts(mxtile, tmp_path, architecture, optio
 def test_a_split_file(tiny_mixture, tmp_path):
     path = requantize(tiny_mixture, tmp_path / "split.gguf", GGMLQuantizationType.Q8_0, split_max_tensors=4)
     np.testing.assert_array_equal(logits(opened(path, Streaming(200))), logits(opened(path)))
+
+
+def test_a_stock_type_in_both_layouts(tiny_mixture, tmp_path):
+    stock = requantize(tiny_mixture, tmp_path / "stock.gguf", GGMLQuantizationType.Q5_0)
+    wanted = logits(opened(stock))
+    for path in (stock, repack(stock, tmp_path / "cpu.gguf", "cpu").output):
+        np.testing.assert_array_equal(logits(opened(path, Streaming(200))), wanted)
 
 
 def test_without_direct_reads(tiny_mixture, monkeypatch):
