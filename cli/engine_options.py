@@ -89,9 +89,16 @@ ENGINE = {
     ),
     "prefetch": Option(
         "--prefetch",
-        "BYTES",
-        whole_number(0, 1 << 20),
-        f"The CPU's prefetch distance for weights; 0: off. It changes no result. Default: {limits.DEFAULT_PREFETCH}.",
+        "BYTES|auto",
+        _or_auto(whole_number(0, 1 << 20)),
+        "The CPU's prefetch distance for weights; 0: off. It changes no result. Default: auto, for this kind of CPU.",
+    ),
+    "cache_type": Option(
+        "--cache-type",
+        "TYPE",
+        str,
+        "How the KV cache is stored: f16, or q8_0 or q4_0, which are smaller and lossy. Default: f16.",
+        tuple(limits.CACHE_BITS),
     ),
 }
 """By their fields in `EngineOptions`."""

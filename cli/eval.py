@@ -138,12 +138,14 @@ def command(
     extent = f"{chunks} chunk{'s' * (chunks > 1)} of {context} tokens"
     if style is Style.JSON:
         facts = {"reference": reference, "text": text, "chunks": chunks, "context": context, "scored_tokens": scored}
-        output.print_json({"results": records, **facts, "backend": backend.name, "activations": activations})
+        facts |= {"backend": backend.name, "activations": activations, "cache_type": engine.cache_type}
+        output.print_json({"results": records, **facts})
     else:
         if records:
             further = (COMPARED_COLUMNS if reference else {}) | (STREAMED_COLUMNS if engine.streaming else {})
             _print_table(records, further, style)
         rounded = f", activations in {activations.upper()}" if activations else ""
+        rounded += f", KV cache in {engine.cache_type.upper()}" * (engine.cache_type != "f16")
         known = f"; reference perplexity {results[0].figures.reference_ppl:.4f}" if results and reference else ""
         output.notice(f"{extent}, {scored} scored{known}; {backend.name}{rounded}")
     if save:

@@ -50,5 +50,7 @@ TOKENIZER_GROWTH = Limit(16, "tokens for each byte of text")
 RECIPE_BYTES = Limit(1 << 22, "bytes of recipe")
 RULES = Limit(1 << 14, "rules")
 
-DEFAULT_BATCH, DEFAULT_PREFETCH = 512, 2048
+DEFAULT_BATCH = 512
+CACHE_BITS = {"f16": 16, "q8_0": 8.5, "q4_0": 4.5}
+"""The types of the KV cache, and the bits that each takes for a number."""
 """The tokens in a forward pass, and how many bytes ahead a CPU fetches weights."""

@@ -9,13 +9,11 @@ from typing import Any, NamedTuple, Protocol
 
 from mxtile.formats import limits
 from mxtile.formats.arrays import Bytes, Floats
-from mxtile.native.operands import Buffer
+from mxtile.native.operands import PAGE_TOKENS, Buffer
 from mxtile.native.ops import Op
 from mxtile.native.program import Program
 from mxtile.system.errors import MxtileError
 
-PAGE_TOKENS = 64
-"""The positions in a page of the KV cache."""
 DECODE_TOKENS = 16
 """A longer span takes the prefill kernels."""
 REWIND_TOKENS = 16
@@ -38,12 +36,14 @@ class Limits:
     batch: int = limits.DEFAULT_BATCH
     """The most tokens in one call."""
     threads: int = 1
-    prefetch: int = limits.DEFAULT_PREFETCH
-    """How many bytes ahead a CPU fetches weights; 0 for not at all. It changes no result."""
+    prefetch: int | None = None
+    """How many bytes ahead a CPU fetches weights: 0 for not at all, None for what suits it. It changes no result."""
     sequences: int = 1
     """The most spans in one call."""
     preload: bool = True
     """Whether a CPU pages in mapped weights when it opens, rather than at their first use."""
+    cache_type: str = "f16"
+    """How `kv_cache.with_kv_cache` has keys and values stored."""
 
     def __post_init__(self) -> None:
         if self.context > limits.CONTEXT.most:
@@ -58,7 +58,7 @@ class Span(NamedTuple):
     outputs: int = 1
     """How many of the last tokens need results."""
     slot: int = 0
-    """The number of the sequence, which is also where its recurrent state lies."""
+    """The number of the sequence, which is also where its recurrent state and its rings of pages lie."""
     is_prefill: bool = False
     """Asks for the prefill kernels however short the span is. They are the faster ones for many short spans."""
     pages: Sequence[int] = ()
@@ -68,7 +68,7 @@ class Span(NamedTuple):
 
 
 class StateMemory(Protocol):
-    """One op's KV pages or recurrent slots, on the host or on a GPU."""
+    """One op's KV pages, rings of pages or recurrent slots, on the host or on a GPU."""
 
     @property
     def address(self) -> Any: ...

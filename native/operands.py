@@ -1,6 +1,7 @@
 """What ops work on: buffers of activations, weights, and the state that they keep between calls."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from mxtile.formats.quant.scales import UNCALIBRATED, input_range
 from mxtile.formats.quant.table import MXFP8, Format, PlainFormat
 from mxtile.native.work import Work
 from mxtile.system.errors import MxtileError
+
+PAGE_TOKENS = 64
+"""The positions in a page of the KV cache."""
 
 
 def require(holds: bool, problem: str) -> None:
@@ -92,15 +96,30 @@ class Weight:
 
 @dataclass(frozen=True)
 class KvCache:
-    """The keys and values of a sequence's earlier tokens, in F16."""
+    """The keys and values of a sequence's earlier tokens."""
 
     heads: int
     head_size: int
     window: int
     """The sliding window: if not 0, only this many positions are ever read again."""
+    type: str = "f16"
+    ring_pages: int = 0
+    """If not 0, each sequence has this many pages to itself, and new positions overwrite the oldest."""
+
+    @property
+    def is_paged(self) -> bool:
+        """Whether the state lies in pages that sequences take from a pool, and not in a slot for each."""
+        return not self.ring_pages
 
     def sequence_bytes(self, tokens: int) -> int:
-        return tokens * 2 * 2 * self.heads * self.head_size
+        kept = min(tokens, self.ring_pages * PAGE_TOKENS or tokens)
+        return int(kept * 2 * self.heads * self.head_size * limits.CACHE_BITS[self.type] / 8)
+
+    def first_resumable(self, end: int) -> int:
+        """The earliest position whose whole window is still there, once the positions up to `end` have been stored."""
+        if self.is_paged or end <= self.ring_pages * PAGE_TOKENS:
+            return 0
+        return end - (self.ring_pages - 1) * PAGE_TOKENS + self.window - 1  # A page that is being reused is lost whole.
 
 
 @dataclass(frozen=True)
@@ -108,6 +127,7 @@ class RecurrentState:
     """A summary of a sequence, whose size is fixed. Unlike a KV cache, it cannot be cut back to an earlier token."""
 
     bytes: int
+    is_paged: ClassVar[bool] = False
 
     def sequence_bytes(self, tokens: int) -> int:
         return self.bytes

@@ -203,7 +203,7 @@ class Rope:
 
 @dataclass(frozen=True, eq=False)
 class Attention(Op):
-    """Applies RoPE to queries and keys, stores keys and values in this op's own F16 cache, and attends causally.
+    """Applies RoPE to queries and keys, stores keys and values in this op's own cache, and attends causally.
 
     Query head h reads key head h // (heads / kv_heads). An engine may overwrite `query` and `key`.
     """
@@ -219,6 +219,9 @@ class Attention(Op):
     rope: Rope
     window: int = 0
     """If not 0, a token sees only this many positions, its own included."""
+    cache_type: str = "f16"
+    ring_pages: int = 0
+    """`KvCache` defines these two, and `kv_cache.with_kv_cache` sets them."""
 
     def __post_init__(self) -> None:
         grouped = 0 < self.kv_heads <= self.heads and self.heads % self.kv_heads == 0
@@ -233,7 +236,7 @@ class Attention(Op):
 
     @property
     def state(self) -> KvCache:
-        return KvCache(self.kv_heads, self.head_size, self.window)
+        return KvCache(self.kv_heads, self.head_size, self.window, self.cache_type, self.ring_pages)
 
     def work(self, tokens: int, position: int) -> Work:
         seen = [min(end, self.window or end) for end in range(position + 1, position + tokens + 1)]

@@ -1,4 +1,4 @@
-"""Tracks the positions that a sequence can resume from, and the snapshots of its recurrent state."""
+"""Tracks the positions that a sequence can resume from, and the snapshots of its state."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 from mxtile.formats.arrays import Bytes
 from mxtile.native.engine import REWIND_TOKENS, StateMemory
+from mxtile.native.operands import KvCache, RecurrentState, State
 
 
 @dataclass
 class _Snapshot:
-    copies: list[Bytes]
     reach: range
+    copies: list[Bytes] | None = None
+    """None for as long as the live state reaches those positions too."""
 
 
 def _latest(reach: range, position: int) -> int:
@@ -23,14 +25,17 @@ def _up_to(reach: range, position: int) -> range:
 
 
 class ResumePoints:
-    """A KV cache can be cut to any length, but a recurrent state in `memories` cannot.
+    """A paged KV cache can be cut to any length, but the state in a sequence's slot of `memories` cannot.
 
-    That resumes from 0, from the end of its last span, or from up to `REWIND_TOKENS` back within that span, whose last
-    tokens it has only logged. It then gives the bits that it would if the dropped tokens had never run.
+    A ring of pages resumes from the positions whose window it still holds. A recurrent state resumes from the end of
+    its last span, or from up to `REWIND_TOKENS` back within that span, whose last tokens it has only logged. Both
+    resume from 0, and both give the bits that they would if the dropped tokens had never run.
     """
 
-    def __init__(self, memories: Sequence[StateMemory], slot: int) -> None:
+    def __init__(self, states: Sequence[State], memories: Sequence[StateMemory], slot: int) -> None:
         self._memories, self._slot = memories, slot
+        self._rings = {state for state in states if isinstance(state, KvCache)}
+        self._recurs = any(isinstance(state, RecurrentState) for state in states)
         self._snapshots: dict[str, _Snapshot] = {}
         self._live = range(0)
         """The positions that the current state can resume from."""
@@ -48,20 +53,25 @@ class ResumePoints:
     @contextmanager
     def advancing(self, position: int, end: int) -> Iterator[int]:
         """Wraps the run of a span. Yields the number of logged tokens before `position`."""
-        pending = position and position - self._live.start
+        first_live = position and self._live.start
+        pending = position - first_live if self._recurs else 0
+        first = max(first_live, *(ring.first_resumable(end) for ring in self._rings), 0)
+        first = max(position, end - REWIND_TOKENS) if self._recurs else first
         self._forget_after(position)
-        self._live = range(0) if self._memories else self._live  # This is what an interruption leaves.
+        for kept in self._snapshots.values():
+            if kept.copies is None and kept.reach and (self._recurs or kept.reach.start < first):
+                kept.copies = [memory.read(self._slot) for memory in self._memories]
+        self._live = range(0) if self._recurs else range(first, position + 1)  # This is what an interruption leaves.
         yield pending
-        self._live = range(max(position, end - REWIND_TOKENS) if self._memories else 0, end + 1)
+        self._live = range(first, end + 1)
 
     def snapshot(self, name: str) -> None:
         if self._live:
-            self._snapshots.pop(name, None)  # Its memory is free before the new copy is made.
-            self._snapshots[name] = _Snapshot([memory.read(self._slot) for memory in self._memories], self._live)
+            self._snapshots[name] = _Snapshot(self._live[-REWIND_TOKENS - 1 :])
 
     def rewind(self, position: int) -> int:
         for kept in sorted(self._snapshots.values(), key=lambda kept: -_latest(kept.reach, position)):
-            if _latest(kept.reach, position) > _latest(self._live, position):
+            if kept.copies is not None and _latest(kept.reach, position) > _latest(self._live, position):
                 self._live = range(0)
                 for copy, memory in zip(kept.copies, self._memories, strict=True):
                     memory.write(self._slot, copy)

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from mxtile.formats import limits
 from mxtile.formats.arrays import Floats
 from mxtile.native.engine import Engine, Span, Values, pages_for
-from mxtile.native.operands import RecurrentState
 from mxtile.native.program import Program
 from mxtile.native.rewinding import ResumePoints
 from mxtile.system.errors import MxtileError
@@ -22,8 +21,9 @@ class Sequences:
         self._state = engine.allocate(program.ops, pages, len(slots))
         self._free_pages = list(range(pages))
         self._page_tables: list[list[int]] = [[] for _ in slots]
-        recurrent = [memory for op, memory in self._state.memories.items() if isinstance(op.state, RecurrentState)]
-        self._resume_points = [ResumePoints(recurrent, slot) for slot in slots]
+        states = {op: op.state for op in program.ops if op.state and not op.state.is_paged}
+        memories = [self._state.memories[op] for op in states]
+        self._resume_points = [ResumePoints(list(states.values()), memories, slot) for slot in slots]
 
     def _check(self, spans: Sequence[Span]) -> None:
         """Refuses a call that would leave a buffer or the pool, before anything has changed."""
@@ -78,7 +78,7 @@ class Sequences:
         return reached
 
     def snapshot(self, name: str = "", slot: int = 0) -> None:
-        """Saves a recurrent state for `rewind`. It is valid until an earlier token changes or `name` is reused."""
+        """Lets `rewind` return to the present length, until an earlier token changes or `name` is reused."""
         self._resume_points[slot].snapshot(name)
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from mxtile.formats.limits import DEFAULT_BATCH, DEFAULT_PREFETCH
+from mxtile.formats.limits import DEFAULT_BATCH
 from mxtile.runtime.streaming.settings import Streaming
 from mxtile.system.threads import default_threads
 
@@ -20,13 +20,14 @@ class EngineOptions:
     activation_dtype: str | None = None
     threads: int = field(default_factory=default_threads)
     batch: int = DEFAULT_BATCH
-    prefetch: int = DEFAULT_PREFETCH
+    prefetch: int | None = None
+    cache_type: str = "f16"
     streaming: Streaming | None = None
 
     def limits(self, context: int) -> "Limits":
         from mxtile.native.engine import Limits
 
-        return Limits(context, self.batch, self.threads, self.prefetch)
+        return Limits(context, self.batch, self.threads, self.prefetch, cache_type=self.cache_type)
 
     def select_backend(self, programs: Sequence["Program"]) -> "Backend":
         from mxtile.native.backends import select_backend

@@ -12,6 +12,7 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.tokenizer.keys import check_kinds
 from mxtile.native.backends import Backend
 from mxtile.native.engine import Limits
+from mxtile.native.kv_cache import with_kv_cache
 from mxtile.native.placement import open_engine
 from mxtile.native.program import Program
 from mxtile.native.sequences import Sequences
@@ -94,16 +95,17 @@ class Model:
         streamed = routed_tensors(self.program) if streaming else ()
         file, store = substitute(self.file, exact, limits.threads, is_cpu=backend.is_cpu, streamed=streamed), None
         program = self.program if file is self.file else build_program(file)
+        limits = replace(limits, batch=min(limits.batch, size))
         if streaming:
             from mxtile.runtime.streaming.opening import open_streamed
 
-            file, program, store = open_streamed(file, program, size, streaming, draft)
+            file, program, store = open_streamed(file, with_kv_cache(program, limits), size, streaming, draft)
         is_mapped = backend.is_cpu and not streaming
         mapped = {tensor.place.file for tensor in file.tensors.values() if tensor.place and is_mapped}
         preload = is_mapped and not (file is self.file and self._is_oversized())
-        limits = replace(limits, batch=min(limits.batch, size), preload=preload)
-        program, head = replace(program, activation_dtype=activation_dtype), build_draft(file) if draft else None
-        programs = HeadPrograms.of(program, head) if head else (program,)
+        limits, head = replace(limits, preload=preload), build_draft(file) if draft else None
+        program = replace(with_kv_cache(program, limits), activation_dtype=activation_dtype)
+        programs = HeadPrograms.of(program, with_kv_cache(head, limits)) if head else (program,)
         sequences = Sequences(open_engine(backend, programs, limits), programs[0])
         if not isinstance(programs, HeadPrograms):
             return Context(sequences, path, mapped, store)

@@ -13,10 +13,11 @@ from mxtile.formats import limits
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.quant.ggml_types import CODEBOOKS, codebook
 from mxtile.formats.quant.table import NVFP4
+from mxtile.native.cpu.read_pattern import host_read_pattern, prefetch_distance
 from mxtile.native.cpu.targets import CpuTarget
 from mxtile.native.engine import NO_STATE, REWIND_TOKENS, Span, StatePool, pages_for
 from mxtile.native.library import Library, load
-from mxtile.native.operands import Buffer, KvCache, RecurrentState, Weight
+from mxtile.native.operands import Buffer, RecurrentState, Weight
 from mxtile.native.ops import Embed, Experts, Op
 from mxtile.system.errors import MxtileError
 from mxtile.system.mapping import reserve_zeroed
@@ -32,6 +33,10 @@ def _library(target: CpuTarget) -> Library:
     return load(target.artifact())
 
 
+def _constant(library: Library, name: str) -> Any:
+    return getattr(library.lib, f"MX_{name.upper()}")
+
+
 def map_in(target: CpuTarget, weight: Weight) -> None:
     library = _library(target)
     library.lib.mx_map_in(library.ffi.from_buffer("uint8_t[]", weight.data), weight.data.size)
@@ -40,9 +45,9 @@ def map_in(target: CpuTarget, weight: Weight) -> None:
 class Pool:
     """The C engine's threads and working memory. It runs one batch at a time."""
 
-    def __init__(self, target: CpuTarget, threads: int, prefetch: int = limits.DEFAULT_PREFETCH) -> None:
+    def __init__(self, target: CpuTarget, threads: int, prefetch: int | None = None) -> None:
         self.library = _library(target)
-        self.handle = self.library.lib.mx_engine_open(threads, prefetch)
+        self.handle = self.library.lib.mx_engine_open(threads, prefetch_distance(prefetch), host_read_pattern().streams)
         if not self.handle:
             raise MxtileError(f"cannot start {threads} threads; try fewer (-t)")
         self.close = weakref.finalize(self, self.library.lib.mx_engine_close, self.handle)
@@ -62,10 +67,12 @@ class HostMemory:
 
 
 def state_bytes(pool: Pool, op: Op) -> int:
-    """The size of one of the op's pages or slots. It depends only on the struct's integers and widths."""
+    """The size of one of the op's pages or slots. It depends only on the struct's numbers, names and widths."""
     ffi, members = pool.library.ffi, {}
     for name, _ in ffi.typeof(f"mx_{op.kind}").fields:
-        if isinstance(value := getattr(op, name), int | Buffer):
+        if isinstance(value := getattr(op, name), str):
+            members[name] = _constant(pool.library, value)
+        elif isinstance(value, int | Buffer):
             members[name] = {"width": value.width} if isinstance(value, Buffer) else value
     return int(getattr(pool.library.lib, f"mx_{op.kind}_state_bytes")(ffi.new(f"mx_{op.kind} *", members)))
 
@@ -74,7 +81,7 @@ def allocate_state(
     pool: Pool, ops: Sequence[Op], pages: int, slots: int, reserve: Callable[[int], Bytes] | None = None
 ) -> StatePool:
     """`reserve` gives each op's zeroed memory, aligned to a cache line, in place of `reserve_zeroed`."""
-    counts = {op: pages if isinstance(op.state, KvCache) else slots for op in ops if op.state}
+    counts = {op: pages if op.state.is_paged else slots for op in ops if op.state}
     arrays = {op: (reserve or reserve_zeroed)(count * state_bytes(pool, op)) for op, count in counts.items()}
     return StatePool({op: HostMemory(array.reshape(counts[op], -1)) for op, array in arrays.items()}, pages, slots)
 
@@ -92,9 +99,9 @@ class BoundOps:
         self._rows = limits.BATCH.most
         """The largest batch, in rows, that fits every buffer."""
         self._vocabulary = min((op.table.rows for op in ops if isinstance(op, Embed)), default=0)
-        self._attends, self._recurs = (
-            any(isinstance(op.state, kind) for op in ops) for kind in (KvCache, RecurrentState)
-        )
+        states = [op.state for op in ops if op.state]
+        self._has_pages, self._has_slots = (any(state.is_paged == kind for state in states) for kind in (True, False))
+        self._recurs = any(isinstance(state, RecurrentState) for state in states)
         self._store = next((op.store for op in ops if isinstance(op, Experts) and op.store), None)
         self._structs = self._ffi.new("mx_op[]", [self._op(op) for op in ops])
         self._state: StatePool | None = None
@@ -105,8 +112,9 @@ class BoundOps:
         return (
             0 <= span.outputs <= len(tokens) > 0 <= span.position
             and (not self._vocabulary or 0 <= min(tokens) <= max(tokens) < self._vocabulary)
-            and (not self._attends or (len(pages) == needed and 0 <= min(pages) <= max(pages) < state.pages))
-            and (not self._recurs or (0 <= span.slot < state.slots and 0 <= span.pending <= REWIND_TOKENS))
+            and (not self._has_pages or (len(pages) == needed and 0 <= min(pages) <= max(pages) < state.pages))
+            and (not self._has_slots or 0 <= span.slot < state.slots)
+            and (not self._recurs or 0 <= span.pending <= REWIND_TOKENS)
         )
 
     def _batch(self, spans: Sequence[Span], state: StatePool, ints: Callable[[Sequence[int]], Any]) -> list[Any]:
@@ -154,7 +162,7 @@ class BoundOps:
                 seconds[self._ops[first]] += time.perf_counter() - started
 
     def _constant(self, name: str) -> Any:
-        return getattr(self._lib, f"MX_{name.upper()}")
+        return _constant(self._pool.library, name)
 
     def _address(self, kind: str, array: Bytes | Floats) -> Any:
         return self._ffi.cast(f"{kind} *", self._ffi.from_buffer(array))

@@ -11,10 +11,11 @@ typedef struct {
 typedef struct {
     mx_kv_cache cache;
     angle *angles; // [token][pair]
+    int strips;    // that the span reaches
 } cache_job;
 
 size_t mx_attention_state_bytes(const mx_attention *op) {
-    return sizeof(uint16_t) * op->kv_heads * head_page_halves(op->head_size);
+    return (size_t)max_int(1, op->ring_pages) * op->kv_heads * head_page_bytes(op);
 }
 
 static void compute_angles(const void *argument, int begin, int end, int thread) {
@@ -37,16 +38,20 @@ INLINE void rotate_pairs(float *head, const angle *restrict angles, int pairs, i
     }
 }
 
-static void rotate(const mx_rope *rope, float *head, const angle *angles) {
+static void rotate(const mx_attention *op, float *head, const angle *angles) {
+    const mx_rope *rope = &op->rope;
     if (rope->interleaved)
         rotate_pairs(head, angles, rope->pairs, 2, 1);
     else
         rotate_pairs(head, angles, rope->pairs, 1, rope->pairs);
+    if (is_quantized(op))
+        mx_hadamard(head, op->head_size);
 }
 
 static void store_head(mx_kv_cache cache, int kv_head, int position, const float *key, const float *value) {
     int size = cache.op->head_size, page = position / MX_PAGE_TOKENS, place = position % MX_PAGE_TOKENS;
-    uint16_t *keys = page_keys(cache, page, kv_head) + place / STRIP * STRIP * size + place % STRIP;
+    uint16_t *keys =
+        page_keys(cache, page, kv_head) + place / STRIP * key_strip_bytes(cache.op) / sizeof *keys + place % STRIP;
     uint16_t *values = page_values(cache, page, kv_head) + place * padded_size(size);
     for (int i = 0; i < size; i += LANES) {
         halves key_part = to_f16(load_some(key + i, size - i)), value_part = to_f16(load_some(value + i, size - i));
@@ -59,31 +64,42 @@ static void store_head(mx_kv_cache cache, int kv_head, int position, const float
     }
 }
 
-// A work unit is one token of one KV head, tokens running fastest: neighbouring keys share cache lines.
+static void store_token(const cache_job *job, int kv_head, int position) {
+    const mx_attention *op = job->cache.op;
+    const int token = position - job->cache.span->position, row = job->cache.span->first + token;
+    const int group = op->heads / op->kv_heads, size = op->head_size;
+    const angle *angles = job->angles + (size_t)token * op->rope.pairs;
+    for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
+        rotate(op, buffer_row(op->query, row) + head * size, angles);
+    float *key = buffer_row(op->key, row) + kv_head * size, *value = buffer_row(op->value, row) + kv_head * size;
+    rotate(op, key, angles);
+    if (!is_quantized(op))
+        return store_head(job->cache, kv_head, position, key, value);
+    float spread[MX_MAX_HEAD_SIZE];
+    mx_hadamard(memcpy(spread, value, size * sizeof *value), size);
+    mx_store_quantized(job->cache, kv_head, position, key, spread);
+}
+
+// A work unit is one strip of one KV head, as its positions share cache lines, and words too if they are quantized.
 static void rotate_and_store(const void *argument, int begin, int end, int thread) {
     (void)thread;
     const cache_job *job = argument;
-    const mx_attention *op = job->cache.op;
-    const mx_span *span = job->cache.span;
-    int group = op->heads / op->kv_heads, size = op->head_size;
+    const int first = job->cache.span->position, last = first + job->cache.span->count;
     for (int unit = begin; unit < end; unit++) {
-        int kv_head = unit / span->count, token = unit % span->count, row = span->first + token;
-        const angle *angles = job->angles + (size_t)token * op->rope.pairs;
-        for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
-            rotate(&op->rope, buffer_row(op->query, row) + head * size, angles);
-        float *key = buffer_row(op->key, row) + kv_head * size;
-        rotate(&op->rope, key, angles);
-        store_head(job->cache, kv_head, span->position + token, key, buffer_row(op->value, row) + kv_head * size);
+        const int start = (first / STRIP + unit % job->strips) * STRIP;
+        for (int position = max_int(first, start); position < min_int(last, start + STRIP); position++)
+            store_token(job, unit / job->strips, position);
     }
 }
 
 bool mx_extend_cache(mx_engine *engine, mx_kv_cache cache) {
     const mx_attention *op = cache.op;
-    int count = cache.span->count;
-    cache_job job = {cache, mx_scratch_alloc(engine, sizeof(angle) * count * op->rope.pairs)};
+    const int count = cache.span->count, strips = divide_up(cache.span->position % STRIP + count, STRIP);
+    cache_job job = {cache, mx_scratch_alloc(engine, sizeof(angle) * count * op->rope.pairs), strips};
     if (!job.angles)
         return false;
     mx_share(engine, compute_angles, &job, count, op->rope.pairs * ANGLE_COST);
-    mx_share(engine, rotate_and_store, &job, count * op->kv_heads, op->head_size * STRIP);
+    mx_share(engine, rotate_and_store, &job, strips * op->kv_heads,
+             op->head_size * STRIP * min_int(count, STRIP) * (is_quantized(op) ? 4 : 1));
     return true;
 }

@@ -16,7 +16,7 @@ typedef struct {
 
 struct mx_engine {
     mx_pool *pool;
-    int threads;
+    int threads, streams;
     size_t prefetch;
     // An op's n-th request is served from the n-th block, which only grows: a steady run allocates nothing.
     scratch_block scratch[MAX_SCRATCH];
@@ -49,6 +49,7 @@ int mx_scratch_mark(const mx_engine *engine) { return engine->scratch_used; }
 void mx_scratch_release(mx_engine *engine, int kept) { engine->scratch_used = kept; }
 
 int mx_threads(const mx_engine *engine) { return engine->threads; }
+int mx_streams(const mx_engine *engine) { return engine->streams; }
 size_t mx_prefetch_distance(const mx_engine *engine) { return engine->prefetch; }
 
 // Once the stop flag has been seen, this stays true for the rest of the run, even if the flag is cleared.
@@ -166,12 +167,13 @@ bool mx_engine_run(mx_engine *engine, const mx_op *ops, int count, mx_batch *bat
 
 bool mx_engine_stopped(const mx_engine *engine) { return atomic_load(&engine->is_stopped); }
 
-mx_engine *mx_engine_open(int threads, size_t prefetch) {
+mx_engine *mx_engine_open(int threads, size_t prefetch, int streams) {
     mx_engine *engine = calloc(1, sizeof *engine);
     if (!engine)
         return NULL;
     engine->threads = threads;
     engine->prefetch = prefetch;
+    engine->streams = min_int(streams, MX_MOST_STREAMS);
     engine->pool = mx_pool_open(threads);
     if (engine->pool)
         return engine;

@@ -108,9 +108,13 @@ typedef struct {
     bool interleaved;
 } mx_rope;
 
+typedef enum { MX_F16, MX_Q8_0, MX_Q4_0 } mx_cache_type;
+
 typedef struct {
     mx_buffer out, query, key, value;
     int heads, kv_heads, head_size, window;
+    mx_cache_type cache_type;
+    int ring_pages;
     float scale;
     mx_rope rope;
 } mx_attention;
@@ -219,15 +223,16 @@ typedef struct {
 
 typedef struct mx_engine mx_engine;
 
-// The size of one KV page or one recurrent slot of an op that keeps state.
+// The size of one KV page, one ring of them or one recurrent slot of an op that keeps state.
 size_t mx_attention_state_bytes(const mx_attention *op);
 size_t mx_delta_net_state_bytes(const mx_delta_net *op);
 
 // Asks the system to page in a mapped file's bytes now: faulting them in on first use stalls every thread.
 void mx_map_in(const uint8_t *bytes, size_t size);
 
-// NULL if memory or threads cannot be had. Weights are fetched `prefetch` bytes before they are needed.
-mx_engine *mx_engine_open(int threads, size_t prefetch);
+// NULL if memory or threads cannot be had. Weights are fetched `prefetch` bytes before they are needed, and for a
+// single token each thread reads them from up to `streams` places at once.
+mx_engine *mx_engine_open(int threads, size_t prefetch, int streams);
 void mx_engine_close(mx_engine *engine);
 
 // Executes `count` ops on a batch. False if working memory cannot be had, a store has a fault, or it was stopped.

@@ -8,7 +8,7 @@ enum {
     MX_DECODE_TOKENS = 16,
     MX_KERNEL_SCRATCH_BYTES = 64 << 10,
     MX_PANEL_COLUMNS = 256, // even as floats, 16 rows of them stay in L1
-    MX_MOST_STREAMS = 4,    // A core reads faster from several places at once than from one.
+    MX_MOST_STREAMS = 4,    // Most cores read faster from several places at once than from one.
     // Panel kernels take this many groups through each run of columns, so that all but the first find those columns'
     // activations in a cache.
     MX_BUNDLE = 4,

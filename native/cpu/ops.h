@@ -17,6 +17,7 @@ int mx_scratch_mark(const mx_engine *engine);
 void mx_scratch_release(mx_engine *engine, int kept);
 
 int mx_threads(const mx_engine *engine);
+int mx_streams(const mx_engine *engine);
 size_t mx_prefetch_distance(const mx_engine *engine);
 
 // Shares `units` among the threads, `grain` or more at a time.

@@ -8,7 +8,7 @@ READ_BLOCK = 1 << 20
 
 
 class PeakLoops:
-    def __init__(self, threads: int, prefetch: int) -> None:
+    def __init__(self, threads: int, prefetch: int | None) -> None:
         self._pool = Pool(best_cpu_target(), threads, prefetch)
         self._ffi, self._lib = self._pool.library.ffi, self._pool.library.lib
         assert self._lib.MX_READ_BLOCK == READ_BLOCK

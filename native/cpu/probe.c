@@ -77,3 +77,13 @@ int mx_features(void) {
 #else
 int mx_features(void) { return 0; }
 #endif
+
+int mx_amd_family(void) {
+#if defined(__x86_64__)
+    unsigned a = 0, maker = 0, b, c, d;
+    __get_cpuid(0, &a, &maker, &c, &d);
+    if (maker == signature_AMD_ebx && __get_cpuid(1, &a, &b, &c, &d))
+        return (a >> 8 & 0xf) + (a >> 20 & 0xff); // the base family and its extension
+#endif
+    return 0;
+}

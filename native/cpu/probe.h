@@ -21,5 +21,7 @@ typedef struct {
 
 int mx_x86_features(mx_x86_report report);
 int mx_features(void);
+// The family number of an AMD CPU, such as 0x19 for Zen 3 and 4. It is 0 for any other maker's.
+int mx_amd_family(void);
 
 #pragma GCC visibility pop

@@ -184,7 +184,7 @@ bool mx_run_products(mx_engine *engine, mx_product *products, int count) {
         .streams = 1,
     };
     if (takes_streams && tokens == 1 && job.bundle == 1)
-        job.streams = max_int(1, min_int(MX_MOST_STREAMS, groups / (LEAST_UNITS * threads)));
+        job.streams = max_int(1, min_int(mx_streams(engine), groups / (LEAST_UNITS * threads)));
     for (int i = 0; i < count; i++)
         units += unit_count(&job, &products[i]);
     size_t results_bytes = 2 * job.bundle * job.streams * job.result_floats * sizeof(float);

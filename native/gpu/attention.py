@@ -1,11 +1,11 @@
 """The launches of an `Attention`."""
 
-from mxtile.native.engine import PAGE_TOKENS
 from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.drivers.driver import C
 from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.modules import head_module, padded_head_size
+from mxtile.native.operands import PAGE_TOKENS
 from mxtile.native.ops import Attention
 
 F16 = 2
@@ -14,7 +14,8 @@ MAX_SPLITS = 32
 
 
 def page_bytes(op: Attention) -> int:
-    return 2 * op.kv_heads * PAGE_TOKENS * padded_head_size(op.head_size) * F16
+    """The size of a page, or of a whole ring of them."""
+    return (op.ring_pages or 1) * 2 * op.kv_heads * PAGE_TOKENS * padded_head_size(op.head_size) * F16
 
 
 def attend(device: Device, memory: Memory, op: Attention, operands: Fields, tokens: int) -> list[Launch]:
@@ -27,6 +28,7 @@ def attend(device: Device, memory: Memory, op: Attention, operands: Fields, toke
         "heads": op.heads,
         "kv_heads": op.kv_heads,
         "window": op.window,
+        "ring_pages": op.ring_pages,
         "tokens": tokens,
         "scale": op.scale,
     }

@@ -11,7 +11,7 @@ from mxtile.native.cpu.targets import SCALAR
 from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.proof import PROVEN_ACTIVATIONS, PROVEN_PART, has_passed_on_hardware
 from mxtile.native.gpu.targets import AMD_TARGETS, NVIDIA_TARGETS, GpuTarget
-from mxtile.native.ops import Experts, Op
+from mxtile.native.ops import Attention, Experts, Op
 from mxtile.native.program import Program
 from mxtile.system.errors import MxtileError
 
@@ -73,6 +73,8 @@ class GpuBackend(ABC):
     def supports(self, op: Op) -> bool:
         from mxtile.native.gpu.plan import KERNELS
 
+        if isinstance(op, Attention):
+            return op.cache_type == "f16"
         return type(op) in KERNELS and not (isinstance(op, Experts) and op.store)
 
     def obstacle(self) -> str | None:

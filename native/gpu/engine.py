@@ -17,7 +17,7 @@ from mxtile.native.gpu.drivers.driver import NON_BLOCKING_STREAM, ffi
 from mxtile.native.gpu.launches import FLOAT
 from mxtile.native.gpu.memory import Memory, pinned
 from mxtile.native.gpu.plan import STATE_BYTES, Plan, Shape, span_ints
-from mxtile.native.operands import Buffer, KvCache
+from mxtile.native.operands import Buffer
 from mxtile.native.ops import Op
 from mxtile.native.program import Program
 from mxtile.system.errors import MxtileError
@@ -79,7 +79,7 @@ class GpuEngine:
 
     def allocate(self, ops: Sequence[Op], pages: int, slots: int) -> StatePool:
         self._enter()
-        counts = {op: pages if isinstance(op.state, KvCache) else slots for op in ops if op.state}
+        counts = {op: pages if op.state.is_paged else slots for op in ops if op.state}
         regions = {op: self._memory.state(count, STATE_BYTES[type(op)](op)) for op, count in counts.items()}
         with self._closing_on_failure():
             self._memory.allocate(self._cleanup)

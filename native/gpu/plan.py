@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
-from mxtile.native.engine import DECODE_TOKENS, PAGE_TOKENS, REWIND_TOKENS, Limits, StatePool, pages_for
+from mxtile.native.engine import DECODE_TOKENS, REWIND_TOKENS, Limits, StatePool, pages_for
 from mxtile.native.gpu.arithmetic import Arithmetic
 from mxtile.native.gpu.attention import attend, page_bytes
 from mxtile.native.gpu.chains import can_stream, join_products
@@ -17,7 +17,7 @@ from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.modules import ROWS, product_module
 from mxtile.native.gpu.products import Matrix, Product
 from mxtile.native.gpu.retiling import device_format
-from mxtile.native.operands import Buffer
+from mxtile.native.operands import PAGE_TOKENS, Buffer
 from mxtile.native.ops import Attention, Copy, DeltaNet, Embed, Experts, Gate, Gated, KeepOutputs, Norm, Op, Project
 from mxtile.native.program import Program
 

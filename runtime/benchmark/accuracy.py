@@ -20,9 +20,9 @@ def largest_product_error(activation_dtype: str | None, is_cpu: bool) -> float:
     return 0.2 if activation_dtype == "fp4" else 0.03 if is_cpu and not activation_dtype else 0.06
 
 
-def largest_model_error(activation_dtype: str | None) -> float:
-    """The logits' tolerance. Rounding costs up to 0.07, several times that in FP4; unrelated outputs 1 or more."""
-    return 0.6 if activation_dtype == "fp4" else 0.3
+def largest_model_error(activation_dtype: str | None, cache_type: str) -> float:
+    """The logits' tolerance. Rounding costs up to 0.07, several times that in 4 bits; unrelated outputs 1 or more."""
+    return 0.6 if activation_dtype == "fp4" or cache_type == "q4_0" else 0.3
 
 
 def random_tokens(vocabulary: int, count: int, seed: int = 0) -> list[int]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from mxtile.formats import limits
 from mxtile.formats.text import parse_json, read_text
+from mxtile.native.cpu.read_pattern import READ_PATTERNS
 from mxtile.runtime.benchmark.machine import Peaks, median_peaks
 from mxtile.runtime.benchmark.ratios import Ratio, unpaired_ratio
 from mxtile.runtime.benchmark.results import SETTINGS, Comparison, Result, Setup
@@ -30,6 +31,12 @@ def _rate(value: Any) -> float:
     if not 0 < (rate := float(value)) < math.inf:
         raise ValueError
     return rate
+
+
+def _agree(key: str, recorded: object, wanted: object) -> bool:
+    """The prefetch distances that `auto` picks count as one, as the baseline may be from another kind of CPU."""
+    automatic = [pattern.prefetch for pattern in READ_PATTERNS]
+    return recorded == wanted or (key == "prefetch" and recorded in automatic and wanted in automatic)
 
 
 class Baseline:
@@ -65,12 +72,17 @@ class Baseline:
             record
             for record in self._records
             if (record.get("test"), record.get("depth", 0)) == (test.name, test.depth)
-            and all(record.get(key, getattr(setup, key)) == getattr(setup, key) for key in MATCHED)
+            and all(_agree(key, record.get(key, getattr(setup, key)), getattr(setup, key)) for key in MATCHED)
         ]
         found = [record for record in alike if record["model"].name == Path(setup.model).name]
         if not found and setup.shape_hash:
             found = [record for record in alike if record.get("shape_hash", setup.shape_hash) == setup.shape_hash]
-        for key, wanted in (("model", Path(setup.model)), ("format", setup.format), ("layout", setup.layout)):
+        for key, wanted in (
+            ("model", Path(setup.model)),
+            ("format", setup.format),
+            ("layout", setup.layout),
+            ("prefetch", setup.prefetch),
+        ):
             found = [record for record in found if record.get(key) == wanted] or found
         return list({record["model"]: record for record in found}.values())
 

@@ -9,7 +9,6 @@ from statistics import median
 import numpy as np
 
 from mxtile.formats.arrays import Bytes
-from mxtile.formats.limits import DEFAULT_PREFETCH
 from mxtile.native.cpu.peaks import READ_BLOCK, PeakLoops
 from mxtile.native.work import Work
 from mxtile.system.cpu_info import cache_bytes
@@ -76,7 +75,7 @@ class PeakMeter:
 
     def _prepare(self, threads: int) -> list[Callable[[], float]]:
         """A loop for each peak. The read loop is the fastest found, as a slow one would flatter the kernels."""
-        plain, prefetching = PeakLoops(threads, 0), PeakLoops(threads, DEFAULT_PREFETCH)
+        plain, prefetching = PeakLoops(threads, 0), PeakLoops(threads, None)
         readers = [partial(self._read, loops, streams) for loops in (plain, prefetching) for streams in STREAMS]
         rates = [[_rate(reader, 0) for reader in readers] for _ in range(3)]
         fastest = readers[int(np.max(rates, axis=0).argmax())]

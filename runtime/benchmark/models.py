@@ -15,7 +15,9 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.quant.table import LAYOUTS
 from mxtile.native.backends import Backend, select_backend
 from mxtile.native.cpu.engine import CpuEngine
+from mxtile.native.cpu.read_pattern import prefetch_distance
 from mxtile.native.engine import Limits
+from mxtile.native.kv_cache import with_kv_cache
 from mxtile.native.operands import Weight
 from mxtile.native.ops import Op
 from mxtile.native.work import Work
@@ -49,7 +51,7 @@ class Setting(EngineOptions):
         return self.batch if test.kind == "pp" else self.step
 
     def setup(self, model: str, layout: str | None) -> Setup:
-        prefetch = self.prefetch if self.backend.is_cpu else None
+        prefetch = prefetch_distance(self.prefetch) if self.backend.is_cpu else None
         backend = self.backend.name, self.threads, self.backend.target_name
         return Setup(model, *backend, layout, self.batch, prefetch, activations=self.activation_dtype or "auto")
 
@@ -83,7 +85,8 @@ class ModelSubject:
             setting.setup(str(model.file.path), next((name for name in LAYOUTS if name in layouts), None)),
             step=setting.step,
             speculation=setting.speculation,
-            kv_cache_bytes=model.program.cache_bytes(size),
+            cache_type=setting.cache_type,
+            kv_cache_bytes=with_kv_cache(model.program, self.limits).cache_bytes(size),
             converted_from=tuple(foreign_types(model.file, is_cpu=setting.backend.is_cpu)),
             format=_main_format(model.file),
             shape_hash=_shape_hash(model.file),
@@ -147,7 +150,9 @@ class ModelSubject:
     def prepare(self, test: Workload) -> Result:
         """Warms up with a batch of prefill, or a few decoding steps, to map the weights in and wake the threads."""
         list(self.run(replace(test, tokens=min(test.tokens, self.setting.batch if test.kind == "pp" else 8))))
-        fault = accuracy.fault_of(self.error, accuracy.largest_model_error(self.setting.activation_dtype))
+        fault = accuracy.fault_of(
+            self.error, accuracy.largest_model_error(self.setting.activation_dtype, self.setting.cache_type)
+        )
         return Result(self.setup, test, self.work(test), self.error, fault)
 
     def profile(self, test: Workload) -> list[OpTime]:

@@ -12,6 +12,7 @@ from mxtile.runtime.streaming.figures import StreamFigures
 SETTINGS = {"backend": "{}", "threads": "t={}", "batch_size": "b={}", "prefetch": "prefetch={}"}
 SETTINGS |= {"step": "step={}", "speculation": "spec={}", "cache_mb": "cache={}", "io_threads": "io={}"}
 SETTINGS |= {"overlap": "overlap={}", "drop_cold_experts": "drop={:g}", "activations": "activations={}"}
+SETTINGS |= {"cache_type": "kv={}"}
 """The fields of `Setup` that options set, each with its form in a result's label."""
 
 
@@ -35,6 +36,7 @@ class Setup:
     io_threads: int | None = None
     overlap: bool | None = None
     drop_cold_experts: float | None = None
+    cache_type: str | None = None
     kv_cache_bytes: int | None = None
     converted_from: tuple[str, ...] = ()
     """The file's types that have no kernels. The speed is that of Q8_0 in their place."""

@@ -167,19 +167,21 @@ class Evaluation:
         scores = np.zeros((len(models), count, per_chunk), SCORE)
         with ExitStack() as stack:
 
-            def start(file: ModelFile, streaming: Streaming | None, activation_dtype: str | None = None) -> Context:
+            def start(file: ModelFile, streaming: Streaming | None, is_reference: bool = False) -> Context:
                 model = Model.of(file)
+                own = replace(limits, cache_type="f16") if is_reference else limits
+                activation_dtype = None if is_reference else self._options.activation_dtype
                 streaming = None if why_not_streamable(file, model.program) else streaming
                 return stack.enter_context(
-                    model.open(backend, limits, exact=True, activation_dtype=activation_dtype, streaming=streaming)
+                    model.open(backend, own, exact=True, activation_dtype=activation_dtype, streaming=streaming)
                 )
 
             share = memory_bytes() // (len(models) + isinstance(reference, ModelFile))
             logits_bytes = 4 * min(limits.batch, per_chunk) * self._vocabulary
             shared = self._streaming and replace(self._streaming, memory=share, other_bytes=logits_bytes)
             whole = shared and replace(shared, drop_below=0)
-            contexts = [start(model, shared, self._options.activation_dtype) for model in models]
-            source = start(reference, whole) if isinstance(reference, ModelFile) else reference
+            contexts = [start(model, shared) for model in models]
+            source = start(reference, whole, is_reference=True) if isinstance(reference, ModelFile) else reference
             progress(0, count, "")
             for chunk, found in enumerate(score_text(self.chunks, contexts, source, limits.threads, save)):
                 for row, part in zip(scores, found, strict=True):

@@ -4,7 +4,6 @@ from contextlib import closing
 
 import numpy as np
 
-from mxtile.formats.limits import DEFAULT_PREFETCH
 from mxtile.formats.quant.ggml_types import WITH_KERNELS
 from mxtile.formats.quant.table import F32, Q8_0
 from mxtile.native.backends import CpuBackend
@@ -35,7 +34,7 @@ def open_sequences(backend, program, limits, pages=None):
     return closing(Sequences(open_engine(backend, [program], limits), program, pages))
 
 
-def run(backend, program, batches, threads=2, prefetch=DEFAULT_PREFETCH):
+def run(backend, program, batches, threads=2, prefetch=None):
     """Every token's logits, with the tokens 0, 1, 2 ... fed in batches of the given sizes."""
     with open_sequences(backend, program, Limits(sum(batches), max(batches), threads, prefetch)) as engine:
         starts = np.cumsum([0, *batches]).tolist()

@@ -5,6 +5,7 @@ import pytest
 
 from mxtile.native.cpu.binding import HostMemory
 from mxtile.native.engine import REWIND_TOKENS, Limits
+from mxtile.native.operands import RecurrentState
 from mxtile.native.ops import Embed
 from mxtile.native.rewinding import ResumePoints
 from tests.native.programs import delta_net, open_sequences, run
@@ -84,7 +85,7 @@ def test_a_snapshot_serves_until_a_token_before_it_changes(backend):
 
 
 def test_an_interrupted_batch_leaves_only_the_snapshot():
-    recurrence = ResumePoints([HostMemory(memory := np.zeros((1, 1), np.uint8))], slot=0)
+    recurrence = ResumePoints([RecurrentState(1)], [HostMemory(memory := np.zeros((1, 1), np.uint8))], slot=0)
     with recurrence.advancing(0, 30):
         memory[:] = 1
     recurrence.snapshot("")

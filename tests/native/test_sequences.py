@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from mxtile.formats.quant.table import F32, NVFP4, Q8_0
-from mxtile.native.engine import PAGE_TOKENS, Limits, Span
+from mxtile.native.engine import Limits, Span
+from mxtile.native.operands import PAGE_TOKENS
 from mxtile.native.placement import open_engine
 from mxtile.native.sequences import Sequences
 from mxtile.system.errors import MxtileError

@@ -1,36 +1,6 @@
 // Unpacks llama.cpp's types into panels: of integers for the tuned kernels, and of floats for the exact ones.
 #include "unpack.h"
 
-unit_planes mx_transpose_units(const mx_group *group, int first, int count, uint8_t *scratch) {
-    const stock_facts facts = STOCK[type_of(group->storage)];
-    const int words_in_block = facts.bytes / 4, lead = facts.scale_is_first ? sizeof(uint16_t) : 0;
-    const size_t stride = divide_up(facts.bytes, 4) * PLANE_BYTES;
-    for (int part = 0; part < PARTS; part++) {
-        const uint8_t *rows[LANES];
-        group_rows(group, part, rows);
-        for (int unit = 0; unit < count; unit++) {
-            const size_t block = (size_t)(first + unit) * facts.bytes;
-            uint8_t *planes = scratch + unit * stride;
-            for (int next = 0; next < words_in_block; next += 4) {
-                const int word = min_int(next, words_in_block - 4); // The last four may overlap those before.
-                words columns[4];
-                load_columns(rows, block + lead + 4 * word, columns);
-                UNROLL
-                for (int i = 0; i < 4; i++)
-                    memcpy(planes + (word + i) * PLANE_BYTES + part * VECTOR_BYTES, &columns[i], VECTOR_BYTES);
-            }
-            if (facts.bytes % 4) {
-                halves scales;
-                UNROLL
-                for (int r = 0; r < LANES; r++)
-                    scales[r] = LOAD(uint16_t, rows[r] + block + (lead ? 0 : facts.bytes - sizeof(uint16_t)));
-                memcpy(planes + words_in_block * PLANE_BYTES + part * sizeof scales, &scales, sizeof scales);
-            }
-        }
-    }
-    return (unit_planes){scratch, stride};
-}
-
 INLINE void unpack_units(stock_type type, const mx_group *group, int first, int count, int term,
                          panel_block *restrict panel, floats (*restrict minimums)[2][PARTS]) {
     const int blocks = STOCK[type].columns / MX_BLOCK;
@@ -42,12 +12,14 @@ INLINE void unpack_units(stock_type type, const mx_group *group, int first, int 
         const stock_rows rows = rows_of_unit(type, planes.bytes + unit * planes.stride, part, group->codebook);
         ROLLED
         for (int b = 0; b < blocks; b++) {
-            prefetch_unit(type, group, first / STOCK[type].columns + unit, part * blocks + b, PARTS * blocks);
+            const prefetches ahead = prefetches_of(type, group, first / STOCK[type].columns + unit, part, b);
             const stock_block block = read_block(type, &rows, b, term);
             panel_block *out = &panel[unit * blocks + b];
             UNROLL
-            for (int w = 0; w < WORDS; w++)
+            for (int w = 0; w < WORDS; w++) {
+                prefetch_for(type, ahead, w);
                 out->weights[w][part] = block.codes[w];
+            }
             if (SUMS_ARE_NARROW && STOCK[type].runs == 1)
                 out->factors[part] = unit_factors();
             UNROLL

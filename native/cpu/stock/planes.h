@@ -22,13 +22,33 @@ INLINE unit_planes planes_of(stock_type type, const mx_group *group, int first, 
     return mx_transpose_units(group, first / columns, count / columns, scratch);
 }
 
-// Prefetches part `turn` of `turns` of what lies ahead of a unit. Rows in the ggml layout are 16 short streams, so for
-// them that is the same share of the next group.
-INLINE void prefetch_unit(stock_type type, const mx_group *group, size_t unit, int turn, int turns) {
-    const size_t size = stock_unit_bytes(type);
-    const size_t distance = !has_planes(group->storage) && group->prefetch ? group->size : group->prefetch;
-    const int each = divide_up(divide_up(size, CACHE_LINE), turns);
-    UNROLL
-    for (int line = 0; line < each; line++)
-        prefetch_past(group->bytes, unit * size + distance + turn * size / turns + line * CACHE_LINE);
+// The bytes to prefetch while a unit is in work. Rows in the ggml layout are 16 short streams, so for them that is the
+// same share of the next group, in order.
+INLINE const uint8_t *ahead_of_unit(stock_type type, const mx_group *group, size_t unit) {
+    const size_t distance = group->prefetch + (!has_planes(group->storage) && group->prefetch ? group->size : 0);
+    return (const uint8_t *)((uintptr_t)group->bytes + unit * stock_unit_bytes(type) + distance);
+}
+
+// Prefetches are spread evenly over the work, as a burst of them stalls the loads behind it. So the transposition asks
+// for the first half of a unit's, and the rest is shared out among the parts' blocks of 32 columns.
+typedef struct {
+    const uint8_t *start;
+    size_t step;
+} prefetches;
+
+INLINE prefetches prefetches_of(stock_type type, const mx_group *group, size_t unit, int part, int b) {
+    const int blocks = STOCK[type].columns / MX_BLOCK, halved = !has_planes(group->storage);
+    const size_t size = stock_unit_bytes(type) >> halved;
+    return (prefetches){ahead_of_unit(type, group, unit) + halved * size +
+                            (part * blocks + b) * (size / (PARTS * blocks)),
+                        CACHE_LINE >> halved};
+}
+
+// Asks for word `w`'s share of a block's lines, and returns whether it has any.
+INLINE bool prefetch_for(stock_type type, prefetches block, int w) {
+    const int lines = divide_up(stock_unit_bytes(type) * MX_BLOCK / STOCK[type].columns / PARTS, CACHE_LINE);
+    const bool has_line = (w + 1) * lines / WORDS > w * lines / WORDS;
+    if (has_line)
+        prefetch_past(block.start, w * lines / WORDS * block.step);
+    return has_line;
 }

@@ -90,14 +90,18 @@ static void add_bundle(const mx_group *groups, int first, int count, const mx_in
     add_groups(MX_BUNDLE, groups, first, count, inputs, out, gap, panel);
 }
 
-INLINE floats add_block(stock_type type, floats total, const stock_block *block, const input_block *input) {
+INLINE floats add_block(stock_type type, floats total, const stock_block *block, const input_block *input,
+                        prefetches ahead) {
     const int runs = STOCK[type].runs, run_words = WORDS / runs;
     UNROLL
     for (int r = 0; r < runs; r++) {
         words sums = stock_bias(type) ? first_sums(input, r) : (words){0};
         UNROLL
-        for (int w = r * run_words; w < (r + 1) * run_words; w++)
+        for (int w = r * run_words; w < (r + 1) * run_words; w++) {
             sums = add_dot(sums, block->codes[w], broadcast_word(input->codes[w]));
+            if (prefetch_for(type, ahead, w))
+                sums = in_turn(sums);
+        }
         total = add_scaled(total, widened(sums), block->scales[r] * input->runs[r].step);
     }
     return total;
@@ -121,9 +125,9 @@ INLINE void add_columns(stock_type type, const mx_group *group, int first, int c
                 const input_block *inputs = input_at(x, runs, first / MX_BLOCK + unit * blocks);
 #define ADD_BLOCK(b)                                                                                                   \
     {                                                                                                                  \
-        prefetch_unit(type, group, first / STOCK[type].columns + unit, part * blocks + b, PARTS * blocks);             \
+        const prefetches ahead = prefetches_of(type, group, first / STOCK[type].columns + unit, part, b);              \
         const stock_block block = read_block(type, &rows, b, term);                                                    \
-        total = add_block(type, total, &block, input_at(inputs, runs, b));                                             \
+        total = add_block(type, total, &block, input_at(inputs, runs, b), ahead);                                      \
         UNROLL                                                                                                         \
         for (int r = 0; r < runs * STOCK[type].has_minimum; r++)                                                       \
             minimums[unit * blocks + b][r][part] = block.minimums[r];                                                  \

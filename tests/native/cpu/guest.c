@@ -24,7 +24,7 @@ int main(int count, char **arguments) {
         if (mprotect((void *)NUMBER(i), PAGE, PROT_NONE))
             return 1;
     }
-    mx_engine *engine = mx_engine_open(NUMBER(3), NUMBER(4));
+    mx_engine *engine = mx_engine_open(NUMBER(3), NUMBER(4), 4);
     // Each byte that comes in asks for one batch, and goes back when it is done.
     for (char request; engine && read(STDIN_FILENO, &request, 1) == 1;) {
         if (!mx_engine_run(engine, (void *)NUMBER(5), NUMBER(6), (void *)NUMBER(7)) ||

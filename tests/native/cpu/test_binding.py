@@ -6,8 +6,8 @@ import pytest
 from mxtile.formats.quant.table import MXFP6
 from mxtile.native.cpu.binding import BoundOps, Pool, allocate_state
 from mxtile.native.cpu.targets import best_cpu_target
-from mxtile.native.engine import PAGE_TOKENS, REWIND_TOKENS, Span
-from mxtile.native.operands import Buffer
+from mxtile.native.engine import REWIND_TOKENS, Span
+from mxtile.native.operands import PAGE_TOKENS, Buffer
 from tests.native.programs import delta_net, small_model
 
 PROGRAM, ROWS, PAGES = small_model(MXFP6), 4, 2
