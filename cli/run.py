@@ -144,7 +144,7 @@ def command(
 
     backend = engine.select_backend(method.programs)
     with prompts.naming_unread_input(sources), ExitStack() as stack:
-        context, drafter = method.open(backend, engine, size, stack)
+        context, drafter = method.open(backend, engine, size, stack, None if is_chat else limit)
         speculation = Speculation(drafter, longest_draft or options.LONGEST_DRAFT) if drafter else None
         generator = Generator(
             context, tokenizer, sampler, limit, list(map(as_unicode, stops or ())), speculation, special

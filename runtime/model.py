@@ -18,6 +18,7 @@ from mxtile.native.program import Program
 from mxtile.native.sequences import Sequences
 from mxtile.runtime.architectures import build_draft, build_program, trained_context
 from mxtile.runtime.generation.context import Context, check_fit
+from mxtile.runtime.interleaving import interleave_tiles
 from mxtile.runtime.speculation.draft_head import HeadContext, HeadPrograms
 from mxtile.runtime.streaming.eligibility import require_streamable, routed_tensors, why_not_streamable
 from mxtile.runtime.streaming.settings import Streaming
@@ -85,8 +86,12 @@ class Model:
         activation_dtype: str | None = None,
         draft: bool = False,
         streaming: Streaming | None = None,
+        interleave: bool = False,
     ) -> Context:
-        """Opens an engine. Weights of a type without kernels are converted first: to Q8_0, or to F32 if `exact`."""
+        """Opens an engine. Weights of a type without kernels are converted first: to Q8_0, or to F32 if `exact`.
+
+        `interleave` lets a CPU convert tiles to its own layout, which is worth the time if it will decode for long.
+        """
         path, size = self.file.path, limits.context
         if size > self.trained_context:
             log.warning("%s was trained on a context of %d tokens, not %d", path, self.trained_context, size)
@@ -103,6 +108,10 @@ class Model:
         is_mapped = backend.is_cpu and not streaming
         mapped = {tensor.place.file for tensor in file.tensors.values() if tensor.place and is_mapped}
         preload = is_mapped and not (file is self.file and self._is_oversized())
+        if is_mapped and interleave:
+            cache_bytes = with_kv_cache(program, limits).cache_bytes(size)
+            if (copy := interleave_tiles(file, program, draft, cache_bytes, limits.threads)) is not file:
+                file, program = copy, build_program(copy)
         limits, head = replace(limits, preload=preload), build_draft(file) if draft else None
         program = replace(with_kv_cache(program, limits), activation_dtype=activation_dtype)
         programs = HeadPrograms.of(program, with_kv_cache(head, limits)) if head else (program,)

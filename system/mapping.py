@@ -70,11 +70,15 @@ def release(view: NDArray[np.uint8]) -> None:
         found[0].madvise(mmap.MADV_DONTNEED)
 
 
+def drop_pages(view: NDArray[np.uint8]) -> None:
+    """Drops the resident pages of `view`, if it lies in a file's mapping. They stay in the page cache."""
+    if found := _locate(view):
+        first = max(found[1] - LOOK_BEHIND, 0) // PAGE_BYTES * PAGE_BYTES
+        found[0].madvise(mmap.MADV_DONTNEED, first, found[1] + view.size - first)
+
+
 def detached(view: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """Copies `view` if it lies in a read-only mapping, and drops its resident pages. They stay in the page cache."""
-    if (found := _locate(view)) is None:
-        return view
-    (mapping, start), copy = found, view.copy()
-    first = max(start - LOOK_BEHIND, 0) // PAGE_BYTES * PAGE_BYTES
-    mapping.madvise(mmap.MADV_DONTNEED, first, start + view.size - first)
+    """Copies `view` if it lies in a file's mapping, and drops its resident pages."""
+    copy = view.copy() if _locate(view) else view
+    drop_pages(view)
     return copy

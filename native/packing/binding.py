@@ -72,6 +72,14 @@ def unpack(layout: Layout, body: Bytes, rows: int, columns: int) -> Blocks:
     return codes[:rows], scales[:rows]
 
 
+def convert_units(source: GroupedLayout, target: GroupedLayout, units: Bytes, results: Bytes) -> None:
+    """Fills `results` with the same units in another layout, but for the bytes that this does not use."""
+    count = units.size // source.unit_bytes
+    assert (units.size, results.size) == (count * source.unit_bytes, count * target.unit_bytes)
+    into = packing_library().ffi.from_buffer("uint8_t[]", results, require_writable=True)
+    packing_library().lib.mx_convert(_packing(source), _packing(target), _pointer(units), count, into)
+
+
 def convert_layout(source: Layout, target: Layout, body: Bytes, rows: int, columns: int) -> Bytes:
     """Rows of a tensor in another layout of the same format."""
     if source == target:

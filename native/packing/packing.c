@@ -160,6 +160,16 @@ void mx_unpack(const MxPacking *packing, const uint8_t *units, size_t groups, si
     move_units(false, *packing, (uint8_t *)units, groups, across, codes, scales);
 }
 
+void mx_convert(const MxPacking *from, const MxPacking *to, const uint8_t *units, size_t count, uint8_t *results) {
+    enum { STEP = 8 }; // units, whose codes stay in L1
+    uint8_t codes[STEP * UNIT_ROWS * UNIT_COLUMNS], scales[STEP * UNIT_ROWS * 4];
+    for (size_t done = 0; done < count; done += STEP) {
+        const size_t step = count - done < STEP ? count - done : STEP;
+        mx_unpack(from, units + done * from->unit_bytes, step, 1, codes, scales);
+        mx_pack(to, codes, scales, step, 1, results + done * to->unit_bytes);
+    }
+}
+
 void mx_translate(const uint8_t *table, const uint8_t *bytes, size_t count, uint8_t *results) {
 #pragma clang loop unroll_count(8)
     for (size_t i = 0; i < count; i++)

@@ -20,6 +20,9 @@ void mx_pack(const MxPacking *packing, const uint8_t *codes, const uint8_t *scal
 void mx_unpack(const MxPacking *packing, const uint8_t *units, size_t groups, size_t across, uint8_t *codes,
                uint8_t *scales);
 
+// Rewrites `count` units in another layout of the same format. Only the bytes that `to`'s offsets name are written.
+void mx_convert(const MxPacking *from, const MxPacking *to, const uint8_t *units, size_t count, uint8_t *results);
+
 // Looks each byte up in a table of 256.
 void mx_translate(const uint8_t *table, const uint8_t *bytes, size_t count, uint8_t *results);
 

@@ -20,6 +20,8 @@ from mxtile.runtime.substitution import loaded_bytes
 from mxtile.system.errors import MxtileError
 
 OFF, NGRAM, MTP = "off", "ngram", "mtp"
+SHORT_REPLY = 32
+"""Up to this many tokens, converting tiles to the `cpu` layout takes longer than it saves."""
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +54,10 @@ class Method:
         return [model.program for model in (self._target, self._draft) if model]
 
     def open(
-        self, backend: Backend, options: EngineOptions, size: int, stack: ExitStack
+        self, backend: Backend, options: EngineOptions, size: int, stack: ExitStack, reply: int | None = None
     ) -> tuple[Context, Drafter | None]:
+        """`reply` is the most tokens that will be generated, if that is known."""
+        interleave = reply is None or reply > SHORT_REPLY
         limits, streaming = options.limits(size), options.streaming
         if self._name != OFF and not backend.is_cpu:
             log.warning("on %s, speculation changes the logits' last bits, which may tip a near tie", backend.name)
@@ -61,11 +65,16 @@ class Method:
             taken = loaded_bytes(self._draft.file, exact=False) + self._draft.program.cache_bytes(size)
             streaming = replace(streaming, other_bytes=taken)
         opened = self._target.open(
-            backend, limits, activation_dtype=options.activation_dtype, draft=self._name == MTP, streaming=streaming
+            backend,
+            limits,
+            activation_dtype=options.activation_dtype,
+            draft=self._name == MTP,
+            streaming=streaming,
+            interleave=interleave,
         )
         context = stack.enter_context(opened)
         if self._draft:
-            own = stack.enter_context(self._draft.open(backend, limits))
+            own = stack.enter_context(self._draft.open(backend, limits, interleave=interleave))
             return context, ModelDrafter(own, self._draft.program.vocabulary, self._target.program.logits.width)
         if isinstance(context, HeadContext):
             return context, HeadDrafter(context)

@@ -24,13 +24,6 @@ def rms(values):
     return np.sqrt(np.mean(np.square(values, dtype=np.float64)))
 
 
-@pytest.fixture
-def cpu(backend):
-    if not backend.is_cpu:
-        pytest.skip("a quantized cache is the CPU's work")
-    return backend
-
-
 @pytest.mark.parametrize(("cache_type", "limit"), [("q8_0", 0.012), ("q4_0", 0.2)])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "window"),

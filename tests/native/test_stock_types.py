@@ -51,9 +51,10 @@ def test_products_are_close_and_the_same_bits_in_any_batch_and_layout(cpu, kind)
     inputs[3, 7] *= 1000
     inputs[1, :64] = 0
     assert_close(cpu, weight, inputs, [1, 1, 2, 19])
-    alone = product(cpu, weight, inputs, [1, 1, 1, 16, 4])[0]
-    for stored, sizes in ((weight, [23]), (interleaved(weight), [1, 1, 3, 18])):
-        np.testing.assert_array_equal(product(cpu, stored, inputs, sizes)[0], alone)
+    for first, second in (([1, 1, 1, 16, 4], [3, 1, 9, 10]), ([23], [23])):
+        np.testing.assert_array_equal(
+            *(product(cpu, w, inputs, n)[0] for w, n in [(weight, first), (interleaved(weight), second)])
+        )
 
 
 @every_type

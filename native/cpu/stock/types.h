@@ -61,8 +61,8 @@ INLINE int stock_column(stock_type type, int w, int byte) {
 // The minimums of a panel: [block][run][part].
 typedef floats panel_minimums[PANEL_BLOCKS][2][PARTS];
 
-// Unpacks `count` columns from `first`: term `term` of their weights, and any minimums.
-void mx_unpack_stock(const mx_group *group, int first, int count, int term, panel_block *panel,
+// Unpacks `count` columns from `first`, and any minimums. unpack.h's `mixes_runs` says what `is_prefill` changes.
+void mx_unpack_stock(const mx_group *group, int first, int count, bool is_prefill, panel_block *panel,
                      panel_minimums minimums);
 
 // Decodes the same columns to panel[column][row].

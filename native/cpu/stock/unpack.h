@@ -4,14 +4,18 @@
 #include "cpu/tuned/isa.h"
 #include "planes.h"
 
-// With 16-bit sums, IQ4's integers are too large for one product. They become two terms, 16 a + b, of 4 bits each.
-INLINE int stock_terms(stock_type type) { return SUMS_ARE_NARROW && is_iq4(type) ? 2 : 1; }
+// The runs in 32 columns that are summed apart. A 16-bit sum holds only 8 products of IQ4's large integers.
+INLINE int stock_runs(stock_type type) { return SUMS_ARE_NARROW && is_iq4(type) ? 2 : STOCK[type].runs; }
+
+// Whether a panel has the first run in the low halves of its lanes and the second in the high ones. Their 16-bit sums
+// then get their integer scales as they are widened, and a block costs no more than one with a single scale.
+INLINE bool mixes_runs(stock_type type, bool is_prefill) {
+    return SUMS_ARE_NARROW && is_prefill && STOCK[type].runs == 2;
+}
 
 // What is added to a type's integers to make them unsigned, where the multiplier needs that.
 INLINE int stock_bias(stock_type type) {
-    if (!BIAS)
-        return 0;
-    return is_iq4(type) ? (SUMS_ARE_NARROW ? 8 : 128) : STOCK[type].entries ? BIAS : STOCK[type].zero;
+    return !BIAS ? 0 : is_iq4(type) ? 127 : STOCK[type].entries ? BIAS : STOCK[type].zero;
 }
 
 // One vector's worth of a unit's rows.
@@ -23,7 +27,8 @@ typedef struct {
 
 typedef struct {
     words codes[WORDS]; // the integers plus `stock_bias`
-    floats scales[2], minimums[2];
+    words factors[2];   // of each run: its scale, in `unit`s
+    floats unit, scales[2], minimums[2];
 } stock_block;
 
 INLINE words word_at(const stock_rows *rows, int index) { return LOAD(words, rows->planes + index * PLANE_BYTES); }
@@ -42,7 +47,6 @@ INLINE words moved_bits(words v, int shift, int count, int to) {
 
 INLINE floats as_floats(words v) { return __builtin_convertvector((ints)v, floats); }
 INLINE floats low_f16(words v) { return from_f16(__builtin_convertvector(v, halves)); }
-INLINE floats byte_as_float(words v, int byte) { return as_floats(lane_bits(v, 8 * (byte % 4), 8)); }
 
 INLINE stock_rows rows_of_unit(stock_type type, const uint8_t *unit, int part, const uint16_t *codebook) {
     stock_rows rows = {.planes = unit + part * VECTOR_BYTES, .codebook = codebook};
@@ -90,15 +94,9 @@ INLINE words linear_codes(stock_type type, const stock_rows *rows, int b, int w)
     }
 }
 
-INLINE byte_table iq4_table(stock_type type, int term) {
-    const int8_t values[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-    byte_table table;
-    UNROLL
-    for (int i = 0; i < PIECE_BYTES; i++) {
-        int sixteens = (values[i] + 8 + 128) / 16 - 8, rest = values[i] - 16 * sixteens;
-        table[i] = (stock_terms(type) == 1 ? values[i] : term ? rest : sixteens) + stock_bias(type);
-    }
-    return table;
+INLINE byte_table iq4_table(stock_type type) {
+    return (byte_table){-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113} +
+           (uint8_t)stock_bias(type);
 }
 
 // A codebook holds levels. This has each level's integer, and from entry 8 on its negative. For IQ1 the second half has
@@ -179,71 +177,75 @@ INLINE words six_bit_numbers(const stock_rows *rows, int which, int b) {
     return b < 4 ? byte_bits(own, 0, 6) : byte_bits(word_at(rows, 3), 4 * which, 4) | moved_bits(own, 6, 2, 4);
 }
 
-// What the block's F16 scale is multiplied by in run `run`, which counts through the block.
-INLINE floats run_factor(stock_type type, const stock_rows *rows, int run) {
+// A run's scale is the block's F16 scale, times this, times an integer of its own.
+INLINE float factor_unit(stock_type type) {
+    return type == IQ3_XXS ? 0.25f : STOCK[type].entry_weights == 8 ? 0.125f : 1;
+}
+
+INLINE words byte_of(words v, int byte) { return lane_bits(v, 8 * (byte % 4), 8); }
+
+// That integer, for run `run`, which counts through the block.
+INLINE words run_factor(stock_type type, const stock_rows *rows, int run) {
     switch (type) {
     case Q2_K:
-        return as_floats(lane_bits(word_at(rows, run / 4), run % 4 * 8, 4));
+        return lane_bits(word_at(rows, run / 4), run % 4 * 8, 4);
     case Q3_K:
-        return byte_as_float(byte_bits(word_at(rows, 24 + run / 4 % 2), run / 8 * 4, 4) |
-                                 moved_bits(word_at(rows, 26), run / 4 * 2, 2, 4),
-                             run) -
+        return byte_of(byte_bits(word_at(rows, 24 + run / 4 % 2), run / 8 * 4, 4) |
+                           moved_bits(word_at(rows, 26), run / 4 * 2, 2, 4),
+                       run) -
                32;
     case Q4_K:
     case Q5_K:
-        return byte_as_float(six_bit_numbers(rows, 0, run), run);
+        return byte_of(six_bit_numbers(rows, 0, run), run);
     case Q6_K:
-        return as_floats((words)((ints)(word_at(rows, 48 + run / 4) << (24 - run % 4 * 8)) >> 24));
+        return (words)((ints)(word_at(rows, 48 + run / 4) << (24 - run % 4 * 8)) >> 24);
     case IQ4_XS:
-        return as_floats(lane_bits(word_at(rows, 1), 4 * run, 4) | lane_bits(word_at(rows, 0), 16 + 2 * run, 2) << 4) -
-               32;
+        return (lane_bits(word_at(rows, 1), 4 * run, 4) | lane_bits(word_at(rows, 0), 16 + 2 * run, 2) << 4) - 32;
     case IQ3_S:
-        return as_floats(lane_bits(word_at(rows, 26), 4 * run, 4)) * 2 + 1;
+        return lane_bits(word_at(rows, 26), 4 * run, 4) * 2 + 1;
     case IQ3_XXS:
-        return as_floats(word_at(rows, 16 + run) >> 28) * 0.5f + 0.25f;
+        return (word_at(rows, 16 + run) >> 28) * 2 + 1;
     case IQ2_S:
     case IQ2_XS:
-        return as_floats(lane_bits(word_at(rows, (type == IQ2_S ? 18 : 16) + run / 8), run % 8 * 4, 4)) * 0.25f +
-               0.125f;
+        return lane_bits(word_at(rows, (type == IQ2_S ? 18 : 16) + run / 8), run % 8 * 4, 4) * 2 + 1;
     case IQ2_XXS:
-        return as_floats(word_at(rows, 2 * run + 1) >> 28) * 0.25f + 0.125f;
+        return (word_at(rows, 2 * run + 1) >> 28) * 2 + 1;
     case IQ1_S:
-        return as_floats(lane_bits(word_at(rows, 8 + run / 2), run % 2 * 16 + 12, 3)) * 0.25f + 0.125f;
+        return lane_bits(word_at(rows, 8 + run / 2), run % 2 * 16 + 12, 3) * 2 + 1;
     case IQ1_M:
-        return as_floats(lane_bits(word_at(rows, 12 + run / 8), run / 4 % 2 * 16 + run % 4 * 3, 3)) * 0.25f + 0.125f;
+        return lane_bits(word_at(rows, 12 + run / 8), run / 4 % 2 * 16 + run % 4 * 3, 3) * 2 + 1;
     default:
-        return splat(1);
+        return (words){0} + 1;
     }
 }
 
 INLINE floats minimum_factor(stock_type type, const stock_rows *rows, int run) {
     if (type == Q2_K)
         return as_floats(lane_bits(word_at(rows, run / 4), run % 4 * 8 + 4, 4));
-    return type == Q4_K || type == Q5_K ? byte_as_float(six_bit_numbers(rows, 1, run), run) : splat(1);
+    return type == Q4_K || type == Q5_K ? as_floats(byte_of(six_bit_numbers(rows, 1, run), run)) : splat(1);
 }
 
 // Columns 32 b to 32 b + 31 of the unit.
-INLINE stock_block read_block(stock_type type, const stock_rows *rows, int b, int term) {
+INLINE stock_block read_block(stock_type type, const stock_rows *rows, int b) {
     const stock_facts facts = STOCK[type];
-    stock_block block;
+    stock_block block = {.unit = rows->scale * factor_unit(type)};
     if (facts.entries)
         read_entries(type, rows, b, block.codes);
     UNROLL
     for (int w = 0; w < WORDS * !facts.entries; w++) {
         if (is_iq4(type))
-            block.codes[w] = look_up(term ? iq4_table(type, 1) : iq4_table(type, 0),
-                                     nibbles(rows, type == IQ4_XS ? 2 + 4 * b : 0, w));
+            block.codes[w] = look_up(iq4_table(type), nibbles(rows, type == IQ4_XS ? 2 + 4 * b : 0, w));
         else
             block.codes[w] = (words)((bytes)linear_codes(type, rows, b, w) + (uint8_t)(stock_bias(type) - facts.zero));
     }
-    const floats scale = stock_terms(type) == 2 && !term ? rows->scale * 16 : rows->scale;
     UNROLL
-    for (int r = 0; r < facts.runs; r++) {
-        block.scales[r] = scale * run_factor(type, rows, b * facts.runs + r);
-        if (facts.has_minimum) // A 5-bit code counts from 16, so that 16-bit sums hold it, and its minimum makes up for
-                               // that.
-            block.minimums[r] = rows->minimum * minimum_factor(type, rows, b * facts.runs + r);
-        if (facts.has_minimum && facts.zero)
+    for (int r = 0; r < stock_runs(type); r++) {
+        const int run = b * facts.runs + r % facts.runs;
+        block.factors[r] = run_factor(type, rows, run);
+        block.scales[r] = block.unit * as_floats(block.factors[r]);
+        if (facts.has_minimum)
+            block.minimums[r] = rows->minimum * minimum_factor(type, rows, run);
+        if (facts.has_minimum && facts.zero) // A 5-bit code counts from 16, so that 16-bit sums hold it.
             block.minimums[r] = __builtin_elementwise_fma(block.scales[r], splat(facts.zero), block.minimums[r]);
     }
     return block;

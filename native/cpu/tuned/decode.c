@@ -65,8 +65,7 @@ typedef void together(const mx_group *group, const void *const *x, float *out);
 
 #define TOGETHER_FOR(storage, tokens)                                                                                  \
     static void storage##_##tokens(const mx_group *group, const void *const *x, float *out) {                          \
-        if (!HAS_QUAD_DECODE || !is_tile(storage))                                                                     \
-            multiply_together(storage, tokens, *group, x, out);                                                        \
+        multiply_together(storage, tokens, *group, x, out);                                                            \
     }
 #define FUNCTIONS(storage, ...)                                                                                        \
     TOGETHER_FOR(storage, 1) TOGETHER_FOR(storage, 2) TOGETHER_FOR(storage, 3) TOGETHER_FOR(storage, 4)

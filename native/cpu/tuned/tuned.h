@@ -2,15 +2,8 @@
 #pragma once
 #include "integers.h"
 
-// With 256-bit x86 vectors, decoding tiles in their stored order is faster than moving a row into each lane.
-#if defined(MX_AVX512) || defined(MX_NEON)
-enum { HAS_QUAD_DECODE = false };
-#else
-enum { HAS_QUAD_DECODE = true };
-#endif
-
 // The kernels for 4- and 6-bit storages.
-mx_kernel mx_lane_decode(mx_storage storage), mx_quad_decode(mx_storage storage);
+mx_kernel mx_lane_decode(mx_storage storage);
 mx_kernel mx_lane_prefill(mx_storage storage), mx_bf16_prefill(mx_storage storage), mx_i8mm_prefill(mx_storage storage);
 
 // A kernel with only its input preparation filled in, for input blocks of `runs` runs.
