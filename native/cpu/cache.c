@@ -77,7 +77,7 @@ static void store_token(const cache_job *job, int kv_head, int position) {
         return store_head(job->cache, kv_head, position, key, value);
     float spread[MX_MAX_HEAD_SIZE];
     mx_hadamard(memcpy(spread, value, size * sizeof *value), size);
-    mx_store_quantized(job->cache, kv_head, position, key, spread);
+    mx_store_quantized(job->cache, kv_head, position, buffer_row(op->query, row) + kv_head * group * size, key, spread);
 }
 
 // A work unit is one strip of one KV head, as its positions share cache lines, and words too if they are quantized.

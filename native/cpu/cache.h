@@ -55,5 +55,7 @@ bool mx_extend_cache(mx_engine *engine, mx_kv_cache cache);
 // Spreads a head's outliers over its other numbers, in place. It keeps dot products, and is its own inverse.
 void mx_hadamard(float *head, int size);
 
-// Stores one position of one head in a quantized cache, after the earlier positions of its strip.
-void mx_store_quantized(mx_kv_cache cache, int kv_head, int position, const float *key, const float *value);
+// Stores one position of one head in a quantized cache, after the earlier positions of its strip. `queries` are the
+// same token's, for that head.
+void mx_store_quantized(mx_kv_cache cache, int kv_head, int position, const float *queries, const float *key,
+                        const float *value);

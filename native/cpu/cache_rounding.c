@@ -44,8 +44,10 @@ INLINE floats candidate_scales(int bits, float largest, int round) {
     return (floats)((words)(largest / ends) & 0xffff0000);
 }
 
-// Returns the scale with the least squared error. A number's code allows for the fraction that the fields below it add.
-INLINE uint16_t round_block(int bits, const float *x, int count, code_places places) {
+// Returns the scale with the least squared error, plus the square of the head's error along `watched`, of which `drift`
+// is the part so far. A number's code allows for the fraction that the fields below it add.
+INLINE uint16_t round_block(int bits, const float *x, int count, code_places places, const float *watched,
+                            float *drift) {
     enum { CANDIDATES = 32 };
     const float ROUNDER = 0x1.8p23f,
                 END = 1 << (bits - 1); // Adding the first leaves the nearest integer in the low bits.
@@ -54,10 +56,10 @@ INLINE uint16_t round_block(int bits, const float *x, int count, code_places pla
         most = max_int(most, LOAD(int32_t, x + i) & INT32_MAX);
     const float largest = __builtin_bit_cast(float, most);
     words packed[CANDIDATES / LANES][SCALE_BLOCK];
-    floats scales[CANDIDATES / LANES], errors[CANDIDATES / LANES];
+    floats scales[CANDIDATES / LANES], errors[CANDIDATES / LANES], drifts[CANDIDATES / LANES];
     for (int round = 0; round < CANDIDATES / LANES; round++) {
         const floats scale = candidate_scales(bits, largest, round), inverse = 1 / scale;
-        floats error = {0};
+        floats error = {0}, along = {0};
         for (int i = 0; i < count; i++) {
             const int shift = (places.field < 0 ? i % (32 / bits) : places.field) * bits;
             const words below = !shift             ? (words){0}
@@ -67,19 +69,44 @@ INLINE uint16_t round_block(int bits, const float *x, int count, code_places pla
                 x[i] * inverse - __builtin_convertvector((ints)below, floats) * (1.0f / (1u << shift));
             const floats code = -larger(-larger(wanted, splat(-END)), splat(1 - END)) + ROUNDER;
             error += (code - ROUNDER - wanted) * (code - ROUNDER - wanted);
+            if (watched)
+                along += (code - ROUNDER - wanted) * watched[i];
             packed[round][i] = below | ((words)code & ((1u << bits) - 1)) << shift;
         }
-        scales[round] = scale, errors[round] = error * (scale / largest) * (scale / largest);
+        scales[round] = scale, drifts[round] = along * scale + (watched ? *drift : 0);
+        errors[round] =
+            error * (scale / largest) * (scale / largest) + (drifts[round] / largest) * (drifts[round] / largest);
     }
     int best = 0;
     for (int i = 1; i < CANDIDATES; i++)
         best = ((float *)errors)[i] < ((float *)errors)[best] ? i : best;
     for (int i = 0; i < count; i++)
         places.words[places.field < 0 ? i / (32 / bits) * STRIP : i] = packed[best / LANES][i][best % LANES];
+    if (watched)
+        *drift = ((float *)drifts)[best];
     return LOAD(uint32_t, (float *)scales + best) >> 16;
 }
 
-INLINE void store_blocks(int bits, mx_kv_cache cache, int kv_head, int position, const float *key, const float *value) {
+// Later queries resemble a key's own, so the key's error matters most along those. This is their sum, at a length that
+// says how much more.
+static void query_direction(const mx_attention *op, const float *queries, float *direction) {
+    const float SHARED_OVER_OWN = 1; // the variance that two queries have in common, over the rest
+    const int size = op->head_size;
+    memset(direction, 0, size * sizeof *direction);
+    for (int head = 0; head < op->heads / op->kv_heads; head++) {
+        for (int i = 0; i < size; i++)
+            direction[i] += queries[head * size + i];
+    }
+    float square = 0x1p-100f;
+    for (int i = 0; i < size; i++)
+        square += direction[i] * direction[i];
+    const float factor = sqrtf(SHARED_OVER_OWN * size / square);
+    for (int i = 0; i < size; i++)
+        direction[i] *= factor;
+}
+
+INLINE void store_blocks(int bits, mx_kv_cache cache, int kv_head, int position, const float *key, const float *value,
+                         const float *watched) {
     const mx_attention *op = cache.op;
     const int size = op->head_size, page = position / MX_PAGE_TOKENS, place = position % MX_PAGE_TOKENS;
     const int fields = 32 / bits;
@@ -87,16 +114,22 @@ INLINE void store_blocks(int bits, mx_kv_cache cache, int kv_head, int position,
     uint32_t *keys = (uint32_t *)(key_scales + scale_count(op)), *values = (uint32_t *)(value_scales + scale_count(op));
     keys += place / STRIP * (key_strip_bytes(op) / sizeof *keys) + place % STRIP;
     values += place / fields * padded_size(size);
+    float drift = 0;
     for (int i = 0; i < size; i += SCALE_BLOCK) {
         const int count = min_int(SCALE_BLOCK, size - i), at = i / SCALE_BLOCK * MX_PAGE_TOKENS + place;
-        key_scales[at] = round_block(bits, key + i, count, (code_places){keys + i / fields * STRIP, -1});
-        value_scales[at] = round_block(bits, value + i, count, (code_places){values + i, (unsigned)place % fields});
+        key_scales[at] =
+            round_block(bits, key + i, count, (code_places){keys + i / fields * STRIP, -1}, watched + i, &drift);
+        value_scales[at] =
+            round_block(bits, value + i, count, (code_places){values + i, (unsigned)place % fields}, NULL, NULL);
     }
 }
 
-void mx_store_quantized(mx_kv_cache cache, int kv_head, int position, const float *key, const float *value) {
+void mx_store_quantized(mx_kv_cache cache, int kv_head, int position, const float *queries, const float *key,
+                        const float *value) {
+    float watched[MX_MAX_HEAD_SIZE];
+    query_direction(cache.op, queries, watched);
     if (cache.op->cache_type == MX_Q8_0)
-        store_blocks(8, cache, kv_head, position, key, value);
+        store_blocks(8, cache, kv_head, position, key, value, watched);
     else
-        store_blocks(4, cache, kv_head, position, key, value);
+        store_blocks(4, cache, kv_head, position, key, value, watched);
 }
