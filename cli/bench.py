@@ -144,11 +144,19 @@ def command(
     """
     style = options.chosen_style(style, as_json)
     is_batched = any(engine.batch != DEFAULT_BATCH for engine in engines)
+    is_cached = any(engine.cache_type != "f16" for engine in engines)
     for_random = {"--peer": peers, "--profile": profile, "-d": depths, "--step": steps}
     _refuse(
         kernels,
         "--kernels",
-        {"MODEL.gguf": models, "-b": is_batched, "-f": file, "--moe-stream": engines[0].streaming, **for_random},
+        {
+            "MODEL.gguf": models,
+            "-b": is_batched,
+            "-f": file,
+            "--moe-stream": engines[0].streaming,
+            "--cache-type": is_cached,
+            **for_random,
+        },
         {"--only": only, "--shape": shapes},
     )
     _refuse(file is not None, "-f", {"-p": prompts, **for_random}, {"--spec": specs})

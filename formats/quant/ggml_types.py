@@ -114,10 +114,14 @@ def foreign_storage(gguf_type: int) -> tuple[ForeignFormat, Layout] | None:
 
 @cache
 def codebook(name: str) -> Bytes:
-    """The gguf package's codebook of a type, and a spare entry. Each is 16 bits: its weights' levels, lowest first."""
+    """The gguf package's codebook of a type.
+
+    Each is 16 bits of its weights' levels: eight from the low end up, or four from the high end down.
+    """
     from gguf import quants
 
     (kind := getattr(quants, name.upper())).init_grid()
     levels = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
-    entries = (levels << np.arange(0, 16, 16 // levels.shape[1])).sum(axis=1)
-    return np.append(entries, 0).astype(np.uint16).view(np.uint8)
+    levels = levels[:, ::-1] if levels.shape[1] == 4 else levels
+    entries: NDArray[np.uint16] = (levels << np.arange(0, 16, 16 // levels.shape[1])).sum(axis=1).astype(np.uint16)
+    return entries.view(np.uint8)

@@ -7,13 +7,11 @@
 #include <math.h>
 
 enum {
-    MAX_STRIPS = MX_PAGE_TOKENS / STRIP,
     CHUNK = 8 * MX_PAGE_TOKENS,
     SCORE_STRIDE = CHUNK + STRIP, // so that the rows do not all start in the same cache set
     MAX_SETS = 8,                 // query sets that process a chunk while it is in L2
     UNITS_PER_THREAD = 4,         // With fewer work units, the chunks are split among threads too.
 };
-_Static_assert(SCALE_ROW == (int)MX_PAGE_TOKENS, "a row of scales is for a page");
 
 // A key head's queries are counted token by token, then head by head.
 typedef struct {
@@ -58,44 +56,6 @@ static query_set set_of(const attention_job *job, int kv_head, int index) {
     return set;
 }
 
-// Multiplies as many strips at once as the registers hold: a single query needs them to keep the multipliers busy.
-INLINE void multiply_all_strips(int queries, const float *const *rows, int strip_count, mx_strips strips, int depth,
-                                float *out, size_t out_stride, bool accumulate) {
-    const int together = min_int(MAX_STRIPS, 1 << (31 - __builtin_clz(STRIP_SUMS / queries)));
-    const float *scales = strips.scales;
-    for (int strip = 0, taken; strip < strip_count; strip += taken) {
-        taken = strip + together <= strip_count ? together : 1;
-        if (taken == 1)
-            multiply_strips(queries, rows, 1, strips, depth, out + strip * STRIP, out_stride, accumulate);
-        else
-            multiply_strips(queries, rows, together, strips, depth, out + strip * STRIP, out_stride, accumulate);
-        const int done = (strip + taken) * STRIP;
-        strips.base = (const uint8_t *)strips.base + taken * strips.stride * (strips.kind == STRIP_HALVES ? 2 : 4);
-        strips.next = (const uint8_t *)strips.next + strip_bytes(strips, taken * STRIP * depth);
-        if (strips.kind != STRIP_HALVES)
-            strips.scales = scales + (strips.kind == STRIP_KEY_CODES ? done : done / SCALE_BLOCK * SCALE_ROW);
-    }
-}
-
-#define MULTIPLY_PAGE(name, KIND)                                                                                      \
-    static void name(int queries, const float *const *rows, int strip_count, mx_strips strips, int depth, float *out,  \
-                     size_t out_stride, bool accumulate) {                                                             \
-        strips.kind = KIND;                                                                                            \
-        WITH_CONSTANT(QUERIES, queries, STRIP_ROWS,                                                                    \
-                      multiply_all_strips(QUERIES, rows, strip_count, strips, depth, out, out_stride, accumulate));    \
-    }
-MULTIPLY_PAGE(multiply_halves, STRIP_HALVES)
-MULTIPLY_PAGE(multiply_key_codes, STRIP_KEY_CODES)
-MULTIPLY_PAGE(multiply_value_codes, STRIP_VALUE_CODES)
-
-// A page's keys or values, from `start`. Any scales are decoded into `scales`.
-INLINE mx_strips strips_at(const mx_attention *op, const uint16_t *start, size_t step, size_t stride, float *scales) {
-    const float word_unit = 0x1p-32f * (1 << cache_bits(op));
-    for (int i = 0; i < scale_count(op); i += LANES)
-        store(scales + i, load_bf16(start + i) * word_unit);
-    return (mx_strips){start + scale_count(op), step, stride, .bits = cache_bits(op), .scales = scales};
-}
-
 // Unnormalized softmax: turns `count` scores into weights that are zero outside [first, end), and returns their sum.
 static float softmax_weights(float *scores, int count, int first, int end, float scale, float *largest) {
     count = divide_up(count, LANES) * LANES;
@@ -123,21 +83,18 @@ static float softmax_weights(float *scores, int count, int first, int end, float
 
 static void attend_chunk(const attention_job *job, const query_set *set, int chunk, float *scores, partial *found) {
     const mx_attention *op = job->op;
-    int size = op->head_size, padded = padded_size(size), head = set->kv_head;
+    const int head = set->kv_head;
     int first_page = max_int(chunk * CHUNK, set->firsts[0]) / MX_PAGE_TOKENS, first = first_page * MX_PAGE_TOKENS;
     int count = min_int((chunk + 1) * CHUNK, set->ends[set->count - 1]) - first;
     memset(found->total, 0, sizeof found->total);
-    _Alignas(CACHE_LINE) float scales[MX_MAX_HEAD_SIZE / SCALE_BLOCK * SCALE_ROW];
-    const size_t key_stride = key_strip_bytes(op) / (is_quantized(op) ? sizeof(uint32_t) : sizeof(uint16_t));
 
     for (int at = 0, page = first_page; at < count; at += MX_PAGE_TOKENS, page++) {
-        mx_strips keys = strips_at(op, page_keys(job->cache, page, head), STRIP, key_stride, scales);
-        keys.next = !job->prefetches              ? keys.base
-                    : at + MX_PAGE_TOKENS < count ? page_keys(job->cache, page + 1, head)
-                                                  : page_values(job->cache, first_page, head);
-        (is_quantized(op) ? multiply_key_codes : multiply_halves)(set->count, set->rows,
-                                                                  min_int(MAX_STRIPS, divide_up(count - at, STRIP)),
-                                                                  keys, size, scores + at, SCORE_STRIDE, false);
+        const uint16_t *keys = page_keys(job->cache, page, head);
+        const uint16_t *next = !job->prefetches              ? keys
+                               : at + MX_PAGE_TOKENS < count ? page_keys(job->cache, page + 1, head)
+                                                             : page_values(job->cache, first_page, head);
+        mx_score_page(op, keys, next, min_int(MX_PAGE_TOKENS, count - at), set->count, set->rows, scores + at,
+                      SCORE_STRIDE);
     }
     for (int q = 0; q < set->count && count > 0; q++)
         found->total[q] = softmax_weights(scores + q * SCORE_STRIDE, count, max_int(0, set->firsts[q] - first),
@@ -146,14 +103,12 @@ static void attend_chunk(const attention_job *job, const query_set *set, int chu
         const float *weights[STRIP_ROWS];
         for (int q = 0; q < set->count; q++)
             weights[q] = scores + q * SCORE_STRIDE + at;
-        mx_strips values = strips_at(op, page_values(job->cache, page, head), padded, STRIP, scales);
-        bool is_last = first + at + MX_PAGE_TOKENS >= set->ends[set->count - 1];
-        values.next = !job->prefetches || is_last   ? values.base
-                      : at + MX_PAGE_TOKENS < count ? page_values(job->cache, page + 1, head)
-                                                    : page_keys(job->cache, page + 1, head);
-        (is_quantized(op) ? multiply_value_codes : multiply_halves)(set->count, weights, padded / STRIP, values,
-                                                                    min_int(MX_PAGE_TOKENS, count - at), found->mixed,
-                                                                    padded, at > 0);
+        const uint16_t *values = page_values(job->cache, page, head);
+        const bool is_last = first + at + MX_PAGE_TOKENS >= set->ends[set->count - 1];
+        const uint16_t *next = !job->prefetches || is_last   ? values
+                               : at + MX_PAGE_TOKENS < count ? page_values(job->cache, page + 1, head)
+                                                             : page_keys(job->cache, page + 1, head);
+        mx_mix_page(op, values, next, min_int(MX_PAGE_TOKENS, count - at), set->count, weights, found->mixed, at > 0);
     }
 }
 

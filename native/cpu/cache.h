@@ -8,6 +8,8 @@
 #include "ops.h"
 #include "strips.h"
 
+enum { SCALE_BLOCK = 32, PAGE_STRIPS = MX_PAGE_TOKENS / STRIP };
+
 INLINE int padded_size(int head_size) { return divide_up(head_size, STRIP) * STRIP; }
 INLINE bool is_quantized(const mx_attention *op) { return op->cache_type != MX_F16; }
 INLINE int cache_bits(const mx_attention *op) {
@@ -23,7 +25,7 @@ INLINE size_t key_strip_bytes(const mx_attention *op) {
 }
 
 INLINE size_t page_key_bytes(const mx_attention *op) {
-    return scale_count(op) * sizeof(uint16_t) + MX_PAGE_TOKENS / STRIP * key_strip_bytes(op);
+    return scale_count(op) * sizeof(uint16_t) + PAGE_STRIPS * key_strip_bytes(op);
 }
 
 INLINE size_t head_page_bytes(const mx_attention *op) {
@@ -51,6 +53,15 @@ INLINE uint16_t *page_values(mx_kv_cache cache, int page, int kv_head) {
 // Applies RoPE to the span's queries and keys in place, and stores its keys and values in the cache. For a quantized
 // cache, queries, keys and values all go through `mx_hadamard`.
 bool mx_extend_cache(mx_engine *engine, mx_kv_cache cache);
+
+// scores[q][position] = queries[q] . key, for at least `count` of a page's positions. Both functions
+// prefetch the keys or values at `next`.
+void mx_score_page(const mx_attention *op, const uint16_t *keys, const uint16_t *next, int count, int query_count,
+                   const float *const *queries, float *scores, size_t stride);
+
+// mixed[q][padded size] = (or +=) the sum of weights[q][position] x value.
+void mx_mix_page(const mx_attention *op, const uint16_t *values, const uint16_t *next, int count, int query_count,
+                 const float *const *weights, float *mixed, bool accumulate);
 
 // Spreads a head's outliers over its other numbers, in place. It keeps dot products, and is its own inverse.
 void mx_hadamard(float *head, int size);

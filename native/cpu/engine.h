@@ -47,7 +47,7 @@ typedef struct {
     size_t group_bytes;  // of MX_GROUP_ROWS rows
     size_t expert_bytes;
     const float *scales;      // [experts]
-    const uint16_t *codebook; // an i-quant's entries, and one more, or NULL
+    const uint16_t *codebook; // an i-quant's entries, or NULL
     mx_activation_dtype activation_dtype;
     const float
         *input_limits; // [experts], for that rounding: the largest magnitude expected, or 0 for each token's own

@@ -87,8 +87,8 @@ void mx_add_float_panel(const float *panel, int first, int count, const mx_input
         for (int i = 0; i < STRIP_ROWS; i++)
             x[i] = (const float *)input_row(inputs, min_int(token + i, inputs->count - 1)) + first;
         WITH_CONSTANT(TOKENS, inputs->count - token, STRIP_ROWS,
-                      multiply_strips(TOKENS, x, 1, (mx_strips){.base = panel, .step = MX_GROUP_ROWS}, count,
-                                      out + (size_t)token * MX_GROUP_ROWS, MX_GROUP_ROWS, true));
+                      multiply_strips(TOKENS, x, 1, (mx_strips){.base = panel, .step = MX_GROUP_ROWS, .bits = 32},
+                                      count, out + (size_t)token * MX_GROUP_ROWS, MX_GROUP_ROWS, true));
     }
 }
 

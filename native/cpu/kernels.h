@@ -28,7 +28,7 @@ typedef struct {
     int columns;
     const uint16_t *codebook;
     size_t prefetch; // how many bytes ahead
-    // For a single token, a kernel with `takes_streams` processes this many groups together, each `gap` bytes after the
+    // For a single token, a kernel with `streams` processes this many groups together, each `gap` bytes after the
     // last, and writes out[stream][MX_GROUP_ROWS].
     int streams;
     size_t gap;
@@ -58,7 +58,7 @@ typedef struct {
 
     // Whether the results are for rows 0, 8, 1, 9 and so on, as a tile has them.
     bool in_tile_order;
-    bool takes_streams;
+    int streams; // the most that it takes, or 0
 } mx_kernel;
 
 // Each back end defines these.

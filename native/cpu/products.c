@@ -97,7 +97,7 @@ static void multiply(const product_job *job, const mx_factor *factor, int expert
 // Multiplies a single token by `count` groups, starting at `index` and `step` apart.
 static void multiply_streams(const product_job *job, const mx_factor *factor, int expert, int index, int step,
                              int count, float *results, void *scratch) {
-    if (!factor->kernel.takes_streams) {
+    if (count > factor->kernel.streams) {
         for (int i = 0; i < count; i++)
             multiply(job, factor, expert, index + i * step, 1, results + i * MX_GROUP_ROWS, scratch);
         return;
@@ -169,12 +169,11 @@ static void run_streams(const void *argument, int begin, int end, int thread) {
 bool mx_run_products(mx_engine *engine, mx_product *products, int count) {
     if (!mx_round_inputs(engine, products, count))
         return false;
-    int groups = 0, units = 0, tokens = 0, threads = mx_threads(engine);
-    bool takes_streams = false;
+    int groups = 0, units = 0, tokens = 0, streams = 0, threads = mx_threads(engine);
     for (int i = 0; i < count; i++) {
         groups += group_count(&products[i]);
         tokens = max_int(tokens, products[i].main.inputs.count);
-        takes_streams |= products[i].main.kernel.takes_streams;
+        streams = max_int(streams, min_int(mx_streams(engine), products[i].main.kernel.streams));
     }
     product_job job = {
         .products = products,
@@ -183,8 +182,8 @@ bool mx_run_products(mx_engine *engine, mx_product *products, int count) {
         .bundle = products->main.kernel.multiply ? 1 : max_int(1, min_int(MX_BUNDLE, groups / (2 * threads))),
         .streams = 1,
     };
-    if (takes_streams && tokens == 1 && job.bundle == 1)
-        job.streams = max_int(1, min_int(mx_streams(engine), groups / (LEAST_UNITS * threads)));
+    if (tokens == 1 && job.bundle == 1)
+        job.streams = max_int(1, min_int(streams, groups / (LEAST_UNITS * threads)));
     for (int i = 0; i < count; i++)
         units += unit_count(&job, &products[i]);
     size_t results_bytes = 2 * job.bundle * job.streams * job.result_floats * sizeof(float);

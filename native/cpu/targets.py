@@ -82,8 +82,8 @@ def _neon(name: str, needs: str, macros: str, *own: str) -> CpuTarget:
 
 
 SCALAR = CpuTarget("scalar", None, "baseline", (), ("scalar/*.c", "tuned/isa.h"), ("SCALAR",))
-AVX2 = _x86("avx2", "x86_64_v3", "avx2", "")
-AVXVNNI = _x86("avxvnni", "x86_64_v3+avxvnni", "avxvnni", "VNNI")
+AVX2 = _x86("avx2", "x86_64_v3", "avx2", "", "x86/quad_decode.c")
+AVXVNNI = _x86("avxvnni", "x86_64_v3+avxvnni", "avxvnni", "VNNI", "x86/quad_decode.c")
 AVX512_BW = _x86("avx512-bw", "x86_64_v4", "avx512", "AVX512")
 AVX512_VNNI = _x86("avx512-vnni", "x86_64_v4+avx512vnni", "avx512 avx512vnni", "AVX512 VNNI")
 AVX512_VBMI = _x86("avx512-vbmi", "x86_64_v4+avx512vnni+avx512vbmi", "avx512 avx512vnni avx512vbmi", "AVX512 VNNI VBMI")

@@ -337,3 +337,23 @@ def test_replies_with_and_without_speculation(mxtile, tiny_gguf, tmp_path, free_
     assert "tiny.gguf spec=ngram  " in mxtile(*arguments).out
     for wrong in (["--spec", "ngram"], ["-f", prompt, "-p", 8], ["--step", 17], ["--step", 4, "-b", 3]):
         assert mxtile("bench", tiny_gguf, *wrong).status == 2
+
+
+def test_cache_types(bench):
+    results = bench("-n", 2, "-d", 30, "--cache-type", "f16,q8_0,q4_0", "--json").json()["results"]
+    assert [(result["cache_type"], result["fault"]) for result in results] == [
+        ("f16", None),
+        ("q8_0", None),
+        ("q4_0", None),
+    ]
+    assert [result["kv_cache_bytes"] / results[0]["kv_cache_bytes"] for result in results] == [1, 8.5 / 16, 4.5 / 16]
+    assert results[0]["error"] < results[2]["error"]
+
+
+def test_a_baseline_with_another_cpus_prefetch_distance_applies(bench, tmp_path):
+    old = tmp_path / "old.json"
+    for distance, status in [(2048, 0), (8192, 0), (0, 1)]:
+        report = bench("-n", 2, "--prefetch", distance, "--json").json()
+        del report["results"][0]["cache_type"]
+        old.write_text(json.dumps(report))
+        assert bench("-n", 2, "--prefetch", "auto", "--baseline", old, "--fail-below", 1e-9).status == status

@@ -145,3 +145,13 @@ def test_a_logits_file_of_a_text_whose_crlf_was_kept(evaluate, files, tmp_path, 
         assert evaluate("--reference six.gguf --save-reference", tmp_path / "a.kld", *common).status == 0
     (result,) = evaluate("six.gguf --json --reference", tmp_path / "a.kld", *common).json()["results"]
     assert result["kld_mean"] < 1e-4
+
+
+def test_the_cache_type_applies_to_the_models_and_not_to_the_reference(evaluate):
+    line = "six.gguf --reference six.gguf -c 16 --chunks 3 --json --cache-type"
+    reports = [evaluate(line, kind).json() for kind in ("f16", "q8_0", "q4_0")]
+    assert [report["cache_type"] for report in reports] == ["f16", "q8_0", "q4_0"]
+    exact, fine, coarse = (report["results"][0] for report in reports)
+    assert exact["kld_mean"] == 0 < fine["kld_mean"] < coarse["kld_mean"]
+    assert exact["reference_ppl"] == coarse["reference_ppl"]
+    assert evaluate(line, "q5_0").status == 2

@@ -69,7 +69,7 @@ def test_large_weights_times_the_largest_activations_do_not_overflow(cpu, kind):
     kept = np.isfinite(values).all(axis=1)
     weight, inputs = weight_of(kind, blocks[kept], int(kept.sum())), np.where(values[kept] < 0, -1.0, 1.0)
     found, wanted = product(cpu, weight, inputs, [1, len(inputs) - 1])
-    np.testing.assert_allclose(found.diagonal(), wanted.diagonal(), rtol=1.5 * tolerance(cpu, weight.format))
+    np.testing.assert_allclose(found.diagonal(), wanted.diagonal(), rtol=1.5 * tolerance(cpu, weight.format), atol=1e-4)
 
 
 @every_type

@@ -10,11 +10,14 @@ import pytest
 from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.rows import from_values
 from mxtile.formats.settings import Settings
+from mxtile.native.backends import select_backend
+from mxtile.native.engine import Limits
 from mxtile.native.ops import Attention
 from mxtile.native.sequences import Sequences
 from mxtile.recipes.quantize import quantize
 from mxtile.recipes.repack.repacking import repack
 from mxtile.runtime.architectures import architecture_for, build_draft, build_program
+from mxtile.runtime.model import Model
 from mxtile.runtime.sources import open_source
 from mxtile.system.errors import MxtileError
 from tests.native.reference import reference_logits
@@ -179,3 +182,18 @@ def test_speculation_gives_a_recurrent_models_own_reply(mxtile, checkpoints, tmp
     )
     assert guessed == plain
     assert len(plain) > 20
+
+
+def test_sliding_layers_keep_a_ring_and_a_later_turn_resumes_from_it(tmp_path):
+    model, backend = Model.of(open_source(str(write_variant(tmp_path, "gemma3")))), select_backend("scalar")
+    prompt, reply = [3 + at * at % 200 for at in range(150)], [5 + at % 90 for at in range(100)]
+    with model.open(backend, Limits(256, 20)) as ring, model.open(backend, Limits(256, 256)) as paged:
+        caches = [[op.state for op in c.sequences.program.ops if isinstance(op, Attention)] for c in (ring, paged)]
+        assert {(bool(cache.window), cache.ring_pages) for cache in caches[0]} == {(True, 2), (False, 0)}
+        assert all(cache.is_paged for cache in caches[1])
+        for tokens, computed in [(prompt, 150), (prompt[:140] + reply[:30], 30), (prompt[:30] + reply, 130)]:
+            rest = ring.rewind_for(tokens)
+            assert len(rest) == computed
+            np.testing.assert_allclose(ring.extend(rest), paged.extend(paged.rewind_for(tokens)), atol=2e-3)
+            for token in reply[::-1][: 250 - len(tokens)]:
+                ring.extend_each([token])

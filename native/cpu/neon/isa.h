@@ -54,7 +54,9 @@ INLINE words look_up(byte_table table, words indices) {
     return BOTH_PIECES(i, vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)piece_of(indices, i)));
 }
 
-INLINE words look_up_pairs(const uint16_t *table, int entries, words indices) {
+INLINE words pick_bytes(words v, uint32_t picks) { return pick_by_shifts(v, picks); }
+
+INLINE words look_up_pairs(const uint16_t *table, int entries, const words *indices) {
     (void)entries;
     return look_up_one_by_one(table, indices);
 }

@@ -4,6 +4,8 @@
 
 enum { BIAS = 0, SUMS_ARE_NARROW = false };
 
+INLINE words opaque(words v) { return v; }
+
 static inline words look_up(byte_table table, words indices) {
     uint8_t entries[PIECE_BYTES], found[VECTOR_BYTES];
     memcpy(entries, &table, sizeof entries);
@@ -14,7 +16,9 @@ static inline words look_up(byte_table table, words indices) {
     return LOAD(words, found);
 }
 
-INLINE words look_up_pairs(const uint16_t *table, int entries, words indices) {
+INLINE words pick_bytes(words v, uint32_t picks) { return pick_by_shifts(v, picks); }
+
+INLINE words look_up_pairs(const uint16_t *table, int entries, const words *indices) {
     (void)entries;
     return look_up_one_by_one(table, indices);
 }

@@ -1,71 +1,76 @@
 // Unpacks llama.cpp's types into panels: of integers for the tuned kernels, and of floats for the exact ones.
-#include "unpack.h"
+#include "scales.h"
 
-INLINE void put_block(stock_type type, bool is_prefill, stock_block block, int part, panel_block *out) {
+INLINE void unpack_block(stock_type type, bool is_prefill, const stock_rows *rows, unsigned b, int part,
+                         panel_block *out) {
     const bool mixes = mixes_runs(type, is_prefill);
+    words codes[WORDS];
+    UNROLL
+    for (int w = 0; w < WORDS; w += words_together(type))
+        read_words(type, rows, b, w, codes);
     UNROLL
     for (int w = 0; w < WORDS / 2; w++) {
-        const words first = block.codes[w], second = block.codes[w + WORDS / 2];
+        const words first = codes[w], second = codes[w + WORDS / 2];
         out->weights[w][part] = mixes ? (first & 0xffff) | second << 16 : first;
         out->weights[w + WORDS / 2][part] = mixes ? first >> 16 | (second & 0xffff0000) : second;
     }
-    out->scales[0][part] = mixes ? block.unit : block.scales[0];
-    if (mixes)
-        out->factors[part] = (block.factors[0] & 0xffff) | block.factors[1] << 16;
-    else if (stock_runs(type) == 2)
-        out->scales[1][part] = block.scales[1];
-    else if (SUMS_ARE_NARROW)
-        out->factors[part] = unit_factors();
+    UNROLL
+    for (int r = 0; r < stock_runs(type); r++) {
+        out->scales[r][part] = sum_scale(type, rows, run_of(type, b, r));
+        if (SUMS_ARE_NARROW)
+            out->factors[r][part] = narrow_factors(type, rows, run_of(type, b, r), run_of(type, b, r | mixes));
+        if (STOCK[type].has_minimum)
+            out->minimums[r][part] = run_minimum(type, rows, run_of(type, b, r));
+    }
 }
 
 INLINE void unpack_units(stock_type type, const mx_group *group, int first, int count, bool is_prefill,
-                         panel_block *restrict panel, floats (*restrict minimums)[2][PARTS]) {
-    const int blocks = STOCK[type].columns / MX_BLOCK;
+                         panel_block *restrict panel) {
+    const unsigned blocks = STOCK[type].columns / MX_BLOCK;
     _Alignas(CACHE_LINE) uint8_t scratch[MOST_PLANE_BYTES];
     const unit_planes planes = planes_of(type, group, first, count, scratch);
     ROLLED
     for (int i = 0; i < count / STOCK[type].columns * PARTS; i++) {
         const int unit = i / PARTS, part = i % PARTS;
-        const stock_rows rows = rows_of_unit(type, planes.bytes + unit * planes.stride, part, group->codebook);
+        stock_rows rows;
+        read_unit(type, planes.bytes + unit * planes.stride, part, group->codebook, &rows);
+        prefetches ahead = planes.ahead;
+        ahead.next += i * stock_unit_bytes(type) / PARTS * ahead.step / CACHE_LINE;
         ROLLED
-        for (int b = 0; b < blocks; b++) {
-            const prefetches ahead = prefetches_of(type, group, first / STOCK[type].columns + unit, part, b);
-            UNROLL
-            for (int w = 0; w < WORDS; w++)
-                prefetch_for(type, ahead, w);
-            const stock_block block = read_block(type, &rows, b);
-            put_block(type, is_prefill, block, part, &panel[unit * blocks + b]);
-            UNROLL
-            for (int r = 0; r < STOCK[type].runs * STOCK[type].has_minimum; r++)
-                minimums[unit * blocks + b][r][part] = block.minimums[r];
+        for (unsigned b = 0; b < blocks; b++) {
+            prefetch_lines(&ahead, divide_up(unit_lines(type), PARTS * blocks), 0, 1);
+            unpack_block(type, is_prefill, &rows, b, part, &panel[unit * blocks + b]);
         }
     }
 }
 
-void mx_unpack_stock(const mx_group *group, int first, int count, bool is_prefill, panel_block *panel,
-                     panel_minimums minimums) {
+// Each type has a function of its own: unrolled in one, they take three times as long to compile.
 #define UNPACK(name)                                                                                                   \
-    case name:                                                                                                         \
-        return unpack_units(name, group, first, count, is_prefill, panel, minimums);
-    switch (type_of(group->storage)) {
-        EACH_STOCK_TYPE(UNPACK)
-    case STOCK_TYPES:
-        break;
+    static void unpack_##name(const mx_group *group, int first, int count, bool is_prefill, panel_block *panel) {      \
+        unpack_units(name, group, first, count, is_prefill, panel);                                                    \
     }
+EACH_STOCK_TYPE(UNPACK)
+
+void mx_unpack_stock(const mx_group *group, int first, int count, bool is_prefill, panel_block *panel) {
+#define ENTRY(name) unpack_##name,
+    static __typeof__(mx_unpack_stock) *const functions[] = {EACH_STOCK_TYPE(ENTRY)};
+    functions[type_of(group->storage)](group, first, count, is_prefill, panel);
 }
 
 void mx_decode_stock(const mx_group *group, int first, int count, float *out) {
     const stock_type type = type_of(group->storage);
     panel_block panel[PANEL_BLOCKS];
-    panel_minimums minimums;
-    mx_unpack_stock(group, first, count, false, panel, minimums);
+    mx_unpack_stock(group, first, count, false, panel);
     for (int i = 0; i < count / 4 * PARTS; i++) {
         const int b = i / PARTS / WORDS, w = i / PARTS % WORDS, part = i % PARTS, run = w * STOCK[type].runs / WORDS;
         const words codes = (words)((bytes)panel[b].weights[w][part] - (uint8_t)stock_bias(type));
+        floats scale = panel[b].scales[run][part];
+        if (SUMS_ARE_NARROW)
+            scale *= as_floats((words)((ints)panel[b].factors[run][part] >> 16));
         for (int byte = 0; byte < 4; byte++) {
-            floats value = as_floats((words)((ints)(codes << (24 - 8 * byte)) >> 24)) * panel[b].scales[run][part];
+            floats value = as_floats((words)((ints)(codes << (24 - 8 * byte)) >> 24)) * scale;
             if (STOCK[type].has_minimum)
-                value += minimums[b][run][part];
+                value += panel[b].minimums[run][part];
             store(out + (b * MX_BLOCK + stock_column(type, w, byte)) * MX_GROUP_ROWS + part * LANES, value);
         }
     }

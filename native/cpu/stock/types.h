@@ -40,9 +40,9 @@ typedef struct {
 
 static const stock_facts STOCK[STOCK_TYPES] = {
     [Q4_0] = {32, 18, true, 1, false, 8, 8, 0, 0},        [Q4_1] = {32, 20, false, 1, true, 15, 0, 0, 0},
-    [Q5_0] = {32, 22, true, 1, false, 16, 16, 0, 0},      [Q5_1] = {32, 24, false, 1, true, 16, 16, 0, 0},
+    [Q5_0] = {32, 22, true, 1, false, 16, 16, 0, 0},      [Q5_1] = {32, 24, false, 1, true, 31, 0, 0, 0},
     [Q2_K] = {256, 84, false, 2, true, 3, 0, 0, 0},       [Q3_K] = {256, 110, false, 2, false, 4, 4, 0, 0},
-    [Q4_K] = {256, 144, false, 1, true, 15, 0, 0, 0},     [Q5_K] = {256, 176, false, 1, true, 16, 16, 0, 0},
+    [Q4_K] = {256, 144, false, 1, true, 15, 0, 0, 0},     [Q5_K] = {256, 176, false, 1, true, 31, 0, 0, 0},
     [Q6_K] = {256, 210, false, 2, false, 32, 32, 0, 0},   [IQ4_NL] = {32, 18, true, 1, false, 127, 0, 0, 0},
     [IQ4_XS] = {256, 136, false, 1, false, 127, 0, 0, 0}, [IQ3_S] = {256, 110, true, 1, false, 15, 0, 4, 512},
     [IQ3_XXS] = {256, 98, true, 1, false, 62, 0, 4, 256}, [IQ2_S] = {256, 82, true, 2, false, 43, 0, 8, 1024},
@@ -52,18 +52,15 @@ static const stock_facts STOCK[STOCK_TYPES] = {
 
 INLINE bool is_iq4(stock_type type) { return type == IQ4_NL || type == IQ4_XS; }
 
-// The column, out of 32, that byte `byte` of word `w` holds. A codebook's entries unpack across the words.
+// The column, out of 32, that byte `byte` of word `w` holds. A codebook's entries unpack across the words, and those
+// of four weights backwards.
 INLINE int stock_column(stock_type type, int w, int byte) {
     const int across = STOCK[type].entry_weights ? STOCK[type].entry_weights / 2 : 1;
-    return w / across * across * 4 + byte * across + w % across;
+    return (w / across * across * 4 + byte * across + w % across) ^ (across == 2 ? 3 : 0);
 }
 
-// The minimums of a panel: [block][run][part].
-typedef floats panel_minimums[PANEL_BLOCKS][2][PARTS];
-
-// Unpacks `count` columns from `first`, and any minimums. unpack.h's `mixes_runs` says what `is_prefill` changes.
-void mx_unpack_stock(const mx_group *group, int first, int count, bool is_prefill, panel_block *panel,
-                     panel_minimums minimums);
+// Unpacks `count` columns from `first`. unpack.h's `mixes_runs` says what `is_prefill` changes.
+void mx_unpack_stock(const mx_group *group, int first, int count, bool is_prefill, panel_block *panel);
 
 // Decodes the same columns to panel[column][row].
 void mx_decode_stock(const mx_group *group, int first, int count, float *panel);

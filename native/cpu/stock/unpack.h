@@ -10,7 +10,7 @@ INLINE int stock_runs(stock_type type) { return SUMS_ARE_NARROW && is_iq4(type) 
 // Whether a panel has the first run in the low halves of its lanes and the second in the high ones. Their 16-bit sums
 // then get their integer scales as they are widened, and a block costs no more than one with a single scale.
 INLINE bool mixes_runs(stock_type type, bool is_prefill) {
-    return SUMS_ARE_NARROW && is_prefill && STOCK[type].runs == 2;
+    return SUMS_ARE_NARROW && is_prefill && STOCK[type].runs == 2 && !STOCK[type].has_minimum;
 }
 
 // What is added to a type's integers to make them unsigned, where the multiplier needs that.
@@ -18,26 +18,39 @@ INLINE int stock_bias(stock_type type) {
     return !BIAS ? 0 : is_iq4(type) ? 127 : STOCK[type].entries ? BIAS : STOCK[type].zero;
 }
 
+// Two neighbouring entries of a codebook: their indices in the halves of each lane, and their signs.
+typedef struct {
+    words indices, signs;
+} entry_pair;
+enum { MOST_PAIRS = PANEL_BLOCKS * 4 };
+
 // One vector's worth of a unit's rows.
 typedef struct {
     const uint8_t *planes;
     const uint16_t *codebook;
-    floats scale, minimum; // the block's two F16s
+    floats scale, minimum;                // what the runs' own integers are multiplied by
+    words factors[4], minimum_factors[4]; // those integers, as signed bytes
+    entry_pair pairs[MOST_PAIRS];
 } stock_rows;
-
-typedef struct {
-    words codes[WORDS]; // the integers plus `stock_bias`
-    words factors[2];   // of each run: its scale, in `unit`s
-    floats unit, scales[2], minimums[2];
-} stock_block;
 
 INLINE words word_at(const stock_rows *rows, int index) { return LOAD(words, rows->planes + index * PLANE_BYTES); }
 
-// `count` bits from `shift` on: of each lane, of each of its bytes, and twice from each lane into its two halves.
+// `count` bits from `shift` on: of each lane, and of each of its bytes.
 INLINE words lane_bits(words v, int shift, int count) { return v >> shift & ((1u << count) - 1); }
 INLINE words byte_bits(words v, int shift, int count) { return v >> shift & ((1u << count) - 1) * 0x01010101; }
-INLINE words pair_bits(words v, int shift, int stride, int count) {
-    return lane_bits(v, shift, count) | lane_bits(v, shift + stride, count) << 16;
+
+// `count` bits from `shift` on go to bit `to` of each lane's low half, and those `stride` further on to its high half.
+// That takes a byte shuffle, a multiplication that shifts each half by its own amount, and a mask or a shift.
+INLINE words pair_bits(words v, int shift, int stride, int count, int to) {
+#define PICKS(from) ((from) / 8 | ((from) % 8 + count > 8 ? (from) / 8 + 1 : NO_BYTE) << 8)
+#define FACTOR(from) (1u << ((to ? to : 16 - count) - (from) % 8))
+    const words picked = pick_bytes(v, PICKS(shift) | (uint32_t)PICKS(shift + stride) << 16);
+    if (count == 8)
+        return picked;
+    const shorts moved = (shorts)picked * (shorts)opaque((words){0} + (FACTOR(shift) | FACTOR(shift + stride) << 16));
+#undef PICKS
+#undef FACTOR
+    return (words)(to ? moved & (uint16_t)(((1 << count) - 1) << to) : moved >> (uint16_t)(16 - count));
 }
 
 // The same bits of each byte, moved to bit `to`.
@@ -47,21 +60,6 @@ INLINE words moved_bits(words v, int shift, int count, int to) {
 
 INLINE floats as_floats(words v) { return __builtin_convertvector((ints)v, floats); }
 INLINE floats low_f16(words v) { return from_f16(__builtin_convertvector(v, halves)); }
-
-INLINE stock_rows rows_of_unit(stock_type type, const uint8_t *unit, int part, const uint16_t *codebook) {
-    stock_rows rows = {.planes = unit + part * VECTOR_BYTES, .codebook = codebook};
-    if (STOCK[type].bytes % 4) {
-        rows.scale = load_f16(unit + STOCK[type].bytes / 4 * PLANE_BYTES + part * sizeof(halves));
-    } else if (type == IQ1_M) { // Its F16 lies in the top four bits of four 16-bit words.
-        words low = word_at(&rows, 12), high = word_at(&rows, 13);
-        rows.scale = low_f16((low >> 12 & 0xf) | (low >> 24 & 0xf0) | (high >> 4 & 0xf00) | (high >> 16 & 0xf000));
-    } else {
-        words both = word_at(&rows, type == Q2_K ? 20 : 0);
-        rows.scale = low_f16(both);
-        rows.minimum = STOCK[type].columns == MX_BLOCK ? low_f16(both >> 16) : -low_f16(both >> 16);
-    }
-    return rows;
-}
 
 // Words 0 to 3 are the low nibbles of four planes, and words 4 to 7 the high ones.
 INLINE words nibbles(const stock_rows *rows, int first, int w) {
@@ -102,16 +100,12 @@ INLINE byte_table iq4_table(stock_type type) {
 // A codebook holds levels. This has each level's integer, and from entry 8 on its negative. For IQ1 the second half has
 // the other sign of the offset instead, and the integers count eighths.
 INLINE byte_table level_table(stock_type type) {
-    byte_table table;
-    UNROLL
-    for (int i = 0; i < PIECE_BYTES; i++) {
-        const int level = i % 8, sign = i < 8 ? 1 : -1;
-        const int size = type == IQ3_S     ? 2 * level + 1
-                         : type == IQ3_XXS ? (level < 7 ? 8 * level + 4 : 62)
-                                           : (level < 2 ? 8 + 17 * level : 43);
-        table[i] = (type == IQ1_S || type == IQ1_M ? 8 * (level - 1) + sign : sign * size) + stock_bias(type);
-    }
-    return table;
+    const byte_table table = type == IQ3_S ? (byte_table){1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15}
+                             : type == IQ3_XXS
+                                 ? (byte_table){4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62}
+                             : type == IQ1_S || type == IQ1_M ? (byte_table){-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7}
+                                                              : (byte_table){8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43};
+    return table + (uint8_t)stock_bias(type);
 }
 
 // Adds an eighth sign to the seven in each byte, which makes the number of negative ones even.
@@ -120,133 +114,71 @@ INLINE words with_eighth_signs(words seven) {
     return seven | look_up(odd, byte_bits(seven ^ seven >> 4, 0, 4));
 }
 
-// Two neighbouring entries' indices in the halves of each lane, and the byte of signs for each.
-typedef struct {
-    words indices, signs;
-} entry_pair;
-
-// Pair `p` of 32 columns: of four if an entry has 4 weights, and of two if it has 8.
+// Pair `p` of 32 columns: of four if an entry has 4 weights, and of two if it has 8. Each weight has a bit of sign.
 INLINE entry_pair pair_of(stock_type type, const stock_rows *rows, int b, int p) {
     const int byte = b % 4 * 8, half = b % 2 * 16;
-#define LOW_BYTES(plane) pair_bits(word_at(rows, plane), p % 2 * 16, 8, 8)
+#define LOW_BYTES(plane) pair_bits(word_at(rows, plane), p % 2 * 16, 8, 8, 0)
     switch (type) {
     case IQ3_S:
-        return (entry_pair){LOW_BYTES(2 * b + p / 2) | pair_bits(word_at(rows, 16 + b / 4), byte + 2 * p, 1, 1) << 8,
-                            pair_bits(word_at(rows, 18 + b), 8 * p, 0, 8)};
+        return (entry_pair){LOW_BYTES(2 * b + p / 2) | pair_bits(word_at(rows, 16 + b / 4), byte + 2 * p, 1, 1, 8),
+                            pair_bits(word_at(rows, 18 + b), 8 * p, 4, 4, 0)};
     case IQ3_XXS:
-        return (entry_pair){LOW_BYTES(2 * b + p / 2), with_eighth_signs(pair_bits(word_at(rows, 16 + b), 7 * p, 0, 7))};
+        return (entry_pair){LOW_BYTES(2 * b + p / 2),
+                            pair_bits(with_eighth_signs(lane_bits(word_at(rows, 16 + b), 7 * p, 7)), 0, 4, 4, 0)};
     case IQ2_S:
-        return (entry_pair){LOW_BYTES(b) | pair_bits(word_at(rows, 16 + b / 4), byte + 4 * p, 2, 2) << 8,
+        return (entry_pair){LOW_BYTES(b) | pair_bits(word_at(rows, 16 + b / 4), byte + 4 * p, 2, 2, 8),
                             LOW_BYTES(8 + b)};
     case IQ2_XS:
         return (entry_pair){word_at(rows, 2 * b + p) & 0x01ff01ff,
-                            with_eighth_signs(word_at(rows, 2 * b + p) >> 9 & 0x007f007f)};
+                            with_eighth_signs((words)((shorts)word_at(rows, 2 * b + p) >> 9))};
     case IQ2_XXS:
-        return (entry_pair){LOW_BYTES(2 * b), with_eighth_signs(pair_bits(word_at(rows, 2 * b + 1), 14 * p, 7, 7))};
+        return (entry_pair){LOW_BYTES(2 * b), with_eighth_signs(pair_bits(word_at(rows, 2 * b + 1), 14 * p, 7, 7, 0))};
     case IQ1_S:
-        return (entry_pair){LOW_BYTES(b) | pair_bits(word_at(rows, 8 + b / 2), half + 6 * p, 3, 3) << 8,
+        return (entry_pair){LOW_BYTES(b) | pair_bits(word_at(rows, 8 + b / 2), half + 6 * p, 3, 3, 8),
                             -lane_bits(word_at(rows, 8 + b / 2), half + 15, 1) & 0x00ff00ff};
     default: // IQ1_M
-        return (entry_pair){LOW_BYTES(b) | pair_bits(word_at(rows, 8 + b / 2), half + 8 * p, 4, 3) << 8,
-                            (words)((shorts)pair_bits(word_at(rows, 8 + b / 2), half + 8 * p + 3, 4, 1) * 255)};
+        return (entry_pair){LOW_BYTES(b) | pair_bits(word_at(rows, 8 + b / 2), half + 8 * p, 4, 3, 8),
+                            (words)((shorts)pair_bits(word_at(rows, 8 + b / 2), half + 8 * p + 3, 4, 1, 0) * 255)};
     }
 #undef LOW_BYTES
 }
 
+// How many words a pair of entries fills, or 1.
+INLINE int words_together(stock_type type) { return max_int(1, STOCK[type].entry_weights / 2); }
+
+// Reads all of a unit's pairs. They wait in memory, as a look-up straight after this would have to wait for its index.
+INLINE void read_pairs(stock_type type, stock_rows *rows) {
+    const int count = STOCK[type].entries ? WORDS / words_together(type) : 0;
+    UNROLL
+    for (int i = 0; i < PANEL_BLOCKS * count; i++) {
+        entry_pair pair = pair_of(type, rows, i / count, i % count);
+        // Four signs go to the top bits of four nibbles, last first: the product's terms do not overlap. Eight are
+        // repeated in both bytes.
+        const shorts signs = (shorts)pair.signs;
+        pair.signs = (words)(count == 4 ? signs * 0x8421 & 0x8888 : signs * 0x0101);
+        rows->pairs[i] = pair;
+    }
+}
+
 // An entry is 16 bits of levels, so each byte of a pair of entries gives one level to each of `across` words.
-INLINE void read_entries(stock_type type, const stock_rows *rows, int b, words codes[WORDS]) {
-    const int across = STOCK[type].entry_weights / 2, level_bits = 8 / across;
+INLINE void read_entries(stock_type type, const stock_rows *rows, int b, int p, words *codes) {
+    const int across = words_together(type);
+    const entry_pair *pair = &rows->pairs[b * WORDS / across + p];
+    const words entries = look_up_pairs(rows->codebook, STOCK[type].entries, &pair->indices);
     UNROLL
-    for (int p = 0; p < WORDS / across; p++) {
-        const entry_pair pair = pair_of(type, rows, b, p);
-        const words entries = look_up_pairs(rows->codebook, STOCK[type].entries, pair.indices);
-        const bytes signs = (bytes)(pair.signs | pair.signs << 8);
-        UNROLL
-        for (int k = 0; k < across; k++) {
-            const words own_signs = (words){0} + ((across == 2 ? 0x40100401u : 0x10011001u) << k);
-            const bytes negative = (bytes)((signs & (bytes)own_signs) != 0) & 8;
-            const words levels = byte_bits(entries, k * level_bits, level_bits);
-            codes[p * across + k] = look_up(level_table(type), levels | (words)negative);
-        }
+    for (int k = 0; k < across; k++) {
+        const bytes negative = (bytes)(((bytes)pair->signs & (bytes)((words){0} + (0x10011001u << k))) != 0) & 8;
+        codes[k] = look_up(level_table(type), across == 2 ? byte_bits(entries | pair->signs, 4 * k, 4)
+                                                          : byte_bits(entries, 2 * k, 2) | (words)negative);
     }
 }
 
-// Q4_K's and Q5_K's 6-bit scales (0) or minimums (1), for four blocks of 32.
-INLINE words six_bit_numbers(const stock_rows *rows, int which, int b) {
-    const words own = word_at(rows, 1 + which);
-    return b < 4 ? byte_bits(own, 0, 6) : byte_bits(word_at(rows, 3), 4 * which, 4) | moved_bits(own, 6, 2, 4);
-}
-
-// A run's scale is the block's F16 scale, times this, times an integer of its own.
-INLINE float factor_unit(stock_type type) {
-    return type == IQ3_XXS ? 0.25f : STOCK[type].entry_weights == 8 ? 0.125f : 1;
-}
-
-INLINE words byte_of(words v, int byte) { return lane_bits(v, 8 * (byte % 4), 8); }
-
-// That integer, for run `run`, which counts through the block.
-INLINE words run_factor(stock_type type, const stock_rows *rows, int run) {
-    switch (type) {
-    case Q2_K:
-        return lane_bits(word_at(rows, run / 4), run % 4 * 8, 4);
-    case Q3_K:
-        return byte_of(byte_bits(word_at(rows, 24 + run / 4 % 2), run / 8 * 4, 4) |
-                           moved_bits(word_at(rows, 26), run / 4 * 2, 2, 4),
-                       run) -
-               32;
-    case Q4_K:
-    case Q5_K:
-        return byte_of(six_bit_numbers(rows, 0, run), run);
-    case Q6_K:
-        return (words)((ints)(word_at(rows, 48 + run / 4) << (24 - run % 4 * 8)) >> 24);
-    case IQ4_XS:
-        return (lane_bits(word_at(rows, 1), 4 * run, 4) | lane_bits(word_at(rows, 0), 16 + 2 * run, 2) << 4) - 32;
-    case IQ3_S:
-        return lane_bits(word_at(rows, 26), 4 * run, 4) * 2 + 1;
-    case IQ3_XXS:
-        return (word_at(rows, 16 + run) >> 28) * 2 + 1;
-    case IQ2_S:
-    case IQ2_XS:
-        return lane_bits(word_at(rows, (type == IQ2_S ? 18 : 16) + run / 8), run % 8 * 4, 4) * 2 + 1;
-    case IQ2_XXS:
-        return (word_at(rows, 2 * run + 1) >> 28) * 2 + 1;
-    case IQ1_S:
-        return lane_bits(word_at(rows, 8 + run / 2), run % 2 * 16 + 12, 3) * 2 + 1;
-    case IQ1_M:
-        return lane_bits(word_at(rows, 12 + run / 8), run / 4 % 2 * 16 + run % 4 * 3, 3) * 2 + 1;
-    default:
-        return (words){0} + 1;
-    }
-}
-
-INLINE floats minimum_factor(stock_type type, const stock_rows *rows, int run) {
-    if (type == Q2_K)
-        return as_floats(lane_bits(word_at(rows, run / 4), run % 4 * 8 + 4, 4));
-    return type == Q4_K || type == Q5_K ? as_floats(byte_of(six_bit_numbers(rows, 1, run), run)) : splat(1);
-}
-
-// Columns 32 b to 32 b + 31 of the unit.
-INLINE stock_block read_block(stock_type type, const stock_rows *rows, int b) {
-    const stock_facts facts = STOCK[type];
-    stock_block block = {.unit = rows->scale * factor_unit(type)};
-    if (facts.entries)
-        read_entries(type, rows, b, block.codes);
-    UNROLL
-    for (int w = 0; w < WORDS * !facts.entries; w++) {
-        if (is_iq4(type))
-            block.codes[w] = look_up(iq4_table(type), nibbles(rows, type == IQ4_XS ? 2 + 4 * b : 0, w));
-        else
-            block.codes[w] = (words)((bytes)linear_codes(type, rows, b, w) + (uint8_t)(stock_bias(type) - facts.zero));
-    }
-    UNROLL
-    for (int r = 0; r < stock_runs(type); r++) {
-        const int run = b * facts.runs + r % facts.runs;
-        block.factors[r] = run_factor(type, rows, run);
-        block.scales[r] = block.unit * as_floats(block.factors[r]);
-        if (facts.has_minimum)
-            block.minimums[r] = rows->minimum * minimum_factor(type, rows, run);
-        if (facts.has_minimum && facts.zero) // A 5-bit code counts from 16, so that 16-bit sums hold it.
-            block.minimums[r] = __builtin_elementwise_fma(block.scales[r], splat(facts.zero), block.minimums[r]);
-    }
-    return block;
+// Reads that many words from `w` on, of columns 32 b to 32 b + 31 of the unit: the integers plus `stock_bias`.
+INLINE void read_words(stock_type type, const stock_rows *rows, int b, int w, words codes[WORDS]) {
+    if (STOCK[type].entries)
+        read_entries(type, rows, b, w / words_together(type), codes + w);
+    else if (is_iq4(type))
+        codes[w] = look_up(iq4_table(type), nibbles(rows, type == IQ4_XS ? 2 + 4 * b : 0, w));
+    else
+        codes[w] = (words)((bytes)linear_codes(type, rows, b, w) + (uint8_t)(stock_bias(type) - STOCK[type].zero));
 }

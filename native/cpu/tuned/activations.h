@@ -57,7 +57,10 @@ INLINE block_codes round_activations(const float *x, float low_step, float high_
 typedef struct {
     int8_t codes[WORDS][4];
     struct {
-        uint32_t start; // the sums' initial value, which cancels the weights' bias
+        union {
+            uint32_t start; // the sums' initial value, which cancels the weights' bias
+            float total;    // of the activations, for weights with a minimum. Those have no bias
+        };
         float step;
     } runs[];
 } input_block;

@@ -30,9 +30,14 @@ INLINE floats scales_of(weight_source source, size_t block, int part, int run) {
     return scales[run];
 }
 
-INLINE words factors_of(weight_source source, size_t block, int part) {
-    (void)source, (void)block, (void)part;
+INLINE words factors_of(weight_source source, size_t block, int part, int run) {
+    (void)source, (void)block, (void)part, (void)run;
     return unit_factors();
+}
+
+INLINE floats minimums_of(weight_source source, size_t block, int part, int run) {
+    (void)source, (void)block, (void)part, (void)run;
+    return splat(0);
 }
 
 INLINE void prefetch_at(weight_source source, size_t block, int w) {
@@ -53,8 +58,8 @@ INLINE void multiply_together(mx_storage storage, int tokens, const mx_group gro
         mx_group own = group;
         ROLLED
         for (int stream = 0; stream < streams; stream++, own.bytes += group.gap)
-            add_blocks((weight_source){storage, &own, packed}, block, blocks, run_count(storage), tokens, PARTS, x,
-                       ADD_LAG, SCALE_LAG, (floats *)(totals + stream));
+            add_blocks((weight_source){storage, &own, packed}, block, blocks, run_count(storage), false, tokens, PARTS,
+                       x, ADD_LAG, SCALE_LAG, (floats *)(totals + stream));
     }
     for (int i = 0; i < streams * tokens * PARTS; i++)
         store(out + i * LANES, totals[i / PARTS][i % PARTS] * scale_shortfall(storage));
@@ -65,7 +70,8 @@ typedef void together(const mx_group *group, const void *const *x, float *out);
 
 #define TOGETHER_FOR(storage, tokens)                                                                                  \
     static void storage##_##tokens(const mx_group *group, const void *const *x, float *out) {                          \
-        multiply_together(storage, tokens, *group, x, out);                                                            \
+        if (!IN_QUADS(storage))                                                                                        \
+            multiply_together(storage, tokens, *group, x, out);                                                        \
     }
 #define FUNCTIONS(storage, ...)                                                                                        \
     TOGETHER_FOR(storage, 1) TOGETHER_FOR(storage, 2) TOGETHER_FOR(storage, 3) TOGETHER_FOR(storage, 4)
@@ -86,6 +92,6 @@ static void multiply(const mx_group *group, const mx_inputs *inputs, float *out,
 mx_kernel mx_lane_decode(mx_storage storage) {
     mx_kernel kernel = mx_lane_kernel(storage, run_count(storage));
     kernel.multiply = multiply;
-    kernel.takes_streams = !is_ggml(storage);
+    kernel.streams = !is_ggml(storage) * MX_MOST_STREAMS;
     return kernel;
 }

@@ -17,13 +17,9 @@ enum { PANEL_BLOCKS = MX_PANEL_COLUMNS / MX_BLOCK };
 // One unpacked block of weights, in the same column order as the storage's `input_block`.
 typedef struct {
     words weights[WORDS][PARTS];
-    union {
-        floats scales[2][PARTS]; // of each run
-        struct {
-            floats first_scales[PARTS];
-            words factors[PARTS]; // for narrow sums
-        };
-    };
+    floats scales[2][PARTS]; // of each run
+    words factors[2][PARTS]; // and what its narrow sums are multiplied by
+    floats minimums[2][PARTS];
 } panel_block;
 _Static_assert(MX_BUNDLE * PANEL_BLOCKS * sizeof(panel_block) <= MX_KERNEL_SCRATCH_BYTES, "a bundle's panels must fit");
 
@@ -64,11 +60,23 @@ INLINE floats add_scaled(floats sum, words whole, floats scales) {
     return __builtin_elementwise_fma(__builtin_convertvector((ints)whole, floats), scales, sum);
 }
 
-// `look_up_pairs`, for an instruction set that has nothing better.
-INLINE words look_up_one_by_one(const uint16_t *table, words indices) {
+enum { NO_BYTE = 0x80 };
+
+// `pick_bytes`, for an instruction set that has nothing better.
+INLINE words pick_by_shifts(words v, uint32_t picks) {
+#define PICKED(i) (picks >> 8 * i & NO_BYTE ? (words){0} : (v >> (picks >> 8 * i & 3) * 8 & 0xff) << 8 * i)
+    return PICKED(0) | PICKED(1) | PICKED(2) | PICKED(3);
+#undef PICKED
+}
+
+// `look_up_pairs`, for an instruction set that has nothing better. Loads are its limit, so one takes two indices.
+INLINE words look_up_one_by_one(const uint16_t *table, const words *indices) {
     shorts found;
     UNROLL
-    for (int i = 0; i < 2 * LANES; i++)
-        found[i] = table[((shorts)indices)[i]];
+    for (int i = 0; i < 2 * LANES; i += 2) {
+        uint32_t two = LOAD(uint32_t, (const uint16_t *)indices + i);
+        __asm__("" : "+r"(two));
+        found[i] = table[two & 0xffff], found[i + 1] = table[two >> 16];
+    }
     return (words)found;
 }

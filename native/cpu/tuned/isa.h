@@ -10,11 +10,12 @@
 // add_dot(sums, weights, x): adds the products of four weights and four signed bytes to each lane.
 // whole_sums(sums, factors): 32-bit sums. Narrow ones are multiplied by 16-bit factors on the way.
 // look_up(table, indices): bytes from a table of 16, for indices below 16.
-// look_up_pairs(table, entries, indices): the same for 16-bit indices, in a table of 256 to 2048 16-bit entries.
-// e2m3_of_cpu_codes(v): E2M3_UNITS x the value, plus BIAS, of the cpu layout's code in each byte's low six bits.
-// e2m3_of_tile_codes(v, lead): the same for the eight packed codes that start `lead` (0 or 2) bytes into each 64 bits.
-// WIDE_IS_SPLIT: whether 16-bit activations come as high bytes and then low ones, or the weights are widened instead.
-// add_wide_dot(sums, weights, x): the product for that, into 32-bit sums.
+// pick_bytes(v, picks): each byte of a lane becomes the one that the same byte of `picks` names, or 0 for NO_BYTE.
+// look_up_pairs(table, entries, indices): the same for 16-bit indices in memory, and a table of 256 to 2048 16-bit
+// entries. e2m3_of_cpu_codes(v): E2M3_UNITS x the value, plus BIAS, of the cpu layout's code in each byte's low six
+// bits. e2m3_of_tile_codes(v, lead): the same for the eight packed codes that start `lead` (0 or 2) bytes into each 64
+// bits. WIDE_IS_SPLIT: whether 16-bit activations come as high bytes and then low ones, or the weights are widened
+// instead. add_wide_dot(sums, weights, x): the product for that, into 32-bit sums.
 #pragma once
 
 #if defined(MX_SCALAR)

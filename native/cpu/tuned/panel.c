@@ -43,10 +43,10 @@ INLINE void unpack_part(mx_storage storage, const mx_group *group, size_t block,
         for (int run = 0; run < 2; run++)
             out->scales[run][part] = scales[run] * scale_shortfall(storage);
     } else if (is_nvfp4(storage)) {
-        out->first_scales[part] = split_scales(scales, &out->factors[part]);
+        out->scales[0][part] = split_scales(scales, &out->factors[0][part]);
     } else {
-        out->first_scales[part] = scales[0];
-        out->factors[part] = unit_factors();
+        out->scales[0][part] = scales[0];
+        out->factors[0][part] = unit_factors();
     }
 }
 

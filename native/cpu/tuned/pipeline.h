@@ -3,13 +3,14 @@
 // From a load to a total is a dependency chain of some 30 cycles, more than a small scheduler looks past. So the loop
 // is software-pipelined: each turn takes one step for each of several products.
 //
-// The file that includes this defines `weight_source` first, and the four functions below afterwards.
+// The file that includes this defines `weight_source` first, and the five functions below afterwards.
 #pragma once
 #include "activations.h"
 
 INLINE words weights_of(weight_source source, size_t block, int part, int w);
 INLINE floats scales_of(weight_source source, size_t block, int part, int run);
-INLINE words factors_of(weight_source source, size_t block, int part); // for `whole_sums`
+INLINE words factors_of(weight_source source, size_t block, int part, int run); // for `whole_sums`
+INLINE floats minimums_of(weight_source source, size_t block, int part, int run);
 INLINE void prefetch_at(weight_source source, size_t block, int w);
 
 enum { MOST_BLOCKS = 2, MOST_PARTS = MX_BUNDLE * PARTS, MOST_PRODUCTS = MOST_BLOCKS * WORDS * PANEL_TOKENS * PARTS };
@@ -28,8 +29,8 @@ INLINE product product_at(int index, int blocks, int tokens, int parts) {
 
 // Adds `blocks` blocks from `first` on, each in `runs` runs, to totals[token][part] for each token in `x`. A narrow
 // product is added `add_lag` turns after it is made, and a finished sum is scaled `scale_lag` turns after that.
-INLINE void add_blocks(weight_source source, size_t first, int blocks, int runs, int tokens, int parts,
-                       const void *const *x, int add_lag, int scale_lag, floats *totals) {
+INLINE void add_blocks(weight_source source, size_t first, int blocks, int runs, bool has_minimums, int tokens,
+                       int parts, const void *const *x, int add_lag, int scale_lag, floats *totals) {
     const int per_word = tokens * parts, run_words = WORDS / runs;
     add_lag *= SUMS_ARE_NARROW;
     words weights[MOST_PARTS], sums[MOST_PRODUCTS], four, start;
@@ -50,18 +51,24 @@ INLINE void add_blocks(weight_source source, size_t first, int blocks, int runs,
         }
         if ((p = product_at(i -= add_lag, blocks, tokens, parts)).exists) {
             if (p.part == 0 && p.w % run_words == 0)
-                start = first_sums(input_at(x[p.token], runs, first + p.block), p.w / run_words);
+                start = has_minimums ? (words){0}
+                                     : first_sums(input_at(x[p.token], runs, first + p.block), p.w / run_words);
             words before = p.w % run_words ? sums[i - per_word] : start;
             sums[i] = in_turn(SUMS_ARE_NARROW ? add_sums(before, sums[i]) : add_dot(before, weights[p.part], four));
             if (p.w % run_words == run_words - 1)
-                sums[i] = in_turn(whole_sums(sums[i], factors_of(source, first + p.block, p.part)));
+                sums[i] = in_turn(whole_sums(sums[i], factors_of(source, first + p.block, p.part, p.w / run_words)));
         }
         if ((p = product_at(i -= scale_lag, blocks, tokens, parts)).exists && p.w % run_words == run_words - 1) {
             if (p.token == 0)
                 scales[p.part] = scales_of(source, first + p.block, p.part, p.w / run_words);
-            float step = input_at(x[p.token], runs, first + p.block)->runs[p.w / run_words].step;
-            floats *total = &totals[p.token * parts + p.part];
-            *total = (floats)in_turn((words)add_scaled(*total, sums[i], scales[p.part] * step));
+            const int run = p.w / run_words;
+            const input_block *input = input_at(x[p.token], runs, first + p.block);
+            floats total = totals[p.token * parts + p.part];
+            if (has_minimums)
+                total = __builtin_elementwise_fma(minimums_of(source, first + p.block, p.part, run),
+                                                  splat(input->runs[run].total), total);
+            total = add_scaled(total, sums[i], scales[p.part] * input->runs[run].step);
+            totals[p.token * parts + p.part] = (floats)in_turn((words)total);
         }
     }
 }

@@ -3,15 +3,10 @@
 //
 // A minimum is the same for a whole run, so it is multiplied by the sum of the run's activations.
 #include "activations.h"
-#include "cpu/stock/unpack.h"
+#include "cpu/stock/scales.h"
 #include "tuned.h"
 
 INLINE int input_runs(stock_type type, bool is_prefill) { return mixes_runs(type, is_prefill) ? 1 : stock_runs(type); }
-
-// A token's prepared activations are its input blocks, then the sum of each run if the type has minimums.
-INLINE float *run_sums(const void *row, int runs, int columns) {
-    return (float *)input_at(row, runs, columns / MX_BLOCK);
-}
 
 // The largest sum of two neighbours among 16 activations.
 INLINE float largest_pair(const float *x) {
@@ -53,45 +48,23 @@ INLINE void prepare(stock_type type, bool is_prefill, const float *from, int col
         fill_input_block(input_at(to, runs, block), runs, round_activations(x, steps[0], steps[1]), steps, 1,
                          stock_bias(type));
         if (STOCK[type].has_minimum) {
-            const run_ints low = round_run(from, steps[0]) << 16 >> 16;
-            const run_ints high = round_run(from + NVFP4_BLOCK, steps[1]) << 16 >> 16;
-            float *sums = run_sums(to, runs, columns) + block * STOCK[type].runs;
-            sums[0] = __builtin_reduce_add(STOCK[type].runs == 1 ? low + high : low) * steps[0];
-            if (STOCK[type].runs == 2)
-                sums[1] = __builtin_reduce_add(high) * steps[1];
+            const run_ints low = round_run(x, steps[0]) << 16 >> 16,
+                           high = round_run(x + NVFP4_BLOCK, steps[1]) << 16 >> 16;
+            input_at(to, runs, block)->runs[0].total = __builtin_reduce_add(runs == 1 ? low + high : low) * steps[0];
+            if (runs == 2)
+                input_at(to, runs, block)->runs[1].total = __builtin_reduce_add(high) * steps[1];
         }
     }
-}
-
-INLINE floats add_minimums(floats total, int runs, panel_minimums minimums, int blocks, int part, const float *sums) {
-    for (int b = 0; b < blocks; b++) {
-        UNROLL
-        for (int r = 0; r < runs; r++)
-            total = __builtin_elementwise_fma(minimums[b][r][part], splat(sums[b * runs + r]), total);
-    }
-    return total;
 }
 
 // `groups` is 1 or MX_BUNDLE.
 static void add_groups(bool is_prefill, int groups, const mx_group *group, int first, int count,
                        const mx_inputs *inputs, float *out, size_t gap, panel_block *panel) {
     const stock_type type = type_of(group->storage);
-    const int runs = STOCK[type].runs;
-    panel_minimums minimums[MX_BUNDLE];
     for (int i = 0; i < groups; i++)
-        mx_unpack_stock(&group[i], first, count, is_prefill, panel + i * PANEL_BLOCKS, minimums[i]);
-    mx_add_panels(groups, input_runs(type, is_prefill), panel, first, count, inputs, out, gap);
-    for (int token = 0; STOCK[type].has_minimum && token < inputs->count; token++) {
-        const float *sums = run_sums(input_row(inputs, token), input_runs(type, is_prefill), group->columns);
-        sums += first / MX_BLOCK * runs;
-        for (int i = 0; i < groups * PARTS; i++) {
-            float *total = out + i / PARTS * gap + token * MX_GROUP_ROWS + i % PARTS * LANES;
-            if (count == MX_PANEL_COLUMNS && runs == 1)
-                store(total, add_minimums(load(total), 1, minimums[i / PARTS], PANEL_BLOCKS, i % PARTS, sums));
-            else
-                store(total, add_minimums(load(total), runs, minimums[i / PARTS], count / MX_BLOCK, i % PARTS, sums));
-        }
-    }
+        mx_unpack_stock(&group[i], first, count, is_prefill, panel + i * PANEL_BLOCKS);
+    const panel_kind kind = {input_runs(type, is_prefill), STOCK[type].has_minimum};
+    mx_add_panels(groups, kind, panel, first, count, inputs, out, gap);
 }
 
 static void add_panel(const mx_group *group, int first, int count, const mx_inputs *inputs, float *out, void *panel) {
@@ -103,60 +76,73 @@ static void add_bundle(const mx_group *groups, int first, int count, const mx_in
     add_groups(true, MX_BUNDLE, groups, first, count, inputs, out, gap, panel);
 }
 
-INLINE floats add_block(stock_type type, floats total, const stock_block *block, const input_block *input,
-                        prefetches ahead) {
-    const int runs = stock_runs(type), run_words = WORDS / runs;
-    UNROLL
-    for (int r = 0; r < runs; r++) {
-        words sums = stock_bias(type) ? first_sums(input, r) : (words){0};
-        UNROLL
-        for (int w = r * run_words; w < (r + 1) * run_words; w++) {
-            sums = add_dot(sums, block->codes[w], broadcast_word(input->codes[w]));
-            if (prefetch_for(type, ahead, w))
-                sums = in_turn(sums);
-        }
-        total = add_scaled(total, widened(sums), block->scales[r] * input->runs[r].step);
-    }
-    return total;
+typedef struct {
+    stock_type type;
+    const stock_rows *rows; // of each part
+    words (*codes)[WORDS];
+    prefetches *ahead;
+} weight_source;
+
+#include "pipeline.h"
+
+enum { ADD_LAG = 2, SCALE_LAG = 4 };
+
+INLINE words weights_of(weight_source source, size_t block, int part, int w) {
+    if (w % words_together(source.type) == 0)
+        read_words(source.type, &source.rows[part], block, w, source.codes[part]);
+    return source.codes[part][w];
+}
+
+INLINE floats scales_of(weight_source source, size_t block, int part, int run) {
+    return sum_scale(source.type, &source.rows[part], run_of(source.type, block, run));
+}
+
+INLINE words factors_of(weight_source source, size_t block, int part, int run) {
+    const unsigned own = run_of(source.type, block, run);
+    return narrow_factors(source.type, &source.rows[part], own, own);
+}
+
+INLINE floats minimums_of(weight_source source, size_t block, int part, int run) {
+    return run_minimum(source.type, &source.rows[part], run_of(source.type, block, run));
+}
+
+INLINE void prefetch_at(weight_source source, size_t block, int w) {
+    const stock_type type = source.type;
+    (void)block;
+    __asm__ volatile("" : : : "memory"); // Planes are loaded again when needed, and not kept in registers.
+    prefetch_lines(source.ahead, divide_up(unit_lines(type) * MX_BLOCK, STOCK[type].columns), w, WORDS);
 }
 
 // Adds one panel's worth of columns, for one token.
 INLINE void add_columns(stock_type type, const mx_group *group, int first, int count, const void *x,
-                        floats totals[PARTS]) {
+                        floats *restrict out) {
     const int runs = stock_runs(type), blocks = STOCK[type].columns / MX_BLOCK, units = count / STOCK[type].columns;
     _Alignas(CACHE_LINE) uint8_t scratch[MOST_PLANE_BYTES];
     const unit_planes planes = planes_of(type, group, first, count, scratch);
-    panel_minimums minimums;
+    prefetches ahead = planes.ahead;
+    stock_rows rows[PARTS];
+    words codes[PARTS][WORDS];
+    const weight_source source = {type, rows, codes, &ahead};
+    const bool has_minimums = STOCK[type].has_minimum;
+    floats totals[PARTS];
+    memcpy(totals, out, sizeof totals);
     ROLLED
-    for (int part = 0; part < PARTS; part++) {
-        floats total = totals[part];
-        ROLLED
-        for (int unit = 0; unit < units; unit++) {
-            const stock_rows rows = rows_of_unit(type, planes.bytes + unit * planes.stride, part, group->codebook);
-            const input_block *inputs = input_at(x, runs, first / MX_BLOCK + unit * blocks);
-#define ADD_BLOCK(b)                                                                                                   \
-    {                                                                                                                  \
-        const prefetches ahead = prefetches_of(type, group, first / STOCK[type].columns + unit, part, b);              \
-        const stock_block block = read_block(type, &rows, b);                                                          \
-        total = add_block(type, total, &block, input_at(inputs, runs, b), ahead);                                      \
-        UNROLL                                                                                                         \
-        for (int r = 0; r < runs * STOCK[type].has_minimum; r++)                                                       \
-            minimums[unit * blocks + b][r][part] = block.minimums[r];                                                  \
-    }
-            if (STOCK[type].entries) { // Their look-ups are too much code to repeat.
-                ROLLED
-                for (int b = 0; b < blocks; b++)
-                    ADD_BLOCK(b)
-            } else {
-                UNROLL
-                for (int b = 0; b < blocks; b++)
-                    ADD_BLOCK(b)
-            }
+    for (int unit = 0; unit < units; unit++) {
+        UNROLL
+        for (int part = 0; part < PARTS; part++)
+            read_unit(type, planes.bytes + unit * planes.stride, part, group->codebook, &rows[part]);
+        const void *input = input_at(x, runs, first / MX_BLOCK + unit * blocks);
+        if (STOCK[type].entries || blocks == 1) { // Look-ups are too much code to repeat.
+            ROLLED
+            for (int b = 0; b < blocks; b++)
+                add_blocks(source, b, 1, runs, has_minimums, 1, PARTS, &input, ADD_LAG, SCALE_LAG, totals);
+        } else {
+            UNROLL
+            for (int b = 0; b < blocks; b += MOST_BLOCKS)
+                add_blocks(source, b, MOST_BLOCKS, runs, has_minimums, 1, PARTS, &input, ADD_LAG, SCALE_LAG, totals);
         }
-        const float *sums = run_sums(x, runs, group->columns) + first / MX_BLOCK * runs;
-        totals[part] =
-            STOCK[type].has_minimum ? add_minimums(total, runs, minimums, units * blocks, part, sums) : total;
     }
+    memcpy(out, totals, sizeof totals);
 }
 
 INLINE void multiply_one(stock_type type, const mx_group *group, const void *x, float *out) {
@@ -174,12 +160,14 @@ INLINE void multiply_one(stock_type type, const mx_group *group, const void *x, 
 
 #define FUNCTIONS(name)                                                                                                \
     static void prepare_##name(const float *from, int columns, void *to) { prepare(name, false, from, columns, to); }  \
-    static void mix_##name(const float *from, int columns, void *to) { prepare(name, true, from, columns, to); }       \
+    static void mix_##name(const float *from, int columns, void *to) {                                                 \
+        if (mixes_runs(name, true))                                                                                    \
+            prepare(name, true, from, columns, to);                                                                    \
+    }                                                                                                                  \
     static void multiply_##name(const mx_group *group, const void *x, float *out) { multiply_one(name, group, x, out); }
 EACH_STOCK_TYPE(FUNCTIONS)
 
-#define ENTRY(name)                                                                                                    \
-    [name] = {prepare_##name, SUMS_ARE_NARROW && STOCK[name].runs == 2 ? mix_##name : NULL, multiply_##name},
+#define ENTRY(name) [name] = {prepare_##name, mix_##name, multiply_##name},
 static const struct {
     void (*prepare)(const float *from, int columns, void *to), (*prepare_mixed)(const float *, int, void *);
     void (*multiply_one)(const mx_group *group, const void *x, float *out);
@@ -195,11 +183,10 @@ static void multiply(const mx_group *group, const mx_inputs *inputs, float *out,
 
 mx_kernel mx_stock_kernel(mx_storage storage, bool is_prefill) {
     const stock_type type = type_of(storage);
-    const int sums = STOCK[type].has_minimum * STOCK[type].runs;
     mx_kernel kernel = {
         .prepare = mixes_runs(type, is_prefill) ? FUNCTIONS_OF[type].prepare_mixed : FUNCTIONS_OF[type].prepare,
-        .prepared_bytes_per_64 = 2 * (INPUT_BYTES(input_runs(type, is_prefill)) + sums * sizeof(float)),
-        .takes_streams = !is_prefill && has_planes(storage),
+        .prepared_bytes_per_64 = 2 * INPUT_BYTES(input_runs(type, is_prefill)),
+        .streams = !is_prefill && has_planes(storage) ? 2 : 0, // The units of more would crowd L1.
     };
     if (is_prefill)
         kernel.add_panel = add_panel, kernel.add_bundle = PARTS == 1 ? add_bundle : NULL;

@@ -35,7 +35,9 @@ mx_kernel mx_kernel_for(mx_storage storage, bool is_prefill) {
     case MX_MXFP4_CPU:
     case MX_NVFP4_GGML:
     case MX_MXFP4_GGML:
-        return is_prefill ? prefill_kernel(storage) : mx_lane_decode(storage);
+        if (is_prefill)
+            return prefill_kernel(storage);
+        return IN_QUADS(storage) ? mx_quad_decode() : mx_lane_decode(storage);
     }
     __builtin_unreachable(); // With no default, a storage that lacks a case does not compile.
 }

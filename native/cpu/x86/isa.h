@@ -42,9 +42,14 @@ INLINE words in_turn(words v) {
 INLINE words broadcast_word(const void *from) { return (words){0} + LOAD(uint32_t, from); }
 INLINE words look_up(byte_table table, words indices) { return BINARY(shuffle_epi8, in_every_piece(table), indices); }
 
+INLINE words pick_bytes(words v, uint32_t picks) {
+    return BINARY(shuffle_epi8, v, in_every_piece((byte_table)(piece){0, 0x04040404, 0x08080808, 0x0c0c0c0c}) + picks);
+}
+
 #if defined(MX_AVX512)
 // A permutation finds an entry among 64, and the index's higher bits choose among such results. Gathers are slower.
-INLINE words look_up_pairs(const uint16_t *table, int entries, words indices) {
+INLINE words look_up_pairs(const uint16_t *table, int entries, const words *stored) {
+    const words indices = *stored;
     enum { PER_PERMUTATION = 64, MOST_LEVELS = 6 };
     words waiting[MOST_LEVELS];
     const int count = entries / PER_PERMUTATION;
@@ -64,12 +69,10 @@ INLINE words look_up_pairs(const uint16_t *table, int entries, words indices) {
     return waiting[__builtin_ctz(count)];
 }
 #else
-// Each gather also reads the following entry, which is dropped.
-INLINE words look_up_pairs(const uint16_t *table, int entries, words indices) {
+// Gathers take nearly twice as long as this on Zen 3.
+INLINE words look_up_pairs(const uint16_t *table, int entries, const words *indices) {
     (void)entries;
-    words low = (words)_mm256_i32gather_epi32((const int *)table, (__m256i)(indices & 0xffff), sizeof *table);
-    words high = (words)_mm256_i32gather_epi32((const int *)table, (__m256i)(indices >> 16), sizeof *table);
-    return (low & 0xffff) | high << 16;
+    return look_up_one_by_one(table, indices);
 }
 #endif
 

@@ -28,3 +28,6 @@ mx_private mx_scratch_per_thread_exactly(mx_engine *engine, size_t bytes) {
         allow_only(room.base, bytes, room.stride, mx_threads(engine));
     return room;
 }
+
+// Without optimization, table.c keeps a call that is never made, to what only some targets have.
+__attribute__((weak)) void mx_quad_decode(void) { __builtin_trap(); }

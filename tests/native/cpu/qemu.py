@@ -78,7 +78,7 @@ class GuestEngine:
         self._memory = np.memmap(self._file.name, np.uint8, "w+", shape=ops.fences[-1] + PAGE)
         for start, array in ops.places.values():
             self._write(start, array)
-        numbers = [ADDRESS, limits.threads, limits.prefetch, ADDRESS + ops_at, len(self._program.ops)]
+        numbers = [ADDRESS, limits.threads, limits.prefetch or 0, ADDRESS + ops_at, len(self._program.ops)]
         numbers += [ADDRESS + at for at in (self._batch_at, *ops.fences)]
         command = [*self._command, self._file.name, *map(str, numbers)]
         self._guest = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)

@@ -1,5 +1,6 @@
 """Which target a CPU gets."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 from mxtile.native.backends import select_backend
 from mxtile.native.cpu import targets
+from mxtile.native.cpu.read_pattern import host_read_pattern
 from mxtile.native.cpu.targets import NEON_DOTPROD, feature_names, host_features, probe_artifact
 from mxtile.native.library import load
 from tests.native.cpu.qemu import guest_command
@@ -62,3 +64,11 @@ def test_arm_cpus(monkeypatch, cpu, wanted):
     bits = int(subprocess.run(guest_command(NEON_DOTPROD, cpu), capture_output=True, check=True).stdout)
     monkeypatch.setattr(targets, "host_features", lambda: feature_names(bits))
     assert select_backend(activation_dtype="fp8").target_name == wanted
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/cpuinfo")
+def test_the_amd_family_agrees_with_the_kernel():
+    found = re.search(r"AuthenticAMD\s+cpu family\s*: (\d+)", Path("/proc/cpuinfo").read_text())
+    family = int(found[1]) if found else 0
+    assert load(probe_artifact()).lib.mx_amd_family() == family
+    assert host_read_pattern().streams == (1 if family >= 26 else 4)

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from mxtile.formats.quant.table import BF16, F16, FORMATS, MXFP6, NVFP4
+from mxtile.native.cpu.read_pattern import READ_PATTERNS
 from mxtile.native.engine import Limits
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Attention, Embed, Project, Target
@@ -143,3 +144,14 @@ def test_no_kernel_reads_outside_its_tensor(cpu, format, layout, side):
 
     fenced = replace(weight, data=beside_a_forbidden_page(weight.data, side))
     np.testing.assert_array_equal(logits(fenced), logits(weight))
+
+
+@pytest.mark.parametrize(("format", "layout"), STORAGES, ids=STORAGE_IDS)
+def test_no_product_depends_on_the_number_of_streams(cpu, format, layout, monkeypatch):
+    rng, found = np.random.default_rng(0), []
+    (source, fill), out = given(rng.standard_normal((1, 128))), Buffer("out", 563)
+    program = ending_in(out, fill, Project(source, (Target(out, random_weight(rng, format, 563, 128, layout=layout)),)))
+    for pattern in READ_PATTERNS:
+        monkeypatch.setattr("mxtile.native.cpu.binding.host_read_pattern", lambda pattern=pattern: pattern)
+        found.append(run(cpu, program, [1], threads=1))
+    np.testing.assert_array_equal(*found)

@@ -23,6 +23,7 @@ KERNELS = [
         "test_recurrence",
         "test_sequences",
         "test_stock_types",
+        "test_kv_cache",
     )
 ]
 OTHERS = ["tests/native/test_packing.py", "tests/native/test_search.py", "tests/recipes/calibration/test_feedback.py"]
@@ -67,9 +68,14 @@ def test_damaged_and_odd_models(seeds):
     ("file", "right", "wrong", "report"),
     [
         ("routing.c", "engine, (experts + 2)", "engine, (experts + 1)", "AddressSanitizer"),
-        ("cache.c", "sizeof(uint16_t) * op->kv_heads", "op->kv_heads", "heap-buffer-overflow"),
+        (
+            "cache.c",
+            "op->kv_heads * head_page_bytes(op)",
+            "op->kv_heads * head_page_bytes(op) / 2",
+            "heap-buffer-overflow",
+        ),
         ("tokenwise.c", "float scale = table->scales[0]", "float scale = table->scales[1]", "AddressSanitizer"),
-        ("cache.c", "unit % span->count", "unit * 0x40000000 % span->count", "signed integer overflow"),
+        ("cache.c", "unit % job->strips", "(unit + 2) * 0x40000000 % job->strips", "signed integer overflow"),
     ],
     ids=["working memory", "cache", "operand", "overflow"],
 )

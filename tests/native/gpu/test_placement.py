@@ -1,14 +1,17 @@
 """Models that are split between the CPU and a GPU."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from mxtile.formats.quant.table import F32
 from mxtile.native import backends
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits, Span
 from mxtile.native.gpu.targets import GFX1100, SM_90
+from mxtile.native.kv_cache import with_kv_cache
 from mxtile.native.ops import Attention, DeltaNet, Experts
 from mxtile.native.placement import SplitEngine
 from mxtile.native.sequences import Sequences
@@ -21,7 +24,7 @@ from mxtile.system.stopping import stoppable
 from tests.foreign_files import Type, requantize
 from tests.native.gpu.backends import backend_fixture
 from tests.native.gpu.double import CudaDouble, backends_with
-from tests.native.programs import ending_in, given, open_sequences
+from tests.native.programs import ending_in, given, open_sequences, relative_error, run, small_model
 from tests.runtime.variants import TOKENS, VARIANTS, write_variant
 
 backend = backend_fixture(in_ci=[SM_90, GFX1100])
@@ -135,3 +138,11 @@ def test_a_stop_flag_ends_a_call():
             flag[0] = 1
             sequences.forward([1], 0)
         assert sequences.forward([1], 0).all()
+
+
+def test_attention_over_a_quantized_cache_goes_to_the_cpu(backend, caplog):
+    program = with_kv_cache(small_model(F32), replace(LIMITS, cache_type="q8_0"))
+    with caplog.at_level("INFO"):
+        found = run(backend, program, [20, 1, 3])
+    assert "so the CPU does: attention" in caplog.text
+    assert relative_error(found, run(CPU, program, [20, 1, 3])) < 0.05
