@@ -1,14 +1,29 @@
 """Builds several entries of the kernel cache at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from mxtile.native.build import Artifact
 from mxtile.system.threads import default_threads
 
+Item = TypeVar("Item")
+Built = TypeVar("Built")
+
 MOST_COMPILERS = 8
 ONLY_EMULATED = "only emulated: it has not passed on hardware"
+
+
+def in_parallel(build: Callable[[Item], Built], items: Iterable[Item]) -> list[Built]:
+    """Runs several compilers at once. A failure or Ctrl-C does not wait for the others."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(min(default_threads(), MOST_COMPILERS))
+    try:
+        return list(pool.map(build, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def get_all(artifacts: Sequence[Artifact]) -> list[Path]:
@@ -16,13 +31,7 @@ def get_all(artifacts: Sequence[Artifact]) -> list[Path]:
     folders = [artifact.cached() for artifact in artifacts]
     if folders.count(None) < 2:
         return [folder or artifact.get() for folder, artifact in zip(folders, artifacts, strict=True)]
-    from concurrent.futures import ThreadPoolExecutor
-
-    pool = ThreadPoolExecutor(min(default_threads(), MOST_COMPILERS))
-    try:
-        return list(pool.map(Artifact.get, artifacts))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    return in_parallel(Artifact.get, artifacts)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mxtile.native.build import SOURCE_ROOT, WARNINGS, Artifact, zig
+from mxtile.native.bundles import in_parallel
 from mxtile.system.cpu_info import host_machine, triple_for
 from mxtile.system.errors import MxtileError
 
@@ -58,8 +59,12 @@ def library_artifact(
         flags.append("-rtlib=none")  # Nothing here needs zig's runtime, and building it takes longer than all the rest.
 
     def make(folder: Path) -> None:
-        c_files = (path for path in sources if path.suffix == ".c")
-        zig("cc", *flags, "-I", SOURCE_ROOT, *c_files, "-o", folder / LIBRARY_FILE)
+        objects = {folder / f"{at}.o": path for at, path in enumerate(sources) if path.suffix == ".c"}
+        common = "cc", *flags, "-I", str(SOURCE_ROOT)
+        in_parallel(lambda made: zig(*common, "-c", objects[made], "-o", made), reversed(objects))
+        zig(*common, *objects, "-o", folder / LIBRARY_FILE)
+        for made in objects:
+            made.unlink()
         _write_binding(api, folder / BINDING_FILE)
 
     return Artifact(name, [api, *with_headers(sources)], flags, make)
