@@ -29,8 +29,17 @@ class Style(enum.StrEnum):
 
 Format = Annotated[Style | None, typer.Option("--format", help="How to print the results. Default: table.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+
+def model_argument(word: str | Path) -> Path:
+    from mxtile.formats.gguf.hub_names import model_path
+
+    return model_path(str(word))
+
+
 Models = Annotated[
-    list[Path] | None, typer.Argument(metavar="MODEL.gguf...", help="The files to measure.", show_default=False)
+    list[Path] | None,
+    typer.Argument(metavar="MODEL.gguf...", parser=model_argument, help="The files to measure.", show_default=False),
 ]
 Plot = Annotated[Path | None, typer.Option("--plot", metavar="FILE", help="Draw the results: .png, .svg or .pdf.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]

@@ -15,7 +15,7 @@ from mxtile.runtime.engine_options import EngineOptions
 @with_engine_options
 def command(
     engine: EngineOptions,
-    path: Annotated[Path, typer.Argument(metavar="MODEL.gguf", help="The file to run.")],
+    path: Annotated[Path, typer.Argument(metavar="MODEL.gguf", parser=options.model_argument, help="The file to run.")],
     texts: Annotated[list[str] | None, typer.Option("--prompt", "-p", metavar="TEXT", help="The prompt.")] = None,
     files: Annotated[
         list[Path] | None,

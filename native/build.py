@@ -25,6 +25,7 @@ from mxtile.system.cache_folder import cache_root
 from mxtile.system.child_processes import run_child
 from mxtile.system.errors import MxtileError
 from mxtile.system.temporary_files import clear_workspaces, locked, temporary, workspace
+from mxtile.system.threads import default_threads
 
 SOURCE_ROOT = Path(__file__).parent
 WARNINGS = ("-std=gnu11", "-Wall", "-Wextra", "-Werror")
@@ -32,12 +33,15 @@ CHECKSUM_FILE, REPAIR_LOCK = "checksum", "repair.lock"
 WORKSPACE_PREFIX = "building-"
 DISK_FULL = re.compile("no ?space ?left|diskquota|quota exceeded", re.IGNORECASE)
 """The ways that zig and LLVM report a full disk."""
+MOST_COMPILERS = 8
 MIN_FREE_BYTES = 8 << 20
 """A failure with fewer bytes free counts as a full disk, on which zig may crash without a message."""
 
 log = logging.getLogger(__name__)
 _workspaces: dict[Path, Path] = {}
 _workspaces_lock = threading.Lock()
+_compilers = threading.Semaphore(min(default_threads(), MOST_COMPILERS))
+"""Libraries are built in parallel, and so are the files of each."""
 
 
 def zig_version() -> str | None:
@@ -64,7 +68,8 @@ def zig(*arguments: str | Path) -> None:
     own = _workspace(cache_root())
     objects = os.environ.get("ZIG_GLOBAL_CACHE_DIR") or str(own / "zig")
     environment = os.environ | {"ZIG_GLOBAL_CACHE_DIR": objects, "ZIG_LOCAL_CACHE_DIR": objects}
-    done = run_child([sys.executable, "-m", "ziglang", *map(str, arguments)], environment)
+    with _compilers:
+        done = run_child([sys.executable, "-m", "ziglang", *map(str, arguments)], environment)
     if done.returncode:
         if DISK_FULL.search(done.stderr) or shutil.disk_usage(own).free < MIN_FREE_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from mxtile.native.build import Artifact
+from mxtile.native.build import MOST_COMPILERS, Artifact
 from mxtile.system.threads import default_threads
 
 Item = TypeVar("Item")
 Built = TypeVar("Built")
 
-MOST_COMPILERS = 8
 ONLY_EMULATED = "only emulated: it has not passed on hardware"
 
 

@@ -32,5 +32,6 @@ class EngineOptions:
     def select_backend(self, programs: Sequence["Program"]) -> "Backend":
         from mxtile.native.backends import select_backend
 
-        name, is_streamed = "auto" if self.backend_name is None else self.backend_name, bool(self.streaming)
-        return select_backend(name, activation_dtype=self.activation_dtype, programs=programs, cpu=is_streamed)
+        name = "auto" if self.backend_name is None else self.backend_name
+        needs_cpu = bool(self.streaming) or self.cache_type != "f16"
+        return select_backend(name, activation_dtype=self.activation_dtype, programs=programs, cpu=needs_cpu)

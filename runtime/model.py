@@ -1,7 +1,7 @@
 """A model ready to be opened on a back end."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -37,6 +37,8 @@ class Model:
     program: Program
     """The forward pass, with the weights as the file stores them."""
     trained_context: int
+    _interleaved: dict[bool, ModelFile] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """The file with its tiles converted, with and without a draft head's. All of the model's engines share it."""
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -109,9 +111,11 @@ class Model:
         mapped = {tensor.place.file for tensor in file.tensors.values() if tensor.place and is_mapped}
         preload = is_mapped and not (file is self.file and self._is_oversized())
         if is_mapped and interleave:
-            cache_bytes = with_kv_cache(program, limits).cache_bytes(size)
-            if (copy := interleave_tiles(file, program, draft, cache_bytes, limits.threads)) is not file:
-                file, program = copy, build_program(copy)
+            if draft not in self._interleaved:
+                cache_bytes = with_kv_cache(program, limits).cache_bytes(size)
+                self._interleaved[draft] = interleave_tiles(file, program, draft, cache_bytes, limits.threads)
+            file = self._interleaved[draft]
+            program = program if file is self.file else build_program(file)
         limits, head = replace(limits, preload=preload), build_draft(file) if draft else None
         program = replace(with_kv_cache(program, limits), activation_dtype=activation_dtype)
         programs = HeadPrograms.of(program, with_kv_cache(head, limits)) if head else (program,)

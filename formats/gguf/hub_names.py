@@ -9,8 +9,13 @@ from mxtile.formats.gguf.reader import part_names
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(.+\.gguf)", re.ASCII)
 
 
+def model_path(word: str) -> Path:
+    """A model's name as a path. `Path` drops a leading ./, so such a name is made absolute if it would be looked up."""
+    return Path(word).absolute() if word.startswith(".") and is_on_hub(Path(word)) else Path(word)
+
+
 def is_on_hub(path: Path) -> bool:
-    """A path whose first folder exists here is never looked up, so that a mistyped local name stays on this machine."""
+    """A path whose first folder exists here is never looked up."""
     return bool(_NAME.fullmatch(path.as_posix())) and ".." not in path.parts and not os.path.lexists(path.parts[0])
 
 

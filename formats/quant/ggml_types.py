@@ -116,7 +116,7 @@ def foreign_storage(gguf_type: int) -> tuple[ForeignFormat, Layout] | None:
 def codebook(name: str) -> Bytes:
     """The gguf package's codebook of a type.
 
-    Each is 16 bits of its weights' levels: eight from the low end up, or four from the high end down.
+    Each entry is 16 bits of its weights' levels: eight from the low end up, or four from the high end down.
     """
     from gguf import quants
 

@@ -5,17 +5,28 @@ from typing import Any
 
 from mxtile.formats.gguf.checksums import stored_checksums
 from mxtile.formats.gguf.spec import WRITER_KEYS
-from mxtile.formats.model import ModelFile
+from mxtile.formats.model import ModelFile, Tensor
 from mxtile.formats.quant.ggml_types import ForeignFormat
+from mxtile.formats.quant.table import MXFP4, NVFP4
+from mxtile.recipes.repack.layout_conversion import loads_scale_tensors
 
 STOCK_FILE_KEY = "mxtile.stock_file"
 """Marks such a file. It is also the prefix of any of the writer's keys that the other tool had copied."""
 
 
+def _comes_back(model: ModelFile, tensor: Tensor) -> bool:
+    """Whether the `ggml` layout can give the tensor back without the keys that an export records."""
+    if tensor.layout.header_bytes:
+        return False
+    has_own_scales = tensor.format is NVFP4 and loads_scale_tensors(model, tensor.name)
+    return has_own_scales or tensor.format not in (NVFP4, MXFP4) or not model.siblings(tensor.name)
+
+
 def keeps_its_keys(model: ModelFile, layout: str) -> bool:
     """Whether the model is such a file, or becomes one in `layout`."""
     has_blocks = any(isinstance(t.format, ForeignFormat) and t.format.has_kernels for t in model.tensors.values())
-    return STOCK_FILE_KEY in model.metadata or (layout == "cpu" and has_blocks and not stored_checksums(model))
+    is_stock = not stored_checksums(model) and all(_comes_back(model, tensor) for tensor in model.tensors.values())
+    return STOCK_FILE_KEY in model.metadata or (layout == "cpu" and has_blocks and is_stock)
 
 
 def is_stock_again(model: ModelFile, layout: str) -> bool:

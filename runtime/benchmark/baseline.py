@@ -68,11 +68,14 @@ class Baseline:
         A model is known by its shapes, so a baseline applies to its next build, whatever that is called. A report that
         gives no shapes may be of any model.
         """
+        unstated = {"cache_type": setup.cache_type and "f16"}
         alike = [
             record
             for record in self._records
             if (record.get("test"), record.get("depth", 0)) == (test.name, test.depth)
-            and all(_agree(key, record.get(key, getattr(setup, key)), getattr(setup, key)) for key in MATCHED)
+            and all(
+                _agree(key, (unstated | record).get(key, getattr(setup, key)), getattr(setup, key)) for key in MATCHED
+            )
         ]
         found = [record for record in alike if record["model"].name == Path(setup.model).name]
         if not found and setup.shape_hash:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from mxtile.formats.checkpoint.files import check_revision
-from mxtile.formats.gguf.hub_names import is_on_hub
+from mxtile.formats.gguf.hub_names import is_on_hub, model_path
 from mxtile.formats.gguf.reader import is_gguf
 from mxtile.formats.logits_file import LogitsFile, is_logits_file
 from mxtile.formats.model import ModelFile
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def open_reference(source: str, revision: str | None, *, download: bool) -> ModelFile | LogitsFile:
     """Opens a checkpoint, a GGUF or a logits file. Without `download`, a checkpoint's weights may not be readable."""
     check_revision(source, revision)
-    if is_on_hub(path := Path(source)):
+    if is_on_hub(path := model_path(source)):
         if revision is not None:
             raise MxtileError(f"--revision is for a checkpoint, and {source} is a GGUF. Leave it out")
         return Model.load(path).file

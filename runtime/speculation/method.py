@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from mxtile.formats.gguf.hub_names import is_on_hub
+from mxtile.formats.gguf.hub_names import is_on_hub, model_path
 from mxtile.native.backends import Backend
 from mxtile.native.program import Program
 from mxtile.runtime.engine_options import EngineOptions
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def _draft_model(name: str, target: Model) -> Model:
-    if not name or not (Path(name).exists() or is_on_hub(Path(name))):
+    if not name or not (Path(name).exists() or is_on_hub(model_path(name))):
         raise MxtileError(f"{name!r}: no such file. --spec takes {NGRAM}, {MTP}, {OFF} or a smaller model's GGUF")
     draft = Model.load(Path(name))
     if difference := token_difference(target.file, draft.file):
@@ -62,8 +62,8 @@ class Method:
         if self._name != OFF and not backend.is_cpu:
             log.warning("on %s, speculation changes the logits' last bits, which may tip a near tie", backend.name)
         if streaming and self._draft:
-            taken = loaded_bytes(self._draft.file, exact=False) + self._draft.program.cache_bytes(size)
-            streaming = replace(streaming, other_bytes=taken)
+            weights = loaded_bytes(self._draft.file, exact=False, is_cpu=backend.is_cpu)
+            streaming = replace(streaming, other_bytes=weights + self._draft.program.cache_bytes(size))
         opened = self._target.open(
             backend,
             limits,

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from mxtile.formats.model import ModelFile
-from mxtile.native.operands import Buffer, RecurrentState
+from mxtile.native.operands import Buffer, KvCache, RecurrentState
 from mxtile.native.ops import Experts, Norm, Op, Project, Target
 from mxtile.native.program import Program
 from mxtile.native.streaming.binding import ExpertStore, SlotPools
@@ -75,7 +75,9 @@ def _megabytes(size: float) -> str:
 
 def _context_bytes(program: Program, context: int) -> int:
     recurrent = sum(op.state.bytes for op in program.ops if isinstance(op.state, RecurrentState))
-    return program.cache_bytes(context) + STATE_COPIES * recurrent
+    rings = [op.state for op in program.ops if isinstance(op.state, KvCache) and not op.state.is_paged]
+    snapshot = sum(ring.sequence_bytes(context) for ring in rings)
+    return program.cache_bytes(context) + snapshot + STATE_COPIES * recurrent
 
 
 def _cache_budget(file: ModelFile, program: Program, fixed: int, streaming: Streaming) -> int:

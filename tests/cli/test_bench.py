@@ -357,3 +357,4 @@ def test_a_baseline_with_another_cpus_prefetch_distance_applies(bench, tmp_path)
         del report["results"][0]["cache_type"]
         old.write_text(json.dumps(report))
         assert bench("-n", 2, "--prefetch", "auto", "--baseline", old, "--fail-below", 1e-9).status == status
+        assert bench("-n", 2, "--cache-type", "q8_0", "--baseline", old, "--fail-below", 1e-9).status == 1

@@ -172,6 +172,9 @@ def test_a_split_gguf_runs_by_its_name_on_the_hub_and_then_offline(hub, env, off
 
 
 def test_a_gguf_that_the_hub_lacks_and_a_mistyped_local_path(hub, env, out):
+    for command in (("run", "-p", "a"), ("bench",)):
+        status, _, err = run(*command, f"./{NAME}/absent.gguf", env=env)
+        assert status == 1 and "No such file" in err and "Hugging Face" not in err
     status, _, err = run("run", f"{NAME}/absent.gguf", "-p", "a", env=env)
     assert (status, err) == (
         1,

@@ -59,3 +59,13 @@ def test_run_converts_unless_the_reply_is_short(mxtile, tiny_gguf, monkeypatch, 
     monkeypatch.setattr(model, "interleave_tiles", lambda file, *rest: calls.append(file) or file)
     assert mxtile("run", tiny_gguf, "-p", "the dog", "-n", tokens, "--json").json()["tokens"]
     assert bool(calls) == converts
+
+
+def test_a_models_engines_share_one_copy(tiny_gguf):
+    loaded, backend = Model.load(tiny_gguf), select_backend(cpu=True)
+    with (
+        loaded.open(backend, Limits(8), interleave=True) as one,
+        loaded.open(backend, Limits(9), interleave=True) as two,
+    ):
+        first, second = (context.sequences.program.operands(Weight)[-1] for context in (one, two))
+        assert first.layout.name == "cpu" and np.shares_memory(first.data, second.data)

@@ -17,6 +17,7 @@ from mxtile.native.placement import SplitEngine
 from mxtile.native.sequences import Sequences
 from mxtile.recipes.quantize import quantize
 from mxtile.recipes.repack.repacking import repack
+from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.model import Model
 from mxtile.runtime.speculation.draft_head import HeadDrafter
 from mxtile.runtime.streaming.settings import Streaming
@@ -146,3 +147,8 @@ def test_attention_over_a_quantized_cache_goes_to_the_cpu(backend, caplog):
         found = run(backend, program, [20, 1, 3])
     assert "so the CPU does: attention" in caplog.text
     assert relative_error(found, run(CPU, program, [20, 1, 3])) < 0.05
+
+
+def test_auto_takes_the_cpu_for_a_quantized_cache(monkeypatch):
+    monkeypatch.setattr(backends, "BACKENDS", backends_with(CudaDouble()))
+    assert [EngineOptions(cache_type=kind).select_backend([]).is_cpu for kind in ("f16", "q8_0")] == [False, True]

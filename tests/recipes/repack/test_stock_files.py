@@ -1,11 +1,18 @@
 """Other people's GGUFs in the cpu layout, and back."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from mxtile.formats.gguf.reader import open_gguf
+from mxtile.formats.model import Tensor
 from mxtile.formats.quant.ggml_types import WITH_KERNELS
+from mxtile.formats.quant.layouts import HEADER
+from mxtile.formats.quant.scales import sibling_tensors
+from mxtile.formats.quant.table import MXFP6, NVFP4, layout_of
 from mxtile.recipes.repack.repacking import repack
+from mxtile.recipes.repack.stock_files import keeps_its_keys
 from tests.foreign_files import Type, moderate_blocks, random_blocks, requantize, write_foreign
 
 COPIED_KEYS = {"mxtile.format_version": 1, "mxtile.checksum.list": 7, "mxtile.checksum.tensors": [1, 2], "last": "x"}
@@ -45,3 +52,22 @@ def test_the_interleaved_file_runs_alike_and_is_guarded_by_checksums(mxtile, tin
     (damaged := tmp_path / "damaged.gguf").write_bytes(own.read_bytes()[:-2000] + bytes(2000))
     for line in (("run", damaged, *prompt), ("repack", damaged, "-o", tmp_path / "back.gguf", "--layout", "ggml")):
         assert "does not match its checksum" in mxtile(*line).err
+
+
+def test_a_file_whose_tensors_need_the_exports_records_does_not_pass_for_a_stock_file(tmp_path):
+    tile = MXFP6.layouts[0]
+    codes = MXFP6.fit(np.random.default_rng(0).standard_normal((16, 64), np.float32))
+    stored = np.concatenate([np.frombuffer(HEADER.pack(1, 1), np.uint8), tile.pack(*codes)])
+    (plain,) = write_foreign(tmp_path / "plain.gguf", {"four": (Type.Q4_0, random_blocks(Type.Q4_0, 16))})
+    model = open_gguf(plain)
+    tensors = {**model.tensors, "six": Tensor("six", (16, 64), MXFP6, tile, stored.view)}
+    assert keeps_its_keys(model, "cpu") and not keeps_its_keys(replace(model, tensors=tensors), "cpu")
+    scaled = {
+        **model.tensors,
+        "token_embd.weight": replace(
+            tensors["six"], name="token_embd.weight", format=NVFP4, layout=layout_of(NVFP4, "ggml")
+        ),
+    }
+    assert keeps_its_keys(replace(model, tensors=scaled), "cpu")
+    scaled |= {one.name: one for one in sibling_tensors("token_embd.weight", np.array([2], np.float32))}
+    assert not keeps_its_keys(replace(model, tensors=scaled), "cpu")
