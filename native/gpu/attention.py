@@ -28,7 +28,6 @@ def attend(device: Device, memory: Memory, op: Attention, operands: Fields, toke
         "heads": op.heads,
         "kv_heads": op.kv_heads,
         "window": op.window,
-        "ring_pages": op.ring_pages,
         "tokens": tokens,
         "scale": op.scale,
     }

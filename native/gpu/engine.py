@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.drivers.driver import NON_BLOCKING_STREAM, ffi
 from mxtile.native.gpu.launches import FLOAT
 from mxtile.native.gpu.memory import Memory, pinned
-from mxtile.native.gpu.plan import STATE_BYTES, Plan, Shape, span_ints
+from mxtile.native.gpu.plan import STATE_BYTES, Plan, Shape, ring_sizes, span_ints
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Op
 from mxtile.native.program import Program
@@ -58,7 +59,8 @@ class GpuEngine:
             shapes.append(Shape(limits.batch, limits.batch, is_prefill=True))
             plans = [Plan(self._memory, limits, program, [shape], None) for program in programs for shape in shapes]
             device.load(launch for plan in plans for launch in plan.launches())
-            size = limits.sequences * span_ints(limits) + limits.batch
+            self._rings = {program: ring_sizes(program) for program in programs}
+            size = limits.sequences * max(map(len, self._rings.values())) * span_ints(limits) + limits.batch
             self._integers = pinned(device, size * FLOAT, cleanup).view(np.int32)
             self._stream = device.driver.get("create_stream", "void *", NON_BLOCKING_STREAM)
             cleanup.callback(device.driver.call, "destroy_stream", self._stream)
@@ -110,7 +112,7 @@ class GpuEngine:
         def download(array: Floats, address: Any) -> Step:
             return partial(device.driver.call, "queue_download", ffi.from_buffer(array), address, array.nbytes, stream)
 
-        size = len(shapes) * span_ints(self.limits) + sum(shape.tokens for shape in shapes)
+        size = len(shapes) * len(self._rings[program]) * span_ints(self.limits) + sum(shape.tokens for shape in shapes)
         steps = [upload(plan.integers, self._integers[:size])]
         steps += [upload(plan.row_address(buffer, 0), array) for buffer, array in inputs.items()]
         steps += [partial(device.enqueue, stream, one, at > 0) for at, one in enumerate(plan.launches())]
@@ -135,10 +137,11 @@ class GpuEngine:
         for buffer, values in inputs.items():
             staged[buffer][:] = values
         size = span_ints(self.limits)
-        for at, span in enumerate(spans):
-            own = span.position, span.pending, span.slot, *span.pages
+        for at, (span, ring) in enumerate(tables := list(product(spans, self._rings[program]))):
+            pages = [span.slot * ring + page % ring for page in range(len(span.pages))] if ring else span.pages
+            own = span.position, span.pending, span.slot, *pages
             self._integers[at * size :][: len(own)] = own
-        self._integers[len(spans) * size :][:rows] = [token for span in spans for token in span.tokens]
+        self._integers[len(tables) * size :][:rows] = [token for span in spans for token in span.tokens]
         batch.run()
         return outputs
 

@@ -41,8 +41,13 @@ class Rows(NamedTuple):
     is_prefill: bool
 
 
+def ring_sizes(program: Program) -> list[int]:
+    """0, for the pages of the pool, and then each size of ring. A span has a `SpanInputs` with a page table for each."""
+    return sorted({0, *(op.ring_pages for op in program.ops if isinstance(op, Attention))})
+
+
 def span_ints(limits: Limits) -> int:
-    """The size of a `SpanInputs`. A call's integers are one of those for each span, and then the tokens."""
+    """The size of a `SpanInputs`. A call's integers are those of each span, and then the tokens."""
     return int(ffi.sizeof("SpanInputs")) // FLOAT + pages_for(limits.context)
 
 
@@ -69,7 +74,10 @@ class Plan:
         self._ops, self._norms = fuse_norms(program)
         for buffer in (*program.inputs, *program.outputs):
             self.row_address(buffer, 0)
-        self.integers = memory.zeros("integers", (limits.sequences * span_ints(limits) + limits.batch) * FLOAT)
+        self._rings = ring_sizes(program)
+        self.integers = memory.zeros(
+            "integers", (limits.sequences * len(self._rings) * span_ints(limits) + limits.batch) * FLOAT
+        )
         ends = list(enumerate(zip(shapes, accumulate(shape.tokens for shape in shapes), strict=True)))
         self.whole = [Rows(at, end - n, n, is_asked or n > DECODE_TOKENS) for at, ((n, _, is_asked), end) in ends]
         self.kept = [Rows(at, end - n, n, is_asked or n > DECODE_TOKENS) for at, ((_, n, is_asked), end) in ends]
@@ -101,8 +109,10 @@ class Plan:
                 self._select(some)
                 yield from KERNELS[type(op)](self, op)
 
-    def _span_inputs(self, index: int) -> Any:
-        return self.integers + index * span_ints(self._limits) * FLOAT
+    def _span_inputs(self, index: int, ring_pages: int = 0) -> Any:
+        return (
+            self.integers + (index * len(self._rings) + self._rings.index(ring_pages)) * span_ints(self._limits) * FLOAT
+        )
 
     def _state_address(self, op: Op) -> Any:
         return self._state.memories[op].address if self._state else ffi.NULL
@@ -198,7 +208,7 @@ class Plan:
             "value": {"values": self.address(op.value), "width": op.head_size},
             "out": self.address(op.out),
             "cache": self._state_address(op),
-            "span": self._span_inputs(self._spans[0].span),
+            "span": self._span_inputs(self._spans[0].span, op.ring_pages),
         }
         return attend(self._device, self._memory, op, operands, self._tokens)
 

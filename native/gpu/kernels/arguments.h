@@ -187,7 +187,7 @@ typedef struct {
     int *arrivals;     // attend_one: how many splits are done. Zero between ops
     int pairs, interleaved;
     int heads, kv_heads;
-    int window, ring_pages, tokens;
+    int window, tokens;
     float scale;
 } Attention;
 

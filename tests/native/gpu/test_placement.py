@@ -17,6 +17,7 @@ from mxtile.native.placement import SplitEngine
 from mxtile.native.sequences import Sequences
 from mxtile.recipes.quantize import quantize
 from mxtile.recipes.repack.repacking import repack
+from mxtile.runtime.benchmark.accuracy import relative_errors
 from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.model import Model
 from mxtile.runtime.speculation.draft_head import HeadDrafter
@@ -116,9 +117,12 @@ def test_streamed_experts_run_on_the_cpu_beside_a_gpu(tokens_of, tiny_mixture):
 @pytest.mark.parametrize(("options", "converted"), [((), 25), (("--moe-stream",), 16)], ids=["resident", "streamed"])
 def test_a_gpu_gets_a_stock_type_as_q8_0(tokens_of, tiny_mixture, tmp_path, options, converted):
     path = repack(requantize(tiny_mixture, tmp_path / "a.gguf", Type.Q5_0), tmp_path / "cpu.gguf", "cpu").output
-    found, notices = tokens_of(path, "--backend", "cuda", *options)
-    assert found == tokens_of(path, "--backend", "scalar")[0]
+    notices = tokens_of(path, "--backend", "cuda", *options)[1]
     assert f"no GPU kernels for q5_0, so {converted} tensors are converted" in notices
+    model, streaming = Model.load(path), Streaming() if options else None
+    with model.open(select_backend("cuda"), Limits(20), streaming=streaming) as gpu, model.open(CPU, Limits(20)) as cpu:
+        errors = relative_errors(gpu.extend_each(list(range(20))), cpu.extend_each(list(range(20))))
+    assert 0 < np.median(errors) < 0.05  # Rounding may route a token to another expert.
 
 
 @pytest.mark.oracle

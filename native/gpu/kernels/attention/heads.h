@@ -21,9 +21,7 @@ typedef struct {
 } Head;
 
 INLINE Words *tile_of(const Attention *op, int kv_head, unsigned tile) {
-    const unsigned index = tile / PAGE_TILES, ring = op->ring_pages;
-    const unsigned page = ring ? op->span->slot * ring + index % ring : op->span->pages[index];
-    const unsigned head_page = page * op->kv_heads + kv_head;
+    const unsigned head_page = op->span->pages[tile / PAGE_TILES] * op->kv_heads + kv_head;
     return (Words *)op->cache + (size_t)(head_page * PAGE_TILES + tile % PAGE_TILES) * KV_TILE_WORDS;
 }
 
