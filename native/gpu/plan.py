@@ -42,7 +42,7 @@ class Rows(NamedTuple):
 
 
 def ring_sizes(program: Program) -> list[int]:
-    """0, for the pages of the pool, and then each size of ring. A span has a `SpanInputs` with a page table for each."""
+    """0, for the pool's pages, and then each size of ring. A span has a `SpanInputs` with a page table for each."""
     return sorted({0, *(op.ring_pages for op in program.ops if isinstance(op, Attention))})
 
 

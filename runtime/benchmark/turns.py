@@ -86,9 +86,10 @@ def _take_samples(entrants: Sequence[tuple[Subject, Result]], peak_meter: PeakMe
 
 
 def _flag_changing_tokens(results: Sequence[Result]) -> None:
-    """Flags nondeterminism. On a CPU, tokens depend only on the file, target, batch size and dropped experts."""
+    """Flags nondeterminism. On a CPU, tokens depend on the file, target, batch size, cache and dropped experts."""
     hashes: dict[object, set[str | None]] = {}
-    keys = {r: (r.setup.model, r.setup.target, r.setup.batch_size) for r in results if r.setup.is_repeatable}
+    setups = {result: result.setup for result in results if result.setup.is_repeatable}
+    keys = {result: (s.model, s.target, s.batch_size, s.cache_type) for result, s in setups.items()}
     for result, key in keys.items():
         hashes.setdefault(key, set()).update(sample.token_hash for sample in result.samples)
     for result, key in keys.items():
