@@ -95,7 +95,7 @@ def quantize(
     revision: str | None = None,
     recipe: AnyPath | None = None,
     overrides: Mapping[str, str] | None = None,
-    layout: str = "tile",
+    layout: str | None = None,
     calibration: AnyPath | None = None,
     calibration_tokens: int | None = None,
     bpw: float | None = None,
@@ -146,6 +146,7 @@ def evaluate(
     revision: str | None = None,
     chunks: int | None = None,
     context: int | None = None,
+    parse_special: bool = False,
     backend: str = "auto",
     threads: int | None = None,
 ) -> list[Score]:
@@ -163,6 +164,7 @@ def evaluate(
         revision=revision,
         context=context,
         chunks=chunks,
+        parse_special=parse_special,
     )
     results = evaluation.run(options.select_backend(evaluation.programs))
     figures = [field.name for field in fields(Score) if field.name != "model"]

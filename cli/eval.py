@@ -88,6 +88,10 @@ def command(
             "--ctx-size", "-c", min=3, metavar="N", help="Tokens in a chunk. Default: 512, or the logits file's."
         ),
     ] = None,
+    parse_special: Annotated[
+        bool,
+        typer.Option("--parse-special", help="Take special tokens that the text spells out as such, as for a chat."),
+    ] = False,
     max_kld: Annotated[
         float | None,
         typer.Option("--max-kld", min=0, metavar="X", help="Exit with status 3 if a mean KL divergence is above X."),
@@ -121,7 +125,16 @@ def command(
     from mxtile.cli.plots import check_plot
     from mxtile.runtime.evaluation.evaluator import Evaluation
 
-    evaluation = Evaluation(models or (), text, reference, engine, revision=revision, context=context, chunks=chunks)
+    evaluation = Evaluation(
+        models or (),
+        text,
+        reference,
+        engine,
+        revision=revision,
+        context=context,
+        chunks=chunks,
+        parse_special=parse_special,
+    )
     backend, activations = engine.select_backend(evaluation.programs), engine.activation_dtype
     if plot:
         evaluation.check_outputs({"--plot": plot}, force)

@@ -2,14 +2,30 @@
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from mxtile.cli import completion
 from mxtile.cli.options import Force, Json, Revision, Threads, thread_count
-from mxtile.cli.output import progress_bar
-from mxtile.cli.written import Layout, count_tensors, print_written
+from mxtile.cli.output import print_json, print_text, progress_bar
+from mxtile.cli.written import LayoutName, count_tensors, describe_written, layout_option, print_written
+
+if TYPE_CHECKING:
+    from mxtile.recipes.quantize import Quantized
+
+NOT_SHARED = ("recipe", "size", "bpw", "threads", "json")
+"""All other options go to each file's `Request`, which knows them by the same names."""
+
+
+def _details(result: "Quantized", dry_run: bool) -> dict[str, Any]:
+    return {
+        "recipe": result.recipe.name,
+        "layout": result.layout,
+        "dry_run": dry_run,
+        "altered_by_layout": result.altered_by_layout,
+        "calibration": {"method": result.method.name, "tokens": result.method.tokens, **vars(result.fallbacks)},
+    }
 
 
 def command(
@@ -26,21 +42,22 @@ def command(
             "--output",
             "-o",
             metavar="OUT.gguf",
-            help="The file to write. Default: MODEL-RECIPE.gguf, and MODEL-mxfp6.gguf for the default recipe.",
+            help="The file to write, or the folder for several. Default: MODEL-RECIPE.gguf, and MODEL-mxfp6.gguf for "
+            "the default recipe.",
         ),
     ] = None,
     recipe: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(
             "--recipe",
             metavar="NAME|FILE.toml",
             autocompletion=completion.recipes,
-            help="Which format each tensor gets: a name from `mxtile recipes`, or your own file. Default: mxfp6_m; "
-            "mxfp6 with --calibration none; mixed with --bpw or --size; keep for a quantized checkpoint.",
+            help="Which format each tensor gets: a name from `mxtile recipes`, or your own file. Repeatable. "
+            "Default: mxfp6_m; mxfp6 with --calibration none; mixed with --bpw or --size; keep for a quantized source.",
         ),
     ] = None,
     revision: Revision = None,
-    layout: Layout = "tile",
+    layout: Annotated[LayoutName | None, layout_option("Default: ggml for llama.cpp's types, or else tile.")] = None,
     overrides: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="GLOB=FORMAT", help="Give matching tensors a format. Repeatable; the last wins."),
@@ -69,12 +86,14 @@ def command(
         Path | None, typer.Option("--imatrix", metavar="FILE", help="An importance matrix from llama-imatrix.")
     ] = None,
     bpw: Annotated[
-        float | None,
-        typer.Option("--bpw", metavar="X", help="The most bits per weight, averaged over the model."),
+        list[float] | None,
+        typer.Option("--bpw", metavar="X", help="The most bits per weight, averaged over the model. Repeatable."),
     ] = None,
     size: Annotated[
-        str | None,
-        typer.Option("--size", metavar="SIZE", help="The largest file size, in bytes or as in 800MB or 4GiB."),
+        list[str] | None,
+        typer.Option(
+            "--size", metavar="SIZE", help="The largest file size, in bytes or as in 800MB or 4GiB. Repeatable."
+        ),
     ] = None,
     save_recipe: Annotated[
         Path | None,
@@ -99,35 +118,38 @@ def command(
     Examples:
       mxtile quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf
       mxtile quantize ./checkpoint --calibration none
+      mxtile quantize ./checkpoint --recipe q4_k_m --recipe iq3_s --recipe stock --size 700MB -o published
       mxtile quantize ./checkpoint --recipe mixed --size 800MB --calibration wiki.txt --save-recipe mine.toml
       mxtile quantize ./checkpoint --recipe nvfp4 --set '*ffn_down*=mxfp6' --dry-run
       mxtile quantize ./nvfp4-checkpoint --layout ggml
       mxtile quantize ./checkpoint --cluster tcp://scheduler:8786
     """
-    options = dict(locals())  # All but --json go to `quantize`, which knows them by the same names.
-    del options["json"]
+    options = {name: value for name, value in locals().items() if name not in NOT_SHARED}
 
     from mxtile.recipes.planning.budget import parse_size
-    from mxtile.recipes.quantize import quantize
+    from mxtile.recipes.planning.file_sets import file_set
+    from mxtile.recipes.planning.job import Request
+    from mxtile.recipes.quantize import quantize_all
 
-    if bpw is not None and size is not None:
+    if bpw and size:
         raise typer.BadParameter("give --bpw or --size, not both")
-    if bpw is not None and not math.isfinite(bpw):
+    if not all(map(math.isfinite, bpw or ())):
         raise typer.BadParameter("--bpw should be a number")
     try:
-        options["size"] = None if size is None else parse_size(size)
+        sizes = list(map(parse_size, size or ()))
     except ValueError as error:
         raise typer.BadParameter(f"--size {error}") from error
-    options |= {"overrides": overrides or (), "threads": thread_count(threads)}
+    options["overrides"] = overrides or ()
+    requests = file_set(Request(**options), recipe or (), sizes, bpw or ())
     with progress_bar("Quantizing") as progress:
-        result = quantize(**options, progress=progress)
-    altered = result.altered_by_layout
-    verdict = f"NOT exact in this layout: {count_tensors(altered)} changed in value" if altered else ""
-    details = {
-        "recipe": result.recipe,
-        "layout": layout,
-        "dry_run": dry_run,
-        "altered_by_layout": altered,
-        "calibration": {"method": result.method.name, "tokens": result.method.tokens, **vars(result.fallbacks)},
-    }
-    print_written(result, details, json=json, verdict=verdict if result.inexact else "lossless", dry_run=dry_run)
+        results = quantize_all(requests, thread_count(threads), progress)
+    if json:
+        reports = [describe_written(result, _details(result, dry_run)) for result in results]
+        print_json({"files": reports} if len(reports) > 1 else reports[0])
+        return
+    for result in results:
+        altered = result.altered_by_layout
+        verdict = f"NOT exact in this layout: {count_tensors(altered)} changed in value" if altered else ""
+        print_written(result, verdict if result.inexact else "lossless", dry_run=dry_run)
+        if result is not results[-1]:
+            print_text("")

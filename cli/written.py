@@ -2,24 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Sized
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import typer
 
-from mxtile.cli.output import human_bytes, one_line, print_json, print_text
+from mxtile.cli.output import human_bytes, one_line, print_text
 from mxtile.cli.tensor_tables import print_errors, print_formats, print_tensors
 
 if TYPE_CHECKING:
     from mxtile.recipes.written import Change, Written
 
-Layout = Annotated[
-    Literal["tile", "cpu", "ggml"],
-    typer.Option(
-        "--layout",
-        metavar="tile|cpu|ggml",
-        help="How the weights are stored: tile for GPUs, cpu for CPUs, ggml for llama.cpp and ollama.",
-    ),
-]
+LayoutName = Literal["tile", "cpu", "ggml"]
+
+
+def layout_option(default: str = "") -> Any:
+    meaning = "How the weights are stored: tile for GPUs, cpu for CPUs, ggml for llama.cpp and ollama."
+    return typer.Option("--layout", metavar="tile|cpu|ggml", help=f"{meaning} {default}".strip())
 
 
 def count_tensors(names: Sized) -> str:
@@ -49,19 +47,20 @@ def _loading(result: "Written", dry_run: bool) -> str:
     return "; ".join([loading, *(f"not in {_listed(names, 'or')}, as {cause}" for cause, names in causes.items())])
 
 
-def print_written(
-    result: "Written", details: Mapping[str, Any], *, json: bool, verdict: str = "", dry_run: bool = False
-) -> None:
-    """Prints the report on a written GGUF. `details` are extra JSON keys; `verdict` ends the line about the size."""
+def describe_written(result: "Written", details: Mapping[str, Any]) -> dict[str, Any]:
+    """The JSON report on a written GGUF. `details` are the command's own keys."""
     from mxtile.formats.gguf.summary import describe_tensor, format_totals
 
     tensors = [describe_tensor(tensor) | _change_keys(result.changes.get(tensor.name)) for tensor in result.tensors]
-    formats = format_totals(result.tensors)
-    if json:
-        figures = {"output": result.output, "bytes": result.bytes, "bits_per_weight": result.bits_per_weight}
-        verdicts = {"lossless": not result.inexact, "loads_in": result.loads_in}
-        print_json({**figures, **details, **verdicts, "formats": formats, "tensors": tensors})
-        return
+    figures = {"output": result.output, "bytes": result.bytes, "bits_per_weight": result.bits_per_weight}
+    verdicts = {"lossless": not result.inexact, "loads_in": result.loads_in}
+    return {**figures, **details, **verdicts, "formats": format_totals(result.tensors), "tensors": tensors}
+
+
+def print_written(result: "Written", verdict: str, *, dry_run: bool = False) -> None:
+    """Prints the report on a written GGUF. `verdict` ends the line about the size."""
+    report = describe_written(result, {})
+    tensors, formats = report["tensors"], report["formats"]
     if dry_run:
         print_tensors(tensors, {"note": [tensor["note"] or "" for tensor in tensors]})
         print_text("")

@@ -73,12 +73,14 @@ class CpuBackend:
 
     def bundles(self) -> list[Bundle]:
         from mxtile.native.packing.binding import packing_artifact
-        from mxtile.native.search.binding import search_artifact
+        from mxtile.native.search.block_formats import scale_search_artifact
+        from mxtile.native.search.stock_types import stock_search_artifact
         from mxtile.native.streaming.binding import streaming_artifact
 
         machine = self.targets[0].machine or host_machine()
         triple, tools = triple_for(machine), AVX2 if self.targets[0].machine == AVX2.machine else SCALAR
-        companions = [search_artifact(tools, triple), packing_artifact(tools, triple), probe_artifact(triple)]
+        helpers = scale_search_artifact, stock_search_artifact, packing_artifact
+        companions = [*(artifact(tools, triple) for artifact in helpers), probe_artifact(triple)]
         companions += [streaming_artifact(triple)]
         if self.targets != (SCALAR,):  # `bench` checks its results against the scalar kernels.
             companions.append(SCALAR.artifact(triple))

@@ -1,14 +1,14 @@
 """The notices and warnings of `quantize`."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from mxtile.recipes.calibration.duration import calibration_seconds, rough_duration
 from mxtile.recipes.calibration.fitting import FEW_TOKENS
 from mxtile.recipes.calibration.results import Fallbacks
 from mxtile.recipes.calibration.saved import saved_bytes, saved_folders
-from mxtile.recipes.planning.job import Job
+from mxtile.recipes.planning.job import Job, to_calibrate
 from mxtile.recipes.planning.plan import Method, Plan
 from mxtile.recipes.rounding.matrices import RoundingError
 from mxtile.recipes.written import name_some
@@ -16,10 +16,11 @@ from mxtile.recipes.written import name_some
 log = logging.getLogger(__name__)
 
 
-def report_duration(job: Job, threads: int) -> None:
+def report_duration(jobs: Sequence[Job], threads: int) -> None:
     """Logs calibration's estimated duration. Called before the download, while stopping costs nothing."""
-    if job.texts and (tensors := job.planner.calibrated()):
-        seconds = calibration_seconds(job.planner.model, tensors, job.texts, threads)
+    if (tensors := to_calibrate(jobs)) and (job := jobs[0]).texts:
+        surveyed = any(each.is_surveyed for each in jobs)
+        seconds = calibration_seconds(job.planner.model, tensors, job.texts, threads, surveyed=surveyed)
         log.info(
             "Calibrating on %d tokens takes about %s with %s. --calibration none is quick, but less accurate",
             *(job.texts.tokens, rough_duration(seconds), f"{threads} thread{'s' * (threads > 1)}"),

@@ -15,6 +15,7 @@ DEFAULT_ALIGNMENT = 32
 
 FORMAT_VERSION_KEY = "mxtile.format_version"
 FORMAT_VERSION = 1
+FILE_TYPE_KEY = "general.file_type"
 RECIPE_KEY = "mxtile.recipe"
 RECIPE_NAME_KEY = "mxtile.recipe_name"
 CALIBRATION_KEY = "mxtile.calibration.method"

@@ -11,6 +11,7 @@ from mxtile.formats import limits
 from mxtile.formats.gguf import spec
 from mxtile.formats.model import ModelFile, TensorInfo, bits_per_weight
 from mxtile.formats.quant.scales import UNCALIBRATED
+from mxtile.formats.quant.stock_types import StockFormat
 from mxtile.formats.quant.table import GGUF_TYPES
 from mxtile.system.errors import MxtileError
 
@@ -40,13 +41,21 @@ def format_totals(tensors: Collection[TensorInfo]) -> list[dict[str, Any]]:
     return sorted(totals.values(), key=lambda total: -total["bytes"])
 
 
-def file_type_key(tensors: Collection[TensorInfo]) -> dict[str, int]:
-    """`general.file_type`, after the tensor type that holds the most weights. Empty if mxtile does not write that."""
+def file_type_key(tensors: Collection[TensorInfo], named: int | None) -> dict[str, int]:
+    """`general.file_type`, after the tensor type that holds the most weights. Empty if mxtile does not write that.
+
+    `named` is the value that a recipe or an earlier file gives. It stands for a mix of llama.cpp's types, as Q4_K_S.
+    """
     weights: Counter[int] = Counter()
     for tensor in tensors:
         weights[tensor.layout.gguf_type] += tensor.weights
     main = max(weights, key=weights.__getitem__, default=None)
-    return {"general.file_type": GGUF_TYPES[main][1].file_type or main} if main in GGUF_TYPES else {}
+    if main not in GGUF_TYPES:
+        return {}
+    format, layout = GGUF_TYPES[main]
+    if isinstance(format, StockFormat):
+        return {spec.FILE_TYPE_KEY: named or format.layouts[0].file_type or main}
+    return {spec.FILE_TYPE_KEY: layout.file_type or main}
 
 
 def _with_scales(model: ModelFile, tensor: TensorInfo, despite_damage: bool) -> dict[str, Any]:

@@ -15,9 +15,10 @@ from mxtile.formats.gguf import spec
 from mxtile.formats.gguf.checksums import stored_checksums
 from mxtile.formats.model import ModelFile, Tensor
 from mxtile.formats.progress import Progress, silent
-from mxtile.formats.quant.codec import Codec
+from mxtile.formats.quant.ggml_types import InterleavedBlocks
 from mxtile.formats.quant.layouts import HEADER, BlockLayout
-from mxtile.formats.quant.table import PlainFormat
+from mxtile.formats.quant.stock_types import StockFormat
+from mxtile.formats.quant.table import BlockFormat, PlainFormat
 from mxtile.formats.rows import tensor_slices
 
 
@@ -35,7 +36,11 @@ def _bad_numbers(tensor: Tensor, body: Bytes, rows: int) -> Iterator[str]:
             yield "holds NaN or infinity"
         elif not tensor.weights and values.min() <= 0:
             yield "holds a scale that is not positive"
-    elif isinstance(format, Codec):
+    elif isinstance(format, StockFormat):
+        stock = layout.stock_blocks(body, rows, tensor.shape[-1]) if isinstance(layout, InterleavedBlocks) else body
+        if damage := format.damage(stock):
+            yield damage
+    elif isinstance(format, BlockFormat):
         assert isinstance(layout, BlockLayout)
         if damage := format.damage(layout, body, rows, tensor.shape[-1]):
             yield damage

@@ -1,4 +1,4 @@
-"""llama.cpp's types that have no codec here, such as the K-quants. The gguf package decodes them."""
+"""llama.cpp's types that the gguf package decodes for us, such as the K-quants, and their `cpu` layout."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mxtile.formats.arrays import Bytes, Floats
+from mxtile.formats.arrays import Bytes, Floats, Indices
 from mxtile.formats.quant.layouts import Layout
 
 CODEBOOKS = ("iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_s", "iq1_m")
@@ -59,11 +59,16 @@ class InterleavedBlocks(Layout):
         return blocks.reshape(len(units) * self.unit_rows, -1)[:rows].ravel()
 
 
-@dataclass(frozen=True)
-class ForeignFormat:
-    name: str
-    layouts: tuple[Layout, ...]
+def stock_layouts(name: str, stock: Layout) -> tuple[Layout, ...]:
     """The stock layout, then the `cpu` layout if the type has kernels."""
+    gguf_type, size = CPU_TYPE_OFFSET + stock.gguf_type, InterleavedBlocks.unit_rows * stock.unit_bytes
+    own = InterleavedBlocks(gguf_type, size, stock.unit_columns, name in SCALE_IS_LAST)
+    return (stock, own) if name in WITH_KERNELS else (stock,)
+
+
+class ForeignFormat:
+    def __init__(self, name: str, layouts: tuple[Layout, ...]) -> None:
+        self.name, self.layouts = name, layouts
 
     @property
     def has_kernels(self) -> bool:
@@ -89,18 +94,15 @@ def stock_name(gguf_type: int) -> str | None:
 
 @cache
 def foreign_format(gguf_type: int) -> ForeignFormat | None:
-    """The format of a llama.cpp tensor type, or None if the gguf package cannot decode it."""
+    """The format of a llama.cpp type that mxtile does not write, or None if the gguf package cannot decode it."""
     import gguf
 
     if (label := stock_name(gguf_type)) is None:
         return None
     name, (columns, size) = label.lower(), gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(gguf_type)]
-    unit_bytes = InterleavedBlocks.unit_rows * size
-    own = InterleavedBlocks(CPU_TYPE_OFFSET + gguf_type, unit_bytes, columns, name in SCALE_IS_LAST)
-    stock = Layout(gguf_type, size, columns)
-    format = ForeignFormat(name, (stock, own) if name in WITH_KERNELS else (stock,))
+    format = ForeignFormat(name, stock_layouts(name, Layout(gguf_type, size, columns)))
     try:
-        format.decode(np.zeros(size, np.uint8))  # This also builds an i-quant's tables, before threads share them.
+        format.decode(np.zeros(size, np.uint8))
     except NotImplementedError:
         return None
     return format
@@ -113,15 +115,18 @@ def foreign_storage(gguf_type: int) -> tuple[ForeignFormat, Layout] | None:
 
 
 @cache
-def codebook(name: str) -> Bytes:
-    """The gguf package's codebook of a type.
-
-    Each entry is 16 bits of its weights' levels: eight from the low end up, or four from the high end down.
-    """
+def codebook_entries(name: str) -> Indices:
+    """The gguf package's codebook of a type: for each entry, which of the type's magnitudes each weight has."""
     from gguf import quants
 
     (kind := getattr(quants, name.upper())).init_grid()
-    levels = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
+    return np.asarray(np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)))
+
+
+@cache
+def codebook(name: str) -> Bytes:
+    """The kernels' codebook. An entry has 16 bits: eight levels from the low end up, or four from the high end."""
+    levels = codebook_entries(name)
     levels = levels[:, ::-1] if levels.shape[1] == 4 else levels
     entries: NDArray[np.uint16] = (levels << np.arange(0, 16, 16 // levels.shape[1])).sum(axis=1).astype(np.uint16)
     return entries.view(np.uint8)

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mxtile.formats.arrays import Bytes, Codes, Floats, Indices, Scales, Shape
+from mxtile.formats.arrays import Blocks, Bytes, Codes, Floats, Scales, Shape
 from mxtile.formats.quant.codec import Codec
 from mxtile.formats.quant.cpu_layout import Interleaved, SixBitInterleaved
 from mxtile.formats.quant.elements import E2M1, E2M3, E4M3, E8M0, HALF, INT8, Element
 from mxtile.formats.quant.ggml_layout import NibbleBlocks, Q8Blocks
 from mxtile.formats.quant.ggml_types import ForeignFormat, InterleavedBlocks
 from mxtile.formats.quant.layouts import BlockLayout, Layout, as_matrices
+from mxtile.formats.quant.stock_types import STOCK_FORMATS, StockFormat
 from mxtile.formats.quant.tile_layout import DenseTiles, SixBitTiles
 
 
@@ -41,12 +42,11 @@ class PlainFormat:
 class BlockFormat(Codec):
     """weight = element x block scale x the tensor's (or expert's) weight scale."""
 
-    has_kernels = True
-    scale_dtype = np.dtype(np.uint16)
+    layouts: tuple[BlockLayout, ...]
 
-    def __init__(self, name: str, element: Element, block: int, scale: Element, *layouts: BlockLayout) -> None:
+    def __init__(self, name: str, element: Element, block: int, scale: Element, noise: float, *layouts: BlockLayout):
         self.name, self.element, self.block, self.scale, self.layouts = name, element, block, scale, layouts
-        self.bits, self.largest = element.bits, element.largest * scale.largest
+        self.noise, self.largest, self.nesting = noise, element.largest * scale.largest, (block, 1)
         self.needs_calibration = element is not INT8
 
     @property
@@ -59,17 +59,14 @@ class BlockFormat(Codec):
         with np.errstate(over="ignore", invalid="ignore"):
             return (blocks * self.scale.decode(scales)[..., None]).reshape(codes.shape)
 
-    def candidate_scales(self, values: Floats, importance: Floats) -> Scales:
-        """The scale that maps the largest weight to the largest element, and its two neighbours."""
-        middle = self.scale.encode(np.abs(values).max(axis=1) / self.element.largest).astype(int)
-        return np.stack([middle - 1, middle, middle + 1]).clip(1, int(self.scale.encode(np.inf))).astype(np.uint16)
-
-    def nearest(self, values: Floats, scales: Scales, columns: Indices, importance: Floats) -> tuple[Codes, Floats]:
-        steps = self.scale.decode(scales)[..., None]
-        codes = self.element.encode(values / steps)
-        return codes, self.element.decode(codes) * steps
+    def encode(self, values: Floats) -> Blocks:
+        """Rounds [rows, columns] without a search: each block's largest weight gets about the largest element."""
+        blocks = values.reshape(len(values), -1, self.block)
+        scales = np.maximum(self.scale.encode(np.abs(blocks).max(axis=2) / self.element.largest), 1)
+        return self.element.encode(blocks / self.scale.decode(scales)[..., None]).reshape(values.shape), scales
 
     def damage(self, layout: BlockLayout, body: Bytes, rows: int, columns: int) -> str | None:
+        """Describes any number in these bytes that no quantizer writes, for `inspect --verify`."""
         scales = self.scale.values.take(layout.unpack_scales(body, rows, columns))
         if not np.isfinite(scales).all():
             return "has a block scale that is NaN or infinite"
@@ -85,17 +82,20 @@ F32 = PlainFormat("f32", (Layout(gguf_type=0, unit_bytes=4),))
 F16 = PlainFormat("f16", (Layout(gguf_type=1, unit_bytes=2),))
 BF16 = PlainFormat("bf16", (Layout(gguf_type=30, unit_bytes=2, file_type=32),))
 # A layout takes its GGUF type and a unit's bytes. Then ggml's take its columns, and ours its `code_bits` and `blocks`.
-_STOCK_NVFP4, _STOCK_MXFP4 = NibbleBlocks(40, 36, 64, file_type=39), NibbleBlocks(39, 17, 32, file_type=38)
-MXFP6 = BlockFormat("mxfp6", E2M3, 32, E8M0, SixBitTiles(50, 832, 6, 2), SixBitInterleaved(1010, 800, 6, 2))
-NVFP4 = BlockFormat("nvfp4", E2M1, 16, E4M3, DenseTiles(1000, 576, 4, 4), Interleaved(1011, 576, 4, 4), _STOCK_NVFP4)
-MXFP4 = BlockFormat("mxfp4", E2M1, 32, E8M0, DenseTiles(1001, 544, 4, 2), Interleaved(1012, 544, 4, 2), _STOCK_MXFP4)
-MXFP8 = BlockFormat("mxfp8", E4M3, 32, E8M0, DenseTiles(1002, 1056, 8, 2), Interleaved(1013, 1056, 8, 2))
-Q8_0 = BlockFormat("q8_0", INT8, 32, HALF, Q8Blocks(8, 34, 32, file_type=7))
+_NVFP4 = DenseTiles(1000, 576, 4, 4), Interleaved(1011, 576, 4, 4), NibbleBlocks(40, 36, 64, file_type=39)
+_MXFP4 = DenseTiles(1001, 544, 4, 2), Interleaved(1012, 544, 4, 2), NibbleBlocks(39, 17, 32, file_type=38)
+MXFP6 = BlockFormat("mxfp6", E2M3, 32, E8M0, 0.00077, SixBitTiles(50, 832, 6, 2), SixBitInterleaved(1010, 800, 6, 2))
+NVFP4 = BlockFormat("nvfp4", E2M1, 16, E4M3, 0.0066, *_NVFP4)
+MXFP4 = BlockFormat("mxfp4", E2M1, 32, E8M0, 0.0125, *_MXFP4)
+MXFP8 = BlockFormat("mxfp8", E4M3, 32, E8M0, 0.0007, DenseTiles(1002, 1056, 8, 2), Interleaved(1013, 1056, 8, 2))
+Q8_0 = BlockFormat("q8_0", INT8, 32, HALF, 0.000027, Q8Blocks(8, 34, 32, file_type=7))
 
 FORMATS: dict[str, Format] = {f.name: f for f in (MXFP6, NVFP4, MXFP8, MXFP4, Q8_0, BF16, F16, F32)}
+"""The formats that every back end runs."""
+WRITTEN_FORMATS: dict[str, Format] = FORMATS | STOCK_FORMATS
 
 GGUF_TYPES: dict[int, tuple[Format, Layout]] = {
-    layout.gguf_type: (f, layout) for f in FORMATS.values() for layout in f.layouts
+    layout.gguf_type: (f, layout) for f in WRITTEN_FORMATS.values() for layout in f.layouts
 }
 
 LAYOUTS = ("tile", "cpu", "ggml")
@@ -105,6 +105,13 @@ LAYOUTS = ("tile", "cpu", "ggml")
 def layout_of(format: Format, name: str) -> Layout:
     """The layout of that name or, where the format has none, its first."""
     return next((layout for layout in format.layouts if layout.name == name), format.layouts[0])
+
+
+def fitting_format(format: Format, columns: int) -> Format:
+    """`format`, unless its super-blocks do not divide a row. Then the nearest type that is no narrower and has none."""
+    if not isinstance(format, StockFormat) or format.block == Q8_0.block or not columns % format.block:
+        return format
+    return next(f for f in (STOCK_FORMATS["iq4_nl"], STOCK_FORMATS["q5_0"], Q8_0) if f.bits >= format.bits)
 
 
 def stock_format(format: Format) -> Format | None:
@@ -119,7 +126,7 @@ def decode_body(format: Format, layout: Layout, body: Bytes, shape: Shape) -> Fl
     experts, rows, columns = as_matrices(shape)
     if isinstance(layout, InterleavedBlocks):
         body = layout.stock_blocks(body, experts * rows, columns)
-    if not isinstance(format, Codec):
+    if isinstance(format, PlainFormat | ForeignFormat):
         return format.decode(body).reshape(shape)
-    assert isinstance(layout, BlockLayout)
+    assert isinstance(format, BlockFormat) and isinstance(layout, BlockLayout)
     return format.decode(*layout.unpack(body, experts * rows, columns)).reshape(shape)

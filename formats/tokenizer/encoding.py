@@ -46,9 +46,9 @@ def as_unicode(text: str) -> str:
 class Tokenizer:
     """A byte-level or SentencePiece-style BPE with its special tokens."""
 
-    def __init__(self, model: ModelFile, *, like_llama_cpp: bool = False) -> None:
+    def __init__(self, model: ModelFile, *, like_llama_cpp: bool = False, parse_special: bool = False) -> None:
         """With `like_llama_cpp`, text is read as llama-perplexity reads it: by llama.cpp's keys even where the file has
-        the original tokenizer too, and with special tokens that are spelled out taken as ordinary text.
+        the original tokenizer too, and with special tokens that are spelled out taken as text, unless `parse_special`.
         """
         metadata = model.metadata
         self._path = model.path
@@ -67,7 +67,7 @@ class Tokenizer:
             self._check_tokens()
             if self._from_ggml_keys:
                 metadata = ggml_tokenizer.with_defaults(metadata, self._names)
-            if like_llama_cpp:
+            if like_llama_cpp and not parse_special:
                 self._source["added_tokens"] = [token for token in self._added.values() if not token["special"]]
             roles = {role: int(metadata[key]) for role, key in keys.ROLE_IDS.items() if key in metadata}
             ends = [metadata[key] for key in keys.END_IDS if key in metadata]

@@ -1,1 +1,1 @@
-"""The search for codes and scales: in numpy for any codec, and in C for an element times a block scale."""
+"""The search for codes and scales, in C: for an element times a block scale, and for llama.cpp's types."""

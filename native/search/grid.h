@@ -44,6 +44,11 @@ static inline Floats rounder(const MxGrid *grid, Floats magnitude) {
     return floats(binade + ((FLOAT_MANTISSA_BITS - grid->mantissa_bits) << FLOAT_MANTISSA_BITS));
 }
 
+static inline Floats nearest_element(const MxGrid *grid, Floats value) {
+    Floats clipped = clip(grid, __builtin_elementwise_abs(value)), big = rounder(grid, clipped);
+    return floats(bits((clipped + big) - big) | (bits(value) & ~FLOAT_MAGNITUDE_MASK));
+}
+
 static inline Floats scales_at(const MxGrid *grid, Ints index) {
     Floats scales;
     for (int lane = 0; lane < LANES; lane++)

@@ -39,7 +39,7 @@ typedef struct {
     int columns, rows; // whole blocks and whole strips, at most MX_MAX_PATCH
     size_t stride;
     const float *weights;         // divided by the weight scale
-    const float *column_feedback; // [column][column], `column_stride` apart
+    const float *column_feedback; // [column][column], `column_stride` apart; none if that is 0
     const float *row_feedback;    // [row][row], `row_stride` apart and unused within a strip; none if that is 0
     size_t column_stride, row_stride;
     const float *column_costs;
@@ -48,10 +48,46 @@ typedef struct {
     float *carried;       // in: what earlier patches of these rows add to (E column_feedback); out: all of that product
     float *losses;        // [row], added to, without the row's cost
     uint8_t *codes;       // out
-    uint16_t *chosen;     // out: [block][row], the index of each scale
 } MxPatch;
 
 // Takes MX_STRIP rows at a time. Each block is rounded under several scales, feedback included, and the best is kept.
-void mx_round_patch(const MxGrid *grid, const MxPatch *patch);
+// `chosen` [block][row] gets the index of each scale, with the patch's stride.
+void mx_round_patch(const MxGrid *grid, const MxPatch *patch, uint16_t *chosen);
+
+enum { MX_MAX_LEVELS = 16, MX_MAX_ENTRIES = 1024, MX_MAX_HALVES = 81, MX_TOGETHER = 4 };
+
+// The magnitudes of a group of weights. Few different halves occur in the entries, so products are tabulated for those.
+typedef struct {
+    int group, entries, halves;
+    int even_signs;              // whether an even number of each 8 weights must be negative
+    const float *half_levels;    // [half][group / 2]
+    const int32_t *entry_halves; // [entry][2]
+    const float *squares;        // [group][entry]
+} MxCodebook;
+
+// One of llama.cpp's types, as formats/quant/stock_types.py describes them.
+typedef struct {
+    int block, run;
+    int least_factor, most_factor; // of a run in a super-block; odd with a codebook
+    int has_minimum;
+    float lowest, highest; // of the levels
+    int uneven;            // whether the levels are `levels`, and not all the integers in between
+    float levels[MX_MAX_LEVELS];
+    // A run's extent is its peak, its range if there is a minimum, or with a codebook the geometric mean of its peak
+    // and its root mean square. The extent over `usual_reach` is about its best scale.
+    float usual_reach;
+    int tries;            // a multiple of MX_TOGETHER
+    const float *reaches; // what the extent is divided by, for each scale that is tried
+    const float *shifts;  // by how many steps the levels are then moved off the range's centre
+    const MxCodebook *codebook;
+} MxStock;
+
+typedef struct {
+    float scale, minimum; // the block's F16 numbers
+    float factor, minimum_factor;
+} MxRunScales;
+
+// Like mx_round_patch. The patch holds whole super-blocks, and `scales` is [run][row].
+void mx_round_stock_patch(const MxStock *type, const MxPatch *patch, MxRunScales *scales);
 
 #pragma GCC visibility pop

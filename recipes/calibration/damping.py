@@ -3,6 +3,7 @@
 The fewer tokens there were for each channel, the more of the diagonal is added, and the less errors are fed forward.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,10 +48,17 @@ def diagonal_prior(channels: int, importance: Floats | None = None) -> Metric:
     return diagonal_metric(importance + np.float32(INPUTS.median * np.median(importance[importance > 0])))
 
 
-def damp(moments: Floats, tokens: int, damping: Damping, importance: Floats | None = None, **runs: int) -> Damped:
+def damp(
+    moments: Floats,
+    tokens: int,
+    damping: Damping,
+    importance: Floats | None = None,
+    nesting: Sequence[int] = (1,),
+    strip: int = 1,
+) -> Damped:
     """`importance` is another estimate of the diagonal, with a mean of 1. It gives half of what is added.
 
-    `runs` are `full_metric`'s `block`, `group` and `strip`.
+    `nesting` and `strip` are `full_metric`'s.
     """
     diagonal = np.diagonal(moments)
     mean = float(diagonal.mean(dtype=np.float64))
@@ -63,7 +71,7 @@ def damp(moments: Floats, tokens: int, damping: Damping, importance: Floats | No
     added = np.asarray((damping.own + extra) * guess + (damping.median + extra) * median, np.float32)
     for factor in (1, RETRY_FACTOR):
         try:
-            metric = full_metric(moments, mean, factor * added, **runs)
+            metric = full_metric(moments, mean, factor * added, nesting, strip)
         except np.linalg.LinAlgError:
             continue
         return Damped(metric, mean / (1 + factor * float(added.mean())), dead)

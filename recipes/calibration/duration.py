@@ -17,6 +17,8 @@ from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
 
 # The cost of generating a token, backpropagating one and rounding a weight, in the forward sweep's multiply-adds.
 GENERATION_COST, BACKWARD_COST, ROUNDING_COST = 2.0, 3.0, 3000
+SURVEY_STRIDE = 4
+"""A survey goes back through one batch in this many."""
 SHARE_OF_BLAS = 0.8
 """Calibration's multiply-add rate as a rough fraction of BLAS's in F32."""
 PROBE_SIZE, PROBE_ROUNDS = 384, 24
@@ -43,9 +45,12 @@ def _blas_rate(threads: int) -> float:
         return threads * PROBE_ROUNDS * PROBE_SIZE**3 / (time.perf_counter() - started)
 
 
-def calibration_seconds(model: ModelFile, tensors: Sequence[PlannedTensor], texts: Texts, threads: int) -> float:
+def calibration_seconds(
+    model: ModelFile, tensors: Sequence[PlannedTensor], texts: Texts, threads: int, *, surveyed: bool = False
+) -> float:
     """Estimates the duration without reading weights. `tensors` lists a tensor once per format it is rounded in."""
     passes = GENERATION_COST * texts.generated * texts.length + (1 + BACKWARD_COST) * texts.tokens
+    passes += surveyed * BACKWARD_COST * texts.tokens / SURVEY_STRIDE
     cost = passes * _products_per_token(model) + ROUNDING_COST * sum(t.weights for t in tensors if t.is_rounded)
     return cost / (SHARE_OF_BLAS * _blas_rate(min(threads, BATCHES_PER_SUM)))
 

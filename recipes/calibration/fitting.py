@@ -1,4 +1,4 @@
-"""Rounds the matrices whose statistics are complete, in every format that they may get, an expert at a time."""
+"""Surveys or rounds the matrices whose statistics are complete, an expert at a time."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,7 +12,8 @@ from mxtile.formats.arrays import Floats
 from mxtile.formats.quant.codec import Codec
 from mxtile.formats.quant.layouts import as_matrices
 from mxtile.formats.quant.scales import UNCALIBRATED, input_range
-from mxtile.native.search.generic import STRIP
+from mxtile.formats.quant.stock_types import StockFormat
+from mxtile.native.search.patches import STRIP
 from mxtile.recipes.calibration.damping import INPUTS, OUTPUTS, Damped, damp, diagonal_prior
 from mxtile.recipes.calibration.moments import ALL_EXPERTS, Inputs, Outputs, Side, row_runs
 from mxtile.recipes.calibration.results import Record
@@ -26,8 +27,9 @@ BORROWED_TOKENS = 128
 """An expert's input moments are blended with this many tokens' worth of its layer's pooled moments."""
 FEW_TOKENS = 128
 """An expert with fewer tokens is reported, and takes the largest input scale of its layer."""
-Block = tuple[int, int]
-"""A codec's `block` and `group`, which the order of a metric has to keep together."""
+SURVEY_RUN = 32
+"""A survey takes this many weights of a row to share a scale, and so the size of their errors."""
+Nesting = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,12 @@ def _identity(moments: Floats | None) -> Floats | None:
     return moments
 
 
-def _damp_inputs(moments: Floats | None, tokens: int, columns: int, importance: Floats | None, block: Block) -> Damped:
+def _damp_inputs(
+    moments: Floats | None, tokens: int, columns: int, importance: Floats | None, nesting: Nesting
+) -> Damped:
     if moments is None:
         return Damped(diagonal_prior(columns, importance), 0.0)
-    return damp(moments, tokens, INPUTS, importance, block=block[0], group=block[1])
+    return damp(moments, tokens, INPUTS, importance, nesting)
 
 
 def _damp_outputs(moments: Floats, tokens: int, trace: float, rows: int) -> Damped:
@@ -62,19 +66,30 @@ def _round(rows: Rows, weight_scale: float, along: Damped, down: Damped) -> _Fit
     return _Fitted(encoded, encoded.loss * along.unit * down.unit, along.dead_channels, along.singular)
 
 
+def _sensitivity(rows: Rows, along: Damped, down: Damped) -> float:
+    """What independent errors would cost after feedback, if they were as large as the weights around them."""
+    values = rows.values().reshape(rows.shape[0], -1, SURVEY_RUN).astype(np.float64)
+    columns, outputs = (metric.costs[np.argsort(metric.order)] for metric in (along.metric, down.metric))
+    runs = columns.reshape(-1, SURVEY_RUN).mean(axis=1)
+    return float(outputs @ np.vecdot(values, values) @ runs) * along.unit * down.unit
+
+
 class _Metrics:
     """The error metrics of a group of matrices. Each is computed once, and cached until the next expert starts."""
 
-    def __init__(self, moments: Mapping[Side, Moments], importance: Mapping[str, Floats], workers: Workers) -> None:
-        self._moments, self._importance, self._workers = moments, importance, workers
+    def __init__(
+        self, moments: Mapping[Side, Moments], importance: Mapping[str, Floats], workers: Workers, nesting: Nesting = ()
+    ) -> None:
+        """`nesting` replaces that of each matrix's format."""
+        self._moments, self._importance, self._workers, self._nesting = moments, importance, workers, nesting
         self._sides = {(name, s.expert): s for s in moments if isinstance(s, Inputs) for name in s.names}
         self._read: dict[Inputs, Task[Floats | None]] = {}
-        self._inputs: dict[tuple[Inputs, Block], Task[Damped]] = {}
+        self._inputs: dict[tuple[Inputs, Nesting], Task[Damped]] = {}
         self._outputs: dict[tuple[Outputs, int], Task[Damped]] = {}
         self._traces: dict[Outputs, float] = {}
         self._pooled: dict[str, Floats] = {}
 
-    def pool(self, names: Collection[str]) -> None:
+    def _pool(self, names: Collection[str]) -> None:
         """Sums the input moments over all experts, for those of these matrices whose experts share an input."""
         sides = [side for side in self._moments if isinstance(side, Inputs)]
         for group in {s.names for s in sides if s.common and s.expert and any(name in names for name in s.names)}:
@@ -102,17 +117,16 @@ class _Metrics:
         tensor, name, expert = matrix.tensor, matrix.tensor.name, matrix.expert
         assert isinstance(tensor.format, Codec)
         side = self.side(name, expert) or Inputs((name,), expert, False)
-        block = tensor.format.block, tensor.format.group
-        if (side, block) not in self._inputs:
+        if (side, nesting := self._nesting or tensor.format.nesting) not in self._inputs:
             if side not in self._read:
                 self._read[side] = self._workers.dispatch(_identity, Lazy(partial(self._input_moments, name, expert)))
             tokens = self.tokens(name, expert) + (BORROWED_TOKENS if name in self._pooled else 0)
             importance = self._importance[name][expert] if name in self._importance else None
-            arguments = self._read[side], tokens, tensor.shape[-1], importance, block
-            self._inputs[side, block] = self._workers.dispatch(_damp_inputs, *arguments)
-        return self._inputs[side, block]
+            arguments = self._read[side], tokens, tensor.shape[-1], importance, nesting
+            self._inputs[side, nesting] = self._workers.dispatch(_damp_inputs, *arguments)
+        return self._inputs[side, nesting]
 
-    def outputs(self, matrix: Matrix, run: slice) -> Task[Damped] | Damped:
+    def _outputs_of(self, matrix: Matrix, run: slice) -> Task[Damped] | Damped:
         shared, rows = Outputs(matrix.tensor.name, ALL_EXPERTS), matrix.tensor.shape[-2]
         side = shared if shared in self._moments else Outputs(matrix.tensor.name, matrix.expert)
         if (moments := self._moments.get(side)) is None or (run.stop - run.start) % STRIP:
@@ -124,7 +138,23 @@ class _Metrics:
             self._outputs[side, run.start] = self._workers.dispatch(_damp_outputs, *arguments)
         return self._outputs[side, run.start]
 
-    def start_expert(self, matrices: Sequence[Matrix]) -> None:
+    def matrices(self, tensors: Sequence[PlannedTensor]) -> Iterator[Matrix]:
+        """The tensors' matrices, expert by expert. Each one's metrics are available until the next is taken."""
+        self._pool({tensor.name for tensor in tensors})
+        for expert in range(max((as_matrices(tensor.shape)[0] for tensor in tensors), default=0)):
+            matrices = [Matrix(tensor, expert) for tensor in tensors if expert < as_matrices(tensor.shape)[0]]
+            self._start_expert(matrices)
+            yield from matrices
+
+    def runs(self, matrix: Matrix) -> list[tuple[slice, Lazy, Task[Damped] | Damped]]:
+        """Each run of the matrix's rows, with its weights and the metric down its columns."""
+        first = matrix.expert * (rows := matrix.tensor.shape[-2])
+        return [
+            (run, Lazy(partial(matrix.rows, first + run.start, first + run.stop)), self._outputs_of(matrix, run))
+            for run in row_runs(rows)
+        ]
+
+    def _start_expert(self, matrices: Sequence[Matrix]) -> None:
         self._inputs, self._outputs = {}, {k: task for k, task in self._outputs.items() if k[0].expert == ALL_EXPERTS}
         # The widest metrics take longest, so for the first expert they start first, though they are needed last.
         for matrix in matrices if matrices[0].expert else reversed(matrices):
@@ -143,14 +173,10 @@ class Fitter:
     def _start(
         self, tensors: Sequence[PlannedTensor], metrics: _Metrics
     ) -> Iterator[tuple[Matrix, slice, Task[_Fitted]]]:
-        for expert in range(max((as_matrices(tensor.shape)[0] for tensor in tensors), default=0)):
-            matrices = [Matrix(tensor, expert) for tensor in tensors if expert < as_matrices(tensor.shape)[0]]
-            metrics.start_expert(matrices)
-            for matrix in matrices:
-                weight_scale, rows = matrix.weight_scale(self.workers), matrix.tensor.shape[-2]
-                for run, down in [(run, metrics.outputs(matrix, run)) for run in row_runs(rows)]:
-                    read = Lazy(partial(matrix.rows, expert * rows + run.start, expert * rows + run.stop))
-                    yield matrix, run, self.workers.dispatch(_round, read, weight_scale, metrics.inputs(matrix), down)
+        for matrix in metrics.matrices(tensors):
+            weight_scale = matrix.weight_scale(self.workers)
+            for run, read, down in metrics.runs(matrix):
+                yield matrix, run, self.workers.dispatch(_round, read, weight_scale, metrics.inputs(matrix), down)
 
     def _begin(self, tensor: PlannedTensor, metrics: _Metrics, statistics: Statistics) -> Record:
         """Creates the tensor's record, with all that is known before any rounding."""
@@ -161,7 +187,7 @@ class Fitter:
         scales = (largest / input_range(tensor.format)).astype(np.float32)
         return Record(
             tensor.name,
-            tensor.format.name,
+            tensor.layout.gguf_type,
             weight_scales=tensor.source_scales.tolist(),
             input_scales=np.where(np.isfinite(scales) & (scales > 0), scales, np.float32(UNCALIBRATED)).tolist(),
             unreached_experts=np.flatnonzero(counts == 0).tolist(),
@@ -185,13 +211,26 @@ class Fitter:
             record.dead_channels += fitted.dead_channels
             record.singular |= fitted.singular
 
+    def survey(self, tensors: Sequence[PlannedTensor], statistics: Statistics) -> dict[str, float]:
+        """Each tensor's sensitivity. Times a format's `noise`, it is in proportion to the divergence to be expected."""
+        metrics = _Metrics(statistics.moments, self.importance, self.workers, StockFormat.nesting)
+        tasks = (
+            (matrix, self.workers.dispatch(_sensitivity, read, metrics.inputs(matrix), down))
+            for matrix in metrics.matrices(sorted(tensors, key=lambda tensor: tensor.shape[-1]))
+            for _, read, down in metrics.runs(matrix)
+        )
+        found = dict.fromkeys((tensor.name for tensor in tensors), 0.0)
+        for matrix, task in self.workers.prefetch(tasks):
+            name = matrix.tensor.name
+            found[name] += self._share(name, metrics.side(name, matrix.expert), statistics) * task.result()
+        return found
+
     def fit(self, tensors: Sequence[PlannedTensor], statistics: Statistics, out: list[dict[str, Any]]) -> Iterator[int]:
         """Yields counts of weights as they are done, and leaves the fields of each tensor's `Record` in `out`.
 
         A tensor may come several times, in different formats. One whose codes are kept only gets input scales.
         """
         metrics = _Metrics(statistics.moments, self.importance, self.workers)
-        metrics.pool({tensor.name for tensor in tensors})
         ordered = sorted(tensors, key=lambda tensor: tensor.shape[-1])
         records = {tensor: self._begin(tensor, metrics, statistics) for tensor in ordered}
         for matrix, run, task in self.workers.prefetch(self._start([t for t in ordered if not t.kept], metrics)):

@@ -1,5 +1,7 @@
 """The cost of rounding errors along one axis of a matrix, factored for error feedback in one sweep."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from mxtile.formats.arrays import Floats, Indices
@@ -34,26 +36,29 @@ def _factor_in_place(matrix: Floats, strip: int) -> Floats:
     return costs
 
 
-def by_importance(importance: Floats, block: int, group: int) -> Indices:
-    """Orders blocks, and the groups in each, by falling importance, since the last errors cannot be compensated."""
-    blocks = importance.reshape(-1, block // group, group).sum(axis=2)
-    order = np.argsort(-blocks.sum(axis=1), kind="stable")
-    starts = order[:, None] * block + np.argsort(-blocks[order], axis=1, kind="stable") * group
-    return np.asarray(starts[..., None] + np.arange(group)).ravel()
+def by_importance(importance: Floats, nesting: Sequence[int]) -> Indices:
+    """Orders channels by falling importance, since the last errors cannot be compensated.
+
+    Neighbours stay together in runs of each size in `nesting`, largest first, and keep their order in the smallest.
+    """
+    order, outer = np.arange(len(importance)), len(importance)
+    for size in (size for size in nesting if outer % size == 0):
+        runs = order.reshape(-1, outer // size, size)
+        ranks = np.argsort(-importance[runs].sum(axis=2), axis=1, kind="stable")
+        order, outer = np.take_along_axis(runs, ranks[..., None], axis=1).ravel(), size
+    return order
 
 
 def diagonal_metric(importance: Floats) -> Metric:
     return Metric(np.arange(len(importance)), importance)
 
 
-def full_metric(
-    moments: Floats, unit: float, added: Floats, *, block: int = 1, group: int = 1, strip: int = 1
-) -> Metric:
+def full_metric(moments: Floats, unit: float, added: Floats, nesting: Sequence[int] = (1,), strip: int = 1) -> Metric:
     """Factors `moments` / `unit` plus `added` on the diagonal. Raises LinAlgError unless that is positive definite.
 
-    The order keeps each `block` and each `group` together. No error is fed forward inside a `group` or a `strip`.
+    `nesting` is `by_importance`'s. No error is fed forward inside a `strip`.
     """
-    order = by_importance(np.diagonal(moments) / np.float32(unit) + added, block, group)
+    order = by_importance(np.diagonal(moments) / np.float32(unit) + added, nesting)
     matrix = np.empty_like(moments)
     for start in range(0, len(order), PANEL):
         raise_if_cancelled()
@@ -61,6 +66,6 @@ def full_metric(
         moments[order[start : start + PANEL]].take(order, axis=1, out=panel, mode="clip")
         panel /= np.float32(unit)
     matrix.reshape(-1)[:: len(matrix) + 1] += added[order]
-    if not np.isfinite(costs := _factor_in_place(matrix, max(group, strip))).all():
+    if not np.isfinite(costs := _factor_in_place(matrix, strip)).all():
         raise np.linalg.LinAlgError("the moments are not finite")
     return Metric(order, costs, matrix)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mxtile.formats.arrays import Bytes
+from mxtile.formats.quant.table import GGUF_TYPES
 from mxtile.recipes.calibration.saved import SavedWork
 from mxtile.recipes.planning.plan import PlannedTensor
 from mxtile.recipes.rounding.matrices import Matrix, Prepared, RoundingError
@@ -30,7 +31,7 @@ class Record:
     """The result for one tensor in one format. Every field is JSON-serializable."""
 
     name: str
-    format: str
+    gguf_type: int
     spans: list[tuple[int, int]] = field(default_factory=list)
     """Where the tensor's bytes after its header are saved. Empty if the source's are kept."""
     weight_scales: list[float] = field(default_factory=list)
@@ -51,15 +52,18 @@ def _converted_rows(tensor: PlannedTensor) -> Iterator[Bytes]:
 
 class Calibrated:
     def __init__(self, tensors: Sequence[PlannedTensor], saved: SavedWork) -> None:
-        self._tensors, self._saved = {(tensor.name, tensor.format.name): tensor for tensor in tensors}, saved
+        self._tensors, self._saved = {tensor.key: tensor for tensor in tensors}, saved
         self.folder = saved.folder
-        self.prepared: dict[tuple[str, str], Prepared] = {}
-        """Keyed by tensor name and format name."""
+        self.prepared: dict[tuple[str, int], Prepared] = {}
+        """By `PlannedTensor.key`."""
         self.too_large: set[tuple[str, str]] = set()
+        """Pairs of a tensor's name and a format's."""
+        self.sensitivities: dict[str, float] = {}
+        """The survey's results, if there was one."""
         self.fallbacks = Fallbacks()
 
     def _prepared(self, record: Record) -> Prepared:
-        tensor, spans = self._tensors[record.name, record.format], np.array(record.spans, np.int64).reshape(-1, 2)
+        tensor, spans = self._tensors[record.name, record.gguf_type], np.array(record.spans, np.int64).reshape(-1, 2)
         if not tensor.kept and spans[:, 1].sum() != tensor.stored_bytes - tensor.layout.header_bytes:
             raise ValueError(f"{tensor.name} has the wrong number of bytes")
         body = partial(_converted_rows, tensor) if tensor.kept else lambda: starmap(self._saved.read, spans.tolist())
@@ -69,9 +73,9 @@ class Calibrated:
     def take(self, fields: Iterable[Mapping[str, Any]]) -> None:
         """Adds `Record`s, given as their fields. A tensor in several formats gets the last one's fallbacks."""
         records = [Record(**each) for each in fields]
-        self.too_large |= {(record.name, record.format) for record in records if record.too_large}
+        self.too_large |= {(r.name, GGUF_TYPES[r.gguf_type][0].name) for r in records if r.too_large}
         rounded = [record for record in records if not record.too_large]
-        self.prepared |= {(record.name, record.format): self._prepared(record) for record in rounded}
+        self.prepared |= {(record.name, record.gguf_type): self._prepared(record) for record in rounded}
         for name, record in {record.name: record for record in rounded if record.spans}.items():
             for kind in ("unreached_experts", "seldom_reached_experts", "dead_channels"):
                 if found := getattr(record, kind):

@@ -12,8 +12,8 @@ from mxtile.formats.quant.layouts import as_matrices
 from mxtile.formats.quant.table import F32, MXFP6, layout_of
 from mxtile.formats.rows import row_values, slices
 from mxtile.native.operands import Weight
-from mxtile.native.packing.binding import pack
 from mxtile.native.program import Program
+from mxtile.native.search.block_formats import ScaleSearch
 from mxtile.recipes.parallel import Workers, raise_if_cancelled
 from mxtile.recipes.planning.plan import Plan, make_plan
 from mxtile.recipes.planning.recipe import Recipe, Rule
@@ -41,6 +41,7 @@ def stand_in(model: ModelFile, beside: Path, workers: Workers, progress: Progres
 def transposed(model: ModelFile, name: str, expert: int) -> Weight:
     """The transposed matrix in MXFP6, for the backward pass. Its columns are zero-padded to a whole layout unit."""
     tensor, search = model.tensors[name], search_for(LAYOUT.gguf_type)
+    assert isinstance(search, ScaleSearch)
     _, rows, columns = as_matrices(tensor.shape)
     padded, first = rows + -rows % LAYOUT.unit_columns, expert * rows
     data = np.zeros(LAYOUT.stored_bytes((columns, padded)), np.uint8)
@@ -49,8 +50,7 @@ def transposed(model: ModelFile, name: str, expert: int) -> Weight:
         raise_if_cancelled()
         part = np.zeros((columns, stop - start), np.float32)
         part[:, : rows - start] = row_values(tensor, first + start, first + min(stop, rows)).T
-        rounded = search.round(part, 1.0)
-        packed = pack(LAYOUT, rounded.codes, rounded.scales).reshape(len(units), -1, LAYOUT.unit_bytes)
+        packed = search.pack(LAYOUT, search.round(part, 1.0)).reshape(len(units), -1, LAYOUT.unit_bytes)
         units[:, start // LAYOUT.unit_columns : stop // LAYOUT.unit_columns] = packed
     weight_scale, input_scale = (scales[expert : expert + 1] for scales in model.scales(name))
     return Weight(name, MXFP6, LAYOUT, 1, columns, padded, data, weight_scale, input_scale)

@@ -31,9 +31,10 @@ class Sweeps:
         self.stream = np.zeros((ids.size, stages[0].stream.width), np.float32)
         """The activations on the way forward, and their gradient on the way back."""
 
-    def _batches(self, texts: int) -> list[slice]:
-        step = texts * self._runner.length
-        return [slice(start, min(start + step, len(self._ids))) for start in range(0, len(self._ids), step)]
+    def _batches(self, texts: int, stride: int = 1) -> list[slice]:
+        step, whole = texts * self._runner.length, TEXTS_PER_BATCH * self._runner.length
+        starts = (start for start in range(0, len(self._ids), step) if start // whole % stride == 0)
+        return [slice(start, min(start + step, len(self._ids))) for start in starts]
 
     def forward(self, number: int) -> int:
         """Runs a stage and saves its output, the next one's input, in BF16. Returns the offset in the saved work."""
@@ -58,8 +59,13 @@ class Sweeps:
         keys = [(weight.name, expert) for weight in stage.multiplied for expert in range(weight.experts)]
         return dict(zip(keys, self._workers.map(lambda key: transposed(self._model, *key), keys), strict=True))
 
-    def backward(self, number: int, at: int | None, wanted: Collection[str], statistics: Statistics) -> Iterator[int]:
-        """Backpropagates a stage, yielding token counts. `at` is its saved input's offset; the embedding has none."""
+    def backward(
+        self, number: int, at: int | None, wanted: Collection[str], statistics: Statistics, stride: int = 1
+    ) -> Iterator[int]:
+        """Backpropagates one batch in each `stride` through a stage, yielding token counts.
+
+        `at` is the offset of the stage's saved input. The embedding has none.
+        """
         stage, is_head = self._stages[number], number == len(self._stages) - 1
         transposes = self._transposes(stage)
 
@@ -72,9 +78,9 @@ class Sweeps:
                 self.stream[batch] = back.through(stage, self._input(at, batch), after)
             return sample
 
-        batches = self._batches(1 if is_head else TEXTS_PER_BATCH)
+        batches = self._batches(1 if is_head else TEXTS_PER_BATCH, stride)
         for first in range(0, len(batches), BATCHES_PER_SUM):
             some = batches[first : first + BATCHES_PER_SUM]
             statistics.add(list(self._workers.map(observe, some)), self._workers)
-            yield some[-1].stop - some[0].start
+            yield sum(batch.stop - batch.start for batch in some)
         release(stage.weights[0].data)

@@ -1,6 +1,5 @@
 """Chooses a format for each tensor that has several: the least loss that fits a size."""
 
-import math
 import re
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -98,14 +97,14 @@ class Budget:
         if not least <= self.limit <= most / (1 - WINDOW):
             low, high = spell(least), spell(most)
             raise MxtileError(f"{asked} cannot be reached with this model and recipe. Give from {low} to {high}")
-        if (below := self.measure(self.choose(loss_by_bits))) < (1 - WINDOW) * self.limit:
-            table = _Knapsack(self.options, loss_by_bits)
+        if (below := self.measure(self.choose(loss_by_noise))) < (1 - WINDOW) * self.limit:
+            table = _Knapsack(self.options, loss_by_noise)
             above = self._first(table, range(len(table.loss)), self.limit, most)
             low, high = spell(below), spell(self.measure(above) if above else most)
             raise MxtileError(f"{asked} cannot be reached within 1%. The nearest that can are {low} and {high}")
 
 
-def loss_by_bits(name: str, format: Format) -> float:
-    """A loss estimate in which all tensors matter equally, and each bit of a code quarters the loss."""
+def loss_by_noise(name: str, format: Format) -> float:
+    """A loss estimate in which all tensors matter equally."""
     assert isinstance(format, Codec)
-    return math.pow(4, -format.bits)
+    return format.noise

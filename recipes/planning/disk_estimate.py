@@ -8,7 +8,7 @@ from mxtile.formats.quant.layouts import as_matrices
 from mxtile.recipes.calibration.saved import saved_bytes, saved_folders
 from mxtile.recipes.calibration.stand_in import stand_in_plan
 from mxtile.recipes.calibration.statistics import moments_bytes
-from mxtile.recipes.planning.job import Job
+from mxtile.recipes.planning.job import Job, to_calibrate
 from mxtile.recipes.planning.plan import PlannedTensor
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.conversion import EMBEDDING
@@ -31,23 +31,38 @@ def _moments(tensors: Sequence[PlannedTensor]) -> int:
     return max(layers.values(), default=0)
 
 
-def peak_disk_bytes(job: Job) -> int:
-    """The job's peak disk usage in bytes, less what an earlier run has saved, assuming that is this job's.
+def _growth(job: Job) -> int:
+    """By how much the file may exceed its smallest possible size."""
+    return job.budget.limit - job.budget.measure(job.budget.smallest) if job.budget else 0
+
+
+def _writing(jobs: Sequence[Job]) -> int:
+    """The files, and the largest scratch file that one of them is exported from."""
+    files = scratch = 0
+    for job in jobs:
+        assignment, growth = job.budget.smallest if job.budget else {}, _growth(job)
+        files += job.planner.file_bytes(assignment) + growth
+        if job.planner.layout == "ggml":
+            scratch = max(scratch, _stored(job.planner.plan(assignment).entries) + growth)
+    return files + scratch
+
+
+def peak_disk_bytes(jobs: Sequence[Job]) -> int:
+    """The peak disk usage in bytes, less what an earlier run has saved, assuming that is for these jobs.
 
     The KV caches for generating text are not counted: they exist only while little else is on disk.
     """
-    planner, model, budget = job.planner, job.planner.model, job.budget
-    assignment = budget.smallest if budget else {}
-    growth = budget.limit - budget.measure(assignment) if budget else 0
-    writing = planner.file_bytes(assignment) + growth
-    if planner.layout == "ggml":
-        writing += _stored(planner.plan(assignment).entries) + growth
-    if not job.texts or not (tensors := planner.calibrated()):
+    writing, jobs = _writing(jobs), [job for job in jobs if job.texts]
+    if not (tensors := to_calibrate(jobs)):
         return writing
+    job, model = jobs[0], jobs[0].planner.model
+    assert job.texts
+    rounded = _stored(t for t in to_calibrate([each for each in jobs if not each.is_surveyed]) if not t.kept)
+    rounded += sum(_stored(each.to_calibrate()) + _growth(each) for each in jobs if each.is_surveyed)
     width = model.tensors[EMBEDDING].shape[-1]
     stream, head = 4 * job.texts.tokens * width, moments_bytes(width, False)
     inputs = stream // 2 * (STAGES_PER_LAYER * hyperparameters(model).count("block_count") + 1)
-    records = RECORD_BYTES * sum(as_matrices(tensor.shape)[0] for tensor in tensors) + 4 * job.texts.tokens
-    saved = inputs + _stored(tensor for tensor in tensors if not tensor.kept) + records + stream + head
+    records = RECORD_BYTES * sum(as_matrices(tensor.shape)[0] for tensor in tensors) * len(jobs) + 4 * job.texts.tokens
+    saved = inputs + rounded + records + stream + head
     measuring = _stored(stand_in_plan(model).entries) + _moments(tensors) + stream + 2 * head
     return saved + max(measuring, writing) - max(map(saved_bytes, saved_folders(job.output)), default=0)

@@ -16,7 +16,7 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.quant.table import LAYOUTS
 from mxtile.recipes.calibration.texts import SELF, Texts
 from mxtile.recipes.planning.budget import Budget
-from mxtile.recipes.planning.plan import PLAIN, Method, is_quantized
+from mxtile.recipes.planning.plan import PLAIN, Method, PlannedTensor, is_quantized
 from mxtile.recipes.planning.planner import Planner
 from mxtile.recipes.planning.recipe import DEFAULT_RECIPE, KEEP, MIXED_RECIPE, PLAIN_RECIPE, Recipe, load_recipe
 from mxtile.recipes.repack.export import exportable
@@ -44,7 +44,8 @@ class Request:
     """A preset's name or a TOML file. By default `mxfp6_m`; `mixed` with a target; `keep` for a quantized source."""
     overrides: Sequence[str] = ()
     """Each is `GLOB=FORMAT`."""
-    layout: str = LAYOUTS[0]
+    layout: str | None = None
+    """By default the recipe's, or else `tile`."""
     calibration: str | None = None
     """A file of text, `self` or `none`. By default `self`, unless the recipe has next to nothing to gain from it."""
     calibration_tokens: int | None = None
@@ -57,6 +58,10 @@ class Request:
     """Downloads no weights and writes nothing."""
     cluster: str | None = None
     """The address of a Dask scheduler, whose workers then quantize."""
+    folder: Path = Path()
+    """Where the file goes if there is no `output`. It is created if need be."""
+    suffix: str = ""
+    """What follows the recipe in the name of such a file."""
 
     def input_files(self, source: Path) -> list[Path]:
         folder = source.parent if source.is_file() else source
@@ -84,9 +89,27 @@ class Job:
     is_remote: bool
     """Whether the weights may still have to be downloaded."""
 
+    @property
+    def is_surveyed(self) -> bool:
+        """Whether its formats are chosen from a survey. Otherwise calibration rounds to each that a tensor may get."""
+        return bool(self.texts and self.budget and self.planner.recipe.choices)
+
+    def to_calibrate(self, sensitivities: Mapping[str, float] | None = None) -> list[PlannedTensor]:
+        """What calibration rounds or gives input scales. Until a survey has results, its formats are the smallest."""
+        if not self.is_surveyed or not self.budget:
+            return self.planner.calibrated()
+        budget, planner = self.budget, self.planner
+        assignment = budget.choose(planner.predicted_loss(sensitivities)) if sensitivities else budget.smallest
+        return [tensor for tensor in planner.plan(assignment).tensors if tensor.calibrated]
+
+
+def to_calibrate(jobs: Sequence[Job], sensitivities: Mapping[str, float] | None = None) -> list[PlannedTensor]:
+    """What the jobs need of calibration, without repeats."""
+    return list({tensor.key: tensor for job in jobs for tensor in job.to_calibrate(sensitivities)}.values())
+
 
 def _default_output(source: Path, recipe: str) -> Path:
-    """MODEL-RECIPE.gguf in the working folder."""
+    """MODEL-RECIPE.gguf."""
     folder = source.parent if source.is_file() else source
     model = source.stem if source.suffix == ".gguf" else published_name(folder) or folder.resolve().name
     name = f"{model}-{recipe}.gguf".encode(encoding := sys.getfilesystemencoding(), "replace").decode(encoding)
@@ -105,14 +128,14 @@ def _recipe(request: Request, model: ModelFile | None) -> Recipe:
     return load_recipe(name).with_overrides(request.overrides)
 
 
-def _open(request: Request, *, download: bool) -> ModelFile:
+def _open(request: Request, layout: str, *, download: bool) -> ModelFile:
     model = open_source(request.source, revision=request.revision, download=download)
     if model.parts and (rounded := next(filter(is_quantized, model.tensors.values()), None)):
         raise MxtileError(
             f"{model.path} is already quantized ({rounded.name} is {rounded.format.name}). Name the model's checkpoint "
             "or a BF16, F16 or F32 GGUF; `mxtile repack` changes this file's layout"
         )
-    return exportable(model) if request.layout == "ggml" else model
+    return exportable(model) if layout == "ggml" else model
 
 
 def _gains_from_calibration(planner: Planner) -> bool:
@@ -150,25 +173,24 @@ def _unlogged() -> Iterator[None]:
 
 def prepare(request: Request) -> Job:
     """Builds the job, with every check that needs no weights. `with_weights` continues from there."""
-    check_layout(request.layout)
-    _recipe(request, None)
+    preferred = _recipe(request, None).layout or LAYOUTS[0]
+    check_layout(layout := preferred if request.layout is None else request.layout)
     if request.bpw is not None and request.size is not None:
         raise MxtileError("--bpw and --size are two ways to give one target. Use one")
     request.check_outputs(request.output, request.input_files(Path(request.source)))
     is_remote = not request.dry_run and not Path(request.source).exists()
     with _unlogged() if is_remote else nullcontext():
-        model = _open(request, download=not request.dry_run and not is_remote)
+        model = _open(request, layout, download=not request.dry_run and not is_remote)
     recipe = _recipe(request, model)
     is_default = request.recipe is None and recipe.name == DEFAULT_RECIPE
-    output = request.output or _default_output(Path(request.source), PLAIN_RECIPE if is_default else recipe.name)
+    label = (PLAIN_RECIPE if is_default else recipe.name) + request.suffix
+    output = request.output or request.folder / _default_output(Path(request.source), label)
     shards = {origin.path for tensor in model.tensors.values() for origin in tensor.origins}
     inputs = [*request.input_files(model.path), *shards, *model.parts]
-    request.check_outputs(output, inputs)
+    request.check_outputs(output if request.folder.exists() else None, inputs)
 
     importance = read_importance(request.imatrix, model) if request.imatrix else {}
-    planner = Planner(
-        model, recipe, request.layout, Method("imatrix") if importance else PLAIN, request.bpw, request.size
-    )
+    planner = Planner(model, recipe, layout, Method("imatrix") if importance else PLAIN, request.bpw, request.size)
     if texts := _texts(request, planner):
         planner = replace(planner, method=Method("text" if texts.given.size else SELF, texts.tokens))
     return Job(planner, _checked_budget(request, planner), texts, importance, output, inputs, is_remote)
@@ -177,7 +199,7 @@ def prepare(request: Request) -> Job:
 def with_weights(request: Request, job: Job) -> Job:
     """Completes the job: downloads the weights, or verifies a GGUF's checksums."""
     if job.is_remote:  # The weights can change the plan: a saved head may differ, and scales may not be importable.
-        planner = replace(job.planner, model=_open(request, download=True))
+        planner = replace(job.planner, model=_open(request, job.planner.layout, download=True))
         job = replace(job, planner=planner, budget=_checked_budget(request, planner))
     planner = job.planner
     if planner.method != PLAIN and not planner.candidates:

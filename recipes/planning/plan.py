@@ -6,15 +6,28 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mxtile.formats.arrays import Floats
+from mxtile.formats.arrays import Floats, Shape
 from mxtile.formats.checkpoint.imported import Imported
 from mxtile.formats.gguf.spec import CALIBRATION_KEY, CALIBRATION_TOKENS_KEY, RECIPE_KEY, RECIPE_NAME_KEY
 from mxtile.formats.gguf.summary import file_type_key
 from mxtile.formats.model import INPUT_SCALE_SUFFIX, WEIGHT_SCALE_SUFFIX, ModelFile, Tensor, TensorInfo, sibling_name
 from mxtile.formats.quant.codec import Codec
-from mxtile.formats.quant.layouts import as_matrices
+from mxtile.formats.quant.layouts import Layout, as_matrices
 from mxtile.formats.quant.scales import UNCALIBRATED
-from mxtile.formats.quant.table import BF16, F16, F32, LAYOUTS, Q8_0, Format, PlainFormat, layout_of, stock_format
+from mxtile.formats.quant.stock_types import SUPER_BLOCK, StockFormat
+from mxtile.formats.quant.table import (
+    BF16,
+    F16,
+    F32,
+    LAYOUTS,
+    Q8_0,
+    Format,
+    PlainFormat,
+    fitting_format,
+    layout_of,
+    stock_format,
+)
+from mxtile.recipes.planning.namesakes import NAMESAKES
 from mxtile.recipes.planning.recipe import AUTO, Recipe, Rule, suggestion
 from mxtile.recipes.written import Change, name_some
 from mxtile.runtime.architectures.conversion import DRAFT
@@ -45,6 +58,11 @@ class PlannedTensor(TensorInfo):
     """Why the format is not the one that the recipe asks for, or that the source has."""
     calibrated: bool = False
     """Whether calibration rounds it, or gives it the input scales that the source lacks."""
+
+    @property
+    def key(self) -> tuple[str, int]:
+        """What tells it from the same tensor in another format or layout."""
+        return self.name, self.layout.gguf_type
 
     @property
     def kept(self) -> bool:
@@ -106,9 +124,15 @@ class Plan:
         return [entry for tensor in self.tensors for entry in (tensor, *tensor.siblings)]
 
 
-def staging_layout(layout: str) -> str:
+def staging_layout(format: Format, layout: str, shape: Shape) -> Layout:
     """The layout that weights are first rounded into, before any export to ggml."""
-    return "cpu" if layout == "ggml" else layout
+    if isinstance(format, StockFormat):
+        return format.layouts[0] if (own := layout_of(format, layout)).shape_error(shape) else own
+    return layout_of(format, "cpu" if layout == "ggml" else layout)
+
+
+def misfit_note(wanted: Format, given: Format, columns: int) -> str:
+    return f"{given.name} instead of {wanted.name}, as rows of {columns} are no multiple of {SUPER_BLOCK}"
 
 
 def _stays_f32(tensor: Tensor) -> bool:
@@ -155,7 +179,10 @@ def _choose(model: ModelFile, tensor: Tensor, recipe: Recipe, layout: str) -> tu
     assert rule.format is not AUTO
     # Among formats near FP8's size, Q8_0 adds the least error to weights that cannot be kept.
     wanted = rule.format or (Q8_0 if isinstance(tensor, Imported) else tensor.format)
-    problem = layout_of(wanted, staging_layout(layout)).shape_error(tensor.shape)
+    columns = tensor.shape[-1]
+    if (fitting := fitting_format(wanted, columns)) is not wanted and not columns % Q8_0.block:
+        return fitting, misfit_note(wanted, fitting, columns)
+    problem = staging_layout(wanted, layout, tensor.shape).shape_error(tensor.shape)
     if layout == "ggml" and not stock_format(wanted):
         problem = "llama.cpp has no such type"
     if problem is None:
@@ -171,7 +198,7 @@ def _plan_tensor(model: ModelFile, tensor: Tensor, recipe: Recipe, layout: str, 
         step = "decoded" if format is F32 else "decoded and rounded again"
         obstacle = f" (it cannot be kept, as {tensor.coded})" if isinstance(tensor, Imported) else ""
         note = f"{note or format.name}, {step} from {_stored_as(tensor)}{obstacle}"
-    stored = tensor.name, tensor.shape, format, layout_of(format, staging_layout(layout))
+    stored = tensor.name, tensor.shape, format, staging_layout(format, layout, tensor.shape)
     weight_scales, input_scales = model.scales(tensor.name)
     planned = PlannedTensor(*stored, tensor, weight_scales, note)
     lacks_scales = bool(planned.layout.header_bytes and (input_scales == UNCALIBRATED).all())
@@ -210,4 +237,5 @@ def make_plan(model: ModelFile, recipe: Recipe, layout: str = LAYOUTS[0], method
     }
     if any(tensor.is_rounded or tensor.calibrated for tensor in tensors):
         own |= {CALIBRATION_KEY: method.name, CALIBRATION_TOKENS_KEY: method.tokens}
-    return Plan({**model.metadata, **file_type_key(tensors), **own}, tensors)
+    file_type = file_type_key(tensors, NAMESAKES[recipe.namesake].file_type if recipe.namesake else None)
+    return Plan({**model.metadata, **file_type, **own}, tensors)

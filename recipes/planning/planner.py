@@ -1,6 +1,7 @@
 """A recipe on one model: the formats that each tensor may get, and the plan that follows from each choice."""
 
 import math
+import statistics
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,9 +11,18 @@ from typing import Any
 from mxtile.formats.gguf.writer import gguf_size
 from mxtile.formats.model import WEIGHT_SCALE_SUFFIX, ModelFile, Tensor, TensorInfo
 from mxtile.formats.quant.codec import Codec
-from mxtile.formats.quant.table import MXFP4, MXFP6, NVFP4, Q8_0, Format, layout_of, stock_format
-from mxtile.recipes.planning.budget import Assignment, Budget, loss_by_bits
-from mxtile.recipes.planning.plan import Method, Plan, PlannedTensor, make_plan, ruled_tensors, staging_layout
+from mxtile.formats.quant.table import MXFP4, MXFP6, NVFP4, Q8_0, Format, fitting_format, layout_of, stock_format
+from mxtile.recipes.planning.budget import Assignment, Budget, Losses, loss_by_noise
+from mxtile.recipes.planning.namesakes import NAMESAKES
+from mxtile.recipes.planning.plan import (
+    Method,
+    Plan,
+    PlannedTensor,
+    make_plan,
+    misfit_note,
+    ruled_tensors,
+    staging_layout,
+)
 from mxtile.recipes.planning.recipe import AUTO, MIXED_RECIPE, MOST_BITS, Recipe, Rule
 from mxtile.recipes.repack.export import mock_file
 from mxtile.recipes.repack.layout_conversion import loads_scale_tensors
@@ -48,16 +58,17 @@ class Planner:
         return {
             format: layout_of(self._stored_format(format), self.layout).stored_bytes(tensor.shape)
             for format in formats
-            if not layout_of(format, staging_layout(self.layout)).shape_error(tensor.shape)
+            if not staging_layout(format, self.layout, tensor.shape).shape_error(tensor.shape)
             and (tensor.name, format.name) not in self.too_large
         }
 
     def _auto_sizes(self, tensor: Tensor) -> dict[Format, int]:
         """An `auto` tensor's size by format, smallest first. No format is offered that would be stored as Q8_0."""
         own, lacks_scale = tensor.format, self.layout == "ggml" and not loads_scale_tensors(self.model, tensor.name)
-        choices: list[Codec] = [f for f in CHOICES if self._stored_format(f) is f and not (f is NVFP4 and lacks_scale)]
-        if isinstance(own, Codec):  # Rounding it again to a wider format would only add error.
-            choices = [f for f in choices if f.bits < own.bits]
+        fitting = (fitting_format(format, tensor.shape[-1]) for format in self.recipe.choices or CHOICES)
+        choices = [f for f in fitting if self._stored_format(f) is f and not (f is NVFP4 and lacks_scale)]
+        if isinstance(own, Codec) and (own in choices or not self.recipe.choices):  # A wider one would only add error.
+            choices = [f for f in choices if isinstance(f, Codec) and f.bits < own.bits]
             choices.append(own if self.layout != "ggml" or stock_format(own) else Q8_0)
         sizes = self._sizes(tensor, *choices) or {Q8_0: Q8_0.layouts[0].stored_bytes(tensor.shape)}
         return dict(sorted(sizes.items(), key=lambda pair: pair[1]))
@@ -107,7 +118,16 @@ class Planner:
         return self.recipe.resolved(chosen) if self._options else self.recipe
 
     def plan(self, assignment: Assignment) -> Plan:
-        return make_plan(self.model, self.resolved(assignment), self.layout, self.method)
+        plan = make_plan(self.model, self.resolved(assignment), self.layout, self.method)
+        return replace(plan, tensors=tuple(self._explained(t) if t.name in assignment else t for t in plan.tensors))
+
+    def _explained(self, tensor: PlannedTensor) -> PlannedTensor:
+        """Adds a note if the tensor's format is none of the recipe's choices, but stands in for one."""
+        columns, choices = tensor.shape[-1], self.recipe.choices
+        replaced = [format for format in choices if fitting_format(format, columns) is tensor.format]
+        if tensor.note or not replaced or tensor.format in choices:
+            return tensor
+        return replace(tensor, note=misfit_note(replaced[-1], tensor.format, columns))
 
     @cached_property
     def candidates(self) -> list[PlannedTensor]:
@@ -128,7 +148,17 @@ class Planner:
 
     def guessed_loss(self, name: str, format: Format) -> float:
         """Estimates a loss without calibration. The head's errors reach the logits directly, so they count most."""
-        return loss_by_bits(name, format) * (HEAD_WEIGHT if name == self._head else 1)
+        return loss_by_noise(name, format) * (HEAD_WEIGHT if name == self._head else 1)
+
+    def predicted_loss(self, sensitivities: Mapping[str, float]) -> Losses:
+        """Estimates losses from a survey. What that leaves out, such as a draft head, counts as typical."""
+        typical = statistics.median(sensitivities.values())
+
+        def loss(name: str, format: Format) -> float:
+            is_kept = format is self.model.tensors[name].format
+            return 0.0 if is_kept else loss_by_noise(name, format) * sensitivities.get(name, typical)
+
+        return loss
 
     def _contents(self, assignment: Assignment) -> tuple[Mapping[str, Any], list[TensorInfo]]:
         plan = self.plan(assignment)
@@ -154,11 +184,19 @@ class Planner:
         limit = self.file_bytes({}) + int(self.recipe.lift_share * self._measure({}))
         return Budget(self._options, limit, self.file_bytes, window=1)
 
+    def _namesake_budget(self, namesake: str) -> Budget:
+        """The budget is the size of llama-quantize's file. It gives way where the model or --set rules that out."""
+        limit = NAMESAKES[namesake].file_bytes(self.model, [tensor.name for tensor, _ in self._ruled])
+        budget = Budget(self._options, limit, self.file_bytes, window=1)
+        return replace(budget, limit=max(limit, self.file_bytes(budget.smallest)))
+
     def budget(self) -> Budget | None:
         """The size budget, or None if nothing is left to choose. Raises if the user's target cannot be reached."""
         is_given = (self.bpw, self.size) != (None, None)
         if not is_given and not self.has_auto:
             return self._lift_budget() if self._options else None
+        if not is_given and self.recipe.bpw is None and self.recipe.namesake:
+            return self._namesake_budget(self.recipe.namesake)
         weights = sum(tensor.weights for tensor in self.model.tensors.values())
 
         def as_bits(size: int) -> str:

@@ -15,8 +15,9 @@ from typing import Any
 
 from mxtile.formats import limits
 from mxtile.formats.quant.codec import Codec
-from mxtile.formats.quant.table import FORMATS, Format
+from mxtile.formats.quant.table import LAYOUTS, WRITTEN_FORMATS, Format
 from mxtile.formats.text import read_text
+from mxtile.recipes.planning.namesakes import NAMESAKES
 from mxtile.system.confinement import confined
 from mxtile.system.errors import MxtileError
 
@@ -79,6 +80,12 @@ class Recipe:
     """The bits per weight that `auto` aims at, unless the user gives a target."""
     lift_share: float | None = None
     """The share of the bytes that lifted tensors may add, unless the user gives a target."""
+    choices: tuple[Codec, ...] = ()
+    """The formats that `auto` chooses from, if not the usual three."""
+    layout: str | None = None
+    """The layout, unless the user gives one."""
+    namesake: str | None = None
+    """A type of llama-quantize's. It names the file's type, and its size is the limit unless there is a target."""
 
     def rule_for(self, *names: str) -> Rule | None:
         return next((rule for rule in reversed(self.rules) if rule.matches(*names)), None)
@@ -87,7 +94,13 @@ class Recipe:
         """A copy with an explicit rule for each tensor in `formats`, and nothing left to `auto` or to a lift."""
         fixed = [replace(rule, lift=None, lower=None) for rule in self.rules if rule.format is not AUTO]
         rules = (*fixed, *(Rule(name, format) for name, format in formats.items()))
-        return Recipe(self.name, "Each matrix in the format that was chosen for it", rules)
+        return Recipe(
+            self.name,
+            "Each matrix in the format that was chosen for it",
+            rules,
+            layout=self.layout,
+            namesake=self.namesake,
+        )
 
     def with_overrides(self, overrides: Sequence[str]) -> "Recipe":
         """Adds a rule for each `GLOB=FORMAT`."""
@@ -102,7 +115,11 @@ class Recipe:
     def table(self) -> dict[str, Any]:
         """Plain data with a recipe file's keys."""
         head = {"name": self.name, "description": self.description, "bpw": self.bpw, "lift_share": self.lift_share}
-        return head | {"rules": [rule.table() for rule in self.rules]}
+        head |= {"layout": self.layout, "namesake": self.namesake}
+        return head | {
+            "choices": [format.name for format in self.choices],
+            "rules": [rule.table() for rule in self.rules],
+        }
 
     def toml(self) -> str:
         """The text of a file that loads as this recipe. It is ASCII, so it stays valid in any locale's output."""
@@ -128,9 +145,17 @@ def suggestion(word: str, choices: Collection[str]) -> str:
 
 
 def _format(name: str, origin: str) -> Format | Auto | None:
-    if (word := name.strip().lower()) not in (*FORMATS, KEEP, AUTO.name):
-        raise MxtileError(f"{origin}: there is no format {name!r}. Choose one of {', '.join(FORMATS)}, {KEEP} or auto")
-    return AUTO if word == AUTO.name else FORMATS.get(word)
+    if (word := name.strip().lower()) not in (*WRITTEN_FORMATS, KEEP, AUTO.name):
+        known = ", ".join(WRITTEN_FORMATS)
+        raise MxtileError(f"{origin}: there is no format {name!r}. Choose one of {known}, {KEEP} or auto")
+    return AUTO if word == AUTO.name else WRITTEN_FORMATS.get(word)
+
+
+def _choices(names: Sequence[object], origin: str) -> tuple[Codec, ...]:
+    formats = dict.fromkeys(_format(str(name), origin) for name in names)
+    if len(codecs := tuple(format for format in formats if isinstance(format, Codec))) < len(formats):
+        raise MxtileError(f"{origin}: choices should be block formats. `mxtile recipes stock` prints an example")
+    return codecs
 
 
 def _check_keys(table: Mapping[str, Any], kinds: Mapping[str, type], required: Sequence[str], origin: str) -> None:
@@ -140,7 +165,8 @@ def _check_keys(table: Mapping[str, Any], kinds: Mapping[str, type], required: S
         if key not in kinds:
             raise MxtileError(f"{origin}: unknown key {key!r}{suggestion(key, kinds)}. The keys are {', '.join(kinds)}")
         if (float if type(value) is int else type(value)) is not kinds[key]:
-            raise MxtileError(f"{origin}: {key} should be {wording[kinds[key]]}")
+            wanted = "a list of formats" if key == "choices" else wording[kinds[key]]
+            raise MxtileError(f"{origin}: {key} should be {wanted}")
     for key in required:
         if not table.get(key):
             raise MxtileError(f"{origin}: {key} is missing or empty. `mxtile recipes nvfp4` prints an example")
@@ -174,7 +200,10 @@ def _read(path: Path, origin: str) -> Recipe:
     except ValueError as error:
         raise MxtileError(f"{origin} is not valid TOML: {error}") from error
     kinds = {"name": str, "description": str, "bpw": float, "lift_share": float, "rules": list}
-    _check_keys(table, kinds, ("rules",), origin)
+    _check_keys(table, kinds | {"choices": list, "layout": str, "namesake": str}, ("rules",), origin)
+    for key, known in (("layout", LAYOUTS), ("namesake", NAMESAKES)):
+        if key in table and table[key] not in known:
+            raise MxtileError(f"{origin}: {key} should be one of {', '.join(known)}")
     if not 0 < table.get("bpw", 1) <= MOST_BITS:
         raise MxtileError(f"{origin}: bpw should be above 0 and at most {MOST_BITS}")
     limits.RULES.check(len(table["rules"]), origin)
@@ -183,7 +212,8 @@ def _read(path: Path, origin: str) -> Recipe:
         raise MxtileError(f"{origin}: lift_share should be above 0 and at most 1, as 0.04 is for 4% more bytes")
     stem = path.stem.encode(errors="surrogateescape").decode(errors="replace")  # A GGUF holds the name as UTF-8.
     name, description = table.get("name") or stem, table.get("description", "")
-    return Recipe(name, description, rules, table.get("bpw"), table.get("lift_share"))
+    settings = {key: table.get(key) for key in ("bpw", "lift_share", "layout", "namesake")}
+    return Recipe(name, description, rules, choices=_choices(table.get("choices", ()), origin), **settings)
 
 
 def preset_names() -> list[str]:

@@ -11,6 +11,7 @@ import numpy as np
 from mxtile.formats.arrays import Bytes
 from mxtile.formats.gguf.checksums import ChecksumGuard
 from mxtile.formats.gguf.reader import open_gguf
+from mxtile.formats.gguf.spec import FILE_TYPE_KEY
 from mxtile.formats.gguf.summary import file_type_key
 from mxtile.formats.gguf.writer import fill_gguf, gguf_size
 from mxtile.formats.model import ModelFile, TensorInfo
@@ -56,7 +57,7 @@ def _metadata(model: ModelFile, layout: str, targets: Sequence[Conversion]) -> d
     originals = read_originals(model) if layout == "ggml" else {}
     originals |= {target.name: target.original for target in targets if target.original}
     kept = {key: value for key, value in model.metadata.items() if key not in ORIGINAL_KEYS}
-    return kept | file_type_key(targets) | original_keys(originals)
+    return kept | file_type_key(targets, kept.get(FILE_TYPE_KEY)) | original_keys(originals)
 
 
 def _data(

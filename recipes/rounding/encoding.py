@@ -50,11 +50,11 @@ class Encoder:
         self,
         plan: Plan,
         importance: Mapping[str, Floats] | None = None,
-        prepared: Mapping[tuple[str, str], Prepared] | None = None,
+        prepared: Mapping[tuple[str, int], Prepared] | None = None,
     ) -> None:
         """`importance` weighs each [expert, column] of a tensor. `prepared` holds the tensors already rounded."""
         self._plan, self._importance, prepared = plan, importance or {}, prepared or {}
-        self.prepared = {t.name: found for t in plan.tensors if (found := prepared.get((t.name, t.format.name)))}
+        self.prepared = {t.name: found for t in plan.tensors if (found := prepared.get(t.key))}
         self.errors = defaultdict(RoundingError, {name: found.error for name, found in self.prepared.items()})
 
     def _start(self, matrix: Matrix, scale: float, slices: Sequence[tuple[int, int]], workers: Workers) -> Started:

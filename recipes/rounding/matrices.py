@@ -10,14 +10,17 @@ import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats, Shape
 from mxtile.formats.quant.codec import Codec, Metric
+from mxtile.formats.quant.stock_types import StockFormat
 from mxtile.formats.quant.table import F32, GGUF_TYPES, BlockFormat, PlainFormat, decode_body
 from mxtile.formats.rows import expert_slices
-from mxtile.native.packing.binding import convert_layout, pack, packing_library
-from mxtile.native.search.binding import ScaleSearch
-from mxtile.native.search.generic import Search
-from mxtile.recipes.calibration.feedback import round_with_feedback
+from mxtile.native.packing.binding import convert_layout, packing_library
+from mxtile.native.search.block_formats import ScaleSearch
+from mxtile.native.search.patches import Search
+from mxtile.native.search.stock_types import StockSearch
+from mxtile.recipes.calibration.damping import diagonal_prior
 from mxtile.recipes.parallel import Lazy, Task, Workers
 from mxtile.recipes.planning.plan import PlannedTensor
+from mxtile.recipes.rounding.feedback import round_with_feedback
 from mxtile.recipes.rounding.weight_scale import SampledBlocks, choose_weight_scale, sample_blocks
 from mxtile.system.errors import MxtileError
 
@@ -34,9 +37,9 @@ class TooLargeError(Exception):
 def search_for(gguf_type: int) -> Search:
     """The type's fastest search. The first call may compile kernels, which Ctrl-C stops only on the main thread."""
     format = GGUF_TYPES[gguf_type][0]
-    assert isinstance(format, Codec)
+    assert isinstance(format, BlockFormat | StockFormat)
     packing_library()
-    return ScaleSearch(format) if isinstance(format, BlockFormat) else Search(format)
+    return ScaleSearch(format) if isinstance(format, BlockFormat) else StockSearch(format)
 
 
 def sum_of_squares(values: Floats) -> float:
@@ -125,12 +128,13 @@ class Rows:
         limit = search.format.largest if weight_scale == 1 else math.inf  # A weight scale is chosen so that all fits.
         if squares > limit**2 and float(np.abs(values).max()) > limit:
             raise TooLargeError
-        if metrics:
-            rounded = round_with_feedback(search, values, weight_scale, *metrics)
-        else:
+        if metrics is None and isinstance(search, ScaleSearch):
             rounded = search.round(values, weight_scale)
+        else:
+            along, down = metrics or (diagonal_prior(self.shape[1]), diagonal_prior(self.shape[0]))
+            rounded = round_with_feedback(search, values, weight_scale, along, down)
         error = RoundingError(squares, rounded.squared_error, rounded.vanished * search.format.block)
-        return Encoded(pack(layout, rounded.codes, rounded.scales), error, weight_scale, rounded.loss)
+        return Encoded(search.pack(layout, rounded), error, weight_scale, rounded.loss)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from mxtile.formats.arrays import Floats
 from mxtile.formats.quant.elements import E8M0
 from mxtile.formats.quant.table import MXFP4, BlockFormat
-from mxtile.native.search.binding import ScaleSearch
+from mxtile.native.search.block_formats import ScaleSearch
 from mxtile.recipes.parallel import raise_if_cancelled
 
 FACTORS = 1 + np.arange(16) / 16

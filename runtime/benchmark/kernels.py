@@ -8,9 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats
-from mxtile.formats.quant.codec import Codec
 from mxtile.formats.quant.layouts import HEADER, BlockLayout, Layout
-from mxtile.formats.quant.table import F32, FORMATS, Format, PlainFormat, decode_body
+from mxtile.formats.quant.table import F32, FORMATS, BlockFormat, Format, PlainFormat, decode_body
 from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import Embed, KeepOutputs, Project, Target
 from mxtile.native.program import Program
@@ -56,8 +55,8 @@ class Matrix:
         values = np.random.default_rng(0).standard_normal((DISTINCT_ROWS, self.columns), np.float32)
         if isinstance(self.format, PlainFormat):
             return self.format.encode(values)
-        assert isinstance(self.format, Codec) and isinstance(self.layout, BlockLayout)
-        return self.layout.pack(*self.format.fit(values))
+        assert isinstance(self.format, BlockFormat) and isinstance(self.layout, BlockLayout)
+        return self.layout.pack(*self.format.encode(values))
 
     @cached_property
     def copies(self) -> list[Weight]:

@@ -99,6 +99,7 @@ class Evaluation:
         revision: str | None = None,
         context: int | None = None,
         chunks: int | None = None,
+        parse_special: bool = False,
     ) -> None:
         """`reference` is a checkpoint, a GGUF or a logits file. `models` may be empty, to save only that.
 
@@ -124,7 +125,7 @@ class Evaluation:
         context, chunks = (
             references.stored_extent(stored, context, chunks) if stored else (context or DEFAULT_CONTEXT, chunks)
         )
-        tokenizer = Tokenizer(first, like_llama_cpp=True)
+        tokenizer = Tokenizer(first, like_llama_cpp=True, parse_special=parse_special)
         self.chunks: Chunks = read_chunks(text, tokenizer, context, chunks)
         if stored and references.first_difference(stored, self.chunks) is not None:
             # llama-perplexity does not translate CRLF.

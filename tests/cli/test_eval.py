@@ -155,3 +155,9 @@ def test_the_cache_type_applies_to_the_models_and_not_to_the_reference(evaluate)
     assert exact["kld_mean"] == 0 < fine["kld_mean"] < coarse["kld_mean"]
     assert exact["reference_ppl"] == coarse["reference_ppl"]
     assert evaluate(line, "q5_0").status == 2
+
+
+def test_special_tokens_are_text_unless_they_are_to_be_parsed(evaluate, files):
+    (files / "chat").write_text("<|im_end|>" * 64)
+    line = "six.gguf --text chat -c 16 --json"
+    assert evaluate(line, "--parse-special").json()["chunks"] == 4 < evaluate(line).json()["chunks"]

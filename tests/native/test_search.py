@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from mxtile.formats.quant.table import MXFP4, MXFP6, MXFP8, NVFP4, Q8_0
 from mxtile.native.cpu.targets import TOOL_TARGETS
-from mxtile.native.search.binding import ScaleSearch
+from mxtile.native.search.block_formats import ScaleSearch
 
 TILED = [MXFP6, NVFP4, MXFP4, MXFP8]
 each_format = pytest.mark.parametrize("format", [*TILED, Q8_0], ids=lambda format: format.name)

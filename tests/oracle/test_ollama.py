@@ -64,6 +64,14 @@ def test_a_quantized_export_loads(ollama, tmp_path, settings, recipe, calibratio
     assert difference(ollama, model, export) < CLOSE
 
 
+@pytest.mark.parametrize(("recipe", "architecture"), [("q4_k_m", "llama"), ("q2_k", "llama"), ("iq2_s", "granitemoe")])
+def test_a_stock_recipe_loads_as_it_is(ollama, tmp_path, recipe, architecture):
+    source = write_checkpoint(tmp_path / "in", architecture, hidden_size=256, intermediate_size=256)
+    written = quantize(str(source), tmp_path / "m.gguf", recipe=recipe, calibration_tokens=256)
+    assert "ollama" in written.loads_in
+    assert difference(ollama, open_gguf(written.output), written) < CLOSE
+
+
 @pytest.mark.parametrize(
     "settings",
     [

@@ -82,7 +82,7 @@ def logits(file):
 def test_weights_are_kept_exactly_and_the_checkpoint_runs(make, style, format):
     folder, twin = make({"_proj": style})
     result, model = imported(folder)
-    assert (result.recipe, result.inexact) == ("keep", [])
+    assert (result.recipe.name, result.inexact) == ("keep", [])
     assert {tensor.format.name for tensor in model.tensors.values()} == {format, "bf16", "f32"}
     assert_same(weights(model), weights(twin))
     np.testing.assert_allclose(logits(open_source(str(folder))), logits(twin), atol=1e-3)

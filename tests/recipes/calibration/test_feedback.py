@@ -3,13 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mxtile.formats.quant.table import FORMATS, MXFP6, NVFP4, BlockFormat
+from mxtile.formats.quant.table import FORMATS, NVFP4, BlockFormat
 from mxtile.native.cpu.targets import TOOL_TARGETS
-from mxtile.native.search.binding import ScaleSearch
-from mxtile.native.search.generic import STRIP, Search
+from mxtile.native.search.block_formats import ScaleSearch
+from mxtile.native.search.patches import STRIP
 from mxtile.recipes.calibration.damping import INPUTS, damp, diagonal_prior
-from mxtile.recipes.calibration.feedback import round_with_feedback
 from mxtile.recipes.calibration.metric import full_metric
+from mxtile.recipes.rounding.feedback import round_with_feedback
 from mxtile.recipes.rounding.weight_scale import starting_scale
 
 BLOCK_FORMATS = [format for format in FORMATS.values() if isinstance(format, BlockFormat)]
@@ -41,20 +41,8 @@ def test_a_metric_that_is_too_small_never_reaches_the_kernel():
         )
 
 
-def test_numpy_feeds_errors_back_as_c_does():
-    """MXFP6's two searches try nearly the same three scales."""
-    rng = np.random.default_rng(2)
-    values = rng.standard_normal((136, 192), np.float32)
-    values[5, :32] = 0
-    outputs, inputs = (moments(rng, size) for size in values.shape)
-    metrics = undamped(inputs, block=MXFP6.block), undamped(outputs, strip=STRIP)
-    in_c, in_numpy = (round_with_feedback(kind(MXFP6), values, 1.0, *metrics) for kind in (ScaleSearch, Search))
-    assert in_numpy.loss == pytest.approx(in_c.loss, rel=0.02)
-
-
-@pytest.mark.parametrize("kind", [ScaleSearch, Search])
-def test_blocks_that_vanish_are_counted_but_not_those_that_were_zero(kind):
-    values, search = np.ones((3, 64), np.float32), kind(NVFP4)
+def test_blocks_that_vanish_are_counted_but_not_those_that_were_zero():
+    values, search = np.ones((3, 64), np.float32), ScaleSearch(NVFP4)
     values[0, :16], values[1, 16:48] = 0, 1e-9
     assert round_with_feedback(search, values, 1.0, diagonal_prior(64), diagonal_prior(3)).vanished == 2
     assert search.round(values, 1.0).vanished == 2
@@ -63,7 +51,7 @@ def test_blocks_that_vanish_are_counted_but_not_those_that_were_zero(kind):
 @pytest.mark.parametrize("size", [16, 64, 208])
 def test_a_metric_is_its_moments_factored(size):
     matrix = moments(np.random.default_rng(size), size)
-    metric = undamped(matrix, block=16)
+    metric = undamped(matrix, nesting=(16, 1))
     assert (np.tril(metric.feedback) == np.eye(size)).all()
     assert (np.ptp(metric.order.reshape(-1, 16) // 16, axis=1) == 0).all()
     rebuilt = metric.feedback * metric.costs @ metric.feedback.T
@@ -79,7 +67,7 @@ def test_each_side_of_feedback_lowers_the_loss_and_reports_it(format, target):
     values = rng.standard_normal((200, 320), np.float32)  # Several patches each way, the last ones partial.
     outputs, inputs = (moments(rng, size) for size in values.shape)
     scale = 1.25 * starting_scale(format, float(np.abs(values).max()))
-    along = undamped(inputs, block=format.block)
+    along = undamped(inputs, nesting=(format.block, 1))
     one = round_with_feedback(search, values, scale, along, diagonal_prior(len(values)))
     two = round_with_feedback(search, values, scale, along, undamped(outputs, strip=STRIP))
     errors = [decoded(search, rounded, scale) - values for rounded in (search.round(values, scale), one, two)]

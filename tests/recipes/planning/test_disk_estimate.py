@@ -44,10 +44,17 @@ def taken(folder):
 
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="nameless files cannot be seen here")
 @pytest.mark.parametrize(
-    "options", [PLAIN, PLAIN | {"layout": "ggml"}, CALIBRATED, CALIBRATED | {"bpw": 8, "layout": "ggml"}]
+    "options",
+    [
+        PLAIN,
+        PLAIN | {"layout": "ggml"},
+        CALIBRATED,
+        CALIBRATED | {"bpw": 8, "layout": "ggml"},
+        CALIBRATED | {"recipe": "stock", "bpw": 8},
+    ],
 )
 def test_the_estimate_holds_all_that_is_on_the_disk_at_once(source, tmp_path, monkeypatch, options):
-    needed, seen, sync = peak_disk_bytes(prepare(Request(source, tmp_path / "m.gguf", **options))), [], os.fsync
+    needed, seen, sync = peak_disk_bytes([prepare(Request(source, tmp_path / "m.gguf", **options))]), [], os.fsync
     monkeypatch.setattr(os, "fsync", lambda file: (seen.append(taken(tmp_path)), sync(file)))
     monkeypatch.setattr("mxtile.recipes.repack.repacking._report", lambda *_: seen.append(taken(tmp_path)) or {})
     quantize(source, tmp_path / "m.gguf", **options)
@@ -73,7 +80,7 @@ def test_repack_scans_nothing_if_its_output_would_not_fit(mxtile, tiny_gguf, tmp
 
 def test_a_disk_that_fills_up_loses_no_finished_step_and_that_counts_as_room(source, tmp_path, monkeypatch):
     request, finish = Request(source, tmp_path / "m.gguf", **CALIBRATED), SavedWork.finish_step
-    at_first = peak_disk_bytes(prepare(request))
+    at_first = peak_disk_bytes([prepare(request)])
 
     def finish_and_fill(*arguments):
         finish(*arguments)
@@ -83,7 +90,7 @@ def test_a_disk_that_fills_up_loses_no_finished_step_and_that_counts_as_room(sou
     with pytest.raises(MxtileError, match=r"cannot write .*m.gguf: No space left"):
         quantize(source, request.output, **CALIBRATED)
     saved = sum(path.stat().st_size for path in (tmp_path / ".m.gguf.resume").iterdir())
-    assert saved and peak_disk_bytes(prepare(request)) == at_first - saved
+    assert saved and peak_disk_bytes([prepare(request)]) == at_first - saved
 
 
 @pytest.mark.oracle

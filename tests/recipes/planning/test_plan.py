@@ -2,7 +2,7 @@ import pytest
 
 from mxtile.formats.quant.table import MXFP6
 from mxtile.recipes.planning.plan import make_plan, report_plan
-from mxtile.recipes.planning.recipe import Recipe, Rule, load_recipe, preset_names
+from mxtile.recipes.planning.recipe import AUTO, Recipe, Rule, load_recipe, preset_names
 from mxtile.runtime.sources import open_source
 from mxtile.system.errors import MxtileError
 from tests.tiny_models import write_checkpoint
@@ -24,7 +24,7 @@ def formats(model, recipe, *overrides):
     return {entry.name: entry.format.name for entry in plan.entries}
 
 
-@pytest.mark.parametrize("preset", sorted({*preset_names()} - {"mixed"}))
+@pytest.mark.parametrize("preset", [name for name in preset_names() if load_recipe(name).rules[0].format is not AUTO])
 def test_presets_suit_dense_tied_and_sparse_untied_models(tied, untied_moe, preset):
     dense, sparse = formats(tied, preset), formats(untied_moe, preset)
     preset = {"keep": "bf16", "mxfp6_m": "mxfp6"}.get(preset, preset)

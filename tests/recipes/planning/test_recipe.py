@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mxtile.formats.quant.table import MXFP6, NVFP4, Q8_0
+from mxtile.recipes.planning.namesakes import NAMESAKES
 from mxtile.recipes.planning.recipe import Recipe, Rule, load_recipe, preset_names
 from mxtile.system.errors import MxtileError
 
@@ -10,12 +11,15 @@ RULE = '[[rules]]\nmatch = "*"\nformat = "nvfp4"\n'
 
 
 def test_presets_load_under_their_own_names_with_the_default_first():
-    assert preset_names() == ["mxfp6_m", "bf16", "keep", "mixed", "mxfp4", "mxfp6", "mxfp8", "nvfp4", "q8_0"]
+    assert preset_names() == [
+        "mxfp6_m",
+        *sorted(["bf16", "keep", "mixed", "mxfp4", "mxfp6", "mxfp8", "nvfp4", "q8_0", "stock", *NAMESAKES]),
+    ]
     for name in preset_names():
         recipe = load_recipe(name)
         assert (recipe.name, recipe.rules[0].format_name) == (
             name,
-            {"mixed": "auto", "mxfp6_m": "mxfp6"}.get(name, name),
+            "auto" if recipe.choices else {"mixed": "auto", "mxfp6_m": "mxfp6"}.get(name, name),
         )
 
 

@@ -56,7 +56,7 @@ def test_the_interleaved_file_runs_alike_and_is_guarded_by_checksums(mxtile, tin
 
 def test_a_file_whose_tensors_need_the_exports_records_does_not_pass_for_a_stock_file(tmp_path):
     tile = MXFP6.layouts[0]
-    codes = MXFP6.fit(np.random.default_rng(0).standard_normal((16, 64), np.float32))
+    codes = MXFP6.encode(np.random.default_rng(0).standard_normal((16, 64), np.float32))
     stored = np.concatenate([np.frombuffer(HEADER.pack(1, 1), np.uint8), tile.pack(*codes)])
     (plain,) = write_foreign(tmp_path / "plain.gguf", {"four": (Type.Q4_0, random_blocks(Type.Q4_0, 16))})
     model = open_gguf(plain)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mxtile.formats.quant.table import MXFP4, MXFP6, MXFP8, NVFP4
-from mxtile.native.search.binding import ScaleSearch
+from mxtile.native.search.block_formats import ScaleSearch
 from mxtile.recipes.rounding.weight_scale import FACTORS, choose_weight_scale, sample_blocks, starting_scale
 
 each_format = pytest.mark.parametrize("format", [MXFP6, NVFP4, MXFP8], ids=lambda format: format.name)

@@ -4,8 +4,7 @@ import numpy as np
 
 from mxtile.formats.arrays import Floats, Indices, Scales
 from mxtile.formats.quant.codec import Metric
-from mxtile.native.search.binding import PATCH
-from mxtile.native.search.generic import Rounded, Search, Workspace
+from mxtile.native.search.patches import PATCH, Rounded, Search, Workspace
 from mxtile.recipes.parallel import raise_if_cancelled
 
 
@@ -20,7 +19,7 @@ def round_with_feedback(
     """`inputs` is the metric along a row of `values`, and `outputs` the one down a column."""
     assert values.shape == (len(outputs.order), len(inputs.order))
     (count, columns), block, width = values.shape, search.format.block, search.patch_columns
-    work = Workspace(search.format, inputs, outputs, width)
+    work = Workspace(search, inputs, outputs)
     for top in range(0, count, PATCH):
         part = values[outputs.order[top : top + PATCH]].take(inputs.order, axis=1)
         work.weights[:, top : top + len(part)] = (part / np.float32(weight_scale)).T
@@ -38,7 +37,7 @@ def round_with_feedback(
                 np.matmul(carried[:, :top], outputs.feedback[:top, down], out=work.offsets[: len(carried), down])
             search.round_patch(work, across, down)
     codes = _restore_order(work.codes, outputs.order, inputs.order)
-    scales = _restore_order(work.scales, outputs.order, inputs.order[::block])
+    scales = _restore_order(work.scales, outputs.order, inputs.order[:: search.run])
     weights, errors = (array.reshape(columns // block, block, -1) for array in (work.weights, work.errors))
     vanished = int(np.count_nonzero((errors == weights).all(axis=1) & (weights != 0).any(axis=1)))
     squared_error = float(np.vecdot(errors, errors).sum(dtype=np.float64))
