@@ -100,9 +100,9 @@ class _Run:
             cost = BACKWARD_COST * texts.tokens * stage.products_per_token / SURVEY_STRIDE
             yield _Step(f"surveying {_label(stage)}", cost, partial(self._survey, number, surveyed[number]))
         for number, stage in reversed(stages):
-            cost = BACKWARD_COST * texts.tokens * stage.products_per_token
-            cost += ROUNDING_COST * sum(tensor.weights for tensor in expected[number])
-            yield _Step(f"rounding {_label(stage)}", cost, partial(self._round, number))
+            rounding = ROUNDING_COST * sum(tensor.weights for tensor in expected[number])
+            cost = BACKWARD_COST * texts.tokens * stage.products_per_token + rounding
+            yield _Step(f"rounding {_label(stage)}", cost, partial(self._round, number, rounding))
 
     def _by_stage(self, tensors: Iterable[PlannedTensor]) -> dict[int, list[PlannedTensor]]:
         """Groups tensors by the first stage that uses them. Going backward, their statistics are complete there."""
@@ -138,12 +138,13 @@ class _Run:
         self._places.append(self._saved.append(json.dumps(found).encode()))
         self.calibrated.sensitivities |= found
 
-    def _round(self, number: int) -> Iterator[float]:
+    def _round(self, number: int, cost: float) -> Iterator[float]:
+        """`cost` is spread over the rounding. It was estimated before a survey had chosen the formats."""
         complete = self._chosen[number]
         yield from self._backward(number, self._wanted)
         records: list[dict[str, Any]] = []
         for weights in self._fitter.fit(complete, self._statistics, records):
-            yield ROUNDING_COST * weights
+            yield cost * weights / sum(tensor.weights for tensor in complete)
         self._statistics.forget({tensor.name for tensor in complete})
         self._places.append(self._saved.append(json.dumps(records).encode()))
         self.calibrated.take(records)

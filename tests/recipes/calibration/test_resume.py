@@ -142,8 +142,9 @@ def test_after_a_change_the_file_is_that_of_a_fresh_run(mxtile, stopped_after):
 @pytest.mark.oracle
 def test_another_target_uses_the_same_measurements(mxtile, stopped_after):
     stopped_after(STEPS)
-    assert f"{STEPS} of {STEPS} steps" in mxtile(*LINE, "--bpw", 7).err
-    assert mxtile(*LINE, "--bpw", 7, "-o", "fresh.gguf").status == 0
+    line = [word.replace("6.5", "7") for word in LINE]
+    assert f"{STEPS} of {STEPS} steps" in mxtile(*line).err
+    assert mxtile(*line, "-o", "fresh.gguf").status == 0
     assert OUTPUT.read_bytes() == Path("fresh.gguf").read_bytes()
 
 
