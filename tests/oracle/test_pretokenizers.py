@@ -25,6 +25,7 @@ PARTS = [
 MARKS = ["\u0301", "हिन्दी"]
 MENDED_SINCE_9222 = {"tekken": MARKS, "gpt-4o": MARKS, "deepseek-v3": ["~"], "afmoe": ["~"]}
 """That build has other ids for these parts."""
+REDEFINED_SINCE_9222 = {"glm4": "does not yet ignore merges for glm4", "pixtral": "takes pixtral for llama-bpe"}
 
 
 def sample(name):
@@ -59,8 +60,8 @@ def compare(folder, name, changed=None):
     if b"unknown pre-tokenizer" in trial.stderr:
         assert name in RECENT or name in SYNONYMS
         pytest.skip(f"this llama.cpp is older than {name}")
-    if name == "glm4" and llama_cpp.is_build_9222():
-        pytest.skip("this llama.cpp does not yet ignore merges for glm4")
+    if name in REDEFINED_SINCE_9222 and llama_cpp.is_build_9222():
+        pytest.skip(f"this llama.cpp {REDEFINED_SINCE_9222[name]}")
     assert Tokenizer(open_gguf(path), like_llama_cpp=True).encode_prompt(text) == llama_cpp.tokenize(path, file)
 
 
