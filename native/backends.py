@@ -100,7 +100,7 @@ BACKENDS: tuple[Backend, ...] = (
     CudaBackend(),
     HipBackend(),
     _cpu_backend("avx512", "x86-64 with AVX-512, and VNNI and VBMI where present; 8-bit activations"),
-    _cpu_backend("avxvnni", "x86-64 with AVX-VNNI; 8-bit activations. Only emulated"),
+    _cpu_backend("avxvnni", "x86-64 with AVX-VNNI; 8-bit activations"),
     _cpu_backend("avx2", "x86-64 with AVX2 and FMA; 8-bit activations"),
     _cpu_backend("neon", "Arm with dotprod, and i8mm where present; 8-bit activations. Only emulated"),
     _cpu_backend("scalar", "portable reference; F32 activations"),

@@ -100,7 +100,7 @@ NEON_I8MM = _neon("neon-i8mm", "dotprod i8mm", "NEON I8MM", "neon/prefill_i8mm.c
 CPU_TARGETS = (AVX512_VBMI, AVX512_BF16, AVX512_VNNI, AVX512_BW, AVXVNNI, AVX2, NEON_I8MM, NEON_DOTPROD, SCALAR)
 """All CPU targets, the most preferred first."""
 
-PASSED_ON_HARDWARE = (AVX512_VBMI, AVX512_VNNI, AVX512_BW, AVX2, SCALAR)
+PASSED_ON_HARDWARE = (AVX512_VBMI, AVX512_BF16, AVX512_VNNI, AVX512_BW, AVXVNNI, AVX2, SCALAR)
 """The targets tested on real hardware. The others have run only in emulation."""
 
 TOOL_TARGETS = (AVX2, SCALAR)

@@ -41,7 +41,16 @@ def test_the_real_ones(mxtile):
     tested = {target["name"]: target["tested"] for entry in listed for target in entry["targets"]}
     assert {"sm_80", "sm_89", "sm_90", "sm_120a", "gfx1100", "gfx1201"} < set(tested)
     on_hardware = {name for name, proof in tested.items() if proof.startswith("passed")}
-    assert on_hardware == {"sm_90", "avx512-vbmi", "avx512-vnni", "avx512-bw", "avx2", "scalar"}
+    assert on_hardware == {
+        "sm_90",
+        "avx512-vbmi",
+        "avx512-bf16",
+        "avx512-vnni",
+        "avx512-bw",
+        "avxvnni",
+        "avx2",
+        "scalar",
+    }
 
 
 @pytest.mark.parametrize(
