@@ -141,10 +141,11 @@ class _Run:
     def _round(self, number: int, cost: float) -> Iterator[float]:
         """`cost` is spread over the rounding. It was estimated before a survey had chosen the formats."""
         complete = self._chosen[number]
+        total = sum(tensor.weights for tensor in complete)
         yield from self._backward(number, self._wanted)
         records: list[dict[str, Any]] = []
         for weights in self._fitter.fit(complete, self._statistics, records):
-            yield cost * weights / sum(tensor.weights for tensor in complete)
+            yield cost * weights / total
         self._statistics.forget({tensor.name for tensor in complete})
         self._places.append(self._saved.append(json.dumps(records).encode()))
         self.calibrated.take(records)
