@@ -123,10 +123,11 @@ def command(
     style = options.chosen_style(style, as_json)
 
     from mxtile.cli.plots import check_plot
+    from mxtile.formats.gguf.reader import distinct_models
     from mxtile.runtime.evaluation.evaluator import Evaluation
 
     evaluation = Evaluation(
-        models or (),
+        distinct_models(models or ()),
         text,
         reference,
         engine,

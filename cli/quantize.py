@@ -19,13 +19,25 @@ NOT_SHARED = ("recipe", "size", "bpw", "threads", "json")
 
 
 def _details(result: "Quantized", dry_run: bool) -> dict[str, Any]:
+    tuned = result.tuned and {"kld_before": result.tuned.before, "kld_after": result.tuned.after}
+    calibration = {"method": result.method.name, "tokens": result.method.tokens, "tuned": tuned}
     return {
         "recipe": result.recipe.name,
         "layout": result.layout,
         "dry_run": dry_run,
+        "parts": list(result.files),
         "altered_by_layout": result.altered_by_layout,
-        "calibration": {"method": result.method.name, "tokens": result.method.tokens, **vars(result.fallbacks)},
+        "calibration": calibration | vars(result.fallbacks),
     }
+
+
+def _parsed_size(flag: str, text: str) -> int:
+    from mxtile.recipes.planning.budget import parse_size
+
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise typer.BadParameter(f"{flag} {error}") from error
 
 
 def command(
@@ -68,8 +80,8 @@ def command(
             "--calibration",
             metavar="FILE|self|none",
             autocompletion=completion.words_or_files("self", "none", files="*"),
-            help="Text to run the model on, to reduce the quantization error: a file, or self for text that the model "
-            "generates. none is quick, but less accurate. Default: self, or none if nothing goes below Q8_0.",
+            help="Text to run the model on, to reduce the quantization error: a file, or self for built-in text "
+            "and the model's own. none is quick, but less accurate. Default: self, or none if nothing goes below Q8_0.",
         ),
     ] = None,
     calibration_tokens: Annotated[
@@ -82,6 +94,16 @@ def command(
             help="The number of calibration tokens. Default: 2048 to 8192, depending on the model.",
         ),
     ] = None,
+    effort: Annotated[
+        int,
+        typer.Option(
+            "--effort",
+            min=1,
+            max=8,
+            metavar="N",
+            help="From 1 to 8: calibrate on N times as many tokens, for a slightly more accurate file. Default: 1.",
+        ),
+    ] = 1,
     imatrix: Annotated[
         Path | None, typer.Option("--imatrix", metavar="FILE", help="An importance matrix from llama-imatrix.")
     ] = None,
@@ -93,6 +115,14 @@ def command(
         list[str] | None,
         typer.Option(
             "--size", metavar="SIZE", help="The largest file size, in bytes or as in 800MB or 4GiB. Repeatable."
+        ),
+    ] = None,
+    split_max_size: Annotated[
+        str | None,
+        typer.Option(
+            "--split-max-size",
+            metavar="SIZE",
+            help="Split a larger GGUF into parts, NAME-00001-of-00003.gguf and so on, as llama.cpp does.",
         ),
     ] = None,
     save_recipe: Annotated[
@@ -126,7 +156,6 @@ def command(
     """
     options = {name: value for name, value in locals().items() if name not in NOT_SHARED}
 
-    from mxtile.recipes.planning.budget import parse_size
     from mxtile.recipes.planning.file_sets import file_set
     from mxtile.recipes.planning.job import Request
     from mxtile.recipes.quantize import quantize_all
@@ -135,10 +164,11 @@ def command(
         raise typer.BadParameter("give --bpw or --size, not both")
     if not all(map(math.isfinite, bpw or ())):
         raise typer.BadParameter("--bpw should be a number")
-    try:
-        sizes = list(map(parse_size, size or ()))
-    except ValueError as error:
-        raise typer.BadParameter(f"--size {error}") from error
+    sizes = [_parsed_size("--size", text) for text in size or ()]
+    if split_max_size is not None:
+        options["split_max_size"] = _parsed_size("--split-max-size", split_max_size)
+        if not options["split_max_size"]:
+            raise typer.BadParameter("--split-max-size should be more than 0")
     options["overrides"] = overrides or ()
     requests = file_set(Request(**options), recipe or (), sizes, bpw or ())
     with progress_bar("Quantizing") as progress:

@@ -69,5 +69,6 @@ def print_written(result: "Written", verdict: str, *, dry_run: bool = False) -> 
         print_text("")
     print_formats(formats)
     facts = filter(None, (human_bytes(result.bytes), f"{result.bits_per_weight:.2f} bits per weight", verdict))
-    print_text(f"\n{'Would write' if dry_run else 'Wrote'} {one_line(result.output)}: {', '.join(facts)}")
+    more = f" and {len(result.files) - 1} more" if len(result.files) > 1 else ""
+    print_text(f"\n{'Would write' if dry_run else 'Wrote'} {one_line(result.output)}{more}: {', '.join(facts)}")
     print_text(one_line(_loading(result, dry_run)))

@@ -1,7 +1,7 @@
 """What ops work on: buffers of activations, weights, and the state that they keep between calls."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from mxtile.formats import limits
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.quant.layouts import Layout
 from mxtile.formats.quant.scales import UNCALIBRATED, input_range
-from mxtile.formats.quant.table import MXFP8, Format, PlainFormat
+from mxtile.formats.quant.table import GGUF_TYPES, MXFP8, Format, PlainFormat
 from mxtile.native.work import Work
 from mxtile.system.errors import MxtileError
 
@@ -63,6 +63,11 @@ class Weight:
         require(self.data.size == self.layout.stored_bytes(shape), f"{self.name} has the wrong number of bytes")
         require(len(self.scales) == len(self.input_scales) == self.experts, f"{self.name} lacks a scale per expert")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Formats are compared by identity, so a pickle holds only the type's number."""
+        others = {name: value for name, value in vars(self).items() if name not in ("format", "layout")}
+        return _weight_of_type, (self.layout.gguf_type, others)
+
     @property
     def takes_input_scale(self) -> bool:
         """Whether GPUs multiply this format by FP8 or FP4 inputs, or it stands in for such a one in a `ggml` file."""
@@ -92,6 +97,11 @@ class Weight:
         read = self.data.size * (1 - (1 - chosen / self.experts) ** tokens)
         is_float = isinstance(self.format, PlainFormat) or self.format is MXFP8
         return Work(read, 0 if is_float else products, products if is_float else 0)
+
+
+def _weight_of_type(gguf_type: int, others: dict[str, Any]) -> Weight:
+    format, layout = GGUF_TYPES[gguf_type]
+    return Weight(format=format, layout=layout, **others)
 
 
 @dataclass(frozen=True)

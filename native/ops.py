@@ -90,6 +90,8 @@ class Norm(Op):
     gain: Floats
     epsilon: float
     accumulate: bool = False
+    name: str = ""
+    """The tensor that `gain` is in proportion to."""
 
     def __post_init__(self) -> None:
         fits = self.gain.ndim == 1 and self.gain.size > 0 and self.source.width % self.gain.size == 0

@@ -21,7 +21,7 @@ from threadpoolctl import ThreadpoolController
 
 from mxtile.formats.arrays import Bytes
 from mxtile.recipes.fingerprint import toolchain
-from mxtile.recipes.parallel import Lazy, Result, Task, Workers
+from mxtile.recipes.parallel import Item, Lazy, Result, Task, Workers
 from mxtile.system.errors import MxtileError
 
 CONNECT_SECONDS = 10.0
@@ -81,6 +81,10 @@ def _call(expected: _Opaque, function: _Opaque, *arguments: _Opaque) -> _Opaque:
     return _Opaque(function.open()(*(argument.open() for argument in arguments)))
 
 
+def _identity(value: Result) -> Result:
+    return value
+
+
 def _silence_dask(until: ExitStack) -> None:
     """Dask's client logs tracebacks and tables for errors that are reported here in one line."""
     import dask.config
@@ -104,7 +108,7 @@ class _Remote:
 class Cluster(Workers):
     """`Workers` that send `dispatch` tasks to Dask. Local threads do the work that has to stay on this machine."""
 
-    slices_per_task = 8
+    is_local, slices_per_task = False, 8
 
     def __init__(self, address: str, threads: int) -> None:
         try:
@@ -197,3 +201,9 @@ class Cluster(Workers):
         expected = _Opaque((toolchain(), f"a worker of {self._name}"))
         with self._explained():
             return _Remote(self._client.submit(_call, expected, _Opaque(function), *sent, pure=False), self._wait_for)
+
+    def share(self, value: Result) -> Task[Result]:
+        return self.dispatch(_identity, value)
+
+    def part(self, task: Task[Item], pick: Callable[[Item], Result]) -> Task[Result]:
+        return self.dispatch(pick, task)

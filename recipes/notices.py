@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 def report_duration(jobs: Sequence[Job], threads: int) -> None:
     """Logs calibration's estimated duration. Called before the download, while stopping costs nothing."""
     if (tensors := to_calibrate(jobs)) and (job := jobs[0]).texts:
-        surveyed = any(each.is_surveyed for each in jobs)
-        seconds = calibration_seconds(job.planner.model, tensors, job.texts, threads, surveyed=surveyed)
+        surveyed, tuned = any(each.is_surveyed for each in jobs), sum(each.is_coarse for each in jobs)
+        seconds = calibration_seconds(job.planner.model, tensors, job.texts, threads, surveyed=surveyed, tuned=tuned)
         log.info(
             "Calibrating on %d tokens takes about %s with %s. --calibration none is quick, but less accurate",
             *(job.texts.tokens, rough_duration(seconds), f"{threads} thread{'s' * (threads > 1)}"),

@@ -32,13 +32,22 @@ class Lazy:
     make: Callable[[], object]
 
 
+@dataclass(frozen=True)
+class _Ready:
+    """A task that takes no thread."""
+
+    result: Callable[[], Any]
+
+
 def _resolved(argument: object) -> object:
     if isinstance(argument, Lazy):
         return argument.make()
-    return argument.result() if isinstance(argument, Future) else argument
+    return argument.result() if isinstance(argument, Future | _Ready) else argument
 
 
 class Workers:
+    is_local = True
+    """Whether the results of `dispatch` lie in this process's memory."""
     slices_per_task = 1
     """How many slices of rows go into one task of `dispatch`."""
 
@@ -68,6 +77,14 @@ class Workers:
         they cannot block each other.
         """
         return self._executor.submit(lambda: function(*map(_resolved, arguments)))
+
+    def share(self, value: Result) -> Task[Result]:
+        """Makes an argument for many `dispatch` calls, which is sent only once."""
+        return _Ready(lambda: value)
+
+    def part(self, task: Task[Item], pick: Callable[[Item], Result]) -> Task[Result]:
+        """A part of a task's result, which can be fetched without the rest. `pick` is quick, and can be pickled."""
+        return _Ready(lambda: pick(task.result()))
 
     def prefetch(self, tasks: Iterable[Item]) -> Iterator[Item]:
         """Prefetches from an iterable that starts `dispatch` tasks, so that they run ahead of the consumer."""

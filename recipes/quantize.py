@@ -6,30 +6,32 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from mxtile.formats.gguf.writer import fill_gguf, gguf_size
+import numpy as np
+
 from mxtile.formats.progress import Progress, silent
-from mxtile.formats.quant.table import Format
+from mxtile.formats.quant.table import F32
 from mxtile.recipes import notices
 from mxtile.recipes.calibration.results import Calibrated, Fallbacks
 from mxtile.recipes.calibration.saved import removing_saved
 from mxtile.recipes.calibration.steps import calibrate
+from mxtile.recipes.calibration.tuning import Tuned
 from mxtile.recipes.cluster import Cluster
+from mxtile.recipes.destination import Destination
 from mxtile.recipes.parallel import Workers
-from mxtile.recipes.planning.budget import Assignment
 from mxtile.recipes.planning.disk_estimate import peak_disk_bytes
 from mxtile.recipes.planning.job import SAVE_FLAG, Job, Request, prepare, with_weights
-from mxtile.recipes.planning.plan import Method, Plan, report_plan, staging_layout
+from mxtile.recipes.planning.plan import Method, Plan, PlannedTensor, report_plan
 from mxtile.recipes.planning.recipe import Recipe
 from mxtile.recipes.repack.export import in_scratch_file, mock_file
 from mxtile.recipes.repack.loaders import obstacles
 from mxtile.recipes.repack.repacking import write_in_layout
 from mxtile.recipes.rounding.encoding import Encoder
+from mxtile.recipes.rounding.matrices import Matrix, Prepared, RoundingError, sum_of_squares
 from mxtile.recipes.written import Change, Written
 from mxtile.system.errors import MxtileError
-from mxtile.system.file_io import sync
-from mxtile.system.output_file import atomic_output, check_output, scratch_file
+from mxtile.system.output_file import atomic_output, scratch_file
 
 log = logging.getLogger(__name__)
 
@@ -41,37 +43,32 @@ class Quantized(Written):
     layout: str
     method: Method
     fallbacks: Fallbacks
+    tuned: Tuned | None
     altered_by_layout: Sequence[str]
     """The tensors whose rounded values the ggml layout could not keep exactly."""
 
 
-def _assignment(job: Job, calibrated: Calibrated | None) -> Assignment:
-    def measured(name: str, format: Format) -> float:
-        """The measured KL divergence. 0 for a tensor kept from the source, or a draft head's: no output changes."""
-        assert calibrated
-        layout = staging_layout(format, job.planner.layout, job.planner.model.tensors[name].shape)
-        return prepared.divergence if (prepared := calibrated.prepared.get((name, layout.gguf_type))) else 0.0
+def _tuned_norms(plan: Plan, tuned: Tuned) -> dict[tuple[str, int], Prepared]:
+    def prepared(tensor: PlannedTensor) -> Prepared:
+        gains = F32.decode(Matrix(tensor, 0).rows(0, 1).encode().data)
+        values, one = gains * tuned.factors[tensor.name], np.ones(1, np.float32)
+        error = RoundingError(sum_of_squares(gains), sum_of_squares(values - gains))
+        return Prepared(lambda: iter([F32.encode(values)]), one, one, error, 0.0)
 
-    if (budget := job.budget) and job.is_surveyed and calibrated and calibrated.sensitivities:
-        return budget.choose(job.planner.predicted_loss(calibrated.sensitivities))
-    if calibrated and calibrated.too_large:
-        notices.report_too_large(calibrated.too_large)
-        budget = replace(job.planner, too_large=calibrated.too_large).budget()
-    return budget.choose(measured if calibrated else job.planner.guessed_loss) if budget else {}
+    return {tensor.key: prepared(tensor) for tensor in plan.tensors if tensor.name in tuned.factors}
 
 
 def _write(
-    job: Job, plan: Plan, encoder: Encoder, file: BinaryIO | None, workers: Workers, progress: Progress
+    job: Job, plan: Plan, encoder: Encoder, destination: Destination, workers: Workers, progress: Progress
 ) -> Written:
-    """Writes the file. The result lists only the changes that the layout caused. A dry run has no `file`."""
+    """Writes the file. The result lists only the changes that the layout caused."""
     data, output = encoder.data(workers, progress), job.output
     if job.planner.layout == "ggml":
-        with in_scratch_file(plan, data, output) if file else nullcontext(mock_file(plan, output)) as staged:
-            return write_in_layout(staged, output, file, "ggml", workers, progress)
-    if file:
-        fill_gguf(file, plan.metadata, plan.entries, data)
-    found = obstacles(job.planner.model, plan.entries)
-    return Written(output, gguf_size(plan.metadata, plan.entries), plan.entries, {}, obstacles=found)
+        is_open = destination.is_open
+        with in_scratch_file(plan, data, output) if is_open else nullcontext(mock_file(plan, output)) as staged:
+            return write_in_layout(staged, destination, "ggml", workers, progress)
+    files = destination.write(plan.metadata, plan.entries, data)
+    return Written(files, plan.entries, {}, obstacles=obstacles(job.planner.model, plan.entries, parts=len(files)))
 
 
 def _changes(plan: Plan, encoder: Encoder, by_layout: Mapping[str, Change]) -> dict[str, Change]:
@@ -81,7 +78,12 @@ def _changes(plan: Plan, encoder: Encoder, by_layout: Mapping[str, Change]) -> d
         if error := encoder.errors.get(tensor.name):
             change = replace(change, error=error.relative)
         if prepared := encoder.prepared.get(tensor.name):
-            change = replace(change, divergence=prepared.divergence)
+            is_norm = tensor.format is F32
+            change = (
+                replace(change, note="tuned", exact=False)
+                if is_norm
+                else replace(change, divergence=prepared.divergence)
+            )
         if then := by_layout.get(tensor.name):
             note = "; ".join(filter(None, (change.note, then.note)))
             change = replace(change, note=note, exact=change.exact and then.exact, layout_error=then.layout_error)
@@ -90,7 +92,9 @@ def _changes(plan: Plan, encoder: Encoder, by_layout: Mapping[str, Change]) -> d
 
 
 @contextmanager
-def _outputs(request: Request, jobs: Sequence[Job], used: Sequence[Path]) -> Iterator[list[BinaryIO]]:
+def _outputs(
+    request: Request, jobs: Sequence[Job], destinations: Sequence[Destination], used: Sequence[Path]
+) -> Iterator[None]:
     """Opens and locks the output files. The locks also keep other runs away from the saved work.
 
     On exit the resume folders in `used` are deleted under the locks, but only once nothing can prevent the outputs
@@ -99,13 +103,11 @@ def _outputs(request: Request, jobs: Sequence[Job], used: Sequence[Path]) -> Ite
     room = peak_disk_bytes(jobs)
     request.folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as afterwards, ExitStack() as opened:
-        files = [
-            opened.enter_context(atomic_output(j.output, room, force=request.force, inputs=j.inputs)) for j in jobs
-        ]
-        yield files
-        for job, file in zip(jobs, files, strict=True):
-            sync(file)
-            check_output(job.output, force=request.force)
+        for destination in destinations:
+            destination.open(opened, room)
+        yield
+        for destination in destinations:
+            destination.finish()
         for folder in used:
             afterwards.enter_context(removing_saved(folder))
     for job in jobs:
@@ -113,20 +115,23 @@ def _outputs(request: Request, jobs: Sequence[Job], used: Sequence[Path]) -> Ite
 
 
 def _finish(
-    job: Job, calibrated: Calibrated | None, file: BinaryIO | None, workers: Workers, progress: Progress
+    job: Job, calibrated: Calibrated | None, destination: Destination, workers: Workers, progress: Progress
 ) -> Quantized:
     """Chooses the formats and writes the file."""
     planner = job.planner
-    plan = planner.plan(assignment := _assignment(job, calibrated))
+    survey, tuned = (calibrated.survey, calibrated.tuned.get(job.output)) if calibrated else ({}, None)
+    notices.report_too_large(planner.out_of_range(survey))
+    plan = planner.plan(assignment := job.assignment(survey))
     report_plan(planner.model, plan)
-    encoder = Encoder(plan, job.importance, calibrated.prepared if calibrated else None)
-    written = _write(job, plan, encoder, file, workers, silent if calibrated else progress)
+    prepared = (calibrated.prepared if calibrated else {}) | (_tuned_norms(plan, tuned) if tuned else {})
+    encoder = Encoder(plan, job.importance, prepared)
+    written = _write(job, plan, encoder, destination, workers, silent if calibrated else progress)
     notices.report_vanished(plan, encoder.errors)
     notices.report_uncalibrated(plan, planner.method)
     fallbacks = calibrated.fallbacks if calibrated else Fallbacks()
-    facts = planner.resolved(assignment), planner.layout, planner.method, fallbacks, written.inexact
+    facts = planner.resolved(assignment), planner.layout, planner.method, fallbacks, tuned, written.inexact
     changes = _changes(plan, encoder, written.changes)
-    return Quantized(written.output, written.bytes, written.tensors, changes, *facts, obstacles=written.obstacles)
+    return Quantized(written.files, written.tensors, changes, *facts, obstacles=written.obstacles)
 
 
 def _prepare(requests: Sequence[Request]) -> list[Job]:
@@ -148,11 +153,11 @@ def quantize_all(requests: Sequence[Request], threads: int, progress: Progress) 
     """
     request, calibrated, cluster = requests[0], None, None
     jobs = _prepare(requests)
-    files: Sequence[BinaryIO | None] = [None] * len(jobs)
+    destinations = [Destination(job.output, request.split_max_size, request.force, job.inputs) for job in jobs]
     used: list[Path] = []
     with ExitStack() as stack:
         if not request.dry_run:
-            files = stack.enter_context(_outputs(request, jobs, used))
+            stack.enter_context(_outputs(request, jobs, destinations, used))
             cluster = None if request.cluster is None else stack.enter_context(Cluster(request.cluster, threads))
         notices.report_duration(_calibrating(jobs), threads)
         jobs = list(map(with_weights, requests, jobs))
@@ -167,8 +172,8 @@ def quantize_all(requests: Sequence[Request], threads: int, progress: Progress) 
         elif any(job.budget for job in _calibrating(jobs)):
             log.info("A dry run measures nothing, so the formats are only an example of that size")
         results = [
-            _finish(job, calibrated if job.texts else None, file, workers, progress)
-            for job, file in zip(jobs, files, strict=True)
+            _finish(job, calibrated if job.texts else None, destination, workers, progress)
+            for job, destination in zip(jobs, destinations, strict=True)
         ]
     if request.save_recipe and request.dry_run:
         log.info("A dry run writes nothing, so the recipe is not saved in %s", request.save_recipe)

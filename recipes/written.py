@@ -28,13 +28,21 @@ class Change:
 
 @dataclass(frozen=True)
 class Written:
-    output: Path
-    bytes: int
+    files: Mapping[Path, int]
+    """The size of the file, or of each part of a split one."""
     tensors: Sequence[TensorInfo]
     changes: Mapping[str, Change]
     """Keyed by tensor name. A newly added scale tensor has no entry."""
     obstacles: Mapping[str, str | None] = field(kw_only=True)
     """For `mxtile`, `llama.cpp` and `ollama`, why it would refuse the file or compute something else, if it would."""
+
+    @property
+    def output(self) -> Path:
+        return next(iter(self.files))
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.files.values())
 
     @property
     def loads_in(self) -> list[str]:

@@ -80,11 +80,12 @@ def _lock(file: BinaryIO, partial: Path) -> bool:
 
 @contextmanager
 def atomic_output(
-    path: Path, size: int, *, force: bool, inputs: Iterable[Path] = (), flag: str = "-o"
+    path: Path, size: int, *, force: bool, inputs: Iterable[Path] = (), flag: str = "-o", only_if_written: bool = False
 ) -> Iterator[BinaryIO]:
     """A file of about `size` bytes that takes its name only when the block ends without an exception.
 
     Until then it is `.NAME.partial` beside it, locked. What a killed run left there is taken over by the next.
+    With `only_if_written`, a file that stays empty has served as a lock, and replaces nothing.
     """
     check_output(path, force=force, inputs=inputs, flag=flag)
     target = destination(path)
@@ -100,6 +101,8 @@ def atomic_output(
             _check_room(path, size, flag)
             yield file
             sync(file)
+            if only_if_written and not os.fstat(file.fileno()).st_size:
+                return
             check_output(path, force=force, flag=flag)
             if target.exists():
                 _inherit_access(partial, target)

@@ -25,7 +25,6 @@ from mxtile.system.paths import open_regular
 AMBIGUOUS_TYPE = 42
 """The type id that means MXFP6 tiles in older files, and Q2_0 in stock llama.cpp."""
 
-_PART, _PARTS, _ALL_TENSORS = _SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
@@ -146,7 +145,7 @@ def _read_metadata(cursor: _Cursor, count: int) -> dict[str, Any]:
             f"{cursor.path} has {spec.FORMAT_VERSION_KEY} {version}, newer than the {spec.FORMAT_VERSION} "
             "that this mxtile reads. Upgrade mxtile"
         )
-    for key in _SPLIT_KEYS:
+    for key in spec.SPLIT_KEYS:
         whole(key, 0)
     if (alignment := whole(spec.ALIGNMENT_KEY, spec.DEFAULT_ALIGNMENT)) < 8 or alignment.bit_count() != 1:
         raise cursor.damaged(f"its alignment of {alignment} is not a power of two from 8 up")
@@ -229,7 +228,7 @@ def _open_part(path: Path) -> ModelFile:
     return ModelFile(path, metadata, _read_tensors(cursor, tensor_count, spec.alignment(metadata)), parts=(path,))
 
 
-def _part_name(stem: str, number: int, count: int) -> str:
+def part_name(stem: str, number: int, count: int) -> str:
     return f"{stem}-{number + 1:05}-of-{count:05}.gguf"
 
 
@@ -237,7 +236,13 @@ def part_names(name: str) -> list[str]:
     """The names of all the parts that a file's name implies, or only its own."""
     if not (named := _PART_NAME.fullmatch(name)) or not (count := int(named[2])):
         return [name]
-    return [_part_name(named[1], number, count) for number in range(count)]
+    return [part_name(named[1], number, count) for number in range(count)]
+
+
+def distinct_models(paths: Sequence[Path]) -> list[Path]:
+    """Leaves out the later parts of a split file whose first is listed too, as it is after `*.gguf`."""
+    firsts = (path.parent / part_names(path.name)[0] for path in paths)
+    return [path for path, first in zip(paths, firsts, strict=True) if path == first or first not in paths]
 
 
 def _join_parts(path: Path, count: int) -> ModelFile:
@@ -250,18 +255,18 @@ def _join_parts(path: Path, count: int) -> ModelFile:
     parts: list[ModelFile] = []
     tensors: dict[str, Tensor] = {}
     for number in range(count):
-        place = path.with_name(_part_name(named[1], number, count))
+        place = path.with_name(part_name(named[1], number, count))
         if not place.exists():
             raise MxtileError(f"{place} is missing, and the model needs all of its {count} parts. Download that one")
         parts.append(part := _open_part(place))
-        numbered = (part.metadata.get(_PART), part.metadata.get(_PARTS)) == (number, count)
+        numbered = (part.metadata.get(spec.PART_KEY), part.metadata.get(spec.PARTS_KEY)) == (number, count)
         if not numbered or tensors.keys() & part.tensors.keys():
             raise MxtileError(f"{place} is not part {number + 1} of this model's {count}. Download the parts again")
         tensors |= part.tensors
         limits.TENSORS.check(len(tensors), path)
-    if (expected := parts[0].metadata.get(_ALL_TENSORS, len(tensors))) != len(tensors):
+    if (expected := parts[0].metadata.get(spec.ALL_TENSORS_KEY, len(tensors))) != len(tensors):
         raise MxtileError(f"the parts of {path} hold {len(tensors)} tensors, not {expected}. Download them again")
-    metadata = {key: value for key, value in parts[0].metadata.items() if key not in _SPLIT_KEYS}
+    metadata = {key: value for key, value in parts[0].metadata.items() if key not in spec.SPLIT_KEYS}
     return ModelFile(path, metadata, tensors, parts=tuple(part.path for part in parts))
 
 
@@ -280,5 +285,5 @@ def open_gguf(path: Path) -> ModelFile:
     the gguf package decodes has a `ForeignFormat`, and its bytes as they are stored.
     """
     model = _open_part(path)
-    count = int(model.metadata.get(_PARTS, 1))
+    count = int(model.metadata.get(spec.PARTS_KEY, 1))
     return _join_parts(path, count) if count > 1 else model

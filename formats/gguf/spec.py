@@ -22,6 +22,7 @@ CALIBRATION_KEY = "mxtile.calibration.method"
 CALIBRATION_TOKENS_KEY = "mxtile.calibration.tokens"
 CHECKSUMS_KEY = "mxtile.checksum.tensors"
 LIST_CHECKSUM_KEY = "mxtile.checksum.list"
+PART_KEY, PARTS_KEY, ALL_TENSORS_KEY = SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
 WRITER_KEYS = (FORMAT_VERSION_KEY, LIST_CHECKSUM_KEY, CHECKSUMS_KEY)
 """The keys with which the writer ends a file's metadata."""
 

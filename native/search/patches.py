@@ -40,6 +40,14 @@ class Rounded:
     loss: float = 0.0
     """The cost of the errors under the metrics, if they were fed back."""
 
+    @classmethod
+    def joined(cls, runs: Sequence["Rounded"]) -> "Rounded":
+        """The same rows' runs of columns, side by side."""
+        if len(runs) == 1:
+            return runs[0]
+        codes, scales, vanished, errors, losses = zip(*(vars(run).values() for run in runs), strict=True)
+        return cls(np.hstack(codes), np.hstack(scales), sum(vanished), sum(errors), sum(losses))
+
 
 class Workspace:
     """A matrix that is being rounded with error feedback. search.h's `MxPatch` describes the arrays.

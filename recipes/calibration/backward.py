@@ -6,7 +6,7 @@ The engine does the matmuls, and numpy the ops between them.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial, singledispatchmethod
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 
@@ -22,25 +22,34 @@ from mxtile.recipes.parallel import raise_if_cancelled
 from mxtile.system.errors import MxtileError
 
 
-class Observer(Protocol):
+class Observer:
+    """Sees the backward pass of one batch. It ignores whatever a subclass does not ask for."""
+
+    totals: Any = None
+    """The part of what it collects that is small enough to send back from a cluster."""
+
     def product(self, weights: Sequence[Weight], expert: int, inputs: Floats, gradients: Sequence[Floats]) -> None:
         """These matrices read `inputs`, and their outputs have these gradients."""
 
     def expert_output(self, weight: Weight, expert: int, inputs: Floats, gradient: Floats) -> None:
         """Like `product`, for an expert's down projection, whose output is summed with the other experts'."""
 
-    def experts_output(self, weight: Weight, gradient: Floats) -> None:
-        """Observes the gradient of the experts' summed output."""
+    def experts(self, op: Experts, inputs: Floats, gradient: Floats) -> None:
+        """Observes all the tokens' inputs, and the gradient of the experts' summed output."""
 
-    def lookup(self, table: Weight, gradient: Floats) -> None: ...
+    def lookup(self, table: Weight, gradient: Floats) -> None:
+        """Observes the gradient of the embedding's rows."""
+
+    def norm(self, op: ops.Norm, normed: Floats, gradient: Floats) -> None:
+        """`normed` are the runs divided by their size, and `gradient` is theirs."""
 
 
-def probe_logits(logits: Floats, random: np.random.Generator) -> Floats:
+def probe_logits(logits: Floats, seed: int) -> Floats:
     """Turns logits, in place, into random vectors whose covariance is the curvature of the KL divergence.
 
     That is diag(p) - p p'. Drawing a label would give it too, but with most of the weight on a few tokens.
     """
-    width = logits.shape[1]
+    width, random = logits.shape[1], np.random.default_rng(seed)
     signs = random.integers(2, size=2 * width).astype(np.float32) * 2 - 1
     for row, shift in zip(logits, random.integers(width, size=len(logits)), strict=True):
         raise_if_cancelled()
@@ -139,9 +148,10 @@ class Backward:
     def _norm(self, op: ops.Norm) -> None:
         runs = self._values[op.source].reshape(-1, op.gain.size)
         scaled = self._gradients[op.out].reshape(runs.shape) * op.gain
-        squares = np.vecdot(runs, runs)[:, None] + np.float32(op.epsilon * op.gain.size)
-        scaled -= runs * (np.vecdot(scaled, runs)[:, None] / squares)
-        self._add(op.source, (scaled * np.sqrt(op.gain.size / squares)).reshape(-1, op.source.width))
+        factors = 1 / np.sqrt(np.vecdot(runs, runs)[:, None] / op.gain.size + np.float32(op.epsilon))
+        self.observer.norm(op, normed := runs * factors, scaled)
+        scaled -= normed * (np.vecdot(scaled, normed)[:, None] / op.gain.size)
+        self._add(op.source, (scaled * factors).reshape(-1, op.source.width))
 
     @_backward.register
     def _project(self, op: ops.Project) -> None:
@@ -195,7 +205,7 @@ class Backward:
         shares = np.take_along_axis(logits, chosen, axis=1)
         shares = np.exp(shares - shares[:, :1])
         shares /= shares.sum(axis=1, keepdims=True)
-        self.observer.experts_output(op.down, out)
+        self.observer.experts(op, source, out)
         by_source, by_share = np.zeros_like(source), np.empty_like(shares)
         for expert in np.unique(chosen).tolist():
             tokens, ranks = np.nonzero(chosen == expert)

@@ -9,14 +9,15 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from mxtile.formats.model import ModelFile
-from mxtile.recipes.calibration.sweeps import BATCHES_PER_SUM
-from mxtile.recipes.calibration.texts import Texts
+from mxtile.recipes.calibration.texts import TEXTS_PER_BATCH, Texts
 from mxtile.recipes.planning.plan import PlannedTensor
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
 
 # The cost of generating a token, backpropagating one and rounding a weight, in the forward sweep's multiply-adds.
 GENERATION_COST, BACKWARD_COST, ROUNDING_COST = 2.0, 3.0, 3000
+TUNING_COST = 2.5
+"""The same for a token of tuning."""
 SURVEY_STRIDE = 4
 """A survey goes back through one batch in this many."""
 SHARE_OF_BLAS = 0.8
@@ -46,13 +47,16 @@ def _blas_rate(threads: int) -> float:
 
 
 def calibration_seconds(
-    model: ModelFile, tensors: Sequence[PlannedTensor], texts: Texts, threads: int, *, surveyed: bool = False
+    model: ModelFile, tensors: Sequence[PlannedTensor], texts: Texts, threads: int, *, surveyed: bool, tuned: int
 ) -> float:
-    """Estimates the duration without reading weights. `tensors` lists a tensor once per format it is rounded in."""
+    """Estimates the duration without reading weights. `tensors` lists a tensor once per format it is rounded in.
+
+    `tuned` counts the files whose norms are expected to be tuned.
+    """
     passes = GENERATION_COST * texts.generated * texts.length + (1 + BACKWARD_COST) * texts.tokens
-    passes += surveyed * BACKWARD_COST * texts.tokens / SURVEY_STRIDE
+    passes += surveyed * BACKWARD_COST * texts.tokens / SURVEY_STRIDE + tuned * TUNING_COST * texts.tokens
     cost = passes * _products_per_token(model) + ROUNDING_COST * sum(t.weights for t in tensors if t.is_rounded)
-    return cost / (SHARE_OF_BLAS * _blas_rate(min(threads, BATCHES_PER_SUM)))
+    return cost / (SHARE_OF_BLAS * _blas_rate(min(threads, -(-texts.tokens // (TEXTS_PER_BATCH * texts.length)))))
 
 
 def rough_duration(seconds: float) -> str:

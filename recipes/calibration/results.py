@@ -4,14 +4,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import starmap
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mxtile.formats.arrays import Bytes
-from mxtile.formats.quant.table import GGUF_TYPES
 from mxtile.recipes.calibration.saved import SavedWork
+from mxtile.recipes.calibration.tuning import Tuned
 from mxtile.recipes.planning.plan import PlannedTensor
+from mxtile.recipes.planning.planner import Surveyed
 from mxtile.recipes.rounding.matrices import Matrix, Prepared, RoundingError
 
 
@@ -38,7 +40,6 @@ class Record:
     input_scales: list[float] = field(default_factory=list)
     error: tuple[float, float, int] = (0.0, 0.0, 0)
     divergence: float = 0.0
-    too_large: bool = False
     unreached_experts: list[int] = field(default_factory=list)
     seldom_reached_experts: list[int] = field(default_factory=list)
     dead_channels: int = 0
@@ -56,10 +57,9 @@ class Calibrated:
         self.folder = saved.folder
         self.prepared: dict[tuple[str, int], Prepared] = {}
         """By `PlannedTensor.key`."""
-        self.too_large: set[tuple[str, str]] = set()
-        """Pairs of a tensor's name and a format's."""
-        self.sensitivities: dict[str, float] = {}
-        """The survey's results, if there was one."""
+        self.survey: dict[str, Surveyed] = {}
+        self.tuned: dict[Path, Tuned] = {}
+        """By the job's output, where tuning paid."""
         self.fallbacks = Fallbacks()
 
     def _prepared(self, record: Record) -> Prepared:
@@ -73,10 +73,8 @@ class Calibrated:
     def take(self, fields: Iterable[Mapping[str, Any]]) -> None:
         """Adds `Record`s, given as their fields. A tensor in several formats gets the last one's fallbacks."""
         records = [Record(**each) for each in fields]
-        self.too_large |= {(r.name, GGUF_TYPES[r.gguf_type][0].name) for r in records if r.too_large}
-        rounded = [record for record in records if not record.too_large]
-        self.prepared |= {(record.name, record.gguf_type): self._prepared(record) for record in rounded}
-        for name, record in {record.name: record for record in rounded if record.spans}.items():
+        self.prepared |= {(record.name, record.gguf_type): self._prepared(record) for record in records}
+        for name, record in {record.name: record for record in records if record.spans}.items():
             for kind in ("unreached_experts", "seldom_reached_experts", "dead_channels"):
                 if found := getattr(record, kind):
                     getattr(self.fallbacks, kind)[name] = found

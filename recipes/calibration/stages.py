@@ -54,19 +54,21 @@ def cut_into_stages(program: Program) -> list[Stage]:
     return [Stage(tuple(ops[start:stop]), stream) for start, stop in pairwise([*starts, len(ops)])]
 
 
+_own = threading.local()
+
+
+@dataclass(frozen=True)
 class Runner:
     """Runs ops on the CPU engine. Thread-safe: each calling thread has its own single-threaded pool."""
 
-    def __init__(self, length: int) -> None:
-        self.length = length
-        """The tokens in each sequence. A batch holds whole sequences."""
-        self._own = threading.local()
-        self._pool()  # The kernels may have to be compiled, which Ctrl-C stops only on the main thread.
+    length: int
+    """The tokens in each sequence. A batch holds whole sequences."""
 
-    def _pool(self) -> Pool:
-        if not hasattr(self._own, "pool"):
-            self._own.pool = Pool(best_cpu_target(), 1)
-        pool: Pool = self._own.pool
+    def prepare(self) -> Pool:
+        """The calling thread's pool. The kernels may have to be compiled, which Ctrl-C stops only on the main one."""
+        if not hasattr(_own, "pool"):
+            _own.pool = Pool(best_cpu_target(), 1)
+        pool: Pool = _own.pool
         return pool
 
     def run(self, ops: Sequence[Op], buffers: Mapping[Buffer, Floats], count: int, tokens: Sequence[int] = ()) -> None:
@@ -76,13 +78,14 @@ class Runner:
             Span(tokens[at * length :][:length], 0, 0, at, count > DECODE_TOKENS, range(at * pages, (at + 1) * pages))
             for at in range(slots)
         ]
-        BoundOps(self._pool(), ops, buffers).run(spans, allocate_state(self._pool(), ops, slots * pages, slots))
+        BoundOps(pool := self.prepare(), ops, buffers).run(spans, allocate_state(pool, ops, slots * pages, slots))
 
-    def advance(self, stage: Stage, stream: Floats, tokens: Sequence[int]) -> None:
-        """Updates `stream` in place."""
+    def output(self, stage: Stage, stream: Floats, tokens: Sequence[int] = ()) -> Floats:
+        """What the stage writes last: the logits, or else `stream`, which is updated in place."""
         own = (buffer for buffer in operands(stage.ops, Buffer) if buffer is not stage.stream)
-        buffers = {buffer: np.empty((len(stream), buffer.width), np.float32) for buffer in own}
-        self.run(stage.ops, buffers | {stage.stream: stream}, len(stream), tokens)
+        buffers = {buffer: np.empty((len(stream), buffer.width), np.float32) for buffer in own} | {stage.stream: stream}
+        self.run(stage.ops, buffers, len(stream), tokens)
+        return buffers[stage.ops[-1].writes[0]]
 
     def multiply(self, weight: Weight, rows: Floats) -> Floats:
         """`rows` times the transpose of `weight`. Rows that are too short are padded with zeros."""

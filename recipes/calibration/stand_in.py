@@ -1,28 +1,37 @@
 """An uncalibrated MXFP6 copy of the model to calibrate on: its statistics are close, and it runs faster than F32."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
 
+from mxtile.formats.arrays import Bytes, Shape
 from mxtile.formats.model import ModelFile
 from mxtile.formats.progress import Progress
 from mxtile.formats.quant.layouts import as_matrices
 from mxtile.formats.quant.table import F32, MXFP6, layout_of
-from mxtile.formats.rows import row_values, slices
+from mxtile.formats.rows import slices
 from mxtile.native.operands import Weight
 from mxtile.native.program import Program
 from mxtile.native.search.block_formats import ScaleSearch
-from mxtile.recipes.parallel import Workers, raise_if_cancelled
+from mxtile.recipes.parallel import Lazy, Task, Workers, raise_if_cancelled
 from mxtile.recipes.planning.plan import Plan, make_plan
 from mxtile.recipes.planning.recipe import Recipe, Rule
 from mxtile.recipes.repack.export import in_scratch_file
 from mxtile.recipes.rounding.encoding import Encoder
-from mxtile.recipes.rounding.matrices import search_for
+from mxtile.recipes.rounding.matrices import Rows, search_for
 from mxtile.runtime.architectures import build_program
+from mxtile.system.mapping import map_file
+from mxtile.system.output_file import scratch_file
 
 LAYOUT = layout_of(MXFP6, "cpu")
+
+Transposes = Mapping[tuple[str, int], Weight]
+"""By the matrix's name and expert."""
 
 
 def stand_in_plan(model: ModelFile) -> Plan:
@@ -38,19 +47,49 @@ def stand_in(model: ModelFile, beside: Path, workers: Workers, progress: Progres
         yield build_program(file)
 
 
-def transposed(model: ModelFile, name: str, expert: int) -> Weight:
-    """The transposed matrix in MXFP6, for the backward pass. Its columns are zero-padded to a whole layout unit."""
-    tensor, search = model.tensors[name], search_for(LAYOUT.gguf_type)
+def _transposed_units(slices: Sequence[Rows]) -> Bytes:
+    """Consecutive rows as columns in MXFP6, zero-padded to a whole unit: [group of rows, bytes]."""
+    search, pieces = search_for(LAYOUT.gguf_type), []
     assert isinstance(search, ScaleSearch)
-    _, rows, columns = as_matrices(tensor.shape)
-    padded, first = rows + -rows % LAYOUT.unit_columns, expert * rows
-    data = np.zeros(LAYOUT.stored_bytes((columns, padded)), np.uint8)
-    units = data[LAYOUT.header_bytes :].reshape(-1, padded // LAYOUT.unit_columns, LAYOUT.unit_bytes)
-    for start, stop in slices(0, padded, columns, LAYOUT.unit_columns):
+    for rows in slices:
         raise_if_cancelled()
-        part = np.zeros((columns, stop - start), np.float32)
-        part[:, : rows - start] = row_values(tensor, first + start, first + min(stop, rows)).T
-        packed = search.pack(LAYOUT, search.round(part, 1.0)).reshape(len(units), -1, LAYOUT.unit_bytes)
-        units[:, start // LAYOUT.unit_columns : stop // LAYOUT.unit_columns] = packed
-    weight_scale, input_scale = (scales[expert : expert + 1] for scales in model.scales(name))
-    return Weight(name, MXFP6, LAYOUT, 1, columns, padded, data, weight_scale, input_scale)
+        count, columns = rows.shape
+        part = np.zeros((columns, count + -count % LAYOUT.unit_columns), np.float32)
+        part[:, :count] = rows.values().T
+        pieces.append(search.pack(LAYOUT, search.round(part, 1.0)).reshape(-(-columns // LAYOUT.unit_rows), -1))
+    return np.hstack(pieces)
+
+
+def transposed_shape(shape: Shape) -> tuple[int, int]:
+    return shape[-1], as_matrices(shape)[1] + -as_matrices(shape)[1] % LAYOUT.unit_columns
+
+
+def _start_transposing(model: ModelFile, name: str, expert: int, workers: Workers) -> Iterator[Task[Bytes]]:
+    tensor, scale = model.tensors[name], model.scales(name)[0][expert]
+    _, rows, columns = as_matrices(tensor.shape)
+    spans = list(slices(expert * rows, (expert + 1) * rows, columns, LAYOUT.unit_columns))
+
+    def read(some: Sequence[tuple[int, int]]) -> list[Rows]:
+        types = tensor.layout.gguf_type, LAYOUT.gguf_type
+        return [Rows(types[0], tensor.rows(a, b), (b - a, columns), scale, types[1]) for a, b in some]
+
+    for first in range(0, len(spans), workers.slices_per_task):
+        yield workers.dispatch(_transposed_units, Lazy(partial(read, spans[first : first + workers.slices_per_task])))
+
+
+@contextmanager
+def transposed(model: ModelFile, weights: Iterable[Weight], beside: Path, workers: Workers) -> Iterator[Transposes]:
+    """Yields the transposed matrices in MXFP6, for the backward pass, mapped from a scratch file."""
+    keys, ends = [(weight.name, expert) for weight in weights for expert in range(weight.experts)], []
+    tasks = ((key, task) for key in keys for task in _start_transposing(model, *key, workers))
+    with scratch_file(beside, 0) as file:
+        for _, started in groupby(workers.prefetch(tasks), itemgetter(0)):
+            file.write(bytes(LAYOUT.header_bytes))
+            file.write(np.hstack([task.result() for _, task in started]).data)
+            ends.append(file.tell())
+        file.flush()
+        parts, one = np.split(np.frombuffer(map_file(file), np.uint8), ends[:-1]), np.ones(1, np.float32)
+        yield {
+            key: Weight(key[0], MXFP6, LAYOUT, 1, *transposed_shape(model.tensors[key[0]].shape), data, one, one)
+            for key, data in zip(keys, parts, strict=True)
+        }

@@ -1,7 +1,7 @@
-"""Runs calibration in resumable steps: generate the text, run each stage forward, then each stage backward.
+"""Runs calibration in resumable steps: complete the text, run each stage forward, round each on the way back, and tune.
 
-A recipe with many formats to choose from gets a survey first: a short backward sweep that rounds nothing, but finds
-each tensor's sensitivity. Then the formats are chosen, and only those are rounded.
+A recipe that leaves formats open gets a survey first: a short backward sweep that rounds nothing, but finds each
+tensor's sensitivity. Then the formats are chosen, and only those are rounded.
 """
 
 import json
@@ -17,43 +17,53 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from mxtile.formats.arrays import Bytes
-from mxtile.formats.progress import Progress
+from mxtile.formats.progress import Progress, silent
+from mxtile.native.operands import Weight
 from mxtile.native.program import Program
-from mxtile.recipes.calibration.duration import BACKWARD_COST, GENERATION_COST, ROUNDING_COST, SURVEY_STRIDE
+from mxtile.recipes.calibration.backward import probe_logits
+from mxtile.recipes.calibration.duration import (
+    BACKWARD_COST,
+    GENERATION_COST,
+    ROUNDING_COST,
+    SURVEY_STRIDE,
+    TUNING_COST,
+)
 from mxtile.recipes.calibration.fitting import Fitter
+from mxtile.recipes.calibration.moments import MOST_COLUMNS, SURVEY_COLUMNS, Sample
 from mxtile.recipes.calibration.results import Calibrated
 from mxtile.recipes.calibration.saved import DAMAGE, SavedWork, saved_work
 from mxtile.recipes.calibration.stages import Stage, cut_into_stages
-from mxtile.recipes.calibration.stand_in import stand_in
+from mxtile.recipes.calibration.stand_in import Transposes, stand_in, transposed
 from mxtile.recipes.calibration.statistics import Statistics
 from mxtile.recipes.calibration.sweeps import Sweeps
-from mxtile.recipes.calibration.texts import Texts
+from mxtile.recipes.calibration.texts import TEXTS_PER_BATCH, Texts
+from mxtile.recipes.calibration.tuning import LEAST_ESTIMATE, Teacher, Tuned, Tuner
 from mxtile.recipes.fingerprint import digest, model_digest, toolchain
 from mxtile.recipes.parallel import Workers
-from mxtile.recipes.planning.job import Job, to_calibrate
-from mxtile.recipes.planning.plan import PlannedTensor
+from mxtile.recipes.planning.job import Job, to_calibrate, without_repeats
+from mxtile.recipes.planning.plan import Plan, PlannedTensor
+from mxtile.recipes.planning.planner import Surveyed
+from mxtile.recipes.repack.export import in_scratch_file
+from mxtile.recipes.rounding.encoding import Encoder
+from mxtile.runtime.architectures import build_program
 from mxtile.system.output_file import scratch_file
 
 log = logging.getLogger(__name__)
 
 
-def _choosable(jobs: Sequence[Job]) -> set[str]:
-    """The tensors whose format every job chooses after rounding, so that it can do without one that fails."""
-    return set.intersection(*(set() if job.is_surveyed else job.planner.choosable() for job in jobs))
-
-
 def _input_digests(jobs: Sequence[Job], texts: Texts, workers: Workers, progress: Progress) -> dict[str, str]:
     """Digests of the inputs that saved work depends on. A target size counts only if it decides what is rounded."""
-    job, choosable = jobs[0], _choosable(jobs)
-    formats = [(*t.key, t.name in choosable) for each in jobs for t in each.planner.calibrated()]
+    job, rest = jobs[0], (texts.generated, texts.openings)
+    recipes = [(each.planner.recipe.toml(), each.planner.layout) for each in jobs]
     limits = [each.budget.limit for each in jobs if each.budget and each.is_surveyed]
     weights = chain.from_iterable((name.encode(), each.tobytes()) for name, each in job.importance.items())
     return {
         "the source": model_digest(job.planner.model, workers, progress),
-        "the calibration text": digest([texts.given.tobytes(), repr((texts.generated, texts.openings)).encode()]),
+        "the calibration text": digest([texts.given.tobytes(), repr(rest).encode()]),
         "the importance matrix": digest(weights),
-        "the recipe or layout": digest([repr(formats).encode()]),
+        "the recipe or layout": digest([repr(recipes).encode()]),
         "the size": digest([repr(limits).encode()]),
+        "the effort": str(texts.effort),
     }
 
 
@@ -62,6 +72,8 @@ class _Step(NamedTuple):
     cost: float
     work: Callable[[], Iterator[float]]
     """Yields the cost of each part that is done."""
+    take: Callable[[Any], None] = lambda results: None
+    """Takes in the results that the step has saved as JSON."""
 
 
 def _label(stage: Stage) -> str:
@@ -70,19 +82,25 @@ def _label(stage: Stage) -> str:
 
 class _Run:
     def __init__(
-        self, jobs: Sequence[Job], program: Program, saved: SavedWork, moments: BinaryIO, workers: Workers
+        self,
+        jobs: Sequence[Job],
+        program: Program,
+        transposes: Transposes,
+        saved: SavedWork,
+        scratch: BinaryIO,
+        workers: Workers,
     ) -> None:
         job = jobs[0]
         assert job.texts
         self._jobs, self._texts, self._output = jobs, job.texts, job.output
         candidates = [tensor for each in jobs for tensor in each.planner.calibrated()]
-        self._wanted = {tensor.name for tensor in candidates}
-        self._surveyed = {t.name: t for each in jobs if each.is_surveyed for t in each.to_calibrate() if t.is_rounded}
-        self._program, self._saved, self._workers = program, saved, workers
-        self._stages, self._statistics = cut_into_stages(program), Statistics(moments)
-        self._fitter = Fitter(saved, job.importance, job.texts.tokens, _choosable(jobs), workers)
+        self._surveyed = {t.name: t for j in jobs if j.is_surveyed for t in j.planner.calibrated() if t.is_rounded}
+        self._program, self._transposes = program, transposes
+        self._saved, self._scratch, self._workers = saved, scratch, workers
+        self._stages, self._statistics = cut_into_stages(program), Statistics(scratch, workers)
+        self._fitter = Fitter(saved, job.importance, job.texts.tokens, workers)
         self._ids = np.zeros((job.texts.tokens // job.texts.length, job.texts.length), np.int32)
-        self._sweeps = Sweeps(job.planner.model, self._stages, self._ids, saved, workers)
+        self._sweeps = Sweeps(self._stages, self._ids, TEXTS_PER_BATCH, saved, workers, str(job.planner.model.path))
         self._places: list[Any] = []
         """For each finished step, the position of its results in the saved work."""
         self.calibrated = Calibrated(candidates, saved)
@@ -90,7 +108,8 @@ class _Run:
 
     def _steps(self) -> Iterator[_Step]:
         stages, texts = list(enumerate(self._stages)), self._texts
-        each = GENERATION_COST * sum(stage.products_per_token for stage in self._stages)
+        products = sum(stage.products_per_token for stage in self._stages)
+        each = GENERATION_COST * products
         yield _Step("writing text", each * texts.generated * texts.length, partial(self._generate, each))
         for number, stage in stages[:-1]:
             cost: float = texts.tokens * stage.products_per_token
@@ -98,11 +117,16 @@ class _Run:
         surveyed, expected = self._by_stage(self._surveyed.values()), self._by_stage(to_calibrate(self._jobs))
         for number, stage in reversed(stages) if surveyed else ():
             cost = BACKWARD_COST * texts.tokens * stage.products_per_token / SURVEY_STRIDE
-            yield _Step(f"surveying {_label(stage)}", cost, partial(self._survey, number, surveyed[number]))
+            work = partial(self._survey, number, surveyed[number])
+            yield _Step(f"surveying {_label(stage)}", cost, work, self._take_survey)
         for number, stage in reversed(stages):
             rounding = ROUNDING_COST * sum(tensor.weights for tensor in expected[number])
             cost = BACKWARD_COST * texts.tokens * stage.products_per_token + rounding
-            yield _Step(f"rounding {_label(stage)}", cost, partial(self._round, number, rounding))
+            yield _Step(f"rounding {_label(stage)}", cost, partial(self._round, number, rounding), self.calibrated.take)
+        for index, job in enumerate(self._jobs):
+            each = TUNING_COST * products * job.is_coarse
+            work, take = partial(self._tune, index, each), partial(self._take_tuned, job)
+            yield _Step(f"tuning {job.output.name}", each * texts.tokens, work, take)
 
     def _by_stage(self, tensors: Iterable[PlannedTensor]) -> dict[int, list[PlannedTensor]]:
         """Groups tensors by the first stage that uses them. Going backward, their statistics are complete there."""
@@ -113,9 +137,14 @@ class _Run:
         return complete
 
     @cached_property
+    def _plans(self) -> list[Plan]:
+        """It is first read when the survey is complete."""
+        return [job.planner.plan(job.assignment(self.calibrated.survey)) for job in self._jobs]
+
+    @cached_property
     def _chosen(self) -> dict[int, list[PlannedTensor]]:
-        """What each stage rounds. It is first read when the survey is complete."""
-        return self._by_stage(to_calibrate(self._jobs, self.calibrated.sensitivities))
+        """What each stage rounds."""
+        return self._by_stage(without_repeats(t for plan in self._plans for t in plan.tensors if t.calibrated))
 
     def _generate(self, cost: float) -> Iterator[float]:
         for count in self._texts.complete(self._ids, self._program, self._workers.threads, self._output):
@@ -126,29 +155,59 @@ class _Run:
         self._places.append(self._sweeps.forward(number))
         yield cost
 
-    def _backward(self, number: int, wanted: Collection[str], stride: int = 1) -> Iterator[float]:
-        saved_input = self._places[number] if number else None
-        for count in self._sweeps.backward(number, saved_input, wanted, self._statistics, stride):
-            yield BACKWARD_COST * count * self._stages[number].products_per_token
+    def _backward(self, number: int, wanted: Collection[str], most_columns: int, stride: int = 1) -> Iterator[float]:
+        stage, saved_input = self._stages[number], self._places[number] if number else None
+        # A head's rows are too many, and most too rare, for moments of their own.
+        own = {weight.name for weight in stage.weights if weight.name in wanted}
+        sample = partial(Sample, own, most_columns, with_outputs=stage is not self._stages[-1])
+        for count, seen, totals in self._sweeps.backward(
+            number, saved_input, self._transposes, sample, lambda batch: (probe_logits, batch.start), stride
+        ):
+            self._statistics.add(seen, totals)
+            yield BACKWARD_COST * count * stage.products_per_token
+
+    def _record(self, results: Any) -> None:
+        """Saves a step's results, and takes them as a resumed run would."""
+        self._places.append(self._saved.append(text := json.dumps(results).encode()))
+        self.steps[len(self._places) - 1].take(json.loads(text))
 
     def _survey(self, number: int, complete: Sequence[PlannedTensor]) -> Iterator[float]:
-        yield from self._backward(number, self._surveyed, SURVEY_STRIDE)
+        yield from self._backward(number, self._surveyed, SURVEY_COLUMNS, SURVEY_STRIDE)
         found = self._fitter.survey(complete, self._statistics)
         self._statistics.forget(found)
-        self._places.append(self._saved.append(json.dumps(found).encode()))
-        self.calibrated.sensitivities |= found
+        self._record(found)
+
+    def _take_survey(self, found: Any) -> None:
+        self.calibrated.survey |= {name: Surveyed(*map(float, numbers)) for name, numbers in found.items()}
 
     def _round(self, number: int, cost: float) -> Iterator[float]:
         """`cost` is spread over the rounding. It was estimated before a survey had chosen the formats."""
-        complete = self._chosen[number]
+        complete, most_columns = self._chosen[number], MOST_COLUMNS * self._texts.effort
         total = sum(tensor.weights for tensor in complete)
-        yield from self._backward(number, self._wanted)
+        yield from self._backward(number, {t.name for some in self._chosen.values() for t in some}, most_columns)
         records: list[dict[str, Any]] = []
-        for weights in self._fitter.fit(complete, self._statistics, records):
+        for weights in self._fitter.fit(complete, self._statistics, most_columns, records):
             yield cost * weights / total
         self._statistics.forget({tensor.name for tensor in complete})
-        self._places.append(self._saved.append(json.dumps(records).encode()))
-        self.calibrated.take(records)
+        self._record(records)
+
+    def _tune(self, index: int, cost: float) -> Iterator[float]:
+        encoder = Encoder(plan := self._plans[index], self._jobs[index].importance, self.calibrated.prepared)
+        if not sum(prepared.divergence for prepared in encoder.prepared.values()) >= LEAST_ESTIMATE:
+            self._record(None)
+            return
+        head_input = self._places[len(self._stages) - 1]
+        teacher = Teacher(self._stages[-1], self._transposes, self._ids, self._saved, head_input)
+        with in_scratch_file(plan, encoder.data(self._workers, silent), self._output) as rounded:
+            tuner = Tuner(cut_into_stages(build_program(rounded)), teacher, self._scratch, self._workers)
+            tuned = yield from tuner.tune(cost)
+        factors = {name: values.tolist() for name, values in tuned.factors.items()}
+        self._record([factors, tuned.before, tuned.after] if factors else None)
+
+    def _take_tuned(self, job: Job, found: Any) -> None:
+        if found is not None:
+            factors = {name: np.array(values, np.float32) for name, values in found[0].items()}
+            self.calibrated.tuned[job.output] = Tuned(factors, float(found[1]), float(found[2]))
 
     def finish(self, first: int, progress: Progress) -> Calibrated:
         """Runs the steps from `first` on, and saves the work after each."""
@@ -173,12 +232,13 @@ class _Run:
             raise ValueError
         stream.reshape(-1).view(np.uint8)[:] = data[: stream.nbytes]
         self._statistics.restore(facts["statistics"], data[stream.nbytes :])
-        results = (json.loads(self._saved.read(*place).tobytes()) for place in self._places[len(self._stages) :])
-        for found in islice(results, len(self._stages) if self._surveyed else 0):
-            self.calibrated.sensitivities |= {name: float(value) for name, value in found.items()}
-        for records in results:
-            self.calibrated.take(records)
+        for step, place in islice(zip(self.steps, self._places, strict=False), len(self._stages), None):
+            step.take(json.loads(self._saved.read(*place).tobytes()))
         return len(self._places)
+
+
+def _multiplied(program: Program) -> list[Weight]:
+    return list(dict.fromkeys(weight for op in program.ops for weight in op.weights))
 
 
 def _resumed(start: Callable[[], _Run], saved: SavedWork, last: list[tuple[Any, Bytes]]) -> tuple[_Run, int]:
@@ -205,14 +265,15 @@ def calibrate(jobs: Sequence[Job], workers: Workers, progress: Progress) -> Iter
         # Threaded BLAS changes last bits from run to run, and feedback would amplify them.
         with (
             threadpool_limits(1, "blas"),
-            scratch_file(job.output, 0) as moments,
+            scratch_file(job.output, 0) as scratch,
             stand_in(job.planner.model, job.output, workers, lambda done, total, name: progress(0, 1, name)) as program,
+            transposed(job.planner.model, _multiplied(program), job.output, workers) as transposes,
         ):
             try:
-                run, done = _resumed(partial(_Run, jobs, program, saved, moments, workers), saved, last)
+                run, done = _resumed(partial(_Run, jobs, program, transposes, saved, scratch, workers), saved, last)
                 calibrated = run.finish(done, progress)
             except BaseException:
                 workers.close()  # Stop them before closing the files that they write to.
                 raise
-        del run, program  # They map scratch files that are now closed.
+        del run, program, transposes  # They map scratch files that are now closed.
         yield calibrated

@@ -1,11 +1,11 @@
-"""The calibration tokens: excerpts of the user's text, and text that the model generates itself."""
+"""The calibration tokens: excerpts of the user's text, built-in passages, and text that the model generates."""
 
 import logging
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import count
+from itertools import count, cycle
 from pathlib import Path
 
 import numpy as np
@@ -26,16 +26,16 @@ from mxtile.runtime.generation.sampling import Sampler, Sampling
 from mxtile.system.errors import MxtileError
 
 SELF = "self"
-TOKENS_PER_CHANNEL, FEWEST_TOKENS, MOST_TOKENS = 4, 2048, 8192
-LENGTH = 256
-GENERATED_SHARE = 3 / 16
-"""The share of self-generated sequences even with a file: one kind of text alone hurts the model on all others."""
+TOKENS_PER_CHANNEL, FEWEST_TOKENS, MOST_TOKENS = 6, 2048, 8192
+LENGTH, TEXTS_PER_BATCH = 256, 2
+OWN_SHARE = 3 / 16
+"""The share of sequences that are not from the user's file. One kind of text alone hurts the model on all others."""
 CHARACTERS_PER_TOKEN = 8
 """More than prose or code needs. It sizes the excerpts of a long file that are tokenized."""
 FEWEST_DISTINCT = 24
 BATCH_SEQUENCES = 32
 SAMPLING = Sampling(temperature=1.0, top_k=100, top_p=0.98, min_p=0.0, repeat_penalty=1.1)
-OPENINGS = Path(__file__).with_name("openings.toml")
+OPENINGS, PASSAGES = (Path(__file__).with_name(f"{name}.toml") for name in ("openings", "passages"))
 FIXED_DAY = datetime(2026, 12, 25)
 """Some chat templates tell the date, and a file's bytes must not depend on the day it was made."""
 
@@ -66,17 +66,40 @@ def _from_file(path: Path, tokenizer: Tokenizer, texts: int, length: int) -> Ids
     return np.array([[*lead, *ids[piece]] for piece in spread(len(ids), min(texts, len(ids) // size), size)], np.int32)
 
 
-def _openings(model: ModelFile, tokenizer: Tokenizer) -> list[list[int]]:
-    """Tokenizes the opening prompts. A question goes through the chat template or, failing that, gets a blank line."""
-    entries = tomllib.loads(OPENINGS.read_text(encoding="utf-8"))["openings"]
-    asked = {entry["ask"]: entry["ask"] + "\n\n" for entry in entries if "ask" in entry}
-    if source := model.metadata.get(CHAT_TEMPLATE):
+def _chat_writer(model: ModelFile, tokenizer: Tokenizer) -> Callable[[Sequence[str]], str]:
+    """Makes a function that sets out turns in the chat template or, failing that, with blank lines."""
+    source = model.metadata.get(CHAT_TEMPLATE)
+
+    def write(turns: Sequence[str]) -> str:
+        nonlocal source
+        messages = [{"role": role, "content": turn} for role, turn in zip(cycle(("user", "assistant")), turns)]
         try:
-            template = ChatTemplate(str(source), tokenizer.role_texts, model.path, FIXED_DAY)
-            asked = {question: template.render([{"role": "user", "content": question}]) or " " for question in asked}
+            if source:
+                return ChatTemplate(str(source), tokenizer.role_texts, model.path, FIXED_DAY).render(messages) or " "
         except MxtileError as error:
             log.warning("%s: the chat template fails (%s), so calibration does without", model.path, error.__cause__)
-    return [tokenizer.encode_prompt(entry.get("text") or asked[entry["ask"]]) for entry in entries]
+            source = None
+        return "".join(f"{turn}\n\n" for turn in turns)
+
+    return write
+
+
+def _passages(tokenizer: Tokenizer, write_chat: Callable[[Sequence[str]], str], texts: int, length: int) -> Ids:
+    """At most `texts` sequences of the built-in passages. A passage with too many tokens loses its start."""
+    lead = [] if tokenizer.bos is None else [tokenizer.bos]
+    ids: list[int] = []
+    size = length - len(lead)
+    for entry in tomllib.loads(PASSAGES.read_text(encoding="utf-8"))["passages"]:
+        if len(ids) < texts * size:
+            text = write_chat(entry["chat"]) if "chat" in entry else entry["text"].rstrip() + "\n\n"
+            ids += tokenizer.encode(text)[-(LENGTH // 2 if entry.get("short") else LENGTH) :]
+    rows = [[*lead, *ids[text * size :][:size]] for text in range(min(texts, len(ids) // size))]
+    return np.array(rows, np.int32).reshape(-1, length)
+
+
+def _openings(tokenizer: Tokenizer, write_chat: Callable[[Sequence[str]], str]) -> list[list[int]]:
+    entries = tomllib.loads(OPENINGS.read_text(encoding="utf-8"))["openings"]
+    return [tokenizer.encode_prompt(entry.get("text") or write_chat([entry["ask"]])) for entry in entries]
 
 
 @dataclass(frozen=True)
@@ -86,34 +109,35 @@ class Texts:
     model: ModelFile
     tokenizer: Tokenizer
     given: Ids
-    """[texts, length], from the user's file."""
+    """[texts, length], from the user's file and then from the passages."""
     generated: int
     """How many sequences the model is to generate."""
     openings: list[list[int]]
+    effort: int
 
     @classmethod
-    def of(cls, model: ModelFile, source: str, tokens: int | None) -> "Texts":
-        """`source` is a file or `self`."""
+    def of(cls, model: ModelFile, source: str, tokens: int | None, effort: int = 1) -> "Texts":
+        """`source` is a file or `self`. Without `tokens`, their number is in proportion to the `effort`."""
         tokenizer, length = Tokenizer(model), min(LENGTH, trained_context(model))
         if tokens is not None and tokens < length:
             raise MxtileError(f"--calibration-tokens {tokens} is too few. Give at least {length}")
-        generated = wanted = (tokens or _default_tokens(model)) // length
-        given = np.empty((0, length), np.int32)
+        wanted = (tokens or effort * _default_tokens(model)) // length
+        given, own = np.empty((0, length), np.int32), wanted
         if source != SELF:
-            generated = round(wanted * GENERATED_SHARE)
-            given = _from_file(Path(source), tokenizer, wanted - generated, length)
+            own = round(wanted * OWN_SHARE)
+            given = _from_file(Path(source), tokenizer, wanted - own, length)
             if (distinct := len(np.unique(given))) < FEWEST_DISTINCT:
-                log.warning("%s has only %d different tokens, so the model writes most of the text", source, distinct)
-                given = given[: max(generated, 1)]
-                generated = wanted - len(given)
-            elif len(given) + generated < wanted:
-                log.warning(
-                    "%s gives only %d of the %d tokens wanted", source, given.size, (wanted - generated) * length
-                )
-        openings = _openings(model, tokenizer)
-        if max(given.max(initial=0), *map(max, openings)) >= vocabulary_size(model):
+                log.warning("%s has only %d different tokens, so little of it is used", source, distinct)
+                given = given[: max(own, 1)]
+                own = wanted - len(given)
+            elif len(given) + own < wanted:
+                log.warning("%s gives only %d of the %d tokens wanted", source, given.size, (wanted - own) * length)
+        passages = _passages(tokenizer, write_chat := _chat_writer(model, tokenizer), own, length)
+        given, generated = np.concatenate([given, passages]), own - len(passages)
+        openings = _openings(tokenizer, write_chat) if generated else []
+        if max([given.max(initial=0), *map(max, openings)]) >= vocabulary_size(model):
             raise MxtileError(f"{model.path}: its tokenizer makes tokens that its embedding lacks. Get an intact copy")
-        return cls(model, tokenizer, given, generated, openings)
+        return cls(model, tokenizer, given, generated, openings, effort)
 
     @property
     def length(self) -> int:

@@ -7,7 +7,8 @@ from mxtile.formats.model import TensorInfo
 from mxtile.formats.quant.layouts import as_matrices
 from mxtile.recipes.calibration.saved import saved_bytes, saved_folders
 from mxtile.recipes.calibration.stand_in import stand_in_plan
-from mxtile.recipes.calibration.statistics import moments_bytes
+from mxtile.recipes.calibration.statistics import RESIDENT_BYTES
+from mxtile.recipes.calibration.tuning import TEXTS_PER_STEP
 from mxtile.recipes.planning.job import Job, to_calibrate
 from mxtile.recipes.planning.plan import PlannedTensor
 from mxtile.runtime.architectures.base import hyperparameters
@@ -22,25 +23,20 @@ def _stored(tensors: Iterable[TensorInfo]) -> int:
     return sum(tensor.stored_bytes for tensor in tensors)
 
 
-def _moments(tensors: Sequence[PlannedTensor]) -> int:
-    """The bytes of the largest layer's moments, as if no two of its matrices shared their inputs."""
+def _samples(job: Job, tensors: Sequence[PlannedTensor], tokens: int) -> int:
+    """The bytes of the largest layer's samples that do not stay in memory, as if no matrices shared their inputs."""
     layers: Counter[str] = Counter()
+    used = hyperparameters(job.planner.model).count("expert_used_count", 1, least=0)
     for name, shape in {tensor.name: tensor.shape for tensor in tensors if tensor.name.startswith("blk.")}.items():
-        experts, rows, columns = as_matrices(shape)
-        layers[name.split(".")[1]] += experts * (moments_bytes(columns, False) + moments_bytes(rows, True))
-    return max(layers.values(), default=0)
-
-
-def _growth(job: Job) -> int:
-    """By how much the file may exceed its smallest possible size."""
-    return job.budget.limit - job.budget.measure(job.budget.smallest) if job.budget else 0
+        layers[name.split(".")[1]] += 2 * tokens * sum(shape[-2:]) * (used if len(shape) > 2 else 1)
+    return max(max(layers.values(), default=0) - RESIDENT_BYTES, 0)
 
 
 def _writing(jobs: Sequence[Job]) -> int:
     """The files, and the largest scratch file that one of them is exported from."""
     files = scratch = 0
     for job in jobs:
-        assignment, growth = job.budget.smallest if job.budget else {}, _growth(job)
+        assignment, growth = job.budget.smallest if job.budget else {}, job.growth
         files += job.planner.file_bytes(assignment) + growth
         if job.planner.layout == "ggml":
             scratch = max(scratch, _stored(job.planner.plan(assignment).entries) + growth)
@@ -58,11 +54,15 @@ def peak_disk_bytes(jobs: Sequence[Job]) -> int:
     job, model = jobs[0], jobs[0].planner.model
     assert job.texts
     rounded = _stored(t for t in to_calibrate([each for each in jobs if not each.is_surveyed]) if not t.kept)
-    rounded += sum(_stored(each.to_calibrate()) + _growth(each) for each in jobs if each.is_surveyed)
-    width = model.tensors[EMBEDDING].shape[-1]
-    stream, head = 4 * job.texts.tokens * width, moments_bytes(width, False)
-    inputs = stream // 2 * (STAGES_PER_LAYER * hyperparameters(model).count("block_count") + 1)
-    records = RECORD_BYTES * sum(as_matrices(tensor.shape)[0] for tensor in tensors) * len(jobs) + 4 * job.texts.tokens
-    saved = inputs + rounded + records + stream + head
-    measuring = _stored(stand_in_plan(model).entries) + _moments(tensors) + stream + 2 * head
+    rounded += sum(_stored(each.to_calibrate()) + each.growth for each in jobs if each.is_surveyed)
+    tokens, width = job.texts.tokens, model.tensors[EMBEDDING].shape[-1]
+    inputs = 2 * width * (STAGES_PER_LAYER * hyperparameters(model).count("block_count") + 1)  # For each token.
+    records = RECORD_BYTES * sum(as_matrices(tensor.shape)[0] for tensor in tensors) * len(jobs) + 4 * tokens
+    step = (4 + 2) * tokens * width  # The stream, and a tied head's samples.
+    saved = inputs * tokens + rounded + records + step
+    student = max(
+        _stored(each.planner.plan(each.budget.smallest if each.budget else {}).entries) + each.growth for each in jobs
+    )
+    scratch = max(_samples(job, tensors, tokens), inputs * min(TEXTS_PER_STEP * job.texts.length, tokens))
+    measuring = 2 * _stored(stand_in_plan(model).entries) + student + scratch + step
     return saved + max(measuring, writing) - max(map(saved_bytes, saved_folders(job.output)), default=0)

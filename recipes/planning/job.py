@@ -3,7 +3,7 @@
 import logging
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,9 +15,10 @@ from mxtile.formats.gguf.imatrix import read_importance
 from mxtile.formats.model import ModelFile
 from mxtile.formats.quant.table import LAYOUTS
 from mxtile.recipes.calibration.texts import SELF, Texts
-from mxtile.recipes.planning.budget import Budget
+from mxtile.recipes.destination import existing_parts
+from mxtile.recipes.planning.budget import Assignment, Budget
 from mxtile.recipes.planning.plan import PLAIN, Method, PlannedTensor, is_quantized
-from mxtile.recipes.planning.planner import Planner
+from mxtile.recipes.planning.planner import Planner, Surveyed
 from mxtile.recipes.planning.recipe import DEFAULT_RECIPE, KEEP, MIXED_RECIPE, PLAIN_RECIPE, Recipe, load_recipe
 from mxtile.recipes.repack.export import exportable
 from mxtile.recipes.repack.export_keys import without_export_keys
@@ -29,6 +30,7 @@ from mxtile.system.output_file import check_output
 SAVE_FLAG = "--save-recipe"
 NONE = PLAIN.name
 """The value of `--calibration` that turns it off."""
+COARSE_BITS = 3.6
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +51,12 @@ class Request:
     calibration: str | None = None
     """A file of text, `self` or `none`. By default `self`, unless the recipe has next to nothing to gain from it."""
     calibration_tokens: int | None = None
+    effort: int = 1
+    """Multiplies the default number of tokens, and the length of the runs in which errors are fed back."""
     imatrix: Path | None = None
     bpw: float | None = None
     size: int | None = None
+    split_max_size: int | None = None
     save_recipe: Path | None = None
     force: bool = False
     dry_run: bool = False
@@ -69,7 +74,8 @@ class Request:
         return [*files, *(Path(name) for name in (self.recipe, self.calibration, self.imatrix) if name)]
 
     def check_outputs(self, output: Path | None, inputs: Sequence[Path]) -> None:
-        for flag, path in (("-o", output), (SAVE_FLAG, self.save_recipe)):
+        parts = existing_parts(output) if output and self.split_max_size else []
+        for flag, path in (("-o", output), *(("-o", part) for part in parts), (SAVE_FLAG, self.save_recipe)):
             if path and not self.dry_run:
                 check_output(path, force=self.force, inputs=inputs, flag=flag)
         if output and self.save_recipe and output.resolve() == self.save_recipe.resolve():
@@ -91,21 +97,39 @@ class Job:
 
     @property
     def is_surveyed(self) -> bool:
-        """Whether its formats are chosen from a survey. Otherwise calibration rounds to each that a tensor may get."""
-        return bool(self.texts and self.budget and self.planner.recipe.choices)
+        """Whether calibration chooses some of its formats."""
+        return bool(self.texts and self.budget and self.planner.choosable())
 
-    def to_calibrate(self, sensitivities: Mapping[str, float] | None = None) -> list[PlannedTensor]:
-        """What calibration rounds or gives input scales. Until a survey has results, its formats are the smallest."""
-        if not self.is_surveyed or not self.budget:
-            return self.planner.calibrated()
-        budget, planner = self.budget, self.planner
-        assignment = budget.choose(planner.predicted_loss(sensitivities)) if sensitivities else budget.smallest
-        return [tensor for tensor in planner.plan(assignment).tensors if tensor.calibrated]
+    @property
+    def is_coarse(self) -> bool:
+        """Whether it has so few bits that its norms will probably be tuned. Only estimates of time rely on this."""
+        tensors = self.to_calibrate()
+        size = sum(tensor.stored_bytes for tensor in tensors) + self.growth
+        return any(tensor.is_rounded for tensor in tensors) and 8 * size < COARSE_BITS * sum(t.weights for t in tensors)
+
+    @property
+    def growth(self) -> int:
+        """By how much the file may exceed its smallest possible size."""
+        return self.budget.limit - self.budget.measure(self.budget.smallest) if self.budget else 0
+
+    def assignment(self, survey: Mapping[str, Surveyed]) -> Assignment:
+        """The formats that the recipe leaves open. Without a survey's results they are guessed."""
+        losses = self.planner.predicted_loss(survey) if self.is_surveyed and survey else self.planner.guessed_loss
+        return self.budget.choose(losses) if self.budget else {}
+
+    def to_calibrate(self) -> list[PlannedTensor]:
+        """What calibration rounds or gives input scales. Open formats count as the smallest."""
+        chosen = self.budget.smallest if self.budget else {}
+        return [tensor for tensor in self.planner.plan(chosen).tensors if tensor.calibrated]
 
 
-def to_calibrate(jobs: Sequence[Job], sensitivities: Mapping[str, float] | None = None) -> list[PlannedTensor]:
-    """What the jobs need of calibration, without repeats."""
-    return list({tensor.key: tensor for job in jobs for tensor in job.to_calibrate(sensitivities)}.values())
+def without_repeats(tensors: Iterable[PlannedTensor]) -> list[PlannedTensor]:
+    return list({tensor.key: tensor for tensor in tensors}.values())
+
+
+def to_calibrate(jobs: Sequence[Job]) -> list[PlannedTensor]:
+    """About what the jobs need of calibration, before their formats are chosen."""
+    return without_repeats(tensor for job in jobs for tensor in job.to_calibrate())
 
 
 def _default_output(source: Path, recipe: str) -> Path:
@@ -150,7 +174,9 @@ def _texts(request: Request, uncalibrated: Planner) -> Texts | None:
         source = SELF if tokens is not None or _gains_from_calibration(uncalibrated) else NONE
     if source == NONE and tokens is not None:
         log.warning("--calibration-tokens has no effect beside --calibration %s", NONE)
-    return None if source == NONE else Texts.of(uncalibrated.model, source, tokens)
+    if source == NONE and request.effort > 1:
+        log.warning("--effort has no effect without calibration")
+    return None if source == NONE else Texts.of(uncalibrated.model, source, tokens, request.effort)
 
 
 def _checked_budget(request: Request, planner: Planner) -> Budget | None:
@@ -190,9 +216,10 @@ def prepare(request: Request) -> Job:
     request.check_outputs(output if request.folder.exists() else None, inputs)
 
     importance = read_importance(request.imatrix, model) if request.imatrix else {}
-    planner = Planner(model, recipe, layout, Method("imatrix") if importance else PLAIN, request.bpw, request.size)
+    method = Method("imatrix") if importance else PLAIN
+    planner = Planner(model, recipe, layout, method, request.bpw, request.size, request.split_max_size)
     if texts := _texts(request, planner):
-        planner = replace(planner, method=Method("text" if texts.given.size else SELF, texts.tokens))
+        planner = replace(planner, method=Method(SELF if request.calibration in (None, SELF) else "text", texts.tokens))
     return Job(planner, _checked_budget(request, planner), texts, importance, output, inputs, is_remote)
 
 

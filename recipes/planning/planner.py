@@ -2,16 +2,27 @@
 
 import math
 import statistics
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from mxtile.formats.gguf.writer import gguf_size
+from mxtile.formats.gguf.writer import gguf_parts
 from mxtile.formats.model import WEIGHT_SCALE_SUFFIX, ModelFile, Tensor, TensorInfo
 from mxtile.formats.quant.codec import Codec
-from mxtile.formats.quant.table import MXFP4, MXFP6, NVFP4, Q8_0, Format, fitting_format, layout_of, stock_format
+from mxtile.formats.quant.elements import E8M0
+from mxtile.formats.quant.table import (
+    MXFP4,
+    MXFP6,
+    NVFP4,
+    Q8_0,
+    BlockFormat,
+    Format,
+    fitting_format,
+    layout_of,
+    stock_format,
+)
 from mxtile.recipes.planning.budget import Assignment, Budget, Losses, loss_by_noise
 from mxtile.recipes.planning.namesakes import NAMESAKES
 from mxtile.recipes.planning.plan import (
@@ -31,8 +42,26 @@ from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
 from mxtile.system.errors import MxtileError
 
 CHOICES = (NVFP4, MXFP6, Q8_0)
+OWN_SHARE = 0.85
+"""Measured on the embedding of SmolLM2-135M, whose largest weights matter most."""
 HEAD_WEIGHT = 100
 """Calibration finds the output head about as sensitive as this many other matrices."""
+
+
+class Surveyed(NamedTuple):
+    """Times a format's `noise`, a sensitivity is in proportion to the KL divergence to be expected."""
+
+    sensitivity: float = 0.0
+    """To errors that are as large as the weights around them."""
+    own_sensitivity: float = 0.0
+    """To errors that are as large as the weight itself."""
+    peak: float = 0.0
+    """The largest magnitude of a weight."""
+
+    def loss(self, format: Codec) -> float:
+        """A search among fine scales fits a large weight that matters. Among powers of two it cannot."""
+        own = OWN_SHARE if isinstance(format, BlockFormat) and format.scale is E8M0 else 0
+        return format.noise * (own * self.own_sensitivity + (1 - own) * self.sensitivity)
 
 
 @dataclass(frozen=True)
@@ -43,8 +72,7 @@ class Planner:
     method: Method
     bpw: float | None = None
     size: int | None = None
-    too_large: Collection[tuple[str, str]] = ()
-    """(tensor name, format name) pairs whose weights calibration found too large for the format."""
+    split_max_size: int | None = None
 
     @property
     def _head(self) -> str:
@@ -59,7 +87,6 @@ class Planner:
             format: layout_of(self._stored_format(format), self.layout).stored_bytes(tensor.shape)
             for format in formats
             if not staging_layout(format, self.layout, tensor.shape).shape_error(tensor.shape)
-            and (tensor.name, format.name) not in self.too_large
         }
 
     def _auto_sizes(self, tensor: Tensor) -> dict[Format, int]:
@@ -150,15 +177,27 @@ class Planner:
         """Estimates a loss without calibration. The head's errors reach the logits directly, so they count most."""
         return loss_by_noise(name, format) * (HEAD_WEIGHT if name == self._head else 1)
 
-    def predicted_loss(self, sensitivities: Mapping[str, float]) -> Losses:
+    def predicted_loss(self, survey: Mapping[str, Surveyed]) -> Losses:
         """Estimates losses from a survey. What that leaves out, such as a draft head, counts as typical."""
-        typical = statistics.median(sensitivities.values())
+        typical = Surveyed(*map(statistics.median, zip(*survey.values(), strict=True)))
+        too_large = self.out_of_range(survey)
 
         def loss(name: str, format: Format) -> float:
-            is_kept = format is self.model.tensors[name].format
-            return 0.0 if is_kept else loss_by_noise(name, format) * sensitivities.get(name, typical)
+            assert isinstance(format, Codec)
+            if (name, format.name) in too_large:
+                return math.inf
+            return 0.0 if format is self.model.tensors[name].format else survey.get(name, typical).loss(format)
 
         return loss
+
+    def out_of_range(self, survey: Mapping[str, Surveyed]) -> set[tuple[str, str]]:
+        """The names of tensors and of their choices that cannot hold them. One with a weight scale holds any."""
+        return {
+            (name, format.name)
+            for name in self.choosable() & survey.keys()
+            for format in self._options[name]
+            if isinstance(format, Codec) and not format.layouts[0].header_bytes and survey[name].peak > format.largest
+        }
 
     def _contents(self, assignment: Assignment) -> tuple[Mapping[str, Any], list[TensorInfo]]:
         plan = self.plan(assignment)
@@ -170,7 +209,7 @@ class Planner:
         return metadata, entries + [t.scale_sibling(WEIGHT_SCALE_SUFFIX) for t in scaled]
 
     def file_bytes(self, assignment: Assignment) -> int:
-        return gguf_size(*self._contents(assignment))
+        return sum(part.size for part in gguf_parts(*self._contents(assignment), self.split_max_size))
 
     def _measure(self, assignment: Assignment) -> int:
         """The bytes of the file if the target is a size, and otherwise those of its tensors."""

@@ -134,9 +134,13 @@ def _ollama(model: ModelFile, tensors: Sequence[TensorInfo], runs: bool) -> str 
     return None
 
 
-def obstacles(model: ModelFile, tensors: Sequence[TensorInfo], not_run: str | None = None) -> dict[str, str | None]:
+def obstacles(
+    model: ModelFile, tensors: Sequence[TensorInfo], not_run: str | None = None, parts: int = 1
+) -> dict[str, str | None]:
     """Why each program cannot run `model` stored as `tensors`, or None if it can. `not_run` is from `why_not_run`."""
     in_mxtile = not_run or (None if tokenizer_keys.HUGGING_FACE in model.metadata else _refusal(Tokenizer, model))
     in_llama_cpp = _llama_cpp(model, tensors, not not_run)
     in_ollama = in_llama_cpp or _ollama(model, tensors, not not_run)
+    if parts > 1:
+        in_ollama = in_ollama or "ollama reads no split GGUF"
     return {"mxtile": in_mxtile, "llama.cpp": in_llama_cpp, "ollama": in_ollama}

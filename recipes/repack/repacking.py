@@ -3,8 +3,9 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +14,13 @@ from mxtile.formats.gguf.checksums import ChecksumGuard
 from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.gguf.spec import FILE_TYPE_KEY
 from mxtile.formats.gguf.summary import file_type_key
-from mxtile.formats.gguf.writer import fill_gguf, gguf_size
+from mxtile.formats.gguf.writer import gguf_size
 from mxtile.formats.model import ModelFile, TensorInfo
 from mxtile.formats.progress import Progress, silent
 from mxtile.formats.quant.layouts import as_matrices
 from mxtile.formats.quant.table import LAYOUTS
 from mxtile.native.packing.binding import crc32, packing_library
+from mxtile.recipes.destination import Destination
 from mxtile.recipes.parallel import Workers
 from mxtile.recipes.repack.export_keys import check_export, text_changes, with_export_keys, without_export_keys
 from mxtile.recipes.repack.layout_conversion import Conversion, Loss, long_slices, plan_conversion
@@ -28,7 +30,7 @@ from mxtile.recipes.repack.stock_files import is_stock_again, keeps_its_keys, st
 from mxtile.recipes.written import Change, Written, name_some
 from mxtile.system.errors import MxtileError
 from mxtile.system.mapping import keep_freed_memory
-from mxtile.system.output_file import atomic_output, check_output
+from mxtile.system.output_file import check_output
 
 log = logging.getLogger(__name__)
 
@@ -126,8 +128,7 @@ def contents_in_layout(model: ModelFile, layout: str) -> tuple[dict[str, Any], l
 
 def write_in_layout(
     model: ModelFile,
-    output: Path,
-    file: BinaryIO | None,
+    destination: Destination,
     layout: str,
     workers: Workers,
     progress: Progress,
@@ -135,21 +136,19 @@ def write_in_layout(
     opened: ModelFile | None = None,
     not_run: str | None = None,
 ) -> Written:
-    """Writes `model` in `layout` to `file`, the future `output`. With no `file` it is a dry run and reads no weights.
+    """Writes `model` in `layout` to `destination`. If that is not open, this is a dry run and reads no weights.
 
     `model` has the settings that the output gets. `opened` is the GGUF that it was made from, with its checksums, and
     `not_run` says why mxtile cannot run that, if so.
     """
     keep_freed_memory()
-    if file:
+    if destination.is_open:
         packing_library()
-    targets = _plan(model, layout, file is not None, workers, progress)
+    targets = _plan(model, layout, destination.is_open, workers, progress)
     metadata, entries = _metadata(model, layout, targets), _entries(targets)
     losses, bare = {target.name: Loss() for target in targets}, is_stock_again(model, layout)
-    if file:
-        fill_gguf(file, metadata, entries, _data(opened or model, targets, losses, workers, progress), crc32, bare=bare)
-    size, changes = gguf_size(metadata, entries, bare=bare), _report(targets, losses)
-    return Written(output, size, entries, changes, obstacles=obstacles(model, entries, not_run))
+    files = destination.write(metadata, entries, _data(opened or model, targets, losses, workers, progress), bare=bare)
+    return Written(files, entries, _report(targets, losses), obstacles=obstacles(model, entries, not_run, len(files)))
 
 
 def repack(
@@ -164,5 +163,6 @@ def repack(
         check_export(model, text := text_changes(model))
         model = with_export_keys(model, text)
     size = gguf_size(*contents_in_layout(model, layout), bare=is_stock_again(model, layout))
-    with atomic_output(output, size, force=force, inputs=model.parts) as file, Workers(threads) as workers:
-        return write_in_layout(model, output, file, layout, workers, progress, opened=opened, not_run=not_run)
+    with ExitStack() as stack, Workers(threads) as workers:
+        (destination := Destination(output, force=force, inputs=model.parts)).open(stack, size)
+        return write_in_layout(model, destination, layout, workers, progress, opened=opened, not_run=not_run)

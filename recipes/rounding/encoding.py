@@ -29,7 +29,7 @@ def _round(slices: Sequence[Rows], weight_scale: float, importance: Floats | Non
     if importance is None:
         return [rows.encode(weight_scale) for rows in slices]
     inputs = diagonal_prior(len(importance), importance)
-    return [rows.encode(weight_scale, (inputs, diagonal_prior(rows.shape[0]))) for rows in slices]
+    return [rows.encode(weight_scale, ([inputs], diagonal_prior(rows.shape[0]))) for rows in slices]
 
 
 def _header(tensor: PlannedTensor, weight_scale: float, input_scale: float) -> Bytes:

@@ -1,7 +1,7 @@
 """Reads and quantizes the rows of one matrix, and measures the error."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from functools import cache, partial
@@ -15,7 +15,7 @@ from mxtile.formats.quant.table import F32, GGUF_TYPES, BlockFormat, PlainFormat
 from mxtile.formats.rows import expert_slices
 from mxtile.native.packing.binding import convert_layout, packing_library
 from mxtile.native.search.block_formats import ScaleSearch
-from mxtile.native.search.patches import Search
+from mxtile.native.search.patches import Rounded, Search
 from mxtile.native.search.stock_types import StockSearch
 from mxtile.recipes.calibration.damping import diagonal_prior
 from mxtile.recipes.parallel import Lazy, Task, Workers
@@ -83,8 +83,8 @@ class Encoded:
     data: Bytes
     error: RoundingError = RoundingError()
     weight_scale: float = 1.0
-    loss: float = 0.0
-    """The cost of the errors under the metrics, if there were any."""
+    losses: Sequence[float] = ()
+    """The cost of the errors in each run of columns under the metrics, if there were any."""
 
 
 def _as_floats(format: PlainFormat, values: Floats, *, is_exact: bool) -> Encoded:
@@ -114,8 +114,11 @@ class Rows:
         with np.errstate(over="ignore", invalid="ignore"):  # Every caller refuses what is not finite.
             return values if self.source_scale == 1 else values * self.source_scale
 
-    def encode(self, weight_scale: float = 1.0, metrics: tuple[Metric, Metric] | None = None) -> Encoded:
-        """Errors are fed back by the `metrics` along a row and down a column. Rows in the format keep their codes."""
+    def encode(self, weight_scale: float = 1.0, metrics: tuple[Sequence[Metric], Metric] | None = None) -> Encoded:
+        """Errors are fed back by the `metrics`: along each run of a row, and down a column.
+
+        Rows that are in the format keep their codes.
+        """
         (source, source_layout), (format, layout) = GGUF_TYPES[self.source_type], GGUF_TYPES[self.gguf_type]
         if isinstance(format, Codec) and format is source:
             return Encoded(convert_layout(source_layout, layout, self.body, *self.shape))
@@ -129,12 +132,16 @@ class Rows:
         if squares > limit**2 and float(np.abs(values).max()) > limit:
             raise TooLargeError
         if metrics is None and isinstance(search, ScaleSearch):
-            rounded = search.round(values, weight_scale)
+            runs = [search.round(values, weight_scale)]
         else:
-            along, down = metrics or (diagonal_prior(self.shape[1]), diagonal_prior(self.shape[0]))
-            rounded = round_with_feedback(search, values, weight_scale, along, down)
+            along, down = metrics or ([diagonal_prior(self.shape[1])], diagonal_prior(self.shape[0]))
+            parts = np.split(values, np.cumsum([len(metric.order) for metric in along[:-1]], dtype=int), axis=1)
+            runs = [
+                round_with_feedback(search, part, weight_scale, m, down) for part, m in zip(parts, along, strict=True)
+            ]
+        rounded = Rounded.joined(runs)
         error = RoundingError(squares, rounded.squared_error, rounded.vanished * search.format.block)
-        return Encoded(search.pack(layout, rounded), error, weight_scale, rounded.loss)
+        return Encoded(search.pack(layout, rounded), error, weight_scale, [run.loss for run in runs])
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ class Decoder:
         source = source or self.stream
         out, gain = self.buffer("normed " + source.name, source.width), name + ".weight"
         gains = self.tensors.values(gain, run or source.width, factors=factors)
-        self.ops.append(ops.Norm(out, source, gains, self._epsilon))
+        self.ops.append(ops.Norm(out, source, gains, self._epsilon, name=gain))
         return out
 
     def begin_stage(self, norm: str | None) -> Buffer:
@@ -121,8 +121,8 @@ class Decoder:
         out = self.buffer("branch", self.size.width) if post_norm else self.stream
         self.ops.append(ops.Project(source, (self.target(name, out, source),), self._residual_scale, not post_norm))
         if post_norm:
-            gain = self.tensors.values(post_norm + ".weight", out.width)
-            self.ops.append(ops.Norm(self.stream, out, gain, self._epsilon, accumulate=True))
+            gains = self.tensors.values(gain := post_norm + ".weight", out.width)
+            self.ops.append(ops.Norm(self.stream, out, gains, self._epsilon, accumulate=True, name=gain))
 
     def attention(
         self,

@@ -223,8 +223,33 @@ def test_mixed_spends_its_bytes_where_they_matter_and_obeys_set(mxtile, tmp_path
     save_weights(folder, weights)
     outcome = mxtile("quantize", folder, "--bpw", 7, "--set", "blk.0.attn_v=nvfp4", *BRIEF, "--json")
     formats = {tensor["name"].removesuffix(".weight"): tensor["format"] for tensor in outcome.json()["tensors"]}
-    assert [formats[f"blk.0.{part}"] for part in ("ffn_gate", "ffn_up", "ffn_down", "attn_v")] == ["nvfp4"] * 4
+    assert [formats[f"blk.0.{part}"] for part in ("ffn_gate", "ffn_up", "ffn_down", "attn_v")] == ["mxfp4"] * 3 + [
+        "nvfp4"
+    ]
     assert formats["blk.1.ffn_down"] == "q8_0" and outcome.json()["calibration"]["method"] == "self"
+
+
+def test_mixed_takes_llama_cpps_types_where_they_win_and_auto_alone_does_not(mxtile, tmp_path):
+    folder = write_checkpoint(tmp_path / "in", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    line, found = ("quantize", folder, "--bpw", 5.5, *BRIEF, "--json", "-o"), {}
+    for name, flags in (("mixed.gguf", ()), ("own.gguf", ("--recipe", "nvfp4", "--set", "*=auto"))):
+        found[name] = {tensor["format"] for tensor in mxtile(*line, name, *flags).json()["tensors"]}
+    assert "q5_k" in found["mixed.gguf"] and found["own.gguf"] <= {"f32", "nvfp4", "mxfp6", "q8_0"}
+    mixed, own = divergences(mxtile, folder, *found)
+    assert mixed < 0.8 * own
+
+
+def test_errors_are_fed_back_within_runs_of_columns_and_effort_lengthens_those(mxtile, tmp_path, monkeypatch):
+    monkeypatch.setattr("mxtile.recipes.calibration.steps.MOST_COLUMNS", 256)
+    folder = structured_checkpoint(tmp_path / "in", intermediate_size=768, num_hidden_layers=1)
+    line = ("quantize", folder, "--recipe", "bf16", "--set", "*down*=q4_k", "--json", "-o")
+    mxtile(*line, "plain.gguf", "--calibration", "none").json()
+    for effort in (1, 3):
+        mxtile(
+            *line, f"{effort}.gguf", "--calibration", "seen.txt", "--calibration-tokens", 2048, "--effort", effort
+        ).json()
+    plain, in_runs, whole = divergences(mxtile, folder, "plain.gguf", "1.gguf", "3.gguf", "--backend", "scalar")
+    assert whole < in_runs < 0.7 * plain
 
 
 @pytest.mark.parametrize("flag", ["--bpw", "--size"])
@@ -250,6 +275,9 @@ def test_the_targets_that_an_error_names_can_be_reached(mxtile, dense, flag):
         (b"text", ["--imatrix", "bad"], 1, "not an importance matrix"),
         (b"", ["--size", "4GiB"], 1, "cannot be reached"),
         (b"", ["--size", "big"], 2, "not a size"),
+        (b"", ["--split-max-size", "big"], 2, "not a size"),
+        (b"", ["--split-max-size", 0], 2, "more than 0"),
+        (b"", ["--effort", 0], 2, "--effort"),
         (b"", ["--bpw", "nan"], 2, "a number"),
         (b"", ["--bpw", 6, "--size", "1MB"], 2, "not both"),
         (b"", ["--bpw", 4, "--recipe", "nvfp4"], 1, "cannot be reached, as recipe nvfp4 takes"),

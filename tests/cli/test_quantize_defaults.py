@@ -133,7 +133,7 @@ def option_groups(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("flags", [["--recipe", "mixed"], ["--recipe", "mxfp8"]])
+@pytest.mark.parametrize("flags", [["--recipe", "nvfp4", "--set", "*=auto", "--bpw", 7], ["--recipe", "mxfp8"]])
 def test_a_recipe_gives_way_to_what_the_ggml_layout_can_hold(mxtile, option_groups, flags):
     report = mxtile("quantize", option_groups[0], "--layout", "ggml", *flags, "--calibration", "none", "--json").json()
     assert "llama.cpp" in report["loads_in"] and formats(report)["token_embd"] == "q8_0"

@@ -46,3 +46,13 @@ def test_llama_cpp_computes_the_same_perplexity(tmp_path, mxtile, bpw):
     path = quantize(source, tmp_path / "m.gguf", recipe="stock", bpw=bpw, calibration_tokens=256).output
     (ours,) = mxtile("eval", path, "--text", text, "-c", 128, "--chunks", 4, "--json").json()["results"]
     assert llama_cpp.perplexity(path, text, chunks=4)["ppl"] == pytest.approx(ours["ppl"], rel=0.01)
+
+
+def test_llama_cpp_reads_a_split_file_as_the_whole(tmp_path):
+    source = str(write_checkpoint(tmp_path / "in"))
+    (text := tmp_path / "text").write_text(CORPUS * 3)
+    whole, split = (
+        quantize(source, tmp_path / f"{limit}.gguf", recipe="q8_0", split_max_size=limit) for limit in (None, 100_000)
+    )
+    assert len(split.files) > 2
+    assert llama_cpp.perplexity(split.output, text) == llama_cpp.perplexity(whole.output, text)

@@ -5,13 +5,14 @@ from mxtile.recipes.calibration import texts
 
 @pytest.fixture(scope="module")
 def one_tokenizer():
-    """For many calibrations of tiny models, half of whose time would go into tokenizing the same openings."""
-    openings, known = texts._openings, []
+    """For many calibrations of tiny models, half of whose time would go into tokenizing the same passages."""
+    passages, known = texts._passages, {}
 
-    def once(*arguments):
-        known[:] = known or openings(*arguments)
-        return known
+    def once(tokenizer, write_chat, *shape):
+        if shape not in known:
+            known[shape] = passages(tokenizer, write_chat, *shape)
+        return known[shape]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(texts, "_openings", once)
+        patch.setattr(texts, "_passages", once)
         yield

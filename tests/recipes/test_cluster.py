@@ -16,6 +16,7 @@ import pytest
 
 from mxtile.formats import rows
 from mxtile.recipes import cluster as clustering
+from mxtile.recipes.calibration.stages import Runner
 from mxtile.recipes.cluster import Cluster
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.sources import open_source
@@ -143,6 +144,17 @@ def test_a_worker_that_is_killed_in_a_task_changes_no_byte(cluster, options):
     doomed = cluster.worker(DIES_AT_THE_THIRD_CALL.format("ScaleSearch.round_patch" if options else "Rows.encode"))
     result = quantize("in", Path("m.gguf"), cluster=cluster.address, **options)
     assert doomed.wait(30) == -9
+    assert_as_on_threads(result, **options)
+
+
+@pytest.mark.oracle
+def test_sweeps_and_tuning_run_on_the_workers_alone(cluster, monkeypatch):
+    write_checkpoint(Path("in"), hidden_size=256, intermediate_size=256, max_position_embeddings=64)
+    options = {"recipe": "iq2_s", "calibration_tokens": 1024}
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "run", lambda *arguments: pytest.fail("the client ran the model"))
+        result = quantize("in", Path("m.gguf"), cluster=cluster.address, **options)
+    assert result.tuned
     assert_as_on_threads(result, **options)
 
 

@@ -83,7 +83,7 @@ def test_a_stopped_run_goes_on_to_the_same_bytes(source, tmp_path, monkeypatch, 
         quantize(source, tmp_path / "m.gguf", **options)
     with caplog.at_level("INFO", "mxtile"):
         assert quantize(source, tmp_path / "m.gguf", **options).output.read_bytes() == whole.output.read_bytes()
-    assert f"{steps} of 18 steps are finished" in caplog.text
+    assert f"{steps} of 19 steps are finished" in caplog.text
 
 
 def test_a_saved_recipe_gives_the_same_weights_and_type(source, tmp_path):
@@ -97,7 +97,12 @@ def test_a_saved_recipe_gives_the_same_weights_and_type(source, tmp_path):
 
 def test_a_set_is_calibrated_once_and_each_file_is_as_if_made_alone(source, tmp_path, monkeypatch, mxtile):
     forward, stages = Sweeps.forward, []
-    monkeypatch.setattr(Sweeps, "forward", lambda self, number: stages.append(number) or forward(self, number))
+
+    def counted(self, number):
+        stages.extend([number] if isinstance(self._store, SavedWork) else [])  # Tuning has sweeps of its own.
+        return forward(self, number)
+
+    monkeypatch.setattr(Sweeps, "forward", counted)
     line, folder = ("quantize", source, "--calibration-tokens", 128), tmp_path / "set"
     choices = ("--recipe", "q3_k_m", "--recipe", "stock", "--recipe", "mxfp6_m", "--bpw", 3, "--bpw", 5.5)
     reports = mxtile(*line, *choices, "-o", folder, "--json").json()["files"]

@@ -14,6 +14,8 @@ from mxtile.recipes.calibration import attention
 from mxtile.recipes.calibration.backward import Backward, probe_logits
 from mxtile.recipes.calibration.stages import Runner, cut_into_stages
 from mxtile.recipes.calibration.stand_in import transposed
+from mxtile.recipes.calibration.tuning import GainGradients
+from mxtile.recipes.parallel import Workers
 from mxtile.runtime.architectures import build_program
 from mxtile.runtime.sources import open_source
 from tests.native import reference
@@ -24,8 +26,9 @@ from tests.tiny_models import write_checkpoint
 LENGTH, TEXTS = 12, 2
 
 
-class WeightGradients:
+class WeightGradients(GainGradients):
     def __init__(self, tokens):
+        super().__init__()
         self.tokens, self.found = tokens, defaultdict(float)
 
     def product(self, weights, expert, inputs, gradients):
@@ -34,9 +37,6 @@ class WeightGradients:
 
     def expert_output(self, weight, expert, inputs, gradient):
         self.product([weight], expert, inputs, [gradient])
-
-    def experts_output(self, weight, gradient):
-        pass
 
     def lookup(self, table, gradient):
         self.found[table.name, 0] += np.eye(table.rows)[self.tokens].T @ gradient
@@ -56,7 +56,7 @@ def split_rope(program):
         *((name, lambda p: p) for name in ("llama", "granitemoe", "qwen3moe", "qwen35moe", "gemma3-soft-cap", "olmo2")),
     ],
 )
-def test_every_matrix_gets_the_true_gradient(tmp_path, monkeypatch, architecture, edit):
+def test_every_matrix_and_norm_gets_the_true_gradient(tmp_path, monkeypatch, architecture, edit):
     monkeypatch.setattr(reference, "CACHE_TYPE", np.float64)
     monkeypatch.setattr(attention, "QUERIES", 5)
     model, rng = open_source(str(write_checkpoint(tmp_path, **VARIANTS[architecture]))), np.random.default_rng(0)
@@ -68,7 +68,7 @@ def test_every_matrix_gets_the_true_gradient(tmp_path, monkeypatch, architecture
     streams = [np.zeros((len(tokens), stages[0].stream.width), np.float32)]
     for stage in stages[:-1]:
         streams.append(streams[-1].copy())
-        runner.advance(stage, streams[-1], tokens)
+        runner.output(stage, streams[-1], tokens)
     weights = program.operands(Weight)
     transposes = {(w.name, e): plain_weight(values.T) for w in weights for e, values in enumerate(exact_values(w))}
     gradient = lambda logits: probe  # noqa: E731
@@ -95,18 +95,31 @@ def test_every_matrix_gets_the_true_gradient(tmp_path, monkeypatch, architecture
         wanted = loss(weight.name, up) - loss(weight.name, down)
         assert terms.sum() == pytest.approx(wanted, abs=0.01 * float(np.linalg.norm(terms))), weight.name
 
+    assert observer.totals.keys() == {name for name in model.tensors if "norm" in name} - model.draft_tensors
+    for name in {re.sub(r"\d+", "", name): name for name in observer.totals}.values():
+        values = model.values(name)
+        up, down = (values * np.exp(step) for step in rng.standard_normal((2, len(values)), np.float32) * 1e-4)
+        terms = observer.totals[name] * (up - down) / values
+        wanted = loss(name, up) - loss(name, down)
+        assert terms.sum() == pytest.approx(wanted, abs=0.01 * float(np.linalg.norm(terms))), name
+
 
 def test_probes_have_the_curvature_of_the_divergence_as_their_covariance():
     logits = np.float32([2, 0.5, -1, 1.5, 0, -200])
-    rows = [probe_logits(np.tile(logits, (2, 1)), np.random.default_rng(seed)) for seed in range(3000)]
+    rows = [probe_logits(np.tile(logits, (2, 1)), seed) for seed in range(3000)]
     probes, p = np.concatenate(rows), reference.softmax(logits)
     np.testing.assert_allclose(probes.T @ probes / len(probes), np.diag(p) - np.outer(p, p), atol=0.01)
 
 
 @pytest.mark.parametrize(("name", "expert"), [("token_embd.weight", 0), ("blk.1.ffn_down_exps.weight", 3)])
-def test_a_transposed_copy_is_near_the_matrix_and_padded_with_zeros(tmp_path, name, expert):
+def test_a_transposed_copy_is_near_the_matrix_and_padded_with_zeros(tmp_path, monkeypatch, name, expert):
+    monkeypatch.setattr("mxtile.formats.rows.SLICE_WEIGHTS", 2048)
     model = open_source(str(write_checkpoint(tmp_path, "granitemoe")))
     values = model.values(name).reshape(-1, *model.tensors[name].shape[-2:])[expert]
-    (found,) = exact_values(transposed(model, name, expert))
+    with (
+        Workers(2) as workers,
+        transposed(model, build_program(model).operands(Weight), tmp_path / "m", workers) as every,
+    ):
+        (found,) = exact_values(every[name, expert])
     assert np.linalg.norm(found[:, : len(values)] - values.T) < 0.032 * np.linalg.norm(values)
     assert not found[:, len(values) :].any()

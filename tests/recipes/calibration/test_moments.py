@@ -5,7 +5,7 @@ import pytest
 
 from mxtile.recipes.calibration import moments
 from mxtile.recipes.calibration import statistics as summing
-from mxtile.recipes.calibration.moments import Inputs, Outputs, Sample, row_runs
+from mxtile.recipes.calibration.moments import Inputs, Outputs, Sample, Spilled, column_runs, row_runs, second_moments
 from mxtile.recipes.parallel import Workers
 
 
@@ -16,28 +16,36 @@ def test_runs_cover_the_rows_and_start_where_layouts_can(rows):
     assert all(run.start % 16 == 0 and run.stop - run.start <= moments.MOST_ROWS for run in runs)
 
 
-@pytest.fixture
-def statistics(tmp_path):
-    with (tmp_path / "scratch").open("w+b") as file:
-        yield summing.Statistics(file)
+@pytest.mark.parametrize(
+    ("columns", "lengths"), [(576, [576]), (4096, [4096]), (4160, [2304, 1856]), (14336, [3584] * 4)]
+)
+def test_runs_of_columns_cut_no_block(columns, lengths):
+    assert [len(range(columns)[run]) for run in column_runs(columns, 4096)] == lengths
 
 
-def test_sums_over_batches_and_panels_are_the_weighted_moments(monkeypatch, statistics):
-    monkeypatch.setattr(moments, "TOKEN_WEIGHT_POWER", 1.0)
-    monkeypatch.setattr(summing, "PANEL", 24)
+@pytest.mark.parametrize("resident", [0, 40_000, 1 << 20])
+def test_sums_over_batches_and_panels_are_the_weighted_moments_wherever_samples_lie(monkeypatch, tmp_path, resident):
+    for name, value in {"TOKEN_WEIGHT_POWER": 1.0, "PANEL": 100, "TOKENS_PER_PRODUCT": 30}.items():
+        monkeypatch.setattr(moments, name, value)
+    monkeypatch.setattr(summing, "RESIDENT_BYTES", resident)
     rng = np.random.default_rng(0)
-    inputs, gradients = rng.standard_normal((3, 20, 64), np.float32), rng.standard_normal((3, 20, 700), np.float32)
-    samples = [Sample({"w"}) for _ in inputs]
-    for sample, rows, gradient in zip(samples, inputs, gradients, strict=True):
-        sample.product([SimpleNamespace(name="w")], 0, rows, [gradient])
-    with Workers(2) as workers:
-        statistics.add(samples[:2], workers)
-        statistics.add(samples[2:], workers)
-    found, x, g = statistics.moments, inputs.reshape(60, -1), gradients.reshape(60, -1)
-    assert found[Inputs(("w",), 0, True)].tokens == 60
-    np.testing.assert_allclose(found[Inputs(("w",), 0, True)].block(), x.T * (g * g).sum(axis=1) @ x, atol=0.1)
-    for run in row_runs(700):
-        np.testing.assert_allclose(found[Outputs("w", 0)].block(run), g[:, run].T @ g[:, run], atol=1e-3)
-    assert statistics.largest[Outputs("w", 0)] == np.abs(x).max()
+    inputs, gradients = rng.standard_normal((3, 20, 448), np.float32), rng.standard_normal((3, 20, 700), np.float32)
+    x, g, samples = inputs.reshape(60, -1), gradients.reshape(60, -1), [Sample({"w"}, 256) for _ in inputs]
+    with Workers(2) as workers, (tmp_path / "scratch").open("w+b") as file:
+        statistics = summing.Statistics(file, workers)
+        for sample, rows, gradient in zip(samples, inputs, gradients, strict=True):
+            sample.product([SimpleNamespace(name="w")], 0, rows, [gradient])
+            statistics.add(workers.share(sample), sample.totals)
+        assert sum(r.nbytes for s in samples for r in s.rows.values() if not isinstance(r, Spilled)) <= resident
+        weighted = x * np.linalg.norm(g, axis=1)[:, None]
+        for side, rows, runs in (
+            (Inputs(("w",), 0), weighted, column_runs(448, 256)),
+            (Outputs("w", 0), g, row_runs(700)),
+        ):
+            assert statistics.totals.tokens[side] == 60 and len(runs) == 2
+            for run in runs:
+                found, wanted = second_moments((side, run.start), *samples), rows[:, run].T @ rows[:, run]
+                np.testing.assert_allclose(found, wanted, atol=0.01 * wanted.max())  # The samples are in BF16.
+    assert statistics.totals.largest[Outputs("w", 0)] == np.abs(x).max()
     statistics.forget({"w"})
-    assert not statistics.moments and not statistics.largest
+    assert not statistics.samples and statistics.totals == moments.Totals()

@@ -22,8 +22,8 @@ from tests.importance_files import importance_for, write_importance
 from tests.tiny_models import edit_config, load_weights, save_weights, write_checkpoint
 from tests.tiny_tokenizer import CORPUS
 
-STEPS = 8
-"""The text; the embedding, attention and experts forward; and those and the head back."""
+STEPS = 13
+"""The text; the embedding, attention and experts forward; those and the head back, twice; and tuning."""
 SAVED, OUTPUT = Path(".m.gguf.resume"), Path("m.gguf")
 LINE = ("quantize", "in", "--bpw", "6.5", "--calibration", "text", "--calibration-tokens", "192", "-o", "m.gguf")
 OPTIONS = {"bpw": 6.5, "calibration": "text", "calibration_tokens": 192}
@@ -67,7 +67,9 @@ def assert_finished(earlier):
     assert files() == ["in", "m.gguf", "text"]
 
 
-@pytest.mark.parametrize("step", [1, 3, 5, STEPS, *(pytest.param(n, marks=pytest.mark.oracle) for n in (2, 4, 6, 7))])
+@pytest.mark.parametrize(
+    "step", [1, 5, 9, STEPS, *(pytest.param(n, marks=pytest.mark.oracle) for n in (2, 3, 4, 6, 8, 10, 12))]
+)
 def test_each_step_leads_to_the_same_file_and_report_and_is_not_done_again(earlier, stopped_after, monkeypatch, step):
     stopped_after(step)
     with (SAVED / "results").open("ab") as results:
@@ -105,6 +107,8 @@ def interrupt_at_the_first_step(monkeypatch):
         (lambda: Path("text").write_text(CORPUS.upper() * 3), [], "the calibration text"),
         (None, ["--calibration-tokens", 256], "the calibration text"),
         (None, ["--calibration", "self"], "the calibration text"),
+        (None, ["--effort", 2], "the effort"),
+        (None, ["--bpw", 7], "the size"),
         (None, ["--layout", "cpu"], "the recipe or layout"),
         (None, ["--set", "*attn_v*=mxfp4"], "the recipe or layout"),
         (lambda: write_importance(Path("i"), importance_for(open_source("in"))), ["--imatrix", "i"], "the importance"),
@@ -116,7 +120,7 @@ def test_a_change_is_named_and_the_earlier_work_is_left_alone(
     stopped_after(STEPS)
     change and change()
     interrupt_at_the_first_step(monkeypatch)
-    outcome = mxtile(*LINE, *flags)
+    outcome = mxtile(*(LINE[:2] + LINE[4:] if "--bpw" in flags else LINE), *flags)
     assert f"is not used, as {named}" in outcome.err and "starts over" in outcome.err
     assert outcome.status == 130 and [path.name for path in Path().glob(".*")] == [SAVED.name]
     assert contents(SAVED) == contents(earlier[0] / str(STEPS))
@@ -136,15 +140,6 @@ def test_after_a_change_the_file_is_that_of_a_fresh_run(mxtile, stopped_after):
     change_a_weight()
     assert "starts over" in mxtile(*LINE).err
     assert mxtile(*LINE, "-o", "fresh.gguf").status == 0
-    assert OUTPUT.read_bytes() == Path("fresh.gguf").read_bytes()
-
-
-@pytest.mark.oracle
-def test_another_target_uses_the_same_measurements(mxtile, stopped_after):
-    stopped_after(STEPS)
-    line = [word.replace("6.5", "7") for word in LINE]
-    assert f"{STEPS} of {STEPS} steps" in mxtile(*line).err
-    assert mxtile(*line, "-o", "fresh.gguf").status == 0
     assert OUTPUT.read_bytes() == Path("fresh.gguf").read_bytes()
 
 
@@ -245,5 +240,5 @@ main()
 def test_a_process_that_is_killed_in_the_middle_of_a_layer(mxtile, earlier, number, status):
     done = subprocess.run([sys.executable, "-c", KILLED_MIDWAY, str(int(number)), *LINE], capture_output=True)
     assert done.returncode == status and not OUTPUT.exists(), done.stderr
-    assert f"5 of {STEPS} steps" in mxtile(*LINE).err
+    assert f"9 of {STEPS} steps" in mxtile(*LINE).err
     assert_finished(earlier)
