@@ -35,7 +35,11 @@ def _value(value: Any) -> str:
 
 def _calibration(facts: dict[str, Any]) -> str:
     method, tokens = _value(facts["method"]), _value(facts["tokens"])
-    words = {"text": f"{tokens} tokens of text", "self": f"{tokens} tokens of built-in or generated text", "None": "not recorded"}
+    words = {
+        "text": f"{tokens} tokens of text",
+        "self": f"{tokens} tokens of built-in or generated text",
+        "None": "not recorded",
+    }
     words |= {"none": "not calibrated", "imatrix": "an importance matrix only"}
     return f"{words.get(method, method)}; {'with' if facts['input_scales'] else 'no'} input scales"
 

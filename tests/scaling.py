@@ -1,6 +1,6 @@
 """Measures time and peak memory on synthetic checkpoints of several sizes, and prints a table.
 
-python -m tests.scaling FOLDER [--model layers|width|experts] [--times 1 10] [--jobs JOB...] [-t THREADS]
+python -m tests.scaling FOLDER [--model layers|width|experts|qwen3-30b] [--times 1 10] [--jobs JOB...] [-t THREADS]
 
 Each checkpoint is made in FOLDER, and removed afterwards with all that was written.
 """
@@ -19,6 +19,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
+from tests.real_shapes import MODELS as REAL_SHAPES
 from tests.tiny_models import CONFIGS, random_tensor, tensor_shapes
 from tests.tiny_tokenizer import write_tokenizer
 
@@ -32,6 +33,7 @@ JOBS = {
     "export": "quantize checkpoint --layout ggml --calibration none -o other.gguf",
     "calibrated": f"quantize checkpoint {CALIBRATED} -o other.gguf",
     "mixed": f"quantize checkpoint --recipe mixed {CALIBRATED} -o other.gguf",
+    "q4_k_m": "quantize checkpoint --recipe q4_k_m --calibration self -o other.gguf",
     "repack": "repack model.gguf --layout cpu -o other.gguf",
     "repack-ggml": "repack model.gguf --layout ggml -o other.gguf",
     "inspect": "inspect model.gguf --tensors",
@@ -74,7 +76,12 @@ def more_experts(times):
     return CONFIGS["granitemoe"] | sizes | {"num_local_experts": round(8 * times)}
 
 
-MODELS = {"layers": deeper, "width": wider, "experts": more_experts}
+def qwen3_30b(layers):
+    architecture, _, vocabulary, config = REAL_SHAPES["qwen3-30b-a3b"]
+    return CONFIGS[architecture] | config | {"num_hidden_layers": round(layers), "vocab_size": vocabulary}
+
+
+MODELS = {"layers": deeper, "width": wider, "experts": more_experts, "qwen3-30b": qwen3_30b}
 
 
 @cache
@@ -125,7 +132,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", choices=MODELS, default="layers", help="what grows")
     parser.add_argument("--times", type=float, nargs="+", default=[1, 10])
-    parser.add_argument("--jobs", choices=JOBS, nargs="+", default=[j for j in JOBS if CALIBRATED not in JOBS[j]])
+    parser.add_argument("--jobs", choices=JOBS, nargs="+", default=[j for j in JOBS if "self" not in JOBS[j]])
     parser.add_argument("-t", "--threads", type=int, default=2)
     options = parser.parse_args()
     print("| Job | Weights | Time | CPU time | Peak memory |\n|---|---|---|---|---|")

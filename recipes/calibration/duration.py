@@ -16,7 +16,7 @@ from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
 
 # The cost of generating a token, backpropagating one and rounding a weight, in the forward sweep's multiply-adds.
 GENERATION_COST, BACKWARD_COST, ROUNDING_COST = 2.0, 3.0, 3000
-TUNING_COST = 2.5
+TUNING_COST = 3.5
 """The same for a token of tuning."""
 SURVEY_STRIDE = 4
 """A survey goes back through one batch in this many."""

@@ -13,7 +13,7 @@ from mxtile.formats.arrays import Bytes, Shape
 from mxtile.formats.model import ModelFile
 from mxtile.formats.progress import Progress
 from mxtile.formats.quant.layouts import as_matrices
-from mxtile.formats.quant.table import F32, MXFP6, layout_of
+from mxtile.formats.quant.table import F32, MXFP6, Format, layout_of
 from mxtile.formats.rows import slices
 from mxtile.native.operands import Weight
 from mxtile.native.program import Program
@@ -34,15 +34,17 @@ Transposes = Mapping[tuple[str, int], Weight]
 """By the matrix's name and expert."""
 
 
-def stand_in_plan(model: ModelFile) -> Plan:
+def stand_in_plan(model: ModelFile, format: Format = MXFP6) -> Plan:
     misfits = (Rule(name, F32) for name, tensor in model.tensors.items() if LAYOUT.shape_error(tensor.shape))
-    return make_plan(model, Recipe("stand-in", "", (Rule("*", MXFP6), *misfits)), LAYOUT.name)
+    return make_plan(model, Recipe("stand-in", "", (Rule("*", format), *misfits)), LAYOUT.name)
 
 
 @contextmanager
-def stand_in(model: ModelFile, beside: Path, workers: Workers, progress: Progress) -> Iterator[Program]:
-    """Yields the MXFP6 copy's forward pass, with its weights mapped from a scratch file."""
-    plan = stand_in_plan(model)
+def stand_in(
+    model: ModelFile, beside: Path, workers: Workers, progress: Progress, format: Format = MXFP6
+) -> Iterator[Program]:
+    """Yields the copy's forward pass, with its weights mapped from a scratch file."""
+    plan = stand_in_plan(model, format)
     with in_scratch_file(plan, Encoder(plan).data(workers, progress), beside) as file:
         yield build_program(file)
 

@@ -8,7 +8,7 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any, BinaryIO, NamedTuple
@@ -18,6 +18,7 @@ from threadpoolctl import threadpool_limits
 
 from mxtile.formats.arrays import Bytes
 from mxtile.formats.progress import Progress, silent
+from mxtile.formats.quant.table import Q8_0
 from mxtile.native.operands import Weight
 from mxtile.native.program import Program
 from mxtile.recipes.calibration.backward import probe_logits
@@ -45,6 +46,7 @@ from mxtile.recipes.planning.plan import Plan, PlannedTensor
 from mxtile.recipes.planning.planner import Surveyed
 from mxtile.recipes.repack.export import in_scratch_file
 from mxtile.recipes.rounding.encoding import Encoder
+from mxtile.recipes.rounding.matrices import OutOfRangeError
 from mxtile.runtime.architectures import build_program
 from mxtile.system.output_file import scratch_file
 
@@ -191,13 +193,20 @@ class _Run:
         self._statistics.forget({tensor.name for tensor in complete})
         self._record(records)
 
+    @cached_property
+    def _teacher(self) -> Teacher | None:
+        """A copy in Q8_0, if that can hold the model. The one in MXFP6 is too far from the original to aim at."""
+        model, workers = self._jobs[0].planner.model, self._workers
+        with suppress(OutOfRangeError), stand_in(model, self._output, workers, silent, Q8_0) as program:
+            return Teacher.of(cut_into_stages(program), self._transposes, self._ids, self._scratch, workers)
+        return None
+
     def _tune(self, index: int, cost: float) -> Iterator[float]:
         encoder = Encoder(plan := self._plans[index], self._jobs[index].importance, self.calibrated.prepared)
-        if not sum(prepared.divergence for prepared in encoder.prepared.values()) >= LEAST_ESTIMATE:
+        estimate = sum(prepared.divergence for prepared in encoder.prepared.values())
+        if not estimate >= LEAST_ESTIMATE or not (teacher := self._teacher):
             self._record(None)
             return
-        head_input = self._places[len(self._stages) - 1]
-        teacher = Teacher(self._stages[-1], self._transposes, self._ids, self._saved, head_input)
         with in_scratch_file(plan, encoder.data(self._workers, silent), self._output) as rounded:
             tuner = Tuner(cut_into_stages(build_program(rounded)), teacher, self._scratch, self._workers)
             tuned = yield from tuner.tune(cost)

@@ -4,10 +4,10 @@ Rounding to few bits shrinks and skews every matrix a little, and over the layer
 every file, so they can undo much of it at no cost in size.
 """
 
+import copy
 import math
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import BinaryIO
 
 import numpy as np
@@ -19,8 +19,9 @@ from mxtile.recipes.calibration.activations import LOWEST_EXPONENT
 from mxtile.recipes.calibration.backward import Observer
 from mxtile.recipes.calibration.stages import Runner, Stage
 from mxtile.recipes.calibration.stand_in import Transposes
-from mxtile.recipes.calibration.sweeps import Loss, Store, Sweeps
-from mxtile.recipes.parallel import Lazy, Workers
+from mxtile.recipes.calibration.sweeps import Loss, Sweeps
+from mxtile.recipes.calibration.texts import TEXTS_PER_BATCH
+from mxtile.recipes.parallel import Workers
 from mxtile.system.file_io import read_exactly, write_at
 
 LEAST_ESTIMATE, LEAST_DIVERGENCE = 0.06, 0.08
@@ -55,14 +56,14 @@ class _Adam:
 
 
 class _Scratch:
-    """A `Store` that starts at the beginning of its file."""
+    """A sweep's store that starts at the beginning of its file."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._end = file, 0
+        self._file, self.end = file, 0
 
     def append(self, data: bytes | memoryview) -> tuple[int, int]:
-        write_at(self._file.fileno(), start := self._end, whole := np.frombuffer(data, np.uint8))
-        self._end += whole.size
+        write_at(self._file.fileno(), start := self.end, whole := np.frombuffer(data, np.uint8))
+        self.end += whole.size
         return start, whole.size
 
     def read(self, start: int, size: int) -> Bytes:
@@ -106,13 +107,20 @@ class Teacher:
     head: Stage
     transposes: Transposes
     ids: Ids
-    store: Store
-    head_input: int
-    """Where the head's input for all of `ids` lies in `store`."""
+    targets: Sequence[Bytes]
+    """The head's input for each sequence, in BF16."""
 
-    def target(self, text: int) -> Lazy:
-        size = 2 * self.ids.shape[1] * self.head.stream.width
-        return Lazy(partial(self.store.read, self.head_input + text * size, size))
+    @classmethod
+    def of(
+        cls, stages: Sequence[Stage], transposes: Transposes, ids: Ids, scratch: BinaryIO, workers: Workers
+    ) -> "Teacher":
+        """Runs `stages`, which may be closed afterwards. They must be nearly exact, or tuning learns their errors."""
+        store = _Scratch(scratch)
+        sweeps = Sweeps(stages, ids, TEXTS_PER_BATCH, store, workers, "The model")
+        for number in range(len(stages) - 1):
+            store.end = 0
+            sweeps.forward(number)
+        return cls(copy.deepcopy(stages[-1]), transposes, ids, np.split(store.read(0, store.end), len(ids)))
 
 
 @dataclass(frozen=True)
@@ -133,7 +141,7 @@ class Tuner:
         teacher, student = map(self.workers.share, (self.teacher.head, self.student[-1]))
         inputs = (sweeps.saved(places[-1], slice(at * length, (at + 1) * length)) for at in range(len(texts)))
         tasks = [
-            self.workers.dispatch(_divergence, Runner(length), teacher, self.teacher.target(text), student, saved)
+            self.workers.dispatch(_divergence, Runner(length), teacher, self.teacher.targets[text], student, saved)
             for text, saved in zip(texts, inputs, strict=True)
         ]
         return sum(task.result() for task in tasks) / len(tasks)
@@ -143,7 +151,7 @@ class Tuner:
         head, sums = self.workers.share(self.teacher.head), dict[str, Floats]()
 
         def loss(batch: slice) -> Loss:
-            return _divergence_gradient, Runner(length), head, self.teacher.target(texts[batch.start // length])
+            return _divergence_gradient, Runner(length), head, self.teacher.targets[texts[batch.start // length]]
 
         for number, at in reversed(list(enumerate(places, 1))):
             for _, _, totals in sweeps.backward(number, at, self.teacher.transposes, GainGradients, loss):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from mxtile.formats.model import TensorInfo
 from mxtile.formats.quant.layouts import as_matrices
+from mxtile.formats.quant.table import Q8_0
 from mxtile.recipes.calibration.saved import saved_bytes, saved_folders
 from mxtile.recipes.calibration.stand_in import stand_in_plan
 from mxtile.recipes.calibration.statistics import RESIDENT_BYTES
@@ -64,5 +65,6 @@ def peak_disk_bytes(jobs: Sequence[Job]) -> int:
         _stored(each.planner.plan(each.budget.smallest if each.budget else {}).entries) + each.growth for each in jobs
     )
     scratch = max(_samples(job, tensors, tokens), inputs * min(TEXTS_PER_STEP * job.texts.length, tokens))
-    measuring = 2 * _stored(stand_in_plan(model).entries) + student + scratch + step
+    teacher = _stored(stand_in_plan(model, Q8_0).entries)
+    measuring = 2 * _stored(stand_in_plan(model).entries) + max(student, teacher) + scratch + step
     return saved + max(measuring, writing) - max(map(saved_bytes, saved_folders(job.output)), default=0)

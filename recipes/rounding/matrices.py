@@ -33,6 +33,10 @@ class TooLargeError(Exception):
     """The weights exceed the format's range. Raised by tasks, which do not know the tensor's name."""
 
 
+class OutOfRangeError(MxtileError):
+    """A `TooLargeError` that names its tensor."""
+
+
 @cache
 def search_for(gguf_type: int) -> Search:
     """The type's fastest search. The first call may compile kernels, which Ctrl-C stops only on the main thread."""
@@ -172,7 +176,7 @@ class Matrix:
                 f"{named} holds NaN or infinity. The checkpoint is damaged or its training diverged; get an intact copy"
             ) from None
         except TooLargeError:
-            raise MxtileError(
+            raise OutOfRangeError(
                 f"tensor {name} holds weights too large for {self.tensor.format.name}. "
                 f"Give it a wider format, as with --set {name}=f32"
             ) from None

@@ -43,6 +43,21 @@ def test_it_changes_only_the_norms_says_so_and_lowers_the_divergence_on_other_te
     assert after < 0.97 * before and tuned.tuned.after < tuned.tuned.before
 
 
+def test_the_divergence_that_it_lowers_is_that_from_the_original(source, tmp_path, monkeypatch):
+    """The MXFP6 copy that calibration runs on is as far from a nearly exact file as from one in MXFP6."""
+    found, tune = [], tuning.Tuner.tune
+
+    def recorded(self, cost):
+        found.append((yield from tune(self, cost)))
+        return found[-1]
+
+    monkeypatch.setattr(steps, "LEAST_ESTIMATE", 0)
+    monkeypatch.setattr(tuning.Tuner, "tune", recorded)
+    for recipe in ("bf16", "mxfp6"):
+        quantize(source, tmp_path / recipe, recipe=recipe, overrides=["*.0.attn_q=mxfp6"], calibration_tokens=256)
+    assert 0 < 3 * found[0].before < found[1].before
+
+
 def test_a_result_that_is_worse_is_dropped(source, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "CHANNEL_RATE", -0.05)
     result = quantize(source, tmp_path / "m.gguf", **OPTIONS | {"calibration_tokens": 512})
