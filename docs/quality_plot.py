@@ -2,17 +2,14 @@
 
 import re
 from pathlib import Path
+from statistics import geometric_mean
 
 import matplotlib
 from matplotlib.figure import Figure
 
 FOLDER = Path(__file__).parent
-ROW = re.compile(r"^\| (\S+) \| (mxtile|llama\.cpp) \| ([^|]+?) \| ([\d.]+) \| ([\d.]+) \|$", re.MULTILINE)
-STYLES = {"mxtile, calibrated": ("o", "C0"), "mxtile, not calibrated": ("x", "C7"), "llama.cpp": ("s", "C1")}
-
-
-def series(maker: str, name: str) -> str:
-    return maker if maker != "mxtile" else f"mxtile, {'not ' * ('plain' in name)}calibrated"
+ROW = re.compile(r"^\| (\S+) \| (\S+) \| ([\d.]+) \| ((?:[\d.]+ \| ){4})", re.MULTILINE)
+STYLES = {"mxtile": ("o", "C0"), "llama.cpp": ("s", "C1")}
 
 
 def main() -> None:
@@ -24,16 +21,16 @@ def main() -> None:
         axes.set(title=model, xlabel="File size (MB)", ylabel="Mean KL divergence", yscale="log")
         for label, (marker, colour) in STYLES.items():
             points = [
-                (name, float(x), float(y))
-                for m, maker, name, x, y in rows
-                if (m, series(maker, name)) == (model, label)
+                (name, float(size), geometric_mean(map(float, figures.replace("|", " ").split())))
+                for m, name, size, figures in rows
+                if m == model and name.startswith("`") == (label == "mxtile")
             ]
             axes.scatter([x for _, x, _ in points], [y for *_, y in points], marker=marker, color=colour, label=label)
             for name, x, y in points:
-                text = name.strip("`").split("`")[0]
                 offset, side = ((6, -3), "left") if label == "llama.cpp" else ((-6, -3), "right")
-                axes.annotate(text, (x, y), offset, textcoords="offset points", ha=side, color=colour, fontsize=8)
-        axes.set_yticks([0.003, 0.01, 0.03, 0.1], ["0.003", "0.01", "0.03", "0.1"])
+                if label == "llama.cpp" or model != "Granite":  # Granite's recipes lie on top of each other.
+                    axes.annotate(name.strip("`"), (x, y), offset, textcoords="offset points", ha=side, color=colour)
+        axes.set_yticks([0.01, 0.03, 0.1, 0.3], ["0.01", "0.03", "0.1", "0.3"])
         axes.margins(0.26, 0.1)
         axes.grid(alpha=0.3)
         axes.legend()
