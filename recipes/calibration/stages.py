@@ -30,13 +30,13 @@ class Stage:
         return operands(self.ops, Weight)
 
     @property
-    def multiplied(self) -> list[Weight]:
-        """The stage's matmul weights, which excludes an embedding table that is only looked up."""
-        return list(dict.fromkeys(weight for op in self.ops for weight in op.weights))
-
-    @property
     def products_per_token(self) -> int:
         return int(sum(op.work(1, 0).products for op in self.ops if op.weights))
+
+
+def multiplied(ops: Sequence[Op]) -> list[Weight]:
+    """The ops' matmul weights, which excludes an embedding table that is only looked up."""
+    return list(dict.fromkeys(weight for op in ops for weight in op.weights))
 
 
 def require_finite(values: Floats, source: object) -> None:
@@ -64,7 +64,7 @@ class Runner:
     length: int
     """The tokens in each sequence. A batch holds whole sequences."""
 
-    def prepare(self) -> Pool:
+    def pool(self) -> Pool:
         """The calling thread's pool. The kernels may have to be compiled, which Ctrl-C stops only on the main one."""
         if not hasattr(_own, "pool"):
             _own.pool = Pool(best_cpu_target(), 1)
@@ -78,7 +78,7 @@ class Runner:
             Span(tokens[at * length :][:length], 0, 0, at, count > DECODE_TOKENS, range(at * pages, (at + 1) * pages))
             for at in range(slots)
         ]
-        BoundOps(pool := self.prepare(), ops, buffers).run(spans, allocate_state(pool, ops, slots * pages, slots))
+        BoundOps(pool := self.pool(), ops, buffers).run(spans, allocate_state(pool, ops, slots * pages, slots))
 
     def output(self, stage: Stage, stream: Floats, tokens: Sequence[int] = ()) -> Floats:
         """What the stage writes last: the logits, or else `stream`, which is updated in place."""

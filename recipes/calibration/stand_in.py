@@ -1,4 +1,4 @@
-"""An uncalibrated MXFP6 copy of the model to calibrate on: its statistics are close, and it runs faster than F32."""
+"""Uncalibrated copies of the model, close to it and faster: MXFP6 to calibrate on, Q8_0 to tune against."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

@@ -19,7 +19,6 @@ from threadpoolctl import threadpool_limits
 from mxtile.formats.arrays import Bytes
 from mxtile.formats.progress import Progress, silent
 from mxtile.formats.quant.table import Q8_0
-from mxtile.native.operands import Weight
 from mxtile.native.program import Program
 from mxtile.recipes.calibration.backward import probe_logits
 from mxtile.recipes.calibration.duration import (
@@ -33,7 +32,7 @@ from mxtile.recipes.calibration.fitting import Fitter
 from mxtile.recipes.calibration.moments import MOST_COLUMNS, SURVEY_COLUMNS, Sample
 from mxtile.recipes.calibration.results import Calibrated
 from mxtile.recipes.calibration.saved import DAMAGE, SavedWork, saved_work
-from mxtile.recipes.calibration.stages import Stage, cut_into_stages
+from mxtile.recipes.calibration.stages import Stage, cut_into_stages, multiplied
 from mxtile.recipes.calibration.stand_in import Transposes, stand_in, transposed
 from mxtile.recipes.calibration.statistics import Statistics
 from mxtile.recipes.calibration.sweeps import Sweeps
@@ -246,10 +245,6 @@ class _Run:
         return len(self._places)
 
 
-def _multiplied(program: Program) -> list[Weight]:
-    return list(dict.fromkeys(weight for op in program.ops for weight in op.weights))
-
-
 def _resumed(start: Callable[[], _Run], saved: SavedWork, last: list[tuple[Any, Bytes]]) -> tuple[_Run, int]:
     if last:
         try:
@@ -276,7 +271,7 @@ def calibrate(jobs: Sequence[Job], workers: Workers, progress: Progress) -> Iter
             threadpool_limits(1, "blas"),
             scratch_file(job.output, 0) as scratch,
             stand_in(job.planner.model, job.output, workers, lambda done, total, name: progress(0, 1, name)) as program,
-            transposed(job.planner.model, _multiplied(program), job.output, workers) as transposes,
+            transposed(job.planner.model, multiplied(program.ops), job.output, workers) as transposes,
         ):
             try:
                 run, done = _resumed(partial(_Run, jobs, program, transposes, saved, scratch, workers), saved, last)

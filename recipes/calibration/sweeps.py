@@ -5,14 +5,14 @@ Each batch of each stage is a task that carries its data, so that a cluster can 
 
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats, Ids
 from mxtile.formats.quant.table import BF16
 from mxtile.recipes.calibration.backward import Backward, Observer
-from mxtile.recipes.calibration.stages import Runner, Stage, require_finite
+from mxtile.recipes.calibration.stages import Runner, Stage, multiplied, require_finite
 from mxtile.recipes.calibration.stand_in import Transposes
 from mxtile.recipes.parallel import Lazy, Task, Workers
 from mxtile.system.mapping import release
@@ -39,10 +39,11 @@ def _backpropagate(
     transposes: Transposes,
     observer: Observer,
     saved: Bytes | None,
-    after: Any,
+    after: Floats | Callable[..., Floats],
     *more: Any,
 ) -> tuple[tuple[Floats, Any], Observer]:
-    stream = after if saved is None else BF16.decode(saved).reshape(-1, stage.stream.width)
+    """`after` is the gradient of the stage's output. For the head it is a function of the logits and of `more`."""
+    stream = cast(Floats, after) if saved is None else BF16.decode(saved).reshape(-1, stage.stream.width)
     with np.errstate(all="ignore"):  # Sums that are not finite are noticed where they are used.
         backward = Backward(runner, transposes, observer)
         gradient = backward.through(stage, stream, (lambda logits: after(logits, *more)) if callable(after) else after)
@@ -54,7 +55,7 @@ class Sweeps:
         """`texts` sequences make a batch. `ids` may be filled later. Errors call the model `source`."""
         self._stages, self._ids, self._texts = stages, ids.ravel(), texts
         self._store, self._workers, self._source, self._runner = store, workers, source, Runner(ids.shape[1])
-        self._runner.prepare()
+        self._runner.pool()
         self.stream = np.zeros((ids.size, stages[0].stream.width), np.float32)
         """The activations on the way forward, and their gradient on the way back."""
 
@@ -96,7 +97,7 @@ class Sweeps:
         `at` is the offset of the stage's saved input. The embedding has none.
         """
         workers, stage, is_head = self._workers, self._stages[number], number == len(self._stages) - 1
-        own = {(w.name, expert): transposes[w.name, expert] for w in stage.multiplied for expert in range(w.experts)}
+        own = {(w.name, at): transposes[w.name, at] for w in multiplied(stage.ops) for at in range(w.experts)}
         common = self._runner, workers.share(stage), workers.share(own)
 
         def start(batch: slice) -> tuple[slice, Task[tuple[Floats, Any]], Task[SomeObserver]]:

@@ -37,7 +37,7 @@ def _writing(jobs: Sequence[Job]) -> int:
     """The files, and the largest scratch file that one of them is exported from."""
     files = scratch = 0
     for job in jobs:
-        assignment, growth = job.budget.smallest if job.budget else {}, job.growth
+        assignment, growth = job.smallest, job.growth
         files += job.planner.file_bytes(assignment) + growth
         if job.planner.layout == "ggml":
             scratch = max(scratch, _stored(job.planner.plan(assignment).entries) + growth)
@@ -61,9 +61,7 @@ def peak_disk_bytes(jobs: Sequence[Job]) -> int:
     records = RECORD_BYTES * sum(as_matrices(tensor.shape)[0] for tensor in tensors) * len(jobs) + 4 * tokens
     step = (4 + 2) * tokens * width  # The stream, and a tied head's samples.
     saved = inputs * tokens + rounded + records + step
-    student = max(
-        _stored(each.planner.plan(each.budget.smallest if each.budget else {}).entries) + each.growth for each in jobs
-    )
+    student = max(_stored(each.planner.plan(each.smallest).entries) + each.growth for each in jobs)
     scratch = max(_samples(job, tensors, tokens), inputs * min(TEXTS_PER_STEP * job.texts.length, tokens))
     teacher = _stored(stand_in_plan(model, Q8_0).entries)
     measuring = 2 * _stored(stand_in_plan(model).entries) + max(student, teacher) + scratch + step

@@ -108,9 +108,14 @@ class Job:
         return any(tensor.is_rounded for tensor in tensors) and 8 * size < COARSE_BITS * sum(t.weights for t in tensors)
 
     @property
+    def smallest(self) -> Assignment:
+        """Each open format at its smallest."""
+        return self.budget.smallest if self.budget else {}
+
+    @property
     def growth(self) -> int:
         """By how much the file may exceed its smallest possible size."""
-        return self.budget.limit - self.budget.measure(self.budget.smallest) if self.budget else 0
+        return self.budget.limit - self.budget.measure(self.smallest) if self.budget else 0
 
     def assignment(self, survey: Mapping[str, Surveyed]) -> Assignment:
         """The formats that the recipe leaves open. Without a survey's results they are guessed."""
@@ -119,8 +124,7 @@ class Job:
 
     def to_calibrate(self) -> list[PlannedTensor]:
         """What calibration rounds or gives input scales. Open formats count as the smallest."""
-        chosen = self.budget.smallest if self.budget else {}
-        return [tensor for tensor in self.planner.plan(chosen).tensors if tensor.calibrated]
+        return [tensor for tensor in self.planner.plan(self.smallest).tensors if tensor.calibrated]
 
 
 def without_repeats(tensors: Iterable[PlannedTensor]) -> list[PlannedTensor]:
