@@ -201,6 +201,7 @@ class _Run:
         return None
 
     def _tune(self, index: int, cost: float) -> Iterator[float]:
+        yield 0  # The first step of tuning is minutes away on a large model, so say that it has begun.
         encoder = Encoder(plan := self._plans[index], self._jobs[index].importance, self.calibrated.prepared)
         estimate = sum(prepared.divergence for prepared in encoder.prepared.values())
         if not estimate >= LEAST_ESTIMATE or not (teacher := self._teacher):
