@@ -15,7 +15,7 @@ from mxtile.system.errors import MxtileError, describe_os_error
 from mxtile.system.signals import FAILED, SIGNALLED
 from mxtile.system.standard_streams import flush_quietly
 
-COMMANDS = ("quantize", "repack", "run", "bench", "eval", "inspect", "recipes", "backends")
+COMMANDS = ("quantize", "repack", "run", "serve", "bench", "eval", "inspect", "recipes", "backends")
 """Each command is a module of this package with a typer function named `command`."""
 
 Debug = Annotated[bool, typer.Option("--debug", help="Show a traceback with any error.")]

@@ -9,6 +9,7 @@ import typer
 
 from mxtile.cli import options, output
 from mxtile.cli.bench_lists import chosen_settings, chosen_tests, parse_shapes
+from mxtile.cli.bench_serving import served_tests, server_command
 from mxtile.cli.engine_options import with_engine_options
 from mxtile.cli.options import Style, Words, split_words
 from mxtile.formats.limits import DEFAULT_BATCH
@@ -78,7 +79,10 @@ def command(
     prompts: Annotated[
         Words,
         typer.Option(
-            "--n-prompt", "-p", metavar="N,...", help="Prompt lengths; 0 for none. Default: 512, or 128 for kernels."
+            "--n-prompt",
+            "-p",
+            metavar="N,...",
+            help="Prompt lengths; 0 for none. Default: 512; 128 for kernels; 512,4096 for servers.",
         ),
     ] = None,
     generations: Annotated[
@@ -102,7 +106,10 @@ def command(
         typer.Option("--file", "-f", metavar="FILE", help="Time a greedy reply to this prompt, in place of pp and tg."),
     ] = None,
     specs: Annotated[
-        Words, typer.Option("--spec", metavar="METHOD,...", help="With -f: off, ngram, mtp or a draft model's GGUF.")
+        Words,
+        typer.Option(
+            "--spec", metavar="METHOD,...", help="With -f or --serve: off, ngram, mtp or a draft model's GGUF."
+        ),
     ] = None,
     check: Annotated[
         bool, typer.Option("--check/--no-check", help="Compare some logits with the scalar back end's first.")
@@ -115,6 +122,17 @@ def command(
     ] = None,
     shapes: Annotated[
         Words, typer.Option("--shape", metavar="ROWSxCOLUMNS,...", help="With --kernels: the matrix shapes.")
+    ] = None,
+    serve: Annotated[bool, typer.Option("--serve", help="Time servers, with several clients at once.")] = False,
+    urls: Annotated[
+        list[str] | None,
+        typer.Option("--url", metavar="URL", help="With --serve: a running server with OpenAI's API. Repeatable."),
+    ] = None,
+    clients: Annotated[
+        Words, typer.Option("--clients", metavar="N,...", help="With --serve: requests at once. Default: 1,4,16.")
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option("--api-key", metavar="KEY", help="With --serve: the key to send to each --url.")
     ] = None,
     baseline: Annotated[
         Path | None, typer.Option("--baseline", metavar="OLD.json", help="Compare with an earlier run's --json.")
@@ -140,6 +158,7 @@ def command(
       mxtile bench smol.gguf --peer "llama-bench -m smol-Q6_K.gguf" -t 4,8
       mxtile bench smol.gguf --baseline old.json --fail-below 0.95
       mxtile bench smol.gguf -f prompt.txt --spec off,ngram
+      mxtile bench smol.gguf --serve --url http://127.0.0.1:8081 --clients 1,4
       mxtile bench --kernels --only mxfp6
     """
     style = options.chosen_style(style, as_json)
@@ -159,8 +178,10 @@ def command(
         },
         {"--only": only, "--shape": shapes},
     )
-    _refuse(file is not None, "-f", {"-p": prompts, **for_random}, {"--spec": specs})
-    if not kernels and not models:
+    _refuse(file is not None, "-f", {"-p": prompts, **for_random}, {"--spec": specs and not serve})
+    for_servers: dict[str, object] = {"--url": urls, "--clients": clients, "--api-key": key}
+    _refuse(serve, "--serve", {"--kernels": kernels, "-f": file, **for_random}, for_servers)
+    if not (kernels or models or urls):
         raise typer.BadParameter("name at least one MODEL.gguf, or ask for --kernels")
     if fail_below is not None and (baseline is None or math.isnan(fail_below)):
         raise typer.BadParameter("--fail-below needs a number, and --baseline")
@@ -171,7 +192,10 @@ def command(
     from mxtile.runtime.benchmark.kernels import SHAPES, matrix_sets
     from mxtile.runtime.benchmark.report import Benchmark
 
-    tests = chosen_tests(prompts, generations, depths, kernels, file is not None)
+    if serve:
+        tests = served_tests(prompts, generations, clients)
+    else:
+        tests = chosen_tests(prompts, generations, depths, kernels, file is not None)
     settings = chosen_settings(engines, steps, specs, models or ())
     prompt = without_last_line_feed(read_blocks(file)) if file else None
     sets = matrix_sets(split_words(only), parse_shapes(shapes) or SHAPES) if kernels else []
@@ -182,6 +206,8 @@ def command(
         benchmark = Benchmark(settings, tests, repetitions, earlier, fail_below, progress)
         if kernels:
             report = benchmark.of_kernels(sets)
+        elif serve:
+            report = benchmark.of_servers(models or (), list(dict.fromkeys(urls or ())), key, server_command)
         else:
             report = benchmark.of_models(models or (), peers or (), prompt=prompt, check=check, profile=profile)
     _show(report, style, plot, force)

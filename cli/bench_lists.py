@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from mxtile.runtime.benchmark.workloads import Workload
 
 
-def _counts(given: Words, default: int, flag: str, least: int = 0, most: int = 999_999_999) -> list[int]:
-    return list(dict.fromkeys(map(whole_number(least, most, flag), split_words(given) or [str(default)])))
+def counts(given: Words, default: int | str, flag: str, least: int = 0, most: int = 999_999_999) -> list[int]:
+    return list(dict.fromkeys(map(whole_number(least, most, flag), split_words(given or [str(default)]))))
 
 
 def parse_shapes(given: Words) -> list[tuple[int, int]]:
@@ -39,7 +39,7 @@ def chosen_settings(
     from mxtile.runtime.model import Model
     from mxtile.runtime.speculation.method import Method
 
-    step_counts = _counts(steps, 1, "--step", 1, min(1 + LONGEST_DRAFT, *(engine.batch for engine in engines)))
+    step_counts = counts(steps, 1, "--step", 1, min(1 + LONGEST_DRAFT, *(engine.batch for engine in engines)))
     spec_names = split_words(specs) or ["off"]
     require_single_token_decode(engines, "--step", step_counts != [1])
     require_single_token_decode(engines, "--spec", spec_names != ["off"])
@@ -65,11 +65,11 @@ def chosen_tests(prompts: Words, generations: Words, depths: Words, kernels: boo
     from mxtile.runtime.benchmark.workloads import Workload, workloads
 
     if replies:
-        return [Workload("gen", count) for count in _counts(generations, 128, "-n", 1)]
-    lengths = _counts(prompts, 128, "-p", 0, limits.BATCH.most) if kernels else _counts(prompts, 512, "-p")
-    steps = _counts(generations, 1 if kernels else 128, "-n")
+        return [Workload("gen", count) for count in counts(generations, 128, "-n", 1)]
+    lengths = counts(prompts, 128, "-p", 0, limits.BATCH.most) if kernels else counts(prompts, 512, "-p")
+    steps = counts(generations, 1 if kernels else 128, "-n")
     if kernels and max(steps) > 1:
         raise typer.BadParameter("a kernel decodes one token, so give 1, or 0 for no such test", param_hint="-n")
-    if not (tests := workloads(lengths, steps, _counts(depths, 0, "-d"))):
+    if not (tests := workloads(lengths, steps, counts(depths, 0, "-d"))):
         raise typer.BadParameter("with -p 0 and -n 0 there is nothing to measure")
     return tests

@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from mxtile.cli import output
+from mxtile.runtime.benchmark.ratios import Ratio
 from mxtile.runtime.benchmark.report import Report
 from mxtile.runtime.benchmark.results import SETTINGS, Comparison, Result, Setup
 from mxtile.runtime.streaming.figures import StreamFigures, as_record
 from mxtile.system.cpu_info import cpu_name
 
 PEER_SETTINGS = ("threads", "batch_size")
+SERVED_KEYS = {"prefill_rate": "prefill_tokens_per_second", "decode_rate": "decode_tokens_per_second"}
+SERVED_KEYS |= {"output_rate": "output_tokens_per_second", "first_token_seconds": "first_token_seconds"}
 
 Record = dict[str, Any]
 Namer = Callable[[Setup], str]
@@ -22,10 +25,10 @@ def namer(results: Sequence[Result]) -> Namer:
     setups = list(dict.fromkeys(result.setup for result in results))
     ours = [setup for setup in setups if not setup.peer]
     seen = {key: {getattr(setup, key) for setup in (setups if key in PEER_SETTINGS else ours)} for key in SETTINGS}
-    varied = [key for key, values in seen.items() if len(values - {None}) > 1]
+    varied = [key for key, values in seen.items() if len(values - {None, 0 if key == "threads" else None}) > 1]
 
     def name(setup: Setup, is_short: bool) -> str:
-        model = Path(setup.model).name if is_short else setup.model
+        model = Path(setup.model).name if is_short and setup.threads else setup.model
         if setup.peer:
             model = f"peer {list(dict.fromkeys(s.peer for s in setups if s.peer)).index(setup.peer) + 1}: {model}"
         keys = [key for key in varied if getattr(setup, key) is not None and (key in PEER_SETTINGS or not setup.peer)]
@@ -33,6 +36,14 @@ def namer(results: Sequence[Result]) -> Namer:
 
     is_short = len({name(setup, True) for setup in setups}) == len(setups)
     return lambda setup: name(setup, is_short)
+
+
+def _served_record(result: Result) -> Record:
+    if not (served := result.served):
+        return {}
+    figures = {SERVED_KEYS[name]: value for name, value in asdict(served).items()}
+    hashes = [sample.token_hash for sample in result.samples]
+    return {"clients": result.workload.clients, **figures, "token_hashes": hashes, "page_faults": None}
 
 
 def _record(result: Result) -> Record:
@@ -57,12 +68,16 @@ def _record(result: Result) -> Record:
         "share_of_limit": share,
         "error": result.error,
         "fault": result.fault,
-    }
+    } | _served_record(result)
+
+
+def _bounds(ratio: Ratio) -> Record:
+    low, high = ratio.interval or (None, None)
+    return {"ratio": ratio.value, "low": low, "high": high}
 
 
 def _ratio_record(comparison: Comparison) -> Record:
-    low, high = comparison.ratio.interval or (None, None)
-    return {"ratio": comparison.ratio.value, "low": low, "high": high, "verdict": comparison.ratio.verdict}
+    return _bounds(comparison.ratio) | {"verdict": comparison.ratio.verdict}
 
 
 def print_json(report: Report) -> None:
@@ -77,6 +92,7 @@ def print_json(report: Report) -> None:
         {"result": report.results.index(c.result), "against": c.other and report.results.index(c.other)}
         | _ratio_record(c)
         | {"gate": c.gate}
+        | {SERVED_KEYS[name]: _bounds(ratio) for name, ratio in c.served.items()}
         for c in report.comparisons
     ]
     peaks = [{"threads": threads, **asdict(found)} for threads, found in report.peaks.items()]
@@ -112,6 +128,16 @@ def _result_row(result: Result, name: Namer) -> list[object]:
     return [*facts, f"{result.median:.2f}", f"{result.stdev:.2f}", *rates, reached]
 
 
+def _served_row(result: Result, name: Namer) -> list[object]:
+    facts = [name(result.setup), result.workload.label]
+    if result.fault or not (served := result.served):
+        return [*facts, "WRONG", *"------"]
+    rates = result.median, result.stdev, served.output_rate, served.prefill_rate, served.decode_rate
+    hashes = {sample.token_hash for sample in result.samples}
+    shown = hashes.pop() if len(hashes) == 1 else f"{len(hashes)} different"
+    return [*facts, *(f"{rate:.2f}" for rate in rates), f"{served.first_token_seconds:.3f}", shown]
+
+
 def _comparison_row(comparison: Comparison, name: Namer) -> list[object]:
     result, other, ratio = comparison.result, comparison.other, comparison.ratio
     interval = "{:.3f} to {:.3f}".format(*ratio.interval) if ratio.interval else "-"
@@ -138,7 +164,11 @@ def _profile_rows(result: Result) -> list[list[str]]:
 def print_tables(report: Report, is_markdown: bool) -> None:
     show, name = output.print_markdown if is_markdown else output.print_table, namer(report.results)
     headers = ["model", "backend", "threads", "layout", "test", "tokens/s", "stdev", "GB/s", "GMAC/s", "limit"]
-    show(headers, [_result_row(result, name) for result in report.results], {2, 5, 6, 7, 8})
+    if report.results[0].workload.kind == "serve":
+        headers = ["server", "test", "tokens/s", "stdev", "output/s", "prefill/s", "decode/s", "first token s", "hash"]
+        show(headers, [_served_row(result, name) for result in report.results], range(2, 8))
+    else:
+        show(headers, [_result_row(result, name) for result in report.results], {2, 5, 6, 7, 8})
     if streamed := [_streaming_row(result, figures, name) for result in report.results if (figures := result.streamed)]:
         output.print_text("")
         headers = ["for a token", "test", "cache MB", "compute ms", "of experts", "stall ms", "reading ms", "MB read"]

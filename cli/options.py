@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from mxtile.cli import completion
+from mxtile.formats.limits import MOST_PARALLEL
 from mxtile.system.threads import MOST_THREADS, default_threads
 
 GATE_MISSED = 3
@@ -51,6 +53,23 @@ Revision = Annotated[
 ]
 Threads = Annotated[
     int | None, typer.Option("--threads", "-t", min=1, max=MOST_THREADS, metavar="N", help=THREADS_HELP)
+]
+Parallel = Annotated[
+    int, typer.Option("--parallel", min=1, max=MOST_PARALLEL, metavar="N", help="The most replies to generate at once.")
+]
+Spec = Annotated[
+    str,
+    typer.Option(
+        "--spec",
+        show_default=False,
+        metavar="ngram|mtp|DRAFT.gguf",
+        autocompletion=completion.words_or_files("ngram", "mtp", files="*.gguf"),
+        help="Speculative decoding with n-grams, the model's MTP head or a draft model. Default: off.",
+    ),
+]
+LongestDraft = Annotated[
+    int | None,
+    typer.Option("--draft-max", min=1, max=LONGEST_DRAFT, metavar="N", help="The most draft tokens in a pass."),
 ]
 
 

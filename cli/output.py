@@ -60,7 +60,7 @@ def _jsonable(value: object) -> object:
 
 def print_json(result: Mapping[str, object]) -> None:
     """One strict JSON object. Paths and numpy values are converted, and a number that is not finite is null."""
-    print(json.dumps(_jsonable(result)))
+    print(json.dumps(_jsonable(result)), flush=True)
 
 
 def one_line(value: object) -> str:

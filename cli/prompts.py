@@ -24,7 +24,7 @@ def prompt_files(texts: Sequence[str], files: Sequence[Path]) -> Sequence[Path]:
     return files if texts or files or (sys.stdin and sys.stdin.isatty()) else [STANDARD_INPUT]
 
 
-def _file_blocks(file: Path) -> Iterator[str]:
+def file_blocks(file: Path) -> Iterator[str]:
     if file != STANDARD_INPUT:
         return read_blocks(file)
     return decode_blocks(sys.stdin.buffer, "standard input") if sys.stdin else iter(())
@@ -33,7 +33,7 @@ def _file_blocks(file: Path) -> Iterator[str]:
 def prompt_blocks(texts: Sequence[str], files: Sequence[Path]) -> Iterator[str]:
     """The texts and then the files, with a blank line between two that are not empty. Files are read bit by bit."""
     gap = ""
-    for source in (*([text] for text in texts), *(without_last_line_feed(_file_blocks(file)) for file in files)):
+    for source in (*([text] for text in texts), *(without_last_line_feed(file_blocks(file)) for file in files)):
         for number, block in enumerate(filter(None, source)):
             yield block if number else gap + block
             gap = "\n\n"

@@ -10,6 +10,7 @@ from mxtile.cli import completion
 from mxtile.cli.options import Force, Json, Revision, Threads, thread_count
 from mxtile.cli.output import print_json, print_text, progress_bar
 from mxtile.cli.written import LayoutName, count_tensors, describe_written, layout_option, print_written
+from mxtile.formats.limits import MOST_EFFORT
 
 if TYPE_CHECKING:
     from mxtile.recipes.quantize import Quantized
@@ -99,7 +100,7 @@ def command(
         typer.Option(
             "--effort",
             min=1,
-            max=8,
+            max=MOST_EFFORT,
             metavar="N",
             help="From 1 to 8: calibrate on N times as many tokens, for a slightly more accurate file. Default: 1.",
         ),

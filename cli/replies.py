@@ -4,13 +4,18 @@ import contextlib
 import logging
 import sys
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from mxtile.cli import output
 from mxtile.runtime.generation.conversation import Conversation
-from mxtile.runtime.generation.generator import Generator, Reply
+from mxtile.runtime.generation.decoding import Reply
+from mxtile.runtime.generation.generator import Generator
 from mxtile.runtime.streaming.figures import as_record
 from mxtile.system import signals
 from mxtile.system.errors import MxtileError
+
+if TYPE_CHECKING:
+    from mxtile.native.streaming.binding import ExpertStore
 
 CHAT_HELP = """\
 /clear        forgets all but the system message
@@ -28,12 +33,12 @@ def _start(generator: Generator, conversation: Conversation, prompt: Sequence[in
         return generator.start(prompt, conversation.is_chat, progress)
 
 
-def _warn_if_full(generator: Generator, reply: Reply) -> None:
+def warn_if_full(reply: Reply, context: int) -> None:
     if reply.finish == "context":
-        log.warning("the context of %d tokens is full, so the reply ends here; -c sets it", generator.context.size)
+        log.warning("the context of %d tokens is full, so the reply ends here; -c sets it", context)
 
 
-def _show(generator: Generator, reply: Reply, pieces: Iterator[str]) -> None:
+def show(reply: Reply, pieces: Iterator[str], context: int) -> None:
     """Prints the reply as it is generated: verbatim to a pipe, and with control characters escaped to a terminal."""
     shown = output.plain if sys.stdout.isatty() else str
     try:
@@ -41,26 +46,23 @@ def _show(generator: Generator, reply: Reply, pieces: Iterator[str]) -> None:
             print(shown(piece), end="", flush=True)
     finally:
         print(flush=True)
-    _warn_if_full(generator, reply)
+    warn_if_full(reply, context)
 
 
 def stream(generator: Generator, conversation: Conversation, prompt: Sequence[int]) -> Reply:
     reply, pieces = _start(generator, conversation, prompt)
-    _show(generator, reply, pieces)
+    show(reply, pieces, generator.context.size)
     return reply
 
 
-def timings(generator: Generator, reply: Reply) -> str:
+def timings(reply: Reply, speculates: bool) -> str:
     decoding = f" at {reply.decode_rate:.1f}/s" if reply.decoded else ""
-    decoding += f"; {reply.accepted} of {reply.drafted} draft tokens accepted" if generator.speculation else ""
+    decoding += f"; {reply.accepted} of {reply.drafted} draft tokens accepted" if speculates else ""
     decoding += f"; {reply.streamed}" if reply.streamed else ""
     return f"{reply.prefilled} prompt tokens at {reply.prefill_rate:.1f}/s; {len(reply.tokens)} generated{decoding}"
 
 
-def record(generator: Generator, conversation: Conversation, prompt: Sequence[int]) -> dict[str, object]:
-    reply, pieces = _start(generator, conversation, prompt)
-    text = "".join(pieces)
-    _warn_if_full(generator, reply)
+def as_json(reply: Reply, text: str, store: "ExpertStore | None") -> dict[str, object]:
     return {
         "text": text,
         "tokens": reply.tokens,
@@ -70,9 +72,16 @@ def record(generator: Generator, conversation: Conversation, prompt: Sequence[in
         "decode_tokens_per_second": reply.decode_rate,
         "drafted": reply.drafted,
         "accepted": reply.accepted,
-        "cache_bytes": generator.context.store and generator.context.store.bytes,
+        "cache_bytes": store and store.bytes,
         **as_record(reply.streamed),
     }
+
+
+def record(generator: Generator, conversation: Conversation, prompt: Sequence[int]) -> dict[str, object]:
+    reply, pieces = _start(generator, conversation, prompt)
+    text = "".join(pieces)
+    warn_if_full(reply, generator.context.size)
+    return as_json(reply, text, generator.context.store)
 
 
 @signals.stopping_engines()
@@ -84,10 +93,10 @@ def _turn(generator: Generator, conversation: Conversation, text: str) -> None:
         raise MxtileError(f"the chat would take {len(prompt)} tokens of a context of {size}; /clear starts afresh")
     reply, pieces = _start(generator, conversation, prompt)
     try:
-        _show(generator, reply, pieces)
+        show(reply, pieces, generator.context.size)
     finally:
         conversation.remember(text, conversation.transcript(reply.tokens, reply.dropped))
-    output.notice(f"({timings(generator, reply)})")
+    output.notice(f"({timings(reply, bool(generator.speculation))})")
 
 
 def _ask() -> str:

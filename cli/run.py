@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from mxtile.cli import completion, options, output, prompts
+from mxtile.cli import options, output, prompts
 from mxtile.cli.engine_options import require_single_token_decode, with_engine_options
+from mxtile.formats.limits import DEFAULT_PARALLEL
 from mxtile.runtime.engine_options import EngineOptions
 
 
@@ -21,6 +22,21 @@ def command(
         list[Path] | None,
         typer.Option("--file", "-f", metavar="FILE", help="Add a text file to the prompt; -: standard input."),
     ] = None,
+    messages: Annotated[
+        Path | None,
+        typer.Option("--messages", metavar="FILE.json", help="Reply to these messages, in OpenAI's form."),
+    ] = None,
+    schema: Annotated[
+        Path | None,
+        typer.Option("--json-schema", metavar="FILE.json", help="Hold the reply to this JSON schema."),
+    ] = None,
+    lines: Annotated[
+        Path | None,
+        typer.Option(
+            "--batch", metavar="FILE.jsonl", help="Answer each line's prompt or messages, with a line of JSON."
+        ),
+    ] = None,
+    parallel: options.Parallel = DEFAULT_PARALLEL,
     max_tokens: Annotated[
         int, typer.Option("--n-predict", "-n", min=-1, metavar="N", help="The most tokens to generate; -1: no limit.")
     ] = -1,
@@ -68,22 +84,8 @@ def command(
     stops: Annotated[
         list[str] | None, typer.Option("--stop", metavar="TEXT", help="End the reply before this text. Repeatable.")
     ] = None,
-    spec: Annotated[
-        str,
-        typer.Option(
-            "--spec",
-            show_default=False,
-            metavar="ngram|mtp|DRAFT.gguf",
-            autocompletion=completion.words_or_files("ngram", "mtp", files="*.gguf"),
-            help="Speculative decoding with n-grams, the model's MTP head or a draft model. Default: off.",
-        ),
-    ] = "off",
-    longest_draft: Annotated[
-        int | None,
-        typer.Option(
-            "--draft-max", min=1, max=options.LONGEST_DRAFT, metavar="N", help="The most draft tokens in a pass."
-        ),
-    ] = None,
+    spec: options.Spec = "off",
+    longest_draft: options.LongestDraft = None,
     as_json: options.Json = False,
 ) -> None:
     """Answer a prompt, or chat with a model.
@@ -96,17 +98,28 @@ def command(
     Examples:
       mxtile run smol.gguf -p "What is the capital of France?" --temp 0
       mxtile run smol.gguf --system "Fix the spelling." -f letter.txt --spec ngram
+      mxtile run smol.gguf -p "Name a city and its country." --json-schema city.json
+      mxtile run smol.gguf --batch questions.jsonl -n 200 > answers.jsonl
     """
     variables = prompts.template_variables(assignments or ())
-    for flag, is_given in (("--system", system is not None), ("--template-var", variables), ("--no-think", no_think)):
+    templated = {"--system": system is not None, "--template-var": variables, "--no-think": no_think}
+    for flag, is_given in (templated | {"--messages": messages}).items():
         if raw and is_given:
             raise typer.BadParameter(f"{flag} needs the chat template, which --raw turns off")
     if longest_draft and spec == "off":
         raise typer.BadParameter("--draft-max needs --spec")
     require_single_token_decode([engine], "--spec", spec != "off")
-    sources = prompts.prompt_files(texts or (), files or ())
-    if (is_chat := not (texts or sources)) and as_json:
-        raise typer.BadParameter("--json needs a prompt: -p, -f or text on standard input")
+    require_single_token_decode([engine], "--batch", lines is not None)
+    if lines and (texts or files or messages):
+        raise typer.BadParameter("--batch takes no -p, -f or --messages; its lines hold the prompts")
+    sources = (files or ()) if messages or lines else prompts.prompt_files(texts or (), files or ())
+    if [*sources, messages, schema, lines].count(prompts.STANDARD_INPUT) > max(
+        sources.count(prompts.STANDARD_INPUT), 1
+    ):
+        raise typer.BadParameter("only one option can read standard input")
+    if (is_chat := not (texts or sources or messages or lines)) and (as_json or schema):
+        flag = "--json" if as_json else "--json-schema"
+        raise typer.BadParameter(f"{flag} needs a prompt: -p, -f or text on standard input")
 
     from mxtile.formats.tokenizer.chat_template import start_renderer
 
@@ -135,24 +148,47 @@ def command(
         repeat_penalty=repeat_penalty,
         repeat_last_n=repeat_last_n,
     )
+    stops = list(map(as_unicode, stops or ()))
+    blocks = prompts.prompt_blocks(texts or (), sources)
+    text = "" if is_chat else conversation.gather(blocks, context_size or model.trained_context)
+    if messages or schema or lines:
+        from mxtile.cli import scheduled
+        from mxtile.runtime.serving.batch import Defaults
+        from mxtile.runtime.serving.requests import Prompter
+        from mxtile.runtime.serving.service import Capacity
+
+        settings: dict[str, object] = {
+            "seed": seed,
+            "max_tokens": max_tokens,
+            "stop": stops,
+            "chat_template_kwargs": variables,
+        }
+        settings["json_schema"] = schema and scheduled.read_object(schema)
+        defaults = Defaults(conversation.is_chat, settings, system and as_unicode(system), raw, not no_think, special)
+        longest_draft = longest_draft or options.LONGEST_DRAFT
+        capacity = Capacity(parallel=parallel, context=context_size, speculation=spec, longest_draft=longest_draft)
+        prompter = Prompter(model, context_size or model.trained_context, sampling)
+        if lines:
+            return scheduled.answer_lines(prompter, engine, capacity, defaults, lines)
+        entry = (scheduled.read_object(messages, "messages") if messages else {}) | ({"prompt": text} if text else {})
+        with prompts.naming_unread_input([*sources, *filter(None, (messages, schema))]):
+            return scheduled.answer(prompter, engine, capacity, defaults, entry, messages or "the request", as_json)
+
     seed = int.from_bytes(os.urandom(4)) if seed < 0 else seed
     sampler = Sampler(sampling, seed, tokenizer.banned_ids(model.program.logits.width))
     limit = None if max_tokens < 0 else max_tokens
-    blocks = prompts.prompt_blocks(texts or (), sources)
-    ids = [] if is_chat else conversation.prompt(conversation.gather(blocks, context_size or model.trained_context))
+    ids = [] if is_chat else conversation.prompt(text)
     size = model.context_size(context_size, len(ids), None if is_chat else limit, is_streamed=bool(engine.streaming))
 
     backend = engine.select_backend(method.programs)
     with prompts.naming_unread_input(sources), ExitStack() as stack:
-        context, drafter = method.open(backend, engine, size, stack, None if is_chat else limit)
+        ((context, drafter),) = method.open(backend, engine, engine.limits(size), stack, None if is_chat else limit)
         speculation = Speculation(drafter, longest_draft or options.LONGEST_DRAFT) if drafter else None
-        generator = Generator(
-            context, tokenizer, sampler, limit, list(map(as_unicode, stops or ())), speculation, special
-        )
+        generator = Generator(context, tokenizer, sampler, limit, stops, speculation, special)
         if is_chat:
             replies.chat(generator, conversation)
         elif as_json:
             output.print_json(replies.record(generator, conversation, ids) | {"backend": backend.name, "seed": seed})
         else:
             reply = replies.stream(generator, conversation, ids)
-            output.notice(f"{replies.timings(generator, reply)}; {backend.name}")
+            output.notice(f"{replies.timings(reply, bool(speculation))}; {backend.name}")

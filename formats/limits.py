@@ -50,7 +50,10 @@ TOKENIZER_GROWTH = Limit(16, "tokens for each byte of text")
 RECIPE_BYTES = Limit(1 << 22, "bytes of recipe")
 RULES = Limit(1 << 14, "rules")
 
+MOST_EFFORT, MOST_PARALLEL = 8, 256
+DEFAULT_PARALLEL, DEFAULT_QUEUE = 16, 256
+"""The replies that are generated at once, and the requests that may wait beside them."""
 DEFAULT_BATCH = 512
+"""The tokens in a forward pass."""
 CACHE_BITS = {"f16": 16, "q8_0": 8.5, "q4_0": 4.5}
 """The types of the KV cache, and the bits that each takes for a number."""
-"""The tokens in a forward pass, and how many bytes ahead a CPU fetches weights."""

@@ -67,6 +67,19 @@ def read_blocks(path: Path, limit: limits.Limit | None = None, *, keep_line_ends
         raise MxtileError(f"cannot read {path}: {error.strerror}") from error
 
 
+def lenient_lines(file: BinaryIO) -> Iterator[str]:
+    """The file's lines. A byte that is not text becomes a surrogate, so that it spoils no line but its own."""
+    decoder, rest = webencodings.IncrementalDecoder("utf-8", errors="surrogateescape"), list[str]()
+    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+    for block in _byte_blocks(file):
+        first, *others = line_ends.decode(decoder.decode(block, final := len(block) < BLOCK_BYTES), final).split("\n")
+        rest.append(first)
+        for other in others:
+            yield "".join(rest)
+            rest = [other]
+    yield from filter(None, ["".join(rest)])
+
+
 def read_text(path: Path, limit: limits.Limit | None = None) -> str:
     return "".join(read_blocks(path, limit))
 

@@ -40,6 +40,8 @@ class Limits:
     """How many bytes ahead a CPU fetches weights: 0 for not at all, None for what suits it. It changes no result."""
     sequences: int = 1
     """The most spans in one call."""
+    pages: int | None = None
+    """The KV pages that the sequences share. None gives each enough for its context."""
     preload: bool = True
     """Whether a CPU pages in mapped weights when it opens, rather than at their first use."""
     cache_type: str = "f16"

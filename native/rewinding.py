@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mxtile.formats.arrays import Bytes
 from mxtile.native.engine import REWIND_TOKENS, StateMemory
@@ -14,6 +15,17 @@ class _Snapshot:
     reach: range
     copies: list[Bytes] | None = None
     """None for as long as the live state reaches those positions too."""
+
+
+class SavedState(NamedTuple):
+    """A copy of a slot, with which any slot can go on from the same pages."""
+
+    reach: range
+    copies: Sequence[Bytes]
+
+    @property
+    def bytes(self) -> int:
+        return sum(copy.nbytes for copy in self.copies)
 
 
 def _latest(reach: range, position: int) -> int:
@@ -69,12 +81,18 @@ class ResumePoints:
         if self._live:
             self._snapshots[name] = _Snapshot(self._live[-REWIND_TOKENS - 1 :])
 
+    def save(self) -> SavedState:
+        return SavedState(self._live, [memory.read(self._slot) for memory in self._memories])
+
+    def load(self, saved: SavedState) -> None:
+        self._live = range(0)  # This is what an interruption leaves.
+        for copy, memory in zip(saved.copies, self._memories, strict=True):
+            memory.write(self._slot, copy)
+        self._live = saved.reach
+
     def rewind(self, position: int) -> int:
         for kept in sorted(self._snapshots.values(), key=lambda kept: -_latest(kept.reach, position)):
             if kept.copies is not None and _latest(kept.reach, position) > _latest(self._live, position):
-                self._live = range(0)
-                for copy, memory in zip(kept.copies, self._memories, strict=True):
-                    memory.write(self._slot, copy)
-                self._live = kept.reach
+                self.load(SavedState(kept.reach, kept.copies))
         self._forget_after(reached := _latest(self._live, position))
         return reached

@@ -6,9 +6,36 @@ from contextlib import ExitStack
 from mxtile.formats import limits
 from mxtile.formats.arrays import Floats
 from mxtile.native.engine import Engine, Span, Values, pages_for
+from mxtile.native.operands import PAGE_TOKENS
 from mxtile.native.program import Program
-from mxtile.native.rewinding import ResumePoints
+from mxtile.native.rewinding import ResumePoints, SavedState
 from mxtile.system.errors import MxtileError
+
+
+class PagePool:
+    """Counts the holders of each KV page. The page that was freed last is reused first, so few are ever touched."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self._free, self._holders = size, list(range(size)), [0] * size
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def take(self) -> int:
+        self.hold(page := self._free.pop())
+        return page
+
+    def hold(self, page: int) -> None:
+        self._holders[page] += 1
+
+    def release(self, page: int) -> None:
+        self._holders[page] -= 1
+        if not self._holders[page]:
+            self._free.append(page)
+
+    def is_shared(self, page: int) -> bool:
+        return self._holders[page] > 1
 
 
 class Sequences:
@@ -19,10 +46,12 @@ class Sequences:
         self.engine, self.program, slots = engine, program, range(engine.limits.sequences)
         pages = len(slots) * pages_for(engine.limits.context) if pages is None else pages
         self._state = engine.allocate(program.ops, pages, len(slots))
-        self._free_pages = list(range(pages))
-        self._page_tables: list[list[int]] = [[] for _ in slots]
+        self.pool = PagePool(pages)
+        self.page_tables: list[list[int]] = [[] for _ in slots]
         states = {op: op.state for op in program.ops if op.state and not op.state.is_paged}
         memories = [self._state.memories[op] for op in states]
+        self.has_slot_state = bool(states)
+        """Whether a sequence is more than its pages: it has a recurrent state, or rings of pages."""
         self._resume_points = [ResumePoints(list(states.values()), memories, slot) for slot in slots]
 
     def _check(self, spans: Sequence[Span]) -> None:
@@ -40,17 +69,19 @@ class Sequences:
             if min(tokens) < 0 or max(tokens) >= self.program.vocabulary:
                 raise MxtileError(f"a token id is outside the model's vocabulary of {self.program.vocabulary}")
             self._resume_points[slot].require_reach(position)
-            missing_pages += max(0, pages_for(end) - len(self._page_tables[slot]))
-        if missing_pages > len(self._free_pages):
-            raise MxtileError(f"the KV cache is full: it lacks {missing_pages - len(self._free_pages)} pages")
+            if any(map(self.pool.is_shared, self.page_tables[slot][position // PAGE_TOKENS :])):
+                raise ValueError(f"position {position} of sequence {slot} is in a shared page")
+            missing_pages += max(0, pages_for(end) - len(self.page_tables[slot]))
+        if missing_pages > self.pool.free:
+            raise MxtileError(f"the KV cache is full: it lacks {missing_pages - self.pool.free} pages")
 
     def _resize(self, slot: int, length: int) -> list[int]:
         """Gives a sequence exactly the pages for `length` tokens, and returns its page table."""
-        table, count = self._page_tables[slot], pages_for(length)
+        table, count = self.page_tables[slot], pages_for(length)
         while len(table) > count:
-            self._free_pages.append(table.pop())
+            self.pool.release(table.pop())
         while len(table) < count:
-            table.append(self._free_pages.pop())
+            table.append(self.pool.take())
         return table
 
     def run(self, spans: Sequence[Span], inputs: Values | None = None) -> Values:
@@ -80,6 +111,17 @@ class Sequences:
     def snapshot(self, name: str = "", slot: int = 0) -> None:
         """Lets `rewind` return to the present length, until an earlier token changes or `name` is reused."""
         self._resume_points[slot].snapshot(name)
+
+    def save_state(self, slot: int) -> SavedState:
+        return self._resume_points[slot].save()
+
+    def resume(self, slot: int, pages: Sequence[int], saved: SavedState | None = None) -> None:
+        """Starts a sequence with full pages that it shares, and with the slot's state that was saved at their end."""
+        self.rewind(0, slot)
+        for page in pages:
+            self.pool.hold(page)
+        self.page_tables[slot] += pages
+        self._resume_points[slot].load(saved or SavedState(range(len(pages) * PAGE_TOKENS + 1), ()))
 
     def close(self) -> None:
         self.engine.close()

@@ -13,6 +13,7 @@ from mxtile.formats.tokenizer.keys import check_kinds
 from mxtile.native.backends import Backend
 from mxtile.native.engine import Limits
 from mxtile.native.kv_cache import with_kv_cache
+from mxtile.native.operands import PAGE_TOKENS
 from mxtile.native.placement import open_engine
 from mxtile.native.program import Program
 from mxtile.native.sequences import Sequences
@@ -102,11 +103,12 @@ class Model:
         streamed = routed_tensors(self.program) if streaming else ()
         file, store = substitute(self.file, exact, limits.threads, is_cpu=backend.is_cpu, streamed=streamed), None
         program = self.program if file is self.file else build_program(file)
-        limits = replace(limits, batch=min(limits.batch, size))
+        limits = replace(limits, batch=min(limits.batch, size * limits.sequences))
+        held = size * limits.sequences if limits.pages is None else limits.pages * PAGE_TOKENS
         if streaming:
             from mxtile.runtime.streaming.opening import open_streamed
 
-            file, program, store = open_streamed(file, with_kv_cache(program, limits), size, streaming, draft)
+            file, program, store = open_streamed(file, with_kv_cache(program, limits), held, streaming, draft)
         is_mapped = backend.is_cpu and not streaming
         mapped = {tensor.place.file for tensor in file.tensors.values() if tensor.place and is_mapped}
         preload = is_mapped and not (file is self.file and self._is_oversized())
@@ -119,7 +121,7 @@ class Model:
         limits, head = replace(limits, preload=preload), build_draft(file) if draft else None
         program = replace(with_kv_cache(program, limits), activation_dtype=activation_dtype)
         programs = HeadPrograms.of(program, with_kv_cache(head, limits)) if head else (program,)
-        sequences = Sequences(open_engine(backend, programs, limits), programs[0])
+        sequences = Sequences(open_engine(backend, programs, limits), programs[0], limits.pages)
         if not isinstance(programs, HeadPrograms):
             return Context(sequences, path, mapped, store)
         context = HeadContext(sequences, path, mapped, store)

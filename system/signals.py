@@ -10,7 +10,7 @@ import select
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
@@ -35,6 +35,8 @@ class _State:
     """The exit status, set once the command has ended and reported why."""
     stop_flag = bytearray(1)
     """The flag of the calls that the main thread is making."""
+    drain: Callable[[], None] | None = None
+    """What the next SIGTERM calls, in place of ending the command."""
     exit_lock = threading.Lock()
 
 
@@ -63,6 +65,10 @@ def _end_now(status: int, message: str) -> NoReturn:
 def _watch(descriptor: int) -> None:
     while True:
         (number,) = os.read(descriptor, 1)
+        if number == signal.SIGTERM and (drain := _State.drain):
+            _State.drain = None
+            drain()
+            continue
         if number in WORDS:
             _State.stop_flag[0] = 1
         if _is_fatal(number):
@@ -117,6 +123,19 @@ def surviving_ctrl_c() -> Iterator[None]:
         yield
     finally:
         _State.survives_ctrl_c = False
+
+
+@contextmanager
+def draining(drain: Callable[[], None]) -> Iterator[None]:
+    """Within the block, the first SIGTERM only calls `drain`, on the watcher thread. The second ends the process."""
+    if (before := signal.getsignal(signal.SIGTERM)) is _unwind:
+        _State.drain = drain
+        signal.signal(signal.SIGTERM, lambda number, frame: None)
+    try:
+        yield
+    finally:
+        _State.drain = None
+        signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager

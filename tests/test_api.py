@@ -1,13 +1,18 @@
 """`mxtile.api` against the commands, and against its page."""
 
 import dataclasses
+import gc
 import inspect
+import json
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from mxtile import api
+from mxtile.cli import quantize
 from tests.faults.processes import slow
 from tests.tiny_tokenizer import CORPUS
 
@@ -28,12 +33,12 @@ def test_the_examples_run(source, capsys, request, is_real):
         Path("eval.txt").write_bytes((request.getfixturevalue("shared") / "data" / "eval.txt").read_bytes())
     code = "".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL))
     exec(code if is_real else code.replace(MODEL, str(source)), {})
-    chosen, refusal = capsys.readouterr().out.splitlines()
+    chosen, *_, refusal = capsys.readouterr().out.splitlines()
     assert re.fullmatch(r"\w+\.gguf: [\d.]+ bits per weight; lossless export: True", chosen)
     assert refusal.startswith("stock.gguf already exists. ")
 
 
-@pytest.mark.parametrize("name", sorted(set(api.__all__) - {"MxtileError"}))
+@pytest.mark.parametrize("name", sorted(set(api.__all__) - {"MxtileError", "LoadedModel", "Stream"}))
 def test_the_page_gives_every_argument_and_field(name):
     if dataclasses.is_dataclass(promised := getattr(api, name)):
         rows = PAGE.split(f"| Field of `{name}`")[1].split("\n\n")[0].splitlines()[2:]
@@ -45,9 +50,11 @@ def test_the_page_gives_every_argument_and_field(name):
 
 
 def same_keys(record, result):
-    found = {key: str(value) if isinstance(value, Path) else value for key, value in vars(result).items()}
+    found = json.loads(json.dumps(vars(result), default=str))
     formats = {tensor["name"]: tensor["format"] for tensor in record.get("tensors", ())}
-    return found == {key: (record | {"tensor_formats": formats})[key] for key in found}
+    return found == {
+        key: ({"parts": [record.get("output")]} | record | {"tensor_formats": formats})[key] for key in found
+    }
 
 
 @pytest.mark.parametrize(
@@ -83,6 +90,45 @@ def test_repack_and_evaluate_give_the_commands_figures(mxtile, source, tiny_gguf
     assert [same_keys(*pair) for pair in zip(records, scores, strict=True)] == [True, True]
 
 
+def test_quantize_has_every_option_of_the_command():
+    assert set(inspect.signature(quantize.command).parameters) - {"json"} == set(
+        inspect.signature(api.quantize).parameters
+    )
+
+
+def test_a_set_of_files_a_split_and_a_saved_recipe(source):
+    files = api.quantize(source, "set", recipe=["nvfp4", "q8_0"], calibration="none", split_max_size="100kB")
+    assert sorted(Path("set").iterdir()) == [part for file in files for part in file.parts] and files[0].parts[1:]
+    first = api.quantize(source, recipe="nvfp4", calibration="none", save_recipe="mine.toml")
+    again = api.quantize(source, recipe=Path("mine.toml"), dry_run=True)
+    assert first.output == Path("llama-nvfp4.gguf") and again.tensor_formats == first.tensor_formats
+
+
+def test_load_gives_the_replies_of_run_to_any_number_of_threads(mxtile, tiny_gguf):
+    flags = "run", tiny_gguf, "-p", "hello world", "-n", 30, "--json", "--seed"
+    with api.load(tiny_gguf, parallel=3, spec="ngram") as model, ThreadPoolExecutor(5) as threads:
+        replies = list(threads.map(lambda seed: model.chat("hello world", seed=seed, max_tokens=30), range(5)))
+        assert [reply.tokens for reply in replies] == [mxtile(*flags, seed).json()["tokens"] for seed in range(5)]
+        stream = model.chat([{"role": "user", "content": "hello world"}], stream=True, seed=0, max_tokens=30)
+        assert "".join(stream) == replies[0].text and stream.result() == replies[0]
+        assert model.generate("hello world", seed=1, max_tokens=30).text == mxtile(*flags, 1, "--raw").json()["text"]
+    with pytest.raises(api.MxtileError, match="closed"):
+        model.chat("hello")
+
+
+def test_a_stream_or_a_model_that_is_dropped_gives_back_what_it_held(tiny_gguf):
+    model = api.load(tiny_gguf, context=100_000, parallel=1)
+    for leave in (api.Stream.close, lambda stream: None):
+        next(stream := model.generate("a", stream=True, ignore_eos=True))
+        leave(stream)
+        del stream
+        assert model.chat("a", max_tokens=1).tokens
+    assert model._service.totals.generated_tokens < 50_000
+    del model
+    gc.collect()
+    assert not any(thread.name == "mxtile scheduler" for thread in threading.enumerate())
+
+
 def test_a_size_in_words_or_in_bytes(source, tiny_gguf):
     most = tiny_gguf.stat().st_size // 1000 - 20
     plans = [api.quantize(source, "a.gguf", size=size, dry_run=True) for size in (f"{most}kB", most * 1000)]
@@ -107,6 +153,13 @@ def test_a_size_in_words_or_in_bytes(source, tiny_gguf):
         (lambda source: api.quantize(source, "a.gguf", size=-1), "size should be at least 1"),
         (lambda source: api.quantize(source, "a.gguf", threads=10**6), "threads should be at most"),
         (lambda source: api.quantize(source, "a.gguf", bpw=float("inf")), "bpw should be at most"),
+        (lambda source: api.quantize(source, effort=9), "effort should be at most 8"),
+        (lambda source: api.quantize(source, size=[1, 2], bpw=3), "two ways"),
+        (lambda source: api.load("absent.gguf"), "absent.gguf"),
+        (lambda source: api.load(source.parent / "tiny.gguf", cache_type="q1"), "cache_type"),
+        (lambda source: api.load(source.parent / "tiny.gguf").chat("a", temprature=0), "temprature"),
+        (lambda source: api.load(source.parent / "tiny.gguf").chat([object()]), "plain JSON"),
+        (lambda source: api.load(source.parent / "tiny.gguf").generate("a" * 300), "too long"),
         (lambda source: api.quantize("x" * 300, "a.gguf"), "too long"),
     ],
 )

@@ -18,6 +18,13 @@ def joined(segments: Segments, text: Transform = str, token: Transform = str) ->
     return "".join(token(part) if place % 2 else text(part) for place, part in enumerate(segments))
 
 
+def concatenated(*parts: Segments) -> Segments:
+    whole = [""]
+    for first, *rest in parts:
+        whole[-1:] = whole[-1] + first, *rest
+    return whole
+
+
 class ControlTokens(NamedTuple):
     ids: Mapping[str, int]
 

@@ -15,7 +15,7 @@ from mxtile.formats import limits
 from mxtile.formats.model import ModelFile
 from mxtile.formats.text import parse_json
 from mxtile.formats.tokenizer import ggml_tokenizer, keys
-from mxtile.formats.tokenizer.bpe import BYTE_OF_FALLBACK, Bpe
+from mxtile.formats.tokenizer.bpe import BYTE_OF_FALLBACK, SHORT_TEXT, Bpe
 from mxtile.formats.tokenizer.control_tokens import ControlTokens, Segments, joined
 from mxtile.formats.tokenizer.long_text import encode_blocks
 from mxtile.formats.tokenizer.pretokenizers import SPACE_MARK
@@ -84,6 +84,7 @@ class Tokenizer:
             """The id that a text is to begin with, if the model wants one."""
         except MALFORMED as error:
             raise self._damaged(error) from error
+        self._literal_encoders: dict[frozenset[str], tuple[Bpe | SentencePiece, dict[str, int], dict[str, str]]] = {}
         self._byte_level = ggml_tokenizer.is_byte_level(metadata)
         self.adds_space = bool(metadata.get(keys.ADD_SPACE_PREFIX))
         """Whether a text is given a leading space that is no part of it."""
@@ -161,14 +162,21 @@ class Tokenizer:
             # A normalizer or a merge can make a control token of other text.
             if Counter(index for index in ids if index in controls) <= Counter(map(control.ids.get, segments[1::2])):
                 return ids
-        secret = os.urandom(8).hex()
-        names = {token: f"\ufdd0{secret}{index}\ufdd1" for token, index in control.ids.items()}
-        try:
-            encoder = self._encoder(self._renamed(names))
-        except MALFORMED as error:
-            raise self._damaged(error) from error
-        known = self._ids | {name: control.ids[token] for token, name in names.items()}
+        if (key := frozenset(control.ids)) not in self._literal_encoders:
+            secret = os.urandom(8).hex()
+            names = {token: f"\ufdd0{secret}{index}\ufdd1" for token, index in control.ids.items()}
+            try:
+                encoder = self._encoder(self._renamed(names))
+            except MALFORMED as error:
+                raise self._damaged(error) from error
+            known = self._ids | {name: control.ids[token] for token, name in names.items()}
+            self._literal_encoders[key] = encoder, known, names
+        encoder, known, names = self._literal_encoders[key]
         return self._encode_with(encoder, known, joined(segments, token=names.__getitem__))
+
+    def warm_up(self) -> None:
+        """Compiles the whole vocabulary, which pays if many texts are to come."""
+        self.encode("a " * SHORT_TEXT)
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """Prepends BOS if the model wants it and `ids` do not already begin with one.

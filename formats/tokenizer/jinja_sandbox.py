@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -32,14 +33,19 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-def compile_template(source: str, role_texts: Mapping[str, str], now: datetime) -> Template:
+def template_globals(role_texts: Mapping[str, str], now: datetime) -> dict[str, Any]:
+    functions = {"raise_exception": _refuse, "strftime_now": lambda form: now.strftime(form)}
+    return {**role_texts, **functions, "tools": None, "documents": None}
+
+
+@lru_cache(maxsize=1)
+def compile_template(source: str) -> Template:
     """Compiling needs the worker's limits as much as rendering does, since jinja evaluates constant expressions."""
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     sandbox.filters["tojson"] = _to_json
-    functions = {"raise_exception": _refuse, "strftime_now": lambda form: now.strftime(form)}
     try:
-        return sandbox.from_string(source, {**role_texts, **functions, "tools": None, "documents": None})
+        return sandbox.from_string(source)
     except (TemplateError, SyntaxError, RecursionError) as error:
         raise TemplateError(f"it cannot be read: {error}") from error

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mxtile.formats.tokenizer.control_tokens import ControlTokens
 
 _QUESTION, _THOUGHT, _REPLY, _NEXT = "27182818", "14142135", "16180339", "57721566"
-_THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
+THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
-Message = Mapping[str, str]
+Message = Mapping[str, Any]
 Render = Callable[[Sequence[Message], bool], str]
 """Renders messages, with or without the generation prompt."""
 
@@ -39,7 +39,7 @@ def turn_end(render: Render, control: ControlTokens) -> TurnEnd:
     """Finds the first control token that the template writes after a final reply, and after one the user answers."""
     question, follow_up = ({"role": "user", "content": text} for text in (_QUESTION, _NEXT))
     reply = {"role": "assistant", "content": _REPLY}
-    thinking = reply | dict.fromkeys(_THOUGHT_FIELDS, _THOUGHT)
+    thinking = reply | dict.fromkeys(THOUGHT_FIELDS, _THOUGHT)
     inside = control.split(_between(render, [question, thinking], False, _THOUGHT, _REPLY))[1::2]
     closing = _between(render, [question, reply], False, _REPLY)
     if closing == _between(render, [question, reply], True, _REPLY):

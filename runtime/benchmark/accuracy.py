@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mxtile.formats.arrays import Floats
+from mxtile.native.engine import Span
 from mxtile.runtime.generation.context import Context
 
 PROBE_PROMPT, PROBE_STEPS = 17, 5
@@ -36,7 +37,8 @@ def probe(context: Context, vocabulary: int, batch: int) -> list[Floats]:
     first_wanted = PROBE_PROMPT - PROBE_STEPS
     for start in (*range(0, PROBE_PROMPT, batch), *range(PROBE_PROMPT, PROBE_TOKENS)):
         end = min(start + batch, PROBE_PROMPT) if start < PROBE_PROMPT else start + 1
-        logits.append(context.forward(tokens[start:end], start, max(0, end - max(start, first_wanted))).copy())
+        span = Span(tokens[start:end], start, max(0, end - max(start, first_wanted)))
+        logits.append(context.forward([span]).copy())
     return np.split(np.concatenate(logits), 2)
 
 

@@ -105,7 +105,8 @@ class ModelSubject:
     def open(self, stack: ExitStack, memory: int) -> None:
         streaming = self.setting.streaming and replace(self.setting.streaming, memory=memory)
         options = replace(self.setting, streaming=streaming)
-        self.context, self.drafter = self._method.open(options.backend, options, self.limits.context, stack)
+        limits = options.limits(self.limits.context)
+        ((self.context, self.drafter),) = self._method.open(options.backend, options, limits, stack)
         if self.context.store:
             self.setup = replace(self.setup, cache_bytes=self.context.store.bytes)
         self._tokens = accuracy.random_tokens(self.model.program.vocabulary, self.limits.context)

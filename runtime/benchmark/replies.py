@@ -46,11 +46,13 @@ class ReplySubject(ModelSubject):
         generator.turn_end = self._conversation.turn_end
         reply, tokens = generator.start_tokens(self._prompt)
         watch = Stopwatch(self.context.store)
-        while reply.finish is None:
+        while True:
             yield
             with watch.running():
                 turn = list(itertools.islice(tokens, TURN_TOKENS))
             watch.note_tokens(turn)
+            if len(turn) < TURN_TOKENS:
+                break
         if not reply.decoded:
             raise MxtileError(f"{self.model.file.path} replies with nothing, so there is nothing to time")
         return replace(watch.sample(reply.decoded), drafted=reply.drafted, accepted=reply.accepted)

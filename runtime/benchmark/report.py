@@ -1,4 +1,4 @@
-"""Whole benchmarks: of models beside their peers, and of kernels."""
+"""Whole benchmarks: of models and servers beside their peers, and of kernels."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +15,8 @@ from mxtile.runtime.benchmark.models import ModelSubject, Setting, exact_logits
 from mxtile.runtime.benchmark.peers import peer_subjects
 from mxtile.runtime.benchmark.ratios import MOST_SAMPLES
 from mxtile.runtime.benchmark.replies import ReplySubject, gather_prompt
-from mxtile.runtime.benchmark.results import Comparison, Result
+from mxtile.runtime.benchmark.results import Comparison, Result, Setup
+from mxtile.runtime.benchmark.servers import SPARE_CONTEXT, ServerSubject, own_server
 from mxtile.runtime.benchmark.turns import Subject, compare, measure
 from mxtile.runtime.benchmark.workloads import Workload
 from mxtile.runtime.model import Model
@@ -113,6 +114,34 @@ class Benchmark:
                 for subject, result in zip(subjects if profile else (), rounds[-1], strict=False):
                     result.profile = subject.profile(test)
         return self._report(rounds)
+
+    def of_servers(
+        self,
+        paths: Sequence[Path],
+        urls: Sequence[str],
+        key: str | None,
+        command: Callable[[Path, Setting, int, int], Sequence[str]],
+    ) -> Report:
+        """`command` starts a server for a model, setting, context and number of clients.
+
+        The URLs are peers. If there is no model, the first is what the others are compared with.
+        """
+        size, clients = max(test.depth + test.tokens for test in self.tests), max(test.clients for test in self.tests)
+        own = [ModelSubject(model, setting, size) for model in map(Model.load, paths) for setting in self.settings]
+        setups = [Setup(url, "server", 0, peer=url if at or own else None) for at, url in enumerate(urls)]
+        others = [ServerSubject(setup, setup.model, key) for setup in setups]
+        if self.baseline:
+            gated = [each.setup for each in own] or setups[:1]
+            self.baseline.require(gated, self.tests, self.fail_below is not None)
+        for other in others:
+            other.prepare(self.tests[0])
+        with ExitStack() as stack:
+            ours = [
+                own_server(s.setup, command(s.model.file.path, s.setting, size + SPARE_CONTEXT, clients), stack)
+                for s in own
+            ]
+            starting = self._counter(1)
+            return self._report([self._measure([*ours, *others], test, starting) for test in self.tests])
 
     def of_kernels(self, sets: Sequence[Sequence[Matrix]]) -> Report:
         """Benchmarks kernels. The matrices of a set take turns, and only one set is in memory at a time."""

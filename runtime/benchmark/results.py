@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass, field
 
 from mxtile.native.work import Work
 from mxtile.runtime.benchmark.machine import Peaks
-from mxtile.runtime.benchmark.ratios import Decision, Ratio
+from mxtile.runtime.benchmark.ratios import Decision, Ratio, paired_ratio
 from mxtile.runtime.benchmark.workloads import Workload
 from mxtile.runtime.streaming.figures import StreamFigures
 
@@ -23,6 +23,7 @@ class Setup:
     model: str
     backend: str
     threads: int
+    """0 for a server that does not tell."""
     target: str | None = None
     layout: str | None = None
     batch_size: int | None = None
@@ -54,6 +55,20 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class Served:
+    """What a server's clients saw, besides the total rate."""
+
+    prefill_rate: float
+    """All prompts' tokens, over the time until every client had its first token."""
+    decode_rate: float
+    """The median client's tokens per second after its first."""
+    output_rate: float
+    """All generated tokens, over the whole time."""
+    first_token_seconds: float
+    """The median client's wait."""
+
+
+@dataclass(frozen=True)
 class Sample:
     rate: float
     """Tokens per second."""
@@ -63,6 +78,7 @@ class Sample:
     drafted: int = 0
     accepted: int = 0
     streamed: StreamFigures | None = None
+    served: Served | None = None
 
 
 @dataclass(frozen=True)
@@ -107,6 +123,12 @@ class Result:
         found = [astuple(sample.streamed) for sample in self.samples if sample.streamed]
         return StreamFigures(*map(statistics.fmean, zip(*found, strict=True))) if found else None
 
+    @property
+    def served(self) -> Served | None:
+        """The medians of the samples."""
+        found = [astuple(sample.served) for sample in self.samples if sample.served]
+        return Served(*map(statistics.median, zip(*found, strict=True))) if found else None
+
     def share(self) -> tuple[str, float] | None:
         """The bottleneck's name, and the fraction of its peak reached. For the disk, that is its busy time."""
         if self.work is None or self.fault:
@@ -129,3 +151,11 @@ class Comparison:
     """None when the comparison is with the baseline."""
     ratio: Ratio
     gate: Decision | None = None
+
+    @property
+    def served(self) -> dict[str, Ratio]:
+        """The paired ratio of each figure of two servers."""
+        if not (self.other and self.result.served):
+            return {}
+        ours, theirs = ([vars(sample.served) for sample in result.samples] for result in (self.result, self.other))
+        return {name: paired_ratio([s[name] for s in ours], [s[name] for s in theirs]) for name in ours[0]}

@@ -14,21 +14,23 @@ from mxtile.native.work import Work
 class Workload:
     """`pp` runs random tokens in batches, for the last one's logits; `tg` runs them singly. Neither samples.
 
-    `gen` is a greedy reply to a prompt.
+    `gen` is a greedy reply to a prompt. `serve` is a reply to each of `clients` prompts, of `depth` tokens each.
     """
 
-    kind: Literal["pp", "tg", "gen"]
+    kind: Literal["pp", "tg", "gen", "serve"]
     tokens: int
     depth: int = 0
     """The tokens that are in the KV cache before the clock starts."""
+    clients: int = 1
 
     @property
     def name(self) -> str:
-        return f"{self.kind}{self.tokens}"
+        is_served = self.kind == "serve"
+        return f"pp{self.depth}+tg{self.tokens} x{self.clients}" if is_served else f"{self.kind}{self.tokens}"
 
     @property
     def label(self) -> str:
-        return f"{self.name} @ d{self.depth}" if self.depth else self.name
+        return f"{self.name} @ d{self.depth}" if self.depth and self.kind != "serve" else self.name
 
 
 def workloads(prompts: Sequence[int], generations: Sequence[int], depths: Sequence[int]) -> list[Workload]:

@@ -1,11 +1,12 @@
 """One sequence on an engine, and the tokens that it holds."""
 
+import copy
 from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.progress import Progress, silent
-from mxtile.native.engine import REWIND_TOKENS
+from mxtile.native.engine import REWIND_TOKENS, Span
 from mxtile.native.sequences import Sequences
 from mxtile.runtime.generation.sampling import require_finite
 from mxtile.system.direct_reader import Version
@@ -33,9 +34,16 @@ class Context:
         self.batch, self.size = sequences.engine.limits.batch, sequences.engine.limits.context
         self.name = name
         """The model's name in error messages."""
+        self.slot = 0
         self.tokens: list[int] = []
         self._mark: int | None = None
         """A position near the end of the coming prompt, which the next prompt will probably share."""
+
+    def in_slot(self, slot: int) -> Self:
+        """An empty context for another sequence of the same engine. It is closed with this one."""
+        other = copy.copy(self)
+        other.slot, other.tokens, other._mark = slot, [], None
+        return other
 
     def counters(self) -> "CacheCounters | None":
         """The expert cache's counters, or None unless experts are streamed."""
@@ -49,16 +57,16 @@ class Context:
         if self.store:
             self.store.close()
         if failure is None or failure is MxtileError:
-            self._require_unchanged()
+            self.require_unchanged()
 
-    def _require_unchanged(self) -> None:
+    def require_unchanged(self) -> None:
         for version in self._mapped:
             version.require_not_overwritten()
 
     def _drop(self, length: int) -> list[int]:
         """Keeps at most `length` tokens. Returns the ones to recompute because a recurrent state rewound further."""
         del self.tokens[length:]
-        reached = self.sequences.rewind(len(self.tokens))
+        reached = self.sequences.rewind(len(self.tokens), self.slot)
         lost, self._mark = self.tokens[reached:], None
         del self.tokens[reached:]
         return lost
@@ -70,7 +78,7 @@ class Context:
 
     def snapshot(self, name: str = "") -> None:
         """Makes it cheap to rewind to the present length later, until `name` is reused."""
-        self.sequences.snapshot(name)
+        self.sequences.snapshot(name, self.slot)
 
     def rewind_for(self, tokens: Sequence[int], is_prompt: bool = True) -> Sequence[int]:
         """Keeps the prefix shared with `tokens` and returns the rest: at least the last token, for its logits.
@@ -80,25 +88,25 @@ class Context:
         """
         check_fit(len(tokens), self.size, self.name)
         if is_prompt:
-            self._require_unchanged()
+            self.require_unchanged()
         most = min(len(self.tokens), len(tokens) - 1)
         self._drop(next((index for index in range(most) if self.tokens[index] != tokens[index]), most))
         self._mark = len(tokens) - REWIND_TOKENS if is_prompt else None
         return tokens[len(self.tokens) :]
 
-    def forward(self, tokens: Sequence[int], position: int, outputs: int) -> Floats:
-        """Runs a span without recording its tokens."""
-        return self.sequences.forward(tokens, position, outputs)
+    def forward(self, spans: Sequence[Span]) -> Floats:
+        """Runs spans without recording their tokens. Returns their logits, span after span."""
+        return self.sequences.run(spans)[self.sequences.program.logits]
 
-    def _run(self, batch: Sequence[int], outputs: int, is_prompt: bool = False) -> Floats:
-        if self.store:
-            self.store.is_decoding = len(batch) == 1 and not is_prompt
-        logits = self.forward(batch, len(self.tokens), outputs)
-        self.tokens += batch
+    def record(self, tokens: Sequence[int], by: Self, first_row: int) -> None:
+        """Notes tokens that `by.forward` has just run, from that row of its batch on."""
+        self.tokens += tokens
         if self._mark is not None and self._mark < len(self.tokens):
             self._mark = None
             self.snapshot()
-        return logits
+
+    def _run(self, batch: Sequence[int], outputs: int, is_prompt: bool = False) -> Floats:
+        return run_together([Extension(self, batch, outputs, is_prompt)])[0]
 
     def extend(self, tokens: Sequence[int], progress: Progress = silent) -> Floats:
         """Runs one or more further tokens. Returns the last one's logits, which are valid until the next call."""
@@ -116,7 +124,7 @@ class Context:
 
     def predict(self, tokens: Sequence[int], first: int) -> Iterator[Floats]:
         """Runs a new sequence. Yields the logits from position `first` on, a batch at a time, valid until the next."""
-        self._require_unchanged()
+        self.require_unchanged()
         self.rewind(0)
         for start in range(0, len(tokens), self.batch):
             batch = tokens[start : start + self.batch]
@@ -125,3 +133,26 @@ class Context:
             if outputs:
                 require_finite(logits, self.name)
                 yield logits
+
+
+class Extension(NamedTuple):
+    """Further tokens for a context, of which the last `outputs` need logits."""
+
+    context: Context
+    tokens: Sequence[int]
+    outputs: int
+    is_prompt: bool = False
+
+
+def run_together(extensions: Sequence[Extension]) -> list[Floats]:
+    """Extends contexts of one engine in a single pass. Returns each one's logits, which are valid until the next."""
+    first, row, output, results = extensions[0], 0, 0, []
+    if store := first.context.store:
+        store.is_decoding = len(extensions) == len(first.tokens) == 1 and not first.is_prompt
+    spans = [Span(tokens, len(context.tokens), outputs, context.slot) for context, tokens, outputs, _ in extensions]
+    logits = first.context.forward(spans)
+    for context, tokens, outputs, _ in extensions:
+        context.record(tokens, first.context, row)
+        results.append(logits[output : output + outputs])
+        row, output = row + len(tokens), output + outputs
+    return results

@@ -9,7 +9,7 @@ from typing import Any
 from mxtile.formats import limits
 from mxtile.formats.model import ModelFile
 from mxtile.formats.tokenizer.chat_template import ChatTemplate, Turn
-from mxtile.formats.tokenizer.control_tokens import Segments
+from mxtile.formats.tokenizer.control_tokens import ControlTokens, Segments, concatenated, joined
 from mxtile.formats.tokenizer.encoding import Detokenizer, Tokenizer, as_unicode
 from mxtile.formats.tokenizer.keys import CHAT_TEMPLATE
 from mxtile.formats.tokenizer.long_text import WINDOW, encode_blocks
@@ -25,6 +25,18 @@ log = logging.getLogger(__name__)
 
 def _reads(source: str, variable: str) -> bool:
     return bool(re.search(rf"(?<![\w.'\"]){re.escape(variable)}\b", source))
+
+
+def thinking_off(source: str) -> dict[str, Any]:
+    """The variables that turn thinking off in this template."""
+    return {name: value for name, value in THINKING_SWITCHES.items() if _reads(source, name)}
+
+
+def with_thought_closed(segments: Segments, control: ControlTokens) -> Segments:
+    """If a template always opens <think>, closing it at once is the nearest to no thinking."""
+    if not _OPEN_THOUGHT.search(ending := "".join(segments[-2:])):
+        return segments
+    return concatenated(segments, control.split("\n" * ending.endswith("\n") + "</think>\n\n"))
 
 
 class Conversation:
@@ -43,14 +55,14 @@ class Conversation:
         thinks: bool = True,
     ) -> None:
         self._tokenizer, self._name, self._raw, self._thinks = tokenizer, model.path, raw, thinks
-        self._opening: list[Turn] = [] if system is None else [("system", [as_unicode(system)])]
+        self._opening: list[Turn] = [] if system is None else [Turn("system", [as_unicode(system)])]
         self._turns: list[Turn] = []
         self._template: ChatTemplate | None = None
         source = "" if raw else str(model.metadata.get(CHAT_TEMPLATE) or "")
         self.control_tokens = tokenizer.control_tokens(source)
         self.turn_end = TurnEnd()
         """What ends the reply to the last prompt, by the template."""
-        switches = {name: value for name, value in THINKING_SWITCHES.items() if not thinks and _reads(source, name)}
+        switches = {} if thinks else thinking_off(source)
         if source:
             given = switches | dict(variables or {})
             self._template = ChatTemplate(source, tokenizer.role_texts, model.path, variables=given)
@@ -91,14 +103,10 @@ class Conversation:
 
     def _segments(self, text: str) -> Segments:
         if not self._template:
-            return ["".join(f"{system}\n\n" for _, (system,) in self._opening) + text]
-        turns = [*self._opening, *self._turns, ("user", [text])]
+            return ["".join(f"{joined(turn.content or ())}\n\n" for turn in self._opening) + text]
+        turns = [*self._opening, *self._turns, Turn("user", [text])]
         segments, self.turn_end = self._template.prompt(turns, self.control_tokens)
-        if self._thinks or not _OPEN_THOUGHT.search(ending := "".join(segments[-2:])):
-            return segments
-        # The template always opens <think>, so closing it at once is the nearest to no thinking.
-        closing = self.control_tokens.split("\n" * ending.endswith("\n") + "</think>\n\n")
-        return [*segments[:-1], segments[-1] + closing[0], *closing[1:]]
+        return segments if self._thinks else with_thought_closed(segments, self.control_tokens)
 
     def prompt(self, text: str) -> list[int]:
         """The ids after which the reply to `text` begins."""
@@ -123,7 +131,7 @@ class Conversation:
         return [*parts[:-1], parts[-1][: max(len(parts[-1]) - dropped, 0)]]
 
     def remember(self, text: str, reply: Segments) -> None:
-        self._turns += [("user", [as_unicode(text)]), ("assistant", reply)]
+        self._turns += [Turn("user", [as_unicode(text)]), Turn("assistant", reply)]
 
     def clear(self) -> None:
         """Forgets all but the system message."""

@@ -2,9 +2,9 @@
 
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in the order of transformers: the penalty, temperature, top-k, top-p, min-p."""
+    """Applied in the order of transformers: the penalties, temperature, top-k, top-p, min-p."""
 
     temperature: float = 0.8
     top_k: int = 40
@@ -38,6 +38,9 @@ class Sampling:
     repeat_penalty: float = 1.0
     repeat_last_n: int = 64
     """How many recent tokens are penalized; -1 means all so far."""
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    """As in OpenAI's API, these are taken off the logits of the reply's tokens: once, and for each occurrence."""
 
     def __post_init__(self) -> None:
         ranges = {
@@ -47,6 +50,8 @@ class Sampling:
             "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
             "repeat_penalty": (1e-3 <= self.repeat_penalty <= 1e3, "from 0.001 to 1000"),
             "repeat_last_n": (self.repeat_last_n >= -1, "-1 or more"),
+            "presence_penalty": (-2 <= self.presence_penalty <= 2, "from -2 to 2"),
+            "frequency_penalty": (-2 <= self.frequency_penalty <= 2, "from -2 to 2"),
         }
         for name, (holds, wanted) in ranges.items():
             if not holds:
@@ -81,12 +86,27 @@ def require_finite(logits: Floats, name: object) -> None:
 
 
 def _largest(logits: Floats, count: int) -> NDArray[np.intp]:
-    """The indices of the `count` largest, in falling order. The lower index wins a tie."""
+    """The indices of the `count` largest above minus infinity, in falling order. The lower index wins a tie."""
     whole = len(logits) - len(logits) % GROUPS
     peaks = logits[:whole].reshape(-1, GROUPS).max(axis=0) if whole and 2 * count <= GROUPS else logits
     # At least `count` logits reach the count-th highest peak, so nothing below it is wanted.
-    found = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
+    found = np.flatnonzero(logits >= max(np.partition(peaks, -count)[-count], np.finfo(np.float32).min))
     return found[np.argsort(-logits[found], kind="stable")[:count]]
+
+
+class Logprobs(NamedTuple):
+    """Natural logarithms of the model's own probabilities, before any sampling setting or constraint."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+    """The likeliest tokens at its position, in falling order."""
+
+    @classmethod
+    def of(cls, logits: Floats, token: int, count: int) -> Self:
+        offset = float(peak := logits.max()) + math.log(np.exp(logits - peak).sum(dtype=np.float64))
+        top = _largest(logits, min(count, len(logits))).tolist() if count else []
+        return cls(token, float(logits[token]) - offset, [(index, float(logits[index]) - offset) for index in top])
 
 
 def _splitmix64(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -104,8 +124,11 @@ class Sampler:
     advance, and whatever it drafts, the tokens drawn are those that would have been drawn without it.
     """
 
-    def __init__(self, settings: Sampling, seed: int, banned: Collection[int] = ()) -> None:
-        self._settings = settings
+    def __init__(
+        self, settings: Sampling, seed: int, banned: Collection[int] = (), bias: Mapping[int, float] | None = None
+    ) -> None:
+        """`bias` is added to those tokens' logits."""
+        self._settings, self._bias = settings, bias and (np.array(list(bias)), np.array([*bias.values()], np.float32))
         self._key = _splitmix64(np.array([seed % 2**64], np.uint64))
         self._draws = 0
         self._banned = np.fromiter(banned, np.intp)
@@ -113,12 +136,18 @@ class Sampler:
     def _adjusted(self, logits: Floats, history: Sequence[int]) -> Floats:
         penalty, window = self._settings.repeat_penalty, self._settings.repeat_last_n
         penalized = penalty != 1 and window != 0
-        if penalized or self._banned.size:
+        presence, frequency = self._settings.presence_penalty, self._settings.frequency_penalty
+        if penalized or self._banned.size or self._bias or presence or frequency:
             logits = logits.copy()
             logits[self._banned] = -np.inf
         if penalized:
             recent = np.array(history[-window:] if window > 0 else history, np.intp)
             logits[recent] *= np.where(logits[recent] > 0, 1 / penalty, penalty)
+        if (presence or frequency) and self._draws:
+            drawn, counts = np.unique(history[-self._draws :], return_counts=True)
+            logits[drawn] -= presence + frequency * counts
+        if self._bias:
+            logits[self._bias[0]] += self._bias[1]
         return logits
 
     def distribution(self, logits: Floats, history: Sequence[int]) -> tuple[NDArray[np.intp], Floats]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.progress import Progress
-from mxtile.native.engine import NO_STATE, Span
+from mxtile.native.engine import NO_STATE, Span, pages_for
 from mxtile.native.program import Program
 from mxtile.native.sequences import Sequences
 from mxtile.runtime.generation.context import Context
@@ -44,25 +44,25 @@ class HeadContext(Context):
 
     programs: HeadPrograms
     hidden: Floats
-    """The hidden states of the last span."""
+    """The hidden states of the last batch."""
     on_hidden: Callable[[int, Floats], None] | None = None
 
-    def forward(self, tokens: Sequence[int], position: int, outputs: int) -> Floats:
+    def forward(self, spans: Sequence[Span]) -> Floats:
         (_, tail, headless, _), run = self.programs, self.sequences.engine.run
-        stream = {buffer: rows.copy() for buffer, rows in self.sequences.run([Span(tokens, position)]).items()}
-        if outputs < len(tokens):  # The wanted tokens go through the tail again, in the kernels that they would take.
-            (hidden,) = run(headless, [Span(tokens, position, len(tokens))], NO_STATE, stream).values()
+        whole = [span._replace(outputs=len(span.tokens)) for span in spans]
+        stream = {buffer: rows.copy() for buffer, rows in self.sequences.run(whole).items()}
+        if whole != spans:  # The wanted tokens go through the tail again, in the kernels that they would take.
+            (hidden,) = run(headless, whole, NO_STATE, stream).values()
             self.hidden = hidden.copy()
-        results = run(tail, [Span(tokens, position, outputs)], NO_STATE, stream)
-        if outputs == len(tokens):
+        results = run(tail, spans, NO_STATE, stream)
+        if whole == spans:
             self.hidden = results[tail.outputs[1]]
         return results[tail.logits]
 
-    def _run(self, batch: Sequence[int], outputs: int, is_prompt: bool = False) -> Floats:
-        logits = super()._run(batch, outputs, is_prompt)
+    def record(self, tokens: Sequence[int], by: Self, first_row: int) -> None:
+        super().record(tokens, by, first_row)
         if self.on_hidden:
-            self.on_hidden(len(self.tokens) - len(batch), self.hidden)
-        return logits
+            self.on_hidden(len(self.tokens) - len(tokens), by.hidden[first_row : first_row + len(tokens)])
 
 
 class HeadDrafter:
@@ -72,7 +72,8 @@ class HeadDrafter:
     """
 
     def __init__(self, context: HeadContext) -> None:
-        self._context, self._head = context, Sequences(context.sequences.engine, context.programs.head)
+        self._context = context
+        self._head = Sequences(context.sequences.engine, context.programs.head, pages_for(context.size))
         self._first, self._waiting = 0, np.empty((0, self._head.program.hidden.width), np.float32)
         """The hidden states that the head has not consumed yet, starting at position `_first`."""
         self._skipped = 0

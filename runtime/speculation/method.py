@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mxtile.formats.gguf.hub_names import is_on_hub, model_path
 from mxtile.native.backends import Backend
+from mxtile.native.engine import Limits
 from mxtile.native.program import Program
 from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.evaluation.references import token_difference
@@ -54,16 +55,15 @@ class Method:
         return [model.program for model in (self._target, self._draft) if model]
 
     def open(
-        self, backend: Backend, options: EngineOptions, size: int, stack: ExitStack, reply: int | None = None
-    ) -> tuple[Context, Drafter | None]:
-        """`reply` is the most tokens that will be generated, if that is known."""
-        interleave = reply is None or reply > SHORT_REPLY
-        limits, streaming = options.limits(size), options.streaming
+        self, backend: Backend, options: EngineOptions, limits: Limits, stack: ExitStack, reply: int | None = None
+    ) -> list[tuple[Context, Drafter | None]]:
+        """A context and a drafter for each sequence. `reply` is the most tokens that will be generated, if known."""
+        interleave, streaming = reply is None or reply > SHORT_REPLY, options.streaming
         if self._name != OFF and not backend.is_cpu:
             log.warning("on %s, speculation changes the logits' last bits, which may tip a near tie", backend.name)
         if streaming and self._draft:
             weights = loaded_bytes(self._draft.file, exact=False, is_cpu=backend.is_cpu)
-            streaming = replace(streaming, other_bytes=weights + self._draft.program.cache_bytes(size))
+            streaming = replace(streaming, other_bytes=weights + self._draft.program.cache_bytes(limits.context))
         opened = self._target.open(
             backend,
             limits,
@@ -72,10 +72,14 @@ class Method:
             streaming=streaming,
             interleave=interleave,
         )
-        context = stack.enter_context(opened)
-        if self._draft:
-            own = stack.enter_context(self._draft.open(backend, limits, interleave=interleave))
-            return context, ModelDrafter(own, self._draft.program.vocabulary, self._target.program.logits.width)
+        contexts = list(map(stack.enter_context(opened).in_slot, range(limits.sequences)))
+        if not self._draft:
+            return [(context, self._drafter(context)) for context in contexts]
+        own = stack.enter_context(self._draft.open(backend, replace(limits, pages=None), interleave=interleave))
+        rows = self._draft.program.vocabulary, self._target.program.logits.width
+        return [(context, ModelDrafter(own.in_slot(context.slot), *rows)) for context in contexts]
+
+    def _drafter(self, context: Context) -> Drafter | None:
         if isinstance(context, HeadContext):
-            return context, HeadDrafter(context)
-        return context, NgramDrafter() if self._name == NGRAM else None
+            return HeadDrafter(context)
+        return NgramDrafter() if self._name == NGRAM else None

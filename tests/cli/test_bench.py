@@ -91,18 +91,18 @@ def break_kernels(monkeypatch):
     """Spoils the results of every target but scalar, in batches of the sizes for which `when` holds."""
 
     def spoil(when, how=lambda logits: logits[:, ::-1]):
-        opened, forward = CpuEngine.__init__, Sequences.forward
+        opened, run = CpuEngine.__init__, Sequences.run
 
         def remember(self, target, *arguments):
             opened(self, target, *arguments)
             self.is_spoilt = target is not SCALAR
 
-        def spoilt(self, tokens, *arguments):
-            logits = forward(self, tokens, *arguments)
-            return how(logits) if self.engine.is_spoilt and when(len(tokens)) else logits
+        def spoilt(self, spans):
+            found, is_spoilt = run(self, spans), self.engine.is_spoilt and when(len(spans[0].tokens))
+            return {buffer: how(rows) for buffer, rows in found.items()} if is_spoilt else found
 
         monkeypatch.setattr(CpuEngine, "__init__", remember)
-        monkeypatch.setattr(Sequences, "forward", spoilt)
+        monkeypatch.setattr(Sequences, "run", spoilt)
 
     return spoil
 

@@ -200,10 +200,10 @@ def test_a_chat_survives_an_interrupted_reply_and_a_full_context(run, monkeypatc
         monkeypatch.setattr(Sampler, "sample", lambda *arguments: 40)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Sampler, "sample", interrupted)
+    monkeypatch.setattr(Sampler, "sample", lambda *arguments: monkeypatch.setattr(Sampler, "sample", interrupted) or 40)
     type_into_chat(monkeypatch, "one", "X" * 300, "two", "/exit", "unread")
     status, out, err = run()
-    assert (status, out) == (0, "\n" + "%" * 12 + "\n")
+    assert (status, out) == (0, "%\n" + "%" * 12 + "\n")
     assert re.search(r"\(stopped\).*/clear starts afresh.*12 generated", err, re.DOTALL)
 
 

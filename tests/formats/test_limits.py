@@ -116,7 +116,7 @@ CASES = [
     ("TAPS", lambda n: config("qwen35", linear_conv_kernel_dim=n)),
     ("CONTEXT", lambda n: lambda f: logits(f, n, 8)),
     ("CONTEXT", lambda n: lambda f: Limits(n)),
-    ("BATCH", lambda n: lambda f: scripted_context(size=n, batch=n)[0].forward([0] * n, 0, 0)),
+    ("BATCH", lambda n: lambda f: scripted_context(size=n, batch=n)[0].extend([0] * n)),
     ("TEMPLATE_BYTES", lambda n: checkpoint(lambda f: written(f / "chat_template.jinja", b"a", HOLLOW_BYTES))),
     ("TEMPLATE_BYTES", lambda n: checkpoint(lambda f: edit_json(f / "tokenizer_config.json", chat_template="a" * n))),
     ("RECIPE_BYTES", lambda n: recipe("#", n)),

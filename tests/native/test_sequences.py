@@ -73,7 +73,7 @@ def test_pages_in_any_order_and_with_anothers_leftovers_give_the_right_result(ba
             sequences.forward(tokens[at:end], at, end - at, slot=1).copy()
             for at, end in [(0, 147), (147, 149), (149, 150)]
         ]
-        assert sequences._page_tables[1] == [1, 2, 0]
+        assert sequences.page_tables[1] == [1, 2, 0]
     np.testing.assert_array_equal(np.concatenate(parts), run(backend, program, [147, 2, 1]))
     assert relative_error(np.concatenate(parts), reference_logits(program, np.arange(150))) < 1e-2
 

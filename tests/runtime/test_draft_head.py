@@ -66,7 +66,7 @@ def opened(folder, **options):
 def test_the_head_gives_what_the_checkpoints_tensors_do(tmp_path, name):
     weights = load_weights(write_variant(tmp_path, name))
     with opened(tmp_path, draft=True) as context:
-        logits, hidden = context.forward(TOKENS[:-1], 0, len(TOKENS) - 1), context.hidden
+        logits, hidden = context.forward([Span(TOKENS[:-1], 0, len(TOKENS) - 1)]), context.hidden
         head = weights.get("lm_head.weight", weights["model.embed_tokens.weight"]).astype(np.float32)
         assert relative_error(hidden @ head.T, logits) < 1e-5
         draft, found = Sequences(context.sequences.engine, context.programs.head), []
@@ -90,9 +90,10 @@ def folder(tmp_path):
 @pytest.mark.parametrize("outputs", [0, 1, 3, 24])
 def test_hidden_states_need_no_logits_and_change_none(folder, outputs):
     with opened(folder) as plain, opened(folder, draft=True) as context:
-        context.forward(TOKENS, 0, 24)
+        context.forward([Span(TOKENS, 0, 24)])
         every = context.hidden.copy()
-        np.testing.assert_array_equal(context.forward(TOKENS, 0, outputs), plain.forward(TOKENS, 0, outputs))
+        spans = [Span(TOKENS, 0, outputs)]
+        np.testing.assert_array_equal(context.forward(spans), plain.forward(spans))
         np.testing.assert_array_equal(context.hidden, every)
 
 

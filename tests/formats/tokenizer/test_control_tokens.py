@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from mxtile.formats.tokenizer import keys
-from mxtile.formats.tokenizer.chat_template import ChatTemplate
+from mxtile.formats.tokenizer.chat_template import ChatTemplate, Turn
 from mxtile.formats.tokenizer.control_tokens import ControlTokens
 from mxtile.formats.tokenizer.encoding import Detokenizer, Tokenizer
 from mxtile.runtime.generation.conversation import Conversation
@@ -43,12 +43,12 @@ BOTH = "{{ messages[0].content | trim }}{{ messages[1].content | trim }}"
 )
 def test_only_a_templates_own_markers_are_marked(source, system, user, expected):
     template = ChatTemplate(source, {}, "m.gguf", variables={"note": {"<|end|>": ["<|user|>"]}, "level": "end"})
-    assert template.prompt([("system", [system]), ("user", [user])], CONTROL)[0] == expected
+    assert template.prompt([Turn("system", [system]), Turn("user", [user])], CONTROL)[0] == expected
 
 
 def test_a_template_acts_on_generated_markers_and_not_on_spelled_ones():
     template = ChatTemplate("{% for turn in messages %}{{ turn.content.split('</think>')[-1] }}{% endfor %}", {}, "")
-    turns = [("assistant", ["a", "</think>", "b", "§", ""]), ("assistant", ["c</think>d"])]
+    turns = [Turn("assistant", ["a", "</think>", "b", "§", ""]), Turn("assistant", ["c</think>d"])]
     assert template.prompt(turns, CONTROL)[0] == ["b", "§", "c</think>d"]
 
 

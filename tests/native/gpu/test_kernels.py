@@ -148,7 +148,7 @@ def test_rope_keeps_its_precision_far_into_a_text(backend):
     out = Buffer("out", 8)
     op = Attention(out, query, key, value, 1, 1, 8, 1.0, rope(4), window=2)
     with open_sequences(backend, ending_in(out, *fills, op), Limits(position + 3, 2)) as engine:
-        engine._free_pages.reverse()  # The last position lies at the highest address, after an untouched cache.
+        engine.pool._free.reverse()  # The last position lies at the highest address, after an untouched cache.
         engine._resume_points[0]._live = range(position + 1)
         found = [
             engine.forward([position, position + 1], position).copy(),

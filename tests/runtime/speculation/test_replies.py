@@ -9,8 +9,9 @@ import pytest
 
 from mxtile.formats.progress import silent
 from mxtile.formats.tokenizer.encoding import Tokenizer
+from mxtile.formats.tokenizer.turn_end import TurnEnd
 from mxtile.native.backends import select_backend
-from mxtile.native.engine import Limits
+from mxtile.native.engine import Limits, Span
 from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.generation.generator import Generator
 from mxtile.runtime.generation.sampling import Sampler, Sampling
@@ -131,8 +132,8 @@ def test_a_recurrent_state_is_rolled_back_through_a_chat(tokenizer, tmp_path, mx
     hybrid, replies = Model.load(path), {}
     for name in ("off", str(path) if method == "itself" else method):
         with contextlib.ExitStack() as stack:
-            context, drafter = Method(name, hybrid).open(
-                select_backend("auto"), EngineOptions(batch=16, threads=1), 300, stack
+            ((context, drafter),) = Method(name, hybrid).open(
+                select_backend("auto"), EngineOptions(), Limits(300, 16), stack
             )
             generator = Generator(context, tokenizer, Sampler(WARM, 1), 40, (), drafter and Eager(drafter))
             prompt, replies[name] = list(range(5, 100)), []
@@ -152,7 +153,8 @@ def test_a_reply_that_ends_within_a_draft_leaves_the_next_turn_as_plain_decoding
     informed.text = PROMPT + text
     for speculation in (None, Eager(informed, [15])):
         generator = Generator(opened(hybrid), tokenizer, Sampler(WARM, 1, range(299, 400)), 60, (), speculation)
-        list(itertools.islice(generator.start_tokens(PROMPT)[1], 12))
+        generator.turn_end = TurnEnd((text[11],))
+        assert list(generator.start_tokens(PROMPT)[1]) == text[:11]
         reply, _ = generator.start_tokens([*PROMPT, *text[: kept - 1], *text[11:14] * 7])
         turns.append((reply.prefilled, generator.context.extend([1]).tolist()))
     assert turns[0] == turns[1]
@@ -162,7 +164,7 @@ def test_a_recurrent_draft_model_keeps_its_cache_between_turns(opened, hybrid, m
     drafter, prompt, sampler = ModelDrafter(context := opened(hybrid), 400, 400), list(range(5, 60)), Sampler(WARM, 1)
     drafter.begin(prompt, silent)
     forward, counts = context.forward, []
-    monkeypatch.setattr(context, "forward", lambda *call: counts.append(len(call[0])) or forward(*call))
+    monkeypatch.setattr(context, "forward", lambda spans: counts.append(len(spans[0].tokens)) or forward(spans))
     for length in range(1, 20):
         list(itertools.islice(drafter.propose(prompt + [7] * length, sampler), 3))
     drafter.begin([*prompt[:-2], 8, 9, 10], silent)
@@ -181,8 +183,8 @@ def test_the_turn_after_an_interrupted_head_is_right(tokenizer, hybrid, monkeypa
     prompt, replies = list(range(5, 60)), []
     for name in ("off", "mtp"):
         with contextlib.ExitStack() as stack:
-            context, drafter = Method(name, hybrid).open(
-                select_backend("auto"), EngineOptions(batch=16, threads=1), 100, stack
+            ((context, drafter),) = Method(name, hybrid).open(
+                select_backend("auto"), EngineOptions(), Limits(100, 16), stack
             )
             generator = Generator(context, tokenizer, Sampler(Sampling(0), 1), 9, (), drafter and Eager(drafter))
             if drafter:
@@ -211,15 +213,15 @@ def test_the_head_guesses_from_the_right_tokens_and_hidden_states(tokenizer, tmp
         sampler, "sample_ahead", lambda *c: seen.append((c[0].copy(), list(c[1]), c[2])) or sample_ahead(*c)
     )
     with contextlib.ExitStack() as stack:
-        context, drafter = Method("mtp", hybrid).open(
-            select_backend("scalar"), EngineOptions(batch=batch, threads=1), 100, stack
+        ((context, drafter),) = Method("mtp", hybrid).open(
+            select_backend("scalar"), EngineOptions(), Limits(100, batch), stack
         )
         speculation = Eager(drafter, [2, 3, *[0] * 40, 2, 1, 0, 3])
         list(Generator(context, tokenizer, sampler, 55, (), speculation).start_tokens(PROMPT)[1])
     assert {ahead for *_, ahead in seen} == {0, 1, 2}
     with hybrid.open(select_backend("scalar"), Limits(100), draft=True) as context:
         for logits, tokens, ahead in seen:
-            context.forward(tokens[: len(tokens) - 1 - ahead], 0, 0)
+            context.forward([Span(tokens[: len(tokens) - 1 - ahead], 0, 0)])
             hidden = context.hidden
             for _ in range(ahead):
                 hidden = np.vstack([hidden, draft_by_hand(weights, tokens[1 : len(hidden) + 1], hidden)[1][-1]])

@@ -1,0 +1,1 @@
+"""The requests and responses of OpenAI's and Anthropic's APIs. These files know nothing of HTTP."""
