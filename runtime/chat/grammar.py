@@ -28,9 +28,11 @@ class ReplyForm:
     toolbox: Toolbox = NO_TOOLS
 
     @property
-    def trigger(self) -> str:
-        """The tag that starts calls after some text. It is empty where no text may come before them."""
-        return self.syntax.trigger if self.syntax and not (self.shape or self.toolbox.is_required) else ""
+    def triggers(self) -> list[str]:
+        """The tags that start calls after some text. There are none where no text may come before them."""
+        if not (self.syntax and self.syntax.trigger) or self.shape or self.toolbox.is_required:
+            return []
+        return [self.syntax.trigger, *self.syntax.other_triggers]
 
     @property
     def used_marks(self) -> set[str]:
@@ -125,8 +127,9 @@ class _Writer:
         more = "call" if form.toolbox.is_parallel else None
         rests = {syntax.head(tool.name): self._call(syntax, tool, more) for tool in form.toolbox.callable}
         self.rules["call"] = _either(f"{self._literal(head)} {rest}" for head, rest in rests.items())
-        if trigger := form.trigger:
-            return ["TEXT", f"{self._text_through(trigger)} {self._literal(syntax.opening[len(trigger) :])} call"]
+        if form.triggers:
+            rest = self._literal(syntax.opening.removeprefix(syntax.trigger))
+            return ["TEXT", f"{_either(map(self._text_through, form.triggers))} {rest} call"]
         calls = [f"{space}{self._literal(syntax.opening)} call"]
         if form.toolbox.is_required:
             return calls

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
 from mxtile.runtime.chat.grammar import ReplyForm
@@ -75,17 +75,23 @@ class ReplyParser:
         self._take(len(found))
         return found
 
-    def _until(self, ending: str, emit: Callable[[str], None], trims: bool = True) -> Reading[None]:
-        """Passes on the text before `ending`, which it leaves. If it `trims`, that is without the last white space."""
-        while not ending or (at := self._buffer.find(ending)) < 0:
-            held = next((n for n in range(len(ending) - 1, 0, -1) if self._buffer.endswith(ending[:n])), 0)
+    def _through(self, endings: Sequence[str], emit: Callable[[str], None], trims: bool = True) -> Reading[None]:
+        """Passes on the text before the first ending, and takes that too. If it `trims`, space before it is dropped."""
+        starts = [ending[:length] for ending in endings for length in range(1, len(ending))]
+        while not (found := [(self._buffer.index(ending), ending) for ending in endings if ending in self._buffer]):
+            held = max((len(start) for start in starts if self._buffer.endswith(start)), default=0)
             safe = self._buffer[: len(self._buffer) - held]
-            emit(self._take(len(self._buffer if self._is_last else safe.rstrip() if trims and ending else safe)))
+            emit(self._take(len(self._buffer if self._is_last else safe.rstrip() if trims and endings else safe)))
             yield from self._more()
+        at, ending = min(found)
         emit(self._take(at).rstrip() if trims else self._take(at))
+        self._take(len(ending))
 
     def _arguments(self, text: str) -> None:
         self._emit("arguments", text)
+
+    def _string_part(self, text: str) -> None:
+        self._arguments(json.dumps(text, ensure_ascii=False)[1:-1])
 
     def _json_value(self) -> Reading[None]:
         depth, in_string, is_escaped, has_begun = 0, False, False, False
@@ -113,9 +119,9 @@ class ReplyParser:
             return self._arguments("null")
         self._arguments('"')
         first = MARK.split(ending)[0] or ending[0]
-        yield from self._until(first, lambda text: self._arguments(json.dumps(text, ensure_ascii=False)[1:-1]), False)
+        yield from self._through([first], self._string_part, trims=False)
         self._arguments('"')
-        yield from self._expect(ending)
+        yield from self._expect(ending.removeprefix(first))
 
     def _keyed_arguments(self, syntax: CallSyntax, keyed: Keyed, tool: Tool) -> Reading[bool]:
         """Returns whether another call follows."""
@@ -137,7 +143,6 @@ class ReplyParser:
 
     def _calls(self, syntax: CallSyntax) -> Reading[None]:
         tools, has_next = {tool.name: tool for tool in self._form.toolbox.callable}, True
-        yield from self._expect(syntax.opening)
         while has_next:
             self._emit("call", name := (yield from self._expect(*tools)))
             if syntax.keyed:
@@ -153,15 +158,16 @@ class ReplyParser:
             if thought and (form.is_thinking or (yield from self._ahead([thought.opening], after_space=True))):
                 self._buffer = self._buffer if form.is_thinking else self._buffer.partition(thought.opening)[2]
                 yield from self._skip_space()
-                yield from self._until(thought.closing, lambda text: self._emit("reasoning", text))
-                self._take(len(thought.closing))
+                yield from self._through([thought.closing], lambda text: self._emit("reasoning", text))
                 yield from self._skip_space()
-            is_only_calls = form.toolbox.is_required and form.syntax
-            if is_only_calls or (not form.trigger and (yield from self._ahead(form.call_starts, after_space=True))):
+            is_only_calls, taken = form.toolbox.is_required and form.syntax, ""
+            if is_only_calls or (not form.triggers and (yield from self._ahead(form.call_starts, after_space=True))):
                 yield from self._skip_space()
             else:
-                yield from self._until(form.trigger, lambda text: self._emit("text", text))
+                yield from self._through(form.triggers, lambda text: self._emit("text", text))
+                taken = form.triggers[0]
             assert form.syntax
+            yield from self._expect(form.syntax.opening.removeprefix(taken))
             yield from self._calls(form.syntax)
         except _Ended:
             return

@@ -95,6 +95,8 @@ class CallSyntax:
     """None if a reply has one call at most."""
     keyed: Keyed | None = None
     """None if the arguments are a JSON object."""
+    other_triggers: Sequence[str] = ()
+    """What the model may write in place of the `trigger`."""
 
     @property
     def trigger(self) -> str:
@@ -248,6 +250,6 @@ class Prober:
         entry = next(entry for entry in entries if entry["mentioned"] in source)
         literals = entry["opening"], entry["after_name"], entry["closing"], entry["next"]
         opening, after_name, closing, following = map(self._marks.marked, literals)
-        syntax = CallSyntax(opening, after_name, closing, following)
+        syntax = CallSyntax(opening, after_name, closing, following, other_triggers=entry.get("other_triggers", ()))
         around = [self._marks.marked(text) for text in entry["around_result"]]
         return ToolUse(syntax, lists_tools, None, entry["result_role"], around)

@@ -154,3 +154,4 @@ class Decoding:
         self.pieces.append(Piece(None, text := self.text.end(self.reply.end_token)))
         self.reply.text += text
         self.publish()
+        self.listener, self.constraint = lambda piece: None, None  # Or they would wait for the garbage collector.

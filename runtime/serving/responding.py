@@ -114,3 +114,4 @@ class Replying(Response):
         finally:
             watcher.cancel()
             self._cancel()
+            exchange.completions.clear()  # Each refers back to this response.

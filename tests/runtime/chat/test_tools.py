@@ -52,7 +52,7 @@ def test_calls_that_the_template_writes_are_allowed_and_read_back(chat, is_requi
         text = written(chat, calls)
         chat.ask(toolbox=Toolbox(TOOLS, is_required=is_required))
         assert chat.allows(text), text
-        assert chat.allows(text.replace("get", "put")) == (not is_required and not chat.form.trigger)  # As text.
+        assert chat.allows(text.replace("get", "put")) == (not is_required and not chat.form.triggers)  # As text.
         parts = chat.parsed(chat.tokenizer.encode(text))
         assert calls_of(parts) == [(call.name, call.arguments) for call in calls]
         assert len(parts) == 2 * len(calls)
@@ -71,7 +71,15 @@ def test_text_may_come_before_a_tag(chat):
     chat.ask(toolbox=Toolbox(TOOLS))
     wanted = [("text", "Let me see."), ("call", "get"), ("arguments", '{"n": 7}')]
     assert chat.allows(text)
-    assert chat.parsed(chat.tokenizer.encode(text)) == (wanted if chat.form.trigger else [("text", text)])
+    assert chat.parsed(chat.tokenizer.encode(text)) == (wanted if chat.form.triggers else [("text", text)])
+
+
+def test_granites_other_tag_starts_calls_too(tmp_path):
+    chat = Chat(text_model(tmp_path, TEMPLATES["only mentioned, as in Granite 3"], has_tokens=False))
+    chat.ask(toolbox=Toolbox(TOOLS))
+    text = '<tool_call>[{"name": "get_all", "arguments": {}}]'
+    assert chat.allows(text) and not chat.allows(text[:-1])
+    assert calls_of(chat.parsed(chat.tokenizer.encode(text))) == [("get_all", {})]
 
 
 def test_the_choice_of_tools_and_their_schemas_hold(chat):
