@@ -67,6 +67,8 @@ class Destination:
             if self.limit and part.size > self.limit:
                 content = part.tensors[0].name if part.tensors else "the metadata"
                 log.warning("%s exceeds --split-max-size, as %s alone takes %.1f MB", path, content, part.size / 1e6)
+        if self.output not in paths and self.output.exists():
+            log.warning("%s is an earlier file, and stays as it is. The new one starts with %s", self.output, paths[0])
         if self.is_open:
             files = [self._open(path, part.size) for path, part in zip(paths, parts, strict=True)]
             fill_parts(files, parts, data, crc32, bare=bare)

@@ -56,7 +56,7 @@ def _input_digests(jobs: Sequence[Job], texts: Texts, workers: Workers, progress
     """Digests of the inputs that saved work depends on. A target size counts only if it decides what is rounded."""
     job, rest = jobs[0], (texts.generated, texts.openings)
     recipes = [(each.planner.recipe.toml(), each.planner.layout) for each in jobs]
-    limits = [each.budget.limit for each in jobs if each.budget and each.is_surveyed]
+    limits = [(each.budget.limit, each.planner.split_max_size) for each in jobs if each.budget and each.is_surveyed]
     weights = chain.from_iterable((name.encode(), each.tobytes()) for name, each in job.importance.items())
     return {
         "the source": model_digest(job.planner.model, workers, progress),

@@ -32,6 +32,16 @@ def _short_id(call_id: str) -> str:
     return hashlib.sha256(call_id.encode()).hexdigest()[:ID_LENGTH]
 
 
+def _alternating(turns: Sequence[Turn]) -> list[Turn]:
+    """For a template that insists: no system message after the first, and no two turns of one speaker in a row."""
+    merged = list(turns[:1])
+    for turn in (each._replace(role="user") if each.role == "system" else each for each in turns[1:]):
+        if turn.role == (last := merged[-1]).role and not last.fields and turn.role in ("user", "assistant"):
+            turn = turn._replace(content=concatenated(merged.pop().content or [""], ["\n\n"], turn.content or [""]))
+        merged.append(turn)
+    return merged
+
+
 class ChatFormat:
     def __init__(self, model: ModelFile, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._source = tokenizer, str(model.metadata.get(CHAT_TEMPLATE) or "")
@@ -112,6 +122,14 @@ class ChatFormat:
         parts.append(self.marks.segments(TOOL_INSTRUCTIONS.format(use.syntax.write([_EXAMPLE]))))
         return [Turn("system", concatenated(*parts)), *turns[has_system:]]
 
+    def _render(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> tuple[Segments, TurnEnd]:
+        try:
+            return replace(self._template, variables=variables).prompt(turns, self.control)
+        except MxtileError as error:
+            if (merged := _alternating(turns)) == turns:
+                raise MxtileError(f"the chat template refuses these messages: {error.__cause__}") from error
+            return self._render(merged, variables)
+
     def prompt(
         self,
         messages: Sequence[Message],
@@ -132,7 +150,7 @@ class ChatFormat:
         given = ({} if thinks else thinking_off(self._source)) | dict(variables)
         if tools:
             turns, given["tools"] = self._told_of_tools(turns, tools), [tool.declaration for tool in tools]
-        segments, turn_end = replace(self._template, variables=given).prompt(turns, self.control)
+        segments, turn_end = self._render(turns, given)
         segments = concatenated(segments if thinks else with_thought_closed(segments, self.control), [begun])
         form = ReplyForm(self.marks, shape=shape, syntax=self.tool_use.syntax if tools else None, toolbox=toolbox)
         if thinks and (thought := self.thought):

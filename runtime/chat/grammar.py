@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mxtile.runtime.chat.messages import NO_TOOLS, Shape, Tool, Toolbox
-from mxtile.runtime.chat.schemas import Parameter, arguments_schema, for_llguidance, parameters_of
+from mxtile.runtime.chat.parameters import Parameter, parameters_of
+from mxtile.runtime.chat.schemas import arguments_schema, for_llguidance, loosened
 from mxtile.runtime.chat.syntax import ID_LENGTH, ID_MARK, MARK, CallSyntax, Keyed, Marks, Thought
 from mxtile.system.errors import MxtileError
 
@@ -33,6 +34,10 @@ class ReplyForm:
         if not (self.syntax and self.syntax.trigger) or self.shape or self.toolbox.is_required:
             return []
         return [self.syntax.trigger, *self.syntax.other_triggers]
+
+    def with_looser_tools(self) -> "ReplyForm":
+        tools = [replace(tool, parameters=loosened(tool.parameters)) for tool in self.toolbox.tools]
+        return replace(self, toolbox=replace(self.toolbox, tools=tools))
 
     @property
     def used_marks(self) -> set[str]:
@@ -93,7 +98,7 @@ class _Writer:
 
     def _argument(self, keyed: Keyed, parameter: Parameter) -> str:
         before, after = parameter.name + keyed.after_key, keyed.after_value
-        if not (parameter.is_text and keyed.has_raw_strings):
+        if not ("string" in parameter.types and keyed.has_raw_strings):
             value = self._nest({"json_schema": for_llguidance(parameter.schema, is_lenient=True)})
             return self._rule(f"{self._literal(before)} {value} {self._literal(after)}")
         before, after = before + keyed.quotes[0], keyed.quotes[1] + after
@@ -120,8 +125,8 @@ class _Writer:
         return self._rule(_either(starts))
 
     def _answer(self) -> list[str]:
-        form, syntax, space = self._form, self._form.syntax, "SPACE? " * bool(self._form.thought)
-        answers = [space + self._nest(_shape_grammar(form.shape))] if form.shape else []
+        form, syntax = self._form, self._form.syntax
+        answers = [self._nest(_shape_grammar(form.shape))] if form.shape else []
         if not syntax:
             return answers
         more = "call" if form.toolbox.is_parallel else None
@@ -130,7 +135,7 @@ class _Writer:
         if form.triggers:
             rest = self._literal(syntax.opening.removeprefix(syntax.trigger))
             return ["TEXT", f"{_either(map(self._text_through, form.triggers))} {rest} call"]
-        calls = [f"{space}{self._literal(syntax.opening)} call"]
+        calls = [f"{self._literal(syntax.opening)} call"]
         if form.toolbox.is_required:
             return calls
         if any(map(MARK.search, form.call_starts)):
@@ -145,7 +150,7 @@ class _Writer:
         form, answer = self._form, _either(self._answer())
         if not form.thought:
             return answer
-        rest = self._text_through(form.thought.closing)
+        rest = f"{self._text_through(form.thought.closing)} SPACE?"
         return f"{rest} {answer}" if form.is_thinking else f"({self._literal(form.thought.opening)} {rest})? {answer}"
 
 

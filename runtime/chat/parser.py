@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from mxtile.runtime.chat.grammar import ReplyForm
 from mxtile.runtime.chat.messages import Tool
-from mxtile.runtime.chat.schemas import Parameter, parameters_of
+from mxtile.runtime.chat.parameters import Parameter, parameters_of
 from mxtile.runtime.chat.syntax import ID_MARK, MARK, CallSyntax, Keyed
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
@@ -108,19 +108,20 @@ class ReplyParser:
             yield from self._more()
 
     def _value(self, keyed: Keyed, parameter: Parameter) -> Reading[None]:
-        if not (parameter.is_text and keyed.has_raw_strings):
+        if not ("string" in parameter.types and keyed.has_raw_strings):
             yield from self._json_value()
             yield from self._expect(keyed.after_value)
             return
         yield from self._expect(keyed.quotes[0])
         ending = keyed.quotes[1] + keyed.after_value
-        if parameter.may_be_null and (found := (yield from self._ahead(["null" + ending, "None" + ending]))):
-            self._take(len(found))
-            return self._arguments("null")
-        self._arguments('"')
-        first = MARK.split(ending)[0] or ending[0]
-        yield from self._through([first], self._string_part, trims=False)
-        self._arguments('"')
+        first, pieces = MARK.split(ending)[0] or ending[0], list[str]()
+        if parameter.types == {"string"}:
+            self._arguments('"')
+            yield from self._through([first], self._string_part, trims=False)
+            self._arguments('"')
+        else:
+            yield from self._through([first], pieces.append, trims=False)
+            self._arguments(parameter.as_json(MARK.sub("", "".join(pieces))))
         yield from self._expect(ending.removeprefix(first))
 
     def _keyed_arguments(self, syntax: CallSyntax, keyed: Keyed, tool: Tool) -> Reading[bool]:

@@ -1,4 +1,4 @@
-"""Prepares JSON schemas for llguidance, and reads what a tool's schema says of its parameters."""
+"""Prepares JSON schemas for llguidance."""
 
 import json
 from typing import Any
@@ -10,6 +10,7 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 _DEFINITIONS = ("$defs", "definitions")
 _MAPS, _SUBSCHEMAS = ("properties", *_DEFINITIONS), ("items", "prefixItems", "anyOf", "oneOf", "additionalProperties")
 _OPEN = ("additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref")
+_FRAGILE = ("pattern", "patternProperties", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 
 
 def _closed(schema: Any) -> Any:
@@ -30,6 +31,18 @@ def _closed(schema: Any) -> Any:
     return schema | changed
 
 
+def loosened(schema: Any) -> Any:
+    """A schema without the keywords for which llguidance refuses some values, such as a pattern that looks ahead."""
+    if isinstance(schema, list):
+        return list(map(loosened, schema))
+    if not isinstance(schema, dict):
+        return schema
+    kept = {key: value for key, value in schema.items() if key not in _FRAGILE}
+    kept |= {key: loosened(kept[key]) for key in (*_SUBSCHEMAS, "allOf") if key in kept}
+    maps = (key for key in _MAPS if isinstance(kept.get(key), dict))
+    return kept | {key: {name: loosened(each) for name, each in kept[key].items()} for key in maps}
+
+
 def for_llguidance(schema: Schema, *, is_lenient: bool = False) -> dict[str, Any]:
     """A lenient schema may have keywords that llguidance cannot enforce. They are then ignored, not refused."""
     narrowed = dict(schema) if '"allOf"' in json.dumps(schema) else _closed(dict(schema))
@@ -41,42 +54,3 @@ def arguments_schema(tool: Tool) -> dict[str, Any]:
     return for_llguidance(
         {**tool.parameters, "type": "object"} | ({"additionalProperties": False} if is_bare else {}), is_lenient=True
     )
-
-
-def _resolved(schema: Any, root: Schema) -> Schema:
-    if isinstance(schema, dict) and len(path := str(schema.get("$ref")).split("/")) == 3:
-        schema = definitions.get(path[2]) if isinstance(definitions := root.get(path[1]), dict) else None
-    return schema if isinstance(schema, dict) else {}
-
-
-class Parameter:
-    """One of a tool's parameters, for a syntax that writes them one by one."""
-
-    def __init__(self, tool: Tool, name: str) -> None:
-        root, own = tool.parameters, tool.parameters["properties"][name]
-        self.name, self.is_required = name, name in root.get("required", ())
-        self.schema = {key: root[key] for key in _DEFINITIONS if key in root} | (own if isinstance(own, dict) else {})
-        own = _resolved(own, root)
-        listed = own.get("anyOf") or own.get("oneOf")
-        branches = [_resolved(each, root) for each in listed] if isinstance(listed, list) else [own]
-        texts = [branch for branch in branches if "string" in str(branch.get("type", _type_of_values(branch)))]
-        self.is_text = bool(texts)
-        """Whether it is written as a string, which it may be if it has no type."""
-        self.may_be_null = any("null" in str(branch.get("type")) for branch in branches)
-        choices = [_values(branch) for branch in texts]
-        self.choices = [value for some in choices for value in some if isinstance(value, str)] if all(choices) else []
-        """The strings that it may be, if its schema lists them."""
-
-
-def _values(schema: Schema) -> list[Any]:
-    listed = [schema["const"]] if "const" in schema else schema.get("enum")
-    return listed if isinstance(listed, list) else []
-
-
-def _type_of_values(schema: Schema) -> str:
-    is_structured = "properties" in schema or "items" in schema or "allOf" in schema
-    return "" if is_structured or not all(isinstance(value, str) for value in _values(schema)) else "string"
-
-
-def parameters_of(tool: Tool) -> list[Parameter]:
-    return [Parameter(tool, name) for name in tool.parameters.get("properties", ())]

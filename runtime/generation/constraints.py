@@ -1,6 +1,9 @@
 """Holds a reply to a grammar, with llguidance."""
 
+import threading
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 
 import llguidance
 import numpy as np
@@ -8,11 +11,14 @@ import numpy as np
 from mxtile.formats.arrays import Floats
 from mxtile.formats.tokenizer.control_tokens import ControlTokens
 from mxtile.formats.tokenizer.encoding import Tokenizer
+from mxtile.system.confinement import Failure, confined
 from mxtile.system.errors import MxtileError
 
 _NO_TEXT = b"\xff"
 """How llguidance marks a token that a grammar can name, but that matches no text."""
 LONGEST_CAUSE = 300
+TRIAL_STACK_BYTES = 1 << 21
+"""A quarter of what a thread usually has."""
 
 
 class _Vocabulary:
@@ -38,7 +44,23 @@ class _Vocabulary:
 
 
 def _cause(matcher: llguidance.LLMatcher) -> str:
-    return matcher.get_error().strip().partition("\n")[0][:LONGEST_CAUSE]
+    return " ".join(matcher.get_error().split())[:LONGEST_CAUSE]
+
+
+def _try_compiling(grammar: str) -> None:
+    """For the confined worker. llguidance follows references by recursion, and a long chain overflows its stack."""
+    usual = threading.stack_size(TRIAL_STACK_BYTES)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(llguidance.LLMatcher.validate_grammar, grammar).result()
+    threading.stack_size(usual)
+
+
+@lru_cache(maxsize=16)
+def _require_harmless(grammar: str) -> None:
+    try:
+        confined(_try_compiling, grammar)
+    except Failure as error:
+        raise MxtileError("the schema or grammar is too complex, or its references are chained too deeply") from error
 
 
 class Constraint:
@@ -80,6 +102,7 @@ class Grammars:
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokenizer, control, rows)))
 
     def compile(self, grammar: str, end_ids: Collection[int]) -> Constraint:
+        _require_harmless(grammar)
         limits = llguidance.LLParserLimits(verbose_errors=False)
         if (matcher := llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)).is_error():
             raise MxtileError(f"the schema or grammar cannot be used: {_cause(matcher)}")

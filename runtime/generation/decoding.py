@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.progress import Progress, silent
-from mxtile.runtime.generation.reply_text import ReplyText
+from mxtile.runtime.generation.reply_text import Text
 from mxtile.runtime.generation.sampling import Logprobs, Sampler, require_finite
 from mxtile.runtime.streaming.figures import StreamFigures
 
@@ -75,7 +75,7 @@ class Piece(NamedTuple):
 class Decoding:
     reply: Reply
     sampler: Sampler
-    text: ReplyText
+    text: Text
     end_ids: Collection[int]
     max_tokens: int | None = None
     constraint: "Constraint | None" = None
@@ -125,8 +125,8 @@ class Decoding:
         logprobs = None if self.top_logprobs is None else Logprobs.of(logits, token, self.top_logprobs)
         self.pieces.append(Piece(token, text := self.text.add(token), logprobs))
         reply.text += text
-        if found := self.text.stops.found:
-            reply.stop, reply.dropped = found if found in self.text.user_stops else None, self.text.stops.dropped
+        if stopped := self.text.stopped:
+            reply.stop, reply.dropped = stopped
             reply.finish = "stop" if reply.stop else "eos"
         elif constraint and constraint.advance(token):
             reply.finish = "eos"

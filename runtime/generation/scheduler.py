@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from mxtile.formats.arrays import Floats
+from mxtile.formats.progress import Progress
 from mxtile.native.engine import DECODE_TOKENS, pages_for
 from mxtile.native.operands import PAGE_TOKENS
 from mxtile.runtime.generation.context import Context, Extension, run_together
@@ -32,8 +33,15 @@ class Slot:
     admitted: float = 0.0
     is_decoding: bool = False
     """Whether the context has caught up with its reply."""
+    is_drafting: bool = False
+    """Whether the drafter has read the text, which a draft model takes a while to do."""
     counters: "CacheCounters | None" = None
-    """The expert cache's, at that time."""
+    """The expert cache's, when it caught up."""
+
+    def begin_drafting(self, progress: Progress) -> None:
+        if self.speculation and not self.is_drafting:
+            self.speculation.begin(self.context.tokens, progress)
+            self.is_drafting = True
 
 
 class _Planned(NamedTuple):
@@ -98,7 +106,7 @@ class Scheduler:
         self.waiting.popleft()
         with self._failing(decoding):
             self.prefixes.restore(decoding, slot.context)
-        slot.admitted, slot.is_decoding = time.perf_counter(), False
+        slot.admitted, slot.is_decoding, slot.is_drafting = time.perf_counter(), False, False
         needed = sum(self._lacks(its.context, len(each.tokens)) for each, its in self.running.items())
         if len(self.running) > 1 and needed > self.pool.free and needed > self.pool.free + self.prefixes.idle_pages:
             self._vacate(decoding)
@@ -112,7 +120,9 @@ class Scheduler:
         """Its last token and a draft. After a preemption it catches up, by the same kernels as the first time."""
         slot, draft = self.running[decoding], list[int]()
         context, behind = slot.context, len(decoding.tokens) - len(slot.context.tokens)
-        if slot.speculation and slot.is_decoding:
+        if slot.is_decoding and may_draft:
+            slot.begin_drafting(decoding.progress)
+        if slot.speculation and slot.is_drafting:
             most = min(decoding.room(context.size), room) - 1 if may_draft else 0
             draft = slot.speculation.draft(decoding.tokens, decoding.sampler, most)
         count = min(behind, DECODE_TOKENS, room)
@@ -168,8 +178,8 @@ class Scheduler:
         if len(context.tokens) < len(decoding.tokens):
             return
         if not slot.is_decoding:
-            if slot.speculation:
-                slot.speculation.begin(decoding.tokens, decoding.progress)
+            if len(self.running) + len(self.waiting) == 1:
+                slot.begin_drafting(decoding.progress)
             slot.is_decoding, slot.counters = True, context.counters()
             reply.prefill_seconds = reply.prefill_seconds or time.perf_counter() - slot.admitted
         decoding.take(rows[-1 - len(draft) :], draft, context.size, context.name)
@@ -185,7 +195,7 @@ class Scheduler:
         started = time.perf_counter()
         with ExitStack() as stack:
             for decoding, _, draft in () if prompt_tokens else planned:
-                if (slot := self.running[decoding]).speculation and slot.is_decoding:
+                if (slot := self.running[decoding]).speculation and slot.is_drafting:
                     stack.enter_context(slot.speculation.checking(draft))
             results = run_together([each.extension for each in planned])
         if prompt_tokens >= PAGE_TOKENS:

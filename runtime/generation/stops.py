@@ -8,7 +8,6 @@ class StopStrings:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
-        self._beginnings = {stop[:length] for stop in self._stops for length in range(1, len(stop))}
         self.held = ""
         self.found = ""
         """The stop string, once there is one."""
@@ -22,6 +21,12 @@ class StopStrings:
             end, start = min(matches)
             self.held, self.found, self.dropped = "", text[start:end], len(text) - start
             return text[:start]
-        cut = next((start for start in range(len(text)) if text[start:] in self._beginnings), len(text))
+        starts = (start for start in range(len(text)) for stop in self._stops if stop.startswith(text[start:]))
+        cut = next(starts, len(text))
         self.held = text[cut:]
         return text[:cut]
+
+    def flush(self) -> str:
+        """Gives up what is held back."""
+        held, self.held = self.held, ""
+        return held

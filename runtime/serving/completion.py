@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from mxtile.runtime.chat.parser import Event, Kind, ReplyParser
+from mxtile.runtime.chat.parser import Event, Kind
+from mxtile.runtime.chat.reply_parts import ReplyParts
 from mxtile.runtime.generation.decoding import Decoding, Piece
 from mxtile.runtime.generation.sampling import Logprobs
 from mxtile.runtime.serving.requests import Prepared
@@ -46,11 +47,12 @@ class Delta:
 
 
 class Completion:
-    def __init__(self, prepared: Prepared, decoding: Decoding, wake: Callable[[], None], streams: bool = True) -> None:
+    def __init__(
+        self, prepared: Prepared, decoding: Decoding, parts: ReplyParts, wake: Callable[[], None], streams: bool
+    ) -> None:
         """The scheduler's thread calls `wake` when there is more to `read`: only at the end, unless it `streams`."""
         self.prepared, self.decoding, self.reply = prepared, decoding, decoding.reply
-        self._wake, self._streams, self._pieces = wake, streams, deque[Piece]()
-        self._parser = ReplyParser(prepared.form)
+        self._wake, self._streams, self._pieces, self._events = wake, streams, deque[Piece](), parts.events
         self.parts: list[Part] = []
         self.logprobs: list[Logprobs] = []
         self.reasoning_tokens = 0
@@ -81,11 +83,11 @@ class Completion:
         """Takes in the pieces that have arrived. Raises what the reply failed with, if it has."""
         deltas: list[Delta] = []
         while self._pieces:
-            token, text, logprobs = self._pieces.popleft()
+            token, _, logprobs = self._pieces.popleft()
             self.is_done = token is None
             if self.is_done and self.decoding.error:
                 raise self.decoding.error
-            deltas += map(self._add, self._parser.add(text, self.is_done))
+            deltas += map(self._add, self._events.popleft())
             self.logprobs += [logprobs] if logprobs else []
             self.reasoning_tokens += self.last_kind == "reasoning" and not self.is_done
         return deltas

@@ -13,6 +13,7 @@ from mxtile.formats.tokenizer.turn_end import TurnEnd
 from mxtile.runtime.chat.chat_format import ChatFormat
 from mxtile.runtime.chat.grammar import ReplyForm, reply_grammar
 from mxtile.runtime.chat.messages import NO_TOOLS, Message, Shape, Toolbox
+from mxtile.runtime.chat.reply_parts import ReplyParts
 from mxtile.runtime.generation.constraints import Constraint, Grammars
 from mxtile.runtime.generation.conversation import Conversation
 from mxtile.runtime.generation.decoding import Decoding, Reply
@@ -75,7 +76,7 @@ def _too_long(tokens: object, context: int) -> BadRequest:
     return BadRequest(message, code="context_length_exceeded")
 
 
-def _check_sizes(request: Request) -> None:
+def _check(request: Request) -> None:
     described = [tool.declaration for tool in request.toolbox.tools], request.shape and request.shape.source
     for limit, found in (
         (request_limits.TOOLS, len(request.toolbox.tools)),
@@ -90,6 +91,8 @@ def _check_sizes(request: Request) -> None:
         raise BadRequest("two tools have the same name", "tools")
     if unknown := set(request.toolbox.only or ()) - set(names):
         raise BadRequest(f"tool_choice names {min(unknown)}, which is not among the tools", "tool_choice")
+    if request.continues and (request.shape or request.toolbox.is_required):
+        raise BadRequest("a reply that is already begun cannot be held to a format or to a call", "messages")
     if request.toolbox.is_required and not request.toolbox.callable:
         raise BadRequest("tool_choice requires a call, but there are no tools", "tool_choice")
 
@@ -120,7 +123,7 @@ class Prompter:
     def _prompt(self, request: Request, context: int) -> tuple[list[int], TurnEnd, ReplyForm]:
         tokenizer, prompt, form = self.tokenizer, request.prompt, ReplyForm(self.chat.marks, shape=request.shape)
         if request.messages is not None:
-            self._refuse_long([each.content for each in request.messages if each.role != "assistant"], context)
+            self._refuse_long([each.content for each in request.messages], context)
             asked = request.messages, request.toolbox, request.shape, request.variables
             return self.chat.prompt(*asked, thinks=request.thinks, continues=request.continues)
         if not isinstance(prompt, str):
@@ -131,6 +134,14 @@ class Prompter:
         tokens = tokenizer.encode(prompt) if request.is_raw else tokenizer.encode_segments([prompt], self.chat.control)
         return tokenizer.with_bos(tokens), TurnEnd(), form
 
+    def _constraint(self, form: ReplyForm, end_ids: set[int]) -> Constraint | None:
+        try:
+            return self._grammars.compile(grammar, end_ids) if (grammar := reply_grammar(form)) else None
+        except MxtileError:
+            if (looser := form.with_looser_tools()).toolbox.callable == form.toolbox.callable:
+                raise
+            return self._constraint(looser, end_ids)
+
     def tokenize(self, text: str, adds_bos: bool, is_raw: bool) -> list[int]:
         with self._lock:
             tokens = (
@@ -140,12 +151,12 @@ class Prompter:
 
     def count(self, request: Request) -> int:
         """The tokens of its prompt, whether or not they fit."""
-        _check_sizes(request)
+        _check(request)
         with self._lock:
             return len(self._prompt(request, limits.CONTEXT.most)[0])
 
     def prepare(self, request: Request) -> Prepared:
-        _check_sizes(request)
+        _check(request)
         if not all(0 <= token < self.rows for token in request.logit_bias):
             raise BadRequest(f"logit_bias names a token outside the vocabulary of {self.rows}", "logit_bias")
         with self._lock:
@@ -155,30 +166,34 @@ class Prompter:
                 raise BadRequest("the prompt is empty", "prompt")
             if len(tokens) > self.context:
                 raise _too_long(len(tokens), self.context)
-            grammar, end_ids = reply_grammar(form), {*self.tokenizer.stop_ids, *turn_end.ids}
-            constraint = self._grammars.compile(grammar, end_ids) if grammar else None
-        form = form if request.splits_thought or grammar else replace(form, thought=None)
+            constraint = self._constraint(form, {*self.tokenizer.stop_ids, *turn_end.ids})
+        form = form if request.splits_thought or constraint else replace(form, thought=None)
         seed = int.from_bytes(os.urandom(4)) if request.seed is None else request.seed
         return Prepared(request, tokens, form, turn_end, sampling, seed, constraint)
 
-    def decoding(self, prepared: Prepared, choice: int = 0) -> Decoding:
+    def decoding(self, prepared: Prepared, choice: int = 0) -> tuple[Decoding, ReplyParts]:
         """A reply that is ready for the scheduler. Each `choice` takes the next seed."""
         request, form, marks = prepared.request, prepared.form, self.chat.marks
         end_ids = {*self.tokenizer.stop_ids, *prepared.turn_end.ids}
         endless = request.ignores_eos and not prepared.constraint
         banned = [*self._banned, *(index for index in end_ids if endless and 0 <= index < self.rows)]
+        # A stop string that spells a control token is matched before the parser, which does not see those.
+        late = [
+            stop for stop in request.stops if (form.thought or form.syntax) and not self.chat.control.split(stop)[1:]
+        ]
         text = ReplyText(
             self.tokenizer,
-            request.stops,
+            [stop for stop in request.stops if stop not in late],
             () if endless else prepared.turn_end.texts,
             starts_text=request.messages is not None and not request.continues and not request.shape,
             shows_special=request.shows_special,
             marks={marks.id_of(mark): mark for mark in form.used_marks},
         )
-        return Decoding(
+        parts = ReplyParts(text, form, late)
+        decoding = Decoding(
             Reply(prepared.tokens),
             Sampler(prepared.sampling, prepared.seed + choice, banned, request.logit_bias),
-            text,
+            parts,
             end_ids,
             request.max_tokens,
             prepared.constraint and prepared.constraint.copy(),
@@ -186,3 +201,4 @@ class Prompter:
             request.scores_prompt,
             request.uses_cache,
         )
+        return decoding, parts

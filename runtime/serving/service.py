@@ -146,7 +146,7 @@ class Service:
             decoding.close()
 
     def start(self, prepared: Prepared, wake: Callable[[], None], choice: int = 0, streams: bool = True) -> Completion:
-        completion = Completion(prepared, self.prompter.decoding(prepared, choice), wake, streams)
+        completion = Completion(prepared, *self.prompter.decoding(prepared, choice), wake, streams)
         with self._changed:
             if self.failure:
                 raise self.failure

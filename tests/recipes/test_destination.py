@@ -71,4 +71,4 @@ def test_nothing_is_replaced_unasked_and_a_failure_leaves_no_part(mxtile, line, 
     with monkeypatch.context() as patch:
         patch.setattr("mxtile.recipes.destination.sync", lambda file: (_ for _ in ()).throw(OSError(28, "full")))
         assert mxtile(*split, "--force").status == 1 and files() == ["m-00002-of-00009.gguf", "m.gguf"]
-    assert mxtile(*split, "--force").status == 0 and Path("m.gguf").read_text() == "mine"
+    assert "m.gguf is an earlier file" in mxtile(*split, "--force").err and Path("m.gguf").read_text() == "mine"

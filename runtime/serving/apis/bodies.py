@@ -83,6 +83,7 @@ def text_of(content: Iterable[TextPart]) -> str:
 
 
 def _checked_parameters(schema: Json) -> Json:
+    schema = {key: value for key, value in schema.items() if value is not None}
     required = schema.get("required", [])
     if schema.get("type", "object") != "object" or not isinstance(schema.get("properties", {}), dict):
         raise ValueError("it should be the schema of an object")

@@ -36,7 +36,7 @@ class CompletionExchange(Exchange):
                 f"the request asks for {count} replies, and the limit is {request_limits.CHOICES.most}", "prompt"
             )
         shape = given.response_format.shape() if given.response_format else None
-        own = {"max_tokens": None if "max_tokens" in body else DEFAULT_TOKENS, "top_logprobs": given.logprobs}
+        own = {"max_tokens": DEFAULT_TOKENS if given.max_tokens is None else None, "top_logprobs": given.logprobs}
         scores = given.echo and given.logprobs is not None
         self.requests = [given.request(shape, prompt=each, scores_prompt=scores, **own) for each in prompts]
         self.choices, self.streams, self._id = given.n, given.stream, new_id("cmpl-")

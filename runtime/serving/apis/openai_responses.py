@@ -76,6 +76,8 @@ class _ResponseBody(Settings):
 
     def toolbox(self) -> Toolbox:
         """Tools that OpenAI itself would run, such as web search, are left out."""
+        if any(tool.get("type") == "custom" for tool in self.tools):
+            raise BadRequest("custom tools are not supported; give them as functions", "tools")
         tools = [Function.of(tool).tool() for tool in self.tools if tool.get("type") == "function"]
         if isinstance(choice := self.tool_choice, str):
             return Toolbox(tools, () if choice == "none" else None, choice == "required", self.parallel_tool_calls)

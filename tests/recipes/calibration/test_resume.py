@@ -109,6 +109,7 @@ def interrupt_at_the_first_step(monkeypatch):
         (None, ["--calibration", "self"], "the calibration text"),
         (None, ["--effort", 2], "the effort"),
         (None, ["--bpw", 7], "the size"),
+        (None, ["--split-max-size", "100kB"], "the size"),
         (None, ["--layout", "cpu"], "the recipe or layout"),
         (None, ["--set", "*attn_v*=mxfp4"], "the recipe or layout"),
         (lambda: write_importance(Path("i"), importance_for(open_source("in"))), ["--imatrix", "i"], "the importance"),

@@ -82,6 +82,42 @@ def test_granites_other_tag_starts_calls_too(tmp_path):
     assert calls_of(chat.parsed(chat.tokenizer.encode(text))) == [("get_all", {})]
 
 
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        ({"anyOf": [{"oneOf": [PLACE]}, {"type": "null"}]}, [{"at": []}, None]),
+        ({"$ref": "#/$defs/other"}, [{"at": [1.5]}]),
+        ({"$ref": "#/properties/first"}, [{"at": []}]),
+        ({"anyOf": [{"type": "string"}, {"type": "array"}]}, [[1], "text", "7"]),
+        ({"type": ["string", "null"]}, [None, "[1]"]),
+        ({"type": "string"}, ["null", "7"]),
+        ({}, [{"x": 1}, 7, "text"]),
+    ],
+    ids=str,
+)
+def test_an_unquoted_value_gets_the_type_of_its_schema(tmp_path, schema, values):
+    chat = Chat(text_model(tmp_path, TEMPLATES["XML, as in Qwen3.5"]))
+    definitions = {"other": {"$ref": "#/$defs/place"}, "place": PLACE}
+    parameters = {"properties": {"first": PLACE}, "anyOf": [{"properties": {"a": schema}}], "$defs": definitions}
+    for value in values:
+        text = written(chat, [Call("1", "get", {"a": value})])
+        chat.ask(toolbox=Toolbox([Tool("get", "", parameters)]))
+        assert chat.allows(text) and calls_of(chat.parsed(chat.tokenizer.encode(text))) == [("get", {"a": value})]
+
+
+def test_turns_are_merged_for_a_template_that_makes_roles_alternate(tmp_path):
+    strict = (
+        "{% for m in messages %}{{ raise_exception('Alternate.') if (m.role == 'user') != loop.index % 2 }}{% endfor %}"
+    )
+    chat, messages = (
+        Chat(text_model(tmp_path, strict + template())),
+        [Message(r, r) for r in ("user", "user", "system")],
+    )
+    assert "user\nuser\n\nuser\n\nsystem<|im_end|>" in chat.spelled(chat.ask(messages))
+    with pytest.raises(MxtileError, match=r"refuses these messages: Alternate\.$"):
+        chat.ask([Message("assistant", "a")])
+
+
 def test_the_choice_of_tools_and_their_schemas_hold(chat):
     several = written(chat, CALLS[1:] if chat.format.tool_use.syntax.next else CALLS[2:])
     one, other = written(chat, CALLS[2:]), written(chat, CALLS[1:2])
@@ -97,11 +133,12 @@ def test_the_choice_of_tools_and_their_schemas_hold(chat):
 def test_whatever_the_grammar_allows_is_read_as_valid_calls(chat):
     bounded = SCHEMA | {"properties": {key: value for key, value in PROPERTIES.items() if key != "text"}}
     tools, draws, names = [Tool("get", "", bounded), TOOLS[1]], np.random.default_rng(0), set()
-    chat.ask(toolbox=Toolbox(tools, is_required=True))
+    chat.ask(toolbox=Toolbox(tools, is_required=True), thinks=False)
     for _ in range(12):
         constraint, tokens = chat.constraint(), []
         while (token := int(constraint.allowed(draws.random(chat.rows, np.float32)).argmax())) not in chat.ends:
             tokens.append(token)
+            assert len(tokens) < 5000, chat.spelled(tokens[:200])
             if constraint.advance(token):
                 break
         calls = calls_of(chat.parsed(tokens))
@@ -146,6 +183,8 @@ def test_a_thought_comes_before_an_answer_or_a_call(tmp_path, has_tokens, openin
         assert chat.parsed(chat.tokenizer.encode(thought + answer)) == [("reasoning", "Hm, {."), *parts]
         assert not asked or (chat.allows(thought + answer) and not chat.allows(thought + "No."))
     assert chat.parsed(chat.tokenizer.encode(thought.partition("{")[0])) == [("reasoning", "Hm, ")]
+    chat.ask(shape=Shape("regex", "a"))
+    assert not chat.allows(" a")
     chat.ask(shape=Shape("regex", "a"), thinks=False)
     assert chat.allows("a") and not chat.allows(thought + "a")
 
@@ -172,10 +211,12 @@ def test_a_schema_is_narrowed_but_never_widened(tmp_path, schema, allowed, refus
         Shape("json", {"$ref": "#/nowhere"}),
         Shape("json", {"type": "integer", "minimum": 2, "maximum": 1}),
         Shape("regex", "(a"),
+        Shape("json", {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)}}),
+        Shape("grammar", "start: T0\n" + "".join(f'T{n}: "a" T{n + 1}\n' for n in range(9000)) + 'T9000: "b"'),
         Shape("grammar", "root ::= missing"),
         Shape("grammar", "start: " + "(" * 50000),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_shape_that_cannot_be_enforced_is_refused(tmp_path, shape):
     chat = Chat(text_model(tmp_path, template()))

@@ -82,7 +82,7 @@ def dictate(monkeypatch, service, text):
             assert np.isfinite(logits[token]), "the grammar refuses it"
             return token
 
-        found.sampler.sample = sample
+        found[0].sampler.sample = sample
         return found
 
     monkeypatch.setattr(prompter, "decoding", decoding)

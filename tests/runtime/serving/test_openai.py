@@ -123,6 +123,22 @@ def test_a_tool_loop_in_a_chat(server, monkeypatch):
     assert prompts[-1].endswith(f"|assistant\n{WORKED}||tool\nrain||tool\nrain||assistant\n")
 
 
+def test_a_stop_string_applies_only_to_the_answer(server, monkeypatch):
+    dictate(monkeypatch, server.service, WORKED)
+    options = {"tools": [{"type": "function", "function": WEATHER}], "max_tokens": 400}
+    whole, cut = (chat(server, stop=stops, **options).choices[0] for stops in (["Two", "Oslo", ".x"], ["king"]))
+    assert (whole.message.content, len(whole.message.tool_calls)) == ("Looking.", 2)
+    assert (cut.message.reasoning_content, cut.message.content, cut.finish_reason) == ("Two.", "Loo", "stop")
+
+
+@pytest.mark.parametrize("bounds", [{"pattern": "^(?!x).*$"}, {"minimum": -(2**63), "maximum": 2**63 - 1}])
+def test_a_tools_keyword_that_cannot_be_enforced_is_ignored(server, monkeypatch, bounds):
+    dictate(monkeypatch, server.service, CALL % "Oslo")
+    parameters = {"properties": {"city": {"type": ["string", "integer"], **bounds}}, "required": None}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": parameters}}
+    assert chat(server, tools=[tool], max_tokens=400).choices[0].finish_reason == "tool_calls"
+
+
 def test_tool_choice(server, monkeypatch):
     prompts = last_prompt(server, monkeypatch)
     tools = [{"type": "function", "function": {"name": name}} for name in ("yes", "no")]
@@ -169,7 +185,7 @@ def test_completions(server, mxtile, agent_gguf):
     wanted = mxtile("run", agent_gguf, "--raw", "-p", "<|im_start|>the", "-n", 16, "--temp", 0, "--json").json()
     create, ids = server.openai.completions.create, wanted["prompt_tokens"]
     assert server.call("/tokenize", {"content": "<|im_start|>the", "add_special": True})[1]["tokens"] == ids
-    found = create(model="m", prompt=[ids, [5], ids], temperature=0)
+    found = create(model="m", prompt=[ids, [5], ids], temperature=0, max_tokens=None)
     assert [choice.text == wanted["text"] for choice in found.choices] == [True, False, True]
     body = {"prompt": "<|im_start|>the", "temperature": 0, "stream": True, "echo": True, "logprobs": 1}
     *events, done = server.call("/v1/completions", body)[1].strip().split("\n\n")
