@@ -101,10 +101,19 @@ def _finish(name: object, started: Followed | MxtileError) -> Outcome:
         return name, error
 
 
+def _without_last_blanks(lines: Iterable[str]) -> Iterator[str]:
+    blanks: list[str] = []
+    for line in lines:
+        blanks.append(line)
+        if line.strip():
+            yield from blanks
+            blanks.clear()
+
+
 def run_batch(service: Service, defaults: Defaults, lines: Iterable[str]) -> Iterator[Outcome]:
     """Yields the outcome of each line, in order, while later ones are running."""
     started = deque[tuple[object, Followed | MxtileError]]()
-    for line in lines:
+    for line in _without_last_blanks(lines):
         started.append(_start(service, defaults, line))
         while started and (
             len(started) >= READ_AHEAD * service.limits.sequences

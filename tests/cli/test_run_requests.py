@@ -80,7 +80,7 @@ def test_a_batch_has_a_line_for_each_line(mxtile, tiny_gguf, saved, encoding, en
 
 
 def test_a_lines_settings_replace_the_commands(mxtile, tiny_gguf, saved):
-    lines = '{"prompt": "a"}\n{"prompt": "a", "n_predict": 2, "regex": "b+", "temp": 0}'
+    lines = '{"prompt": "a"}\n{"prompt": "a", "n_predict": 2.0, "regex": "b+", "temp": 0}\n \n\n'
     status, out, _ = mxtile("run", tiny_gguf, "--batch", saved(lines), "--json-schema", saved({"const": 7}), "-n", 5)
     first, second = (json.loads(line)["text"] for line in out.splitlines())
     assert (status, first, second[0]) == (0, "7", "b") and len(second) <= 2

@@ -37,14 +37,17 @@ def read_body(text: str | bytes, source: str = "the request") -> Json:
 
 
 class Body(BaseModel):
-    """Types are checked strictly. A null is the same as a missing key, and unknown keys are ignored."""
+    """Types are checked strictly, though 3.0 is 3. A null counts as a missing key, and unknown keys are ignored."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+    def _tidied(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        whole = {key: int(value) for key, value in given.items() if isinstance(value, float) and value.is_integer()}
+        return {key: value for key, value in given.items() if value is not None} | whole
 
     @classmethod
     def of(cls, body: object) -> Self:
