@@ -110,3 +110,11 @@ def test_the_penalty_can_fall_on_all_tokens():
     sampler = Sampler(Sampling(**OPEN, repeat_penalty=2, repeat_last_n=-1), 0)
     _, weights = sampler.distribution(np.float32([4, 4, 0]), [0, *[2] * 100])
     np.testing.assert_allclose(np.log(weights) + 4, [2, 4, 0], atol=1e-5)
+
+
+def test_openais_penalties_count_only_the_reply():
+    sampler, history = Sampler(Sampling(0, presence_penalty=1, frequency_penalty=0.25), 0, bias={2: 0.5}), [0, 0, 0]
+    for _ in range(6):
+        history.append(sampler.sample(np.float32([2, 0.6, -0.1]), history))
+    # Token 0 falls to 0.75, 0.5 and 0.25; token 1 to -0.65; and token 2 from 0.4 to -0.85.
+    assert history[3:] == [0, 0, 1, 0, 2, 0]
