@@ -16,7 +16,7 @@ def main() -> None:
     rows = ROW.findall((FOLDER / "quality.md").read_text(encoding="utf-8"))
     models = list(dict.fromkeys(model for model, *_ in rows))
     matplotlib.rcParams.update({"svg.hashsalt": "mxtile", "svg.fonttype": "none"})
-    figure = Figure(figsize=(5.5 * len(models), 4.5), layout="constrained")
+    figure = Figure(figsize=(4.5 * len(models), 4.5), layout="constrained")
     for axes, model in zip(figure.subplots(1, len(models), sharey=True), models, strict=True):
         axes.set(title=model, xlabel="File size (MB)", ylabel="Mean KL divergence", yscale="log")
         for label, (marker, colour) in STYLES.items():
@@ -28,7 +28,7 @@ def main() -> None:
             axes.scatter([x for _, x, _ in points], [y for *_, y in points], marker=marker, color=colour, label=label)
             for name, x, y in points:
                 offset, side = ((6, -3), "left") if label == "llama.cpp" else ((-6, -3), "right")
-                if label == "llama.cpp" or model != "Granite":  # Granite's recipes lie on top of each other.
+                if label == "llama.cpp" or model == "SmolLM2-135M":  # The others' recipes lie on top of each other.
                     axes.annotate(name.strip("`"), (x, y), offset, textcoords="offset points", ha=side, color=colour)
         axes.set_yticks([0.01, 0.03, 0.1, 0.3], ["0.01", "0.03", "0.1", "0.3"])
         axes.margins(0.26, 0.1)

@@ -28,6 +28,10 @@ class Damping:
 
 
 INPUTS = Damping(0.05, 0.04, 0.3)
+WIDE_COLUMNS = 2048
+WIDE_INPUTS, WIDE_GATED_INPUTS = Damping(0.05, 0.04, 0.9), Damping(1.4, 0.9, 0.9)
+"""The inputs of a wide, dense matrix are nearly uncorrelated, so most of the correlation in its sample is chance. That
+holds above all for a gated activation, which is sparse. Narrower matrices and experts lose by so much damping."""
 OUTPUTS = Damping(0.45, 0.15, 1.0)
 
 

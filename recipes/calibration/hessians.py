@@ -1,6 +1,6 @@
 """Starts the tasks that turn a stage's samples into each matrix's damped and factored moments."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -9,7 +9,17 @@ from mxtile.formats.arrays import Floats
 from mxtile.formats.quant.codec import Codec
 from mxtile.formats.quant.layouts import as_matrices
 from mxtile.native.search.patches import STRIP
-from mxtile.recipes.calibration.damping import INPUTS, OUTPUTS, Damped, damp, diagonal_prior
+from mxtile.recipes.calibration.damping import (
+    INPUTS,
+    OUTPUTS,
+    WIDE_COLUMNS,
+    WIDE_GATED_INPUTS,
+    WIDE_INPUTS,
+    Damped,
+    Damping,
+    damp,
+    diagonal_prior,
+)
 from mxtile.recipes.calibration.moments import (
     ALL_EXPERTS,
     Inputs,
@@ -32,15 +42,21 @@ Pending = Task[Damped] | Damped
 
 
 def _damp_inputs(
-    part: Part, tokens: int, pooled: Floats | None, importance: Floats | None, nesting: Nesting, *samples: Sample
+    part: Part,
+    tokens: int,
+    pooled: Floats | None,
+    damping: Damping,
+    importance: Floats | None,
+    nesting: Nesting,
+    *samples: Sample,
 ) -> Damped:
     if pooled is None:
-        return damp(second_moments(part, *samples), tokens, INPUTS, importance, nesting)
+        return damp(second_moments(part, *samples), tokens, damping, importance, nesting)
     moments = second_moments(part, *samples) if tokens else pooled
     if tokens and (whole := np.trace(pooled)) > 0:
         share = BORROWED_TOKENS / (BORROWED_TOKENS + tokens)
         moments = moments * np.float32(1 - share) + pooled * np.float32(share * np.trace(moments) / whole)
-    return damp(moments, tokens + BORROWED_TOKENS, INPUTS, importance, nesting)
+    return damp(moments, tokens + BORROWED_TOKENS, damping, importance, nesting)
 
 
 def _damp_outputs(part: Part, tokens: int, trace: float, rows: int, *samples: Sample) -> Damped:
@@ -56,11 +72,16 @@ class Metrics:
         self,
         statistics: Statistics,
         importance: Mapping[str, Floats],
+        gated: Collection[str],
         workers: Workers,
         most_columns: int,
         nesting: Nesting = (),
     ) -> None:
-        """`most_columns` is that of the samples. `nesting` replaces that of each matrix's format."""
+        """`gated` names the matrices that read a gated activation, and `most_columns` is that of the samples.
+
+        `nesting` replaces that of each matrix's format.
+        """
+        self._gated = gated
         self._samples, self._totals, self._importance = statistics.samples, statistics.totals, importance
         self._workers, self._most_columns, self._nesting = workers, most_columns, nesting
         self._sides = {(n, s.expert): s for s in self._totals.tokens if isinstance(s, Inputs) for n in s.names}
@@ -82,6 +103,11 @@ class Metrics:
             self._pooled[part] = self._workers.dispatch(second_moments, part, *self._samples)
         return self._pooled[part]
 
+    def _damping(self, tensor: PlannedTensor) -> Damping:
+        if len(tensor.shape) > 2 or tensor.shape[-1] < WIDE_COLUMNS:
+            return INPUTS
+        return WIDE_GATED_INPUTS if tensor.name in self._gated else WIDE_INPUTS
+
     def _inputs_of(self, matrix: Matrix, side: Inputs, run: slice, nesting: Nesting) -> Pending:
         name, expert = matrix.tensor.name, matrix.expert
         tokens, pooled = self.tokens(name, expert), self._pool(name, run)
@@ -90,7 +116,14 @@ class Metrics:
             importance = importance / mean if (mean := importance.mean()) > 0 else None
         if not tokens and not pooled:
             return Damped(diagonal_prior(run.stop - run.start, importance), 0.0)
-        arguments = (side, run.start), tokens, pooled, importance, nesting
+        arguments = (
+            (side, run.start),
+            tokens,
+            pooled,
+            self._damping(matrix.tensor),
+            importance,
+            nesting,
+        )
         return self._workers.dispatch(_damp_inputs, *arguments, *self._samples)
 
     def inputs(self, matrix: Matrix) -> list[Pending]:

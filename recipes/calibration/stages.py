@@ -13,7 +13,7 @@ from mxtile.native.cpu.binding import BoundOps, Pool, allocate_state
 from mxtile.native.cpu.targets import best_cpu_target
 from mxtile.native.engine import DECODE_TOKENS, Span, pages_for
 from mxtile.native.operands import Buffer, Weight
-from mxtile.native.ops import KeepOutputs, Op, Project, Target
+from mxtile.native.ops import Gate, Gated, KeepOutputs, Op, Project, Target
 from mxtile.native.program import Program, operands
 from mxtile.system.errors import MxtileError
 
@@ -37,6 +37,14 @@ class Stage:
 def multiplied(ops: Sequence[Op]) -> list[Weight]:
     """The ops' matmul weights, which excludes an embedding table that is only looked up."""
     return list(dict.fromkeys(weight for op in ops for weight in op.weights))
+
+
+def reading_gated(ops: Sequence[Op]) -> set[str]:
+    """The names of the down projections, other than routed experts'."""
+    gated = {op.out for op in ops if isinstance(op, Gated)}
+    gated |= {op.out for op in ops if isinstance(op, Gate) and op.source in gated}  # A shared expert has its own gate.
+    readers = [op for op in ops if isinstance(op, Project) and op.source in gated]
+    return {weight.name for weight in multiplied(readers)}
 
 
 def require_finite(values: Floats, source: object) -> None:

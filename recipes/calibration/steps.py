@@ -32,7 +32,7 @@ from mxtile.recipes.calibration.fitting import Fitter
 from mxtile.recipes.calibration.moments import MOST_COLUMNS, SURVEY_COLUMNS, Sample
 from mxtile.recipes.calibration.results import Calibrated
 from mxtile.recipes.calibration.saved import DAMAGE, SavedWork, saved_work
-from mxtile.recipes.calibration.stages import Stage, cut_into_stages, multiplied
+from mxtile.recipes.calibration.stages import Stage, cut_into_stages, multiplied, reading_gated
 from mxtile.recipes.calibration.stand_in import Transposes, stand_in, transposed
 from mxtile.recipes.calibration.statistics import Statistics
 from mxtile.recipes.calibration.sweeps import Sweeps
@@ -99,7 +99,7 @@ class _Run:
         self._program, self._transposes = program, transposes
         self._saved, self._scratch, self._workers = saved, scratch, workers
         self._stages, self._statistics = cut_into_stages(program), Statistics(scratch, workers)
-        self._fitter = Fitter(saved, job.importance, job.texts.tokens, workers)
+        self._fitter = Fitter(saved, job.importance, reading_gated(program.ops), job.texts.tokens, workers)
         self._ids = np.zeros((job.texts.tokens // job.texts.length, job.texts.length), np.int32)
         self._sweeps = Sweeps(self._stages, self._ids, TEXTS_PER_BATCH, saved, workers, str(job.planner.model.path))
         self._places: list[Any] = []
