@@ -26,7 +26,7 @@ def test_a_closed_pipe_ends_it_quietly(closed_pipe, arguments):
 
 @slow
 def test_a_reader_that_leaves_during_a_reply(tiny_gguf):
-    pause = "mxtile.runtime.generation.generator:require_finite"  # So the reply cannot end before the reader leaves.
+    pause = "mxtile.runtime.generation.decoding:require_finite"  # So the reply cannot end before the reader leaves.
     with Process("run", tiny_gguf, "-p", "hi", "--raw", "--temp", 0, pause=pause) as process:
         process.popen.stdout.close()
         process.go_on()

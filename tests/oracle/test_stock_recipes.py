@@ -42,10 +42,10 @@ def test_a_named_recipe_fills_but_does_not_exceed_its_namesake(bf16, recipe):
 @pytest.mark.parametrize("bpw", [2.3, 2.9, 3.9, 6.0])
 def test_llama_cpp_computes_the_same_perplexity(tmp_path, mxtile, bpw):
     source, text = str(write_checkpoint(tmp_path / "in", **WIDE)), tmp_path / "text.txt"
-    text.write_text(CORPUS * 8)
+    text.write_text(CORPUS * 64)  # Few tokens would not average out each program's rounding of activations.
     path = quantize(source, tmp_path / "m.gguf", recipe="stock", bpw=bpw, calibration_tokens=256).output
-    (ours,) = mxtile("eval", path, "--text", text, "-c", 128, "--chunks", 4, "--json").json()["results"]
-    assert llama_cpp.perplexity(path, text, chunks=4)["ppl"] == pytest.approx(ours["ppl"], rel=0.01)
+    (ours,) = mxtile("eval", path, "--text", text, "-c", 128, "--chunks", 32, "--json").json()["results"]
+    assert llama_cpp.perplexity(path, text, chunks=32)["ppl"] == pytest.approx(ours["ppl"], rel=0.01)
 
 
 def test_llama_cpp_reads_a_split_file_as_the_whole(tmp_path):
