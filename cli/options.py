@@ -80,6 +80,13 @@ def chosen_style(style: Style | None, as_json: bool) -> Style:
     return Style.JSON if as_json else style or Style.TABLE
 
 
+def draft_limit(spec: str, given: int | None) -> int:
+    """The value of `--draft-max`, or its default."""
+    if given and spec == "off":
+        raise typer.BadParameter("--draft-max needs --spec")
+    return given or LONGEST_DRAFT
+
+
 def split_words(given: Words) -> list[str]:
     return list(dict.fromkeys(word.strip() for part in given or () for word in part.split(",")))
 

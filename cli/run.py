@@ -106,8 +106,7 @@ def command(
     for flag, is_given in (templated | {"--messages": messages}).items():
         if raw and is_given:
             raise typer.BadParameter(f"{flag} needs the chat template, which --raw turns off")
-    if longest_draft and spec == "off":
-        raise typer.BadParameter("--draft-max needs --spec")
+    longest_draft = options.draft_limit(spec, longest_draft)
     require_single_token_decode([engine], "--spec", spec != "off")
     require_single_token_decode([engine], "--batch", lines is not None)
     if lines and (texts or files or messages):
@@ -165,9 +164,8 @@ def command(
         }
         settings["json_schema"] = schema and scheduled.read_object(schema)
         defaults = Defaults(conversation.is_chat, settings, system and as_unicode(system), raw, not no_think, special)
-        longest_draft = longest_draft or options.LONGEST_DRAFT
         capacity = Capacity(parallel=parallel, context=context_size, speculation=spec, longest_draft=longest_draft)
-        prompter = Prompter(model, context_size or model.trained_context, sampling)
+        prompter = Prompter(model, tokenizer, context_size or model.trained_context, sampling)
         if lines:
             return scheduled.answer_lines(prompter, engine, capacity, defaults, lines)
         entry = (scheduled.read_object(messages, "messages") if messages else {}) | ({"prompt": text} if text else {})
@@ -183,7 +181,7 @@ def command(
     backend = engine.select_backend(method.programs)
     with prompts.naming_unread_input(sources), ExitStack() as stack:
         ((context, drafter),) = method.open(backend, engine, engine.limits(size), stack, None if is_chat else limit)
-        speculation = Speculation(drafter, longest_draft or options.LONGEST_DRAFT) if drafter else None
+        speculation = Speculation(drafter, longest_draft) if drafter else None
         generator = Generator(context, tokenizer, sampler, limit, stops, speculation, special)
         if is_chat:
             replies.chat(generator, conversation)

@@ -83,8 +83,7 @@ def command(
       mxtile serve smol.gguf
       curl localhost:8080/v1/chat/completions -d '{"messages": [{"role": "user", "content": "Hello"}]}'
     """
-    if longest_draft and spec == "off":
-        raise typer.BadParameter("--draft-max needs --spec")
+    longest_draft = options.draft_limit(spec, longest_draft)
     if key is not None and not (key.isascii() and key.isprintable() and key.strip() == key != ""):
         raise typer.BadParameter("it should be printable ASCII, and not empty", param_hint="--api-key")
     require_single_token_decode([engine], "serve", is_given=True)
@@ -106,7 +105,7 @@ def command(
         kv_tokens=kv_tokens,
         idle_tokens=idle_tokens,
         speculation=spec,
-        longest_draft=longest_draft or options.LONGEST_DRAFT,
+        longest_draft=longest_draft,
     )
     with bind(access, port) as listener, Service(Model.load(path), engine, capacity) as service:
         name, url, context = alias or path.name, url_of(listener), service.limits.context

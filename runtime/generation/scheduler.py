@@ -148,9 +148,10 @@ class Scheduler:
                 room -= len(planned[-1].extension.tokens)
         wanted = min(self._chunk, room) if replies else room
         while wanted > 0 and (next_up := prompts.popleft() if prompts else self._admit()):
-            if next_up.is_over or not (
-                count := len((span := self._plan_prompt(next_up, wanted, room)).extension.tokens)
-            ):
+            if next_up.is_over:
+                break
+            span = self._plan_prompt(next_up, wanted, room)
+            if not (count := len(span.extension.tokens)):
                 break
             planned.append(span)
             wanted, room = wanted - count, room - count

@@ -129,7 +129,7 @@ class Application:
         prepared = await self._read(request, prepare)
         if self._service.failure:
             raise _Refused(server_failure(self._service.failure))
-        if (unfinished := len(scheduler.running) + len(scheduler.waiting)) >= self._most and unfinished:
+        if len(scheduler.running) + len(scheduler.waiting) >= self._most:
             raise _Refused(_BUSY)
         return Replying(self._service, exchange, prepared, partial(_refusal, request.scope))
 

@@ -100,10 +100,10 @@ def _check(request: Request) -> None:
 class Prompter:
     """Prepares requests for one model. Any thread may call it, and one works at a time."""
 
-    def __init__(self, model: Model, context: int, sampling: Sampling | None = None) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer, context: int, sampling: Sampling | None = None) -> None:
         """`sampling` is what a request's settings change. By default it is the model's own."""
         self._sampling = sampling or Sampling.for_model(model.file)
-        self.tokenizer, self.context, self.rows = Tokenizer(model.file), context, model.program.logits.width
+        self.tokenizer, self.context, self.rows = tokenizer, context, model.program.logits.width
         self.chat = ChatFormat(model.file, self.tokenizer)
         self.model, self._lock = model, threading.Lock()
         self._plain = Conversation(model.file, self.tokenizer, raw=True)
@@ -120,8 +120,11 @@ class Prompter:
         except MxtileError:
             raise _too_long(f"more than {context}", context) from None
 
+    def _encode(self, text: str, is_raw: bool) -> list[int]:
+        return self.tokenizer.encode(text) if is_raw else self.tokenizer.encode_segments([text], self.chat.control)
+
     def _prompt(self, request: Request, context: int) -> tuple[list[int], TurnEnd, ReplyForm]:
-        tokenizer, prompt, form = self.tokenizer, request.prompt, ReplyForm(self.chat.marks, shape=request.shape)
+        prompt, form = request.prompt, ReplyForm(self.chat.marks, shape=request.shape)
         if request.messages is not None:
             self._refuse_long([each.content for each in request.messages], context)
             asked = request.messages, request.toolbox, request.shape, request.variables
@@ -131,8 +134,7 @@ class Prompter:
                 raise BadRequest(f"a token id is outside the vocabulary of {self.model.program.vocabulary}", "prompt")
             return list(prompt), TurnEnd(), form
         self._refuse_long([prompt], context)
-        tokens = tokenizer.encode(prompt) if request.is_raw else tokenizer.encode_segments([prompt], self.chat.control)
-        return tokenizer.with_bos(tokens), TurnEnd(), form
+        return self.tokenizer.with_bos(self._encode(prompt, request.is_raw)), TurnEnd(), form
 
     def _constraint(self, form: ReplyForm, end_ids: set[int]) -> Constraint | None:
         try:
@@ -144,9 +146,7 @@ class Prompter:
 
     def tokenize(self, text: str, adds_bos: bool, is_raw: bool) -> list[int]:
         with self._lock:
-            tokens = (
-                self.tokenizer.encode(text) if is_raw else self.tokenizer.encode_segments([text], self.chat.control)
-            )
+            tokens = self._encode(text, is_raw)
             return self.tokenizer.with_bos(tokens) if adds_bos else tokens
 
     def count(self, request: Request) -> int:

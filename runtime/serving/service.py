@@ -9,6 +9,7 @@ from functools import partial
 from typing import Self, cast
 
 from mxtile.formats.limits import DEFAULT_PARALLEL
+from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.native.engine import Limits, pages_for
 from mxtile.native.operands import PAGE_TOKENS
 from mxtile.runtime.engine_options import EngineOptions
@@ -107,7 +108,7 @@ class Service:
         method = Method(capacity.speculation, model)
         self.backend = options.select_backend(method.programs)
         self.limits = _limits(model, options, capacity, self.backend.is_cpu)
-        self.prompter = prompter or Prompter(model, self.limits.context)
+        self.prompter = prompter or Prompter(model, Tokenizer(model.file), self.limits.context)
         self.prompter.context = self.limits.context
         if reply is None:
             self.prompter.tokenizer.warm_up()
