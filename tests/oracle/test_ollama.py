@@ -19,6 +19,12 @@ pytestmark = pytest.mark.oracle
 
 QWEN = {"tokenizer": split_by(QWEN_WORDS)}
 GEMMA = {"architecture": "gemma3", "num_hidden_layers": 6, "sliding_window_pattern": 6, "rope_local_base_freq": 1e4}
+# ollama rounds the activations of quantized matrices, and in a random model that often tips the router to another
+# expert. So quantized models use all their experts, and the choice among them is checked on unquantized ones.
+ALL_EXPERTS = {
+    "granitemoe": {"architecture": "granitemoe", "num_local_experts": 5, "num_experts_per_tok": 5},
+    "qwen3moe": {"architecture": "qwen3moe", "num_experts": 6, "num_experts_per_tok": 6, **QWEN},
+}
 UNQUANTIZED = {"recipe": "bf16", "overrides": ["*=f32"]}
 PROMPTS, SAME, CLOSE = 7, 0.03, 0.2
 
@@ -52,9 +58,7 @@ def difference(ollama, model, export):
     ("recipe", "calibration"), [(None, "self"), ("mxfp6", "none"), ("mxfp4", "self"), ("mxfp4", "none")]
 )
 @pytest.mark.parametrize(
-    "settings",
-    [{"tie_word_embeddings": False}, {"architecture": "granitemoe"}, {"architecture": "qwen3moe", **QWEN}],
-    ids=["llama", "granitemoe", "qwen3moe"],
+    "settings", [{"tie_word_embeddings": False}, *ALL_EXPERTS.values()], ids=["llama", *ALL_EXPERTS]
 )
 def test_a_quantized_export_loads(ollama, tmp_path, settings, recipe, calibration):
     tokens = 256 if calibration == "self" else None
@@ -64,9 +68,9 @@ def test_a_quantized_export_loads(ollama, tmp_path, settings, recipe, calibratio
     assert difference(ollama, model, export) < CLOSE
 
 
-@pytest.mark.parametrize(("recipe", "architecture"), [("q4_k_m", "llama"), ("q2_k", "llama"), ("iq2_s", "granitemoe")])
-def test_a_stock_recipe_loads_as_it_is(ollama, tmp_path, recipe, architecture):
-    source = write_checkpoint(tmp_path / "in", architecture, hidden_size=256, intermediate_size=256)
+@pytest.mark.parametrize(("recipe", "settings"), [("q4_k_m", {}), ("q2_k", {}), ("iq2_s", ALL_EXPERTS["granitemoe"])])
+def test_a_stock_recipe_loads_as_it_is(ollama, tmp_path, recipe, settings):
+    source = write_checkpoint(tmp_path / "in", **settings, hidden_size=256, intermediate_size=256)
     written = quantize(str(source), tmp_path / "m.gguf", recipe=recipe, calibration_tokens=256)
     assert "ollama" in written.loads_in
     assert difference(ollama, open_gguf(written.output), written) < CLOSE
@@ -79,6 +83,8 @@ def test_a_stock_recipe_loads_as_it_is(ollama, tmp_path, recipe, architecture):
         RESTATED["granite-shifted-betas"],
         RESTATED["qwen2-shifted-betas"],
         {"architecture": "qwen3", "rope_scaling": YARN | {"attention_factor": 1.0}, **QWEN},
+        {"architecture": "granitemoe"},
+        {"architecture": "qwen3moe", **QWEN},
         {"architecture": "qwen35moe", "mtp_num_hidden_layers": 0, **QWEN},
         GEMMA | {"sliding_window": 100},
         GEMMA | {"sliding_window": 100, "final_logit_softcapping": 2.0},
