@@ -1,6 +1,7 @@
 """Prepares JSON schemas for llguidance."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from mxtile.runtime.chat.messages import Schema, Tool
@@ -8,39 +9,38 @@ from mxtile.runtime.chat.messages import Schema, Tool
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """One line, as `json.dumps` writes it. Given free white space, a small model may never write anything else."""
 _DEFINITIONS = ("$defs", "definitions")
-_MAPS, _SUBSCHEMAS = ("properties", *_DEFINITIONS), ("items", "prefixItems", "anyOf", "oneOf", "additionalProperties")
+_MAPS = ("properties", *_DEFINITIONS)
+_SUBSCHEMAS = ("items", "prefixItems", "allOf", "anyOf", "oneOf", "additionalProperties")
 _OPEN = ("additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref")
 _FRAGILE = ("pattern", "patternProperties", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 
 
-def _closed(schema: Any) -> Any:
+def _with_parts(schema: dict[str, Any], change: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
+    """Applies `change` to the schemas that lie directly within this one."""
+
+    def changed(part: Any) -> Any:
+        return list(map(changed, part)) if isinstance(part, list) else change(part) if isinstance(part, dict) else part
+
+    parts = {key: changed(schema[key]) for key in _SUBSCHEMAS if key in schema}
+    maps = (key for key in _MAPS if isinstance(schema.get(key), dict))
+    return schema | parts | {key: {name: changed(each) for name, each in schema[key].items()} for key in maps}
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
     """An object gets no keys beyond those that it lists, unless it asks for them. That only narrows what is valid."""
-    if isinstance(schema, list):
-        return list(map(_closed, schema))
-    if not isinstance(schema, dict):
-        return schema
     listed, required = schema.get("properties"), schema.get("required", [])
-    has_own = isinstance(listed, dict) and bool(listed)
-    if has_own and any(key in schema for key in ("anyOf", "oneOf", "$ref")):
+    if not (isinstance(listed, dict) and listed):
+        return _with_parts(schema, _closed)
+    if any(key in schema for key in ("anyOf", "oneOf", "$ref")):
         return schema  # Its branches may each list only some of the keys.
-    changed = {key: _closed(schema[key]) for key in _SUBSCHEMAS if key in schema}
-    for key in (key for key in _MAPS if isinstance(schema.get(key), dict)):
-        changed[key] = {name: _closed(each) for name, each in schema[key].items()}
-    if has_own and not any(key in schema for key in _OPEN) and isinstance(required, list):
-        changed |= {"additionalProperties": False} if all(str(key) in schema["properties"] for key in required) else {}
-    return schema | changed
+    lists_all = isinstance(required, list) and all(str(key) in listed for key in required)
+    closes = lists_all and not any(key in schema for key in _OPEN)
+    return _with_parts(schema, _closed) | ({"additionalProperties": False} if closes else {})
 
 
-def loosened(schema: Any) -> Any:
+def loosened(schema: Schema) -> dict[str, Any]:
     """A schema without the keywords for which llguidance refuses some values, such as a pattern that looks ahead."""
-    if isinstance(schema, list):
-        return list(map(loosened, schema))
-    if not isinstance(schema, dict):
-        return schema
-    kept = {key: value for key, value in schema.items() if key not in _FRAGILE}
-    kept |= {key: loosened(kept[key]) for key in (*_SUBSCHEMAS, "allOf") if key in kept}
-    maps = (key for key in _MAPS if isinstance(kept.get(key), dict))
-    return kept | {key: {name: loosened(each) for name, each in kept[key].items()} for key in maps}
+    return _with_parts({key: value for key, value in schema.items() if key not in _FRAGILE}, loosened)
 
 
 def for_llguidance(schema: Schema, *, is_lenient: bool = False) -> dict[str, Any]:
