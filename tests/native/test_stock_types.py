@@ -51,7 +51,7 @@ def test_products_are_close_and_the_same_bits_in_any_batch_and_layout(cpu, kind)
     inputs[3, 7] *= 1000
     inputs[1, :64] = 0
     assert_close(cpu, weight, inputs, [1, 1, 2, 19])
-    for first, second in (([1, 1, 1, 16, 4], [3, 1, 9, 10]), ([23], [23])):
+    for first, second in (([1, 1, 1, 16, 4], [3, 1, 9, 10]), ([2, 3, 4, 14], [9, 2, 3, 4, 5]), ([23], [23])):
         np.testing.assert_array_equal(
             *(product(cpu, w, inputs, n)[0] for w, n in [(weight, first), (interleaved(weight), second)])
         )

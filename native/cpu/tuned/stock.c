@@ -1,5 +1,5 @@
-// The kernels for llama.cpp's types. One token is multiplied as the weights are unpacked, and more go through a panel.
-// Both add the same numbers in the same order, so a token's result does not depend on the size of its batch.
+// The kernels for llama.cpp's types. A few tokens are multiplied as the weights are unpacked, and more go through a
+// panel. Both add the same numbers in the same order, so a token's result does not depend on the size of its batch.
 //
 // A minimum is the same for a whole run, so it is multiplied by the sum of the run's activations.
 #include "activations.h"
@@ -85,6 +85,8 @@ typedef struct {
 
 #include "pipeline.h"
 
+enum { TOGETHER = 4 }; // tokens that share one unpacking
+_Static_assert(TOGETHER >= (int)MX_MOST_STREAMS, "streams take the tokens' totals");
 enum { ADD_LAG = 2, SCALE_LAG = 4 };
 
 INLINE words weights_of(weight_source source, size_t block, int part, int w) {
@@ -113,8 +115,11 @@ INLINE void prefetch_at(weight_source source, size_t block, int w) {
     prefetch_lines(source.ahead, divide_up(unit_lines(type) * MX_BLOCK, STOCK[type].columns), w, WORDS);
 }
 
-// Adds one panel's worth of columns, for one token.
-INLINE void add_columns(stock_type type, const mx_group *group, int first, int count, const void *x,
+// Each number of tokens adds to the time of compiling, so only the types in which most files are written have several.
+INLINE int most_together(stock_type type) { return has_factors(type) && !STOCK[type].entries ? TOGETHER : 1; }
+
+// Adds one panel's worth of columns to out[token][part].
+INLINE void add_columns(stock_type type, int tokens, const mx_group *group, int first, int count, const void *const *x,
                         floats *restrict out) {
     const int runs = stock_runs(type), blocks = STOCK[type].columns / MX_BLOCK, units = count / STOCK[type].columns;
     _Alignas(CACHE_LINE) uint8_t scratch[MOST_PLANE_BYTES];
@@ -123,59 +128,80 @@ INLINE void add_columns(stock_type type, const mx_group *group, int first, int c
     stock_rows rows[PARTS];
     words codes[PARTS][WORDS];
     const weight_source source = {type, rows, codes, &ahead};
-    const bool has_minimums = STOCK[type].has_minimum;
-    floats totals[PARTS];
-    memcpy(totals, out, sizeof totals);
+    const bool has_minimums = STOCK[type].has_minimum, holds_totals = tokens == 1 || LANES == 16;
+    const int add_lag = tokens > 2 ? 1 : ADD_LAG; // Products that wait take registers.
+    floats held[TOGETHER * PARTS], *totals = holds_totals ? held : out;
+    memcpy(held, out, holds_totals * tokens * sizeof(floats[PARTS]));
     ROLLED
     for (int unit = 0; unit < units; unit++) {
         UNROLL
         for (int part = 0; part < PARTS; part++)
             read_unit(type, planes.bytes + unit * planes.stride, part, group->codebook, &rows[part]);
-        const void *input = input_at(x, runs, first / MX_BLOCK + unit * blocks);
-        if (STOCK[type].entries || blocks == 1) { // Look-ups are too much code to repeat.
+        const void *input[TOGETHER];
+        UNROLL
+        for (int token = 0; token < tokens; token++)
+            input[token] = input_at(x[token], runs, first / MX_BLOCK + unit * blocks);
+        if (STOCK[type].entries || blocks == 1 || tokens > 1) { // Repeating these takes too long to compile.
             ROLLED
             for (int b = 0; b < blocks; b++)
-                add_blocks(source, b, 1, runs, has_minimums, 1, PARTS, &input, ADD_LAG, SCALE_LAG, totals);
+                add_blocks(source, b, 1, runs, has_minimums, tokens, PARTS, input, add_lag, SCALE_LAG, totals);
         } else {
             UNROLL
             for (int b = 0; b < blocks; b += MOST_BLOCKS)
-                add_blocks(source, b, MOST_BLOCKS, runs, has_minimums, 1, PARTS, &input, ADD_LAG, SCALE_LAG, totals);
+                add_blocks(source, b, MOST_BLOCKS, runs, has_minimums, 1, PARTS, input, ADD_LAG, SCALE_LAG, totals);
         }
     }
-    memcpy(out, totals, sizeof totals);
+    memcpy(out, held, holds_totals * tokens * sizeof(floats[PARTS]));
 }
 
-INLINE void multiply_one(stock_type type, const mx_group *group, const void *x, float *out) {
-    floats totals[MX_MOST_STREAMS][PARTS] = {0};
+INLINE void multiply_together(stock_type type, int tokens, const mx_group *group, const void *const *rows, float *out) {
+    const void *x[TOGETHER]; // A copy can stay in registers.
+    memcpy(x, rows, tokens * sizeof *x);
+    floats totals[TOGETHER][PARTS] = {0}; // by token, or by stream
+    const int streams = tokens == 1 ? group->streams : 1;
     for (int first = 0; first < group->columns; first += MX_PANEL_COLUMNS) {
         const int count = STOCK[type].columns == MX_PANEL_COLUMNS ? MX_PANEL_COLUMNS
                                                                   : min_int(MX_PANEL_COLUMNS, group->columns - first);
         mx_group own = *group;
         ROLLED
-        for (int stream = 0; stream < group->streams; stream++, own.bytes += group->gap)
-            add_columns(type, &own, first, count, x, totals[stream]);
+        for (int stream = 0; stream < streams; stream++, own.bytes += group->gap)
+            add_columns(type, tokens, &own, first, count, x, totals[stream]);
     }
-    memcpy(out, totals, group->streams * sizeof *totals);
+    memcpy(out, totals, tokens * streams * sizeof *totals);
 }
 
+typedef void together(const mx_group *group, const void *const *x, float *out);
+
+#define TOGETHER_FOR(name, tokens)                                                                                     \
+    static void multiply_##name##_##tokens(const mx_group *group, const void *const *x, float *out) {                  \
+        if (tokens <= most_together(name))                                                                             \
+            multiply_together(name, tokens, group, x, out);                                                            \
+    }
 #define FUNCTIONS(name)                                                                                                \
     static void prepare_##name(const float *from, int columns, void *to) { prepare(name, false, from, columns, to); }  \
     static void mix_##name(const float *from, int columns, void *to) {                                                 \
         if (mixes_runs(name, true))                                                                                    \
             prepare(name, true, from, columns, to);                                                                    \
     }                                                                                                                  \
-    static void multiply_##name(const mx_group *group, const void *x, float *out) { multiply_one(name, group, x, out); }
+    TOGETHER_FOR(name, 1) TOGETHER_FOR(name, 2) TOGETHER_FOR(name, 3) TOGETHER_FOR(name, 4)
 EACH_STOCK_TYPE(FUNCTIONS)
 
-#define ENTRY(name) [name] = {prepare_##name, mix_##name, multiply_##name},
+#define ENTRY(name)                                                                                                    \
+    [name] = {prepare_##name,                                                                                          \
+              mix_##name,                                                                                              \
+              {multiply_##name##_1, multiply_##name##_2, multiply_##name##_3, multiply_##name##_4}},
 static const struct {
     void (*prepare)(const float *from, int columns, void *to), (*prepare_mixed)(const float *, int, void *);
-    void (*multiply_one)(const mx_group *group, const void *x, float *out);
+    together *multiply[TOGETHER];
 } FUNCTIONS_OF[] = {EACH_STOCK_TYPE(ENTRY)};
 
 static void multiply(const mx_group *group, const mx_inputs *inputs, float *out, void *panel) {
-    if (inputs->count == 1)
-        return FUNCTIONS_OF[type_of(group->storage)].multiply_one(group, input_row(inputs, 0), out);
+    const stock_type type = type_of(group->storage);
+    if (inputs->count <= most_together(type)) {
+        const void *x[TOGETHER];
+        input_rows(inputs, 0, inputs->count, x);
+        return FUNCTIONS_OF[type].multiply[inputs->count - 1](group, x, out);
+    }
     memset(out, 0, sizeof *out * inputs->count * MX_GROUP_ROWS);
     for (int first = 0; first < group->columns; first += MX_PANEL_COLUMNS)
         add_groups(false, 1, group, first, min_int(MX_PANEL_COLUMNS, group->columns - first), inputs, out, 0, panel);
