@@ -1,6 +1,7 @@
 """Draws quality.svg from the table in quality.md: `python docs/quality_plot.py`."""
 
 import re
+from collections import Counter
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -14,7 +15,8 @@ STYLES = {"mxtile": ("o", "C0"), "llama.cpp": ("s", "C1")}
 
 def main() -> None:
     rows = ROW.findall((FOLDER / "quality.md").read_text(encoding="utf-8"))
-    models = list(dict.fromkeys(model for model, *_ in rows))
+    peers = Counter(model for model, name, *_ in rows if not name.startswith("`"))
+    models = [model for model, sizes in peers.items() if sizes > 1]
     matplotlib.rcParams.update({"svg.hashsalt": "mxtile", "svg.fonttype": "none"})
     figure = Figure(figsize=(4.5 * len(models), 4.5), layout="constrained")
     for axes, model in zip(figure.subplots(1, len(models), sharey=True), models, strict=True):
