@@ -57,19 +57,28 @@ def command(
             help="Compile kernels into the cache now, not at first use.",
         ),
     ] = None,
+    report: Annotated[
+        bool, typer.Option("--report", help="Check every kernel on this machine's GPUs, and print the result as JSON.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """List the back ends that run here, or build their kernels.
 
     \b
-    Example:
+    Examples:
       mxtile backends --build all
+      mxtile backends --report > report.json
     """
     from mxtile.native.backends import BACKENDS, select_backend
     from mxtile.system.cache_folder import cache_root
 
     chosen = [] if build is None else _chosen(build)
     built = {bundle.name: bundle.build() for bundle in chosen}
+    if report:
+        from mxtile.native.gpu.backend import GpuBackend
+        from mxtile.native.gpu.report import gpu_report
+
+        return output.print_json(gpu_report([backend for backend in BACKENDS if isinstance(backend, GpuBackend)]))
     automatic = select_backend()
     records = [_describe(backend, automatic) for backend in BACKENDS]
     if as_json:

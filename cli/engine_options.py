@@ -100,6 +100,13 @@ ENGINE = {
         "How the KV cache is stored: f16, or q8_0 or q4_0, which are smaller and lossy. Default: f16.",
         tuple(limits.CACHE_BITS),
     ),
+    "gpu_layers": Option(
+        "--gpu-layers",
+        "N|auto",
+        _or_auto(whole_number(0, 10**6)),
+        "How many of the last layers go on GPUs. Default: auto, for as many as fit.",
+    ),
+    "cpu_moe": Option("--cpu-moe", None, bool, "Leave MoE experts to the CPU, whatever room a GPU has."),
 }
 """By their fields in `EngineOptions`."""
 STREAMING = {

@@ -30,6 +30,9 @@ class Style(enum.StrEnum):
 
 
 Format = Annotated[Style | None, typer.Option("--format", help="How to print the results. Default: table.")]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Print which parts of the model would go on which GPU or the CPU, and stop.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 

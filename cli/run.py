@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from mxtile.cli import options, output, prompts
+from mxtile.cli.dry_run import print_placement
 from mxtile.cli.engine_options import require_single_token_decode, with_engine_options
 from mxtile.formats.limits import DEFAULT_PARALLEL
 from mxtile.runtime.engine_options import EngineOptions
@@ -86,6 +87,7 @@ def command(
     ] = None,
     spec: options.Spec = "off",
     longest_draft: options.LongestDraft = None,
+    dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
     """Answer a prompt, or chat with a model.
@@ -111,12 +113,12 @@ def command(
     require_single_token_decode([engine], "--batch", lines is not None)
     if lines and (texts or files or messages):
         raise typer.BadParameter("--batch takes no -p, -f or --messages; its lines hold the prompts")
-    sources = (files or ()) if messages or lines else prompts.prompt_files(texts or (), files or ())
+    sources = (files or ()) if messages or lines or dry_run else prompts.prompt_files(texts or (), files or ())
     if [*sources, messages, schema, lines].count(prompts.STANDARD_INPUT) > max(
         sources.count(prompts.STANDARD_INPUT), 1
     ):
         raise typer.BadParameter("only one option can read standard input")
-    if (is_chat := not (texts or sources or messages or lines)) and (as_json or schema):
+    if (is_chat := not (texts or sources or messages or lines)) and (as_json or schema) and not dry_run:
         flag = "--json" if as_json else "--json-schema"
         raise typer.BadParameter(f"{flag} needs a prompt: -p, -f or text on standard input")
 
@@ -165,6 +167,8 @@ def command(
         settings["json_schema"] = schema and scheduled.read_object(schema)
         defaults = Defaults(conversation.is_chat, settings, system and as_unicode(system), raw, not no_think, special)
         capacity = Capacity(parallel=parallel, context=context_size, speculation=spec, longest_draft=longest_draft)
+        if dry_run:
+            return print_placement(model, engine, spec, capacity, as_json)
         prompter = Prompter(model, tokenizer, context_size or model.trained_context, sampling)
         if lines:
             return scheduled.answer_lines(prompter, engine, capacity, defaults, lines)
@@ -177,6 +181,8 @@ def command(
     limit = None if max_tokens < 0 else max_tokens
     ids = [] if is_chat else conversation.prompt(text)
     size = model.context_size(context_size, len(ids), None if is_chat else limit, is_streamed=bool(engine.streaming))
+    if dry_run:
+        return print_placement(model, engine, spec, size, as_json)
 
     backend = engine.select_backend(method.programs)
     with prompts.naming_unread_input(sources), ExitStack() as stack:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from mxtile.cli import options, output
+from mxtile.cli.dry_run import print_placement
 from mxtile.cli.engine_options import require_single_token_decode, with_engine_options
 from mxtile.formats.limits import DEFAULT_PARALLEL, DEFAULT_QUEUE
 from mxtile.runtime.engine_options import EngineOptions
@@ -72,6 +73,7 @@ def command(
     ] = None,
     spec: options.Spec = "off",
     longest_draft: options.LongestDraft = None,
+    dry_run: options.DryRun = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the address as one JSON object, when ready.")] = False,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs.
@@ -107,6 +109,8 @@ def command(
         speculation=spec,
         longest_draft=longest_draft,
     )
+    if dry_run:
+        return print_placement(Model.load(path), engine, spec, capacity, as_json)
     with bind(access, port) as listener, Service(Model.load(path), engine, capacity) as service:
         name, url, context = alias or path.name, url_of(listener), service.limits.context
 

@@ -8,7 +8,6 @@ from mxtile.native.bundles import Bundle
 from mxtile.native.cpu.targets import AVX2, CPU_TARGETS, SCALAR, CpuTarget, best_cpu_target, probe_artifact
 from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.backend import CudaBackend, HipBackend
-from mxtile.native.ops import Op
 from mxtile.native.program import Program
 from mxtile.system.cpu_info import host_machine, triple_for
 from mxtile.system.errors import MxtileError
@@ -30,8 +29,6 @@ class Backend(Protocol):
     def target_name(self) -> str:
         """Which build of the back end runs here."""
 
-    def supports(self, op: Op) -> bool: ...
-
     def obstacle(self) -> str | None:
         """Why this machine cannot run the back end, or None if it can."""
 
@@ -42,7 +39,7 @@ class Backend(Protocol):
         """One bundle for each target, whether or not this machine runs it."""
 
     def open(self, programs: Sequence[Program], limits: Limits) -> Engine:
-        """The back end must support every op. `placement.open_engine` puts the others on the CPU."""
+        """Opens all of the programs here. `placement.place` divides those that a GPU has no room for."""
 
 
 @dataclass(frozen=True)
@@ -60,9 +57,6 @@ class CpuBackend:
     @property
     def target_name(self) -> str:
         return self.target.name
-
-    def supports(self, op: Op) -> bool:
-        return True
 
     def obstacle(self) -> str | None:
         lacking = " and ".join(map(str.upper, self.targets[-1].lacking()))
@@ -119,13 +113,13 @@ def select_backend(
 ) -> Backend:
     """The back end, or the CPU target, of that name. One that cannot run here is an error, never replaced by another.
 
-    `auto` takes a CPU if `cpu`, or unless the kernels for `programs` and `activation_dtype` have passed on such a GPU.
+    Unless `cpu`, `auto` takes a GPU that has products for `activation_dtype` and gets `programs` right.
     """
     if name == "auto":
         for backend in BACKENDS:
             if (backend.is_cpu or not cpu) and backend.is_automatic(activation_dtype, programs):
                 return backend
-        raise MxtileError(f"only GPUs round activations to {activation_dtype}. Choose one with --backend cuda or hip")
+        raise MxtileError(f"only GPUs round activations to {activation_dtype}, and none is used. See `mxtile backends`")
     for backend in (*BACKENDS, *single_target_backends()):
         if backend.name == name:
             if backend.is_cpu and activation_dtype not in CPU_ACTIVATION_DTYPES:

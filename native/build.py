@@ -44,6 +44,10 @@ _compilers = threading.Semaphore(min(default_threads(), MOST_COMPILERS))
 """Libraries are built in parallel, and so are the files of each."""
 
 
+class BuildFailure(MxtileError):
+    """Kernels are missing and cannot be made."""
+
+
 def zig_version() -> str | None:
     """The installed ziglang's version, from its folder's name: importlib.metadata would add to every start."""
     spec = importlib.util.find_spec("ziglang")
@@ -74,7 +78,7 @@ def zig(*arguments: str | Path) -> None:
         if DISK_FULL.search(done.stderr) or shutil.disk_usage(own).free < MIN_FREE_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         said = done.stderr.strip()[-4000:] or f"it ended with status {done.returncode}"
-        raise MxtileError(f"zig could not compile the kernels:\n{said}")
+        raise BuildFailure(f"zig could not compile the kernels:\n{said}")
 
 
 def _digest(paths: Sequence[Path], words: Sequence[str] = ()) -> str:
@@ -122,13 +126,13 @@ class Artifact:
             return entry
         version = zig_version()
         if version is None:
-            raise MxtileError(f"the {self.name} kernels are not in {cache_root()}; install ziglang to build them")
+            raise BuildFailure(f"the {self.name} kernels are not in {cache_root()}; install ziglang to build them")
         entry = cache_root() / (self._stem() + version)
         try:
             self._build(entry)
         except OSError as error:
             remedy = "Make room, or set" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Set"
-            raise MxtileError(
+            raise BuildFailure(
                 f"cannot write the kernel cache {cache_root()}: {error.strerror}. "
                 f"{remedy} MXTILE_CACHE to a writable folder"
             ) from error

@@ -46,6 +46,10 @@ class Limits:
     """Whether a CPU pages in mapped weights when it opens, rather than at their first use."""
     cache_type: str = "f16"
     """How `kv_cache.with_kv_cache` has keys and values stored."""
+    gpu_layers: int | None = None
+    """How many of the last layers GPUs take. None is as many as fit."""
+    cpu_moe: bool = False
+    """Whether the CPU does all the work of the experts, whatever room a GPU has."""
 
     def __post_init__(self) -> None:
         if self.context > limits.CONTEXT.most:

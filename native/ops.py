@@ -311,7 +311,8 @@ class DeltaNet(Op):
 class Experts(Op):
     """out += scale x the weighted sum of down(silu(gate source) x (up source)) over each token's chosen experts.
 
-    The chosen are the `top_k` largest in `router`, the lower index winning a tie, weighted by a softmax over them.
+    The chosen are the `top_k` largest in `router`, the lower index winning a tie, weighted by a softmax over them. A
+    CPU spends nothing on one whose score is minus infinity.
     """
 
     out: Buffer

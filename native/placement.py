@@ -1,69 +1,182 @@
-"""Splits a program into fragments by where its ops run, and runs them on several back ends as one engine."""
+"""Decides which parts of a model go on which GPU, from their free memory. What does not fit stays on the CPU."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
-from typing import TypeVar
-
-import numpy as np
+from typing import TYPE_CHECKING, NamedTuple
 
 from mxtile.native.backends import Backend, select_backend
-from mxtile.native.engine import Engine, Limits, Span, StateMemory, StatePool, Values
-from mxtile.native.ops import Op
-from mxtile.native.program import Program
+from mxtile.native.engine import Engine, Limits
+from mxtile.native.gpu.backend import GpuBackend
+from mxtile.native.ops import Embed, Experts, Op
+from mxtile.native.program import Program, layers_of
+from mxtile.native.split_engine import Place, SplitEngine
+from mxtile.system.errors import MxtileError
 
-Place = TypeVar("Place")
+if TYPE_CHECKING:
+    from mxtile.native.gpu.footprint import Footprint
+
+CPU = "the CPU"
 
 log = logging.getLogger(__name__)
 
 
-def split(program: Program, place: Callable[[Op], Place]) -> Iterator[tuple[Place, Program]]:
-    """The longest runs of ops that have one place, each as a program with the inputs and outputs that join them."""
-    start = 0
-    for found, ops in groupby(program.ops, place):
-        stop = start + len(list(ops))
-        yield found, program.fragment(start, stop)
-        start = stop
+class Part(NamedTuple):
+    """One line of a placement's description."""
+
+    what: str
+    where: str
+    bytes: int
 
 
-class SplitEngine:
-    """An engine that is made of one engine for each back end that `place` names. Activations pass through the host."""
+@dataclass(frozen=True)
+class Placement:
+    programs: Sequence[Program]
+    limits: Limits
+    places: Mapping[Op, Place]
+    parts: Sequence[Part]
 
-    def __init__(self, programs: Sequence[Program], place: Callable[[Op], Backend], limits: Limits) -> None:
-        self.limits, self._place = limits, place
-        self._fragments = placed = {program: list(split(program, place)) for program in programs}
-        self._engines: dict[Backend, Engine] = {}
-        with ExitStack() as stack:
-            for backend in dict.fromkeys(backend for parts in placed.values() for backend, _ in parts):
-                own = [fragment for parts in placed.values() for where, fragment in parts if where == backend]
-                self._engines[backend] = engine = backend.open(own, limits)
-                stack.callback(engine.close)
-            self.close = stack.pop_all().close
+    @property
+    def reads_in_place(self) -> bool:
+        """Whether any weights are read from the file while the model runs."""
+        return not all(isinstance(place, GpuBackend) and place.copies_weights for place in self.places.values())
 
-    def allocate(self, ops: Sequence[Op], pages: int, slots: int) -> StatePool:
-        memories: dict[Op, StateMemory] = {}
-        for backend, engine in self._engines.items():
-            memories |= engine.allocate([op for op in ops if self._place(op) == backend], pages, slots).memories
-        return StatePool(memories, pages, slots)
-
-    def run(self, program: Program, spans: Sequence[Span], state: StatePool, inputs: Values) -> Values:
-        values = dict(inputs)
-        for backend, fragment in self._fragments[program]:
-            if not spans:
-                return {buffer: np.empty((0, buffer.width), np.float32) for buffer in program.outputs}
-            given = {buffer: values[buffer] for buffer in fragment.inputs}
-            values |= self._engines[backend].run(fragment, spans, state, given)
-            if fragment.cut < len(fragment.ops):
-                spans = [span._replace(tokens=span.tokens[-span.outputs :]) for span in spans if span.outputs]
-        return {buffer: values[buffer] for buffer in program.outputs}
+    def open(self) -> Engine:
+        if len(places := set(self.places.values())) == 1:
+            return places.pop().open(self.programs, self.limits)
+        log.info("Placement: %s", "; ".join(f"{part.what} on {part.where}" for part in self.parts))
+        return SplitEngine(self.programs, self.places.__getitem__, self.limits)
 
 
-def open_engine(backend: Backend, programs: Sequence[Program], limits: Limits) -> Engine:
-    """Opens programs on a back end. The ops that it does not support go to the CPU, and a notice names them."""
-    lacking = dict.fromkeys(op.kind for program in programs for op in program.ops if not backend.supports(op))
-    if not lacking:
-        return backend.open(programs, limits)
-    cpu = select_backend(cpu=True)
-    log.info("%s cannot run some ops, so the CPU does: %s", backend.name, ", ".join(lacking).replace("_", " "))
-    return SplitEngine(programs, lambda op: backend if backend.supports(op) else cpu, limits)
+@dataclass
+class Load:
+    """What one card has been given."""
+
+    card: GpuBackend
+    footprint: "Footprint"
+    spare: int
+    ops: list[Op] = field(default_factory=list)
+
+    def take(self, ops: Sequence[Op]) -> bool:
+        if (size := self.footprint.bytes(ops, beside=self.ops)) > self.spare:
+            return False
+        self.spare -= size
+        self.ops += ops
+        return True
+
+
+def _without_experts(ops: Sequence[Op]) -> list[Op]:
+    return [op for op in ops if not isinstance(op, Experts)]
+
+
+def _fill(
+    backend: GpuBackend, programs: Sequence[Program], limits: Limits, units: Sequence[Sequence[Op]]
+) -> tuple[list[Load], list[Load]]:
+    """Gives the units to the cards in order, until none has room. Returns those cards, and each placed unit's."""
+    from mxtile.native.gpu.footprint import Footprint
+
+    loads: list[Load] = []
+    owners: list[Load] = []
+    for card in backend.all_cards:
+        footprint = Footprint(card.device, programs, limits)
+        loads.append(load := Load(card, footprint, footprint.usable_bytes - footprint.work_bytes))
+        while len(owners) < len(units) and load.take(units[len(owners)]):
+            owners.append(load)
+        if len(owners) == len(units):
+            break
+    return loads, owners
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.0f} MB"
+
+
+def _shortage(loads: Sequence[Load], units: Sequence[Sequence[Op]]) -> str:
+    needed = loads[0].footprint.bytes([op for unit in units for op in unit]) + loads[0].footprint.work_bytes
+    free = " and ".join(f"{load.card.title} has {_megabytes(load.footprint.usable_bytes)}" for load in loads)
+    return f"needs {_megabytes(needed)} of GPU memory, but {free} to spare"
+
+
+def _host_bytes(ops: Sequence[Op], limits: Limits) -> int:
+    weights = {weight for op in ops for weight in ((op.table,) if isinstance(op, Embed) else op.weights)}
+    states = sum(op.state.sequence_bytes(limits.context) * limits.sequences for op in ops if op.state)
+    return sum(weight.data.size for weight in weights) + states
+
+
+def _describe(
+    units: Sequence[Sequence[Op]], owners: Sequence[Load | None], limits: Limits, has_experts_apart: bool
+) -> Iterator[Part]:
+    """The units are the embedding, the layers and the head. The sizes include the KV cache."""
+    for _, group in groupby(range(len(units)), lambda at: id(owners[at])):
+        own = list(group)
+        first, last = own[0], own[-1]
+        layers = [at - 1 for at in own if 0 < at < len(units) - 1]
+        names = ["the embedding"] * (first == 0)
+        names += [f"layers {layers[0]} to {layers[-1]}" if len(layers) > 1 else f"layer {layers[0]}"] if layers else []
+        names += ["the head"] * (last == len(units) - 1)
+        what, ops = (
+            " and ".join(filter(None, [", ".join(names[:-1]), names[-1]])),
+            [op for at in own for op in units[at]],
+        )
+        if not (load := owners[first]):
+            yield Part(what, CPU, _host_bytes(ops, limits))
+            continue
+        ops = _without_experts(ops) if has_experts_apart else ops
+        size = load.footprint.bytes(ops) + load.footprint.work_bytes
+        yield Part(what + " without their experts" * has_experts_apart, load.card.title, size)
+
+
+def _place_experts(
+    load: Load, ops: Sequence[Experts], cpu: Backend, limits: Limits, is_streamed: bool
+) -> tuple[Place, list[Part]]:
+    """Where the experts of a card's layers run. The card's spare memory helps with them, unless it is to be left."""
+    from mxtile.native.gpu.shared_experts import SharedExperts
+
+    shared = SharedExperts.within(0 if limits.cpu_moe else load.spare, load.card, cpu, ops, limits, is_streamed)
+    parts = [Part("their experts", f"{CPU}, streamed from disk" if is_streamed else CPU, _host_bytes(ops, limits))]
+    if shared.slots:
+        what = f"the hottest {shared.slots} of each layer's {ops[0].router.width} experts"
+        parts.append(Part(what, load.card.title, shared.cache_bytes))
+    if shared.bed_bytes:
+        parts.append(Part("two layers' experts at a time in long prompts", load.card.title, shared.bed_bytes))
+    return shared if shared.slots or shared.bed_bytes else cpu, parts
+
+
+def place(backend: Backend, programs: Sequence[Program], limits: Limits, is_streamed: bool = False) -> Placement:
+    """The head goes on a GPU first, and then the layers from the last one down.
+
+    If they do not all fit, the experts stay on the CPU. So do those that are `is_streamed` from disk.
+    """
+    embedding, *layers, head = units = layers_of(programs)
+    ops = [op for unit in units for op in unit]
+    cpu = backend if backend.is_cpu else select_backend(cpu=True)
+    on_cpu = Placement(programs, limits, dict.fromkeys(ops, cpu), [Part("all", CPU, _host_bytes(ops, limits))])
+    if not isinstance(backend, GpuBackend) or limits.gpu_layers == 0:
+        return on_cpu
+    wanted = [head, *layers[::-1][: limits.gpu_layers]]
+    loads, owners = _fill(backend, programs, limits, wanted)
+    is_apart = len(_without_experts(ops)) < len(ops) and (is_streamed or limits.cpu_moe or len(owners) < len(wanted))
+    if is_apart:
+        wanted = list(map(_without_experts, wanted))
+        loads, owners = _fill(backend, programs, limits, wanted)
+    if limits.gpu_layers and len(owners) < len(wanted):
+        shortage = _shortage(loads, wanted)
+        raise MxtileError(f"--gpu-layers {limits.gpu_layers} {shortage}. Try fewer, or a shorter context (-c)")
+    if not owners:
+        log.warning("All of the model runs on the CPU: its head alone %s", _shortage(loads, wanted[:1]))
+        return on_cpu
+    if len(owners) > len(layers) and not is_apart and owners[-1].take(embedding):
+        owners.append(owners[-1])
+
+    in_order = [*[None] * (len(units) - len(owners)), *reversed(owners)]
+    places: dict[Op, Place] = {
+        op: load.card if load else cpu for unit, load in zip(units, in_order, strict=True) for op in unit
+    }
+    parts = list(_describe(units, in_order, limits, is_apart))
+    for load in loads if is_apart else ():
+        if experts := [op for op in ops if isinstance(op, Experts) and places[op] is load.card]:
+            where, more = _place_experts(load, experts, cpu, limits, is_streamed)
+            places |= dict.fromkeys(experts, where)
+            parts += more
+    return Placement(programs, limits, places, parts)

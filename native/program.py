@@ -1,8 +1,9 @@
 """A forward pass: the list of ops that an architecture writes and an engine executes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import TypeVar
 
 from mxtile.formats import limits
@@ -93,3 +94,14 @@ class Program:
     def vocabulary(self) -> int:
         """The number of token ids that every embedding table has a row for."""
         return min((op.table.rows for op in self.ops if isinstance(op, Embed)), default=limits.VOCABULARY.most)
+
+
+def layers_of(programs: Sequence[Program]) -> list[list[Op]]:
+    """The programs' ops in units: the embedding, each layer of the first program's model, and all from its head on.
+
+    Without stages, all is the head.
+    """
+    ops = list(dict.fromkeys(op for program in programs for op in program.ops))
+    stages = [at for at, op in enumerate(ops) if op in programs[0].stage_starts] or [0]
+    bounds = [0, *stages[:-1:2], stages[-1], len(ops)]
+    return [ops[start:end] for start, end in pairwise(bounds)]

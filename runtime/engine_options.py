@@ -22,16 +22,25 @@ class EngineOptions:
     batch: int = DEFAULT_BATCH
     prefetch: int | None = None
     cache_type: str = "f16"
+    gpu_layers: int | None = None
+    cpu_moe: bool = False
     streaming: Streaming | None = None
 
     def limits(self, context: int) -> "Limits":
         from mxtile.native.engine import Limits
 
-        return Limits(context, self.batch, self.threads, self.prefetch, cache_type=self.cache_type)
+        return Limits(
+            context,
+            self.batch,
+            self.threads,
+            self.prefetch,
+            cache_type=self.cache_type,
+            gpu_layers=self.gpu_layers,
+            cpu_moe=self.cpu_moe,
+        )
 
     def select_backend(self, programs: Sequence["Program"]) -> "Backend":
         from mxtile.native.backends import select_backend
 
         name = "auto" if self.backend_name is None else self.backend_name
-        needs_cpu = bool(self.streaming) or self.cache_type != "f16"
-        return select_backend(name, activation_dtype=self.activation_dtype, programs=programs, cpu=needs_cpu)
+        return select_backend(name, activation_dtype=self.activation_dtype, programs=programs, cpu=self.gpu_layers == 0)

@@ -1,6 +1,7 @@
 """A model ready to be opened on a back end."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -14,14 +15,14 @@ from mxtile.native.backends import Backend
 from mxtile.native.engine import Limits
 from mxtile.native.kv_cache import with_kv_cache
 from mxtile.native.operands import PAGE_TOKENS
-from mxtile.native.placement import open_engine
+from mxtile.native.placement import Placement, place
 from mxtile.native.program import Program
 from mxtile.native.sequences import Sequences
 from mxtile.runtime.architectures import build_draft, build_program, trained_context
 from mxtile.runtime.generation.context import Context, check_fit
 from mxtile.runtime.interleaving import interleave_tiles
 from mxtile.runtime.speculation.draft_head import HeadContext, HeadPrograms
-from mxtile.runtime.streaming.eligibility import require_streamable, routed_tensors, why_not_streamable
+from mxtile.runtime.streaming.eligibility import require_streamable, why_not_streamable
 from mxtile.runtime.streaming.settings import Streaming
 from mxtile.runtime.substitution import loaded_bytes, substitute
 from mxtile.system.memory import memory_bytes
@@ -30,6 +31,15 @@ REPLY_ROOM = 8192
 """The tokens of context set aside beyond the prompt when nothing else limits the reply."""
 
 log = logging.getLogger(__name__)
+
+
+def _within_context(limits: Limits) -> Limits:
+    return replace(limits, batch=min(limits.batch, limits.context * limits.sequences))
+
+
+def _programs(file: ModelFile, program: Program, limits: Limits, draft: bool) -> Sequence[Program]:
+    program = with_kv_cache(program, limits)
+    return HeadPrograms.of(program, with_kv_cache(build_draft(file), limits)) if draft else (program,)
 
 
 @dataclass(frozen=True)
@@ -80,6 +90,15 @@ class Model:
         )
         return True
 
+    def placement(
+        self, backend: Backend, limits: Limits, *, draft: bool = False, is_streamed: bool = False
+    ) -> Placement:
+        """Where `open` would put the model's parts now."""
+        file, limits = substitute(self.file, False, limits.threads), _within_context(limits)
+        if is_streamed:
+            require_streamable(self.file, self.program)
+        return place(backend, _programs(file, build_program(file), limits, draft), limits, is_streamed)
+
     def open(
         self,
         backend: Backend,
@@ -100,17 +119,16 @@ class Model:
             log.warning("%s was trained on a context of %d tokens, not %d", path, self.trained_context, size)
         if streaming:
             require_streamable(self.file, self.program)
-        streamed = routed_tensors(self.program) if streaming else ()
-        file, store = substitute(self.file, exact, limits.threads, is_cpu=backend.is_cpu, streamed=streamed), None
+        file, store = substitute(self.file, exact, limits.threads), None
         program = self.program if file is self.file else build_program(file)
-        limits = replace(limits, batch=min(limits.batch, size * limits.sequences))
+        limits = _within_context(limits)
         held = size * limits.sequences if limits.pages is None else limits.pages * PAGE_TOKENS
         if streaming:
             from mxtile.runtime.streaming.opening import open_streamed
 
             file, program, store = open_streamed(file, with_kv_cache(program, limits), held, streaming, draft)
         is_mapped = backend.is_cpu and not streaming
-        mapped = {tensor.place.file for tensor in file.tensors.values() if tensor.place and is_mapped}
+        mapped = {tensor.place.file for tensor in file.tensors.values() if tensor.place and not streaming}
         preload = is_mapped and not (file is self.file and self._is_oversized())
         if is_mapped and interleave:
             if draft not in self._interleaved:
@@ -118,10 +136,13 @@ class Model:
                 self._interleaved[draft] = interleave_tiles(file, program, draft, cache_bytes, limits.threads)
             file = self._interleaved[draft]
             program = program if file is self.file else build_program(file)
-        limits, head = replace(limits, preload=preload), build_draft(file) if draft else None
-        program = replace(with_kv_cache(program, limits), activation_dtype=activation_dtype)
-        programs = HeadPrograms.of(program, with_kv_cache(head, limits)) if head else (program,)
-        sequences = Sequences(open_engine(backend, programs, limits), programs[0], limits.pages)
+        limits = replace(limits, preload=preload)
+        programs = _programs(file, replace(program, activation_dtype=activation_dtype), limits, draft)
+        placement = place(backend, programs, limits, bool(streaming))
+        sequences, mapped = (
+            Sequences(placement.open(), programs[0], limits.pages),
+            mapped if placement.reads_in_place else set(),
+        )
         if not isinstance(programs, HeadPrograms):
             return Context(sequences, path, mapped, store)
         context = HeadContext(sequences, path, mapped, store)

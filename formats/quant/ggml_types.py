@@ -72,7 +72,7 @@ class ForeignFormat:
 
     @property
     def has_kernels(self) -> bool:
-        """Whether CPUs run the type as it is stored. GPUs run none of these."""
+        """Whether the back ends run the type as it is stored."""
         return self.name in WITH_KERNELS
 
     def decode(self, data: Bytes) -> Floats:
@@ -105,6 +105,15 @@ def foreign_format(gguf_type: int) -> ForeignFormat | None:
         format.decode(np.zeros(size, np.uint8))
     except NotImplementedError:
         return None
+    return format
+
+
+def format_of_name(name: str) -> ForeignFormat:
+    """The format of one of the types `WITH_KERNELS`."""
+    import gguf
+
+    format = foreign_format(gguf.GGMLQuantizationType[name.upper()].value)
+    assert format
     return format
 
 

@@ -33,8 +33,11 @@ static void choose_experts(const void *argument, int begin, int end, int thread)
         float total = 0;
         for (int i = 0; i < top_k; i++)
             total += best[i].share = expf(logits[best[i].expert] - logits[best[0].expert]);
-        for (int i = 0; i < top_k; i++)
+        for (int i = 0; i < top_k; i++) {
             best[i].share *= job->op->scale / total;
+            if (logits[best[i].expert] == -INFINITY)
+                best[i].expert = MX_DROPPED;
+        }
     }
 }
 
@@ -42,7 +45,7 @@ static void choose_experts(const void *argument, int begin, int end, int thread)
 static int drop_cold(const mx_experts *op, float below, mx_choice *choices, mx_expert_request *requests) {
     int dropped = 0;
     float kept = choices[0].share;
-    for (mx_choice *choice = choices + 1; choice < choices + op->top_k; choice++) {
+    for (mx_choice *choice = choices + 1; choice < choices + op->top_k && choice->expert != MX_DROPPED; choice++) {
         if (choice->share / op->scale < below / op->top_k && !op->store->holds(op->store, op->layer, choice->expert)) {
             requests[dropped++] = (mx_expert_request){choice->expert, 1, true};
             choice->expert = MX_DROPPED;
@@ -75,9 +78,10 @@ static bool prefetch_experts(mx_engine *engine, const mx_experts *op, int row) {
     if (!best || !experts)
         return false;
     find_best(buffer_row(op->next_router, row), op->next_router.width, op->prefetch_count, best);
-    for (int i = 0; i < op->prefetch_count; i++)
-        experts[i] = best[i].expert;
-    op->store->prefetch_experts(op->store, experts, op->prefetch_count);
+    int count = 0;
+    for (; count < op->prefetch_count && buffer_row(op->next_router, row)[best[count].expert] != -INFINITY; count++)
+        experts[count] = best[count].expert;
+    op->store->prefetch_experts(op->store, experts, count);
     return true;
 }
 

@@ -1,4 +1,4 @@
-"""Chooses the type that a matmul rounds its activations to."""
+"""Chooses the type that a matmul rounds its activations to. Any but BF16 costs accuracy, so it has to be asked for."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ class Arithmetic:
 
     def __post_init__(self) -> None:
         if self.chosen and self.chosen not in self.target.activations:
-            able = " and ".join(target.name for target in TARGETS if self.chosen in target.activations)
+            able = ", ".join(target.name for target in TARGETS if self.chosen in target.activations)
             raise MxtileError(
                 f"{self.target.name} has no products with {self.chosen.upper()} activations: only {able} can. "
                 "A back end for CPUs rounds them in the same way, slowly"
@@ -28,15 +28,10 @@ class Arithmetic:
         kinds = (self.chosen, "fp8") if self.chosen == "fp4" else (self.chosen,)
         return next((kind for kind in kinds if kind and format in FORMATS_BY_ACTIVATIONS[kind]), "bf16")
 
-    def _default(self, format: str) -> tuple[str, str]:
-        return self.target.defaults.get(format, ("bf16", "bf16"))
-
     def of_one(self, format: str) -> str:
-        """The activation type for one token. Decoding is memory-bound, so a choice of FP8 or FP4 is ignored."""
-        return self._choice(format) if self.chosen in ("bf16", "int8") else self._default(format)[0]
+        """The activation type for one token. Decoding is memory-bound, so only AMD's dot products gain from INT8."""
+        return self._choice(format) if self.target.rdna and self.chosen == "int8" else "bf16"
 
     def of_batch(self, format: str, is_prefill: bool) -> str:
         """The activation type for a batch. A few tokens are still memory-bound, so they keep BF16."""
-        if not is_prefill:
-            return "bf16"
-        return self._choice(format) if self.chosen else self._default(format)[1]
+        return self._choice(format) if is_prefill else "bf16"

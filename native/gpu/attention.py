@@ -1,10 +1,12 @@
 """The launches of an `Attention`."""
 
-from mxtile.native.gpu.drivers.device import Device
+from typing import NamedTuple
+
+from mxtile.formats.limits import CACHE_BITS
 from mxtile.native.gpu.drivers.driver import C
-from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
+from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Extent, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
-from mxtile.native.gpu.modules import head_module, padded_head_size
+from mxtile.native.gpu.modules import attention_module, padded_head_size
 from mxtile.native.operands import PAGE_TOKENS
 from mxtile.native.ops import Attention
 
@@ -13,14 +15,41 @@ F16 = 2
 MAX_SPLITS = 32
 
 
+class SingleAttention(NamedTuple):
+    """Attention for one token: a step of a chain, or else its own launch."""
+
+    op: Attention
+    launch: Launch
+
+    @property
+    def sources(self) -> list[Extent]:
+        return [
+            (self.launch.arguments[name]["values"], getattr(self.op, name).width) for name in ("query", "key", "value")
+        ]
+
+    @property
+    def results(self) -> list[Extent]:
+        return [(self.launch.arguments["out"], self.op.out.width)]
+
+
 def page_bytes(op: Attention) -> int:
     """The size of a page, or of a whole ring of them."""
-    return (op.ring_pages or 1) * 2 * op.kv_heads * PAGE_TOKENS * padded_head_size(op.head_size) * F16
+    numbers = (op.ring_pages or 1) * 2 * op.kv_heads * PAGE_TOKENS * padded_head_size(op.head_size)
+    return int(numbers * CACHE_BITS[op.cache_type]) // 8
 
 
-def attend(device: Device, memory: Memory, op: Attention, operands: Fields, tokens: int) -> list[Launch]:
-    """The launches for one span. `operands` has the addresses of the op's buffers, its cache and the span's inputs."""
-    module, padded = head_module("attention", op.head_size), padded_head_size(op.head_size)
+def attend(memory: Memory, op: Attention, operands: Fields, tokens: int, spans: int, most_spans: int) -> list[Launch]:
+    """The launches for one span, or for several of one token each.
+
+    `operands` has the addresses of the op's buffers, its cache and the first span's inputs. `most_spans` is the most
+    that a call can have, or 0 in a chain, where no barrier keeps the work space of one attention from the next.
+    """
+    device, padded, is_quantized = memory.device, padded_head_size(op.head_size), op.cache_type != "f16"
+    module, heads, rows = (
+        attention_module(op.head_size, op.cache_type),
+        spans * tokens * op.heads,
+        max(tokens, most_spans),
+    )
     arguments = operands | {
         "frequencies": memory.floats(op.rope.frequencies),
         "pairs": len(op.rope.frequencies),
@@ -30,18 +59,26 @@ def attend(device: Device, memory: Memory, op: Attention, operands: Fields, toke
         "window": op.window,
         "tokens": tokens,
         "scale": op.scale,
+        "out_width": padded if is_quantized else op.head_size,
+        "rotated": memory.zeros("rotated", rows * op.heads * padded * F16),
     }
-    if tokens == 1:
-        parts = divide_up(op.heads // op.kv_heads, C.SPLIT_HEADS)
-        splits = min(max(device.multiprocessors // (parts * op.kv_heads), 1), MAX_SPLITS)
-        arguments["partials"] = memory.zeros("partials", op.heads * splits * (padded + C.PARTIAL_EXTRA) * FLOAT)
-        arguments["arrivals"] = memory.zeros("arrivals", op.heads * FLOAT)
-        block = C.SPLIT_WARPS * C.WARP, C.RDNA_SPLIT_SHARED if device.target.rdna else C.SPLIT_SHARED
-        return [Launch(module, "attend_one", "Attention", arguments, (splits, parts, op.kv_heads), *block)]
-    arguments["rotated"] = memory.zeros("rotated", tokens * op.heads * padded * F16)
-    heads, blocks = op.heads + 2 * op.kv_heads, divide_up(tokens, C.QUERY_WARPS * C.TILE_ROWS)
-    block = C.QUERY_WARPS * C.WARP, C.RDNA_QUERY_SHARED if device.target.rdna else C.QUERY_SHARED
-    return [
-        Launch(module, "store_heads", "Attention", arguments, (tokens, divide_up(heads, ROW_WARPS))),
-        Launch(module, "attend_batch", "Attention", arguments, (op.heads, blocks), *block),
-    ]
+    after = []
+    if is_quantized:
+        arguments["out"] = memory.zeros("spread", rows * op.heads * padded * FLOAT)
+        restoring = {"source": arguments["out"], "out": operands["out"], "heads": heads, "size": op.head_size}
+        after.append(Launch(module, "restore_heads", "Restoring", restoring, (divide_up(heads, ROW_WARPS),)))
+    grid, room = (tokens, divide_up(op.heads + 2 * op.kv_heads, ROW_WARPS), spans), ROW_WARPS * 2 * padded * FLOAT
+    storing = Launch(module, "store_heads", "Attention", arguments, grid, shared_bytes=room * is_quantized)
+    if tokens > 1:
+        blocks = op.heads, divide_up(tokens, C.QUERY_WARPS * C.TILE_ROWS)
+        block = C.QUERY_WARPS * C.WARP, C.RDNA_QUERY_SHARED if device.target.rdna else C.QUERY_SHARED
+        return [storing, Launch(module, "attend_batch", "Attention", arguments, blocks, *block), *after]
+    parts = divide_up(op.heads // op.kv_heads, C.SPLIT_HEADS) * op.kv_heads
+    splits, owner = min(max(device.multiprocessors // parts, 1), MAX_SPLITS), None if most_spans else op
+    arguments = arguments | {
+        "splits": splits,
+        "partials": memory.zeros(("partials", owner), rows * op.heads * splits * (padded + C.PARTIAL_EXTRA) * FLOAT),
+        "arrivals": memory.zeros(("arrivals", owner), rows * op.heads * FLOAT),
+    }
+    shape = (splits * parts, 1, spans), C.SPLIT_WARPS * C.WARP, C.SPLIT_SHARED
+    return [*[storing] * is_quantized, Launch(module, "attend_one", "Attention", arguments, *shape), *after]

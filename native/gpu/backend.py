@@ -1,22 +1,26 @@
 """The `cuda` and `hip` back ends. Without the vendor's library, asking about one imports nothing more."""
 
 import ctypes
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from mxtile.native.bundles import ONLY_EMULATED, Bundle
+from mxtile.native.bundles import Bundle
 from mxtile.native.cpu.targets import SCALAR
 from mxtile.native.engine import Engine, Limits
-from mxtile.native.gpu.proof import PROVEN_ACTIVATIONS, PROVEN_PART, has_passed_on_hardware
+from mxtile.native.gpu.proof import has_passed, proof_of
 from mxtile.native.gpu.targets import AMD_TARGETS, NVIDIA_TARGETS, GpuTarget
-from mxtile.native.ops import Attention, Experts, Op
+from mxtile.native.operands import Weight
 from mxtile.native.program import Program
 from mxtile.system.errors import MxtileError
 
 if TYPE_CHECKING:
     from mxtile.native.gpu.drivers.device import Device
+
+
+log = logging.getLogger(__name__)
 
 
 def _loads(library: str) -> bool:
@@ -27,11 +31,9 @@ def _loads(library: str) -> bool:
     return True
 
 
-def _proof(target: GpuTarget) -> str:
-    return f"passed on an {target.passed_on} {PROVEN_PART}" if target.passed_on else ONLY_EMULATED
-
-
 class GpuBackend(ABC):
+    """One card, at first the vendor's first that can be used."""
+
     is_cpu: ClassVar[bool] = False
     name: ClassVar[str]
     cards: ClassVar[str]
@@ -40,16 +42,16 @@ class GpuBackend(ABC):
     """The names under which the vendor's library may be found."""
     library_title: ClassVar[str]
 
-    def __init__(self, target: GpuTarget | None = None, library: Any = None) -> None:
+    def __init__(self, target: GpuTarget | None = None, library: Any = None, index: int = 0) -> None:
         """`target` defaults to the best one for the GPU, and `library` to the installed driver."""
-        self._target, self._library = target, library
+        self._target, self._library, self._index = target, library, index
 
     @abstractmethod
     def _open_device(self, library: Any) -> "Device": ...
 
     @property
     def description(self) -> str:
-        passed = ", ".join(target.name for target in self.targets if target.passed_on)
+        passed = ", ".join(target.name for target in self.targets if has_passed(target))
         return f"{self.cards}. {f'Only {passed} has' if passed else 'No target has'} passed on hardware"
 
     def library_name(self) -> str:
@@ -70,12 +72,19 @@ class GpuBackend(ABC):
     def target_name(self) -> str:
         return self.device.target.name
 
-    def supports(self, op: Op) -> bool:
-        from mxtile.native.gpu.plan import KERNELS
+    @cached_property
+    def all_cards(self) -> list[Self]:
+        """This one first."""
+        others = range(self._index + 1, self.device.usable_cards)
+        return [self, *(type(self)(self._target, self._library, index) for index in others)]
 
-        if isinstance(op, Attention):
-            return op.cache_type == "f16"
-        return type(op) in KERNELS and not (isinstance(op, Experts) and op.store)
+    @property
+    def title(self) -> str:
+        return self.device.name + f" (card {self._index + 1})" * (self.device.usable_cards > 1)
+
+    @property
+    def copies_weights(self) -> bool:
+        return not self.device.reads_host_memory
 
     def obstacle(self) -> str | None:
         try:
@@ -85,10 +94,18 @@ class GpuBackend(ABC):
         return None
 
     def is_automatic(self, activation_dtype: str | None = None, programs: Sequence[Program] = ()) -> bool:
-        is_proven = activation_dtype in PROVEN_ACTIVATIONS and all(map(has_passed_on_hardware, programs))
-        if not is_proven or not any(target.passed_on for target in self.targets) or self.obstacle():
+        """Each card has to pass a trial of each program against the CPU, which is remembered."""
+        if self.obstacle() or activation_dtype not in (None, *self.device.target.activations):
             return False
-        return self.device.target.passed_on is not None and self.device.is_targets_own
+        from mxtile.native.gpu.verdicts import objection
+
+        for program in programs:
+            has_kernels = all(weight.format.has_kernels for weight in program.operands(Weight))
+            for card in self.all_cards:
+                if why := objection(card.device, program) if has_kernels else "it has no kernels for the model's types":
+                    log.warning("The CPU is used instead of %s: %s", card.title, why)
+                    return False
+        return True
 
     def bundles(self) -> list[Bundle]:
         from mxtile.native.gpu.modules import all_modules
@@ -96,7 +113,7 @@ class GpuBackend(ABC):
 
         needed = SCALAR.artifact(), packing_artifact()  # for the self-check, and for files in other layouts
         return [
-            Bundle(target.name, [module.artifact(target) for module in all_modules(target)], needed, _proof(target))
+            Bundle(target.name, [module.artifact(target) for module in all_modules(target)], needed, proof_of(target))
             for target in self.targets
         ]
 
@@ -119,12 +136,12 @@ class CudaBackend(GpuBackend):
     def _open_device(self, library: Any) -> "Device":
         from mxtile.native.gpu.drivers.cuda import CudaDevice
 
-        return CudaDevice(library, self._target)
+        return CudaDevice(library, self._target, self._index)
 
 
 class HipBackend(GpuBackend):
     name = "hip"
-    cards = "AMD RDNA3 and RDNA4 GPUs"
+    cards = "AMD RDNA3, RDNA3.5 and RDNA4 GPUs"
     targets = AMD_TARGETS
     libraries = tuple(f"{folder}libamdhip64.so.{version}" for folder in ("", "/opt/rocm/lib/") for version in (7, 6))
     library_title = "HIP runtime"
@@ -132,4 +149,4 @@ class HipBackend(GpuBackend):
     def _open_device(self, library: Any) -> "Device":
         from mxtile.native.gpu.drivers.hip import HipDevice
 
-        return HipDevice(library, self._target)
+        return HipDevice(library, self._target, self._index)

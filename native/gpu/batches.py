@@ -1,7 +1,7 @@
 """A batch's copies and launches, made ready once and run many times. Each run is one round trip."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from mxtile.native.gpu.drivers.driver import C, Driver, ffi
@@ -11,10 +11,10 @@ Step = Callable[[], None]
 """Puts one copy or launch on the stream."""
 
 
-@contextmanager
-def _ended_by(driver: Driver, function: str, *arguments: object) -> Iterator[None]:
+def _run_and_end(steps: Sequence[Step], driver: Driver, function: str, *arguments: object) -> None:
     try:
-        yield
+        for step in steps:
+            step()
     except BaseException:
         with suppress(MxtileError):  # The first failure names the cause.
             driver.call(function, *arguments)
@@ -27,15 +27,18 @@ class Batch:
 
     def __init__(self, driver: Driver, stream: Any, steps: Sequence[Step]) -> None:
         self._driver, self._stream, self._steps = driver, stream, steps
+        self.cleanup = ExitStack()
+        """Frees what the steps use."""
 
-    def run(self) -> None:
-        """Runs the steps and waits for them, even if interrupted: the caller goes on to overwrite the inputs."""
-        with _ended_by(self._driver, "await_stream", self._stream):
-            for step in self._steps:
-                step()
+    def run(self, *meanwhile: Step) -> None:
+        """Runs the steps and waits for them, even if interrupted: the caller goes on to overwrite the inputs.
+
+        `meanwhile` is work for the CPU before the wait.
+        """
+        _run_and_end((*self._steps, *meanwhile), self._driver, "await_stream", self._stream)
 
     def close(self) -> None:
-        self._steps = ()
+        self.cleanup.close()
 
 
 class CudaGraph(Batch):
@@ -45,14 +48,10 @@ class CudaGraph(Batch):
         graph = ffi.new("void **")
         driver.call("cuStreamBeginCapture_v2", stream, C.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
-            with _ended_by(driver, "cuStreamEndCapture", stream, graph):
-                for step in steps:
-                    step()
-            self._executable = executable = driver.get("cuGraphInstantiateWithFlags", "void *", graph[0], 0)
+            _run_and_end(steps, driver, "cuStreamEndCapture", stream, graph)
+            executable = driver.get("cuGraphInstantiateWithFlags", "void *", graph[0], 0)
         finally:
             if graph[0]:
                 driver.call("cuGraphDestroy", graph[0])
         super().__init__(driver, stream, [lambda: driver.call("cuGraphLaunch", executable, stream)])
-
-    def close(self) -> None:
-        self._driver.call("cuGraphExecDestroy", self._executable)
+        self.cleanup.callback(driver.call, "cuGraphExecDestroy", executable)

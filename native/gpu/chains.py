@@ -1,170 +1,188 @@
-"""The launches that stream weights: chains of products for one token, and single products for a few."""
+"""Joins a single token's products and attentions into chains, each of which is one launch. NVIDIA only."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
+from typing import NamedTuple
 
+from mxtile.native.gpu.attention import SingleAttention
 from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.drivers.driver import C, ffi
 from mxtile.native.gpu.launches import FLOAT, Fields, Launch, divide_up
+from mxtile.native.gpu.mailboxes import Mailboxes, Value, room_for
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.modules import Module
 from mxtile.native.gpu.products import Product
-from mxtile.native.gpu.retiling import device_format
 
-DECODING_WARPS = 8
-DECODING_RINGS = 108_000
-"""The most bytes in a block's ring buffers for one token. More in flight delays attention's and barriers' loads."""
-FEWEST_SLOTS = 2
-RDNA_BLOCKS = 2
-"""Blocks per multiprocessor on AMD. Without ring buffers, only the number of waves keeps loads in flight."""
-FEW_MAX_STRIPS = 32
-"""The most 16-row strips per block of `multiply_few`, which keeps partial sums for each token."""
-SUMS_BYTES = C.TILE_ROWS * FLOAT
-ATTENTION_SHARED_BYTES = C.SPLIT_SHARED + 1024
-"""The shared memory of a block of `attend_one`, with what the driver adds to each block."""
+Step = Product | SingleAttention
 
-
-def _groups(product: Product) -> int:
-    return product.groups * product.repeats(C.EXPERTS_FAN_OUT)
+PIECE_BYTES, SMALL_PIECE_BYTES = 18_432, 6912
+"""The most in a piece, and on a card with less than `AMPLE_SHARED_BYTES` for a block."""
+AMPLE_SHARED_BYTES = 150_000
+PIECE_COST = 3
+"""What a warp spends on starting and ending its chunk of a piece, in tiles."""
+BYTES_AHEAD, BYTES_DUE = 13_000, 40_000
+"""About how many bytes a block has in flight, before it needs them and once it does. fetching.h says why."""
+FEWEST_ROUND_PIECES = 32
+CACHE_LINE = 128
+BLOCK_SUMS_BYTES = 4 * FLOAT
+PIECE_SUMS_BYTES = C.TILE_ROWS * C.TEAM_WARPS * FLOAT
+HELPING_WARPS = 2
 
 
-def _parts(product: Product) -> int:
-    """The number of 16-row strips that make up one group of 16 outputs."""
-    return product.repeats(C.EXPERTS_FAN_IN) * (1 + product.paired)
+def _whole_lines(size: int) -> int:
+    return divide_up(size, CACHE_LINE) * CACHE_LINE
 
 
-def _activations(product: Product) -> str:
-    return product.arithmetic.of_one(product.format) if product.tokens == 1 else "bf16"
+def _staged_bytes(step: Step) -> int:
+    if isinstance(step, SingleAttention):
+        return int(C.SPLIT_SHARED)
+    is_stock = getattr(C, f"TYPE_{step.format.upper()}") >= C.TYPE_Q8_0
+    each = step.rounded_bytes("bf16") + is_stock * BLOCK_SUMS_BYTES
+    return _whole_lines(step.repeats(C.EXPERTS_FAN_IN) * step.tiles * each)
 
 
-def _module(product: Product) -> Module:
-    return product.module(_activations(product))
+def _strip_pieces(device: Device, product: Product) -> int:
+    """How many pieces to cut a strip into, so that the busiest warp of the busiest block is done soonest.
+
+    It decides the order of the sums, so it does not depend on the rest of the chain.
+    """
+    most_bytes = PIECE_BYTES if device.shared_limit >= AMPLE_SHARED_BYTES else SMALL_PIECE_BYTES
+    units, strips = product.units, divide_up(product.all_groups, device.multiprocessors) * product.parts
+    fewest = divide_up(units, most_bytes // product.unit_bytes)
+
+    def cost(pieces: int) -> float:
+        chunks = pieces * C.TEAM_WARPS
+        chunk = (divide_up(units, chunks) + units / chunks) / 2  # between the longest and the mean
+        return float((chunk * product.unit_tiles + PIECE_COST) * divide_up(strips * pieces, C.TEAMS))
+
+    return min(range(fewest, min(fewest + C.TEAMS, units + 1)), key=cost)
 
 
-def _staged_bytes(product: Product) -> int:
-    """Shared memory for one token's activations. FP8 is stored as two terms, so it is as large as BF16."""
-    activations = _activations(product)
-    each = product.rounded_bytes(activations) + C.TILE_COLUMNS * (activations == "fp8")
-    return int(product.repeats(C.EXPERTS_FAN_IN) * product.tiles * each)
+def _piece_bytes(device: Device, product: Product) -> int:
+    return _whole_lines(divide_up(product.units, _strip_pieces(device, product)) * product.unit_bytes)
+
+
+class Room(NamedTuple):
+    """How a block divides its shared memory."""
+
+    slots: int
+    slot_bytes: int
+    staged_bytes: int
+    round_pieces: int
+
+    @property
+    def size(self) -> int:
+        own = self.slots * self.slot_bytes + self.staged_bytes + self.round_pieces * PIECE_SUMS_BYTES
+        return int(_whole_lines(ffi.sizeof("ChainShared")) + own)
+
+
+def _room(device: Device, steps: Sequence[Step]) -> Room:
+    products = [step for step in steps if isinstance(step, Product)]
+    size = max([CACHE_LINE, *(_piece_bytes(device, step) for step in products)])
+    pieces = max([FEWEST_ROUND_PIECES, *(step.parts * _strip_pieces(device, step) for step in products)])
+    fixed = Room(0, size, max(map(_staged_bytes, steps)), pieces)
+    return fixed._replace(slots=min((device.shared_limit - fixed.size) // size // C.TEAMS * C.TEAMS, C.CHAIN_MAX_SLOTS))
+
+
+def can_chain(device: Device, product: Product) -> bool:
+    if device.target.rdna or product.tokens > 1 or product.is_prefill:
+        return False
+    is_routable = product.weight.experts <= C.CHAIN_MAX_EXPERTS and product.routing.get("top_k", 0) <= C.WARP
+    room = _room(device, [product])
+    return bool(is_routable and room.round_pieces <= C.ROUND_PIECES and room.slots >= C.TEAMS)
+
+
+class Link(NamedTuple):
+    """A step, with the values that it reads and writes."""
+
+    step: Step
+    sources: Sequence[Value]
+    earlier: Sequence[Value]
+    results: Sequence[Value]
+
+
+def _link(step: Step, mailboxes: Mailboxes) -> Link:
+    adds = isinstance(step, Product) and step.finish != C.FINISH_STORE
+    sources, earlier = ([mailboxes.read(*one) for one in some] for some in (step.sources, step.results if adds else ()))
+    return Link(step, sources, earlier, [mailboxes.write(*one) for one in step.results])
+
+
+def _product_fields(link: Link, product: Product, room: Room, memory: Memory) -> Fields:
+    fields, (source, *router) = product.fields(memory), link.sources
+    fields["groups"] = product.all_groups
+    fields["source"] = fields["source"] | {"values": source.mailbox}
+    fields["routing"] = fields["routing"] | {"router": router[0].mailbox} if router else {}
+    for matrix, result in zip(fields["matrices"], link.results, strict=False):
+        matrix["out"] = result.out
+    pieces = _strip_pieces(memory.device, product)
+    piece_bytes = product.units * product.unit_bytes / pieces
+    ahead, due = (min(max(round(size / piece_bytes), 1), room.slots) for size in (BYTES_AHEAD, BYTES_DUE))
+    return {
+        "kind": C.STEP_PRODUCT,
+        "product": fields,
+        "format": getattr(C, f"TYPE_{product.format.upper()}"),
+        "round_groups": min(C.ROUND_GROUPS, room.round_pieces // pieces // product.parts),
+        "strip_pieces": pieces,
+        "pieces_ahead": due if product.use_of_experts == C.EXPERTS_FAN_OUT else ahead,
+        "pieces_due": due,
+    }
+
+
+def _attention_fields(link: Link, attention: SingleAttention) -> Fields:
+    fields = attention.launch.arguments | {"out": link.results[0].out}
+    for name, source in zip(("query", "key", "value"), link.sources, strict=True):
+        fields[name] = fields[name] | {"values": source.mailbox}
+    return {"kind": C.STEP_ATTENTION, "attention": fields}
 
 
 @dataclass(frozen=True)
-class Chain:
-    """Consecutive matmuls (links) in one kernel: arguments.h's `Chain`, and the shape of its launch."""
+class Chaining:
+    """Makes the chains of one program."""
 
     device: Device
-    links: tuple[Product, ...]
+    memory: Memory
+    module: Module
 
-    @property
-    def _tokens(self) -> int:
-        return self.links[0].tokens
+    def _launch(self, links: Sequence[Link], mailboxes: Mailboxes) -> Launch:
+        steps, blocks = [link.step for link in links], self.device.multiprocessors
+        room = _room(self.device, steps)
+        # A part of this chain, as a later call may run, needs no more than all its reads and writes.
+        most = sum(room_for(value.floats) for link in links for value in (*link.sources, *link.earlier, *link.results))
+        arguments = mailboxes.assign(self.memory.zeros("mailboxes", most * FLOAT))
+        table, first_block = [], 0
+        for link in links:
+            values = {"mailboxes": [v.mailbox for v in link.results], "earlier": [v.mailbox for v in link.earlier]}
+            if isinstance(step := link.step, SingleAttention):
+                table.append(_attention_fields(link, step) | values | {"first_block": first_block})
+                continue
+            table.append(_product_fields(link, step, room, self.memory) | values | {"first_block": first_block})
+            first_block = (first_block + step.all_groups) % blocks  # The blocks take turns at the spare groups.
+        arguments |= {name: getattr(room, name) for name in ("slots", "slot_bytes", "staged_bytes")}
+        arguments["arrived"] = self.memory.zeros("arrived", FLOAT)
+        shape = (blocks,), (C.TEAMS * C.TEAM_WARPS + HELPING_WARPS) * C.WARP, room.size
+        steps_table = ffi.new("ChainStep[]", [*table, {"kind": C.STEP_END}])
+        return Launch(self.module, "run_chain", "Chain", arguments, *shape, together=True, steps=steps_table)
 
-    @property
-    def _has_rings(self) -> bool:
-        return not self.device.target.rdna
-
-    @cached_property
-    def _blocks(self) -> int:
-        """The number of blocks: one per multiprocessor. A single link has no barrier, so it may take several waves."""
-        first, room = self.links[0], self.device.multiprocessors * (1 if self._has_rings else RDNA_BLOCKS)
-        if len(self.links) == 1:
-            strips = C.STREAM_MAX_STRIPS if self._tokens == 1 else FEW_MAX_STRIPS
-            room *= divide_up(_groups(first), room * max(strips // _parts(first), 1))
-        return min(max(map(_groups, self.links)), room)
-
-    @cached_property
-    def _strips(self) -> list[int]:
-        """For each link, the most strips that any block gets."""
-        return [divide_up(_groups(link), self._blocks) * _parts(link) for link in self.links]
-
-    @cached_property
-    def _staged_bytes(self) -> int:
-        """Shared memory for the activations. The router's scores are sorted in the same place."""
-        keys = divide_up(self.links[0].weight.experts, C.TILE_COLUMNS) * C.TILE_COLUMNS * FLOAT
-        return max(keys, *map(_staged_bytes, self.links)) if self._tokens == 1 else 0
-
-    @cached_property
-    def _chunk_bytes(self) -> int:
-        tile = device_format(self.links[0].weight).layouts[0].body_bytes((C.TILE_ROWS, C.TILE_COLUMNS))
-        return int(min(max(C.STREAM_CHUNK // tile, 1), C.STREAM_MAX_TILES) * tile)
-
-    @cached_property
-    def _fixed_bytes(self) -> int:
-        """All the shared memory but the rings."""
-        sums = self._tokens * (max(self._strips) + C.STREAM_WARPS) * SUMS_BYTES
-        return int(ffi.sizeof("ChainPlan") + self._staged_bytes + sums)
-
-    @property
-    def _ring_chunks(self) -> int:
-        """How many chunks fit in all the warps' ring buffers together."""
-        room: int = self.device.shared_limit - self.device.overlaps * ATTENTION_SHARED_BYTES
-        return (room - self._fixed_bytes) // self._chunk_bytes
-
-    def is_possible(self) -> bool:
-        first, *others = self.links
-        if any(link.is_prefill for link in self.links):
-            return False
-        if not self._has_rings:
-            fits = self._strips[0] <= C.STREAM_MAX_STRIPS and self._fixed_bytes <= self.device.shared_limit
-            return self._tokens == 1 and not others and fits
-        return (
-            len(self.links) <= (C.STREAM_MAX_LINKS if self._tokens == 1 else 1)
-            and all(link.tokens == self._tokens for link in others)
-            and all(_module(link) == _module(first) for link in others)
-            and all(link.use_of_experts != C.EXPERTS_FAN_OUT for link in others)
-            and sum(self._strips) <= C.STREAM_MAX_STRIPS
-            and self._ring_chunks >= FEWEST_SLOTS
-        )
-
-    def launches(self, memory: Memory) -> list[Launch]:
-        if self._tokens == 1:
-            return [self._launch("multiply_one", [link.fields(memory) for link in self.links], memory)]
-        rounding = self.links[0].rounding_launch(memory, few=True)
-        return [rounding, self._launch("multiply_few", [rounding.arguments], memory)]
-
-    def _rings(self) -> tuple[int, int]:
-        """The number of warps, and the slots in each one's ring."""
-        if not self._has_rings:
-            return C.STREAM_WARPS, 0
-        chunks, warps = self._ring_chunks, C.STREAM_WARPS
-        if self._tokens == 1:
-            warps = DECODING_WARPS if _activations(self.links[0]) == "bf16" else warps  # Other types compute more.
-            chunks = min(chunks, max(DECODING_RINGS // self._chunk_bytes, FEWEST_SLOTS * warps))
-        warps = min(chunks // FEWEST_SLOTS, warps)
-        return warps, min(chunks // warps, C.STREAM_MAX_SLOTS)
-
-    def _launch(self, kernel: str, links: list[Fields], memory: Memory) -> Launch:
-        warps, slots = self._rings()
-        arguments = {
-            "links": [fields | {"groups": _groups(link)} for fields, link in zip(links, self.links, strict=True)],
-            "first_strips": [0, *accumulate(self._strips[:-1])],
-            "length": len(self.links),
-            "slots": slots,
-            "staged_bytes": self._staged_bytes,
-            "arrived": memory.zeros("arrived", FLOAT),
-        }
-        shared_bytes = self._fixed_bytes + warps * slots * self._chunk_bytes
-        shape = (self._blocks,), warps * C.WARP, shared_bytes
-        return Launch(_module(self.links[0]), kernel, "Chain", arguments, *shape, together=len(self.links) > 1)
-
-
-def can_stream(device: Device, product: Product) -> bool:
-    """Whether a streaming kernel can run the product: few tokens, and activations that fit in shared memory."""
-    return Chain(device, (product,)).is_possible()
-
-
-def join_products(device: Device, memory: Memory, steps: Iterable[Launch | Product]) -> Iterator[Launch]:
-    """Merges consecutive products into the longest possible chains. Each must pass `can_stream`."""
-    links: tuple[Product, ...] = ()
-    for step in steps:
-        if links and (isinstance(step, Launch) or not Chain(device, (*links, step)).is_possible()):
-            yield from Chain(device, links).launches(memory)
-            links = ()
-        if isinstance(step, Launch):
-            yield step
+    def _chains(self, steps: Sequence[Step]) -> Iterator[Launch]:
+        """One chain, unless the steps have more inputs than one takes, or leave no room for a ring together."""
+        mailboxes = Mailboxes()
+        links = [_link(step, mailboxes) for step in steps]
+        if len(steps) == 1 and isinstance(steps[0], SingleAttention):
+            yield steps[0].launch
+        elif len(mailboxes.inputs) <= C.CHAIN_MAX_INPUTS and _room(self.device, steps).slots >= C.TEAMS:
+            yield self._launch(links, mailboxes)
         else:
-            links += (step,)
-    if links:
-        yield from Chain(device, links).launches(memory)
+            yield from self._chains(steps[: len(steps) // 2])
+            yield from self._chains(steps[len(steps) // 2 :])
+
+    def join(self, work: Iterable[Launch | Step]) -> Iterator[Launch]:
+        """Merges consecutive steps. Each product must pass `can_chain`."""
+        steps: list[Step] = []
+        for one in work:
+            if not isinstance(one, Launch):
+                steps.append(one)
+                continue
+            yield from self._chains(steps) if steps else ()
+            steps = []
+            yield one
+        yield from self._chains(steps) if steps else ()

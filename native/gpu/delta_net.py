@@ -6,7 +6,7 @@ from mxtile.native.engine import REWIND_TOKENS
 from mxtile.native.gpu.drivers.driver import C
 from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
-from mxtile.native.gpu.modules import head_module, padded_head_size
+from mxtile.native.gpu.modules import delta_net_module, padded_head_size
 from mxtile.native.ops import DeltaNet
 
 
@@ -50,7 +50,7 @@ def recur(memory: Memory, op: DeltaNet, operands: Fields, address: Any, tokens: 
     }
     for name, floats in _parts(op).items():
         arguments[name], address = address, address + floats * FLOAT
-    module, heads = head_module("delta_net", op.key_size), 2 * op.key_heads + op.value_heads
+    module, heads = delta_net_module(op.key_size), 2 * op.key_heads + op.value_heads
     return [
         Launch(module, "prepare_steps", "DeltaNet", arguments, (REWIND_TOKENS + tokens, divide_up(heads, ROW_WARPS))),
         Launch(module, "recur", "DeltaNet", arguments, (divide_up(op.out.width * C.COLUMN_LANES, C.ROW_THREADS),)),

@@ -1,9 +1,11 @@
 """Runs programs on a GPU. A call is one round trip: its inputs go up, the kernels run and its outputs come down."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -15,10 +17,12 @@ from mxtile.native.engine import DECODE_TOKENS, Limits, Span, StatePool, Values,
 from mxtile.native.gpu.batches import Batch, Step
 from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.drivers.driver import NON_BLOCKING_STREAM, ffi
-from mxtile.native.gpu.launches import FLOAT
-from mxtile.native.gpu.memory import Memory, pinned
+from mxtile.native.gpu.launches import FLOAT, Launch
+from mxtile.native.gpu.memory import Content, Memory, pinned
 from mxtile.native.gpu.plan import STATE_BYTES, Plan, Shape, ring_sizes, span_ints
-from mxtile.native.operands import Buffer
+from mxtile.native.gpu.retiling import device_bytes, device_format, matrix_bytes
+from mxtile.native.gpu.uploads import Uploader
+from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import Op
 from mxtile.native.program import Program
 from mxtile.system.errors import MxtileError
@@ -42,11 +46,29 @@ def _close_all(prepared: Iterable[Batches]) -> None:
             batches.popitem()[1].close()
 
 
+def _with_steps_uploaded(device: Device, launches: list[Launch], cleanup: ExitStack) -> list[Launch]:
+    """Puts the steps of all the chains into one allocation."""
+    if not (tables := b"".join(ffi.buffer(launch.steps) for launch in launches if launch.steps)):
+        return launches
+    address = device.driver.get("allocate", "void *", len(tables))
+    cleanup.callback(device.driver.call, "free", address)
+    device.driver.call("upload", address, tables, len(tables))
+    device.driver.call("synchronize")
+    for at, launch in enumerate(launches):
+        if launch.steps:
+            launches[at] = replace(launch, arguments=launch.arguments | {"steps": address})
+            address += ffi.sizeof(launch.steps)
+    return launches
+
+
 class GpuEngine:
     """Its weights go up with the first pool of state, so that a shortage of memory is reported with both sizes."""
 
-    def __init__(self, device: Device, programs: Sequence[Program], limits: Limits) -> None:
-        self._device, self.limits, self._memory = device, limits, Memory(device)
+    def __init__(
+        self, device: Device, programs: Sequence[Program], limits: Limits, beds: Mapping[Weight, Hashable] | None = None
+    ) -> None:
+        """`Memory` says what `beds` are."""
+        self._device, self.limits, self._memory = device, limits, Memory(device, beds)
         self._batches: dict[Program, Batches] = {program: {} for program in programs}
         """The prepared calls, the least recently used first."""
         self._staged: dict[Buffer, tuple[Floats, ExitStack]] = {}
@@ -56,8 +78,8 @@ class GpuEngine:
             device.enter()
             # Planning the largest span of each kind lists all the memory and kernels that any call needs.
             shapes = [Shape(count, count) for count in (1, min(DECODE_TOKENS, limits.batch))]
-            shapes.append(Shape(limits.batch, limits.batch, is_prefill=True))
-            plans = [Plan(self._memory, limits, program, [shape], None) for program in programs for shape in shapes]
+            shapes += [Shape(count, count, is_prefill=True) for count in (1, limits.batch)]
+            plans = [Plan(self._memory, limits, program, [shape]) for program in programs for shape in shapes]
             device.load(launch for plan in plans for launch in plan.launches())
             self._rings = {program: ring_sizes(program) for program in programs}
             size = limits.sequences * max(map(len, self._rings.values())) * span_ints(limits) + limits.batch
@@ -104,7 +126,30 @@ class GpuEngine:
         self, program: Program, state: StatePool, shapes: Sequence[Shape], inputs: Values, outputs: Values
     ) -> Batch:
         """`inputs` and `outputs` are in pinned memory."""
-        device, stream, plan = self._device, self._stream, Plan(self._memory, self.limits, program, shapes, state)
+        with ExitStack() as cleanup:
+            steps = self._steps(program, state, shapes, inputs, outputs, cleanup)
+            batch = self._device.batch_type(self._device.driver, self._stream, steps)
+            batch.cleanup.push(cleanup.pop_all())
+        return batch
+
+    def _steps(
+        self,
+        program: Program,
+        state: StatePool,
+        shapes: Sequence[Shape],
+        inputs: Values,
+        outputs: Values,
+        cleanup: ExitStack,
+    ) -> list[Step]:
+        device, stream, rows = self._device, self._stream, sum(shape.tokens for shape in shapes)
+        # A single token's logits go to the host as they are worked out, which saves waiting for a copy.
+        used = {*program.inputs, *(buffer for op in program.ops for buffer in op.reads)}
+        direct = {
+            buffer: device.driver.get("pinned_address", "void *", ffi.from_buffer(array), 0)
+            for buffer, array in outputs.items()
+            if rows == len(array) == 1 and buffer not in used
+        }
+        plan = Plan(self._memory, self.limits, program, shapes, state, direct)
 
         def upload(address: Any, array: NDArray[Any]) -> Step:
             return partial(device.driver.call, "queue_upload", address, ffi.from_buffer(array), array.nbytes, stream)
@@ -112,17 +157,22 @@ class GpuEngine:
         def download(array: Floats, address: Any) -> Step:
             return partial(device.driver.call, "queue_download", ffi.from_buffer(array), address, array.nbytes, stream)
 
-        size = len(shapes) * len(self._rings[program]) * span_ints(self.limits) + sum(shape.tokens for shape in shapes)
+        size = len(shapes) * len(self._rings[program]) * span_ints(self.limits) + rows
         steps = [upload(plan.integers, self._integers[:size])]
         steps += [upload(plan.row_address(buffer, 0), array) for buffer, array in inputs.items()]
-        steps += [partial(device.enqueue, stream, one, at > 0) for at, one in enumerate(plan.launches())]
+        launches = _with_steps_uploaded(device, list(plan.launches()), cleanup)
+        steps += [partial(device.enqueue, stream, one, at > 0) for at, one in enumerate(launches)]
         for buffer, array in outputs.items():
-            for rows in plan.kept if program.cut < len(program.ops) else plan.whole:
-                steps += [download(array[: rows.tokens], plan.row_address(buffer, rows.first))] if rows.tokens else []
-                array = array[rows.tokens :]
-        return device.batch_type(device.driver, stream, steps)
+            for own in plan.kept if program.cut < len(program.ops) else plan.whole:
+                if own.tokens and buffer not in direct:
+                    steps.append(download(array[: own.tokens], plan.row_address(buffer, own.first)))
+                array = array[own.tokens :]
+        return steps
 
-    def run(self, program: Program, spans: Sequence[Span], state: StatePool, inputs: Values) -> Values:
+    def run(
+        self, program: Program, spans: Sequence[Span], state: StatePool, inputs: Values, *meanwhile: Step
+    ) -> Values:
+        """`meanwhile` is work for the CPU, which is done while the GPU runs."""
         self._enter()
         if (flag := stop_flag.get()) and flag[0]:
             raise KeyboardInterrupt
@@ -142,8 +192,32 @@ class GpuEngine:
             own = span.position, span.pending, span.slot, *pages
             self._integers[at * size :][: len(own)] = own
         self._integers[len(tables) * size :][:rows] = [token for span in spans for token in span.tokens]
-        batch.run()
+        batch.run(*meanwhile)
         return outputs
+
+    @cached_property
+    def _uploader(self) -> Uploader:
+        """It comes after the memory, so it is stopped before that is freed."""
+        self._enter()
+        return Uploader(self._device, self._cleanup)
+
+    def send_weights(self, weights: Sequence[Weight]) -> Future[None]:
+        """Starts to copy weights into their beds."""
+        copies = [(weight, device_format(weight)) for weight in weights]
+        return self._uploader.submit(
+            [(self._memory.weight(*copy), partial(device_bytes, self._device.target, *copy)) for copy in copies]
+        )
+
+    def send_expert(self, weights: Sequence[Weight], slot: int, expert: int, sources: Sequence[Weight]) -> Future[None]:
+        """Starts to overwrite one expert of each of `weights` with one of its source's."""
+        target, copies = self._device.target, list[tuple[Any, Content]]()
+        for weight, source in zip(weights, sources, strict=True):
+            format, own = device_format(weight), source.expert(expert)
+            address = self._memory.weight(weight, format) + slot * matrix_bytes(target, format, own.rows, own.columns)
+            copies.append((address, partial(device_bytes, target, own, format)))
+            scale = [np.array(own.scales, np.float32).view(np.uint8)]
+            copies.append((self._memory.floats(weight.scales) + slot * FLOAT, scale.copy))
+        return self._uploader.submit(copies)
 
     def close(self) -> None:
         self._finalizer()

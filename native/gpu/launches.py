@@ -10,6 +10,9 @@ from mxtile.native.gpu.modules import Module
 Fields = dict[str, Any]
 """The contents of a struct of arguments.h."""
 
+Extent = tuple[Any, int]
+"""The address of some floats on the GPU, and their number."""
+
 FLOAT = 4
 """The size in bytes of a float, and of an int."""
 ROW_WARPS: int = C.ROW_THREADS // C.WARP
@@ -30,6 +33,8 @@ class Launch:
     shared_bytes: int = 0
     together: bool = False
     """Whether the launch is cooperative: its blocks wait for each other, so all must run at once."""
+    steps: Any = None
+    """A chain's array of `ChainStep`, which has to be uploaded. Its address is the argument `steps`."""
 
     @property
     def shape(self) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -1,7 +1,7 @@
 """An engine's GPU memory. All is listed before any is allocated, so that a shortage is reported with its sizes."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats
+from mxtile.formats.quant.ggml_types import CODEBOOKS
+from mxtile.formats.quant.table import Format
 from mxtile.native.gpu.drivers.device import Device
-from mxtile.native.gpu.drivers.driver import ffi
+from mxtile.native.gpu.drivers.driver import PORTABLE_AND_MAPPED, OutOfMemory, ffi
+from mxtile.native.gpu.field_layout import byte_codebook
 from mxtile.native.gpu.launches import FLOAT
-from mxtile.native.gpu.retiling import device_bytes, device_size
+from mxtile.native.gpu.retiling import device_bytes, device_size, is_taken_as_stored
 from mxtile.native.operands import Weight
-from mxtile.system.errors import MxtileError
 from mxtile.system.mapping import reserve_zeroed
 
 WEIGHTS, CACHE, WORK = "weights", "KV cache", "work space"
@@ -57,18 +59,24 @@ class Region:
 
 
 class Memory:
-    """Regions by key. Until `allocate`, asking for one enters it in the list and gives a null address."""
+    """Regions by key. Until `allocate`, asking for one enters it in the list and gives an address that is no use."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, beds: Mapping[Weight, Hashable] | None = None) -> None:
+        """The weights in `beds` are not uploaded. Those with the same bed take turns in one region.
+
+        An engine with `beds`, even none, goes on to overwrite weights, so it never reads the file's own in place.
+        """
+        self.device, self._beds, self._reads_in_place = device, beds or {}, device.reads_host_memory and beds is None
         self._regions: dict[Hashable, Region] = {}
+        self._numbers: dict[Hashable, int] = {}
+        """Keeps work spaces apart before they have addresses, as a chain tells its values by their address."""
 
     def zeros(self, key: Hashable, size: int) -> Any:
         """The address of zeroed work space, as large as the largest size requested under this key."""
         region = self._regions.setdefault(key, Region(self.device, WORK, size))
         assert not region.address or size <= region.size
         region.size = max(region.size, size)
-        return region.address
+        return region.address or ffi.cast("void *", self._numbers.setdefault(key, len(self._numbers) + 1) << 40)
 
     def state(self, parts: int, part_bytes: int) -> Region:
         """A new, zeroed region for an op's pages or slots."""
@@ -81,9 +89,20 @@ class Memory:
     def input_limits(self, weight: Weight) -> Any:
         return self._floats((weight, "limits"), weight.input_limits)
 
-    def weight(self, weight: Weight) -> Any:
+    def weight(self, weight: Weight, format: Format) -> Any:
         target = self.device.target
-        return self._copy(weight, device_size(target, weight), lambda: device_bytes(target, weight))
+        if self._reads_in_place and is_taken_as_stored(target, weight, format):
+            return ffi.cast("void *", ffi.from_buffer(weight.data)) + weight.layout.header_bytes
+        if weight in self._beds:
+            return self.zeros(("bed", self._beds[weight]), device_size(target, weight, format))
+        return self._copy(
+            (weight, format), device_size(target, weight, format), lambda: device_bytes(target, weight, format)
+        )
+
+    def codebook(self, weight: Weight) -> Any:
+        if (name := weight.format.name) not in CODEBOOKS:
+            return ffi.NULL
+        return self._copy((name, "codebook"), byte_codebook(name).size, lambda: [byte_codebook(name)])
 
     def _floats(self, key: Hashable, values: Floats) -> Any:
         return self._copy(key, values.size * FLOAT, lambda: [np.ascontiguousarray(values, np.float32).view(np.uint8)])
@@ -110,7 +129,7 @@ class Memory:
         if sizes.total() > free:
             parts = ", ".join(f"{purpose} {_megabytes(sizes[purpose])}" for purpose in (WEIGHTS, CACHE, WORK))
             advice = "a shorter context (-c)" if sizes.total() - sizes[CACHE] < free else "a smaller model or format"
-            raise MxtileError(
+            raise OutOfMemory(
                 f"the model needs {_megabytes(sizes.total())} on the GPU ({parts}), but {self.device.name} has "
                 f"{_megabytes(free)} of {_megabytes(total)} free. Try {advice}, or a CPU back end"
             )
@@ -124,6 +143,6 @@ def pinned(device: Device, size: int, cleanup: ExitStack) -> Bytes:
     """Host memory that the GPU copies to and from directly. It stays readable after the cleanup."""
     array = reserve_zeroed(size, "a smaller batch (-b)")
     address = ffi.from_buffer(array)
-    device.driver.call("pin", address, size, 0)
+    device.driver.call("pin", address, size, PORTABLE_AND_MAPPED)
     cleanup.callback(device.driver.call, "unpin", address)
     return array

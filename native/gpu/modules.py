@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from mxtile.formats.limits import CACHE_BITS
+from mxtile.formats.quant.ggml_types import WITH_KERNELS
 from mxtile.formats.quant.table import FORMATS
 from mxtile.native.build import WARNINGS, Artifact, zig
 from mxtile.native.gpu.targets import FP8_FORMATS, INTEGER_FORMATS, GpuTarget
@@ -12,7 +14,9 @@ from mxtile.native.ops import MAX_HEAD_SIZE
 
 FOLDER = Path(__file__).parent / "kernels"
 PADDED_HEAD_SIZES = (64, 128, MAX_HEAD_SIZE)
-ALL_FORMATS = tuple(name for name, format in FORMATS.items() if format.has_kernels)
+ALL_FORMATS = (*FORMATS, *WITH_KERNELS)
+CHAIN_HEAD_SIZES = (64, 128)
+"""A chain has too few registers for larger heads."""
 FORMATS_BY_ACTIVATIONS = {"bf16": ALL_FORMATS, "int8": INTEGER_FORMATS, "fp8": FP8_FORMATS, "fp4": ("nvfp4",)}
 COMMON_FLAGS = ("-O3", "-g0", "-ffreestanding", "-ffp-contract=fast", *WARNINGS, "-Wno-unused-command-line-argument")
 
@@ -27,8 +31,7 @@ def _compiler(target: GpuTarget) -> list[str]:
     if target.rdna:
         own = ["--target=amdgcn-amd-amdhsa", f"-mcpu={target.architecture}", "-nogpulib", "-mcode-object-version=5"]
         return ["clang", *own, "-nostdinc", '-DPLATFORM="vendor/amd.h"', "-c"]
-    version = 87 if "BLOCK_SCALED" in target.features else 80
-    own = ["-target", "nvptx64-cuda", f"-mcpu={target.architecture}+ptx{version}", "-Xclang", "-O3"]
+    own = ["-target", "nvptx64-cuda", f"-mcpu={target.architecture}+ptx{target.ptx}", "-Xclang", "-O3"]
     return ["cc", *own, '-DPLATFORM="vendor/nvidia.h"', "-S"]
 
 
@@ -70,19 +73,31 @@ def takes_records(target: GpuTarget, activations: str) -> bool:
 
 
 def product_module(target: GpuTarget, format: str, activations: str) -> Module:
-    decodes = activations in ("bf16", "int8") or activations in target.defaults.get(format, ())[:1]
-    defines = f"-DFORMAT_{format.upper()}", f"-DACTIVATIONS_{activations.upper()}"
-    switches = f"-DIN_RECORDS={takes_records(target, activations):d}", f"-DDECODES={decodes:d}"
-    return Module(f"{format}-{activations}", FOLDER / "matmul" / "products.c", (*defines, *switches))
+    defines = f"-DFORMAT=TYPE_{format.upper()}", f"-DFORMAT_{format.upper()}", f"-DACTIVATIONS_{activations.upper()}"
+    in_records = f"-DIN_RECORDS={takes_records(target, activations):d}"
+    return Module(f"{format}-{activations}", FOLDER / "matmul" / "products.c", (*defines, in_records))
+
+
+def chain_module(head_size: int, has_stock: bool) -> Module:
+    """`has_stock` adds llama.cpp's own types, which take most of the time to compile."""
+    formats = "".join(f"X({name.upper()})" for name in (ALL_FORMATS if has_stock else FORMATS) if name != "f32")
+    defines = f"-DHEAD={head_size}", f"-DFORMATS(X)={formats}"
+    return Module(f"chain{head_size}{'-stock' * has_stock}", FOLDER / "chain" / "chain.c", defines)
 
 
 def padded_head_size(head_size: int) -> int:
     return next(size for size in PADDED_HEAD_SIZES if size >= head_size)
 
 
-def head_module(kind: str, head_size: int) -> Module:
-    padded = padded_head_size(head_size)
-    return Module(f"{kind}{padded}", next(FOLDER.rglob(f"{kind}.c")), (f"-DHEAD={padded}",))
+def attention_module(head_size: int, cache_type: str) -> Module:
+    padded, suffix = padded_head_size(head_size), f"-{cache_type}" * (cache_type != "f16")
+    defines = f"-DHEAD={padded}", f"-DCACHE_BITS={int(CACHE_BITS[cache_type])}"
+    return Module(f"attention{padded}{suffix}", FOLDER / "attention" / "attention.c", defines)
+
+
+def delta_net_module(key_size: int) -> Module:
+    padded = padded_head_size(key_size)
+    return Module(f"delta_net{padded}", FOLDER / "delta_net.c", (f"-DHEAD={padded}",))
 
 
 ROWS = Module("rows", FOLDER / "rows.c")
@@ -90,5 +105,7 @@ ROWS = Module("rows", FOLDER / "rows.c")
 
 def all_modules(target: GpuTarget) -> list[Module]:
     products = [product_module(target, name, to) for to in target.activations for name in FORMATS_BY_ACTIVATIONS[to]]
-    for_heads = [head_module(kind, size) for kind in ("attention", "delta_net") for size in PADDED_HEAD_SIZES]
-    return [ROWS, *products, *for_heads]
+    for_heads = [attention_module(size, cache_type) for size in PADDED_HEAD_SIZES for cache_type in CACHE_BITS]
+    for_heads += map(delta_net_module, PADDED_HEAD_SIZES)
+    chains = [chain_module(size, has_stock) for size in CHAIN_HEAD_SIZES for has_stock in (False, True)]
+    return [ROWS, *products, *for_heads, *([] if target.rdna else chains)]

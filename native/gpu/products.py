@@ -6,13 +6,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mxtile.formats.arrays import Floats
+from mxtile.formats.quant.table import Format
 from mxtile.native.gpu.arithmetic import TOKEN_SCALED, Arithmetic
 from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.drivers.driver import C
-from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
+from mxtile.native.gpu.field_layout import unit_columns
+from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Extent, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.modules import Module, product_module, takes_records
-from mxtile.native.gpu.retiling import device_format
+from mxtile.native.gpu.retiling import device_format, matrix_bytes
 from mxtile.native.operands import Weight
 
 BITS = {"bf16": 16, "int8": 8, "fp8": 8, "fp4": 4}
@@ -24,10 +26,11 @@ class Matrix:
     out: Any
     bias: Floats | None = None
 
-    def fields(self, memory: Memory) -> Fields:
+    def fields(self, memory: Memory, format: Format) -> Fields:
         weight = self.weight
         return {
-            "weights": memory.weight(weight),
+            "weights": memory.weight(weight, format),
+            "codebook": memory.codebook(weight),
             "scales": memory.floats(weight.scales),
             "bias": memory.floats(self.bias),
             "out": self.out,
@@ -45,6 +48,7 @@ class Product:
     tokens: int
     is_prefill: bool
     finish: int = C.FINISH_STORE
+    activation: int = C.ACTIVATION_SILU
     scale: float = 1.0
     paired: bool = False
     use_of_experts: int = C.EXPERTS_NONE
@@ -66,7 +70,7 @@ class Product:
         ]
 
     def gated(self) -> list["Product"]:
-        """The products that compute silu(first matrix's result) x the second's."""
+        """The products that compute activation(first matrix's result) x the second's."""
         gate, up = self.matrices
         if self._kind(gate) == self._kind(up):
             return [replace(self, paired=True)]
@@ -93,6 +97,42 @@ class Product:
         """The number of tiles along a row."""
         return divide_up(self.weight.columns, C.TILE_COLUMNS)
 
+    @property
+    def unit_tiles(self) -> int:
+        """The fewest tiles that lie together in memory."""
+        return int(unit_columns(device_format(self.weight)) // C.TILE_COLUMNS)
+
+    @property
+    def units(self) -> int:
+        """The number of units along a row."""
+        return self.tiles // self.unit_tiles
+
+    @property
+    def unit_bytes(self) -> int:
+        shape = C.TILE_ROWS, self.unit_tiles * C.TILE_COLUMNS
+        return matrix_bytes(self.arithmetic.target, device_format(self.weight), *shape)
+
+    @property
+    def all_groups(self) -> int:
+        """For one token, whose groups repeat for each chosen expert."""
+        return self.groups * self.repeats(C.EXPERTS_FAN_OUT)
+
+    @property
+    def parts(self) -> int:
+        """For one token, the number of 16-row strips that make up one group of 16 outputs."""
+        return self.repeats(C.EXPERTS_FAN_IN) * (1 + self.paired)
+
+    @property
+    def sources(self) -> list[Extent]:
+        """What one token reads: its source, and the router if there is one."""
+        source = self.source["values"], self.source["width"] * self.repeats(C.EXPERTS_FAN_IN)
+        return [source, (self.routing["router"], self.routing["experts"])] if self.routing else [source]
+
+    @property
+    def results(self) -> list[Extent]:
+        written = self.matrices[:1] if self.paired else self.matrices
+        return [(matrix.out, matrix.weight.rows * self.repeats(C.EXPERTS_FAN_OUT)) for matrix in written]
+
     def repeats(self, use_of_experts: int) -> int:
         return self.routing["top_k"] if self.use_of_experts == use_of_experts else 1
 
@@ -103,7 +143,10 @@ class Product:
 
     def fields(self, memory: Memory) -> Fields:
         own = {name: value for name, value in vars(self).items() if name not in ("arithmetic", "is_prefill")}
-        return own | {"matrices": [matrix.fields(memory) for matrix in self.matrices], "groups": self.groups}
+        return own | {
+            "matrices": [matrix.fields(memory, device_format(matrix.weight)) for matrix in self.matrices],
+            "groups": self.groups,
+        }
 
     def _rounded_fields(self, memory: Memory, rows: int, activations: str) -> Fields:
         size = rows * self.tiles * self.rounded_bytes(activations)

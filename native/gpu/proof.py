@@ -1,20 +1,49 @@
-"""Which kernels a target's `passed_on` covers. The rest have run only in the emulator."""
+"""Which kernels have passed `make test-gpu` on which cards. A claim lapses when the kernels change."""
 
-from mxtile.native.ops import Attention, Embed, Experts, Gated, KeepOutputs, Norm, Op, Project
-from mxtile.native.program import Program
+import hashlib
+import re
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
 
-PROVEN_ACTIVATIONS = (None, "bf16")
-PROVEN_PART = "with BF16 activations, except the ops of Qwen3.5 and Gemma 3"
+from mxtile.native.bundles import ONLY_EMULATED
+from mxtile.native.gpu.targets import GpuTarget
 
-
-def _has_passed(op: Op) -> bool:
-    match op:
-        case Norm():
-            return not op.accumulate
-        case Gated():
-            return op.activation == "silu"
-    return isinstance(op, Embed | Project | Attention | Experts | KeepOutputs)
+KERNELS = Path(__file__).parent / "kernels"
 
 
-def has_passed_on_hardware(program: Program) -> bool:
-    return all(map(_has_passed, program.ops))
+class Claim(NamedTuple):
+    card: str
+    kernels: str
+    """The `kernels_hash` of what passed."""
+
+
+CLAIMS = {"sm_90": Claim("an H100", "")}
+"""By the target whose own card it was."""
+
+
+@cache
+def _code(folder: Path) -> str:
+    """The sources without their comments and their layout."""
+    texts = (path.read_text() for path in sorted(folder.rglob("*.[ch]")))
+    return "\0".join(
+        " ".join(re.findall(r"\w+|[^\s\\]", re.sub(r"(?m)(^|\s)//.*|/\*.*?\*/", "", text))) for text in texts
+    )
+
+
+def kernels_hash(target: GpuTarget) -> str:
+    return hashlib.sha256(repr((target.architecture, target.defines, _code(KERNELS))).encode()).hexdigest()[:12]
+
+
+def has_passed(target: GpuTarget) -> bool:
+    return target.name in CLAIMS and CLAIMS[target.name].kernels == kernels_hash(target)
+
+
+def proof_of(target: GpuTarget) -> str:
+    if has_passed(target):
+        return f"passed on {CLAIMS[target.name].card} (kernels {kernels_hash(target)})"
+    return (
+        f"only emulated since the kernels that passed on {CLAIMS[target.name].card}"
+        if target.name in CLAIMS
+        else ONLY_EMULATED
+    )

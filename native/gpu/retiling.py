@@ -1,49 +1,86 @@
-"""A weight's bytes as the kernels read them, without the header: in its format's first layout, or in AMD's."""
+"""A weight's bytes as the kernels read them, without the header: in the `tile` layout, in fields, or in AMD's."""
 
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from mxtile.formats.arrays import Bytes
+from mxtile.formats.quant.ggml_types import ForeignFormat, InterleavedBlocks
 from mxtile.formats.quant.layouts import BlockLayout
-from mxtile.formats.quant.table import BF16, Format, decode_body
+from mxtile.formats.quant.table import BF16, F32, Format, decode_body
 from mxtile.native.gpu.amd_layout import amd_layout_bytes, to_amd_layout
+from mxtile.native.gpu.drivers.driver import C
+from mxtile.native.gpu.field_layout import FIELDS, field_layout_bytes, to_field_layout
 from mxtile.native.gpu.targets import GpuTarget
 from mxtile.native.operands import Weight
 from mxtile.native.packing.binding import convert_layout
+from mxtile.system.threads import default_threads
 
-ROWS_AT_ONCE = 256
-"""Rows converted at a time: a multiple of every layout's `unit_rows`."""
+SLICE_WEIGHTS = 1 << 22
+"""About how many weights a thread converts at a time."""
 
 
-def device_format(weight: Weight) -> Format:
+def table_format(weight: Weight) -> Format:
     """The weight's own format, or BF16 if its shape cannot be tiled: the kernels widen codes to BF16 anyway."""
     shape = weight.experts, weight.rows, weight.columns
     return BF16 if weight.format.layouts[0].shape_error(shape) else weight.format
 
 
-def device_size(target: GpuTarget, weight: Weight) -> int:
-    format, shape = device_format(weight), (weight.rows, weight.columns)
-    return weight.experts * (amd_layout_bytes(format, *shape) if target.rdna else format.layouts[0].body_bytes(shape))
+def device_format(weight: Weight) -> Format:
+    """The format in which a matmul has the weight. It would round F32 to BF16 each time, so that is done once."""
+    return BF16 if weight.format is F32 else table_format(weight)
 
 
-def _slices(weight: Weight) -> Iterator[tuple[Bytes, int]]:
-    """Runs of rows of one matrix in the first layout, each with its number of rows."""
-    source, first_layout = weight.layout, device_format(weight).layouts[0]
-    for expert in range(weight.experts):
-        body = weight.expert(expert).data[source.header_bytes :]
-        for first in range(0, weight.rows, ROWS_AT_ONCE):
-            shape = min(ROWS_AT_ONCE, weight.rows - first), weight.columns
-            stored = body[source.body_bytes((first, weight.columns)) :][: source.body_bytes(shape)]
-            if source == first_layout or isinstance(first_layout, BlockLayout):
-                yield convert_layout(source, first_layout, stored, *shape), shape[0]
-            else:
-                yield BF16.encode(decode_body(weight.format, source, stored, shape)), shape[0]
+def _is_in_fields(target: GpuTarget, format: Format) -> bool:
+    return isinstance(format, ForeignFormat) if target.rdna else format.name in FIELDS
 
 
-def device_bytes(target: GpuTarget, weight: Weight) -> Iterator[Bytes]:
-    """The weight's bytes for the GPU, in consecutive parts. NVIDIA takes the file's own if the layout matches."""
-    format = device_format(weight)
-    if not target.rdna and weight.layout == format.layouts[0]:
+def matrix_bytes(target: GpuTarget, format: Format, rows: int, columns: int) -> int:
+    if _is_in_fields(target, format):
+        return field_layout_bytes(format, rows, columns)
+    return amd_layout_bytes(format, rows, columns) if target.rdna else format.layouts[0].body_bytes((rows, columns))
+
+
+def device_size(target: GpuTarget, weight: Weight, format: Format) -> int:
+    return weight.experts * matrix_bytes(target, format, weight.rows, weight.columns)
+
+
+def is_taken_as_stored(target: GpuTarget, weight: Weight, format: Format) -> bool:
+    return not target.rdna and weight.layout == format.layouts[0] and not _is_in_fields(target, format)
+
+
+def _converted(target: GpuTarget, weight: Weight, format: Format, expert: int, first: int, rows: int) -> Bytes:
+    """Some rows of one matrix, from the start of a strip."""
+    source, shape = weight.layout, (rows, weight.columns)
+    start = source.header_bytes + expert * source.body_bytes((weight.rows, weight.columns))
+    body = weight.data[start + source.body_bytes((first, weight.columns)) :][: source.body_bytes(shape)]
+    if isinstance(source, InterleavedBlocks):
+        body = source.stock_blocks(body, *shape)
+    elif source == format.layouts[0] or isinstance(format.layouts[0], BlockLayout):
+        body = convert_layout(source, format.layouts[0], body, *shape)
+    else:
+        body = BF16.encode(decode_body(weight.format, source, body, shape))
+    if _is_in_fields(target, format):
+        return to_field_layout(format, body, *shape)
+    return to_amd_layout(format, body, *shape) if target.rdna else body
+
+
+def device_bytes(target: GpuTarget, weight: Weight, format: Format) -> Iterator[Bytes]:
+    """The weight's bytes for the GPU, in consecutive parts. Threads convert a few parts ahead."""
+    if is_taken_as_stored(target, weight, format):
         yield weight.data[weight.layout.header_bytes :]
         return
-    for body, rows in _slices(weight):
-        yield to_amd_layout(format, body, rows, weight.columns) if target.rdna else body
+    threads, step = default_threads(), max(SLICE_WEIGHTS // weight.columns // C.TILE_ROWS, 1) * C.TILE_ROWS
+    if weight.experts == 1 and weight.rows <= step:
+        yield _converted(target, weight, format, 0, 0, weight.rows)
+        return
+    ahead: deque[Future[Bytes]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for expert in range(weight.experts):
+            for first in range(0, weight.rows, step):
+                ahead.append(
+                    pool.submit(_converted, target, weight, format, expert, first, min(step, weight.rows - first))
+                )
+                if len(ahead) > threads:
+                    yield ahead.popleft().result()
+        yield from (part.result() for part in ahead)

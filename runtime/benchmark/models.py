@@ -87,10 +87,13 @@ class ModelSubject:
             speculation=setting.speculation,
             cache_type=setting.cache_type,
             kv_cache_bytes=with_kv_cache(model.program, self.limits).cache_bytes(size),
-            converted_from=tuple(foreign_types(model.file, is_cpu=setting.backend.is_cpu)),
+            converted_from=tuple(foreign_types(model.file)),
             format=_main_format(model.file),
             shape_hash=_shape_hash(model.file),
         )
+        if not setting.backend.is_cpu:
+            layers = "auto" if setting.gpu_layers is None else setting.gpu_layers
+            self.setup = replace(self.setup, gpu_layers=layers, cpu_moe=setting.cpu_moe)
         if streaming := setting.streaming:
             require_streamable(model.file, model.program)
             self.setup = replace(

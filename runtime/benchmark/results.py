@@ -12,7 +12,7 @@ from mxtile.runtime.streaming.figures import StreamFigures
 SETTINGS = {"backend": "{}", "threads": "t={}", "batch_size": "b={}", "prefetch": "prefetch={}"}
 SETTINGS |= {"step": "step={}", "speculation": "spec={}", "cache_mb": "cache={}", "io_threads": "io={}"}
 SETTINGS |= {"overlap": "overlap={}", "drop_cold_experts": "drop={:g}", "activations": "activations={}"}
-SETTINGS |= {"cache_type": "kv={}"}
+SETTINGS |= {"cache_type": "kv={}", "gpu_layers": "gpu-layers={}", "cpu_moe": "cpu-moe={}"}
 """The fields of `Setup` that options set, each with its form in a result's label."""
 
 
@@ -39,6 +39,8 @@ class Setup:
     drop_cold_experts: float | None = None
     cache_type: str | None = None
     kv_cache_bytes: int | None = None
+    gpu_layers: int | str | None = None
+    cpu_moe: bool | None = None
     converted_from: tuple[str, ...] = ()
     """The file's types that have no kernels. The speed is that of Q8_0 in their place."""
     peer: str | None = None

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -149,9 +148,9 @@ class Evaluation:
         for flag, path in outputs.items():
             check_output(path, force=force, inputs=inputs, flag=flag)
 
-    def _weight_bytes(self, backend: Backend, file: ModelFile) -> int:
+    def _weight_bytes(self, file: ModelFile) -> int:
         if not self._streaming or why_not_streamable(file, program := build_program(file)):
-            return loaded_bytes(file, exact=True, is_cpu=backend.is_cpu)
+            return loaded_bytes(file, exact=True)
         return sum(resident_tensors(file, program).values()) + (self._streaming.cache_mb or 0) * MEGABYTE
 
     def _measure(
@@ -216,10 +215,8 @@ class Evaluation:
             self.check_outputs({SAVE_FLAG: save}, force)
         if self._source and isinstance(reference, ModelFile) and not _is_downloaded(reference):
             reference = references.open_reference(self._source, self._revision, download=True)
-        taken = self._weight_bytes(backend, reference) if isinstance(reference, ModelFile) else 0
-        passes = _passes(
-            self._models, partial(self._weight_bytes, backend), taken, memory or MEMORY_SHARE * memory_bytes()
-        )
+        taken = self._weight_bytes(reference) if isinstance(reference, ModelFile) else 0
+        passes = _passes(self._models, self._weight_bytes, taken, memory or MEMORY_SHARE * memory_bytes())
         results = []
         clear_workspaces(scratch := Path(tempfile.gettempdir()), WORKSPACE_PREFIX)
         with ExitStack() as cleanup:

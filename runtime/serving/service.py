@@ -45,7 +45,7 @@ class Capacity:
     longest_draft: int = LONGEST_DRAFT
 
 
-def _limits(model: Model, options: EngineOptions, capacity: Capacity, is_cpu: bool) -> Limits:
+def service_limits(model: Model, options: EngineOptions, capacity: Capacity, is_cpu: bool) -> Limits:
     if (tokens := capacity.kv_tokens) is None:
         memory = memory_bytes()
         spare = (
@@ -107,7 +107,7 @@ class Service:
         """`reply` is the most tokens that it will ever generate, if that is known."""
         method = Method(capacity.speculation, model)
         self.backend = options.select_backend(method.programs)
-        self.limits = _limits(model, options, capacity, self.backend.is_cpu)
+        self.limits = service_limits(model, options, capacity, self.backend.is_cpu)
         self.prompter = prompter or Prompter(model, Tokenizer(model.file), self.limits.context)
         self.prompter.context = self.limits.context
         if reply is None:

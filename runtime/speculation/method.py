@@ -8,6 +8,7 @@ from pathlib import Path
 from mxtile.formats.gguf.hub_names import is_on_hub, model_path
 from mxtile.native.backends import Backend
 from mxtile.native.engine import Limits
+from mxtile.native.placement import Placement
 from mxtile.native.program import Program
 from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.evaluation.references import token_difference
@@ -54,6 +55,10 @@ class Method:
         """What the back end has to run."""
         return [model.program for model in (self._target, self._draft) if model]
 
+    def placement(self, backend: Backend, options: EngineOptions, limits: Limits) -> Placement:
+        """The model's own. A smaller model that drafts for it is left out."""
+        return self._target.placement(backend, limits, draft=self._name == MTP, is_streamed=bool(options.streaming))
+
     def open(
         self, backend: Backend, options: EngineOptions, limits: Limits, stack: ExitStack, reply: int | None = None
     ) -> list[tuple[Context, Drafter | None]]:
@@ -62,8 +67,12 @@ class Method:
         if self._name != OFF and not backend.is_cpu:
             log.warning("on %s, speculation changes the logits' last bits, which may tip a near tie", backend.name)
         if streaming and self._draft:
-            weights = loaded_bytes(self._draft.file, exact=False, is_cpu=backend.is_cpu)
+            weights = loaded_bytes(self._draft.file, exact=False)
             streaming = replace(streaming, other_bytes=weights + self._draft.program.cache_bytes(limits.context))
+        own = None
+        if self._draft:  # It comes first, since the model takes whatever room a GPU has left.
+            small = replace(limits, pages=None, gpu_layers=None if limits.gpu_layers else limits.gpu_layers)
+            own = stack.enter_context(self._draft.open(backend, small, interleave=interleave))
         opened = self._target.open(
             backend,
             limits,
@@ -73,10 +82,9 @@ class Method:
             interleave=interleave,
         )
         contexts = list(map(stack.enter_context(opened).in_slot, range(limits.sequences)))
-        if not self._draft:
+        if not own:
             return [(context, self._drafter(context)) for context in contexts]
-        own = stack.enter_context(self._draft.open(backend, replace(limits, pages=None), interleave=interleave))
-        rows = self._draft.program.vocabulary, self._target.program.logits.width
+        rows = own.sequences.program.vocabulary, self._target.program.logits.width
         return [(context, ModelDrafter(own.in_slot(context.slot), *rows)) for context in contexts]
 
     def _drafter(self, context: Context) -> Drafter | None:

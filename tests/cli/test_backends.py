@@ -11,6 +11,8 @@ from mxtile.native import backends
 from mxtile.native.build import Artifact
 from mxtile.native.bundles import Bundle
 from mxtile.native.cpu.targets import best_cpu_target
+from mxtile.native.gpu.proof import has_passed
+from mxtile.native.gpu.targets import TARGETS
 from tests.tiny_models import write_checkpoint
 
 
@@ -42,7 +44,7 @@ def test_the_real_ones(mxtile):
     assert {"sm_80", "sm_89", "sm_90", "sm_120a", "gfx1100", "gfx1201"} < set(tested)
     on_hardware = {name for name, proof in tested.items() if proof.startswith("passed")}
     assert on_hardware == {
-        "sm_90",
+        *(target.name for target in TARGETS if has_passed(target)),
         "avx512-vbmi",
         "avx512-bf16",
         "avx512-vnni",

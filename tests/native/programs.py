@@ -8,10 +8,8 @@ from mxtile.formats.quant.ggml_types import WITH_KERNELS
 from mxtile.formats.quant.table import F32, Q8_0
 from mxtile.native.backends import CpuBackend
 from mxtile.native.engine import Limits
-from mxtile.native.gpu.backend import GpuBackend
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Attention, DeltaNet, Embed, Experts, Gated, KeepOutputs, Norm, Project, Rope, Target
-from mxtile.native.placement import open_engine
 from mxtile.native.program import Program
 from mxtile.native.sequences import Sequences
 from tests.native.weights import plain_weight, random_weight
@@ -31,7 +29,7 @@ def ending_in(out, *ops):
 
 
 def open_sequences(backend, program, limits, pages=None):
-    return closing(Sequences(open_engine(backend, [program], limits), program, pages))
+    return closing(Sequences(backend.open([program], limits), program, pages))
 
 
 def run(backend, program, batches, threads=2, prefetch=None):
@@ -50,8 +48,6 @@ def relative_error(found, wanted):
 
 def tolerance(backend, format):
     """Of one product, relative to the size of its result. Only `scalar` promises not to round activations."""
-    if isinstance(backend, GpuBackend) and "fp8" in backend.device.target.defaults.get(format.name, ()):
-        return 5e-2  # An E4M3 is within 2^-4 of the number it stands for. test_rounding.py is strict with these.
     if backend.name == "scalar" or (isinstance(backend, CpuBackend) and format.name not in ROUNDS_INPUTS):
         return 1e-4 if format is Q8_0 else 1e-5
     return 1.5e-2

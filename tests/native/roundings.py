@@ -38,14 +38,6 @@ def to_int8(x):
     return (np.rint(blocks / scales) * scales).reshape(x.shape)
 
 
-def to_two_fp8(x):
-    """An E4M3, and another for what it missed, under the power of two that brings a block's largest to [128, 256)."""
-    blocks = x.reshape(len(x), -1, 32)
-    scales = 2.0 ** (np.frexp(np.abs(blocks).max(axis=2, keepdims=True))[1] - 8)
-    first = cast(blocks / scales, ml_dtypes.float8_e4m3fn, 448)
-    return ((first + cast(blocks / scales - first, ml_dtypes.float8_e4m3fn, 448)) * scales).reshape(x.shape)
-
-
 def with_limits(weight, limits):
     scales = np.float32(limits) / _span(weight)
     return replace(weight, input_scales=scales) if limits and weight.format.name != "q8_0" else weight

@@ -30,12 +30,13 @@ def rms(values):
     [(2, 2, 64, 0), (9, 3, 128, 70), (4, 1, 80, 0), (8, 1, 24, 5), (5, 1, 11, 0), (2, 1, 256, 0)],
 )
 def test_quantized_attention_is_near_the_reference_in_any_batches(
-    cpu, cache_type, limit, heads, kv_heads, size, window
+    backend, cache_type, limit, heads, kv_heads, size, window
 ):
     program = cached(attention(141, heads, kv_heads, size, size // 2, window=window), cache_type)
-    found, wanted = run(cpu, program, [1, 1, 2, 59, 1, 1, 70, 5, 1]), reference_logits(program, np.arange(141))
+    found, wanted = run(backend, program, [1, 1, 2, 59, 1, 1, 70, 5, 1]), reference_logits(program, np.arange(141))
     assert limit / 8 < rms(found - wanted) / rms(wanted) < limit
-    np.testing.assert_array_equal(found, run(cpu, program, [141], threads=3))
+    at_once = run(backend, program, [141], threads=3)
+    assert np.array_equal(found, at_once) if backend.is_cpu else relative_error(found, at_once) < 2e-3
 
 
 def own_values(values):
@@ -47,11 +48,12 @@ def own_values(values):
 
 @pytest.mark.parametrize("cache_type", TYPES[1:])
 @pytest.mark.parametrize("size", [1e-6, 1, 1e6])
-def test_values_are_rounded_better_than_by_ggml(cpu, cache_type, size):
+def test_values_are_rounded_better_than_by_ggml(backend, cache_type, size):
+    size = size if backend.is_cpu else size**0.3  # A GPU's attention has the range of F16.
     values = np.random.default_rng(0).standard_normal((70, 128), np.float32)
     kind = GGMLQuantizationType[cache_type.upper()]
     theirs = rms(quants.dequantize(quants.quantize(values, kind), kind) - values)
-    assert rms(run(cpu, cached(own_values(values * size), cache_type), [70]) / size - values) < 0.97 * theirs
+    assert rms(run(backend, cached(own_values(values * size), cache_type), [70]) / size - values) < 0.97 * theirs
 
 
 @pytest.mark.parametrize("cache_type", TYPES[1:])
@@ -63,11 +65,11 @@ def test_zeros_stay_zeros_and_nan_shows(cpu, cache_type):
 
 
 @pytest.mark.parametrize("cache_type", TYPES[1:])
-def test_dropped_tokens_leave_no_trace(cpu, cache_type):
+def test_dropped_tokens_leave_no_trace(backend, cache_type):
     program = cached(attention(40, 2, 1, 32, 16), cache_type)
-    with open_sequences(cpu, program, Limits(40, 40)) as sequences:
+    with open_sequences(backend, program, Limits(40, 40)) as sequences:
         sequences.forward([*range(19), *[39] * 9], 0)
-        np.testing.assert_array_equal(sequences.forward(range(19, 22), 19, 3), run(cpu, program, [22])[19:])
+        np.testing.assert_array_equal(sequences.forward(range(19, 22), 19, 3), run(backend, program, [22])[19:])
 
 
 def test_only_a_window_that_is_shorter_than_the_context_gets_a_ring():
@@ -81,8 +83,6 @@ def test_only_a_window_that_is_shorter_than_the_context_gets_a_ring():
 @pytest.mark.parametrize("cache_type", TYPES)
 def test_rings_give_the_bits_of_pages(backend, cache_type):
     """Two sequences go round their rings, and step back now and then as speculation does."""
-    if not backend.is_cpu and cache_type != "f16":
-        pytest.skip("a quantized cache is the CPU's work")
     limits, base = Limits(480, 40, sequences=2, cache_type=cache_type), attention(50, 2, 1, 32, 16, window=60)
     ring, paged = with_kv_cache(base, limits), cached(base, cache_type)
     assert (ring.ops[-2].ring_pages, paged.ops[-2].ring_pages) == (3, 0)

@@ -8,7 +8,6 @@ import pytest
 from mxtile.formats.quant.table import F32, NVFP4, Q8_0
 from mxtile.native.engine import Limits, Span
 from mxtile.native.operands import PAGE_TOKENS
-from mxtile.native.placement import open_engine
 from mxtile.native.sequences import Sequences
 from mxtile.system.errors import MxtileError
 from tests.native.cpu.qemu import QemuBackend
@@ -111,7 +110,7 @@ def test_two_pools_on_one_engine_are_independent(backend):
     if isinstance(backend, QemuBackend):
         pytest.skip("the guest under qemu takes one pool of state")
     program = small_model(F32)
-    engine = open_engine(backend, [program], Limits(4, 3))
+    engine = backend.open([program], Limits(4, 3))
     first, second = Sequences(engine, program), Sequences(engine, program)
     first.forward(range(3), 0)
     second.forward([9, 9, 9], 0)

@@ -3,8 +3,10 @@
 import numpy as np
 
 from mxtile.formats.quant.elements import E4M3, E8M0
+from mxtile.formats.quant.ggml_types import ForeignFormat
 from mxtile.formats.quant.layouts import HEADER
 from mxtile.formats.quant.table import FORMATS, PlainFormat, decode_body
+from mxtile.native.gpu.selfcheck import stock_blocks
 from mxtile.native.operands import Weight
 
 STORAGES = [(format, layout) for format in FORMATS.values() for layout in format.layouts]
@@ -33,6 +35,10 @@ def random_weight(rng, format, rows, columns, experts=1, layout=None, scale_code
     shape = (experts, rows, columns)
     if isinstance(format, PlainFormat):
         return from_body(format, layout, format.encode(rng.standard_normal(shape) / columns**0.5), shape)
+    if isinstance(format, ForeignFormat):
+        body = rng.choice(stock_blocks(format), experts * rows * columns // layout.unit_columns).ravel()
+        size = np.sqrt(np.mean(format.decode(stock_blocks(format).ravel()) ** 2) * columns)
+        return from_body(format, layout, body, shape, rng.uniform(0.6, 1.4, experts) / size)
     codes = rng.choice(writable_codes(format.element), (experts * rows, columns))
     blocks = (experts * rows, columns // format.block)
     if scale_codes is not None:

@@ -16,33 +16,31 @@ def model_of(tmp_path, kind, data):
     return open_gguf(write_foreign(tmp_path / "a.gguf", {"w": (kind, data), "norm": (Type.F32, np.ones(4, "f4"))})[0])
 
 
-@pytest.mark.parametrize("kind", [Type.TQ2_0, Type.Q5_1, Type.Q4_K, Type.Q6_K, Type.IQ3_S])
+@pytest.mark.parametrize("kind", [Type.TQ2_0, Type.TQ1_0])
 def test_exact_and_near_copies(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(rows, "SLICE_WEIGHTS", 3 * 256)
     data = random_blocks(kind, 10).reshape(2, 5, -1)
     data[1, 1] = 0
     model, values = model_of(tmp_path, kind, data), gguf.dequantize(data, kind)
-    is_cpu = kind is Type.TQ2_0
-    assert is_cpu or substitute(model, False, 2) is model is substitute(model, False, 2, is_cpu=False, streamed=["w"])
-    exact, near = substitute(model, True, 2, is_cpu=is_cpu), substitute(model, False, 2, is_cpu=is_cpu)
+    exact, near = substitute(model, True, 2), substitute(model, False, 2)
     np.testing.assert_array_equal(exact.values("w"), values)
     step = np.abs(values).reshape(-1, 32).max(axis=1, keepdims=True) / 127
     assert (np.abs(near.values("w") - values).reshape(-1, 32) <= 0.501 * step + 4e-6).all()
-    assert (foreign_types(model, is_cpu=is_cpu), foreign_types(near, is_cpu=is_cpu), near.tensors["w"].format.name) == (
+    assert (foreign_types(model), foreign_types(near), near.tensors["w"].format.name) == (
         [kind.name.lower()],
         [],
         "q8_0",
     )
-    assert loaded_bytes(model, exact=True, is_cpu=is_cpu) == 4 * (values.size + 4)
+    assert loaded_bytes(model, exact=True) == 4 * (values.size + 4)
 
 
 def test_damaged_and_oversized_models_are_refused(tmp_path, monkeypatch):
-    model = model_of(tmp_path, Type.Q4_0, np.full((2, 18), 0xFF, np.uint8))
+    model = model_of(tmp_path, Type.TQ2_0, np.full((2, 66), 0xFF, np.uint8))
     with pytest.raises(MxtileError, match="tensor w holds NaN"):
-        substitute(model, False, 1, is_cpu=False)
+        substitute(model, False, 1)
     monkeypatch.setattr(substitution, "memory_bytes", lambda: 200)
     with pytest.raises(MxtileError, match="that are available"):
-        substitute(model, True, 1, is_cpu=False)
+        substitute(model, True, 1)
 
 
 @pytest.mark.parametrize(("kind", "bits"), [(Type.Q5_0, 5.5), (Type.TQ2_0, 2.06)], ids=["kernels", "converted"])

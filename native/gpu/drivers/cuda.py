@@ -1,7 +1,7 @@
 """NVIDIA GPUs, through the CUDA driver."""
 
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from mxtile.native.gpu.batches import CudaGraph
 from mxtile.native.gpu.drivers.device import Device
@@ -31,28 +31,42 @@ def _runs(target: GpuTarget, capability: tuple[int, int]) -> bool:
     return capability == target.capability if target.architecture.endswith("a") else capability >= target.capability
 
 
+class Card(NamedTuple):
+    handle: int
+    name: str
+    capability: tuple[int, int]
+
+
+def _card(driver: Driver, ordinal: int) -> Card:
+    handle, name = driver.get("cuDeviceGet", "int", ordinal), ffi.new("char[]", NAME_BYTES)
+    driver.call("cuDeviceGetName", name, NAME_BYTES, handle)
+    major = driver.get("cuDeviceGetAttribute", "int", C.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle)
+    minor = driver.get("cuDeviceGetAttribute", "int", C.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle)
+    return Card(handle, ffi.string(name).decode(errors="replace"), (major, minor))
+
+
 class CudaDevice(Device):
-    """The first GPU that the driver shows."""
+    """One of the GPUs that the driver shows and that have a target."""
 
     batch_type = CudaGraph
 
-    def __init__(self, library: Any, target: GpuTarget | None = None) -> None:
+    def __init__(self, library: Any, target: GpuTarget | None = None, index: int = 0) -> None:
         super().__init__(driver := CudaDriver(library))
-        version = driver.get("cuDriverGetVersion", "int")
+        self.driver_version = version = driver.get("cuDriverGetVersion", "int")
         if version < OLDEST_DRIVER:
             raise MxtileError(f"the NVIDIA driver is for CUDA {version // 1000}, and 12 or later is needed")
         driver.call("cuInit", 0)
-        self._handle = driver.get("cuDeviceGet", "int", 0)
-        name = ffi.new("char[]", NAME_BYTES)
-        driver.call("cuDeviceGetName", name, NAME_BYTES, self._handle)
-        self.name = ffi.string(name).decode(errors="replace")
-        major = self._attribute(C.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
-        minor = self._attribute(C.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+        cards = [_card(driver, ordinal) for ordinal in range(driver.get("cuDeviceGetCount", "int"))]
         candidates = [target] if target else NVIDIA_TARGETS
-        if not (usable := [candidate for candidate in candidates if _runs(candidate, (major, minor))]):
-            raise MxtileError(f"{self.name} is sm_{major}{minor}, and the kernels need {candidates[0].name}")
-        self.target = usable[-1]
-        self.is_targets_own = self.target.capability == (major, minor)
+        if not (usable := [card for card in cards if any(_runs(one, card.capability) for one in candidates)]):
+            found = ", ".join("{} is sm_{}{}".format(card.name, *card.capability) for card in cards)
+            raise MxtileError(f"{found or 'there is no NVIDIA GPU'}, and the kernels need {candidates[0].name}")
+        self.usable_cards, (self._handle, self.name, capability) = len(usable), usable[index]
+        self.target = [candidate for candidate in candidates if _runs(candidate, capability)][-1]
+        self.is_integrated = bool(self._attribute(C.CU_DEVICE_ATTRIBUTE_INTEGRATED))
+        self.reads_host_memory = self.is_integrated and bool(
+            self._attribute(C.CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)
+        )
         self.overlaps = "OVERLAP" in self.target.features and version >= OLDEST_DRIVER_WITH_OVERLAP
         self.multiprocessors = self._attribute(C.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
         self.shared_limit = self._attribute(C.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)

@@ -4,8 +4,10 @@
 
 enum {
     CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
+    CU_DEVICE_ATTRIBUTE_INTEGRATED = 18,
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
+    CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS = 88,
     CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
 
     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
@@ -34,6 +36,7 @@ int cuInit(unsigned flags);
 int cuDriverGetVersion(int *version);
 int cuGetErrorName(int status, const char **name);
 
+int cuDeviceGetCount(int *count);
 int cuDeviceGet(int *device, int ordinal);
 int cuDeviceGetName(char *name, int length, int device);
 int cuDeviceGetAttribute(int *value, int attribute, int device);
@@ -51,6 +54,7 @@ int cuMemAlloc_v2(void **address, size_t bytes);
 int cuMemFree_v2(void *address);
 int cuMemsetD8_v2(void *address, unsigned char value, size_t bytes);
 int cuMemHostRegister_v2(void *host, size_t bytes, unsigned flags);
+int cuMemHostGetDevicePointer_v2(void **address, void *host, unsigned flags);
 int cuMemHostUnregister(void *host);
 int cuMemcpyHtoD_v2(void *address, const void *host, size_t bytes);
 int cuMemcpyDtoH_v2(void *host, void *address, size_t bytes);

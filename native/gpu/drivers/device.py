@@ -10,6 +10,7 @@ from mxtile.native.gpu.drivers.driver import Driver, ffi
 from mxtile.native.gpu.launches import Launch
 from mxtile.native.gpu.modules import Module
 from mxtile.native.gpu.targets import GpuTarget
+from mxtile.system.memory import memory_bytes
 
 
 class Device(ABC):
@@ -17,11 +18,16 @@ class Device(ABC):
 
     name: str
     target: GpuTarget
-    is_targets_own: bool
-    """Whether the card has exactly its target's architecture, rather than a compatible later one."""
+    driver_version: int
+    usable_cards: int
+    """How many of the vendor's cards have kernels, this one among them."""
+    is_integrated: bool
+    """Whether its memory is the host's."""
     multiprocessors: int
     shared_limit: int
     batch_type: ClassVar[type[Batch]]
+    reads_host_memory = False
+    """Whether it is integrated, and kernels can read any address of the process, so that weights need no copy."""
     overlaps = False
     """Whether a kernel may start before the one before has ended."""
 
@@ -42,10 +48,10 @@ class Device(ABC):
         return self.driver.get("find_kernel", "void *", module, name.encode())
 
     def free_memory(self) -> tuple[int, int]:
-        """Bytes free, and bytes in all."""
+        """Bytes free, and bytes in all. An integrated GPU's driver counts the file cache as used."""
         sizes = ffi.new("size_t[2]")
         self.driver.call("memory_sizes", sizes, sizes + 1)
-        return sizes[0], sizes[1]
+        return max(sizes[0], min(memory_bytes(), sizes[1]) if self.is_integrated else 0), sizes[1]
 
     def load(self, launches: Iterable[Launch]) -> None:
         """Builds and loads the launches' kernels. This takes device memory, and cannot happen during graph capture."""

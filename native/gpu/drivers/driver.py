@@ -19,8 +19,8 @@ for _header in (FOLDER / "cuda_api.h", FOLDER / "hip_api.h", modules.FOLDER / "a
 C: Any = ffi.dlopen(None)
 """The constants of those headers."""
 
-OUT_OF_MEMORY, NON_BLOCKING_STREAM = 2, 1
-"""A status code and a stream flag, which have the same values in CUDA and HIP."""
+OUT_OF_MEMORY, NON_BLOCKING_STREAM, PORTABLE_AND_MAPPED = 2, 1, 3
+"""A status code, a stream flag and the flags for pinned memory, which have the same values in CUDA and HIP."""
 
 COMMON_CALLS = {
     "synchronize": ("cuCtxSynchronize", "hipDeviceSynchronize"),
@@ -31,6 +31,7 @@ COMMON_CALLS = {
     "free": ("cuMemFree_v2", "hipFree"),
     "fill": ("cuMemsetD8_v2", "hipMemsetD8"),
     "pin": ("cuMemHostRegister_v2", "hipHostRegister"),
+    "pinned_address": ("cuMemHostGetDevicePointer_v2", "hipHostGetDevicePointer"),
     "unpin": ("cuMemHostUnregister", "hipHostUnregister"),
     "upload": ("cuMemcpyHtoD_v2", "hipMemcpyHtoD"),
     "download": ("cuMemcpyDtoH_v2", "hipMemcpyDtoH"),
@@ -41,6 +42,10 @@ COMMON_CALLS = {
     "await_stream": ("cuStreamSynchronize", "hipStreamSynchronize"),
 }
 """CUDA's and HIP's functions that take the same parameters, by what they do."""
+
+
+class OutOfMemory(MxtileError):
+    pass
 
 
 class Driver(ABC):
@@ -62,7 +67,7 @@ class Driver(ABC):
         except AttributeError as error:
             raise MxtileError(f"the {self.title} is too old: it has no {symbol}") from error
         if (status := entry(*arguments)) == OUT_OF_MEMORY:
-            raise MxtileError("the GPU is out of memory; try a shorter context (-c), or stop what else uses it")
+            raise OutOfMemory("the GPU is out of memory; try a shorter context (-c), or stop what else uses it")
         if status:
             raise MxtileError(
                 f"the {self.title}'s {symbol} failed with {self._status_name(status) or f'status {status}'}"

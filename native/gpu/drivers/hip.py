@@ -11,8 +11,6 @@ from mxtile.system.errors import MxtileError
 
 OLDEST_RUNTIME = 6, 1
 """HIP 6.0 cannot read the arguments of a kernel with dynamic shared memory."""
-GFX_OVERRIDES = {"gfx1101": "11.0.0", "gfx1102": "11.0.0", "gfx1200": "12.0.1"}
-"""Cards that can run a target's code, and the HSA_OVERRIDE_GFX_VERSION that makes the runtime accept it."""
 
 
 class HipDriver(Driver):
@@ -34,30 +32,30 @@ def _architecture(properties: Any) -> str:
 
 
 class HipDevice(Device):
-    """The first GPU that the runtime lists and that has a target: integrated graphics often comes before it."""
+    """One of the GPUs that the runtime lists and that have a target. Integrated graphics counts only if it is alone."""
 
-    is_targets_own = True
     batch_type = Batch
     """No graphs: ROCm 7.2 is reported to replay large ones with stale inputs."""
 
-    def __init__(self, library: Any, target: GpuTarget | None = None) -> None:
+    def __init__(self, library: Any, target: GpuTarget | None = None, index: int = 0) -> None:
         super().__init__(driver := HipDriver(library))
         driver.call("hipInit", 0)
-        if (version := divmod(driver.get("hipRuntimeGetVersion", "int") // 100_000, 100)) < OLDEST_RUNTIME:
+        self.driver_version = driver.get("hipRuntimeGetVersion", "int")
+        if (version := divmod(self.driver_version // 100_000, 100)) < OLDEST_RUNTIME:
             raise MxtileError(
                 "the HIP runtime is {}.{}, and {}.{} or later is needed".format(*version, *OLDEST_RUNTIME)
             )
         cards = [ffi.new("hipDeviceProp_tR0600 *") for _ in range(driver.get("hipGetDeviceCount", "int"))]
-        for index, card in enumerate(cards):
-            driver.call("hipGetDevicePropertiesR0600", card, index)
+        for ordinal, card in enumerate(cards):
+            driver.call("hipGetDevicePropertiesR0600", card, ordinal)
         targets = {candidate.name: candidate for candidate in ([target] if target else AMD_TARGETS)}
         usable = [at for at, card in enumerate(cards) if _architecture(card) in targets and card.warpSize == C.WARP]
         if not usable:
             found = ", ".join(f"{_text(card.name)} is {_architecture(card)}" for card in cards) or "there is no AMD GPU"
-            versions = [GFX_OVERRIDES[name] for name in map(_architecture, cards) if name in GFX_OVERRIDES]
-            advice = f" (HSA_OVERRIDE_GFX_VERSION={versions[0]} may do)" if versions and not target else ""
-            raise MxtileError(f"{found}, and the kernels need {' or '.join(targets)}{advice}")
-        self._index, card = usable[0], cards[usable[0]]
+            raise MxtileError(f"{found}, and the kernels need one of {', '.join(targets)}")
+        usable = [at for at in usable if not cards[at].integrated] or usable
+        self.usable_cards, self._index, card = len(usable), usable[index], cards[usable[index]]
+        self.is_integrated = bool(card.integrated)
         self.name, self.target = _text(card.name), targets[_architecture(card)]
         self.multiprocessors, self.shared_limit = card.multiProcessorCount, card.sharedMemPerBlock
 

@@ -10,7 +10,9 @@ typedef struct {
     int warpSize;
     char before_multiprocessors[76];
     int multiProcessorCount;
-    char before_architecture[768];
+    int kernelExecTimeoutEnabled;
+    int integrated;
+    char before_architecture[760];
     char gcnArchName[256];
     char rest[56];
 } hipDeviceProp_tR0600;
@@ -35,6 +37,7 @@ int hipMalloc(void **address, size_t bytes);
 int hipFree(void *address);
 int hipMemsetD8(void *address, unsigned char value, size_t bytes);
 int hipHostRegister(void *host, size_t bytes, unsigned flags);
+int hipHostGetDevicePointer(void **address, void *host, unsigned flags);
 int hipHostUnregister(void *host);
 int hipMemcpyHtoD(void *address, const void *host, size_t bytes);
 int hipMemcpyDtoH(void *host, void *address, size_t bytes);

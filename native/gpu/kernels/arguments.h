@@ -9,13 +9,21 @@ enum {
     MAX_MATRICES = 3,
     ROW_THREADS = 256, // for the kernels that take a row, or a few, to a block
 
-    STREAM_WARPS = 16,       // the most that a block of a chain has
-    STREAM_CHUNK = 3584,     // a warp fetches as many tiles at once as these bytes hold, and at least one
+    STREAM_WARPS = 16,       // the most that a block of multiply_one or multiply_few has
+    STREAM_CHUNK = 3584,     // a warp fetches as many tiles at once as these bytes hold, and at least one unit
     STREAM_MAX_TILES = 4,    // in a chunk
     STREAM_MAX_SLOTS = 8,    // chunks in a warp's ring
-    STREAM_MAX_LINKS = 4,    // matmuls (links) in a chain
-    STREAM_MAX_STRIPS = 128, // per block, over the whole chain
+    STREAM_MAX_STRIPS = 128, // per block
     FEW_TOKENS = 16,         // the most that multiply_few takes
+
+    TEAMS = 3,            // in a block of a chain: as many as leave a thread 128 registers
+    TEAM_WARPS = 4,       // that share a piece, one for each of a multiprocessor's schedulers
+    CHAIN_MAX_SLOTS = 32, // pieces in a block's ring
+    CHAIN_MAX_INPUTS = 8, // buffers that a chain reads and has not written itself
+    CHAIN_MAX_EXPERTS = 512,
+    CHAIN_ROUNDS = 5,  // that a block plans ahead
+    ROUND_GROUPS = 16, // the most in a round
+    ROUND_PIECES = 64,
 
     BATCH_WARPS = 8,
     BATCH_TOKENS = 128,
@@ -36,12 +44,26 @@ enum {
 };
 
 // The shared memory of attend_batch and attend_one.
-enum { QUERY_SHARED = 65536, RDNA_QUERY_SHARED = 32768, SPLIT_SHARED = 12544, RDNA_SPLIT_SHARED = 20736 };
+enum { QUERY_SHARED = 65536, RDNA_QUERY_SHARED = 32768, SPLIT_SHARED = 11136 };
+
+// The tiled formats, then the floats, then llama.cpp's types.
+// clang-format off
+typedef enum {
+    TYPE_MXFP6, TYPE_NVFP4, TYPE_MXFP8, TYPE_MXFP4, TYPE_BF16, TYPE_F16, TYPE_F32, TYPE_Q8_0, TYPE_Q4_0, TYPE_Q4_1,
+    TYPE_Q5_0, TYPE_Q5_1, TYPE_IQ4_NL, TYPE_Q2_K, TYPE_Q3_K, TYPE_Q4_K, TYPE_Q5_K, TYPE_Q6_K, TYPE_IQ4_XS, TYPE_IQ3_S,
+    TYPE_IQ3_XXS, TYPE_IQ2_S, TYPE_IQ2_XS, TYPE_IQ2_XXS, TYPE_IQ1_S, TYPE_IQ1_M
+} Format;
+// clang-format on
+
+// weights/formats.h has these for each format.
+typedef struct {
+    int unit_bytes, unit_tiles, tile_blocks, lane_columns, zero;
+} FormatFacts;
 
 enum { ACTIVATION_SILU, ACTIVATION_GELU, ACTIVATION_SIGMOID };
 
 // What a product does with its result y.
-enum { FINISH_STORE, FINISH_ADD, FINISH_GATE /* out = silu(out) y */ };
+enum { FINISH_STORE, FINISH_ADD, FINISH_GATE /* out = activation(out) y */ };
 
 // How a product uses experts: not at all, with an output row for each chosen one, or with an input row for each.
 enum { EXPERTS_NONE, EXPERTS_FAN_OUT, EXPERTS_FAN_IN };
@@ -55,7 +77,7 @@ typedef struct {
 } Source;
 
 typedef struct {
-    const uint8_t *weights;
+    const uint8_t *weights, *codebook;
     const float *scales; // [experts]
     const float *bias;   // [rows], or null
     float *out;
@@ -80,11 +102,11 @@ typedef struct {
     Matrix matrices[MAX_MATRICES];
     Routing routing;
     int use_of_experts;
-    int paired; // the matrices are a gate and an up, and y = silu(gate) up
+    int paired; // the matrices are a gate and an up, and y = activation(gate) up
     int few;    // the source is rounded for multiply_few
     int groups;
     int tokens;
-    int finish;
+    int finish, activation;
     float scale;
 } Product;
 
@@ -96,16 +118,12 @@ typedef struct {
     int by_choice; // fanning out, each choice has a row of its own, rounded for its expert
 } RecordProduct;
 
-// Products (links) that share a format and run in one kernel. Each may read what those before it wrote. A chain has
-// several links only for a single token.
+// A product whose weights stream past a few tokens.
 typedef struct {
-    Product links[STREAM_MAX_LINKS];
-    int first_strips[STREAM_MAX_LINKS]; // where each link's strips start in ChainPlan.strips
-    int length;
-    int slots;         // in a warp's ring
-    int staged_bytes;  // of the longest source
-    uint32_t *arrived; // for sync_grid
-} Chain;
+    Product product;
+    int slots;        // in a warp's ring
+    int staged_bytes; // of one token's source
+} Stream;
 
 // A block's descriptor of one strip.
 typedef struct {
@@ -113,28 +131,28 @@ typedef struct {
     const float *scale, *bias;
     float *out;
     float factor;
-    int columns, all_rows; // of its matrix
-    uint8_t rows;          // that exist
+    int all_rows; // of its matrix
+    uint8_t rows; // that exist
     uint8_t source_row, first_warp, last_warp;
 } Strip;
 
-// The remaining range of a warp's work in one link.
+// The remaining range of a warp's work.
 typedef struct {
     int strip, tile, chunks;
 } WarpRange;
 
 typedef uint64_t Signal;
 
-// The start of a chain's shared memory. The rings, the source and the partial sums follow.
+// The start of a stream's shared memory. The rings or the source follow, and then the partial sums.
 typedef struct {
     Strip strips[STREAM_MAX_STRIPS];
-    WarpRange ranges[STREAM_MAX_LINKS][STREAM_WARPS];
+    WarpRange ranges[STREAM_WARPS];
     Signal signals[STREAM_WARPS][STREAM_MAX_SLOTS];
-    int groups[STREAM_MAX_LINKS];
     int chosen[STREAM_MAX_STRIPS];
     float squares[STREAM_WARPS];
-    uint8_t padding[48]; // the rings start on a cache line
-} ChainPlan;
+    int groups;
+    uint8_t padding[124]; // the rings start on a cache line
+} StreamPlan;
 
 typedef struct {
     Matrix table;
@@ -155,6 +173,13 @@ typedef struct {
     int width, gate_width;
     int activation;
 } Gating;
+
+typedef struct {
+    const float *source;
+    float *out;
+    int width;
+    float limit;
+} Capping;
 
 typedef struct {
     const float *source; // the first number to copy
@@ -181,15 +206,24 @@ typedef struct {
     float *out;
     const SpanInputs *span;
     const float *frequencies;
-    uint32_t *cache;   // [page, key head, PAGE_TOKENS / TILE_KEYS] tiles
+    uint8_t *cache;    // [page, key head, PAGE_TOKENS / TILE_KEYS] tiles
     uint32_t *rotated; // a batch's queries after RoPE, as pairs of F16
     float *partials;   // attend_one: [heads, splits] results, each followed by its largest score and its total
     int *arrivals;     // attend_one: how many splits are done. Zero between ops
     int pairs, interleaved;
     int heads, kv_heads;
     int window, tokens;
+    int out_width;  // of a head: the padded size for a quantized cache
+    int span_pitch; // ints from one span's inputs to the next one's
+    int splits;     // attend_one: the most blocks that share a sequence
     float scale;
 } Attention;
+
+typedef struct {
+    const float *source;
+    float *out;
+    int heads, size; // of all the tokens together, and of one in `out`
+} Restoring;
 
 // A step is what one token does to the state: its queries and keys, each padded to HEAD, then its values, and a decay
 // and a rate for each value head.
@@ -208,3 +242,80 @@ typedef struct {
     int channels, conv_size, ring_rows, step_floats, tokens;
     float epsilon;
 } DeltaNet;
+
+enum { STEP_PRODUCT, STEP_ATTENTION, STEP_END };
+
+// One product or attention of a chain. All that it reads lies in mailboxes. Each result goes to its mailbox and to its
+// `out`, either of which may be null.
+typedef struct {
+    union {
+        Product product;
+        Attention attention;
+    };
+    float *mailboxes[MAX_MATRICES];
+    const float *earlier[MAX_MATRICES]; // what `out` held, for FINISH_ADD and FINISH_GATE
+    int kind;
+    int first_block; // the blocks take their shares of the work in turn, from this one on
+    int format;
+    int round_groups;
+    int strip_pieces;
+    int pieces_ahead, pieces_due; // the most in flight, before and after the block has begun to multiply
+} ChainStep;
+
+typedef struct {
+    const float *buffer;
+    float *mailbox;
+    int floats;
+} ChainInput;
+
+// The steps that one kernel runs for a single token.
+typedef struct {
+    const ChainStep *steps;
+    ChainInput inputs[CHAIN_MAX_INPUTS];
+    float *mailboxes; // the steps' own, which are emptied first
+    int mailbox_floats;
+    int slots, slot_bytes; // of the ring
+    int staged_bytes;      // of the longest source, or for attention
+    uint32_t *arrived;     // for meet_grid
+} Chain;
+
+// A place in a ring, and the parity of the number of times that the ring has wrapped.
+typedef struct {
+    int index, parity;
+} Turn;
+
+// Neighbouring units of one strip, which are fetched together.
+typedef struct {
+    const uint8_t *start;
+    float factor;
+    uint16_t first_tile; // in the staged source
+    uint16_t units;
+} Piece;
+
+// Where a group's 16 outputs go.
+typedef struct {
+    int matrix, first_row, first_output, rows;
+} Outlet;
+
+// As much of a block's share of a step as it has room for.
+typedef struct {
+    Piece pieces[ROUND_PIECES];
+    Outlet outlets[ROUND_GROUPS];
+    ChainStep step;
+    FormatFacts facts;
+    Turn first_slot;
+    int count, groups; // of pieces, and of groups
+    int is_first;      // of the block's rounds of the step
+} Round;
+
+// The start of a chain's shared memory. The ring, the source and the partial sums follow, from the next cache line.
+typedef struct {
+    float squares[WARP]; // each worker warp's part of the source's
+    Round rounds[CHAIN_ROUNDS];
+    // A round is described, then its pieces are located, and then it is planned to the last factor.
+    Signal described[CHAIN_ROUNDS], located[CHAIN_ROUNDS], planned[CHAIN_ROUNDS];
+    Signal begun[CHAIN_ROUNDS], finished[CHAIN_ROUNDS];
+    Signal filled[CHAIN_MAX_SLOTS], emptied[CHAIN_MAX_SLOTS];
+    Signal opened;
+    int chosen[WARP], keys[WARP]; // the experts, and their `sort_key`
+} ChainShared;

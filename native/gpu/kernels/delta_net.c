@@ -24,7 +24,7 @@ INLINE float convolve(const DeltaNet *op, int token, int channel) {
         const float *inputs = row < 0 ? ring_row(op, position + row) : op->source + (size_t)row * op->channels;
         sum += inputs[channel] * op->taps[(size_t)tap * op->channels + channel];
     }
-    return silu(sum);
+    return activate(ACTIVATION_SILU, sum);
 }
 
 // log(1 + e) is 2 atanh(e / (2 + e)), whose series keeps its precision for a small e.

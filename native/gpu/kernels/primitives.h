@@ -19,6 +19,7 @@
 #define LOG2_E 1.44269504f
 
 typedef uint32_t Words __attribute__((ext_vector_type(4), may_alias));
+typedef uint32_t Pair __attribute__((ext_vector_type(2), may_alias));
 typedef float Quad __attribute__((ext_vector_type(4), may_alias));
 typedef uint32_t Word __attribute__((may_alias));
 typedef uint16_t Half __attribute__((may_alias));
@@ -42,6 +43,7 @@ INLINE int uniform(int value);     // tells the compiler that the whole warp has
 INLINE int afresh(int value);      // keeps values derived from it from staying in registers across a loop
 INLINE int count_up(int *counter); // atomic; returns the count before
 INLINE void add_to(float *sum, float value);
+INLINE void replace_bits(uint32_t *word, uint32_t mask, uint32_t bits); // while others replace the rest
 
 // Where kernels can overlap, one may start before the last has ended. Until await_inputs it may read only what no
 // running kernel writes, and may write no global memory.
@@ -62,6 +64,7 @@ INLINE int dot_int8(uint32_t a, uint32_t b, int sum);
 INLINE uint32_t pack_bf16(float low, float high);
 INLINE uint32_t pack_f16(float low, float high);
 INLINE float widen_f16(uint16_t bits);
+INLINE uint32_t scale_f16(uint32_t pair, uint32_t zeros, uint32_t factors); // (pair - zeros) x factors
 INLINE float power_of_2(float x);
 INLINE float reciprocal(float x);
 INLINE float inverse_root(float x);
@@ -90,17 +93,27 @@ INLINE void wmma_fp8(float sums[8], Words a, Words b);
 
 #else
 INLINE uint32_t shared_offset(const void *shared);
-INLINE void copy_4(void *shared, const void *global);
+INLINE void sync_warps(int barrier, int threads); // for some of a block's warps. Barrier 0 is sync_block's
+INLINE int warp_maximum(int value);
+INLINE bool is_first_lane_with(bool condition);
 INLINE uint32_t multiply_bf16(uint32_t pair, uint32_t factors); // subnormal numbers are kept
 
 // `announce` is an acquire-release atomic add that returns the new sum. `poll` is an acquire load.
 INLINE uint32_t announce(uint32_t *counter, uint32_t step);
 INLINE uint32_t poll(const uint32_t *counter);
 
+// Words that pass between running blocks, each on its own and in no order. A loop that waits for one calls `idle`.
+INLINE void post_word(float *to, uint32_t bits, bool is_wanted); // a condition here costs no branch
+INLINE float peek_word(const float *from);
+INLINE Quad peek_quad(const float *from);
+INLINE void idle(void);
+
 // A signal is an mbarrier in shared memory that a warp can wait for. Each round (phase) ends when `senders` threads
 // have arrived and their copies have completed.
 INLINE void prepare_signal(Signal *signal, int senders);
+INLINE void send_signal(Signal *signal);
 INLINE void signal_copies(Signal *signal);
+INLINE bool has_ended(Signal *signal, int round_parity);
 INLINE void await_signal(Signal *signal, int round_parity);
 #if BULK_COPIES
 // Copies bytes that are read once, in multiples of 16. The whole warp must call it, and counts as one sender.
@@ -151,9 +164,14 @@ INLINE int divide_up(int a, int b) { return (unsigned)(a + b - 1) / (unsigned)b;
 INLINE float exact_power(int exponent) { return __builtin_bit_cast(float, (F32_BIAS + exponent) << F32_MANTISSA); }
 INLINE float exponential(float x) { return power_of_2(x * LOG2_E); }
 INLINE float sigmoid(float x) { return reciprocal(1 + exponential(-x)); }
-INLINE float silu(float x) { return x * sigmoid(x); }
 INLINE uint32_t bits_of(float x) { return __builtin_bit_cast(uint32_t, x); }
 INLINE float from_bits(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+
+INLINE float activate(int activation, float x) {
+    const float twice_root = 1.59576912f; // 2 sqrt(2 / pi), as (1 + tanh y) / 2 is the sigmoid of 2y
+    const float gate = sigmoid(activation == ACTIVATION_GELU ? twice_root * (x + 0.044715f * x * x * x) : x);
+    return activation == ACTIVATION_SIGMOID ? gate : x * gate;
+}
 
 // Sums `value` over each run of `lanes` neighbouring lanes.
 INLINE float sum_lanes(float value, int lanes) {
@@ -168,22 +186,19 @@ INLINE float norm_factor(Source source, float squares) {
 }
 
 #if !RDNA
-// A barrier for a grid whose blocks all run at once. Their steps add up to the counter's top bit, so it needs no reset.
-INLINE void sync_grid(uint32_t *counter) {
+// One thread of each block waits here for the others, which all run at once. Their steps add up to the counter's top
+// bit, so it needs no reset.
+INLINE void meet_grid(uint32_t *counter) {
     const uint32_t top = 1u << 31, step = block_index(X) ? 1 : top - (block_count(X) - 1);
-    sync_block();
-    if (thread_index() == 0) {
-        uint32_t now = announce(counter, step);
-        for (const uint32_t before = now - step; !((now ^ before) & top);)
-            now = poll(counter);
-    }
-    sync_block();
+    uint32_t now = announce(counter, step);
+    for (const uint32_t before = now - step; !((now ^ before) & top);)
+        now = poll(counter);
 }
 #endif
 
-// Prefetches a range of bytes. The whole block must call it.
+// Prefetches a range of bytes. The whole warp must call it.
 INLINE void prefetch_all(const void *start, int bytes) {
     ROLLED
-    for (int at = thread_index() * CACHE_LINE; at < bytes; at += thread_count() * CACHE_LINE)
+    for (int at = lane_index() * CACHE_LINE; at < bytes; at += WARP * CACHE_LINE)
         prefetch((const uint8_t *)start + at);
 }

@@ -8,6 +8,8 @@ INLINE int sort_key(float value) {
     return bits < 0 ? -(bits & INT32_MAX) : bits;
 }
 
+INLINE float key_value(int key) { return from_bits(key < 0 ? (uint32_t)-key | 1u << 31 : (uint32_t)key); }
+
 // Selects the top-k experts. The whole block must call it. `keys` [experts] and `chosen` [top_k] are in shared memory.
 INLINE void choose_experts(int *chosen, int *keys, const float *router, int experts, int top_k) {
     for (int expert = thread_index(); expert < experts; expert += thread_count())

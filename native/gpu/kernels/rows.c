@@ -24,13 +24,6 @@ INLINE void normalize_run(const Normalization *op, bool accumulate) {
 KERNEL(normalize, ROW_THREADS, 1, Normalization) { normalize_run(args, false); }
 KERNEL(add_normalized, ROW_THREADS, 1, Normalization) { normalize_run(args, true); }
 
-INLINE float activate(int activation, float x) {
-    const float twice_root = 1.59576912f; // 2 sqrt(2 / pi), as (1 + tanh y) / 2 is the sigmoid of 2y
-    if (activation == ACTIVATION_GELU)
-        return x * sigmoid(twice_root * (x + 0.044715f * x * x * x));
-    return activation == ACTIVATION_SILU ? silu(x) : sigmoid(x);
-}
-
 // A thread for each column of each token (axis X).
 KERNEL(gate, ROW_THREADS, 1, Gating) {
     const int column = block_index(Y) * ROW_THREADS + thread_index();
@@ -39,6 +32,20 @@ KERNEL(gate, ROW_THREADS, 1, Gating) {
     await_inputs();
     if (column < args->width)
         args->out[at] = args->source[at] * activate(args->activation, args->gate[args->gate_width == 1 ? token : at]);
+}
+
+// A thread for each number.
+KERNEL(soft_cap, ROW_THREADS, 1, Capping) {
+    const int column = block_index(Y) * ROW_THREADS + thread_index();
+    const size_t at = (size_t)block_index(X) * args->width + column;
+    let_next_kernel_start();
+    await_inputs();
+    if (column >= args->width)
+        return;
+    const float x = args->source[at] / args->limit, square = x * x;
+    // Near 0 the sigmoid loses its digits to the subtraction, and three terms of the series are enough.
+    args->out[at] =
+        args->limit * (square < 0.01f ? x * (1 + square * (square * (2.0f / 15) - 1.0f / 3)) : 2 * sigmoid(2 * x) - 1);
 }
 
 // A block for each run.

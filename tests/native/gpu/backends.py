@@ -5,8 +5,11 @@ from functools import cache
 import pytest
 
 from mxtile.native.gpu.backend import CudaBackend, HipBackend
-from mxtile.native.gpu.targets import TARGETS
+from mxtile.native.gpu.targets import GFX1100, GFX1201, SM_80, SM_89, SM_90, SM_100, SM_120A, TARGETS
 from tests.native.gpu.double import double_for
+
+UNLIKE = (SM_89, SM_90, SM_120A, GFX1100, GFX1201)
+"""`sm_80` and `sm_100` combine parts of these. Each other target has the same source and sizes as one of them."""
 
 
 @cache
@@ -14,13 +17,13 @@ def backend_for(target, emulated=True):
     return double_for(target).backend() if emulated else (HipBackend if target.rdna else CudaBackend)(target)
 
 
-def backend_fixture(quick=(), in_ci=TARGETS):
+def backend_fixture(quick=(), in_ci=UNLIKE):
     """`make test` emulates the `quick` targets, the oracle tests those `in_ci`, and `make test-full` the rest."""
 
     def marks(target):
         return () if target in quick else pytest.mark.oracle if target in in_ci else pytest.mark.full
 
-    emulated = [pytest.param((t, True), id=f"emulated-{t.name}", marks=marks(t)) for t in TARGETS]
+    emulated = [pytest.param((t, True), id=f"emulated-{t.name}", marks=marks(t)) for t in (*UNLIKE, SM_80, SM_100)]
     real = [pytest.param((t, False), id=f"hardware-{t.name}") for t in TARGETS if not backend_for(t, False).obstacle()]
 
     @pytest.fixture(params=emulated + real)

@@ -13,10 +13,12 @@ from dataclasses import replace
 import cffi
 import numpy as np
 
-from mxtile.formats.quant.table import FORMATS
+from mxtile.formats.quant.table import WRITTEN_FORMATS
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
 from mxtile.native.gpu.arithmetic import Arithmetic
+from mxtile.native.gpu.retiling import device_format, device_size
+from mxtile.native.gpu.targets import SM_90
 from mxtile.native.operands import Weight
 from mxtile.native.ops import Embed, Experts
 from mxtile.system.threads import default_threads
@@ -65,12 +67,14 @@ def copy_bandwidth(backend, size=1 << 30, copies=20):
 
 
 def bytes_per_token(program):
-    """Of the weights that decoding reads. The embedding table and the KV cache are not counted."""
+    """Of the weights that decoding reads, as NVIDIA's cards hold them: not the embedding table, nor the KV cache."""
     shares = {op.table: 0 for op in program.ops if isinstance(op, Embed)}
     for op in program.ops:
         if isinstance(op, Experts):
             shares |= dict.fromkeys((op.gate, op.up, op.down), op.top_k / op.router.width)
-    return sum(weight.data.size * shares.get(weight, 1) for weight in program.operands(Weight))
+    return sum(
+        device_size(SM_90, weight, device_format(weight)) * shares.get(weight, 1) for weight in program.operands(Weight)
+    )
 
 
 def prefill(engine, tokens, start, end):
@@ -123,7 +127,7 @@ def speeds(engine, tokens):
 def measure(backend, case, bandwidth):
     """Prints a line, and returns whether the results were right."""
     shape, format, chosen = (*case.split(":"), None)[:3]
-    plain, arithmetic = random_model(SHAPES[shape], FORMATS[format]), Arithmetic(backend.device.target, chosen)
+    plain, arithmetic = random_model(SHAPES[shape], WRITTEN_FORMATS[format]), Arithmetic(backend.device.target, chosen)
     tokens, size = text_for(plain), bytes_per_token(plain)
     backend.device.enter()
     if sum(weight.data.size for weight in plain.operands(Weight)) + SPARE_BYTES > backend.device.free_memory()[0]:

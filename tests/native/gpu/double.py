@@ -8,6 +8,7 @@ import ctypes
 import itertools
 import math
 import re
+import threading
 from types import SimpleNamespace
 
 from mxtile.native.backends import BACKENDS
@@ -22,7 +23,7 @@ from tests.native.gpu.emulation import emulate, guarded, host_kernels, number
 
 INVALID_VALUE, INVALID_CONTEXT, INVALID_IMAGE, LAUNCH_FAILED, CAPTURING, UNKNOWN = 1, 201, 218, 719, 900, 999
 WITH_CONTEXT = re.compile("Mem|Module|Stream|Graph|Launch|Malloc|Free|Host|Synchronize")
-NOT_WHILE_CAPTURING = {"synchronize", "load_module", "allocate", "free", "fill", "upload", "download", "await_stream"}
+NOT_WHILE_CAPTURING = {"synchronize", "load_module", "allocate", "free", "fill", "upload", "download"}
 
 
 class Refusal(Exception):
@@ -47,9 +48,17 @@ class Double:
         """Each recorded kernel's name, and whether it may start early."""
         self.modules = []
         """The names of those loaded."""
+        self._owners = {}
+        """The card of each stream and kernel."""
         self.allocations, self.pinned, self.owned, self.loaded = {}, {}, {}, {}
-        self._handles, self._names, self._current = itertools.count(1), {}, False
-        self._fault, self._capturing = None, False
+        self._handles, self._names, self._thread = itertools.count(1), {}, threading.local()
+        self._fault, self._capturing = None, None
+        """The stream that is being captured."""
+
+    @property
+    def _card(self):
+        """The calling thread's."""
+        return getattr(self._thread, "card", None)
 
     def backend(self):
         prototypes = re.findall(r"^int (\w+)(\(.*?\));", (FOLDER / self.header).read_text(), re.MULTILINE | re.DOTALL)
@@ -66,7 +75,7 @@ class Double:
             self.calls.append(name)
             try:
                 require(name not in self.failing, self.failing.get(name))
-                require(self._current or not WITH_CONTEXT.search(name), INVALID_CONTEXT)
+                require(self._card is not None or not WITH_CONTEXT.search(name), INVALID_CONTEXT)
                 require(not self._capturing or method not in NOT_WHILE_CAPTURING, CAPTURING)
                 getattr(self, method)(*arguments)
             except Refusal as refusal:
@@ -82,13 +91,14 @@ class Double:
 
     def _give(self, result, table, thing):
         table[handle := next(self._handles)] = thing
-        result[0] = ffi.cast("void *", handle)
+        result[0], self._owners[handle] = ffi.cast("void *", handle), self._card
 
     def _check_range(self, table, pointer, size):
         at = number(pointer)
-        require(any(start <= at and at + size <= start + held.size for start, held in table.items()))
+        require(any(start <= at and at + size <= start + held.size for start, held in list(table.items())))
 
     def _enqueue(self, stream, work):
+        require(self._owners[number(stream)] == self._card, INVALID_CONTEXT)
         self.owned[number(stream)].append(work)
 
     def _launch(self, kernel, grid, threads, shared_bytes, stream, arguments, early=False, at_once=1):
@@ -124,8 +134,11 @@ class Double:
         kernel = SimpleNamespace(name=name, code=kernels[name], size=size, shared_limit=self.default_shared_limit)
         self._give(result, self.loaded, kernel)
 
+    def taken(self, card=0):
+        return sum(held.size for held in self.allocations.values() if held.card == card)
+
     def _free_bytes(self):
-        return self.memory - sum(held.size for held in self.allocations.values())
+        return self.memory - self.taken(self._card)
 
     def memory_sizes(self, free, total):
         free[0], total[0] = self._free_bytes(), self.memory
@@ -134,7 +147,7 @@ class Double:
         require(size > 0)
         require(size <= self._free_bytes(), OUT_OF_MEMORY)
         pages, start = guarded(size)
-        self.allocations[start] = SimpleNamespace(size=size, pages=pages)
+        self.allocations[start] = SimpleNamespace(size=size, pages=pages, card=self._card)
         address[0] = ffi.cast("void *", start)
 
     def free(self, address):
@@ -146,6 +159,10 @@ class Double:
 
     def pin(self, host, size, flags):
         self.pinned[number(host)] = SimpleNamespace(size=size)
+
+    def pinned_address(self, address, host, flags):
+        self._check_range(self.pinned, host, 1)
+        address[0] = host
 
     def unpin(self, host):
         del self.pinned[number(host)]
@@ -159,7 +176,10 @@ class Double:
         ffi.memmove(host, address, size)
 
     def queue_upload(self, address, host, size, stream):
-        self._enqueue(stream, lambda: (self._check_range(self.pinned, host, size), self.upload(address, host, size)))
+        """A graph takes only pinned memory."""
+        if self._capturing == number(stream):
+            self._check_range(self.pinned, host, size)
+        self._enqueue(stream, lambda: self.upload(address, host, size))
 
     def queue_download(self, host, address, size, stream):
         self._enqueue(stream, lambda: (self._check_range(self.pinned, host, size), self.download(host, address, size)))
@@ -168,6 +188,7 @@ class Double:
         self._give(stream, self.owned, [])
 
     def await_stream(self, stream):
+        require(self._capturing != number(stream), CAPTURING)
         for work in self._drain(stream):
             work()
 
@@ -183,10 +204,20 @@ class CudaDouble(Double):
     header, driver, backend_type = "cuda_api.h", CudaDriver, CudaBackend
     default_shared_limit = 48 * 1024
 
-    def __init__(self, target=SM_90, capability=None, memory=1 << 30, version=13000, multiprocessors=3):
+    def __init__(
+        self,
+        target=SM_90,
+        capability=None,
+        memory=1 << 30,
+        version=13000,
+        multiprocessors=3,
+        cards=1,
+        is_integrated=False,
+    ):
         super().__init__(target, memory, multiprocessors)
+        self.cards, self.is_integrated = cards, is_integrated
         self.version, self.capability = version, capability or target.capability
-        self.shared_limit = 1024 * {(8, 0): 163, (9, 0): 227}.get(self.capability, 99)
+        self.shared_limit = 1024 * {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(self.capability, 99)
 
     def _image(self, address):
         return ffi.string(ffi.cast("char *", address))
@@ -206,6 +237,9 @@ class CudaDouble(Double):
         require(status != UNKNOWN)
         name[0] = self._status_name(status)
 
+    def cuDeviceGetCount(self, count):
+        count[0] = self.cards
+
     def cuDeviceGet(self, device, ordinal):
         device[0] = ordinal
 
@@ -215,16 +249,18 @@ class CudaDouble(Double):
     def cuDeviceGetAttribute(self, value, attribute, device):
         value[0] = {
             C.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: self.multiprocessors,
+            C.CU_DEVICE_ATTRIBUTE_INTEGRATED: self.is_integrated,
+            C.CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS: self.is_integrated,
             C.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: self.capability[0],
             C.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: self.capability[1],
             C.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: self.shared_limit,
         }[attribute]
 
     def cuDevicePrimaryCtxRetain(self, context, device):
-        self._give(context, self.loaded, "context")
+        self._give(context, self.loaded, device)
 
     def cuCtxSetCurrent(self, context):
-        self._current = self.loaded.get(number(context)) == "context"
+        self._thread.card = self.loaded[number(context)]
 
     def cuFuncSetAttribute(self, function, attribute, value):
         if attribute == C.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
@@ -233,10 +269,10 @@ class CudaDouble(Double):
 
     def cuStreamBeginCapture_v2(self, stream, mode):
         require(not self.owned[number(stream)])
-        self._capturing = "cuStreamEndCapture" not in self.failing
+        self._capturing = None if "cuStreamEndCapture" in self.failing else number(stream)
 
     def cuStreamEndCapture(self, stream, graph):
-        self._capturing = False
+        self._capturing = None
         self._give(graph, self.owned, self._drain(stream))
 
     def cuGraphInstantiateWithFlags(self, executable, graph, flags):
@@ -251,6 +287,7 @@ class CudaDouble(Double):
         attributes = {attribute.id for attribute in config.attributes[0 : config.attribute_count] if attribute.value[0]}
         early = C.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION in attributes
         at_once = math.prod(config.grid) if C.CU_LAUNCH_ATTRIBUTE_COOPERATIVE in attributes else 1
+        require(self._owners[number(function)] == self._card, INVALID_CONTEXT)
         require((not early or self.capability >= (9, 0)) and at_once <= self.multiprocessors)
         shape = list(config.grid), config.block[0], config.shared_bytes
         self._launch(self.loaded[number(function)], *shape, config.stream, arguments, early, at_once)
@@ -287,10 +324,10 @@ class HipDouble(Double):
     def hipGetDevicePropertiesR0600(self, properties, device):
         properties.name, properties.gcnArchName = b"Emulated GPU", self.cards[device].encode()
         properties.sharedMemPerBlock, properties.multiProcessorCount = self.default_shared_limit, self.multiprocessors
-        properties.warpSize = 32
+        properties.warpSize, properties.integrated = 32, self.cards[device] == "gfx1151"
 
     def hipSetDevice(self, device):
-        self._current = self.cards[device].startswith(self.target.name)
+        self._thread.card = device if self.cards[device].startswith(self.target.name) else None
 
     def hipModuleLaunchKernel(self, function, x, y, z, threads, height, depth, shared_bytes, stream, arguments, extra):
         require(height == depth == 1 and x * threads < 1 << 32)

@@ -9,10 +9,10 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
-enum { MOST_THREADS = 1024, MOST_SEATS = 4, STACK_BYTES = 1 << 15, MOST_COPIES = 256, POISON = 0xFF };
+enum { MOST_THREADS = 1024, MOST_SEATS = 4, STACK_BYTES = 1 << 15, MOST_COPIES = 256, BARRIERS = 16, POISON = 0xFF };
 enum { SHARED_ROOM = 1 << 18, SHARED_ALIGNMENT = 1024, GUARD_BYTES = 1 << 20 };
 
-typedef enum { READY, AT_INSTRUCTION, AT_BARRIER, PAUSED, DONE } State;
+typedef enum { READY, AT_INSTRUCTION, AT_BARRIER, AT_SIGNAL, PAUSED, DONE } State;
 
 typedef struct {
     void *to;
@@ -23,6 +23,7 @@ typedef struct {
 
 typedef struct {
     uint16_t senders, sent, round;
+    int16_t copier; // the first thread of the warp whose copies have yet to land, or -1
 } SignalState;
 
 typedef struct {
@@ -31,13 +32,16 @@ typedef struct {
     State state;
     Instruction instruction;
     Operands *operands;
+    int barrier, barrier_threads; // 0 for all that have not ended
+    const SignalState *awaited;
+    int awaited_parity;
     int group;
     unsigned issued, landed;
     Copy copies[MOST_COPIES];
     _Alignas(16) char stack[STACK_BYTES];
 } Fiber;
 
-// The place of a running block. It runs until it ends or polls, and then the next seat has its turn.
+// The place of a running block. It runs until it ends or waits for another, and then the next seat has its turn.
 typedef struct {
     Fiber fibers[MOST_THREADS];
     uint8_t *room;
@@ -71,7 +75,13 @@ static void stop(State state) {
         _longjmp(scheduler, 1);
 }
 
-void emulate_barrier(void) { stop(AT_BARRIER); }
+void emulate_named_barrier(int barrier, int threads) {
+    fibers[running.thread].barrier = barrier, fibers[running.thread].barrier_threads = threads;
+    stop(AT_BARRIER);
+}
+
+void emulate_barrier(void) { emulate_named_barrier(0, 0); }
+void emulate_progress(void) { progressed = true; }
 void emulate_pause(void) { stop(PAUSED); }
 
 void emulate_warp(Instruction instruction, Operands *operands) {
@@ -102,28 +112,48 @@ void emulate_await(int groups_left) {
     }
 }
 
-void emulate_prepare_signal(void *signal, int senders) { *(SignalState *)signal = (SignalState){.senders = senders}; }
+void emulate_prepare_signal(void *signal, int senders) {
+    *(SignalState *)signal = (SignalState){.senders = senders, .copier = -1};
+}
 
 void emulate_signal(void *signal) {
-    Fiber *self = &fibers[running.thread];
     SignalState *state = signal;
-    for (unsigned at = self->issued; at != self->landed && !self->copies[(at - 1) % MOST_COPIES].signal; at--)
-        self->copies[(at - 1) % MOST_COPIES].signal = signal;
+    progressed = true;
     if (++state->sent == state->senders)
         state->sent = 0, state->round++;
 }
 
-// Only for a warp that waits for its own signals, in the order it sent them.
-void emulate_await_signal(void *signal, int round_parity) {
+void emulate_signal_copies(void *signal) {
     Fiber *self = &fibers[running.thread];
-    for (; self->landed != self->issued && self->copies[self->landed % MOST_COPIES].signal == signal; self->landed++) {
-        Copy copy = self->copies[self->landed % MOST_COPIES];
-        memcpy(copy.to, copy.from, copy.bytes);
+    for (unsigned at = self->issued; at != self->landed && !self->copies[(at - 1) % MOST_COPIES].signal; at--)
+        self->copies[(at - 1) % MOST_COPIES].signal = signal;
+    ((SignalState *)signal)->copier = running.thread / LANES * LANES;
+    emulate_signal(signal);
+}
+
+int emulate_has_ended(const void *signal, int round_parity) {
+    return ((const SignalState *)signal)->round % 2 != round_parity;
+}
+
+static void land_copies(Fiber *fiber, const void *signal) {
+    for (unsigned at = fiber->landed; at != fiber->issued; at++) {
+        Copy *copy = &fiber->copies[at % MOST_COPIES];
+        if (copy->signal == signal)
+            memcpy(copy->to, copy->from, copy->bytes), copy->bytes = 0;
+        fiber->landed += at == fiber->landed && !copy->bytes;
     }
-    emulate_warp(SYNC_WARP, 0);
-    const SignalState *state = signal;
-    if (state->sent || state->round % 2 == round_parity)
-        fail("a wait for a signal that does not come");
+}
+
+void emulate_await_signal(void *signal, int round_parity) {
+    SignalState *state = signal;
+    fibers[running.thread].awaited = state, fibers[running.thread].awaited_parity = round_parity;
+    while (!emulate_has_ended(signal, round_parity))
+        stop(AT_SIGNAL);
+    if (state->copier < 0 || state->sent)
+        return;
+    for (int lane = 0; lane < LANES; lane++)
+        land_copies(&fibers[state->copier + lane], signal);
+    state->copier = -1;
 }
 
 static void run_threads(void) {
@@ -154,44 +184,66 @@ static void resume(int thread) {
     start(&fibers[thread]);
 }
 
-// Runs a warp until each lane is at a barrier, paused or done.
+static bool can_go_on(const Fiber *fiber) {
+    return fiber->state == READY || fiber->state == PAUSED ||
+           (fiber->state == AT_SIGNAL && emulate_has_ended(fiber->awaited, fiber->awaited_parity));
+}
+
+// Runs a warp until some lane waits for another warp, or all are done.
 static void run_warp(int first, bool backwards) {
-    for (Fiber *lanes = fibers + first;;) {
+    for (Fiber *lanes = fibers + first;; progressed = true) {
         Operands *operands[LANES];
         int in_state[DONE + 1] = {0};
         for (int i = 0; i < LANES; i++) {
             int lane = backwards ? LANES - 1 - i : i;
-            if (lanes[lane].state != DONE && lanes[lane].state != AT_BARRIER)
-                resume(first + lane);
+            if (can_go_on(&lanes[lane]))
+                resume(first + lane), progressed |= lanes[lane].state != PAUSED;
             in_state[lanes[lane].state]++;
             operands[lane] = lanes[lane].operands;
         }
-        if (!in_state[AT_INSTRUCTION])
+        if (!in_state[AT_INSTRUCTION] || in_state[AT_SIGNAL] || in_state[PAUSED])
             return;
         for (int lane = 0; lane < LANES; lane++) {
             if (lanes[lane].state != AT_INSTRUCTION || lanes[lane].instruction != lanes[0].instruction)
                 fail("a warp's instruction that not all lanes reached");
+            lanes[lane].state = READY;
         }
         if (!execute(lanes[0].instruction, operands))
             fail("an instruction with bad operands");
     }
 }
 
-// Runs a block until it is done, or until a thread pauses. Returns whether it is done.
+// Lets the threads at each full barrier go on. Returns how many threads have not ended.
+static int open_barriers(void) {
+    int waiting[BARRIERS] = {0}, alive = 0;
+    for (Fiber *fiber = fibers; fiber < fibers + running.threads; fiber++)
+        waiting[fiber->barrier] += fiber->state == AT_BARRIER, alive += fiber->state != DONE;
+    for (Fiber *fiber = fibers; fiber < fibers + running.threads; fiber++) {
+        if (fiber->state == AT_BARRIER && waiting[fiber->barrier] == (fiber->barrier_threads ?: alive))
+            fiber->state = READY, progressed = true;
+    }
+    return alive;
+}
+
+// Runs a block until it is done, or until all its threads wait. Returns whether it is done.
 static bool run_block(bool backwards) {
-    for (;; progressed = true) {
-        int in_state[DONE + 1] = {0};
+    for (bool earlier = progressed;; earlier = true) {
+        progressed = false;
         for (int first = 0; first < running.threads; first += LANES)
             run_warp(backwards ? running.threads - LANES - first : first, backwards);
-        for (int thread = 0; thread < running.threads; thread++)
-            in_state[fibers[thread].state]++;
-        if (in_state[PAUSED] || !in_state[AT_BARRIER])
-            return !in_state[PAUSED];
-        for (int thread = 0; thread < running.threads; thread++) {
-            if (fibers[thread].state == AT_BARRIER)
-                fibers[thread].state = READY;
-        }
+        if (!open_barriers())
+            return true;
+        if (!progressed)
+            return progressed = earlier, false;
     }
+}
+
+static bool waits_for_another_block(const Seat *seat) {
+    for (int thread = 0; thread < running.threads; thread++) {
+        if (seat->fibers[thread].state == PAUSED)
+            return true;
+    }
+    return false;
 }
 
 // Shared memory ends as near to a guard as its alignment allows. The gap is poisoned, and checked afterwards.
@@ -231,6 +283,8 @@ static void run_grid(int shared_bytes, int at_once) {
             running = seat->running, fibers = seat->fibers;
             if (run_block(seat->backwards))
                 leave_seat(seat, shared_bytes), ended++;
+            else if (!waits_for_another_block(seat))
+                fail("a wait for a barrier or a signal that does not come");
         }
         if (!progressed)
             fail("blocks that wait for each other for ever");

@@ -39,12 +39,16 @@ typedef enum {
 
 void emulate_warp(Instruction instruction, Operands *operands);
 void emulate_barrier(void);
+void emulate_named_barrier(int barrier, int threads);
 void emulate_copy(void *shared, const void *global, int bytes);
 void emulate_commit(void);
 void emulate_await(int groups_left);
 void emulate_pause(void);
+void emulate_progress(void); // something has happened that a paused thread may be waiting for
 void emulate_prepare_signal(void *signal, int senders);
 void emulate_signal(void *signal);
+void emulate_signal_copies(void *signal);
+int emulate_has_ended(const void *signal, int round_parity);
 void emulate_await_signal(void *signal, int round_parity);
 float from_f16(uint16_t bits);
 uint16_t to_f16(float value);

@@ -13,13 +13,15 @@ from mxtile.native.gpu.backend import GpuBackend
 
 HERE = Path(__file__).parent
 PYTEST = (sys.executable, "-m", "pytest", "-q")
-SANITIZED = "rings_that_wrap or uneven_links or more_tokens or crowded or in_splits or unfused or own_scales or dropped"
+SANITIZED = (
+    "rings_that_wrap uneven_links more_tokens crowded in_splits unfused own_scales dropped overwrites wins_a_tie"
+)
 
 
 def steps_for(backend):
     steps = [(*PYTEST, HERE, "-k", " or ".join(f"hardware-{target.name}" for target in backend.targets))]
     if backend.name == "cuda" and (sanitizer := shutil.which("compute-sanitizer")):
-        tests = (*PYTEST, HERE, "-k", f"hardware-{backend.device.target.name} and ({SANITIZED})")
+        tests = (*PYTEST, HERE, "-k", f"hardware-{backend.device.target.name} and ({' or '.join(SANITIZED.split())})")
         steps += [(sanitizer, "--tool", tool, "--error-exitcode", "1", *tests) for tool in ("memcheck", "racecheck")]
     else:
         print(f"There is no compute-sanitizer for {backend.device.name}, so its checks are left out")

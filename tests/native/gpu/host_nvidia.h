@@ -9,16 +9,18 @@ INLINE uint8_t *shared_memory(void) { return running.shared; }
 INLINE uint32_t shared_offset(const void *shared) { return (const uint8_t *)shared - running.shared; }
 
 INLINE void sync_block(void) { emulate_barrier(); }
+INLINE void sync_warps(int barrier, int threads) { emulate_named_barrier(barrier, threads); }
 INLINE void sync_warp(void) { emulate_warp(SYNC_WARP, 0); }
 INLINE void fence_device(void) {}
-INLINE int uniform(int value) { return value; }
+INLINE int uniform(int value) { return read_lane(value, 0); }
 INLINE int afresh(int value) { return value; }
 INLINE int count_up(int *counter) { return (*counter)++; }
 INLINE void add_to(float *sum, float value) { *sum += value; }
+INLINE void replace_bits(uint32_t *word, uint32_t mask, uint32_t bits) { *word = (*word & ~mask) | bits; }
 INLINE void let_next_kernel_start(void) {}
 INLINE void await_inputs(void) {}
 
-INLINE uint32_t announce(uint32_t *counter, uint32_t step) { return *counter += step; }
+INLINE uint32_t announce(uint32_t *counter, uint32_t step) { return emulate_progress(), *counter += step; }
 
 INLINE uint32_t poll(const uint32_t *counter) {
     emulate_pause();
@@ -29,21 +31,43 @@ INLINE float shuffle_xor(float value, int lanes) {
     return __builtin_bit_cast(float, read_lane(__builtin_bit_cast(uint32_t, value), running.thread % WARP ^ lanes));
 }
 
-INLINE void copy_4(void *shared, const void *global) { emulate_copy(shared, global, 4); }
+INLINE int warp_maximum(int value) {
+    for (int step = 1; step < WARP; step *= 2) {
+        const int other = read_lane(value, running.thread % WARP ^ step);
+        value = other > value ? other : value;
+    }
+    return value;
+}
+
+INLINE bool is_first_lane_with(bool condition) {
+    return warp_maximum(condition ? -(running.thread % WARP) : -WARP) == -(running.thread % WARP);
+}
+
+INLINE void post_word(float *to, uint32_t bits, bool is_wanted) {
+    if (is_wanted)
+        *(volatile Word *)to = bits, emulate_progress();
+}
+
+INLINE float peek_word(const float *from) { return *(const volatile float *)from; }
+INLINE Quad peek_quad(const float *from) { return *(const volatile Quad *)from; }
+INLINE void idle(void) { emulate_pause(); }
+
 INLINE void copy_16(void *shared, const void *global) { emulate_copy(shared, global, 16); }
 INLINE void commit_copies(void) { emulate_commit(); }
 INLINE void await_copies(int groups_left) { emulate_await(groups_left); }
 INLINE void prefetch(const void *global) { (void)*(const volatile uint8_t *)global; }
 
 INLINE void prepare_signal(Signal *signal, int senders) { emulate_prepare_signal(signal, senders); }
-INLINE void signal_copies(Signal *signal) { emulate_signal(signal); }
+INLINE void send_signal(Signal *signal) { emulate_signal(signal); }
+INLINE void signal_copies(Signal *signal) { emulate_signal_copies(signal); }
+INLINE bool has_ended(Signal *signal, int round_parity) { return emulate_has_ended(signal, round_parity); }
 INLINE void await_signal(Signal *signal, int round_parity) { emulate_await_signal(signal, round_parity); }
 
 #if BULK_COPIES
 INLINE void copy_bulk(void *shared, const void *global, int bytes, Signal *signal) {
     if (running.thread % WARP == 0) {
         emulate_copy(shared, global, bytes);
-        emulate_signal(signal);
+        emulate_signal_copies(signal);
     }
 }
 #endif
@@ -64,6 +88,11 @@ INLINE float widen_f16(uint16_t bits) { return from_f16(bits); }
 
 INLINE uint32_t multiply_bf16(uint32_t pair, uint32_t factors) {
     return pack_bf16(from_bf16(pair) * from_bf16(factors), from_bf16(pair >> 16) * from_bf16(factors >> 16));
+}
+
+INLINE uint32_t scale_f16(uint32_t pair, uint32_t zeros, uint32_t factors) {
+    return pack_f16((widen_f16(pair) - widen_f16(zeros)) * widen_f16(factors),
+                    (widen_f16(pair >> 16) - widen_f16(zeros >> 16)) * widen_f16(factors >> 16));
 }
 
 INLINE float power_of_2(float x) { return __builtin_exp2f(x); }

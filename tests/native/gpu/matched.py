@@ -5,7 +5,7 @@ import numpy as np
 from mxtile.native.gpu.arithmetic import Arithmetic
 from mxtile.native.gpu.retiling import device_format
 from tests.native.reference import reference_logits
-from tests.native.roundings import narrowed, to_bf16, to_int8, to_two_fp8
+from tests.native.roundings import narrowed, to_bf16, to_int8
 
 
 def matched_logits(target, program, tokens, batches):
@@ -19,7 +19,7 @@ def matched_logits(target, program, tokens, batches):
             case "int8":
                 return to_int8(row)
             case kind:
-                return to_two_fp8(row) if size == 1 else narrowed(row, weight, expert, kind)
+                return narrowed(row, weight, expert, kind)
 
     def rounded(x, weight, expert, at):
         return np.concatenate([rounded_row(row[None], weight, expert, sizes[i]) for row, i in zip(x, at, strict=True)])

@@ -24,12 +24,13 @@ KERNEL(reverse, 2 * WARP, 1, Trial) {
 }
 
 KERNEL(reverse_by_copy, 2 * WARP, 1, Trial) {
-    float *shared = (float *)shared_memory() + thread_index();
-    copy_4(shared, args->values + thread_count() - 1 - thread_index());
+    float *shared = (float *)shared_memory();
+    if (thread_index() % 4 == 0)
+        copy_16(shared + thread_index(), args->values + thread_index());
     commit_copies();
     await_copies(!args->careful);
     sync_block();
-    args->values[thread_index()] = *shared;
+    args->values[thread_index()] = shared[thread_count() - 1 - thread_index()];
     await_copies(0);
 }
 
@@ -50,8 +51,8 @@ KERNEL(reverse_by_signal, WARP, 1, Trial) {
 KERNEL(pass_on, WARP, 1, Trial) {
     if (lane_index() == 0)
         args->values[1 + block_index(X)] = -1;
-    if (args->careful)
-        sync_grid((uint32_t *)args->values);
+    if (args->careful && lane_index() == 0)
+        meet_grid((uint32_t *)args->values);
     if (lane_index() == 0)
         args->values[WARP + block_index(X)] = args->values[1 + (block_index(X) + 1) % block_count(X)];
 }

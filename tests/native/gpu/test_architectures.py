@@ -25,8 +25,8 @@ backend = backend_fixture()
 BATCHES = [19, 3, 1, 1]
 CLOSEST = 1e-4
 """The best token, in the emulator. On hardware, approximate functions tip more roundings."""
-TYPICAL = {"bf16": 0.01, "int8": 0.025, "fp8": 0.07}
-"""The median token, by the coarsest type. Nine in ten are within twice that: a tipped one may go to another expert."""
+TYPICAL = 0.01
+"""The median token. Nine in ten are within twice that: a tipped one may go to another expert."""
 
 
 @pytest.fixture(scope="module")
@@ -55,13 +55,12 @@ def errors(found, wanted):
 
 def agrees(backend, found, program):
     target = backend.device.target
-    typical = max(TYPICAL[kind] for kind in target.defaults.get("mxfp6", ["bf16"]))
     matched = errors(found, matched_logits(target, program, TOKENS, BATCHES))
     exact = errors(found, logits(select_backend("scalar"), program))
     return (
-        np.median(matched) < typical
-        and np.quantile(matched, 0.9) < 2 * typical
-        and np.median(exact) < 2.5 * typical
+        np.median(matched) < TYPICAL
+        and np.quantile(matched, 0.9) < 2 * TYPICAL
+        and np.median(exact) < 2.5 * TYPICAL
         and (matched.min() < CLOSEST or backend is not backend_for(target))
     )
 

@@ -9,21 +9,21 @@ import numpy as np
 import pytest
 
 from mxtile.formats.quant.table import MXFP6
-from mxtile.native import backends
 from mxtile.native.engine import Limits
 from mxtile.native.gpu import retiling
 from mxtile.native.gpu.backend import CudaBackend, HipBackend
-from mxtile.native.gpu.drivers import cuda
 from mxtile.native.gpu.drivers.driver import OUT_OF_MEMORY, ffi
 from mxtile.native.gpu.engine import KEPT_BATCHES, GpuEngine
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.products import Matrix
 from mxtile.native.gpu.retiling import device_bytes, device_size
-from mxtile.native.gpu.targets import GFX1100, GFX1201, SM_89, SM_90
+from mxtile.native.gpu.targets import GFX1100, GFX1201, SM_90, TARGETS
+from mxtile.native.operands import Weight
 from mxtile.native.sequences import Sequences
 from mxtile.system.errors import MxtileError
+from tests.native.gpu.backends import UNLIKE
 from tests.native.gpu.double import LAUNCH_FAILED, UNKNOWN, CudaDouble, HipDouble, double_for
-from tests.native.programs import delta_net, ending_in, given, relative_error, run, small_model
+from tests.native.programs import ending_in, given, relative_error, run, small_model
 from tests.native.reference import reference_logits
 from tests.native.weights import STORAGE_IDS, STORAGES, random_weight
 
@@ -55,8 +55,11 @@ def holds_nothing(double):
         ((8, 6), "sm_80"),
         ((8, 9), "sm_89"),
         ((9, 0), "sm_90"),
+        ((10, 0), "sm_100"),
+        ((10, 3), "sm_100"),
         ((12, 0), "sm_120a"),
-        ((12, 1), "sm_89"),
+        ((12, 1), "sm_121a"),
+        ((13, 0), "sm_100"),
     ],
 )
 def test_a_card_gets_the_newest_target_that_it_runs(capability, target):
@@ -64,33 +67,33 @@ def test_a_card_gets_the_newest_target_that_it_runs(capability, target):
 
 
 def test_a_processors_own_graphics_is_passed_over():
-    double = HipDouble(cards=["gfx1036", "gfx1100:xnack-"])
+    double = HipDouble(cards=["gfx1036", "gfx1151", "gfx1100:xnack-"])
     with unchecked(double, lookup()) as engine:
         assert np.array_equal(engine.forward([3], 0), VALUES[3:4])
 
 
-@pytest.mark.parametrize(
-    ("capability", "passed_on", "automatic"),
-    [((8, 9), "a card", True), ((8, 9), None, False), ((12, 0), "a card", False)],
-)
-def test_auto_takes_only_a_capability_that_has_passed_on_hardware(monkeypatch, capability, passed_on, automatic):
-    monkeypatch.setattr(cuda, "NVIDIA_TARGETS", (replace(SM_89, passed_on=passed_on),))
-    backend = CudaDouble(capability=capability).backend()
-    assert backend.obstacle() is None
-    assert backend.is_automatic() == automatic
+@pytest.mark.oracle
+@pytest.mark.parametrize("target", [one for one in TARGETS if one not in UNLIKE], ids=lambda target: target.name)
+def test_a_target_that_is_like_another_runs_a_model(target):
+    backend, program = double_for(target).backend(), small_model(MXFP6, experts=3)
+    assert backend.target_name == target.name
+    assert relative_error(run(backend, program, [20, 1, 3]), reference_logits(program, np.arange(24))) < 0.02
 
 
-def test_auto_takes_only_kernels_that_have_passed_on_hardware(monkeypatch):
-    hip = HipDouble()
-    table = hip.backend(), CudaDouble().backend(), backends.select_backend("scalar")
-    monkeypatch.setattr(backends, "BACKENDS", table)
-    dense, recurrent = [small_model(MXFP6)], [delta_net(4)]
-    assert backends.select_backend(programs=dense).name == "cuda"
-    for needs in ({"programs": recurrent}, {"activation_dtype": "fp8"}, {"cpu": True}):
-        assert backends.select_backend(**needs).name == "scalar"
-    with pytest.raises(MxtileError, match="only GPUs round activations to int8"):
-        backends.select_backend(activation_dtype="int8")
-    assert not hip.calls
+def test_an_integrated_gpu_counts_the_file_cache_as_free_and_reads_tiles_in_place(monkeypatch):
+    program, found = small_model(MXFP6), []
+    for double in (CudaDouble(), CudaDouble(is_integrated=True)):
+        with unchecked(double, program) as engine:
+            found.append((engine.forward([1, 2], 0).copy(), engine.forward([3], 2).copy(), double.taken()))
+    (*copied, with_copies), (*in_place, without) = found
+    assert np.array_equal(copied, in_place)
+    assert with_copies - without == sum(one.data.size - one.layout.header_bytes for one in program.operands(Weight))
+
+    monkeypatch.setattr("mxtile.native.gpu.drivers.device.memory_bytes", lambda: 900)
+    for is_integrated, free in ((False, 100), (True, 900)):
+        (device := (double := CudaDouble(memory=1000, is_integrated=is_integrated)).backend().device).enter()
+        double.taken = lambda card: 900
+        assert device.free_memory() == (free, 1000)
 
 
 def test_obstacles_are_named(monkeypatch):
@@ -106,8 +109,8 @@ def test_obstacles_are_named(monkeypatch):
         (no_card.backend(), "cuInit failed with ERROR_100"),
         (HipBackend(), "no HIP runtime"),
         (HipDouble(cards=[]).backend(), "there is no AMD GPU"),
-        (HipDouble(cards=["gfx90a:xnack-"]).backend(), "is gfx90a, and the kernels need gfx1100 or gfx1201"),
-        (HipDouble(cards=["gfx1102"]).backend(), "HSA_OVERRIDE_GFX_VERSION=11.0.0"),
+        (HipDouble(cards=["gfx90a:xnack-"]).backend(), "is gfx90a, and the kernels need one of gfx1100, gfx1101"),
+        (CudaDouble(cards=0).backend(), "there is no NVIDIA GPU"),
         (no_amd_card.backend(), "hipGetDeviceCount failed with ERROR_100"),
         (HipDouble(version=60032831).backend(), "the HIP runtime is 6.0, and 6.1 or later is needed"),
         (old, "HIP runtime is too old"),
@@ -127,15 +130,17 @@ def test_too_little_memory_is_reported_before_anything_is_taken(vendor):
 
 @pytest.mark.parametrize(("format", "layout"), STORAGES, ids=STORAGE_IDS)
 @pytest.mark.parametrize(("experts", "rows"), [(1, 275), (3, 96)])
-def test_every_layout_reaches_the_gpu_as_the_first(format, layout, experts, rows):
+def test_every_layout_reaches_the_gpu_as_the_first(monkeypatch, format, layout, experts, rows):
+    monkeypatch.setattr(retiling, "SLICE_WEIGHTS", 64 * 128)
+
     def uploaded(target, weight):
-        return np.concatenate(list(device_bytes(target, weight)))
+        return np.concatenate(list(device_bytes(target, weight, format)))
 
     weight, first = (random_weight(np.random.default_rng(0), format, rows, 128, experts, at) for at in (layout, None))
-    assert np.array_equal(uploaded(SM_90, weight), first.data[first.layout.header_bytes :])
-    assert np.shares_memory(next(device_bytes(SM_90, first)), first.data)
-    assert np.array_equal(uploaded(GFX1100, weight), uploaded(GFX1100, first))
-    assert all(uploaded(target, weight).size == device_size(target, weight) for target in (SM_90, GFX1100))
+    assert np.shares_memory(next(device_bytes(SM_90, first, format)), first.data) == (first.layout.name == "tile")
+    for target in (SM_90, GFX1100):
+        assert np.array_equal(uploaded(target, weight), uploaded(target, first))
+        assert uploaded(target, weight).size == device_size(target, weight, format)
 
 
 @vendors
@@ -170,17 +175,16 @@ def calls_of_a_second_step(double):
 
 
 @pytest.mark.parametrize(("version", "overlaps"), [(12020, False), (12030, True)])
-def test_a_decoding_step_is_one_graph_of_two_kernels_to_a_layer(version, overlaps):
+def test_a_decoding_step_is_one_graph_of_two_kernels(version, overlaps):
     double = CudaDouble(version=version)
     assert calls_of_a_second_step(double) == ["cuCtxSetCurrent", "cuGraphLaunch", "cuStreamSynchronize"]
-    kernels = ["multiply_one", *["attend_one", "multiply_one"] * 2]
-    assert double.launched == [("embed", False), *((kernel, overlaps) for kernel in kernels)]
+    assert double.launched == [("embed", False), ("run_chain", overlaps)]
 
 
 @pytest.mark.oracle
 def test_a_decoding_step_on_amd_waits_only_at_its_end():
     calls = [call for call, _ in groupby(calls_of_a_second_step(HipDouble()))]
-    steps = ["hipMemcpyHtoDAsync", "hipModuleLaunchKernel", "hipMemcpyDtoHAsync"]
+    steps = ["hipMemcpyHtoDAsync", "hipModuleLaunchKernel"]
     assert calls == ["hipSetDevice", *steps, "hipStreamSynchronize"]
 
 
@@ -190,7 +194,7 @@ def test_a_batch_that_fails_midway_leaves_nothing_queued():
     with unchecked(double, lookup()) as engine:
         double.failing["hipMemcpyDtoHAsync"] = UNKNOWN
         with pytest.raises(MxtileError, match="hipMemcpyDtoHAsync failed"):
-            engine.forward([1], 0)
+            engine.forward([1, 2], 0)
         assert list(double.owned.values()) == [[]]
 
 
@@ -236,8 +240,8 @@ def two_lanes_swapped(monkeypatch):
 
 
 def weight_scales_too_large(monkeypatch):
-    def weight_fields(matrix, memory, right=Matrix.fields):
-        return right(matrix, memory) | {"scales": memory.floats(spoilt(matrix.weight))}
+    def weight_fields(matrix, memory, format, right=Matrix.fields):
+        return right(matrix, memory, format) | {"scales": memory.floats(spoilt(matrix.weight))}
 
     spoilt = cache(lambda weight: weight.scales * np.float32(1.05))
     monkeypatch.setattr(Matrix, "fields", weight_fields)
@@ -252,15 +256,15 @@ def input_limits_halved(monkeypatch):
     ("target", "spoil", "kinds"),
     [
         pytest.param(SM_90, weight_scales_too_large, "bf16", id="scale"),
-        pytest.param(GFX1100, two_lanes_swapped, "int8 and bf16", id="lane", marks=pytest.mark.oracle),
-        pytest.param(GFX1201, input_limits_halved, "int8 and fp8", id="input-scale", marks=pytest.mark.oracle),
+        pytest.param(GFX1100, two_lanes_swapped, "bf16", id="lane", marks=pytest.mark.oracle),
+        pytest.param(GFX1201, input_limits_halved, "bf16 and fp8", id="input-scale", marks=pytest.mark.oracle),
     ],
 )
 def test_the_self_check_refuses_kernels_that_compute_something_else(monkeypatch, target, spoil, kinds):
     double = double_for(target)
     spoil(monkeypatch)
     with pytest.raises(MxtileError, match=f"{target.name} kernels for mxfp6 with {kinds} activations differ from the"):
-        double.backend().open([small_model(MXFP6)], LIMITS)
+        double.backend().open([replace(small_model(MXFP6), activation_dtype=kinds.split()[-1])], LIMITS)
     assert holds_nothing(double)
 
 
@@ -282,5 +286,5 @@ def test_the_self_check_refuses_attention_that_loses_a_split():
                 ffi.cast("Attention *", rest[3][0]).arrivals[0] = -1
             super()._launch(kernel, grid, *rest)
 
-    with pytest.raises(MxtileError, match="kernels for heads of 64 differ from the CPU's"):
+    with pytest.raises(MxtileError, match="kernels for heads of 64 in f16 differ from the CPU's"):
         Short().backend().open([small_model(MXFP6)], LIMITS)

@@ -23,7 +23,7 @@ def test_run_and_bench(mxtile, monkeypatch, tiny_gguf, target):
     line = "run", tiny_gguf, "--raw", "-p", TEXT[:60], "-n", 4, "--temp", 0, "--json"
     found = mxtile(*line, "--backend", name, "--activations", "bf16").json()
     assert (found["backend"], found["tokens"]) == (name, mxtile(*line, "--backend", "scalar").json()["tokens"])
-    assert (mxtile(*line).json()["backend"] == name) == bool(target.passed_on)
+    assert mxtile(*line).json()["backend"] == name
 
     line = "bench", tiny_gguf, "-p", 20, "-n", 2, "-r", 1, "--backend", name, "--json"
     results = mxtile(*line, "--activations", "auto,int8").json()["results"]
@@ -52,7 +52,7 @@ def test_eval_and_the_cpus_simulation_agree_on_what_fp8_and_fp4_cost(mxtile, mon
 
 
 @pytest.mark.parametrize(
-    ("target", "activations"), [(SM_120A, "auto,fp4"), (GFX1201, "auto")], ids=["sm_120a", "gfx1201"]
+    ("target", "activations"), [(SM_120A, "fp8,fp4"), (GFX1201, "fp8")], ids=["sm_120a", "gfx1201"]
 )
 def test_a_kernel_that_rounds_coarsely_is_not_called_wrong(mxtile, monkeypatch, target, activations):
     name = install(monkeypatch, double_for(target))

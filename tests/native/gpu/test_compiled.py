@@ -6,13 +6,16 @@ import subprocess
 
 import pytest
 
+from mxtile.formats.quant.ggml_types import WITH_KERNELS
 from mxtile.native.gpu.modules import all_modules
 from mxtile.native.gpu.targets import AMD_TARGETS, GFX1100, NVIDIA_TARGETS, SM_90
 from tests.native.gpu import code_objects
+from tests.native.gpu.backends import UNLIKE
 from tests.oracle.required import lacking
 
 PTXAS = shutil.which("ptxas")
-QUICK = {(SM_90, "mxfp6-bf16"), (SM_90, "attention128"), (GFX1100, "mxfp6-int8")}
+QUICK = {(SM_90, "mxfp6-bf16"), (SM_90, "attention128"), (SM_90, "chain128"), (GFX1100, "mxfp6-int8")}
+FOR_EVERY_TARGET = {"mxfp6-bf16", "mxfp6-fp8", "q4_k-bf16", "iq2_s-bf16", "attention128", "chain128"}
 
 MMA = "mma.sync.aligned."
 MMA_BF16, MMA_F16 = (f"{MMA}m16n8k16.row.col.f32.{kind}" for kind in ("bf16", "f16"))
@@ -30,28 +33,35 @@ SUDOT4, WMMA = 0x16, {"f16": 0x40, "bf16": 0x41, "int8": 0x44, "fp8": 0x46}
 """Opcodes, from the RDNA manuals."""
 
 
+def marks(target, name):
+    """CI compiles a few modules for every target, and for the unlike ones all but most of llama.cpp's types."""
+    if (target, name) in QUICK:
+        return ()
+    is_usual = target in UNLIKE and name.split("-")[0] not in WITH_KERNELS
+    return pytest.mark.oracle if is_usual or name in FOR_EVERY_TARGET else pytest.mark.full
+
+
 def each_module(targets):
     cases = [
-        pytest.param(t, m, id=f"{t.name}-{m.name}", marks=() if (t, m.name) in QUICK else pytest.mark.oracle)
-        for t in targets
-        for m in all_modules(t)
+        pytest.param(t, m, id=f"{t.name}-{m.name}", marks=marks(t, m.name)) for t in targets for m in all_modules(t)
     ]
     return pytest.mark.parametrize(("target", "module"), cases)
 
 
 def intended_ptx(target, module):
     """The instruction that each kernel is there for."""
-    if module.source.name != "products.c":
+    if module.source.name == "chain.c":
+        return {"run_chain": MMA_BF16}
+    if module.source.name != "products.c" or module.name == "f32-bf16":
         return dict.fromkeys(["attend_one", "attend_batch"], MMA_F16) if module.source.name == "attention.c" else {}
     format, activations = module.name.split("-")
     if activations == "bf16":
         batch = "wgmma.mma_async" if target is SM_90 else MMA_BF16
-        return {"multiply_one": MMA_BF16, "multiply_few": MMA_BF16, "multiply_batch": batch}
+        return {"multiply_few": MMA_BF16, "multiply_batch": batch}
     if activations == "int8":
         depth = 16 if format == "nvfp4" else 32
-        return {"multiply_one": "dp4a.s32.s32", "multiply_records": f"{MMA}m16n8k{depth}.row.col.s32.s8.s8"}
-    decoding = ["multiply_one"] if module.name == "mxfp6-fp8" else []
-    return dict.fromkeys(["multiply_records", *decoding], BLOCK_SCALED[module.name])
+        return {"multiply_records": f"{MMA}m16n8k{depth}.row.col.s32.s8.s8"}
+    return {"multiply_records": BLOCK_SCALED[module.name]}
 
 
 @each_module(NVIDIA_TARGETS)
@@ -73,7 +83,7 @@ def test_ptx_has_the_intended_instructions_and_assembles_without_spills(target, 
 
 
 def intended_opcodes(module):
-    if module.source.name != "products.c":
+    if module.source.name != "products.c" or module.name == "f32-bf16":
         return dict.fromkeys(["attend_one", "attend_batch"], WMMA["f16"]) if module.source.name == "attention.c" else {}
     activations = module.name.split("-")[1]
     return {"multiply_records": WMMA[activations]} | ({"multiply_one": SUDOT4} if activations == "int8" else {})

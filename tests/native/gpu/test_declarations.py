@@ -39,7 +39,8 @@ def same_members(struct, names):
         yield f"offsetof({struct}, {their}) == {ffi.offsetof(struct, our)}"
 
 
-def same_numbers(out_of_memory, non_blocking):
+def same_numbers(out_of_memory, non_blocking, pinning):
+    yield f"({pinning}) == {driver.PORTABLE_AND_MAPPED}"
     yield f"{out_of_memory} == {driver.OUT_OF_MEMORY}"
     yield f"{non_blocking} == {driver.NON_BLOCKING_STREAM}"
 
@@ -74,7 +75,11 @@ def test_cuda(tmp_path):
     }
     facts = [
         *(f"{name} == {getattr(C, name)}" for name in re.findall(r"\b(CU\w+) =", ours)),
-        *same_numbers("CUDA_ERROR_OUT_OF_MEMORY", "CU_STREAM_NON_BLOCKING"),
+        *same_numbers(
+            "CUDA_ERROR_OUT_OF_MEMORY",
+            "CU_STREAM_NON_BLOCKING",
+            "CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP",
+        ),
         *same_members("CUlaunchAttribute", {"id": "id", "value": "value"}),
         *same_members("CUlaunchConfig", config),
         *same_parameters(ours, declared),
@@ -89,9 +94,9 @@ def test_hip(tmp_path):
     def declared(symbol):
         return re.search(rf"^hipError_t {symbol.removesuffix('R0600')}\(([^)]*)\)", theirs, re.MULTILINE)[1]
 
-    members = "name", "sharedMemPerBlock", "warpSize", "multiProcessorCount", "gcnArchName"
+    members = "name", "sharedMemPerBlock", "warpSize", "multiProcessorCount", "integrated", "gcnArchName"
     facts = [
-        *same_numbers("hipErrorOutOfMemory", "hipStreamNonBlocking"),
+        *same_numbers("hipErrorOutOfMemory", "hipStreamNonBlocking", "hipHostRegisterPortable | hipHostRegisterMapped"),
         *same_members("hipDeviceProp_tR0600", {member: member for member in members}),
         *same_parameters(ours, declared),
     ]

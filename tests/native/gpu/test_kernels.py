@@ -1,5 +1,7 @@
 """The shapes at which the GPU kernels change course, which the harness shared with the CPU does not reach."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -55,9 +57,9 @@ def test_many_strips_to_a_block_and_rings_that_wrap(backend, format, rows, colum
 
 @pytest.mark.parametrize("format", [MXFP6, NVFP4, Q8_0], ids=lambda format: format.name)
 def test_chains_of_uneven_links(backend, format):
-    """More products than one chain takes. Some leave blocks or warps without work, and some end in part of a chunk."""
-    rng, widths = np.random.default_rng(0), [128, 2368, 64, 448, 64, 320, 16]
-    assert len(widths) - 1 > C.STREAM_MAX_LINKS
+    """More steps than a block plans ahead. Some leave blocks or warps without work, and some have uneven chunks."""
+    rng, widths = np.random.default_rng(0), [128, 2368, 64, 448, 64, 320, 64, 16]
+    assert len(widths) - 1 > C.CHAIN_ROUNDS
     source, fill = given(rng.standard_normal((5, widths[0])))
     ops = [fill]
     for width in widths[1:]:
@@ -66,6 +68,37 @@ def test_chains_of_uneven_links(backend, format):
         ops.append(Project(normed, (Target(out, random_weight(rng, format, width, source.width)),)))
         source = out
     assert matched_error(backend, ending_in(source, *ops), [1, 1, 3]) < 0.015
+
+
+def test_a_chain_that_overwrites_its_inputs_and_has_more_than_one_takes(backend):
+    """No product waits for another, so only the copies of the inputs keep a late reader from an early writer."""
+    rng, count = np.random.default_rng(0), C.CHAIN_MAX_INPUTS + 2
+    buffers, fills = zip(*(given(rng.standard_normal((2, 72))) for _ in range(count)), strict=True)
+    total = Buffer("total", 72)
+    ops = [Project(buffers[0], (Target(total, random_weight(rng, BF16, 72, 72)),))]
+    for out, source in pairwise(buffers):
+        ops.append(Project(source, (Target(out, random_weight(rng, BF16, 72, 72)),)))
+    ops += [Project(one, (Target(total, random_weight(rng, BF16, 72, 72)),), accumulate=True) for one in buffers]
+    assert matched_error(backend, ending_in(total, *fills, *ops), [1, 1]) < 5e-3
+
+
+def test_a_result_of_zero_is_not_taken_for_one_that_has_not_come(backend):
+    source, fill = given(np.zeros((1, 64)))
+    inner, out, weight = Buffer("inner", 64), Buffer("out", 64), random_weight(np.random.default_rng(0), MXFP6, 64, 64)
+    program = ending_in(out, fill, Project(source, (Target(inner, weight),)), Project(inner, (Target(out, weight),)))
+    assert not run(backend, program, [1]).any()
+
+
+@pytest.mark.parametrize("experts", [7, 128, 200, 512])
+def test_one_tokens_experts_are_the_best_and_the_lower_index_wins_a_tie(backend, experts):
+    rng = np.random.default_rng(experts)
+    scores = rng.integers(-2, 3, (4, experts)) * rng.choice([0.5, 1], experts)
+    scores[0, -6:] = 3
+    (out, source, router), fills = zip(
+        *map(given, (np.zeros((4, 16)), rng.standard_normal((4, 64)), scores)), strict=True
+    )
+    weights = [random_weight(rng, MXFP6, rows, 64, experts) for rows in (64, 64, 16)]
+    assert matched_error(backend, ending_in(out, *fills, Experts(out, source, router, *weights, 5)), [1] * 4) < 0.01
 
 
 def test_more_tokens_than_a_block_takes(backend):

@@ -6,28 +6,32 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mxtile.formats.quant.table import F32
 from mxtile.native import backends
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits, Span
+from mxtile.native.gpu.engine import GpuEngine
+from mxtile.native.gpu.footprint import Footprint
 from mxtile.native.gpu.targets import GFX1100, SM_90
 from mxtile.native.kv_cache import with_kv_cache
 from mxtile.native.ops import Attention, DeltaNet, Experts
-from mxtile.native.placement import SplitEngine
+from mxtile.native.placement import place
+from mxtile.native.program import Program
 from mxtile.native.sequences import Sequences
+from mxtile.native.split_engine import SplitEngine
 from mxtile.recipes.quantize import quantize
 from mxtile.recipes.repack.repacking import repack
 from mxtile.runtime.benchmark.accuracy import relative_errors
-from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.model import Model
 from mxtile.runtime.speculation.draft_head import HeadDrafter
 from mxtile.runtime.streaming.settings import Streaming
+from mxtile.system.errors import MxtileError
 from mxtile.system.stopping import stoppable
 from tests.foreign_files import Type, requantize
 from tests.native.gpu.backends import backend_fixture
-from tests.native.gpu.double import CudaDouble, backends_with
-from tests.native.programs import ending_in, given, open_sequences, relative_error, run, small_model
+from tests.native.gpu.double import CudaDouble, backends_with, double_for
+from tests.native.programs import ending_in, given, open_sequences
 from tests.runtime.variants import TOKENS, VARIANTS, write_variant
+from tests.tiny_models import write_checkpoint
 
 backend = backend_fixture(in_ci=[SM_90, GFX1100])
 CPU, LIMITS = select_backend("scalar"), Limits(len(TOKENS), 24, sequences=2)
@@ -98,31 +102,153 @@ def tokens_of(mxtile, monkeypatch):
     return run
 
 
-@pytest.mark.oracle
-def test_an_op_without_a_gpu_kernel_runs_on_the_cpu_and_the_command_says_so(tokens_of, tmp_path):
-    path = written(tmp_path, next(name for name in VARIANTS if "soft-cap" in name))
-    found, notices = tokens_of(path, "--backend", "cuda")
-    assert found == tokens_of(path, "--backend", "scalar")[0]
-    assert "so the CPU does: soft cap" in notices
+@pytest.fixture
+def room(monkeypatch):
+    """Gives each card just so much memory for a program's ops, besides its work space. The CPU is the exact one."""
+    monkeypatch.setattr("mxtile.native.placement.select_backend", lambda cpu: CPU)
+
+    def give(size):
+        monkeypatch.setattr(Footprint, "usable_bytes", property(lambda self: self.work_bytes + int(size)))
+
+    return give
+
+
+def size_of(gpu, program, ops, limits=LIMITS):
+    return Footprint(gpu.device, [program], limits).bytes(list(ops))
+
+
+def described(placement):
+    return [(part.what, part.where.removeprefix("Emulated ")) for part in placement.parts]
+
+
+def placed_error(placement):
+    (program,) = placement.programs
+    with closing(Sequences(placement.open(), program)) as split, open_sequences(CPU, program, LIMITS) as whole:
+        return median_error(logits(split), logits(whole))
+
+
+@pytest.mark.parametrize(
+    ("cards", "share", "options", "parts"),
+    [
+        (1, 1, {}, [("the embedding, layers 0 to 1 and the head", "GPU")]),
+        (2, 1, {}, [("the embedding, layers 0 to 1 and the head", "GPU (card 1)")]),
+        (1, 0.8, {}, [("the embedding and layer 0", "the CPU"), ("layer 1 and the head", "GPU")]),
+        (2, 0.8, {}, [("the embedding and layer 0", "GPU (card 2)"), ("layer 1 and the head", "GPU (card 1)")]),
+        (1, 0.3, {}, [("the embedding and layers 0 to 1", "the CPU"), ("the head", "GPU")]),
+        (1, 1, {"gpu_layers": 1}, [("the embedding and layer 0", "the CPU"), ("layer 1 and the head", "GPU")]),
+        (1, 1, {"gpu_layers": 99, "cpu_moe": True}, [("the embedding, layers 0 to 1 and the head", "GPU")]),
+        (1, 1, {"gpu_layers": 0}, [("all", "the CPU")]),
+        (1, 0, {}, [("all", "the CPU")]),
+    ],
+)
+def test_a_dense_model_splits_by_layers(room, tiny_gguf, cards, share, options, parts):
+    gpu, program = CudaDouble(cards=cards).backend(), Model.load(tiny_gguf).program
+    room(share * size_of(gpu, program, program.ops) + 10)
+    placement = place(gpu, [program], replace(LIMITS, **options))
+    assert described(placement) == parts
+    assert placement.reads_in_place == any(where == "the CPU" for _, where in parts)
+    assert placed_error(placement) < 0.025
+
+
+def test_layers_that_were_asked_for_must_fit(room, tiny_gguf):
+    gpu, program = CudaDouble().backend(), Model.load(tiny_gguf).program
+    room(0.8 * size_of(gpu, program, program.ops))
+    with pytest.raises(MxtileError, match=r"--gpu-layers 2 needs \d+ MB of GPU memory, but Emulated GPU has \d+ MB"):
+        place(gpu, [program], replace(LIMITS, gpu_layers=2))
 
 
 @pytest.mark.oracle
-def test_streamed_experts_run_on_the_cpu_beside_a_gpu(tokens_of, tiny_mixture):
+@pytest.mark.parametrize("target", [SM_90, GFX1100], ids=lambda target: target.name)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_footprint_is_enough_and_not_far_more(tmp_path, target, variant):
+    limits = Limits(3000, 300, sequences=3, cache_type=("f16", "q4_0")[len(variant) % 2])
+    double, program = double_for(target), with_kv_cache(Model.load(written(tmp_path, variant)).program, limits)
+    footprint = Footprint(device := double.backend().device, [program], limits)
+    with closing(Sequences(GpuEngine(device, [program], limits), program)) as sequences:
+        sequences.forward([1], 0)
+        assert 1 <= (footprint.bytes(program.ops) + footprint.work_bytes) / double.taken() < 1.6
+
+
+@pytest.fixture(scope="module")
+def deep_mixture(tmp_path_factory):
+    sizes = {"num_hidden_layers": 6, "num_local_experts": 12, "num_experts_per_tok": 4}
+    folder = write_checkpoint(tmp_path_factory.mktemp("deep") / "in", "granitemoe", **sizes)
+    return Model.load(quantize(str(folder), folder.with_name("a.gguf"), calibration="none").output).program
+
+
+def without_room_for_experts(room, gpu, program, spare, limits=LIMITS):
+    """`spare` is in layers' worth of experts."""
+    experts = [op for op in program.ops if isinstance(op, Experts)]
+    alone = Footprint(gpu.device, [Program((experts[0],), (experts[0].out,))], limits)
+    rest = size_of(gpu, program, (op for op in program.ops[1:] if op not in experts), limits)
+    room(rest + alone.work_bytes + spare * alone.bytes(experts[:1]) + 100)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    ("spare", "options", "more"),
+    [
+        (0, {}, []),
+        (1.05, {}, ["the hottest 2 of each layer's 12 experts"]),
+        (
+            2.7,
+            {"batch": 48},
+            ["the hottest 1 of each layer's 12 experts", "two layers' experts at a time in long prompts"],
+        ),
+        (9, {"cpu_moe": True}, []),
+    ],
+)
+def test_experts_that_do_not_fit_stay_on_the_cpu_and_spare_memory_helps(room, deep_mixture, spare, options, more):
+    double, program, limits = CudaDouble(), deep_mixture, replace(LIMITS, **options)
+    without_room_for_experts(room, gpu := double.backend(), program, spare, limits)
+    placement = place(gpu, [program], limits)
+    assert described(placement) == [
+        ("the embedding", "the CPU"),
+        ("layers 0 to 5 and the head without their experts", "GPU"),
+        ("their experts", "the CPU"),
+        *((what, "GPU") for what in more),
+    ]
+    assert placed_error(placement) < 0.025
+    with closing(Sequences(placement.open(), program)):
+        assert double.taken() <= Footprint(gpu.device, [program], limits).usable_bytes
+
+
+@pytest.mark.oracle
+def test_disk_memory_and_gpu_form_one_hierarchy(tokens_of, tiny_mixture, room):
+    without_room_for_experts(room, select_backend("cuda"), Model.load(tiny_mixture).program, 2, Limits(16, 16))
     found, notices = tokens_of(tiny_mixture, "--backend", "cuda", "--moe-stream")
     assert found == tokens_of(tiny_mixture, "--backend", "scalar")[0]
-    assert "so the CPU does: experts" in notices
+    assert "their experts on the CPU, streamed from disk; the hottest" in notices
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize(("options", "converted"), [((), 25), (("--moe-stream",), 16)], ids=["resident", "streamed"])
-def test_a_gpu_gets_a_stock_type_as_q8_0(tokens_of, tiny_mixture, tmp_path, options, converted):
+@pytest.mark.parametrize("streaming", [None, Streaming()], ids=["resident", "streamed"])
+def test_a_gpu_runs_a_stock_type_in_the_cpu_layout(tiny_mixture, tmp_path, streaming, caplog):
     path = repack(requantize(tiny_mixture, tmp_path / "a.gguf", Type.Q5_0), tmp_path / "cpu.gguf", "cpu").output
-    notices = tokens_of(path, "--backend", "cuda", *options)[1]
-    assert f"no GPU kernels for q5_0, so {converted} tensors are converted" in notices
-    model, streaming = Model.load(path), Streaming() if options else None
-    with model.open(select_backend("cuda"), Limits(20), streaming=streaming) as gpu, model.open(CPU, Limits(20)) as cpu:
+    model = Model.load(path)
+    with (
+        caplog.at_level("INFO"),
+        model.open(CudaDouble().backend(), Limits(20), streaming=streaming) as gpu,
+        model.open(CPU, Limits(20)) as cpu,
+    ):
         errors = relative_errors(gpu.extend_each(list(range(20))), cpu.extend_each(list(range(20))))
-    assert 0 < np.median(errors) < 0.05  # Rounding may route a token to another expert.
+    assert 0 < np.median(errors) < 0.05 and "converted" not in caplog.text  # Rounding may change a token's experts.
+
+
+@pytest.mark.parametrize("command", ["run", "serve"])
+def test_a_dry_run_prints_the_placement_and_uploads_nothing(mxtile, monkeypatch, tiny_mixture, command):
+    monkeypatch.setattr(backends, "BACKENDS", backends_with(double := CudaDouble()))
+    line = command, tiny_mixture, "--dry-run", "--backend", "cuda", "--cpu-moe", "--gpu-layers", 2, "-c", 100
+    found = mxtile(*line, "--json").json()
+    assert (found["backend"], found["context"]) == ("cuda", 100) and "cuMemAlloc_v2" not in double.calls
+    assert [(part["what"], part["where"]) for part in found["placement"]] == [
+        ("the embedding and layer 0", "the CPU"),
+        ("layers 1 to 2 and the head without their experts", "Emulated GPU"),
+        ("their experts", "the CPU"),
+    ]
+    experts = [op for op in Model.load(tiny_mixture).program.ops if isinstance(op, Experts)]
+    assert found["placement"][2]["bytes"] == sum(weight.data.size for op in experts[1:] for weight in op.weights)
+    assert "layers 1 to 2 and the head without their experts  Emulated GPU" in mxtile(*line).out
 
 
 @pytest.mark.oracle
@@ -143,16 +269,3 @@ def test_a_stop_flag_ends_a_call():
             flag[0] = 1
             sequences.forward([1], 0)
         assert sequences.forward([1], 0).all()
-
-
-def test_attention_over_a_quantized_cache_goes_to_the_cpu(backend, caplog):
-    program = with_kv_cache(small_model(F32), replace(LIMITS, cache_type="q8_0"))
-    with caplog.at_level("INFO"):
-        found = run(backend, program, [20, 1, 3])
-    assert "so the CPU does: attention" in caplog.text
-    assert relative_error(found, run(CPU, program, [20, 1, 3])) < 0.05
-
-
-def test_auto_takes_the_cpu_for_a_quantized_cache(monkeypatch):
-    monkeypatch.setattr(backends, "BACKENDS", backends_with(CudaDouble()))
-    assert [EngineOptions(cache_type=kind).select_backend([]).is_cpu for kind in ("f16", "q8_0")] == [False, True]

@@ -35,8 +35,8 @@ def assert_matched(backend, program, activations, batches):
     target, program = backend.device.target, replace(program, activation_dtype=activations)
     found, wanted = run(backend, program, batches), matched_logits(target, program, range(sum(batches)), batches)
     errors = np.linalg.norm(found - wanted, axis=1) / np.maximum(np.linalg.norm(wanted, axis=1), 1e-30)
-    is_alone = np.repeat(batches, batches) == 1
-    assert np.quantile(errors, 1 - TIPPED_SHARE) < SUMS_ONLY > np.median(errors[is_alone])
+    alone = errors[np.repeat(batches, batches) == 1]
+    assert np.quantile(errors, 1 - TIPPED_SHARE) < SUMS_ONLY and (not alone.size or np.median(alone) < SUMS_ONLY)
     assert errors.max() < (0.1 if activations == "fp4" else 0.03)
 
 
@@ -49,7 +49,7 @@ def projection(rng, weights, tokens):
     return ending_in(targets[-1].out, fill, Project(source, targets))
 
 
-@pytest.mark.parametrize(("activations", "format"), [*PRODUCTS, *((None, name) for name in FP8_FORMATS)])
+@pytest.mark.parametrize(("activations", "format"), PRODUCTS)
 def test_a_product_without_calibration(backend, activations, format):
     rng, batches = np.random.default_rng(0), [1, 1, 1, 5, 17, 140]
     weight = random_weight(rng, FORMATS[format], 40, 320)
@@ -90,7 +90,9 @@ def test_a_norm_comes_before_the_rounding(backend, activations, limits):
     source, fill = given(30 * rng.standard_normal((41, 192)))
     norm = Norm(normed, source, rng.uniform(0.5, 1.5, 192).astype(np.float32), 1e-5)
     gated = Gated(out, normed, *(with_limits(random_weight(rng, NVFP4, 40, 192), limits) for _ in range(2)))
-    assert_matched(backend, ending_in(out, fill, norm, gated), activations, [1, 40])
+    # One token is rounded before the norm's factor. That changes nothing in INT8, which only AMD decodes with.
+    is_scaled = backend.device.target.rdna and activations == "int8"
+    assert_matched(backend, ending_in(out, fill, norm, gated), activations, [1, 40] if is_scaled else [40])
 
 
 @pytest.mark.parametrize(("activations", "format"), PRODUCTS)
@@ -105,22 +107,26 @@ def test_a_nan_reaches_its_own_token_and_no_other(backend, activations, format):
     assert np.flatnonzero(np.isnan(run(backend, program, [1, 1, 20])).any(axis=1)).tolist() == [0, 7]
 
 
-def test_fp4_is_never_a_default():
-    assert not any("fp4" in kinds for target in TARGETS for kinds in target.defaults.values())
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+def test_every_default_is_bf16(target):
+    """INT8 adds up to 0.003 of divergence on small models, and FP8 five times that."""
+    arithmetic = Arithmetic(target)
+    assert {kind for name in FP8_FORMATS for kind in (arithmetic.of_one(name), arithmetic.of_batch(name, True))} == {
+        "bf16"
+    }
 
 
 @pytest.mark.parametrize(
     ("target", "chosen", "format", "kinds"),
     [
-        (SM_120A, None, "mxfp6", ("fp8", "bf16", "fp8")),
-        (SM_120A, None, "nvfp4", ("int8", "bf16", "int8")),
-        (SM_120A, "fp4", "nvfp4", ("int8", "bf16", "fp4")),
+        (SM_120A, "fp8", "mxfp6", ("bf16", "bf16", "fp8")),
+        (SM_120A, "fp4", "nvfp4", ("bf16", "bf16", "fp4")),
         (SM_120A, "fp4", "mxfp8", ("bf16", "bf16", "fp8")),
         (SM_120A, "fp4", "q8_0", ("bf16", "bf16", "bf16")),
-        (SM_89, "bf16", "mxfp6", ("bf16", "bf16", "bf16")),
+        (SM_89, "int8", "mxfp6", ("bf16", "bf16", "int8")),
         (SM_89, "int8", "mxfp8", ("bf16", "bf16", "bf16")),
-        (GFX1100, None, "nvfp4", ("int8", "bf16", "bf16")),
-        (GFX1201, None, "mxfp6", ("int8", "bf16", "fp8")),
+        (GFX1100, "int8", "nvfp4", ("int8", "bf16", "int8")),
+        (GFX1201, "fp8", "mxfp6", ("bf16", "bf16", "fp8")),
     ],
 )
 def test_the_types_for_one_token_a_few_and_many(target, chosen, format, kinds):
@@ -129,5 +135,7 @@ def test_the_types_for_one_token_a_few_and_many(target, chosen, format, kinds):
 
 
 def test_a_type_that_the_target_lacks_is_refused():
-    with pytest.raises(MxtileError, match="sm_89 has no products with FP8 activations: only sm_120a and gfx1201"):
+    with pytest.raises(
+        MxtileError, match="sm_89 has no products with FP8 activations: only sm_120a, sm_121a, gfx1200, gfx1201"
+    ):
         Arithmetic(SM_89, "fp8")

@@ -1,39 +1,26 @@
 // Attention for many tokens: `store_heads` fills the cache, and `attend_batch` runs through it with a running softmax.
 #pragma once
-#include "heads.h"
+#include "cache.h"
 
 enum {
     QUERY_THREADS = QUERY_WARPS * WARP,
     STEP_TILES = RDNA ? 256 / HEAD
     : HEAD > 128      ? 2
                       : 4, // what the registers hold beside a warp's queries and results
-    STEP_WORDS = STEP_TILES * KV_TILE_WORDS,
+    STEP_WORDS = STEP_TILES * KV_TILE_BYTES / sizeof(Words),
 };
 _Static_assert(2 * STEP_WORDS * sizeof(Words) <= (RDNA ? RDNA_QUERY_SHARED : QUERY_SHARED),
                "two steps are in shared memory at a time");
 _Static_assert(PAGE_TILES % STEP_TILES == 0, "a step lies within a page");
 
-// A warp for each head (axis Y) of each token (X): the queries, then the keys, then the values.
-KERNEL(store_heads, ROW_THREADS, 1, Attention) {
-    const int token = block_index(X), head = block_index(Y) * (ROW_THREADS / WARP) + warp_index();
-    const int position = args->span->position + token;
-    let_next_kernel_start();
-    Head rotation = rotation_at(args, position);
-    await_inputs();
-    if (head < args->heads)
-        store_query(args->rotated + ((size_t)token * args->heads + head) * HEAD_PAIRS, args, token, head, rotation);
-    else if (head < args->heads + args->kv_heads)
-        store_key(args, token, head - args->heads, position, rotation);
-    else if (head < args->heads + 2 * args->kv_heads)
-        store_value(args, token, head - args->heads - args->kv_heads, position);
-}
-
 INLINE void fetch_step(const Attention *op, int kv_head, int step) {
     Words *to = (Words *)shared_memory() + step % 2 * STEP_WORDS + thread_index();
-    const Words *from = tile_of(op, kv_head, step * STEP_TILES) + thread_index();
+    const Words *from = (const Words *)tile_of(op, kv_head, step * STEP_TILES) + thread_index();
     UNROLL
-    for (int at = 0; at < STEP_WORDS; at += QUERY_THREADS)
-        copy_16(to + at, from + at);
+    for (int at = 0; at < STEP_WORDS; at += QUERY_THREADS) {
+        if (STEP_WORDS % QUERY_THREADS == 0 || at + thread_index() < STEP_WORDS)
+            copy_16(to + at, from + at);
+    }
     commit_copies();
 }
 
@@ -65,7 +52,7 @@ KERNEL(attend_batch, QUERY_THREADS, 1, Attention) {
         sync_block();
         if (step < last_step)
             fetch_step(args, kv_head, step + 1);
-        const Words *tiles = (const Words *)shared_memory() + step % 2 * STEP_WORDS + first_b_lane();
+        const uint8_t *tiles = shared_memory() + step % 2 * STEP_TILES * KV_TILE_BYTES;
 
         float scores[STEP_TILES][MMA_SUMS] = {0};
         UNROLL
@@ -73,7 +60,7 @@ KERNEL(attend_batch, QUERY_THREADS, 1, Attention) {
             const Operand query = gather(queries[slice]);
             UNROLL
             for (int tile = 0; tile < STEP_TILES; tile++)
-                tile_mma_f16(scores[tile], query, load_b(tiles + tile * KV_TILE_WORDS + slice * WARP));
+                tile_mma_f16(scores[tile], query, cached_b(tiles + tile * KV_TILE_BYTES, false, slice));
         }
         UNROLL
         for (int i = 0; i < MMA_SUMS * STEP_TILES; i++)
@@ -116,12 +103,12 @@ KERNEL(attend_batch, QUERY_THREADS, 1, Attention) {
             const Operand weight = gather(weights[tile]);
             UNROLL
             for (int slice = 0; slice < SLICES; slice++)
-                tile_mma_f16(results[slice], weight, load_b(tiles + tile * KV_TILE_WORDS + VALUES_AT + slice * WARP));
+                tile_mma_f16(results[slice], weight, cached_b(tiles + tile * KV_TILE_BYTES, true, slice));
         }
     }
     let_next_kernel_start();
 
-    const int size = args->value.width;
+    const int size = args->out_width;
     UNROLL
     for (int lower = 0; lower < LANE_ROWS; lower++) {
         float factor = reciprocal(sum_of_row(totals[lower]));

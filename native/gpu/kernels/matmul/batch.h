@@ -47,7 +47,7 @@ INLINE void write_results(const Product *product, int start, int tokens) {
             rows[i] = output_row(product, start + smaller(first + i, tokens - 1));
             values[i] = results[(first + i) * RESULT_PITCH] + bias;
             if (product->paired)
-                values[i] = silu(values[i]) * results[(first + i) * RESULT_PITCH + TILE_ROWS];
+                values[i] = activate(product->activation, values[i]) * results[(first + i) * RESULT_PITCH + TILE_ROWS];
         }
         UNROLL
         for (int i = 0; i < AT_ONCE; i++) {

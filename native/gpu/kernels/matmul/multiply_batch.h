@@ -4,7 +4,9 @@
 #include "panels.h"
 
 enum {
-    BATCH_BLOCKS = WARPGROUPS && WHOLE_TILES ? 2 : 1, // otherwise shared memory or registers hold only one
+    BATCH_BLOCKS = WARPGROUPS && (FORMAT <= TYPE_MXFP4 || FORMAT >= TYPE_Q8_0)
+        ? 2
+        : 1, // otherwise shared memory or registers hold only one
     BATCH_PANELS = BATCH_TOKENS / PANEL_TOKENS,
     TOKENS_PER_COPY = BATCH_THREADS / TOKEN_PIECES,
 };
@@ -12,7 +14,7 @@ enum {
 // A block for each row.
 KERNEL(round_to_bf16, ROW_THREADS, 1, Product) {
     const Source source = args->source;
-    const int shares = divide_up(source.width, TILE_COLUMNS) * TILE_SHARES;
+    const int shares = tiles_in(source.width) * TILE_SHARES;
     const float *row = source.values + (size_t)block_index(X) * source.width;
     let_next_kernel_start();
     await_inputs();
@@ -36,22 +38,35 @@ KERNEL(round_to_bf16, ROW_THREADS, 1, Product) {
 
 // What a thread copies into each stage: its part of the warp's tile, and one piece of a few tokens.
 typedef struct {
-    const uint8_t *strip;
+    const uint8_t *strip, *codebook;
     const Words *rounded;
     unsigned first_pieces[BATCH_TOKENS / TOKENS_PER_COPY];
-    int rows, columns, tiles, panels;
+    int tiles, panels;
 } Feed;
 
-INLINE int stage_count(int panels) { return BATCH_SHARED / (panels * PANEL_BYTES + BATCH_WARPS * TILE_BYTES); }
+// A unit of several tiles outlasts a stage. Then each warp has two units, and the stages reach no further than those.
+INLINE int stage_count(int panels) {
+    if (UNIT_TILES > 1)
+        return smaller((BATCH_SHARED - 2 * BATCH_WARPS * UNIT_BYTES) / (panels * PANEL_BYTES), UNIT_TILES + 1);
+    return BATCH_SHARED / (panels * PANEL_BYTES + BATCH_WARPS * UNIT_BYTES);
+}
+
 INLINE uint8_t *stage_panels(int stage, int panels) { return shared_memory() + stage * panels * PANEL_BYTES; }
 
-INLINE uint8_t *stage_tile(int stage, int panels) {
-    return stage_panels(stage_count(panels), panels) + (stage * BATCH_WARPS + warp_index()) * TILE_BYTES;
+INLINE uint8_t *stage_unit(int stage, unsigned tile, int panels) {
+    const int place = UNIT_TILES > 1 ? tile / UNIT_TILES % 2 : stage;
+    return stage_panels(stage_count(panels), panels) + (place * BATCH_WARPS + warp_index()) * UNIT_BYTES;
+}
+
+INLINE void unpack_stage(Words steps[TILE_STEPS], const Feed *feed, int stage, int tile) {
+    const Tile own = {stage_unit(stage, tile, feed->panels), (unsigned)tile % UNIT_TILES, feed->codebook};
+    unpack_tile(steps, FORMAT, own, unpack_weights);
 }
 
 INLINE void fetch_stage(const Feed *feed, int stage, int tile) {
     if (tile < feed->tiles) {
-        fetch_tile(stage_tile(stage, feed->panels), feed->strip, tile, feed->rows, feed->columns);
+        if (tile % UNIT_TILES == 0)
+            fetch_unit(stage_unit(stage, tile, feed->panels), feed->strip, (unsigned)tile / UNIT_TILES);
         uint8_t *to = stage_panels(stage, feed->panels) +
                       piece_offset(thread_index() / TOKEN_PIECES, thread_index() % TOKEN_PIECES);
         UNROLL
@@ -81,7 +96,7 @@ INLINE int multiply_stage(float sums[][PANEL_SUMS], const Words *steps, Words *n
     fetch_stage(feed, (stage ? stage : stages) - 1, tile + stages - 1);
     if (stages == 2) // the next tile is the one just asked for
         await_stage(0);
-    unpack_tile(next, stage_tile(following, feed->panels), unpack_weights);
+    unpack_stage(next, feed, following, tile + 1);
     return following;
 }
 
@@ -93,9 +108,8 @@ INLINE void multiply_strips(const Product *product, int tokens, const int panels
     Feed feed = {
         .strip = strip_start(place.matrix, block_index(Z), place.row, columns),
         .rounded = (const Words *)product->rounded,
-        .rows = place.matrix.rows - place.row,
-        .columns = columns,
-        .tiles = divide_up(columns, TILE_COLUMNS),
+        .codebook = place.matrix.codebook,
+        .tiles = tiles_in(columns),
         .panels = panels,
     };
     UNROLL
@@ -114,7 +128,7 @@ INLINE void multiply_strips(const Product *product, int tokens, const int panels
     for (int tile = 0; tile < stage_count(panels) - 1; tile++)
         fetch_stage(&feed, tile, tile);
     await_stage(stage_count(panels) - 2);
-    unpack_tile(even, stage_tile(0, panels), unpack_weights);
+    unpack_stage(even, &feed, 0, 0);
     ROLLED
     for (int tile = 0, stage = 0; tile < feed.tiles; tile += 2) {
         stage = multiply_stage(sums, even, odd, &feed, stage, tile);
@@ -130,7 +144,7 @@ INLINE void multiply_strips(const Product *product, int tokens, const int panels
     UNROLL
     for (int i = 0; i < panels * PANEL_SUMS; i++)
         results[(i / 4 * 8 + i % 2) * RESULT_PITCH + i / 2 % 2 * 8] =
-            sums[i / PANEL_SUMS][i % PANEL_SUMS] * UNPACKED_FACTOR * factor;
+            sums[i / PANEL_SUMS][i % PANEL_SUMS] * exact_power(headroom(FORMAT)) * factor;
     sync_block();
 }
 

@@ -1,6 +1,7 @@
 // A matmul without experts for up to FEW_TOKENS tokens, which is still memory-bound.
 //
-// The weights stream as for one token. The activations would not fit beside them, so they come from the L2 cache.
+// Each warp streams its weights through a ring. The activations would not fit beside those, so they come from the L2
+// cache.
 #pragma once
 #include "partials.h"
 #include "ring.h"
@@ -20,13 +21,13 @@ INLINE void multiply_chunk(float sums[OCTETS][4], const Ring *ring, const Produc
                 halves[half][octet] = rounded[half * half_pitch + octet * WARP];
         }
     }
-    const uint8_t *chunk = await_chunk(ring, NULL, tile);
+    const uint8_t *chunk = await_chunk(ring);
     UNROLL
     for (int i = 0; i < CHUNK_TILES; i++) {
         if (i >= count)
             continue;
         Words steps[TILE_STEPS];
-        unpack_tile(steps, chunk + i * TILE_BYTES, unpack_weights);
+        unpack_tile(steps, FORMAT, tile_at(chunk, i, product->matrices[0].codebook), unpack_weights);
         UNROLL
         for (int step = 0; step < TILE_STEPS; step++) {
             UNROLL
@@ -38,23 +39,23 @@ INLINE void multiply_chunk(float sums[OCTETS][4], const Ring *ring, const Produc
     }
 }
 
-KERNEL(multiply_few, STREAM_WARPS *WARP, 1, Chain) {
-    const Product *product = &args->links[0];
-    ChainPlan *plan = (ChainPlan *)shared_memory();
+KERNEL(multiply_few, STREAM_WARPS *WARP, 1, Stream) {
+    const Product *product = &args->product;
+    StreamPlan *plan = (StreamPlan *)shared_memory();
     float *partials = (float *)after_rings(plan, args);
     let_next_kernel_start();
     if (warp_index() == 0)
-        partition_matmul(plan, product, 0, 0);
+        partition_matmul(plan, product);
     sync_block();
     Ring ring = start_ring(plan, args);
     if (warp_index() == 0)
-        complete_link(plan, product, 0, 0);
-    const int tiles = tiles_in(product->source.width), outputs = plan->groups[0] * TILE_ROWS;
-    const int token_pitch = partial_row(plan->groups[0] * parts_of_group(product), warp_count());
+        complete_strips(plan, product);
+    const int tiles = tiles_in(product->source.width), outputs = plan->groups * TILE_ROWS;
+    const int token_pitch = partial_row(plan->groups * parts_of_group(product), warp_count());
     await_inputs();
 
     ROLLED
-    for (WarpRange at = plan->ranges[0][ring.warp]; at.chunks > 0; at.strip++, at.tile = 0) {
+    for (WarpRange at = plan->ranges[ring.warp]; at.chunks > 0; at.strip++, at.tile = 0) {
         float sums[OCTETS][4] = {0};
         ROLLED
         for (; at.chunks > 0 && at.tile < tiles; at.chunks--, at.tile += CHUNK_TILES) {
@@ -74,6 +75,7 @@ KERNEL(multiply_few, STREAM_WARPS *WARP, 1, Chain) {
     ROLLED
     for (unsigned index = thread_index(); (int)index < product->tokens * outputs; index += thread_count()) {
         const int token = index / outputs;
-        write_result(product, plan->strips, partials + token * token_pitch, index % outputs, token, UNPACKED_FACTOR);
+        write_result(product, plan->strips, partials + token * token_pitch, index % outputs, token,
+                     exact_power(headroom(FORMAT)));
     }
 }

@@ -1,101 +1,103 @@
-// A chain of matmuls (links) for one token, which is memory-bound.
+// A matmul for one token on AMD, by dot products of bytes or in F32. Lanes read their codes from global memory.
 //
-// A block stays on its multiprocessor for the whole chain. While it waits for the kernel before, or for the other
-// blocks between two links, its rings fill with the weights that come next, so the memory does not fall idle.
-// On AMD a chain has one link: HIP's graphs cannot hold a launch whose blocks may wait for each other.
+// AMD cannot copy in the background, and HIP's graphs cannot hold a launch whose blocks may wait for each other, so it
+// has no chains.
 #pragma once
 #include "partials.h"
-#include "ring.h"
+#include "rounding.h"
 
-// Rounds the source into shared memory, STAGED_WORDS to a tile, and leaves each warp's sum of squares. The norm's gain
-// goes in here; its factor waits for the results, so that one pass over the source is enough.
-INLINE void stage_source(Words *staged, float *squares, Source source, int rows, int tiles);
-INLINE int first_staged(void); // the first of a tile's staged words that this lane reads
-// Adds this lane's part of a tile's product to its LANE_SUMS. `kept` starts as zeros, and lasts from tile to tile.
-INLINE void multiply_tile(float sums[], Words kept[2], const uint8_t *tile, const Words *staged);
-INLINE void store_sums(float *row, const float sums[]);
-
-#if IN_RECORDS
-#include "one_packed.h"
-#else
-#include "one_widened.h"
-#endif
-
-INLINE void multiply_range(float *partials, Ring *ring, const ChainPlan *plan, const Chain *chain, int link,
-                           const Words *staged) {
-    const int tiles = tiles_in(chain->links[link].source.width);
-    Words kept[2] = {0};
+// Rounds the source into shared memory, and leaves each warp's sum of squares. The norm's gain goes in here; its factor
+// waits for the results, so that one pass over the source is enough.
+INLINE void stage_source(Record *staged, float *squares, Source source, int rows) {
+    const int shares = tiles_in(source.width) * TILE_SHARES;
+    float sum = 0;
     ROLLED
-    for (WarpRange at = plan->ranges[link][ring->warp]; at.chunks > 0; at.strip++, at.tile = 0) {
-        const Words *shares =
-            staged + (plan->strips[at.strip].source_row * tiles + at.tile) * STAGED_WORDS + first_staged();
-        float sums[LANE_SUMS] = {0};
+    for (int index = thread_index(); index - lane_index() < rows * shares; index += thread_count()) {
+        const bool exists = index < rows * shares;
+        const int row = rows > 1 && exists ? (unsigned)index / shares : 0;
+        const Share share = gained_share(source, source.values + row * source.width, index - row * shares, &sum);
+        round_share(exists ? staged + index / TILE_SHARES : NULL, index % TILE_SHARES, share, 0);
+    }
+    sum = sum_lanes(sum, WARP);
+    if (lane_index() == 0)
+        squares[warp_index()] = sum;
+}
+
+// Adds this lane's part of a tile's product to `sum`.
+INLINE float multiply_tile(float sum, Tile tile, const Record *staged) {
+    const Packed packed = load_packed(tile);
+    UNROLL
+    for (int block = 0; block < TILE_BLOCKS; block++) {
+        const Word *words = staged->words + block * BLOCK * ACTIVATION_BITS / 32;
+#ifdef ACTIVATIONS_INT8
+        int product = 0;
+        UNROLL
+        for (int run = 0; run < BLOCK_RUNS; run++)
+            product = dot_int8(integer_bytes(&packed, block, run), words[run_column(lane_part(), run) / 4], product);
+        sum += product * packed_scale(&packed, block, 0) * staged->tail.scales[block * BLOCK / 32];
+#else
+        UNROLL
+        for (int run = 0; run < BLOCK_RUNS; run++) {
+            const Quad weights = run_values(&packed, block, run);
+            const Word *pairs = words + run_column(lane_part(), run) / 2;
+            UNROLL
+            for (int i = 0; i < 4; i++)
+                sum += weights[i] * from_bits(pairs[i / 2] >> i % 2 * 16 << 16);
+        }
+#endif
+    }
+    return sum;
+}
+
+INLINE void multiply_range(float *partials, const StreamPlan *plan, const Product *product, const Record *staged) {
+    const int tiles = tiles_in(product->source.width), warp = uniform(warp_index());
+    const uint8_t *codebook = product->matrices[0].codebook;
+    ROLLED
+    for (WarpRange at = plan->ranges[warp]; at.chunks > 0; at.strip++, at.tile = 0) {
+        const Strip *strip = &plan->strips[at.strip];
+        const Record *records = staged + strip->source_row * tiles + at.tile;
+        float sum = 0;
         ROLLED
-        for (; at.chunks > 0 && at.tile < tiles; at.chunks--, at.tile += CHUNK_TILES) {
-            const uint8_t *chunk = await_chunk(ring, &plan->strips[at.strip], at.tile);
+        for (; at.chunks > 0 && at.tile < tiles; at.chunks--, at.tile += CHUNK_TILES, records += CHUNK_TILES) {
+            const uint8_t *chunk = in_global_memory(tile_at(strip->start, at.tile, NULL).unit);
             if (at.tile + CHUNK_TILES <= tiles) {
                 UNROLL
                 for (int i = 0; i < CHUNK_TILES; i++)
-                    multiply_tile(sums, kept, chunk + i * TILE_BYTES, shares + i * STAGED_WORDS);
+                    sum = multiply_tile(sum, tile_at(chunk, i, codebook), records + i);
             } else {
                 ROLLED
                 for (int i = 0; i < tiles - at.tile; i++)
-                    multiply_tile(sums, kept, chunk + i * TILE_BYTES, shares + i * STAGED_WORDS);
+                    sum = multiply_tile(sum, tile_at(chunk, i, codebook), records + i);
             }
-            replace_chunk(ring, plan, chain);
-            shares += CHUNK_TILES * STAGED_WORDS;
         }
-        store_sums(partials + partial_row(at.strip - chain->first_strips[link], ring->warp), sums);
+        sum = sum_of_row(sum) * INTEGER_UNIT;
+        if (lane_part() == 0)
+            partials[partial_row(at.strip, warp) + lane_row(0)] = sum;
     }
 }
 
-// Leaves registers for a second block: the attention kernel before or after, which overlaps with this one.
-KERNEL(multiply_one, STREAM_WARPS *WARP, WHOLE_TILES && !IN_RECORDS && !BLOCK_SCALED ? 2 : 1, Chain) {
-    ChainPlan *plan = (ChainPlan *)shared_memory();
-    Words *staged = (Words *)after_rings(plan, args);
+KERNEL(multiply_one, STREAM_WARPS *WARP, 1, Stream) {
+    const Product *product = &args->product;
+    const Routing *routing = &product->routing;
+    StreamPlan *plan = (StreamPlan *)shared_memory();
+    Record *staged = (Record *)(plan + 1);
     float *partials = (float *)((uint8_t *)staged + args->staged_bytes);
-
-    // Only a first link fans out. It awaits the router before the next kernel may start, so a fan-in link need not.
-    const Product *first = &args->links[0];
-    if (first->use_of_experts == EXPERTS_FAN_OUT)
-        await_inputs();
-    if (first->use_of_experts != EXPERTS_NONE)
-        choose_experts(plan->chosen, (int *)staged, first->routing.router, first->routing.experts,
-                       first->routing.top_k);
-    ROLLED
-    for (int link = warp_index(); link < args->length; link += warp_count())
-        partition_matmul(plan, &args->links[link], link, args->first_strips[link]);
+    if (product->use_of_experts != EXPERTS_NONE)
+        choose_experts(plan->chosen, (int *)staged, routing->router, routing->experts, routing->top_k);
+    if (warp_index() == 0)
+        partition_matmul(plan, product);
+    sync_block();
+    if (warp_index() == 0)
+        complete_strips(plan, product);
+    stage_source(staged, plan->squares, product->source,
+                 product->use_of_experts == EXPERTS_FAN_IN ? routing->top_k : 1);
     sync_block();
 
-    Ring ring = start_ring(plan, args);
+    const float norm =
+        norm_factor(product->source, sum_lanes(plan->squares[lane_index() % STREAM_WARPS], STREAM_WARPS));
+    multiply_range(partials, plan, product, staged);
+    sync_block();
     ROLLED
-    for (int link = warp_index(); link < args->length; link += warp_count())
-        complete_link(plan, &args->links[link], link, args->first_strips[link]);
-
-    ROLLED
-    for (int link = 0; link < args->length; link++) {
-        const Product *product = &args->links[link];
-        const Source source = product->source;
-        if (source.gain)
-            prefetch_all(source.gain, source.width * sizeof(float));
-        if (link + 1 == args->length)
-            let_next_kernel_start();
-        if (link == 0)
-            await_inputs();
-#if !RDNA
-        else
-            sync_grid(args->arrived);
-#endif
-        stage_source(staged, plan->squares, source,
-                     product->use_of_experts == EXPERTS_FAN_IN ? product->routing.top_k : 1, tiles_in(source.width));
-        sync_block();
-
-        const int warp = lane_index() % STREAM_WARPS;
-        const float norm = norm_factor(source, sum_lanes(warp < warp_count() ? plan->squares[warp] : 0, STREAM_WARPS));
-        multiply_range(partials, &ring, plan, args, link, staged);
-        sync_block();
-        ROLLED
-        for (int output = afresh(thread_index()); output < plan->groups[link] * TILE_ROWS; output += thread_count())
-            write_result(product, plan->strips + args->first_strips[link], partials, output, 0, norm);
-    }
+    for (int output = afresh(thread_index()); output < plan->groups * TILE_ROWS; output += thread_count())
+        write_result(product, plan->strips, partials, output, 0, norm);
 }

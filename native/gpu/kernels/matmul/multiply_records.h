@@ -45,7 +45,7 @@ INLINE float largest_in_row(float *sizes, Source source, const float *row, int s
 // A block for each row.
 KERNEL(round_rows, ROW_THREADS, 1, RecordProduct) {
     const Source source = args->product.source;
-    const int shares = divide_up(source.width, TILE_COLUMNS) * TILE_SHARES;
+    const int shares = tiles_in(source.width) * TILE_SHARES;
     const int source_row = args->by_choice ? block_index(X) / args->product.routing.top_k : block_index(X);
     const float *row = source.values + (size_t)source_row * source.width;
     float *room = (float *)shared_memory(), limit = 0, squares = 0;
@@ -73,7 +73,7 @@ typedef struct {
 
 INLINE int piece_index(int i) { return i * TOKEN_THREADS + thread_index() % TOKEN_THREADS; }
 
-INLINE Ahead load_ahead(const uint8_t *tile, const Record *record) {
+INLINE Ahead load_ahead(Tile tile, const Record *record) {
     Ahead ahead = {.packed = load_packed(tile)};
     UNROLL
     for (int i = 0; i < THREAD_PIECES; i++)
@@ -86,7 +86,7 @@ INLINE Record *stage_of(int tile) { return (Record *)shared_memory() + tile % 2 
 INLINE void multiply_strips(const RecordProduct *job, int tokens, const int squares) {
     const Product *product = &job->product;
     const Place place = warp_place(product);
-    const int tiles = divide_up(product->source.width, TILE_COLUMNS), token = thread_index() / TOKEN_THREADS;
+    const int tiles = tiles_in(product->source.width), token = thread_index() / TOKEN_THREADS;
     unsigned row = output_row(product, smaller(token, tokens - 1)); // threads beyond the last token repeat it
     if (product->use_of_experts == EXPERTS_FAN_OUT && !job->by_choice)
         row /= product->routing.top_k;
@@ -94,7 +94,7 @@ INLINE void multiply_strips(const RecordProduct *job, int tokens, const int squa
     const Record *record = (const Record *)product->rounded + row;
 
     float sums[BATCH_TOKENS / MMA_SIZE][MMA_SUMS] = {0};
-    Ahead ahead = load_ahead(weights, record);
+    Ahead ahead = load_ahead(tile_at(weights, 0, place.matrix.codebook), record);
     ROLLED
     for (int tile = 0; tile < tiles; tile++) {
         const Packed packed = ahead.packed;
@@ -105,8 +105,8 @@ INLINE void multiply_strips(const RecordProduct *job, int tokens, const int squa
         }
         sync_block();
         if (tile + 1 < tiles)
-            weights += TILE_BYTES, record += job->rows;
-        ahead = load_ahead(weights, record);
+            record += job->rows;
+        ahead = load_ahead(tile_at(weights, smaller(tile + 1, tiles - 1), place.matrix.codebook), record);
         multiply_mma_tiles(sums, squares, &packed, stage_of(tile));
     }
     let_next_kernel_start();

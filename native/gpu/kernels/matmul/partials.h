@@ -1,4 +1,4 @@
-// The warps' partial sums of one link and one token, in shared memory, and the results that they add up to.
+// The warps' partial sums of one token, in shared memory, and the results that they add up to.
 #pragma once
 #include "partition.h"
 
@@ -24,7 +24,7 @@ INLINE void write_result(const Product *product, const Strip *strips, const floa
     ROLLED
     for (int part = 0; part < parts; part++) {
         float sum = strip_result(partials, strips, first + part, row) * norm;
-        result = product->paired && part ? silu(result) * sum : result + sum;
+        result = product->paired && part ? activate(product->activation, result) * sum : result + sum;
     }
     finish(product, strip->out + token * strip->all_rows + row, result);
 }

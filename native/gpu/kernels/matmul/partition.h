@@ -6,15 +6,9 @@
 #include "groups.h"
 
 enum {
-    FITTING_TILES = STREAM_CHUNK < TILE_BYTES ? 1 : STREAM_CHUNK / TILE_BYTES,
+    FITTING_TILES = STREAM_CHUNK < UNIT_BYTES ? 1 : STREAM_CHUNK / UNIT_BYTES * UNIT_TILES,
     CHUNK_TILES = FITTING_TILES < (int)STREAM_MAX_TILES ? FITTING_TILES : STREAM_MAX_TILES,
 };
-
-INLINE int tiles_in(int columns) { return divide_up(columns, TILE_COLUMNS); }
-
-INLINE int parts_of_group(const Product *product) {
-    return product->use_of_experts == EXPERTS_FAN_IN ? product->routing.top_k : 1 + product->paired;
-}
 
 INLINE Strip describe_strip(const Product *product, const int *chosen, unsigned group, int part) {
     // When fanning out, the groups repeat for each chosen expert.
@@ -29,36 +23,35 @@ INLINE Strip describe_strip(const Product *product, const int *chosen, unsigned 
         .rows = smaller(place.matrix.rows - place.row, TILE_ROWS),
         .all_rows = place.matrix.rows,
         .scale = place.matrix.scales + expert,
-        .columns = product->source.width,
         .source_row = fans_in ? part : 0,
     };
 }
 
-// Records the block's strips and each warp's range for one link. One warp calls it.
-INLINE void partition_matmul(ChainPlan *plan, const Product *product, int link, int first_strip) {
+// Records the block's strips and each warp's range. One warp calls it.
+INLINE void partition_matmul(StreamPlan *plan, const Product *product) {
     const int first_group = (unsigned)product->groups * block_index(X) / block_count(X);
     const int groups = (unsigned)product->groups * (block_index(X) + 1) / block_count(X) - first_group;
     const int parts = parts_of_group(product), strips = groups * parts;
     const unsigned chunks = divide_up(tiles_in(product->source.width), CHUNK_TILES);
     const unsigned per_warp = divide_up(strips * chunks, warp_count()), begin = lane_index() * per_warp;
     if (lane_index() == 0)
-        plan->groups[link] = groups;
+        plan->groups = groups;
     if (lane_index() < warp_count())
-        plan->ranges[link][lane_index()] = (WarpRange){first_strip + begin / chunks, begin % chunks * CHUNK_TILES,
-                                                       smaller(per_warp, strips * chunks - begin)};
+        plan->ranges[lane_index()] =
+            (WarpRange){begin / chunks, begin % chunks * CHUNK_TILES, smaller(per_warp, strips * chunks - begin)};
     ROLLED
     for (unsigned index = lane_index(); (int)index < strips; index += WARP) {
         Strip strip = describe_strip(product, plan->chosen, first_group + index / parts, index % parts);
         strip.first_warp = index * chunks / per_warp, strip.last_warp = ((index + 1) * chunks - 1) / per_warp;
-        plan->strips[first_strip + index] = strip;
+        plan->strips[index] = strip;
     }
 }
 
 // Loads the strips' scales. One warp calls it, after the weights have been requested, since it waits for memory.
-INLINE void complete_link(ChainPlan *plan, const Product *product, int link, int first_strip) {
+INLINE void complete_strips(StreamPlan *plan, const Product *product) {
     ROLLED
-    for (int index = lane_index(); index < plan->groups[link] * parts_of_group(product); index += WARP) {
-        Strip *strip = &plan->strips[first_strip + index];
+    for (int index = lane_index(); index < plan->groups * parts_of_group(product); index += WARP) {
+        Strip *strip = &plan->strips[index];
         if (strip->bias)
             prefetch(strip->bias);
         strip->factor = *strip->scale;

@@ -1,11 +1,13 @@
 // The kernels that read weights. Compiled once for each format and type of activations.
-#if IN_RECORDS
+#ifdef FORMAT_F32 // which only tables have
+#include "../weights/weights.h"
+#elif IN_RECORDS
 #include "multiply_records.h"
 #else
 #include "multiply_batch.h"
 #include "multiply_few.h"
 #endif
-#if DECODES
+#if RDNA && !defined(ACTIVATIONS_FP8) && !defined(FORMAT_F32)
 #include "multiply_one.h"
 #endif
 

@@ -20,11 +20,7 @@ INLINE Operand load_block(const Record *records, int block) {
 
 // The weights with a scale of their own are exact in BF16, and need no rounding.
 INLINE uint32_t weight_pair(float low, float high) {
-#if HAS_TILES || defined(FORMAT_BF16)
-    return permute(bits_of(low), bits_of(high), 0x7632);
-#else
-    return pack_bf16(low, high);
-#endif
+    return FORMAT <= TYPE_BF16 ? permute(bits_of(low), bits_of(high), 0x7632) : pack_bf16(low, high);
 }
 
 INLINE void multiply_mma_tiles(float sums[][MMA_SUMS], int squares, const Packed *packed, const Record *records) {
@@ -43,6 +39,8 @@ INLINE void multiply_mma_tiles(float sums[][MMA_SUMS], int squares, const Packed
                 b.parts[part] = pairs[(block * BLOCK + run_column(operand_part(part), run)) / 8];
             tile_mma_bf16(sums[mma_tile], a, b);
         }
+        if (IN_FIELDS)
+            keep_order(); // or their unpacking runs so far ahead that it does not fit in registers
     }
 }
 

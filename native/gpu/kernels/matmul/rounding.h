@@ -123,7 +123,7 @@ INLINE void round_share(Record *record, int index, Share share, float limit) {
 
 // A row's share times its gain, or zeros beyond the row's end. Adds its squares before the gain to `squares`.
 INLINE Share gained_share(Source source, const float *row, int index, float *squares) {
-    if (index >= divide_up(source.width, TILE_COLUMNS) * TILE_SHARES)
+    if (index >= tiles_in(source.width) * TILE_SHARES)
         return (Share){0};
     const Share share = load_share(row, index, source.width);
     *squares += sum_of_squares(share);

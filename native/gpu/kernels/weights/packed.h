@@ -2,22 +2,24 @@
 // block at a time, in the order of an MMA's a operand.
 #pragma once
 #include "../vendor/mma.h"
-#include "tiles.h"
-
-enum { LANE_COLUMNS = 8, PAIR_DISTANCE = 4 };
-#include "shares.h"
+#include "stock.h"
 
 enum {
+    IN_FIELDS = FORMAT > TYPE_Q8_0,
+    TILE_BLOCKS = FORMAT == TYPE_NVFP4 ? 4 : 2,
+    SCALE_BYTES = FORMAT == TYPE_Q8_0 ? 2 : FORMAT <= TYPE_MXFP4,
+    CODE_BITS = IN_FIELDS ? 8 : UNIT_BYTES / (TILE_ROWS * TILE_COLUMNS / 8),
+    CODE_BYTES = TILE_ROWS * TILE_COLUMNS * CODE_BITS / 8,
     BLOCK = TILE_COLUMNS / TILE_BLOCKS,
     IS_SHORT = BLOCK == 16,
     BLOCK_RUNS = BLOCK / ROW_LANES / 4, // a run is four neighbouring columns of one row
     LANE_WORDS = CODE_BYTES / WARP / 4,
-    EACH_BYTE = 0x01010101,
 };
 
 typedef struct {
     uint32_t words[LANE_WORDS];
-    uint32_t scales[LANE_ROWS]; // each row's scales, the first block's in the lowest bits
+    uint32_t scales[LANE_ROWS];  // each row's scales, the first block's in the lowest bits
+    Affine affines[TILE_BLOCKS]; // in their place, for llama.cpp's own types
 } Packed;
 
 // Where in its block a run of the lane `part` of a row starts.
@@ -32,10 +34,31 @@ INLINE uint32_t load_scales(const uint8_t *tile, int index) {
                                           : 0;
 }
 
-INLINE Packed load_packed(const uint8_t *tile) {
+#if RDNA
+// The codes of one of llama.cpp's own types, a byte for each.
+INLINE Packed load_fields(Tile tile) {
+    Packed packed;
+    UNROLL
+    for (int block = 0; block < TILE_BLOCKS; block++) {
+        const Run at = run_of(FORMAT, tile, lane_row(0), block);
+        packed.affines[block] = stock_affine(FORMAT, at, lane_part());
+        UNROLL
+        for (int run = 0; run < BLOCK_RUNS; run++) {
+            const bool is_apart = FACTS[FORMAT].lane_columns == 4;
+            const Pair codes = stock_codes(FORMAT, at, is_apart ? run : 2 * lane_part() + run / 2);
+            packed.words[block * BLOCK_RUNS + run] = (is_apart ? lane_part() : run % 2) ? codes.y : codes.x;
+        }
+    }
+    return packed;
+}
+#endif
+
+INLINE Packed load_packed(Tile where) {
+    const uint8_t *tile = where.unit;
     Packed packed;
 #if RDNA
-    typedef uint32_t Pair __attribute__((ext_vector_type(2), may_alias));
+    if (IN_FIELDS)
+        return load_fields(where);
     UNROLL
     for (int plane = 0; plane < LANE_WORDS / 2; plane++) {
         const Pair pair = ((const Pair *)tile)[plane * WARP + lane_index()];
@@ -43,7 +66,7 @@ INLINE Packed load_packed(const uint8_t *tile) {
     }
     packed.scales[0] = load_scales(tile, lane_row(0));
 #elif defined(FORMAT_MXFP6)
-    enum { FRAGMENT_WORDS = TILE_BYTES / 8 };
+    enum { FRAGMENT_WORDS = UNIT_BYTES / 8 };
     const Word *words = (const Word *)tile, *scales = words + 3 * WARP + lane_row(0);
     UNROLL
     for (int i = 0; i < LANE_WORDS; i++)
@@ -74,11 +97,9 @@ INLINE Packed load_packed(const uint8_t *tile) {
 }
 
 INLINE float packed_scale(const Packed *packed, int block, int lower) {
-#if HAS_TILES
-    return scale_value(packed->scales[lower] >> 8 * block & 0xFF);
-#else
+    if (is_tiled(FORMAT))
+        return scale_value(FORMAT, packed->scales[lower] >> 8 * block & 0xFF);
     return SCALE_BYTES ? widen_f16(packed->scales[lower] >> 16 * block) : 1;
-#endif
 }
 
 // Below, `word` counts through a block's runs in the order of an MMA's a operand.
@@ -150,6 +171,8 @@ INLINE uint32_t instruction_scales(const Packed *packed) {
 // A run's weights divided by INTEGER_UNIT, exactly.
 INLINE Quad run_values(const Packed *packed, int block, int run) {
     const uint32_t *words = packed->words + (block * BLOCK_RUNS + run) * CODE_BITS / 8;
+    if (IN_FIELDS)
+        return stock_values(FORMAT, words[0], packed->affines[block]);
     Quad values;
     UNROLL
     for (int i = 0; i < 4; i++) {
@@ -172,8 +195,8 @@ INLINE void read_row(float *out, Matrix matrix, int row, int columns, float fact
     const uint8_t *strip = strip_start(matrix, 0, row, columns);
     if (lane_row(0) != row % TILE_ROWS)
         return;
-    for (int tile = warp_index(); tile < divide_up(columns, TILE_COLUMNS); tile += warp_count()) {
-        const Packed packed = load_packed(strip + (size_t)tile * TILE_BYTES);
+    for (int tile = warp_index(); tile < tiles_in(columns); tile += warp_count()) {
+        const Packed packed = load_packed(tile_at(strip, tile, matrix.codebook));
         UNROLL
         for (int run = 0; run < TILE_BLOCKS * BLOCK_RUNS; run++) {
             const int block = run / BLOCK_RUNS;

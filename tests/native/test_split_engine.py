@@ -10,8 +10,8 @@ from mxtile.formats.quant.table import NVFP4
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits, Span
 from mxtile.native.ops import Experts
-from mxtile.native.placement import SplitEngine, split
 from mxtile.native.sequences import Sequences
+from mxtile.native.split_engine import SplitEngine, split
 from mxtile.runtime.model import Model
 from mxtile.runtime.sources import open_source
 from tests.native.programs import open_sequences, small_model

@@ -1,0 +1,86 @@
+"""How much of a GPU's memory the parts of a model take, before any launch is planned."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from mxtile.formats.quant.table import Format
+from mxtile.native.engine import Limits, pages_for
+from mxtile.native.gpu.attention import MAX_SPLITS
+from mxtile.native.gpu.drivers.device import Device
+from mxtile.native.gpu.launches import FLOAT
+from mxtile.native.gpu.modules import padded_head_size
+from mxtile.native.gpu.plan import STATE_BYTES
+from mxtile.native.gpu.retiling import device_format, device_size, table_format
+from mxtile.native.operands import Buffer, Weight
+from mxtile.native.ops import Attention, DeltaNet, Embed, Experts, Op
+from mxtile.native.program import Program, operands
+
+RESERVE_BYTES = 300_000_000
+"""Left free for the driver's modules and graphs, and for what a desktop goes on to take."""
+ALLOCATION_SLACK = 1.01
+"""The driver rounds each allocation up."""
+OP_BYTES = 1 << 12
+"""For an op's scales, its chain's step and the like."""
+
+
+def _copies(ops: Iterable[Op]) -> set[tuple[Weight, Format]]:
+    return {
+        copy
+        for op in ops
+        for copy in (
+            [(op.table, table_format(op.table))]
+            if isinstance(op, Embed)
+            else ((w, device_format(w)) for w in op.weights)
+        )
+    }
+
+
+def _scratch_floats(op: Op) -> int:
+    """At least what an op takes for each token besides its buffers. All ops of a kind share that."""
+    if isinstance(op, Experts):
+        return 2 * op.top_k * (op.gate.rows + op.out.width) + op.router.width
+    if isinstance(op, Attention):
+        return 2 * op.heads * padded_head_size(op.head_size)
+    if isinstance(op, DeltaNet):
+        return 4 * (op.key_heads * padded_head_size(op.key_size) + op.source.width)
+    return max((buffer.width for buffer in op.reads), default=0) if op.weights else 0
+
+
+def _partial_floats(op: Op) -> int:
+    return op.heads * MAX_SPLITS * 2 * padded_head_size(op.head_size) if isinstance(op, Attention) else 0
+
+
+class Footprint:
+    """Errs on the large side."""
+
+    def __init__(self, device: Device, programs: Sequence[Program], limits: Limits) -> None:
+        self._device, self._limits, self._ops = device, limits, tuple(op for one in programs for op in one.ops)
+
+    @cached_property
+    def usable_bytes(self) -> int:
+        self._device.enter()
+        return max(self._device.free_memory()[0] - RESERVE_BYTES, 0)
+
+    @cached_property
+    def work_bytes(self) -> int:
+        """What a card needs if it runs any of the ops."""
+        scratch: dict[type[Op], int] = {}
+        for op in self._ops:
+            scratch[type(op)] = max(scratch.get(type(op), 0), _scratch_floats(op))
+        for_each_token = sum(buffer.width for buffer in operands(self._ops, Buffer)) + sum(scratch.values())
+        partials = self._limits.sequences * max(map(_partial_floats, self._ops))
+        return (self._limits.batch * for_each_token + partials) * FLOAT
+
+    def _own_bytes(self, op: Op) -> int:
+        """An op's state, gains and mailboxes."""
+        limits, widths = self._limits, sum(buffer.width for buffer in (*op.reads, *op.writes))
+        own = (2 * widths + _partial_floats(op) + _scratch_floats(op)) * FLOAT + OP_BYTES
+        if not op.state:
+            return own
+        pages = limits.sequences * pages_for(limits.context) if limits.pages is None else limits.pages
+        return own + (pages if op.state.is_paged else limits.sequences) * STATE_BYTES[type(op)](op)
+
+    def bytes(self, ops: Sequence[Op], beside: Sequence[Op] = ()) -> int:
+        """What the ops add to a card that already has the ops `beside`."""
+        weights = sum(device_size(self._device.target, *copy) for copy in _copies(ops) - _copies(beside))
+        return int((weights + sum(map(self._own_bytes, ops))) * ALLOCATION_SLACK)

@@ -1,0 +1,89 @@
+"""Tries a real model on a GPU against the CPU. Its matmuls fill the card and wrap the rings, as tiny ones do not."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from mxtile.formats.arrays import Floats
+from mxtile.native.build import zig_version
+from mxtile.native.cpu.engine import CpuEngine
+from mxtile.native.cpu.targets import CPU_TARGETS, SCALAR
+from mxtile.native.engine import Limits
+from mxtile.native.gpu.drivers.device import Device
+from mxtile.native.gpu.drivers.driver import OutOfMemory
+from mxtile.native.gpu.engine import GpuEngine
+from mxtile.native.gpu.footprint import Footprint
+from mxtile.native.gpu.selfcheck import check_kernels
+from mxtile.native.ops import KeepOutputs
+from mxtile.native.program import Program, layers_of
+from mxtile.native.sequences import Sequences
+from mxtile.system.errors import MxtileError
+from mxtile.system.threads import default_threads
+
+TOKENS = 136
+"""More than a block of the prefill kernels takes, and more than two pages of the KV cache."""
+FEW, REPEATED = 8, 16
+LIMITS = Limits(TOKENS, TOKENS, preload=False)
+USUAL_ERROR, RARE_ERROR, RARE_SHARE = 0.15, 0.6, 0.1
+"""The error allowed in the median token's logits, and in all but a share of the tokens. The CPU's 8-bit activations
+cost up to 0.06 in the median, and rounding may send a token to another expert."""
+
+
+def fitting_part(device: Device, program: Program) -> Program:
+    """The model, or as many of its first layers as fit beside its head. It gives every token's logits."""
+    embedding, *layers, head = layers_of([program])
+    footprint, ops = Footprint(device, [program], LIMITS), list(embedding)
+    if (spare := footprint.usable_bytes - footprint.work_bytes - footprint.bytes([*ops, *head])) < 0:
+        raise OutOfMemory(f"it has only {footprint.usable_bytes / 1e6:,.0f} MB of memory to spare")
+    for layer in layers:
+        if (spare := spare - footprint.bytes(layer)) >= 0:
+            ops += layer
+    return replace(program, ops=tuple(op for op in (*ops, *head) if not isinstance(op, KeepOutputs)))
+
+
+def _write(gpu: Sequences) -> tuple[list[int], Floats]:
+    """A text that the model samples itself, since random tokens would give it nothing to be sure of, and its logits."""
+    rng, tokens, rows = np.random.default_rng(0), [gpu.program.vocabulary // 2], []
+    for at in range(TOKENS):
+        rows.append(gpu.forward(tokens[-1:], at)[0].copy())
+        known = rows[-1][: gpu.program.vocabulary]
+        tokens.append(int((known + rng.gumbel(size=len(known))).argmax()))
+    return tokens[:TOKENS], np.array(rows)
+
+
+def _read(sequences: Sequences, tokens: Sequence[int], step: int) -> Floats:
+    return np.concatenate(
+        [sequences.forward(tokens[at : at + step], at, step).copy() for at in range(0, len(tokens), step)]
+    )
+
+
+def _compare(kind: str, found: Floats, wanted: Floats) -> float:
+    """Returns the median error. What all of a token's logits have in common changes nothing, and is left out."""
+    with np.errstate(all="ignore"):
+        errors = np.nan_to_num((found - wanted).std(axis=1) / wanted.std(axis=1), nan=np.inf, posinf=np.inf)
+    usual, rare = np.sort(errors)[[len(errors) // 2, int(len(errors) * (1 - RARE_SHARE))]]
+    if usual > USUAL_ERROR or rare > RARE_ERROR:
+        raise MxtileError(
+            f"in {kind}, its logits differ from the CPU's by {usual:.0%}, and for some tokens by {rare:.0%}"
+        )
+    return float(usual)
+
+
+def try_model(device: Device, program: Program) -> dict[str, float]:
+    """The median error of each kind of kernel. Raises MxtileError if the card fails."""
+    program = fitting_part(device, program)
+    check_kernels(device, program)
+    with closing(GpuEngine(device, [program], LIMITS)) as engine:
+        tokens, decoded = _write(gpu := Sequences(engine, program))
+        if not np.array_equal(_read(gpu, tokens[:REPEATED], 1), decoded[:REPEATED], equal_nan=True):
+            raise MxtileError("it gave two different results for the same tokens")
+        found = {"decoding": decoded, "short batches": _read(gpu, tokens[: 2 * FEW], FEW)}
+        found["prefill"] = _read(gpu, tokens, TOKENS)
+    target = next(
+        (one for one in CPU_TARGETS if one.runs_here() and (zig_version() or one.artifact().cached())), SCALAR
+    )
+    with closing(CpuEngine(target, [program], replace(LIMITS, threads=default_threads()))) as cpu:
+        wanted = _read(Sequences(cpu, program), tokens, TOKENS)
+    return {kind: _compare(kind, logits, wanted[: len(logits)]) for kind, logits in found.items()}

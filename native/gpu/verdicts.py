@@ -1,0 +1,94 @@
+"""Remembers which models a card has passed or failed, so that `--backend auto` tries each once."""
+
+import hashlib
+import json
+import logging
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from mxtile.native.build import BuildFailure
+from mxtile.native.gpu.drivers.device import Device
+from mxtile.native.gpu.drivers.driver import OutOfMemory
+from mxtile.native.gpu.proof import kernels_hash
+from mxtile.native.operands import Weight
+from mxtile.native.program import Program
+from mxtile.system.cache_folder import cache_root
+from mxtile.system.errors import MxtileError
+from mxtile.system.temporary_files import locked
+
+SAMPLED_WEIGHTS, SAMPLED_BYTES = 16, 1024
+UNFINISHED = "the trial never ended, so it hung or crashed"
+
+Verdict = dict[str, Any]
+
+log = logging.getLogger(__name__)
+
+
+def _folder() -> Path:
+    return cache_root() / "gpu-trials"
+
+
+def _model_hash(program: Program) -> str:
+    """Of the ops, the weights' types and shapes, and some of their bytes. It says nothing of the file's name."""
+    weights = program.operands(Weight)
+    shapes = [(one.layout.gguf_type, one.experts, one.rows, one.columns) for one in weights]
+    digest = hashlib.sha256(repr(([op.kind for op in program.ops], shapes)).encode())
+    for weight in weights[:: max(len(weights) // SAMPLED_WEIGHTS, 1)]:
+        digest.update(weight.data[-SAMPLED_BYTES:].tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _read(path: Path) -> Verdict | None:
+    with suppress(OSError, ValueError):
+        if isinstance(verdict := json.loads(path.read_bytes()), dict) and "failure" in verdict:
+            return verdict
+    return None
+
+
+def _write(path: Path, verdict: Verdict) -> None:
+    with suppress(OSError):  # Then the model is tried each time.
+        path.write_text(json.dumps(verdict))
+
+
+def _try(device: Device, program: Program, subject: Verdict, path: Path) -> Verdict:
+    from mxtile.native.gpu.model_trial import try_model
+
+    log.info("Checking %s against the CPU on this model (once)", device.name)
+    _write(path, subject | {"failure": UNFINISHED})
+    try:
+        verdict = subject | {"failure": None, "errors": try_model(device, program)}
+    except BaseException as error:
+        if not isinstance(error, MxtileError) or isinstance(error, OutOfMemory | BuildFailure):
+            with suppress(OSError):  # None of these says anything about the card.
+                path.unlink()
+            raise
+        verdict = subject | {"failure": str(error)}
+    _write(path, verdict)
+    return verdict
+
+
+def objection(device: Device, program: Program) -> str | None:
+    """Why the card should not be trusted with the model, or None if it has passed."""
+    subject = {
+        "card": device.name,
+        "driver": device.driver_version,
+        "kernels": kernels_hash(device.target),
+        "model": _model_hash(program),
+    }
+    path = _folder() / f"{hashlib.sha256(repr(subject).encode()).hexdigest()[:16]}.json"
+    with ExitStack() as stack:
+        with suppress(OSError):  # Another process may be trying the same.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(path.with_suffix(".lock")))
+        try:
+            verdict = _read(path) or _try(device, program, subject, path)
+        except MxtileError as error:
+            return str(error)
+    return verdict["failure"] and (
+        f"{verdict['failure']}. Please send us what `mxtile backends --report` prints. To try again, delete {path}"
+    )
+
+
+def all_verdicts() -> list[Verdict]:
+    return [verdict for path in sorted(_folder().glob("*.json")) if (verdict := _read(path))]

@@ -1,0 +1,173 @@
+"""`--backend auto` takes a card that gets the model right, and says what has passed on hardware."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from mxtile.native import backends
+from mxtile.native.gpu import model_trial, proof, selfcheck, verdicts
+from mxtile.native.gpu.drivers.driver import OUT_OF_MEMORY, ffi
+from mxtile.native.gpu.targets import GFX1102, SM_89, SM_90
+from mxtile.runtime.model import Model
+from mxtile.system.errors import MxtileError
+from tests.native.gpu.backends import backend_fixture
+from tests.native.gpu.double import CudaDouble, backends_with, double_for
+
+backend = backend_fixture(in_ci=[SM_89])
+
+
+@pytest.fixture(autouse=True)
+def trials(monkeypatch, tmp_path):
+    monkeypatch.setattr(verdicts, "_folder", lambda: tmp_path / "trials")
+    return tmp_path / "trials"
+
+
+@pytest.fixture
+def choice(monkeypatch, tiny_gguf, caplog):
+    """What `auto` takes in a new process with that card, after a shorter trial, and what it says."""
+    for name, value in {"TOKENS": 18, "REPEATED": 2}.items():
+        monkeypatch.setattr(model_trial, name, value)
+
+    def choose(double, path=tiny_gguf, **options):
+        monkeypatch.setattr(backends, "BACKENDS", backends_with(double))
+        caplog.clear()
+        with caplog.at_level("INFO"):
+            chosen = backends.select_backend(programs=[Model.load(path).program], **options)
+        return "cpu" if chosen.is_cpu else chosen.name, caplog.text
+
+    return choose
+
+
+def test_a_card_passes_the_whole_trial(backend, tiny_mixture):
+    errors = model_trial.try_model(backend.device, Model.load(tiny_mixture).program)
+    assert list(errors) == ["decoding", "short batches", "prefill"] and all(0 < e < 0.05 for e in errors.values())
+
+
+@pytest.mark.oracle
+def test_a_pass_is_remembered_by_card_driver_kernels_and_model(choice, monkeypatch, tiny_mixture):
+    def is_tried(double, **options):
+        name, said = choice(double, **options)
+        assert name == "cuda" and bool(double.launched) == ("Checking Emulated GPU" in said)
+        return bool(double.launched)
+
+    assert is_tried(CudaDouble()) and not is_tried(CudaDouble())
+    assert is_tried(CudaDouble(version=12080)) and is_tried(CudaDouble(), path=tiny_mixture)
+    monkeypatch.setattr(verdicts, "kernels_hash", lambda target: "changed")
+    assert is_tried(CudaDouble())
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("target", [SM_89, GFX1102], ids=lambda target: target.name)
+def test_a_card_that_has_never_run_on_hardware_is_taken(choice, target):
+    assert choice(double_for(target))[0] == ("hip" if target.rdna else "cuda")
+
+
+class WrongInLongChains(CudaDouble):
+    """The self-check's chains are too short to show it."""
+
+    def spoil(self, step):
+        step.product.scale = -3
+
+    def _launch(self, kernel, grid, threads, shared_bytes, stream, arguments, *rest):
+        if kernel.name == "run_chain":
+            steps, length = ffi.cast("Chain *", arguments[0]).steps, 0
+            while steps[length].kind != 2:
+                length += 1
+            if length > 8:
+                self._enqueue(stream, lambda: self.spoil(steps[length - 2]))
+        super()._launch(kernel, grid, threads, shared_bytes, stream, arguments, *rest)
+
+
+class Unsteady(WrongInLongChains):
+    def spoil(self, step):
+        step.product.scale *= 1.0001
+
+
+@pytest.mark.parametrize(
+    ("card", "cause"), [(WrongInLongChains, "in decoding, its logits differ"), (Unsteady, "it gave two different")]
+)
+def test_a_card_that_fails_is_named_and_passed_over(choice, trials, card, cause):
+    name, said = choice(card())
+    assert name == "cpu" and f"The CPU is used instead of Emulated GPU: {cause}" in said and "--report" in said
+    assert choice(again := CudaDouble())[0] == "cpu" and not again.launched
+    Path(said.split("delete ")[1].strip()).unlink()
+    assert choice(CudaDouble())[0] == "cuda"
+
+
+def test_a_trial_that_never_ended_counts_as_failed_but_not_one_that_was_interrupted(choice, trials, monkeypatch):
+    def interrupted(device, program):
+        shutil.copytree(trials, trials.with_name("at the time"))
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(model_trial, "try_model", interrupted)
+        choice(CudaDouble())
+    assert not verdicts.all_verdicts()
+    shutil.copytree(trials.with_name("at the time"), trials, dirs_exist_ok=True)
+    name, said = choice(CudaDouble())
+    assert name == "cpu" and "hung or crashed" in said
+
+
+def test_a_card_that_is_full_is_passed_over_only_this_time(choice):
+    taken = CudaDouble()
+    taken.failing["cuMemAlloc_v2"] = OUT_OF_MEMORY
+    for double, cause in ((CudaDouble(memory=1 << 20), "has only 0 MB of memory to spare"), (taken, "out of memory")):
+        name, said = choice(double)
+        assert name == "cpu" and cause in said and not verdicts.all_verdicts()
+
+
+def test_a_model_too_large_for_the_card_is_tried_in_part(monkeypatch, tiny_mixture):
+    program, device = Model.load(tiny_mixture).program, CudaDouble().backend().device
+    whole = model_trial.Footprint(device, [program], model_trial.LIMITS)
+    monkeypatch.setattr(model_trial.Footprint, "usable_bytes", whole.work_bytes + whole.bytes(program.ops) * 0.8)
+    part = model_trial.fitting_part(device, program)
+    assert [op.kind for op in part.ops].count("experts") == 2 and part.ops[-1] is program.ops[-1]
+
+
+def test_a_type_of_activations_that_the_card_lacks_is_the_cpus(choice):
+    assert choice(double := CudaDouble(), activation_dtype="fp8")[0] == "cpu" and not double.launched
+    assert choice(double, cpu=True)[0] == "cpu" and not double.launched
+    with pytest.raises(MxtileError, match="only GPUs round activations to int8"):
+        choice(CudaDouble(cards=0), activation_dtype="int8")
+
+
+@pytest.mark.oracle
+def test_the_report_has_the_card_each_check_and_the_trials_but_no_path(choice, mxtile, monkeypatch, tiny_gguf):
+    monkeypatch.setattr(selfcheck, "FORMATS_BY_ACTIVATIONS", {"bf16": ["mxfp6", "q4_0"], "int8": ["mxfp6"]})
+    monkeypatch.setattr(selfcheck, "PADDED_HEAD_SIZES", [64])
+    choice(CudaDouble())
+    (card,), (trial,) = (report := mxtile("backends", "--report").json())["cards"], report["trials"]
+    assert (card["name"], card["target"], card["driver"], card["failure"]) == ("Emulated GPU", "sm_90", 13000, None)
+    assert len(card["checks"]) == 8 and all(check["passed"] and check["error"] > 0 for check in card["checks"])
+    assert trial["failure"] is None and trial["kernels"] == card["kernels"]
+    assert tiny_gguf.stem not in json.dumps(report) and "/" not in json.dumps(report["trials"])
+
+
+def test_a_report_without_a_gpu_says_why(mxtile, monkeypatch):
+    monkeypatch.setattr(backends, "BACKENDS", backends_with(CudaDouble(capability=(7, 5))))
+    report = mxtile("backends", "--report").json()
+    assert not report["cards"] and "is sm_75" in report["unavailable"]["cuda"]
+
+
+def test_a_claim_outlasts_new_comments_but_not_new_code(monkeypatch, tmp_path):
+    monkeypatch.setattr(proof, "CLAIMS", {"sm_90": proof.Claim("a card", proof.kernels_hash(SM_90))})
+    source = proof.KERNELS
+
+    def proof_after(name, old, new):
+        monkeypatch.setattr(proof, "KERNELS", folder := shutil.copytree(source, tmp_path / name))
+        text = (folder / "attention" / "heads.h").read_text()
+        assert old in text
+        (folder / "attention" / "heads.h").write_text(text.replace(old, new))
+        return proof.proof_of(SM_90)
+
+    assert proof_after("comment", "#pragma once\n", "#pragma   once // new\n\n").startswith("passed on a card")
+    assert not proof.has_passed(replace(SM_90, features=()))
+    assert proof_after("code", "65504", "65000") == "only emulated since the kernels that passed on a card"
+
+
+def test_the_docs_name_the_kernels_that_passed():
+    text = (Path(__file__).parents[3] / "docs" / "gpu.md").read_text()
+    assert all(f"`{claim.kernels}`" in text for claim in proof.CLAIMS.values())

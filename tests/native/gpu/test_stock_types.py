@@ -1,0 +1,72 @@
+"""llama.cpp's block types on each GPU target, against the gguf package's decoding."""
+
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+
+from mxtile.formats.quant.ggml_types import WITH_KERNELS
+from mxtile.native.gpu.retiling import device_bytes, device_size
+from mxtile.native.gpu.targets import GFX1100, GFX1201, SM_89, SM_90
+from mxtile.native.operands import Buffer
+from mxtile.native.ops import Embed, Experts
+from tests.foreign_files import Type
+from tests.native.gpu.backends import backend_fixture
+from tests.native.gpu.test_kernels import matched_error
+from tests.native.programs import ending_in, given, relative_error, run
+from tests.native.roundings import to_bf16
+from tests.native.test_products import product
+from tests.native.test_stock_types import every_type, interleaved, random_weight
+from tests.native.weights import exact_values
+
+backend = backend_fixture(in_ci=[SM_90, GFX1201])
+
+
+def columns_for(kind, blocks):
+    """An odd number of short blocks ends in half a tile."""
+    return blocks * gguf.GGML_QUANT_SIZES[kind][0]
+
+
+@every_type
+def test_every_weight_decodes_as_the_gguf_package_has_it(backend, kind):
+    table, out = random_weight(kind, 83, 1024), Buffer("out", 1024)
+    wanted = gguf.dequantize(table.data.reshape(table.rows, -1), kind)
+    found = run(backend, ending_in(out, Embed(out, table)), [1, 82])
+    assert (np.abs(found - wanted) <= 3e-7 * np.abs(wanted).max(axis=1, keepdims=True)).all()
+
+
+@every_type
+def test_one_token_gets_the_exact_weights_and_a_batch_their_nearest_bf16(backend, kind):
+    """The inputs are BF16 numbers, with a mean that a wrong minimum or zero would show in."""
+    weight, batches = random_weight(kind, 37, columns_for(kind, 11)), [1, 1, 3, 9, 70]
+    inputs = np.random.default_rng(1).integers(-60, 120, (sum(batches), weight.columns)) / 64
+    found, wanted = product(backend, weight, inputs, batches)
+    assert relative_error(found[:2], wanted[:2]) < 2e-5
+    assert relative_error(found[2:], inputs[2:] @ to_bf16(exact_values(weight)[0]).T) < 2e-5
+
+
+@pytest.mark.parametrize(
+    "kinds", [(Type.Q4_K, Type.Q4_K, Type.Q6_K), (Type.IQ2_XS, Type.IQ3_S, Type.Q5_0)], ids=["k-quants", "mixed"]
+)
+def test_experts(backend, kinds):
+    rng, batches = np.random.default_rng(0), [1, 1, 2, 20]
+    made = [given(rng.standard_normal((sum(batches), n)) * size) for n, size in ((24, 0.01), (256, 0.02), (3, 1))]
+    (out, source, router), fills = zip(*made, strict=True)
+
+    def experts(kind, rows):
+        ones = np.ones(3, np.float32)
+        return replace(random_weight(kind, 3 * rows, 256), experts=3, rows=rows, scales=ones, input_scales=ones)
+
+    op = Experts(out, source, router, *map(experts, kinds, (256, 256, 24)), 2)
+    assert matched_error(backend, ending_in(out, *fills, op), batches) < 0.02
+
+
+@pytest.mark.parametrize("target", [SM_89, GFX1100], ids=lambda target: target.name)
+@pytest.mark.parametrize("name", WITH_KERNELS)
+def test_both_layouts_take_the_files_own_size_on_the_gpu(target, name):
+    stock = random_weight(Type[name.upper()], 48, 512)
+    first, second = (
+        np.concatenate(list(device_bytes(target, weight, stock.format))) for weight in (stock, interleaved(stock))
+    )
+    assert np.array_equal(first, second) and first.size == device_size(target, stock, stock.format) == stock.data.size
