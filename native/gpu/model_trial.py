@@ -28,7 +28,7 @@ FEW, REPEATED = 8, 16
 LIMITS = Limits(TOKENS, TOKENS, preload=False)
 USUAL_ERROR, RARE_ERROR, RARE_SHARE = 0.15, 0.6, 0.1
 """The error allowed in the median token's logits, and in all but a share of the tokens. The CPU's 8-bit activations
-cost up to 0.06 in the median, and rounding may send a token to another expert."""
+cost 0.03 to 0.04 in the median, and rounding may send a token to another expert."""
 
 
 def fitting_part(device: Device, program: Program) -> Program:

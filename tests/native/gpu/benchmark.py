@@ -1,13 +1,13 @@
 """Times a GPU back end on random weights in real shapes, and checks the results of what it times.
 
-python -m tests.native.gpu.benchmark [--backend hip] [SHAPE:FORMAT[:ACTIVATIONS]]...
+python -m tests.native.gpu.benchmark [--backend hip] [--free-mb N] [--cpu-moe] [SHAPE:FORMAT[:ACTIVATIONS]]...
 """
 
 import argparse
 import statistics
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import cffi
@@ -21,6 +21,8 @@ from mxtile.native.gpu.retiling import device_format, device_size
 from mxtile.native.gpu.targets import SM_90
 from mxtile.native.operands import Weight
 from mxtile.native.ops import Embed, Experts
+from mxtile.native.placement import place
+from mxtile.native.sequences import Sequences
 from mxtile.system.threads import default_threads
 from tests.native.gpu.shapes import SHAPES, random_model
 from tests.native.programs import open_sequences, relative_error
@@ -29,8 +31,6 @@ CASES = ("qwen3-4b:mxfp6", "llama3-8b:mxfp6", "llama3-8b:nvfp4", "qwen3-30b-a3b:
 BATCH, STEPS, DEPTH, REPEATS = 512, 128, 4096, 5
 FEW = 8
 CHECKED_TOKENS = 3
-SPARE_BYTES = 2 << 30
-"""For the KV cache and the work space."""
 TOLERANCES, ROUTED_TOLERANCE = {"bf16": 0.02, "int8": 0.06, "fp8": 0.2, "fp4": 0.6}, 0.1
 """By the coarsest type of activations. Any rounding can send a token to another expert."""
 COPY_ON_DEVICE = {"cuda": "cuMemcpyDtoD_v2", "hip": "hipMemcpyDtoD"}
@@ -124,16 +124,14 @@ def speeds(engine, tokens):
     }
 
 
-def measure(backend, case, bandwidth):
+def measure(backend, case, bandwidth, cpu_moe=False):
     """Prints a line, and returns whether the results were right."""
     shape, format, chosen = (*case.split(":"), None)[:3]
     plain, arithmetic = random_model(SHAPES[shape], WRITTEN_FORMATS[format]), Arithmetic(backend.device.target, chosen)
     tokens, size = text_for(plain), bytes_per_token(plain)
-    backend.device.enter()
-    if sum(weight.data.size for weight in plain.operands(Weight)) + SPARE_BYTES > backend.device.free_memory()[0]:
-        print(f"{case} is skipped: it does not fit on this GPU")
-        return True
-    with open_sequences(backend, replace(plain, activation_dtype=chosen), Limits(DEPTH + BATCH, BATCH)) as engine:
+    limits = Limits(DEPTH + BATCH, BATCH, default_threads(), cpu_moe=cpu_moe)
+    placement = place(backend, [program := replace(plain, activation_dtype=chosen)], limits)
+    with closing(Sequences(placement.open(), program)) as engine:
         found = speeds(engine, tokens)
         error = worst_error(engine, tokens, exact_logits(plain, tokens))
     kinds = arithmetic.of_one(format), arithmetic.of_batch(format, is_prefill=True)
@@ -143,23 +141,32 @@ def measure(backend, case, bandwidth):
     print(
         f"{case} ({', '.join(kinds)})  {figures}  ({share})  error {error:.4f}{'' if right else '  WRONG'}", flush=True
     )
+    for part in placement.parts if len(placement.parts) > 1 else ():
+        print(f"    {part.what} on {part.where}: {part.bytes / 1e9:.1f} GB")
     return right
 
 
 def usual_cases(target):
-    """With each type of activations on one shape, since a target's defaults are a guess until it has been timed."""
+    """With each type of activations on one shape, which shows what the narrower ones gain on a card."""
     return [*CASES, *(f"llama3-8b:{'nvfp4' if kind == 'fp4' else 'mxfp6'}:{kind}" for kind in target.activations)]
 
 
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--backend", choices=COPY_ON_DEVICE, default="cuda")
+    parser.add_argument("--free-mb", type=int, help="take all the rest of the GPU's memory first")
+    parser.add_argument("--cpu-moe", action="store_true")
     parser.add_argument("cases", nargs="*")
     options = parser.parse_args()
     backend = select_backend(options.backend)
     bandwidth = copy_bandwidth(backend)
     print(f"{backend.device.name}, {backend.device.target.name}: a copy moves {bandwidth / 1e9:.0f} GB/s")
-    right = [measure(backend, case, bandwidth) for case in options.cases or usual_cases(backend.device.target)]
+    if options.free_mb:
+        backend.device.driver.get("allocate", "void *", backend.device.free_memory()[0] - options.free_mb * 10**6)
+    right = [
+        measure(backend, case, bandwidth, options.cpu_moe)
+        for case in options.cases or usual_cases(backend.device.target)
+    ]
     return not all(right)
 
 

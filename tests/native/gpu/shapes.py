@@ -85,4 +85,6 @@ def random_model(shape, format):
             )
         else:
             ops += [Gated(inner, normed, gate, up), project(inner, stream, scale=step, accumulate=True)]
-    return Program((*ops, norm(normed, stream, shape.width), project(normed, logits)), (logits,))
+    ops += [norm(normed, stream, shape.width), project(normed, logits)]
+    starts = frozenset(op for op in ops if isinstance(op, Norm) and op.source is stream)
+    return Program(tuple(ops), (logits,), stage_starts=starts)

@@ -20,7 +20,7 @@ from tests.native.gpu.matched import matched_logits
 from tests.native.programs import open_sequences
 from tests.runtime.variants import TOKENS, VARIANTS, write_variant
 
-backend = backend_fixture()
+backend = backend_fixture(in_ci=[SM_90, GFX1201])
 
 BATCHES = [19, 3, 1, 1]
 CLOSEST = 1e-4

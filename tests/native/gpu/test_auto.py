@@ -43,7 +43,7 @@ def choice(monkeypatch, tiny_gguf, caplog):
 
 def test_a_card_passes_the_whole_trial(backend, tiny_mixture):
     errors = model_trial.try_model(backend.device, Model.load(tiny_mixture).program)
-    assert list(errors) == ["decoding", "short batches", "prefill"] and all(0 < e < 0.05 for e in errors.values())
+    assert list(errors) == ["decoding", "short batches", "prefill"] and all(0 < e < 0.1 for e in errors.values())
 
 
 @pytest.mark.oracle

@@ -72,7 +72,7 @@ def test_a_processors_own_graphics_is_passed_over():
         assert np.array_equal(engine.forward([3], 0), VALUES[3:4])
 
 
-@pytest.mark.oracle
+@pytest.mark.full
 @pytest.mark.parametrize("target", [one for one in TARGETS if one not in UNLIKE], ids=lambda target: target.name)
 def test_a_target_that_is_like_another_runs_a_model(target):
     backend, program = double_for(target).backend(), small_model(MXFP6, experts=3)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.oracle
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    for name, value in {"BATCH": 24, "STEPS": 2, "DEPTH": 24, "REPEATS": 1, "SPARE_BYTES": 0}.items():
+    for name, value in {"BATCH": 24, "STEPS": 2, "DEPTH": 24, "REPEATS": 1}.items():
         monkeypatch.setattr(benchmark, name, value)
     monkeypatch.setitem(SHAPES, "llama3-8b", Shape(1, 128, 192, 2, 1, 64))
     monkeypatch.setitem(SHAPES, "qwen3-4b", Shape(1, 128, 192, 2, 1, 64, head_norms=True))

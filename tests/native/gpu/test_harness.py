@@ -1,6 +1,6 @@
 """The harness of every back end, on each GPU target."""
 
-from mxtile.native.gpu.targets import GFX1201, SM_90, SM_120A
+from mxtile.native.gpu.targets import GFX1201, SM_90
 from tests.native.gpu.backends import backend_fixture
 from tests.native.test_kv_cache import (  # noqa: F401
     test_dropped_tokens_leave_no_trace,
@@ -13,4 +13,4 @@ from tests.native.test_products import *  # noqa: F403
 from tests.native.test_recurrence import *  # noqa: F403
 from tests.native.test_sequences import *  # noqa: F403
 
-backend = backend_fixture(in_ci=[SM_90, SM_120A, GFX1201])
+backend = backend_fixture(in_ci=[SM_90, GFX1201])

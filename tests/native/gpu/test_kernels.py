@@ -8,7 +8,7 @@ import pytest
 from mxtile.formats.quant.table import BF16, F16, F32, FORMATS, MXFP6, NVFP4, Q8_0
 from mxtile.native.engine import Limits
 from mxtile.native.gpu.drivers.driver import C
-from mxtile.native.gpu.targets import SM_90
+from mxtile.native.gpu.targets import GFX1100, SM_89, SM_90
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Attention, Experts, Gated, Norm, Project, Target
 from tests.native import test_ops
@@ -20,7 +20,7 @@ from tests.native.test_ops import error
 from tests.native.test_products import assert_close, product
 from tests.native.weights import random_weight
 
-backend = backend_fixture(quick=[SM_90])
+backend = backend_fixture(quick=[SM_90], in_ci=[SM_89, GFX1100])
 
 
 def matched_error(backend, program, batches):

@@ -18,7 +18,7 @@ from tests.native.programs import ending_in, given, run
 from tests.native.roundings import with_limits
 from tests.native.weights import random_weight
 
-backend = backend_fixture()
+backend = backend_fixture(in_ci=[SM_89, SM_120A, GFX1100, GFX1201])
 
 PRODUCTS = [(kind, name) for kind, names in FORMATS_BY_ACTIVATIONS.items() for name in names if name in FP8_FORMATS]
 SUMS_ONLY, TIPPED_SHARE = 1e-4, 0.05

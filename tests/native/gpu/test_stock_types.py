@@ -12,7 +12,7 @@ from mxtile.native.gpu.targets import GFX1100, GFX1201, SM_89, SM_90
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Embed, Experts
 from tests.foreign_files import Type
-from tests.native.gpu.backends import backend_fixture
+from tests.native.gpu.backends import backend_fixture, backend_for
 from tests.native.gpu.test_kernels import matched_error
 from tests.native.programs import ending_in, given, relative_error, run
 from tests.native.roundings import to_bf16
@@ -20,7 +20,7 @@ from tests.native.test_products import product
 from tests.native.test_stock_types import every_type, interleaved, random_weight
 from tests.native.weights import exact_values
 
-backend = backend_fixture(in_ci=[SM_90, GFX1201])
+backend = backend_fixture(in_ci=[SM_90])
 
 
 def columns_for(kind, blocks):
@@ -44,6 +44,13 @@ def test_one_token_gets_the_exact_weights_and_a_batch_their_nearest_bf16(backend
     found, wanted = product(backend, weight, inputs, batches)
     assert relative_error(found[:2], wanted[:2]) < 2e-5
     assert relative_error(found[2:], inputs[2:] @ to_bf16(exact_values(weight)[0]).T) < 2e-5
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("kind", [Type.Q4_K, Type.Q6_K, Type.IQ4_NL], ids=lambda kind: kind.name)
+def test_each_order_of_columns_and_scales_on_amd(kind):
+    """`make test-full` has every type."""
+    test_one_token_gets_the_exact_weights_and_a_batch_their_nearest_bf16(backend_for(GFX1201), kind)
 
 
 @pytest.mark.parametrize(
