@@ -26,9 +26,15 @@ def served_tests(prompts: Words, generations: Words, clients: Words) -> list["Wo
 
 
 def server_command(path: Path, setting: "Setting", context: int, clients: int) -> list[str]:
-    values = {ENGINE[name].flags: getattr(setting, name) for name in ENGINE} | {"--backend": setting.backend.name}
-    values |= {"--spec": setting.speculation, "--port": 0, "-c": context, "--parallel": clients}
-    switches = ["--json"]
+    values = {ENGINE[name].flags: getattr(setting, name) for name in ENGINE if ENGINE[name].metavar}
+    values |= {
+        "--backend": setting.backend.name,
+        "--spec": setting.speculation,
+        "--port": 0,
+        "-c": context,
+        "--parallel": clients,
+    }
+    switches = ["--json", *["--cpu-moe"] * setting.cpu_moe]
     if streaming := setting.streaming:
         values |= {option.flags: getattr(streaming, name) for name, option in STREAMING.items() if option.metavar}
         switches += ["--moe-stream", "--overlap" if streaming.overlap else "--no-overlap"]

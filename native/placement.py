@@ -150,7 +150,7 @@ def place(backend: Backend, programs: Sequence[Program], limits: Limits, is_stre
     """
     embedding, *layers, head = units = layers_of(programs)
     ops = [op for unit in units for op in unit]
-    cpu = backend if backend.is_cpu else select_backend(cpu=True)
+    cpu = select_backend(cpu=True) if isinstance(backend, GpuBackend) else backend
     on_cpu = Placement(programs, limits, dict.fromkeys(ops, cpu), [Part("all", CPU, _host_bytes(ops, limits))])
     if not isinstance(backend, GpuBackend) or limits.gpu_layers == 0:
         return on_cpu

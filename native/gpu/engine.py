@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -18,10 +18,10 @@ from mxtile.native.gpu.batches import Batch, Step
 from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.drivers.driver import NON_BLOCKING_STREAM, ffi
 from mxtile.native.gpu.launches import FLOAT, Launch
-from mxtile.native.gpu.memory import Content, Memory, pinned
+from mxtile.native.gpu.memory import Memory, pinned
 from mxtile.native.gpu.plan import STATE_BYTES, Plan, Shape, ring_sizes, span_ints
-from mxtile.native.gpu.retiling import device_bytes, device_format, matrix_bytes
-from mxtile.native.gpu.uploads import Uploader
+from mxtile.native.gpu.retiling import device_format, matrix_bytes
+from mxtile.native.gpu.uploads import Copy, Uploader
 from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import Op
 from mxtile.native.program import Program
@@ -67,7 +67,7 @@ class GpuEngine:
     def __init__(
         self, device: Device, programs: Sequence[Program], limits: Limits, beds: Mapping[Weight, Hashable] | None = None
     ) -> None:
-        """`Memory` says what `beds` are."""
+        """With `beds`, which `Memory` describes, weights can be sent later."""
         self._device, self.limits, self._memory = device, limits, Memory(device, beds)
         self._batches: dict[Program, Batches] = {program: {} for program in programs}
         """The prepared calls, the least recently used first."""
@@ -81,6 +81,8 @@ class GpuEngine:
             shapes += [Shape(count, count, is_prefill=True) for count in (1, limits.batch)]
             plans = [Plan(self._memory, limits, program, [shape]) for program in programs for shape in shapes]
             device.load(launch for plan in plans for launch in plan.launches())
+            weights = [weight for program in programs for op in program.ops for weight in op.weights]
+            self._uploader = None if beds is None else Uploader(self._memory, weights)
             self._rings = {program: ring_sizes(program) for program in programs}
             size = limits.sequences * max(map(len, self._rings.values())) * span_ints(limits) + limits.batch
             self._integers = pinned(device, size * FLOAT, cleanup).view(np.int32)
@@ -107,6 +109,8 @@ class GpuEngine:
         regions = {op: self._memory.state(count, STATE_BYTES[type(op)](op)) for op, count in counts.items()}
         with self._closing_on_failure():
             self._memory.allocate(self._cleanup)
+            if self._uploader:  # It comes after the memory, so it is stopped before that is freed.
+                self._uploader.start(self._cleanup)
         return StatePool(regions, pages, slots)
 
     def _staging(self, buffer: Buffer, rows: int) -> Floats:
@@ -195,28 +199,22 @@ class GpuEngine:
         batch.run(*meanwhile)
         return outputs
 
-    @cached_property
-    def _uploader(self) -> Uploader:
-        """It comes after the memory, so it is stopped before that is freed."""
-        self._enter()
-        return Uploader(self._device, self._cleanup)
-
     def send_weights(self, weights: Sequence[Weight]) -> Future[None]:
         """Starts to copy weights into their beds."""
+        assert self._uploader
         copies = [(weight, device_format(weight)) for weight in weights]
-        return self._uploader.submit(
-            [(self._memory.weight(*copy), partial(device_bytes, self._device.target, *copy)) for copy in copies]
-        )
+        return self._uploader.submit([(self._memory.weight(*copy), *copy) for copy in copies])
 
     def send_expert(self, weights: Sequence[Weight], slot: int, expert: int, sources: Sequence[Weight]) -> Future[None]:
         """Starts to overwrite one expert of each of `weights` with one of its source's."""
-        target, copies = self._device.target, list[tuple[Any, Content]]()
+        assert self._uploader
+        copies: list[Copy] = []
         for weight, source in zip(weights, sources, strict=True):
             format, own = device_format(weight), source.expert(expert)
-            address = self._memory.weight(weight, format) + slot * matrix_bytes(target, format, own.rows, own.columns)
-            copies.append((address, partial(device_bytes, target, own, format)))
-            scale = [np.array(own.scales, np.float32).view(np.uint8)]
-            copies.append((self._memory.floats(weight.scales) + slot * FLOAT, scale.copy))
+            start = slot * matrix_bytes(self._device.target, format, own.rows, own.columns)
+            copies.append((self._memory.weight(weight, format) + start, own, format))
+            scale = np.array(own.scales, np.float32).view(np.uint8)
+            copies.append((self._memory.floats(weight.scales) + slot * FLOAT, scale))
         return self._uploader.submit(copies)
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.quant.ggml_types import CODEBOOKS
@@ -103,6 +104,10 @@ class Memory:
         if (name := weight.format.name) not in CODEBOOKS:
             return ffi.NULL
         return self._copy((name, "codebook"), byte_codebook(name).size, lambda: [byte_codebook(name)])
+
+    def table(self, indices: NDArray[np.uint32]) -> Any:
+        """The device address of a copy of an array that lasts as long as the engine."""
+        return self._copy(id(indices), indices.nbytes, lambda: [indices.view(np.uint8)])
 
     def _floats(self, key: Hashable, values: Floats) -> Any:
         return self._copy(key, values.size * FLOAT, lambda: [np.ascontiguousarray(values, np.float32).view(np.uint8)])

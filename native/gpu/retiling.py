@@ -3,14 +3,18 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Bytes
 from mxtile.formats.quant.ggml_types import ForeignFormat, InterleavedBlocks
-from mxtile.formats.quant.layouts import BlockLayout
+from mxtile.formats.quant.layouts import BlockLayout, Layout
 from mxtile.formats.quant.table import BF16, F32, Format, decode_body
 from mxtile.native.gpu.amd_layout import amd_layout_bytes, to_amd_layout
 from mxtile.native.gpu.drivers.driver import C
-from mxtile.native.gpu.field_layout import FIELDS, field_layout_bytes, to_field_layout
+from mxtile.native.gpu.field_layout import FIELDS, field_layout_bytes, to_field_layout, unit_columns
 from mxtile.native.gpu.targets import GpuTarget
 from mxtile.native.operands import Weight
 from mxtile.native.packing.binding import convert_layout
@@ -63,6 +67,27 @@ def _converted(target: GpuTarget, weight: Weight, format: Format, expert: int, f
     if _is_in_fields(target, format):
         return to_field_layout(format, body, *shape)
     return to_amd_layout(format, body, *shape) if target.rdna else body
+
+
+@cache
+def _byte_sources(target: GpuTarget, format: Format, layout: Layout, columns: int) -> NDArray[np.uint32]:
+    """Converting a strip that holds one byte of each byte's index gives that byte of each source's."""
+    indices = np.arange(layout.body_bytes((C.TILE_ROWS, columns)), dtype=np.uint32)
+    ones, sources = np.ones(1, np.float32), np.zeros_like(indices)
+    for shift in range(0, 32, 8):
+        data = np.concatenate([np.zeros(layout.header_bytes, np.uint8), (indices >> shift).astype(np.uint8)])
+        strip = Weight("indices", format, layout, 1, C.TILE_ROWS, columns, data, ones, ones)
+        sources |= _converted(target, strip, format, 0, 0, C.TILE_ROWS).astype(np.uint32) << shift
+    return sources
+
+
+def byte_sources(target: GpuTarget, weight: Weight, format: Format) -> NDArray[np.uint32] | None:
+    """For each byte of a strip on the GPU, its index in the stored strip. None unless bytes merely change places."""
+    is_whole = not weight.rows % C.TILE_ROWS and not weight.columns % unit_columns(format)
+    is_in_order = weight.layout == format.layouts[0] or isinstance(weight.layout, InterleavedBlocks)
+    if not is_whole or not is_in_order or not _is_in_fields(target, format):
+        return None
+    return _byte_sources(target, format, weight.layout, weight.columns)
 
 
 def device_bytes(target: GpuTarget, weight: Weight, format: Format) -> Iterator[Bytes]:

@@ -188,6 +188,13 @@ typedef struct {
 } Copying;
 
 typedef struct {
+    const uint8_t *source;
+    uint32_t *out;
+    const uint32_t *sources; // for each byte of a strip, the index of the source's byte in the same strip
+    int words;               // in a strip
+} Gathering;
+
+typedef struct {
     Routing routing;
     const float *results; // [choice, width]
     float *out;

@@ -57,6 +57,18 @@ KERNEL(copy, ROW_THREADS, 1, Copying) {
         args->out[run * args->out_pitch + i] = args->source[run * args->source_pitch + i];
 }
 
+// Brings weights from the file's order into the kernels'. A thread for each word of each strip (axis X).
+KERNEL(gather_bytes, ROW_THREADS, 1, Gathering) {
+    const int word = block_index(Y) * ROW_THREADS + thread_index();
+    const size_t start = (size_t)block_index(X) * args->words;
+    if (word >= args->words)
+        return;
+    const Words sources = ((const Words *)args->sources)[word];
+    const uint8_t *strip = args->source + start * sizeof(Word);
+    args->out[start + word] =
+        strip[sources.x] | strip[sources.y] << 8 | strip[sources.z] << 16 | (uint32_t)strip[sources.w] << 24;
+}
+
 // A block for each token enters its choices in the experts' lists. Their order there changes no result.
 KERNEL(route, ROW_THREADS, 1, Routing) {
     const float *router = args->router + block_index(X) * args->experts;

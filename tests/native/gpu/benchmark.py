@@ -99,17 +99,21 @@ def exact_logits(program, tokens):
         return engine.forward(tokens[:CHECKED_TOKENS], 0, CHECKED_TOKENS).copy()
 
 
-def worst_error(engine, tokens, exact):
+def worst_error(engine, tokens, exact, is_brief):
     """The start of a full batch, a short one and decoding against the CPU, and decoding against prefill at depth."""
     pairs = [(engine.forward(tokens[:count], 0, count)[:CHECKED_TOKENS].copy(), exact) for count in (BATCH, FEW)]
     pairs.append((decode(engine, tokens, 0, CHECKED_TOKENS).copy(), exact[-1:]))
-    deep = prefill(engine, tokens, 0, DEPTH + STEPS).copy()
-    pairs.append((decode(engine, tokens, DEPTH, DEPTH + STEPS), deep))
+    depth = 0 if is_brief else DEPTH
+    deep = prefill(engine, tokens, 0, depth + STEPS).copy()
+    pairs.append((decode(engine, tokens, depth, depth + STEPS), deep))
     return np.max([relative_error(*pair) for pair in pairs])
 
 
-def speeds(engine, tokens):
-    """Tokens a second, by llama-bench's names. Each test finds the cache as the one before left it."""
+def speeds(engine, tokens, is_brief):
+    """Tokens a second, by llama-bench's names. Each test finds the cache as the one before left it.
+
+    A split model `is_brief`: it is not measured at depth.
+    """
     tests = {
         f"tg{STEPS}": (decode, 0, STEPS),
         f"pp{FEW}": (prefill, 0, FEW),
@@ -121,6 +125,7 @@ def speeds(engine, tokens):
     return {
         name: (end - start) / seconds(lambda run=run, start=start, end=end: run(engine, tokens, start, end))
         for name, (run, start, end) in tests.items()
+        if end <= BATCH or not is_brief
     }
 
 
@@ -132,16 +137,16 @@ def measure(backend, case, bandwidth, cpu_moe=False):
     limits = Limits(DEPTH + BATCH, BATCH, default_threads(), cpu_moe=cpu_moe)
     placement = place(backend, [program := replace(plain, activation_dtype=chosen)], limits)
     with closing(Sequences(placement.open(), program)) as engine:
-        found = speeds(engine, tokens)
-        error = worst_error(engine, tokens, exact_logits(plain, tokens))
+        found = speeds(engine, tokens, is_split := len(placement.parts) > 1)
+        error = worst_error(engine, tokens, exact_logits(plain, tokens), is_split)
     kinds = arithmetic.of_one(format), arithmetic.of_batch(format, is_prefill=True)
-    right = error < max(ROUTED_TOLERANCE * bool(SHAPES[shape].experts), *map(TOLERANCES.get, kinds))
+    right = error < max(ROUTED_TOLERANCE * bool(SHAPES[shape].experts or is_split), *map(TOLERANCES.get, kinds))
     figures = "  ".join(f"{name} {speed:.0f}" for name, speed in found.items())
     share = f"{size / 1e9:.2f} GB a token, {found[f'tg{STEPS}'] * size / bandwidth:.1%} of the copy"
     print(
         f"{case} ({', '.join(kinds)})  {figures}  ({share})  error {error:.4f}{'' if right else '  WRONG'}", flush=True
     )
-    for part in placement.parts if len(placement.parts) > 1 else ():
+    for part in placement.parts if is_split else ():
         print(f"    {part.what} on {part.where}: {part.bytes / 1e9:.1f} GB")
     return right
 

@@ -24,6 +24,8 @@ from tests.native.gpu.emulation import emulate, guarded, host_kernels, number
 INVALID_VALUE, INVALID_CONTEXT, INVALID_IMAGE, LAUNCH_FAILED, CAPTURING, UNKNOWN = 1, 201, 218, 719, 900, 999
 WITH_CONTEXT = re.compile("Mem|Module|Stream|Graph|Launch|Malloc|Free|Host|Synchronize")
 NOT_WHILE_CAPTURING = {"synchronize", "load_module", "allocate", "free", "fill", "upload", "download"}
+EMULATOR = threading.Lock()
+"""It runs one kernel at a time, whichever thread and stream ask."""
 
 
 class Refusal(Exception):
@@ -107,7 +109,8 @@ class Double:
         self.launched.append((kernel.name, early))
 
         def work():
-            self._fault = emulate(kernel.code, values, grid, threads, shared_bytes, at_once)
+            with EMULATOR:
+                self._fault = emulate(kernel.code, values, grid, threads, shared_bytes, at_once)
             self._fault = self._fault and f"{kernel.name}: {self._fault}"
             require(not self._fault, LAUNCH_FAILED)
 

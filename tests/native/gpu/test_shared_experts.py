@@ -1,14 +1,18 @@
 """Experts on the host, of which a GPU takes the hottest, or all in a long prompt."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from mxtile.formats.quant.table import MXFP6, NVFP4, Q8_0
+from mxtile.formats.quant.table import MXFP6, NVFP4, Q8_0, WRITTEN_FORMATS
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
+from mxtile.native.gpu import uploads
 from mxtile.native.gpu.hot_experts import ABSENT, HotExperts
+from mxtile.native.gpu.memory import Memory
+from mxtile.native.gpu.retiling import device_bytes
 from mxtile.native.gpu.shared_experts import SharedExperts
 from mxtile.native.gpu.targets import GFX1201, SM_90
 from mxtile.native.ops import Experts
@@ -16,7 +20,7 @@ from mxtile.native.sequences import Sequences
 from mxtile.native.split_engine import SplitEngine
 from mxtile.system.errors import MxtileError
 from tests.native.gpu.backends import backend_fixture
-from tests.native.gpu.double import UNKNOWN, CudaDouble
+from tests.native.gpu.double import UNKNOWN, CudaDouble, double_for
 from tests.native.programs import ending_in, given, relative_error
 from tests.native.reference import reference_logits
 from tests.native.weights import random_weight
@@ -64,6 +68,27 @@ def test_a_long_prompt_runs_on_the_gpu_a_layer_at_a_time(backend, layers, slots)
     found, engine = results(backend, program, batches, slots, has_beds=True)
     assert relative_error(found, reference_logits(program, np.arange(sum(batches)))) < 0.012
     assert engine.choices == (1 + 3) * TOP_K * layers
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("target", [SM_90, GFX1201], ids=lambda target: target.name)
+@pytest.mark.parametrize("name", ["q4_k", "q6_k", "q5_0"])
+@pytest.mark.parametrize("layout", [0, 1], ids=["ggml", "cpu"])
+def test_the_gpu_reorders_a_stock_type_as_the_host_would(monkeypatch, target, name, layout):
+    monkeypatch.setattr(uploads, "LANDING_BYTES", 20_000)
+    double, rng, format = double_for(target), np.random.default_rng(0), WRITTEN_FORMATS[name]
+    weight = random_weight(rng, format, 48, 512, 3)
+    if layout:
+        weight = replace(weight, layout=format.layouts[1], data=format.layouts[1].interleave(weight.data, 3 * 48, 512))
+    (device := double.backend().device).enter()
+    with ExitStack() as cleanup:
+        uploader = uploads.Uploader(memory := Memory(device, {}), [weight])
+        region = memory.state(1, weight.data.size)
+        memory.allocate(cleanup)
+        uploader.start(cleanup)
+        uploader.submit([(region.address, weight, format)]).result()
+        assert np.array_equal(region.read(0), np.concatenate(list(device_bytes(target, weight, format))))
+    assert len(double.launched) > 2
 
 
 def test_a_failed_upload_is_reported_and_leaves_nothing_behind():

@@ -21,9 +21,6 @@ class Recorder:
     def __init__(self):
         self.engines = []
 
-    def supports(self, op):
-        return True
-
     def open(self, programs, limits):
         self.engines.append(ScriptedEngine(limits, width=programs[0].vocabulary))
         return self.engines[-1]

@@ -63,7 +63,7 @@ def test_models_that_do_not_fit_together_still_share_one_run_of_the_reference(
     opened, reports = [], []
 
     class Counting:
-        is_cpu, supports = True, SCALAR.supports
+        is_cpu = True
 
         def open(self, programs, limits):
             opened.append(programs[0].ops[0].table.format.name)

@@ -19,11 +19,11 @@ INLINE void prepare_signals(void) {
         prepare_signal(shared->emptied + index, TEAM_WARPS);
     }
     if (warp_index() == 1 && index < CHAIN_ROUNDS) {
-        prepare_signal(shared->described + index, 1);
-        prepare_signal(shared->located + index, 1);
-        prepare_signal(shared->planned + index, 1);
+        prepare_signal(shared->described + index, WARP);
+        prepare_signal(shared->located + index, WARP);
+        prepare_signal(shared->planned + index, WARP);
         prepare_signal(shared->begun + index, WORKING_WARPS);
-        prepare_signal(shared->finished + index, WORKING_WARPS + 1);
+        prepare_signal(shared->finished + index, WORKERS + WARP);
     }
     if (thread_index() == 2 * WARP)
         prepare_signal(&shared->opened, 1);
@@ -73,7 +73,7 @@ INLINE void run_rounds(const Chain *chain) {
             run_product(chain, turn);
         else
             run_attention(chain, turn);
-        signal_for_warp(shared->finished + turn.index);
+        send_signal(shared->finished + turn.index);
     }
 }
 

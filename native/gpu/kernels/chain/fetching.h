@@ -67,7 +67,7 @@ INLINE void fetch_rounds(const Chain *chain) {
             break;
         if (kind == STEP_PRODUCT)
             fetch_round(&fetcher, chain, turn);
-        signal_for_warp(shared->finished + turn.index);
+        send_signal(shared->finished + turn.index);
     }
     await_arrivals(&fetcher, chain, 0);
 }

@@ -97,7 +97,7 @@ INLINE Round *open_round(const Planner *planner, const ChainStep *step) {
     return round;
 }
 
-INLINE void announce_round(const Planner *planner, Signal *signals) { signal_for_warp(signals + planner->turn.index); }
+INLINE void announce_round(const Planner *planner, Signal *signals) { send_signal(signals + planner->turn.index); }
 
 INLINE void close_round(Planner *planner) {
     announce_round(planner, chain_shared()->planned);
