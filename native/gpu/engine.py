@@ -81,8 +81,9 @@ class GpuEngine:
             shapes += [Shape(count, count, is_prefill=True) for count in (1, limits.batch)]
             plans = [Plan(self._memory, limits, program, [shape]) for program in programs for shape in shapes]
             device.load(launch for plan in plans for launch in plan.launches())
-            weights = [weight for program in programs for op in program.ops for weight in op.weights]
-            self._uploader = None if beds is None else Uploader(self._memory, weights)
+            sendable = [(weight, device_format(weight)) for one in programs for op in one.ops for weight in op.weights]
+            sendable = self._memory.unsent + ([] if beds is None else sendable)
+            self._uploader = Uploader(self._memory, sendable) if sendable else None
             self._rings = {program: ring_sizes(program) for program in programs}
             size = limits.sequences * max(map(len, self._rings.values())) * span_ints(limits) + limits.batch
             self._integers = pinned(device, size * FLOAT, cleanup).view(np.int32)
@@ -111,6 +112,9 @@ class GpuEngine:
             self._memory.allocate(self._cleanup)
             if self._uploader:  # It comes after the memory, so it is stopped before that is freed.
                 self._uploader.start(self._cleanup)
+                while self._memory.unsent:
+                    copy = self._memory.unsent.pop(0)
+                    self._uploader.submit([(self._memory.weight(*copy), *copy)]).result()
         return StatePool(regions, pages, slots)
 
     def _staging(self, buffer: Buffer, rows: int) -> Floats:

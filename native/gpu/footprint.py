@@ -11,6 +11,7 @@ from mxtile.native.gpu.launches import FLOAT
 from mxtile.native.gpu.modules import padded_head_size
 from mxtile.native.gpu.plan import STATE_BYTES
 from mxtile.native.gpu.retiling import device_format, device_size, table_format
+from mxtile.native.gpu.uploads import LANDING_BYTES
 from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import Attention, DeltaNet, Embed, Experts, Op
 from mxtile.native.program import Program, operands
@@ -69,7 +70,8 @@ class Footprint:
             scratch[type(op)] = max(scratch.get(type(op), 0), _scratch_floats(op))
         for_each_token = sum(buffer.width for buffer in operands(self._ops, Buffer)) + sum(scratch.values())
         partials = self._limits.sequences * max(map(_partial_floats, self._ops))
-        return (self._limits.batch * for_each_token + partials) * FLOAT
+        landing = min(LANDING_BYTES, max((weight.data.size for weight, _ in _copies(self._ops)), default=0))
+        return (self._limits.batch * for_each_token + partials) * FLOAT + landing
 
     def _own_bytes(self, op: Op) -> int:
         """An op's state, gains and mailboxes."""

@@ -16,11 +16,13 @@ from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.drivers.driver import PORTABLE_AND_MAPPED, OutOfMemory, ffi
 from mxtile.native.gpu.field_layout import byte_codebook
 from mxtile.native.gpu.launches import FLOAT
-from mxtile.native.gpu.retiling import device_bytes, device_size, is_taken_as_stored
+from mxtile.native.gpu.retiling import byte_sources, device_bytes, device_size, is_taken_as_stored
 from mxtile.native.operands import Weight
 from mxtile.system.mapping import reserve_zeroed
 
 WEIGHTS, CACHE, WORK = "weights", "KV cache", "work space"
+LARGE_BYTES = 1 << 22
+"""From this size on, a GPU reorders a weight faster than the host does."""
 Content = Callable[[], Iterable[Bytes]]
 """Produces a region's initial bytes, in consecutive parts."""
 
@@ -68,6 +70,8 @@ class Memory:
         An engine with `beds`, even none, goes on to overwrite weights, so it never reads the file's own in place.
         """
         self.device, self._beds, self._reads_in_place = device, beds or {}, device.reads_host_memory and beds is None
+        self.unsent: list[tuple[Weight, Format]] = []
+        """The weights that `allocate` leaves to an `Uploader`."""
         self._regions: dict[Hashable, Region] = {}
         self._numbers: dict[Hashable, int] = {}
         """Keeps work spaces apart before they have addresses, as a chain tells its values by their address."""
@@ -96,9 +100,11 @@ class Memory:
             return ffi.cast("void *", ffi.from_buffer(weight.data)) + weight.layout.header_bytes
         if weight in self._beds:
             return self.zeros(("bed", self._beds[weight]), device_size(target, weight, format))
-        return self._copy(
-            (weight, format), device_size(target, weight, format), lambda: device_bytes(target, weight, format)
-        )
+        if (size := device_size(target, weight, format)) < LARGE_BYTES or byte_sources(target, weight, format) is None:
+            return self._copy((weight, format), size, lambda: device_bytes(target, weight, format))
+        if (weight, format) not in self._regions:
+            self.unsent.append((weight, format))
+        return self._regions.setdefault((weight, format), Region(self.device, WEIGHTS, size)).address
 
     def codebook(self, weight: Weight) -> Any:
         if (name := weight.format.name) not in CODEBOOKS:

@@ -18,7 +18,7 @@ class Claim(NamedTuple):
     """The `kernels_hash` of what passed."""
 
 
-CLAIMS = {"sm_90": Claim("an H100", "")}
+CLAIMS = {"sm_90": Claim("an H100", "204c01e23c46")}
 """By the target whose own card it was."""
 
 

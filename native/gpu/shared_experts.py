@@ -20,7 +20,6 @@ from mxtile.native.gpu.engine import GpuEngine
 from mxtile.native.gpu.footprint import ALLOCATION_SLACK, Footprint
 from mxtile.native.gpu.hot_experts import ABSENT, HotExperts
 from mxtile.native.gpu.selfcheck import check_kernels
-from mxtile.native.gpu.uploads import LANDING_BYTES
 from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import Experts, Op
 from mxtile.native.program import Program
@@ -83,7 +82,6 @@ class SharedExperts:
         """Divides `spare` bytes. Streamed experts get no beds: to send them all, all would have to be read."""
         footprint = Footprint(card.device, [_alone(op) for op in ops], limits)
         sizes, spare = [footprint.bytes([op]) for op in ops], spare - footprint.work_bytes
-        spare -= min(LANDING_BYTES, max(sizes))
         beds = int(BEDS * max(sizes) * ALLOCATION_SLACK)
         beds *= beds <= spare and not is_streamed and _is_long(ops[0], limits.batch)
         slot_bytes = sum(size // op.router.width + 1 for size, op in zip(sizes, ops, strict=True))

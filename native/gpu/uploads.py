@@ -1,6 +1,6 @@
 """Copies weights to a GPU's memory in the background, while its kernels run.
 
-The CPU is busy meanwhile, so where a weight's bytes only have to change places, the GPU moves them.
+Where a weight's bytes only have to change places, the GPU moves them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from mxtile.native.gpu.drivers.driver import NON_BLOCKING_STREAM, C, ffi
 from mxtile.native.gpu.launches import FLOAT, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.modules import ROWS
-from mxtile.native.gpu.retiling import byte_sources, device_bytes, device_format
+from mxtile.native.gpu.retiling import byte_sources, device_bytes
 from mxtile.native.operands import Weight
 
 LANDING_BYTES = 1 << 25
@@ -29,16 +29,19 @@ Copy = tuple[Any, Bytes] | tuple[Any, Weight, Format]
 class Uploader:
     """A thread and a stream of its own."""
 
-    def __init__(self, memory: Memory, weights: Sequence[Weight]) -> None:
+    def __init__(self, memory: Memory, weights: Sequence[tuple[Weight, Format]]) -> None:
         """Lists the memory that it needs for weights like these."""
         self._device: Device = memory.device
         self._memory, self._thread = memory, ThreadPoolExecutor(1)
-        for weight in weights:
-            self._gathering(weight, device_format(weight))
+        self._stream: Any = None
+        for weight, format in weights:
+            self._gathering(weight, format)
         self._device.load([GATHERING])
 
     def start(self, cleanup: ExitStack) -> None:
         """Once the memory is there. `cleanup` waits for the copy that is under way, and drops the others."""
+        if self._stream:
+            return
         self._stream = self._device.driver.get("create_stream", "void *", NON_BLOCKING_STREAM)
         cleanup.callback(self._device.driver.call, "destroy_stream", self._stream)
         cleanup.callback(self._thread.shutdown, cancel_futures=True)

@@ -178,11 +178,11 @@ def deep_mixture(tmp_path_factory):
 
 
 def without_room_for_experts(room, gpu, program, spare, limits=LIMITS):
-    """`spare` is in layers' worth of experts, besides the one that is set aside for them to land in."""
+    """`spare` is in layers' worth of experts."""
     experts = [op for op in program.ops if isinstance(op, Experts)]
     alone = Footprint(gpu.device, [Program((experts[0],), (experts[0].out,))], limits)
     rest = size_of(gpu, program, (op for op in program.ops[1:] if op not in experts), limits)
-    room(rest + alone.work_bytes + (spare + 1) * alone.bytes(experts[:1]) + 100)
+    room(rest + alone.work_bytes + spare * alone.bytes(experts[:1]) + 100)
 
 
 @pytest.mark.oracle
@@ -216,7 +216,7 @@ def test_experts_that_do_not_fit_stay_on_the_cpu_and_spare_memory_helps(room, de
 
 @pytest.mark.oracle
 def test_disk_memory_and_gpu_form_one_hierarchy(tokens_of, tiny_mixture, room):
-    without_room_for_experts(room, select_backend("cuda"), Model.load(tiny_mixture).program, 1, Limits(16, 16))
+    without_room_for_experts(room, select_backend("cuda"), Model.load(tiny_mixture).program, 2, Limits(16, 16))
     found, notices = tokens_of(tiny_mixture, "--backend", "cuda", "--moe-stream")
     assert found == tokens_of(tiny_mixture, "--backend", "scalar")[0]
     assert "their experts on the CPU, streamed from disk; the hottest" in notices

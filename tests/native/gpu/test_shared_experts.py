@@ -82,7 +82,7 @@ def test_the_gpu_reorders_a_stock_type_as_the_host_would(monkeypatch, target, na
         weight = replace(weight, layout=format.layouts[1], data=format.layouts[1].interleave(weight.data, 3 * 48, 512))
     (device := double.backend().device).enter()
     with ExitStack() as cleanup:
-        uploader = uploads.Uploader(memory := Memory(device, {}), [weight])
+        uploader = uploads.Uploader(memory := Memory(device, {}), [(weight, format)])
         region = memory.state(1, weight.data.size)
         memory.allocate(cleanup)
         uploader.start(cleanup)

@@ -69,6 +69,15 @@ def test_experts(backend, kinds):
     assert matched_error(backend, ending_in(out, *fills, op), batches) < 0.02
 
 
+def test_a_large_weight_is_reordered_on_the_gpu_as_it_is_loaded(backend, monkeypatch):
+    weight, inputs = random_weight(Type.Q4_K, 48, 512), np.random.default_rng(0).standard_normal((3, 512))
+    wanted = product(backend, weight, inputs, [1, 2])[0]
+    monkeypatch.setattr("mxtile.native.gpu.memory.LARGE_BYTES", weight.data.size)
+    monkeypatch.setattr("mxtile.native.gpu.uploads.LANDING_BYTES", weight.data.size // 2)
+    for stored in (weight, interleaved(weight)):
+        assert np.array_equal(product(backend, stored, inputs, [1, 2])[0], wanted)
+
+
 @pytest.mark.parametrize("target", [SM_89, GFX1100], ids=lambda target: target.name)
 @pytest.mark.parametrize("name", WITH_KERNELS)
 def test_both_layouts_take_the_files_own_size_on_the_gpu(target, name):

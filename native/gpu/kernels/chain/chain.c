@@ -16,7 +16,7 @@ INLINE void prepare_signals(void) {
     const int index = lane_index();
     if (warp_index() == 0 && index < CHAIN_MAX_SLOTS) {
         prepare_signal(shared->filled + index, BULK_COPIES ? 1 : WARP);
-        prepare_signal(shared->emptied + index, TEAM_WARPS);
+        prepare_signal(shared->emptied + index, TEAM_WARPS * WARP);
     }
     if (warp_index() == 1 && index < CHAIN_ROUNDS) {
         prepare_signal(shared->described + index, WARP);

@@ -125,7 +125,7 @@ INLINE void multiply_pieces(const Format format, Worker *worker, const Chain *ch
         multiply_chunk(format, &worker->chunk, worker->units);
         worker->index += TEAMS, worker->slot = advanced(worker->slot, TEAMS, chain->slots);
         find_chunk(worker, FACTS[format], chain, round);
-        signal_for_warp(emptied);
+        send_signal(emptied);
         if (lane % 4 < 2)
             *worker->partial = worker->chunk.sums[0] * factor;
         worker->partial += TEAMS * TILE_ROWS * TEAM_WARPS;

@@ -35,7 +35,7 @@ INLINE void await_turn(Signal *signals, Turn turn) { await_signal(signals + turn
 // Waits for the signal of the place's previous use, if it has had one.
 INLINE void await_previous(Signal *signals, Turn turn) { await_signal(signals + turn.index, turn.parity ^ 1); }
 
-// The whole warp must call it, and counts as one sender.
+// The whole warp must call it, and counts as one sender. That will do only for a signal that guards no memory.
 INLINE void signal_for_warp(Signal *signal) {
     sync_warp();
     if (lane_index() == 0)
