@@ -122,12 +122,20 @@ def load(
     cache_type: str = "f16",
     backend: str = "auto",
     threads: int | None = None,
+    gpu_layers: int | None = None,
+    cpu_moe: bool = False,
 ) -> LoadedModel:
     """Opens a GGUF as `mxtile serve` does."""
-    require_range(0, context=context)
+    require_range(0, context=context, gpu_layers=gpu_layers)
     require_range(1, MOST_PARALLEL, parallel=parallel)
     if cache_type not in CACHE_BITS:
         raise MxtileError(f"cache_type should be one of {', '.join(CACHE_BITS)}, not {cache_type}")
-    options = EngineOptions(backend_name=backend, threads=thread_count(threads), cache_type=cache_type)
+    options = EngineOptions(
+        backend_name=backend,
+        threads=thread_count(threads),
+        cache_type=cache_type,
+        gpu_layers=gpu_layers,
+        cpu_moe=cpu_moe,
+    )
     capacity = Capacity(parallel=parallel, context=context, speculation=str(spec))
     return LoadedModel(Service(Model.load(Path(model)), options, capacity))

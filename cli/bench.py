@@ -196,7 +196,7 @@ def command(
         tests = served_tests(prompts, generations, clients)
     else:
         tests = chosen_tests(prompts, generations, depths, kernels, file is not None)
-    settings = chosen_settings(engines, steps, specs, models or ())
+    settings = chosen_settings(engines, steps, specs, models or (), profile)
     prompt = without_last_line_feed(read_blocks(file)) if file else None
     sets = matrix_sets(split_words(only), parse_shapes(shapes) or SHAPES) if kernels else []
     earlier = Baseline(baseline) if baseline else None

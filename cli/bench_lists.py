@@ -31,7 +31,7 @@ def parse_shapes(given: Words) -> list[tuple[int, int]]:
 
 
 def chosen_settings(
-    engines: Sequence[EngineOptions], steps: Words, specs: Words, models: Sequence[Path]
+    engines: Sequence[EngineOptions], steps: Words, specs: Words, models: Sequence[Path], profile: bool
 ) -> list["Setting"]:
     """Every combination of the options. Kernel benchmarks (no `models`) default to every CPU target."""
     from mxtile.native.backends import single_target_backends
@@ -49,14 +49,18 @@ def chosen_settings(
     methods = [Method(spec, model) for model in map(Model.load, models) for spec in spec_names]
     programs = [program for method in methods for program in method.programs]
     streams = dict.fromkeys(engine.streaming for engine in engines)
+    backends = {  # Only a CPU can time single ops.
+        engine: replace(engine, gpu_layers=0 if profile else engine.gpu_layers).select_backend(programs)
+        for engine in dict.fromkeys(replace(engine, streaming=None) for engine in engines)
+    }
     settings = (
         Setting(
             **vars(replace(engine, backend_name=None, streaming=stream)),
-            backend=engine.select_backend(programs),
+            backend=backends[engine],
             step=step,
             speculation=spec,
         )
-        for engine, step, spec, stream in itertools.product(engines, step_counts, spec_names, streams)
+        for engine, step, spec, stream in itertools.product(backends, step_counts, spec_names, streams)
     )
     return list(dict.fromkeys(settings))
 

@@ -17,7 +17,7 @@ def print_placement(model: "Model", engine: "EngineOptions", spec: str, size: "i
 
     method = Method(spec, model)
     backend = engine.select_backend(method.programs)
-    limits = engine.limits(size) if isinstance(size, int) else service_limits(model, engine, size, backend.is_cpu)
+    limits = engine.limits(size) if isinstance(size, int) else service_limits(method, engine, size, backend)
     parts = method.placement(backend, engine, limits).parts
     if as_json:
         output.print_json(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, Self
 
 from mxtile.native.bundles import Bundle
 from mxtile.native.cpu.targets import AVX2, CPU_TARGETS, SCALAR, CpuTarget, best_cpu_target, probe_artifact
@@ -32,8 +32,8 @@ class Backend(Protocol):
     def obstacle(self) -> str | None:
         """Why this machine cannot run the back end, or None if it can."""
 
-    def is_automatic(self, activation_dtype: str | None = None, programs: Sequence[Program] = ()) -> bool:
-        """Whether `auto` may pick this back end on this machine, for these programs and this activation type."""
+    def automatic(self, activation_dtype: str | None = None, programs: Sequence[Program] = ()) -> Self | None:
+        """As much of this back end as `auto` may pick on this machine, for these programs and this activation type."""
 
     def bundles(self) -> list[Bundle]:
         """One bundle for each target, whether or not this machine runs it."""
@@ -62,8 +62,8 @@ class CpuBackend:
         lacking = " and ".join(map(str.upper, self.targets[-1].lacking()))
         return f"this CPU or its operating system lacks {lacking}" if lacking else None
 
-    def is_automatic(self, activation_dtype: str | None = None, programs: Sequence[Program] = ()) -> bool:
-        return activation_dtype in CPU_ACTIVATION_DTYPES and self.obstacle() is None
+    def automatic(self, activation_dtype: str | None = None, programs: Sequence[Program] = ()) -> Self | None:
+        return self if activation_dtype in CPU_ACTIVATION_DTYPES and self.obstacle() is None else None
 
     def bundles(self) -> list[Bundle]:
         from mxtile.native.packing.binding import packing_artifact
@@ -117,8 +117,8 @@ def select_backend(
     """
     if name == "auto":
         for backend in BACKENDS:
-            if (backend.is_cpu or not cpu) and backend.is_automatic(activation_dtype, programs):
-                return backend
+            if (backend.is_cpu or not cpu) and (found := backend.automatic(activation_dtype, programs)):
+                return found
         raise MxtileError(f"only GPUs round activations to {activation_dtype}, and none is used. See `mxtile backends`")
     for backend in (*BACKENDS, *single_target_backends()):
         if backend.name == name:

@@ -50,6 +50,8 @@ class Limits:
     """How many of the last layers GPUs take. None is as many as fit."""
     cpu_moe: bool = False
     """Whether the CPU does all the work of the experts, whatever room a GPU has."""
+    gpu_share: float = 1
+    """How much of each GPU's free memory it may take. The rest is for models that are opened after it."""
 
     def __post_init__(self) -> None:
         if self.context > limits.CONTEXT.most:

@@ -1,12 +1,11 @@
 """Decides which parts of a model go on which GPU, from their free memory. What does not fit stays on the CPU."""
 
-import logging
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
-from mxtile.native.backends import Backend, select_backend
+from mxtile.native.backends import Backend, CpuBackend, select_backend
 from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.backend import GpuBackend
 from mxtile.native.ops import Embed, Experts, Op
@@ -18,8 +17,6 @@ if TYPE_CHECKING:
     from mxtile.native.gpu.footprint import Footprint
 
 CPU = "the CPU"
-
-log = logging.getLogger(__name__)
 
 
 class Part(NamedTuple):
@@ -36,16 +33,35 @@ class Placement:
     limits: Limits
     places: Mapping[Op, Place]
     parts: Sequence[Part]
+    shortage: str | None = None
+    """Why a GPU has none of it."""
 
     @property
-    def reads_in_place(self) -> bool:
-        """Whether any weights are read from the file while the model runs."""
-        return not all(isinstance(place, GpuBackend) and place.copies_weights for place in self.places.values())
+    def is_whole(self) -> bool:
+        """Whether GPUs have all the layers, with their experts."""
+        return all(isinstance(place, GpuBackend) for op, place in self.places.items() if not isinstance(op, Embed))
+
+    @property
+    def cpu_weights(self) -> frozenset[str]:
+        """The names of the weights that a CPU multiplies by, and that are never sent to a GPU."""
+        ops = (op for op, place in self.places.items() if isinstance(place, CpuBackend))
+        return frozenset(weight.name for op in ops for weight in op.weights)
+
+    @property
+    def host_bytes(self) -> int:
+        """Of the weights that stay in the host's memory."""
+        ops = (op for op, place in self.places.items() if not (isinstance(place, GpuBackend) and place.copies_weights))
+        return _weight_bytes(ops)
+
+    @property
+    def summary(self) -> str | None:
+        """None if all is in one place."""
+        is_split = len(set(self.places.values())) > 1
+        return "; ".join(f"{part.what} on {part.where}" for part in self.parts) if is_split else None
 
     def open(self) -> Engine:
         if len(places := set(self.places.values())) == 1:
             return places.pop().open(self.programs, self.limits)
-        log.info("Placement: %s", "; ".join(f"{part.what} on {part.where}" for part in self.parts))
         return SplitEngine(self.programs, self.places.__getitem__, self.limits)
 
 
@@ -78,7 +94,7 @@ def _fill(
 
     loads: list[Load] = []
     owners: list[Load] = []
-    for card in backend.all_cards:
+    for card in backend.allowed_cards():
         footprint = Footprint(card.device, programs, limits)
         loads.append(load := Load(card, footprint, footprint.usable_bytes - footprint.work_bytes))
         while len(owners) < len(units) and load.take(units[len(owners)]):
@@ -98,10 +114,14 @@ def _shortage(loads: Sequence[Load], units: Sequence[Sequence[Op]]) -> str:
     return f"needs {_megabytes(needed)} of GPU memory, but {free} to spare"
 
 
-def _host_bytes(ops: Sequence[Op], limits: Limits) -> int:
+def _weight_bytes(ops: Iterable[Op]) -> int:
     weights = {weight for op in ops for weight in ((op.table,) if isinstance(op, Embed) else op.weights)}
+    return sum({weight.name: weight.data.size for weight in weights}.values())
+
+
+def _host_bytes(ops: Sequence[Op], limits: Limits) -> int:
     states = sum(op.state.sequence_bytes(limits.context) * limits.sequences for op in ops if op.state)
-    return sum(weight.data.size for weight in weights) + states
+    return _weight_bytes(ops) + states
 
 
 def _describe(
@@ -143,6 +163,11 @@ def _place_experts(
     return shared if shared.slots or shared.bed_bytes else cpu, parts
 
 
+def gpu_shares(sizes: Sequence[int]) -> list[float]:
+    """For models of these sizes that are opened in turn, the `Limits.gpu_share` that treats them alike."""
+    return [size / max(sum(sizes[at:]), 1) for at, size in enumerate(sizes)]
+
+
 def place(backend: Backend, programs: Sequence[Program], limits: Limits, is_streamed: bool = False) -> Placement:
     """The head goes on a GPU first, and then the layers from the last one down.
 
@@ -164,8 +189,7 @@ def place(backend: Backend, programs: Sequence[Program], limits: Limits, is_stre
         shortage = _shortage(loads, wanted)
         raise MxtileError(f"--gpu-layers {limits.gpu_layers} {shortage}. Try fewer, or a shorter context (-c)")
     if not owners:
-        log.warning("All of the model runs on the CPU: its head alone %s", _shortage(loads, wanted[:1]))
-        return on_cpu
+        return replace(on_cpu, shortage=f"its head alone {_shortage(loads, wanted[:1])}")
     if len(owners) > len(layers) and not is_apart and owners[-1].take(embedding):
         owners.append(owners[-1])
 

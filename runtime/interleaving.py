@@ -1,7 +1,7 @@
 """Converts tiles to the `cpu` layout when a model is loaded on a CPU, which then decodes faster to the same bits."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -9,7 +9,6 @@ from mxtile.formats.model import ModelFile, Tensor
 from mxtile.formats.quant.layouts import GroupedLayout
 from mxtile.formats.quant.table import layout_of
 from mxtile.native.packing.binding import convert_units, packing_library
-from mxtile.native.program import Program
 from mxtile.system.mapping import PAGE_BYTES, drop_pages, reserve_zeroed
 from mxtile.system.memory import memory_bytes
 
@@ -21,18 +20,14 @@ LINE_BYTES = 64
 log = logging.getLogger(__name__)
 
 
-def _tiles(file: ModelFile, program: Program, with_draft: bool) -> list[Tensor]:
-    """The tiled tensors that decoding multiplies by, as they are stored."""
-    used = {weight.name for op in program.ops for weight in op.weights} | (file.draft_tensors if with_draft else set())
-    return [tensor for name, tensor in file.tensors.items() if tensor.layout.name == "tile" and name in used]
+def interleave_tiles(file: ModelFile, names: Collection[str], needed_bytes: int, threads: int) -> ModelFile:
+    """The model with private copies of those tensors' tiles, whose mapped pages are dropped.
 
-
-def interleave_tiles(file: ModelFile, program: Program, with_draft: bool, cache_bytes: int, threads: int) -> ModelFile:
-    """The model with private copies of its tiles, whose mapped pages are dropped. It is `file` if memory is short."""
-    tiles, total = _tiles(file, program, with_draft), sum(tensor.stored_bytes for tensor in file.tensors.values())
-    if not tiles:
+    It is `file` if memory is short of `needed_bytes`, which are for all the weights and the KV cache.
+    """
+    if not (tiles := [one for name, one in file.tensors.items() if one.layout.name == "tile" and name in names]):
         return file
-    if total + cache_bytes > MEMORY_SHARE * memory_bytes():
+    if needed_bytes > MEMORY_SHARE * memory_bytes():
         log.info(
             "%s: memory is too short to convert its tiles. It would decode faster after `repack --layout cpu`",
             file.path,

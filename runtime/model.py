@@ -24,7 +24,7 @@ from mxtile.runtime.interleaving import interleave_tiles
 from mxtile.runtime.speculation.draft_head import HeadContext, HeadPrograms
 from mxtile.runtime.streaming.eligibility import require_streamable, why_not_streamable
 from mxtile.runtime.streaming.settings import Streaming
-from mxtile.runtime.substitution import loaded_bytes, substitute
+from mxtile.runtime.substitution import substitute
 from mxtile.system.memory import memory_bytes
 
 REPLY_ROOM = 8192
@@ -48,8 +48,8 @@ class Model:
     program: Program
     """The forward pass, with the weights as the file stores them."""
     trained_context: int
-    _interleaved: dict[bool, ModelFile] = field(default_factory=dict, init=False, repr=False, compare=False)
-    """The file with its tiles converted, with and without a draft head's. All of the model's engines share it."""
+    _interleaved: dict[frozenset[str], ModelFile] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """The file with those tensors' tiles converted. All of the model's engines share it."""
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -76,9 +76,9 @@ class Model:
     def has_draft(self) -> bool:
         return bool(self.file.draft_tensors)
 
-    def _is_oversized(self) -> bool:
-        """Warns and returns True if the weights exceed the available memory."""
-        if (size := loaded_bytes(self.file, exact=False)) <= (memory := memory_bytes()):
+    def _is_oversized(self, size: int) -> bool:
+        """Warns and returns True if `size` bytes of weights exceed the available memory."""
+        if size <= (memory := memory_bytes()):
             return False
         can_stream = not why_not_streamable(self.file, self.program)
         log.warning(
@@ -127,24 +127,28 @@ class Model:
             from mxtile.runtime.streaming.opening import open_streamed
 
             file, program, store = open_streamed(file, with_kv_cache(program, limits), held, streaming, draft)
-        is_mapped = backend.is_cpu and not streaming
         mapped = {tensor.place.file for tensor in file.tensors.values() if tensor.place and not streaming}
-        preload = is_mapped and not (file is self.file and self._is_oversized())
-        if is_mapped and interleave:
-            if draft not in self._interleaved:
-                cache_bytes = with_kv_cache(program, limits).cache_bytes(size)
-                self._interleaved[draft] = interleave_tiles(file, program, draft, cache_bytes, limits.threads)
-            file = self._interleaved[draft]
-            program = program if file is self.file else build_program(file)
-        limits = replace(limits, preload=preload)
-        programs = _programs(file, replace(program, activation_dtype=activation_dtype), limits, draft)
-        placement = place(backend, programs, limits, bool(streaming))
-        sequences, mapped = (
-            Sequences(placement.open(), programs[0], limits.pages),
-            mapped if placement.reads_in_place else set(),
-        )
-        if not isinstance(programs, HeadPrograms):
-            return Context(sequences, path, mapped, store)
-        context = HeadContext(sequences, path, mapped, store)
-        context.programs = programs
+
+        def placed(file: ModelFile, program: Program) -> Placement:
+            programs = _programs(file, replace(program, activation_dtype=activation_dtype), limits, draft)
+            return place(backend, programs, limits, bool(streaming))
+
+        placement = placed(file, program)
+        preload = not streaming and not (file is self.file and self._is_oversized(placement.host_bytes))
+        if interleave and not streaming:
+            if (names := placement.cpu_weights) not in self._interleaved:
+                needed = placement.host_bytes + with_kv_cache(program, limits).cache_bytes(size)
+                self._interleaved[names] = interleave_tiles(file, names, needed, limits.threads)
+            if (file := self._interleaved[names]) is not self.file:
+                placement = placed(file, build_program(file))
+        if placement.shortage:
+            log.warning("All of %s runs on the CPU: %s", path, placement.shortage)
+        if placement.summary:
+            log.info("%s has %s", path, placement.summary)
+        engine, programs = replace(placement, limits=replace(limits, preload=preload)).open(), placement.programs
+        sequences, mapped = Sequences(engine, programs[0], limits.pages), mapped if placement.host_bytes else set()
+        context = (HeadContext if draft else Context)(sequences, path, mapped, store)
+        context.placement = placement.summary
+        if isinstance(context, HeadContext):
+            context.programs = HeadPrograms(*programs)
         return context

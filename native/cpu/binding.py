@@ -199,7 +199,7 @@ class BoundOps:
 
     def _activation_rounding(self, weight: Weight) -> dict[str, Any]:
         """Activation rounding, for formats that GPUs multiply natively: FP4 for NVFP4 if asked, otherwise FP8."""
-        if not self._activation_dtype or not weight.takes_input_scale:
+        if self._activation_dtype not in ("fp8", "fp4") or not weight.takes_input_scale:
             return {}
         kind = self._lib.MX_FP4 if self._activation_dtype == "fp4" and weight.format is NVFP4 else self._lib.MX_FP8
         return {"activation_dtype": kind, "input_limits": self._floats(weight.input_limits)}

@@ -3,8 +3,10 @@
 import ctypes
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+from functools import cache, cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from mxtile.native.bundles import Bundle
@@ -45,6 +47,7 @@ class GpuBackend(ABC):
     def __init__(self, target: GpuTarget | None = None, library: Any = None, index: int = 0) -> None:
         """`target` defaults to the best one for the GPU, and `library` to the installed driver."""
         self._target, self._library, self._index = target, library, index
+        self._is_allowed: Callable[[Self], bool] = bool
 
     @abstractmethod
     def _open_device(self, library: Any) -> "Device": ...
@@ -93,19 +96,29 @@ class GpuBackend(ABC):
             return str(error)
         return None
 
-    def is_automatic(self, activation_dtype: str | None = None, programs: Sequence[Program] = ()) -> bool:
-        """Each card has to pass a trial of each program against the CPU, which is remembered."""
-        if self.obstacle() or activation_dtype not in (None, *self.device.target.activations):
-            return False
+    def _is_trusted(self, programs: Sequence[Program]) -> bool:
+        """A card has to pass a trial of each program against the CPU, which is remembered."""
         from mxtile.native.gpu.verdicts import objection
 
         for program in programs:
             has_kernels = all(weight.format.has_kernels for weight in program.operands(Weight))
-            for card in self.all_cards:
-                if why := objection(card.device, program) if has_kernels else "it has no kernels for the model's types":
-                    log.warning("The CPU is used instead of %s: %s", card.title, why)
-                    return False
+            if why := objection(self.device, program) if has_kernels else "it has no kernels for the model's types":
+                log.warning("%s is not used: %s", self.title, why)
+                return False
         return True
+
+    def automatic(self, activation_dtype: str | None = None, programs: Sequence[Program] = ()) -> Self | None:
+        if self.obstacle() or activation_dtype not in (None, *self.device.target.activations):
+            return None
+        if not programs:
+            return self
+        if first := next((copy(card) for card in self.all_cards if card._is_trusted(programs)), None):
+            first._is_allowed = cache(lambda card: card._is_trusted(programs))
+        return first
+
+    def allowed_cards(self) -> Iterator[Self]:
+        """This one first. Under `auto`, a later one is tried only when it is reached."""
+        return chain([self], filter(self._is_allowed, self.all_cards[1:]))
 
     def bundles(self) -> list[Bundle]:
         from mxtile.native.gpu.modules import all_modules

@@ -46,9 +46,10 @@ class CudaGraph(Batch):
 
     def __init__(self, driver: Driver, stream: Any, steps: Sequence[Step]) -> None:
         graph = ffi.new("void **")
-        driver.call("cuStreamBeginCapture_v2", stream, C.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
-            _run_and_end(steps, driver, "cuStreamEndCapture", stream, graph)
+            with driver.not_capturing:
+                driver.call("cuStreamBeginCapture_v2", stream, C.CU_STREAM_CAPTURE_MODE_RELAXED)
+                _run_and_end(steps, driver, "cuStreamEndCapture", stream, graph)
             executable = driver.get("cuGraphInstantiateWithFlags", "void *", graph[0], 0)
         finally:
             if graph[0]:

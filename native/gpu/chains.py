@@ -81,7 +81,7 @@ def _room(device: Device, steps: Sequence[Step]) -> Room:
     size = max([CACHE_LINE, *(_piece_bytes(device, step) for step in products)])
     pieces = max([FEWEST_ROUND_PIECES, *(step.parts * _strip_pieces(device, step) for step in products)])
     fixed = Room(0, size, max(map(_staged_bytes, steps)), pieces)
-    return fixed._replace(slots=min((device.shared_limit - fixed.size) // size // C.TEAMS * C.TEAMS, C.CHAIN_MAX_SLOTS))
+    return fixed._replace(slots=min((device.shared_limit - fixed.size) // size, C.CHAIN_MAX_SLOTS) // C.TEAMS * C.TEAMS)
 
 
 def can_chain(device: Device, product: Product) -> bool:

@@ -53,7 +53,7 @@ def _with_steps_uploaded(device: Device, launches: list[Launch], cleanup: ExitSt
     address = device.driver.get("allocate", "void *", len(tables))
     cleanup.callback(device.driver.call, "free", address)
     device.driver.call("upload", address, tables, len(tables))
-    device.driver.call("synchronize")
+    device.driver.synchronize()
     for at, launch in enumerate(launches):
         if launch.steps:
             launches[at] = replace(launch, arguments=launch.arguments | {"steps": address})

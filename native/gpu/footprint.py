@@ -56,11 +56,13 @@ class Footprint:
 
     def __init__(self, device: Device, programs: Sequence[Program], limits: Limits) -> None:
         self._device, self._limits, self._ops = device, limits, tuple(op for one in programs for op in one.ops)
+        self._sharing_pages = set(programs[0].ops)
+        """A later program, such as a draft head, has a pool of pages for each sequence."""
 
     @cached_property
     def usable_bytes(self) -> int:
         self._device.enter()
-        return max(self._device.free_memory()[0] - RESERVE_BYTES, 0)
+        return int(max(self._device.free_memory()[0] - RESERVE_BYTES, 0) * self._limits.gpu_share)
 
     @cached_property
     def work_bytes(self) -> int:
@@ -79,7 +81,7 @@ class Footprint:
         own = (2 * widths + _partial_floats(op) + _scratch_floats(op)) * FLOAT + OP_BYTES
         if not op.state:
             return own
-        pages = limits.sequences * pages_for(limits.context) if limits.pages is None else limits.pages
+        pages = (op in self._sharing_pages and limits.pages) or limits.sequences * pages_for(limits.context)
         return own + (pages if op.state.is_paged else limits.sequences) * STATE_BYTES[type(op)](op)
 
     def bytes(self, ops: Sequence[Op], beside: Sequence[Op] = ()) -> int:

@@ -47,7 +47,7 @@ class Region:
     def write(self, index: int, saved: Bytes) -> None:
         self.device.enter()
         self.device.driver.call("upload", self.address + index * saved.size, ffi.from_buffer(saved), saved.size)
-        self.device.driver.call("synchronize")  # The engine's stream does not wait for such a copy.
+        self.device.driver.synchronize()  # The engine's stream does not wait for such a copy.
 
     def start(self) -> None:
         call, done = self.device.driver.call, 0
@@ -130,7 +130,7 @@ class Memory:
             cleanup.callback(driver.call, "free", region.address)
         for region in regions:
             region.start()
-        driver.call("synchronize")
+        driver.synchronize()
 
     def _check_room(self, regions: Iterable[Region]) -> None:
         sizes: Counter[str] = Counter()

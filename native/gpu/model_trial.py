@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from mxtile.native.gpu.drivers.driver import OutOfMemory
 from mxtile.native.gpu.engine import GpuEngine
 from mxtile.native.gpu.footprint import Footprint
 from mxtile.native.gpu.selfcheck import check_kernels
-from mxtile.native.ops import KeepOutputs
+from mxtile.native.ops import Experts, KeepOutputs
 from mxtile.native.program import Program, layers_of
 from mxtile.native.sequences import Sequences
 from mxtile.system.errors import MxtileError
@@ -32,15 +33,19 @@ cost 0.03 to 0.04 in the median, and rounding may send a token to another expert
 
 
 def fitting_part(device: Device, program: Program) -> Program:
-    """The model, or as many of its first layers as fit beside its head. It gives every token's logits."""
+    """The model, or as many of its layers as fit beside its head. It gives every token's logits.
+
+    If not even one fits, they go without their experts.
+    """
     embedding, *layers, head = layers_of([program])
-    footprint, ops = Footprint(device, [program], LIMITS), list(embedding)
-    if (spare := footprint.usable_bytes - footprint.work_bytes - footprint.bytes([*ops, *head])) < 0:
-        raise OutOfMemory(f"it has only {footprint.usable_bytes / 1e6:,.0f} MB of memory to spare")
-    for layer in layers:
-        if (spare := spare - footprint.bytes(layer)) >= 0:
-            ops += layer
-    return replace(program, ops=tuple(op for op in (*ops, *head) if not isinstance(op, KeepOutputs)))
+    footprint = Footprint(device, [program], LIMITS)
+    room = footprint.usable_bytes - footprint.work_bytes - footprint.bytes([*embedding, *head])
+    for candidates in (layers, [[op for op in layer if not isinstance(op, Experts)] for layer in layers]):
+        sizes = accumulate(map(footprint.bytes, candidates))
+        if fitting := [layer for layer, size in zip(candidates, sizes, strict=True) if size <= room]:
+            ops = chain(embedding, *fitting, head)
+            return replace(program, ops=tuple(op for op in ops if not isinstance(op, KeepOutputs)))
+    raise OutOfMemory(f"it has only {footprint.usable_bytes / 1e6:,.0f} MB of memory to spare")
 
 
 def _write(gpu: Sequences) -> tuple[list[int], Floats]:
@@ -72,8 +77,7 @@ def _compare(kind: str, found: Floats, wanted: Floats) -> float:
 
 
 def try_model(device: Device, program: Program) -> dict[str, float]:
-    """The median error of each kind of kernel. Raises MxtileError if the card fails."""
-    program = fitting_part(device, program)
+    """The median error of each kind of kernel. The program has to fit. Raises MxtileError if the card fails."""
     check_kernels(device, program)
     with closing(GpuEngine(device, [program], LIMITS)) as engine:
         tokens, decoded = _write(gpu := Sequences(engine, program))

@@ -116,9 +116,9 @@ class SharedEngine:
             Layer(
                 op,
                 index,
-                _alone(op),
+                _alone(op, dtype),
                 HotExperts(op.router.width, shared.slots),
-                _alone(_first_experts(op, router)) if shared.slots else None,
+                _alone(_first_experts(op, router), dtype) if shared.slots else None,
                 _alone(_resident(op), dtype) if shared.bed_bytes else None,
             )
             for index, op in enumerate(ops)

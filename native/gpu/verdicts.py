@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mxtile.native.build import BuildFailure
+from mxtile.native.gpu import model_trial
 from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.drivers.driver import OutOfMemory
 from mxtile.native.gpu.proof import kernels_hash
@@ -15,7 +16,7 @@ from mxtile.native.operands import Weight
 from mxtile.native.program import Program
 from mxtile.system.cache_folder import cache_root
 from mxtile.system.errors import MxtileError
-from mxtile.system.temporary_files import locked
+from mxtile.system.temporary_files import locked, temporary
 
 SAMPLED_WEIGHTS, SAMPLED_BYTES = 16, 1024
 UNFINISHED = "the trial never ended, so it hung or crashed"
@@ -51,40 +52,39 @@ def _write(path: Path, verdict: Verdict) -> None:
         path.write_text(json.dumps(verdict))
 
 
-def _try(device: Device, program: Program, subject: Verdict, path: Path) -> Verdict:
-    from mxtile.native.gpu.model_trial import try_model
-
+def _try(device: Device, part: Program, subject: Verdict, path: Path) -> Verdict:
+    """A crash or a kill leaves the verdict unfinished. Ctrl-C, and errors that say nothing of the card, leave none."""
     log.info("Checking %s against the CPU on this model (once)", device.name)
-    _write(path, subject | {"failure": UNFINISHED})
-    try:
-        verdict = subject | {"failure": None, "errors": try_model(device, program)}
-    except BaseException as error:
-        if not isinstance(error, MxtileError) or isinstance(error, OutOfMemory | BuildFailure):
-            with suppress(OSError):  # None of these says anything about the card.
-                path.unlink()
+    with temporary(path):
+        _write(path, subject | {"failure": UNFINISHED})
+        try:
+            verdict = subject | {"failure": None, "errors": model_trial.try_model(device, part)}
+        except (OutOfMemory, BuildFailure):
             raise
-        verdict = subject | {"failure": str(error)}
+        except MxtileError as error:
+            verdict = subject | {"failure": str(error)}
     _write(path, verdict)
     return verdict
 
 
 def objection(device: Device, program: Program) -> str | None:
-    """Why the card should not be trusted with the model, or None if it has passed."""
-    subject = {
-        "card": device.name,
-        "driver": device.driver_version,
-        "kernels": kernels_hash(device.target),
-        "model": _model_hash(program),
-    }
-    path = _folder() / f"{hashlib.sha256(repr(subject).encode()).hexdigest()[:16]}.json"
-    with ExitStack() as stack:
-        with suppress(OSError):  # Another process may be trying the same.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(locked(path.with_suffix(".lock")))
-        try:
-            verdict = _read(path) or _try(device, program, subject, path)
-        except MxtileError as error:
-            return str(error)
+    """Why the card should not be trusted with the model, or None if it has passed and has room for some of it."""
+    try:
+        part = model_trial.fitting_part(device, program)
+        subject = {
+            "card": device.name,
+            "driver": device.driver_version,
+            "kernels": kernels_hash(device.target),
+            "model": _model_hash(program),
+        }
+        path = _folder() / f"{hashlib.sha256(repr(subject).encode()).hexdigest()[:16]}.json"
+        with ExitStack() as stack:
+            with suppress(OSError):  # Another process may be trying the same.
+                path.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(path.with_suffix(".lock")))
+            verdict = _read(path) or _try(device, part, subject, path)
+    except MxtileError as error:
+        return str(error)
     return verdict["failure"] and (
         f"{verdict['failure']}. Please send us what `mxtile backends --report` prints. To try again, delete {path}"
     )

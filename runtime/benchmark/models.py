@@ -105,11 +105,12 @@ class ModelSubject:
             )
         self.error: float | None = None
 
-    def open(self, stack: ExitStack, memory: int) -> None:
+    def open(self, stack: ExitStack, memory: int, gpu_share: float) -> None:
         streaming = self.setting.streaming and replace(self.setting.streaming, memory=memory)
         options = replace(self.setting, streaming=streaming)
-        limits = options.limits(self.limits.context)
+        limits = replace(options.limits(self.limits.context), gpu_share=gpu_share)
         ((self.context, self.drafter),) = self._method.open(options.backend, options, limits, stack)
+        self.setup = replace(self.setup, placement=self.context.placement)
         if self.context.store:
             self.setup = replace(self.setup, cache_bytes=self.context.store.bytes)
         self._tokens = accuracy.random_tokens(self.model.program.vocabulary, self.limits.context)

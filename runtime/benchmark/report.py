@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mxtile.formats.progress import Progress, silent
+from mxtile.native.placement import gpu_shares
 from mxtile.runtime.benchmark.accuracy import PROBE_TOKENS
 from mxtile.runtime.benchmark.baseline import Baseline
 from mxtile.runtime.benchmark.kernels import KernelSubject, Matrix
@@ -20,6 +21,7 @@ from mxtile.runtime.benchmark.servers import SPARE_CONTEXT, ServerSubject, own_s
 from mxtile.runtime.benchmark.turns import Subject, compare, measure
 from mxtile.runtime.benchmark.workloads import Workload
 from mxtile.runtime.model import Model
+from mxtile.runtime.substitution import loaded_bytes
 from mxtile.system.errors import MxtileError
 from mxtile.system.memory import memory_bytes
 
@@ -103,9 +105,10 @@ class Benchmark:
         exact = exact_logits(subjects) if check else {}
         self._peak_meter.reserve()
         share = memory_bytes() // len(subjects)
+        sizes = [0 if one.setting.backend.is_cpu else loaded_bytes(one.model.file, exact=False) for one in subjects]
         with ExitStack() as stack:
-            for subject in subjects:
-                subject.open(stack, share)
+            for subject, gpu_share in zip(subjects, gpu_shares(sizes), strict=True):
+                subject.open(stack, share, gpu_share)
             for subject in subjects if check else ():
                 subject.check(exact[subject.model.file.path])
             starting, rounds = self._counter(1), []

@@ -41,6 +41,8 @@ class Setup:
     kv_cache_bytes: int | None = None
     gpu_layers: int | str | None = None
     cpu_moe: bool | None = None
+    placement: str | None = None
+    """Where the parts of a model that is split were."""
     converted_from: tuple[str, ...] = ()
     """The file's types that have no kernels. The speed is that of Q8_0 in their place."""
     peer: str | None = None

@@ -18,6 +18,7 @@ from mxtile.formats.quant.scales import UNCALIBRATED
 from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.native.backends import Backend
 from mxtile.native.operands import Weight
+from mxtile.native.placement import gpu_shares
 from mxtile.native.streaming.binding import CacheCounters
 from mxtile.runtime.architectures import build_program, vocabulary_size
 from mxtile.runtime.engine_options import EngineOptions
@@ -165,18 +166,20 @@ class Evaluation:
         limits = self._options.limits(self.chunks.context)
         limits = replace(limits, batch=1) if self._streaming and self._streaming.drop_below else limits
         scores = np.zeros((len(models), count, per_chunk), SCORE)
+        files = [*models, *([reference] if isinstance(reference, ModelFile) else [])]
+        shares = iter(gpu_shares([loaded_bytes(file, exact=True) for file in files]))
         with ExitStack() as stack:
 
             def start(file: ModelFile, streaming: Streaming | None, is_reference: bool = False) -> Context:
                 model = Model.of(file)
-                own = replace(limits, cache_type="f16") if is_reference else limits
+                own = replace(limits, cache_type="f16" if is_reference else limits.cache_type, gpu_share=next(shares))
                 activation_dtype = None if is_reference else self._options.activation_dtype
                 streaming = None if why_not_streamable(file, model.program) else streaming
                 return stack.enter_context(
                     model.open(backend, own, exact=True, activation_dtype=activation_dtype, streaming=streaming)
                 )
 
-            share = memory_bytes() // (len(models) + isinstance(reference, ModelFile))
+            share = memory_bytes() // len(files)
             logits_bytes = 4 * min(limits.batch, per_chunk) * self._vocabulary
             shared = self._streaming and replace(self._streaming, memory=share, other_bytes=logits_bytes)
             whole = shared and replace(shared, drop_below=0)

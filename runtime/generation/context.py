@@ -34,6 +34,8 @@ class Context:
         self.batch, self.size = sequences.engine.limits.batch, sequences.engine.limits.context
         self.name = name
         """The model's name in error messages."""
+        self.placement: str | None = None
+        """Where the model's parts are, if it is split."""
         self.slot = 0
         self.tokens: list[int] = []
         self._mark: int | None = None

@@ -10,6 +10,7 @@ from typing import Self, cast
 
 from mxtile.formats.limits import DEFAULT_PARALLEL
 from mxtile.formats.tokenizer.encoding import Tokenizer
+from mxtile.native.backends import Backend
 from mxtile.native.engine import Limits, pages_for
 from mxtile.native.operands import PAGE_TOKENS
 from mxtile.runtime.engine_options import EngineOptions
@@ -28,7 +29,7 @@ from mxtile.system.stopping import stop_flag
 
 KV_SHARE, STREAMED_KV_SHARE = 0.5, 0.125
 """The default KV cache's share of the memory that the weights leave, or of all memory if experts are streamed."""
-LEAST_KV_TOKENS, GPU_KV_TOKENS = 4096, 32768
+LEAST_KV_TOKENS, LEAST_GPU_KV_TOKENS, GPU_KV_TOKENS = 4096, 8192, 32768
 """A GPU allocates all of its KV cache at once, and a CPU only the pages that are used."""
 
 
@@ -45,16 +46,7 @@ class Capacity:
     longest_draft: int = LONGEST_DRAFT
 
 
-def service_limits(model: Model, options: EngineOptions, capacity: Capacity, is_cpu: bool) -> Limits:
-    if (tokens := capacity.kv_tokens) is None:
-        memory = memory_bytes()
-        spare = (
-            STREAMED_KV_SHARE * memory
-            if options.streaming
-            else KV_SHARE * (memory - loaded_bytes(model.file, exact=False))
-        )
-        affordable = int(spare) // max(model.program.cache_bytes(PAGE_TOKENS), 1) * PAGE_TOKENS
-        tokens = max(affordable, LEAST_KV_TOKENS) if is_cpu else GPU_KV_TOKENS
+def _with_kv_size(model: Model, options: EngineOptions, capacity: Capacity, tokens: int) -> Limits:
     context = (
         min(model.trained_context, tokens) if capacity.context is None else capacity.context or model.trained_context
     )
@@ -66,6 +58,23 @@ def service_limits(model: Model, options: EngineOptions, capacity: Capacity, is_
         )
     batch = max(pages_for(options.batch), pages_for(LEAST_BATCH + capacity.parallel)) * PAGE_TOKENS
     return replace(options.limits(context), batch=batch, sequences=capacity.parallel, pages=pages_for(tokens))
+
+
+def service_limits(method: Method, options: EngineOptions, capacity: Capacity, backend: Backend) -> Limits:
+    """On a GPU, the default KV cache is halved from the trained context for as long as that lets all the layers fit."""
+    sized = partial(_with_kv_size, model := method.target, options, capacity)
+    if capacity.kv_tokens is not None:
+        return sized(capacity.kv_tokens)
+    if backend.is_cpu:
+        memory, weights = memory_bytes(), loaded_bytes(model.file, exact=False)
+        spare = STREAMED_KV_SHARE * memory if options.streaming else KV_SHARE * (memory - weights)
+        return sized(max(int(spare) // max(model.program.cache_bytes(PAGE_TOKENS), 1) * PAGE_TOKENS, LEAST_KV_TOKENS))
+    tokens = max(model.trained_context, GPU_KV_TOKENS)
+    while tokens >= LEAST_GPU_KV_TOKENS:
+        if method.placement(backend, options, replace(sized(tokens), gpu_layers=None)).is_whole:
+            return sized(tokens)
+        tokens //= 2
+    return sized(GPU_KV_TOKENS)
 
 
 @dataclass
@@ -107,7 +116,7 @@ class Service:
         """`reply` is the most tokens that it will ever generate, if that is known."""
         method = Method(capacity.speculation, model)
         self.backend = options.select_backend(method.programs)
-        self.limits = service_limits(model, options, capacity, self.backend.is_cpu)
+        self.limits = service_limits(method, options, capacity, self.backend)
         self.prompter = prompter or Prompter(model, Tokenizer(model.file), self.limits.context)
         self.prompter.context = self.limits.context
         if reply is None:

@@ -47,17 +47,17 @@ class Method:
             raise MxtileError(
                 f"{target.file.path} has no multi-token-prediction head. Try --spec {NGRAM}, or a smaller model's GGUF"
             )
-        self._name, self._target = name, target
+        self._name, self.target = name, target
         self._draft = None if name in (OFF, NGRAM, MTP) else _draft_model(name, target)
 
     @property
     def programs(self) -> list[Program]:
         """What the back end has to run."""
-        return [model.program for model in (self._target, self._draft) if model]
+        return [model.program for model in (self.target, self._draft) if model]
 
     def placement(self, backend: Backend, options: EngineOptions, limits: Limits) -> Placement:
-        """The model's own. A smaller model that drafts for it is left out."""
-        return self._target.placement(backend, limits, draft=self._name == MTP, is_streamed=bool(options.streaming))
+        """The model's own. A smaller model that drafts for it gets whatever room is left."""
+        return self.target.placement(backend, limits, draft=self._name == MTP, is_streamed=bool(options.streaming))
 
     def open(
         self, backend: Backend, options: EngineOptions, limits: Limits, stack: ExitStack, reply: int | None = None
@@ -69,11 +69,7 @@ class Method:
         if streaming and self._draft:
             weights = loaded_bytes(self._draft.file, exact=False)
             streaming = replace(streaming, other_bytes=weights + self._draft.program.cache_bytes(limits.context))
-        own = None
-        if self._draft:  # It comes first, since the model takes whatever room a GPU has left.
-            small = replace(limits, pages=None, gpu_layers=None if limits.gpu_layers else limits.gpu_layers)
-            own = stack.enter_context(self._draft.open(backend, small, interleave=interleave))
-        opened = self._target.open(
+        opened = self.target.open(
             backend,
             limits,
             activation_dtype=options.activation_dtype,
@@ -82,9 +78,11 @@ class Method:
             interleave=interleave,
         )
         contexts = list(map(stack.enter_context(opened).in_slot, range(limits.sequences)))
-        if not own:
+        if not self._draft:
             return [(context, self._drafter(context)) for context in contexts]
-        rows = own.sequences.program.vocabulary, self._target.program.logits.width
+        small = replace(limits, pages=None, gpu_layers=None if limits.gpu_layers else limits.gpu_layers)
+        own = stack.enter_context(self._draft.open(backend, small, interleave=interleave))
+        rows = own.sequences.program.vocabulary, self.target.program.logits.width
         return [(context, ModelDrafter(own.in_slot(context.slot), *rows)) for context in contexts]
 
     def _drafter(self, context: Context) -> Drafter | None:

@@ -18,15 +18,16 @@ from tests.tiny_models import write_checkpoint
 
 def made_up_backend(name, obstacle, *targets):
     artifacts = [Artifact(target, [], [], lambda folder: (folder / "code").touch()) for target in targets]
-    return SimpleNamespace(
+    backend = SimpleNamespace(
         name=name,
         target_name=name,
         is_cpu=True,
         description="made up",
         obstacle=lambda: obstacle,
-        is_automatic=lambda *needs: not obstacle,
+        automatic=lambda *needs: None if obstacle else backend,
         bundles=lambda: [Bundle(target, [one], [], "never") for target, one in zip(targets, artifacts, strict=True)],
     )
+    return backend
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """A vendor's driver library, loaded at run time, with every status checked."""
 
+import threading
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
@@ -55,6 +56,8 @@ class Driver(ABC):
 
     def __init__(self, library: Any) -> None:
         self._library = library
+        self.not_capturing = threading.Lock()
+        """CUDA forbids waiting for the whole GPU while any thread captures a graph."""
 
     @abstractmethod
     def _status_name(self, status: int) -> str | None: ...
@@ -72,6 +75,10 @@ class Driver(ABC):
             raise MxtileError(
                 f"the {self.title}'s {symbol} failed with {self._status_name(status) or f'status {status}'}"
             )
+
+    def synchronize(self) -> None:
+        with self.not_capturing:
+            self.call("synchronize")
 
     def get(self, function: str, kind: str, *arguments: object) -> Any:
         """Calls a function whose first parameter receives a result of the C type `kind`."""

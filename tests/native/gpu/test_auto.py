@@ -11,8 +11,10 @@ from mxtile.native import backends
 from mxtile.native.gpu import model_trial, proof, selfcheck, verdicts
 from mxtile.native.gpu.drivers.driver import OUT_OF_MEMORY, ffi
 from mxtile.native.gpu.targets import GFX1102, SM_89, SM_90
+from mxtile.native.program import layers_of
 from mxtile.runtime.model import Model
 from mxtile.system.errors import MxtileError
+from mxtile.system.temporary_files import remove_temporaries
 from tests.native.gpu.backends import backend_fixture
 from tests.native.gpu.double import CudaDouble, backends_with, double_for
 
@@ -42,7 +44,9 @@ def choice(monkeypatch, tiny_gguf, caplog):
 
 
 def test_a_card_passes_the_whole_trial(backend, tiny_mixture):
-    errors = model_trial.try_model(backend.device, Model.load(tiny_mixture).program)
+    errors = model_trial.try_model(
+        backend.device, model_trial.fitting_part(backend.device, Model.load(tiny_mixture).program)
+    )
     assert list(errors) == ["decoding", "short batches", "prefill"] and all(0 < e < 0.1 for e in errors.values())
 
 
@@ -91,7 +95,7 @@ class Unsteady(WrongInLongChains):
 )
 def test_a_card_that_fails_is_named_and_passed_over(choice, trials, card, cause):
     name, said = choice(card())
-    assert name == "cpu" and f"The CPU is used instead of Emulated GPU: {cause}" in said and "--report" in said
+    assert name == "cpu" and f"Emulated GPU is not used: {cause}" in said and "--report" in said
     assert choice(again := CudaDouble())[0] == "cpu" and not again.launched
     Path(said.split("delete ")[1].strip()).unlink()
     assert choice(CudaDouble())[0] == "cuda"
@@ -119,12 +123,47 @@ def test_a_card_that_is_full_is_passed_over_only_this_time(choice):
         assert name == "cpu" and cause in said and not verdicts.all_verdicts()
 
 
+@pytest.mark.oracle
+@pytest.mark.parametrize("status", [OUT_OF_MEMORY, 46], ids=["full", "in exclusive use"])
+def test_a_card_that_another_program_holds_is_passed_over_only_this_time(choice, status):
+    for _ in ("before the trial", "after it"):
+        (held := CudaDouble()).failing["cuDevicePrimaryCtxRetain"] = status
+        assert choice(held)[0] == "cpu" and choice(CudaDouble())[0] == "cuda"
+
+
+@pytest.mark.parametrize("bad", [0, 1])
+def test_one_bad_card_leaves_the_others(monkeypatch, tiny_gguf, bad):
+    gpu, tried = CudaDouble(cards=3).backend(), []
+    monkeypatch.setattr(verdicts, "objection", lambda device, _: tried.append(device) or len(tried) == bad + 1)
+    chosen = gpu.automatic(None, [Model.load(tiny_gguf).program])
+    assert len(tried) == 2 - bad
+    assert [card.title[-2] for card in chosen.allowed_cards()] == [str(2 - bad), "3"]
+
+
+def test_an_exit_without_unwinding_leaves_no_verdict(choice, monkeypatch):
+    def ended_by_the_watcher(device, program):
+        remove_temporaries()
+        assert not verdicts.all_verdicts()
+        return {}
+
+    monkeypatch.setattr(model_trial, "try_model", ended_by_the_watcher)
+    assert choice(CudaDouble())[0] == "cuda"
+
+
 def test_a_model_too_large_for_the_card_is_tried_in_part(monkeypatch, tiny_mixture):
     program, device = Model.load(tiny_mixture).program, CudaDouble().backend().device
     whole = model_trial.Footprint(device, [program], model_trial.LIMITS)
     monkeypatch.setattr(model_trial.Footprint, "usable_bytes", whole.work_bytes + whole.bytes(program.ops) * 0.8)
     part = model_trial.fitting_part(device, program)
     assert [op.kind for op in part.ops].count("experts") == 2 and part.ops[-1] is program.ops[-1]
+    embedding, layer, *_, head = layers_of([program])
+    least = whole.work_bytes + whole.bytes([*embedding, *head])
+    monkeypatch.setattr(model_trial.Footprint, "usable_bytes", least + whole.bytes(layer) - 1)
+    kinds = [op.kind for op in model_trial.fitting_part(device, program).ops]
+    assert "attention" in kinds and "experts" not in kinds
+    monkeypatch.setattr(model_trial.Footprint, "usable_bytes", least + 10)
+    with pytest.raises(MxtileError, match="of memory to spare"):
+        model_trial.fitting_part(device, program)
 
 
 def test_a_type_of_activations_that_the_card_lacks_is_the_cpus(choice):

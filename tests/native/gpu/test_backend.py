@@ -116,7 +116,7 @@ def test_obstacles_are_named(monkeypatch):
         (old, "HIP runtime is too old"),
     ]:
         assert cause in backend.obstacle()
-        assert not backend.is_automatic()
+        assert not backend.automatic()
 
 
 @vendors

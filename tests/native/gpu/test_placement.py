@@ -1,7 +1,8 @@
 """Models that are split between the CPU and a GPU."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from mxtile.native.gpu.engine import GpuEngine
 from mxtile.native.gpu.footprint import Footprint
 from mxtile.native.gpu.targets import GFX1100, SM_90
 from mxtile.native.kv_cache import with_kv_cache
+from mxtile.native.operands import PAGE_TOKENS
 from mxtile.native.ops import Attention, DeltaNet, Experts
 from mxtile.native.placement import place
 from mxtile.native.program import Program
@@ -20,9 +22,12 @@ from mxtile.native.sequences import Sequences
 from mxtile.native.split_engine import SplitEngine
 from mxtile.recipes.quantize import quantize
 from mxtile.recipes.repack.repacking import repack
-from mxtile.runtime.benchmark.accuracy import relative_errors
+from mxtile.runtime.benchmark.accuracy import PROBE_TOKENS, relative_errors
+from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.model import Model
+from mxtile.runtime.serving.service import Capacity, service_limits
 from mxtile.runtime.speculation.draft_head import HeadDrafter
+from mxtile.runtime.speculation.method import Method
 from mxtile.runtime.streaming.settings import Streaming
 from mxtile.system.errors import MxtileError
 from mxtile.system.stopping import stoppable
@@ -146,7 +151,7 @@ def test_a_dense_model_splits_by_layers(room, tiny_gguf, cards, share, options, 
     room(share * size_of(gpu, program, program.ops) + 10)
     placement = place(gpu, [program], replace(LIMITS, **options))
     assert described(placement) == parts
-    assert placement.reads_in_place == any(where == "the CPU" for _, where in parts)
+    assert bool(placement.host_bytes) == any(where == "the CPU" for _, where in parts)
     assert placed_error(placement) < 0.025
 
 
@@ -262,6 +267,65 @@ def test_a_draft_head_on_a_gpu_gives_the_cpus_logits(tmp_path, streaming):
             context.extend(TOKENS[:20])
             found.append(drafter._take(TOKENS[:21], outputs=20)[0].copy())
     assert 0 < median_error(*found) < 0.05
+
+
+@pytest.mark.oracle
+def test_the_footprint_counts_a_draft_heads_cache_for_each_sequence(tmp_path):
+    double, model = CudaDouble(), Model.load(written(tmp_path, "qwen35moe"))
+    limits, method = Limits(8192, 64, sequences=8, pages=128), Method("mtp", model)
+    (part,) = method.placement(gpu := double.backend(), EngineOptions(), limits).parts
+    with ExitStack() as stack:
+        method.open(gpu, EngineOptions(), limits, stack)
+        assert 1 <= part.bytes / double.taken() < 1.3
+
+
+@pytest.mark.parametrize(("fits", "tokens"), [(1 << 17, 1 << 17), (40_000, 32768), (9000, 8192), (4000, 32768)])
+def test_a_servers_kv_cache_is_the_largest_that_leaves_room_for_all_layers(monkeypatch, tiny_gguf, fits, tokens):
+    gpu, model = CudaDouble().backend(), replace(Model.load(tiny_gguf), trained_context=1 << 17)
+    limits_for = partial(service_limits, Method("off", model), EngineOptions(), backend=gpu)
+    footprint = Footprint(gpu.device, [model.program], limits_for(Capacity(kv_tokens=fits)))
+    monkeypatch.setattr(Footprint, "usable_bytes", footprint.work_bytes + footprint.bytes(model.program.ops) + 100)
+    assert (limits := limits_for(Capacity())).context == tokens == limits.pages * PAGE_TOKENS
+
+
+@pytest.mark.oracle
+def test_the_model_has_the_gpu_before_its_draft_does(monkeypatch, tiny_gguf):
+    monkeypatch.setattr("mxtile.native.gpu.footprint.RESERVE_BYTES", 0)
+    double, limits, method = CudaDouble(), Limits(4096, 16), Method(str(tiny_gguf), Model.load(tiny_gguf))
+    double.memory = int(1.5 * method.placement(gpu := double.backend(), EngineOptions(), limits).parts[0].bytes)
+    with ExitStack() as stack:
+        ((context, _),) = method.open(gpu, EngineOptions(), limits, stack)
+        assert isinstance(context.sequences.engine, GpuEngine)
+
+
+@pytest.mark.oracle
+def test_models_that_are_compared_share_the_gpu(mxtile, monkeypatch, tiny_gguf):
+    monkeypatch.setattr("mxtile.native.gpu.footprint.RESERVE_BYTES", 0)
+    monkeypatch.setattr(backends, "BACKENDS", backends_with(double := CudaDouble()))
+    options = "--backend", "cuda", "-p", 0, "-n", 2, "-r", 1, "--no-check", "-b", 8, "--json"
+    (whole,) = Model.load(tiny_gguf).placement(double.backend(), Limits(PROBE_TOKENS, 8)).parts
+    double.memory = int(1.6 * whole.bytes)
+    first, _ = mxtile("bench", tiny_gguf, *options, "-t", "1,2").json()["results"]
+    assert "the embedding and layer 0 on the CPU" in first["placement"]
+
+
+def test_auto_profiles_on_the_cpu(mxtile, monkeypatch, tiny_gguf):
+    monkeypatch.setattr(backends, "BACKENDS", backends_with(double := CudaDouble()))
+    (result,) = mxtile("bench", tiny_gguf, "--profile", "-p", 0, "-n", 2, "-r", 1, "--json").json()["results"]
+    assert result["profile"] and not double.launched
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("activations", ["bf16", "int8"])
+def test_the_cpus_layers_are_interleaved_and_keep_its_own_activations(tiny_gguf, activations):
+    model, limits = Model.load(tiny_gguf), Limits(8, gpu_layers=1)
+    with (
+        model.open(CudaDouble().backend(), limits, interleave=True, activation_dtype=activations) as asked,
+        model.open(CudaDouble().backend(), limits) as plain,
+    ):
+        layouts = {w.name: w.layout.name for op in asked.sequences.program.ops for w in op.weights}
+        assert (layouts["blk.0.ffn_up.weight"], layouts["blk.1.ffn_up.weight"]) == ("cpu", "tile")
+        assert np.array_equal(asked.extend([5]), plain.extend([5]))
 
 
 def test_a_stop_flag_ends_a_call():
