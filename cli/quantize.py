@@ -105,12 +105,6 @@ def command(
             help="From 1 to 8: calibrate on N times as many tokens, for a slightly more accurate file. Default: 1.",
         ),
     ] = 1,
-    fold: Annotated[
-        bool,
-        typer.Option(
-            " /--no-fold", help="Move no scales from norms into matrices: less accurate, but LoRA adapters still fit."
-        ),
-    ] = True,
     imatrix: Annotated[
         Path | None, typer.Option("--imatrix", metavar="FILE", help="An importance matrix from llama-imatrix.")
     ] = None,

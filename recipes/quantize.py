@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from mxtile.formats.arrays import Floats
 from mxtile.formats.progress import Progress, silent
 from mxtile.formats.quant.table import F32
 from mxtile.recipes import notices
@@ -49,9 +48,9 @@ class Quantized(Written):
     """The tensors whose rounded values the ggml layout could not keep exactly."""
 
 
-def _tuned_norms(plan: Plan, tuned: Tuned, folded: Mapping[str, Floats]) -> dict[tuple[str, int], Prepared]:
+def _tuned_norms(plan: Plan, tuned: Tuned) -> dict[tuple[str, int], Prepared]:
     def prepared(tensor: PlannedTensor) -> Prepared:
-        gains = F32.decode(Matrix(tensor, 0, folded.get(tensor.name)).rows(0, 1).encode().data)
+        gains = F32.decode(Matrix(tensor, 0).rows(0, 1).encode().data)
         values, one = gains * tuned.factors[tensor.name], np.ones(1, np.float32)
         error = RoundingError(sum_of_squares(gains), sum_of_squares(values - gains))
         return Prepared(lambda: iter([F32.encode(values)]), one, one, error, 0.0)
@@ -78,8 +77,6 @@ def _changes(plan: Plan, encoder: Encoder, by_layout: Mapping[str, Change]) -> d
         change = tensor.change
         if error := encoder.errors.get(tensor.name):
             change = replace(change, error=error.relative)
-        if tensor.name in encoder.folded and tensor.format is F32:
-            change = replace(change, note="scaled", exact=False)
         if prepared := encoder.prepared.get(tensor.name):
             is_norm = tensor.format is F32
             change = (
@@ -126,8 +123,8 @@ def _finish(
     notices.report_too_large(planner.out_of_range(survey))
     plan = planner.plan(assignment := job.assignment(survey))
     report_plan(planner.model, plan)
-    prepared, folded = (calibrated.prepared, calibrated.folded) if calibrated else ({}, {})
-    encoder = Encoder(plan, job.importance, prepared | (_tuned_norms(plan, tuned, folded) if tuned else {}), folded)
+    prepared = (calibrated.prepared if calibrated else {}) | (_tuned_norms(plan, tuned) if tuned else {})
+    encoder = Encoder(plan, job.importance, prepared)
     written = _write(job, plan, encoder, destination, workers, silent if calibrated else progress)
     notices.report_vanished(plan, encoder.errors)
     notices.report_uncalibrated(plan, planner.method)

@@ -40,10 +40,6 @@ class Observer:
     def lookup(self, table: Weight, gradient: Floats) -> None:
         """Observes the gradient of the embedding's rows."""
 
-    def gain(self, op: ops.Norm) -> Floats:
-        """The gain that goes with the transposed matrices."""
-        return op.gain
-
     def norm(self, op: ops.Norm, normed: Floats, gradient: Floats) -> None:
         """`normed` are the runs divided by their size, and `gradient` is theirs."""
 
@@ -151,7 +147,7 @@ class Backward:
     @_backward.register
     def _norm(self, op: ops.Norm) -> None:
         runs = self._values[op.source].reshape(-1, op.gain.size)
-        scaled = self._gradients[op.out].reshape(runs.shape) * self.observer.gain(op)
+        scaled = self._gradients[op.out].reshape(runs.shape) * op.gain
         factors = 1 / np.sqrt(np.vecdot(runs, runs)[:, None] / op.gain.size + np.float32(op.epsilon))
         self.observer.norm(op, normed := runs * factors, scaled)
         scaled -= normed * (np.vecdot(scaled, normed)[:, None] / op.gain.size)

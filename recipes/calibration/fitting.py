@@ -65,7 +65,6 @@ def _survey(rows: Rows, down: Damped, *along: Damped) -> Surveyed:
 class Fitter:
     saved: SavedWork
     importance: Mapping[str, Floats]
-    folded: Mapping[str, Floats]
     gated: Collection[str]
     """The matrices that read a gated activation."""
     tokens: int
@@ -113,9 +112,7 @@ class Fitter:
             record.singular |= fitted.singular
 
     def survey(self, tensors: Sequence[PlannedTensor], statistics: Statistics) -> dict[str, Surveyed]:
-        metrics = Metrics(
-            statistics, self.importance, self.folded, self.gated, self.workers, SURVEY_COLUMNS, StockFormat.nesting
-        )
+        metrics = Metrics(statistics, self.importance, self.gated, self.workers, SURVEY_COLUMNS, StockFormat.nesting)
         tasks = (
             (matrix, self.workers.dispatch(_survey, read, down, *metrics.inputs(matrix)))
             for matrix in metrics.matrices(sorted(tensors, key=lambda tensor: tensor.shape[-1]))
@@ -137,7 +134,7 @@ class Fitter:
 
         A tensor may come several times, in different formats. One whose codes are kept only gets input scales.
         """
-        metrics = Metrics(statistics, self.importance, self.folded, self.gated, self.workers, most_columns)
+        metrics = Metrics(statistics, self.importance, self.gated, self.workers, most_columns)
         ordered = sorted(tensors, key=lambda tensor: tensor.shape[-1])
         records = {tensor: self._begin(tensor, metrics, statistics) for tensor in ordered}
         for matrix, run, task in self.workers.prefetch(self._start([t for t in ordered if not t.kept], metrics)):

@@ -72,7 +72,6 @@ class Metrics:
         self,
         statistics: Statistics,
         importance: Mapping[str, Floats],
-        folded: Mapping[str, Floats],
         gated: Collection[str],
         workers: Workers,
         most_columns: int,
@@ -82,7 +81,7 @@ class Metrics:
 
         `nesting` replaces that of each matrix's format.
         """
-        self._folded, self._gated = folded, gated
+        self._gated = gated
         self._samples, self._totals, self._importance = statistics.samples, statistics.totals, importance
         self._workers, self._most_columns, self._nesting = workers, most_columns, nesting
         self._sides = {(n, s.expert): s for s in self._totals.tokens if isinstance(s, Inputs) for n in s.names}
@@ -114,7 +113,6 @@ class Metrics:
         tokens, pooled = self.tokens(name, expert), self._pool(name, run)
         importance = self._importance[name][expert][run] if name in self._importance else None
         if importance is not None:
-            importance = importance if matrix.factors is None else importance / matrix.factors[run] ** 2
             importance = importance / mean if (mean := importance.mean()) > 0 else None
         if not tokens and not pooled:
             return Damped(diagonal_prior(run.stop - run.start, importance), 0.0)
@@ -159,9 +157,7 @@ class Metrics:
     def matrices(self, tensors: Sequence[PlannedTensor]) -> Iterator[Matrix]:
         """The tensors' matrices, expert by expert. Each one's metrics are available until the next is taken."""
         for expert in range(max((as_matrices(tensor.shape)[0] for tensor in tensors), default=0)):
-            matrices = [
-                Matrix(t, expert, self._folded.get(t.name)) for t in tensors if expert < as_matrices(t.shape)[0]
-            ]
+            matrices = [Matrix(tensor, expert) for tensor in tensors if expert < as_matrices(tensor.shape)[0]]
             self._inputs = {}
             self._outputs = {part: task for part, task in self._outputs.items() if part[0].expert == ALL_EXPERTS}
             # All start before anything waits for them, and the widest first, since they take longest.

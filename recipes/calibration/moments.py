@@ -4,7 +4,7 @@ With H and G those two, an error E in the matrix adds about trace(G E H E') / tr
 divergence. A token counts in H by the squared size of its gradient.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations_with_replacement
 from typing import BinaryIO, NamedTuple
@@ -119,8 +119,6 @@ class Sample(Observer):
     """The names of the matrices to collect them for."""
     most_columns: int = MOST_COLUMNS
     with_outputs: bool = True
-    folded: Mapping[str, Floats] = field(default_factory=dict)
-    """The factors that these matrices' columns will have, and that their inputs will lack."""
     rows: dict[Part, Halves | Spilled] = field(default_factory=dict)
     totals: Totals = field(default_factory=Totals)
 
@@ -142,7 +140,6 @@ class Sample(Observer):
 
     def _keep_inputs(self, side: Inputs, inputs: Floats, squares: Sequence[Floats]) -> None:
         if any(name in self.wanted for name in side.names):
-            inputs = inputs / self.folded[side.names[0]] if side.names[0] in self.folded else inputs
             self._keep(side, inputs * np.sqrt(_tempered(np.sum(squares, axis=0)))[:, None])
             largest = float(max(inputs.max(), -inputs.min()))
             for name, own in zip(side.names, squares, strict=True):

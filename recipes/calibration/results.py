@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mxtile.formats.arrays import Bytes, Floats
+from mxtile.formats.arrays import Bytes
 from mxtile.recipes.calibration.saved import SavedWork
 from mxtile.recipes.calibration.tuning import Tuned
 from mxtile.recipes.planning.plan import PlannedTensor
@@ -57,8 +57,6 @@ class Calibrated:
         self.folder = saved.folder
         self.prepared: dict[tuple[str, int], Prepared] = {}
         """By `PlannedTensor.key`."""
-        self.folded: dict[str, Floats] = {}
-        """The factors for the columns of norms and of the matrices that read them."""
         self.survey: dict[str, Surveyed] = {}
         self.tuned: dict[Path, Tuned] = {}
         """By the job's output, where tuning paid."""

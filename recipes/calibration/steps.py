@@ -29,7 +29,6 @@ from mxtile.recipes.calibration.duration import (
     TUNING_COST,
 )
 from mxtile.recipes.calibration.fitting import Fitter
-from mxtile.recipes.calibration.folding import channel_scales, find_folds
 from mxtile.recipes.calibration.moments import MOST_COLUMNS, SURVEY_COLUMNS, Sample
 from mxtile.recipes.calibration.results import Calibrated
 from mxtile.recipes.calibration.saved import DAMAGE, SavedWork, saved_work
@@ -65,7 +64,6 @@ def _input_digests(jobs: Sequence[Job], texts: Texts, workers: Workers, progress
         "the importance matrix": digest(weights),
         "the recipe or layout": digest([repr(recipes).encode()]),
         "the size": digest([repr(limits).encode()]),
-        "--no-fold": str(job.may_fold),
         "the effort": str(texts.effort),
     }
 
@@ -101,14 +99,12 @@ class _Run:
         self._program, self._transposes = program, transposes
         self._saved, self._scratch, self._workers = saved, scratch, workers
         self._stages, self._statistics = cut_into_stages(program), Statistics(scratch, workers)
-        self.calibrated = Calibrated(candidates, saved)
-        self._folds = list(find_folds(self._stages, jobs)) if job.may_fold else []
-        gated = reading_gated(program.ops)
-        self._fitter = Fitter(saved, job.importance, self.calibrated.folded, gated, job.texts.tokens, workers)
+        self._fitter = Fitter(saved, job.importance, reading_gated(program.ops), job.texts.tokens, workers)
         self._ids = np.zeros((job.texts.tokens // job.texts.length, job.texts.length), np.int32)
         self._sweeps = Sweeps(self._stages, self._ids, TEXTS_PER_BATCH, saved, workers, str(job.planner.model.path))
         self._places: list[Any] = []
         """For each finished step, the position of its results in the saved work."""
+        self.calibrated = Calibrated(candidates, saved)
         self.steps = list(self._steps())
 
     def _steps(self) -> Iterator[_Step]:
@@ -119,7 +115,6 @@ class _Run:
         for number, stage in stages[:-1]:
             cost: float = texts.tokens * stage.products_per_token
             yield _Step(f"running {_label(stage)}", cost, partial(self._forward, number, cost))
-        yield _Step("scaling channels", 0, self._fold, self._take_scales)
         surveyed, expected = self._by_stage(self._surveyed.values()), self._by_stage(to_calibrate(self._jobs))
         for number, stage in reversed(stages) if surveyed else ():
             cost = BACKWARD_COST * texts.tokens * stage.products_per_token / SURVEY_STRIDE
@@ -161,23 +156,11 @@ class _Run:
         self._places.append(self._sweeps.forward(number))
         yield cost
 
-    def _fold(self) -> Iterator[float]:
-        found = []
-        for fold in self._folds:
-            found.append(channel_scales(fold, self._sweeps.inputs(self._places[fold.stage])).tolist())
-            yield 0
-        self._record(found)
-
-    def _take_scales(self, found: Any) -> None:
-        for fold, scales in zip(self._folds, found, strict=True):
-            self.calibrated.folded |= fold.factors(np.array(scales, np.float32).reshape(fold.norm.run))
-
     def _backward(self, number: int, wanted: Collection[str], most_columns: int, stride: int = 1) -> Iterator[float]:
         stage, saved_input = self._stages[number], self._places[number] if number else None
         # A head's rows are too many, and most too rare, for moments of their own.
-        own = (names := {weight.name for weight in stage.weights}).intersection(wanted)
-        folded = {name: factors for name, factors in self.calibrated.folded.items() if name in names}
-        sample = partial(Sample, own, most_columns, stage is not self._stages[-1], folded)
+        own = {weight.name for weight in stage.weights if weight.name in wanted}
+        sample = partial(Sample, own, most_columns, with_outputs=stage is not self._stages[-1])
         for count, seen, totals in self._sweeps.backward(
             number, saved_input, self._transposes, sample, lambda batch: (probe_logits, batch.start), stride
         ):
@@ -219,14 +202,13 @@ class _Run:
 
     def _tune(self, index: int, cost: float) -> Iterator[float]:
         yield 0  # The first step of tuning is minutes away on a large model, so say that it has begun.
-        plan, folded = self._plans[index], self.calibrated.folded
-        encoder = Encoder(plan, self._jobs[index].importance, self.calibrated.prepared, folded)
+        encoder = Encoder(plan := self._plans[index], self._jobs[index].importance, self.calibrated.prepared)
         estimate = sum(prepared.divergence for prepared in encoder.prepared.values())
         if not estimate >= LEAST_ESTIMATE or not (teacher := self._teacher):
             self._record(None)
             return
         with in_scratch_file(plan, encoder.data(self._workers, silent), self._output) as rounded:
-            tuner = Tuner(cut_into_stages(build_program(rounded)), teacher, folded, self._scratch, self._workers)
+            tuner = Tuner(cut_into_stages(build_program(rounded)), teacher, self._scratch, self._workers)
             tuned = yield from tuner.tune(cost)
         factors = {name: values.tolist() for name, values in tuned.factors.items()}
         self._record([factors, tuned.before, tuned.after] if factors else None)

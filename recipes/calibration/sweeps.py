@@ -78,19 +78,10 @@ class Sweeps:
         release(self._stages[number].weights[0].data)
         return starts[0]
 
-    def _read(self, at: int, batch: slice) -> Bytes:
-        row_bytes = self.stream[0].nbytes // 2
-        return self._store.read(at + batch.start * row_bytes, (batch.stop - batch.start) * row_bytes)
-
     def saved(self, at: int, batch: slice) -> Lazy:
         """Some tokens' rows of the stage's input that was saved at the offset `at`."""
-        return Lazy(lambda: self._read(at, batch))
-
-    def inputs(self, at: int) -> Iterator[Floats]:
-        """The input that was saved at the offset `at`, a batch at a time, without each sequence's first token."""
-        for batch in self._batches(self._texts):
-            rows = BF16.decode(self._read(at, batch)).reshape(-1, self._runner.length, self.stream.shape[1])
-            yield rows[:, 1:].reshape(-1, rows.shape[-1])
+        row_bytes = self.stream[0].nbytes // 2
+        return Lazy(lambda: self._store.read(at + batch.start * row_bytes, (batch.stop - batch.start) * row_bytes))
 
     def backward(
         self,

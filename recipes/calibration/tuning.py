@@ -8,7 +8,6 @@ import copy
 import math
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import BinaryIO
 
 import numpy as np
@@ -36,13 +35,8 @@ MOMENTUM, SQUARES_DECAY = 0.5, 0.95
 class GainGradients(Observer):
     """Collects the gradient of each gain's logarithm."""
 
-    def __init__(self, folded: Mapping[str, Floats]) -> None:
-        """`folded` has the factors that are in the gains, but not in the teacher's transposed matrices."""
-        self._folded = folded
+    def __init__(self) -> None:
         self.totals: dict[str, Floats] = {}
-
-    def gain(self, op: Norm) -> Floats:
-        return op.gain / self._folded[op.name] if op.name in self._folded else op.gain
 
     def norm(self, op: Norm, normed: Floats, gradient: Floats) -> None:
         self.totals[op.name] = np.einsum("ij,ij->j", normed, gradient)
@@ -134,7 +128,6 @@ class Tuner:
     student: Sequence[Stage]
     """Its gains are changed in place."""
     teacher: Teacher
-    folded: Mapping[str, Floats]
     scratch: BinaryIO
     workers: Workers
 
@@ -161,9 +154,7 @@ class Tuner:
             return _divergence_gradient, Runner(length), head, self.teacher.targets[texts[batch.start // length]]
 
         for number, at in reversed(list(enumerate(places, 1))):
-            own = {op.name for op in self.student[number].ops if isinstance(op, Norm)} & self.folded.keys()
-            observer = partial(GainGradients, {name: self.folded[name] for name in own})
-            for _, _, totals in sweeps.backward(number, at, self.teacher.transposes, observer, loss):
+            for _, _, totals in sweeps.backward(number, at, self.teacher.transposes, GainGradients, loss):
                 sums |= {name: sums.get(name, 0) + gradient for name, gradient in totals.items()}
         return sums
 

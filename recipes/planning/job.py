@@ -53,8 +53,6 @@ class Request:
     calibration_tokens: int | None = None
     effort: int = 1
     """Multiplies the default number of tokens, and the length of the runs in which errors are fed back."""
-    fold: bool = True
-    """Whether calibration may fold channel scales into the norms and matrices."""
     imatrix: Path | None = None
     bpw: float | None = None
     size: int | None = None
@@ -96,7 +94,6 @@ class Job:
     inputs: Sequence[Path]
     is_remote: bool
     """Whether the weights may still have to be downloaded."""
-    may_fold: bool
 
     @property
     def is_surveyed(self) -> bool:
@@ -227,7 +224,7 @@ def prepare(request: Request) -> Job:
     planner = Planner(model, recipe, layout, method, request.bpw, request.size, request.split_max_size)
     if texts := _texts(request, planner):
         planner = replace(planner, method=Method(SELF if request.calibration in (None, SELF) else "text", texts.tokens))
-    return Job(planner, _checked_budget(request, planner), texts, importance, output, inputs, is_remote, request.fold)
+    return Job(planner, _checked_budget(request, planner), texts, importance, output, inputs, is_remote)
 
 
 def with_weights(request: Request, job: Job) -> Job:

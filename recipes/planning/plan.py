@@ -135,7 +135,7 @@ def misfit_note(wanted: Format, given: Format, columns: int) -> str:
     return f"{given.name} instead of {wanted.name}, as rows of {columns} are no multiple of {SUPER_BLOCK}"
 
 
-def stays_f32(tensor: Tensor) -> bool:
+def _stays_f32(tensor: Tensor) -> bool:
     return len(tensor.shape) == 1 or tensor.name.endswith(F32_SUFFIXES)
 
 
@@ -156,7 +156,7 @@ def _check_rules(model: ModelFile, recipe: Recipe) -> None:
                 f"{rule.origin}: {rule.match!r} matches no tensor{tied or suggestion(rule.match, model.tensors)}. "
                 "--dry-run lists the names"
             )
-        if rule.format not in (F32, None) and all(map(stays_f32, matched)):
+        if rule.format not in (F32, None) and all(map(_stays_f32, matched)):
             raise MxtileError(
                 f"{rule.origin}: {rule.match!r} matches only norms, biases, routers or convolutions, such as "
                 f"{matched[0].name}, and those stay F32. Remove the rule"
@@ -166,13 +166,13 @@ def _check_rules(model: ModelFile, recipe: Recipe) -> None:
 def ruled_tensors(model: ModelFile, recipe: Recipe) -> list[tuple[Tensor, Rule]]:
     """The matrices that the recipe has a rule for, each with the rule that decides."""
     _check_rules(model, recipe)
-    ruled = ((t, recipe.rule_for(*_names(model, t.name))) for t in model.tensors.values() if not stays_f32(t))
+    ruled = ((t, recipe.rule_for(*_names(model, t.name))) for t in model.tensors.values() if not _stays_f32(t))
     return [(tensor, rule) for tensor, rule in ruled if rule]
 
 
 def _choose(model: ModelFile, tensor: Tensor, recipe: Recipe, layout: str) -> tuple[Format, str]:
     """The format, and a note if it is not the recipe's."""
-    if stays_f32(tensor):
+    if _stays_f32(tensor):
         return F32, ""
     if (rule := recipe.rule_for(*_names(model, tensor.name))) is None:
         raise MxtileError(f'recipe {recipe.name} has no rule for {tensor.name}. Start it with a rule that matches "*"')

@@ -75,7 +75,7 @@ class Planner:
     split_max_size: int | None = None
 
     @property
-    def head(self) -> str:
+    def _head(self) -> str:
         return HEAD if HEAD in self.model.tensors else EMBEDDING
 
     def _stored_format(self, format: Format) -> Format:
@@ -113,7 +113,7 @@ class Planner:
     @cached_property
     def _may_lower(self) -> bool:
         """Whether `lower` formats are allowed: only if lifting the head alone exceeds the recipe's `lift_share`."""
-        own, lifted = self._lifts[self.head].values() if self.head in self._lifts else (0, 0)
+        own, lifted = self._lifts[self._head].values() if self._head in self._lifts else (0, 0)
         return lifted - own > (self.recipe.lift_share or 0) * sum(min(sizes.values()) for sizes in self._lifts.values())
 
     def _lift_sizes(self, tensor: Tensor, rule: Rule) -> dict[Format, int]:
@@ -175,7 +175,7 @@ class Planner:
 
     def guessed_loss(self, name: str, format: Format) -> float:
         """Estimates a loss without calibration. The head's errors reach the logits directly, so they count most."""
-        return loss_by_noise(name, format) * (HEAD_WEIGHT if name == self.head else 1)
+        return loss_by_noise(name, format) * (HEAD_WEIGHT if name == self._head else 1)
 
     def predicted_loss(self, survey: Mapping[str, Surveyed]) -> Losses:
         """Estimates losses from a survey. What that leaves out, such as a draft head, counts as typical."""

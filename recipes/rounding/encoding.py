@@ -51,13 +51,8 @@ class Encoder:
         plan: Plan,
         importance: Mapping[str, Floats] | None = None,
         prepared: Mapping[tuple[str, int], Prepared] | None = None,
-        folded: Mapping[str, Floats] | None = None,
     ) -> None:
-        """`importance` weighs each [expert, column] of a tensor. `prepared` holds the tensors already rounded.
-
-        `folded` has factors for the columns of some tensors.
-        """
-        self.folded = folded or {}
+        """`importance` weighs each [expert, column] of a tensor. `prepared` holds the tensors already rounded."""
         self._plan, self._importance, prepared = plan, importance or {}, prepared or {}
         self.prepared = {t.name: found for t in plan.tensors if (found := prepared.get(t.key))}
         self.errors = defaultdict(RoundingError, {name: found.error for name, found in self.prepared.items()})
@@ -73,9 +68,7 @@ class Encoder:
 
     def _tasks(self, workers: Workers) -> Iterator[Started]:
         fresh = (tensor for tensor in self._plan.tensors if tensor.name not in self.prepared)
-        matrices = (
-            Matrix(t, expert, self.folded.get(t.name)) for t in fresh for expert in range(as_matrices(t.shape)[0])
-        )
+        matrices = (Matrix(tensor, expert) for tensor in fresh for expert in range(as_matrices(tensor.shape)[0]))
         for matrix, task in workers.prefetch((matrix, matrix.weight_scale(workers)) for matrix in matrices):
             scale, slices = task if isinstance(task, float) else task.result(), list(matrix.slices())
             for first in range(0, len(slices), workers.slices_per_task):

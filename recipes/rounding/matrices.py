@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass
 from functools import cache, partial
 
 import numpy as np
@@ -112,14 +112,11 @@ class Rows:
     shape: Shape
     source_scale: np.float32
     gguf_type: int
-    factors: Floats | None = None
-    """What the columns are multiplied by, if a norm's scales are folded into them."""
 
     def values(self) -> Floats:
         values = decode_body(*GGUF_TYPES[self.source_type], self.body, self.shape)
         with np.errstate(over="ignore", invalid="ignore"):  # Every caller refuses what is not finite.
-            values = values if self.source_scale == 1 else values * self.source_scale
-            return values if self.factors is None else values * self.factors
+            return values if self.source_scale == 1 else values * self.source_scale
 
     def encode(self, weight_scale: float = 1.0, metrics: tuple[Sequence[Metric], Metric] | None = None) -> Encoded:
         """Errors are fed back by the `metrics`: along each run of a row, and down a column.
@@ -157,7 +154,6 @@ class Matrix:
 
     tensor: PlannedTensor
     expert: int
-    factors: Floats | None = field(default=None, compare=False)
 
     def slices(self) -> Iterator[tuple[int, int]]:
         return expert_slices(self.tensor.shape, self.expert)
@@ -165,9 +161,7 @@ class Matrix:
     def rows(self, start: int, stop: int) -> Rows:
         source, scale = self.tensor.source, self.tensor.source_scales[self.expert]
         shape = stop - start, source.shape[-1]
-        return Rows(
-            source.layout.gguf_type, source.rows(start, stop), shape, scale, self.tensor.layout.gguf_type, self.factors
-        )
+        return Rows(source.layout.gguf_type, source.rows(start, stop), shape, scale, self.tensor.layout.gguf_type)
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:

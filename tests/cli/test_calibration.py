@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mxtile.formats.gguf.reader import open_gguf
-from mxtile.native.ops import KeepOutputs, Norm, Project
+from mxtile.native.ops import KeepOutputs, Project
 from mxtile.recipes import quantize as quantizing
 from mxtile.recipes.calibration.texts import Texts
 from mxtile.runtime.architectures import build_program
@@ -112,9 +112,7 @@ def test_input_scales_are_the_largest_inputs(mxtile, dense, tmp_path, recipe, sp
     for at, op in projections:
         ops = tuple(before for before in program.ops[:at] if not isinstance(before, KeepOutputs))
         start = replace(program, ops=(*ops, KeepOutputs(op.source)), outputs=(op.source,))
-        norms = [norm.name for norm in ops if isinstance(norm, Norm) and norm.out is op.source]
-        folded = written.values(norms[-1]) / model.values(norms[-1]) if norms else 1
-        largest = max(np.abs(reference_logits(start, text) * folded).max() for text in ids)
+        largest = max(np.abs(reference_logits(start, text)).max() for text in ids)
         for target in op.targets:
             assert written.scales(target.weight.name)[1] * span == pytest.approx([largest], rel=0.2)
 

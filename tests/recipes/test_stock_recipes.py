@@ -68,7 +68,7 @@ def test_the_survey_takes_bits_from_what_has_no_effect_and_calibration_pays(tmp_
     assert after < 0.7 * before
 
 
-@pytest.mark.parametrize("steps", [9, 13, 15], ids=["in the survey", "after it", "while rounding"])
+@pytest.mark.parametrize("steps", [8, 12, 14], ids=["in the survey", "after it", "while rounding"])
 def test_a_stopped_run_goes_on_to_the_same_bytes(source, tmp_path, monkeypatch, caplog, steps):
     options, finish, counter = {"recipe": "q4_k_m", "calibration_tokens": 128}, SavedWork.finish_step, count(1)
     whole = quantize(source, tmp_path / "whole.gguf", **options)
@@ -83,7 +83,7 @@ def test_a_stopped_run_goes_on_to_the_same_bytes(source, tmp_path, monkeypatch, 
         quantize(source, tmp_path / "m.gguf", **options)
     with caplog.at_level("INFO", "mxtile"):
         assert quantize(source, tmp_path / "m.gguf", **options).output.read_bytes() == whole.output.read_bytes()
-    assert f"{steps} of 20 steps are finished" in caplog.text
+    assert f"{steps} of 19 steps are finished" in caplog.text
 
 
 def test_a_saved_recipe_gives_the_same_weights_and_type(source, tmp_path):

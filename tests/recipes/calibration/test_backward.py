@@ -28,7 +28,7 @@ LENGTH, TEXTS = 12, 2
 
 class WeightGradients(GainGradients):
     def __init__(self, tokens):
-        super().__init__({})
+        super().__init__()
         self.tokens, self.found = tokens, defaultdict(float)
 
     def product(self, weights, expert, inputs, gradients):

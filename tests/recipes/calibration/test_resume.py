@@ -22,7 +22,7 @@ from tests.importance_files import importance_for, write_importance
 from tests.tiny_models import edit_config, load_weights, save_weights, write_checkpoint
 from tests.tiny_tokenizer import CORPUS
 
-STEPS = 14
+STEPS = 13
 """The text; the embedding, attention and experts forward; those and the head back, twice; and tuning."""
 SAVED, OUTPUT = Path(".m.gguf.resume"), Path("m.gguf")
 LINE = ("quantize", "in", "--bpw", "6.5", "--calibration", "text", "--calibration-tokens", "192", "-o", "m.gguf")
@@ -68,7 +68,7 @@ def assert_finished(earlier):
 
 
 @pytest.mark.parametrize(
-    "step", [1, 5, 9, STEPS, *(pytest.param(n, marks=pytest.mark.oracle) for n in (2, 3, 4, 6, 7, 8, 10, 12))]
+    "step", [1, 5, 9, STEPS, *(pytest.param(n, marks=pytest.mark.oracle) for n in (2, 3, 4, 6, 8, 10, 12))]
 )
 def test_each_step_leads_to_the_same_file_and_report_and_is_not_done_again(earlier, stopped_after, monkeypatch, step):
     stopped_after(step)
@@ -241,5 +241,5 @@ main()
 def test_a_process_that_is_killed_in_the_middle_of_a_layer(mxtile, earlier, number, status):
     done = subprocess.run([sys.executable, "-c", KILLED_MIDWAY, str(int(number)), *LINE], capture_output=True)
     assert done.returncode == status and not OUTPUT.exists(), done.stderr
-    assert f"10 of {STEPS} steps" in mxtile(*LINE).err
+    assert f"9 of {STEPS} steps" in mxtile(*LINE).err
     assert_finished(earlier)

@@ -58,20 +58,9 @@ def test_the_divergence_that_it_lowers_is_that_from_the_original(source, tmp_pat
     assert 0 < 3 * found[0].before < found[1].before
 
 
-def test_folded_scales_change_no_gradient(source, tmp_path, monkeypatch):
-    """The teacher's transposed matrices do not have them."""
-    found, gradients = [], tuning.Tuner._gradients
-    monkeypatch.setattr(tuning.Tuner, "_gradients", lambda *given: found.append(gradients(*given)) or found[-1])
-    monkeypatch.setattr(steps, "channel_scales", lambda fold, _: np.full(fold.norm.run, 4, np.float32))
-    for fold in (False, True):
-        quantize(source, tmp_path / str(fold), **OPTIONS | {"calibration_tokens": 512, "fold": fold})
-    plain, folded = (np.concatenate(list(each.values())) for each in found)
-    assert np.linalg.norm(folded - plain) < 0.1 * np.linalg.norm(plain)
-
-
 def test_a_result_that_is_worse_is_dropped(source, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "CHANNEL_RATE", -0.05)
-    result = quantize(source, tmp_path / "m.gguf", **OPTIONS | {"calibration_tokens": 512, "fold": False})
+    result = quantize(source, tmp_path / "m.gguf", **OPTIONS | {"calibration_tokens": 512})
     assert result.tuned is None
     assert not any("norm" in name for name in differing(open_gguf(result.output), open_source(source)))
 
@@ -81,7 +70,7 @@ def test_threads_the_layout_and_resuming_change_no_gain(source, tuned, tmp_path,
 
     def stop_after_tuning(self, facts, data):
         finish(self, facts, data)
-        if len(facts["places"]) == 14:
+        if len(facts["places"]) == 13:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
