@@ -22,6 +22,12 @@ from mxtile.system.mapping import detached
 
 WEIGHT_SCALE_SUFFIX = ".scale"
 INPUT_SCALE_SUFFIX = ".input_scale"
+ROUTER_GAIN = "ffn_gate_inp.scale"
+"""Despite its name, this holds no scales of a matrix. It is the gain of the norm before Gemma 4's router."""
+
+
+def _holds_scales(name: str) -> bool:
+    return name.endswith((WEIGHT_SCALE_SUFFIX, INPUT_SCALE_SUFFIX)) and not name.endswith(ROUTER_GAIN)
 
 
 class Origin(NamedTuple):
@@ -50,7 +56,7 @@ class TensorInfo:
     @property
     def weights(self) -> int:
         """How many of the model's weights it holds: none, if it holds another tensor's scales."""
-        return 0 if self.name.endswith((WEIGHT_SCALE_SUFFIX, INPUT_SCALE_SUFFIX)) else math.prod(self.shape)
+        return 0 if _holds_scales(self.name) else math.prod(self.shape)
 
 
 @dataclass(frozen=True)
@@ -109,7 +115,7 @@ class ModelFile:
     def siblings(self, name: str) -> list[Tensor]:
         """The tensors that hold scales for the tensor `name`."""
         names = (sibling_name(name, suffix) for suffix in (WEIGHT_SCALE_SUFFIX, INPUT_SCALE_SUFFIX))
-        return [self.tensors[sibling] for sibling in names if sibling in self.tensors]
+        return [self.tensors[sibling] for sibling in names if sibling in self.tensors and _holds_scales(sibling)]
 
     def scales(self, name: str) -> tuple[Floats, Floats]:
         """A tensor's weight and input scales for each expert: the header's value times the scale tensor's, if any."""
@@ -122,7 +128,7 @@ class ModelFile:
         for in_header, suffix in zip(header, (WEIGHT_SCALE_SUFFIX, INPUT_SCALE_SUFFIX), strict=True):
             # The format's other readers take a header scale that is not positive as 1.
             scale = np.full(experts, 1.0 if in_header <= 0 else in_header, np.float32)
-            if sibling := self.tensors.get(sibling_name(name, suffix)):
+            if (sibling := self.tensors.get(sibling_name(name, suffix))) and not sibling.weights:
                 if not isinstance(sibling.format, PlainFormat) or sibling.shape not in ((1,), (experts,)):
                     raise MxtileError(f"{self.path}: {sibling.name} should hold {experts} F32 scales, but does not")
                 with np.errstate(all="ignore"):

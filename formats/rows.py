@@ -132,6 +132,41 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return row_tensor(tensor.name, shape, tensor.format, tensor.rows, tensor.origins)
 
 
+def as_experts(tensor: Tensor, count: int) -> Tensor:
+    """Cuts a matrix into `count` equal runs of rows."""
+    shape = count, tensor.shape[0] // count, tensor.shape[1]
+    return row_tensor(tensor.name, shape, tensor.format, tensor.rows, tensor.origins)
+
+
+def folded(vector: Tensor, count: int) -> Tensor:
+    """A vector as a matrix of `count` rows."""
+
+    def reader(start: int, stop: int) -> Bytes:
+        return vector.rows(0, 1).reshape(count, -1)[start:stop].ravel()
+
+    return row_tensor(vector.name, (count, vector.shape[0] // count), vector.format, reader, vector.origins)
+
+
+def spaced_rows(tensor: Tensor, first: int, step: int) -> Tensor:
+    """Row `first` of each `step` rows."""
+
+    def reader(start: int, stop: int) -> Bytes:
+        return tensor.rows(start * step, stop * step).reshape(stop - start, step, -1)[:, first].ravel()
+
+    *experts, rows, columns = tensor.shape
+    return row_tensor(tensor.name, (*experts, rows // step, columns), tensor.format, reader, tensor.origins)
+
+
+def spaced_columns(tensor: Tensor, first: int, step: int) -> Tensor:
+    """Column `first` of each `step` columns."""
+
+    def reader(start: int, stop: int) -> Bytes:
+        return _numbers(tensor, start, stop)[first::step].copy().view(np.uint8)
+
+    shape = *tensor.shape[:-1], tensor.shape[-1] // step
+    return row_tensor(tensor.name, shape, tensor.format, reader, tensor.origins)
+
+
 def mapped(tensor: Tensor, function: Callable[[Floats], NDArray[Any]]) -> Tensor:
     """Applies `function` to each value, giving F32. Results that are not finite are left for the reader to detect."""
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mxtile.formats import limits
+from mxtile.formats.arrays import Floats
 from mxtile.system.errors import MxtileError
 
 MAX_COUNT = (1 << 31) - 1
@@ -78,6 +79,24 @@ class Settings:
         if type(found) is not int or not least <= found <= MAX_COUNT:
             raise self._wrong(key, f"a whole number from {least} to {MAX_COUNT}")
         return limit.check(found, f"{self.path}, by {self.prefix}{key},") if limit else found
+
+    def counts(
+        self, key: str, layers: int, default: int | None = None, *, limit: limits.Limit | None = None
+    ) -> list[int]:
+        """Each layer's count. In a list they may differ, and be 0."""
+        if not isinstance(found := self.get(key), np.ndarray):
+            return [self.count(key, default, limit=limit)] * layers
+        if len(found) < layers:
+            raise self._wrong(key, f"a list for {layers} layers")
+        for entry in np.unique(found):
+            replace(self, values={self.prefix + key: entry}).count(key, least=0, limit=limit)
+        return [int(entry) for entry in found[:layers]]
+
+    def numbers(self, key: str, length: int) -> Floats:
+        """A list of positive numbers in a config."""
+        if not isinstance(found := self.get(key), list) or len(found) != length:
+            raise self._wrong(key, f"a list of {length} numbers")
+        return np.array([replace(self, values={self.prefix + key: entry}).number(key) for entry in found], np.float32)
 
     def number(self, key: str, default: float | None = None) -> float:
         """A positive number within F32's range, rounded to F32 as a GGUF stores it."""

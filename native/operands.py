@@ -115,6 +115,8 @@ class KvCache:
     type: str = "f16"
     ring_pages: int = 0
     """If not 0, each sequence has this many pages to itself, and new positions overwrite the oldest."""
+    value_size: int = 0
+    """If it is not `head_size`."""
 
     @property
     def is_paged(self) -> bool:
@@ -123,7 +125,8 @@ class KvCache:
 
     def sequence_bytes(self, tokens: int) -> int:
         kept = min(tokens, self.ring_pages * PAGE_TOKENS or tokens)
-        return int(kept * 2 * self.heads * self.head_size * limits.CACHE_BITS[self.type] / 8)
+        numbers = self.heads * (self.head_size + (self.value_size or self.head_size))
+        return int(kept * numbers * limits.CACHE_BITS[self.type] / 8)
 
     def first_resumable(self, end: int) -> int:
         """The earliest position whose whole window is still there, once the positions up to `end` have been stored."""

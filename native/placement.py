@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from mxtile.native.backends import Backend, CpuBackend, select_backend
 from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.backend import GpuBackend
+from mxtile.native.gpu.coverage import cpu_only
 from mxtile.native.ops import Embed, Experts, Op
 from mxtile.native.program import Program, layers_of
 from mxtile.native.split_engine import Place, SplitEngine
@@ -84,6 +85,11 @@ class Load:
 
 def _without_experts(ops: Sequence[Op]) -> list[Op]:
     return [op for op in ops if not isinstance(op, Experts)]
+
+
+def _describe_kernelless(ops: Sequence[Op], limits: Limits) -> Part:
+    kinds = ", ".join(dict.fromkeys(op.kind.replace("_", " ") for op in ops))
+    return Part(f"the ops that GPUs have no kernel for ({kinds})", CPU, _host_bytes(ops, limits))
 
 
 def _fill(
@@ -171,14 +177,17 @@ def gpu_shares(sizes: Sequence[int]) -> list[float]:
 def place(backend: Backend, programs: Sequence[Program], limits: Limits, is_streamed: bool = False) -> Placement:
     """The head goes on a GPU first, and then the layers from the last one down.
 
-    If they do not all fit, the experts stay on the CPU. So do those that are `is_streamed` from disk.
+    If they do not all fit, the experts stay on the CPU. So do those that are `is_streamed` from disk, and any op that
+    has no kernel.
     """
-    embedding, *layers, head = units = layers_of(programs)
-    ops = [op for unit in units for op in unit]
+    ops = [op for unit in layers_of(programs) for op in unit]
     cpu = select_backend(cpu=True) if isinstance(backend, GpuBackend) else backend
     on_cpu = Placement(programs, limits, dict.fromkeys(ops, cpu), [Part("all", CPU, _host_bytes(ops, limits))])
     if not isinstance(backend, GpuBackend) or limits.gpu_layers == 0:
         return on_cpu
+    lacking = cpu_only(ops)
+    kernelless, ops = [op for op in ops if op in lacking], [op for op in ops if op not in lacking]
+    embedding, *layers, head = units = [[op for op in unit if op not in lacking] for unit in layers_of(programs)]
     wanted = [head, *layers[::-1][: limits.gpu_layers]]
     loads, owners = _fill(backend, programs, limits, wanted)
     is_apart = len(_without_experts(ops)) < len(ops) and (is_streamed or limits.cpu_moe or len(owners) < len(wanted))
@@ -203,4 +212,7 @@ def place(backend: Backend, programs: Sequence[Program], limits: Limits, is_stre
             where, more = _place_experts(load, experts, cpu, limits, is_streamed)
             places |= dict.fromkeys(experts, where)
             parts += more
+    if kernelless:
+        places |= dict.fromkeys(kernelless, cpu)
+        parts.append(_describe_kernelless(kernelless, limits))
     return Placement(programs, limits, places, parts)

@@ -29,7 +29,7 @@ def operands(ops: tuple[Op, ...], kind: type[T]) -> list[T]:
     return list({id(found): found for found in walk(ops)}.values())
 
 
-def _needed(ops: tuple[Op, ...], wanted: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
+def needed(ops: tuple[Op, ...], wanted: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
     """The buffers whose values must be there before `ops` run, if `wanted` must be there after them."""
     for op in reversed(ops):
         wanted = tuple(dict.fromkeys((*op.reads, *(buffer for buffer in wanted if buffer not in op.writes))))
@@ -48,11 +48,13 @@ class Program:
     inputs: tuple[Buffer, ...] = ()
     """The buffers for which the caller supplies a row for each token."""
     stage_starts: frozenset[Op] = frozenset()
-    """The ops before which only the residual stream is alive: the first of each half of a layer, and of the head."""
+    """The first op of each branch that adds to the residual stream, such as half a layer, and of the head."""
+    layer_starts: frozenset[Op] = frozenset()
+    """Those of them that begin a layer, or the head."""
 
     def __post_init__(self) -> None:
         later = self.ops[self.cut + 1 :]
-        assert not any(op.state or isinstance(op, Embed | KeepOutputs) for op in later)
+        assert not any(op.keeper.state or isinstance(op, Embed | KeepOutputs) for op in later)
 
     @cached_property
     def cut(self) -> int:
@@ -65,8 +67,8 @@ class Program:
         after = self.ops[start + len(ops) :]
         given = {*self.inputs, *(buffer for op in before for buffer in op.writes)}
         written = {buffer for op in ops for buffer in op.writes}
-        inputs = tuple(buffer for buffer in _needed(ops, ()) if buffer in given)
-        outputs = tuple(buffer for buffer in _needed(after, self.outputs) if buffer in written)
+        inputs = tuple(buffer for buffer in needed(ops, ()) if buffer in given)
+        outputs = tuple(buffer for buffer in needed(after, self.outputs) if buffer in written)
         return replace(self, ops=ops, inputs=inputs, outputs=outputs)
 
     def operands(self, kind: type[T]) -> list[T]:
@@ -99,9 +101,8 @@ class Program:
 def layers_of(programs: Sequence[Program]) -> list[list[Op]]:
     """The programs' ops in units: the embedding, each layer of the first program's model, and all from its head on.
 
-    Without stages, all is the head.
+    Without layers, all is the head.
     """
     ops = list(dict.fromkeys(op for program in programs for op in program.ops))
-    stages = [at for at, op in enumerate(ops) if op in programs[0].stage_starts] or [0]
-    bounds = [0, *stages[:-1:2], stages[-1], len(ops)]
-    return [ops[start:end] for start, end in pairwise(bounds)]
+    starts = [at for at, op in enumerate(ops) if op in programs[0].layer_starts] or [0]
+    return [ops[start:end] for start, end in pairwise([0, *starts, len(ops)])]

@@ -18,7 +18,7 @@ from mxtile.native.operands import PAGE_TOKENS
 from mxtile.native.placement import Placement, place
 from mxtile.native.program import Program
 from mxtile.native.sequences import Sequences
-from mxtile.runtime.architectures import build_draft, build_program, trained_context
+from mxtile.runtime.architectures import build_draft, build_program, has_draft, trained_context
 from mxtile.runtime.generation.context import Context, check_fit
 from mxtile.runtime.interleaving import interleave_tiles
 from mxtile.runtime.speculation.draft_head import HeadContext, HeadPrograms
@@ -74,7 +74,7 @@ class Model:
 
     @property
     def has_draft(self) -> bool:
-        return bool(self.file.draft_tensors)
+        return has_draft(self.file)
 
     def _is_oversized(self, size: int) -> bool:
         """Warns and returns True if `size` bytes of weights exceed the available memory."""

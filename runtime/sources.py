@@ -38,7 +38,7 @@ def open_source(source: str, *, revision: str | None = None, download: bool = Tr
     architecture = architecture_for(config)
     top = read_json(config.path)  # In `config`, the keys of `text_config` hide those at the top, and both count.
     for level in (Settings(config.path, top), config):
-        check_shared_settings(level)
+        check_shared_settings(level, architecture)
     keys = architecture.keys(config)
     size = read_dimensions(Settings(config.path, keys))
 

@@ -9,6 +9,7 @@ import numpy as np
 from safetensors import deserialize
 from safetensors.numpy import save_file
 
+from tests.tiny_families import LAYERS, SETTINGS, family_shapes
 from tests.tiny_tokenizer import write_tokenizer
 
 COMMON = {
@@ -96,6 +97,7 @@ CONFIGS["smollm3"] |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_
 CONFIGS["olmo2"] = COMMON | {"model_type": "olmo2", "architectures": ["Olmo2ForCausalLM"], "tie_word_embeddings": False}
 CONFIGS["granite"] = {key: value for key, value in CONFIGS["granitemoe"].items() if "experts" not in key}
 CONFIGS["granite"] |= {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
+CONFIGS |= {name: COMMON | own for name, own in SETTINGS.items()}
 
 
 def separate_experts(module, parts, experts, inner, width):
@@ -139,7 +141,7 @@ def layer_shapes(config, recurrent=False):
         layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (head,)
     if kind.startswith("gemma3"):
         layer["pre_feedforward_layernorm.weight"] = layer["post_feedforward_layernorm.weight"] = (width,)
-    if kind == "olmo2":
+    if kind in ("olmo2", "olmo3"):
         layer["post_feedforward_layernorm.weight"] = layer.pop("input_layernorm.weight")
         layer |= {"self_attn.q_norm.weight": (queries,), "self_attn.k_norm.weight": (keys,)}
     if recurrent:
@@ -165,6 +167,8 @@ def layer_shapes(config, recurrent=False):
 
 
 def tensor_shapes(config):
+    if config.get("model_type") in LAYERS:
+        return family_shapes(config)
     width = config["hidden_size"]
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], width), "model.norm.weight": (width,)}
     for index in range(config["num_hidden_layers"]):
@@ -185,6 +189,12 @@ def random_tensor(name, shape, seed, centred=False):
     normal = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
     if "norm" in name:
         return (not centred or "linear_attn" in name) + 0.3 * normal
+    if name.endswith(("layer_scalar", "router.scale", "per_expert_scale", ".D")):
+        return np.exp(0.3 * normal)
+    if name.endswith(("sinks", "_proj_bias")):  # Large enough to reach gpt-oss's clamps.
+        return normal * (0.3 if "down" in name else 3)
+    if name.endswith(("correction_bias", "expert_bias")):
+        return 0.2 * normal
     if name.endswith(("A_log", "dt_bias")):
         return normal - 1
     return 0.3 * normal if name.endswith(".bias") else normal * 1.5 / shape[-1] ** 0.5
@@ -195,9 +205,13 @@ def write_checkpoint(folder, architecture="llama", *, seed=0, tokenizer=write_to
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     config = CONFIGS[architecture] | {"vocab_size": tokenizer(folder)} | config_overrides
+    if config.get("hidden_size_per_layer_input"):
+        config["vocab_size_per_layer_input"] = config["vocab_size"]
     (folder / "config.json").write_text(json.dumps(config, indent=1))
-    centred = str(config.get("model_type")).startswith(("qwen3_5", "gemma3"))
+    centred = str(config.get("model_type")).startswith(("qwen3_5", "gemma2", "gemma3"))
     weights = {name: random_tensor(name, shape, seed, centred) for name, shape in tensor_shapes(config).items()}
+    if config.get("model_type") == "gemma4_text":  # Its attention has no scale but this.
+        weights |= {name: values / 8 for name, values in weights.items() if "q_norm" in name}
     save_weights(folder, {name: values.astype(ml_dtypes.bfloat16) for name, values in weights.items()})
     return folder
 

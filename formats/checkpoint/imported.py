@@ -12,7 +12,7 @@ from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.model import Tensor
 from mxtile.formats.quant.layouts import Layout, as_matrices
 from mxtile.formats.quant.scales import header_and_siblings
-from mxtile.formats.quant.table import BlockFormat, PlainFormat
+from mxtile.formats.quant.table import F32, BlockFormat, PlainFormat
 
 BYTE = PlainFormat("byte", (Layout(gguf_type=-1, unit_bytes=1),))
 """A placeholder format that lets `rows` rearrange codes like plain numbers. It is never decoded or written."""
@@ -60,7 +60,8 @@ def rearranged(arrange: Callable[..., Tensor], *tensors: Tensor, part: int = 0) 
         return imported(values, stored_as, "its experts differ in format")
 
     def joined(scales: Sequence[Floats]) -> Floats:
-        return np.concatenate([each[:, part % each.shape[1], None] for each in scales])
+        found = np.concatenate([each[:, part % each.shape[1], None] for each in scales])
+        return np.resize(found, (as_matrices(values.shape)[0], 1))  # One matrix may have been cut into several.
 
     blocks = arrange(*(each.codes for each in coded)), arrange(*(each.scales for each in coded))
     scales = joined([each.weight_scales for each in coded]), joined([each.input_scales for each in coded])
@@ -77,6 +78,22 @@ def with_columns_reordered(tensor: Tensor, order: Sequence[int]) -> Tensor:
 def transposed(tensor: Tensor) -> Tensor:
     values = rows.transpose_experts(tensor)
     return imported(values, tensor.stored_as, "it is stored transposed") if isinstance(tensor, Imported) else values
+
+
+def scaled_experts(tensor: Imported, factors: Tensor) -> Tensor:
+    """Multiplies each expert by its factor. It keeps its codes, unless a factor is negative."""
+    height = tensor.shape[1]
+
+    def reader(start: int, stop: int) -> Bytes:
+        own = rows.row_values(factors, 0, 1)[0, np.arange(start, stop) // height, None]
+        return F32.encode(rows.row_values(tensor, start, stop) * own)
+
+    values = rows.row_tensor(tensor.name, tensor.shape, F32, reader, (*tensor.origins, *factors.origins))
+    coded = tensor.coded
+    if isinstance(coded, Coded) and all(origin.path.exists() for origin in factors.origins):  # A dry run has no data.
+        scales = coded.weight_scales * rows.row_values(factors, 0, 1).T
+        coded = replace(coded, weight_scales=scales) if (scales >= 0).all() else "an expert's factor is negative"
+    return imported(values, tensor.stored_as, coded)
 
 
 def as_stored(tensor: Tensor) -> list[Tensor]:

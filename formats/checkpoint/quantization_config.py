@@ -13,7 +13,7 @@ from mxtile.formats.text import optional_json
 from mxtile.system.errors import MxtileError
 
 QUANTIZATION_CONFIG = "hf_quant_config.json"
-METHODS = ("modelopt", "modelopt_fp4", "modelopt_mixed", "compressed-tensors", "fp8", "fbgemm_fp8")
+METHODS = ("modelopt", "modelopt_fp4", "modelopt_mixed", "compressed-tensors", "fp8", "fbgemm_fp8", "mxfp4")
 FORMATS = (
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp6-pack-quantized", "mxfp8-quantized"),
     *("float-quantized", "naive-quantized", "mixed-precision", "dense"),

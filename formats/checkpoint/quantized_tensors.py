@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -33,7 +33,7 @@ SCALE_SUFFIXES = (*BLOCK_SCALES, *WEIGHT_SCALES, *INPUT_SCALES, "weight_zero_poi
 
 _SCALE_NAME = re.compile(rf"[._]({'|'.join(SCALE_SUFFIXES)})$")
 _ACTIVATIONS_ONLY = re.compile(
-    r"\.((k|v|q|kv|prob|output)_(scale|zero_point)|([qkv])_proj\.\4_bias|\w+_bmm_quantizer\._(amax|bias_value))$"
+    r"\.((k|v|q|kv|prob|output|activation)_(scale|zero_point)|([qkv])_proj\.\4_bias|\w+_bmm_quantizer\._(amax|bias_value))$"
 )
 """Tensors used only to quantize activations. ModelOpt's KV biases are subtracted before rounding and added back."""
 
@@ -174,9 +174,18 @@ class QuantizedMatrix:
 Entry = StoredTensor | QuantizedMatrix
 
 
+def _unblocked(item: tuple[str, StoredTensor]) -> tuple[str, StoredTensor]:
+    """gpt-oss stores a matrix X as X_blocks, with an axis for the bytes of each block, and X_scales."""
+    name, stored = item
+    if name.endswith("_proj_blocks") and stored.dtype == "U8" and len(stored.shape) > 2:
+        return name.removesuffix("_blocks"), replace(stored, shape=(*stored.shape[:-2], math.prod(stored.shape[-2:])))
+    return name.removesuffix("s") if name.endswith("_proj_scales") else name, stored
+
+
 def group_quantized(tensors: Mapping[str, StoredTensor], declared: Declared) -> dict[str, Entry]:
     """The checkpoint's tensors, with each quantized matrix and its scales as one entry under its plain name."""
     check_importable(tensors)
+    tensors = dict(map(_unblocked, tensors.items()))
     left: dict[str, Entry] = dict(tensors)
     for name, stored in tensors.items():
         if stored.dtype not in ("U8", *FP8_TYPES) or len(stored.shape) < 2 or _SCALE_NAME.search(name):

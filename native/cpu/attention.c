@@ -18,6 +18,7 @@ typedef struct {
     int kv_head, count;
     const float *rows[STRIP_ROWS];
     float *outs[STRIP_ROWS];
+    int heads[STRIP_ROWS];
     int firsts[STRIP_ROWS], ends[STRIP_ROWS]; // the range of positions that each query attends to
 } query_set;
 
@@ -49,7 +50,8 @@ static query_set set_of(const attention_job *job, int kv_head, int index) {
     for (int q = 0; q < set.count; q++) {
         int token = (first + q) / group, head = kv_head * group + (first + q) % group;
         set.rows[q] = buffer_row(op->query, job->span->first + token) + head * op->head_size;
-        set.outs[q] = buffer_row(op->out, job->span->first + token) + head * op->head_size;
+        set.outs[q] = buffer_row(op->out, job->span->first + token) + head * op->value_size;
+        set.heads[q] = head;
         set.firsts[q] = first_seen(op, job->span->position + token);
         set.ends[q] = job->span->position + token + 1;
     }
@@ -57,14 +59,17 @@ static query_set set_of(const attention_job *job, int kv_head, int index) {
 }
 
 // Unnormalized softmax: turns `count` scores into weights that are zero outside [first, end), and returns their sum.
-static float softmax_weights(float *scores, int count, int first, int end, float scale, float *largest) {
+static float softmax_weights(const mx_attention *op, float *scores, int count, int first, int end, float *largest) {
     count = divide_up(count, LANES) * LANES;
     if (first >= end) {
         memset(scores, 0, count * sizeof *scores);
         return 0;
     }
+    const float scale = op->scale, cap = op->soft_cap;
     for (int i = first; i < end; i++)
         scores[i] *= scale;
+    for (int i = 0; cap && i < count; i += LANES)
+        store(scores + i, soft_cap(load(scores + i), cap));
     for (int i = 0; i < first; i++)
         scores[i] = -INFINITY;
     for (int i = end; i < count; i++)
@@ -97,8 +102,8 @@ static void attend_chunk(const attention_job *job, const query_set *set, int chu
                       SCORE_STRIDE);
     }
     for (int q = 0; q < set->count && count > 0; q++)
-        found->total[q] = softmax_weights(scores + q * SCORE_STRIDE, count, max_int(0, set->firsts[q] - first),
-                                          min_int(count, set->ends[q] - first), op->scale, &found->most[q]);
+        found->total[q] = softmax_weights(op, scores + q * SCORE_STRIDE, count, max_int(0, set->firsts[q] - first),
+                                          min_int(count, set->ends[q] - first), &found->most[q]);
     for (int at = 0, page = first_page; at < count; at += MX_PAGE_TOKENS, page++) {
         const float *weights[STRIP_ROWS];
         for (int q = 0; q < set->count; q++)
@@ -135,10 +140,11 @@ __attribute__((noinline)) static void merge(int queries, int padded, const parti
 }
 
 static void write_out(const mx_attention *op, const query_set *set, const partial *all) {
-    const int size = op->head_size;
+    const int size = op->value_size;
     for (int q = 0; q < set->count; q++) {
+        const float total = all->total[q] + (op->sinks ? expf(op->sinks[set->heads[q]] - all->most[q]) : 0);
         for (int i = 0; i < size; i += LANES)
-            store_some(set->outs[q] + i, load(all->mixed + q * padded_size(size) + i) / all->total[q], size - i);
+            store_some(set->outs[q] + i, load(all->mixed + q * padded_size(size) + i) / total, size - i);
         if (is_quantized(op))
             mx_hadamard(set->outs[q], size);
     }
@@ -182,7 +188,7 @@ static void attend(const void *argument, int begin, int end, int thread) {
                 partial *found = job->by_chunk ? chunk_partial(job, unit, chunk) : own_partial(job, thread, MAX_SETS);
                 if (!job->by_chunk)
                     attend_chunk(job, &sets[i], job->first_chunk + chunk, own_scores(job, thread), found);
-                merge(sets[i].count, padded_size(job->op->head_size), found, own_partial(job, thread, i));
+                merge(sets[i].count, padded_size(job->op->value_size), found, own_partial(job, thread, i));
             }
         }
         for (int i = 0; i < count; i++)
@@ -201,7 +207,7 @@ bool mx_run_attention(mx_engine *engine, const mx_op *any, const mx_span *span) 
         .sets_per_head = divide_up(span->count * (op->heads / op->kv_heads), STRIP_ROWS),
         .first_chunk = first / CHUNK,
         .chunks = divide_up(end, CHUNK) - first / CHUNK,
-        .partial_bytes = sizeof(partial) + STRIP_ROWS * padded_size(op->head_size) * sizeof(float),
+        .partial_bytes = sizeof(partial) + STRIP_ROWS * padded_size(op->value_size) * sizeof(float),
     };
     int sets = op->kv_heads * job.sets_per_head, wanted = UNITS_PER_THREAD * mx_threads(engine);
     job.sets_per_unit = max_int(1, min_int(MAX_SETS, min_int(job.sets_per_head, sets / wanted)));

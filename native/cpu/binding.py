@@ -99,7 +99,7 @@ class BoundOps:
         self._rows = limits.BATCH.most
         """The largest batch, in rows, that fits every buffer."""
         self._vocabulary = min((op.table.rows for op in ops if isinstance(op, Embed)), default=0)
-        states = [op.state for op in ops if op.state]
+        states = [state for op in ops if (state := op.keeper.state)]
         self._has_pages, self._has_slots = (any(state.is_paged == kind for state in states) for kind in (True, False))
         self._recurs = any(isinstance(state, RecurrentState) for state in states)
         self._store = next((op.store for op in ops if isinstance(op, Experts) and op.store), None)
@@ -131,7 +131,8 @@ class BoundOps:
             first += count
         if state is not self._state:
             for op, struct in zip(self._ops, self._structs, strict=True):
-                struct.state = self._address("uint8_t", state.memories[op].address) if op.state else self._ffi.NULL
+                if op.keeper.state:
+                    struct.state = self._address("uint8_t", state.memories[op.keeper].address)
             self._state = state
         return structs
 

@@ -25,7 +25,8 @@ static void compute_angles(const void *argument, int begin, int end, int thread)
     for (int token = begin; token < end; token++) {
         for (int pair = 0; pair < rope->pairs; pair++) {
             float radians = (float)(job->cache.span->position + token) * rope->frequencies[pair];
-            job->angles[(size_t)token * rope->pairs + pair] = (angle){cosf(radians), sinf(radians)};
+            job->angles[(size_t)token * rope->pairs + pair] =
+                (angle){cosf(radians) * rope->magnitude, sinf(radians) * rope->magnitude};
         }
     }
 }
@@ -52,10 +53,13 @@ static void store_head(mx_kv_cache cache, int kv_head, int position, const float
     int size = cache.op->head_size, page = position / MX_PAGE_TOKENS, place = position % MX_PAGE_TOKENS;
     uint16_t *keys =
         page_keys(cache, page, kv_head) + place / STRIP * key_strip_bytes(cache.op) / sizeof *keys + place % STRIP;
-    uint16_t *values = page_values(cache, page, kv_head) + place * padded_size(size);
-    for (int i = 0; i < size; i += LANES) {
-        halves key_part = to_f16(load_some(key + i, size - i)), value_part = to_f16(load_some(value + i, size - i));
+    uint16_t *values = page_values(cache, page, kv_head) + place * padded_size(cache.op->value_size);
+    for (int i = 0, count = cache.op->value_size; i < count; i += LANES) {
+        halves value_part = to_f16(load_some(value + i, count - i));
         memcpy(values + i, &value_part, sizeof value_part);
+    }
+    for (int i = 0; i < size; i += LANES) {
+        halves key_part = to_f16(load_some(key + i, size - i));
         UNROLL
         for (int lane = 0; lane < LANES; lane++) {
             if (i + lane < size)
@@ -69,15 +73,24 @@ static void store_token(const cache_job *job, int kv_head, int position) {
     const int token = position - job->cache.span->position, row = job->cache.span->first + token;
     const int group = op->heads / op->kv_heads, size = op->head_size;
     const angle *angles = job->angles + (size_t)token * op->rope.pairs;
-    for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
-        rotate(op, buffer_row(op->query, row) + head * size, angles);
-    float *key = buffer_row(op->key, row) + kv_head * size, *value = buffer_row(op->value, row) + kv_head * size;
+    float *queries = buffer_row(op->query, row) + kv_head * group * size;
+    for (int head = 0; head < group; head++)
+        rotate(op, queries + head * size, angles);
+    if (op->temperature && position >= op->temperature_period) {
+        const float factor = 1 + op->temperature * log1pf(position / op->temperature_period);
+        for (int i = 0; i < group * size; i++)
+            queries[i] *= factor;
+    }
+    if (op->borrows_cache)
+        return;
+    float *key = buffer_row(op->key, row) + kv_head * size;
+    const float *value = buffer_row(op->value, row) + kv_head * op->value_size;
     rotate(op, key, angles);
     if (!is_quantized(op))
         return store_head(job->cache, kv_head, position, key, value);
     float spread[MX_MAX_HEAD_SIZE];
-    mx_hadamard(memcpy(spread, value, size * sizeof *value), size);
-    mx_store_quantized(job->cache, kv_head, position, buffer_row(op->query, row) + kv_head * group * size, key, spread);
+    mx_hadamard(memcpy(spread, value, op->value_size * sizeof *value), op->value_size);
+    mx_store_quantized(job->cache, kv_head, position, queries, key, spread);
 }
 
 // A work unit is one strip of one KV head, as its positions share cache lines, and words too if they are quantized.

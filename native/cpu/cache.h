@@ -30,7 +30,7 @@ INLINE size_t page_key_bytes(const mx_attention *op) {
 
 INLINE size_t head_page_bytes(const mx_attention *op) {
     return page_key_bytes(op) + scale_count(op) * sizeof(uint16_t) +
-           MX_PAGE_TOKENS * padded_size(op->head_size) * cache_bits(op) / 8;
+           MX_PAGE_TOKENS * padded_size(op->value_size) * cache_bits(op) / 8;
 }
 
 // One sequence's view of the cache.
@@ -50,8 +50,8 @@ INLINE uint16_t *page_values(mx_kv_cache cache, int page, int kv_head) {
     return page_keys(cache, page, kv_head) + page_key_bytes(cache.op) / sizeof(uint16_t);
 }
 
-// Applies RoPE to the span's queries and keys in place, and stores its keys and values in the cache. For a quantized
-// cache, queries, keys and values all go through `mx_hadamard`.
+// Applies RoPE to the span's queries and keys in place, and stores its keys and values unless the cache is borrowed.
+// For a quantized cache, queries, keys and values all go through `mx_hadamard`.
 bool mx_extend_cache(mx_engine *engine, mx_kv_cache cache);
 
 // scores[q][position] = queries[q] . key, for at least `count` of a page's positions. Both functions

@@ -77,7 +77,7 @@ void mx_score_page(const mx_attention *op, const uint16_t *keys, const uint16_t 
 
 void mx_mix_page(const mx_attention *op, const uint16_t *values, const uint16_t *next, int count, int query_count,
                  const float *const *weights, float *mixed, bool accumulate) {
-    const int padded = padded_size(op->head_size);
+    const int padded = padded_size(op->value_size);
     if (!is_quantized(op)) {
         const mx_strips strips = {values, padded, STRIP, .next = next};
         return multiply_16(query_count, weights, padded / STRIP, strips, count, mixed, padded, accumulate);

@@ -113,14 +113,15 @@ INLINE void store_blocks(int bits, mx_kv_cache cache, int kv_head, int position,
     uint16_t *key_scales = page_keys(cache, page, kv_head), *value_scales = page_values(cache, page, kv_head);
     uint32_t *keys = (uint32_t *)(key_scales + scale_count(op)), *values = (uint32_t *)(value_scales + scale_count(op));
     keys += place / STRIP * (key_strip_bytes(op) / sizeof *keys) + place % STRIP;
-    values += place / fields * padded_size(size);
+    values += place / fields * padded_size(op->value_size);
     float drift = 0;
     for (int i = 0; i < size; i += SCALE_BLOCK) {
         const int count = min_int(SCALE_BLOCK, size - i), at = i / SCALE_BLOCK * MX_PAGE_TOKENS + place;
         key_scales[at] =
             round_block(bits, key + i, count, (code_places){keys + i / fields * STRIP, -1}, watched + i, &drift);
-        value_scales[at] =
-            round_block(bits, value + i, count, (code_places){values + i, (unsigned)place % fields}, NULL, NULL);
+        if (i < op->value_size)
+            value_scales[at] = round_block(bits, value + i, min_int(SCALE_BLOCK, op->value_size - i),
+                                           (code_places){values + i, (unsigned)place % fields}, NULL, NULL);
     }
 }
 

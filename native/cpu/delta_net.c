@@ -15,8 +15,6 @@ enum {
     PADDING = 32, // the widest tile, so that sizes are the same on every target
 };
 
-static const float LOWEST_LOG_DECAY = -40; // Below it the decay is 0, which keeps subnormal numbers out of the state.
-
 // What a token does to one value head: state = decay x state + key x correction.
 typedef struct {
     float decay, rate;
@@ -104,8 +102,6 @@ static float convolve(const delta_job *job, int token, int first, int count, flo
     return sum_lanes(squares);
 }
 
-static float softplus(float x) { return (x > 0 ? x : 0) + log1pf(expf(-fabsf(x))); }
-
 // A unit is one token of one key head, key heads running fastest.
 static void prepare_steps(const void *argument, int begin, int end, int thread) {
     (void)thread;
@@ -131,7 +127,7 @@ static void prepare_steps(const void *argument, int begin, int end, int thread) 
             convolve(job, token, 2 * heads * size + head * value_size, value_size, part->correction);
             float log_decay =
                 op->decay_scale[head] * softplus(buffer_row(op->decay, token)[head] + op->decay_bias[head]);
-            part->decay = log_decay < LOWEST_LOG_DECAY ? 0 : expf(log_decay);
+            part->decay = decay_of(log_decay);
             part->rate = sigmoid(splat(buffer_row(op->rate, token)[head]))[0];
         }
     }
@@ -199,7 +195,7 @@ static void run_tiles(const void *argument, int begin, int end, int thread) {
     const delta_job *job = argument;
     int count = job->span->count, pending = job->span->pending, tiles = job->sizes.tiles;
     size_t tile_floats = (size_t)job->op->key_size * TILE;
-    _Alignas(CACHE_LINE) float ahead[MX_MAX_HEAD_SIZE * TILE]; // the state past what is stored
+    _Alignas(CACHE_LINE) float ahead[MX_MAX_STATE_SIZE * TILE]; // the state past what is stored
     for (int unit = begin; unit < end; unit++) {
         tile_place place = {unit / tiles / job->sizes.repeats, unit / tiles % job->sizes.repeats, unit % tiles * TILE};
         float *stored = (float *)job->slot + unit * tile_floats, *state = stored;

@@ -125,6 +125,8 @@ static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
         return run_rows(mx_norm_rows, engine, &op->norm, op->norm.out.width, batch);
     case MX_PROJECT:
         return run_spans(mx_run_project, engine, op, batch);
+    case MX_PROJECT_HEADS:
+        return run_spans(mx_run_project_heads, engine, op, batch);
     case MX_GATED:
         return run_spans(mx_run_gated, engine, op, batch);
     case MX_GATE:
@@ -133,6 +135,14 @@ static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
         return run_rows(mx_copy_rows, engine, &op->copy, min_int(op->copy.out.width, op->copy.source.width), batch);
     case MX_SOFT_CAP:
         return run_rows(mx_soft_cap_rows, engine, &op->soft_cap, op->soft_cap.out.width, batch);
+    case MX_SCALE:
+        return run_rows(mx_scale_rows, engine, &op->scale, op->scale.buffer.width, batch);
+    case MX_ROUTE:
+        return run_rows(mx_route_rows, engine, &op->route, op->route.out.width * op->route.top_k, batch);
+    case MX_CONVOLUTION:
+        return run_spans(mx_run_convolution, engine, op, batch);
+    case MX_STATE_SPACE:
+        return run_spans(mx_run_state_space, engine, op, batch);
     case MX_DELTA_NET:
         return run_spans(mx_run_delta_net, engine, op, batch);
     case MX_ATTENTION:

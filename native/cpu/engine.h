@@ -33,9 +33,10 @@ typedef enum {
     // clang-format on
 } mx_storage;
 
-enum { MX_GROUP_ROWS = 16, MX_MAX_TARGETS = 4, MX_MAX_HEAD_SIZE = 256, MX_REWIND_TOKENS = 16, MX_PAGE_TOKENS = 64 };
+enum { MX_GROUP_ROWS = 16, MX_MAX_TARGETS = 4, MX_REWIND_TOKENS = 16, MX_PAGE_TOKENS = 64 };
+enum { MX_MAX_HEAD_SIZE = 1024, MX_MAX_STATE_SIZE = 256, MX_MAX_EXPERTS = 1024 };
 
-typedef enum { MX_SILU, MX_GELU, MX_SIGMOID } mx_activation;
+typedef enum { MX_LINEAR, MX_SILU, MX_GELU, MX_SIGMOID, MX_RELU2, MX_CLAMPED } mx_activation;
 
 // What a matrix's inputs are rounded to, in imitation of a GPU. MX_OWN leaves that to the kernel.
 typedef enum { MX_OWN, MX_FP8, MX_FP4 } mx_activation_dtype;
@@ -66,8 +67,8 @@ typedef struct {
 
 typedef struct {
     mx_buffer out, source;
-    const float *gain; // [run]
-    int run;
+    const float *gain; // [groups][run]
+    int run, groups;
     float epsilon;
     bool accumulate;
 } mx_norm;
@@ -88,7 +89,13 @@ typedef struct {
 
 typedef struct {
     mx_buffer out, source;
-    mx_weight gate, up;
+    mx_weight weight;
+    int heads;
+} mx_project_heads;
+
+typedef struct {
+    mx_buffer out, source;
+    mx_weight gate, up; // A gate that is absent has no rows.
     mx_activation activation;
 } mx_gated;
 
@@ -106,17 +113,22 @@ typedef struct {
     const float *frequencies; // [pairs]
     int pairs;
     bool interleaved;
+    float magnitude;
 } mx_rope;
 
 typedef enum { MX_F16, MX_Q8_0, MX_Q4_0 } mx_cache_type;
 
 typedef struct {
     mx_buffer out, query, key, value;
-    int heads, kv_heads, head_size, window;
+    int heads, kv_heads, head_size, value_size, window;
     mx_cache_type cache_type;
     int ring_pages;
     float scale;
     mx_rope rope;
+    float soft_cap, temperature;
+    int temperature_period;
+    const float *sinks; // [heads], or NULL
+    bool borrows_cache;
 } mx_attention;
 
 typedef struct {
@@ -126,6 +138,26 @@ typedef struct {
     const float *decay_scale, *decay_bias; // [value_heads]
     float epsilon;
 } mx_delta_net;
+
+typedef struct {
+    mx_buffer out, source;
+    int conv_size;
+    const float *taps; // [conv_size][source.width]
+    const float *bias; // or NULL
+    mx_activation activation;
+} mx_convolution;
+
+typedef struct {
+    mx_buffer out, source, step;
+    int heads, groups, state_size;
+    const float *decay_scale, *step_bias, *skip; // [heads]
+} mx_state_space;
+
+typedef struct {
+    mx_buffer out, source;
+    const float *bias;
+    int top_k, groups, used_groups;
+} mx_route;
 
 enum { MX_EXPERT_GATE, MX_EXPERT_UP, MX_EXPERT_DOWN, MX_EXPERT_MATRICES };
 
@@ -153,7 +185,10 @@ struct mx_store {
 
 typedef struct {
     mx_buffer out, source, router;
-    mx_weight gate, up, down; // With a store, their bodies are not read.
+    mx_weight gate, up, down; // With a store, their bodies are not read. A gate that is absent has no rows.
+    const float *gate_bias, *up_bias, *down_bias; // [experts][rows], or NULL
+    mx_activation activation;
+    bool accumulate;
     int top_k;
     float scale;
     mx_store *store; // or NULL
@@ -167,6 +202,11 @@ typedef struct {
 } mx_keep_outputs;
 
 typedef struct {
+    mx_buffer buffer;
+    float factor;
+} mx_scale;
+
+typedef struct {
     mx_buffer out, source;
     float limit;
 } mx_soft_cap;
@@ -175,13 +215,18 @@ typedef enum {
     MX_EMBED,
     MX_NORM,
     MX_PROJECT,
+    MX_PROJECT_HEADS,
     MX_GATED,
     MX_GATE,
     MX_COPY,
     MX_ATTENTION,
     MX_DELTA_NET,
+    MX_CONVOLUTION,
+    MX_STATE_SPACE,
+    MX_ROUTE,
     MX_EXPERTS,
     MX_KEEP_OUTPUTS,
+    MX_SCALE,
     MX_SOFT_CAP
 } mx_op_kind;
 
@@ -192,13 +237,18 @@ typedef struct {
         mx_embed embed;
         mx_norm norm;
         mx_project project;
+        mx_project_heads project_heads;
         mx_gated gated;
         mx_gate gate;
         mx_copy copy;
         mx_attention attention;
         mx_delta_net delta_net;
+        mx_convolution convolution;
+        mx_state_space state_space;
+        mx_route route;
         mx_experts experts;
         mx_keep_outputs keep_outputs;
+        mx_scale scale;
         mx_soft_cap soft_cap;
     };
 } mx_op;
@@ -226,6 +276,8 @@ typedef struct mx_engine mx_engine;
 // The size of one KV page, one ring of them or one recurrent slot of an op that keeps state.
 size_t mx_attention_state_bytes(const mx_attention *op);
 size_t mx_delta_net_state_bytes(const mx_delta_net *op);
+size_t mx_convolution_state_bytes(const mx_convolution *op);
+size_t mx_state_space_state_bytes(const mx_state_space *op);
 
 // Asks the system to page in a mapped file's bytes now: faulting them in on first use stalls every thread.
 void mx_map_in(const uint8_t *bytes, size_t size);

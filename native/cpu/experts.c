@@ -42,6 +42,9 @@ static bool run_by_expert(mx_engine *engine, const experts_job *job, const mx_pr
         *product = *whole;
         product->expert = wave[i].expert;
         product->out.rows = buffer_row(whole->out, first);
+        size_t own_bias = (size_t)product->expert * whole->out.width;
+        product->bias = whole->bias ? whole->bias + own_bias : NULL;
+        product->gate_bias = whole->gate_bias ? whole->gate_bias + own_bias : NULL;
         point_at_expert(&product->main, &job->weights[2 * i], wave[i].bodies[main], slot_rows, first, slots);
         if (whole->gate.weight)
             point_at_expert(&product->gate, &job->weights[2 * i + 1], wave[i].bodies[MX_EXPERT_GATE], slot_rows, first,
@@ -61,7 +64,8 @@ static bool run_wave(mx_engine *engine, experts_job *job, const mx_held_expert *
         }
     }
     mx_source middle = {.values = job->hidden, .count = job->filled - first, .is_prefill = job->span->is_prefill};
-    mx_product down = {.out = {buffer_row(job->results, first), job->results.width}, .scale = 1};
+    mx_product down = {
+        .out = {buffer_row(job->results, first), job->results.width}, .bias = job->op->down_bias, .scale = 1};
     return run_by_expert(engine, job, &job->gate_up, MX_EXPERT_UP, wave, count, job->slot_tokens) &&
            mx_bind(engine, &middle, &job->op->down, &down.main) &&
            run_by_expert(engine, job, &down, MX_EXPERT_DOWN, wave, count, NULL);
@@ -76,7 +80,7 @@ static int resident_wave(const experts_job *job, mx_held_expert *wave) {
             continue;
         wave[count].expert = expert;
         for (int i = 0; i < MX_EXPERT_MATRICES; i++)
-            wave[count].bodies[i] = weights[i]->body + expert * weights[i]->expert_bytes;
+            wave[count].bodies[i] = !weights[i]->rows ? NULL : weights[i]->body + expert * weights[i]->expert_bytes;
         count++;
     }
     return count;
@@ -88,6 +92,8 @@ static void add_results(const void *argument, int begin, int end, int thread) {
     int top_k = job->op->top_k, width = job->results.width;
     for (int token = begin; token < end; token++) {
         float *restrict out = buffer_row(job->op->out, job->span->first + token);
+        if (!job->op->accumulate)
+            memset(out, 0, width * sizeof *out);
         for (int k = 0; k < top_k; k++) {
             mx_choice chosen = job->routing.choices[(size_t)token * top_k + k];
             const float *restrict result = buffer_row(job->results, chosen.slot);
@@ -111,10 +117,11 @@ bool mx_run_experts(mx_engine *engine, const mx_op *any, const mx_span *span) {
     };
     mx_held_expert *wave = mx_scratch_alloc(engine, experts * sizeof *wave);
     mx_source source = source_of(op->source, span);
-    job.gate_up = (mx_product){.out = job.hidden, .scale = 1};
+    job.gate_up = (mx_product){
+        .out = job.hidden, .bias = op->up_bias, .gate_bias = op->gate_bias, .scale = 1, .activation = op->activation};
     if (!job.slot_tokens || !job.hidden.rows || !job.results.rows || !job.products || !job.weights || !wave ||
-        !mx_route(engine, op, span, &job.routing) || !mx_bind(engine, &source, &op->up, &job.gate_up.main) ||
-        !mx_bind(engine, &source, &op->gate, &job.gate_up.gate))
+        !mx_assign(engine, op, span, &job.routing) || !mx_bind(engine, &source, &op->up, &job.gate_up.main) ||
+        (op->gate.rows && !mx_bind(engine, &source, &op->gate, &job.gate_up.gate)))
         return false;
     for (int held, mark = mx_scratch_mark(engine);
          (held = op->store ? op->store->next(op->store, wave) : resident_wave(&job, wave));) {

@@ -15,8 +15,21 @@ enum {
     PARTS = MX_GROUP_ROWS / LANES, // the vectors that hold a number for each row of a group
 };
 
+// `larger` and `smaller` return a NaN that is their second argument.
 INLINE floats activate(mx_activation kind, floats x) {
-    return kind == MX_SILU ? silu(x) : kind == MX_GELU ? gelu(x) : sigmoid(x);
+    if (kind == MX_SILU)
+        return silu(x);
+    if (kind == MX_RELU2)
+        return larger(splat(0), x) * x;
+    return kind == MX_GELU ? gelu(x) : kind == MX_SIGMOID ? sigmoid(x) : x;
+}
+
+INLINE floats gated_product(mx_activation kind, floats gate, floats up) {
+    const float LIMIT = 7, STEEPNESS = 1.702f;
+    if (kind != MX_CLAMPED)
+        return up * activate(kind, gate);
+    gate = smaller(splat(LIMIT), gate);
+    return times_sigmoid(gate, gate * STEEPNESS) * (larger(splat(-LIMIT), smaller(splat(LIMIT), up)) + 1);
 }
 
 // One group of rows of a matrix.

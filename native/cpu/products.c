@@ -123,8 +123,14 @@ static void finish(const product_job *job, const mx_product *product, int index,
             floats y = load(main + at) * main_scale;
             if (p.bias)
                 y += load_some(p.bias + first + row, rows - row);
-            if (p.gate.weight)
-                y *= activate(p.activation, load(gate + at) * gate_scale);
+            if (p.gate.weight) {
+                floats opening = load(gate + at) * gate_scale;
+                if (p.gate_bias)
+                    opening += load_some(p.gate_bias + first + row, rows - row);
+                y = gated_product(p.activation, opening, y);
+            } else if (p.activation != MX_LINEAR) {
+                y = activate(p.activation, y);
+            }
             y *= p.scale;
             if (p.accumulate)
                 y += load_some(out + row, rows - row);
@@ -210,10 +216,29 @@ bool mx_run_project(mx_engine *engine, const mx_op *any, const mx_span *span) {
     return mx_run_products(engine, products, op->target_count);
 }
 
+bool mx_run_project_heads(mx_engine *engine, const mx_op *any, const mx_span *span) {
+    const mx_project_heads *op = &any->project_heads;
+    mx_source source = source_of(op->source, span);
+    source.values.width /= op->heads, source.count *= op->heads; // Each head is prepared as a row of its own.
+    mx_product *products = mx_scratch_alloc(engine, op->heads * sizeof *products);
+    mx_factor all;
+    if (!products || !mx_bind(engine, &source, &op->weight, &all))
+        return false;
+    for (int head = 0; head < op->heads; head++) {
+        mx_product *own = &products[head];
+        *own = (mx_product){.main = all, .expert = head, .out = rows_of(op->out, span), .scale = 1};
+        own->main.inputs =
+            (mx_inputs){all.inputs.base + head * all.inputs.stride, all.inputs.stride * op->heads, NULL, span->count};
+        own->out.rows += head * op->weight.rows;
+    }
+    return mx_run_products(engine, products, op->heads);
+}
+
 bool mx_run_gated(mx_engine *engine, const mx_op *any, const mx_span *span) {
     const mx_gated *op = &any->gated;
     mx_source source = source_of(op->source, span);
     mx_product product = {.out = rows_of(op->out, span), .scale = 1, .activation = op->activation};
-    return mx_bind(engine, &source, &op->up, &product.main) && mx_bind(engine, &source, &op->gate, &product.gate) &&
+    return mx_bind(engine, &source, &op->up, &product.main) &&
+           (!op->gate.rows || mx_bind(engine, &source, &op->gate, &product.gate)) &&
            mx_run_products(engine, &product, 1);
 }

@@ -22,12 +22,12 @@ typedef struct {
     mx_inputs inputs;
 } mx_factor;
 
-// out = (or +=) scale x (main + bias), or with a gate, scale x activation(gate) x (main + bias).
+// out = (or +=) scale x activation(main + bias), or with a gate, scale x activation(gate + gate_bias) x (main + bias).
 typedef struct {
     mx_factor main, gate; // the gate's weight may be NULL
     int expert;
     mx_buffer out;
-    const float *bias;
+    const float *bias, *gate_bias; // or NULL
     float scale;
     bool accumulate;
     mx_activation activation;

@@ -22,6 +22,43 @@ static void find_best(const float *logits, int experts, int top_k, mx_choice *be
     }
 }
 
+// Sets the scores of all but the best groups to minus infinity.
+static void keep_best_groups(const mx_route *op, float *scores, mx_choice *best) {
+    int size = op->source.width / op->groups;
+    float totals[MX_MAX_EXPERTS / 2];
+    bool is_used[MX_MAX_EXPERTS / 2] = {0};
+    for (int group = 0; group < op->groups; group++) {
+        const float *own = scores + group * size;
+        find_best(own, size, 2, best);
+        totals[group] = own[best[0].expert] + own[best[1].expert];
+    }
+    find_best(totals, op->groups, op->used_groups, best);
+    for (int i = 0; i < op->used_groups; i++)
+        is_used[best[i].expert] = true;
+    for (int expert = 0; expert < op->source.width; expert++)
+        scores[expert] = is_used[expert / size] ? scores[expert] : -INFINITY;
+}
+
+void mx_route_rows(const void *argument, int begin, int end, int thread) {
+    (void)thread;
+    const mx_route *op = argument;
+    mx_choice best[MX_MAX_EXPERTS];
+    float scores[MX_MAX_EXPERTS];
+    for (int row = begin, experts = op->source.width; row < end; row++) {
+        const float *logits = buffer_row(op->source, row);
+        float *out = buffer_row(op->out, row);
+        for (int i = 0; i < experts; i += LANES)
+            store(scores + i, sigmoid(load_some(logits + i, experts - i)) + load_some(op->bias + i, experts - i));
+        if (op->groups > 1)
+            keep_best_groups(op, scores, best);
+        find_best(scores, experts, op->top_k, best);
+        for (int i = 0; i < experts; i++)
+            out[i] = -INFINITY;
+        for (int i = 0; i < op->top_k; i++)
+            out[best[i].expert] = -softplus(-logits[best[i].expert]);
+    }
+}
+
 static void choose_experts(const void *argument, int begin, int end, int thread) {
     (void)thread;
     const routing_job *job = argument;
@@ -85,7 +122,7 @@ static bool prefetch_experts(mx_engine *engine, const mx_experts *op, int row) {
     return true;
 }
 
-bool mx_route(mx_engine *engine, const mx_experts *op, const mx_span *span, mx_routing *routing) {
+bool mx_assign(mx_engine *engine, const mx_experts *op, const mx_span *span, mx_routing *routing) {
     int count = span->count, experts = op->router.width, choices = count * op->top_k;
     routing->choices = mx_scratch_alloc(engine, choices * sizeof(mx_choice));
     routing->order = mx_scratch_alloc(engine, choices * sizeof(int));

@@ -17,4 +17,4 @@ typedef struct {
 } mx_routing;
 
 // Also asks the op's store, if it has one, for the experts.
-bool mx_route(mx_engine *engine, const mx_experts *op, const mx_span *span, mx_routing *routing);
+bool mx_assign(mx_engine *engine, const mx_experts *op, const mx_span *span, mx_routing *routing);

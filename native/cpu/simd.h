@@ -63,6 +63,7 @@ INLINE void store_some(float *to, floats v, int count) {
 
 INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
 INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
+INLINE floats smaller(floats a, floats b) { return choose(a < b, a, b); }
 
 INLINE float sum_lanes(floats v) {
     UNROLL
@@ -136,6 +137,14 @@ INLINE floats times_sigmoid(floats factor, floats x) {
 
 INLINE floats sigmoid(floats x) { return times_sigmoid(splat(1), x); }
 INLINE floats silu(floats x) { return times_sigmoid(x, x); }
+
+// limit x tanh(x / limit), computed with tanh y = 2 sigmoid 2y - 1.
+INLINE floats soft_cap(floats x, float limit) { return (sigmoid(x * (2 / limit)) * 2 - 1) * limit; }
+
+INLINE float softplus(float x) { return (x > 0 ? x : 0) + __builtin_log1pf(__builtin_expf(-__builtin_fabsf(x))); }
+
+// e^x, but 0 for a low x, which keeps subnormal numbers out of a recurrent state.
+INLINE float decay_of(float x) { return x < -40 ? 0 : __builtin_expf(x); }
 
 // The tanh approximation, computed with (1 + tanh y) / 2 = sigmoid 2y.
 INLINE floats gelu(floats x) {

@@ -1,4 +1,4 @@
-// The ops that make one row of activations at a time: embedding, normalization, gating, copying and soft-capping.
+// The ops that make one row of activations at a time: embedding, normalization, gating, copying, scaling and capping.
 #include "kernels.h"
 #include "ops.h"
 
@@ -31,6 +31,7 @@ void mx_norm_rows(const void *argument, int begin, int end, int thread) {
     (void)thread;
     const mx_norm op = *(const mx_norm *)argument;
     float *out = buffer_row(op.out, begin);
+    int group = 0;
     for (const float *x = buffer_row(op.source, begin); x < buffer_row(op.source, end); x += op.run, out += op.run) {
         floats squares = {0};
         for (int i = 0; i < op.run; i += LANES) {
@@ -38,8 +39,10 @@ void mx_norm_rows(const void *argument, int begin, int end, int thread) {
             squares += v * v;
         }
         float scale = 1 / sqrtf(sum_lanes(squares) / op.run + op.epsilon);
+        const float *gain = op.gain + group * op.run;
+        group = group + 1 < op.groups ? group + 1 : 0;
         for (int i = 0; i < op.run; i++)
-            out[i] = op.accumulate ? out[i] + x[i] * scale * op.gain[i] : x[i] * scale * op.gain[i];
+            out[i] = op.accumulate ? out[i] + x[i] * scale * gain[i] : x[i] * scale * gain[i];
     }
 }
 
@@ -72,8 +75,14 @@ void mx_soft_cap_rows(const void *argument, int begin, int end, int thread) {
     const mx_soft_cap op = *(const mx_soft_cap *)argument;
     for (int row = begin, width = op.out.width; row < end; row++)
         for (int i = 0; i < width; i += LANES) {
-            // tanh(x) is 2 sigmoid(2x) - 1.
-            floats doubled = load_some(buffer_row(op.source, row) + i, width - i) * (2 / op.limit);
-            store_some(buffer_row(op.out, row) + i, (activate(MX_SIGMOID, doubled) * 2 - 1) * op.limit, width - i);
+            floats x = load_some(buffer_row(op.source, row) + i, width - i);
+            store_some(buffer_row(op.out, row) + i, soft_cap(x, op.limit), width - i);
         }
+}
+
+void mx_scale_rows(const void *argument, int begin, int end, int thread) {
+    (void)thread;
+    const mx_scale op = *(const mx_scale *)argument;
+    for (float *x = buffer_row(op.buffer, begin), *last = buffer_row(op.buffer, end); x < last; x++)
+        *x *= op.factor;
 }

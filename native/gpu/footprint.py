@@ -6,6 +6,7 @@ from functools import cached_property
 from mxtile.formats.quant.table import Format
 from mxtile.native.engine import Limits, pages_for
 from mxtile.native.gpu.attention import MAX_SPLITS
+from mxtile.native.gpu.coverage import cpu_only
 from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.launches import FLOAT
 from mxtile.native.gpu.modules import padded_head_size
@@ -39,7 +40,7 @@ def _copies(ops: Iterable[Op]) -> set[tuple[Weight, Format]]:
 def _scratch_floats(op: Op) -> int:
     """At least what an op takes for each token besides its buffers. All ops of a kind share that."""
     if isinstance(op, Experts):
-        return 2 * op.top_k * (op.gate.rows + op.out.width) + op.router.width
+        return 2 * op.top_k * (op.up.rows + op.out.width) + op.router.width
     if isinstance(op, Attention):
         return 2 * op.heads * padded_head_size(op.head_size)
     if isinstance(op, DeltaNet):
@@ -55,7 +56,9 @@ class Footprint:
     """Errs on the large side."""
 
     def __init__(self, device: Device, programs: Sequence[Program], limits: Limits) -> None:
-        self._device, self._limits, self._ops = device, limits, tuple(op for one in programs for op in one.ops)
+        ops = [op for program in programs for op in program.ops]
+        self._device, self._limits, self._on_cpu = device, limits, cpu_only(ops)
+        self._ops = tuple(op for op in ops if op not in self._on_cpu)
         self._sharing_pages = set(programs[0].ops)
         """A later program, such as a draft head, has a pool of pages for each sequence."""
 
@@ -86,5 +89,6 @@ class Footprint:
 
     def bytes(self, ops: Sequence[Op], beside: Sequence[Op] = ()) -> int:
         """What the ops add to a card that already has the ops `beside`."""
+        ops = [op for op in ops if op not in self._on_cpu]
         weights = sum(device_size(self._device.target, *copy) for copy in _copies(ops) - _copies(beside))
         return int((weights + sum(map(self._own_bytes, ops))) * ALLOCATION_SLACK)

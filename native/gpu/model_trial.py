@@ -1,8 +1,9 @@
 """Tries a real model on a GPU against the CPU. Its matmuls fill the card and wrap the rings, as tiny ones do not."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, chain
 
 import numpy as np
@@ -11,7 +12,8 @@ from mxtile.formats.arrays import Floats
 from mxtile.native.build import zig_version
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import CPU_TARGETS, SCALAR
-from mxtile.native.engine import Limits
+from mxtile.native.engine import Engine, Limits
+from mxtile.native.gpu.coverage import cpu_only
 from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.drivers.driver import OutOfMemory
 from mxtile.native.gpu.engine import GpuEngine
@@ -20,6 +22,7 @@ from mxtile.native.gpu.selfcheck import check_kernels
 from mxtile.native.ops import Experts, KeepOutputs
 from mxtile.native.program import Program, layers_of
 from mxtile.native.sequences import Sequences
+from mxtile.native.split_engine import SplitEngine
 from mxtile.system.errors import MxtileError
 from mxtile.system.threads import default_threads
 
@@ -32,6 +35,14 @@ USUAL_ERROR, RARE_ERROR, RARE_SHARE = 0.15, 0.6, 0.1
 cost 0.03 to 0.04 in the median, and rounding may send a token to another expert."""
 
 
+@dataclass(frozen=True)
+class _Place:
+    opener: Callable[[Sequence[Program], Limits], Engine]
+
+    def open(self, programs: Sequence[Program], limits: Limits) -> Engine:
+        return self.opener(programs, limits)
+
+
 def fitting_part(device: Device, program: Program) -> Program:
     """The model, or as many of its layers as fit beside its head. It gives every token's logits.
 
@@ -40,7 +51,10 @@ def fitting_part(device: Device, program: Program) -> Program:
     embedding, *layers, head = layers_of([program])
     footprint = Footprint(device, [program], LIMITS)
     room = footprint.usable_bytes - footprint.work_bytes - footprint.bytes([*embedding, *head])
-    for candidates in (layers, [[op for op in layer if not isinstance(op, Experts)] for layer in layers]):
+    for candidates in (
+        layers,
+        [[op for op in layer if not (isinstance(op, Experts) and op.accumulate)] for layer in layers],
+    ):
         sizes = accumulate(map(footprint.bytes, candidates))
         if fitting := [layer for layer, size in zip(candidates, sizes, strict=True) if size <= room]:
             ops = chain(embedding, *fitting, head)
@@ -79,15 +93,17 @@ def _compare(kind: str, found: Floats, wanted: Floats) -> float:
 def try_model(device: Device, program: Program) -> dict[str, float]:
     """The median error of each kind of kernel. The program has to fit. Raises MxtileError if the card fails."""
     check_kernels(device, program)
-    with closing(GpuEngine(device, [program], LIMITS)) as engine:
+    target = next(
+        (one for one in CPU_TARGETS if one.runs_here() and (zig_version() or one.artifact().cached())), SCALAR
+    )
+    card, host = _Place(partial(GpuEngine, device)), _Place(partial(CpuEngine, target))
+    limits, lacking = replace(LIMITS, threads=default_threads()), cpu_only(program.ops)
+    with closing(SplitEngine([program], lambda op: host if op in lacking else card, limits)) as engine:
         tokens, decoded = _write(gpu := Sequences(engine, program))
         if not np.array_equal(_read(gpu, tokens[:REPEATED], 1), decoded[:REPEATED], equal_nan=True):
             raise MxtileError("it gave two different results for the same tokens")
         found = {"decoding": decoded, "short batches": _read(gpu, tokens[: 2 * FEW], FEW)}
         found["prefill"] = _read(gpu, tokens, TOKENS)
-    target = next(
-        (one for one in CPU_TARGETS if one.runs_here() and (zig_version() or one.artifact().cached())), SCALAR
-    )
-    with closing(CpuEngine(target, [program], replace(LIMITS, threads=default_threads()))) as cpu:
+    with closing(host.open([program], limits)) as cpu:
         wanted = _read(Sequences(cpu, program), tokens, TOKENS)
     return {kind: _compare(kind, logits, wanted[: len(logits)]) for kind, logits in found.items()}

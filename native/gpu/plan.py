@@ -207,7 +207,7 @@ class Plan:
         return self._product(self._source(op, op.source), matrices, finish=finish, scale=op.scale)
 
     def _gated(self, op: Gated) -> Iterator[Launch | Step]:
-        matrices = [Matrix(weight, self.address(op.out)) for weight in (op.gate, op.up)]
+        matrices = [Matrix(weight, self.address(op.out)) for weight in op.first_weights]
         return self._multiply(self._product(self._source(op, op.source), matrices, activation=_activation(op)).gated())
 
     def _multiply(self, products: Sequence[Product]) -> Iterator[Launch | Step]:
@@ -231,9 +231,9 @@ class Plan:
             "top_k": op.top_k,
             "tokens": tokens,
         }
-        inner = {"values": memory.zeros("inner", choices * op.gate.rows * FLOAT), "width": op.gate.rows}
+        inner = {"values": memory.zeros("inner", choices * op.up.rows * FLOAT), "width": op.up.rows}
         results = memory.zeros("results", choices * op.out.width * FLOAT)
-        matrices = [Matrix(weight, inner["values"]) for weight in (op.gate, op.up)]
+        matrices = [Matrix(weight, inner["values"]) for weight in op.first_weights]
         ups = self._product(self._source(op, op.source), matrices, use_of_experts=C.EXPERTS_FAN_OUT, routing=routing)
         down = self._product(inner, [Matrix(op.down, results)], use_of_experts=C.EXPERTS_FAN_IN, routing=routing)
 

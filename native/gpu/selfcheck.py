@@ -18,6 +18,7 @@ from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import SCALAR
 from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.arithmetic import TOKEN_SCALED, Arithmetic
+from mxtile.native.gpu.coverage import cpu_only
 from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.engine import GpuEngine
 from mxtile.native.gpu.field_layout import unit_columns
@@ -25,7 +26,7 @@ from mxtile.native.gpu.modules import FORMATS_BY_ACTIVATIONS, PADDED_HEAD_SIZES,
 from mxtile.native.gpu.retiling import table_format
 from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import Op
-from mxtile.native.program import Program
+from mxtile.native.program import Program, operands
 from mxtile.native.sequences import Sequences
 from mxtile.system.errors import MxtileError
 
@@ -190,8 +191,10 @@ _FOR_ROWS: Check = "gates, copies, caps and norms", _rows, None
 
 
 def _checks(arithmetic: Arithmetic, program: Program) -> Iterator[Check]:
-    yield from (_for_format(arithmetic, format) for format in map(table_format, program.operands(Weight)))
-    for op in program.ops:
+    lacking = cpu_only(program.ops)
+    own = tuple(op for op in program.ops if op not in lacking)
+    yield from (_for_format(arithmetic, format) for format in map(table_format, operands(own, Weight)))
+    for op in own:
         if isinstance(op, ops.Attention):
             yield _for_attention(padded_head_size(op.head_size), op.cache_type)
         elif isinstance(op, ops.DeltaNet):

@@ -51,7 +51,7 @@ def _first_experts(op: Experts, router: Buffer) -> Experts:
         scales, input_scales = weight.scales[:count].copy(), weight.input_scales[:count]
         return replace(weight, experts=count, data=weight.data[:size], scales=scales, input_scales=input_scales)
 
-    gate, up, down = map(first, (op.gate, op.up, op.down))
+    gate, up, down = map(first, op.weights)
     return replace(_resident(op), router=router, top_k=min(op.top_k, router.width), gate=gate, up=up, down=down)
 
 

@@ -67,8 +67,8 @@ class SlotPools:
         self.ops, self.experts, library = ops, ops[0].router.width, _library()
         self.layers = library.ffi.new("mx_layer[]", len(ops))
         for layer, op in zip(self.layers, ops, strict=True):
-            for extent, weight in zip(layer.matrices, op.weights, strict=True):
-                extent.bytes = weight.layout.body_bytes((weight.rows, weight.columns))
+            for extent, weight in zip(layer.matrices, (op.gate, op.up, op.down), strict=True):
+                extent.bytes = weight.layout.body_bytes((weight.rows, weight.columns)) if weight else 0
         sizes = [library.lib.mx_slot_bytes(self.layers + index) for index in range(len(ops))]
         self._counts = {size: layers * self.experts for size, layers in Counter(sizes).items()}
         for layer, size in zip(self.layers, sizes, strict=True):
@@ -116,7 +116,7 @@ class ExpertStore:
             self._files = {file.descriptor: file for file in files.values()}
             self.is_direct = all(file.is_direct for file in files.values())
             for layer, op in zip(pools.layers, pools.ops, strict=True):
-                for extent, weight in zip(layer.matrices, op.weights, strict=True):
+                for extent, weight in zip(layer.matrices, (op.gate or op.up, op.up, op.down), strict=True):
                     part, offset = places[weight.name]
                     _, extent.file, extent.is_direct = files[part]
                     extent.offset = offset + weight.layout.header_bytes

@@ -12,10 +12,10 @@ NEGLIGIBLE = -40.0
 
 
 def _undo_rope(op: Attention, heads: Floats) -> None:
-    """Undoes RoPE on [position, head, size], in place."""
+    """Takes a gradient [position, head, size] back through RoPE, in place."""
     pairs = len(op.rope.frequencies)
     angles = np.arange(len(heads), dtype=np.float32)[:, None, None] * op.rope.frequencies.astype(np.float32)
-    cos, sin = np.cos(angles), np.sin(angles)
+    cos, sin = np.cos(angles) * np.float32(op.rope.magnitude), np.sin(angles) * np.float32(op.rope.magnitude)
     x = heads[..., 0 : 2 * pairs : 2] if op.rope.interleaved else heads[..., :pairs]
     y = heads[..., 1 : 2 * pairs : 2] if op.rope.interleaved else heads[..., pairs : 2 * pairs]
     x[:], y[:] = x * cos + y * sin, y * cos - x * sin
@@ -23,31 +23,43 @@ def _undo_rope(op: Attention, heads: Floats) -> None:
 
 def attention_gradients(op: Attention, query: Floats, key: Floats, value: Floats, out: Floats) -> list[Floats]:
     """Q, K and V gradients of one sequence, given that of `out`. Inputs are after RoPE, and results before it."""
-    length, group, size = len(query), op.heads // op.kv_heads, op.head_size
+    length, group = len(query), op.heads // op.kv_heads
 
-    def by_key_head(rows: Floats) -> Floats:
+    def by_key_head(rows: Floats, size: int) -> Floats:
         """Regroups the rows as [KV head, position x query head, head size]."""
         return np.ascontiguousarray(rows.reshape(length, op.kv_heads, -1).swapaxes(0, 1)).reshape(op.kv_heads, -1, size)
 
-    q, k, v, d_out = by_key_head(query * np.float32(op.scale)), by_key_head(key), by_key_head(value), by_key_head(out)
+    q, k = (by_key_head(rows, op.head_size) for rows in (query * np.float32(op.scale), key))
+    v, d_out = (by_key_head(rows, op.value_size) for rows in (value, out))
     d_q, d_k, d_v = np.empty_like(q), np.zeros_like(k), np.zeros_like(v)
     for start in range(0, length, QUERIES):
         end = min(start + QUERIES, length)
         rows, back = slice(start * group, end * group), np.arange(start, end).repeat(group)[:, None] - np.arange(end)
         seen = (back >= 0) & (back < (op.window or length))
         weights = q[:, rows] @ k[:, :end].mT
+        if op.soft_cap:
+            capped = np.tanh(weights / np.float32(op.soft_cap))
+            weights = capped * np.float32(op.soft_cap)
         weights += np.where(seen, np.float32(0), np.float32(-np.inf))
-        weights -= weights.max(axis=2, keepdims=True)
+        weights -= (most := weights.max(axis=2, keepdims=True))
         np.exp(np.maximum(weights, NEGLIGIBLE, out=weights), out=weights)
-        weights /= weights.sum(axis=2, keepdims=True)
+        totals = weights.sum(axis=2, keepdims=True)
+        if op.sinks is not None:
+            sinks = np.tile(op.sinks.reshape(op.kv_heads, group, 1), (1, end - start, 1))
+            totals += np.exp(np.minimum(sinks - most, -NEGLIGIBLE))
+        weights /= totals
         d_v[:, :end] += weights.mT @ d_out[:, rows]
         d_scores = d_out[:, rows] @ v[:, :end].mT
         d_scores -= np.vecdot(d_scores, weights)[..., None]
-        d_scores *= weights
+        d_scores *= weights * (1 - np.square(capped)) if op.soft_cap else weights
         d_q[:, rows] = d_scores @ k[:, :end]
         d_k[:, :end] += d_scores.mT @ q[:, rows]
     d_q *= op.scale
-    results = [d.reshape(op.kv_heads, length, -1).swapaxes(0, 1).reshape(length, -1, size) for d in (d_q, d_k, d_v)]
+    results = [
+        d.reshape(op.kv_heads, length, -1).swapaxes(0, 1).reshape(length, -1, d.shape[2]) for d in (d_q, d_k, d_v)
+    ]
+    if op.temperature:
+        results[0] *= 1 + op.temperature * np.log1p(np.arange(length) // op.temperature_period)[:, None, None]
     for rotated in results[:2]:
         _undo_rope(op, rotated)
     return [result.reshape(length, -1) for result in results]

@@ -13,11 +13,13 @@ import numpy as np
 from mxtile.formats.arrays import Floats
 from mxtile.native import ops
 from mxtile.native.operands import Buffer, Weight
-from mxtile.native.ops import Activation, Experts, Gated, Op
-from mxtile.recipes.calibration.activations import LOWEST_EXPONENT, activate
+from mxtile.native.ops import Experts, Gated, Op
+from mxtile.recipes.calibration.activations import LOWEST_EXPONENT, Activated, activate, sigmoid
 from mxtile.recipes.calibration.attention import attention_gradients
 from mxtile.recipes.calibration.delta_net import delta_net_gradients
-from mxtile.recipes.calibration.stages import Runner, Stage
+from mxtile.recipes.calibration.recurrence import convolution_gradients
+from mxtile.recipes.calibration.stages import Runner, Stage, joined, taken_apart
+from mxtile.recipes.calibration.state_space import state_space_gradients
 from mxtile.recipes.parallel import raise_if_cancelled
 from mxtile.system.errors import MxtileError
 
@@ -60,22 +62,6 @@ def probe_logits(logits: Floats, seed: int) -> Floats:
     return logits
 
 
-@dataclass(frozen=True)
-class _Gate:
-    """activation(gate) x up, and its derivatives with respect to gate and up."""
-
-    value: Floats
-    by_gate: Floats
-    by_up: Floats
-
-    @classmethod
-    def of(cls, gate: Floats, up: Floats, activation: Activation) -> "_Gate":
-        """Overwrites `gate` and `up`."""
-        value, slope = activate(activation, gate)
-        slope *= up
-        return cls(np.multiply(up, value, out=up), slope, value)
-
-
 @dataclass
 class Backward:
     """The backward pass of one batch of sequences through one stage."""
@@ -85,37 +71,41 @@ class Backward:
     observer: Observer
     _values: dict[Buffer, Floats] = field(default_factory=dict)
     _gradients: dict[Buffer, Floats] = field(default_factory=dict)
-    _gates: dict[Gated, _Gate] = field(default_factory=dict)
+    _activated: dict[Gated, Activated] = field(default_factory=dict)
 
-    def through(self, stage: Stage, stream: Floats, after: Floats | Callable[[Floats], Floats]) -> Floats:
-        """The gradient of the stage's input `stream`. `after` is the output's gradient, or computes it from logits."""
-        self._values[stage.stream] = stream
+    def through(self, stage: Stage, inputs: Floats, after: Floats | Callable[[Floats], Floats]) -> Floats:
+        """The gradient of the stage's `inputs`. `after` is that of its outputs, or computes it from the logits."""
+        self._values = taken_apart(inputs, stage.inputs)
         for op in stage.ops:
             if stage.stream not in op.writes:
-                self._forward(op, len(stream))
+                self._forward(op, len(inputs))
         if callable(after):
             (logits,) = stage.ops[-1].writes
             self._gradients[logits] = after(self._values[logits])
         else:
-            self._gradients[stage.stream] = after
+            self._gradients = taken_apart(after, stage.outputs)
         for op in reversed(stage.ops):
             raise_if_cancelled()
             self._backward(op)
-        return self._gradients[stage.stream]
+        return joined(self._gradients, stage.inputs)
 
     def _forward(self, op: Op, count: int) -> None:
         if isinstance(op, Gated):
-            self._gates[op] = self._gate(op, 0, self._values[op.source])
-            self._values[op.out] = self._gates[op].value
+            self._activated[op] = self._activate(op, 0, self._values[op.source])
+            self._values[op.out] = self._activated[op].value
             return
         for out in op.writes:
-            assert out not in self._values, "an op's input was overwritten before its gradient was taken"
-            self._values[out] = np.empty((count, out.width), np.float32)
+            assert op.adds_to_output or out not in self._values, "an op's input was overwritten before its gradient"
+            if out not in self._values:
+                self._values[out] = np.empty((count, out.width), np.float32)
         self.runner.run([op], self._values, count)
 
-    def _gate(self, op: Gated | Experts, expert: int, rows: Floats) -> _Gate:
-        gate, up = (self.runner.multiply(weight.expert(expert), rows) for weight in (op.gate, op.up))
-        return _Gate.of(gate, up, op.activation if isinstance(op, Gated) else "silu")
+    def _activate(self, op: Gated | Experts, expert: int, rows: Floats) -> Activated:
+        sides = [self.runner.multiply(weight.expert(expert), rows) for weight in op.first_weights]
+        biases = (op.up_bias, op.gate_bias) if isinstance(op, Experts) else ()
+        for side, bias in zip(reversed(sides), biases, strict=False):
+            side += 0 if bias is None else bias[expert]
+        return Activated.of(op.activation, *sides)
 
     def _add(self, buffer: Buffer, gradient: Floats) -> None:
         self._gradients[buffer] = gradient + self._gradients[buffer] if buffer in self._gradients else gradient
@@ -131,9 +121,11 @@ class Backward:
         self.observer.product(weights, expert, rows, gradients)
         return self._back(weights, expert, gradients)
 
-    def _gate_backward(self, op: Gated | Experts, expert: int, rows: Floats, gate: _Gate, gradient: Floats) -> Floats:
-        slopes = [np.multiply(slope, gradient, out=slope) for slope in (gate.by_gate, gate.by_up)]
-        return self._product((op.gate, op.up), expert, rows, slopes)
+    def _gate_backward(
+        self, op: Gated | Experts, expert: int, rows: Floats, gate: Activated, gradient: Floats
+    ) -> Floats:
+        slopes = [np.multiply(slope, gradient, out=slope) for slope in gate.slopes]
+        return self._product(op.first_weights, expert, rows, slopes)
 
     @singledispatchmethod
     def _backward(self, op: Op) -> None:
@@ -146,11 +138,11 @@ class Backward:
 
     @_backward.register
     def _norm(self, op: ops.Norm) -> None:
-        runs = self._values[op.source].reshape(-1, op.gain.size)
-        scaled = self._gradients[op.out].reshape(runs.shape) * op.gain
-        factors = 1 / np.sqrt(np.vecdot(runs, runs)[:, None] / op.gain.size + np.float32(op.epsilon))
+        runs = self._values[op.source].reshape(-1, op.run)
+        scaled = (self._gradients[op.out].reshape(-1, op.gain.size) * op.gain).reshape(runs.shape)
+        factors = 1 / np.sqrt(np.vecdot(runs, runs)[:, None] / op.run + np.float32(op.epsilon))
         self.observer.norm(op, normed := runs * factors, scaled)
-        scaled -= normed * (np.vecdot(scaled, normed)[:, None] / op.gain.size)
+        scaled -= normed * (np.vecdot(scaled, normed)[:, None] / op.run)
         self._add(op.source, (scaled * factors).reshape(-1, op.source.width))
 
     @_backward.register
@@ -159,8 +151,14 @@ class Backward:
         self._add(op.source, self._product(op.weights, 0, self._values[op.source], outs))
 
     @_backward.register
+    def _project_heads(self, op: ops.ProjectHeads) -> None:
+        sources, outs = (np.hsplit(rows, op.heads) for rows in (self._values[op.source], self._gradients[op.out]))
+        parts = (self._product(op.weights, head, sources[head], [outs[head]]) for head in range(op.heads))
+        self._add(op.source, np.hstack(list(parts)))
+
+    @_backward.register
     def _gated(self, op: Gated) -> None:
-        rows, gate = self._values[op.source], self._gates.pop(op)
+        rows, gate = self._values[op.source], self._activated.pop(op)
         self._add(op.source, self._gate_backward(op, 0, rows, gate, self._gradients[op.out]))
 
     @_backward.register
@@ -172,8 +170,10 @@ class Backward:
 
     @_backward.register
     def _copy(self, op: ops.Copy) -> None:
-        assert op.out.width < op.source.width, "only draft heads join buffers, and they are not calibrated"
         part = self._gradients[op.out].reshape(-1, op.out.width // op.runs)
+        if op.adds_to_output:
+            self._add(op.source, part[:, op.start :][:, : op.source.width // op.runs].reshape(-1, op.source.width))
+            return
         whole = np.zeros((len(part), op.source.width // op.runs), np.float32)
         whole[:, op.start : op.start + part.shape[1]] = part
         self._add(op.source, whole.reshape(-1, op.source.width))
@@ -182,6 +182,22 @@ class Backward:
     def _soft_cap(self, op: ops.SoftCap) -> None:
         slope = 1 - np.square(np.tanh(self._values[op.source] / np.float32(op.limit)))
         self._add(op.source, self._gradients[op.out] * slope)
+
+    @_backward.register
+    def _scale(self, op: ops.Scale) -> None:
+        self._gradients[op.buffer] = self._gradients[op.buffer] * np.float32(op.factor)
+
+    @_backward.register
+    def _route(self, op: ops.Route) -> None:
+        self._add(op.source, self._gradients[op.out] * sigmoid(-self._values[op.source]))
+
+    @_backward.register
+    def _convolution(self, op: ops.Convolution) -> None:
+        self._per_sequence(partial(convolution_gradients, op), op.reads, op.out)
+
+    @_backward.register
+    def _state_space(self, op: ops.StateSpace) -> None:
+        self._per_sequence(partial(state_space_gradients, op), op.reads, op.out)
 
     @_backward.register
     def _attention(self, op: ops.Attention) -> None:
@@ -210,9 +226,11 @@ class Backward:
         for expert in np.unique(chosen).tolist():
             tokens, ranks = np.nonzero(chosen == expert)
             rows, share = source[tokens], shares[tokens, ranks, None]
-            gate, gradient = self._gate(op, expert, rows), out[tokens]
+            gate, gradient = self._activate(op, expert, rows), out[tokens]
             by_inner = self._back([op.down], expert, [gradient])
             by_share[tokens, ranks] = np.vecdot(by_inner, gate.value)
+            if op.down_bias is not None:
+                by_share[tokens, ranks] += gradient @ op.down_bias[expert]
             self.observer.expert_output(op.down, expert, gate.value, np.multiply(gradient, share, out=gradient))
             by_source[tokens] += self._gate_backward(op, expert, rows, gate, np.multiply(by_inner, share, out=by_inner))
         by_logit = np.zeros_like(logits)

@@ -10,14 +10,13 @@ import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.native.ops import DeltaNet
-from mxtile.recipes.calibration.activations import LOWEST_EXPONENT, activate, sigmoid
+from mxtile.recipes.calibration.activations import activate, sigmoid
+from mxtile.recipes.calibration.recurrence import convolved, decay_matrix, through_decay_matrix, through_taps
 
 
 def _head(q: Floats, k: Floats, v: Floats, log_decay: Floats, rate: Floats, d_out: Floats) -> tuple[Floats, ...]:
     """One head's gradients with respect to `q`, `k`, `v`, `log_decay` and `rate`."""
-    total, rate = np.cumsum(log_decay, dtype=np.float64), rate[:, None]
-    logs = np.tril(total[:, None] - total).astype(np.float32)
-    decays = np.tril(np.where(logs > LOWEST_EXPONENT, np.exp(np.maximum(logs, LOWEST_EXPONENT)), np.float32(0)))
+    decays, rate = decay_matrix(log_decay), rate[:, None]
     overlaps = np.tril(k @ k.T, -1)
     # The decays are quotients of running products, so they can be applied after inverting.
     inverse = np.linalg.inv(np.eye(len(k), dtype=np.float32) + rate * overlaps) * decays
@@ -27,8 +26,7 @@ def _head(q: Floats, k: Floats, v: Floats, log_decay: Floats, rate: Floats, d_ou
     d_right = inverse.T @ (scores.T @ d_out)
     d_v = rate * d_right
     d_scores, d_overlaps = d_out @ u.T, np.tril(-d_v @ u.T, -1)
-    d_logs = np.tril(d_scores * scores + d_overlaps * overlaps, -1)
-    d_log_decay = np.cumsum((d_logs.sum(axis=1) - d_logs.sum(axis=0))[::-1])[::-1]
+    d_log_decay = through_decay_matrix(d_scores * scores + d_overlaps * overlaps)
     d_scores *= decays
     d_overlaps *= decays
     d_k = d_scores.T @ q + (d_overlaps + d_overlaps.T) @ k
@@ -38,11 +36,7 @@ def _head(q: Floats, k: Floats, v: Floats, log_decay: Floats, rate: Floats, d_ou
 def delta_net_gradients(op: DeltaNet, source: Floats, decay: Floats, rate: Floats, out: Floats) -> list[Floats]:
     """The gradients of `source`, `decay` and `rate` for one sequence, given the output's gradient `out`."""
     length, heads, first_value = len(source), op.key_heads, op.source.width - op.out.width
-    delays = list(enumerate(op.taps[::-1][:length]))
-    convolved = np.zeros_like(source)
-    for delay, tap in delays:
-        convolved[delay:] += source[: length - delay] * tap
-    mixed, slopes = activate("silu", convolved)
+    mixed, slopes = activate("silu", convolved(source, op.taps))
     raw, v = mixed[:, :first_value].reshape(length, 2 * heads, -1), mixed[:, first_value:].reshape(*rate.shape, -1)
     lengths = np.sqrt(np.vecdot(raw, raw) + np.float32(op.epsilon))[..., None]
     units, raised, rates = raw / lengths, decay + op.decay_bias, sigmoid(rate)
@@ -59,7 +53,5 @@ def delta_net_gradients(op: DeltaNet, source: Floats, decay: Floats, rate: Float
 
     d_raw = (d_units - units * np.vecdot(d_units, units)[..., None]) / lengths
     d_convolved = np.concatenate([d_raw.reshape(length, -1), d_v.reshape(length, -1)], axis=1) * slopes
-    d_source = np.zeros_like(source)
-    for delay, tap in delays:
-        d_source[: length - delay] += d_convolved[delay:] * tap
+    d_source = through_taps(d_convolved, op.taps)
     return [d_source, d_log_decays * op.decay_scale * sigmoid(raised), d_rates * rates * (1 - rates)]

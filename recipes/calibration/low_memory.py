@@ -56,11 +56,12 @@ class _WindowedEngine(CpuEngine):
 
     def run(self, program: Program, spans: Sequence[Span], state: StatePool, inputs: Values) -> Values:
         """Every token must be an output, so that all fragments have the same rows."""
+        values = dict(inputs)
         for window in self._windows:
-            inputs = super().run(window, spans, state, inputs)
+            values |= super().run(window, spans, state, {buffer: values[buffer] for buffer in window.inputs})
             for view in self._mapped:
                 release(view)
-        return inputs
+        return {buffer: values[buffer] for buffer in program.outputs}
 
 
 @contextmanager

@@ -163,7 +163,8 @@ class Sample(Observer):
     def experts(self, op: Experts, inputs: Floats, gradient: Floats) -> None:
         """The experts share the moments of their output, and one with few tokens borrows those of all their inputs."""
         squares = _squared_norms(gradient)
-        self._keep_inputs(Inputs((op.gate.name, op.up.name), ALL_EXPERTS), inputs, [squares, squares])
+        names = tuple(weight.name for weight in op.first_weights)
+        self._keep_inputs(Inputs(names, ALL_EXPERTS), inputs, [squares] * len(names))
         self._keep_outputs(Outputs(op.down.name, ALL_EXPERTS), gradient, squares)
 
     def lookup(self, table: Weight, gradient: Floats) -> None:

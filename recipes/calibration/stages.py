@@ -1,10 +1,10 @@
-"""Cuts a forward pass where nothing but the residual stream is alive, and runs one such stage on the CPU engine."""
+"""Cuts a forward pass into its branches, and runs one such stage on the CPU engine."""
 
 import math
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -13,17 +13,28 @@ from mxtile.native.cpu.binding import BoundOps, Pool, allocate_state
 from mxtile.native.cpu.targets import best_cpu_target
 from mxtile.native.engine import DECODE_TOKENS, Span, pages_for
 from mxtile.native.operands import Buffer, Weight
-from mxtile.native.ops import Gate, Gated, KeepOutputs, Op, Project, Target
-from mxtile.native.program import Program, operands
+from mxtile.native.ops import Attention, Copy, Gate, Gated, KeepOutputs, Op, Project, Target
+from mxtile.native.program import Program, needed, operands
 from mxtile.system.errors import MxtileError
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """The embedding, half a layer, or the head. Half a layer reads the residual stream, then only adds to it."""
+    """The embedding, a branch such as half a layer, or the head. A branch reads the stream, then changes it."""
 
     ops: tuple[Op, ...]
     stream: Buffer
+    takes: tuple[Buffer, ...] = ()
+    """What else it reads from earlier stages, such as borrowed keys and values. Each is written only once."""
+    gives: tuple[Buffer, ...] = ()
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return self.stream, *self.takes
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return self.stream, *self.gives
 
     @property
     def weights(self) -> list[Weight]:
@@ -34,6 +45,16 @@ class Stage:
         return int(sum(op.work(1, 0).products for op in self.ops if op.weights))
 
 
+def taken_apart(rows: Floats, buffers: Sequence[Buffer]) -> dict[Buffer, Floats]:
+    """The values of buffers that lie side by side in `rows`."""
+    parts = np.hsplit(rows, list(accumulate(buffer.width for buffer in buffers[:-1])))
+    return dict(zip(buffers, map(np.ascontiguousarray, parts), strict=True))
+
+
+def joined(values: Mapping[Buffer, Floats], buffers: Sequence[Buffer]) -> Floats:
+    return np.hstack([values[buffer] for buffer in buffers]) if len(buffers) > 1 else values[buffers[0]]
+
+
 def multiplied(ops: Sequence[Op]) -> list[Weight]:
     """The ops' matmul weights, which excludes an embedding table that is only looked up."""
     return list(dict.fromkeys(weight for op in ops for weight in op.weights))
@@ -42,7 +63,10 @@ def multiplied(ops: Sequence[Op]) -> list[Weight]:
 def reading_gated(ops: Sequence[Op]) -> set[str]:
     """The names of the down projections, other than routed experts'."""
     gated = {op.out for op in ops if isinstance(op, Gated)}
-    gated |= {op.out for op in ops if isinstance(op, Gate) and op.source in gated}  # A shared expert has its own gate.
+    wholes = {op.out: op.source for op in ops if isinstance(op, Copy)}
+    for op in ops:  # A shared expert has a gate of its own, and Phi's gate and up are parts of one product.
+        if isinstance(op, Gate) and op.activation != "linear":
+            gated |= {op.out} if op.source in gated or wholes.get(op.source, 0) == wholes.get(op.gate) else set()
     readers = [op for op in ops if isinstance(op, Project) and op.source in gated]
     return {weight.name for weight in multiplied(readers)}
 
@@ -57,9 +81,19 @@ def require_finite(values: Floats, source: object) -> None:
 
 def cut_into_stages(program: Program) -> list[Stage]:
     """Splits the program into stages, with the embedding first and the head last."""
-    ops = [op for op in program.ops if not isinstance(op, KeepOutputs)]
+    # A stage runs alone, so one that would borrow a cache fills its own.
+    ops = [replace(op, cache_of=None) if isinstance(op, Attention) else op for op in program.ops]
+    ops = [op for op in ops if not isinstance(op, KeepOutputs)]
     (stream,), starts = ops[0].writes, [0, *(at for at, op in enumerate(ops) if op in program.stage_starts)]
-    return [Stage(tuple(ops[start:stop]), stream) for start, stop in pairwise([*starts, len(ops)])]
+    runs = [tuple(ops[start:stop]) for start, stop in pairwise([*starts, len(ops)])]
+    written = [dict.fromkeys(buffer for op in run for buffer in op.writes) for run in runs]
+    takes = [
+        tuple(buffer for buffer in needed(run, ()) if buffer is not stream and buffer not in own)
+        for run, own in zip(runs, written, strict=True)
+    ]
+    passed = {buffer for some in takes for buffer in some}
+    gives = [tuple(buffer for buffer in own if buffer in passed) for own in written]
+    return [Stage(run, stream, *sides) for run, *sides in zip(runs, takes, gives, strict=True)]
 
 
 _own = threading.local()
@@ -88,12 +122,12 @@ class Runner:
         ]
         BoundOps(pool := self.pool(), ops, buffers).run(spans, allocate_state(pool, ops, slots * pages, slots))
 
-    def output(self, stage: Stage, stream: Floats, tokens: Sequence[int] = ()) -> Floats:
-        """What the stage writes last: the logits, or else `stream`, which is updated in place."""
-        own = (buffer for buffer in operands(stage.ops, Buffer) if buffer is not stage.stream)
-        buffers = {buffer: np.empty((len(stream), buffer.width), np.float32) for buffer in own} | {stage.stream: stream}
-        self.run(stage.ops, buffers, len(stream), tokens)
-        return buffers[stage.ops[-1].writes[0]]
+    def values(self, stage: Stage, inputs: Floats, tokens: Sequence[int] = ()) -> dict[Buffer, Floats]:
+        """What each buffer holds after the stage. `inputs` may be overwritten."""
+        buffers = {buffer: np.empty((len(inputs), buffer.width), np.float32) for buffer in operands(stage.ops, Buffer)}
+        buffers |= taken_apart(inputs, stage.inputs)
+        self.run(stage.ops, buffers, len(inputs), tokens)
+        return buffers
 
     def multiply(self, weight: Weight, rows: Floats) -> Floats:
         """`rows` times the transpose of `weight`. Rows that are too short are padded with zeros."""

@@ -39,7 +39,8 @@ class GainGradients(Observer):
         self.totals: dict[str, Floats] = {}
 
     def norm(self, op: Norm, normed: Floats, gradient: Floats) -> None:
-        self.totals[op.name] = np.einsum("ij,ij->j", normed, gradient)
+        if op.name:  # Ops that have one name have one array of gains.
+            self.totals[op.name] = self.totals.get(op.name, 0) + np.einsum("ij,ij->j", normed, gradient)
 
 
 class _Adam:
@@ -79,7 +80,7 @@ def _softmax(logits: Floats) -> Floats:
 
 
 def _probabilities(runner: Runner, head: Stage, saved: Bytes) -> Floats:
-    return _softmax(runner.output(head, BF16.decode(saved).reshape(-1, head.stream.width)))
+    return _softmax(runner.values(head, BF16.decode(saved).reshape(-1, head.stream.width))[head.ops[-1].writes[0]])
 
 
 def _divergence(runner: Runner, teacher: Stage, target: Bytes, student: Stage, saved: Bytes) -> float:
@@ -165,7 +166,7 @@ class Tuner:
         *batches, held_out = (range(first, count, steps) for first in range(steps))  # Each has all kinds of text.
         if (before := self._divergence(held_out)) < LEAST_DIVERGENCE or not batches:
             return Tuned({}, before, before)
-        norms = {op.name: op for stage in self.student for op in stage.ops if isinstance(op, Norm)}
+        norms = {op.name: op for stage in self.student for op in stage.ops if isinstance(op, Norm) and op.name}
         gains = {name: op.gain.copy() for name, op in norms.items()}
         logs = {name: np.zeros_like(gain) for name, gain in gains.items()}
         optimizers = {name: (_Adam(), _Adam()) for name in norms}

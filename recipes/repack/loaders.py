@@ -13,12 +13,12 @@ from mxtile.formats.tokenizer import keys as tokenizer_keys
 from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.formats.tokenizer.export import llama_cpp_obstacle
 from mxtile.recipes.repack.layout_conversion import loads_scale_tensors
-from mxtile.recipes.repack.stock_rope import is_yarn
-from mxtile.recipes.repack.stock_settings import HYBRIDS, WINDOW, UnexportableError, export_changes
+from mxtile.recipes.repack.stock_settings import HYBRIDS, UnexportableError, export_changes
 from mxtile.runtime.architectures import build_program
 from mxtile.runtime.architectures.base import hyperparameters
-from mxtile.runtime.architectures.gemma import PATTERN, PERIOD
-from mxtile.runtime.architectures.rope import DEFAULT_BASE, FACTORS, rope_magnitude
+from mxtile.runtime.architectures.gemma import PERIOD
+from mxtile.runtime.architectures.layer_kinds import PATTERN, WINDOW
+from mxtile.runtime.architectures.rope import DEFAULT_BASE, FACTORS, is_yarn, rope_magnitude
 from mxtile.system.errors import MxtileError
 
 OLLAMA_TYPES = {*range(31), layout_of(MXFP4, "ggml").gguf_type}

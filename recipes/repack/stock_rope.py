@@ -9,24 +9,20 @@ from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.settings import MAX_COUNT, Settings
-from mxtile.runtime.architectures.rope import DEFAULT_BASE, YARN_BETAS, plain_frequencies, rope_frequencies
+from mxtile.runtime.architectures.rope import (
+    DEFAULT_BASE,
+    YARN_BETAS,
+    is_yarn,
+    original_context,
+    plain_frequencies,
+    rope_frequencies,
+    scaling_factor,
+)
 
 ORIGINAL_CONTEXT, SECTIONS = "rope.scaling.original_context_length", "rope.dimension_sections"
 RAMP_KEYS = tuple(f"rope.scaling.yarn_{name}" for name in YARN_BETAS)
 """llama.cpp ignores these keys, and uses YaRN's default betas."""
 AXES = 3
-
-
-def is_yarn(keys: Settings) -> bool:
-    return bool(keys.get("rope.scaling.type") == "yarn")
-
-
-def original_context(keys: Settings) -> int:
-    return keys.count(ORIGINAL_CONTEXT, 0, least=0) or keys.count("context_length")
-
-
-def _scaling_factor(keys: Settings) -> float:
-    return keys.number_if_set("rope.scaling.factor", keys.number_if_set("rope.scale_linear", 1))
 
 
 def _stock_yarn(keys: Settings, rotated: int, context: int) -> NDArray[np.float64]:
@@ -35,7 +31,7 @@ def _stock_yarn(keys: Settings, rotated: int, context: int) -> NDArray[np.float6
     fast, slow = (rotated / 2 * math.log(context / (math.tau * turns), base) for turns in YARN_BETAS.values())
     first, last = max(math.floor(fast), 0), min(math.ceil(slow), rotated - 1)
     slowed = np.clip((np.arange(rotated // 2) - first) / max(last - first, 0.001), 0, 1)
-    return np.asarray(plain_frequencies(base, rotated) * (1 - slowed + slowed / _scaling_factor(keys)))
+    return np.asarray(plain_frequencies(base, rotated) * (1 - slowed + slowed / scaling_factor(keys)))
 
 
 def yarn_factors(keys: Settings, rotated: int, context: int | None = None) -> Floats | None:

@@ -16,25 +16,41 @@ from mxtile.recipes.repack import stock_rope
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.conversion import HEAD
 from mxtile.runtime.architectures.dimensions import Dimensions, read_dimensions
-from mxtile.runtime.architectures.rope import FACTORS
+from mxtile.runtime.architectures.layer_kinds import WINDOW
+from mxtile.runtime.architectures.mamba import INNER
+from mxtile.runtime.architectures.rope import FACTORS, is_yarn, original_context
 from mxtile.system.errors import MxtileError
 
-WINDOW = "attention.sliding_window"
 CHANGED_KEYS = ("context_length", stock_rope.ORIGINAL_CONTEXT, stock_rope.SECTIONS, *stock_rope.RAMP_KEYS)
 MOST_LAYERS = 512
 LARGEST_DELTA_EPSILON = 1.1e-5
 """llama.cpp uses the RMS norms' epsilon for Gated DeltaNet's L2 norms too. Up to this value, that is harmless."""
 
-LIKE_LLAMA = ("llama", "granite", "granitemoe")
+LIKE_LLAMA = ("llama", "granite", "granitemoe", "granitehybrid", "mistral3")
+NEMOTRONS, LFM2 = ("nemotron_h", "nemotron_h_moe"), ("lfm2", "lfm2moe")
+WITH_EXPERTS = (*LIKE_LLAMA, *NEMOTRONS, "qwen3moe", "qwen35moe", "gpt-oss", "gemma4", "glm4moe", "deepseek2")
+WITH_EXPERTS += ("minimax-m2", "lfm2moe")
+WITHOUT_WINDOW = ("llama", "phi3")
+OWN_HEAD, EVEN_HEADS = ("olmo2", "gpt-oss", "minimax-m2"), ("qwen2", "olmo2", "phi3", *LFM2)
+"""The architectures that llama.cpp takes to have an untied head, and heads that add up to the model's width."""
 HYBRIDS = ("qwen35", "qwen35moe")
 _RESTRICTED_TENSORS = (
-    (re.escape(FACTORS), LIKE_LLAMA, "llama3 RoPE scaling"),
-    (r"blk\.\d+\.attn_output\.bias", LIKE_LLAMA, "bias on attention's output (attention_bias)"),
-    (r"blk\.\d+\.ffn_gate_inp\.weight", (*LIKE_LLAMA, "qwen3moe", "qwen35moe"), "experts"),
+    (re.escape(FACTORS), (*LIKE_LLAMA, "gemma4"), "llama3 RoPE scaling"),
+    (
+        r"blk\.\d+\.attn_output\.bias",
+        (*LIKE_LLAMA, *NEMOTRONS, "gpt-oss"),
+        "bias on attention's output (attention_bias)",
+    ),
+    (r"blk\.\d+\.ffn_gate_inp\.weight", WITH_EXPERTS, "experts"),
     (r"blk\.\d+\.ffn_gate_inp_shexp\.weight", ("qwen35moe",), "gated shared expert"),
-    (r"blk\.\d+\.ffn_gate_up_exps\.weight", ("qwen35moe",), "experts with gate and up in one tensor"),
+    (
+        r"blk\.\d+\.ffn_gate_up_exps\.weight",
+        ("qwen35moe", "deepseek2", "gemma4"),
+        "experts with gate and up in one tensor",
+    ),
     (r"blk\.\d+\.(attn_qkv_gate|ssm_beta_alpha)\.weight", ("qwen35",), "stacked inputs of Gated DeltaNet"),
-    (r"blk\.\d+\.(attn_gate|ssm_(alpha|beta|out)|ffn_gate_inp(_shexp)?|nextn\.eh_proj)\.bias", (), "such bias"),
+    (r"blk\.\d+\.(attn_gate|ssm_(alpha|beta|out)|ffn_gate_inp_shexp|nextn\.eh_proj)\.bias", (), "such bias"),
+    (r"blk\.\d+\.ffn_gate_inp\.bias", ("gpt-oss",), "such bias"),
 )
 """Tensors that llama.cpp accepts only in some architectures: a name pattern, those architectures, a description."""
 
@@ -61,9 +77,15 @@ def _obstacle(architecture: str, keys: Settings, size: Dimensions, names: Collec
     for pattern, architectures, what in _RESTRICTED_TENSORS:
         if architecture not in architectures and (name := next(filter(re.compile(pattern).fullmatch, names), None)):
             return f"llama.cpp's {architecture} has no {what}, and would refuse the tensor {name}"
-    if architecture == "olmo2" and HEAD not in names:
-        return "llama.cpp's olmo2 needs a head of its own, and this one is tied to the embedding"
-    if architecture in ("qwen2", "olmo2") and size.heads * size.head_size != size.width:
+    if architecture in OWN_HEAD and HEAD not in names:
+        return f"llama.cpp's {architecture} needs a head of its own, and this one is tied to the embedding"
+    if architecture == "gemma2" and HEAD in names:
+        return "llama.cpp's gemma2 ties the head to the embedding, and this one differs"
+    if architecture == "gpt-oss" and "blk.0.attn_output.bias" not in names:
+        return "llama.cpp's gpt-oss needs a bias on attention's output (attention_bias)"
+    if architecture == "granitehybrid" and keys.count(INNER, 2 * size.width) != 2 * size.width:
+        return "llama.cpp's granitehybrid needs mamba_expand to be 2"
+    if architecture in EVEN_HEADS and size.heads * size.head_size != size.width:
         return (
             f"llama.cpp's {architecture} needs head_dim to be {size.width} / {size.heads}, and it is {size.head_size}"
         )
@@ -76,7 +98,8 @@ def _obstacle(architecture: str, keys: Settings, size: Dimensions, names: Collec
 
 
 def _yarn(model: ModelFile, architecture: str, keys: Settings, rotated: int) -> ExportChanges:
-    if (factors := stock_rope.yarn_factors(keys, rotated)) is None:
+    # llama.cpp reads the betas for mistral3 alone.
+    if architecture == "mistral3" or (factors := stock_rope.yarn_factors(keys, rotated)) is None:
         return ExportChanges()
     cause, removed = "llama.cpp passes over YaRN's beta_fast and beta_slow", dict.fromkeys(stock_rope.RAMP_KEYS)
     if context := stock_rope.equivalent_context(keys, rotated):
@@ -87,9 +110,9 @@ def _yarn(model: ModelFile, architecture: str, keys: Settings, rotated: int) -> 
 
 
 def context_cap(model: ModelFile) -> int | None:
-    """The context limit to export, if any: llama.cpp's `llama` has no sliding window, so the context must fit it."""
+    """The context limit to export, if any: where llama.cpp has no sliding window, the context must fit it."""
     keys = hyperparameters(model)
-    window = keys.count(WINDOW, 0, least=0) if model.metadata[ARCHITECTURE_KEY] == "llama" else 0
+    window = keys.count(WINDOW, 0, least=0) if model.metadata[ARCHITECTURE_KEY] in WITHOUT_WINDOW else 0
     return window if 0 < window < keys.count("context_length") else None
 
 
@@ -106,6 +129,6 @@ def export_changes(model: ModelFile) -> ExportChanges:
         changes, cause = changes | sections, "llama.cpp cannot follow its mrope_section"
     if cap := context_cap(model):
         changes["context_length"], cause = cap, "llama.cpp has no sliding window for this architecture"
-        if stock_rope.is_yarn(keys) and not keys.count(stock_rope.ORIGINAL_CONTEXT, 0, least=0):
-            changes.setdefault(stock_rope.ORIGINAL_CONTEXT, stock_rope.original_context(keys))
+        if is_yarn(keys) and not keys.count(stock_rope.ORIGINAL_CONTEXT, 0, least=0):
+            changes.setdefault(stock_rope.ORIGINAL_CONTEXT, original_context(keys))
     return ExportChanges(changes, yarn.factors, cause)

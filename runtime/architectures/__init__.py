@@ -9,25 +9,39 @@ from mxtile.formats.settings import Settings, Watched
 from mxtile.native.program import Program
 from mxtile.runtime.architectures.base import Architecture, class_name, hyperparameters, model_type
 from mxtile.runtime.architectures.conversion import EMBEDDING
-from mxtile.runtime.architectures.gemma import GEMMA3
+from mxtile.runtime.architectures.deepseek import DEEPSEEK
+from mxtile.runtime.architectures.gemma import GEMMA2, GEMMA3
+from mxtile.runtime.architectures.gemma4 import GEMMA4
 from mxtile.runtime.architectures.gguf_keys import check_hadamard, check_unread
-from mxtile.runtime.architectures.granite import GRANITE, GRANITE_MOE
+from mxtile.runtime.architectures.glm import GLM4_MOE
+from mxtile.runtime.architectures.gpt_oss import GPT_OSS
+from mxtile.runtime.architectures.granite import GRANITE, GRANITE_4, GRANITE_HYBRID, GRANITE_MOE
+from mxtile.runtime.architectures.lfm import LFM2, LFM2_MOE
 from mxtile.runtime.architectures.llama import LLAMA
-from mxtile.runtime.architectures.olmo import OLMO2
+from mxtile.runtime.architectures.minimax import MINIMAX_M2
+from mxtile.runtime.architectures.ministral import MINISTRAL3
+from mxtile.runtime.architectures.nemotron import NEMOTRON, NEMOTRON_MOE
+from mxtile.runtime.architectures.olmo import OLMO2, OLMO3
+from mxtile.runtime.architectures.phi import PHI3
 from mxtile.runtime.architectures.qwen import QWEN2, QWEN3, QWEN3_MOE
 from mxtile.runtime.architectures.qwen35 import QWEN35, QWEN35_MOE
 from mxtile.runtime.architectures.smollm import SMOLLM3
 from mxtile.system.errors import MxtileError
 
-ARCHITECTURES = (LLAMA, GRANITE_MOE, GRANITE, QWEN2, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE, GEMMA3, SMOLLM3, OLMO2)
+ARCHITECTURES = (
+    *(LLAMA, GRANITE_MOE, GRANITE, GRANITE_4, GRANITE_HYBRID, QWEN2, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE),
+    *(GEMMA2, GEMMA3, GEMMA4, SMOLLM3, OLMO2, OLMO3, NEMOTRON_MOE, NEMOTRON, GPT_OSS, GLM4_MOE, DEEPSEEK, MINIMAX_M2),
+    *(MINISTRAL3, PHI3, LFM2, LFM2_MOE),
+)
 
 
 def architecture_for(config: Settings) -> Architecture:
     wanted, named = model_type(config), class_name(config)
     for architecture in ARCHITECTURES:
-        if wanted.replace("_", "") in (known.replace("_", "") for known in architecture.model_types):
+        types = (known.replace("_", "") for known in architecture.model_types)
+        if wanted.replace("_", "") in types and architecture.takes(config):
             return architecture
-    known = ", ".join(name for architecture in ARCHITECTURES for name in architecture.model_types)
+    known = ", ".join(dict.fromkeys(name for architecture in ARCHITECTURES for name in architecture.model_types))
     found = f"{wanted} ({named})" if named else wanted
     raise MxtileError(f"{config.path}: the architecture {found} is not supported. Supported model types: {known}")
 
@@ -37,7 +51,7 @@ def _architecture_of(model: ModelFile) -> Architecture:
     for architecture in ARCHITECTURES:
         if name == architecture.name:
             return architecture
-    known = ", ".join(architecture.name for architecture in ARCHITECTURES)
+    known = ", ".join(dict.fromkeys(architecture.name for architecture in ARCHITECTURES))
     raise MxtileError(f"{model.path}: the architecture {name} is not supported. Supported architectures: {known}")
 
 
@@ -49,6 +63,11 @@ def build_program(model: ModelFile) -> Program:
     program = architecture.build(replace(model, metadata=watched))
     check_unread(keys, watched.read)
     return program
+
+
+def has_draft(model: ModelFile) -> bool:
+    """Whether the model has a draft head that mxtile can run."""
+    return bool(model.draft_tensors and _architecture_of(model).build_draft)
 
 
 def build_draft(model: ModelFile) -> Program:

@@ -27,6 +27,12 @@ class Architecture:
     build: Callable[[ModelFile], Program]
     build_draft: Callable[[ModelFile], Program] | None = None
     """Builds the draft head, which predicts the next token from a token and the previous hidden state."""
+    takes: Callable[[Settings], bool] = lambda config: True
+    """Whether it is the one for a config, where llama.cpp has several architectures for one `model_type`."""
+    own_class: str | None = None
+    """The class in the publisher's `auto_map`, whose code transformers has since taken in."""
+    own_settings: tuple[str, ...] = ()
+    """The keys that `keys` reads, among those that `config_keys.py` refuses for other architectures."""
 
 
 def hyperparameters(model: ModelFile) -> Settings:

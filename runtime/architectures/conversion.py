@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from mxtile.formats import limits, rows
 from mxtile.formats.arrays import Shape
-from mxtile.formats.checkpoint.imported import as_stored, rearranged, transposed
+from mxtile.formats.checkpoint.imported import as_stored, rearranged
+from mxtile.formats.checkpoint.safetensors_file import StoredTensor
 from mxtile.formats.model import Tensor
 from mxtile.formats.settings import Settings
 from mxtile.runtime.architectures.dimensions import Dimensions
@@ -24,10 +25,9 @@ HEAD = "output.weight"
 DRAFT = "mtp."
 """The prefix of a draft (MTP) head's tensors in a checkpoint."""
 
-_WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)+")
+_WRAPPERS = re.compile(r"^((model|language_model|text_model|backbone)\.)+")
 _OTHER_MODALITIES = ("vision_", "visual.", "multi_modal_projector.", "connector.", "audio_tower.", "image_newline")
-_EXPERT_MODULES = ("block_sparse_moe", "mlp")
-_ROUTERS = ("router.layer.weight", "router.weight", "gate.weight")
+_OTHER_MODALITIES += ("embed_vision.", "embed_audio.")
 _DERIVED = "rotary_emb.inv_freq"
 
 log = logging.getLogger(__name__)
@@ -44,14 +44,42 @@ class Conversion:
         """The GGUF keys. An architecture can add those that depend on the tensors."""
         self.gain_offset = 0
         """The constant that the model adds to each norm weight, such as Gemma's 1. A GGUF holds the sums."""
+        self.spelling: Mapping[str, str] = {}
+        """What the checkpoint calls the parts of a name, where that differs from Llama's."""
         self._converted: dict[str, Tensor] = {}
         self._remaining: dict[str, Entry] = {}
         for tensor in stored.values():
             if (twin := self._remaining.setdefault(_WRAPPERS.sub("", tensor.name), tensor)) is not tensor:
                 raise MxtileError(f"{self._folder} holds both {twin.name} and {tensor.name}. Remove one of them")
 
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.config.path, self.keys)
+
+    def _spelled(self, name: str) -> str:
+        return ".".join(self.spelling.get(part, part) for part in name.split("."))
+
     def has(self, name: str) -> bool:
-        return name in self._remaining
+        return self._spelled(name) in self._remaining
+
+    def shape(self, name: str) -> Shape:
+        return self._find(name).shape
+
+    def is_quantized(self, name: str) -> bool:
+        return not isinstance(self._find(name), StoredTensor)
+
+    def leave_out(self, *prefixes: str) -> int:
+        """Drops the tensors whose names begin so, and returns how many there were."""
+        names = [name for name in self._remaining if name.startswith(prefixes)]
+        for name in names:
+            del self._remaining[name]
+        return len(names)
+
+    def leave_out_draft(self) -> None:
+        """Drops a draft head, which lies under its own prefix or after the last layer."""
+        declared = range(self.config.count("num_nextn_predict_layers", 0, least=0, limit=limits.LAYERS))
+        if count := self.leave_out(DRAFT, *(f"layers.{self.size.layers + layer}." for layer in declared)):
+            log.info("Leaving out the %d tensors of the draft head, which mxtile does not run for this model", count)
 
     @property
     def has_draft(self) -> bool:
@@ -62,7 +90,7 @@ class Conversion:
         return f"layers.{layer}." if layer < self.size.layers else f"{DRAFT}layers.{layer - self.size.layers}."
 
     def _find(self, name: str) -> "Entry":
-        if name not in self._remaining:
+        if (name := self._spelled(name)) not in self._remaining:
             raise MxtileError(f"{self._folder} lacks the tensor {name}, which its config calls for. Download it again")
         return self._remaining[name]
 
@@ -74,7 +102,7 @@ class Conversion:
                 f"{stored.path}: tensor {stored.name} has shape {list(stored.shape)}, but {self.config.path.name} "
                 f"calls for {list(shape)}. Use the config that belongs to these weights"
             )
-        del self._remaining[name]
+        del self._remaining[self._spelled(name)]
         return tensor
 
     def put(self, name: str, tensor: Tensor) -> None:
@@ -93,7 +121,7 @@ class Conversion:
     def norm(self, layer: int, source: str, name: str) -> None:
         self.gain(f"{self.layer_prefix(layer)}{source}.weight", f"blk.{layer}.{name}.weight", self.size.width)
 
-    def embedding_and_head(self) -> None:
+    def embedding_and_head(self, norm: str = "norm", stored_norm: str = "output_norm") -> None:
         """Converts the embedding, the final norm, and the head unless it repeats a tied embedding."""
         table, head = "embed_tokens.weight", "lm_head.weight"
         tied = self.config.flag("tie_word_embeddings", True)
@@ -102,7 +130,7 @@ class Conversion:
         stored_rows = next(iter(self._find(table).shape), None)
         shape = (self.config.count("vocab_size", stored_rows, limit=limits.VOCABULARY), self.size.width)
         self.rename(table, EMBEDDING, *shape)
-        self.gain("norm.weight", "output_norm.weight", self.size.width)
+        self.gain(norm + ".weight", stored_norm + ".weight", self.size.width)
         if self.has(head) or not tied:
             declared = self.config.flag("tie_word_embeddings", False)
             downloaded = self._find(head).path.exists()
@@ -125,14 +153,16 @@ class Conversion:
         biased: str | None = None,
         gated: bool = False,
         normed: bool = True,
+        letters: str = "qkvo",
+        size: Dimensions | None = None,
     ) -> None:
         """Converts attention, and its norm if `normed`. `interleaved` permutes Q and K for RoPE on adjacent pairs.
 
         `biased` has the letters of the projections with a bias; by default all or none, as the config says.
-        If `gated`, Q also has the rows of a gate.
+        If `gated`, Q also has the rows of a gate. `letters` are those of the projections that the layer has.
         """
         biased = "qkvo" * self.config.flag("attention_bias", False) if biased is None else biased
-        source, block, size = self.layer_prefix(layer), f"blk.{layer}.", self.size
+        source, block, size = self.layer_prefix(layer), f"blk.{layer}.", size or self.size
         queries, keys = size.heads * size.head_size, size.kv_heads * size.head_size
         if normed:
             self.norm(layer, "input_layernorm", "attn_norm")
@@ -142,6 +172,8 @@ class Conversion:
             ("v", "attn_v", keys, size.width),
             ("o", "attn_output", size.width, queries),
         ):
+            if letter not in letters:
+                continue
             shapes: dict[str, Shape] = {"weight": (outputs, inputs)}
             if letter in biased:
                 shapes["bias"] = (outputs,)
@@ -156,59 +188,6 @@ class Conversion:
         for letter, heads, factor in (("q", self.size.heads, query_factor), ("k", self.size.kv_heads, 1.0)):
             source, length = f"self_attn.{letter}_norm.weight", self.size.head_size * (heads if whole else 1)
             self.gain(self.layer_prefix(layer) + source, f"blk.{layer}.attn_{letter}_norm.weight", length, factor)
-
-    def feed_forward(
-        self, layer: int, *, source_norm: str = "post_attention_layernorm", norm: str = "ffn_norm"
-    ) -> None:
-        """Converts a layer's feed-forward network, or its experts if the model has any, and the norm before it."""
-        source, block, size = self.layer_prefix(layer) + "mlp.", f"blk.{layer}.", self.size
-        self.norm(layer, source_norm, norm)
-        if size.experts:
-            self._experts(layer)
-        else:
-            self._mlp(source, block + "ffn_{}.weight", size.inner)
-        if size.shared:
-            self.rename(source + "shared_expert_gate.weight", block + "ffn_gate_inp_shexp.weight", 1, size.width)
-            self._mlp(source + "shared_expert.", block + "ffn_{}_shexp.weight", size.shared)
-
-    def _mlp(self, source: str, names: str, inner: int) -> None:
-        shape = (inner, self.size.width)
-        for part, sides in (("gate", shape), ("up", shape), ("down", shape[::-1])):
-            self.rename(f"{source}{part}_proj.weight", names.format(part), *sides)
-
-    def _experts(self, layer: int) -> None:
-        """The router and the experts, whether they are stored fused or one by one."""
-        routers = [(f"{self.layer_prefix(layer)}{module}.", name) for module in _EXPERT_MODULES for name in _ROUTERS]
-        source, router = next((pair for pair in routers if self.has("".join(pair))), routers[0])
-        self.rename(source + router, f"blk.{layer}.ffn_gate_inp.weight", self.size.experts, self.size.width)
-        if self.has(source + "experts.0.w1.weight"):
-            tensors = self._separate_experts(source, ("w1", "w3", "w2"))
-        elif self.has(source + "experts.0.gate_proj.weight"):
-            tensors = self._separate_experts(source, ("gate_proj", "up_proj", "down_proj"))
-        elif self.has(source + "experts.gate_up_proj"):
-            tensors = self._fused_experts(source + "experts.gate_up_proj", source + "experts.down_proj")
-        else:
-            tensors = self._fused_experts(source + "input_linear.weight", source + "output_linear.weight")
-        for part, tensor in zip(("gate", "up", "down"), tensors, strict=True):
-            self.put(f"blk.{layer}.ffn_{part}_exps.weight", tensor)
-
-    def _separate_experts(self, source: str, parts: tuple[str, str, str]) -> list[Tensor]:
-        shape, experts = (self.size.inner, self.size.width), range(self.size.experts)
-        return [
-            rearranged(rows.stack_experts, *(self.take(f"{source}experts.{e}.{part}.weight", sides) for e in experts))
-            for part, sides in zip(parts, (shape, shape, shape[::-1]), strict=True)
-        ]
-
-    def _fused_experts(self, gate_up: str, down: str) -> list[Tensor]:
-        experts, inner, width = self.size.experts, self.size.inner, self.size.width
-        # Either tensor may be square, but never both, so the two together tell which way the axes run.
-        swapped = (experts, width, 2 * inner), (experts, inner, width)
-        if (self._find(gate_up).shape, self._find(down).shape) == swapped:
-            both, last = map(transposed, map(self.take, (gate_up, down), swapped))
-        else:
-            both, last = self.take(gate_up, (experts, 2 * inner, width)), self.take(down, (experts, width, inner))
-        halves = (partial(rows.some_rows, first=first, count=inner) for first in (0, inner))
-        return [*(rearranged(half, both, part=part) for part, half in enumerate(halves)), last]
 
     def finish(self) -> dict[str, Tensor]:
         """The converted tensors. One that was not taken is an error, unless text generation cannot depend on it."""

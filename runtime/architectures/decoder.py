@@ -1,8 +1,7 @@
-"""Builds a decoder's list of ops from attention and feed-forward blocks."""
+"""Builds a decoder's list of ops from norms and projections around a residual stream."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -13,17 +12,16 @@ from mxtile.formats.model import ModelFile
 from mxtile.native import ops
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Activation, Op, Target
-from mxtile.native.program import Program
+from mxtile.native.program import Program, needed
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
-from mxtile.runtime.architectures.dimensions import read_dimensions
-from mxtile.runtime.architectures.fused import GATE_UP, PARTS, QKV
-from mxtile.runtime.architectures.rope import FACTORS, attention_factor, rope_frequencies, rope_magnitude, rotated_size
+from mxtile.runtime.architectures.dimensions import DENSE_INNER, KV_HEADS, VALUE_SIZE, read_dimensions
+from mxtile.runtime.architectures.rope import FACTORS, rope_frequencies, rope_magnitude, rotated_size
 from mxtile.runtime.architectures.tensors import Tensors
 
 
 class Decoder:
-    """Starts with the embedding; call `attention` and `feed_forward` for each layer, then `finish`.
+    """Starts with the embedding; add each layer's branches, then call `finish`.
 
     Tensors are named without their `.weight`.
     """
@@ -36,18 +34,28 @@ class Decoder:
         residual_scale: float = 1.0,
         interleaved: bool = True,
         partial_rope: bool = False,
+        whole_ramp: bool = True,
+        varying: Collection[str] = (),
         draft: bool = False,
     ) -> None:
-        """With `draft` it builds the model's draft head, whose tensors are otherwise ignored."""
-        self.keys = hyperparameters(model)
-        self.size = size = read_dimensions(self.keys)
+        """`varying` has the keys that may differ by layer, and `VALUE_SIZE` if that may differ from the keys' size.
+
+        With `draft` it builds the model's draft head, whose tensors are otherwise ignored.
+        """
+        self.keys = keys = hyperparameters(model)
+        self.size = size = read_dimensions(keys)
+        for key in (KV_HEADS, DENSE_INNER):
+            if key not in varying:
+                keys.count(key, 1, least=0)
+        if VALUE_SIZE not in varying and keys.count(VALUE_SIZE, size.head_size) != size.head_size:
+            raise keys.unsupported(VALUE_SIZE, "values as long as the keys")
         drafting = model.draft_tensors
         self.tensors = Tensors(model, (name for name in model.tensors if (name in drafting) == draft))
-        self._residual_scale = residual_scale
-        self._epsilon = self.keys.number("attention.layer_norm_rms_epsilon")
+        self.residual_scale = residual_scale
+        self.epsilon = self.keys.number("attention.layer_norm_rms_epsilon")
         rotated = rotated_size(self.keys, size.head_size, partial_rope)
         factors = self.tensors.optional_values(FACTORS, rotated // 2)
-        self._rope = ops.Rope(rope_frequencies(self.keys, rotated, factors), interleaved)
+        self.rope = ops.Rope(rope_frequencies(keys, rotated, factors, whole_ramp), interleaved, rope_magnitude(keys))
 
         self._buffers: dict[tuple[str, int], Buffer] = {}
         self.stream = self.buffer("stream", size.width)
@@ -55,6 +63,7 @@ class Decoder:
         self._table = self.tensors.weight(EMBEDDING, vocabulary, size.width)
         self.ops: list[Op] = [ops.Embed(self.stream, self._table, embedding_scale)]
         self._stage_starts: list[int] = []
+        self._layer_starts: list[int] = []
 
     def buffer(self, name: str, width: int) -> Buffer:
         """The buffer of this name and width, which all layers share."""
@@ -84,26 +93,44 @@ class Decoder:
         found: list[Buffer] = []
         for name, target in targets.items():
             if name in stacks:
-                sizes = stacks[name].values()
-                found += map(partial(self.part, target.out), accumulate(sizes, initial=0), sizes)
+                found += self.parts(target.out, *stacks[name].values())
             else:
                 found.append(target.out)
         return found
 
     def normalize(
-        self, name: str, source: Buffer | None = None, run: int | None = None, factors: float | Floats = 1.0
+        self,
+        name: str,
+        source: Buffer | None = None,
+        run: int | None = None,
+        factors: float | Floats = 1.0,
+        *,
+        out: Buffer | None = None,
+        accumulate: bool = False,
+        epsilon: float | None = None,
     ) -> Buffer:
         """Adds an RMS norm of `source` (default: the residual stream), per `run` values. `factors` scale the gain."""
         source = source or self.stream
-        out, gain = self.buffer("normed " + source.name, source.width), name + ".weight"
+        out, gain = out or self.buffer("normed " + source.name, source.width), name + ".weight"
         gains = self.tensors.values(gain, run or source.width, factors=factors)
-        self.ops.append(ops.Norm(out, source, gains, self._epsilon, name=gain))
+        self.ops.append(ops.Norm(out, source, gains, epsilon or self.epsilon, accumulate, gain))
         return out
 
     def begin_stage(self, norm: str | None) -> Buffer:
-        """Starts half a layer, or the head. Returns its input: the stream, through the norm if there is one."""
+        """Starts a branch. Returns its input: the stream, through the norm if there is one."""
         self._stage_starts.append(len(self.ops))
         return self.normalize(norm) if norm else self.stream
+
+    def begin_layer(self, norm: str | None) -> Buffer:
+        """Starts a layer's first branch, or the head."""
+        self._layer_starts.append(len(self.ops))
+        return self.begin_stage(norm)
+
+    def parts(self, source: Buffer, *widths: int, runs: int = 1) -> list[Buffer]:
+        """Copies the consecutive parts of each of a row's `runs`."""
+        return [
+            self.part(source, end - width, width, runs) for end, width in zip(accumulate(widths), widths, strict=True)
+        ]
 
     def part(self, source: Buffer, start: int, width: int, runs: int = 1) -> Buffer:
         """Splits each row into `runs` equal parts, and copies `width` values from offset `start` of each."""
@@ -111,100 +138,17 @@ class Decoder:
         self.ops.append(ops.Copy(out, source, start, runs))
         return out
 
-    def gate(self, source: Buffer, gate: Buffer, activation: Activation) -> Buffer:
-        out = self.buffer("gated " + source.name, source.width)
+    def gate(self, source: Buffer, gate: Buffer, activation: Activation, name: str | None = None) -> Buffer:
+        out = self.buffer(name or "gated " + source.name, source.width)
         self.ops.append(ops.Gate(out, source, gate, activation))
         return out
 
     def add_to_stream(self, name: str, source: Buffer, post_norm: str | None = None) -> None:
         """Projects `source` by the matrix `name`, applies any `post_norm`, and adds that to the residual stream."""
         out = self.buffer("branch", self.size.width) if post_norm else self.stream
-        self.ops.append(ops.Project(source, (self.target(name, out, source),), self._residual_scale, not post_norm))
+        self.ops.append(ops.Project(source, (self.target(name, out, source),), self.residual_scale, not post_norm))
         if post_norm:
-            gains = self.tensors.values(gain := post_norm + ".weight", out.width)
-            self.ops.append(ops.Norm(self.stream, out, gains, self._epsilon, accumulate=True, name=gain))
-
-    def attention(
-        self,
-        layer: int,
-        *,
-        scale: float | None = None,
-        window: int = 0,
-        norm: str | None = "attn_norm",
-        head_norms: bool = False,
-        whole_norms: bool = False,
-        gated: bool = False,
-        rope: ops.Rope | None = None,
-        has_rope: bool = True,
-        post_norm: str | None = None,
-    ) -> None:
-        """Adds attention. If `gated`, an output gate follows each head's query. `rope` overrides the model's and YaRN.
-
-        Queries and keys are normalized head by head with `head_norms`, and all heads together with `whole_norms`.
-        """
-        block, size, head = f"blk.{layer}.", self.size, self.size.head_size
-        queries, keys = size.heads * head, size.kv_heads * head
-        widths = {"attn_q": queries * (1 + gated), "attn_k": keys, "attn_v": keys}
-        query, key, value = self.project_stacked(self.begin_stage(norm and block + norm), block, {QKV: widths})
-        if whole_norms:
-            query, key = self.normalize(block + "attn_q_norm", query), self.normalize(block + "attn_k_norm", key)
-        if gated:
-            query, gate = (self.part(query, start, head, size.heads) for start in (0, head))
-        scale = head**-0.5 if scale is None else scale
-        rope, magnitude = (rope, attention_factor(self.keys)) if rope else (self._rope, rope_magnitude(self.keys))
-        if not has_rope:
-            rope, magnitude = replace(rope, frequencies=np.zeros_like(rope.frequencies)), 1.0
-        if head_norms:  # The norms' gains can scale just the dimensions that RoPE rotates.
-            factors = np.where(np.arange(head) < 2 * len(rope.frequencies), np.float32(magnitude), np.float32(1))
-            query = self.normalize(block + "attn_q_norm", query, head, factors)
-            key = self.normalize(block + "attn_k_norm", key, head, factors)
-        else:
-            assert 2 * len(rope.frequencies) == head
-            scale *= magnitude**2
-        out = self.buffer("attended", queries)
-        self.ops.append(ops.Attention(out, query, key, value, size.heads, size.kv_heads, head, scale, rope, window))
-        out = self.gate(out, gate, "sigmoid") if gated else out
-        self.add_to_stream(block + "attn_output", out, post_norm and block + post_norm)
-
-    def _gate_up(self, names: str, source: Buffer, width: int, activation: Activation = "silu") -> Buffer:
-        """Adds the gate and up projections. `names` is a format string that takes `gate` or `up`."""
-        gate, up = (self.tensors.weight(names.format(part) + ".weight", width, source.width) for part in ("gate", "up"))
-        self.ops.append(ops.Gated(inner := self.buffer("inner", width), source, gate, up, activation))
-        return inner
-
-    def feed_forward(
-        self,
-        layer: int,
-        *,
-        norm: str | None = "ffn_norm",
-        activation: Activation = "silu",
-        post_norm: str | None = None,
-    ) -> None:
-        """Adds a layer's feed-forward network, or its experts if the model has any."""
-        block, size = f"blk.{layer}.", self.size
-        if layer >= size.layers - 1:  # From here on no token affects another.
-            self.ops.append(ops.KeepOutputs(self.stream))
-        normed = self.begin_stage(norm and block + norm)
-        if size.experts and activation == "silu" and not post_norm:
-            self._experts(block, normed)
-        else:
-            inner = self._gate_up(block + "ffn_{}", normed, size.inner, activation)
-            self.add_to_stream(block + "ffn_down", inner, post_norm and block + post_norm)
-
-    def _experts(self, block: str, normed: Buffer) -> None:
-        """Adds the routed experts and any shared expert, which sees every token and has a gate of its own."""
-        size, routers = self.size, {"ffn_gate_inp": self.size.experts}
-        router, *shares = self.project(normed, block, routers | ({"ffn_gate_inp_shexp": 1} if size.shared else {}))
-        names, shape = [f"{block}{part}.weight" for part in PARTS[GATE_UP]], (size.experts, size.inner, size.width)
-        if (fused := f"{block}{GATE_UP}.weight") in self.tensors:
-            gate, up = self.tensors.halves(fused, names, *shape)
-        else:
-            gate, up = (self.tensors.weight(name, *shape) for name in names)
-        down = self.tensors.weight(block + "ffn_down_exps.weight", size.experts, size.width, size.inner)
-        self.ops.append(ops.Experts(self.stream, normed, router, gate, up, down, size.top_k, self._residual_scale))
-        if shares:
-            inner = self._gate_up(block + "ffn_{}_shexp", normed, size.shared)
-            self.add_to_stream(block + "ffn_down_shexp", self.gate(inner, shares[0], "sigmoid"))
+            self.normalize(post_norm, out, out=self.stream, accumulate=True)
 
     def finish(
         self,
@@ -215,12 +159,25 @@ class Decoder:
         inputs: tuple[Buffer, ...] = (),
     ) -> Program:
         """Adds the head."""
-        normed, logits = self.begin_stage(norm), Buffer("logits", self._table.rows)
+        normed, logits = self.begin_layer(norm), Buffer("logits", self._table.rows)
         head = self.tensors.weight(HEAD, logits.width, self.size.width) if HEAD in self.tensors else self._table
         self.ops.append(ops.Project(normed, (Target(logits, head),), logit_scale))
         if soft_cap:
             self.ops.append(ops.SoftCap(capped := Buffer("capped logits", logits.width), logits, soft_cap))
             logits = capped
         self.tensors.finish()
-        starts = frozenset(self.ops[index] for index in self._stage_starts)
-        return Program(tuple(self.ops), (logits,), inputs=inputs, stage_starts=starts)
+        stages, layers = (
+            frozenset(self.ops[at] for at in starts) for starts in (self._stage_starts, self._layer_starts)
+        )
+        self.ops.insert(self._first_independent_stage(), ops.KeepOutputs(self.stream))
+        return Program(tuple(self.ops), (logits,), inputs=inputs, stage_starts=stages, layer_starts=layers)
+
+    def _first_independent_stage(self) -> int:
+        """Where the stages begin in which no token affects another, and which need nothing but the stream."""
+        found = self._stage_starts[-1]
+        for start in reversed(self._stage_starts):
+            later = tuple(self.ops[start:])
+            if any(op.keeper.state for op in later) or needed(later, ()) != (self.stream,):
+                break
+            found = start
+        return found

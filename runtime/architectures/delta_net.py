@@ -43,7 +43,7 @@ class _Sizes:
 
     @classmethod
     def of(cls, keys: Settings) -> Self:
-        bounds = {"conv_kernel": limits.TAPS, "state_size": limits.HEAD_SIZE}
+        bounds = {"conv_kernel": limits.TAPS, "state_size": limits.STATE_SIZE}
         bounds |= dict.fromkeys(("group_count", "time_step_rank"), limits.HEADS)
         size = cls(*(keys.count("ssm." + key, limit=limit) for key, limit in bounds.items()))
         if size.value_heads % size.key_heads:
@@ -66,7 +66,7 @@ class _Sizes:
 
 def convert_delta_net(tensors: Conversion, layer: int) -> None:
     """Converts a layer. A checkpoint groups the value heads by key head, and a GGUF interleaves the groups."""
-    size, width = _Sizes.of(Settings(tensors.config.path, tensors.keys)), tensors.size.width
+    size, width = _Sizes.of(tensors.settings), tensors.size.width
     source, block = tensors.layer_prefix(layer) + "linear_attn.", f"blk.{layer}."
     qkv = tensors.take(source + "in_proj_qkv.weight", (size.channels, width))
     order = np.arange(size.value_heads).reshape(size.key_heads, -1).T.ravel().tolist()
@@ -97,7 +97,7 @@ def add_delta_net(decoder: Decoder, layer: int) -> None:
         "attn_qkv_gate": {"attn_qkv": size.channels, "attn_gate": size.values},
         "ssm_beta_alpha": {"ssm_beta": size.value_heads, "ssm_alpha": size.value_heads},
     }
-    mixed, gate, rate, decay = decoder.project_stacked(decoder.begin_stage(block + "attn_norm"), block, pairs)
+    mixed, gate, rate, decay = decoder.project_stacked(decoder.begin_layer(block + "attn_norm"), block, pairs)
     taps = values(block + "ssm_conv1d.weight", size.channels, size.conv_kernel).T
     decays = values(block + "ssm_a", size.value_heads), values(block + "ssm_dt.bias", size.value_heads)
     out = decoder.buffer("recalled", size.values)

@@ -9,6 +9,8 @@ from mxtile.formats.settings import Settings
 from mxtile.system.errors import MxtileError
 
 DEFAULT_EPSILON = 1e-6
+KV_HEADS, VALUE_SIZE, DENSE_INNER = "attention.head_count_kv", "attention.value_length", "feed_forward_length"
+SHARED_INNER, SHARED_COUNT = "expert_shared_feed_forward_length", "expert_shared_count"
 
 
 def decoder_keys(
@@ -46,17 +48,6 @@ def decoder_keys(
     }
 
 
-def check_routing(config: Settings) -> None:
-    """Refuses grouped expert routing, which llama.cpp's converter applies to any model with experts."""
-    if config.count("n_group", 1, least=0) > 1:
-        raise config.unsupported("n_group", "experts that are chosen without groups")
-
-
-def expert_keys(config: Settings) -> dict[str, Any]:
-    check_routing(config)
-    return {"expert_count": config.count("num_local_experts"), "expert_used_count": config.count("num_experts_per_tok")}
-
-
 @dataclass(frozen=True)
 class Dimensions:
     layers: int
@@ -64,6 +55,8 @@ class Dimensions:
     width: int
     inner: int
     """The intermediate size of the feed-forward network, or of one expert."""
+    dense_inner: int
+    """That of a layer without experts. Where layers differ, this and `kv_heads` are the largest."""
     heads: int
     kv_heads: int
     head_size: int
@@ -77,7 +70,9 @@ class Dimensions:
 def read_dimensions(keys: Settings) -> Dimensions:
     width = keys.count("embedding_length", limit=limits.WIDTH)
     heads = keys.count("attention.head_count", limit=limits.HEADS)
-    kv_heads = keys.count("attention.head_count_kv", heads)
+    drafting = keys.count(DRAFT_LAYERS, 0, least=0)
+    layers = keys.count("block_count", least=1 + drafting, limit=limits.LAYERS) - drafting
+    kv_heads = max(keys.counts(KV_HEADS, layers, heads)) or heads
     head_size = keys.count("attention.key_length", width // heads)
     experts = keys.count("expert_count", 0, least=0, limit=limits.EXPERTS)
     top_k = keys.count("expert_used_count") if experts else 0
@@ -87,13 +82,11 @@ def read_dimensions(keys: Settings) -> Dimensions:
         raise MxtileError(
             f"{keys.path}: heads of size {head_size} are not supported, only even sizes to {limits.HEAD_SIZE.most}"
         )
-    if keys.count("attention.value_length", head_size) != head_size:
-        raise keys.unsupported("attention.value_length", "values as long as the keys")
     if top_k > experts:
         raise MxtileError(f"{keys.path}: cannot choose {top_k} of {experts} experts. Get an intact copy")
-    has_own_length = experts and keys.count("expert_feed_forward_length", 0, least=0)
-    inner = keys.count("expert_feed_forward_length" if has_own_length else "feed_forward_length", limit=limits.WIDTH)
-    shared = keys.count("expert_shared_feed_forward_length", 0, least=0, limit=limits.WIDTH)
-    drafting = keys.count(DRAFT_LAYERS, 0, least=0)
-    layers = keys.count("block_count", least=1 + drafting, limit=limits.LAYERS) - drafting
-    return Dimensions(layers, width, inner, heads, kv_heads, head_size, experts, top_k, shared)
+    inner = experts and keys.count("expert_feed_forward_length", 0, least=0, limit=limits.WIDTH)
+    dense_inner = max(keys.counts(DENSE_INNER, layers, inner or None, limit=limits.WIDTH))
+    shared = keys.count(SHARED_INNER, 0, least=0, limit=limits.WIDTH) or inner * keys.count(SHARED_COUNT, 0, least=0)
+    return Dimensions(
+        layers, width, inner or dense_inner, dense_inner, heads, kv_heads, head_size, experts, top_k, shared
+    )

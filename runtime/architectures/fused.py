@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from mxtile.formats import rows
 from mxtile.formats.gguf.checksums import ChecksumGuard
-from mxtile.formats.gguf.spec import CHECKSUMS_KEY, LIST_CHECKSUM_KEY
+from mxtile.formats.gguf.spec import ARCHITECTURE_KEY, CHECKSUMS_KEY, LIST_CHECKSUM_KEY
 from mxtile.formats.model import ModelFile, Tensor
 from mxtile.formats.quant.table import PlainFormat
 from mxtile.runtime.architectures.base import hyperparameters
@@ -26,7 +26,9 @@ def _parts(model: ModelFile, tensor: Tensor) -> Iterator[Tensor]:
         yield tensor
         return
     (block, kind, suffix), size = found.groups(), read_dimensions(hyperparameters(model))
-    keys, first = size.kv_heads * size.head_size, 0
+    head = model.tensors[norm].shape[0] if (norm := block + "attn_q_norm.weight") in model.tensors else 0
+    is_gemma4 = model.metadata[ARCHITECTURE_KEY] == "gemma4"  # Its heads differ by layer.
+    keys, first = (tensor.shape[0] - size.heads * head) // 2 if is_gemma4 else size.kv_heads * size.head_size, 0
     counts = (tensor.shape[0] - 2 * keys, keys, keys) if kind == QKV else (size.inner, size.inner)
     is_scale = suffix not in (".weight", ".bias")
     if not is_scale and (min(counts) < 1 or sum(counts) != tensor.shape[-2:][0]):  # A draft head's shape is unchecked.
@@ -39,9 +41,10 @@ def _parts(model: ModelFile, tensor: Tensor) -> Iterator[Tensor]:
 def unfused(model: ModelFile) -> ModelFile:
     """Splits an unquantized model's fused tensors, so that recipes and calibration see each matrix.
 
-    A quantized model is returned as it is.
+    A quantized model is returned as it is, and so is Phi, which older programs read only fused.
     """
-    if not all(isinstance(tensor.format, PlainFormat) for tensor in model.tensors.values()):
+    is_plain = all(isinstance(tensor.format, PlainFormat) for tensor in model.tensors.values())
+    if not is_plain or model.metadata[ARCHITECTURE_KEY] == "phi3":
         return model
     tensors = {part.name: part for tensor in model.tensors.values() for part in _parts(model, tensor)}
     if tensors.keys() == model.tensors.keys():

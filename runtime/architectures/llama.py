@@ -3,11 +3,14 @@
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
 from mxtile.native.program import Program
+from mxtile.runtime.architectures.attention import add_attention
 from mxtile.runtime.architectures.base import Architecture, Keys, model_type
 from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
-from mxtile.runtime.architectures.dimensions import DEFAULT_EPSILON, decoder_keys, expert_keys
-from mxtile.runtime.architectures.layer_kinds import check_full_attention
+from mxtile.runtime.architectures.dimensions import DEFAULT_EPSILON, decoder_keys
+from mxtile.runtime.architectures.experts import expert_keys
+from mxtile.runtime.architectures.feed_forward import add_feed_forward, convert_feed_forward
+from mxtile.runtime.architectures.layer_kinds import WINDOW, check_full_attention, same_window_keys
 from mxtile.runtime.architectures.rope import rope_keys
 
 MISTRAL_CONTEXT, MISTRAL_WINDOW, MISTRAL_KV_HEADS, MIXTRAL_BASE, MIXTRAL_EPSILON = 131072, 4096, 8, 1e6, 1e-5
@@ -26,25 +29,16 @@ def full_attention_keys(config: Settings, epsilon: float = DEFAULT_EPSILON) -> K
 def _keys(config: Settings) -> Keys:
     if model_type(config) == "mixtral":
         keys = decoder_keys(config, MISTRAL_CONTEXT, epsilon=MIXTRAL_EPSILON, kv_heads=MISTRAL_KV_HEADS)
-        return keys | rope_keys(config, MIXTRAL_BASE) | expert_keys(config) | _window_keys(config, keys, None)
+        return (
+            keys
+            | rope_keys(config, MIXTRAL_BASE)
+            | expert_keys(config)
+            | same_window_keys(config, keys["context_length"], None)
+        )
     if model_type(config) == "mistral":
         keys = decoder_keys(config.with_defaults(MISTRAL_SIZES), MISTRAL_CONTEXT, kv_heads=MISTRAL_KV_HEADS)
-        return keys | rope_keys(config) | _window_keys(config, keys, MISTRAL_WINDOW)
+        return keys | rope_keys(config) | same_window_keys(config, keys["context_length"], MISTRAL_WINDOW)
     return full_attention_keys(config.with_defaults(SIZES))
-
-
-def _window_keys(config: Settings, keys: Keys, default: int | None) -> Keys:
-    """The sliding-window key. If the config omits `sliding_window` it is `default`, and if null there is no window."""
-    windowed = config.values.get("sliding_window", default) is not None
-    kinds = config.get("layer_types", [])
-    allowed = ("sliding_attention",) if windowed else ("sliding_attention", "full_attention")
-    if not isinstance(kinds, list) or any(kind not in allowed for kind in kinds):
-        raise config.unsupported("layer_types", "the same kind of attention in every layer")
-    if windowed:
-        return {"attention.sliding_window": config.count("sliding_window", default)}
-    if not kinds:
-        check_full_attention(config, keys["context_length"])
-    return {}
 
 
 def convert(tensors: Conversion, interleaved: bool = True, biased: str | None = None, head_norms: bool = False) -> None:
@@ -55,15 +49,15 @@ def convert(tensors: Conversion, interleaved: bool = True, biased: str | None = 
         tensors.attention(layer, interleaved=interleaved, biased=biased)
         if head_norms:
             tensors.qk_norms(layer)
-        tensors.feed_forward(layer)
+        convert_feed_forward(tensors, layer)
 
 
 def _build(model: ModelFile) -> Program:
     decoder = Decoder(model)
-    window = decoder.keys.count("attention.sliding_window", 0, least=0)
+    window = decoder.keys.count(WINDOW, 0, least=0)
     for layer in range(decoder.size.layers):
-        decoder.attention(layer, window=window)
-        decoder.feed_forward(layer)
+        add_attention(decoder, layer, window=window)
+        add_feed_forward(decoder, layer)
     return decoder.finish()
 
 

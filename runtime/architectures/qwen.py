@@ -5,9 +5,12 @@ from functools import partial
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
 from mxtile.native.program import Program
+from mxtile.runtime.architectures.attention import add_attention
 from mxtile.runtime.architectures.base import Architecture, Keys
 from mxtile.runtime.architectures.decoder import Decoder
-from mxtile.runtime.architectures.dimensions import check_routing, decoder_keys
+from mxtile.runtime.architectures.dimensions import decoder_keys
+from mxtile.runtime.architectures.experts import check_routing
+from mxtile.runtime.architectures.feed_forward import add_feed_forward
 from mxtile.runtime.architectures.layer_kinds import CHUNK, check_full_attention
 from mxtile.runtime.architectures.llama import convert
 from mxtile.runtime.architectures.rope import rope_keys
@@ -55,8 +58,8 @@ _convert_qwen3 = partial(convert, interleaved=False, head_norms=True)
 def _build(model: ModelFile, head_norms: bool = True) -> Program:
     decoder = Decoder(model, interleaved=False)
     for layer in range(decoder.size.layers):
-        decoder.attention(layer, head_norms=head_norms)
-        decoder.feed_forward(layer)
+        add_attention(decoder, layer, head_norms=head_norms)
+        add_feed_forward(decoder, layer)
     return decoder.finish()
 
 

@@ -7,12 +7,14 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
 from mxtile.native.ops import Copy, Project
 from mxtile.native.program import Program
+from mxtile.runtime.architectures.attention import add_attention
 from mxtile.runtime.architectures.base import Architecture, Keys
 from mxtile.runtime.architectures.conversion import DRAFT, Conversion
 from mxtile.runtime.architectures.decoder import Decoder
 from mxtile.runtime.architectures.delta_net import add_delta_net, convert_delta_net, delta_net_keys
 from mxtile.runtime.architectures.dimensions import decoder_keys
-from mxtile.runtime.architectures.layer_kinds import full_attention_period, is_sliding_or_linear
+from mxtile.runtime.architectures.feed_forward import add_feed_forward, convert_feed_forward
+from mxtile.runtime.architectures.layer_kinds import RECURRENT, full_attention_period, is_sliding_or_linear
 from mxtile.runtime.architectures.qwen import routing_keys
 from mxtile.runtime.architectures.rope import check_sections, multimodal_rope_keys
 
@@ -48,7 +50,7 @@ def _keys(config: Settings) -> Keys:
         raise config.unsupported("attn_output_gate", "attention with a gate")
     if config.text("output_gate_type", "silu") not in ("silu", "swish"):
         raise config.unsupported("output_gate_type", "the activation silu")
-    period = full_attention_period(config, "linear_attention", "full_attention_interval", PERIOD)
+    period = full_attention_period(config, RECURRENT, "full_attention_interval", PERIOD)
     rope = multimodal_rope_keys(config, config.count("head_dim"))
     return decoder_keys(config) | rope | delta_net_keys(config) | {"full_attention_interval": period}
 
@@ -70,7 +72,7 @@ def _convert_layer(tensors: Conversion, layer: int, recurrent: bool) -> None:
     else:
         tensors.attention(layer, interleaved=False, gated=True)
         tensors.qk_norms(layer)
-    tensors.feed_forward(layer, norm=FFN_NORM)
+    convert_feed_forward(tensors, layer, norm=FFN_NORM)
 
 
 def _convert_draft(tensors: Conversion) -> None:
@@ -97,7 +99,7 @@ def _convert(tensors: Conversion) -> None:
     tensors.gain_offset = 1
     tensors.embedding_and_head()
     for layer in range(tensors.size.layers):
-        _convert_layer(tensors, layer, _is_recurrent(Settings(tensors.config.path, tensors.keys), layer))
+        _convert_layer(tensors, layer, _is_recurrent(tensors.settings, layer))
     _convert_draft(tensors)
 
 
@@ -108,8 +110,8 @@ def _build(model: ModelFile) -> Program:
         if _is_recurrent(decoder.keys, layer):
             add_delta_net(decoder, layer)
         else:
-            decoder.attention(layer, head_norms=True, gated=True)
-        decoder.feed_forward(layer, norm=FFN_NORM)
+            add_attention(decoder, layer, head_norms=True, gated=True)
+        add_feed_forward(decoder, layer, norm=FFN_NORM)
     return decoder.finish()
 
 
@@ -123,8 +125,8 @@ def _build_draft(model: ModelFile) -> Program:
     embedded, hidden = decoder.normalize(prefix + "enorm"), decoder.normalize(prefix + "hnorm", previous)
     decoder.ops += [Copy(joined, embedded, 0), Copy(joined, hidden, width)]
     decoder.ops.append(Project(joined, (decoder.target(prefix + "eh_proj", decoder.stream, joined),)))
-    decoder.attention(layer, head_norms=True, gated=True)
-    decoder.feed_forward(layer, norm=FFN_NORM)
+    add_attention(decoder, layer, head_norms=True, gated=True)
+    add_feed_forward(decoder, layer, norm=FFN_NORM)
     return decoder.finish(norm=prefix + "shared_head_norm", inputs=(previous,))
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ SECTIONS = [11, 11, 10]
 """transformers' default `mrope_section`: the pairs for time, height and width in a multimodal RoPE."""
 
 ORIGINAL_CONTEXT, ATTENTION_FACTOR = "original_max_position_embeddings", "rope.scaling.attn_factor"
+YARN_SLOPE, WHOLE_RAMP = "rope.scaling.yarn_log_multiplier", "rope.scaling.yarn_truncate"
 
 _PARAMETERS = {
     *("type", "rope_type", "rope_theta", "partial_rotary_factor", "factor"),
@@ -56,14 +57,23 @@ def _merged_settings(config: Settings) -> dict[str, Any]:
     return top | sections | (scaling or parameters)
 
 
+def rope_settings(config: Settings) -> Settings:
+    return Settings(config.path, _merged_settings(config))
+
+
+def with_rope_settings(config: Settings, changes: Mapping[str, Any]) -> Settings:
+    """The config with some RoPE settings changed, or removed by None."""
+    tables = {"rope_parameters": _merged_settings(config) | dict(changes), "rope_scaling": None}
+    return replace(config, values={**config.values, **tables})
+
+
 def _parameters(config: Settings, scalings: Sequence[str] = SCALINGS) -> Settings:
     rope = Settings(config.path, found := _merged_settings(config))
     if rope.text("rope_type", "default") not in ("default", *scalings):
         raise rope.unsupported("rope_type", f"only {', '.join(['default', *scalings])} here")
     if rope.get("rope_type") is None and rope.number("factor", 1) != 1:
         raise MxtileError(f"{config.path}: the RoPE scaling has a factor but no rope_type. Add the type")
-    is_yarn = rope.get("rope_type") == "yarn"
-    if unknown := sorted(found.keys() - _PARAMETERS - (_YARN_PARAMETERS if is_yarn else set())):
+    if unknown := sorted(found.keys() - _PARAMETERS - (_YARN_PARAMETERS if rope.get("rope_type") == "yarn" else set())):
         raise rope.unsupported(unknown[0], "no such RoPE parameter")
     if rope.number("partial_rotary_factor", 1) != 1:
         raise rope.unsupported("partial_rotary_factor", "RoPE over the whole head")
@@ -91,8 +101,8 @@ def _yarn_magnitude(factor: float, slope: float = 1.0) -> float:
     return 1 + 0.1 * slope * math.log(max(factor, 1))
 
 
-def _yarn_keys(config: Settings, rope: Settings) -> dict[str, Any]:
-    if not rope.flag("truncate", True):
+def _yarn_keys(config: Settings, rope: Settings, any_ramp: bool) -> dict[str, Any]:
+    if not any_ramp and not rope.flag("truncate", True):
         raise rope.unsupported("truncate", "YaRN that blends between whole pairs")
     for key in _UNUSED_BY_YARN:
         if rope.get(key, 1) != 1:
@@ -101,6 +111,7 @@ def _yarn_keys(config: Settings, rope: Settings) -> dict[str, Any]:
     factor = rope.number("factor", None if rope.get("factor") else config.count("max_position_embeddings") / context)
     keys = {"rope.scaling.factor": factor, "rope.scaling.original_context_length": context}
     keys |= {f"rope.scaling.yarn_{name}": float(rope.number_if_set(name, usual)) for name, usual in YARN_BETAS.items()}
+    keys |= {WHOLE_RAMP: rope.flag("truncate", True)} if any_ramp else {}
     magnitude = usual = _yarn_magnitude(factor)
     if rope.get("attention_factor") is not None:
         magnitude = rope.number("attention_factor")
@@ -112,13 +123,16 @@ def _yarn_keys(config: Settings, rope: Settings) -> dict[str, Any]:
 
 
 def rope_keys(
-    config: Settings, default_base: float = DEFAULT_BASE, scalings: Sequence[str] = SCALINGS
+    config: Settings, default_base: float = DEFAULT_BASE, scalings: Sequence[str] = SCALINGS, any_ramp: bool = False
 ) -> dict[str, Any]:
+    """With `any_ramp`, YaRN's ramp may begin and end between two pairs."""
     rope = _parameters(config, scalings)
     keys: dict[str, Any] = {"rope.freq_base": rope.number("rope_theta", default_base)}
     if (scaling := rope.get("rope_type")) in ("linear", "yarn"):
         keys["rope.scaling.type"] = scaling
-        keys |= _yarn_keys(config, rope) if scaling == "yarn" else {"rope.scaling.factor": rope.number("factor")}
+        keys |= (
+            _yarn_keys(config, rope, any_ramp) if scaling == "yarn" else {"rope.scaling.factor": rope.number("factor")}
+        )
     return keys
 
 
@@ -128,22 +142,36 @@ def check_sections(keys: Settings) -> None:
         raise keys.unsupported("rope.dimension_sections", "sections for time, height and width only")
 
 
-def multimodal_rope_keys(config: Settings, head_size: int) -> dict[str, Any]:
-    """The keys of M-RoPE, which rotates part of each head with a section per image axis. In text all axes agree."""
-    rope = Settings(config.path, found := _merged_settings(config))
-    rotated, sections = int(head_size * rope.number("partial_rotary_factor", 1)), rope.get("mrope_section", SECTIONS)
+def check_no_sections(keys: Settings) -> None:
+    if np.any(keys.get("rope.dimension_sections", 0)):
+        raise keys.unsupported("rope.dimension_sections", "this architecture without multimodal RoPE")
+
+
+def partial_rope_keys(
+    config: Settings, head_size: int, default_base: float = DEFAULT_BASE, scalings: Sequence[str] = ("linear", "yarn")
+) -> dict[str, Any]:
+    """The keys of a RoPE that may rotate only the first part of each head."""
+    rope = rope_settings(config)
+    rope.number("partial_rotary_factor", 1)  # This checks it, but would round it to F32.
+    rotated = int(head_size * rope.get("partial_rotary_factor", 1))
     if rotated % 2 or not 0 < rotated <= head_size:
         raise rope.unsupported("partial_rotary_factor", "RoPE over an even number of a head's elements")
+    keys = rope_keys(with_rope_settings(config, {"partial_rotary_factor": 1}), default_base, scalings)
+    return keys | {"rope.dimension_count": rotated}
+
+
+def multimodal_rope_keys(config: Settings, head_size: int) -> dict[str, Any]:
+    """The keys of M-RoPE, which rotates part of each head with a section per image axis. In text all axes agree."""
+    rope = rope_settings(config)
+    sections = rope.get("mrope_section", SECTIONS)
     if (
         not isinstance(sections, list)
         or len(sections) != len(SECTIONS)
         or any(n not in range(head_size) for n in sections)
     ):
         raise rope.unsupported("mrope_section", "three counts of pairs")
-    plain = {key: value for key, value in found.items() if key not in ("mrope_section", "mrope_interleaved")}
-    tables = {"rope_parameters": plain | {"partial_rotary_factor": 1}, "rope_scaling": None}
-    keys = rope_keys(replace(config, values={**config.values, **tables}), scalings=("linear", "yarn"))
-    return keys | {"rope.dimension_count": rotated, "rope.dimension_sections": np.array([*sections, 0], np.int32)}
+    keys = partial_rope_keys(with_rope_settings(config, {"mrope_section": None, "mrope_interleaved": None}), head_size)
+    return keys | {"rope.dimension_sections": np.array([*sections, 0], np.int32)}
 
 
 def rope_factors(config: Settings, head_size: int) -> Floats | None:
@@ -159,18 +187,32 @@ def rope_factors(config: Settings, head_size: int) -> Floats | None:
     return np.asarray(1 / (kept + (1 - kept) / rope.number("factor")), np.float32)
 
 
-def _yarn_ramp(keys: Settings, base: float, rotated: int) -> NDArray[np.float64]:
+def _yarn_ramp(keys: Settings, base: float, rotated: int, is_whole: bool) -> NDArray[np.float64]:
     """YaRN's ramp: how much of the frequency scaling each pair gets, from 0 to 1."""
     if base <= 1:
         raise keys.unsupported("rope.freq_base", "YaRN for bases above 1")
-    context = keys.count("rope.scaling.original_context_length", 0, least=0) or keys.count("context_length")
+    context = original_context(keys)
     betas = (keys.number(f"rope.scaling.yarn_{name}", default) for name, default in YARN_BETAS.items())
     fast, slow = (rotated / 2 * math.log(context / (2 * math.pi * turns), base) for turns in betas)
-    first, last = max(math.floor(fast), 0), min(math.ceil(slow), rotated - 1)
-    return np.clip((np.arange(rotated // 2) - first) / (last - first or 1), 0, 1)
+    if is_whole or keys.flag(WHOLE_RAMP, False):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    first, last = max(fast, 0), min(slow, rotated - 1)
+    return np.clip((np.arange(rotated // 2) - first) / (last - first or 0.001), 0, 1)
 
 
-def _scaling_factor(keys: Settings) -> float:
+def is_yarn(keys: Settings) -> bool:
+    return bool(keys.get("rope.scaling.type") == "yarn")
+
+
+def original_context(keys: Settings) -> int:
+    return keys.count("rope.scaling.original_context_length", 0, least=0) or keys.count("context_length")
+
+
+def yarn_gain(keys: Settings, slope: float = 1.0) -> float:
+    return _yarn_magnitude(scaling_factor(keys), slope)
+
+
+def scaling_factor(keys: Settings) -> float:
     newer = keys.get("rope.scaling.factor") is not None
     return keys.number_if_set("rope.scaling.factor" if newer else "rope.scale_linear", 1)
 
@@ -182,8 +224,7 @@ def attention_factor(keys: Settings) -> float:
 
 def rope_magnitude(keys: Settings) -> float:
     """`attention_factor` times YaRN's own factor, for the layers where RoPE scaling applies."""
-    is_yarn = keys.get("rope.scaling.type") == "yarn"
-    return attention_factor(keys) * (_yarn_magnitude(_scaling_factor(keys)) if is_yarn else 1)
+    return attention_factor(keys) * (yarn_gain(keys) if is_yarn(keys) else 1)
 
 
 def rotated_size(keys: Settings, head_size: int, partial: bool) -> int:
@@ -193,16 +234,17 @@ def rotated_size(keys: Settings, head_size: int, partial: bool) -> int:
     return rotated
 
 
-def rope_frequencies(keys: Settings, rotated: int, factors: Floats | None) -> Floats:
+def rope_frequencies(keys: Settings, rotated: int, factors: Floats | None, whole_ramp: bool = True) -> Floats:
+    """Without `whole_ramp`, YaRN's ramp begins and ends between pairs, unless the key `WHOLE_RAMP` says otherwise."""
     scaling = keys.text("rope.scaling.type", "linear")
     if scaling not in ("none", "linear", "yarn"):
         raise keys.unsupported("rope.scaling.type", "linear and yarn scaling")
     base = keys.number("rope.freq_base", DEFAULT_BASE)
     frequencies = _unscaled(base, rotated)
     if scaling == "yarn":
-        frequencies *= 1 + _yarn_ramp(keys, base, rotated) * (1 / _scaling_factor(keys) - 1)
+        frequencies *= 1 + _yarn_ramp(keys, base, rotated, whole_ramp) * (1 / scaling_factor(keys) - 1)
     if scaling == "linear":
-        frequencies /= _scaling_factor(keys)
+        frequencies /= scaling_factor(keys)
     if factors is not None:
         if factors.min() <= 0:
             raise MxtileError(f"{keys.path}: {FACTORS} holds a factor that is not positive. Get an intact copy")

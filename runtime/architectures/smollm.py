@@ -3,9 +3,11 @@
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
 from mxtile.native.program import Program
+from mxtile.runtime.architectures.attention import NO_ROPE, add_attention
 from mxtile.runtime.architectures.base import Architecture, Keys
 from mxtile.runtime.architectures.decoder import Decoder
 from mxtile.runtime.architectures.dimensions import decoder_keys
+from mxtile.runtime.architectures.feed_forward import add_feed_forward
 from mxtile.runtime.architectures.layer_kinds import check_full_attention
 from mxtile.runtime.architectures.llama import convert
 from mxtile.runtime.architectures.rope import rope_keys
@@ -36,8 +38,8 @@ def _keys(config: Settings) -> Keys:
 def _build(model: ModelFile) -> Program:
     decoder = Decoder(model)
     for layer in range(decoder.size.layers):
-        decoder.attention(layer, has_rope=_has_rope(layer))
-        decoder.feed_forward(layer)
+        add_attention(decoder, layer, rope=None if _has_rope(layer) else NO_ROPE)
+        add_feed_forward(decoder, layer)
     return decoder.finish()
 
 

@@ -60,10 +60,14 @@ class Tensors:
             values = self._model.values(name) * factors
         if not np.isfinite(values).all():
             raise MxtileError(f"{self._model.path}: tensor {name} holds NaN or infinity. Get an intact copy")
-        return values
+        return values.reshape(shape)
 
     def optional_values(self, name: str, length: int) -> Floats | None:
         return self.values(name, length) if name in self else None
+
+    def leave_out(self, *prefixes: str) -> None:
+        """Lets the tensors whose names begin so go unused."""
+        self._unused = {name: None for name in self._unused if not name.startswith(prefixes)}
 
     def finish(self) -> None:
         """Refuses a tensor that no op uses, since the model would be computed without it."""

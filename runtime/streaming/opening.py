@@ -3,13 +3,14 @@
 import itertools
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 
 from mxtile.formats.model import ModelFile
 from mxtile.native.operands import Buffer, KvCache, RecurrentState
-from mxtile.native.ops import Experts, Norm, Op, Project, Target
+from mxtile.native.ops import Experts, Norm, Op, Project, Route
 from mxtile.native.program import Program
 from mxtile.native.streaming.binding import ExpertStore, SlotPools
 from mxtile.runtime.architectures import build_program
@@ -49,23 +50,26 @@ def _with_private_copies(file: ModelFile, names: Collection[str]) -> ModelFile:
     return replace(file, tensors=tensors)
 
 
+def _prediction(earlier: Sequence[Op], router: Buffer, ahead: Callable[[Buffer], Buffer]) -> list[Op]:
+    """Copies of the last of the `earlier` ops that make `router` from the stream. They write to `ahead`'s buffers."""
+    op = next(op for op in reversed(earlier) if router in op.writes)
+    if isinstance(op, Norm):
+        return [replace(op, out=ahead(router))]
+    assert isinstance(op, Project | Route)
+    before = _prediction(earlier, op.source, ahead)
+    if isinstance(op, Route):
+        return [*before, replace(op, out=ahead(router), source=ahead(op.source))]
+    return [*before, Project(ahead(op.source), (replace(op.targets[0], out=ahead(router)),))]
+
+
 def _with_next_routers(program: Program) -> Program:
     """Makes each layer also run the next layer's router, which predicts most of the experts to prefetch."""
-    ops, places = program.ops, [index for index, op in enumerate(program.ops) if isinstance(op, Experts)]
-    first = ops[places[0]]
-    assert isinstance(first, Experts)
-    normed, next_router = Buffer("normed ahead", first.source.width), Buffer("next_router", first.router.width)
-    found: list[Op] = list(ops)
-    for place, following in reversed(list(itertools.pairwise(places))):
-        op, norm, router = ops[place], ops[following - 2], ops[following - 1]
-        assert isinstance(op, Experts) and isinstance(norm, Norm) and isinstance(router, Project)
-        prediction = Project(normed, (Target(next_router, router.targets[0].weight),))
+    places = [(index, op) for index, op in enumerate(program.ops) if isinstance(op, Experts)]
+    ahead, found = cache(lambda buffer: Buffer(f"next {buffer.name}", buffer.width)), list(program.ops)
+    for (place, op), (later, following) in reversed(list(itertools.pairwise(places))):
         count = math.ceil(PREFETCH_SHARE * op.top_k)
-        found[place : place + 1] = (
-            replace(norm, out=normed),
-            prediction,
-            replace(op, next_router=next_router, prefetch_count=count),
-        )
+        predicting = replace(op, next_router=ahead(following.router), prefetch_count=count)
+        found[place : place + 1] = *_prediction(program.ops[:later], following.router, ahead), predicting
     return replace(program, ops=tuple(found))
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from mxtile.native.ops import (
     Attention,
+    Convolution,
     Copy,
     DeltaNet,
     Embed,
@@ -13,7 +14,11 @@ from mxtile.native.ops import (
     KeepOutputs,
     Norm,
     Project,
+    ProjectHeads,
+    Route,
+    Scale,
     SoftCap,
+    StateSpace,
 )
 from tests.native.weights import exact_values
 
@@ -32,7 +37,16 @@ def gelu(x):
     return x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
 
 
-ACTIVATIONS = {"silu": silu, "gelu": gelu, "sigmoid": sigmoid}
+ACTIVATIONS = {"silu": silu, "gelu": gelu, "sigmoid": sigmoid, "linear": lambda x: x}
+ACTIVATIONS["relu2"] = lambda x: np.maximum(x, 0) ** 2
+
+
+def activated(activation, *sides):
+    """`sides` are the gate, if there is one, and up."""
+    if activation == "clamped":
+        gate, up = np.minimum(sides[0], 7), np.clip(sides[1], -7, 7)
+        return gate * sigmoid(1.702 * gate) * (up + 1)
+    return ACTIVATIONS[activation](sides[0]) * (sides[1] if len(sides) > 1 else 1)
 
 
 def softmax(x):
@@ -48,28 +62,57 @@ def turn(x, rope):
     turned = x.copy()
     turned[..., first] = x[..., first] * np.cos(angles) - x[..., second] * np.sin(angles)
     turned[..., second] = x[..., first] * np.sin(angles) + x[..., second] * np.cos(angles)
+    turned[..., : 2 * pairs] *= rope.magnitude
     return turned
 
 
 def attend(op, query, key, value, operand_type=np.float64):
     """Queries, and the values' weights before they are divided by their sum, are rounded to `operand_type`."""
     count = len(query)
-    query, key, value = (x.reshape(count, -1, op.head_size) for x in (query, key, value))
+    query, key, value = (
+        x.reshape(count, n, -1) for x, n in ((query, op.heads), (key, op.kv_heads), (value, op.kv_heads))
+    )
+    query = query * (1 + op.temperature * np.log(1 + np.arange(count) // op.temperature_period))[:, None, None]
     query, key = turn(query, op.rope).astype(operand_type).astype(np.float64), turn(key, op.rope)
     key, value = (x.astype(CACHE_TYPE).astype(np.float64).repeat(op.heads // op.kv_heads, 1) for x in (key, value))
     distance = np.arange(count)[:, None] - np.arange(count)
     visible = (distance >= 0) & (distance < (op.window or count))
     scores = query.transpose(1, 0, 2) @ key.transpose(1, 2, 0) * op.scale
-    scores = np.where(visible, scores, -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    mixed = weights.astype(operand_type) @ value.transpose(1, 0, 2) / weights.sum(-1, keepdims=True)
+    scores = np.where(visible, op.soft_cap * np.tanh(scores / op.soft_cap) if op.soft_cap else scores, -np.inf)
+    weights = np.exp(scores - (most := scores.max(-1, keepdims=True)))
+    totals = weights.sum(-1, keepdims=True) + (0 if op.sinks is None else np.exp(op.sinks[:, None, None] - most))
+    mixed = weights.astype(operand_type) @ value.transpose(1, 0, 2) / totals
     return mixed.transpose(1, 0, 2).reshape(count, -1)
 
 
+def convolve(source, taps):
+    padded = np.pad(source, ((len(taps) - 1, 0), (0, 0)))
+    return sum(padded[at : at + len(source)] * tap for at, tap in enumerate(taps))
+
+
+def scan(op, source, step):
+    count = len(source)
+    inputs, steps = source[:, : op.out.width].reshape(count, op.heads, -1), np.logaddexp(0, step + op.step_bias)
+    vectors = source[:, op.out.width :].reshape(count, 2, op.groups, -1).repeat(op.heads // op.groups, axis=2)
+    state, out = np.zeros((op.heads, op.state_size, inputs.shape[2])), inputs * op.skip[:, None]
+    for token, (x, size, (b, c)) in enumerate(zip(inputs, steps, vectors, strict=True)):
+        state = state * np.exp(op.decay_scale * size)[:, None, None] + np.einsum("h,hs,hv->hsv", size, b, x)
+        out[token] += np.einsum("hs,hsv->hv", c, state)
+    return out.reshape(count, -1)
+
+
+def route(op, logits):
+    out = np.full_like(logits, -np.inf)
+    for token, own in enumerate(logits):
+        groups = (sigmoid(own) + op.bias).reshape(op.groups, -1)
+        groups[np.argsort(-np.sort(groups)[:, -2:].sum(1), kind="stable")[op.used_groups :]] = -np.inf
+        chosen = np.argsort(-groups.ravel(), kind="stable")[: op.top_k]
+        out[token, chosen] = -np.logaddexp(0, -own[chosen])
+    return out
+
+
 def recur(op, source, decay, rate):
-    count, span = len(source), len(op.taps)
-    padded = np.pad(source, ((span - 1, 0), (0, 0)))
-    mixed = silu(sum(padded[tap : tap + count] * op.taps[tap] for tap in range(span)))
+    count, mixed = len(source), silu(convolve(source, op.taps))
     parts = np.split(mixed, [op.key_heads * op.key_size, 2 * op.key_heads * op.key_size], axis=1)
     query, key = (
         np.tile(x.reshape(count, op.key_heads, -1), (1, op.value_heads // op.key_heads, 1)) for x in parts[:2]
@@ -106,9 +149,11 @@ def mix_experts(op, source, router, rounded=unrounded):
         for expert, share in zip(chosen, softmax(router[token, chosen]), strict=True):
 
             def times(weight, x, expert=expert, token=token):
-                return values[weight][expert] @ rounded(x[None], weight, expert, [token])[0]
+                bias = {op.gate: op.gate_bias, op.up: op.up_bias, op.down: op.down_bias}[weight]
+                product = values[weight][expert] @ rounded(x[None], weight, expert, [token])[0]
+                return product if bias is None else product + bias[expert]
 
-            mixed[token] += share * times(op.down, silu(times(op.gate, x)) * times(op.up, x))
+            mixed[token] += share * times(op.down, activated(op.activation, *(times(w, x) for w in op.first_weights)))
     return mixed
 
 
@@ -124,16 +169,28 @@ def reference_logits(program, tokens, rounded=unrounded, attention_type=np.float
             case Embed():
                 held[op.out] = exact_values(op.table)[0, tokens] * op.scale
             case Norm():
-                x = held[op.source].reshape(len(tokens), -1, len(op.gain))
-                normed = x / np.sqrt(np.mean(x**2, -1, keepdims=True) + op.epsilon) * op.gain
+                x = held[op.source].reshape(len(tokens), -1, op.groups, len(op.gain) // op.groups)
+                normed = x / np.sqrt(np.mean(x**2, -1, keepdims=True) + op.epsilon) * op.gain.reshape(op.groups, -1)
                 held[op.out] = normed.reshape(len(tokens), -1) + (held[op.out] if op.accumulate else 0)
             case Project():
                 for target in op.targets:
                     y = times(target.weight, held[op.source]) + (0 if target.bias is None else target.bias)
                     held[target.out] = y * op.scale + (held[target.out] if op.accumulate else 0)
             case Gated():
-                gate, up = (times(weight, held[op.source]) for weight in (op.gate, op.up))
-                held[op.out] = ACTIVATIONS[op.activation](gate) * up
+                held[op.out] = activated(op.activation, *(times(weight, held[op.source]) for weight in op.weights))
+            case ProjectHeads():
+                heads = zip(np.hsplit(held[op.source], op.heads), exact_values(op.weight), strict=True)
+                rows = range(len(tokens))
+                held[op.out] = np.hstack([rounded(x, op.weight, at, rows) @ w.T for at, (x, w) in enumerate(heads)])
+            case Convolution():
+                sums = convolve(held[op.source], op.taps) + (0 if op.bias is None else op.bias)
+                held[op.out] = ACTIVATIONS[op.activation](sums)
+            case StateSpace():
+                held[op.out] = scan(op, held[op.source], held[op.step])
+            case Route():
+                held[op.out] = route(op, held[op.source])
+            case Scale():
+                held[op.buffer] = held[op.buffer] * op.factor
             case Gate():
                 held[op.out] = held[op.source] * ACTIVATIONS[op.activation](held[op.gate])
             case Copy():
@@ -143,7 +200,8 @@ def reference_logits(program, tokens, rounded=unrounded, attention_type=np.float
             case Attention():
                 held[op.out] = attend(op, held[op.query], held[op.key], held[op.value], attention_type)
             case Experts():
-                held[op.out] = held[op.out] + op.scale * mix_experts(op, held[op.source], held[op.router], rounded)
+                mixed = op.scale * mix_experts(op, held[op.source], held[op.router], rounded)
+                held[op.out] = mixed + (held[op.out] if op.accumulate else 0)
             case SoftCap():
                 held[op.out] = op.limit * np.tanh(held[op.source] / op.limit)
             case _:

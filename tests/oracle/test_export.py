@@ -11,6 +11,8 @@ from mxtile.recipes.quantize import quantize
 from mxtile.recipes.repack.repacking import repack
 from tests.oracle import llama_cpp
 from tests.oracle.test_evaluation import CHUNKS, CONTEXT, GRANITE, MODELS
+from tests.runtime.variants import VARIANTS
+from tests.tiny_families import SETTINGS
 from tests.tiny_models import CONFIGS, load_weights, save_weights, write_checkpoint
 from tests.tiny_tokenizer import CORPUS, edit_json
 from tests.tokenizer_families import FAMILIES
@@ -18,6 +20,9 @@ from tests.tokenizer_families import FAMILIES
 pytestmark = pytest.mark.oracle
 
 SAMPLE_CHARACTERS = 20_000
+FURTHER = [
+    name for name, own in VARIANTS.items() if own.get("architecture") in SETTINGS and "sliding_window" not in own
+]
 
 
 @pytest.mark.parametrize("recipe", ["mxfp6", "nvfp4"])
@@ -63,11 +68,11 @@ def test_siblings_of_every_kind_are_applied(mxtile, tmp_path, architecture, form
     assert found["kld_median" if architecture == "granitemoe" else "kld_mean"] < 0.01
 
 
-@pytest.mark.parametrize("architecture", CONFIGS)
-def test_llama_cpp_reads_every_architecture_as_we_do(mxtile, tmp_path, architecture):
+@pytest.mark.parametrize("variant", dict.fromkeys([*CONFIGS, *FURTHER]))
+def test_llama_cpp_reads_every_architecture_as_we_do(mxtile, tmp_path, variant):
     """Unquantized, so that rounding sends no token to another expert."""
     llama_cpp.program("llama-perplexity")
-    folder, text = write_checkpoint(tmp_path / "in", architecture), tmp_path / "text"
+    folder, text = write_checkpoint(tmp_path / "in", **VARIANTS[variant]), tmp_path / "text"
     text.write_text(CORPUS * 8)
     exported = quantize(str(folder), tmp_path / "export.gguf", recipe="bf16", overrides=["*=f32"], layout="ggml").output
     llama_cpp.perplexity(exported, text, context=64, chunks=4, save=(logits := tmp_path / "theirs.kld"))
@@ -111,6 +116,7 @@ def test_llama_cpp_splits_text_as_gemmas_tokenizer_does(tmp_path):
         ("smollm3", None),
         ("olmo2", None),
         ("gemma3", "nvfp4"),
+        *((name, "nvfp4") for name in SETTINGS if name != "gemma2"),
     ],
 )
 def test_a_calibrated_export_with_an_untied_head_loads(mxtile, tmp_path, architecture, recipe):
@@ -126,7 +132,8 @@ def test_a_calibrated_export_with_an_untied_head_loads(mxtile, tmp_path, archite
     llama_cpp.perplexity(exported, text, context=64, chunks=4, save=(logits := tmp_path / "theirs.kld"))
     (found,) = mxtile("eval", ours, "--text", text, "--reference", logits, "--json").json()["results"]
     # The two engines round activations differently, which sends a few tokens to other experts.
-    assert found["kld_median" if architecture.endswith(("mixtral", "moe")) else "kld_mean"] < 0.01
+    is_mixture = any(name.endswith("_exps.weight") for name in open_gguf(ours).tensors)
+    assert found["kld_median" if is_mixture else "kld_mean"] < 0.01
 
 
 @pytest.mark.parametrize("architecture", ["qwen35", "qwen35moe", "gemma3", "smollm3", "olmo2"])

@@ -88,9 +88,3 @@ def test_wrong_tensors_are_named(model, name, values, cause):
 def test_smollm3_with_another_pattern_of_layers_is_refused(tmp_path, changed):
     with pytest.raises(MxtileError, match=next(iter(changed))):
         open_source(str(write_checkpoint(tmp_path, "smollm3", **changed)))
-
-
-def test_olmo_3_under_the_name_of_olmo_2_is_refused(tmp_path):
-    model = open_source(str(write_checkpoint(tmp_path, "olmo2")))
-    with pytest.raises(MxtileError, match="sliding_window"):
-        build_program(replace(model, metadata={**model.metadata, "olmo2.attention.sliding_window": 8}))

@@ -5,11 +5,14 @@
 
 from pathlib import Path
 
+from tests.tiny_families import SETTINGS
 from tests.tiny_models import write_checkpoint
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "tie_word_embeddings": False}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+FACTORS = {"short_factor": [1 + pair / 20 for pair in range(12)], "long_factor": [1.0 + pair for pair in range(12)]}
+LONG_ROPE = {"partial_rotary_factor": 0.75, "rope_scaling": {"type": "longrope", **FACTORS}}
 VARIANTS = {
     "llama": {},
     "llama-untied-biased": {"tie_word_embeddings": False, "attention_bias": True, "num_key_value_heads": 4},
@@ -77,6 +80,43 @@ VARIANTS = {
             "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 5000.0},
             "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
         },
+    },
+    **{name: {"architecture": name} for name in SETTINGS},
+    "granite4-dense": {
+        "architecture": "granitehybrid",
+        "layer_types": ["attention"] * 3,
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+    },
+    "granitehybrid-dense-groups": {
+        "architecture": "granitehybrid",
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "mamba_n_groups": 2,
+        "mamba_conv_bias": False,
+        "position_embedding_type": "rope",
+    },
+    "nemotronmoe-latent": {"architecture": "nemotronmoe", "moe_latent_size": 64, "n_group": 2, "topk_group": 1},
+    "gptoss-smooth-ramp": {"architecture": "gptoss", "rope_scaling": YARN | {"truncate": False}},
+    "glm4moe-partial-yarn": {"architecture": "glm4moe", "use_qk_norm": False, "rope_scaling": YARN},
+    "glm4moe-lite": {
+        "architecture": "deepseekmoe",
+        "model_type": "glm4_moe_lite",
+        "architectures": ["Glm4MoeLiteForCausalLM"],
+        "q_lora_rank": None,
+        "n_group": 1,
+        "topk_group": 1,
+        "rope_scaling": None,
+    },
+    "phi3-window": {"architecture": "phi3", "sliding_window": 7, "tie_word_embeddings": False},
+    "phi3-short-rope": {"architecture": "phi3", "original_max_position_embeddings": 64, **LONG_ROPE},
+    "lfm2-adjusted": {
+        "architecture": "lfm2",
+        "block_auto_adjust_ff_dim": True,
+        "block_ff_dim": 260,
+        "block_multiple_of": 64,
+        "adjusted_size": 192,
     },
 }
 VOCABULARY = 307

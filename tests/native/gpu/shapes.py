@@ -86,5 +86,5 @@ def random_model(shape, format):
         else:
             ops += [Gated(inner, normed, gate, up), project(inner, stream, scale=step, accumulate=True)]
     ops += [norm(normed, stream, shape.width), project(normed, logits)]
-    starts = frozenset(op for op in ops if isinstance(op, Norm) and op.source is stream)
-    return Program(tuple(ops), (logits,), stage_starts=starts)
+    starts = [op for op in ops if isinstance(op, Norm) and op.source is stream]
+    return Program(tuple(ops), (logits,), stage_starts=frozenset(starts), layer_starts=frozenset(starts[::2]))

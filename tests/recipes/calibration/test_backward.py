@@ -12,7 +12,7 @@ from mxtile.native.operands import Weight
 from mxtile.native.ops import Attention, Rope
 from mxtile.recipes.calibration import attention
 from mxtile.recipes.calibration.backward import Backward, probe_logits
-from mxtile.recipes.calibration.stages import Runner, cut_into_stages
+from mxtile.recipes.calibration.stages import Runner, cut_into_stages, joined, taken_apart
 from mxtile.recipes.calibration.stand_in import transposed
 from mxtile.recipes.calibration.tuning import GainGradients
 from mxtile.recipes.parallel import Workers
@@ -54,6 +54,11 @@ def split_rope(program):
     [
         ("llama", split_rope),
         *((name, lambda p: p) for name in ("llama", "granitemoe", "qwen3moe", "qwen35moe", "gemma3-soft-cap", "olmo2")),
+        *((name, lambda p: p) for name in ("granitehybrid", "nemotron", "nemotronmoe-latent", "gptoss", "gemma2")),
+        *(
+            (name, lambda p: p)
+            for name in ("gemma4", "gemma4moe", "deepseekmoe", "ministral3", "phi3-short-rope", "lfm2")
+        ),
     ],
 )
 def test_every_matrix_and_norm_gets_the_true_gradient(tmp_path, monkeypatch, architecture, edit):
@@ -65,15 +70,18 @@ def test_every_matrix_and_norm_gets_the_true_gradient(tmp_path, monkeypatch, arc
     probe = rng.standard_normal((len(tokens), program.logits.width), np.float32)
 
     stages, runner, observer = cut_into_stages(program), Runner(LENGTH), WeightGradients(tokens)
-    streams = [np.zeros((len(tokens), stages[0].stream.width), np.float32)]
-    for stage in stages[:-1]:
-        streams.append(streams[-1].copy())
-        runner.output(stage, streams[-1], tokens)
+    held, inputs = {stages[0].stream: np.zeros((len(tokens), stages[0].stream.width), np.float32)}, []
+    for stage in stages:
+        inputs.append(joined(held, stage.inputs))
+        values = runner.values(stage, inputs[-1].copy(), tokens)
+        held |= {buffer: values[buffer] for buffer in stage.outputs}
     weights = program.operands(Weight)
     transposes = {(w.name, e): plain_weight(values.T) for w in weights for e, values in enumerate(exact_values(w))}
-    gradient = lambda logits: probe  # noqa: E731
-    for stage, stream in zip(reversed(stages), reversed(streams), strict=True):
-        gradient = Backward(runner, transposes, observer).through(stage, stream, gradient)
+    gradients = {buffer: np.zeros_like(values) for buffer, values in held.items()}
+    for stage, own in zip(reversed(stages), reversed(inputs), strict=True):
+        after = (lambda logits: probe) if stage is stages[-1] else joined(gradients, stage.outputs)
+        found = taken_apart(Backward(runner, transposes, observer).through(stage, own, after), stage.inputs)
+        gradients |= found | {buffer: gradients[buffer] + found[buffer] for buffer in stage.takes}
 
     def loss(name, values):
         moved = edit(build_program(replace(model, tensors={**model.tensors, name: from_values(name, values)})))
@@ -95,7 +103,8 @@ def test_every_matrix_and_norm_gets_the_true_gradient(tmp_path, monkeypatch, arc
         wanted = loss(weight.name, up) - loss(weight.name, down)
         assert terms.sum() == pytest.approx(wanted, abs=0.01 * float(np.linalg.norm(terms))), weight.name
 
-    assert observer.totals.keys() == {name for name in model.tensors if "norm" in name} - model.draft_tensors
+    gains = {name for name, tensor in model.tensors.items() if "norm" in name and len(tensor.shape) == 1}
+    assert observer.totals.keys() == gains - model.draft_tensors
     for name in {re.sub(r"\d+", "", name): name for name in observer.totals}.values():
         values = model.values(name)
         up, down = (values * np.exp(step) for step in rng.standard_normal((2, len(values)), np.float32) * 1e-4)

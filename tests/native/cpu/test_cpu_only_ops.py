@@ -1,0 +1,160 @@
+"""The ops, and the options of ops, that GPUs have no kernel for, against the float64 reference."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from mxtile.formats.quant.table import F32, MXFP6, Q8_0
+from mxtile.native.engine import Limits
+from mxtile.native.gpu.coverage import cpu_only
+from mxtile.native.kv_cache import with_kv_cache
+from mxtile.native.operands import Buffer
+from mxtile.native.ops import Attention, Convolution, Experts, Gated, Norm, ProjectHeads, Route, Scale, StateSpace
+from tests.native.programs import attention, ending_in, given, open_sequences, relative_error, rope, run, tolerance
+from tests.native.reference import reference_logits
+from tests.native.weights import random_weight
+
+TOKENS = 150
+
+
+def inputs(rng, *widths, tokens=TOKENS, size=1.0):
+    return zip(*(given(size * rng.standard_normal((tokens, width))) for width in widths), strict=True)
+
+
+def error(backend, program, batches):
+    assert cpu_only(program.ops)
+    return relative_error(run(backend, program, batches), reference_logits(program, np.arange(sum(batches))))
+
+
+def convolution(width=75, taps=4, activation="silu"):
+    rng, out = np.random.default_rng(taps), Buffer("out", width)
+    (source,), fills = inputs(rng, width)
+    bias = rng.standard_normal(width, np.float32) if activation == "silu" else None
+    return ending_in(
+        out, *fills, Convolution(out, source, rng.standard_normal((taps, width), np.float32), bias, activation)
+    )
+
+
+def state_space(heads=6, head_size=20, state_size=24, groups=2):
+    """The first head never forgets, and the last forgets everything."""
+    rng, out = np.random.default_rng(heads), Buffer("out", heads * head_size)
+    (source, step), fills = inputs(rng, out.width + 2 * groups * state_size, heads)
+    decays = -np.geomspace(1e-4, 1e3, heads, dtype=np.float32)
+    return ending_in(
+        out, *fills, StateSpace(out, source, step, decays, *rng.standard_normal((2, heads), np.float32), groups)
+    )
+
+
+@pytest.mark.parametrize("sizes", [(75, 4, "silu"), (64, 3, "linear"), (5, 1, "linear"), (33, 20, "silu")])
+def test_convolution(cpu, sizes):
+    assert error(cpu, convolution(*sizes), [1, 1, 2, 40, 1, 17]) < 1e-5
+
+
+@pytest.mark.parametrize("sizes", [(6, 20, 24, 2), (3, 64, 128, 1), (4, 1, 256, 4), (2, 80, 5, 1)])
+def test_state_space(cpu, sizes):
+    assert error(cpu, state_space(*sizes), [1, 1, 2, 40, 1, 17]) < 1e-4
+
+
+@pytest.mark.parametrize("make", [convolution, state_space])
+def test_batches_threads_and_rewinds_change_no_bit_of_a_recurrence(cpu, make):
+    program, rng, position = make(), np.random.default_rng(0), 0
+    wanted = run(cpu, program, [1] * TOKENS, threads=1)
+    with open_sequences(cpu, program, Limits(TOKENS, 64, threads=3)) as engine:
+        engine.forward(range(50, 90), 0)  # A slot that is used again starts from nothing.
+        for count, kept in [(16, 0), (16, 1), (1, 0), (16, 16), (5, 2), (40, 24), (16, 0), (2, 1), (17, 1), (9, 9)] * 2:
+            tokens = [*range(position, position + kept), *rng.integers(TOKENS, size=count - kept).tolist()]
+            np.testing.assert_array_equal(engine.forward(tokens, position, count)[:kept], wanted[position:][:kept])
+            position += kept
+
+
+@pytest.mark.parametrize(("experts", "top_k", "groups", "used"), [(7, 3, 1, 1), (256, 8, 8, 4), (6, 2, 3, 1)])
+def test_route(cpu, experts, top_k, groups, used):
+    rng, out = np.random.default_rng(experts), Buffer("out", experts)
+    (source,), fills = inputs(rng, experts)
+    op = Route(out, source, rng.standard_normal(experts, np.float32) * np.float32(0.3), top_k, groups, used)
+    found = run(cpu, program := ending_in(out, *fills, op), [1, 40])
+    np.testing.assert_allclose(found, reference_logits(program, np.arange(41)), atol=1e-6)
+    assert (np.isfinite(found).sum(axis=1) == top_k).all()
+
+
+@pytest.mark.parametrize("format", [F32, Q8_0, MXFP6], ids=lambda format: format.name)
+def test_project_heads(cpu, format):
+    rng, out = np.random.default_rng(0), Buffer("out", 3 * 48)
+    (source,), fills = inputs(rng, 3 * 128)
+    program = ending_in(out, *fills, ProjectHeads(out, source, random_weight(rng, format, 48, 128, 3)))
+    assert error(cpu, program, [1, 3, 40]) < tolerance(cpu, format)
+
+
+def test_a_network_without_a_gate(cpu):
+    rng, out = np.random.default_rng(0), Buffer("out", 75)
+    (source,), fills = inputs(rng, 64)
+    assert (
+        error(cpu, ending_in(out, *fills, Gated(out, source, None, random_weight(rng, F32, 75, 64), "relu2")), [1, 40])
+        < 1e-5
+    )
+
+
+@pytest.mark.parametrize(("activation", "accumulate"), [("relu2", False), ("clamped", True), ("gelu", False)])
+def test_experts_with_biases_and_other_activations(cpu, activation, accumulate):
+    rng = np.random.default_rng(0)
+    (source, out, router), fills = inputs(rng, 64, 40, 5, size=4)
+    gate, up, down = (random_weight(rng, F32, *shape, 5) for shape in ((48, 64), (48, 64), (40, 48)))
+    biases = {
+        f"{part}_bias": 3 * rng.standard_normal((5, rows), np.float32) for part, rows in (("up", 48), ("down", 40))
+    }
+    biases |= {} if activation == "relu2" else {"gate_bias": 3 * rng.standard_normal((5, 48), np.float32)}
+    options = {"activation": activation, "accumulate": accumulate, **biases}
+    op = Experts(out, source, router, None if activation == "relu2" else gate, up, down, 2, 0.7, **options)
+    assert error(cpu, ending_in(out, *fills, op), [1, 3, 40]) < 1e-5
+
+
+def test_a_norm_in_groups_and_a_scale(cpu):
+    rng, out = np.random.default_rng(0), Buffer("out", 150)
+    (source,), fills = inputs(rng, 150)
+    norm = Norm(out, source, rng.standard_normal(75, np.float32), 1e-5, groups=3)
+    assert error(cpu, ending_in(out, *fills, norm, Scale(out, -0.3)), [1, 40]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sinks": np.float32([-30, 0, 3, 8])},
+        {"sinks": np.float32([1, 2, 3, 4]), "window": 5},
+        {"soft_cap": 1.5},
+        {"temperature": 0.4, "temperature_period": 70},
+        {"rope": replace(rope(5), magnitude=1.3)},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_options_of_attention(cpu, options):
+    """The context spans two chunks, and ends with single tokens, whose chunks are shared among the threads."""
+    *fills, op, _ = attention(530, 4, 2, 24, 5).ops
+    assert error(cpu, ending_in(op.out, *fills, replace(op, **options)), [1, 20, 506, 1, 2]) < 2e-3
+
+
+@pytest.mark.parametrize(("cache_type", "allowed"), [("f16", 2e-3), ("q8_0", 0.03)])
+@pytest.mark.parametrize(("size", "value_size"), [(576, 512), (512, 512), (80, 24)])
+def test_wide_heads_and_fewer_values(cpu, size, value_size, cache_type, allowed):
+    (query, key, value), fills = inputs(np.random.default_rng(0), 6 * size, 2 * size, 2 * value_size, tokens=70)
+    out = Buffer("out", 6 * value_size)
+    op = Attention(out, query, key, value, 6, 2, size, size**-0.5, rope(8), cache_type=cache_type)
+    assert error(cpu, ending_in(out, *fills, op), [1, 66, 3]) < allowed
+
+
+@pytest.mark.parametrize("window", [0, 9])
+def test_a_borrowed_cache_gives_the_bits_of_an_own_one_and_takes_no_memory(cpu, window):
+    rng = np.random.default_rng(0)
+    keys = rng.standard_normal((500, 48))
+    (query, later, value), fills = inputs(rng, 96, 96, 48, tokens=500)
+    (key, again), more = zip(given(keys), given(keys), strict=True)
+    first = Attention(Buffer("first", 96), query, key, value, 4, 2, 24, 0.3, rope(12), window)
+    second, limits = replace(first, out=Buffer("second", 96), query=later, key=again), Limits(500, 40)
+    own, borrowing = (
+        with_kv_cache(ending_in(op.out, *fills, *more, first, op), limits)
+        for op in (second, replace(second, cache_of=first))
+    )
+    batches = [1, 19, *[40] * 12]
+    np.testing.assert_array_equal(run(cpu, borrowing, batches), run(cpu, own, batches))
+    assert 2 * borrowing.cache_bytes(500) == own.cache_bytes(500)
+    assert cpu_only(borrowing.ops) == {op for op in borrowing.ops if isinstance(op, Attention)}

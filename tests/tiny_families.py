@@ -1,0 +1,377 @@
+"""The settings and tensor shapes of the families whose layers are not Llama's, under their publishers' names."""
+
+MAMBA, SLIDING, FULL = "mamba", "sliding_attention", "full_attention"
+SIGMOID = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "routed_scaling_factor": 1.7}
+GROUPED = SIGMOID | {"n_group": 4, "topk_group": 2, "norm_topk_prob": True}
+UNTIED = {"tie_word_embeddings": False}
+NO_IDS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+
+GRANITE = {
+    "model_type": "granitemoehybrid",
+    "architectures": ["GraniteMoeHybridForCausalLM"],
+    "num_hidden_layers": 3,
+    "layer_types": [MAMBA, "attention", MAMBA],
+    "position_embedding_type": "nope",
+    "intermediate_size": 64,
+    "shared_intermediate_size": 128,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+    "mamba_n_heads": 16,
+    "mamba_d_head": 16,
+    "mamba_d_state": 32,
+    "mamba_n_groups": 1,
+    "mamba_d_conv": 4,
+    "mamba_expand": 2,
+    "mamba_chunk_size": 8,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.11,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+NEMOTRON = UNTIED | {
+    "model_type": "nemotron_h",
+    "architectures": ["NemotronHForCausalLM"],
+    "num_hidden_layers": 4,
+    "hybrid_override_pattern": "M-*M",
+    "head_dim": 64,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 24,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "conv_kernel": 4,
+    "chunk_size": 8,
+    "layer_norm_epsilon": 1e-5,
+}
+LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 64, "q_lora_rank": 128, "qk_rope_head_dim": 16, "v_head_dim": 48}
+LATENT |= UNTIED | {"qk_nope_head_dim": 64, "n_shared_experts": 1, "num_hidden_layers": 3}
+GEMMA = {"hidden_activation": "gelu_pytorch_tanh", "head_dim": 64, "sliding_window": 7}
+GEMMA4 = GEMMA | {
+    "model_type": "gemma4_text",
+    "architectures": ["Gemma4ForCausalLM"],
+    "global_head_dim": 128,
+    "final_logit_softcapping": 5.0,
+    "rope_parameters": {
+        SLIDING: {"rope_type": "default", "rope_theta": 300.0},
+        FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 5000.0},
+    },
+}
+LFM = {"num_hidden_layers": 3, "layer_types": ["conv", FULL, "conv"], "conv_L_cache": 3, "norm_eps": 1e-5}
+
+SETTINGS = {
+    "granitehybrid": GRANITE,
+    "nemotron": NEMOTRON,
+    "nemotronmoe": NEMOTRON | SIGMOID | {"hybrid_override_pattern": "ME*E", "moe_shared_expert_intermediate_size": 128},
+    "gptoss": UNTIED
+    | {
+        "model_type": "gpt_oss",
+        "architectures": ["GptOssForCausalLM"],
+        "head_dim": 64,
+        "intermediate_size": 64,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "sliding_window": 7,
+        "attention_bias": True,
+        "rope_scaling": YARN | {"truncate": True},
+    },
+    "gemma2": GEMMA
+    | {
+        "model_type": "gemma2",
+        "architectures": ["Gemma2ForCausalLM"],
+        "query_pre_attn_scalar": 64,
+        "attn_logit_softcapping": 3.0,
+        "final_logit_softcapping": 5.0,
+    },
+    "gemma4": GEMMA4
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": [SLIDING, FULL] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 64,
+    },
+    "gemma4moe": GEMMA4
+    | {
+        "layer_types": [SLIDING, FULL],
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 64,
+    },
+    "glm4moe": UNTIED
+    | SIGMOID
+    | {
+        "model_type": "glm4_moe",
+        "architectures": ["Glm4MoeForCausalLM"],
+        "num_hidden_layers": 3,
+        "head_dim": 64,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "first_k_dense_replace": 1,
+        "n_shared_experts": 2,
+    },
+    "deepseekmoe": LATENT
+    | GROUPED
+    | {
+        "model_type": "deepseek_v3",
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "first_k_dense_replace": 1,
+        "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "minimaxmoe": UNTIED
+    | NO_IDS
+    | {
+        "model_type": "minimax_m2",
+        "architectures": ["MiniMaxM2ForCausalLM"],
+        "head_dim": 64,
+        "rotary_dim": 32,
+        "intermediate_size": 64,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+    },
+    "ministral3": {
+        "model_type": "ministral3",
+        "architectures": ["Ministral3ForCausalLM"],
+        "head_dim": 64,
+        "rope_parameters": YARN
+        | {"original_max_position_embeddings": 8, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+    },
+    "phi3": NO_IDS | {"model_type": "phi3", "architectures": ["Phi3ForCausalLM"]},
+    "olmo3": UNTIED
+    | NO_IDS
+    | {
+        "model_type": "olmo3",
+        "architectures": ["Olmo3ForCausalLM"],
+        "num_hidden_layers": 4,
+        "sliding_window": 7,
+        "rope_theta": 500000.0,
+        "rope_scaling": YARN,
+    },
+    "lfm2": LFM | {"model_type": "lfm2", "architectures": ["Lfm2ForCausalLM"], "block_auto_adjust_ff_dim": False},
+    "lfm2moe": LFM
+    | {
+        "model_type": "lfm2_moe",
+        "architectures": ["Lfm2MoeForCausalLM"],
+        "num_dense_layers": 1,
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+    },
+}
+"""What each adds to the common settings."""
+
+
+def under(module, shapes):
+    return {f"{module}.{name}": shape for name, shape in shapes.items()}
+
+
+def norms(config, *names):
+    return {name + ".weight": (config["hidden_size"],) for name in names}
+
+
+def network(inner, width, parts=("gate_proj", "up_proj", "down_proj")):
+    return {part + ".weight": (inner, width) for part in parts[:-1]} | {parts[-1] + ".weight": (width, inner)}
+
+
+def experts(count, inner, width, *parts):
+    return {
+        f"experts.{at}.{name}": shape for at in range(count) for name, shape in network(inner, width, *parts).items()
+    }
+
+
+def head_sizes(config):
+    heads = config["num_attention_heads"]
+    return config.get("head_dim") or config["hidden_size"] // heads, heads, config.get("num_key_value_heads") or heads
+
+
+def attention(config, letters="qkvo", biased="", sizes=None, normed="", out="o_proj"):
+    (head, heads, kv_heads), width = sizes or head_sizes(config), config["hidden_size"]
+    sides = dict.fromkeys("kv", (kv_heads * head, width)) | {"q": (heads * head, width), "o": (width, heads * head)}
+    names = {letter: out if letter == "o" else letter + "_proj" for letter in letters}
+    shapes = {names[letter] + ".weight": sides[letter] for letter in letters}
+    shapes |= {names[letter] + ".bias": sides[letter][:1] for letter in biased}
+    spans = {"q": heads, "k": kv_heads} if normed == "whole" else {letter: 1 for letter in "qk" if letter in letters}
+    name = "layernorm" if normed == "layernorm" else "norm"
+    return shapes | {f"{letter}_{name}.weight": (count * head,) for letter, count in spans.items() if normed}
+
+
+def mamba(width, heads, head, state, groups, taps, has_bias):
+    inner = heads * head
+    channels = inner + 2 * groups * state
+    shapes = {"in_proj.weight": (inner + channels + heads, width), "out_proj.weight": (width, inner)}
+    shapes |= {"conv1d.weight": (channels, 1, taps), "norm.weight": (inner,)}
+    return (
+        shapes | dict.fromkeys(("A_log", "D", "dt_bias"), (heads,)) | ({"conv1d.bias": (channels,)} if has_bias else {})
+    )
+
+
+def sigmoid_mixture(config, shared, *parts):
+    count, width = config["n_routed_experts"], config["hidden_size"]
+    shapes = {"gate.weight": (count, width), "gate.e_score_correction_bias": (count,)}
+    if latent := config.get("moe_latent_size"):
+        shapes |= {"fc1_latent_proj.weight": (latent, width), "fc2_latent_proj.weight": (width, latent)}
+    shapes |= experts(count, config["moe_intermediate_size"], latent or width, *parts)
+    return shapes | under("shared_experts", network(shared, width, *parts))
+
+
+def kind_of(config, index):
+    return config["layer_types"][index % len(config["layer_types"])]
+
+
+def granite_layer(config, index):
+    width, shared, inner = config["hidden_size"], config["shared_intermediate_size"], config["intermediate_size"]
+    layer = norms(config, "input_layernorm", "post_attention_layernorm")
+    layer |= under("shared_mlp", {"input_linear.weight": (2 * shared, width), "output_linear.weight": (width, shared)})
+    if count := config["num_local_experts"]:
+        fused = {"input_linear.weight": (count, 2 * inner, width), "output_linear.weight": (count, width, inner)}
+        layer |= under("block_sparse_moe", fused | {"router.layer.weight": (count, width)})
+    if kind_of(config, index) != MAMBA:
+        return layer | under("self_attn", attention(config))
+    sizes = (config["mamba_" + key] for key in ("n_heads", "d_head", "d_state", "n_groups", "d_conv"))
+    return layer | under("mamba", mamba(width, *sizes, config.get("mamba_conv_bias", True)))
+
+
+def nemotron_layer(config, index):
+    width, parts = config["hidden_size"], ("up_proj", "down_proj")
+    sizes = [config[key] for key in ("mamba_num_heads", "mamba_head_dim", "ssm_state_size", "n_groups", "conv_kernel")]
+    mixers = {
+        "M": lambda: mamba(width, *sizes, config.get("use_conv_bias", True)),
+        "*": lambda: attention(config),
+        "-": lambda: network(config["intermediate_size"], width, parts),
+        "E": lambda: sigmoid_mixture(config, config["moe_shared_expert_intermediate_size"], parts),
+    }
+    letter = config["hybrid_override_pattern"][index % len(config["hybrid_override_pattern"])]
+    return norms(config, "norm") | under("mixer", mixers[letter]())
+
+
+def gpt_oss_layer(config, index):
+    width, inner, count = config["hidden_size"], config["intermediate_size"], config["num_local_experts"]
+    mixture = {"gate_up_proj": (count, width, 2 * inner), "gate_up_proj_bias": (count, 2 * inner)}
+    mixture |= {"down_proj": (count, inner, width), "down_proj_bias": (count, width)}
+    layer = under("mlp.experts", mixture) | under("mlp.router", {"weight": (count, width), "bias": (count,)})
+    layer |= under("self_attn", attention(config, biased="qkvo") | {"sinks": (config["num_attention_heads"],)})
+    return layer | norms(config, "input_layernorm", "post_attention_layernorm")
+
+
+GEMMA_NORMS = [name + "_layernorm" for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")]
+
+
+def gemma2_layer(config, index):
+    layer = under("self_attn", attention(config)) | norms(config, *GEMMA_NORMS)
+    return layer | under("mlp", network(config["intermediate_size"], config["hidden_size"]))
+
+
+def gemma4_layer(config, index):
+    width, (head, heads, kv_heads), letters = config["hidden_size"], head_sizes(config), "qkvo"
+    if kind_of(config, index) == FULL:
+        head = config["global_head_dim"]
+        if config.get("attention_k_eq_v"):
+            kv_heads, letters = config["num_global_key_value_heads"], "qko"
+    borrows = index >= config["num_hidden_layers"] - config.get("num_kv_shared_layers", 0)
+    layer = under("self_attn", attention(config, "qo" if borrows else letters, "", (head, heads, kv_heads), "head"))
+    inner = config["intermediate_size"] * (1 + (borrows and config.get("use_double_wide_mlp", False)))
+    layer |= under("mlp", network(inner, width)) | norms(config, *GEMMA_NORMS) | {"layer_scalar": (1,)}
+    if own := config["hidden_size_per_layer_input"]:
+        layer |= network(own, width, ("per_layer_input_gate", "per_layer_projection"))
+        layer |= norms(config, "post_per_layer_input_norm")
+    if config.get("enable_moe_block"):
+        count, inner = config["num_experts"], config["moe_intermediate_size"]
+        layer |= under("experts", {"gate_up_proj": (count, 2 * inner, width), "down_proj": (count, width, inner)})
+        layer |= under("router", {"proj.weight": (count, width), "scale": (width,), "per_expert_scale": (count,)})
+        layer |= norms(
+            config, "pre_feedforward_layernorm_2", "post_feedforward_layernorm_1", "post_feedforward_layernorm_2"
+        )
+    return layer
+
+
+def routed_after_dense(config, index):
+    if index < config.get("first_k_dense_replace", 1):
+        shapes = network(config["intermediate_size"], config["hidden_size"])
+    else:
+        shapes = sigmoid_mixture(config, config["n_shared_experts"] * config["moe_intermediate_size"])
+    return under("mlp", shapes) | norms(config, "input_layernorm", "post_attention_layernorm")
+
+
+def glm_layer(config, index):
+    own = attention(config, biased="qkv" * config["attention_bias"], normed="head" * config["use_qk_norm"])
+    return under("self_attn", own) | routed_after_dense(config, index)
+
+
+def deepseek_layer(config, index):
+    width, heads, rank = config["hidden_size"], config["num_attention_heads"], config["kv_lora_rank"]
+    rotated, unrotated, value = (config[key + "_head_dim"] for key in ("qk_rope", "qk_nope", "v"))
+    shapes = {"kv_a_proj_with_mqa": (rank + rotated, width), "kv_a_layernorm": (rank,)}
+    shapes |= {"kv_b_proj": (heads * (unrotated + value), rank), "o_proj": (width, heads * value)}
+    if low := config["q_lora_rank"]:
+        shapes |= {"q_a_proj": (low, width), "q_a_layernorm": (low,), "q_b_proj": (heads * (rotated + unrotated), low)}
+    else:
+        shapes["q_proj"] = (heads * (rotated + unrotated), width)
+    return {f"self_attn.{name}.weight": shape for name, shape in shapes.items()} | routed_after_dense(config, index)
+
+
+def minimax_layer(config, index):
+    count, width = config["num_local_experts"], config["hidden_size"]
+    mixture = experts(count, config["intermediate_size"], width, ("w1", "w3", "w2"))
+    layer = under("block_sparse_moe", mixture | {"gate.weight": (count, width), "e_score_correction_bias": (count,)})
+    layer |= under("self_attn", attention(config, normed="whole"))
+    return layer | norms(config, "input_layernorm", "post_attention_layernorm")
+
+
+def phi_layer(config, index):
+    (head, heads, kv_heads), width, inner = head_sizes(config), config["hidden_size"], config["intermediate_size"]
+    layer = under("self_attn", attention(config, "o") | {"qkv_proj.weight": ((heads + 2 * kv_heads) * head, width)})
+    layer |= under("mlp", {"gate_up_proj.weight": (2 * inner, width), "down_proj.weight": (width, inner)})
+    return layer | norms(config, "input_layernorm", "post_attention_layernorm")
+
+
+def lfm_layer(config, index):
+    width, parts = config["hidden_size"], ("w1", "w3", "w2")
+    if index < config.get("num_dense_layers", index + 1):
+        shapes = network(config.get("adjusted_size", config["intermediate_size"]), width, parts)
+    else:
+        count = config["num_experts"]
+        shapes = experts(count, config["moe_intermediate_size"], width, parts) | {"gate.weight": (count, width)}
+        shapes |= {"expert_bias": (count,)} if config.get("use_expert_bias", True) else {}
+    layer = under("feed_forward", shapes) | norms(config, "operator_norm", "ffn_norm")
+    if kind_of(config, index) == FULL:
+        return layer | under("self_attn", attention(config, normed="layernorm", out="out_proj"))
+    shapes = {"in_proj.weight": (3 * width, width), "out_proj.weight": (width, width)}
+    return layer | under("conv", shapes | {"conv.weight": (width, 1, config["conv_L_cache"])})
+
+
+LAYERS = {
+    "granitemoehybrid": granite_layer,
+    "nemotron_h": nemotron_layer,
+    "gpt_oss": gpt_oss_layer,
+    "gemma2": gemma2_layer,
+    "gemma4_text": gemma4_layer,
+    "glm4_moe": glm_layer,
+    "deepseek_v3": deepseek_layer,
+    "glm4_moe_lite": deepseek_layer,
+    "minimax_m2": minimax_layer,
+    "phi3": phi_layer,
+    "lfm2": lfm_layer,
+    "lfm2_moe": lfm_layer,
+}
+"""By `model_type`."""
+
+
+def family_shapes(config):
+    kind, width, layers = config["model_type"], config["hidden_size"], config["num_hidden_layers"]
+    table, norm = "embed_tokens", "embedding_norm" if kind.startswith("lfm2") else "norm"
+    body, table, norm = ("backbone", "embeddings", "norm_f") if kind == "nemotron_h" else ("model", table, norm)
+    shapes = {table + ".weight": (config["vocab_size"], width)} | norms(config, norm)
+    if own := config.get("hidden_size_per_layer_input"):
+        shapes["embed_tokens_per_layer.weight"] = (config["vocab_size"], layers * own)
+        shapes |= {
+            "per_layer_model_projection.weight": (layers * own, width),
+            "per_layer_projection_norm.weight": (own,),
+        }
+    for index in range(layers):
+        shapes |= under(f"layers.{index}", LAYERS[kind](config, index))
+    return under(body, shapes) | (
+        {} if config["tie_word_embeddings"] else {"lm_head.weight": (config["vocab_size"], width)}
+    )
