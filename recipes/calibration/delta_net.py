@@ -25,7 +25,8 @@ def _head(q: Floats, k: Floats, v: Floats, log_decay: Floats, rate: Floats, d_ou
 
     d_right = inverse.T @ (scores.T @ d_out)
     d_v = rate * d_right
-    d_scores, d_overlaps = d_out @ u.T, np.tril(-d_v @ u.T, -1)
+    d_scores: Floats = d_out @ u.T
+    d_overlaps: Floats = np.tril(-d_v @ u.T, -1)
     d_log_decay = through_decay_matrix(d_scores * scores + d_overlaps * overlaps)
     d_scores *= decays
     d_overlaps *= decays

@@ -1,6 +1,9 @@
 """What the gradients of recurrent ops share: a causal convolution, and the decay from one position to a later one."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Floats
 from mxtile.native.ops import Convolution
@@ -31,7 +34,7 @@ def decay_matrix(log_decay: Floats) -> Floats:
     return np.tril(np.where(logs > LOWEST_EXPONENT, np.exp(np.maximum(logs, LOWEST_EXPONENT)), np.float32(0)))
 
 
-def through_decay_matrix(d_logs: Floats) -> Floats:
+def through_decay_matrix(d_logs: NDArray[np.floating[Any]]) -> Floats:
     """The gradient of `log_decay`, from that of the logarithms of the matrix."""
     d_logs = np.tril(d_logs, -1)
     return np.asarray(np.cumsum((d_logs.sum(axis=1) - d_logs.sum(axis=0))[::-1])[::-1])

@@ -33,8 +33,16 @@ from mxtile.recipes.written import Change, name_some
 from mxtile.runtime.architectures.conversion import DRAFT
 from mxtile.system.errors import MxtileError
 
-F32_SUFFIXES = ("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "ssm_conv1d.weight", "shortconv.conv.weight")
-F32_SUFFIXES += ("ssm_a", "ssm_d", "ssm_norm.weight", "_exps.bias")
+F32_SUFFIXES = (
+    "ffn_gate_inp.weight",
+    "ffn_gate_inp_shexp.weight",
+    "ssm_conv1d.weight",
+    "shortconv.conv.weight",
+    "ssm_a",
+    "ssm_d",
+    "ssm_norm.weight",
+    "_exps.bias",
+)
 """MoE routers, convolution kernels, and vectors that are stored in two dimensions. They stay F32."""
 QUANTIZATION_VERSION = 2
 """llama.cpp's GGML_QNT_VERSION, which applies to Q8_0."""

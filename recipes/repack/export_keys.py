@@ -12,7 +12,13 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.rows import from_values
 from mxtile.formats.tokenizer.export import for_llama_cpp, llama_cpp_obstacle
 from mxtile.formats.tokenizer.keys import STOP_IDS, check_kinds
-from mxtile.recipes.repack.stock_settings import CHANGED_KEYS, UnexportableError, context_cap, export_changes
+from mxtile.recipes.repack.stock_settings import (
+    CHANGED_KEYS,
+    UnexportableError,
+    context_cap,
+    export_changes,
+    rounds_ramp,
+)
 from mxtile.runtime.architectures.rope import FACTORS
 from mxtile.system.errors import MxtileError
 
@@ -43,6 +49,8 @@ def check_export(model: ModelFile, text: Mapping[str, Any]) -> None:
     export_changes(model)
     if cause := llama_cpp_obstacle({**model.metadata, **text}):
         raise UnexportableError(model.path, cause)
+    if rounds_ramp(model):
+        log.info("llama.cpp rounds the ends of YaRN's ramp, in this file as in its own, so its logits differ a little")
     if cap := context_cap(model):
         log.warning(
             "llama.cpp has no sliding window for this architecture, so the export's context is the window: %d tokens. "

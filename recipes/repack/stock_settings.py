@@ -18,7 +18,7 @@ from mxtile.runtime.architectures.conversion import HEAD
 from mxtile.runtime.architectures.dimensions import Dimensions, read_dimensions
 from mxtile.runtime.architectures.layer_kinds import WINDOW
 from mxtile.runtime.architectures.mamba import INNER
-from mxtile.runtime.architectures.rope import FACTORS, is_yarn, original_context
+from mxtile.runtime.architectures.rope import FACTORS, WHOLE_RAMP, is_yarn, original_context
 from mxtile.system.errors import MxtileError
 
 CHANGED_KEYS = ("context_length", stock_rope.ORIGINAL_CONTEXT, stock_rope.SECTIONS, *stock_rope.RAMP_KEYS)
@@ -28,8 +28,18 @@ LARGEST_DELTA_EPSILON = 1.1e-5
 
 LIKE_LLAMA = ("llama", "granite", "granitemoe", "granitehybrid", "mistral3")
 NEMOTRONS, LFM2 = ("nemotron_h", "nemotron_h_moe"), ("lfm2", "lfm2moe")
-WITH_EXPERTS = (*LIKE_LLAMA, *NEMOTRONS, "qwen3moe", "qwen35moe", "gpt-oss", "gemma4", "glm4moe", "deepseek2")
-WITH_EXPERTS += ("minimax-m2", "lfm2moe")
+WITH_EXPERTS = (
+    *LIKE_LLAMA,
+    *NEMOTRONS,
+    "qwen3moe",
+    "qwen35moe",
+    "gpt-oss",
+    "gemma4",
+    "glm4moe",
+    "deepseek2",
+    "minimax-m2",
+    "lfm2moe",
+)
 WITHOUT_WINDOW = ("llama", "phi3")
 OWN_HEAD, EVEN_HEADS = ("olmo2", "gpt-oss", "minimax-m2"), ("qwen2", "olmo2", "phi3", *LFM2)
 """The architectures that llama.cpp takes to have an untied head, and heads that add up to the model's width."""
@@ -91,8 +101,7 @@ def _obstacle(architecture: str, keys: Settings, size: Dimensions, names: Collec
         )
     if (layers := keys.count("block_count")) > MOST_LAYERS:
         return f"llama.cpp takes at most {MOST_LAYERS} layers, and there are {layers}"
-    epsilon = keys.number("attention.layer_norm_rms_epsilon")
-    if architecture in HYBRIDS and epsilon > LARGEST_DELTA_EPSILON:
+    if architecture in HYBRIDS and (epsilon := keys.number("attention.layer_norm_rms_epsilon")) > LARGEST_DELTA_EPSILON:
         return f"llama.cpp would use rms_norm_eps = {epsilon:g} in Gated DeltaNet too, where the model uses 1e-06"
     return None
 
@@ -107,6 +116,12 @@ def _yarn(model: ModelFile, architecture: str, keys: Settings, rotated: int) -> 
     if architecture in LIKE_LLAMA and FACTORS not in model.tensors:
         return ExportChanges(removed, factors, cause)
     raise UnexportableError(model.path, f"{cause}, and its {architecture} has no other way to slow the same pairs")
+
+
+def rounds_ramp(model: ModelFile) -> bool:
+    """Whether llama.cpp moves the ends of the model's YaRN ramp to whole pairs. No key or tensor can stop it."""
+    keys = hyperparameters(model)
+    return model.metadata[ARCHITECTURE_KEY] == "gpt-oss" and is_yarn(keys) and not keys.flag(WHOLE_RAMP, False)
 
 
 def context_cap(model: ModelFile) -> int | None:

@@ -26,8 +26,16 @@ DRAFT = "mtp."
 """The prefix of a draft (MTP) head's tensors in a checkpoint."""
 
 _WRAPPERS = re.compile(r"^((model|language_model|text_model|backbone)\.)+")
-_OTHER_MODALITIES = ("vision_", "visual.", "multi_modal_projector.", "connector.", "audio_tower.", "image_newline")
-_OTHER_MODALITIES += ("embed_vision.", "embed_audio.")
+_OTHER_MODALITIES = (
+    "vision_",
+    "visual.",
+    "multi_modal_projector.",
+    "connector.",
+    "audio_tower.",
+    "image_newline",
+    "embed_vision.",
+    "embed_audio.",
+)
 _DERIVED = "rotary_emb.inv_freq"
 
 log = logging.getLogger(__name__)

@@ -32,6 +32,7 @@ class Decoder:
         *,
         embedding_scale: float = 1.0,
         residual_scale: float = 1.0,
+        epsilon: float | None = None,
         interleaved: bool = True,
         partial_rope: bool = False,
         whole_ramp: bool = True,
@@ -52,7 +53,7 @@ class Decoder:
         drafting = model.draft_tensors
         self.tensors = Tensors(model, (name for name in model.tensors if (name in drafting) == draft))
         self.residual_scale = residual_scale
-        self.epsilon = self.keys.number("attention.layer_norm_rms_epsilon")
+        self.epsilon = epsilon or keys.number("attention.layer_norm_rms_epsilon")
         rotated = rotated_size(self.keys, size.head_size, partial_rope)
         factors = self.tensors.optional_values(FACTORS, rotated // 2)
         self.rope = ops.Rope(rope_frequencies(keys, rotated, factors, whole_ramp), interleaved, rope_magnitude(keys))

@@ -54,7 +54,7 @@ def _global_heads(config: Settings, slides: list[bool], kv_heads: int) -> tuple[
         own = config.count("num_global_key_value_heads", kv_heads)
         return config.count("global_head_dim", 512), own if config.flag("attention_k_eq_v", False) else kv_heads
     tables = {name.lstrip("0") or "0": table for name, table in config.table("per_layer_config").items()}
-    first = next(iter(tables.values()), {})
+    first: object = next(iter(tables.values()), {})
     expected = {str(layer): first for layer, is_sliding in enumerate(slides) if first and not is_sliding}
     if tables != expected or not isinstance(first, dict) or first.keys() - {"head_dim", "num_key_value_heads"}:
         raise config.unsupported("per_layer_config", "the same head_dim and num_key_value_heads for all global layers")

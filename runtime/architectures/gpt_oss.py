@@ -54,9 +54,9 @@ def _convert_experts(tensors: Conversion, layer: int) -> None:
             matrix = transposed(tensors.take(name, (count, inputs, outputs)))
         bias = tensors.take(name + "_bias", (count, outputs))
         for first, part in enumerate(parts):
-            own = {"first": first, "step": len(parts)}
-            tensors.put(f"{block}{part}_exps.weight", rearranged(partial(rows.spaced_rows, **own), matrix, part=first))
-            tensors.put(f"{block}{part}_exps.bias", rows.spaced_columns(bias, **own))
+            own = partial(rows.spaced_rows, first=first, step=len(parts))
+            tensors.put(f"{block}{part}_exps.weight", rearranged(own, matrix, part=first))
+            tensors.put(f"{block}{part}_exps.bias", rows.spaced_columns(bias, first, len(parts)))
 
 
 def _convert(tensors: Conversion) -> None:

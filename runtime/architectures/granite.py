@@ -70,8 +70,10 @@ def _keys_of_4(config: Settings) -> Keys:
     heads, inner = config.count("mamba_n_heads", 128), config.count("mamba_expand", 2) * keys["embedding_length"]
     if config.get("mamba_d_head", "auto") != "auto" and config.count("mamba_d_head") * heads != inner:
         raise config.unsupported("mamba_d_head", "heads that add up to mamba_expand x hidden_size")
-    others = (config.count(f"mamba_{key}", usual) for key, usual in (("d_conv", 4), ("d_state", 256), ("n_groups", 1)))
-    keys |= mamba_keys(config, MambaSizes(*others, heads, inner), ("mamba_proj_bias",))
+    taps, state = config.count("mamba_d_conv", 4), config.count("mamba_d_state", 256)
+    keys |= mamba_keys(
+        config, MambaSizes(taps, state, config.count("mamba_n_groups", 1), heads, inner), ("mamba_proj_bias",)
+    )
     return keys | {KV_HEADS: np.where(_recurrent(config), 0, keys[KV_HEADS]).astype(np.int32)}
 
 

@@ -9,7 +9,7 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
 from mxtile.native.program import Program
 from mxtile.runtime.architectures.attention import NO_ROPE, add_attention
-from mxtile.runtime.architectures.base import Architecture, Keys
+from mxtile.runtime.architectures.base import Architecture, Keys, hyperparameters
 from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
 from mxtile.runtime.architectures.dimensions import DENSE_INNER, KV_HEADS, SHARED_INNER, decoder_keys
@@ -18,6 +18,8 @@ from mxtile.runtime.architectures.feed_forward import add_network, convert_feed_
 from mxtile.runtime.architectures.layer_kinds import FULL, RECURRENT, check_no_window, layer_types
 from mxtile.runtime.architectures.mamba import MambaSizes, add_mamba, convert_mamba, mamba_keys
 
+EPSILON, OTHER_EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
+"""llama.cpp needs the second key, and takes it for the first if that is missing."""
 DENSE, ROUTED, LATENT = "mlp", "moe", "moe_latent_size"
 LETTERS = {"M": RECURRENT, "*": FULL, "-": DENSE, "E": ROUTED}
 DEFAULTS = {"head_dim": 128, "intermediate_size": 21504, "max_position_embeddings": 4096, "layer_norm_epsilon": 1e-5}
@@ -60,6 +62,7 @@ def _keys(config: Settings) -> Keys:
         keys |= {LATENT: config.count(LATENT)} if config.get(LATENT) is not None else {}
     inner = keys.get("expert_feed_forward_length", keys[DENSE_INNER])
     return keys | {
+        OTHER_EPSILON: keys[EPSILON],
         KV_HEADS: np.where(kinds == FULL, keys[KV_HEADS], 0).astype(np.int32),
         DENSE_INNER: np.where(np.isin(kinds, (DENSE, ROUTED)), inner, 0).astype(np.int32),
     }
@@ -93,7 +96,8 @@ def _convert(tensors: Conversion) -> None:
 
 
 def _build(model: ModelFile) -> Program:
-    decoder = Decoder(model, partial_rope=True, varying=(KV_HEADS, DENSE_INNER))
+    epsilon = (keys := hyperparameters(model)).number(EPSILON, keys.get(OTHER_EPSILON))
+    decoder = Decoder(model, epsilon=epsilon, partial_rope=True, varying=(KV_HEADS, DENSE_INNER))
     mixture = _mixture(decoder.keys)
     for layer, kind in enumerate(_kinds(decoder.keys, decoder.size.layers)):
         if kind == RECURRENT:
