@@ -23,6 +23,9 @@ END_TOKENS = frozenset(
     ("</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
 )
 """Special tokens that end a reply, whether or not a key says so."""
+_HARMONY_ENDS = frozenset(("<|return|>", "<|call|>"))
+"""Where there are both, they take the place of `<|end|>`, which then only separates the messages of one reply."""
+_GEMMA4_ENDS = frozenset(("<eos>", "<turn|>", "<|tool_response>"))
 _MISTYPED = END_TOKENS - {"</s>"}
 """Tokens treated as control tokens even if a converter typed them as normal. Not `</s>`, which is HTML to Qwen."""
 
@@ -137,6 +140,9 @@ def with_defaults(metadata: Mapping[str, Any], names: Mapping[int, str]) -> dict
         defaults = {keys.ADD_BOS: PRETOKENIZERS[name].adds_bos}
         metadata = {**metadata, keys.ADD_SPACE_PREFIX: metadata.get(keys.PREPEND_SCHEME) == "first"}
         metadata |= {keys.ADD_BOS: True} if name == _GEMMA4 else {}  # llama.cpp overrules the key.
-    endings = [index for index, token in names.items() if token in END_TOKENS]
+    ends, known = END_TOKENS, set(names.values())
+    ends = ends - {"<|end|>"} | _HARMONY_ENDS if known >= _HARMONY_ENDS else ends
+    ends = ends - {"</s>"} | _GEMMA4_ENDS if known >= _GEMMA4_ENDS else ends
+    endings = [index for index, token in names.items() if token in ends]
     found = {**defaults, keys.STOP_IDS: endings, **metadata}
     return {key: value for key, value in found.items() if key not in keys.ROLE_IDS.values() or value in names}
