@@ -66,18 +66,47 @@ def _compile_and_call(template: ChatTemplate, method: Callable[..., T], *argumen
     return method(_Renderer(template), *arguments)
 
 
+class _Disguised(str):
+    """A transformed string that sorts and compares as the original does, so a template takes the same way with it."""
+
+    _original: str
+
+    def __new__(cls, shown: str, original: str) -> "_Disguised":
+        disguised = super().__new__(cls, shown)
+        disguised._original = original
+        return disguised
+
+    def lower(self) -> str:
+        return _Disguised(super().lower(), self._original.lower())
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __eq__(self, other: object) -> bool:
+        return self._original == (other._original if isinstance(other, _Disguised) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __lt__(self, other: str) -> bool:
+        return self._original < (other._original if isinstance(other, _Disguised) else other)
+
+    def __gt__(self, other: str) -> bool:
+        return self != other and not self < other
+
+
 def _map_strings(value: Any, transform: Transform) -> Any:
     """Applies `transform` to every string in a JSON value, except for the words of its structure."""
     if isinstance(value, dict):
         return {
-            key if key in _STRUCTURE else transform(key): (
+            key if key in _STRUCTURE else _map_strings(key, transform): (
                 item if key == "type" and str(item) in _STRUCTURE else _map_strings(item, transform)
             )
             for key, item in value.items()
         }
     if isinstance(value, list):
         return [_map_strings(item, transform) for item in value]
-    return transform(value) if isinstance(value, str) else value
+    return _Disguised(transform(value), value) if isinstance(value, str) else value
 
 
 def _as_parts(message: Message) -> dict[str, Any]:
