@@ -4,9 +4,11 @@ import contextlib
 import logging
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from mxtile.cli import output
+from mxtile.runtime.chat.parser import ReplyParser
 from mxtile.runtime.generation.conversation import Conversation
 from mxtile.runtime.generation.decoding import Reply
 from mxtile.runtime.generation.generator import Generator
@@ -27,10 +29,21 @@ Ctrl-C        stops a reply"""
 log = logging.getLogger(__name__)
 
 
-def _start(generator: Generator, conversation: Conversation, prompt: Sequence[int]) -> tuple[Reply, Iterator[str]]:
-    generator.turn_end = conversation.turn_end
+def _start(
+    generator: Generator, conversation: Conversation, prompt: Sequence[int]
+) -> tuple[Reply, Iterator[str], list[str]]:
+    """The reply, the pieces to print, and those of the answer alone, which grow as the others are taken."""
+    parser = ReplyParser(form := conversation.reply_form)
+    generator.turn_end, generator.marks = conversation.turn_end, form.used_marks
     with output.progress_bar("Reading the prompt") as progress:
-        return generator.start(prompt, conversation.is_chat, progress)
+        reply, pieces = generator.start(prompt, conversation.is_chat, progress)
+
+    def shown() -> Iterator[str]:
+        for piece in chain(pieces, [None]):
+            retold = "".join(event.text for event in parser.add(piece or "", is_last=piece is None))
+            yield form.marks.spelled(piece or "") if generator.shows_special else retold
+
+    return reply, filter(None, shown()), parser.answer
 
 
 def warn_if_full(reply: Reply, context: int) -> None:
@@ -50,7 +63,7 @@ def show(reply: Reply, pieces: Iterator[str], context: int) -> None:
 
 
 def stream(generator: Generator, conversation: Conversation, prompt: Sequence[int]) -> Reply:
-    reply, pieces = _start(generator, conversation, prompt)
+    reply, pieces, _ = _start(generator, conversation, prompt)
     show(reply, pieces, generator.context.size)
     return reply
 
@@ -78,7 +91,7 @@ def as_json(reply: Reply, text: str, store: "ExpertStore | None") -> dict[str, o
 
 
 def record(generator: Generator, conversation: Conversation, prompt: Sequence[int]) -> dict[str, object]:
-    reply, pieces = _start(generator, conversation, prompt)
+    reply, pieces, _ = _start(generator, conversation, prompt)
     text = "".join(pieces)
     warn_if_full(reply, generator.context.size)
     return as_json(reply, text, generator.context.store)
@@ -91,11 +104,11 @@ def _turn(generator: Generator, conversation: Conversation, text: str) -> None:
     if len(prompt) >= generator.context.size:
         size = generator.context.size
         raise MxtileError(f"the chat would take {len(prompt)} tokens of a context of {size}; /clear starts afresh")
-    reply, pieces = _start(generator, conversation, prompt)
+    reply, pieces, answer = _start(generator, conversation, prompt)
     try:
         show(reply, pieces, generator.context.size)
     finally:
-        conversation.remember(text, conversation.transcript(reply.tokens, reply.dropped))
+        conversation.remember(text, conversation.transcript(reply.tokens, reply.dropped), "".join(answer))
     output.notice(f"({timings(reply, bool(generator.speculation))})")
 
 

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from mxtile.runtime.chat.messages import Schema, Tool
+from mxtile.runtime.chat.syntax import CONSTANTS
 
 MOST_STEPS = 256
 """A schema's unions and references are followed this many times, as they may form a loop."""
@@ -15,7 +16,7 @@ _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "n
 _ANY = frozenset((*_TYPES.values(), "null"))
 
 
-def _target(reference: object, root: Schema) -> object:
+def referred(reference: object, root: Schema) -> object:
     with suppress(LookupError, TypeError):
         return reduce(lambda node, key: node[key], str(reference).split("/")[1:], root)
     return None
@@ -28,7 +29,7 @@ def _reached(schema: object, root: Schema) -> Iterator[tuple[Schema, bool]]:
         own = each if isinstance(each, dict) else {}
         unions = (own.get(key) for key in ("anyOf", "oneOf", "allOf"))
         others = [branch for union in unions if isinstance(union, list) for branch in union]
-        others += [_target(own["$ref"], root)] if "$ref" in own else []
+        others += [referred(own["$ref"], root)] if "$ref" in own else []
         pending += others
         yield own, not others
 
@@ -37,41 +38,52 @@ def _type_of(value: object) -> str:
     return _TYPES.get(type(value), "null")
 
 
-def _values(schema: Schema) -> list[Any]:
+def listed_values(schema: Schema) -> list[Any]:
     listed = [schema["const"]] if "const" in schema else schema.get("enum")
     return listed if isinstance(listed, list) else []
 
 
-def _types(schema: Schema) -> set[str]:
+def types_of(schema: Schema) -> set[str]:
     if stated := schema.get("type"):
         return {str(name).replace("integer", "number") for name in (stated if isinstance(stated, list) else [stated])}
     implied = {name for key, name in (("properties", "object"), ("items", "array")) if key in schema}
-    return set(map(_type_of, _values(schema))) or implied or set(_ANY)
+    return set(map(_type_of, listed_values(schema))) or implied or set(_ANY)
+
+
+def _allows(schema: Schema, constant: bool | None) -> bool:
+    listed = listed_values(schema) or [constant]
+    return _type_of(constant) in types_of(schema) and any(value is constant for value in listed)
 
 
 class Parameter:
     def __init__(self, name: str, schema: object, root: Schema) -> None:
         self.name, self.is_required = name, name in root.get("required", ())
-        self._own, self._root = schema if isinstance(schema, dict) else {}, root
+        self.own_schema, self._root = schema if isinstance(schema, dict) else {}, root
         branches = [branch for branch, is_leaf in _reached(schema, root) if is_leaf]
-        self.types = _types(self._own) & {name for branch in branches for name in _types(branch)}
-        listed = [_values(branch) for branch in branches if "string" in _types(branch)]
+        self.types = types_of(self.own_schema) & {name for branch in branches for name in types_of(branch)}
+        listed = [listed_values(branch) for branch in branches if "string" in types_of(branch)]
         is_listed = all(listed) and self.types <= {"string", "null"}
         self.choices = [value for values in listed for value in values if isinstance(value, str) and is_listed]
         """The strings that it may be, if its schema lists them."""
+        self.constants = [
+            str(value)
+            for value in (True, False, None)
+            if _type_of(value) in self.types and any(_allows(branch, value) for branch in branches)
+        ]
+        """Python's spellings of the constants that it may be."""
 
     @property
     def schema(self) -> Schema:
         """Its own, with the tool's inside it if it refers to that."""
-        if '"$ref"' not in json.dumps(self._own):
-            return self._own
-        whole = json.dumps(self._own | {"$defs": {"tool": self._root}})
+        if '"$ref"' not in json.dumps(self.own_schema):
+            return self.own_schema
+        whole = json.dumps(self.own_schema | {"$defs": {"tool": self._root}})
         return dict(json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/tool')))
 
     def as_json(self, text: str) -> str:
         """An unquoted value is a string, unless it is JSON of another type that the parameter may have."""
         with suppress(ValueError, RecursionError):
-            value = json.loads("null" if text == "None" else text)
+            value = json.loads(CONSTANTS.get(text, text))
             if _type_of(value) in self.types - {"string"}:
                 return json.dumps(value, ensure_ascii=False, allow_nan=False)
         return json.dumps(text, ensure_ascii=False)

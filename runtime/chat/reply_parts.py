@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Sequence
 
-from mxtile.runtime.chat.grammar import ReplyForm
 from mxtile.runtime.chat.parser import Event, ReplyParser
+from mxtile.runtime.chat.reply_form import ReplyForm
 from mxtile.runtime.generation.reply_text import ReplyText, Stopped
 from mxtile.runtime.generation.stops import StopStrings
 

@@ -8,11 +8,13 @@ from mxtile.runtime.chat.messages import Schema, Tool
 
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """One line, as `json.dumps` writes it. Given free white space, a small model may never write anything else."""
+_LENIENT = {"lenient": True, "coerce_one_of": True, "item_separator": ", ?", "key_separator": ": ?"}
 _DEFINITIONS = ("$defs", "definitions")
 _MAPS = ("properties", *_DEFINITIONS)
 _SUBSCHEMAS = ("items", "prefixItems", "allOf", "anyOf", "oneOf", "additionalProperties")
 _OPEN = ("additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref")
-_FRAGILE = ("pattern", "patternProperties", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_FRAGILE = ("pattern", "patternProperties", *BOUNDS)
 
 
 def _with_parts(schema: dict[str, Any], change: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
@@ -44,9 +46,9 @@ def loosened(schema: Schema) -> dict[str, Any]:
 
 
 def for_llguidance(schema: Schema, *, is_lenient: bool = False) -> dict[str, Any]:
-    """A lenient schema may have keywords that llguidance cannot enforce. They are then ignored, not refused."""
+    """If it is lenient, keywords that llguidance cannot enforce are ignored, and the JSON may go without spaces."""
     narrowed = dict(schema) if '"allOf"' in json.dumps(schema) else _closed(dict(schema))
-    return {**narrowed, "x-guidance": _SPACING | {"lenient": is_lenient, "coerce_one_of": is_lenient}}
+    return {**narrowed, "x-guidance": _SPACING | (_LENIENT if is_lenient else {})}
 
 
 def arguments_schema(tool: Tool) -> dict[str, Any]:

@@ -1,64 +1,20 @@
-"""How a model writes its thoughts and its tool calls, found by having its chat template write some.
-
-In the texts here, a control token is one character, its *mark*. Marks are surrogates, which no decoded text holds.
-"""
+"""How a model writes its tool calls, and how its template wants to be given them."""
 
 import json
-import re
 import tomllib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from importlib.resources import files
-from itertools import product, takewhile
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
-from mxtile.formats.tokenizer.control_tokens import ControlTokens, Segments, joined
-from mxtile.formats.tokenizer.turn_end import THOUGHT_FIELDS
-from mxtile.runtime.chat.messages import Call, Tool
+from mxtile.formats.tokenizer.control_tokens import Segments
+from mxtile.runtime.chat.marks import ID_LENGTH, ID_MARK, NUMBER_MARK, TAG, Marks
+from mxtile.runtime.chat.messages import Call
 
-ID_LENGTH = 9
-"""Mistral's templates insist on call ids of nine letters and digits."""
-ID_MARK = "\ud800"
-"""Stands for any character of an id that the model writes."""
-MARK = re.compile("([\ud801-\udfff])")
-
-_QUESTION, _THOUGHT, _REPLY = "27182818", "14142135", "16180339"
-_NAMES, _KEYS, _IDS = ("f31415926", "g53589793"), ("a23846264", "b33832795"), ("c02884197", "d16939937")
-_NUMBERS, _WORDS = (58209749, 44592307), ("w81640628", "x62089986")
-_USUAL_THOUGHTS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-"""For a template that mentions thoughts, but leaves them out of the messages that it writes."""
-_TAG = re.compile(r"[\ud801-\udfff]|<[^<>]+>|\[[A-Z_]+\]")
-
-Render = Callable[[Sequence[Mapping[str, Any]], Sequence[Tool]], str]
-"""Renders messages and tools without the generation prompt. The text is empty if the template refuses them."""
-
-
-class Marks:
-    """The marks of the control tokens that a model's syntax uses."""
-
-    def __init__(self, control: ControlTokens) -> None:
-        self._control = control
-        self.tokens: dict[str, str] = {}
-        """Each mark's control token."""
-
-    def _mark(self, token: str) -> str:
-        known = (mark for mark, text in self.tokens.items() if text == token)
-        self.tokens[mark := next(known, chr(ord(ID_MARK) + 1 + len(self.tokens)))] = token
-        return mark
-
-    def marked(self, text: str) -> str:
-        return joined(self._control.split(text), token=self._mark)
-
-    def segments(self, marked: str) -> Segments:
-        return [self.tokens[part] if place % 2 else part for place, part in enumerate(MARK.split(marked))]
-
-    def id_of(self, mark: str) -> int:
-        return self._control.ids[self.tokens[mark]]
-
-
-class Thought(NamedTuple):
-    opening: str
-    closing: str
+Notation = Literal["json", "python", "quoted"]
+"""How values are written. `quoted` is like JSON, but with bare keys, and every string raw between its own quotes."""
+CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+"""Python's spellings, which jinja gives a value that a template does not convert, and JSON's."""
 
 
 @dataclass(frozen=True)
@@ -68,19 +24,33 @@ class Keyed:
     after_key: str
     after_value: str
     between: str
-    quotes: tuple[str, str]
-    """What stands around a string. Unless they are JSON's, nothing in it is escaped."""
+    quotes: Sequence[str]
+    """What stands before and after a string."""
     bare_closing: str
     bare_next: str | None
     """These take the place of all that follows the name of a call without arguments."""
+    notation: Notation = "json"
+    is_sorted: bool = False
+    """Whether keys come in alphabetical order, and not in the schema's."""
 
     @property
     def has_raw_strings(self) -> bool:
-        return self.quotes != ('"', '"')
+        return self.notation != "python" and tuple(self.quotes) != ('"', '"')
+
+    def in_order(self, keys: Mapping[str, object]) -> list[str]:
+        return sorted(keys, key=str.lower) if self.is_sorted else list(keys)
 
     def value(self, value: object) -> str:
         if isinstance(value, str) and self.has_raw_strings:
             return value.join(self.quotes)
+        comma = ", " if self.notation == "python" else ","
+        if isinstance(value, list) and self.notation != "json":
+            return f"[{comma.join(map(self.value, value))}]"
+        if isinstance(value, dict) and self.notation != "json":
+            keys = {key: f"{self.value(key)}: " if self.notation == "python" else f"{key}:" for key in value}
+            return "{" + comma.join(keys[key] + self.value(value[key]) for key in self.in_order(value)) + "}"
+        if isinstance(value, bool | None) and self.notation == "python":
+            return str(value)
         return json.dumps(value, ensure_ascii=False)
 
 
@@ -91,29 +61,43 @@ class CallSyntax:
     opening: str
     after_name: str
     closing: str
-    next: str | None
+    next: str | None = None
     """None if a reply has one call at most."""
     keyed: Keyed | None = None
     """None if the arguments are a JSON object."""
     other_triggers: Sequence[str] = ()
     """What the model may write in place of the `trigger`."""
+    other_openings: Sequence[str] = ()
+    """And in place of the `opening`, in a reply with channels."""
+    other_after_names: Sequence[str] = ()
+    """And in place of `after_name`, before a JSON object."""
 
     @property
     def trigger(self) -> str:
         """The tag that starts the calls anywhere in a reply. Without one, they can only be the whole reply."""
-        return found[0] if (found := _TAG.match(self.opening)) else ""
+        return found[0] if (found := TAG.match(self.opening)) else ""
+
+    @property
+    def openings(self) -> list[str]:
+        return [self.opening, *self.other_openings]
+
+    @property
+    def after_names(self) -> list[str]:
+        return [self.after_name, *self.other_after_names]
 
     @property
     def fixed_text(self) -> str:
         """All of its literal parts, run together."""
-        parts = [self.opening, self.after_name, self.closing, self.next]
+        parts = [*self.openings, *self.after_names, self.closing, self.next]
         if keyed := self.keyed:
             parts += [keyed.after_key, keyed.after_value, keyed.between, *keyed.quotes, keyed.bare_closing]
         return "".join(filter(None, parts))
 
     def head(self, name: str) -> str:
         """A call's name, and what follows it in every call."""
-        return name if self.keyed else name + self.after_name.partition(ID_MARK)[0]
+        if self.keyed or self.other_after_names:
+            return name
+        return name + self.after_name.partition(ID_MARK)[0].partition(NUMBER_MARK)[0]
 
     def write(self, calls: Sequence[Call]) -> str:
         text, keyed = self.opening, self.keyed
@@ -127,8 +111,13 @@ class CallSyntax:
                 written += keyed.between.join(pair + keyed.after_value for pair in pairs) + ending
             else:
                 written = call.name + (keyed.bare_closing if is_last else keyed.bare_next or "")
-            text += written.replace(ID_MARK * ID_LENGTH, call.id)
+            text += written.replace(ID_MARK * ID_LENGTH, call.id).replace(NUMBER_MARK, call.id.rpartition(":")[2])
         return text
+
+
+def numbered_id(name: str, number: int) -> str:
+    """The id of a call by a model that numbers them, as Kimi does. Its template may write this in place of the name."""
+    return f"functions.{name}:{number}"
 
 
 @dataclass(frozen=True)
@@ -137,6 +126,9 @@ class CallForm:
 
     arguments_as_text: bool = False
     no_content: Segments | None = ("",)
+    numbers_ids: bool = False
+    takes_content: bool = True
+    """Whether it can write both a text and calls, in that order."""
 
     def fields(self, calls: Sequence[Call]) -> dict[str, Any]:
         def function(call: Call) -> dict[str, Any]:
@@ -155,101 +147,34 @@ class ToolUse:
     """None if the template cannot write calls. They are then written into the content, and so are their results."""
     result_role: str = "tool"
     around_result: Sequence[str] = ("", "")
+    end_ids: Sequence[int] = ()
+    """The tokens that end a reply with calls, besides those that end any."""
+    is_known: bool = False
+    """Whether the model knows the syntax without being told."""
 
 
-def _common_start(*texts: str) -> str:
-    return "".join(letters[0] for letters in takewhile(lambda same: len({*same}) == 1, zip(*texts, strict=False)))
+def listed_tool_use(source: str, marks: Marks, lists_tools: bool, has_channels: bool) -> ToolUse:
+    """What call_syntaxes.toml says of this template and vocabulary."""
 
+    def marked(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: marked(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(marked, value))
+        return marks.marked(value).replace("{number}", NUMBER_MARK) if isinstance(value, str) else value
 
-def _gaps(text: str, *landmarks: object) -> list[str]:
-    """The text before, between and after the landmarks. Raises ValueError unless they come in that order."""
-    gaps = []
-    for landmark in map(str, landmarks):
-        gaps.append(text[: (at := text.index(landmark))])
-        text = text[at + len(landmark) :]
-    return [*gaps, text]
+    def applies(entry: Mapping[str, Any]) -> bool:
+        has_token = "token" not in entry or entry["token"] in marks.control.ids
+        return has_token and entry.get("mentioned", "") in source and entry.get("has_channels", False) == has_channels
 
-
-class Prober:
-    def __init__(self, render: Render, marks: Marks, end_ids: Collection[int]) -> None:
-        self._render, self._marks, self._end_ids = render, marks, end_ids
-        properties = {key: {"type": "string", "description": "A value."} for key in _KEYS}
-        schema = {"type": "object", "properties": properties, "required": list(_KEYS)}
-        self._tools = [Tool(name, "A function.", schema) for name in _NAMES]
-
-    def _after_question(self, reply: Mapping[str, Any], tools: Sequence[Tool] = ()) -> str:
-        messages = [{"role": "user", "content": _QUESTION}, {"role": "assistant", **reply}]
-        return self._marks.marked(self._render(messages, tools).rpartition(_QUESTION)[2])
-
-    def thought(self, source: str) -> Thought | None:
-        text = self._after_question({"content": _REPLY} | dict.fromkeys(THOUGHT_FIELDS, _THOUGHT))
-        if found := re.search(rf"(?s)({_TAG.pattern})\s*{_THOUGHT}\s*(\S.*?)\s*{_REPLY}", text):
-            return Thought(found[1], found[2])
-        usual = (Thought(*map(self._marks.marked, tags)) for tags in _USUAL_THOUGHTS if any(t in source for t in tags))
-        return next(usual, None)
-
-    def _written(self, form: CallForm, *arguments: Mapping[str, Any]) -> str:
-        """What the template writes for calls with these arguments, from where a reply begins to where it ends."""
-        calls = [Call(*call) for call in zip(_IDS, _NAMES, arguments, strict=False)]
-        head, _, tail = self._after_question({"content": _REPLY}, self._tools).partition(_REPLY)
-        content = form.no_content and joined(form.no_content)
-        text = self._after_question({"content": content} | form.fields(calls), self._tools)
-        text = text[len(_common_start(head, text)) :]
-        last = max(text.rfind(calls[-1].name), 0)
-        ends = (found.start() for found in MARK.finditer(text, last) if self._marks.id_of(found[0]) in self._end_ids)
-        text = text[: next(ends, len(text.removesuffix(tail)))].strip()
-        return re.sub("|".join(_IDS), ID_MARK * ID_LENGTH, text)
-
-    def _json_syntax(self, form: CallForm) -> CallSyntax:
-        numbers = dict(zip(_KEYS, _NUMBERS, strict=True))
-
-        def written(count: int) -> str:
-            pattern = r"\{\s*" + r",\s*".join(rf'"{key}":\s*{value}' for key, value in numbers.items()) + r"\s*\}"
-            return re.sub(pattern, _REPLY, self._written(form, *[numbers] * count))
-
-        opening, after_name, closing = _gaps(written(1), _NAMES[0], _REPLY)
-        two = written(2)
-        return CallSyntax(opening, after_name, closing, _gaps(two, _REPLY, _NAMES[1])[1] if _NAMES[1] in two else None)
-
-    def _keyed_syntax(self, form: CallForm) -> CallSyntax:
-        numbers, words = (dict(zip(_KEYS, values, strict=True)) for values in (_NUMBERS, _WORDS))
-        landmarks = _NAMES[0], _KEYS[0], _NUMBERS[0], _KEYS[1], _NUMBERS[1]
-        opening, after_name, after_key, between, _, closing = _gaps(self._written(form, numbers), *landmarks)
-        _, before, after, _ = _gaps(self._written(form, words), _KEYS[0], _WORDS[0], _KEYS[1])
-        following = bare_next = None
-        if _NAMES[1] in (two := self._written(form, numbers, numbers)):
-            following = _gaps(two, _NUMBERS[1], _NAMES[1])[1]
-            bare_next = _gaps(self._written(form, {}, {}), *_NAMES)[1]
-        shared = _common_start(between, closing, following or closing)
-        quotes = before.removeprefix(after_key), after.removesuffix(between)
-        bare_closing = _gaps(self._written(form, {}), _NAMES[0])[1]
-        keyed = Keyed(after_key, shared, between[len(shared) :], quotes, bare_closing, bare_next)
-        syntax = CallSyntax(opening, after_name, closing[len(shared) :], following and following[len(shared) :], keyed)
-        if syntax.write([Call(ID_MARK * ID_LENGTH, _NAMES[0], words)]) != self._written(form, words):
-            raise ValueError
-        if keyed.has_raw_strings and not quotes[1] + shared:
-            raise ValueError
-        return syntax
-
-    def _from_template(self, thought: Thought | None) -> Iterator[tuple[CallSyntax, CallForm]]:
-        forms = [CallForm(*choice) for choice in product((False, True), (("",), None))]
-        for form, derive in product(forms, (self._json_syntax, self._keyed_syntax)):
-            try:
-                syntax = derive(form)
-            except ValueError:
-                continue
-            opening = syntax.opening.rpartition(thought.closing)[2].lstrip() if thought else syntax.opening
-            if not any(name in syntax.after_name + syntax.closing for name in _NAMES):
-                yield replace(syntax, opening=opening), form
-
-    def tool_use(self, source: str, thought: Thought | None) -> ToolUse:
-        lists_tools = _NAMES[0] in self._render([{"role": "user", "content": _QUESTION}], self._tools)
-        for syntax, form in self._from_template(thought):
-            return ToolUse(syntax, lists_tools, form)
-        entries = tomllib.loads(files(__package__).joinpath("call_syntaxes.toml").read_text("utf-8"))["syntax"]
-        entry = next(entry for entry in entries if entry["mentioned"] in source)
-        literals = entry["opening"], entry["after_name"], entry["closing"], entry["next"]
-        opening, after_name, closing, following = map(self._marks.marked, literals)
-        syntax = CallSyntax(opening, after_name, closing, following, other_triggers=entry.get("other_triggers", ()))
-        around = [self._marks.marked(text) for text in entry["around_result"]]
-        return ToolUse(syntax, lists_tools, None, entry["result_role"], around)
+    entries = tomllib.loads(files(__package__).joinpath("call_syntaxes.toml").read_text("utf-8"))["entry"]
+    entry = next(filter(applies, entries))
+    keyed = Keyed(**marked(entry["keyed"])) if "keyed" in entry else None
+    return ToolUse(
+        CallSyntax(**marked(entry["syntax"]), keyed=keyed),
+        lists_tools,
+        result_role=entry.get("result_role", "tool"),
+        around_result=marked(entry.get("around_result", ["", ""])),
+        end_ids=[marks.control.ids[token] for token in entry.get("ends", ()) if token in marks.control.ids],
+        is_known=entry.get("is_known", False),
+    )

@@ -1,7 +1,6 @@
 """Turns the user's messages into the prompts that a model expects."""
 
 import logging
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -9,34 +8,17 @@ from typing import Any
 from mxtile.formats import limits
 from mxtile.formats.model import ModelFile
 from mxtile.formats.tokenizer.chat_template import ChatTemplate, Turn
-from mxtile.formats.tokenizer.control_tokens import ControlTokens, Segments, concatenated, joined
+from mxtile.formats.tokenizer.control_tokens import Segments, joined
 from mxtile.formats.tokenizer.encoding import Detokenizer, Tokenizer, as_unicode
 from mxtile.formats.tokenizer.keys import CHAT_TEMPLATE
 from mxtile.formats.tokenizer.long_text import WINDOW, encode_blocks
 from mxtile.formats.tokenizer.turn_end import TurnEnd
+from mxtile.runtime.chat.marks import Marks
+from mxtile.runtime.chat.reply_form import ReplyForm
+from mxtile.runtime.chat.thoughts import OPENING, reads, retold_thought, thinking_variables, without_thought
 from mxtile.system.errors import MxtileError
 
-THINKING_SWITCHES = {"enable_thinking": False, "thinking": False, "thinking_budget": 0}
-"""The variables by which templates turn thinking off."""
-_OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
-
 log = logging.getLogger(__name__)
-
-
-def _reads(source: str, variable: str) -> bool:
-    return bool(re.search(rf"(?<![\w.'\"]){re.escape(variable)}\b", source))
-
-
-def thinking_off(source: str) -> dict[str, Any]:
-    """The variables that turn thinking off in this template."""
-    return {name: value for name, value in THINKING_SWITCHES.items() if _reads(source, name)}
-
-
-def with_thought_closed(segments: Segments, control: ControlTokens) -> Segments:
-    """If a template always opens <think>, closing it at once is the nearest to no thinking."""
-    if not _OPEN_THOUGHT.search(ending := "".join(segments[-2:])):
-        return segments
-    return concatenated(segments, control.split("\n" * ending.endswith("\n") + "</think>\n\n"))
 
 
 class Conversation:
@@ -62,23 +44,32 @@ class Conversation:
         self.control_tokens = tokenizer.control_tokens(source)
         self.turn_end = TurnEnd()
         """What ends the reply to the last prompt, by the template."""
-        switches = {} if thinks else thinking_off(source)
+        self._marks = Marks(self.control_tokens)
+        self._thought = retold_thought(source, self._marks)
+        self._has_channels = bool(self._thought and self._thought.channels)
+        switches = {} if thinks else thinking_variables(source, self._thought, False, None)
         if source:
             given = switches | dict(variables or {})
             self._template = ChatTemplate(source, tokenizer.role_texts, model.path, variables=given)
         elif not raw:
             log.warning("%s has no chat template, so the prompt is continued as plain text", model.path)
         for name in variables or ():
-            if not _reads(source, name):
+            if not reads(source, name):
                 log.warning(
                     "%s has no chat template that reads %s, so --template-var changes nothing", model.path, name
                 )
-        if not (thinks or switches or "<think>" in source):
+        if not (thinks or switches or self._has_channels or OPENING in source):
             log.warning("%s has no chat template with a switch for thinking, so --no-think changes nothing", model.path)
 
     @property
     def is_chat(self) -> bool:
         return self._template is not None
+
+    @property
+    def reply_form(self) -> ReplyForm:
+        """How to read a reply that is to be printed. Most need no parsing, as their thoughts have the usual tags."""
+        is_answering = self._has_channels and not self._thinks
+        return ReplyForm(self._marks, None if is_answering else self._thought, is_retold=True)
 
     def gather(self, blocks: Iterable[str], context: int, advice: str = "shorten it or raise -c") -> str:
         """The blocks as one text. A long one is refused, and read no further, once its tokens pass `context`."""
@@ -106,7 +97,7 @@ class Conversation:
             return ["".join(f"{joined(turn.content or ())}\n\n" for turn in self._opening) + text]
         turns = [*self._opening, *self._turns, Turn("user", [text])]
         segments, self.turn_end = self._template.prompt(turns, self.control_tokens)
-        return segments if self._thinks else with_thought_closed(segments, self.control_tokens)
+        return segments if self._thinks else without_thought(segments, self._thought, self._marks)
 
     def prompt(self, text: str) -> list[int]:
         """The ids after which the reply to `text` begins."""
@@ -130,7 +121,9 @@ class Conversation:
             dropped = max(dropped - len(parts.pop() + parts.pop()), 0)
         return [*parts[:-1], parts[-1][: max(len(parts[-1]) - dropped, 0)]]
 
-    def remember(self, text: str, reply: Segments) -> None:
+    def remember(self, text: str, reply: Segments, answer: str = "") -> None:
+        """A template with channels writes their headers itself, so it is given only the `answer` within the reply."""
+        reply = [answer] if self._has_channels else reply
         self._turns += [Turn("user", [as_unicode(text)]), Turn("assistant", reply)]
 
     def clear(self) -> None:

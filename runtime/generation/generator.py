@@ -1,7 +1,7 @@
 """One reply at a time, on the caller's thread: a scheduler with a single slot, which steps when text is asked for."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mxtile.formats.progress import Progress, silent
@@ -27,6 +27,8 @@ class Generator:
     shows_special: bool = False
     turn_end: TurnEnd = field(default_factory=TurnEnd)
     """What ends a reply besides the tokenizer's stop tokens."""
+    marks: Mapping[int, str] = field(default_factory=dict)
+    """What stands for some control tokens in the text."""
 
     def __post_init__(self) -> None:
         self._scheduler = Scheduler([Slot(self.context, self.speculation)], OwnHistory())
@@ -36,7 +38,12 @@ class Generator:
         for abandoned in (*scheduler.running, *scheduler.waiting):
             abandoned.is_cancelled = True
         text = ReplyText(
-            self.tokenizer, self.stops, self.turn_end.texts, starts_text=starts_text, shows_special=self.shows_special
+            self.tokenizer,
+            self.stops,
+            self.turn_end.texts,
+            starts_text=starts_text,
+            shows_special=self.shows_special,
+            marks=self.marks,
         )
         end_ids = {*self.tokenizer.stop_ids, *self.turn_end.ids}
         decoding = Decoding(

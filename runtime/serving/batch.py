@@ -64,7 +64,7 @@ class Defaults:
         request = entry.chat_request()
         request = replace(
             request,
-            thinks=request.thinks and self.thinks,
+            thinks=request.thinks if self.thinks else False,
             shows_special=self.shows_special,
             splits_thought=self.splits_thought,
         )

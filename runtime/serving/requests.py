@@ -11,8 +11,9 @@ from mxtile.formats import limits
 from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.formats.tokenizer.turn_end import TurnEnd
 from mxtile.runtime.chat.chat_format import ChatFormat
-from mxtile.runtime.chat.grammar import ReplyForm, reply_grammar
+from mxtile.runtime.chat.grammar import reply_grammar
 from mxtile.runtime.chat.messages import NO_TOOLS, Message, Shape, Toolbox
+from mxtile.runtime.chat.reply_form import ReplyForm
 from mxtile.runtime.chat.reply_parts import ReplyParts
 from mxtile.runtime.generation.constraints import Constraint, Grammars
 from mxtile.runtime.generation.conversation import Conversation
@@ -42,7 +43,9 @@ class Request:
     toolbox: Toolbox = NO_TOOLS
     shape: Shape | None = None
     variables: Mapping[str, object] = field(default_factory=dict)
-    thinks: bool = True
+    thinks: bool | None = None
+    """None leaves it to the chat template."""
+    effort: str | None = None
     splits_thought: bool = True
     """If not, a thought stays in the text, unless there are tools or a shape."""
     sampling: Mapping[str, float] = field(default_factory=dict)
@@ -128,7 +131,7 @@ class Prompter:
         if request.messages is not None:
             self._refuse_long([each.content for each in request.messages], context)
             asked = request.messages, request.toolbox, request.shape, request.variables
-            return self.chat.prompt(*asked, thinks=request.thinks, continues=request.continues)
+            return self.chat.prompt(*asked, thinks=request.thinks, effort=request.effort, continues=request.continues)
         if not isinstance(prompt, str):
             if not all(0 <= token < self.model.program.vocabulary for token in prompt):
                 raise BadRequest(f"a token id is outside the vocabulary of {self.model.program.vocabulary}", "prompt")
@@ -167,13 +170,13 @@ class Prompter:
             if len(tokens) > self.context:
                 raise _too_long(len(tokens), self.context)
             constraint = self._constraint(form, {*self.tokenizer.stop_ids, *turn_end.ids})
-        form = form if request.splits_thought or constraint else replace(form, thought=None)
+        form = form if request.splits_thought or constraint else self.chat.with_thought_in_text(form)
         seed = int.from_bytes(os.urandom(4)) if request.seed is None else request.seed
         return Prepared(request, tokens, form, turn_end, sampling, seed, constraint)
 
     def decoding(self, prepared: Prepared, choice: int = 0) -> tuple[Decoding, ReplyParts]:
         """A reply that is ready for the scheduler. Each `choice` takes the next seed."""
-        request, form, marks = prepared.request, prepared.form, self.chat.marks
+        request, form = prepared.request, prepared.form
         end_ids = {*self.tokenizer.stop_ids, *prepared.turn_end.ids}
         endless = request.ignores_eos and not prepared.constraint
         banned = [*self._banned, *(index for index in end_ids if endless and 0 <= index < self.rows)]
@@ -187,7 +190,7 @@ class Prompter:
             () if endless else prepared.turn_end.texts,
             starts_text=request.messages is not None and not request.continues and not request.shape,
             shows_special=request.shows_special,
-            marks={marks.id_of(mark): mark for mark in form.used_marks},
+            marks=form.used_marks,
         )
         parts = ReplyParts(text, form, late)
         decoding = Decoding(

@@ -209,7 +209,7 @@ def test_a_chat_survives_an_interrupted_reply_and_a_full_context(run, monkeypatc
 
 def test_commands_do_not_go_to_the_model(run, monkeypatch):
     said = []
-    monkeypatch.setattr(Conversation, "remember", lambda self, text, reply: said.append(text))
+    monkeypatch.setattr(Conversation, "remember", lambda self, text, *reply: said.append(text))
     type_into_chat(monkeypatch, "/help", "/hlep me", "//etc", "a/b", "/QUIT", "unread")
     status, _, err = run()
     assert (status, said) == (0, ["/etc", "a/b"])

@@ -66,6 +66,7 @@ class _Choice(Body):
 
 class _OutputConfig(Body):
     format: JsonFormat | None = None
+    effort: str | None = None
 
 
 class CountBody(Settings):
@@ -97,7 +98,8 @@ class CountBody(Settings):
             continues=messages[-1].role == "assistant" and not messages[-1].calls,
             toolbox=self._toolbox(),
             stops=self.stop_sequences,
-            thinks=False if self.thinking.get("type") == "disabled" else None,
+            thinks=self.thinking["type"] != "disabled" if "type" in self.thinking else None,
+            effort=self.output_config.effort,
         )
 
 

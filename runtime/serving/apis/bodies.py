@@ -169,7 +169,6 @@ class Settings(Body):
         request = Request(
             shape=given[0] if given else None,
             variables=self.chat_template_kwargs,
-            thinks=self.chat_template_kwargs.get("enable_thinking") is not False,
             sampling=sampling | ({"top_k": 0} if self.top_k == -1 else {}),
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
             seed=None if self.seed == -1 else self.seed,
@@ -179,7 +178,14 @@ class Settings(Body):
             uses_cache=self.cache_prompt,
         )
         request = replace(request, **_given(own))
+        if isinstance(switch := self.chat_template_kwargs.get("enable_thinking"), bool):
+            request = replace(request, thinks=switch and request.thinks is not False)
         return replace(request, max_tokens=None) if request.max_tokens == -1 else request
+
+
+def thinking_at(effort: object) -> Json:
+    """The fields of a request for one of OpenAI's reasoning efforts."""
+    return {} if effort is None else {"thinks": effort != "none", "effort": str(effort)}
 
 
 def _given(values: Mapping[str, Any]) -> Json:

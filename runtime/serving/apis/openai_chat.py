@@ -88,8 +88,8 @@ class ChatSettings(Settings):
             messages=bodies.with_one_system([message.message() for message in self.messages]),
             toolbox=self._toolbox(),
             max_tokens=self.max_completion_tokens,
-            thinks=False if self.reasoning_effort == "none" else None,
             top_logprobs=top_logprobs,
+            **bodies.thinking_at(self.reasoning_effort),
         )
 
 

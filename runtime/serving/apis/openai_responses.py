@@ -114,8 +114,8 @@ class ResponseExchange(Exchange):
             messages=given.messages(),
             toolbox=given.toolbox(),
             max_tokens=given.max_output_tokens,
-            thinks=False if given.reasoning.get("effort") == "none" else None,
             top_logprobs=given.top_logprobs if "message.output_text.logprobs" in given.include else None,
+            **bodies.thinking_at(given.reasoning.get("effort")),
         )
         self.requests, self.streams, self._id = [request], given.stream, new_id("resp_")
         self._echoed = {key: default if body.get(key) is None else body[key] for key, default in _ECHOED.items()}

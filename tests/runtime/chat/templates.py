@@ -110,13 +110,29 @@ class Chat:
                 return False
         return bool(np.isfinite(constraint.allowed(np.zeros(self.rows, np.float32))[self.ends[0]]))
 
-    def parsed(self, tokens):
-        """The reply's parts as pairs of a kind and a text, parsed token by token."""
-        marks, parser, parts = self.format.marks, ReplyParser(self.form), []
-        text = ReplyText(self.tokenizer, marks={marks.id_of(mark): mark for mark in self.form.used_marks})
-        events = [event for token in tokens for event in parser.add(text.add(token))] + parser.add(text.end(None), True)
-        for kind, piece in events:
+    def random_replies(self, count):
+        draws = np.random.default_rng(0)
+        for _ in range(count):
+            constraint, tokens = self.constraint(), []
+            while (token := int(constraint.allowed(draws.random(self.rows, np.float32)).argmax())) not in self.ends:
+                tokens.append(token)
+                assert len(tokens) < 5000, self.spelled(tokens[:200])
+                if constraint.advance(token):
+                    break
+            yield tokens
+
+    def _parts(self, pieces):
+        parser, parts = ReplyParser(self.form), []
+        for kind, piece in [event for each in pieces for event in parser.add(each)] + parser.add("", True):
             if parts and parts[-1][0] == kind != "call":
                 piece = parts.pop()[1] + piece
             parts.append((kind, piece))
+        return parts
+
+    def parsed(self, tokens):
+        """The reply's parts as pairs of a kind and a text, which are the same by tokens, by letters and at once."""
+        text = ReplyText(self.tokenizer, marks=self.form.used_marks)
+        whole = "".join(pieces := [*map(text.add, tokens), text.end(None)])
+        parts = self._parts(pieces)
+        assert parts == self._parts(whole) == self._parts([whole])
         return parts

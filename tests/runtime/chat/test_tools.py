@@ -3,7 +3,6 @@
 import json
 
 import jsonschema
-import numpy as np
 import pytest
 
 from mxtile.runtime.chat.messages import Call, Message, Shape, Tool, Toolbox
@@ -132,15 +131,9 @@ def test_the_choice_of_tools_and_their_schemas_hold(chat):
 
 def test_whatever_the_grammar_allows_is_read_as_valid_calls(chat):
     bounded = SCHEMA | {"properties": {key: value for key, value in PROPERTIES.items() if key != "text"}}
-    tools, draws, names = [Tool("get", "", bounded), TOOLS[1]], np.random.default_rng(0), set()
+    tools, names = [Tool("get", "", bounded), TOOLS[1]], set()
     chat.ask(toolbox=Toolbox(tools, is_required=True), thinks=False)
-    for _ in range(12):
-        constraint, tokens = chat.constraint(), []
-        while (token := int(constraint.allowed(draws.random(chat.rows, np.float32)).argmax())) not in chat.ends:
-            tokens.append(token)
-            assert len(tokens) < 5000, chat.spelled(tokens[:200])
-            if constraint.advance(token):
-                break
+    for tokens in chat.random_replies(12):
         calls = calls_of(chat.parsed(tokens))
         assert calls, chat.spelled(tokens)
         for name, arguments in calls:
