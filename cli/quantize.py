@@ -46,7 +46,8 @@ def command(
         str,
         typer.Argument(
             metavar="SOURCE",
-            help="A checkpoint folder or .safetensors file, a Hugging Face model name, or a BF16, F16 or F32 GGUF.",
+            help="A checkpoint folder or .safetensors file, a Hugging Face model name, a PEFT adapter, "
+            "or a BF16, F16 or F32 GGUF.",
         ),
     ],
     output: Annotated[
@@ -70,6 +71,12 @@ def command(
         ),
     ] = None,
     revision: Revision = None,
+    lora: Annotated[
+        str | None,
+        typer.Option(
+            "--lora", metavar="ADAPTER", help="Merge this PEFT adapter, a folder or a Hugging Face name, into the source."
+        ),
+    ] = None,
     layout: Annotated[LayoutName | None, layout_option("Default: ggml for llama.cpp's types, or else tile.")] = None,
     overrides: Annotated[
         list[str] | None,
@@ -152,6 +159,7 @@ def command(
       mxtile quantize ./checkpoint --recipe q4_k_m --recipe iq3_s --recipe stock --size 700MB -o published
       mxtile quantize ./checkpoint --recipe mixed --size 800MB --calibration wiki.txt --save-recipe mine.toml
       mxtile quantize ./checkpoint --recipe nvfp4 --set '*ffn_down*=mxfp6' --dry-run
+      mxtile quantize ./checkpoint --lora ./adapter
       mxtile quantize ./nvfp4-checkpoint --layout ggml
       mxtile quantize ./checkpoint --cluster tcp://scheduler:8786
     """

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from mxtile.formats.progress import Progress, silent
 from mxtile.formats.quant.table import F32
@@ -156,6 +157,7 @@ def quantize_all(requests: Sequence[Request], threads: int, progress: Progress) 
     destinations = [Destination(job.output, request.split_max_size, request.force, job.inputs) for job in jobs]
     used: list[Path] = []
     with ExitStack() as stack:
+        stack.enter_context(threadpool_limits(1, "blas"))  # Each worker merges an adapter into rows of its own.
         if not request.dry_run:
             stack.enter_context(_outputs(request, jobs, destinations, used))
             cluster = None if request.cluster is None else stack.enter_context(Cluster(request.cluster, threads))

@@ -14,6 +14,7 @@ from mxtile.formats.checkpoint.safetensors_file import StoredTensor, list_tensor
 from mxtile.formats.checkpoint.shards import numbered_shards
 from mxtile.formats.settings import Settings
 from mxtile.formats.text import read_json
+from mxtile.formats.tokenizer.file_names import OTHER_VOCABULARIES, TOKENIZER
 from mxtile.system.errors import MxtileError
 from mxtile.system.paths import require_inside, require_regular
 
@@ -24,6 +25,7 @@ CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 SMALL_FILES = (
     CONFIG,
     INDEX,
@@ -31,14 +33,14 @@ SMALL_FILES = (
     QUANTIZATION_CONFIG,
     "hadamard_packing.json",
     "generation_config.json",
-    "tokenizer.json",
+    TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
 )
-"""The only files that are read besides the weights."""
+"""The only files that are read besides the weights and, without a tokenizer.json, one of `OTHER_VOCABULARIES`."""
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _CACHED_MODEL = re.compile(r"models--.+--(.+)")
@@ -58,21 +60,8 @@ def _exists(path: Path) -> bool:
     return path.exists()
 
 
-def _read_config(folder: Path, snapshot: "Snapshot | None" = None) -> Settings:
-    def has_weights() -> bool:
-        return any(folder.glob("model*.safetensors*")) or bool(snapshot and snapshot.list_tensors(WEIGHTS))
-
-    path = folder / CONFIG
-    present = {name for name in SMALL_FILES if _exists(folder / name)}
-    has_adapter = any(folder.glob("adapter_model.*"))
-    if (has_adapter or ADAPTER_CONFIG in present) and not (CONFIG in present and has_weights()):
-        raise MxtileError(
-            f"{folder} holds a PEFT adapter, not a whole model. Merge it into its base model with peft's "
-            "merge_and_unload(), save that, and quantize the result"
-        )
-    if has_adapter:
-        log.warning("%s also holds a PEFT adapter, which is not applied; peft's merge_and_unload() does that", folder)
-    if CONFIG not in present:
+def _read_config(folder: Path) -> Settings:
+    if not (path := folder / CONFIG).exists():
         raise MxtileError(f"{folder} has no {CONFIG}. Name the folder that holds a checkpoint's config and weights")
     top = Settings(path, read_json(path))
     return Settings(path, {**top.values, **top.table("text_config")})
@@ -121,16 +110,31 @@ def _no_weights(where: object, pickle: str | None = None) -> MxtileError:
     )
 
 
-@dataclass(frozen=True)
-class Checkpoint:
+@dataclass(frozen=True, kw_only=True)
+class Location:
+    """Where a checkpoint or an adapter lies."""
+
     folder: Path
-    config: Settings
-    """config.json, with the keys of its `text_config` brought to the top."""
     named_file: str | None = None
     """The weight file that the user named, if any."""
     snapshot: "Snapshot | None" = None
 
-    def _list_file(self, file: str, download: bool) -> list[StoredTensor] | None:
+    @property
+    def name(self) -> str:
+        return self.snapshot.name if self.snapshot else str(self.folder)
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it holds a PEFT adapter and no whole model, or the user named the adapter's weights."""
+        if self.named_file == ADAPTER_WEIGHTS:
+            return True
+        if not (self.folder / ADAPTER_CONFIG).exists() and not any(self.folder.glob("adapter_model.*")):
+            return False
+        if not (self.folder / CONFIG).exists():
+            return True
+        return not any(self.folder.glob("model*.safetensors*")) and not self.list_file(WEIGHTS, download=False)
+
+    def list_file(self, file: str, download: bool) -> list[StoredTensor] | None:
         path = self.folder / file
         if self.snapshot and not path.exists():
             if not download:
@@ -138,15 +142,30 @@ class Checkpoint:
             self.snapshot.fetch(file)
         return list_tensors(path) if _exists(path) else None
 
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint(Location):
+    config: Settings
+    """config.json, with the keys of its `text_config` brought to the top."""
+
+    @classmethod
+    def at(cls, location: Location) -> "Checkpoint":
+        if location.is_adapter:
+            raise MxtileError(
+                f"{location.name} holds a PEFT adapter, not a whole model, and adapters cannot be stacked. "
+                "Name a whole model as the base"
+            )
+        return cls(**vars(location), config=_read_config(location.folder))
+
     def _unindexed(self, download: bool) -> dict[str, StoredTensor]:
         names = {path.name for path in self.folder.iterdir()}
-        where = self.snapshot.name if self.snapshot else self.folder
+        where = self.name
         if self.snapshot and WEIGHTS not in names:
             is_unsharded = not self.snapshot.unreachable and self.snapshot.list_tensors(WEIGHTS) is not None
             names |= {WEIGHTS} if is_unsharded else set(self.snapshot.list_files())
         found: dict[str, StoredTensor] = {}
         for file in _weight_files(names, self.named_file, where):
-            if (tensors := self._list_file(file, download)) is None:
+            if (tensors := self.list_file(file, download)) is None:
                 raise _no_weights(where)
             if twice := next((tensor.name for tensor in tensors if tensor.name in found), None):
                 raise MxtileError(
@@ -164,8 +183,8 @@ class Checkpoint:
             return self._unindexed(download)
         found: dict[str, StoredTensor] = {}
         for file in sorted(set(weight_map.values())):
-            if (tensors := self._list_file(file, download)) is None:
-                if WEIGHTS not in weight_map.values() and (whole := self._list_file(WEIGHTS, download)):
+            if (tensors := self.list_file(file, download)) is None:
+                if WEIGHTS not in weight_map.values() and (whole := self.list_file(WEIGHTS, download)):
                     log.warning("%s lists %s, which is missing, so %s is read", self.folder / INDEX, file, WEIGHTS)
                     return {tensor.name: tensor for tensor in whole}
                 raise MxtileError(f"{self.folder / file} is missing, though {INDEX} lists it. Download that shard")
@@ -190,14 +209,23 @@ def check_revision(source: str, revision: str | None) -> None:
         raise MxtileError(f"--revision is for a model on Hugging Face, and {source} is on this machine. Leave it out")
 
 
-def find_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
-    """Finds a checkpoint by its folder, a .safetensors file in it, or its Hugging Face name. Downloads no weights."""
+def _checked(location: Location) -> Location:
+    for name in (*SMALL_FILES, *(() if (location.folder / TOKENIZER).exists() else OTHER_VOCABULARIES)):
+        _exists(location.folder / name)
+    return location
+
+
+def locate(source: str, revision: str | None = None, *, first_file: str = CONFIG) -> Location:
+    """Finds a model or an adapter by its folder, a .safetensors file in it, or its Hugging Face name.
+
+    It downloads no weights. `first_file` is the one that an error names if Hugging Face has none of the files.
+    """
     path = Path(source)
     if source and path.is_dir():
-        return Checkpoint(path, _read_config(path))
+        return _checked(Location(folder=path))
     if path.is_file():
         if path.suffix == ".safetensors":
-            return Checkpoint(path.parent, _read_config(path.parent), path.name)
+            return _checked(Location(folder=path.parent, named_file=path.name))
         raise MxtileError(f"{path} is not a .safetensors file or a GGUF. Name one of those, or a checkpoint's folder")
     if not _HUB_NAME.fullmatch(source) or path.suffix in (".safetensors", ".gguf"):
         raise MxtileError(
@@ -205,5 +233,11 @@ def find_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
         )
     from mxtile.formats.checkpoint.hub import fetch_snapshot
 
-    snapshot = fetch_snapshot(source, revision, SMALL_FILES)
-    return Checkpoint(snapshot.folder, _read_config(snapshot.folder, snapshot), snapshot=snapshot)
+    snapshot = fetch_snapshot(source, revision, list(dict.fromkeys((first_file, *SMALL_FILES))))
+    if not snapshot.unreachable and not (snapshot.folder / TOKENIZER).exists():
+        snapshot.fetch_small(OTHER_VOCABULARIES)
+    return _checked(Location(folder=snapshot.folder, snapshot=snapshot))
+
+
+def find_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
+    return Checkpoint.at(locate(source, revision))

@@ -120,6 +120,12 @@ class Snapshot:
             log.info("Downloading %s of %s", file, self.name)
             huggingface_hub.hf_hub_download(self.name, file, revision=self.folder.name)
 
+    def fetch_small(self, files: Sequence[str]) -> None:
+        """Downloads those of `files` that the model has, without a word."""
+        for file in files:
+            with _request(self.name, self.unreachable):
+                huggingface_hub.hf_hub_download(self.name, file, revision=self.folder.name, tqdm_class=_HiddenProgress)
+
     def list_tensors(self, file: str) -> list[StoredTensor] | None:
         """The header of a .safetensors file, without its data; None if the model has no such file."""
         with _request(self.name, self.unreachable):

@@ -15,6 +15,11 @@ SHORT_TEXT = 4000
 """Up to this many characters, compiling the few tokens that a text can use is quicker than compiling them all."""
 
 BYTE_OF_FALLBACK = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(0x100)}
+_VISIBLE_BYTES = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+BYTE_OF_LETTER = {chr(byte): bytes([byte]) for byte in _VISIBLE_BYTES} | {
+    chr(0x100 + rank): bytes([byte]) for rank, byte in enumerate(sorted({*range(0x100)} - _VISIBLE_BYTES))
+}
+"""The characters in which byte-level BPE spells its tokens."""
 
 
 @contextmanager

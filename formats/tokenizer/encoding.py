@@ -15,7 +15,7 @@ from mxtile.formats import limits
 from mxtile.formats.model import ModelFile
 from mxtile.formats.text import parse_json
 from mxtile.formats.tokenizer import ggml_tokenizer, keys
-from mxtile.formats.tokenizer.bpe import BYTE_OF_FALLBACK, SHORT_TEXT, Bpe
+from mxtile.formats.tokenizer.bpe import BYTE_OF_FALLBACK, BYTE_OF_LETTER, SHORT_TEXT, Bpe
 from mxtile.formats.tokenizer.control_tokens import ControlTokens, Segments, joined
 from mxtile.formats.tokenizer.long_text import encode_blocks
 from mxtile.formats.tokenizer.pretokenizers import SPACE_MARK
@@ -26,10 +26,6 @@ from mxtile.system.errors import MxtileError
 LONG_TEXT = 1 << 20
 """Past this many characters, a text is tokenized a window at a time."""
 
-_VISIBLE_BYTES = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-_BYTE_OF_LETTER = {chr(byte): bytes([byte]) for byte in _VISIBLE_BYTES} | {
-    chr(0x100 + rank): bytes([byte]) for rank, byte in enumerate(sorted({*range(0x100)} - _VISIBLE_BYTES))
-}
 _CONTROL_LIKE = re.compile(r"<[|\uff5c].*>|<.*[|\uff5c]>")
 _TAG = re.compile(r"\s*[^\w\s]\W*\w")
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError)
@@ -218,7 +214,7 @@ class Tokenizer:
             return BYTE_OF_FALLBACK.get(name) or name.replace(SPACE_MARK, " ").encode()
         if index in self._added:
             return name.encode()
-        return b"".join(_BYTE_OF_LETTER.get(letter) or letter.encode() for letter in name)
+        return b"".join(BYTE_OF_LETTER.get(letter) or letter.encode() for letter in name)
 
 
 class Detokenizer:

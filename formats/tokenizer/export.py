@@ -121,6 +121,13 @@ def _sentencepiece_obstacles(tokenizer: Json) -> Iterator[str]:
         yield f"llama.cpp's SentencePiece lacks ignore_merges, which matters for the token {token!r}"
 
 
+def _gemma4_obstacles(tokenizer: Json) -> Iterator[str]:
+    """llama.cpp cuts such a text into lines and runs of line feeds before it merges."""
+    yield from _sentencepiece_obstacles(tokenizer)
+    if token := next((each for each in map("".join, merge_pairs(tokenizer)) if "\n" in each and each.strip("\n")), None):
+        yield f"llama.cpp's {keys.GEMMA4} tokenizer splits at line feeds, and so within the token {token!r}"
+
+
 def _sample_chat(metadata: Mapping[str, Any]) -> str:
     named = parse_json(metadata.get(keys.TEMPLATE_TOKENS, "{}"), keys.TEMPLATE_TOKENS)
     with suppress(MxtileError):  # A template that fails writes nothing.
@@ -147,6 +154,8 @@ def _obstacles(metadata: Mapping[str, Any]) -> Iterator[str]:
     if metadata[keys.MODEL] == keys.BYTE_LEVEL:
         name = metadata.get(keys.PRE, FALLBACK)
         yield from _byte_level_obstacles(tokenizer, SYNONYMS.get(name, name))
+    elif metadata[keys.MODEL] == keys.GEMMA4:
+        yield from _gemma4_obstacles(tokenizer)
     else:
         yield from _sentencepiece_obstacles(tokenizer)
     yield from _added_token_obstacles(tokenizer, metadata)

@@ -20,14 +20,13 @@ from mxtile.formats.tokenizer.pretokenizers import (
 from mxtile.system.errors import MxtileError
 
 END_TOKENS = frozenset(
-    ("</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
+    {"</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"}
+    | {"<eos>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>", "[EOS]", "[EOT]"}
 )
 """Special tokens that end a reply, whether or not a key says so."""
-_HARMONY_ENDS = frozenset(("<|return|>", "<|call|>"))
-"""Where there are both, they take the place of `<|end|>`, which then only separates the messages of one reply."""
-_GEMMA4_ENDS = frozenset(("<eos>", "<turn|>", "<|tool_response>"))
 _MISTYPED = END_TOKENS - {"</s>"}
 """Tokens treated as control tokens even if a converter typed them as normal. Not `</s>`, which is HTML to Qwen."""
+_GEMMA4_MARK, _HARMONY_MARKS = "<|tool_response>", {"<|return|>", "<|call|>"}
 
 _SENTENCEPIECE_DEFAULTS = {
     keys.ROLE_IDS["unk_token"]: 0,
@@ -36,16 +35,14 @@ _SENTENCEPIECE_DEFAULTS = {
     keys.ADD_BOS: True,
     keys.ADD_SPACE_PREFIX: True,
 }
-_GEMMA4 = "gemma4"
-"""The name of a tokenizer model, and of the pre-tokenizer that it implies."""
-_BPE_MODELS = (keys.BYTE_LEVEL, _GEMMA4)
+_BPE_MODELS = (keys.BYTE_LEVEL, keys.GEMMA4)
 _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 
 log = logging.getLogger(__name__)
 
 
 def _pretokenizer_name(metadata: Mapping[str, Any]) -> str:
-    name = _GEMMA4 if metadata.get(keys.MODEL) == _GEMMA4 else str(metadata.get(keys.PRE) or FALLBACK)
+    name = keys.GEMMA4 if metadata.get(keys.MODEL) == keys.GEMMA4 else str(metadata.get(keys.PRE) or FALLBACK)
     return SYNONYMS.get(name, name)
 
 
@@ -119,7 +116,9 @@ def tokenizer_source(model: ModelFile) -> dict[str, Any]:
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     vocab, added = {}, []
     for index, (token, role) in enumerate(zip(tokens, by_token(keys.TOKEN_TYPES, TokenType.NORMAL), strict=True)):
-        if token and (role in _ADDED or (role == TokenType.NORMAL and token in _MISTYPED)):
+        if token == "</s>" and _GEMMA4_MARK in tokens:  # It is HTML to Gemma 4, whatever its type.
+            vocab[token] = index
+        elif token and (role in _ADDED or (role == TokenType.NORMAL and token in _MISTYPED)):
             special = role != TokenType.USER_DEFINED or token in END_TOKENS
             added.append({"id": index, "content": token, "special": special, **flags})
         elif token and role != TokenType.UNUSED:
@@ -139,10 +138,12 @@ def with_defaults(metadata: Mapping[str, Any], names: Mapping[int, str]) -> dict
         name = _pretokenizer_name(metadata)
         defaults = {keys.ADD_BOS: PRETOKENIZERS[name].adds_bos}
         metadata = {**metadata, keys.ADD_SPACE_PREFIX: metadata.get(keys.PREPEND_SCHEME) == "first"}
-        metadata |= {keys.ADD_BOS: True} if name == _GEMMA4 else {}  # llama.cpp overrules the key.
-    ends, known = END_TOKENS, set(names.values())
-    ends = ends - {"<|end|>"} | _HARMONY_ENDS if known >= _HARMONY_ENDS else ends
-    ends = ends - {"</s>"} | _GEMMA4_ENDS if known >= _GEMMA4_ENDS else ends
-    endings = [index for index, token in names.items() if token in ends]
+        metadata |= {keys.ADD_BOS: True} if name == keys.GEMMA4 else {}  # llama.cpp overrules the key.
+    ends = {token: index for index, token in names.items() if token in END_TOKENS}
+    if _GEMMA4_MARK in ends:
+        ends.pop("</s>", None)
+    if ends.keys() >= _HARMONY_MARKS:  # There it ends a message, of which a reply has several.
+        ends.pop("<|end|>", None)
+    endings = list(ends.values())
     found = {**defaults, keys.STOP_IDS: endings, **metadata}
     return {key: value for key, value in found.items() if key not in keys.ROLE_IDS.values() or value in names}

@@ -53,6 +53,8 @@ PENALTY_WINDOW = "general.sampling.penalty_last_n"
 
 BYTE_LEVEL = "gpt2"
 SENTENCEPIECE = "llama"
+GEMMA4 = "gemma4"
+"""The name of a tokenizer model, and of the pre-tokenizer that it implies."""
 
 
 class TokenType(IntEnum):

@@ -67,7 +67,9 @@ _AFMOE_SCRIPTS = (
     "\u0e80-\u0eff\u1780-\u17ff\u1000-\u109f\uaa60-\uaa7f\ua9e0-\ua9ff\uac00-\ud7af\u1100-\u11ff]+"
 )
 _HAN = "\u4e00-\u9fff\u3400-\u4dbf\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002ebef\U0002f800-\U0002fa1f"
-_KIMI = rf"[{_HAN}]+|{_LEAD}[\p{{L}}&&[^{_HAN}]]+{_ENDING}?|{THREE_DIGITS}|{_SYMBOLS}|{_SPACES}"
+_KIMI_IN_LLAMA_CPP = rf"[{_HAN}]+|{_LEAD}[\p{{L}}&&[^{_HAN}]]+{_ENDING}?|{THREE_DIGITS}|{_SYMBOLS}|{_SPACES}"
+_KIMI_WORDS = _cased_words(f"{_ENDING}?").replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]")
+KIMI = rf"[\p{{Han}}]+|{_KIMI_WORDS}|{THREE_DIGITS}|{_SYMBOLS}|{_SPACES}"
 _BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
 _HALVED_SPACES = "".join(rf"\s{{{count}}}(?!\S)|" for count in (512, 256, 128, 64, 32, 16, 8, 4, "1,2"))
 _IMAGE_TOKENS = ("<sentinel:[0-9]+>", "(IMGIMG)((A|B|C|D|E|F|G|H|I){1,4})Z")
@@ -119,7 +121,7 @@ PRETOKENIZERS = {
     "flint": Pretokenizer((THREE_DIGITS, _HAN_AND_KANA, _without_case(_PUNCTUATION_AND_SYMBOLS))),
     "youtu": Pretokenizer((_YOUTU_SCRIPTS, _without_case(ONE_DIGIT, _SYMBOLS_AND_SLASHES)), ignores_merges=True),
     "tiny_aya": Pretokenizer((_UP_TO_THOUSANDS, _without_case(THREE_DIGITS, _SYMBOLS_AND_SLASHES))),
-    "kimi-k2": Pretokenizer((_KIMI,)),
+    "kimi-k2": Pretokenizer((KIMI,)),
     "seed-coder": Pretokenizer((_by_words(ONE_DIGIT, symbols=r" ?[^\s\p{L}\p{N}\r\n]+"),)),
     "minicpm5": Pretokenizer((THREE_DIGITS, _by_words(DIGITS)), ignores_merges=True),
     "jais-2": Pretokenizer((_by_words(THREE_DIGITS, spaces=rf"\s*[\r\n]+|{_HALVED_SPACES}\s{{1}}"),)),
@@ -209,6 +211,7 @@ _SPELLINGS = {
 """Equivalent regex spellings found in tokenizers, mapped to the spelling used here."""
 
 _APPROXIMATIONS = {
+    KIMI: _KIMI_IN_LLAMA_CPP,
     _UPPER: r"[\p{L}\p{M}&&[^a-z]]",
     _LOWER: r"[\p{L}\p{M}&&[^A-Z]]",
     r"\d": "[0-9]",

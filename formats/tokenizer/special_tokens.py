@@ -32,12 +32,15 @@ def _named(settings: Mapping[str, Any]) -> dict[str, str | None]:
 
 
 class SpecialTokens:
-    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
-        """`settings` is tokenizer_config.json. Two older files overrule it unless it has an `added_tokens_decoder`."""
+    def __init__(self, folder: Path, settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+        """`settings` is tokenizer_config.json. Two older files overrule it unless it has an `added_tokens_decoder`.
+
+        `defaults` count for what no file sets.
+        """
         older = optional_json(folder / "special_tokens_map.json")
         self._listed = {int(index): token for index, token in (settings.get("added_tokens_decoder") or {}).items()}
         self._numbered = {} if self._listed else optional_json(folder / "added_tokens.json")
-        self._settings = {**older, **settings} if self._listed else {**settings, **older}
+        self._settings = {**defaults, **older, **settings} if self._listed else {**defaults, **settings, **older}
         self.named = _named(self._settings)
         """The texts of `bos_token` and the other named tokens. None where a file says that there is no such token."""
         self.ends = [text for file in (settings, older) if (text := _token_text(file.get("eos_token")))]

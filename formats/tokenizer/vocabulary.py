@@ -12,14 +12,16 @@ import numpy as np
 
 from mxtile.formats import limits
 from mxtile.formats.model import ModelFile
-from mxtile.formats.text import optional_json, read_json, read_text
+from mxtile.formats.text import optional_json, read_text
 from mxtile.formats.tokenizer import keys
 from mxtile.formats.tokenizer.bpe import loaded_vocabulary
 from mxtile.formats.tokenizer.export import for_llama_cpp, pretokenizer_name
+from mxtile.formats.tokenizer.file_names import GENERATION, OTHER_VOCABULARIES, SETTINGS, TOKENIZER
 from mxtile.formats.tokenizer.keys import TokenType
 from mxtile.formats.tokenizer.pretokenizers import FALLBACK, SPACE_MARK
 from mxtile.formats.tokenizer.special_tokens import SpecialTokens
 from mxtile.formats.tokenizer.steps import Json, confined_if_unusual, merge_pairs, steps
+from mxtile.formats.tokenizer.vocabulary_files import read_vocabulary
 from mxtile.system.errors import MxtileError
 from mxtile.system.paths import require_inside, require_regular
 
@@ -31,6 +33,11 @@ _UNUSED_SETTINGS = {
     **dict.fromkeys(("stop_strings", "forced_bos_token_id", "exponential_decay_length_penalty", "dola_layers"), 0),
 }
 """Unsupported settings of generation_config.json that affect transformers' sampling, with their neutral values."""
+_GEMMA4_SHOWN = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
+)
+"""Special tokens that llama.cpp's server must see in a reply to parse it. It does not see control tokens."""
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +97,11 @@ def _adds_prefix_space(tokenizer: Json) -> bool:
     return False
 
 
+def _is_gemma4(tokenizer: Json) -> bool:
+    added = {token["content"] for token in tokenizer["added_tokens"]}
+    return added >= {"<|turn>", "<turn|>"} and not _adds_prefix_space(tokenizer)
+
+
 def _token_table(tokenizer: Json, names: Mapping[int, str], rows: int) -> tuple[list[str], list[TokenType]]:
     tokens = [names.get(index, f"[PAD{index}]") for index in range(rows)]
     types = [TokenType.NORMAL if index in names else TokenType.UNUSED for index in range(rows)]
@@ -97,11 +109,14 @@ def _token_table(tokenizer: Json, names: Mapping[int, str], rows: int) -> tuple[
         if token["id"] < rows:
             types[token["id"]] = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
     if not _is_byte_level(tokenizer):
+        is_gemma4 = _is_gemma4(tokenizer)
         for index, text in enumerate(tokens):
             if re.fullmatch("<0x[0-9A-F]{2}>", text):
                 types[index] = TokenType.BYTE
             elif text == tokenizer["model"].get("unk_token"):
                 types[index] = TokenType.UNKNOWN
+            elif is_gemma4:
+                types[index] = TokenType.USER_DEFINED if text in _GEMMA4_SHOWN else types[index]
             elif types[index] == TokenType.USER_DEFINED:
                 tokens[index] = text.replace(SPACE_MARK, " ")  # llama.cpp looks for these in the raw text.
     return tokens, types
@@ -111,6 +126,11 @@ def _byte_level_keys(tokenizer: Json) -> dict[str, Any]:
     name = pretokenizer_name(tokenizer)
     merges = [f"{left} {right}" for left, right in merge_pairs(tokenizer)]
     return {keys.MODEL: keys.BYTE_LEVEL, keys.PRE: name, keys.MERGES: merges, keys.CLEAN_SPACES: False}
+
+
+def _gemma4_keys(tokenizer: Json) -> dict[str, Any]:
+    merges = [f"{left} {right}" for left, right in merge_pairs(tokenizer)]
+    return {keys.MODEL: keys.GEMMA4, keys.MERGES: merges, keys.ADD_SPACE_PREFIX: False}
 
 
 def _sentencepiece_keys(tokenizer: Json, rows: int) -> dict[str, Any]:
@@ -191,15 +211,20 @@ def _template_tokens(special: SpecialTokens, names: Mapping[int, str], roles: Ma
     return json.dumps({name: text for name, text in sorted(texts.items()) if text}, ensure_ascii=False)
 
 
-def _metadata(folder: Path, config: Json, rows: int) -> dict[str, Any]:
-    path = folder / "tokenizer.json"
-    tokenizer = read_json(path)
+def _first_with(folders: Sequence[Path], *names: str) -> Path:
+    """The first folder that has one of these files, or else the last."""
+    return next((folder for folder in folders if any((folder / name).exists() for name in names)), folders[-1])
+
+
+def _metadata(folders: Sequence[Path], config: Json, rows: int) -> dict[str, Any]:
+    folder = _first_with(folders, SETTINGS, "special_tokens_map.json", "added_tokens.json")
+    settings = optional_json(folder / SETTINGS)
+    path, tokenizer, defaults = read_vocabulary(_first_with(folders, TOKENIZER, *OTHER_VOCABULARIES), settings)
     if (kind := tokenizer["model"].get("type", "BPE")) != "BPE":
         raise MxtileError(f"{path} is a {kind} tokenizer; only byte-level and SentencePiece-style BPE are supported")
-    settings = optional_json(folder / "tokenizer_config.json")
-    generation = optional_json(folder / "generation_config.json")
-    template = _chat_template(folder, settings)
-    special = SpecialTokens(folder, settings)
+    generation = optional_json(generation_path := _first_with(folders, GENERATION) / GENERATION)
+    template = next(filter(None, (_chat_template(each, optional_json(each / SETTINGS)) for each in folders)), None)
+    special = SpecialTokens(folder, settings, defaults)
     tokenizer["added_tokens"] = special.added_tokens(tokenizer, rows)
     names = _numbered_tokens(tokenizer, path)
     roles = _role_ids(tokenizer, special, names, (generation, config, config.get("text_config") or {}))
@@ -207,33 +232,34 @@ def _metadata(folder: Path, config: Json, rows: int) -> dict[str, Any]:
     _check_rows(tokenizer, names, rows, {*roles["bos_token"], *roles["eos_token"], *in_template}, path)
 
     tokens, types = _token_table(tokenizer, names, rows)
-    byte_level = _is_byte_level(tokenizer)
-    metadata = _byte_level_keys(tokenizer) if byte_level else _sentencepiece_keys(tokenizer, rows)
+    if _is_byte_level(tokenizer):
+        metadata = _byte_level_keys(tokenizer)
+    else:
+        metadata = _gemma4_keys(tokenizer) if _is_gemma4(tokenizer) else _sentencepiece_keys(tokenizer, rows)
     metadata |= {keys.TOKENS: tokens, keys.TOKEN_TYPES: np.array(types, np.int32)}
     metadata |= {keys.ROLE_IDS[role]: found[0] for role, found in roles.items() if found and found[0] < rows}
     if stops := roles["eos_token"]:
         metadata |= {**dict(zip(keys.END_IDS, stops, strict=False)), keys.STOP_IDS: np.array(stops, np.int32)}
     for key, role, end in ((keys.ADD_BOS, "bos_token", 0), (keys.ADD_EOS, "eos_token", -1)):
-        if (stated := settings.get(f"add_{role}")) not in (None, True, False):
+        if (stated := settings.get(f"add_{role}", defaults.get(f"add_{role}"))) not in (None, True, False):
             raise ValueError(f"add_{role} should be true or false, not {stated!r}")
         metadata[key] = bool(roles[role]) and bool(_post_processor_ids(tokenizer, end) if stated is None else stated)
     metadata[keys.HUGGING_FACE] = json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":"))
     if template:
         metadata |= {keys.CHAT_TEMPLATE: template, keys.TEMPLATE_TOKENS: _template_tokens(special, names, roles)}
-    return metadata | _sampling_keys(generation, folder / "generation_config.json")
+    return metadata | _sampling_keys(generation, generation_path)
 
 
-def tokenizer_metadata(folder: Path, config: Mapping[str, Any], rows: int) -> dict[str, Any]:
-    """The keys of keys.py for the checkpoint in `folder`, with the vocabulary padded to the embedding's `rows`."""
-    if not (folder / "tokenizer.json").exists():
-        raise MxtileError(
-            f"{folder} has no tokenizer.json. Copy it from the base model, or write it with transformers: "
-            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
-        )
+def tokenizer_metadata(folder: Path, config: Mapping[str, Any], rows: int, tuned: Path | None = None) -> dict[str, Any]:
+    """The keys of keys.py for the checkpoint in `folder`, with the vocabulary padded to the embedding's `rows`.
+
+    The vocabulary, special tokens, template and generation settings in an adapter's folder, `tuned`, come first.
+    """
+    folders = [tuned, folder] if tuned else [folder]
     try:
-        return for_llama_cpp(ModelFile(folder, _metadata(folder, config, rows), {}))
+        return for_llama_cpp(ModelFile(folder, _metadata(folders, config, rows), {}))
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"an entry {error} is missing" if isinstance(error, KeyError) else error
         raise MxtileError(
-            f"{folder}: one of the tokenizer's files or a *_token_id setting is malformed: {cause}"
+            f"{' or '.join(map(str, folders))}: one of the tokenizer's files or a *_token_id setting is malformed: {cause}"
         ) from error

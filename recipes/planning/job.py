@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mxtile.formats.arrays import Floats
+from mxtile.formats.checkpoint.adapters import is_local
 from mxtile.formats.checkpoint.files import SMALL_FILES, published_name
 from mxtile.formats.gguf.checksums import ChecksumGuard
 from mxtile.formats.gguf.imatrix import read_importance
 from mxtile.formats.model import ModelFile
 from mxtile.formats.quant.table import LAYOUTS
+from mxtile.formats.tokenizer.file_names import OTHER_VOCABULARIES
 from mxtile.recipes.calibration.texts import SELF, Texts
 from mxtile.recipes.destination import existing_parts
 from mxtile.recipes.planning.budget import Assignment, Budget
@@ -38,10 +40,12 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Request:
     source: str
-    """A checkpoint folder, a .safetensors file in one, a Hugging Face model, or an unquantized GGUF."""
+    """A checkpoint folder, a .safetensors file in one, a Hugging Face model, an adapter, or an unquantized GGUF."""
     output: Path | None = None
     revision: str | None = None
     """A branch, tag or commit of a model on Hugging Face."""
+    lora: str | None = None
+    """A PEFT adapter to merge into the source: a folder, or a name on Hugging Face."""
     recipe: str | None = None
     """A preset's name or a TOML file. By default `mxfp6_m`; `mixed` with a target; `keep` for a quantized source."""
     overrides: Sequence[str] = ()
@@ -69,8 +73,10 @@ class Request:
     """What follows the recipe in the name of such a file."""
 
     def input_files(self, source: Path) -> list[Path]:
-        folder = source.parent if source.is_file() else source
-        files = [source, *(folder / name for name in SMALL_FILES), *folder.glob("*.safetensors")]
+        files = [source]
+        for path in dict.fromkeys(map(Path, filter(None, (source, self.source, self.lora)))):
+            folder = path.parent if path.is_file() else path
+            files += [*(folder / name for name in (*SMALL_FILES, *OTHER_VOCABULARIES)), *folder.glob("*.safetensors")]
         return [*files, *(Path(name) for name in (self.recipe, self.calibration, self.imatrix) if name)]
 
     def check_outputs(self, output: Path | None, inputs: Sequence[Path]) -> None:
@@ -136,10 +142,14 @@ def to_calibrate(jobs: Sequence[Job]) -> list[PlannedTensor]:
     return without_repeats(tensor for job in jobs for tensor in job.to_calibrate())
 
 
-def _default_output(source: Path, recipe: str) -> Path:
-    """MODEL-RECIPE.gguf."""
+def _model_name(source: Path) -> str:
     folder = source.parent if source.is_file() else source
-    model = source.stem if source.suffix == ".gguf" else published_name(folder) or folder.resolve().name
+    return source.stem if source.suffix == ".gguf" else published_name(folder) or folder.resolve().name
+
+
+def _default_output(request: Request, recipe: str) -> Path:
+    """MODEL-RECIPE.gguf, or MODEL-ADAPTER-RECIPE.gguf."""
+    model = "-".join(_model_name(Path(name)) for name in (request.source, request.lora) if name)
     name = f"{model}-{recipe}.gguf".encode(encoding := sys.getfilesystemencoding(), "replace").decode(encoding)
     return Path(re.sub(r"[^\w.+ -]", "_", name))
 
@@ -157,7 +167,7 @@ def _recipe(request: Request, model: ModelFile | None) -> Recipe:
 
 
 def _open(request: Request, layout: str, *, download: bool) -> ModelFile:
-    model = open_source(request.source, revision=request.revision, download=download)
+    model = open_source(request.source, revision=request.revision, lora=request.lora, download=download)
     if model.parts and (rounded := next(filter(is_quantized, model.tensors.values()), None)):
         raise MxtileError(
             f"{model.path} is already quantized ({rounded.name} is {rounded.format.name}). Name the model's checkpoint "
@@ -208,13 +218,13 @@ def prepare(request: Request) -> Job:
     if request.bpw is not None and request.size is not None:
         raise MxtileError("--bpw and --size are two ways to give one target. Use one")
     request.check_outputs(request.output, request.input_files(Path(request.source)))
-    is_remote = not request.dry_run and not Path(request.source).exists()
+    is_remote = not request.dry_run and not is_local(request.source, request.lora)
     with _unlogged() if is_remote else nullcontext():
         model = _open(request, layout, download=not request.dry_run and not is_remote)
     recipe = _recipe(request, model)
     is_default = request.recipe is None and recipe.name == DEFAULT_RECIPE
     label = (PLAIN_RECIPE if is_default else recipe.name) + request.suffix
-    output = request.output or request.folder / _default_output(Path(request.source), label)
+    output = request.output or request.folder / _default_output(request, label)
     shards = {origin.path for tensor in model.tensors.values() for origin in tensor.origins}
     inputs = [*request.input_files(model.path), *shards, *model.parts]
     request.check_outputs(output if request.folder.exists() else None, inputs)
