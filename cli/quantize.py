@@ -74,7 +74,9 @@ def command(
     lora: Annotated[
         str | None,
         typer.Option(
-            "--lora", metavar="ADAPTER", help="Merge this PEFT adapter, a folder or a Hugging Face name, into the source."
+            "--lora",
+            metavar="ADAPTER",
+            help="Merge this PEFT adapter, a folder or a Hugging Face name, into the source.",
         ),
     ] = None,
     layout: Annotated[LayoutName | None, layout_option("Default: ggml for llama.cpp's types, or else tile.")] = None,

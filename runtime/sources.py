@@ -20,7 +20,9 @@ from mxtile.runtime.architectures.fused import unfused
 from mxtile.system.errors import MxtileError
 
 
-def open_source(source: str, *, revision: str | None = None, lora: str | None = None, download: bool = True) -> ModelFile:
+def open_source(
+    source: str, *, revision: str | None = None, lora: str | None = None, download: bool = True
+) -> ModelFile:
     """Opens a checkpoint folder, a .safetensors file in one, a Hugging Face name, or a GGUF.
 
     `revision` is a branch, tag or commit of a model on Hugging Face. `lora` is a PEFT adapter to merge, and a source

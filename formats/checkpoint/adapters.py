@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from mxtile.formats.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, Location, find_checkpoint, locate
+from mxtile.formats.checkpoint.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    Checkpoint,
+    Location,
+    find_checkpoint,
+    locate,
+)
 from mxtile.formats.checkpoint.lora_merging import merge_lora
 from mxtile.formats.checkpoint.lora_settings import LoraSettings
 from mxtile.formats.checkpoint.lora_tensors import LoraTensors, sort_tensors
@@ -71,7 +78,7 @@ def is_local(source: str, lora: str | None) -> bool:
 
 
 def find_model(source: str, revision: str | None, lora: str | None) -> tuple[Checkpoint, Adapter | None]:
-    """Finds a checkpoint and the adapter `lora`, or, if `source` is an adapter, that and its base. Fetches no weights."""
+    """Finds a checkpoint and the adapter `lora`, or the adapter `source` and its base. Fetches no weights."""
     if lora is not None and Path(lora).suffix in (".gguf", ".bin") and not Path(lora).is_dir():
         raise MxtileError(f"--lora takes the folder of a PEFT adapter in safetensors, and {lora} is none")
     adapter = None if lora is None else Adapter.at(locate(lora, first_file=ADAPTER_CONFIG))

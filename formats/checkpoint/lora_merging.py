@@ -89,6 +89,8 @@ class _Merging:
                 self.train_tokens(each, tensor, indices)
         shapes = {name: merge.shape for name, merge in self.merges.items()}
         for name, change, bias in LoraTargets(self._settings, tensors.layers, shapes).changes():
+            if earlier := self.merges[name].low_rank:
+                raise MxtileError(f"{change.a.path}: {earlier.a.name} and {change.a.name} both change {name}")
             self.merges[name] = replace(self.merges[name], low_rank=change)
             if bias:
                 if shapes.get(name := name.removesuffix("weight") + "bias") != bias.shape:

@@ -25,14 +25,15 @@ _SHOWN_BY_TENSORS = {
 }
 _WITHOUT_EFFECT = {
     *("auto_mapping", "inference_mode", "runtime_config", "lora_dropout", "velora_config", "megatron_core"),
-    *("loftq_config", "eva_config", "corda_config", "lora_ga_config", "qalora_group_size", "fan_in_fan_out"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "qalora_group_size"),
+    "fan_in_fan_out",
 }
 """They concern training, or count only beside a refused setting. PEFT heeds `fan_in_fan_out` only in GPT-2's layers."""
 _UNMERGEABLE = {
     "alora_invocation_tokens": "an activated LoRA applies to only some of the tokens",
     "arrow_config": "Arrow chooses among adapters for each token",
 }
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica")
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 """The values of `init_lora_weights` that leave the base model's weights as they are."""
 _OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _PLAIN_PATTERN = re.compile(r"\^?(\.\*)?(\w|\\?\.)*\$?")

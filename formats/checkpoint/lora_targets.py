@@ -19,7 +19,7 @@ _FUSED = {
 }
 """The matrices of each expert that transformers joins into one parameter as it loads them, in each spelling."""
 _A_TAKES_INPUTS = (0, 19)
-"""From this version of PEFT on, A has a column for each of the experts' inputs. Before, it followed their middle axis."""
+"""From this version of PEFT on, A's columns are the experts' inputs. Before, they were their middle axis."""
 
 Parts = Mapping[str, StoredTensor]
 
@@ -70,12 +70,14 @@ class LoraTargets:
         wanted |= {role for role, key in (("magnitudes", "use_dora"), ("bias", "lora_bias")) if self.settings.flag(key)}
         if wanted != parts.keys():
             raise MxtileError(
-                f"{some.path} holds {', '.join(sorted(parts))} for {wrapper.module}, but {self.settings.config.path.name} "
+                f"{some.path} holds {', '.join(sorted(parts))} for {wrapper.module}, but its config "
                 f"calls for {', '.join(sorted(wanted))}. Get an intact copy"
             )
         a, b = parts[f"{kind}A"], parts[f"{kind}B"]
         if len(a.shape) > 2:
-            raise MxtileError(f"{a.path}: {wrapper.module} is a convolution, which mxtile does not merge. {MERGE_WITH_PEFT}")
+            raise MxtileError(
+                f"{a.path}: {wrapper.module} is a convolution, which mxtile does not merge. {MERGE_WITH_PEFT}"
+            )
         if len(a.shape) < 2 or len(b.shape) != 2 or 0 in (*a.shape, *b.shape):
             raise MxtileError(f"{a.path}: the tensors for {wrapper.module} are empty or no matrices. Save it again")
         return a, b
@@ -107,8 +109,8 @@ class LoraTargets:
         sides = (a.shape[1], b.shape[0]) if transposed else (b.shape[0], a.shape[1])
         if len(target.shape) > 3 or sides != target.shape[-2:]:
             raise MxtileError(
-                f"{a.path}: the change to {wrapper.module} has the shape {list(sides)}, but the base model's tensor has "
-                f"{list(target.shape)}. {WRONG_BASE}"
+                f"{a.path}: the change to {wrapper.module} has the shape {list(sides)}, but the base model's tensor "
+                f"has {list(target.shape)}. {WRONG_BASE}"
             )
         parts = self.layers[wrapper]
         for vector in filter(None, map(parts.get, ("magnitudes", "bias"))):

@@ -1,4 +1,4 @@
-"""Sorts an adapter's tensors by the names that PEFT gives them, and spells names as an adapter and its base share them."""
+"""Sorts an adapter's tensors by PEFT's names for them, and finds the names that they share with the base's."""
 
 import logging
 import re

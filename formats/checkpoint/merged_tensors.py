@@ -14,7 +14,7 @@ from mxtile.formats.arrays import Bytes, Floats, Shape
 from mxtile.formats.checkpoint.imported import Imported, imported
 from mxtile.formats.checkpoint.quantized_tensors import Entry, QuantizedMatrix
 from mxtile.formats.checkpoint.safetensors_file import StoredTensor
-from mxtile.formats.model import Tensor
+from mxtile.formats.model import Origin, Tensor
 from mxtile.formats.quant.table import F32
 from mxtile.formats.rows import row_tensor, row_values, slices
 from mxtile.system.errors import MxtileError
@@ -174,7 +174,10 @@ class Merge:
     def open(self) -> Tensor:
         """The merged values in F32, so that they are rounded only once."""
         base = self.base.open()
-        values = row_tensor(base.name, self.shape, F32, partial(self._read, base), base.origins)
+        own = self.low_rank.a if self.low_rank else self.tokens.values if self.tokens else None
+        # Callers tell by the origins' files whether a tensor can be read yet.
+        origins = (Origin(own.path, own.name),) if own and not own.path.exists() else base.origins
+        values = row_tensor(base.name, self.shape, F32, partial(self._read, base), origins)
         if isinstance(base, Imported):
             return imported(values, base.stored_as, "an adapter is merged into it")
         return values

@@ -33,6 +33,6 @@ def check_importable(tensors: Mapping[str, StoredTensor]) -> None:
             raise refusal(tensor.path, f"{_INTEGERS[tensor.dtype]} (tensor {name} is {tensor.dtype})")
         if _LORA.search(name):
             raise MxtileError(
-                f"{tensor.path} holds a LoRA adapter that is not merged (it has the tensor {name}). Save the adapter alone "
-                "with peft's save_pretrained(), and give that folder to --lora"
+                f"{tensor.path} holds a LoRA adapter that is not merged (it has the tensor {name}). Save the "
+                "adapter alone with peft's save_pretrained(), and give that folder to --lora"
             )

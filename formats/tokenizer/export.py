@@ -124,7 +124,9 @@ def _sentencepiece_obstacles(tokenizer: Json) -> Iterator[str]:
 def _gemma4_obstacles(tokenizer: Json) -> Iterator[str]:
     """llama.cpp cuts such a text into lines and runs of line feeds before it merges."""
     yield from _sentencepiece_obstacles(tokenizer)
-    if token := next((each for each in map("".join, merge_pairs(tokenizer)) if "\n" in each and each.strip("\n")), None):
+    if token := next(
+        (each for each in map("".join, merge_pairs(tokenizer)) if "\n" in each and each.strip("\n")), None
+    ):
         yield f"llama.cpp's {keys.GEMMA4} tokenizer splits at line feeds, and so within the token {token!r}"
 
 

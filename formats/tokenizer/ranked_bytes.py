@@ -1,4 +1,4 @@
-"""Vocabularies in tiktoken's manner, as byte strings in order of rank: Mistral's tekken.json and Kimi's tiktoken.model."""
+"""Vocabularies that list byte strings in order of rank: Mistral's tekken.json and Kimi's tiktoken.model."""
 
 from base64 import b64decode
 from collections.abc import Mapping, Sequence

@@ -75,7 +75,9 @@ def _parse(path: Path) -> tuple[list[_Piece], Message, Message]:
     if data.startswith(LFS_POINTER.encode()):
         raise MxtileError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")
     if _TIKTOKEN_LINE.match(data):
-        raise MxtileError(f"{path} is tiktoken's, and does not say how text is split. Instead, {SAVE_WITH_TRANSFORMERS}")
+        raise MxtileError(
+            f"{path} is tiktoken's, and does not say how text is split. Instead, {SAVE_WITH_TRANSFORMERS}"
+        )
     pieces: list[_Piece] = []
     others: dict[int, Message] = {}
     try:
@@ -107,7 +109,7 @@ def _check_supported(path: Path, trainer: Message, normalizer: Message) -> None:
 
 
 def _steps(adds_space: bool, is_legacy: bool) -> dict[str, Any]:
-    """With `is_legacy`, every text gets a space before it, as in SentencePiece, and so does that after an added token."""
+    """With `is_legacy`, every text gets a leading space as in SentencePiece, even after an added token."""
 
     def swap(old: str, new: str) -> dict[str, Any]:
         return {"type": "Replace", "pattern": {"String": old}, "content": new}

@@ -260,6 +260,7 @@ def tokenizer_metadata(folder: Path, config: Mapping[str, Any], rows: int, tuned
         return for_llama_cpp(ModelFile(folder, _metadata(folders, config, rows), {}))
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"an entry {error} is missing" if isinstance(error, KeyError) else error
+        where = " or ".join(map(str, folders))
         raise MxtileError(
-            f"{' or '.join(map(str, folders))}: one of the tokenizer's files or a *_token_id setting is malformed: {cause}"
+            f"{where}: one of the tokenizer's files or a *_token_id setting is malformed: {cause}"
         ) from error

@@ -74,7 +74,7 @@ class Request:
 
     def input_files(self, source: Path) -> list[Path]:
         files = [source]
-        for path in dict.fromkeys(map(Path, filter(None, (source, self.source, self.lora)))):
+        for path in dict.fromkeys((source, Path(self.source), Path(self.lora or source))):
             folder = path.parent if path.is_file() else path
             files += [*(folder / name for name in (*SMALL_FILES, *OTHER_VOCABULARIES)), *folder.glob("*.safetensors")]
         return [*files, *(Path(name) for name in (self.recipe, self.calibration, self.imatrix) if name)]

@@ -23,7 +23,7 @@ CASES = {
     "rslora": case("qwen3", use_rslora=True, layers_to_transform=[1]),
     "dora": case("gemma3", use_dora=True, target_modules="all-linear"),
     "patterns": case(
-        rank_pattern={"layers.1.self_attn.q_proj": 7, "q_proj": 2, r"0\.\w+\.[kv]_proj": 3, "proj": 9},
+        rank_pattern={"layers.1.self_attn.q_proj": 7, "q_proj": 2, r"0\.\w+\.[kv]_proj": 3},
         alpha_pattern={"^model.layers.0.self_attn.o_proj": 1.5, "k_proj": 20},
     ),
     "biases": case("qwen2", bias="all", lora_bias=True, target_modules=ATTENTION[:3]),

@@ -151,7 +151,8 @@ def test_a_dry_run_downloads_no_weights(hub, base, remote):  # noqa: F811
     hub.folder = base if remote == "base" else folder
     source, lora = {"adapter": (base, NAME), "adapter as the source": (NAME, None), "base": (folder, None)}[remote]
     planned = api.quantize(source, lora=lora, recipe="bf16", dry_run=True)
-    assert hub.downloaded() == []
+    origins = open_source(str(source), lora=lora, download=False).tensors[UP_IN_GGUF].origins
+    assert hub.downloaded() == [] and not origins[0].path.exists()
     written = api.quantize(source, lora=lora, recipe="bf16")
     assert written.bytes == planned.bytes and len(hub.downloaded()) == 1
     expected = merged(base, folder).values(UP_IN_GGUF)
@@ -174,6 +175,7 @@ REFUSED = {
     "what tensor .*lora_E is for": (FACTORS | {f"{UP}.lora_E": (4,)}, {}),
     "has no score.weight": (FACTORS | {"score.weight": (2, 128)}, {}),
     "lora_bias cannot be merged": (FACTORS | {f"{UP}.lora_B.bias": (192,)}, {"lora_bias": True}),
+    "both change": (FACTORS | {name.removeprefix("model."): shape for name, shape in FACTORS.items()}, {}),
     "no tensors": ({}, {}),
     "lacks their rows": (FACTORS, {"trainable_token_indices": [1]}),
     "trains token 301": ({TOKENS: (1, 128)}, {"trainable_token_indices": [301]}),

@@ -8,10 +8,10 @@ from mxtile.formats.tokenizer import keys
 from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.formats.tokenizer.export import llama_cpp_obstacle
 from mxtile.formats.tokenizer.keys import TokenType
+from tests.formats.tokenizer.test_vocabulary_files import opened
 from tests.gguf_edits import write_gguf
 from tests.oracle import llama_cpp
 from tests.tiny_tokenizer import added_token, edit_json
-from tests.formats.tokenizer.test_vocabulary_files import opened
 from tests.tokenizer_families import FAMILIES
 
 SPECIALS = ["<pad>", "<eos>", "<bos>", "<unk>", "<|turn>", "<turn|>", "<|tool_response>", "<|channel>"]
