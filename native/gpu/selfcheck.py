@@ -159,7 +159,7 @@ def _check(device: Device, activation_dtype: str | None, trial: Trial, simulated
     """The worst token's relative error, and whether all are in tolerance. The first batch is rounded to `simulated`."""
     steps, out = trial(np.random.default_rng(0))
     program = Program((*steps, ops.KeepOutputs(out)), (out,), activation_dtype)
-    caches = [op.state for op in steps if isinstance(op, ops.Attention)]
+    caches = [op.cache for op in steps if isinstance(op, ops.Attention)]
     batches = LONG_BATCHES if caches else BATCHES
     first, cpu = batches[0], partial(CpuEngine, SCALAR)
     found = _results(partial(GpuEngine, device), program, batches)

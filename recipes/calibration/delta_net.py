@@ -6,6 +6,8 @@ With D the decay from one position to a later one, the corrections U that the to
     U = rate x (V - (KK' x D, below the diagonal) U)        out = (QK' x D) U
 """
 
+from typing import Any
+
 import numpy as np
 
 from mxtile.formats.arrays import Floats
@@ -14,7 +16,7 @@ from mxtile.recipes.calibration.activations import activate, sigmoid
 from mxtile.recipes.calibration.recurrence import convolved, decay_matrix, through_decay_matrix, through_taps
 
 
-def _head(q: Floats, k: Floats, v: Floats, log_decay: Floats, rate: Floats, d_out: Floats) -> tuple[Floats, ...]:
+def _head(q: Floats, k: Floats, v: Floats, log_decay: Floats, rate: Floats, d_out: Floats) -> tuple[Any, ...]:
     """One head's gradients with respect to `q`, `k`, `v`, `log_decay` and `rate`."""
     decays, rate = decay_matrix(log_decay), rate[:, None]
     overlaps = np.tril(k @ k.T, -1)
@@ -25,8 +27,7 @@ def _head(q: Floats, k: Floats, v: Floats, log_decay: Floats, rate: Floats, d_ou
 
     d_right = inverse.T @ (scores.T @ d_out)
     d_v = rate * d_right
-    d_scores: Floats = d_out @ u.T
-    d_overlaps: Floats = np.tril(-d_v @ u.T, -1)
+    d_scores, d_overlaps = d_out @ u.T, np.tril(-d_v @ u.T, -1)
     d_log_decay = through_decay_matrix(d_scores * scores + d_overlaps * overlaps)
     d_scores *= decays
     d_overlaps *= decays

@@ -24,10 +24,20 @@ from mxtile.runtime.architectures.rope import (
 
 BETA, TEMPERATURE = "llama_4_scaling_beta", "attention.temperature_scale"
 CONTEXT, HEAD_SIZE, EPSILON, KV_HEADS = 262144, 128, 1e-5, 8
+YARN = {
+    "type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16,
+    ORIGINAL_CONTEXT: 16384,
+    "mscale": 1,
+    "mscale_all_dim": 1,
+    BETA: 0.1,
+}
 """transformers' defaults."""
 
 
 def _keys(config: Settings) -> Keys:
+    config = config.with_defaults({} if config.get("rope_scaling") else {"rope_parameters": YARN})
     keys, rope = decoder_keys(config, CONTEXT, HEAD_SIZE, EPSILON, KV_HEADS), rope_settings(config)
     check_full_attention(config, keys["context_length"])
     keys |= rope_keys(with_rope_settings(config, {BETA: None, "max_position_embeddings": None}))

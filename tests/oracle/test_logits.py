@@ -10,10 +10,12 @@ import pytest
 from mxtile.formats.gguf.reader import open_gguf
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
+from mxtile.native.kv_cache import with_kv_cache
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.architectures import build_program
 from tests.native.programs import open_sequences
 from tests.runtime.variants import STORED, STORED_LOGITS, TOKENS, VARIANTS, write_variant
+from tests.tiny_families import SETTINGS
 
 pytestmark = pytest.mark.oracle
 
@@ -37,8 +39,8 @@ def their_logits(source, tokens):
 
 def our_logits(path, tokens, backend):
     """Half of the tokens as one batch, and the rest one by one."""
-    half = len(tokens) // 2
-    with open_sequences(backend, build_program(open_gguf(path)), Limits(len(tokens), threads=2)) as engine:
+    half, limits = len(tokens) // 2, Limits(len(tokens), threads=2)
+    with open_sequences(backend, with_kv_cache(build_program(open_gguf(path)), limits), limits) as engine:
         parts = [engine.forward(tokens[:half], 0, half).copy()]
         parts += [engine.forward(tokens[at : at + 1], at).copy() for at in range(half, len(tokens))]
     return np.concatenate(parts)
@@ -70,6 +72,7 @@ def test_a_checkpoint_saved_again_by_transformers_gives_the_same_logits(tmp_path
         "qwen3moe",
         "qwen35moe",
         "gemma3",
+        *SETTINGS,
     ):
         folder = write_variant(tmp_path / name, name)
         model = AutoModelForCausalLM.from_pretrained(folder)
@@ -109,6 +112,7 @@ def test_a_model_that_transformers_saved_with_a_vision_tower(tmp_path, name, mod
     [
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.full),
+        pytest.param("ibm-granite/granite-4.0-350m", marks=pytest.mark.full),
         pytest.param("allenai/OLMo-2-0425-1B-Instruct", marks=pytest.mark.full),
         pytest.param("HuggingFaceTB/SmolLM3-3B", marks=pytest.mark.full),
     ],

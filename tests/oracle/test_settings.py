@@ -17,11 +17,12 @@ from tests.fused_files import STACKS, fuse
 from tests.gguf_edits import write_tensors
 from tests.oracle import llama_cpp
 from tests.runtime.variants import TOKENS, VOCABULARY, write_variant
+from tests.tiny_families import SETTINGS
 
 pytestmark = pytest.mark.oracle
 
 FAMILIES = ("llama", "mixtral", "granite", "granitemoe", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "gemma3")
-FAMILIES += ("smollm3", "olmo2")
+FAMILIES += ("smollm3", "olmo2", *SETTINGS)
 NO_EFFECT_ON_LOGITS = {
     # Training, and what a call returns or sets aside.
     *("attention_dropout", "initializer_range", "router_aux_loss_coef", "router_jitter_noise"),
@@ -59,7 +60,7 @@ def test_we_read_every_key_that_transformers_reads(tmp_path, monkeypatch, name):
     theirs = keys_that_transformers_reads(folder, monkeypatch)
     monkeypatch.setattr(Settings, "get", lambda self, key, *rest: (ours.add(key), original(self, key, *rest))[1])
     open_source(str(folder))
-    assert {"rms_norm_eps", "is_causal"} <= theirs
+    assert {"hidden_size", "is_causal"} <= theirs
     assert not (missed := theirs - ours - NO_EFFECT_ON_LOGITS), " ".join(sorted(missed))
 
 

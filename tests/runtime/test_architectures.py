@@ -6,6 +6,8 @@ import pytest
 
 from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.rows import from_values
+from mxtile.native.engine import Limits
+from mxtile.native.kv_cache import with_kv_cache
 from mxtile.native.operands import Weight
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.architectures import build_program, trained_context
@@ -20,7 +22,8 @@ from tests.tiny_models import write_checkpoint
 def test_a_checkpoint_and_its_bf16_file_give_the_logits_of_transformers(tmp_path, name):
     folder = str(write_variant(tmp_path, name))
     path = quantize(folder, tmp_path / "model.gguf", recipe="bf16").output
-    direct, stored = (reference_logits(build_program(m), TOKENS) for m in (open_source(folder), open_gguf(path)))
+    programs = (with_kv_cache(build_program(m), Limits(len(TOKENS))) for m in (open_source(folder), open_gguf(path)))
+    direct, stored = (reference_logits(program, TOKENS) for program in programs)
     np.testing.assert_array_equal(direct, stored)
     # The tolerance is for the F16 cache.
     np.testing.assert_allclose(stored[STORED], json.loads(STORED_LOGITS.read_text())[name], atol=0.01)

@@ -12,7 +12,11 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "tie_word_embeddings": False}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 FACTORS = {"short_factor": [1 + pair / 20 for pair in range(12)], "long_factor": [1.0 + pair for pair in range(12)]}
-LONG_ROPE = {"partial_rotary_factor": 0.75, "rope_scaling": {"type": "longrope", **FACTORS}}
+LONG_ROPE = {
+    "max_position_embeddings": 1024,
+    "partial_rotary_factor": 0.75,
+    "rope_scaling": {"type": "longrope", **FACTORS},
+}
 VARIANTS = {
     "llama": {},
     "llama-untied-biased": {"tie_word_embeddings": False, "attention_bias": True, "num_key_value_heads": 4},
@@ -81,7 +85,8 @@ VARIANTS = {
             "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
         },
     },
-    **{name: {"architecture": name} for name in SETTINGS},
+    **{name: {"architecture": name} for name in SETTINGS if name != "glm4moe"},
+    "glm4moe": {"architecture": "glm4moe", "seed": 1},  # With seed 0, the F16 cache flips a near tie in the routing.
     "granite4-dense": {
         "architecture": "granitehybrid",
         "layer_types": ["attention"] * 3,
@@ -99,7 +104,7 @@ VARIANTS = {
     },
     "nemotronmoe-latent": {"architecture": "nemotronmoe", "moe_latent_size": 64, "n_group": 2, "topk_group": 1},
     "gptoss-smooth-ramp": {"architecture": "gptoss", "rope_scaling": YARN | {"truncate": False}},
-    "glm4moe-partial-yarn": {"architecture": "glm4moe", "use_qk_norm": False, "rope_scaling": YARN},
+    "glm4moe-partial-yarn": {"architecture": "glm4moe", "use_qk_norm": False, "rope_scaling": YARN, "seed": 1},
     "glm4moe-lite": {
         "architecture": "deepseekmoe",
         "model_type": "glm4_moe_lite",
@@ -110,7 +115,8 @@ VARIANTS = {
         "rope_scaling": None,
     },
     "phi3-window": {"architecture": "phi3", "sliding_window": 7, "tie_word_embeddings": False},
-    "phi3-short-rope": {"architecture": "phi3", "original_max_position_embeddings": 64, **LONG_ROPE},
+    "phi3-short-rope": {"architecture": "phi3", "original_max_position_embeddings": 256, **LONG_ROPE},
+    "phi3-long-rope": {"architecture": "phi3", "original_max_position_embeddings": 16, **LONG_ROPE},
     "lfm2-adjusted": {
         "architecture": "lfm2",
         "block_auto_adjust_ff_dim": True,
