@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from mxtile.native.streaming.binding import ExpertStore
 
 MAX_TARGETS = 4
-MAX_HEAD_SIZE = limits.HEAD_SIZE.most
 
 Activation = Literal["linear", "silu", "gelu", "sigmoid", "relu2", "clamped"]
 """`gelu` is the approximation by tanh, and `relu2` the square of ReLU. `clamped` is gpt-oss's, and acts on both

@@ -189,7 +189,9 @@ def random_tensor(name, shape, seed, centred=False):
     normal = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
     if "norm" in name:
         return (not centred or "linear_attn" in name) + 0.3 * normal
-    if name.endswith(("layer_scalar", "router.scale", "per_expert_scale", ".D")):
+    if name.endswith("per_expert_scale"):  # Powers of two, which BF16 weights take in exactly.
+        return np.exp2(np.round(normal))
+    if name.endswith(("layer_scalar", "router.scale", ".D")):
         return np.exp(0.3 * normal)
     if name.endswith(("sinks", "_proj_bias")):  # Large enough to reach gpt-oss's clamps.
         return normal * (0.3 if "down" in name else 3)

@@ -9,8 +9,8 @@ from mxtile.formats.limits import CACHE_BITS
 from mxtile.formats.quant.ggml_types import WITH_KERNELS
 from mxtile.formats.quant.table import FORMATS
 from mxtile.native.build import WARNINGS, Artifact, zig
+from mxtile.native.gpu.coverage import MAX_HEAD_SIZE
 from mxtile.native.gpu.targets import FP8_FORMATS, INTEGER_FORMATS, GpuTarget
-from mxtile.native.ops import MAX_HEAD_SIZE
 
 FOLDER = Path(__file__).parent / "kernels"
 PADDED_HEAD_SIZES = (64, 128, MAX_HEAD_SIZE)

@@ -73,15 +73,13 @@ def read_dimensions(keys: Settings) -> Dimensions:
     drafting = keys.count(DRAFT_LAYERS, 0, least=0)
     layers = keys.count("block_count", least=1 + drafting, limit=limits.LAYERS) - drafting
     kv_heads = max(keys.counts(KV_HEADS, layers, heads)) or heads
-    head_size = keys.count("attention.key_length", width // heads)
+    head_size = keys.count("attention.key_length", width // heads, limit=limits.HEAD_SIZE)
     experts = keys.count("expert_count", 0, least=0, limit=limits.EXPERTS)
     top_k = keys.count("expert_used_count") if experts else 0
     if heads % kv_heads:
         raise MxtileError(f"{keys.path}: {heads} attention heads cannot share {kv_heads} key heads. Get an intact copy")
-    if head_size % 2 or head_size > limits.HEAD_SIZE.most:
-        raise MxtileError(
-            f"{keys.path}: heads of size {head_size} are not supported, only even sizes to {limits.HEAD_SIZE.most}"
-        )
+    if head_size % 2:
+        raise MxtileError(f"{keys.path}: heads of size {head_size} are not supported, only even sizes")
     if top_k > experts:
         raise MxtileError(f"{keys.path}: cannot choose {top_k} of {experts} experts. Get an intact copy")
     inner = experts and keys.count("expert_feed_forward_length", 0, least=0, limit=limits.WIDTH)

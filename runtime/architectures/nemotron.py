@@ -96,7 +96,8 @@ def _convert(tensors: Conversion) -> None:
 
 
 def _build(model: ModelFile) -> Program:
-    epsilon = (keys := hyperparameters(model)).number(EPSILON, keys.get(OTHER_EPSILON))
+    keys = hyperparameters(model)
+    epsilon = keys.number(OTHER_EPSILON if keys.get(EPSILON) is None else EPSILON)
     decoder = Decoder(model, epsilon=epsilon, partial_rope=True, varying=(KV_HEADS, DENSE_INNER))
     mixture = _mixture(decoder.keys)
     for layer, kind in enumerate(_kinds(decoder.keys, decoder.size.layers)):

@@ -165,12 +165,9 @@ def test_a_text_past_windows_pages_and_rings_is_the_same_in_batches_token_by_tok
     starts = [0, *range(40, 70), *range(70, 350, 40), *range(350, 391)]
 
     def read(**options):
-        context = model.open(select_backend(cpu=True), limits, **options)
-        try:
+        with model.open(select_backend(cpu=True), limits, **options) as context:
             pairs = pairwise(starts)
             return np.concatenate([context.sequences.forward(tokens[a:b], a, b - a).copy() for a, b in pairs])
-        finally:
-            context.close()
 
     found, wanted = read(), reference_logits(model.program, tokens)
     assert np.quantile(np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1), 0.99) < 0.01

@@ -125,7 +125,6 @@ def logits(model, keys=None):
         ("qwen3moe", "expert_used_count", np.uint32([3, 2])),
         ("qwen3moe", "expert_weights_norm", False),
         ("granitemoe", "rope.scaling.finetuned", False),
-        ("granitemoe", "expert_shared_feed_forward_length", 64),
         ("qwen35", "rope.section_order", "zyxt"),
         ("qwen35", "rope.dimension_sections", np.int32([2, 2, 2, 2])),
         ("gemma3", "rope.dimension_count_swa", 32),

@@ -125,6 +125,9 @@ VARIANTS = {
         "adjusted_size": 192,
     },
 }
+PARTLY_ON_CPU = [name for name, own in VARIANTS.items() if own.get("architecture") in SETTINGS.keys() - {"olmo3"}]
+PARTLY_ON_CPU = [name for name in PARTLY_ON_CPU if name not in ("granite4-dense", "phi3", "phi3-window")]
+WHOLLY_ON_GPU = [name for name in VARIANTS if name not in PARTLY_ON_CPU]
 VOCABULARY = 307
 TOKENS = [(7 + 41 * position + position**2) % VOCABULARY for position in range(24)]
 STORED = (slice(2, None, 7), slice(0, None, 26))

@@ -18,7 +18,7 @@ from mxtile.runtime.model import Model
 from tests.native.gpu.backends import backend_fixture, backend_for
 from tests.native.gpu.matched import matched_logits
 from tests.native.programs import open_sequences
-from tests.runtime.variants import TOKENS, VARIANTS, write_variant
+from tests.runtime.variants import TOKENS, WHOLLY_ON_GPU, write_variant
 
 backend = backend_fixture(in_ci=[SM_90, GFX1201])
 
@@ -65,7 +65,7 @@ def agrees(backend, found, program):
     )
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", WHOLLY_ON_GPU)
 def test_logits(backend, program_of, variant):
     program = program_of(variant)
     assert agrees(backend, logits(backend, program), program)

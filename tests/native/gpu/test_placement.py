@@ -35,7 +35,8 @@ from tests.foreign_files import Type, requantize
 from tests.native.gpu.backends import backend_fixture
 from tests.native.gpu.double import CudaDouble, backends_with, double_for
 from tests.native.programs import ending_in, given, open_sequences
-from tests.runtime.variants import TOKENS, VARIANTS, write_variant
+from tests.runtime.variants import PARTLY_ON_CPU, TOKENS, WHOLLY_ON_GPU, write_variant
+from tests.tiny_families import SETTINGS
 from tests.tiny_models import write_checkpoint
 
 backend = backend_fixture(in_ci=[SM_90])
@@ -164,7 +165,7 @@ def test_layers_that_were_asked_for_must_fit(room, tiny_gguf):
 
 @pytest.mark.oracle
 @pytest.mark.parametrize("target", [SM_90, pytest.param(GFX1100, marks=pytest.mark.full)], ids=lambda one: one.name)
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", WHOLLY_ON_GPU)
 def test_the_footprint_is_enough_and_not_far_more(tmp_path, target, variant):
     limits = Limits(3000, 300, sequences=3, cache_type=("f16", "q4_0")[len(variant) % 2])
     double, program = double_for(target), with_kv_cache(Model.load(written(tmp_path, variant)).program, limits)
@@ -172,6 +173,23 @@ def test_the_footprint_is_enough_and_not_far_more(tmp_path, target, variant):
     with closing(Sequences(GpuEngine(device, [program], limits), program)) as sequences:
         sequences.forward([1], 0)
         assert 1 <= (footprint.bytes(program.ops) + footprint.work_bytes) / double.taken() < 1.6
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    "variant", [pytest.param(name, marks=[] if name in SETTINGS else [pytest.mark.full]) for name in PARTLY_ON_CPU]
+)
+def test_ops_without_a_kernel_run_on_the_cpu_and_the_placement_says_so(tmp_path, variant):
+    """Rounding may send a token to another expert."""
+    model, gpu = Model.load(written(tmp_path, variant)), double_for(SM_90).backend()
+    found = []
+    for place_on in (CPU, gpu):
+        with model.open(place_on, Limits(len(TOKENS), 24)) as context:
+            parts = [(0, 19), (19, 22), (22, 23), (23, 24)]
+            found.append(np.concatenate([context.sequences.forward(TOKENS[a:b], a, b - a).copy() for a, b in parts]))
+    assert "the ops that GPUs have no kernel for" in context.placement and "the head on Emulated" in context.placement
+    errors = np.linalg.norm(found[1] - found[0], axis=1) / np.linalg.norm(found[0], axis=1)
+    assert np.quantile(errors, 0.75) < 0.06
 
 
 @pytest.fixture(scope="module")

@@ -84,7 +84,8 @@ def test_every_matrix_and_norm_gets_the_true_gradient(tmp_path, monkeypatch, arc
         gradients |= found | {buffer: gradients[buffer] + found[buffer] for buffer in stage.takes}
 
     def loss(name, values):
-        moved = edit(build_program(replace(model, tensors={**model.tensors, name: from_values(name, values)})))
+        others = {other: tensor for other, tensor in model.tensors.items() if tensor not in model.siblings(name)}
+        moved = edit(build_program(replace(model, tensors=others | {name: from_values(name, values)})))
         texts = np.reshape(tokens, (TEXTS, LENGTH))
         return (np.concatenate([reference.reference_logits(moved, text) for text in texts]) * probe).sum()
 

@@ -56,7 +56,7 @@ def test_a_pre_tokenizer_that_is_newer_than_ollama_counts(tmp_path):
     assert found == {"mxtile": None, "llama.cpp": None, "ollama": "ollama does not know the pre-tokenizer qwen35"}
 
 
-@pytest.mark.parametrize(("architecture", "programs"), [("phi3", ["llama.cpp"]), ("unheard", [])])
+@pytest.mark.parametrize(("architecture", "programs"), [("phi2", ["llama.cpp"]), ("unheard", [])])
 def test_a_model_that_mxtile_does_not_run_is_exported_as_it_is(tiny_gguf, tmp_path, architecture, programs):
     model = open_gguf(tiny_gguf)
     keys = {**model.metadata, "general.architecture": architecture}
