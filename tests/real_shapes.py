@@ -1,6 +1,6 @@
 """Writes a GGUF of random weights in a real model's shapes, to measure speed and memory with.
 
-python -m tests.real_shapes qwen3.5-4b|qwen3-30b-a3b LAYERS OUT.gguf [QUANTIZE'S OPTIONS]
+python -m tests.real_shapes qwen3.5-4b|qwen3-30b-a3b|granite-4.0-h-1b LAYERS OUT.gguf [QUANTIZE'S OPTIONS]
 
 With fewer layers than the model has, the vocabulary shrinks alike, so the head keeps its share of a token's time.
 """
@@ -37,6 +37,15 @@ MODELS = {
         | {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
         | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     ),
+    "granite-4.0-h-1b": (
+        "granitehybrid",
+        40,
+        100352,
+        {"num_hidden_layers": 10, "layer_types": ["mamba"] * 5 + ["attention"] + ["mamba"] * 4}
+        | {"hidden_size": 1536, "shared_intermediate_size": 4096, "num_local_experts": 0}
+        | {"num_attention_heads": 12, "num_key_value_heads": 4}
+        | {"mamba_n_heads": 48, "mamba_d_head": 64, "mamba_d_state": 128},
+    ),
 }
 
 
@@ -55,7 +64,9 @@ def repeat_layers(source, out, layers):
             return random_tensor(tensor.name, tensor.shape, 0).astype(np.float32).ravel().view(np.uint8)
         return tensor.read()
 
-    write_gguf(out, {**model.metadata, count_key: layers}, tensors, map(stored, tensors))
+    lists = {key: np.resize(value, layers) for key, value in model.metadata.items() if key.endswith("head_count_kv")}
+    lists = {key: value for key, value in lists.items() if isinstance(model.metadata[key], np.ndarray)}
+    write_gguf(out, {**model.metadata, **lists, count_key: layers}, tensors, map(stored, tensors))
 
 
 def main(name, layers, out, *options):

@@ -14,6 +14,8 @@ from mxtile.recipes.planning.job import Job, to_calibrate
 from mxtile.recipes.planning.plan import PlannedTensor
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.conversion import EMBEDDING
+from mxtile.runtime.architectures.dimensions import read_dimensions
+from mxtile.runtime.architectures.gemma4 import PER_LAYER
 
 STAGES_PER_LAYER = 2
 RECORD_BYTES = 1024
@@ -57,9 +59,16 @@ def peak_disk_bytes(jobs: Sequence[Job]) -> int:
     rounded = _stored(t for t in to_calibrate([each for each in jobs if not each.is_surveyed]) if not t.kept)
     rounded += sum(_stored(each.to_calibrate()) + each.growth for each in jobs if each.is_surveyed)
     tokens, width = job.texts.tokens, model.tensors[EMBEDDING].shape[-1]
-    inputs = 2 * width * (STAGES_PER_LAYER * hyperparameters(model).count("block_count") + 1)  # For each token.
+    layers, keys = hyperparameters(model).count("block_count"), hyperparameters(model)
+    inputs, beside = 2 * width * (STAGES_PER_LAYER * layers + 1), 0  # For each token.
+    if own := keys.count(
+        PER_LAYER, 0, least=0
+    ):  # Gemma 4's third stage, its own embedding, and borrowed keys and values.
+        size = read_dimensions(keys)
+        beside = layers * own + 4 * size.kv_heads * size.head_size
+        inputs += 2 * (width + layers * (width + own + 2 * size.kv_heads * size.head_size))
     records = RECORD_BYTES * sum(as_matrices(tensor.shape)[0] for tensor in tensors) * len(jobs) + 4 * tokens
-    step = (4 + 2) * tokens * width  # The stream, and a tied head's samples.
+    step = tokens * (4 * (width + beside) + 2 * width)  # The stream, and a tied head's samples.
     saved = inputs * tokens + rounded + records + step
     student = max(_stored(each.planner.plan(each.smallest).entries) + each.growth for each in jobs)
     scratch = max(_samples(job, tensors, tokens), inputs * min(TEXTS_PER_STEP * job.texts.length, tokens))

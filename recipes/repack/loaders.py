@@ -36,6 +36,8 @@ OLLAMA_PRE_TOKENIZERS = {
 QWEN_PRE_TOKENIZERS = ("qwen2", "deepseek-r1-qwen", "kormo", "qwen35")
 OWN_ENGINE = ("qwen3", "qwen3moe", *HYBRIDS, "gemma3")
 """The architectures that ollama runs on its own engine, which hard-codes many settings."""
+UNLIKE_IN_OLLAMA = ("gpt-oss", "gemma4", "mistral3")
+"""It runs these on that engine too, with results that differ from transformers' for a test model."""
 FUSED_TENSORS = (".attn_qkv_gate.", ".ssm_beta_alpha.", ".ffn_gate_up_exps.")
 GEMMA_SCALED_LAYERS, GEMMA_FACTOR = (34, 48, 62), 8
 
@@ -123,11 +125,13 @@ def _ollama(model: ModelFile, tensors: Sequence[TensorInfo], runs: bool) -> str 
         return "mxtile cannot tell what ollama makes of this model"
     if sibling := next((tensor for tensor in tensors if not tensor.weights), None):
         return f"ollama reads no scale beside a matrix, such as {sibling.name}"
-    if model.metadata[ARCHITECTURE_KEY] in OWN_ENGINE:
+    if (architecture := model.metadata[ARCHITECTURE_KEY]) in UNLIKE_IN_OLLAMA:
+        return f"ollama runs {architecture} with code of its own, which mxtile cannot vouch for"
+    if architecture in OWN_ENGINE:
         return _ollama_engine(model, tensors)
     if hyperparameters(model).count("expert_count", 0, least=0) > OLLAMA_EXPERTS:
         return f"ollama takes at most {OLLAMA_EXPERTS} experts"
-    if FACTORS in model.tensors and model.metadata[ARCHITECTURE_KEY] != "llama":
+    if FACTORS in model.tensors and architecture != "llama":
         return f"ollama's Granite has no {FACTORS}"
     if (pre_tokenizer := _pre_tokenizer(model)) and pre_tokenizer not in OLLAMA_PRE_TOKENIZERS:
         return f"ollama does not know the pre-tokenizer {pre_tokenizer}"

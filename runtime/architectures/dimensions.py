@@ -84,7 +84,8 @@ def read_dimensions(keys: Settings) -> Dimensions:
         raise MxtileError(f"{keys.path}: cannot choose {top_k} of {experts} experts. Get an intact copy")
     inner = experts and keys.count("expert_feed_forward_length", 0, least=0, limit=limits.WIDTH)
     dense_inner = max(keys.counts(DENSE_INNER, layers, inner or None, limit=limits.WIDTH))
-    shared = keys.count(SHARED_INNER, 0, least=0, limit=limits.WIDTH) or inner * keys.count(SHARED_COUNT, 0, least=0)
+    shared_count = keys.count(SHARED_COUNT, 0, least=0)
+    shared = keys.count(SHARED_INNER, 0, least=0, limit=limits.WIDTH) or inner * shared_count
     return Dimensions(
         layers, width, inner or dense_inner, dense_inner, heads, kv_heads, head_size, experts, top_k, shared
     )

@@ -12,6 +12,8 @@ from mxtile.runtime.architectures import build_program
 from tests.export_cases import BETAS, QWEN_WORDS, RESTATED, YARN, split_by
 from tests.native.reference import reference_logits
 from tests.oracle.ollama import RefusedError, serving
+from tests.runtime.variants import VARIANTS
+from tests.tiny_families import SETTINGS
 from tests.tiny_models import write_checkpoint
 from tests.tiny_tokenizer import CORPUS
 
@@ -90,6 +92,7 @@ def test_a_stock_recipe_loads_as_it_is(ollama, tmp_path, recipe, settings):
         GEMMA | {"sliding_window": 100, "final_logit_softcapping": 2.0},
         {"architecture": "smollm3"},
         {"architecture": "olmo2"},
+        *(VARIANTS[name] for name in SETTINGS if name not in ("gptoss", "gemma4", "gemma4moe", "ministral3")),
     ],
     ids=lambda settings: settings["architecture"],
 )
@@ -107,6 +110,7 @@ def test_settings_that_it_is_said_to_follow(ollama, tmp_path, settings):
         ({"architecture": "qwen3", "rope_scaling": YARN, **QWEN}, UNQUANTIZED, "attention factor"),
         ({"architecture": "qwen35", **QWEN}, UNQUANTIZED, "draft head"),
         ({"architecture": "gemma3"}, UNQUANTIZED, "sliding layers"),
+        *(({"architecture": name}, UNQUANTIZED, "code of its own") for name in ("gptoss", "gemma4")),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

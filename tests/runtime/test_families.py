@@ -156,6 +156,20 @@ def test_a_gguf_of_another_variant_is_refused(tmp_path, architecture, key, value
         build_program(replace(model, metadata={**model.metadata, **changed}))
 
 
+def test_nemotron_opens_with_the_keys_that_llama_cpps_converter_writes(tmp_path):
+    model = open_source(str(folder := write_variant(tmp_path, "nemotronmoe")))
+    theirs = {
+        "expert_shared_count": 1,
+        "expert_group_count": 1,
+        "expert_group_used_count": 1,
+        "expert_gating_func": None,
+    }
+    theirs |= {"attention.layer_norm_rms_epsilon": None, "rope.dimension_count": 42, "rope.scaling.finetuned": False}
+    keys = {**model.metadata, **{f"nemotron_h_moe.{key}": value for key, value in theirs.items()}}
+    program = build_program(replace(model, metadata={key: value for key, value in keys.items() if value is not None}))
+    np.testing.assert_array_equal(reference_logits(program, TOKENS), logits_of(folder))
+
+
 @pytest.mark.parametrize("variant", [*SETTINGS, "nemotronmoe-latent"])
 def test_a_text_past_windows_pages_and_rings_is_the_same_in_batches_token_by_token_and_streamed(tmp_path, variant):
     """One token in a hundred may go to another expert."""
