@@ -59,16 +59,12 @@ def _keys(config: Settings) -> Keys:
     return keys | {SHARED_COUNT: config.count("n_shared_experts", 1)}
 
 
-def _mixture(keys: Settings) -> Mixture:
-    return Mixture.sigmoid(keys, dense_layers=keys.count(DENSE_LAYERS, 0, least=0))
-
-
 def _convert(tensors: Conversion) -> None:
     tensors.leave_out_draft()
     tensors.embedding_and_head()
     for layer in range(tensors.size.layers):
         convert_latent_attention(tensors, layer)
-        convert_feed_forward(tensors, layer, mixture=_mixture(tensors.settings))
+        convert_feed_forward(tensors, layer, mixture=Mixture.after_dense_layers(tensors.settings))
 
 
 def _build(model: ModelFile) -> Program:
@@ -82,7 +78,7 @@ def _build(model: ModelFile) -> Program:
     gain = yarn_gain(keys, keys.number(YARN_SLOPE) / SLOPE_UNIT) if is_yarn(keys) else 1
     for layer in range(decoder.size.layers):
         add_latent_attention(decoder, layer, gain)
-        add_feed_forward(decoder, layer, mixture=_mixture(keys))
+        add_feed_forward(decoder, layer, mixture=Mixture.after_dense_layers(keys))
     return decoder.finish()
 
 

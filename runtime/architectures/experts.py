@@ -58,6 +58,10 @@ class Mixture:
         groups = keys.count(GROUPS, 1, least=0) or 1
         return cls(is_sigmoid=True, groups=groups, used_groups=keys.count(USED_GROUPS) if groups > 1 else 1, **more)
 
+    @classmethod
+    def after_dense_layers(cls, keys: Settings, always_normalized: bool = False) -> Self:
+        return cls.sigmoid(keys, always_normalized=always_normalized, dense_layers=keys.count(DENSE_LAYERS, 0, least=0))
+
 
 SOFTMAX = Mixture(gates_shared=True)
 

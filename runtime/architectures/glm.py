@@ -27,10 +27,6 @@ def _keys(config: Settings) -> Keys:
     return keys | partial_rope_keys(config, keys["attention.key_length"])
 
 
-def _mixture(keys: Settings) -> Mixture:
-    return Mixture.sigmoid(keys, dense_layers=keys.count(DENSE_LAYERS, 0, least=0))
-
-
 def _convert(tensors: Conversion) -> None:
     tensors.leave_out_draft()
     tensors.embedding_and_head()
@@ -38,7 +34,7 @@ def _convert(tensors: Conversion) -> None:
         tensors.attention(layer, interleaved=False, biased="qkv" * tensors.config.flag("attention_bias", False))
         if tensors.config.flag("use_qk_norm", False):
             tensors.qk_norms(layer)
-        convert_feed_forward(tensors, layer, norm=FFN_NORM, mixture=_mixture(tensors.settings))
+        convert_feed_forward(tensors, layer, norm=FFN_NORM, mixture=Mixture.after_dense_layers(tensors.settings))
 
 
 def _build(model: ModelFile) -> Program:
@@ -46,7 +42,7 @@ def _build(model: ModelFile) -> Program:
     check_no_sections(decoder.keys)
     for layer in range(decoder.size.layers):
         add_attention(decoder, layer, head_norms=f"blk.{layer}.attn_q_norm.weight" in decoder.tensors)
-        add_feed_forward(decoder, layer, norm=FFN_NORM, mixture=_mixture(decoder.keys))
+        add_feed_forward(decoder, layer, norm=FFN_NORM, mixture=Mixture.after_dense_layers(decoder.keys))
     return decoder.finish()
 
 

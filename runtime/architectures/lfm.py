@@ -72,7 +72,7 @@ def _moe_keys(config: Settings) -> Keys:
 def _mixture(keys: Settings) -> Mixture:
     if not keys.count("expert_count", 0, least=0):
         return SOFTMAX
-    return Mixture.sigmoid(keys, always_normalized=True, dense_layers=keys.count(DENSE_LAYERS, 0, least=0))
+    return Mixture.after_dense_layers(keys, always_normalized=True)
 
 
 def _convert(tensors: Conversion) -> None:

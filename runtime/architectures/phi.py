@@ -33,13 +33,13 @@ FACTORS = {"short_factor": "rope_factors_short.weight", "long_factor": "rope_fac
 def _keys(config: Settings) -> Keys:
     keys, rope = decoder_keys(config, CONTEXT, epsilon=EPSILON), rope_settings(config)
     keys |= same_window_keys(config, keys["context_length"], None)
+    short = config.count(ORIGINAL_CONTEXT, rope.get(ORIGINAL_CONTEXT, CONTEXT), least=2)
     if rope.get("rope_type") not in LONG_ROPE:
         return keys | partial_rope_keys(config, keys["attention.key_length"], scalings=())
     plain = with_rope_settings(config, dict.fromkeys((*FACTORS, "type", "rope_type", "factor", "attention_factor")))
     keys |= partial_rope_keys(plain, keys["attention.key_length"])
     for key in FACTORS:
         rope.numbers(key, keys["rope.dimension_count"] // 2)
-    short = config.count(ORIGINAL_CONTEXT, rope.get(ORIGINAL_CONTEXT, CONTEXT), least=2)
     stretch = max(rope.number("factor", keys["context_length"] / short), 1)
     magnitude = rope.number("attention_factor", math.sqrt(1 + math.log(stretch, short)))
     return keys | {"rope.scaling.original_context_length": short, ATTENTION_FACTOR: magnitude}

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.oracle
 
 SAMPLE_CHARACTERS = 20_000
 PARTLY_WITHOUT_SIBLINGS = ("gemma4", "deepseekmoe", "lfm2", "lfm2moe")
-WRONG_IN_9222 = ("qwen2", "granite", "gemma3", *SETTINGS.keys() - {"nemotron", "nemotronmoe", "gemma4moe"})
+WRONG_IN_9222 = ("qwen2", "granite", "gemma3", *SETTINGS.keys() - {"nemotron", "nemotronmoe", "gemma4", "gemma4moe"})
 UNLIKE_LLAMA_CPP = ("phi3-window", "gptoss-smooth-ramp")
 FURTHER = [
     name for name, own in VARIANTS.items() if own.get("architecture") in SETTINGS and name not in UNLIKE_LLAMA_CPP

@@ -27,8 +27,9 @@ NO_EFFECT_ON_LOGITS = {
     # Training, and what a call returns or sets aside.
     *("attention_dropout", "initializer_range", "router_aux_loss_coef", "router_jitter_noise"),
     *("gradient_checkpointing", "return_dict", "output_router_logits", "number_of_conv_states"),
+    *("resid_pdrop", "rescale_prenorm_residual", "num_logits_to_keep"),
     # The precision of the arithmetic, and the kernels.
-    *("dtype", "fusion_config"),
+    *("dtype", "fusion_config", "chunk_size", "mamba_chunk_size", "use_mamba_kernels"),
     # The parts of other kinds of model.
     *("decoder", "generator", "vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"),
 }
@@ -49,7 +50,7 @@ def keys_that_transformers_reads(folder, monkeypatch):
         patch.setattr(PreTrainedConfig, "__getattribute__", watch)
         model = AutoModelForCausalLM.from_pretrained(folder, config=config)
         model.generate(torch.tensor([TOKENS[:3]]), max_new_tokens=2, do_sample=False)
-    settings = (key for key in read if not key.startswith("_") and not callable(getattr(config, key, None)))
+    settings = (key for key in read if not key.startswith("_") and not callable(getattr(type(config), key, None)))
     found = {key for key in settings if key in config.to_dict() or not hasattr(type(config), key)}
     return found - GenerationConfig().to_dict().keys()
 
@@ -99,6 +100,7 @@ def keys_of_llama_cpp():
 READ_WITHOUT_EFFECT = {"embedding_length_out": 128, "vocab_size": VOCABULARY, "expert_used_count": 0, "pooling_type": 3}
 READ_WITHOUT_EFFECT |= {"expert_group_used_count": 3, "rope.scaling.finetuned": False, "rope.scale_linear": 3.0}
 READ_WITHOUT_EFFECT |= {"rope.scaling.original_context_length": 16, "deepstack_mapping": np.int32([0, 1])}
+READ_WITHOUT_EFFECT |= {"expert_feed_forward_length": 64, "rope.freq_base_swa": 70.0}
 """Keys that llama.cpp loads though they do not change a text's logits, each with a value of its type."""
 
 

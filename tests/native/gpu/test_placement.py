@@ -181,15 +181,15 @@ def test_the_footprint_is_enough_and_not_far_more(tmp_path, target, variant):
 )
 def test_ops_without_a_kernel_run_on_the_cpu_and_the_placement_says_so(tmp_path, variant):
     """Rounding may send a token to another expert."""
-    model, gpu = Model.load(written(tmp_path, variant)), double_for(SM_90).backend()
-    found = []
+    path = quantize(str(write_variant(tmp_path, variant)), tmp_path / "model.gguf", recipe="bf16").output
+    model, gpu, found = Model.load(path), double_for(SM_90).backend(), []
     for place_on in (CPU, gpu):
         with model.open(place_on, Limits(len(TOKENS), 24)) as context:
             parts = [(0, 19), (19, 22), (22, 23), (23, 24)]
             found.append(np.concatenate([context.sequences.forward(TOKENS[a:b], a, b - a).copy() for a, b in parts]))
     assert "the ops that GPUs have no kernel for" in context.placement and "the head on Emulated" in context.placement
     errors = np.linalg.norm(found[1] - found[0], axis=1) / np.linalg.norm(found[0], axis=1)
-    assert np.quantile(errors, 0.75) < 0.06
+    assert np.quantile(errors, 0.75) < 0.03
 
 
 @pytest.fixture(scope="module")
