@@ -64,10 +64,8 @@ class Namesake:
         """The least size of its file for `model`, in which all tensors but `matrices` stay F32."""
         settings, formats = hyperparameters(model), {}
         heads = settings.count("attention.head_count")
-        traits = (
-            heads >= 4 * settings.count("attention.head_count_kv", heads),
-            settings.count("expert_count", 0, least=0) >= 4,
-        )
+        (kv_heads,) = settings.counts("attention.head_count_kv", 1, heads)  # It goes by the first layer's.
+        traits = heads >= 4 * kv_heads > 0, settings.count("expert_count", 0, least=0) >= 4
         roles = {name: _role(model, name) for name in matrices}
         for role in set(roles.values()):
             layers = sorted({_layer(name) for name, own in roles.items() if own == role})

@@ -94,7 +94,8 @@ class Planner:
         own, lacks_scale = tensor.format, self.layout == "ggml" and not loads_scale_tensors(self.model, tensor.name)
         fitting = (fitting_format(format, tensor.shape[-1]) for format in self.recipe.choices or CHOICES)
         choices = [f for f in fitting if self._stored_format(f) is f and not (f is NVFP4 and lacks_scale)]
-        if isinstance(own, Codec) and (own in choices or not self.recipe.choices):  # A wider one would only add error.
+        may_stay = own in choices or not self.recipe.choices or own is MXFP4  # llama.cpp and ollama both read that.
+        if isinstance(own, Codec) and may_stay:  # A wider one would only add error.
             choices = [f for f in choices if isinstance(f, Codec) and f.bits < own.bits]
             choices.append(own if self.layout != "ggml" or stock_format(own) else Q8_0)
         sizes = self._sizes(tensor, *choices) or {Q8_0: Q8_0.layouts[0].stored_bytes(tensor.shape)}

@@ -17,7 +17,7 @@ from mxtile.recipes.repack.stock_settings import (
     UnexportableError,
     context_cap,
     export_changes,
-    rounds_ramp,
+    ramp_warning,
 )
 from mxtile.runtime.architectures.rope import FACTORS
 from mxtile.system.errors import MxtileError
@@ -49,8 +49,8 @@ def check_export(model: ModelFile, text: Mapping[str, Any]) -> None:
     export_changes(model)
     if cause := llama_cpp_obstacle({**model.metadata, **text}):
         raise UnexportableError(model.path, cause)
-    if rounds_ramp(model):
-        log.info("llama.cpp rounds the ends of YaRN's ramp, in this file as in its own, so its logits differ a little")
+    if warning := ramp_warning(model):
+        log.warning("%s", warning)
     if cap := context_cap(model):
         log.warning(
             "llama.cpp has no sliding window for this architecture, so the export's context is the window: %d tokens. "

@@ -18,7 +18,7 @@ from mxtile.runtime.architectures.conversion import HEAD
 from mxtile.runtime.architectures.dimensions import Dimensions, read_dimensions
 from mxtile.runtime.architectures.layer_kinds import WINDOW
 from mxtile.runtime.architectures.mamba import INNER
-from mxtile.runtime.architectures.rope import FACTORS, WHOLE_RAMP, is_yarn, original_context
+from mxtile.runtime.architectures.rope import FACTORS, WHOLE_RAMP, YARN_BETAS, is_yarn, original_context
 from mxtile.system.errors import MxtileError
 
 CHANGED_KEYS = ("context_length", stock_rope.ORIGINAL_CONTEXT, stock_rope.SECTIONS, *stock_rope.RAMP_KEYS)
@@ -115,13 +115,27 @@ def _yarn(model: ModelFile, architecture: str, keys: Settings, rotated: int) -> 
         return ExportChanges(removed | {stock_rope.ORIGINAL_CONTEXT: context}, None, cause)
     if architecture in LIKE_LLAMA and FACTORS not in model.tensors:
         return ExportChanges(removed, factors, cause)
+    if architecture == "deepseek2":  # Kimi K2 as it is published. `ramp_warning` says how to run it.
+        return ExportChanges()
     raise UnexportableError(model.path, f"{cause}, and its {architecture} has no other way to slow the same pairs")
 
 
-def rounds_ramp(model: ModelFile) -> bool:
-    """Whether llama.cpp moves the ends of the model's YaRN ramp to whole pairs. No key or tensor can stop it."""
-    keys = hyperparameters(model)
-    return model.metadata[ARCHITECTURE_KEY] == "gpt-oss" and is_yarn(keys) and not keys.flag(WHOLE_RAMP, False)
+def ramp_warning(model: ModelFile) -> str | None:
+    """What llama.cpp gets wrong about the model's YaRN ramp in any file, its own included, if anything."""
+    architecture, keys = model.metadata[ARCHITECTURE_KEY], hyperparameters(model)
+    if architecture == "gpt-oss" and is_yarn(keys) and not keys.flag(WHOLE_RAMP, False):
+        return "llama.cpp rounds the ends of YaRN's ramp, in this file as in its own, so its logits differ a little"
+    if (
+        architecture != "deepseek2"
+        or stock_rope.yarn_factors(keys, rotated := keys.count("rope.dimension_count")) is None
+    ):
+        return None
+    if stock_rope.equivalent_context(keys, rotated):
+        return None
+    fast, slow = (keys.number(key, usual) for key, usual in zip(stock_rope.RAMP_KEYS, YARN_BETAS.values(), strict=True))
+    return (
+        f"llama.cpp passes over YaRN's betas in any file. Give it --yarn-beta-fast {fast:g} --yarn-beta-slow {slow:g}"
+    )
 
 
 def context_cap(model: ModelFile) -> int | None:

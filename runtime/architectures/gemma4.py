@@ -50,7 +50,7 @@ MIXTURE_NORMS |= {f"post_feedforward_layernorm_{n}": f"post_ffw_norm_{n}" for n 
 
 def _global_heads(config: Settings, slides: list[bool], kv_heads: int) -> tuple[int, int]:
     """The size of the global layers' heads, and how many key heads they have."""
-    if "per_layer_config" not in config.values:
+    if config.get("per_layer_config") is None:
         own = config.count("num_global_key_value_heads", kv_heads)
         return config.count("global_head_dim", 512), own if config.flag("attention_k_eq_v", False) else kv_heads
     tables = {name.lstrip("0") or "0": table for name, table in config.table("per_layer_config").items()}

@@ -117,5 +117,5 @@ def _build(model: ModelFile, has_window: bool = False) -> Program:
     return decoder.finish(norm=LAST_NORM)
 
 
-LFM2 = Architecture("lfm2", ("lfm2",), _keys, _convert, partial(_build, has_window=True))
+LFM2 = Architecture("lfm2", ("lfm2",), _keys, _convert, partial(_build, has_window=True), own_class="Lfm2ForCausalLM")
 LFM2_MOE = Architecture("lfm2moe", ("lfm2_moe",), _moe_keys, _convert, _build, own_class="Lfm2MoeForCausalLM")

@@ -30,6 +30,7 @@ def _keys(config: Settings) -> Keys:
 
 
 def _convert(tensors: Conversion) -> None:
+    tensors.leave_out_draft()
     tensors.embedding_and_head()
     for layer in range(tensors.size.layers):
         tensors.attention(layer, interleaved=False, biased="")

@@ -48,6 +48,9 @@ def test_gpt_oss_keeps_its_mxfp4_codes(tmp_path):
     save_weights(plain, weights)
     save_weights(coded, stored)
     edit_config(coded, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]})
+    for recipe in ("mxfp4", "q4_k_m"):
+        result = quantize(str(coded), tmp_path / f"{recipe}.gguf", recipe=recipe, calibration="none")
+        assert {t.format for t in result.tensors if t.name.endswith("_exps.weight")} == {MXFP4}
     for layout in ("tile", "ggml"):
         model = open_gguf(quantize(str(coded), tmp_path / f"{layout}.gguf", recipe="keep", layout=layout).output)
         assert {t.format for name, t in model.tensors.items() if name.endswith("_exps.weight")} == {MXFP4}
@@ -154,6 +157,20 @@ def test_a_gguf_of_another_variant_is_refused(tmp_path, architecture, key, value
     changed = {f"{model.metadata['general.architecture']}.{key}": value}
     with pytest.raises(MxtileError, match=cause):
         build_program(replace(model, metadata={**model.metadata, **changed}))
+
+
+@pytest.mark.parametrize("architecture", SETTINGS)
+def test_a_recipe_of_llama_cpp_applies(tmp_path, architecture):
+    folder = write_checkpoint(tmp_path, architecture)
+    assert "llama.cpp" in quantize(str(folder), tmp_path / "m.gguf", recipe="q4_k_m", calibration="none").loads_in
+
+
+def test_kimi_is_exported_with_the_flags_that_llama_cpp_needs(tmp_path, caplog):
+    rope = YARN | {"original_max_position_embeddings": 4096, "beta_fast": 1, "mscale": 1, "mscale_all_dim": 1}
+    folder = write_checkpoint(tmp_path, "deepseekmoe", rope_scaling=rope, rope_theta=50000, qk_rope_head_dim=64)
+    edit_config(folder, model_type="kimi_k2")
+    assert "llama.cpp" in quantize(str(folder), tmp_path / "m.gguf", recipe="q8_0", calibration="none").loads_in
+    assert "--yarn-beta-fast 1 --yarn-beta-slow 1" in caplog.text
 
 
 def test_nemotron_opens_with_the_keys_that_llama_cpps_converter_writes(tmp_path):
