@@ -15,6 +15,7 @@ from mxtile.formats.quant.table import F16, F32, Q8_0, WRITTEN_FORMATS, Format
 from mxtile.formats.tokenizer import keys
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
+from mxtile.runtime.architectures.gemma4 import TABLE
 
 ROLES = {"attn_v": "v", "attn_qkv": "v", "attn_q": "qk", "attn_k": "qk", "attn_output": "out", "ffn_down": "down"}
 WITHOUT_SUPER_BLOCKS = {"q6_k": "q8_0", "q5_k": "q5_1", "q4_k": "q5_0"}
@@ -84,8 +85,8 @@ def _layer(name: str) -> int:
 
 
 def _role(model: ModelFile, name: str) -> str:
-    if name in (HEAD, EMBEDDING):
-        return "embedding" if name == EMBEDDING and HEAD in model.tensors else "head"
+    if name in (HEAD, EMBEDDING, TABLE):
+        return "embedding" if name != HEAD and HEAD in model.tensors else "head"
     return ROLES.get(name.split(".")[-2].removesuffix("_exps").removesuffix("_shexp"), "other")
 
 
