@@ -35,6 +35,7 @@ def rows(table):
 
 
 @pytest.mark.oracle
+@pytest.mark.full
 def test_the_whole_job(mxtile, tmp_path):
     text, out = ROOT / "LICENSE", tmp_path / "quants"
     status, _, printed = make(tmp_path, TEXT=text, MAX_KLD=0.3)

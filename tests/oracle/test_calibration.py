@@ -60,6 +60,7 @@ def test_a_brief_calibration_measures_true_scales_and_gains_in_llama_cpp_too(mxt
     assert not exported.inexact and theirs["kld_mean"] == pytest.approx(after, rel=0.15)
 
 
+@pytest.mark.full
 def test_llama_cpps_importance_matrix_lowers_the_divergence(mxtile, prose, calibration, tmp_path):
     llama_cpp.program("llama-imatrix")
     bf16, matrix = quantize(SMOL, tmp_path / "bf16.gguf", recipe="bf16").output, tmp_path / "imatrix.gguf"

@@ -31,7 +31,7 @@ def test_the_tuned_path_stays_close_to_scalar(mxtile, prose, tmp_path, recipe):
     assert_close_to_scalar(mxtile, prose, written.output)
 
 
-@pytest.mark.parametrize("kind", ["Q4_K_M", "IQ4_XS"])
+@pytest.mark.parametrize("kind", ["Q4_K_M", pytest.param("IQ4_XS", marks=pytest.mark.full)])
 def test_llama_cpps_own_file_does_too_and_comes_back_from_the_cpu_layout(mxtile, prose, tmp_path, kind):
     bf16 = quantize(SMOL, tmp_path / "bf16.gguf", recipe="bf16", threads=2).output
     stock = llama_cpp.quantize(bf16, tmp_path / f"{kind}.gguf", kind)

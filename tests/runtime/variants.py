@@ -5,6 +5,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.tiny_families import SETTINGS
 from tests.tiny_models import write_checkpoint
 
@@ -127,7 +129,22 @@ VARIANTS = {
 }
 PARTLY_ON_CPU = [name for name, own in VARIANTS.items() if own.get("architecture") in SETTINGS.keys() - {"olmo3"}]
 PARTLY_ON_CPU = [name for name in PARTLY_ON_CPU if name not in ("granite4-dense", "phi3", "phi3-window")]
-WHOLLY_ON_GPU = [name for name in VARIANTS if name not in PARTLY_ON_CPU]
+UNLIKE = (
+    "llama-wide-heads",
+    "llama-untied-biased",
+    "mixtral-window",
+    "qwen3moe",
+    "qwen35moe",
+    "gemma3-soft-cap",
+    "olmo3",
+    "phi3",
+)
+WHOLLY_ON_GPU = [
+    pytest.param(name, marks=[] if name in UNLIKE else [pytest.mark.full])
+    for name in VARIANTS
+    if name not in PARTLY_ON_CPU
+]
+"""The others have the ops of those that are `UNLIKE`, with other numbers, so CI leaves them to `make test-full`."""
 VOCABULARY = 307
 TOKENS = [(7 + 41 * position + position**2) % VOCABULARY for position in range(24)]
 STORED = (slice(2, None, 7), slice(0, None, 26))

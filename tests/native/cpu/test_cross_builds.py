@@ -15,7 +15,11 @@ WINDOWS, COFF_X86_64 = "x86_64-windows-gnu", b"\x64\x86"
 @pytest.mark.parametrize(
     ("triple", "target", "magic"),
     [
-        *(("x86_64-linux-gnu.2.17", target, ELF) for target in CPU_TARGETS if target.machine == "x86_64"),
+        *(
+            pytest.param("x86_64-linux-gnu.2.17", target, ELF, marks=[] if target is AVX2 else [pytest.mark.full])
+            for target in CPU_TARGETS
+            if target.machine == "x86_64"
+        ),
         ("aarch64-linux-gnu.2.17", SCALAR, ELF),
         ("x86_64-macos", AVX2, MACH_O),
         ("aarch64-macos", NEON_I8MM, MACH_O),

@@ -62,6 +62,7 @@ def test_a_kernel_that_rounds_coarsely_is_not_called_wrong(mxtile, monkeypatch, 
     assert max(result["error"] for result in results) > 0.03
 
 
+@pytest.mark.full
 def test_what_was_built_ahead_serves_a_machine_without_zig(mxtile, monkeypatch, tiny_gguf, tmp_path):
     line = "run", tiny_gguf, "--raw", "-p", TEXT[:60], "-n", 2, "--temp", 0, "--backend", "hip", "--json"
     install(monkeypatch, double_for(GFX1100))

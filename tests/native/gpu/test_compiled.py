@@ -6,7 +6,6 @@ import subprocess
 
 import pytest
 
-from mxtile.formats.quant.ggml_types import WITH_KERNELS
 from mxtile.native.gpu.modules import all_modules
 from mxtile.native.gpu.targets import AMD_TARGETS, GFX1100, NVIDIA_TARGETS, SM_90
 from tests.native.gpu import code_objects
@@ -15,7 +14,8 @@ from tests.oracle.required import lacking
 
 PTXAS = shutil.which("ptxas")
 QUICK = {(SM_90, "mxfp6-bf16"), (SM_90, "attention128"), (SM_90, "chain128"), (GFX1100, "mxfp6-int8")}
-FOR_EVERY_TARGET = {"mxfp6-bf16", "mxfp6-fp8", "q4_k-bf16", "attention128-q4_0", "chain128"}
+FOR_EVERY_TARGET = {"mxfp6-bf16", "attention128-q4_0"}
+OF_EACH_KIND = {"mxfp6-fp8", "mxfp6-int8", "nvfp4-fp4", "q4_k-bf16", "attention128", "chain128", "rows"}
 
 MMA = "mma.sync.aligned."
 MMA_BF16, MMA_F16 = (f"{MMA}m16n8k16.row.col.f32.{kind}" for kind in ("bf16", "f16"))
@@ -34,11 +34,10 @@ SUDOT4, WMMA = 0x16, {"f16": 0x40, "bf16": 0x41, "int8": 0x44, "fp8": 0x46}
 
 
 def marks(target, name):
-    """CI compiles all for `sm_90`, all but llama.cpp's types for the other unlike targets, and a few for the rest."""
+    """CI compiles all for `sm_90`, a module of each kind for the other unlike targets, and two for the rest."""
     if (target, name) in QUICK:
         return ()
-    is_stock = name.split("-")[0] in WITH_KERNELS or name.endswith(("stock", "q8_0", "q4_0"))
-    is_usual = target is SM_90 or (target in UNLIKE and not is_stock)
+    is_usual = target is SM_90 or (target in UNLIKE and name in OF_EACH_KIND)
     return pytest.mark.oracle if is_usual or name in FOR_EVERY_TARGET else pytest.mark.full
 
 

@@ -24,6 +24,7 @@ from tests.runtime.variants import VARIANTS
 from tests.tiny_models import write_checkpoint
 
 LENGTH, TEXTS = 12, 2
+SLOW = ("granitehybrid", "nemotronmoe-latent", "gptoss", "gemma2", "gemma4", "gemma4moe", "deepseekmoe")
 
 
 class WeightGradients(GainGradients):
@@ -54,11 +55,8 @@ def split_rope(program):
     [
         ("llama", split_rope),
         *((name, lambda p: p) for name in ("llama", "granitemoe", "qwen3moe", "qwen35moe", "gemma3-soft-cap", "olmo2")),
-        *((name, lambda p: p) for name in ("granitehybrid", "nemotron", "nemotronmoe-latent", "gptoss", "gemma2")),
-        *(
-            (name, lambda p: p)
-            for name in ("gemma4", "gemma4moe", "deepseekmoe", "ministral3", "phi3-short-rope", "lfm2")
-        ),
+        *(pytest.param(name, lambda p: p, marks=pytest.mark.oracle) for name in SLOW),
+        *((name, lambda p: p) for name in ("nemotron", "ministral3", "phi3-short-rope", "lfm2")),
     ],
 )
 def test_every_matrix_and_norm_gets_the_true_gradient(tmp_path, monkeypatch, architecture, edit):
