@@ -59,11 +59,11 @@ def peak_disk_bytes(jobs: Sequence[Job]) -> int:
     rounded = _stored(t for t in to_calibrate([each for each in jobs if not each.is_surveyed]) if not t.kept)
     rounded += sum(_stored(each.to_calibrate()) + each.growth for each in jobs if each.is_surveyed)
     tokens, width = job.texts.tokens, model.tensors[EMBEDDING].shape[-1]
-    layers, keys = hyperparameters(model).count("block_count"), hyperparameters(model)
+    keys = hyperparameters(model)
+    layers = keys.count("block_count")
     inputs, beside = 2 * width * (STAGES_PER_LAYER * layers + 1), 0  # For each token.
-    if own := keys.count(
-        PER_LAYER, 0, least=0
-    ):  # Gemma 4's third stage, its own embedding, and borrowed keys and values.
+    if own := keys.count(PER_LAYER, 0, least=0):
+        # Gemma 4's third stage, its own embedding, and borrowed keys and values.
         size = read_dimensions(keys)
         beside = layers * own + 4 * size.kv_heads * size.head_size
         inputs += 2 * (width + layers * (width + own + 2 * size.kv_heads * size.head_size))

@@ -77,6 +77,12 @@ def check_routing(config: Settings) -> None:
         raise config.unsupported("n_group", "experts that are chosen without groups")
 
 
+def check_normalized(config: Settings, default: bool) -> None:
+    """`default` is transformers' for the family."""
+    if not config.flag("norm_topk_prob", default):
+        raise config.unsupported("norm_topk_prob", "routing weights that add up to 1")
+
+
 def expert_keys(config: Settings) -> Keys:
     check_routing(config)
     return {"expert_count": config.count("num_local_experts"), "expert_used_count": config.count("num_experts_per_tok")}
@@ -84,8 +90,7 @@ def expert_keys(config: Settings) -> Keys:
 
 def sigmoid_keys(config: Settings) -> Keys:
     """The keys of experts that are routed as DeepSeek V3's are."""
-    if not config.flag("norm_topk_prob", True):
-        raise config.unsupported("norm_topk_prob", "routing weights that add up to 1")
+    check_normalized(config, default=True)
     for key, usual in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")):
         if config.text(key, usual) != usual:
             raise config.unsupported(key, f"only {usual} here")

@@ -15,7 +15,15 @@ from mxtile.runtime.architectures.base import Architecture, Keys
 from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
 from mxtile.runtime.architectures.dimensions import KV_HEADS, decoder_keys
-from mxtile.runtime.architectures.experts import DENSE_LAYERS, GATING, SIGMOID, SOFTMAX, Mixture, check_routing
+from mxtile.runtime.architectures.experts import (
+    DENSE_LAYERS,
+    GATING,
+    SIGMOID,
+    SOFTMAX,
+    Mixture,
+    check_normalized,
+    check_routing,
+)
 from mxtile.runtime.architectures.feed_forward import add_feed_forward, convert_feed_forward
 from mxtile.runtime.architectures.layer_kinds import FULL, WINDOW, check_no_window, layer_types, recurrent_layers
 from mxtile.runtime.architectures.rope import rope_keys
@@ -56,8 +64,7 @@ def _keys(config: Settings) -> Keys:
 
 def _moe_keys(config: Settings) -> Keys:
     check_routing(config)
-    if not config.flag("norm_topk_prob", True):
-        raise config.unsupported("norm_topk_prob", "routing weights that add up to 1")
+    check_normalized(config, default=True)
     if config.number("routed_scaling_factor", 1) != 1:
         raise config.unsupported("routed_scaling_factor", "routing weights that add up to 1")
     return _common_keys(config, config.count("intermediate_size", 7168)) | {

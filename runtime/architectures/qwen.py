@@ -9,7 +9,7 @@ from mxtile.runtime.architectures.attention import add_attention
 from mxtile.runtime.architectures.base import Architecture, Keys
 from mxtile.runtime.architectures.decoder import Decoder
 from mxtile.runtime.architectures.dimensions import decoder_keys
-from mxtile.runtime.architectures.experts import check_routing
+from mxtile.runtime.architectures.experts import check_normalized, check_routing
 from mxtile.runtime.architectures.feed_forward import add_feed_forward
 from mxtile.runtime.architectures.layer_kinds import CHUNK, check_full_attention
 from mxtile.runtime.architectures.llama import convert
@@ -34,8 +34,7 @@ def _keys(
 
 def routing_keys(config: Settings) -> Keys:
     check_routing(config)
-    if not config.flag("norm_topk_prob", False):
-        raise config.unsupported("norm_topk_prob", "routing weights that add up to 1")
+    check_normalized(config, default=False)
     if config.count("decoder_sparse_step", 1) != 1:
         raise config.unsupported("decoder_sparse_step", "experts in every layer")
     if config.get("mlp_only_layers"):
