@@ -1,4 +1,4 @@
-// The CPU engine's interface to Python. The ops mirror native/ops.py member by member, which defines them and has
+// The CPU engine's interface to Python. The ops mirror native/ops/ member by member, which defines them and has
 // checked their shapes. The caller owns weights, buffers and state, and keeps them alive while they are in use.
 #pragma once
 #include <stdbool.h>
