@@ -40,6 +40,8 @@ HEAD_SIZE = Limit(1 << 10, "numbers in a head")
 STATE_SIZE = Limit(256, "numbers in a key of a recurrent state")
 EXPERTS = Limit(1 << 10, "experts in a layer")
 TAPS = Limit(1 << 8, "taps in a convolution")
+NGRAM = Limit(8, "tokens in a hashed n-gram")
+NGRAM_HEADS = Limit(64, "hashes of n-grams")
 CONTEXT = Limit(1 << 24, "tokens of context")
 BATCH = Limit(1 << 20, "tokens in a batch")
 """The kernels count tokens x heads, tokens x experts and experts x groups of rows in 32 bits."""

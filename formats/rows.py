@@ -4,9 +4,11 @@ Rows are numbered consecutively across experts, and a vector is one row.
 """
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -203,15 +205,23 @@ def transpose_experts(tensor: Tensor) -> Tensor:
     return row_tensor(tensor.name, (experts, columns, rows), tensor.format, _by_expert(columns, read), tensor.origins)
 
 
-def stack_experts(*matrices: Tensor) -> Tensor:
-    """Matrices of one shape as one tensor; in F32 if their formats differ."""
-    first = matrices[0]
+def concatenate(*matrices: Tensor) -> Tensor:
+    """The rows of matrices of one width, one after the other; in F32 if their formats differ."""
+    first, starts = matrices[0], [0, *accumulate(matrix.shape[0] for matrix in matrices)]
     alike = all(matrix.format is first.format for matrix in matrices)
 
-    def read(expert: int, start: int, stop: int) -> Bytes:
-        matrix = matrices[expert]
-        return matrix.rows(start, stop) if alike else F32.encode(row_values(matrix, start, stop))
+    def read(at: int, start: int, stop: int) -> Bytes:
+        own = max(start, starts[at]) - starts[at], min(stop, starts[at + 1]) - starts[at]
+        return matrices[at].rows(*own) if alike else F32.encode(row_values(matrices[at], *own))
 
-    format = first.format if alike else F32
+    def reader(start: int, stop: int) -> Bytes:
+        parts = [read(at, start, stop) for at in range(bisect_right(starts, start) - 1, bisect_left(starts, stop))]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
     origins = tuple(origin for matrix in matrices for origin in matrix.origins)
-    return row_tensor(first.name, (len(matrices), *first.shape), format, _by_expert(first.shape[0], read), origins)
+    return row_tensor(first.name, (starts[-1], first.shape[1]), first.format if alike else F32, reader, origins)
+
+
+def stack_experts(*matrices: Tensor) -> Tensor:
+    """Matrices of one shape as one tensor."""
+    return as_experts(concatenate(*matrices), len(matrices))

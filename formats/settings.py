@@ -92,6 +92,12 @@ class Settings:
             replace(self, values={self.prefix + key: entry}).count(key, least=0, limit=limit)
         return [int(entry) for entry in found[:layers]]
 
+    def integers(self, key: str, length: int) -> tuple[int, ...]:
+        """A list of whole numbers of any size in a GGUF."""
+        if not isinstance(found := self.get(key), np.ndarray) or found.dtype.kind not in "iu" or len(found) != length:
+            raise self._wrong(key, f"a list of {length} whole numbers")
+        return tuple(found.tolist())
+
     def numbers(self, key: str, length: int) -> Floats:
         """A list of positive numbers in a config."""
         if not isinstance(found := self.get(key), list) or len(found) != length:

@@ -58,7 +58,8 @@ class Weight:
         shape = (self.experts, self.rows, self.columns)
         require(min(shape) > 0, f"{self.name} is empty")
         within(limits.EXPERTS, self.experts)
-        within(limits.WIDTH, max(self.rows, self.columns))
+        within(limits.WIDTH, self.columns)
+        within(limits.EXTENT, self.rows)  # Those of a product are a `Buffer`'s width, or another matrix's columns.
         require(self.layout.shape_error(shape) is None, f"{self.name}: {self.layout.shape_error(shape)}")
         require(self.data.size == self.layout.stored_bytes(shape), f"{self.name} has the wrong number of bytes")
         require(len(self.scales) == len(self.input_scales) == self.experts, f"{self.name} lacks a scale per expert")

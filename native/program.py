@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from mxtile.formats import limits
 from mxtile.native.operands import Buffer, KvCache, Weight
-from mxtile.native.ops import Embed, KeepOutputs, Op
+from mxtile.native.ops import Embed, EmbedNgrams, KeepOutputs, Op
 
 T = TypeVar("T")
 
@@ -91,6 +91,11 @@ class Program:
         """The LM head's input: the residual stream after the last norm."""
         (source,) = self.ops[self.head].reads
         return source
+
+    @property
+    def hashed_tables(self) -> list[Weight]:
+        """The tables of n-grams. They are huge and a token reads a few rows, so they stay on disk until then."""
+        return [op.table for op in self.ops if isinstance(op, EmbedNgrams)]
 
     @cached_property
     def vocabulary(self) -> int:

@@ -127,7 +127,8 @@ class Model:
             from mxtile.runtime.streaming.opening import open_streamed
 
             file, program, store = open_streamed(file, with_kv_cache(program, limits), held, streaming, draft)
-        mapped = {tensor.place.file for tensor in file.tensors.values() if tensor.place and not streaming}
+        read = [file.tensors[table.name] for table in program.hashed_tables] if streaming else file.tensors.values()
+        mapped = {tensor.place.file for tensor in read if tensor.place}
 
         def placed(file: ModelFile, program: Program) -> Placement:
             programs = _programs(file, replace(program, activation_dtype=activation_dtype), limits, draft)

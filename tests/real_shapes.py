@@ -1,8 +1,9 @@
 """Writes a GGUF of random weights in a real model's shapes, to measure speed and memory with.
 
-python -m tests.real_shapes qwen3.5-4b|qwen3-30b-a3b|granite-4.0-h-1b LAYERS OUT.gguf [QUANTIZE'S OPTIONS]
+python -m tests.real_shapes MODEL LAYERS OUT.gguf [QUANTIZE'S OPTIONS]
 
-With fewer layers than the model has, the vocabulary shrinks alike, so the head keeps its share of a token's time.
+`MODELS` has the names. With fewer layers than the model has, the vocabulary shrinks alike, so the
+head keeps its share of a token's time.
 """
 
 import sys
@@ -45,6 +46,20 @@ MODELS = {
         | {"hidden_size": 1536, "shared_intermediate_size": 4096, "num_local_experts": 0}
         | {"num_attention_heads": 12, "num_key_value_heads": 4}
         | {"mamba_n_heads": 48, "mamba_d_head": 64, "mamba_d_state": 128},
+    ),
+    # Its four layers cannot be repeated. To fit a small machine it has 32 of the 512 experts, and a small table.
+    "qwen3.8-flash-next": (
+        "qwen4moe",
+        48,
+        248320,
+        {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"], "hidden_size": 2560}
+        | {"num_attention_heads": 24, "num_key_value_heads": 2, "head_dim": 256, "hc_count": 4, "hc_lowrank": 320}
+        | {"linear_num_key_heads": 16, "linear_num_value_heads": 48}
+        | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+        | {"num_experts": 32, "num_experts_per_tok": 10}
+        | {"moe_intermediate_size": 640, "shared_expert_intermediate_size": 640}
+        | {"indexer_n_heads": 4, "indexer_head_dim": 128, "indexer_budget": 2048}
+        | {"ple_layer_ids": [2], "heads_per_ngram": 8, "ngram_vocab_size_base": 20000},
     ),
 }
 

@@ -1,6 +1,8 @@
 """The settings and tensor shapes of the families whose layers are not Llama's, under their publishers' names."""
 
-MAMBA, SLIDING, FULL = "mamba", "sliding_attention", "full_attention"
+import itertools
+
+MAMBA, LINEAR, SLIDING, FULL = "mamba", "linear_attention", "sliding_attention", "full_attention"
 SIGMOID = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "routed_scaling_factor": 1.7}
 GROUPED = SIGMOID | {"n_group": 4, "topk_group": 2, "norm_topk_prob": True}
 UNTIED = {"tie_word_embeddings": False}
@@ -160,6 +162,14 @@ SETTINGS = {
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 64,
     },
+    "qwen4moe": UNTIED
+    | {"model_type": "qwen4_exp_text", "architectures": ["Qwen4ExpForCausalLM"], "output_gate_type": "sigmoid"}
+    | {"num_hidden_layers": 3, "layer_types": [LINEAR, FULL, LINEAR], "head_dim": 64, "partial_rotary_factor": 0.25}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64, "num_experts": 6, "num_experts_per_tok": 3}
+    | {"hc_count": 3, "hc_lowrank": 64, "ple_layer_ids": [3], "heads_per_ngram": 2, "ngram_vocab_size_base": 100}
+    | {"split_ngram_parts": 3, "eos_token_id": 237, "indexer_n_heads": 12, "indexer_kv_heads": 1}
+    | {"indexer_head_dim": 32, "indexer_budget": 8, "indexer_compress_ratio": 4},
 }
 """What each adds to the common settings."""
 
@@ -342,6 +352,72 @@ def lfm_layer(config, index):
     return layer | under("conv", shapes | {"conv.weight": (width, 1, config["conv_L_cache"])})
 
 
+def delta_net(config):
+    width, heads, size = config["hidden_size"], config["linear_num_value_heads"], config["linear_key_head_dim"]
+    channels = (2 * config["linear_num_key_heads"] + heads) * size
+    rows = {"qkv": channels, "z": heads * size, "a": heads, "b": heads}
+    shapes = {f"in_proj_{part}.weight": (count, width) for part, count in rows.items()}
+    shapes |= {"conv1d.weight": (channels, 1, config.get("linear_conv_kernel_dim", 4)), "norm.weight": (size,)}
+    return under(
+        "linear_attn", shapes | {"A_log": (heads,), "dt_bias": (heads,), "out_proj.weight": (width, heads * size)}
+    )
+
+
+def gated_mixture(config):
+    width, count, inner = config["hidden_size"], config["num_experts"], config["moe_intermediate_size"]
+    shapes = {"gate.weight": (count, width), "shared_expert_gate.weight": (1, width)}
+    shapes |= {"experts.gate_up_proj": (count, 2 * inner, width), "experts.down_proj": (count, width, inner)}
+    return under("mlp", shapes | under("shared_expert", network(config["shared_expert_intermediate_size"], width)))
+
+
+def hyper_connection(config, injects=True):
+    wide, rank = config["hc_count"] * config["hidden_size"], config["hc_lowrank"]
+    shapes = network(rank, wide, ("input_mix_weight_down", "input_mix_weight_up")) | {"hc_norm.weight": (wide,)}
+    return shapes | ({"block_inject_weight.weight": (config["hc_count"], wide)} if injects else {})
+
+
+def ngram_hashes(config):
+    """The integer tensors of each n-gram embedding. transformers sizes its table for these primes."""
+    longest = config.get("ngram_size", 3)
+    primes = (
+        n for n in itertools.count(config["ngram_vocab_size_base"]) if all(n % d for d in range(2, int(n**0.5) + 1))
+    )
+    sizes = list(itertools.islice(primes, (longest - 1) * config["heads_per_ngram"]))
+    hashes = {"ngram_heads_vocab_sizes": sizes, "ngram_heads_offsets": [0, *itertools.accumulate(sizes[:-1])]}
+    return hashes | {"layer_multipliers": [(2**63 // config["vocab_size"] // (at + 2)) | 1 for at in range(longest)]}
+
+
+def ngram_embedding(config):
+    width, sizes, parts = (
+        config["hidden_size"],
+        ngram_hashes(config)["ngram_heads_vocab_sizes"],
+        config["split_ngram_parts"],
+    )
+    rows, wide = sum(sizes) + -sum(sizes) % 128, config["hc_count"] * width
+    shapes = {
+        f"ple_embedding.ngram_embedding.shard_{at}.weight": (len(range(at, rows, parts)), width // len(sizes))
+        for at in range(parts)
+    }
+    shapes |= {"key_proj.weight": (wide, width), "value_proj.weight": (width, width)}
+    shapes |= {"conv1d.weight": (wide, 1, config.get("ple_conv_kernel_size", 4))}
+    return shapes | {f"norm_{name}.weight": (wide,) for name in ("key", "query", "conv")}
+
+
+def qwen4_layer(config, index):
+    layer, width = gated_mixture(config), config["hidden_size"]
+    for branch in ("attn", "mlp"):
+        layer |= under(branch + "_hyper_connection", hyper_connection(config))
+    if index + 1 in config["ple_layer_ids"]:
+        layer |= under("ple", ngram_embedding(config))
+    if kind_of(config, index) == LINEAR:
+        return layer | delta_net(config)
+    (head, heads, _), size = head_sizes(config), config["indexer_head_dim"]
+    indexer = {"index_qk_proj.weight": ((config["indexer_n_heads"] + 1) * size, width)}
+    indexer |= {letter + "_layernorm.weight": (size,) for letter in "qk"}
+    own = attention(config, normed="head") | {"q_proj.weight": (2 * heads * head, width)}
+    return layer | under("self_attn", own | under("indexer", indexer))
+
+
 LAYERS = {
     "granitemoehybrid": granite_layer,
     "nemotron_h": nemotron_layer,
@@ -355,6 +431,7 @@ LAYERS = {
     "phi3": phi_layer,
     "lfm2": lfm_layer,
     "lfm2_moe": lfm_layer,
+    "qwen4_exp_text": qwen4_layer,
 }
 """By `model_type`."""
 
@@ -363,7 +440,12 @@ def family_shapes(config):
     kind, width, layers = config["model_type"], config["hidden_size"], config["num_hidden_layers"]
     table, norm = "embed_tokens", "embedding_norm" if kind.startswith("lfm2") else "norm"
     body, table, norm = ("backbone", "embeddings", "norm_f") if kind == "nemotron_h" else ("model", table, norm)
-    shapes = {table + ".weight": (config["vocab_size"], width)} | norms(config, norm)
+    shapes = {table + ".weight": (config["vocab_size"], width)}
+    shapes |= (
+        under("hyper_connection_mixer", hyper_connection(config, False))
+        if "hc_count" in config
+        else norms(config, norm)
+    )
     if own := config.get("hidden_size_per_layer_input"):
         shapes["embed_tokens_per_layer.weight"] = (config["vocab_size"], layers * own)
         shapes |= {

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import deserialize
 from safetensors.numpy import save_file
 
-from tests.tiny_families import LAYERS, SETTINGS, family_shapes
+from tests.tiny_families import LAYERS, SETTINGS, delta_net, family_shapes, gated_mixture, ngram_hashes
 from tests.tiny_tokenizer import write_tokenizer
 
 COMMON = {
@@ -111,16 +111,6 @@ def network_shapes(module, inner, width):
     return {f"{module}.{part}_proj.weight": shape for part, shape in sides.items()}
 
 
-def delta_net_shapes(config):
-    width, heads, size = config["hidden_size"], config["linear_num_value_heads"], config["linear_key_head_dim"]
-    channels = (2 * config["linear_num_key_heads"] + heads) * size
-    rows = {"qkv": channels, "z": heads * size, "a": heads, "b": heads}
-    shapes = {f"in_proj_{part}.weight": (count, width) for part, count in rows.items()}
-    shapes |= {"conv1d.weight": (channels, 1, config.get("linear_conv_kernel_dim", 4)), "norm.weight": (size,)}
-    shapes |= {"A_log": (heads,), "dt_bias": (heads,), "out_proj.weight": (width, heads * size)}
-    return {"linear_attn." + name: shape for name, shape in shapes.items()}
-
-
 def layer_shapes(config, recurrent=False):
     width, inner, heads = config["hidden_size"], config.get("intermediate_size"), config["num_attention_heads"]
     kind = config.get("model_type") or ""
@@ -145,18 +135,14 @@ def layer_shapes(config, recurrent=False):
         layer["post_feedforward_layernorm.weight"] = layer.pop("input_layernorm.weight")
         layer |= {"self_attn.q_norm.weight": (queries,), "self_attn.k_norm.weight": (keys,)}
     if recurrent:
-        layer = {name: shape for name, shape in layer.items() if "self_attn" not in name} | delta_net_shapes(config)
+        layer = {name: shape for name, shape in layer.items() if "self_attn" not in name} | delta_net(config)
     if kind == "mixtral":
         layer |= separate_experts("block_sparse_moe", ("w1", "w3", "w2"), config["num_local_experts"], inner, width)
     elif kind == "qwen3_moe":
         parts = ("gate_proj", "up_proj", "down_proj")
         layer |= separate_experts("mlp", parts, config["num_experts"], config["moe_intermediate_size"], width)
-    elif shared := config.get("shared_expert_intermediate_size"):
-        experts, inner = config["num_experts"], config["moe_intermediate_size"]
-        layer |= {"mlp.gate.weight": (experts, width), "mlp.shared_expert_gate.weight": (1, width)}
-        layer["mlp.experts.gate_up_proj"] = (experts, 2 * inner, width)
-        layer["mlp.experts.down_proj"] = (experts, width, inner)
-        layer |= network_shapes("mlp.shared_expert", shared, width)
+    elif config.get("shared_expert_intermediate_size"):
+        layer |= gated_mixture(config)
     elif experts := config.get("num_local_experts"):
         layer["block_sparse_moe.router.layer.weight"] = (experts, width)
         layer["block_sparse_moe.input_linear.weight"] = (experts, 2 * inner, width)
@@ -210,16 +196,27 @@ def write_checkpoint(folder, architecture="llama", *, seed=0, tokenizer=write_to
     if config.get("hidden_size_per_layer_input"):
         config["vocab_size_per_layer_input"] = config["vocab_size"]
     (folder / "config.json").write_text(json.dumps(config, indent=1))
-    centred = str(config.get("model_type")).startswith(("qwen3_5", "gemma2", "gemma3"))
+    centred = str(config.get("model_type")).startswith(("qwen3_5", "qwen4", "gemma2", "gemma3"))
     weights = {name: random_tensor(name, shape, seed, centred) for name, shape in tensor_shapes(config).items()}
     if config.get("model_type") == "gemma4_text":  # Its attention has no scale but this.
         weights |= {name: values / 8 for name, values in weights.items() if "q_norm" in name}
-    save_weights(folder, {name: values.astype(ml_dtypes.bfloat16) for name, values in weights.items()})
+    weights = {name: values.astype(ml_dtypes.bfloat16) for name, values in weights.items()}
+    for number in config.get("ple_layer_ids", ()):
+        module = f"model.layers.{number - 1}.ple.ple_embedding."
+        weights |= {module + name: np.int64(values) for name, values in ngram_hashes(config).items()}
+    save_weights(folder, weights)
     return folder
 
 
 def load_weights(folder):
-    types = {"BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn, "F16": "f2", "F32": "f4", "U8": "u1"}
+    types = {
+        "BF16": ml_dtypes.bfloat16,
+        "F8_E4M3": ml_dtypes.float8_e4m3fn,
+        "F16": "f2",
+        "F32": "f4",
+        "U8": "u1",
+        "I64": "i8",
+    }
     return {
         name: np.frombuffer(entry["data"], types[entry["dtype"]]).reshape(entry["shape"]).copy()
         for name, entry in deserialize((folder / "model.safetensors").read_bytes())

@@ -75,6 +75,13 @@ def with_columns_reordered(tensor: Tensor, order: Sequence[int]) -> Tensor:
     return rearranged(partial(rows.reorder_columns, order=order), tensor)
 
 
+def concatenated(shards: Sequence[Tensor]) -> Tensor:
+    """Shards of rows as one matrix. Each may have a weight scale of its own, so quantized ones are decoded."""
+    values = rows.concatenate(*shards)
+    stored_as = next((shard.stored_as for shard in shards if isinstance(shard, Imported)), None)
+    return imported(values, stored_as, "it is stored in shards") if stored_as else values
+
+
 def transposed(tensor: Tensor) -> Tensor:
     values = rows.transpose_experts(tensor)
     return imported(values, tensor.stored_as, "it is stored transposed") if isinstance(tensor, Imported) else values

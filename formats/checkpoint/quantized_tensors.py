@@ -32,6 +32,8 @@ WEIGHT_SCALES, INPUT_SCALES = ("weight_scale_2", "weight_global_scale"), ("input
 SCALE_SUFFIXES = (*BLOCK_SCALES, *WEIGHT_SCALES, *INPUT_SCALES, "weight_zero_point", "input_zero_point", "weight_shape")
 
 _SCALE_NAME = re.compile(rf"[._]({'|'.join(SCALE_SUFFIXES)})$")
+_SHARD = re.compile(r"\.shard_[0-9]+$")
+"""The shards of a table may have one scale between them."""
 _ACTIVATIONS_ONLY = re.compile(
     r"\.((k|v|q|kv|prob|output|activation)_(scale|zero_point)|([qkv])_proj\.\4_bias|\w+_bmm_quantizer\._(amax|bias_value))$"
 )
@@ -193,6 +195,8 @@ def group_quantized(tensors: Mapping[str, StoredTensor], declared: Declared) -> 
         plain = name.removesuffix("_packed")
         module = plain.removesuffix(".weight")
         names = {end: full for end in SCALE_SUFFIXES for joint in "._" if (full := module + joint + end) in tensors}
+        if (shared := _SHARD.sub(".weight_scale", module)) != module and not names and shared in tensors:
+            names = {"weight_scale": shared}
         for taken in (name, *names.values()):
             left.pop(taken, None)
         if plain in left:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mxtile.formats import limits
 from mxtile.formats.arrays import Bytes, Floats, Shape
@@ -74,6 +75,12 @@ class StoredTensor:
     def numbers(self, start: int, stop: int) -> Floats:
         self.check_size()
         return (DTYPES.get(self.dtype) or _BYTE_TYPES[self.dtype]).decode(self.entries(start, stop))
+
+    def integers(self) -> NDArray[np.uint64]:
+        """The entries of a tensor of 64-bit integers."""
+        if self.end - self.start != 8 * (count := math.prod(self.shape)):
+            raise _damaged(self.path, f"the size of tensor {self.name} does not match its shape")
+        return self.entries(0, count).view(np.uint64)
 
     def rows(self, start: int, stop: int) -> Bytes:
         columns = math.prod(self.shape[-1:])

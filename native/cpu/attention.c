@@ -2,31 +2,14 @@
 //
 // Positions are processed in fixed chunks, whose results are merged in order (online softmax). That keeps the scores in
 // L1, lets many threads share one long context, and makes the result independent of which thread computes which chunk.
-#include "cache.h"
+#include "attention.h"
 
 #include <math.h>
 
 enum {
-    CHUNK = 8 * MX_PAGE_TOKENS,
-    SCORE_STRIDE = CHUNK + STRIP, // so that the rows do not all start in the same cache set
-    MAX_SETS = 8,                 // query sets that process a chunk while it is in L2
-    UNITS_PER_THREAD = 4,         // With fewer work units, the chunks are split among threads too.
+    MAX_SETS = 8,         // query sets that process a chunk while it is in L2
+    UNITS_PER_THREAD = 4, // With fewer work units, the chunks are split among threads too.
 };
-
-// A key head's queries are counted token by token, then head by head.
-typedef struct {
-    int kv_head, count;
-    const float *rows[STRIP_ROWS];
-    float *outs[STRIP_ROWS];
-    int heads[STRIP_ROWS];
-    int firsts[STRIP_ROWS], ends[STRIP_ROWS]; // the range of positions that each query attends to
-} query_set;
-
-// A query set's partial result over some chunks, weighted by e^(score - most). A total of 0 means that it is empty.
-typedef struct {
-    float most[STRIP_ROWS], total[STRIP_ROWS];
-    _Alignas(CACHE_LINE) float mixed[]; // [query][padded size]
-} partial;
 
 typedef struct {
     const mx_attention *op;
@@ -43,17 +26,16 @@ static int first_seen(const mx_attention *op, int position) {
     return op->window ? max_int(0, position + 1 - op->window) : 0;
 }
 
-static query_set set_of(const attention_job *job, int kv_head, int index) {
-    const mx_attention *op = job->op;
+query_set mx_query_set(const mx_attention *op, const mx_span *span, int kv_head, int index) {
     int group = op->heads / op->kv_heads, first = index * STRIP_ROWS;
-    query_set set = {.kv_head = kv_head, .count = min_int(STRIP_ROWS, job->span->count * group - first)};
+    query_set set = {.kv_head = kv_head, .count = min_int(STRIP_ROWS, span->count * group - first)};
     for (int q = 0; q < set.count; q++) {
         int token = (first + q) / group, head = kv_head * group + (first + q) % group;
-        set.rows[q] = buffer_row(op->query, job->span->first + token) + head * op->head_size;
-        set.outs[q] = buffer_row(op->out, job->span->first + token) + head * op->value_size;
+        set.rows[q] = buffer_row(op->query, span->first + token) + head * op->head_size;
+        set.outs[q] = buffer_row(op->out, span->first + token) + head * op->value_size;
         set.heads[q] = head;
-        set.firsts[q] = first_seen(op, job->span->position + token);
-        set.ends[q] = job->span->position + token + 1;
+        set.firsts[q] = first_seen(op, span->position + token);
+        set.ends[q] = span->position + token + 1;
     }
     return set;
 }
@@ -86,18 +68,19 @@ static float softmax_weights(const mx_attention *op, float *scores, int count, i
     return sum_lanes(total);
 }
 
-static void attend_chunk(const attention_job *job, const query_set *set, int chunk, float *scores, partial *found) {
-    const mx_attention *op = job->op;
+void mx_attend_chunk(mx_kv_cache cache, bool prefetches, const query_set *set, int chunk, float *scores,
+                     partial *found) {
+    const mx_attention *op = cache.op;
     const int head = set->kv_head;
     int first_page = max_int(chunk * CHUNK, set->firsts[0]) / MX_PAGE_TOKENS, first = first_page * MX_PAGE_TOKENS;
     int count = min_int((chunk + 1) * CHUNK, set->ends[set->count - 1]) - first;
     memset(found->total, 0, sizeof found->total);
 
     for (int at = 0, page = first_page; at < count; at += MX_PAGE_TOKENS, page++) {
-        const uint16_t *keys = page_keys(job->cache, page, head);
-        const uint16_t *next = !job->prefetches              ? keys
-                               : at + MX_PAGE_TOKENS < count ? page_keys(job->cache, page + 1, head)
-                                                             : page_values(job->cache, first_page, head);
+        const uint16_t *keys = page_keys(cache, page, head);
+        const uint16_t *next = !prefetches                   ? keys
+                               : at + MX_PAGE_TOKENS < count ? page_keys(cache, page + 1, head)
+                                                             : page_values(cache, first_page, head);
         mx_score_page(op, keys, next, min_int(MX_PAGE_TOKENS, count - at), set->count, set->rows, scores + at,
                       SCORE_STRIDE);
     }
@@ -108,17 +91,17 @@ static void attend_chunk(const attention_job *job, const query_set *set, int chu
         const float *weights[STRIP_ROWS];
         for (int q = 0; q < set->count; q++)
             weights[q] = scores + q * SCORE_STRIDE + at;
-        const uint16_t *values = page_values(job->cache, page, head);
+        const uint16_t *values = page_values(cache, page, head);
         const bool is_last = first + at + MX_PAGE_TOKENS >= set->ends[set->count - 1];
-        const uint16_t *next = !job->prefetches || is_last   ? values
-                               : at + MX_PAGE_TOKENS < count ? page_values(job->cache, page + 1, head)
-                                                             : page_keys(job->cache, page + 1, head);
+        const uint16_t *next = !prefetches || is_last        ? values
+                               : at + MX_PAGE_TOKENS < count ? page_values(cache, page + 1, head)
+                                                             : page_keys(cache, page + 1, head);
         mx_mix_page(op, values, next, min_int(MX_PAGE_TOKENS, count - at), set->count, weights, found->mixed, at > 0);
     }
 }
 
 // Not inlined, so that both ways of splitting the work run the same code and cannot round differently.
-__attribute__((noinline)) static void merge(int queries, int padded, const partial *more, partial *all) {
+__attribute__((noinline)) void mx_merge_partial(int queries, int padded, const partial *more, partial *all) {
     for (int q = 0; q < queries; q++) {
         const float *from = more->mixed + q * padded;
         float *to = all->mixed + q * padded;
@@ -139,7 +122,7 @@ __attribute__((noinline)) static void merge(int queries, int padded, const parti
     }
 }
 
-static void write_out(const mx_attention *op, const query_set *set, const partial *all) {
+void mx_write_attended(const mx_attention *op, const query_set *set, const partial *all) {
     const int size = op->value_size;
     for (int q = 0; q < set->count; q++) {
         const float total = all->total[q] + (op->sinks ? expf(op->sinks[set->heads[q]] - all->most[q]) : 0);
@@ -167,8 +150,9 @@ static void attend_chunks(const void *argument, int begin, int end, int thread) 
     const attention_job *job = argument;
     for (int unit = begin; unit < end; unit++) {
         int index = unit / job->chunks, chunk = unit % job->chunks;
-        query_set set = set_of(job, index / job->sets_per_head, index % job->sets_per_head);
-        attend_chunk(job, &set, job->first_chunk + chunk, own_scores(job, thread), chunk_partial(job, index, chunk));
+        query_set set = mx_query_set(job->op, job->span, index / job->sets_per_head, index % job->sets_per_head);
+        mx_attend_chunk(job->cache, job->prefetches, &set, job->first_chunk + chunk, own_scores(job, thread),
+                        chunk_partial(job, index, chunk));
     }
 }
 
@@ -180,41 +164,42 @@ static void attend(const void *argument, int begin, int end, int thread) {
         int count = min_int(job->sets_per_unit, job->sets_per_head - first);
         query_set sets[MAX_SETS];
         for (int i = 0; i < count; i++) {
-            sets[i] = set_of(job, unit / job->units_per_head, first + i);
+            sets[i] = mx_query_set(job->op, job->span, unit / job->units_per_head, first + i);
             memset(own_partial(job, thread, i), 0, sizeof(partial));
         }
         for (int chunk = 0; chunk < job->chunks; chunk++) {
             for (int i = 0; i < count; i++) {
                 partial *found = job->by_chunk ? chunk_partial(job, unit, chunk) : own_partial(job, thread, MAX_SETS);
                 if (!job->by_chunk)
-                    attend_chunk(job, &sets[i], job->first_chunk + chunk, own_scores(job, thread), found);
-                merge(sets[i].count, padded_size(job->op->value_size), found, own_partial(job, thread, i));
+                    mx_attend_chunk(job->cache, job->prefetches, &sets[i], job->first_chunk + chunk,
+                                    own_scores(job, thread), found);
+                mx_merge_partial(sets[i].count, padded_size(job->op->value_size), found, own_partial(job, thread, i));
             }
         }
         for (int i = 0; i < count; i++)
-            write_out(job->op, &sets[i], own_partial(job, thread, i));
+            mx_write_attended(job->op, &sets[i], own_partial(job, thread, i));
     }
 }
 
-bool mx_run_attention(mx_engine *engine, const mx_op *any, const mx_span *span) {
-    const mx_attention *op = &any->attention;
+static bool attend_densely(mx_engine *engine, mx_kv_cache cache) {
+    const mx_attention *op = cache.op;
+    const mx_span *span = cache.span;
     int first = first_seen(op, span->position), end = span->position + span->count;
     attention_job job = {
         .op = op,
         .span = span,
-        .cache = {op, span, any->state},
+        .cache = cache,
         .prefetches = mx_prefetch_distance(engine) > 0,
         .sets_per_head = divide_up(span->count * (op->heads / op->kv_heads), STRIP_ROWS),
         .first_chunk = first / CHUNK,
         .chunks = divide_up(end, CHUNK) - first / CHUNK,
-        .partial_bytes = sizeof(partial) + STRIP_ROWS * padded_size(op->value_size) * sizeof(float),
+        .partial_bytes = partial_bytes(op),
     };
     int sets = op->kv_heads * job.sets_per_head, wanted = UNITS_PER_THREAD * mx_threads(engine);
     job.sets_per_unit = max_int(1, min_int(MAX_SETS, min_int(job.sets_per_head, sets / wanted)));
     job.units_per_head = divide_up(job.sets_per_head, job.sets_per_unit);
-    job.scratch =
-        mx_scratch_per_thread(engine, STRIP_ROWS * SCORE_STRIDE * sizeof(float) + (1 + MAX_SETS) * job.partial_bytes);
-    if (!job.scratch.base || !mx_extend_cache(engine, job.cache))
+    job.scratch = mx_scratch_per_thread(engine, SCORE_BYTES + (1 + MAX_SETS) * job.partial_bytes);
+    if (!job.scratch.base)
         return false;
     size_t cost = (size_t)4 * (end - first) * op->head_size;
     if (sets < wanted && job.chunks > 1) {
@@ -225,4 +210,15 @@ bool mx_run_attention(mx_engine *engine, const mx_op *any, const mx_span *span) 
     }
     mx_share(engine, attend, &job, op->kv_heads * job.units_per_head, cost);
     return true;
+}
+
+bool mx_run_attention(mx_engine *engine, const mx_op *any, const mx_span *span) {
+    const mx_attention *op = &any->attention;
+    mx_span dense = *span, sparse = *span;
+    if (op->blocks.rows) // The indexer chooses all blocks until there are too many.
+        dense.count = min_int(span->count, max_int(0, (op->blocks.width + 1) * op->block_size - 1 - span->position));
+    sparse.first += dense.count, sparse.position += dense.count, sparse.count -= dense.count;
+    return mx_extend_cache(engine, (mx_kv_cache){op, span, any->state}) &&
+           (!dense.count || attend_densely(engine, (mx_kv_cache){op, &dense, any->state})) &&
+           (!sparse.count || mx_attend_sparsely(engine, (mx_kv_cache){op, &sparse, any->state}));
 }

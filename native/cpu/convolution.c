@@ -25,15 +25,16 @@ static void convolve_tokens(const void *argument, int begin, int end, int thread
     const int width = op.source.width, last = op.conv_size - 1;
     for (int token = begin; token < end; token++) {
         float *out = buffer_row(op.out, job->span->first + token);
-        for (int first = max_int(0, last - job->span->position - token), tap = first; tap <= last; tap++) {
-            const int row = token + tap - last;
-            const float *x = row < 0 ? ring_row(job, row) : buffer_row(op.source, job->span->first + row);
-            const float *weights = op.taps + (size_t)tap * width, *before = tap == first ? op.bias : out;
-            for (int i = 0; i < width; i += LANES) {
-                floats sum = before ? load_some(before + i, width - i) : splat(0);
-                sum += load_some(x + i, width - i) * load_some(weights + i, width - i);
-                store_some(out + i, tap == last ? activate(op.activation, sum) : sum, width - i);
-            }
+        const int first = max_int(0, last - job->span->position - token);
+        const float *rows[MX_MAX_TAPS];
+        for (int tap = first, row = token + first - last; tap <= last; tap++, row++)
+            rows[tap] = row < 0 ? ring_row(job, row) : buffer_row(op.source, job->span->first + row);
+        for (int i = 0; i < width; i += LANES) {
+            floats sum = op.bias ? load_some(op.bias + i, width - i) : splat(0);
+            for (int tap = first; tap <= last; tap++)
+                sum += load_some(rows[tap] + i, width - i) * load_some(op.taps + (size_t)tap * width + i, width - i);
+            sum = activate(op.activation, sum);
+            store_some(out + i, op.accumulate ? sum + load_some(out + i, width - i) : sum, width - i);
         }
     }
 }

@@ -121,6 +121,9 @@ static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
     case MX_EMBED:
         mx_run_embed(engine, &op->embed, batch);
         return true;
+    case MX_EMBED_NGRAMS:
+        mx_run_embed_ngrams(engine, op, batch);
+        return true;
     case MX_NORM:
         return run_rows(mx_norm_rows, engine, &op->norm, op->norm.out.width, batch);
     case MX_PROJECT:
@@ -137,6 +140,12 @@ static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
         return run_rows(mx_soft_cap_rows, engine, &op->soft_cap, op->soft_cap.out.width, batch);
     case MX_SCALE:
         return run_rows(mx_scale_rows, engine, &op->scale, op->scale.buffer.width, batch);
+    case MX_MIX_STREAMS:
+        return run_rows(mx_mix_streams_rows, engine, &op->mix_streams, op->mix_streams.source.width, batch);
+    case MX_INJECT:
+        return run_rows(mx_inject_rows, engine, &op->inject, op->inject.out.width, batch);
+    case MX_MATCH_STREAMS:
+        return run_rows(mx_match_streams_rows, engine, &op->match_streams, op->match_streams.key.width, batch);
     case MX_ROUTE:
         return run_rows(mx_route_rows, engine, &op->route, op->route.out.width * op->route.top_k, batch);
     case MX_CONVOLUTION:
@@ -147,6 +156,8 @@ static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
         return run_spans(mx_run_delta_net, engine, op, batch);
     case MX_ATTENTION:
         return run_spans(mx_run_attention, engine, op, batch);
+    case MX_INDEXER:
+        return run_spans(mx_run_indexer, engine, op, batch);
     case MX_EXPERTS:
         return run_spans(mx_run_experts, engine, op, batch);
     case MX_KEEP_OUTPUTS:

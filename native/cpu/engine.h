@@ -35,6 +35,7 @@ typedef enum {
 
 enum { MX_GROUP_ROWS = 16, MX_MAX_TARGETS = 4, MX_REWIND_TOKENS = 16, MX_PAGE_TOKENS = 64 };
 enum { MX_MAX_HEAD_SIZE = 1024, MX_MAX_STATE_SIZE = 256, MX_MAX_EXPERTS = 1024 };
+enum { MX_MAX_TAPS = 256, MX_MAX_NGRAM = 8, MX_MAX_NGRAM_HEADS = 64 };
 
 typedef enum { MX_LINEAR, MX_SILU, MX_GELU, MX_SIGMOID, MX_RELU2, MX_CLAMPED } mx_activation;
 
@@ -64,6 +65,14 @@ typedef struct {
     mx_weight table;
     float scale;
 } mx_embed;
+
+typedef struct {
+    mx_buffer out;
+    mx_weight table;
+    uint64_t multipliers[MX_MAX_NGRAM];
+    int offsets[MX_MAX_NGRAM_HEADS], sizes[MX_MAX_NGRAM_HEADS];
+    int longest, heads, boundary;
+} mx_embed_ngrams;
 
 typedef struct {
     mx_buffer out, source;
@@ -129,7 +138,17 @@ typedef struct {
     int temperature_period;
     const float *sinks; // [heads], or NULL
     bool borrows_cache;
+    mx_buffer blocks; // without rows, unless it is sparse
+    int block_size;
 } mx_attention;
+
+typedef struct {
+    mx_buffer out, query, key;
+    const float *gain;
+    float epsilon;
+    mx_rope rope;
+    int block_size;
+} mx_indexer;
 
 typedef struct {
     mx_buffer out, source, decay, rate;
@@ -145,6 +164,7 @@ typedef struct {
     const float *taps; // [conv_size][source.width]
     const float *bias; // or NULL
     mx_activation activation;
+    bool accumulate;
 } mx_convolution;
 
 typedef struct {
@@ -211,8 +231,24 @@ typedef struct {
     float limit;
 } mx_soft_cap;
 
+typedef struct {
+    mx_buffer out, source, gate;
+} mx_mix_streams;
+
+typedef struct {
+    mx_buffer out, source, gate;
+    float scale;
+    bool accumulate;
+} mx_inject;
+
+typedef struct {
+    mx_buffer out, query, key;
+    float least;
+} mx_match_streams;
+
 typedef enum {
     MX_EMBED,
+    MX_EMBED_NGRAMS,
     MX_NORM,
     MX_PROJECT,
     MX_PROJECT_HEADS,
@@ -220,6 +256,7 @@ typedef enum {
     MX_GATE,
     MX_COPY,
     MX_ATTENTION,
+    MX_INDEXER,
     MX_DELTA_NET,
     MX_CONVOLUTION,
     MX_STATE_SPACE,
@@ -227,7 +264,10 @@ typedef enum {
     MX_EXPERTS,
     MX_KEEP_OUTPUTS,
     MX_SCALE,
-    MX_SOFT_CAP
+    MX_SOFT_CAP,
+    MX_MIX_STREAMS,
+    MX_INJECT,
+    MX_MATCH_STREAMS
 } mx_op_kind;
 
 typedef struct {
@@ -235,6 +275,7 @@ typedef struct {
     uint8_t *state; // the op's KV pages or recurrent slots, aligned to a cache line, or NULL if it keeps no state
     union {
         mx_embed embed;
+        mx_embed_ngrams embed_ngrams;
         mx_norm norm;
         mx_project project;
         mx_project_heads project_heads;
@@ -242,6 +283,7 @@ typedef struct {
         mx_gate gate;
         mx_copy copy;
         mx_attention attention;
+        mx_indexer indexer;
         mx_delta_net delta_net;
         mx_convolution convolution;
         mx_state_space state_space;
@@ -250,6 +292,9 @@ typedef struct {
         mx_keep_outputs keep_outputs;
         mx_scale scale;
         mx_soft_cap soft_cap;
+        mx_mix_streams mix_streams;
+        mx_inject inject;
+        mx_match_streams match_streams;
     };
 } mx_op;
 
@@ -275,6 +320,8 @@ typedef struct mx_engine mx_engine;
 
 // The size of one KV page, one ring of them or one recurrent slot of an op that keeps state.
 size_t mx_attention_state_bytes(const mx_attention *op);
+size_t mx_indexer_state_bytes(const mx_indexer *op);
+size_t mx_embed_ngrams_state_bytes(const mx_embed_ngrams *op);
 size_t mx_delta_net_state_bytes(const mx_delta_net *op);
 size_t mx_convolution_state_bytes(const mx_convolution *op);
 size_t mx_state_space_state_bytes(const mx_state_space *op);

@@ -28,8 +28,10 @@ class CpuEngine:
             program: BoundOps(self._pool, program.ops, self._buffers, program.activation_dtype) for program in programs
         }
         self._seconds: dict[Op, float] | None = None
+        on_disk = {table for program in programs for table in program.hashed_tables}
         for weight in operands(ops, Weight) if limits.preload else ():
-            map_in(target, weight)
+            if weight not in on_disk:
+                map_in(target, weight)
 
     def allocate(self, ops: Sequence[Op], pages: int, slots: int) -> StatePool:
         return allocate_state(self._pool, ops, pages, slots)

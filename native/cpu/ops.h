@@ -34,12 +34,14 @@ static inline void mx_share(mx_engine *engine, mx_work *work, const void *job, i
 }
 
 void mx_run_embed(mx_engine *engine, const mx_embed *op, const mx_batch *batch);
+void mx_run_embed_ngrams(mx_engine *engine, const mx_op *op, const mx_batch *batch);
 // These are jobs whose argument is the op's own struct, and whose units are rows.
 mx_work mx_norm_rows, mx_gate_rows, mx_copy_rows, mx_soft_cap_rows, mx_scale_rows, mx_route_rows;
+mx_work mx_mix_streams_rows, mx_inject_rows, mx_match_streams_rows;
 // These depend on the sequence, or have both prefill and decode kernels, so they take one span at a time.
 typedef bool mx_span_op(mx_engine *engine, const mx_op *op, const mx_span *span);
 mx_span_op mx_run_project, mx_run_project_heads, mx_run_gated, mx_run_experts;
-mx_span_op mx_run_attention, mx_run_delta_net, mx_run_convolution, mx_run_state_space;
+mx_span_op mx_run_attention, mx_run_indexer, mx_run_delta_net, mx_run_convolution, mx_run_state_space;
 
 static inline float *buffer_row(mx_buffer buffer, int row) { return buffer.rows + (size_t)row * buffer.width; }
 

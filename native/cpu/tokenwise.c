@@ -1,31 +1,8 @@
-// The ops that make one row of activations at a time: embedding, normalization, gating, copying, scaling and capping.
+// The ops that make one row of activations at a time: normalization, gating, copying, scaling and capping.
 #include "kernels.h"
 #include "ops.h"
 
 #include <math.h>
-
-typedef struct {
-    const mx_embed *op;
-    const int32_t *tokens;
-} embed_job;
-
-static void embed_rows(const void *argument, int begin, int end, int thread) {
-    (void)thread;
-    const embed_job *job = argument;
-    const mx_weight *table = &job->op->table;
-    for (int row = begin; row < end; row++) {
-        float *out = buffer_row(job->op->out, row);
-        mx_group group = weight_group(table, 0, job->tokens[row] / MX_GROUP_ROWS, 0);
-        mx_decode_row(&group, job->tokens[row] % MX_GROUP_ROWS, 0, table->columns, out);
-        float scale = table->scales[0] * job->op->scale;
-        for (int i = 0; i < group.columns; i++)
-            out[i] *= scale;
-    }
-}
-
-void mx_run_embed(mx_engine *engine, const mx_embed *op, const mx_batch *batch) {
-    mx_share(engine, embed_rows, &(embed_job){op, batch->tokens}, batch->count, op->out.width);
-}
 
 void mx_norm_rows(const void *argument, int begin, int end, int thread) {
     (void)thread;

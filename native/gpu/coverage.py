@@ -12,7 +12,9 @@ def _has_kernel(op: ops.Op) -> bool:
     match op:
         case ops.Attention():
             is_plain = (
-                op.sinks is None and op.rope.magnitude == 1 and not (op.soft_cap or op.temperature or op.cache_of)
+                op.sinks is None
+                and op.rope.magnitude == 1
+                and not (op.soft_cap or op.temperature or op.cache_of or op.blocks)
             )
             return is_plain and op.value_size == op.head_size <= MAX_HEAD_SIZE
         case ops.Experts():

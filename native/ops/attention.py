@@ -8,6 +8,9 @@ from mxtile.native.operands import Buffer, KvCache, require, within
 from mxtile.native.ops.base import Op
 from mxtile.native.work import Work
 
+BLOCK_SIZES = (2, 4, 8, 16)
+"""The tokens in a block of sparse attention."""
+
 
 @dataclass(frozen=True, eq=False)
 class Rope:
@@ -58,6 +61,9 @@ class Attention(Op):
     temperature_period: int = 1
     cache_of: "Attention | None" = None
     """An earlier op that has stored the same keys and values. This one then reads that cache, and keeps none."""
+    blocks: Buffer | None = None
+    """An `Indexer`'s choice. A token then sees only those blocks, and the tokens after the last complete block."""
+    block_size: int = 0
 
     def __post_init__(self) -> None:
         grouped = 0 < self.kv_heads <= self.heads and self.heads % self.kv_heads == 0
@@ -72,6 +78,8 @@ class Attention(Op):
         require(self.sinks is None or self.sinks.shape == (self.heads,), "the attention sinks")
         require(self.soft_cap >= 0 < self.temperature_period, "the attention's soft cap or temperature")
         require(self.window >= 0, f"an attention window of {self.window}")
+        is_sparse = self.block_size in BLOCK_SIZES and self.head_size % 2 == 0 == self.window
+        require(self.blocks is None or is_sparse, f"sparse attention in blocks of {self.block_size}")
         object.__setattr__(self, "window", min(self.window, limits.CONTEXT.most))  # so that it fits a C int
         require(not self.cache_of or self.cache_of.state == self.cache, "layers that share a KV cache differ")
 
@@ -96,6 +104,41 @@ class Attention(Op):
         return self.cache_of or self
 
     def work(self, tokens: int, position: int) -> Work:
-        seen = [min(end, self.window or end) for end in range(position + 1, position + tokens + 1)]
+        most = self.blocks.width * self.block_size if self.blocks else self.window
+        seen = [min(end, most or end) for end in range(position + 1, position + tokens + 1)]
         products = (self.query.width + self.out.width) * sum(seen)
         return Work(self.cache.sequence_bytes(seen[0] + tokens - 1), 0, products)
+
+
+@dataclass(frozen=True, eq=False)
+class Indexer(Op):
+    """Chooses the blocks of earlier tokens that a sparse `Attention` reads, as its `blocks`.
+
+    A block's key is the mean of its tokens' keys, RMS-normalized, times `gain`, and rotated for its first position.
+    Its score is the sum over the heads of max(0, rotated query . key). `out` gets the numbers of the complete blocks
+    that score highest, in rising order and padded with -1. The earlier block wins a tie. `query` may be overwritten.
+    """
+
+    out: Buffer
+    query: Buffer
+    key: Buffer
+    gain: Floats
+    epsilon: float
+    rope: Rope
+    block_size: int
+
+    def __post_init__(self) -> None:
+        size = self.key.width
+        within(limits.HEAD_SIZE, size)
+        require(self.query.width % size == 0 == size % 2 and self.gain.shape == (size,), "an indexer's heads")
+        require(2 * self.rope.pairs <= size and not self.rope.interleaved, "an indexer's RoPE")
+        require(self.block_size in BLOCK_SIZES, f"an indexer's blocks of {self.block_size}")
+
+    @property
+    def state(self) -> KvCache:
+        """Each token's key, and in the place of values, each block's."""
+        return KvCache(1, self.key.width, 0, value_size=-(-self.key.width // self.block_size))
+
+    def work(self, tokens: int, position: int) -> Work:
+        blocks = (position + tokens) // self.block_size
+        return Work(2 * blocks * self.key.width, 0, tokens * blocks * self.query.width)

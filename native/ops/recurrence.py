@@ -73,7 +73,7 @@ class DeltaNet(Op):
 
 @dataclass(frozen=True, eq=False)
 class Convolution(Op):
-    """out = activation(bias + the causal convolution of each channel with its taps)."""
+    """out = activation(bias + the causal convolution of each channel with its taps); with `accumulate`, added."""
 
     out: Buffer
     source: Buffer
@@ -81,6 +81,7 @@ class Convolution(Op):
     """[conv_size, channels]. The last row is for the token's own input."""
     bias: Floats | None = None
     activation: Activation = "linear"
+    accumulate: bool = False
 
     @property
     def conv_size(self) -> int:

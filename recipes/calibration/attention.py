@@ -1,6 +1,7 @@
 """The gradient of attention."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Floats
 from mxtile.native.ops import Attention
@@ -21,7 +22,15 @@ def _undo_rope(op: Attention, heads: Floats) -> None:
     x[:], y[:] = x * cos + y * sin, y * cos - x * sin
 
 
-def attention_gradients(op: Attention, query: Floats, key: Floats, value: Floats, out: Floats) -> list[Floats]:
+def _is_chosen(op: Attention, blocks: Floats, start: int, end: int) -> NDArray[np.bool_]:
+    """[query, key]: whether sparse attention has the key in a chosen block, or after the last complete one."""
+    numbers, complete = np.arange(end) // op.block_size, (np.arange(start, end)[:, None] + 1) // op.block_size
+    return np.asarray((numbers >= complete) | [np.isin(numbers, own) for own in blocks[start:end]])
+
+
+def attention_gradients(
+    op: Attention, query: Floats, key: Floats, value: Floats, out: Floats, blocks: Floats | None = None
+) -> list[Floats]:
     """Q, K and V gradients of one sequence, given that of `out`. Inputs are after RoPE, and results before it."""
     length, group = len(query), op.heads // op.kv_heads
 
@@ -36,6 +45,8 @@ def attention_gradients(op: Attention, query: Floats, key: Floats, value: Floats
         end = min(start + QUERIES, length)
         rows, back = slice(start * group, end * group), np.arange(start, end).repeat(group)[:, None] - np.arange(end)
         seen = (back >= 0) & (back < (op.window or length))
+        if blocks is not None:
+            seen &= _is_chosen(op, blocks, start, end).repeat(group, axis=0)
         weights = q[:, rows] @ k[:, :end].mT
         if op.soft_cap:
             capped = np.tanh(weights / np.float32(op.soft_cap))

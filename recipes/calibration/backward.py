@@ -20,6 +20,7 @@ from mxtile.recipes.calibration.delta_net import delta_net_gradients
 from mxtile.recipes.calibration.recurrence import convolution_gradients
 from mxtile.recipes.calibration.stages import Runner, Stage, joined, taken_apart
 from mxtile.recipes.calibration.state_space import state_space_gradients
+from mxtile.recipes.calibration.streams import stream_gradients
 from mxtile.recipes.parallel import raise_if_cancelled
 from mxtile.system.errors import MxtileError
 
@@ -86,7 +87,8 @@ class Backward:
             self._gradients = taken_apart(after, stage.outputs)
         for op in reversed(stage.ops):
             raise_if_cancelled()
-            self._backward(op)
+            if any(out in self._gradients for out in op.writes):  # None reaches an indexer, which only chooses.
+                self._backward(op)
         return joined(self._gradients, stage.inputs)
 
     def _forward(self, op: Op, count: int) -> None:
@@ -135,6 +137,15 @@ class Backward:
     @_backward.register
     def _embed(self, op: ops.Embed) -> None:
         self.observer.lookup(op.table, self._gradients[op.out] * np.float32(op.scale))
+
+    @_backward.register
+    def _embed_ngrams(self, op: ops.EmbedNgrams) -> None:
+        self.observer.lookup(op.table, self._gradients[op.out].reshape(-1, op.table.columns))
+
+    @_backward.register
+    def _between_streams(self, op: ops.MixStreams | ops.Inject | ops.MatchStreams) -> None:
+        for buffer, gradient in stream_gradients(op, self._values, self._gradients[op.out]).items():
+            self._add(buffer, gradient.reshape(-1, buffer.width))
 
     @_backward.register
     def _norm(self, op: ops.Norm) -> None:
@@ -193,7 +204,7 @@ class Backward:
 
     @_backward.register
     def _convolution(self, op: ops.Convolution) -> None:
-        self._per_sequence(partial(convolution_gradients, op), op.reads, op.out)
+        self._per_sequence(partial(convolution_gradients, op), [op.source], op.out)
 
     @_backward.register
     def _state_space(self, op: ops.StateSpace) -> None:
@@ -201,15 +212,18 @@ class Backward:
 
     @_backward.register
     def _attention(self, op: ops.Attention) -> None:
-        self._per_sequence(partial(attention_gradients, op), op.reads, op.out)
+        inputs, choice = (op.query, op.key, op.value), filter(None, [op.blocks])
+        self._per_sequence(partial(attention_gradients, op), inputs, op.out, *choice)
 
     @_backward.register
     def _delta_net(self, op: ops.DeltaNet) -> None:
         self._per_sequence(partial(delta_net_gradients, op), op.reads, op.out)
 
-    def _per_sequence(self, back: Callable[..., Sequence[Floats]], inputs: Sequence[Buffer], out: Buffer) -> None:
-        """`back` gives the gradients of one sequence's `inputs`, from their values and the gradient of `out`."""
-        arrays = *(self._values[buffer] for buffer in inputs), self._gradients[out]
+    def _per_sequence(
+        self, back: Callable[..., Sequence[Floats]], inputs: Sequence[Buffer], out: Buffer, *more: Buffer
+    ) -> None:
+        """`back` gives the gradients of one sequence's `inputs`, from their values, `out`'s gradient and `more`."""
+        arrays = *(self._values[buffer] for buffer in inputs), self._gradients[out], *(self._values[b] for b in more)
         sequences = zip(*(array.reshape(-1, self.runner.length, array.shape[1]) for array in arrays), strict=True)
         for buffer, parts in zip(inputs, zip(*(back(*one) for one in sequences), strict=True), strict=True):
             self._add(buffer, np.concatenate(parts))

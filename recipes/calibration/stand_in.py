@@ -25,6 +25,7 @@ from mxtile.recipes.repack.export import in_scratch_file
 from mxtile.recipes.rounding.encoding import Encoder
 from mxtile.recipes.rounding.matrices import Rows, search_for
 from mxtile.runtime.architectures import build_program
+from mxtile.runtime.architectures.conversion import SECOND_EMBEDDING
 from mxtile.system.mapping import map_file
 from mxtile.system.output_file import scratch_file
 
@@ -35,7 +36,9 @@ Transposes = Mapping[tuple[str, int], Weight]
 
 
 def stand_in_plan(model: ModelFile, format: Format = MXFP6) -> Plan:
-    misfits = (Rule(name, F32) for name, tensor in model.tensors.items() if LAYOUT.shape_error(tensor.shape))
+    """A matrix that the layout cannot hold stays exact, but for a table of n-grams, which is too large for that."""
+    names = (name for name, tensor in model.tensors.items() if LAYOUT.shape_error(tensor.shape))
+    misfits = (Rule(name, F32) for name in names if name != SECOND_EMBEDDING)
     return make_plan(model, Recipe("stand-in", "", (Rule("*", format), *misfits)), LAYOUT.name)
 
 

@@ -40,7 +40,8 @@ class GainGradients(Observer):
 
     def norm(self, op: Norm, normed: Floats, gradient: Floats) -> None:
         if op.name:  # Ops that have one name have one array of gains.
-            self.totals[op.name] = self.totals.get(op.name, 0) + np.einsum("ij,ij->j", normed, gradient)
+            own = np.einsum("ij,ij->j", *(runs.reshape(-1, op.gain.size) for runs in (normed, gradient)))
+            self.totals[op.name] = self.totals.get(op.name, 0) + own
 
 
 class _Adam:

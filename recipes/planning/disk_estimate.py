@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from mxtile.formats.model import TensorInfo
 from mxtile.formats.quant.layouts import as_matrices
 from mxtile.formats.quant.table import Q8_0
+from mxtile.formats.settings import Settings
 from mxtile.recipes.calibration.saved import saved_bytes, saved_folders
 from mxtile.recipes.calibration.stand_in import stand_in_plan
 from mxtile.recipes.calibration.statistics import RESIDENT_BYTES
@@ -14,8 +15,8 @@ from mxtile.recipes.planning.job import Job, to_calibrate
 from mxtile.recipes.planning.plan import PlannedTensor
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.conversion import EMBEDDING
-from mxtile.runtime.architectures.dimensions import read_dimensions
-from mxtile.runtime.architectures.gemma4 import PER_LAYER
+from mxtile.runtime.architectures.dimensions import SECOND_WIDTH, read_dimensions
+from mxtile.runtime.architectures.hyper_connections import STREAMS
 
 STAGES_PER_LAYER = 2
 RECORD_BYTES = 1024
@@ -33,6 +34,18 @@ def _samples(job: Job, tensors: Sequence[PlannedTensor], tokens: int) -> int:
     for name, shape in {tensor.name: tensor.shape for tensor in tensors if tensor.name.startswith("blk.")}.items():
         layers[name.split(".")[1]] += 2 * tokens * sum(shape[-2:]) * (used if len(shape) > 2 else 1)
     return max(max(layers.values(), default=0) - RESIDENT_BYTES, 0)
+
+
+def _passed_values(keys: Settings) -> tuple[int, int]:
+    """For each token, the bytes of all stages' saved inputs, and the count of numbers that stages pass on."""
+    size, layers, streams = read_dimensions(keys), keys.count("block_count"), keys.count(STREAMS, 1)
+    width, own, head = streams * size.width, keys.count(SECOND_WIDTH, 0, least=0), size.kv_heads * size.head_size
+    inputs, beside = width * (STAGES_PER_LAYER * layers + 1), 0
+    if own and streams > 1:  # One stage reads the n-grams' embedding.
+        inputs, beside = inputs + width + size.width, size.width
+    elif own:  # Each layer has a third stage, its own embedding, and perhaps borrowed keys and values.
+        inputs, beside = inputs + width + layers * (width + own + 2 * head), layers * own + 4 * head
+    return 2 * inputs, width + beside
 
 
 def _writing(jobs: Sequence[Job]) -> int:
@@ -59,16 +72,9 @@ def peak_disk_bytes(jobs: Sequence[Job]) -> int:
     rounded = _stored(t for t in to_calibrate([each for each in jobs if not each.is_surveyed]) if not t.kept)
     rounded += sum(_stored(each.to_calibrate()) + each.growth for each in jobs if each.is_surveyed)
     tokens, width = job.texts.tokens, model.tensors[EMBEDDING].shape[-1]
-    keys = hyperparameters(model)
-    layers = keys.count("block_count")
-    inputs, beside = 2 * width * (STAGES_PER_LAYER * layers + 1), 0  # For each token.
-    if own := keys.count(PER_LAYER, 0, least=0):
-        # Gemma 4's third stage, its own embedding, and borrowed keys and values.
-        size = read_dimensions(keys)
-        beside = layers * own + 4 * size.kv_heads * size.head_size
-        inputs += 2 * (width + layers * (width + own + 2 * size.kv_heads * size.head_size))
+    inputs, passed = _passed_values(hyperparameters(model))
     records = RECORD_BYTES * sum(as_matrices(tensor.shape)[0] for tensor in tensors) * len(jobs) + 4 * tokens
-    step = tokens * (4 * (width + beside) + 2 * width)  # The stream, and a tied head's samples.
+    step = tokens * (4 * passed + 2 * width)  # The stream, and a tied head's samples.
     saved = inputs * tokens + rounded + records + step
     student = max(_stored(each.planner.plan(each.smallest).entries) + each.growth for each in jobs)
     scratch = max(_samples(job, tensors, tokens), inputs * min(TEXTS_PER_STEP * job.texts.length, tokens))

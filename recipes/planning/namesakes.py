@@ -13,9 +13,9 @@ from mxtile.formats.model import ModelFile, TensorInfo
 from mxtile.formats.quant.stock_types import SUPER_BLOCK
 from mxtile.formats.quant.table import F16, F32, Q8_0, WRITTEN_FORMATS, Format
 from mxtile.formats.tokenizer import keys
+from mxtile.recipes.planning.unrounded import unrounded_format
 from mxtile.runtime.architectures.base import hyperparameters
-from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
-from mxtile.runtime.architectures.gemma4 import TABLE
+from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD, SECOND_EMBEDDING
 
 ROLES = {"attn_v": "v", "attn_qkv": "v", "attn_q": "qk", "attn_k": "qk", "attn_output": "out", "ffn_down": "down"}
 WITHOUT_SUPER_BLOCKS = {"q6_k": "q8_0", "q5_k": "q5_1", "q4_k": "q5_0"}
@@ -62,7 +62,7 @@ class Namesake:
         return F16 if columns % Q8_0.block else WRITTEN_FORMATS[name]
 
     def file_bytes(self, model: ModelFile, matrices: Collection[str]) -> int:
-        """The least size of its file for `model`, in which all tensors but `matrices` stay F32."""
+        """The least size of its file for `model`, in which only `matrices` are quantized."""
         settings, formats = hyperparameters(model), {}
         heads = settings.count("attention.head_count")
         (kv_heads,) = settings.counts("attention.head_count_kv", 1, heads)  # It goes by the first layer's.
@@ -73,7 +73,11 @@ class Namesake:
             for name in (name for name, own in roles.items() if own == role):
                 place = Place(layers.index(_layer(name)), len(layers), *traits)
                 formats[name] = self._format(role, place, model.tensors[name].shape[-1])
-        stored = ((tensor, formats.get(name, F32)) for name, tensor in model.tensors.items() if tensor.weights)
+        stored = (
+            (tensor, formats.get(name) or unrounded_format(tensor) or F32)
+            for name, tensor in model.tensors.items()
+            if tensor.weights
+        )
         tensors = [TensorInfo(tensor.name, tensor.shape, format, format.layouts[0]) for tensor, format in stored]
         return gguf_size(
             {key: model.metadata[key] for key in CERTAIN_KEYS if key in model.metadata}, tensors, bare=True
@@ -85,7 +89,7 @@ def _layer(name: str) -> int:
 
 
 def _role(model: ModelFile, name: str) -> str:
-    if name in (HEAD, EMBEDDING, TABLE):
+    if name in (HEAD, EMBEDDING, SECOND_EMBEDDING):
         return "embedding" if name != HEAD and HEAD in model.tensors else "head"
     return ROLES.get(name.split(".")[-2].removesuffix("_exps").removesuffix("_shexp"), "other")
 

@@ -29,21 +29,11 @@ from mxtile.formats.quant.table import (
 )
 from mxtile.recipes.planning.namesakes import NAMESAKES
 from mxtile.recipes.planning.recipe import AUTO, Recipe, Rule, suggestion
+from mxtile.recipes.planning.unrounded import unrounded_format
 from mxtile.recipes.written import Change, name_some
 from mxtile.runtime.architectures.conversion import DRAFT
 from mxtile.system.errors import MxtileError
 
-F32_SUFFIXES = (
-    "ffn_gate_inp.weight",
-    "ffn_gate_inp_shexp.weight",
-    "ssm_conv1d.weight",
-    "shortconv.conv.weight",
-    "ssm_a",
-    "ssm_d",
-    "ssm_norm.weight",
-    "_exps.bias",
-)
-"""MoE routers, convolution kernels, and vectors that are stored in two dimensions. They stay F32."""
 QUANTIZATION_VERSION = 2
 """llama.cpp's GGML_QNT_VERSION, which applies to Q8_0."""
 
@@ -144,10 +134,6 @@ def misfit_note(wanted: Format, given: Format, columns: int) -> str:
     return f"{given.name} instead of {wanted.name}, as rows of {columns} are no multiple of {SUPER_BLOCK}"
 
 
-def _stays_f32(tensor: Tensor) -> bool:
-    return len(tensor.shape) == 1 or tensor.name.endswith(F32_SUFFIXES)
-
-
 def _names(model: ModelFile, name: str) -> tuple[str, ...]:
     """The names that rules can match. A draft head's block number varies by model, so it also matches as `mtp`."""
     return (name, DRAFT + name.split(".", 2)[2]) if name in model.draft_tensors else (name,)
@@ -165,24 +151,24 @@ def _check_rules(model: ModelFile, recipe: Recipe) -> None:
                 f"{rule.origin}: {rule.match!r} matches no tensor{tied or suggestion(rule.match, model.tensors)}. "
                 "--dry-run lists the names"
             )
-        if rule.format not in (F32, None) and all(map(_stays_f32, matched)):
+        if rule.format not in (F32, None) and all(map(unrounded_format, matched)):
             raise MxtileError(
-                f"{rule.origin}: {rule.match!r} matches only norms, biases, routers or convolutions, such as "
-                f"{matched[0].name}, and those stay F32. Remove the rule"
+                f"{rule.origin}: {rule.match!r} matches only norms, biases, routers, indexers or convolutions, such "
+                f"as {matched[0].name}, and those are never quantized. Remove the rule"
             )
 
 
 def ruled_tensors(model: ModelFile, recipe: Recipe) -> list[tuple[Tensor, Rule]]:
     """The matrices that the recipe has a rule for, each with the rule that decides."""
     _check_rules(model, recipe)
-    ruled = ((t, recipe.rule_for(*_names(model, t.name))) for t in model.tensors.values() if not _stays_f32(t))
+    ruled = ((t, recipe.rule_for(*_names(model, t.name))) for t in model.tensors.values() if not unrounded_format(t))
     return [(tensor, rule) for tensor, rule in ruled if rule]
 
 
 def _choose(model: ModelFile, tensor: Tensor, recipe: Recipe, layout: str) -> tuple[Format, str]:
     """The format, and a note if it is not the recipe's."""
-    if _stays_f32(tensor):
-        return F32, ""
+    if unrounded := unrounded_format(tensor):
+        return unrounded, ""
     if (rule := recipe.rule_for(*_names(model, tensor.name))) is None:
         raise MxtileError(f'recipe {recipe.name} has no rule for {tensor.name}. Start it with a rule that matches "*"')
     assert rule.format is not AUTO

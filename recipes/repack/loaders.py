@@ -38,6 +38,7 @@ OWN_ENGINE = ("qwen3", "qwen3moe", *HYBRIDS, "gemma3")
 """The architectures that ollama runs on its own engine, which hard-codes many settings."""
 UNLIKE_IN_OLLAMA = ("gpt-oss", "gemma4", "mistral3")
 """It runs these on that engine too, with results that differ from transformers' for a test model."""
+NOT_IN_OLLAMA = ("qwen4exp",)
 FUSED_TENSORS = (".attn_qkv_gate.", ".ssm_beta_alpha.", ".ffn_gate_up_exps.")
 GEMMA_SCALED_LAYERS, GEMMA_FACTOR = (34, 48, 62), 8
 
@@ -127,6 +128,8 @@ def _ollama(model: ModelFile, tensors: Sequence[TensorInfo], runs: bool) -> str 
         return f"ollama reads no scale beside a matrix, such as {sibling.name}"
     if (architecture := model.metadata[ARCHITECTURE_KEY]) in UNLIKE_IN_OLLAMA:
         return f"ollama runs {architecture} with code of its own, which mxtile cannot vouch for"
+    if architecture in NOT_IN_OLLAMA:
+        return f"ollama has no {architecture}"
     if architecture in OWN_ENGINE:
         return _ollama_engine(model, tensors)
     if hyperparameters(model).count("expert_count", 0, least=0) > OLLAMA_EXPERTS:

@@ -39,11 +39,12 @@ WITH_EXPERTS = (
     "deepseek2",
     "minimax-m2",
     "lfm2moe",
+    "qwen4exp",
 )
 WITHOUT_WINDOW = ("llama", "phi3")
 OWN_HEAD, EVEN_HEADS = ("olmo2", "gpt-oss", "minimax-m2"), ("qwen2", "olmo2", "phi3", *LFM2)
 """The architectures that llama.cpp takes to have an untied head, and heads that add up to the model's width."""
-HYBRIDS = ("qwen35", "qwen35moe")
+HYBRIDS = ("qwen35", "qwen35moe", "qwen4exp")
 _RESTRICTED_TENSORS = (
     (re.escape(FACTORS), (*LIKE_LLAMA, "gemma4"), "llama3 RoPE scaling"),
     (
@@ -52,13 +53,13 @@ _RESTRICTED_TENSORS = (
         "bias on attention's output (attention_bias)",
     ),
     (r"blk\.\d+\.ffn_gate_inp\.weight", WITH_EXPERTS, "experts"),
-    (r"blk\.\d+\.ffn_gate_inp_shexp\.weight", ("qwen35moe",), "gated shared expert"),
+    (r"blk\.\d+\.ffn_gate_inp_shexp\.weight", ("qwen35moe", "qwen4exp"), "gated shared expert"),
     (
         r"blk\.\d+\.ffn_gate_up_exps\.weight",
-        ("qwen35moe", "deepseek2", "gemma4"),
+        ("qwen35moe", "qwen4exp", "deepseek2", "gemma4"),
         "experts with gate and up in one tensor",
     ),
-    (r"blk\.\d+\.(attn_qkv_gate|ssm_beta_alpha)\.weight", ("qwen35",), "stacked inputs of Gated DeltaNet"),
+    (r"blk\.\d+\.(attn_qkv_gate|ssm_beta_alpha)\.weight", ("qwen35", "qwen4exp"), "stacked inputs of Gated DeltaNet"),
     (r"blk\.\d+\.(attn_gate|ssm_(alpha|beta|out)|ffn_gate_inp_shexp|nextn\.eh_proj)\.bias", (), "such bias"),
     (r"blk\.\d+\.ffn_gate_inp\.bias", ("gpt-oss",), "such bias"),
 )

@@ -24,6 +24,7 @@ from mxtile.runtime.architectures.nemotron import NEMOTRON, NEMOTRON_MOE
 from mxtile.runtime.architectures.olmo import OLMO2, OLMO3
 from mxtile.runtime.architectures.phi import PHI3
 from mxtile.runtime.architectures.qwen import QWEN2, QWEN3, QWEN3_MOE
+from mxtile.runtime.architectures.qwen4 import QWEN4
 from mxtile.runtime.architectures.qwen35 import QWEN35, QWEN35_MOE
 from mxtile.runtime.architectures.smollm import SMOLLM3
 from mxtile.system.errors import MxtileError
@@ -31,7 +32,7 @@ from mxtile.system.errors import MxtileError
 ARCHITECTURES = (
     *(LLAMA, GRANITE_MOE, GRANITE, GRANITE_4, GRANITE_HYBRID, QWEN2, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE),
     *(GEMMA2, GEMMA3, GEMMA4, SMOLLM3, OLMO2, OLMO3, NEMOTRON_MOE, NEMOTRON, GPT_OSS, GLM4_MOE, DEEPSEEK, MINIMAX_M2),
-    *(MINISTRAL3, PHI3, LFM2, LFM2_MOE),
+    *(MINISTRAL3, PHI3, LFM2, LFM2_MOE, QWEN4),
 )
 
 

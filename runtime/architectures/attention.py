@@ -9,6 +9,7 @@ from mxtile.native.operands import Buffer
 from mxtile.native.ops import Attention, Rope
 from mxtile.runtime.architectures.decoder import Decoder
 from mxtile.runtime.architectures.fused import QKV
+from mxtile.runtime.architectures.indexer import add_indexer
 
 NO_ROPE = Rope(np.zeros(0, np.float32), interleaved=False)
 
@@ -35,6 +36,7 @@ def add_attention(
     head_norms: bool = False,
     whole_norms: bool = False,
     gated: bool = False,
+    indexed: bool = False,
     rope: Rope | None = None,
     post_norm: str | None = None,
     **more: Any,
@@ -46,7 +48,9 @@ def add_attention(
     block, size, head = f"blk.{layer}.", decoder.size, decoder.size.head_size
     queries, keys = size.heads * head, size.kv_heads * head
     widths = {"attn_q": queries * (1 + gated), "attn_k": keys, "attn_v": keys}
-    query, key, value = decoder.project_stacked(decoder.begin_layer(norm and block + norm), block, {QKV: widths})
+    source = decoder.begin_layer(norm and block + norm)
+    more |= add_indexer(decoder, layer, source) if indexed else {}
+    query, key, value = decoder.project_stacked(source, block, {QKV: widths})
     if whole_norms:
         query, key = decoder.normalize(block + "attn_q_norm", query), decoder.normalize(block + "attn_k_norm", key)
     if gated:

@@ -7,6 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from mxtile.formats import limits, rows
 from mxtile.formats.arrays import Shape
 from mxtile.formats.checkpoint.imported import as_stored, rearranged
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
     from mxtile.formats.checkpoint.quantized_tensors import Entry
 
 EMBEDDING = "token_embd.weight"
+SECOND_EMBEDDING = "per_layer_token_embd.weight"
+"""A table that layers read: Gemma 4's by token, or Qwen3.8-Flash-Next's by n-gram."""
 HEAD = "output.weight"
 DRAFT = "mtp."
 """The prefix of a draft (MTP) head's tensors in a checkpoint."""
@@ -113,6 +118,16 @@ class Conversion:
         del self._remaining[self._spelled(name)]
         return tensor
 
+    def integers(self, name: str, length: int) -> NDArray[np.uint64]:
+        """Takes a vector of 64-bit integers. A dry run has no data, and gets zeros."""
+        if not isinstance(stored := self._find(name), StoredTensor) or (stored.dtype, stored.shape) != (
+            "I64",
+            (length,),
+        ):
+            raise MxtileError(f"{stored.path}: tensor {stored.name} should hold {length} integers. Get an intact copy")
+        del self._remaining[self._spelled(name)]
+        return stored.integers() if stored.path.exists() else np.zeros(length, np.uint64)
+
     def put(self, name: str, tensor: Tensor) -> None:
         self._converted[name] = replace(tensor, name=name)
 
@@ -129,8 +144,8 @@ class Conversion:
     def norm(self, layer: int, source: str, name: str) -> None:
         self.gain(f"{self.layer_prefix(layer)}{source}.weight", f"blk.{layer}.{name}.weight", self.size.width)
 
-    def embedding_and_head(self, norm: str = "norm", stored_norm: str = "output_norm") -> None:
-        """Converts the embedding, the final norm, and the head unless it repeats a tied embedding."""
+    def embedding_and_head(self, norm: str | None = "norm", stored_norm: str = "output_norm") -> None:
+        """Converts the embedding, any final norm, and the head unless it repeats a tied embedding."""
         table, head = "embed_tokens.weight", "lm_head.weight"
         tied = self.config.flag("tie_word_embeddings", True)
         if tied and self.has(head) and not self.has(table):
@@ -138,7 +153,8 @@ class Conversion:
         stored_rows = next(iter(self._find(table).shape), None)
         shape = (self.config.count("vocab_size", stored_rows, limit=limits.VOCABULARY), self.size.width)
         self.rename(table, EMBEDDING, *shape)
-        self.gain(norm + ".weight", stored_norm + ".weight", self.size.width)
+        if norm:
+            self.gain(norm + ".weight", stored_norm + ".weight", self.size.width)
         if self.has(head) or not tied:
             declared = self.config.flag("tie_word_embeddings", False)
             downloaded = self._find(head).path.exists()

@@ -144,10 +144,14 @@ class Decoder:
         self.ops.append(ops.Gate(out, source, gate, activation))
         return out
 
+    def next_result(self) -> tuple[Buffer, bool]:
+        """Where the next part of a branch's result goes, and whether it is added to what is there."""
+        return self.stream, True
+
     def add_to_stream(self, name: str, source: Buffer, post_norm: str | None = None) -> None:
         """Projects `source` by the matrix `name`, applies any `post_norm`, and adds that to the residual stream."""
-        out = self.buffer("branch", self.size.width) if post_norm else self.stream
-        self.ops.append(ops.Project(source, (self.target(name, out, source),), self.residual_scale, not post_norm))
+        out, accumulate = (self.buffer("branch", self.size.width), False) if post_norm else self.next_result()
+        self.ops.append(ops.Project(source, (self.target(name, out, source),), self.residual_scale, accumulate))
         if post_norm:
             self.normalize(post_norm, out, out=self.stream, accumulate=True)
 

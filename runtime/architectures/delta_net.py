@@ -9,7 +9,7 @@ import numpy as np
 from mxtile.formats import limits, rows
 from mxtile.formats.checkpoint.imported import rearranged, with_columns_reordered
 from mxtile.formats.settings import Settings
-from mxtile.native.ops import DeltaNet
+from mxtile.native.ops import Activation, DeltaNet
 from mxtile.runtime.architectures.base import Keys
 from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
@@ -64,7 +64,7 @@ class _Sizes:
         return 2 * self.key_heads * self.head + self.values
 
 
-def convert_delta_net(tensors: Conversion, layer: int) -> None:
+def convert_delta_net(tensors: Conversion, layer: int, *, normed: bool = True) -> None:
     """Converts a layer. A checkpoint groups the value heads by key head, and a GGUF interleaves the groups."""
     size, width = _Sizes.of(tensors.settings), tensors.size.width
     source, block = tensors.layer_prefix(layer) + "linear_attn.", f"blk.{layer}."
@@ -73,7 +73,8 @@ def convert_delta_net(tensors: Conversion, layer: int) -> None:
     by_head = partial(rows.reorder_rows, order=order)
     by_channel = partial(rows.reorder_rows, order=[*range(first := 2 * size.key_heads), *(first + h for h in order)])
 
-    tensors.norm(layer, "input_layernorm", "attn_norm")
+    if normed:
+        tensors.norm(layer, "input_layernorm", "attn_norm")
     tensors.put(block + "attn_qkv.weight", rearranged(by_channel, qkv))
     for letter, name in {"z": "attn_gate", "b": "ssm_beta", "a": "ssm_alpha"}.items():
         shape = size.values if letter == "z" else size.value_heads, width
@@ -91,16 +92,16 @@ def convert_delta_net(tensors: Conversion, layer: int) -> None:
     tensors.put(block + "ssm_out.weight", with_columns_reordered(out, order))
 
 
-def add_delta_net(decoder: Decoder, layer: int) -> None:
+def add_delta_net(decoder: Decoder, layer: int, *, norm: str = "attn_norm", activation: Activation = "silu") -> None:
     size, block, values = _Sizes.of(decoder.keys), f"blk.{layer}.", decoder.tensors.values
     pairs = {  # llama.cpp's converter may have fused either pair of matrices into one.
         "attn_qkv_gate": {"attn_qkv": size.channels, "attn_gate": size.values},
         "ssm_beta_alpha": {"ssm_beta": size.value_heads, "ssm_alpha": size.value_heads},
     }
-    mixed, gate, rate, decay = decoder.project_stacked(decoder.begin_layer(block + "attn_norm"), block, pairs)
+    mixed, gate, rate, decay = decoder.project_stacked(decoder.begin_layer(block + norm), block, pairs)
     taps = values(block + "ssm_conv1d.weight", size.channels, size.conv_kernel).T
     decays = values(block + "ssm_a", size.value_heads), values(block + "ssm_dt.bias", size.value_heads)
     out = decoder.buffer("recalled", size.values)
     decoder.ops.append(DeltaNet(out, mixed, decay, rate, taps, *decays, size.key_heads, LENGTH_EPSILON))
     normed = decoder.normalize(block + "ssm_norm", out, size.head)
-    decoder.add_to_stream(block + "ssm_out", decoder.gate(normed, gate, "silu"))
+    decoder.add_to_stream(block + "ssm_out", decoder.gate(normed, gate, activation))

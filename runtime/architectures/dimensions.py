@@ -10,6 +10,7 @@ from mxtile.system.errors import MxtileError
 
 DEFAULT_EPSILON = 1e-6
 KV_HEADS, VALUE_SIZE, DENSE_INNER = "attention.head_count_kv", "attention.value_length", "feed_forward_length"
+SECOND_WIDTH = "embedding_length_per_layer_input"
 SHARED_INNER, SHARED_COUNT = "expert_shared_feed_forward_length", "expert_shared_count"
 
 

@@ -170,10 +170,18 @@ def convert_experts(tensors: Conversion, layer: int, activation: Activation, mix
 
 
 def add_experts(
-    decoder: Decoder, layer: int, out: Buffer, source: Buffer, router: Buffer, activation: Activation, mixture: Mixture
+    decoder: Decoder,
+    layer: int,
+    out: Buffer | None,
+    source: Buffer,
+    router: Buffer,
+    activation: Activation,
+    mixture: Mixture,
 ) -> None:
-    """Adds the experts' result to `out` if that is the residual stream, and otherwise writes it there."""
+    """Writes the experts' result to `out`, or without one, adds it to the residual stream."""
     block, size, tensors = f"blk.{layer}.", decoder.size, decoder.tensors
+    scale = mixture.scale * (1 if out else decoder.residual_scale)
+    out, accumulate = (out, False) if out else decoder.next_result()
     if mixture.is_sigmoid:
         bias, chosen = tensors.values(block + SELECTION_BIAS, size.experts), decoder.buffer("chosen", size.experts)
         decoder.ops.append(Route(chosen, router, bias, size.top_k, mixture.groups, mixture.used_groups))
@@ -185,9 +193,8 @@ def add_experts(
     else:
         found = {part: tensors.weight(name, *shape) for part, name in names.items()}
     found["down"] = tensors.weight(block + "ffn_down_exps.weight", size.experts, out.width, size.inner)
-    more: dict[str, Any] = {"activation": activation, "accumulate": out is decoder.stream}
+    more: dict[str, Any] = {"activation": activation, "accumulate": accumulate}
     for part, weight in found.items() if mixture.has_biases else ():
         more[part + "_bias"] = tensors.values(f"{block}ffn_{part}_exps.bias", size.experts, weight.rows)
-    scale = mixture.scale * (decoder.residual_scale if out is decoder.stream else 1)
     weights = found.get("gate"), found["up"], found["down"]
     decoder.ops.append(Experts(out, source, router, *weights, size.top_k, scale, **more))

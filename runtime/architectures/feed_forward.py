@@ -19,13 +19,14 @@ def convert_feed_forward(
     layer: int,
     *,
     source_norm: str = "post_attention_layernorm",
-    norm: str = "ffn_norm",
+    norm: str | None = "ffn_norm",
     activation: Activation = "silu",
     mixture: Mixture = SOFTMAX,
 ) -> None:
-    """Converts a layer's network or its experts, and the norm before them."""
+    """Converts a layer's network or its experts, and any norm before them."""
     source, block, size = tensors.layer_prefix(layer) + "mlp.", f"blk.{layer}.", tensors.size
-    tensors.norm(layer, source_norm, norm)
+    if norm:
+        tensors.norm(layer, source_norm, norm)
     if not size.experts or layer < mixture.dense_layers:
         convert_network(tensors, source, block + "ffn_{}", size.dense_inner, activation)
         return
@@ -58,9 +59,9 @@ def add_network(decoder: Decoder, layer: int, normed: Buffer, activation: Activa
     widths |= {"ffn_latent_down": mixture.latent} if mixture.latent else {}
     found = dict(zip(widths, decoder.project(normed, block, widths), strict=True))
     source = found.get("ffn_latent_down", normed)
-    out = decoder.buffer("mixed", mixture.latent) if mixture.latent else decoder.stream
+    out = decoder.buffer("mixed", mixture.latent) if mixture.latent else None
     add_experts(decoder, layer, out, source, found["ffn_gate_inp"], activation, mixture)
-    if mixture.latent:
+    if out:
         decoder.add_to_stream(block + "ffn_latent_up", out)
     if size.shared:
         inner = gate_and_up(decoder, block + "ffn_{}_shexp", normed, size.shared, activation)

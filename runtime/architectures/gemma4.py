@@ -18,9 +18,9 @@ from mxtile.native.ops import Attention, Copy, Embed, Norm, Project, Rope, Scale
 from mxtile.native.program import Program
 from mxtile.runtime.architectures.attention import attend
 from mxtile.runtime.architectures.base import Architecture, Keys, hyperparameters
-from mxtile.runtime.architectures.conversion import EMBEDDING, Conversion
+from mxtile.runtime.architectures.conversion import EMBEDDING, SECOND_EMBEDDING, Conversion
 from mxtile.runtime.architectures.decoder import Decoder
-from mxtile.runtime.architectures.dimensions import DENSE_INNER, KV_HEADS, decoder_keys
+from mxtile.runtime.architectures.dimensions import DENSE_INNER, KV_HEADS, SECOND_WIDTH, decoder_keys
 from mxtile.runtime.architectures.experts import Mixture, add_experts, take_experts
 from mxtile.runtime.architectures.feed_forward import convert_network, gate_and_up
 from mxtile.runtime.architectures.fused import QKV
@@ -36,10 +36,10 @@ from mxtile.runtime.architectures.rope import (
     with_rope_settings,
 )
 
-BORROWING, PER_LAYER = "attention.shared_kv_layers", "embedding_length_per_layer_input"
+BORROWING = "attention.shared_kv_layers"
 LOCAL_HEAD = ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa")
-TABLE, UNROTATED = "per_layer_token_embd.weight", 1e30
-"""The second is the factor in `FACTORS` of a pair that is not rotated."""
+UNROTATED = 1e30
+"""The factor in `FACTORS` of a pair that is not rotated."""
 ROPES = {SLIDING: {}, FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}
 OWN_DEFAULTS = {"num_hidden_layers": 30, "sliding_window": 512, "hidden_size_per_layer_input": 256}
 """transformers' defaults."""
@@ -92,7 +92,7 @@ def _keys(config: Settings) -> Keys:
     keys |= {WINDOW: config.count("sliding_window"), PATTERN: np.array(slides)}
     keys[KV_HEADS] = np.where(slides, keys[KV_HEADS], kv_heads).astype(np.int32)
     keys[BORROWING] = config.count("num_kv_shared_layers", 0, least=0)
-    keys[PER_LAYER] = config.count("hidden_size_per_layer_input", least=0)
+    keys[SECOND_WIDTH] = config.count("hidden_size_per_layer_input", least=0)
     _lenders(Settings(config.path, keys), layers)
     if config.flag("use_double_wide_mlp", False):
         keys[DENSE_INNER] = (keys[DENSE_INNER] * (1 + (np.arange(layers) >= layers - keys[BORROWING]))).astype(np.int32)
@@ -130,13 +130,13 @@ def _convert_experts(tensors: Conversion, layer: int) -> None:
 
 def _convert(tensors: Conversion) -> None:
     keys, size, config = tensors.settings, tensors.size, tensors.config
-    per_layer, lenders = keys.count(PER_LAYER, least=0), _lenders(keys, size.layers)
+    per_layer, lenders = keys.count(SECOND_WIDTH, least=0), _lenders(keys, size.layers)
     tensors.embedding_and_head()
     is_rotated = np.arange(size.head_size // 2) < _global_rope(config)[1] * size.head_size // 2
     tensors.put(FACTORS, rows.from_values(FACTORS, np.where(is_rotated, 1, UNROTATED).astype(np.float32)))
     if per_layer:
         vocabulary = config.count("vocab_size_per_layer_input", 262144)
-        tensors.rename("embed_tokens_per_layer.weight", TABLE, vocabulary, size.layers * per_layer)
+        tensors.rename("embed_tokens_per_layer.weight", SECOND_EMBEDDING, vocabulary, size.layers * per_layer)
         shape = size.layers * per_layer, size.width
         tensors.rename("per_layer_model_projection.weight", "per_layer_model_proj.weight", *shape)
         tensors.gain("per_layer_projection_norm.weight", "per_layer_proj_norm.weight", per_layer)
@@ -172,7 +172,7 @@ def _add_layer_inputs(decoder: Decoder, per_layer: int) -> list[Buffer]:
     """Adds each layer's own embedding: the mean, by root, of a row of its table and a projection of the stream."""
     size, stream = decoder.size, decoder.begin_stage(None)
     whole, projected = (decoder.buffer(name, size.layers * per_layer) for name in ("layer inputs", "projected inputs"))
-    table = decoder.tensors.weight(TABLE, decoder.tensors.shape(EMBEDDING)[0], whole.width)
+    table = decoder.tensors.weight(SECOND_EMBEDDING, decoder.tensors.shape(EMBEDDING)[0], whole.width)
     gain = decoder.tensors.values("per_layer_proj_norm.weight", per_layer, factors=0.5**0.5)
     decoder.ops += [
         Embed(whole, table, math.sqrt(per_layer / 2)),
@@ -234,7 +234,7 @@ def _build(model: ModelFile) -> Program:
     keys = hyperparameters(model)
     scale = math.sqrt(keys.count("embedding_length"))
     decoder = Decoder(model, embedding_scale=scale, interleaved=False, varying=(KV_HEADS, DENSE_INNER))
-    head, per_layer = keys.count(LOCAL_HEAD[0], limit=limits.HEAD_SIZE), keys.count(PER_LAYER, 0, least=0)
+    head, per_layer = keys.count(LOCAL_HEAD[0], limit=limits.HEAD_SIZE), keys.count(SECOND_WIDTH, 0, least=0)
     for key in LOCAL_HEAD:
         if keys.count(key, head) != head or head % 2:
             raise keys.unsupported(key, "one even size for a sliding layer's keys, values and RoPE")

@@ -55,14 +55,14 @@ def _keys(config: Settings) -> Keys:
     return decoder_keys(config) | rope | delta_net_keys(config) | {"full_attention_interval": period}
 
 
-def _moe_keys(config: Settings) -> Keys:
+def moe_keys(config: Settings) -> Keys:
     config = config.with_defaults(MOE_DEFAULTS)
     shared = config.count("shared_expert_intermediate_size")
     dense = _keys(config.with_defaults({"intermediate_size": shared}))
     return dense | routing_keys(config) | {"expert_shared_feed_forward_length": shared}
 
 
-def _is_recurrent(keys: Settings, layer: int) -> bool:
+def is_recurrent(keys: Settings, layer: int) -> bool:
     return is_sliding_or_linear(keys, layer, "attention.recurrent_layers", "full_attention_interval", PERIOD)
 
 
@@ -99,7 +99,7 @@ def _convert(tensors: Conversion) -> None:
     tensors.gain_offset = 1
     tensors.embedding_and_head()
     for layer in range(tensors.size.layers):
-        _convert_layer(tensors, layer, _is_recurrent(tensors.settings, layer))
+        _convert_layer(tensors, layer, is_recurrent(tensors.settings, layer))
     _convert_draft(tensors)
 
 
@@ -107,7 +107,7 @@ def _build(model: ModelFile) -> Program:
     decoder = Decoder(model, interleaved=False, partial_rope=True)
     check_sections(decoder.keys)
     for layer in range(decoder.size.layers):
-        if _is_recurrent(decoder.keys, layer):
+        if is_recurrent(decoder.keys, layer):
             add_delta_net(decoder, layer)
         else:
             add_attention(decoder, layer, head_norms=True, gated=True)
@@ -131,4 +131,4 @@ def _build_draft(model: ModelFile) -> Program:
 
 
 QWEN35 = Architecture("qwen35", ("qwen3_5", "qwen3_5_text"), _keys, _convert, _build, _build_draft)
-QWEN35_MOE = Architecture("qwen35moe", ("qwen3_5_moe", "qwen3_5_moe_text"), _moe_keys, _convert, _build, _build_draft)
+QWEN35_MOE = Architecture("qwen35moe", ("qwen3_5_moe", "qwen3_5_moe_text"), moe_keys, _convert, _build, _build_draft)

@@ -29,4 +29,5 @@ def require_streamable(file: ModelFile, program: Program) -> None:
 def resident_tensors(file: ModelFile, program: Program, with_draft: bool = False) -> dict[str, int]:
     """The size in bytes of each tensor that stays in memory."""
     left_out = routed_tensors(program) | (set() if with_draft else file.draft_tensors)
+    left_out |= {table.name for table in program.hashed_tables}
     return {name: tensor.stored_bytes for name, tensor in file.tensors.items() if name not in left_out}

@@ -7,10 +7,11 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from mxtile.formats.model import ModelFile
 from mxtile.native.operands import Buffer, KvCache, RecurrentState
-from mxtile.native.ops import Experts, Norm, Op, Project, Route
+from mxtile.native.ops import Experts, Gate, MixStreams, Norm, Op, Project, Route
 from mxtile.native.program import Program
 from mxtile.native.streaming.binding import ExpertStore, SlotPools
 from mxtile.runtime.architectures import build_program
@@ -52,14 +53,21 @@ def _with_private_copies(file: ModelFile, names: Collection[str]) -> ModelFile:
 
 def _prediction(earlier: Sequence[Op], router: Buffer, ahead: Callable[[Buffer], Buffer]) -> list[Op]:
     """Copies of the last of the `earlier` ops that make `router` from the stream. They write to `ahead`'s buffers."""
-    op = next(op for op in reversed(earlier) if router in op.writes)
-    if isinstance(op, Norm):
-        return [replace(op, out=ahead(router))]
-    assert isinstance(op, Project | Route)
-    before = _prediction(earlier, op.source, ahead)
-    if isinstance(op, Route):
-        return [*before, replace(op, out=ahead(router), source=ahead(op.source))]
-    return [*before, Project(ahead(op.source), (replace(op.targets[0], out=ahead(router)),))]
+    wanted, copies = {router}, list[Op]()
+    for op in reversed(earlier):
+        if not (written := wanted.intersection(op.writes)):
+            continue
+        wanted -= written
+        if isinstance(op, Norm):
+            copies.append(replace(op, out=ahead(op.out)))
+            continue
+        assert isinstance(op, Project | Route | Gate | MixStreams)
+        wanted.update(op.reads)
+        moved: dict[str, Any] = {name: ahead(value) for name, value in vars(op).items() if isinstance(value, Buffer)}
+        if isinstance(op, Project):
+            moved["targets"] = tuple(replace(each, out=ahead(each.out)) for each in op.targets if each.out in written)
+        copies.append(replace(op, **moved))
+    return copies[::-1]
 
 
 def _with_next_routers(program: Program) -> Program:

@@ -83,7 +83,13 @@ def test_an_array_under_any_key_that_an_architecture_reads(tmp_path, name):
     model = open_source(str(write_variant(tmp_path, name)))
     architecture = next(each for each in ARCHITECTURES if each.name == model.metadata["general.architecture"])
     architecture.build(replace(model, metadata=(watched := Watched(model.metadata))))
-    may_pass = ("recurrent_layers", "sliding_window_pattern", "dimension_sections")  # These are lists.
+    may_pass = (
+        "recurrent_layers",
+        "sliding_window_pattern",
+        "dimension_sections",
+        "ple.layers",
+        "compress_ratios",
+    )  # These are lists.
     keys = sorted(key for key in watched.read if not key.endswith(may_pass))
     assert len(keys) > 10
     for key, array in itertools.product(keys, (np.int32([]), np.float32([1, 2]), ["a", "b"])):

@@ -8,10 +8,15 @@ from mxtile.native.ops import (
     Copy,
     DeltaNet,
     Embed,
+    EmbedNgrams,
     Experts,
     Gate,
     Gated,
+    Indexer,
+    Inject,
     KeepOutputs,
+    MatchStreams,
+    MixStreams,
     Norm,
     Project,
     ProjectHeads,
@@ -54,9 +59,9 @@ def softmax(x):
     return e / e.sum(-1, keepdims=True)
 
 
-def turn(x, rope):
+def turn(x, rope, step=1):
     pairs = len(rope.frequencies)
-    angles = (np.arange(len(x), dtype=np.float32)[:, None, None] * rope.frequencies).astype(np.float64)
+    angles = (np.arange(0, step * len(x), step, dtype=np.float32)[:, None, None] * rope.frequencies).astype(np.float64)
     first = np.arange(pairs) * (2 if rope.interleaved else 1)
     second = first + (1 if rope.interleaved else pairs)
     turned = x.copy()
@@ -66,7 +71,7 @@ def turn(x, rope):
     return turned
 
 
-def attend(op, query, key, value, operand_type=np.float64):
+def attend(op, query, key, value, operand_type=np.float64, blocks=None):
     """Queries, and the values' weights before they are divided by their sum, are rounded to `operand_type`."""
     count = len(query)
     query, key, value = (
@@ -77,12 +82,46 @@ def attend(op, query, key, value, operand_type=np.float64):
     key, value = (x.astype(CACHE_TYPE).astype(np.float64).repeat(op.heads // op.kv_heads, 1) for x in (key, value))
     distance = np.arange(count)[:, None] - np.arange(count)
     visible = (distance >= 0) & (distance < (op.window or count))
+    for token, chosen in enumerate(() if blocks is None else blocks):
+        numbers = np.arange(count) // op.block_size
+        visible[token] &= np.isin(numbers, chosen) | (numbers == (token + 1) // op.block_size)
     scores = query.transpose(1, 0, 2) @ key.transpose(1, 2, 0) * op.scale
     scores = np.where(visible, op.soft_cap * np.tanh(scores / op.soft_cap) if op.soft_cap else scores, -np.inf)
     weights = np.exp(scores - (most := scores.max(-1, keepdims=True)))
     totals = weights.sum(-1, keepdims=True) + (0 if op.sinks is None else np.exp(op.sinks[:, None, None] - most))
     mixed = weights.astype(operand_type) @ value.transpose(1, 0, 2) / totals
     return mixed.transpose(1, 0, 2).reshape(count, -1)
+
+
+def block_scores(op, query, key):
+    """[token, block], with minus infinity for the blocks that are not complete yet."""
+    count, size = len(key) // op.block_size, op.key.width
+    key = key[: count * op.block_size].astype(CACHE_TYPE).astype(np.float64).reshape(count, op.block_size, size)
+    key = key.mean(1, keepdims=True)
+    key = turn(key / np.sqrt(np.mean(key**2, -1, keepdims=True) + op.epsilon) * op.gain, op.rope, op.block_size)
+    scores = np.maximum(turn(query.reshape(len(query), -1, size), op.rope) @ key[:, 0].astype(CACHE_TYPE).T, 0).sum(1)
+    return np.where(np.arange(count) < np.arange(1, len(query) + 1)[:, None] // op.block_size, scores, -np.inf)
+
+
+def index(op, query, key):
+    out = np.full((len(key), op.out.width), -1.0)
+    for token, scores in enumerate(block_scores(op, query, key)):
+        best = np.argsort(-scores, kind="stable")[: min(op.out.width, (token + 1) // op.block_size)]
+        out[token, : len(best)] = np.sort(best)
+    return out
+
+
+def ngram_rows(op, tokens):
+    """[token, head]"""
+    found, history = [], [op.boundary] * op.longest
+    for token in map(int, tokens):
+        history, hashes = [token, *history], [0]
+        for each, multiplier in zip(history, op.multipliers, strict=False):
+            hashes.append(hashes[-1] ^ each * multiplier % 2**64)
+        own = np.repeat(np.uint64(hashes[2:]), op.heads // (op.longest - 1))
+        found.append(op.offsets + np.int64(own % np.uint64(op.sizes)))
+        history = [op.boundary] * op.longest if token == op.boundary else history
+    return np.array(found)
 
 
 def convolve(source, taps):
@@ -168,6 +207,19 @@ def reference_logits(program, tokens, rounded=unrounded, attention_type=np.float
         match op:
             case Embed():
                 held[op.out] = exact_values(op.table)[0, tokens] * op.scale
+            case EmbedNgrams():
+                held[op.out] = exact_values(op.table)[0, ngram_rows(op, tokens)].reshape(len(tokens), -1)
+            case Indexer():
+                held[op.out] = index(op, held[op.query], held[op.key])
+            case MixStreams():
+                held[op.out] = (held[op.source] * sigmoid(held[op.gate])).reshape(len(tokens), -1, op.out.width).sum(1)
+            case Inject():
+                shared = op.scale * sigmoid(held[op.gate])[:, :, None] * held[op.source][:, None]
+                held[op.out] = shared.reshape(len(tokens), -1) + (held[op.out] if op.accumulate else 0)
+            case MatchStreams():
+                products = (held[op.query] * held[op.key]).reshape(len(tokens), op.out.width, -1)
+                match = products.sum(2) / products.shape[2] ** 0.5
+                held[op.out] = np.sign(match) * np.maximum(np.abs(match), op.least) ** 0.5
             case Norm():
                 x = held[op.source].reshape(len(tokens), -1, op.groups, len(op.gain) // op.groups)
                 normed = x / np.sqrt(np.mean(x**2, -1, keepdims=True) + op.epsilon) * op.gain.reshape(op.groups, -1)
@@ -184,7 +236,7 @@ def reference_logits(program, tokens, rounded=unrounded, attention_type=np.float
                 held[op.out] = np.hstack([rounded(x, op.weight, at, rows) @ w.T for at, (x, w) in enumerate(heads)])
             case Convolution():
                 sums = convolve(held[op.source], op.taps) + (0 if op.bias is None else op.bias)
-                held[op.out] = ACTIVATIONS[op.activation](sums)
+                held[op.out] = ACTIVATIONS[op.activation](sums) + (held[op.out] if op.accumulate else 0)
             case StateSpace():
                 held[op.out] = scan(op, held[op.source], held[op.step])
             case Route():
@@ -198,7 +250,9 @@ def reference_logits(program, tokens, rounded=unrounded, attention_type=np.float
             case DeltaNet():
                 held[op.out] = recur(op, held[op.source], held[op.decay], held[op.rate])
             case Attention():
-                held[op.out] = attend(op, held[op.query], held[op.key], held[op.value], attention_type)
+                held[op.out] = attend(
+                    op, held[op.query], held[op.key], held[op.value], attention_type, held.get(op.blocks)
+                )
             case Experts():
                 mixed = op.scale * mix_experts(op, held[op.source], held[op.router], rounded)
                 held[op.out] = mixed + (held[op.out] if op.accumulate else 0)

@@ -9,6 +9,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.oracle.required import lacking
 
 FOLDER_VARIABLE = "MXTILE_LLAMA_CPP"
@@ -52,6 +54,11 @@ def is_build_9222():
     """conda-forge's build, whose limits docs/interchange.md lists."""
     done = subprocess.run([program("llama-perplexity"), "--version"], capture_output=True, text=True)
     return "3c585b3" in done.stdout + done.stderr
+
+
+def require_architecture(variant):
+    if variant.startswith("qwen4") and is_build_9222():
+        pytest.skip("llama.cpp 9222 is older than this architecture")
 
 
 def quantize(source, output, kind):

@@ -23,6 +23,7 @@ SIZES |= {"linear_num_value_heads": 64, "linear_key_head_dim": 128, "linear_valu
 OWN_SIZES = {
     name: {"num_attention_heads": 32, "num_key_value_heads": 1} for name in ("nemotron", "gptoss", "glm4moe", "lfm2")
 }
+OWN_SIZES["qwen4moe"] = {"num_experts": 12, "head_dim": 32, "indexer_head_dim": 256}
 
 
 def our_keys(config):

@@ -20,7 +20,7 @@ from tests.tokenizer_families import FAMILIES
 pytestmark = pytest.mark.oracle
 
 SAMPLE_CHARACTERS = 20_000
-PARTLY_WITHOUT_SIBLINGS = ("gemma4", "deepseekmoe", "lfm2", "lfm2moe")
+PARTLY_WITHOUT_SIBLINGS = ("gemma4", "deepseekmoe", "lfm2", "lfm2moe", "qwen4moe")
 WRONG_IN_9222 = ("qwen2", "granite", "gemma3", *SETTINGS.keys() - {"nemotron", "nemotronmoe", "gemma4", "gemma4moe"})
 UNLIKE_LLAMA_CPP = ("phi3-window", "gptoss-smooth-ramp")
 FURTHER = [
@@ -74,7 +74,7 @@ def test_siblings_of_every_kind_are_applied(mxtile, tmp_path, architecture, form
 @pytest.mark.parametrize("variant", dict.fromkeys([*CONFIGS, *FURTHER]))
 def test_llama_cpp_reads_every_architecture_as_we_do(mxtile, tmp_path, variant):
     """Unquantized, so that rounding sends no token to another expert."""
-    llama_cpp.program("llama-perplexity")
+    llama_cpp.require_architecture(variant)
     folder, text = write_checkpoint(tmp_path / "in", **VARIANTS[variant]), tmp_path / "text"
     text.write_text(CORPUS * 8)
     exported = quantize(str(folder), tmp_path / "export.gguf", recipe="bf16", overrides=["*=f32"], layout="ggml").output
@@ -123,6 +123,7 @@ def test_llama_cpp_splits_text_as_gemmas_tokenizer_does(tmp_path):
     ],
 )
 def test_a_calibrated_export_with_an_untied_head_loads(mxtile, tmp_path, architecture, recipe):
+    llama_cpp.require_architecture(architecture)
     if llama_cpp.is_build_9222() and architecture in WRONG_IN_9222 and recipe == "nvfp4":
         pytest.skip("llama.cpp 9222 gets this architecture wrong with siblings")
     folder, text = write_checkpoint(tmp_path / "in", architecture, tie_word_embeddings=False), tmp_path / "text"

@@ -92,7 +92,11 @@ def test_a_stock_recipe_loads_as_it_is(ollama, tmp_path, recipe, settings):
         GEMMA | {"sliding_window": 100, "final_logit_softcapping": 2.0},
         {"architecture": "smollm3"},
         {"architecture": "olmo2"},
-        *(VARIANTS[name] for name in SETTINGS if name not in ("gptoss", "gemma4", "gemma4moe", "ministral3")),
+        *(
+            VARIANTS[name]
+            for name in SETTINGS
+            if name not in ("gptoss", "gemma4", "gemma4moe", "ministral3", "qwen4moe")
+        ),
     ],
     ids=lambda settings: settings["architecture"],
 )

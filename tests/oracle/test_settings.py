@@ -30,8 +30,11 @@ NO_EFFECT_ON_LOGITS = {
     *("resid_pdrop", "rescale_prenorm_residual", "num_logits_to_keep"),
     # The precision of the arithmetic, and the kernels.
     *("dtype", "fusion_config", "chunk_size", "mamba_chunk_size", "use_mamba_kernels"),
+    # What the hashes of n-grams and the size of their table were made from. A checkpoint holds the results.
+    *("seed", "ngram_vocab_size_base", "make_ngram_vocab_size_divisible_by"),
     # The parts of other kinds of model.
-    *("decoder", "generator", "vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"),
+    *("decoder", "generator", "text_encoder"),
+    *("vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"),
 }
 
 
@@ -107,6 +110,7 @@ READ_WITHOUT_EFFECT |= {"expert_feed_forward_length": 64, "rope.freq_base_swa": 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_llama_cpp_acts_on_no_key_that_we_pass_over(tmp_path, text, name):
     """It refuses a key that it reads if that has the wrong type, and none has the type int8."""
+    llama_cpp.require_architecture(name)
     known, path = keys_of_llama_cpp(), exported(tmp_path, name)
     model, passed_over = open_gguf(path), {}
     prefix, watched = model.metadata["general.architecture"], Watched(model.metadata)

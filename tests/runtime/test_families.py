@@ -14,8 +14,10 @@ from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.architectures import build_program
+from mxtile.runtime.architectures.conversion import EMBEDDING, SECOND_EMBEDDING
 from mxtile.runtime.model import Model
 from mxtile.runtime.sources import open_source
+from mxtile.runtime.streaming.eligibility import resident_tensors
 from mxtile.runtime.streaming.settings import LEAST, Streaming
 from mxtile.system.errors import MxtileError
 from tests.native.programs import relative_error
@@ -79,12 +81,35 @@ def test_an_nvfp4_release_keeps_its_codes(tmp_path, variant, modules):
     assert relative_error(reference_logits(build_program(model), TOKENS), logits_of(plain)) < 1e-3
 
 
+def test_the_shards_of_an_fp8_table_share_a_scale(tmp_path):
+    coded, plain = (write_variant(tmp_path / name, "qwen4moe") for name in ("coded", "plain"))
+    weights, stored, scale = load_weights(plain), load_weights(coded), np.float32(0.003)
+    for name in [name for name in weights if ".shard_" in name]:
+        stored[name] = (np.float32(weights[name]) / scale).astype(ml_dtypes.float8_e4m3fn)
+        stored[name.partition("shard_")[0] + "weight_scale"] = np.array([scale])
+        weights[name] = np.float32(stored[name]) * scale
+    save_weights(plain, weights)
+    save_weights(coded, stored)
+    np.testing.assert_allclose(logits_of(coded), logits_of(plain), atol=1e-6)
+
+
+def test_the_table_of_ngrams_stays_on_disk_and_the_indexer_unquantized(tmp_path, monkeypatch):
+    folder, paged_in = write_variant(tmp_path, "qwen4moe"), []
+    model = Model.load(quantize(str(folder), tmp_path / "model.gguf", recipe="nvfp4", calibration_tokens=256).output)
+    assert {t.format.name for name, t in model.file.tensors.items() if "indexer" in name} == {"bf16", "f32"}
+    monkeypatch.setattr("mxtile.native.cpu.engine.map_in", lambda target, weight: paged_in.append(weight.name))
+    with model.open(select_backend(cpu=True), Limits(8)):
+        for held in (paged_in, resident_tensors(model.file, model.program)):
+            assert EMBEDDING in held and SECOND_EMBEDDING in model.file.tensors.keys() - held
+
+
 @pytest.mark.parametrize(
     ("architecture", "extra"),
     [
         ("glm4moe", "model.layers.3.eh_proj.weight"),
         ("deepseekmoe", "model.layers.3.eh_proj.weight"),
         ("nemotronmoe", "mtp.layers.0.eh_proj.weight"),
+        ("qwen4moe", "mtp.fc_hidden.weight"),
         ("gemma4", "model.layers.3.self_attn.k_proj.weight"),
         ("gemma4", "model.embed_audio.embedding_projection.weight"),
     ],
@@ -131,6 +156,12 @@ def test_the_publishers_own_class_is_accepted_and_no_other(tmp_path, architectur
         ("olmo3", {"rope_theta": 1e4}, "rope_theta"),
         ("lfm2", {"conv_bias": True}, "conv_bias"),
         ("lfm2moe", {"routed_scaling_factor": 2.0}, "routed_scaling_factor"),
+        ("qwen4moe", {"output_gate_type": None}, "output_gate_type"),
+        ("qwen4moe", {"ple_layer_ids": [1, 3]}, "ple_layer_ids"),
+        ("qwen4moe", {"ple_layer_ids": [2]}, "ple_layer_ids"),
+        ("qwen4moe", {"ple_embed_dim": 256}, "ple_embed_dim"),
+        ("qwen4moe", {"indexer_compress_ratio": 3, "indexer_budget": 9}, "indexer_compress_ratio"),
+        ("qwen4moe", {"hc_count": 1}, "hc_count"),
     ],
 )
 def test_a_setting_that_is_not_implemented_is_refused_before_any_weights_are_read(
@@ -150,6 +181,10 @@ def test_a_setting_that_is_not_implemented_is_refused_before_any_weights_are_rea
         ("glm4moe", "expert_weights_norm", False, "add up to 1"),
         ("nemotron", "attention.head_count_kv", np.int32([0, 0]), "a list for 4 layers"),
         ("nemotron", "feed_forward_length", np.int32([0, -1, 0, 0]), "feed_forward_length is -1"),
+        ("qwen4moe", "ple.head_offsets", np.uint64([0, 0, 0, 2**40]), "hashes of n-grams do not fit"),
+        ("qwen4moe", "ple.head_vocab_sizes", np.uint64([9, 9, 9, 0]), "hashes of n-grams do not fit"),
+        ("qwen4moe", "ple.layer_multipliers", np.uint64([3]), "a list of 3 whole numbers"),
+        ("qwen4moe", "ple.layers", np.int32([0, 2]), "in one layer"),
     ],
 )
 def test_a_gguf_of_another_variant_is_refused(tmp_path, architecture, key, value, cause):

@@ -126,6 +126,18 @@ VARIANTS = {
         "block_multiple_of": 64,
         "adjusted_size": 192,
     },
+    "qwen4moe-yarn-sparse-last": {
+        "architecture": "qwen4moe",
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "indexed_attention"],
+        "rope_scaling": YARN,
+        "indexer_compress_ratio": 2,
+        "ple_layer_ids": [1],
+        "ngram_size": 5,
+        "heads_per_ngram": 1,
+        "ple_conv_kernel_size": 2,
+        "eos_token_id": [93, 237],
+    },
 }
 PARTLY_ON_CPU = [name for name, own in VARIANTS.items() if own.get("architecture") in SETTINGS.keys() - {"olmo3"}]
 PARTLY_ON_CPU = [name for name in PARTLY_ON_CPU if name not in ("granite4-dense", "phi3", "phi3-window")]

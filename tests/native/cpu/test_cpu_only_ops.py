@@ -10,7 +10,22 @@ from mxtile.native.engine import Limits
 from mxtile.native.gpu.coverage import cpu_only
 from mxtile.native.kv_cache import with_kv_cache
 from mxtile.native.operands import Buffer
-from mxtile.native.ops import Attention, Convolution, Experts, Gated, Norm, ProjectHeads, Route, Scale, StateSpace
+from mxtile.native.ops import (
+    Attention,
+    Convolution,
+    EmbedNgrams,
+    Experts,
+    Gated,
+    Inject,
+    MatchStreams,
+    MixStreams,
+    Norm,
+    ProjectHeads,
+    Route,
+    Scale,
+    StateSpace,
+)
+from mxtile.system.mapping import reserve_zeroed
 from tests.native.programs import attention, ending_in, given, open_sequences, relative_error, rope, run, tolerance
 from tests.native.reference import reference_logits
 from tests.native.weights import random_weight
@@ -46,6 +61,41 @@ def state_space(heads=6, head_size=20, state_size=24, groups=2):
     )
 
 
+def ngrams(longest=3, heads=4, format=F32):
+    rng, out = np.random.default_rng(longest), Buffer("out", heads * 64)
+    multipliers = tuple(rng.integers(2**63, size=longest).tolist())
+    ranges = tuple(range(0, 30 * heads, 30)), tuple(rng.integers(11, 30, heads).tolist())
+    return ending_in(out, EmbedNgrams(out, random_weight(rng, format, 30 * heads, 64), multipliers, *ranges, 20))
+
+
+@pytest.mark.parametrize("sizes", [(3, 4, F32), (2, 1, Q8_0), (8, 7, MXFP6)], ids=lambda sizes: str(sizes[0]))
+def test_ngrams(cpu, sizes):
+    assert error(cpu, ngrams(*sizes), [1, 1, 2, 17, 1, 40]) < 1e-6
+
+
+def test_a_table_of_ngrams_may_be_larger_than_four_gigabytes(cpu):
+    rows, out = 40_000_000, Buffer("out", 32)
+    data = reserve_zeroed(4 * rows * 32)
+    data.view(np.float32)[-32:] = wanted = np.arange(32)
+    table = replace(random_weight(np.random.default_rng(0), F32, 1, 32), rows=rows, data=data)
+    found = run(cpu, ending_in(out, EmbedNgrams(out, table, (3, 5), (rows - 1,), (1,), 0)), [2])
+    np.testing.assert_allclose(found, np.tile(wanted * table.scales[0], (2, 1)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("width", [5, 75])
+def test_the_ops_between_streams(cpu, width):
+    (wide, gate, narrow, shares), fills = inputs(np.random.default_rng(0), 3 * width, 3 * width, width, 3)
+    taps = np.random.default_rng(0).standard_normal((4, 3 * width), np.float32)
+    for op in (
+        MixStreams(narrow, wide, gate),
+        MatchStreams(shares, wide, gate, least=0.1),
+        Inject(wide, narrow, shares, 2.0),
+        Inject(wide, narrow, shares, accumulate=False),
+        Convolution(wide, gate, taps, activation="silu", accumulate=True),
+    ):
+        assert error(cpu, ending_in(op.out, *fills, op), [1, 3, 40]) < 1e-5, op
+
+
 @pytest.mark.parametrize("sizes", [(75, 4, "silu"), (64, 3, "linear"), (5, 1, "linear"), (33, 20, "silu")])
 def test_convolution(cpu, sizes):
     assert error(cpu, convolution(*sizes), [1, 1, 2, 40, 1, 17]) < 1e-5
@@ -56,7 +106,7 @@ def test_state_space(cpu, sizes):
     assert error(cpu, state_space(*sizes), [1, 1, 2, 40, 1, 17]) < 1e-4
 
 
-@pytest.mark.parametrize("make", [convolution, state_space])
+@pytest.mark.parametrize("make", [convolution, state_space, ngrams])
 def test_batches_threads_and_rewinds_change_no_bit_of_a_recurrence(cpu, make):
     program, rng, position = make(), np.random.default_rng(0), 0
     wanted = run(cpu, program, [1] * TOKENS, threads=1)

@@ -37,7 +37,7 @@ from tests.native.gpu.double import CudaDouble, backends_with, double_for
 from tests.native.programs import ending_in, given, open_sequences
 from tests.runtime.variants import PARTLY_ON_CPU, TOKENS, WHOLLY_ON_GPU, write_variant
 from tests.tiny_families import SETTINGS
-from tests.tiny_models import write_checkpoint
+from tests.tiny_models import edit_config, write_checkpoint
 
 backend = backend_fixture(in_ci=[SM_90])
 CPU, LIMITS = select_backend("scalar"), Limits(len(TOKENS), 24, sequences=2)
@@ -181,7 +181,10 @@ def test_the_footprint_is_enough_and_not_far_more(tmp_path, target, variant):
 )
 def test_ops_without_a_kernel_run_on_the_cpu_and_the_placement_says_so(tmp_path, variant):
     """Rounding may send a token to another expert."""
-    path = quantize(str(write_variant(tmp_path, variant)), tmp_path / "model.gguf", recipe="bf16").output
+    folder = write_variant(tmp_path, variant)
+    if variant.startswith("qwen4"):  # Here it would also change the blocks, and a recurrence would pass both on.
+        edit_config(folder, indexer_budget=len(TOKENS), num_experts_per_tok=6)
+    path = quantize(str(folder), tmp_path / "model.gguf", recipe="bf16").output
     model, gpu, found = Model.load(path), double_for(SM_90).backend(), []
     for place_on in (CPU, gpu):
         with model.open(place_on, Limits(len(TOKENS), 24)) as context:

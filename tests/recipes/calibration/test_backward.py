@@ -9,7 +9,7 @@ import pytest
 
 from mxtile.formats.rows import from_values
 from mxtile.native.operands import Weight
-from mxtile.native.ops import Attention, Rope
+from mxtile.native.ops import Attention, EmbedNgrams, Rope
 from mxtile.recipes.calibration import attention
 from mxtile.recipes.calibration.backward import Backward, probe_logits
 from mxtile.recipes.calibration.stages import Runner, cut_into_stages, joined, taken_apart
@@ -24,13 +24,15 @@ from tests.runtime.variants import VARIANTS
 from tests.tiny_models import write_checkpoint
 
 LENGTH, TEXTS = 12, 2
-SLOW = ("granitehybrid", "nemotronmoe-latent", "gptoss", "gemma2", "gemma4", "gemma4moe", "deepseekmoe")
+SLOW = ("granitehybrid", "nemotronmoe-latent", "gptoss", "gemma2", "gemma4", "gemma4moe", "deepseekmoe", "qwen4moe")
 
 
 class WeightGradients(GainGradients):
-    def __init__(self, tokens):
+    def __init__(self, program, tokens):
         super().__init__()
-        self.tokens, self.found = tokens, defaultdict(float)
+        self.found, self.rows = defaultdict(float), defaultdict(lambda: tokens)
+        for op in (op for op in program.ops if isinstance(op, EmbedNgrams)):
+            self.rows[op.table] = np.ravel([reference.ngram_rows(op, text) for text in np.reshape(tokens, (TEXTS, -1))])
 
     def product(self, weights, expert, inputs, gradients):
         for weight, gradient in zip(weights, gradients, strict=True):
@@ -40,7 +42,7 @@ class WeightGradients(GainGradients):
         self.product([weight], expert, inputs, [gradient])
 
     def lookup(self, table, gradient):
-        self.found[table.name, 0] += np.eye(table.rows)[self.tokens].T @ gradient
+        self.found[table.name, 0] += np.eye(table.rows)[self.rows[table]].T @ gradient
 
 
 def split_rope(program):
@@ -67,7 +69,7 @@ def test_every_matrix_and_norm_gets_the_true_gradient(tmp_path, monkeypatch, arc
     tokens = rng.integers(program.vocabulary, size=TEXTS * LENGTH).tolist()
     probe = rng.standard_normal((len(tokens), program.logits.width), np.float32)
 
-    stages, runner, observer = cut_into_stages(program), Runner(LENGTH), WeightGradients(tokens)
+    stages, runner, observer = cut_into_stages(program), Runner(LENGTH), WeightGradients(program, tokens)
     held, inputs = {stages[0].stream: np.zeros((len(tokens), stages[0].stream.width), np.float32)}, []
     for stage in stages:
         inputs.append(joined(held, stage.inputs))
@@ -103,6 +105,7 @@ def test_every_matrix_and_norm_gets_the_true_gradient(tmp_path, monkeypatch, arc
         assert terms.sum() == pytest.approx(wanted, abs=0.01 * float(np.linalg.norm(terms))), weight.name
 
     gains = {name for name, tensor in model.tensors.items() if "norm" in name and len(tensor.shape) == 1}
+    gains -= {name for name in gains if "indexer" in name}
     assert observer.totals.keys() == gains - model.draft_tensors
     for name in {re.sub(r"\d+", "", name): name for name in observer.totals}.values():
         values = model.values(name)

@@ -49,7 +49,7 @@ def test_the_last_matching_rule_decides(tied):
     [
         ("token_embed.weight=bf16", "matches no tensor .did you mean token_embd.weight"),
         ("output.weight=bf16", "head is tied"),
-        ("*norm*=nvfp4", "stay F32"),
+        ("*norm*=nvfp4", "never quantized"),
     ],
 )
 def test_a_rule_without_effect_is_an_error(tied, override, cause):
