@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +14,9 @@ from mxtile.runtime.chat.reply_parts import ReplyParts
 from mxtile.runtime.generation.decoding import Decoding, Piece
 from mxtile.runtime.generation.sampling import Logprobs
 from mxtile.runtime.serving.requests import Prepared
+
+WAKE_SECONDS = 0.05
+"""Pieces that come faster than this are passed on together, since each wake takes a core from the forward pass."""
 
 
 def new_id(prefix: str) -> str:
@@ -58,11 +62,13 @@ class Completion:
         self.reasoning_tokens = 0
         self.is_done = False
         """Whether all of it has been read."""
+        self._quiet_until = 0.0
         decoding.listener = self._receive
 
     def _receive(self, piece: Piece) -> None:
         self._pieces.append(piece)
-        if self._streams or piece.token is None:
+        if piece.token is None or (self._streams and time.monotonic() >= self._quiet_until):
+            self._quiet_until = time.monotonic() + WAKE_SECONDS * bool(piece.text)
             self._wake()
 
     def cancel(self) -> None:
