@@ -71,8 +71,11 @@ class ChatFormat:
             return turns
         listed = json.dumps([tool.declaration for tool in tools], ensure_ascii=False)
         parts: list[Segments] = [turns[0].content or [""], ["\n\n"]] if has_system else []
-        parts += [] if use.lists_tools else [[TOOL_LIST.format(listed)]]
+        parts += [] if use.lists_tools or use.around_tools else [[TOOL_LIST.format(listed)]]
         parts.append(self.marks.segments(TOOL_INSTRUCTIONS.format(use.syntax.write([_EXAMPLE]))))
+        if use.around_tools and not use.lists_tools:
+            opening, closing = map(self.marks.segments, use.around_tools)
+            parts += [opening, [listed], closing]
         return [Turn("system", concatenated(*parts)), *turns[has_system:]]
 
     def _render(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> tuple[Segments, TurnEnd]:

@@ -151,6 +151,8 @@ class ToolUse:
     """The tokens that end a reply with calls, besides those that end any."""
     is_known: bool = False
     """Whether the model knows the syntax without being told."""
+    around_tools: Sequence[str] = ()
+    """The tags between which the model expects its tools, at the end of the system message."""
 
 
 def listed_tool_use(source: str, marks: Marks, lists_tools: bool, has_channels: bool) -> ToolUse:
@@ -177,4 +179,5 @@ def listed_tool_use(source: str, marks: Marks, lists_tools: bool, has_channels: 
         around_result=marked(entry.get("around_result", ["", ""])),
         end_ids=[marks.control.ids[token] for token in entry.get("ends", ()) if token in marks.control.ids],
         is_known=entry.get("is_known", False),
+        around_tools=marked(entry.get("around_tools", [])),
     )

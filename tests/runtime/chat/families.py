@@ -191,6 +191,14 @@ FAMILIES = {
         "{}<|im_end|>",
         "Hm.\n</think>\n\n",
     ),
+    "Phi-4-mini": Family(
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{{ '<|tool|>' + m.tools + '<|/tool|>' if m.tools }}"
+        "<|end|>{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}",
+        "<|end|> <|system|> <|user|> <|assistant|> <|tool|> <|/tool|> <|tool_call|> <|/tool_call|>",
+        f'<|tool_call|>[{{"name": "get", "arguments": {_JSON}}}, {{"name": "now", "arguments": {{}}}}]'
+        "<|/tool_call|><|end|>",
+        "{}<|end|>",
+    ),
     "Ministral 3": Family(
         _each_message(
             "{% if m.content is string %}{{ m.content if m.role == 'assistant' else '[INST]' + m.content + '[/INST]' }}"

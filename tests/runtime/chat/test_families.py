@@ -112,6 +112,12 @@ def test_an_earlier_turn_is_written_as_the_model_knows_it(chats, name, written):
     assert written in prompt and "To call tools" not in prompt
 
 
+def test_phi_4_mini_finds_its_tools_between_its_tags(chats):
+    prompt = chats["Phi-4-mini"].spelled(chats["Phi-4-mini"].ask(HISTORY, Toolbox(TOOLS)))
+    listed = json.dumps([tool.declaration for tool in TOOLS])
+    assert f"<|tool|>{listed}<|/tool|><|end|><|user|>" in prompt and prompt.count(listed) == 1
+
+
 @pytest.mark.parametrize(
     "header",
     [
