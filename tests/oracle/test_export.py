@@ -28,7 +28,7 @@ FURTHER = [
 ]
 
 
-@pytest.mark.parametrize("recipe", ["mxfp6", "nvfp4"])
+@pytest.mark.parametrize("recipe", [pytest.param("mxfp6", marks=pytest.mark.full), "nvfp4"])
 @pytest.mark.parametrize("source", MODELS)
 def test_tokens_and_perplexity_agree(mxtile, prose, tmp_path, source, recipe):
     if llama_cpp.is_build_9222() and (source, recipe) == (GRANITE, "nvfp4"):

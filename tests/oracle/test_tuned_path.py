@@ -25,7 +25,7 @@ def assert_close_to_scalar(mxtile, prose, path):
     assert all(0 < divergence <= 0.003 for divergence in divergences)
 
 
-@pytest.mark.parametrize("recipe", ["mxfp6", "nvfp4"])
+@pytest.mark.parametrize("recipe", ["mxfp6", pytest.param("nvfp4", marks=pytest.mark.full)])
 def test_the_tuned_path_stays_close_to_scalar(mxtile, prose, tmp_path, recipe):
     written = quantize(SMOL, tmp_path / f"{recipe}.gguf", recipe=recipe, layout="cpu", threads=2, calibration="none")
     assert_close_to_scalar(mxtile, prose, written.output)

@@ -138,7 +138,7 @@ def test_the_file_is_that_of_threads(cluster):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("options", [{}, CALIBRATED], ids=["plain", "calibrated"])
+@pytest.mark.parametrize("options", [pytest.param({}, marks=pytest.mark.full), CALIBRATED], ids=["plain", "calibrated"])
 def test_a_worker_that_is_killed_in_a_task_changes_no_byte(cluster, options):
     """In a calibration it is a task with feedback, and the metrics that the worker held are lost too."""
     doomed = cluster.worker(DIES_AT_THE_THIRD_CALL.format("ScaleSearch.round_patch" if options else "Rows.encode"))

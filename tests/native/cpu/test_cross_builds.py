@@ -21,7 +21,7 @@ WINDOWS, COFF_X86_64 = "x86_64-windows-gnu", b"\x64\x86"
             if target.machine == "x86_64"
         ),
         ("aarch64-linux-gnu.2.17", SCALAR, ELF),
-        ("x86_64-macos", AVX2, MACH_O),
+        pytest.param("x86_64-macos", AVX2, MACH_O, marks=pytest.mark.full),
         ("aarch64-macos", NEON_I8MM, MACH_O),
         pytest.param(WINDOWS, AVX2, PE, marks=pytest.mark.full),
     ],

@@ -22,7 +22,9 @@ def small(monkeypatch):
     monkeypatch.setitem(SHAPES, "qwen3-30b-a3b", Shape(1, 128, 64, 2, 1, 64, head_norms=True, experts=4, top_k=4))
 
 
-@pytest.mark.parametrize("target", [SM_120A, GFX1201], ids=lambda target: target.name)
+@pytest.mark.parametrize(
+    "target", [pytest.param(SM_120A, marks=pytest.mark.full), GFX1201], ids=lambda target: target.name
+)
 def test_every_usual_case_is_measured_and_found_right(target, capsys):
     cases = benchmark.usual_cases(target)
     assert all(benchmark.measure(backend_for(target), case, 1e9) for case in cases), capsys.readouterr().out
@@ -37,7 +39,9 @@ def test_a_wrong_result_is_called_so(monkeypatch, capsys):
     assert "WRONG" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("target", [SM_120A, GFX1201], ids=lambda target: target.name)
+@pytest.mark.parametrize(
+    "target", [pytest.param(SM_120A, marks=pytest.mark.full), GFX1201], ids=lambda target: target.name
+)
 def test_a_copy_counts_what_it_reads_and_writes(monkeypatch, target):
     backend, sizes = backend_for(target), []
     library = SimpleNamespace(**{benchmark.COPY_ON_DEVICE[backend.name]: lambda to, source, size: sizes.append(size)})
