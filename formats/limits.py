@@ -42,6 +42,7 @@ EXPERTS = Limit(1 << 10, "experts in a layer")
 TAPS = Limit(1 << 8, "taps in a convolution")
 NGRAM = Limit(8, "tokens in a hashed n-gram")
 NGRAM_HEADS = Limit(64, "hashes of n-grams")
+SPARSE_TOKENS = Limit(1 << 16, "tokens that sparse attention reads")
 CONTEXT = Limit(1 << 24, "tokens of context")
 BATCH = Limit(1 << 20, "tokens in a batch")
 """The kernels count tokens x heads, tokens x experts and experts x groups of rows in 32 bits."""

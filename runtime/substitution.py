@@ -11,6 +11,7 @@ from mxtile.formats.model import ModelFile, Tensor
 from mxtile.formats.quant.q8_rounding import round_to_q8
 from mxtile.formats.quant.table import F32, Q8_0, Format
 from mxtile.formats.rows import row_values, tensor_slices
+from mxtile.runtime.architectures.ngram_embedding import is_hashed_table
 from mxtile.system.errors import MxtileError
 from mxtile.system.memory import memory_bytes
 
@@ -26,11 +27,12 @@ def _target_format(exact: bool) -> Format:
 
 
 def loaded_bytes(model: ModelFile, exact: bool) -> int:
-    """The memory that the weights take up in an engine."""
+    """The memory that the weights take up in an engine. A table of n-grams stays in its GGUF, if it has kernels."""
     layout = _target_format(exact).layouts[0]
     return sum(
         (tensor.layout if tensor.format.has_kernels else layout).stored_bytes(tensor.shape)
         for tensor in model.tensors.values()
+        if not (tensor.place and tensor.format.has_kernels and is_hashed_table(model, tensor.name))
     )
 
 

@@ -77,6 +77,13 @@ def drop_pages(view: NDArray[np.uint8]) -> None:
         found[0].madvise(mmap.MADV_DONTNEED, first, found[1] + view.size - first)
 
 
+def expect_random_reads(view: NDArray[np.uint8]) -> None:
+    """Stops the system from reading ahead around each touched page of `view`, if it lies in a file's mapping."""
+    if found := _locate(view):
+        first = found[1] // PAGE_BYTES * PAGE_BYTES
+        found[0].madvise(mmap.MADV_RANDOM, first, found[1] + view.size - first)
+
+
 def detached(view: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """Copies `view` if it lies in a file's mapping, and drops its resident pages."""
     copy = view.copy() if _locate(view) else view

@@ -12,7 +12,7 @@ from mxtile.native.engine import Limits, Span, StatePool, Values, count_rows
 from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import Op
 from mxtile.native.program import Program, operands
-from mxtile.system.mapping import reserve_zeroed
+from mxtile.system.mapping import expect_random_reads, reserve_zeroed
 
 
 class CpuEngine:
@@ -29,8 +29,10 @@ class CpuEngine:
         }
         self._seconds: dict[Op, float] | None = None
         on_disk = {table for program in programs for table in program.hashed_tables}
-        for weight in operands(ops, Weight) if limits.preload else ():
-            if weight not in on_disk:
+        for weight in operands(ops, Weight):
+            if weight in on_disk:
+                expect_random_reads(weight.data)
+            elif limits.preload:
                 map_in(target, weight)
 
     def allocate(self, ops: Sequence[Op], pages: int, slots: int) -> StatePool:

@@ -12,7 +12,7 @@ from mxtile.formats.model import ModelFile
 from mxtile.recipes.calibration.texts import TEXTS_PER_BATCH, Texts
 from mxtile.recipes.planning.plan import PlannedTensor
 from mxtile.runtime.architectures.base import hyperparameters
-from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
+from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD, SECOND_EMBEDDING
 
 # The cost of generating a token, backpropagating one and rounding a weight, in the forward sweep's multiply-adds.
 GENERATION_COST, BACKWARD_COST, ROUNDING_COST = 2.0, 3.0, 3000
@@ -28,7 +28,7 @@ PROBE_SIZE, PROBE_ROUNDS = 384, 24
 def _products_per_token(model: ModelFile) -> float:
     keys = hyperparameters(model)
     used = keys.count("expert_used_count", 1, least=0) / max(keys.count("expert_count", 1, least=0), 1)
-    idle = model.draft_tensors | ({EMBEDDING} if HEAD in model.tensors else set())
+    idle = model.draft_tensors | {SECOND_EMBEDDING} | ({EMBEDDING} if HEAD in model.tensors else set())
     return sum(t.weights * (used if len(t.shape) == 3 else 1) for t in model.tensors.values() if t.name not in idle)
 
 

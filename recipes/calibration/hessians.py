@@ -1,7 +1,7 @@
 """Starts the tasks that turn a stage's samples into each matrix's damped and factored moments."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -39,6 +39,9 @@ BORROWED_TOKENS = 128
 """An expert's input moments are blended with this many tokens' worth of its layer's pooled moments."""
 Nesting = tuple[int, ...]
 Pending = Task[Damped] | Damped
+
+_unmeasured = lru_cache(4)(diagonal_prior)
+"""A table of n-grams has half a million runs of rows, all with this metric."""
 
 
 def _damp_inputs(
@@ -140,19 +143,17 @@ class Metrics:
         shared, rows = Outputs(matrix.tensor.name, ALL_EXPERTS), matrix.tensor.shape[-2]
         side = shared if shared in self._totals.tokens else Outputs(matrix.tensor.name, matrix.expert)
         if side not in self._totals.tokens or (run.stop - run.start) % STRIP:
-            return Damped(diagonal_prior(run.stop - run.start), 1 / rows)
+            return Damped(_unmeasured(run.stop - run.start), 1 / rows)
         if (part := (side, run.start)) not in self._outputs:
             arguments = part, self._totals.tokens[side], self._totals.sensitivities[side], rows
             self._outputs[part] = self._workers.dispatch(_damp_outputs, *arguments, *self._samples)
         return self._outputs[part]
 
-    def runs(self, matrix: Matrix) -> list[tuple[slice, Lazy, Pending]]:
+    def runs(self, matrix: Matrix) -> Iterator[tuple[slice, Lazy, Pending]]:
         """Each run of the matrix's rows, with its weights and the metric down its columns."""
         first = matrix.expert * (rows := matrix.tensor.shape[-2])
-        return [
-            (run, Lazy(partial(matrix.rows, first + run.start, first + run.stop)), self._outputs_of(matrix, run))
-            for run in row_runs(rows)
-        ]
+        for run in row_runs(rows):
+            yield run, Lazy(partial(matrix.rows, first + run.start, first + run.stop)), self._outputs_of(matrix, run)
 
     def matrices(self, tensors: Sequence[PlannedTensor]) -> Iterator[Matrix]:
         """The tensors' matrices, expert by expert. Each one's metrics are available until the next is taken."""
@@ -164,5 +165,6 @@ class Metrics:
             for matrix in reversed(matrices):
                 self.inputs(matrix)
             for matrix in matrices:
-                self.runs(matrix)
+                for run in row_runs(matrix.tensor.shape[-2]):
+                    self._outputs_of(matrix, run)
             yield from matrices

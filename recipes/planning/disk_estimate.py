@@ -14,7 +14,7 @@ from mxtile.recipes.calibration.tuning import TEXTS_PER_STEP
 from mxtile.recipes.planning.job import Job, to_calibrate
 from mxtile.recipes.planning.plan import PlannedTensor
 from mxtile.runtime.architectures.base import hyperparameters
-from mxtile.runtime.architectures.conversion import EMBEDDING
+from mxtile.runtime.architectures.conversion import EMBEDDING, SECOND_EMBEDDING
 from mxtile.runtime.architectures.dimensions import SECOND_WIDTH, read_dimensions
 from mxtile.runtime.architectures.hyper_connections import STREAMS
 
@@ -79,5 +79,7 @@ def peak_disk_bytes(jobs: Sequence[Job]) -> int:
     student = max(_stored(each.planner.plan(each.smallest).entries) + each.growth for each in jobs)
     scratch = max(_samples(job, tensors, tokens), inputs * min(TEXTS_PER_STEP * job.texts.length, tokens))
     teacher = _stored(stand_in_plan(model, Q8_0).entries)
-    measuring = 2 * _stored(stand_in_plan(model).entries) + max(student, teacher) + scratch + step
+    copy = stand_in_plan(model).entries
+    transposes = _stored(tensor for tensor in copy if tensor.name != SECOND_EMBEDDING)
+    measuring = _stored(copy) + transposes + max(student, teacher) + scratch + step
     return saved + max(measuring, writing) - max(map(saved_bytes, saved_folders(job.output)), default=0)

@@ -22,6 +22,7 @@ from mxtile.recipes.parallel import Lazy, Task, Workers
 from mxtile.recipes.planning.plan import PlannedTensor
 from mxtile.recipes.rounding.feedback import round_with_feedback
 from mxtile.recipes.rounding.weight_scale import SampledBlocks, choose_weight_scale, sample_blocks
+from mxtile.runtime.architectures.conversion import SECOND_EMBEDDING
 from mxtile.system.errors import MxtileError
 
 
@@ -170,6 +171,7 @@ class Matrix:
         try:
             yield
         except NotFiniteError:
+            origins = origins if name != SECOND_EMBEDDING or len(origins) == 1 else ()  # It may be in any shard.
             origin = origins[self.expert % len(origins)] if origins else None  # One for each expert, or one for all.
             named = f"{origin.path}: tensor {origin.name} ({name})" if origin else f"tensor {name}"
             raise MxtileError(

@@ -26,7 +26,10 @@ def _check_blocks(settings: Settings, key: str, block_size: int, budget: int) ->
 def indexer_keys(config: Settings, is_indexed: list[bool]) -> Keys:
     if config.count("indexer_kv_heads") != 1:
         raise config.unsupported("indexer_kv_heads", "an indexer with one key head")
-    block_size, budget = config.count("indexer_compress_ratio"), config.count("indexer_budget", limit=limits.WIDTH)
+    block_size, budget = (
+        config.count("indexer_compress_ratio"),
+        config.count("indexer_budget", limit=limits.SPARSE_TOKENS),
+    )
     _check_blocks(config, "indexer_compress_ratio", block_size, budget)
     return {
         HEADS: config.count("indexer_n_heads", limit=limits.HEADS),
@@ -49,7 +52,10 @@ def add_indexer(decoder: Decoder, layer: int, source: Buffer) -> dict[str, Any]:
     """Returns the members that make the layer's `Attention` sparse. With a block size of 0 it stays dense."""
     keys, block = decoder.keys, f"blk.{layer}.indexer."
     heads, size = keys.count(HEADS, limit=limits.HEADS), keys.count(HEAD_SIZE, limit=limits.HEAD_SIZE)
-    budget, block_size = keys.count(BUDGET, limit=limits.WIDTH), keys.counts(BLOCK_SIZE, decoder.size.layers)[layer]
+    budget, block_size = (
+        keys.count(BUDGET, limit=limits.SPARSE_TOKENS),
+        keys.counts(BLOCK_SIZE, decoder.size.layers)[layer],
+    )
     if not block_size:
         decoder.tensors.leave_out(block)
         return {}

@@ -4,10 +4,11 @@ import numpy as np
 
 from mxtile.formats import limits, rows
 from mxtile.formats.checkpoint.imported import concatenated
+from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Convolution, EmbedNgrams, Inject, MatchStreams
-from mxtile.runtime.architectures.base import Keys
+from mxtile.runtime.architectures.base import Keys, hyperparameters
 from mxtile.runtime.architectures.conversion import SECOND_EMBEDDING, Conversion
 from mxtile.runtime.architectures.dimensions import SECOND_WIDTH
 from mxtile.runtime.architectures.hyper_connections import STREAMS, HyperDecoder
@@ -53,6 +54,10 @@ def ngram_layer(keys: Settings, layers: int) -> int | None:
     if not isinstance(listed, np.ndarray) or listed.size > 1 or not np.isin(listed, range(layers)).all():
         raise keys.unsupported(LAYERS, "an n-gram embedding in one layer")
     return int(listed[0]) if listed.size else None
+
+
+def is_hashed_table(model: ModelFile, name: str) -> bool:
+    return name == SECOND_EMBEDDING and hyperparameters(model).get(LAYERS) is not None
 
 
 def convert_ngrams(tensors: Conversion, layer: int) -> None:

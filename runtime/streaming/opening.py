@@ -11,7 +11,7 @@ from typing import Any
 
 from mxtile.formats.model import ModelFile
 from mxtile.native.operands import Buffer, KvCache, RecurrentState
-from mxtile.native.ops import Experts, Gate, MixStreams, Norm, Op, Project, Route
+from mxtile.native.ops import Copy, Experts, Gate, MixStreams, Norm, Op, Project, Route
 from mxtile.native.program import Program
 from mxtile.native.streaming.binding import ExpertStore, SlotPools
 from mxtile.runtime.architectures import build_program
@@ -61,7 +61,7 @@ def _prediction(earlier: Sequence[Op], router: Buffer, ahead: Callable[[Buffer],
         if isinstance(op, Norm):
             copies.append(replace(op, out=ahead(op.out)))
             continue
-        assert isinstance(op, Project | Route | Gate | MixStreams)
+        assert isinstance(op, Project | Route | Copy | Gate | MixStreams)
         wanted.update(op.reads)
         moved: dict[str, Any] = {name: ahead(value) for name, value in vars(op).items() if isinstance(value, Buffer)}
         if isinstance(op, Project):

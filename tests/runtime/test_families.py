@@ -10,6 +10,7 @@ import pytest
 
 from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.quant.table import MXFP4, NVFP4
+from mxtile.formats.rows import concatenate
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits
 from mxtile.recipes.quantize import quantize
@@ -19,7 +20,9 @@ from mxtile.runtime.model import Model
 from mxtile.runtime.sources import open_source
 from mxtile.runtime.streaming.eligibility import resident_tensors
 from mxtile.runtime.streaming.settings import LEAST, Streaming
+from mxtile.runtime.substitution import loaded_bytes
 from mxtile.system.errors import MxtileError
+from tests.gguf_edits import write_tensors
 from tests.native.programs import relative_error
 from tests.native.reference import reference_logits
 from tests.runtime.variants import TOKENS, VARIANTS, write_variant
@@ -101,6 +104,19 @@ def test_the_table_of_ngrams_stays_on_disk_and_the_indexer_unquantized(tmp_path,
     with model.open(select_backend(cpu=True), Limits(8)):
         for held in (paged_in, resident_tensors(model.file, model.program)):
             assert EMBEDDING in held and SECOND_EMBEDDING in model.file.tensors.keys() - held
+    others = (tensor for name, tensor in model.file.tensors.items() if name != SECOND_EMBEDDING)
+    assert loaded_bytes(model.file, exact=False) == sum(tensor.stored_bytes for tensor in others)
+
+
+def test_gates_that_llama_cpps_converter_stacked_run_with_streamed_experts(tmp_path):
+    model = open_source(str(folder := write_variant(tmp_path, "qwen4moe")))
+    tensors = dict(model.tensors)
+    for start in [name.removesuffix("inject.weight") for name in tensors if name.endswith("_inject.weight")]:
+        both = concatenate(tensors.pop(start + "down.weight"), tensors.pop(start + "inject.weight"))
+        tensors[start] = replace(both, name=start + "down_inject.weight")
+    stacked = Model.load(write_tensors(tmp_path / "stacked.gguf", *tensors.values(), metadata=model.metadata))
+    with stacked.open(select_backend(cpu=True), Limits(24), streaming=Streaming(cache_mb=LEAST)) as context:
+        np.testing.assert_allclose(context.sequences.forward(TOKENS, 0, len(TOKENS)), logits_of(folder), atol=0.02)
 
 
 @pytest.mark.parametrize(
@@ -185,6 +201,7 @@ def test_a_setting_that_is_not_implemented_is_refused_before_any_weights_are_rea
         ("qwen4moe", "ple.head_vocab_sizes", np.uint64([9, 9, 9, 0]), "hashes of n-grams do not fit"),
         ("qwen4moe", "ple.layer_multipliers", np.uint64([3]), "a list of 3 whole numbers"),
         ("qwen4moe", "ple.layers", np.int32([0, 2]), "in one layer"),
+        ("qwen4moe", "attention.indexer.top_k", 1 << 22, "the limit is 65536"),
     ],
 )
 def test_a_gguf_of_another_variant_is_refused(tmp_path, architecture, key, value, cause):
