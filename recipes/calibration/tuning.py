@@ -26,6 +26,9 @@ from mxtile.system.file_io import read_exactly, write_at
 
 LEAST_ESTIMATE, LEAST_DIVERGENCE = 0.06, 0.08
 """Tuning does not pay for a model whose estimated KL divergence, or then its measured one, is below these."""
+HELD_OUT_SLACK = 1.05
+"""The held-out sequences may get this much worse. Rounding was fitted to them too, so they have under half the
+divergence of new text, and a correction that suits new text overshoots on them."""
 TEXTS_PER_STEP = 4
 CHANNEL_RATE, NORM_RATE = 0.02, 0.008
 """The step of a gain's logarithm and of all a norm's together, at a divergence of 1. They go with its square root."""
@@ -96,7 +99,7 @@ def _divergence_gradient(logits: Floats, runner: Runner, teacher: Stage, target:
 @dataclass(frozen=True)
 class Tuned:
     factors: Mapping[str, Floats]
-    """What each norm's gains are multiplied by. Empty if tuning did not pay."""
+    """What each norm's gains are multiplied by. Empty if tuning was not worth it, or did harm."""
     before: float
     after: float
     """The mean divergence on the sequences that were held out."""
@@ -180,6 +183,6 @@ class Tuner:
                 logs[name] -= np.float32(rate) * change
                 norms[name].gain[:] = gains[name] * np.exp(logs[name])
             yield cost * len(texts) * length
-        if (after := self._divergence(held_out)) < before:
+        if (after := self._divergence(held_out)) < HELD_OUT_SLACK * before:
             return Tuned({name: np.exp(log) for name, log in logs.items()}, before, after)
         return Tuned({}, before, before)

@@ -65,6 +65,14 @@ def test_a_result_that_is_worse_is_dropped(source, tmp_path, monkeypatch):
     assert not any("norm" in name for name in differing(open_gguf(result.output), open_source(source)))
 
 
+def test_a_result_that_overshoots_a_little_on_the_rounded_text_is_kept(source, tmp_path, monkeypatch):
+    """These are the held-out figures of a real model, whose divergence on new text fell from 0.31 to 0.26."""
+    figures = iter([0.1146, 0.1168])
+    monkeypatch.setattr(tuning.Tuner, "_divergence", lambda self, texts: next(figures))
+    result = quantize(source, tmp_path / "m.gguf", **OPTIONS | {"calibration_tokens": 512})
+    assert any("norm" in name for name in differing(open_gguf(result.output), open_source(source)))
+
+
 def test_threads_the_layout_and_resuming_change_no_gain(source, tuned, tmp_path, monkeypatch):
     finish, options = SavedWork.finish_step, OPTIONS | {"layout": "cpu", "threads": 3}
 
