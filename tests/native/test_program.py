@@ -74,7 +74,7 @@ def test_every_op_has_a_cpu_struct_and_a_gradient():
     gradients = vars(Backward)["_backward"].dispatcher.registry
     for op in ops.Op.__subclasses__():
         assert op.kind in dict(ffi.typeof("mx_op").fields)
-        assert op in gradients or op is ops.KeepOutputs
+        assert op in gradients or op in (ops.KeepOutputs, ops.Indexer)  # These only choose.
 
 
 @pytest.mark.parametrize("variant", ["granitemoe", "qwen35moe", "gemma3-soft-cap", "olmo2"])
