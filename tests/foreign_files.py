@@ -17,6 +17,8 @@ def write_foreign(path, tensors, metadata=None, **options):
             writer.add_uint32(key, value)
         elif isinstance(value, str | bool | float):
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        elif isinstance(value, np.ndarray) and value.dtype == np.uint64:
+            writer.add_key_value(key, value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
         else:
             writer.add_array(key, value.tolist() if isinstance(value, np.ndarray) else list(value))
     for name, (kind, data) in tensors.items():

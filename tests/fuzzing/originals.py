@@ -35,6 +35,7 @@ class Originals:
     def checkpoint(self, variant):
         tokenizer = write_sentencepiece_tokenizer if variant.startswith(("mistral", "gemma")) else write_tokenizer
         sizes = SMALL | VARIANTS[variant] | {"num_key_value_heads": 1}
+        sizes |= {"mamba_n_heads": 8} if variant.startswith("granite") else {}  # They add up to twice the width.
         return write_checkpoint(self.folder / variant, tokenizer=tokenizer, **sizes)
 
     def quantized(self, name):
@@ -44,7 +45,7 @@ class Originals:
 
     def gguf(self, variant):
         recipe, layout = STORAGES[list(VARIANTS).index(variant) % len(STORAGES)]
-        if variant == "qwen3-yarn-biased":  # llama.cpp has no place for its biases.
+        if variant in ("qwen3-yarn-biased", "phi3-window"):  # llama.cpp has no place for the biases, or the window.
             layout = "tile"
         path = self.folder / f"{variant}.gguf"
         sound(
