@@ -40,6 +40,7 @@ def test_a_restated_setting_is_computed_alike_and_would_not_be_otherwise(mxtile,
 
 @pytest.mark.parametrize("name", [*LEFT_ALONE, *(name for name in SCALED if name != "qwen3-yarn-biased")])
 def test_other_settings_are_computed_alike(mxtile, tmp_path, name):
+    llama_cpp.require_architecture(name)
     ours = unquantized(tmp_path, **VARIANTS[name])
     assert divergence(mxtile, ours, repack(ours, tmp_path / "export.gguf", "ggml").output) < SAME
 
