@@ -16,6 +16,7 @@ import numpy as np
 from mxtile.cli.main import execute
 from mxtile.formats.gguf.reader import open_gguf
 from tests.gguf_edits import write_gguf
+from tests.tiny_families import FULL, SLIDING
 from tests.tiny_models import random_tensor, write_checkpoint
 
 # The architecture, the real layers and vocabulary, and the config of the few layers that are made and then repeated.
@@ -46,6 +47,92 @@ MODELS = {
         | {"hidden_size": 1536, "shared_intermediate_size": 4096, "num_local_experts": 0}
         | {"num_attention_heads": 12, "num_key_value_heads": 4}
         | {"mamba_n_heads": 48, "mamba_d_head": 64, "mamba_d_state": 128},
+    ),
+    "nemotron-3-nano": (
+        "nemotronmoe",
+        52,
+        131072,
+        {"num_hidden_layers": 5, "hybrid_override_pattern": "MEM*E", "hidden_size": 2688}
+        | {"num_attention_heads": 32, "num_key_value_heads": 2, "head_dim": 128}
+        | {"mamba_num_heads": 64, "mamba_head_dim": 64, "ssm_state_size": 128, "n_groups": 8}
+        | {"n_routed_experts": 32, "num_experts_per_tok": 6}
+        | {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712},
+    ),
+    "gpt-oss-20b": (
+        "gptoss",
+        24,
+        201088,
+        {"num_hidden_layers": 1, "hidden_size": 2880, "intermediate_size": 2880, "sliding_window": 128}
+        | {"num_attention_heads": 64, "num_key_value_heads": 8, "num_local_experts": 32, "num_experts_per_tok": 4},
+    ),
+    "gemma-2-9b": (
+        "gemma2",
+        42,
+        256000,
+        {"num_hidden_layers": 1, "hidden_size": 3584, "intermediate_size": 14336, "sliding_window": 4096}
+        | {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 256, "query_pre_attn_scalar": 256},
+    ),
+    "gemma-4-e4b": (
+        "gemma4",
+        42,
+        262144,
+        {"num_hidden_layers": 7, "layer_types": [SLIDING] * 3 + [FULL, SLIDING, SLIDING, FULL], "sliding_window": 512}
+        | {"hidden_size": 2560, "intermediate_size": 10240, "hidden_size_per_layer_input": 256}
+        | {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "global_head_dim": 512}
+        | {"num_kv_shared_layers": 3, "use_double_wide_mlp": False},
+    ),
+    "glm-4.5-air": (
+        "glm4moe",
+        46,
+        151552,
+        {"num_hidden_layers": 1, "hidden_size": 4096, "first_k_dense_replace": 0, "use_qk_norm": False}
+        | {"num_attention_heads": 96, "num_key_value_heads": 8, "head_dim": 128}
+        | {"n_routed_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 1408, "n_shared_experts": 1},
+    ),
+    "glm-4.7-flash": (
+        "deepseekmoe",
+        47,
+        154880,
+        {"num_hidden_layers": 1, "hidden_size": 2048, "first_k_dense_replace": 0, "rope_scaling": None}
+        | {"num_attention_heads": 20, "num_key_value_heads": 20, "q_lora_rank": 768, "kv_lora_rank": 512}
+        | {"qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256, "n_group": 1, "topk_group": 1}
+        | {"n_routed_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 1536},
+    ),
+    "minimax-m2": (
+        "minimaxmoe",
+        62,
+        200064,
+        {"num_hidden_layers": 1, "hidden_size": 3072, "intermediate_size": 1536}
+        | {"num_attention_heads": 48, "num_key_value_heads": 8, "head_dim": 128, "rotary_dim": 64}
+        | {"num_local_experts": 32, "num_experts_per_tok": 8},
+    ),
+    "ministral-3-3b": (
+        "ministral3",
+        26,
+        131072,
+        {"num_hidden_layers": 1, "hidden_size": 3072, "intermediate_size": 9216}
+        | {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128},
+    ),
+    "phi-4-mini": (
+        "phi3",
+        32,
+        200064,
+        {"num_hidden_layers": 1, "hidden_size": 3072, "intermediate_size": 8192}
+        | {"num_attention_heads": 24, "num_key_value_heads": 8, "partial_rotary_factor": 0.75},
+    ),
+    "olmo-3-7b": (
+        "olmo3",
+        32,
+        100278,
+        {"num_hidden_layers": 4, "hidden_size": 4096, "intermediate_size": 11008, "sliding_window": 4096}
+        | {"num_attention_heads": 32, "num_key_value_heads": 32},
+    ),
+    "lfm2-8b-a1b": (
+        "lfm2moe",
+        24,
+        65536,
+        {"hidden_size": 2048, "intermediate_size": 7168, "num_attention_heads": 32, "num_key_value_heads": 8}
+        | {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 1792},
     ),
     # Its four layers cannot be repeated. To fit a small machine it has 32 of the 512 experts, and a small table.
     "qwen3.8-flash-next": (

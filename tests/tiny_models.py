@@ -9,7 +9,8 @@ import numpy as np
 from safetensors import deserialize
 from safetensors.numpy import save_file
 
-from tests.tiny_families import LAYERS, SETTINGS, delta_net, family_shapes, gated_mixture, ngram_hashes
+from tests.family_shapes import LAYERS, delta_net, family_shapes, gated_mixture, ngram_hashes
+from tests.tiny_families import SETTINGS
 from tests.tiny_tokenizer import write_tokenizer
 
 COMMON = {

@@ -1,12 +1,9 @@
 #include "cache.h"
+#include "rope.h"
 
 #include <math.h>
 
 enum { ANGLE_COST = 64 };
-
-typedef struct {
-    float cos, sin;
-} angle;
 
 typedef struct {
     mx_kv_cache cache;
@@ -22,29 +19,12 @@ static void compute_angles(const void *argument, int begin, int end, int thread)
     (void)thread;
     const cache_job *job = argument;
     const mx_rope *rope = &job->cache.op->rope;
-    for (int token = begin; token < end; token++) {
-        for (int pair = 0; pair < rope->pairs; pair++) {
-            float radians = (float)(job->cache.span->position + token) * rope->frequencies[pair];
-            job->angles[(size_t)token * rope->pairs + pair] =
-                (angle){cosf(radians) * rope->magnitude, sinf(radians) * rope->magnitude};
-        }
-    }
-}
-
-INLINE void rotate_pairs(float *head, const angle *restrict angles, int pairs, int step, int gap) {
-    for (int pair = 0; pair < pairs; pair++) {
-        float x = head[pair * step], y = head[pair * step + gap];
-        head[pair * step] = x * angles[pair].cos - y * angles[pair].sin;
-        head[pair * step + gap] = x * angles[pair].sin + y * angles[pair].cos;
-    }
+    for (int token = begin; token < end; token++)
+        rope_angles(rope, job->cache.span->position + token, job->angles + (size_t)token * rope->pairs);
 }
 
 static void rotate(const mx_attention *op, float *head, const angle *angles) {
-    const mx_rope *rope = &op->rope;
-    if (rope->interleaved)
-        rotate_pairs(head, angles, rope->pairs, 2, 1);
-    else
-        rotate_pairs(head, angles, rope->pairs, 1, rope->pairs);
+    rotate_head(&op->rope, head, angles);
     if (is_quantized(op))
         mx_hadamard(head, op->head_size);
 }

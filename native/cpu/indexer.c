@@ -1,6 +1,7 @@
 // Chooses the blocks of tokens that sparse attention reads. A page holds its blocks' keys in strips, as a KV cache
 // does, and then its tokens' keys [64][size], all in F16.
 #include "cache.h"
+#include "rope.h"
 
 #include <math.h>
 
@@ -36,16 +37,10 @@ static int complete_blocks(const indexer_job *job, int token) {
 }
 
 static void rotate(const mx_indexer *op, int position, float *heads, int width) {
-    const mx_rope rope = op->rope;
-    for (int pair = 0; pair < rope.pairs; pair++) {
-        const float radians = (float)position * rope.frequencies[pair];
-        const float cos = cosf(radians) * rope.magnitude, sin = sinf(radians) * rope.magnitude;
-        for (int i = pair; i < width; i += op->key.width) {
-            const float x = heads[i], y = heads[i + rope.pairs];
-            heads[i] = x * cos - y * sin;
-            heads[i + rope.pairs] = x * sin + y * cos;
-        }
-    }
+    angle angles[MX_MAX_HEAD_SIZE / 2];
+    rope_angles(&op->rope, position, angles);
+    for (int i = 0; i < width; i += op->key.width)
+        rotate_head(&op->rope, heads + i, angles);
 }
 
 static void store_block(const indexer_job *job, int block) {

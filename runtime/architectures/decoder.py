@@ -109,12 +109,16 @@ class Decoder:
         out: Buffer | None = None,
         accumulate: bool = False,
         epsilon: float | None = None,
+        groups: int = 1,
     ) -> Buffer:
-        """Adds an RMS norm of `source` (default: the residual stream), per `run` values. `factors` scale the gain."""
+        """Adds an RMS norm of `source` (default: the residual stream). `factors` scale the gain.
+
+        Each `run` of values is normalized apart under the same gain, and each of `groups` under its own part of it.
+        """
         source = source or self.stream
         out, gain = out or self.buffer("normed " + source.name, source.width), name + ".weight"
         gains = self.tensors.values(gain, run or source.width, factors=factors)
-        self.ops.append(ops.Norm(out, source, gains, epsilon or self.epsilon, accumulate, gain))
+        self.ops.append(ops.Norm(out, source, gains, epsilon or self.epsilon, accumulate, gain, groups))
         return out
 
     def begin_stage(self, norm: str | None) -> Buffer:

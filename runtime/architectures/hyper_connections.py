@@ -4,7 +4,7 @@ from mxtile.formats import limits
 from mxtile.formats.model import ModelFile
 from mxtile.formats.settings import Settings
 from mxtile.native.operands import Buffer
-from mxtile.native.ops import Copy, Inject, MixStreams, Norm
+from mxtile.native.ops import Copy, Inject, MixStreams
 from mxtile.runtime.architectures.base import Keys
 from mxtile.runtime.architectures.conversion import Conversion
 from mxtile.runtime.architectures.decoder import Decoder
@@ -39,18 +39,12 @@ class HyperDecoder(Decoder):
         self.ops += [Copy(self.stream, embedded, at * width) for at in range(self.streams)]
         self._result, self._shares, self._has_result = self.buffer("branch", width), list[Buffer](), False
 
-    def normalize_streams(self, name: str, source: Buffer, factor: float = 1.0) -> Buffer:
-        out = self.buffer("normed " + source.name, source.width)
-        gain = self.tensors.values(name := name + ".weight", source.width, factors=factor)
-        self.ops.append(Norm(out, source, gain, self.epsilon, name=name, groups=self.streams))
-        return out
-
     def begin_stage(self, norm: str | None) -> Buffer:
         stream = super().begin_stage(None)
         if norm is None:
             return stream
         # Both gates, and the mean over the streams, divide the normed streams by their number.
-        normed = self.normalize_streams(f"{norm}_norm", stream, 1 / self.streams)
+        normed = self.normalize(f"{norm}_norm", factors=1 / self.streams, groups=self.streams)
         widths = {"_down": self.keys.count(RANK, limit=limits.WIDTH)}
         widths |= {} if norm == HEAD_MIXER else {"_inject": self.streams}
         low, *self._shares = self.project_stacked(normed, norm, {"_down_inject": widths})

@@ -1,5 +1,7 @@
 """A table of hashed n-grams, whose rows one layer adds to the residual streams: its keys, its tensors and its ops."""
 
+from functools import partial
+
 import numpy as np
 
 from mxtile.formats import limits, rows
@@ -93,11 +95,12 @@ def add_ngrams(decoder: HyperDecoder, layer: int, ngrams: Buffer) -> None:
     """Each stream gets the n-grams' value as far as it matches their key, and a dilated convolution of that."""
     block, stream = f"blk.{layer}.ple_", decoder.begin_stage(None)
     key, value = decoder.project(ngrams, block, {"key": stream.width, "value": ngrams.width})
-    query = decoder.normalize_streams(block + "norm_query", stream)
+    normalize = partial(decoder.normalize, groups=decoder.streams)
+    query = normalize(block + "norm_query", stream)
     match, gated = decoder.buffer("match", decoder.streams), decoder.buffer("gated n-grams", stream.width)
-    decoder.ops.append(MatchStreams(match, query, decoder.normalize_streams(block + "norm_key", key)))
+    decoder.ops.append(MatchStreams(match, query, normalize(block + "norm_key", key)))
     decoder.ops.append(Inject(gated, value, match, accumulate=False))
-    normed, gap = decoder.normalize_streams(block + "norm_conv", gated), decoder.keys.count(LONGEST)
+    normed, gap = normalize(block + "norm_conv", gated), decoder.keys.count(LONGEST)
     own = decoder.tensors.values(block + "conv1d.weight", stream.width, decoder.keys.count(TAPS, limit=limits.TAPS)).T
     taps = np.zeros(((len(own) - 1) * gap + 1, stream.width), np.float32)
     taps[::gap] = own

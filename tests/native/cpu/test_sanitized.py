@@ -76,7 +76,7 @@ def test_damaged_and_odd_models(seeds):
             "op->kv_heads * head_page_bytes(op) / 2",
             "heap-buffer-overflow",
         ),
-        ("tokenwise.c", "float scale = table->scales[0]", "float scale = table->scales[1]", "AddressSanitizer"),
+        ("embedding.c", "scale *= table->scales[0]", "scale *= table->scales[1]", "AddressSanitizer"),
         ("cache.c", "unit % job->strips", "(unit + 2) * 0x40000000 % job->strips", "signed integer overflow"),
     ],
     ids=["working memory", "cache", "operand", "overflow"],
