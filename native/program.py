@@ -54,11 +54,11 @@ class Program:
 
     def __post_init__(self) -> None:
         later = self.ops[self.cut + 1 :]
-        assert not any(op.keeper.state or isinstance(op, Embed | KeepOutputs) for op in later)
+        assert not any(op.state or isinstance(op, Embed | KeepOutputs) for op in later)
 
     @cached_property
     def cut(self) -> int:
-        """The index of `KeepOutputs`, after which no op depends on tokens or positions, or else the number of ops."""
+        """The index of `KeepOutputs`, after which no op reads tokens or changes state, or else the number of ops."""
         return next((index for index, op in enumerate(self.ops) if isinstance(op, KeepOutputs)), len(self.ops))
 
     def fragment(self, start: int, stop: int | None = None) -> "Program":

@@ -29,6 +29,11 @@ def split(program: Program, place: Callable[[Op], Key]) -> Iterator[tuple[Key, P
         start = stop
 
 
+def _outputs_of(span: Span) -> Span:
+    dropped = len(span.tokens) - span.outputs
+    return span._replace(tokens=span.tokens[dropped:], position=span.position + dropped)
+
+
 class SplitEngine:
     """An engine that is made of one engine for each place. Activations pass through the host."""
 
@@ -57,5 +62,5 @@ class SplitEngine:
             given = {buffer: values[buffer] for buffer in fragment.inputs}
             values |= self._engines[there].run(fragment, spans, state, given)
             if fragment.cut < len(fragment.ops):
-                spans = [span._replace(tokens=span.tokens[-span.outputs :]) for span in spans if span.outputs]
+                spans = [_outputs_of(span) for span in spans if span.outputs]
         return {buffer: values[buffer] for buffer in program.outputs}

@@ -83,12 +83,22 @@ void mx_share_by(mx_engine *engine, mx_work *work, const void *job, int units, i
         longjmp(engine->way_out, 1);
 }
 
-static void keep_outputs(mx_buffer buffer, mx_batch *batch) {
+static void move_outputs(mx_buffer buffer, const mx_batch *batch) {
+    int row = 0;
+    for (const mx_span *span = batch->spans; span < batch->spans + batch->span_count; row += span++->outputs) {
+        const float *kept = buffer_row(buffer, span->first + span->count - span->outputs);
+        memmove(buffer_row(buffer, row), kept, sizeof(float) * span->outputs * buffer.width);
+    }
+}
+
+static void keep_outputs(const mx_keep_outputs *op, mx_batch *batch) {
+    move_outputs(op->buffer, batch);
+    for (int i = 0; i < MX_MAX_CARRIED && op->carried[i].rows; i++)
+        move_outputs(op->carried[i], batch);
     batch->count = 0;
     for (mx_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
-        const float *kept = buffer_row(buffer, span->first + span->count - span->outputs);
-        memmove(buffer_row(buffer, batch->count), kept, sizeof(float) * span->outputs * buffer.width);
         span->first = batch->count;
+        span->position += span->count - span->outputs;
         batch->count += span->count = span->outputs;
     }
 }
@@ -161,7 +171,7 @@ static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
     case MX_EXPERTS:
         return run_spans(mx_run_experts, engine, op, batch);
     case MX_KEEP_OUTPUTS:
-        keep_outputs(op->keep_outputs.buffer, batch);
+        keep_outputs(&op->keep_outputs, batch);
         return true;
     }
     return false;

@@ -33,7 +33,7 @@ typedef enum {
     // clang-format on
 } mx_storage;
 
-enum { MX_GROUP_ROWS = 16, MX_MAX_TARGETS = 4, MX_REWIND_TOKENS = 16, MX_PAGE_TOKENS = 64 };
+enum { MX_GROUP_ROWS = 16, MX_MAX_TARGETS = 4, MX_MAX_CARRIED = 32, MX_REWIND_TOKENS = 16, MX_PAGE_TOKENS = 64 };
 enum { MX_MAX_HEAD_SIZE = 1024, MX_MAX_STATE_SIZE = 256, MX_MAX_EXPERTS = 1024 };
 enum { MX_MAX_TAPS = 256, MX_MAX_NGRAM = 8, MX_MAX_NGRAM_HEADS = 64 };
 
@@ -219,6 +219,7 @@ typedef struct {
 
 typedef struct {
     mx_buffer buffer;
+    mx_buffer carried[MX_MAX_CARRIED]; // The unused ones have no rows.
 } mx_keep_outputs;
 
 typedef struct {

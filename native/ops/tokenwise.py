@@ -6,6 +6,8 @@ from mxtile.formats.arrays import Floats
 from mxtile.native.operands import Buffer, require
 from mxtile.native.ops.base import Activation, Op
 
+MAX_CARRIED = 32
+
 
 @dataclass(frozen=True, eq=False)
 class Norm(Op):
@@ -74,10 +76,19 @@ class KeepOutputs(Op):
     """Drops the tokens whose logits nobody wants: later ops see only each span's last rows of `buffer`."""
 
     buffer: Buffer
+    carried: tuple[Buffer, ...] = ()
+    """Any other buffers that later ops read, which are cut alike."""
+
+    def __post_init__(self) -> None:
+        assert len(self.carried) <= MAX_CARRIED
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return (self.buffer,)
+        return (self.buffer, *self.carried)
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return self.writes
 
 
 @dataclass(frozen=True, eq=False)

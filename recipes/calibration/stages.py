@@ -84,10 +84,8 @@ def cut_into_stages(program: Program) -> list[Stage]:
     # A stage runs alone, so one that would borrow a cache fills its own.
     ops = [replace(op, cache_of=None) if isinstance(op, Attention) else op for op in program.ops]
     ops = [op for op in ops if not isinstance(op, KeepOutputs)]
-    (stream,), starts = (
-        program.ops[program.cut].writes,
-        [0, *(at for at, op in enumerate(ops) if op in program.stage_starts)],
-    )
+    stream, *_ = program.ops[program.cut].writes
+    starts = [0, *(at for at, op in enumerate(ops) if op in program.stage_starts)]
     runs = [tuple(ops[start:stop]) for start, stop in pairwise([*starts, len(ops)])]
     written = [dict.fromkeys(buffer for op in run for buffer in op.writes) for run in runs]
     takes = [

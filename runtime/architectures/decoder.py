@@ -12,6 +12,7 @@ from mxtile.formats.model import ModelFile
 from mxtile.native import ops
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Activation, Op, Target
+from mxtile.native.ops.tokenwise import MAX_CARRIED
 from mxtile.native.program import Program, needed
 from mxtile.runtime.architectures.base import hyperparameters
 from mxtile.runtime.architectures.conversion import EMBEDDING, HEAD
@@ -178,15 +179,16 @@ class Decoder:
         stages, layers = (
             frozenset(self.ops[at] for at in starts) for starts in (self._stage_starts, self._layer_starts)
         )
-        self.ops.insert(self._first_independent_stage(), ops.KeepOutputs(self.stream))
+        self._keep_outputs()
         return Program(tuple(self.ops), (logits,), inputs=inputs, stage_starts=stages, layer_starts=layers)
 
-    def _first_independent_stage(self) -> int:
-        """Where the stages begin in which no token affects another, and which need nothing but the stream."""
-        found = self._stage_starts[-1]
+    def _keep_outputs(self) -> None:
+        """Drops the unwanted tokens before the last stages, which change no state and so affect no other token."""
+        at, keep = self._stage_starts[-1], ops.KeepOutputs(self.stream)
         for start in reversed(self._stage_starts):
             later = tuple(self.ops[start:])
-            if any(op.keeper.state for op in later) or needed(later, ()) != (self.stream,):
+            carried = tuple(buffer for buffer in needed(later, ()) if buffer is not self.stream)
+            if any(op.state for op in later) or len(carried) > MAX_CARRIED:
                 break
-            found = start
-        return found
+            at, keep = start, ops.KeepOutputs(self.stream, carried)
+        self.ops.insert(at, keep)

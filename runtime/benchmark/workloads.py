@@ -57,7 +57,8 @@ def work_by_op(program: Program, test: Workload, batch: int) -> list[Work]:
         is_cut = is_cut or isinstance(op, KeepOutputs)
         alike: dict[tuple[int, int], int] = {}
         for tokens, position, outputs in passes:
-            key = outputs if is_cut else tokens, position if isinstance(op.state, KvCache) else 0
+            rows = outputs if is_cut else tokens
+            key = rows, position + tokens - rows if isinstance(op.keeper.state, KvCache) else 0
             alike[key] = alike.get(key, 0) + 1
         found.append(sum((op.work(*key) * count for key, count in alike.items() if key[0]), Work()) * (1 / test.tokens))
     return found

@@ -12,7 +12,8 @@ from mxtile.formats.gguf.reader import open_gguf
 from mxtile.formats.quant.table import MXFP4, NVFP4
 from mxtile.formats.rows import concatenate
 from mxtile.native.backends import select_backend
-from mxtile.native.engine import Limits
+from mxtile.native.engine import Limits, Span
+from mxtile.native.ops import Attention
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.architectures import build_program
 from mxtile.runtime.architectures.conversion import EMBEDDING, SECOND_EMBEDDING
@@ -256,3 +257,16 @@ def test_a_text_past_windows_pages_and_rings_is_the_same_in_batches_token_by_tok
     assert np.quantile(np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1), 0.99) < 0.01
     if any(name.endswith("_exps.weight") for name in model.file.tensors):
         np.testing.assert_array_equal(read(streaming=Streaming(cache_mb=LEAST)), found)
+
+
+def test_layers_that_borrow_a_cache_skip_the_tokens_whose_logits_nobody_wants(tmp_path):
+    folder = write_checkpoint(tmp_path, "gemma4", max_position_embeddings=512)
+    model = Model.load(quantize(str(folder), tmp_path / "model.gguf", recipe="bf16").output)
+    program, tokens = model.program, [(7 + 41 * at + at**2) % 300 for at in range(200)]
+    assert sum(isinstance(op, Attention) for op in program.ops[program.cut :]) == 2
+    wanted = reference_logits(program, tokens)
+    with model.open(select_backend(cpu=True), Limits(200, 100, threads=1, sequences=2)) as context:
+        for start, stop, outputs in ((0, 50, 0), (50, 90, 1), (90, 93, 2), (93, 143, 20), (143, 190, 1)):
+            spans = [Span(tokens[start:stop], start, outputs, 0), Span(tokens[start:stop], start, 3, 1)]
+            found = context.sequences.run(spans)[program.logits]
+            assert relative_error(found, wanted[np.r_[stop - outputs : stop, stop - 3 : stop]]) < 0.01

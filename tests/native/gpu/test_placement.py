@@ -34,7 +34,7 @@ from mxtile.system.stopping import stoppable
 from tests.foreign_files import Type, requantize
 from tests.native.gpu.backends import backend_fixture
 from tests.native.gpu.double import CudaDouble, backends_with, double_for
-from tests.native.programs import ending_in, given, open_sequences
+from tests.native.programs import ending_in, given, open_sequences, relative_error
 from tests.runtime.variants import PARTLY_ON_CPU, TOKENS, WHOLLY_ON_GPU, write_variant
 from tests.tiny_families import SETTINGS
 from tests.tiny_models import edit_config, write_checkpoint
@@ -193,6 +193,17 @@ def test_ops_without_a_kernel_run_on_the_cpu_and_the_placement_says_so(tmp_path,
     assert "the ops that GPUs have no kernel for" in context.placement and "the head on Emulated" in context.placement
     errors = np.linalg.norm(found[1] - found[0], axis=1) / np.linalg.norm(found[0], axis=1)
     assert np.quantile(errors, 0.75) < 0.03
+
+
+@pytest.mark.oracle
+def test_unwanted_tokens_are_dropped_before_layers_that_borrow_a_cache_on_the_cpu(tmp_path):
+    path = quantize(str(write_variant(tmp_path, "gemma4")), tmp_path / "model.gguf", recipe="bf16").output
+    model, found = Model.load(path), []
+    for place_on in (CPU, double_for(SM_90).backend()):
+        with model.open(place_on, Limits(len(TOKENS), 24)) as context:
+            parts = [(0, 3, 0), (3, 21, 2), (21, 24, 1)]
+            found.append(np.concatenate([context.sequences.forward(TOKENS[a:b], a, n).copy() for a, b, n in parts]))
+    assert relative_error(found[1], found[0]) < 0.03
 
 
 @pytest.fixture(scope="module")
