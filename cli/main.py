@@ -1,12 +1,11 @@
 """The `mxtile` program: sets up the process, and runs one command line in it."""
 
-import os
 import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from mxtile.system import signals, standard_streams
+from mxtile.system import own_process, signals, standard_streams
 
 
 def _print_error(text: str) -> None:
@@ -25,7 +24,7 @@ def _status(arguments: Sequence[str]) -> int:
         return signals.SIGNALLED + signal.SIGINT
     except standard_streams.OutputLost as lost:
         if isinstance(lost.error, BrokenPipeError):
-            return signals.SIGNALLED + signal.SIGPIPE
+            return signals.SIGNALLED + signals.BROKEN_PIPE
         _print_error(f"error: cannot write to standard output: {lost.error.strerror}. Send it elsewhere")
         return signals.FAILED
     return 0
@@ -40,10 +39,7 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
-    standard_streams.install()
-    signals.install()
-    # Otherwise numpy's BLAS starts threads that spin beside our own.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    own_process.set_up()
     status = execute(sys.argv[1:])
     signals.settle(status)
     standard_streams.flush_quietly()

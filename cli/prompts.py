@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ import typer
 
 from mxtile.formats.text import decode_blocks, parse_json, read_blocks, without_last_line_feed
 from mxtile.system.errors import MxtileError
-from mxtile.system.standard_streams import is_input_waiting
+from mxtile.system.standard_streams import is_input_a_terminal, is_input_waiting
 
 STANDARD_INPUT = Path("-")
 
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def prompt_files(texts: Sequence[str], files: Sequence[Path]) -> Sequence[Path]:
     """The files to read the prompt from. If no prompt is given, that is standard input, unless it is a terminal."""
-    return files if texts or files or (sys.stdin and sys.stdin.isatty()) else [STANDARD_INPUT]
+    return files if texts or files or is_input_a_terminal() else [STANDARD_INPUT]
 
 
 def file_blocks(file: Path) -> Iterator[str]:
@@ -45,9 +46,8 @@ def naming_unread_input(files: Sequence[Path]) -> Iterator[None]:
 
     def warn() -> bool:
         if is_waiting := STANDARD_INPUT not in files and is_input_waiting(files):
-            log.warning(
-                "standard input was not read; -f - adds it to the prompt, and </dev/null says that it is not meant"
-            )
+            remedy = f"-f - adds it to the prompt, and <{os.devnull} says that it is not meant"
+            log.warning("standard input was not read; %s", remedy)
         return is_waiting
 
     is_said = warn()

@@ -15,13 +15,14 @@ from mxtile.runtime.generation.generator import Generator
 from mxtile.runtime.streaming.figures import as_record
 from mxtile.system import signals
 from mxtile.system.errors import MxtileError
+from mxtile.system.standard_streams import END_OF_INPUT
 
 if TYPE_CHECKING:
     from mxtile.native.streaming.binding import ExpertStore
 
-CHAT_HELP = """\
+CHAT_HELP = f"""\
 /clear        forgets all but the system message
-/exit, /quit  leaves, as Ctrl-D does
+/exit, /quit  leaves, as {END_OF_INPUT} does
 /help         shows this
 //TEXT        says /TEXT to the model
 Ctrl-C        stops a reply"""
@@ -124,7 +125,7 @@ def chat(generator: Generator, conversation: Conversation) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
 
-    output.notice("/help lists the commands, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
+    output.notice(f"/help lists the commands, Ctrl-C stops a reply, and /exit or {END_OF_INPUT} leaves.")
     while True:
         try:
             text = _ask().strip()

@@ -13,7 +13,6 @@ import logging
 import os
 import re
 import shutil
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -24,7 +23,7 @@ from pathlib import Path
 from mxtile.system.cache_folder import cache_root
 from mxtile.system.child_processes import run_child
 from mxtile.system.errors import MxtileError
-from mxtile.system.temporary_files import clear_workspaces, locked, temporary, workspace
+from mxtile.system.temporary_files import clear_workspaces, locked, rename, temporary, workspace
 from mxtile.system.threads import default_threads
 
 SOURCE_ROOT = Path(__file__).parent
@@ -48,12 +47,16 @@ class BuildFailure(MxtileError):
     """Kernels are missing and cannot be made."""
 
 
+def zig_folder() -> Path | None:
+    spec = importlib.util.find_spec("ziglang")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
 def zig_version() -> str | None:
     """The installed ziglang's version, from its folder's name: importlib.metadata would add to every start."""
-    spec = importlib.util.find_spec("ziglang")
-    if spec is None or spec.origin is None:
+    if (folder := zig_folder()) is None:
         return None
-    records = sorted(Path(spec.origin).parents[1].glob("ziglang-*.dist-info"))
+    records = sorted(folder.parent.glob("ziglang-*.dist-info"))
     return records[-1].stem.removeprefix("ziglang-") if records else "unknown"
 
 
@@ -69,11 +72,12 @@ def _workspace(root: Path) -> Path:
 
 def zig(*arguments: str | Path) -> None:
     """Runs zig. It links cached objects unchecked, even empty ones, so by default its cache ends with the process."""
-    own = _workspace(cache_root())
+    own, folder = _workspace(cache_root()), zig_folder()
+    assert folder is not None
     objects = os.environ.get("ZIG_GLOBAL_CACHE_DIR") or str(own / "zig")
     environment = os.environ | {"ZIG_GLOBAL_CACHE_DIR": objects, "ZIG_LOCAL_CACHE_DIR": objects}
     with _compilers:
-        done = run_child([sys.executable, "-m", "ziglang", *map(str, arguments)], environment)
+        done = run_child([str(folder / "zig"), *map(str, arguments)], environment)
     if done.returncode:
         if DISK_FULL.search(done.stderr) or shutil.disk_usage(own).free < MIN_FREE_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -145,13 +149,13 @@ class Artifact:
             fresh = scratch / "fresh"
             fresh.mkdir()
             self.make(fresh)
-            (fresh / CHECKSUM_FILE).write_text(_checksum(fresh))
+            (fresh / CHECKSUM_FILE).write_text(_checksum(fresh), "ascii")
             if is_repair:
                 with locked(entry.parent / REPAIR_LOCK):  # Or an entry just rebuilt, and in use, could be moved away.
                     if os.path.lexists(entry) and not _is_intact(entry):
                         entry.rename(scratch / "damaged")
             try:
-                fresh.rename(entry)
+                rename(fresh, entry)
             except OSError:
                 if not _is_intact(entry):  # Otherwise another process got there first.
                     raise

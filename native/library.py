@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from operator import call
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,20 @@ from mxtile.native.build import SOURCE_ROOT, WARNINGS, Artifact, zig
 from mxtile.native.bundles import in_parallel
 from mxtile.system.cpu_info import host_machine, triple_for
 from mxtile.system.errors import MxtileError
+from mxtile.system.libraries import link, system_flags
+from mxtile.system.temporary_files import temporary
 
+SYSTEM = SOURCE_ROOT / "system.c"
 LIBRARY_FILE = "library.so"
+"""On every system: none goes by the ending."""
 BINDING_FILE = "binding.py"
+SLOWEST = ("prefill.c", "stock.c", "decode.c", "quad_decode.c")
+"""These are begun first, so that no compiler is left working alone at the end."""
 
 
 def declarations(header: Path) -> str:
     """The header without its preprocessor lines, which cffi cannot parse."""
-    return "\n".join(line for line in header.read_text().splitlines() if not line.startswith("#"))
+    return "\n".join(line for line in header.read_text("utf-8").splitlines() if not line.startswith("#"))
 
 
 def _write_binding(api: Path, binding: Path) -> None:
@@ -54,18 +61,17 @@ def library_artifact(
     native/; a header from any other folder has to be listed among them.
     """
     triple = triple or triple_for(host_machine())
-    flags = [*compiler_flags(triple, cpu), "-shared", "-fPIC", "-fvisibility=hidden", *extra]
-    if "linux" in triple:
-        flags.append("-rtlib=none")  # Nothing here needs zig's runtime, and building it takes longer than all the rest.
+    flags = [*compiler_flags(triple, cpu), *system_flags(triple), "-fvisibility=hidden", *extra]
 
     def make(folder: Path) -> None:
-        objects = {folder / f"{at}.o": path for at, path in enumerate(sources) if path.suffix == ".c"}
-        common = "cc", *flags, "-I", str(SOURCE_ROOT)
-        in_parallel(lambda made: zig(*common, "-c", objects[made], "-o", made), reversed(objects))
-        zig(*common, *objects, "-o", folder / LIBRARY_FILE)
-        for made in objects:
-            made.unlink()
-        _write_binding(api, folder / BINDING_FILE)
+        with temporary(scratch := folder / "objects"):
+            scratch.mkdir()
+            objects = {scratch / f"{at}.o": path for at, path in enumerate(sources) if path.suffix == ".c"}
+            command = "cc", *flags, "-I", str(SOURCE_ROOT), "-c"
+            order = sorted(objects, key=lambda made: objects[made].name not in SLOWEST)
+            jobs = [partial(zig, *command, objects[made], "-o", made) for made in order]
+            in_parallel(call, [partial(_write_binding, api, folder / BINDING_FILE), *jobs])
+            link(zig, triple, flags, list(objects), folder / LIBRARY_FILE)
 
     return Artifact(name, [api, *with_headers(sources)], flags, make)
 
@@ -84,7 +90,7 @@ def load(artifact: Artifact) -> Library:
 def _open(folder: Path) -> Library:
     """Opens a library for good: cffi unloads an unreferenced one, even while a function or thread still runs in it."""
     binding: dict[str, Any] = {}
-    exec((folder / BINDING_FILE).read_text(), binding)
+    exec((folder / BINDING_FILE).read_text("utf-8"), binding)
     try:
         return Library(binding["ffi"], binding["ffi"].dlopen(str(folder / LIBRARY_FILE)))
     except OSError as error:

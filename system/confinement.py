@@ -7,17 +7,17 @@ serves one call at a time. It is started by the first call, and again after a ca
 import atexit
 import os
 import pickle
-import resource
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 from typing import Any, TypeVar
 
 from mxtile.system.child_processes import child_process
+from mxtile.system.watchdog import Watchdog
 
 CONFINED_SECONDS, CONFINED_MEGABYTES = 10.0, 1000
 WALL_CLOCK_FACTOR = 30
@@ -33,30 +33,45 @@ class Failure(ValueError):
     """The confined function raised an exception or hit a limit."""
 
 
-@contextmanager
-def limited(seconds: float, megabytes: float) -> Iterator[None]:
-    """Kills this process after `seconds` of CPU time in the block, unless 0, and lets it allocate `megabytes` more."""
-    before = resource.getrlimit(resource.RLIMIT_AS)
-    with suppress(OSError, ValueError):  # Only Linux tells the size. A lower limit that is in force stays.
-        most = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + int(megabytes * 1e6)
-        if not 0 <= before[0] <= most:
-            resource.setrlimit(resource.RLIMIT_AS, (most, before[1]))
-    signal.setitimer(signal.ITIMER_PROF, seconds)
-    signal.setitimer(signal.ITIMER_REAL, WALL_CLOCK_FACTOR * seconds)
-    try:
+if sys.platform == "linux":
+    import resource
+
+    @contextmanager
+    def limited(seconds: float, megabytes: float) -> Iterator[None]:
+        """Kills this process after `seconds` of CPU time in the block, unless 0. It may allocate `megabytes` more."""
+        before = resource.getrlimit(resource.RLIMIT_AS)
+        with suppress(OSError, ValueError):  # A lower limit that is in force stays.
+            pages = int(Path("/proc/self/statm").read_bytes().split()[0])
+            most = pages * resource.getpagesize() + int(megabytes * 1e6)
+            if not 0 <= before[0] <= most:
+                resource.setrlimit(resource.RLIMIT_AS, (most, before[1]))
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        signal.setitimer(signal.ITIMER_REAL, WALL_CLOCK_FACTOR * seconds)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            resource.setrlimit(resource.RLIMIT_AS, before)
+
+    TIME_SIGNALS: tuple[int, ...] = (signal.SIGPROF, signal.SIGALRM)
+else:
+
+    @contextmanager
+    def limited(seconds: float, megabytes: float) -> Iterator[None]:
+        """macOS enforces no limit on memory and Windows has no timers of this kind, so the caller has a `Watchdog`."""
         yield
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        resource.setrlimit(resource.RLIMIT_AS, before)
+
+    TIME_SIGNALS: tuple[int, ...] = ()
 
 
 def serve() -> None:
     """The worker's main loop. It ends with an exception once its input is closed, or memory runs out."""
-    for number in (signal.SIGPROF, signal.SIGALRM):  # A parent that ignores or blocks them passes that on.
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform == "linux":
+        for number in TIME_SIGNALS:  # A parent that ignores or blocks them passes that on.
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     replies = os.fdopen(sys.stdout.fileno(), "wb")  # Python's own may be unbuffered, and then write only a part.
     while True:
         function, arguments, limits = pickle.load(sys.stdin.buffer)
@@ -94,7 +109,7 @@ class _Worker:
         return self._process
 
     def stop(self) -> None:
-        with suppress(BrokenPipeError):  # Part of a request may still be unsent.
+        with suppress(OSError):  # Part of a request may still be unsent.
             self._running.close()
 
 
@@ -122,17 +137,19 @@ def confined(function: Callable[..., T], *arguments: object, allowance: float = 
     result: T
     with (worker := _own_worker()).lock:
         process = worker.start()
+        watchdog = Watchdog(process.pid, seconds, WALL_CLOCK_FACTOR * seconds, megabytes)
         try:
-            process.stdin.write(request)
-            process.stdin.flush()
-            next(line for line in process.stdout if line.endswith(REPLY_LINE))
-            result, problem = pickle.load(process.stdout)
+            with nullcontext() if TIME_SIGNALS else watchdog.watching():
+                process.stdin.write(request)
+                process.stdin.flush()
+                next(line for line in process.stdout if line.endswith(REPLY_LINE))
+                result, problem = pickle.load(process.stdout)
         except BaseException as error:
             worker.stop()  # After Ctrl-C too, or the next call would get this one's reply.
-            if not isinstance(error, BrokenPipeError | StopIteration | EOFError | pickle.UnpicklingError):
+            if not isinstance(error, OSError | StopIteration | EOFError | pickle.UnpicklingError):
                 raise
             problem = f"it crashed, or needed more than {megabytes:.0f} MB of memory"
-            if -process.returncode in (signal.SIGPROF, signal.SIGALRM):
+            if -process.returncode in TIME_SIGNALS or watchdog.exceeded == "time":
                 problem = f"it did not finish within {seconds:.3g} seconds"
     if problem is not None:
         raise Failure(problem)

@@ -5,10 +5,14 @@ import platform
 import re
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Collection
 from pathlib import Path
 
 from mxtile.system.errors import MxtileError
+
+if sys.platform == "win32":
+    from mxtile.system.windows import processors
 
 CPU_ROOT = Path("/sys/devices/system/cpu")
 CPU_INFO = Path("/proc/cpuinfo")
@@ -19,19 +23,21 @@ WEAKEST_SHARE = 0.55
 def read_words(path: Path) -> list[str]:
     """The file's whitespace-separated words; empty if it cannot be read."""
     try:
-        return path.read_text(errors="replace").split()
+        return path.read_text("utf-8", "replace").split()
     except OSError:
         return []
 
 
 def _sysctl(name: str) -> str:
-    return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
+    return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, encoding="utf-8").stdout.strip()
 
 
 def cpu_name() -> str:
+    if sys.platform == "win32":
+        return processors.cpu_name()
     if sys.platform == "darwin":
         return _sysctl("machdep.cpu.brand_string")
-    text = CPU_INFO.read_text(errors="replace") if CPU_INFO.exists() else ""
+    text = CPU_INFO.read_text("utf-8", "replace") if CPU_INFO.exists() else ""
     keys = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
     found = {key: match[1].strip() for key in keys if (match := re.search(rf"^{key}\s*:(.*)", text, re.MULTILINE))}
     name = found.pop("model name", platform.machine())
@@ -41,7 +47,8 @@ def cpu_name() -> str:
 
 def host_machine() -> str:
     """This CPU's family, as zig spells it."""
-    machine = platform.machine().lower()
+    # On Windows, `platform` names the computer's CPU even to a Python that it emulates.
+    machine = (sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else platform.machine()).lower()
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
@@ -51,10 +58,14 @@ def triple_for(machine: str) -> str:
         return f"{machine}-macos"
     if sys.platform == "linux":
         return f"{machine}-linux-gnu.2.17"
-    raise MxtileError(f"the kernels build on Linux and macOS, and this is {sys.platform}; on Windows, use WSL")
+    if sys.platform == "win32":
+        return f"{machine}-windows-gnu"
+    raise MxtileError(f"the kernels build on Linux, macOS and Windows, and this is {sys.platform}")
 
 
 def allowed_cpus() -> set[int]:
+    if sys.platform == "win32":
+        return processors.allowed_cpus()
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
@@ -69,6 +80,8 @@ def _strong(cpus: Collection[int], root: Path) -> Collection[int]:
 
 def strong_cores(cpus: Collection[int], root: Path = CPU_ROOT) -> list[int]:
     """The number of hardware threads among `cpus` on each core that is not far slower than the fastest."""
+    if sys.platform == "win32":
+        return processors.strong_cores(processors.host_parts(), cpus, host_machine())
     if sys.platform == "darwin":
         count = _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")
         return [1] * (int(count) if count.isdecimal() else len(cpus))
@@ -80,6 +93,8 @@ def strong_cores(cpus: Collection[int], root: Path = CPU_ROOT) -> list[int]:
 
 def cache_bytes(root: Path = CPU_ROOT) -> int:
     """The total size of all cache levels of all CPUs, or 0 if the system does not report it."""
+    if sys.platform == "win32":
+        return sum(part.size for part in processors.host_parts() if isinstance(part, processors.Cache))
     sizes = {
         (index.name, *read_words(index / "shared_cpu_list")): "".join(read_words(index / "size"))
         for index in root.glob("cpu[0-9]*/cache/index[0-9]*")

@@ -1,8 +1,7 @@
 """Reads a file without leaving it in the system's file cache."""
 
-import fcntl
-import mmap
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mxtile.system.errors import MxtileError
-from mxtile.system.file_io import PIECE
+from mxtile.system.file_io import bypass_cache, read_at
+from mxtile.system.mapping import reserve_zeroed
+
+SECTOR = 4096
+"""What direct reads are multiples of."""
 
 
 class Version(NamedTuple):
@@ -58,20 +61,30 @@ def read_failure(path: Path, offset: int, cause: str | None) -> MxtileError:
     return MxtileError(f"cannot read {path} at byte {offset}: {cause}. Check the disk")
 
 
+def _open(path: Path, *, direct: bool) -> int:
+    if sys.platform == "win32":
+        from mxtile.system.windows.files import open_to_read
+
+        return open_to_read(path, direct=direct)
+    else:
+        return os.open(path, os.O_RDONLY | (getattr(os, "O_DIRECT") if direct else 0))  # noqa: B009  (not on macOS)
+
+
 def _open_direct(path: Path) -> int | None:
-    """Opens with O_DIRECT, or returns None. A trial read catches file systems that refuse the flag only then."""
-    with suppress(OSError, AttributeError), mmap.mmap(-1, mmap.PAGESIZE) as page:
-        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+    """Opens for direct I/O, or returns None. A trial read catches file systems that refuse it only then."""
+    with suppress(OSError, AttributeError):
+        descriptor = _open(path, direct=True)
         with suppress(OSError):
-            os.preadv(descriptor, [page], 0)
+            read_at(descriptor, 0, reserve_zeroed(SECTOR))
             return descriptor
         os.close(descriptor)
     return None
 
 
 def _advise(descriptor: int, advice: str, start: int = 0, size: int = 0) -> None:
-    with suppress(OSError, AttributeError):
-        os.posix_fadvise(descriptor, start, size, getattr(os, f"POSIX_FADV_{advice}"))
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, start, size, getattr(os, f"POSIX_FADV_{advice}"))
 
 
 @contextmanager
@@ -80,13 +93,12 @@ def open_uncached(version: Version, *, direct: bool = False) -> Iterator[Uncache
     path = version.path
     try:
         found = _open_direct(path) if direct else None
-        file = Uncached(version, os.open(path, os.O_RDONLY) if found is None else found, found is not None)
+        file = Uncached(version, _open(path, direct=False) if found is None else found, found is not None)
     except OSError as error:
         raise read_failure(path, 0, error.strerror) from error
     try:
         file.require_unchanged()
-        if flag := getattr(fcntl, "F_NOCACHE", None):  # macOS
-            fcntl.fcntl(file.descriptor, flag, 1)
+        bypass_cache(file.descriptor)
         _advise(file.descriptor, "RANDOM")
         _advise(file.descriptor, "DONTNEED")
         yield file
@@ -98,7 +110,7 @@ def read_uncached(file: Uncached, offset: int, out: NDArray[np.uint8]) -> None:
     """Fills `out` from a file that is not open for direct I/O."""
     while out.size:
         try:
-            count = os.preadv(file.descriptor, [out[:PIECE].data], offset)
+            count = read_at(file.descriptor, offset, out)
         except OSError as error:
             raise read_failure(file.version.path, offset, error.strerror) from error
         if not count:

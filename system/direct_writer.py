@@ -1,7 +1,6 @@
 """Writes a long stream at the disk's pace, while the caller computes more of it."""
 
 import errno
-import fcntl
 import os
 import sys
 from collections import deque
@@ -10,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from mxtile.system.file_io import write_at
+from mxtile.system.file_io import bypass_cache, write_at
 from mxtile.system.mapping import reserve_zeroed
 
 CHUNK_BYTES = 4 << 20
@@ -34,6 +33,7 @@ class DirectWriter:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._thread = descriptor, ThreadPoolExecutor(1)
+        bypass_cache(descriptor)
         self._syncing_thread = ThreadPoolExecutor(1)
         self._syncing = self._syncing_thread.submit(lambda: None)
         self._in_flight: deque[Future[NDArray[np.uint8]]] = deque()
@@ -82,6 +82,8 @@ class DirectWriter:
         """Writes with O_DIRECT and returns the bytes written: 0 on a file system without direct writes."""
         if sys.platform != "linux":
             return 0
+        import fcntl
+
         flags = fcntl.fcntl(self._descriptor, fcntl.F_GETFL)
         try:
             fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -27,8 +28,9 @@ def map_file(file: BinaryIO) -> Mapped:
 
 def map_scratch(file: BinaryIO, size: int) -> NDArray[np.uint8]:
     """Zeros that lie in an empty file, so that `release` can take them out of memory without losing what is written."""
-    file.truncate(size)
-    if hasattr(os, "posix_fallocate"):  # Otherwise a full disk would raise SIGBUS.
+    if sys.platform != "win32":  # There the mapping takes the space, and Python's `truncate` would write all the zeros.
+        file.truncate(size)
+    if sys.platform == "linux":  # Otherwise a full disk would raise SIGBUS.
         os.posix_fallocate(file.fileno(), 0, size)
     return np.frombuffer(_Scratch(file.fileno(), size), np.uint8)
 
@@ -36,14 +38,18 @@ def map_scratch(file: BinaryIO, size: int) -> NDArray[np.uint8]:
 def reserve_zeroed(size: int, remedy: str = "a shorter context (-c)", *, huge: bool = False) -> NDArray[np.uint8]:
     """Reserves page-aligned zeros that use memory only once touched. `huge` asks for huge pages, if available."""
     try:
-        memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        if sys.platform == "win32":
+            memory = mmap.mmap(-1, max(size, 1))
+        else:
+            memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
         raise MxtileError(f"cannot reserve {size / 1e6:.0f} MB of memory; try {remedy}") from error
-    with suppress(OSError, AttributeError):  # A fork must not copy it, or share pages that a direct read is filling.
-        memory.madvise(mmap.MADV_DONTFORK)
-    if huge:
-        with suppress(OSError, AttributeError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+    if sys.platform == "linux":
+        with suppress(OSError):  # A fork must not copy it, or share pages that a direct read is filling.
+            memory.madvise(mmap.MADV_DONTFORK)
+        if huge:
+            with suppress(OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8, size)
 
 
@@ -64,22 +70,31 @@ def _locate(view: NDArray[np.uint8]) -> tuple[mmap.mmap, int] | None:
     return mapping, view.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
 
 
+def _drop(mapping: mmap.mmap, start: int, stop: int) -> None:
+    if sys.platform == "win32":
+        from mxtile.system.windows.process import trim
+
+        trim(np.frombuffer(mapping, np.uint8).ctypes.data + start, stop - start)
+    else:
+        mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
 def release(view: NDArray[np.uint8]) -> None:
     """Drops every resident page of the file's mapping that `view` lies in, if any, until it is read again."""
     if found := _locate(view):
-        found[0].madvise(mmap.MADV_DONTNEED)
+        _drop(found[0], 0, len(found[0]))
 
 
 def drop_pages(view: NDArray[np.uint8]) -> None:
     """Drops the resident pages of `view`, if it lies in a file's mapping. They stay in the page cache."""
     if found := _locate(view):
         first = max(found[1] - LOOK_BEHIND, 0) // PAGE_BYTES * PAGE_BYTES
-        found[0].madvise(mmap.MADV_DONTNEED, first, found[1] + view.size - first)
+        _drop(found[0], first, found[1] + view.size)
 
 
 def expect_random_reads(view: NDArray[np.uint8]) -> None:
     """Stops the system from reading ahead around each touched page of `view`, if it lies in a file's mapping."""
-    if found := _locate(view):
+    if sys.platform != "win32" and (found := _locate(view)):
         first = found[1] // PAGE_BYTES * PAGE_BYTES
         found[0].madvise(mmap.MADV_RANDOM, first, found[1] + view.size - first)
 

@@ -1,18 +1,23 @@
 """Output files that appear whole or not at all."""
 
 import errno
+import itertools
 import os
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from mxtile.system.errors import MxtileError
 from mxtile.system.file_io import open_no_follow, sync
 from mxtile.system.temporary_files import lock, rename_temporary, temporary
+
+if sys.platform == "win32":
+    from mxtile.system.windows import files as windows
 
 PRIVATE = 0o600
 """The mode of a file while it is written to replace one that others may not be allowed to read."""
@@ -32,8 +37,7 @@ def destination(path: Path) -> Path:
     return Path(os.path.realpath(path)) if path.is_symlink() else path
 
 
-def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = (), flag: str = "-o") -> None:
-    """Refuses a path that `atomic_output` would refuse, so that callers can do so before long work."""
+def _check_name(path: Path, *, force: bool, inputs: Iterable[Path] = (), flag: str) -> None:
     with _explained(path, flag):
         with suppress(FileNotFoundError, NotADirectoryError):
             if not stat.S_ISREG(path.stat().st_mode):
@@ -49,8 +53,41 @@ def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = (), flag: 
         raise MxtileError(f"{path} already exists. Replace it with --force, or choose another output with {flag}")
 
 
+def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = (), flag: str = "-o") -> None:
+    """Refuses a path that `atomic_output` would refuse, so that callers can do so before long work."""
+    _check_name(path, force=force, inputs=inputs, flag=flag)
+    if sys.platform == "win32" and path.exists():
+        if not os.access(path, os.W_OK):
+            raise MxtileError(f"{path} is marked read-only. Clear that, or choose another output with {flag}")
+        if windows.is_in_use(path):
+            raise MxtileError(f"{path} is open in some program. Close it there, or choose another output with {flag}")
+
+
+def _make_private(partial: Path, replaced: Path) -> None:
+    """A killed run may have left the file with a wider mode. Windows has no modes, so it gets its final access list."""
+    with suppress(OSError):
+        if sys.platform == "win32":
+            windows.copy_access_list(replaced, partial)
+        else:
+            partial.chmod(PRIVATE)
+
+
+def _take_name(partial: Path, target: Path) -> None:
+    """Windows cannot replace a file that some program has opened meanwhile. The work is then kept beside it."""
+    try:
+        rename_temporary(partial, target)
+    except PermissionError as error:
+        if sys.platform != "win32":
+            raise
+        names = (target.with_stem(f"{target.stem}.new{number or ''}") for number in itertools.count())
+        rename_temporary(partial, kept := next(name for name in names if not os.path.lexists(name)))
+        raise MxtileError(f"cannot replace {target}, which is open in some program. The new file is {kept}") from error
+
+
 def _inherit_access(partial: Path, replaced: Path) -> None:
     """The new file gets the old one's owner, group, mode and access lists, as far as this user may give them."""
+    if sys.platform == "win32":
+        return _make_private(partial, replaced)
     old = replaced.stat()
     for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
         with suppress(OSError):
@@ -96,17 +133,16 @@ def atomic_output(
         with temporary(partial):
             file.truncate(0)
             if mode == PRIVATE:
-                with suppress(OSError):  # A killed run may have left it with a wider mode.
-                    partial.chmod(PRIVATE)
+                _make_private(partial, target)
             _check_room(path, size, flag)
             yield file
             sync(file)
             if only_if_written and not os.fstat(file.fileno()).st_size:
                 return
-            check_output(path, force=force, flag=flag)
+            _check_name(path, force=force, flag=flag)
             if target.exists():
                 _inherit_access(partial, target)
-            rename_temporary(partial, target)
+            _take_name(partial, target)
 
 
 @contextmanager
@@ -115,6 +151,8 @@ def scratch_file(beside: Path, room: int) -> Iterator[BinaryIO]:
     with _explained(beside):
         _check_room(beside, room)
         with tempfile.TemporaryFile(dir=destination(beside).parent) as file:
-            yield file
+            opened: Any = file  # On Windows it is a wrapper.
+            yield opened
             # A mapping would keep the space in use. Not after an exception, when other threads may still read one.
-            file.truncate(0)
+            if sys.platform != "win32":  # It refuses to cut a mapped file.
+                file.truncate(0)

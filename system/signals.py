@@ -6,8 +6,8 @@ So a watcher thread stops the engines, and ends the process itself if it is stil
 
 import ctypes
 import os
-import select
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,13 +16,23 @@ from pathlib import Path
 from typing import NoReturn
 
 from mxtile.system.child_processes import end_children
+from mxtile.system.standard_streams import is_terminal, write_last_words
 from mxtile.system.stopping import stoppable
 from mxtile.system.temporary_files import remove_temporaries
 
 FAILED = 1
 SIGNALLED = 128
 """The exit status after a signal is this plus the signal's number, as in shells."""
-WORDS: dict[int, str] = {signal.SIGINT: "interrupted", signal.SIGTERM: "terminated", signal.SIGHUP: "hung up"}
+HUNG_UP, BROKEN_PIPE = 1, 13
+"""The numbers of SIGHUP and SIGPIPE, which Windows lacks."""
+WORDS: dict[int, str] = {signal.SIGINT: "interrupted", signal.SIGTERM: "terminated", HUNG_UP: "hung up"}
+if sys.platform == "win32":
+    TERMINATE: int = signal.SIGBREAK
+    """No process can send another a SIGTERM there, so Ctrl-Break takes its place."""
+    HANDLED: tuple[int, ...] = (signal.SIGINT, TERMINATE)
+else:
+    TERMINATE: int = signal.SIGTERM
+    HANDLED: tuple[int, ...] = tuple(WORDS)
 GRACE_SECONDS = 0.5
 SHOW_CURSOR = "\x1b[?25h"
 
@@ -46,6 +56,7 @@ def _is_fatal(number: int) -> bool:
 
 def _unwind(number: int, frame: object) -> None:
     """Raises in the main thread. Signals after a fatal one are ignored, as they would interrupt the cleanup."""
+    number = signal.SIGTERM if number == TERMINATE else number
     if _State.received is None and _State.status is None:
         if _is_fatal(number):
             _State.received = number
@@ -56,8 +67,9 @@ def _end_now(status: int, message: str) -> NoReturn:
     with _State.exit_lock:
         try:
             remove_temporaries()
-            if _State.status is None and select.select([], [2], [], 0.1)[1]:  # Nobody may be reading.
-                os.write(2, (f"{SHOW_CURSOR}\n" * os.isatty(2) + message + "\n").encode(errors="backslashreplace"))
+            if _State.status is None:
+                text = f"{SHOW_CURSOR}\n" * is_terminal(2) + message + "\n"
+                write_last_words(text.encode(errors="backslashreplace"))
         finally:
             os._exit(status if _State.status is None else _State.status)
 
@@ -86,21 +98,40 @@ def _last_changed_mapping() -> str | None:
     return None
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int)  # type: ignore[untyped-decorator]
-def _on_bus_error(number: int) -> None:
-    """Handles SIGBUS on the thread that read past a mapped file's end. A Python handler would return to that read."""
+def _on_failed_page() -> None:
+    """Runs on the thread that read past a mapped file's end. A Python signal handler would return to that read."""
     name = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in _last_changed_mapping() or "a model file")
     _end_now(FAILED, f"error: {name} has been cut short while in use, or its disk has failed. Get an intact copy")
+
+
+_on_bus_error = ctypes.CFUNCTYPE(None, ctypes.c_int)(lambda number: _on_failed_page())
+
+
+def _report_to(watcher: int) -> None:
+    """Has the number of each signal written to a descriptor, and catches failed reads of mapped files."""
+    if sys.platform == "win32":
+        from mxtile.system.windows import console, process
+
+        def report(event: int) -> None:  # The wakeup descriptor will not do, since asyncio takes it over there.
+            number = {console.CTRL_C: signal.SIGINT, console.CTRL_BREAK: signal.SIGTERM}.get(event, HUNG_UP)
+            os.write(watcher, bytes([number]))
+            if number == HUNG_UP:  # The window is closing, and the process ends when this returns.
+                threading.Event().wait()
+
+        console.on_event(report)
+        process.on_failed_page(_on_failed_page)
+    else:
+        os.set_blocking(watcher, False)
+        signal.set_wakeup_fd(watcher, warn_on_full_buffer=False)
+        ctypes.CDLL(None).signal(int(signal.SIGBUS), _on_bus_error)
 
 
 def install() -> None:
     """Installs the handlers and the watcher thread. A signal that is ignored, as under `nohup`, stays ignored."""
     reading, writing = os.pipe()
-    os.set_blocking(writing, False)
-    signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    _report_to(writing)
     threading.Thread(target=_watch, args=(reading,), daemon=True).start()
-    ctypes.CDLL(None).signal(int(signal.SIGBUS), _on_bus_error)
-    for number in WORDS:
+    for number in HANDLED:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _unwind)
 
@@ -128,14 +159,14 @@ def surviving_ctrl_c() -> Iterator[None]:
 @contextmanager
 def draining(drain: Callable[[], None]) -> Iterator[None]:
     """Within the block, the first SIGTERM only calls `drain`, on the watcher thread. The second ends the process."""
-    if (before := signal.getsignal(signal.SIGTERM)) is _unwind:
+    if (before := signal.getsignal(TERMINATE)) is _unwind:
         _State.drain = drain
-        signal.signal(signal.SIGTERM, lambda number, frame: None)
+        signal.signal(TERMINATE, lambda number, frame: None)
     try:
         yield
     finally:
         _State.drain = None
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(TERMINATE, before)
 
 
 @contextmanager

@@ -1,14 +1,24 @@
 """Temporary files and folders that do not outlast the next run, however this one ends."""
 
 import os
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 OWNER_FILE = "owner"
+RENAME_PAUSES = (0.02, 0.1, 0.4, 1.5) if sys.platform == "win32" else ()
+"""Windows renames nothing that another program has open, as a virus scanner has each new file for a moment."""
 
 _temporary: list[Path] = []
+
+
+def _open_removable(path: Path, *, create: bool = False) -> BinaryIO:
+    from mxtile.system.file_io import open_no_follow  # Not before Ctrl-C is handled: it imports numpy.
+
+    return open_no_follow(path, create=create)
 
 
 def lock(file: BinaryIO, *, wait: bool = False) -> bool:
@@ -21,7 +31,7 @@ def lock(file: BinaryIO, *, wait: bool = False) -> bool:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Waits for the lock on a file, which is made if need be. Goes on without it on a file system that has none."""
-    with path.open("ab") as file:
+    with _open_removable(path, create=True) as file:
         with suppress(OSError):
             lock(file, wait=True)
         yield
@@ -50,11 +60,24 @@ def temporary(path: Path) -> Iterator[None]:
             _temporary.remove(path)
 
 
+def rename(path: Path, target: Path) -> None:
+    """Replaces any file at `target`."""
+    for pause in RENAME_PAUSES:
+        try:
+            path.replace(target)
+            return
+        except PermissionError:
+            if target.is_dir():
+                raise
+            time.sleep(pause)
+    path.replace(target)
+
+
 def rename_temporary(path: Path, target: Path) -> None:
     """Renames a temporary file and stops tracking its old name, which another run may then use."""
     _temporary.remove(path)
     try:
-        path.replace(target)
+        rename(path, target)
     except BaseException:
         _temporary.append(path)
         raise
@@ -68,16 +91,19 @@ def remove_temporaries() -> None:
 
 def remove_if_abandoned(path: Path, lock_file: Path) -> None:
     """Removes `path` unless its owner is alive, and so still holds the lock on `lock_file`."""
-    with suppress(OSError), lock_file.open("r+b") as file:
-        if lock(file):
+    with suppress(OSError):
+        with _open_removable(lock_file) as file:
+            if not lock(file):
+                return
             remove(path)
+        path.rmdir()  # On Windows a removed file may stay in its folder until it is closed.
 
 
 def clear_workspaces(parent: Path, prefix: str) -> None:
     """Removes the workspaces left behind by killed runs."""
     with suppress(OSError):
         for folder in list(parent.glob(f"{prefix}*")):
-            if folder not in _temporary and folder.lstat().st_uid == os.geteuid():
+            if folder not in _temporary and (sys.platform == "win32" or folder.lstat().st_uid == os.geteuid()):
                 remove_if_abandoned(folder, folder / OWNER_FILE)
 
 

@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from mxtile.cli.main import execute
 from mxtile.native.backends import CpuBackend, single_target_backends
+from mxtile.native.cpu import binding
 from mxtile.runtime.benchmark import kernels, machine, turns
 from mxtile.runtime.speculation.estimates import PassTimes
 from mxtile.runtime.speculation.pacing import Speculation
@@ -16,6 +17,8 @@ from tests.tiny_models import write_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+binding.MOST_PARTS = 0  # The tests need all of the engine, so compiling parts of it would only add time.
 
 # A shell's background jobs ignore SIGINT, and their children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING
 
 from mxtile.formats import limits
@@ -79,7 +79,7 @@ def _read_index(folder: Path) -> dict[str, str]:
     limits.SHARDS.check(len(files := set(weight_map.values())), path)
     limits.NAME_LENGTH.check(max(map(len, (*weight_map, *files))), path)
     for file in sorted(files):
-        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+        if PureWindowsPath(file).anchor or ".." in PureWindowsPath(file).parts:  # It knows both kinds of slash.
             raise MxtileError(f"{path} names the shard {file}, which lies outside its folder. Mend the index")
         require_inside(folder, file)
     return dict(weight_map)

@@ -125,7 +125,7 @@ __attribute__((noinline)) void mx_merge_partial(int queries, int padded, const p
 void mx_write_attended(const mx_attention *op, const query_set *set, const partial *all) {
     const int size = op->value_size;
     for (int q = 0; q < set->count; q++) {
-        const float total = all->total[q] + (op->sinks ? expf(op->sinks[set->heads[q]] - all->most[q]) : 0);
+        const float total = all->total[q] + (op->sinks ? (float)exp(op->sinks[set->heads[q]] - all->most[q]) : 0);
         for (int i = 0; i < size; i += LANES)
             store_some(set->outs[q] + i, load(all->mixed + q * padded_size(size) + i) / total, size - i);
         if (is_quantized(op))

@@ -1,5 +1,6 @@
 """Hands ops to the C engine, and runs them there."""
 
+import itertools
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from mxtile.formats.arrays import Bytes, Floats
 from mxtile.formats.quant.ggml_types import CODEBOOKS, codebook
 from mxtile.formats.quant.table import NVFP4
 from mxtile.native.cpu.read_pattern import host_read_pattern, prefetch_distance
+from mxtile.native.cpu.selection import Selection, storage_of
 from mxtile.native.cpu.targets import CpuTarget
 from mxtile.native.engine import NO_STATE, REWIND_TOKENS, Span, StatePool, pages_for
 from mxtile.native.library import Library, load
@@ -26,31 +28,46 @@ from mxtile.system.stopping import stop_flag
 OP_TOKENS_PER_CALL = 2048
 """A large batch returns to Python after this many ops x tokens, so that Ctrl-C works without a stop flag."""
 STREAMED_OPS_PER_CALL = 16
+MOST_PARTS = 2
+"""A process that has compiled this many parts of the engine is better served by the whole."""
+
+_parts_built = itertools.count()
 
 
 @cache
-def _library(target: CpuTarget) -> Library:
+def _whole_library(target: CpuTarget) -> Library:
     return load(target.artifact())
+
+
+@cache
+def _library(target: CpuTarget, selection: Selection | None) -> Library:
+    """The whole engine, unless it would have to be compiled and a part will do."""
+    if selection is None or target.artifact().cached():
+        return _whole_library(target)
+    part = target.part(selection)
+    return load(part) if part.cached() or next(_parts_built) < MOST_PARTS else _whole_library(target)
 
 
 def _constant(library: Library, name: str) -> Any:
     return getattr(library.lib, f"MX_{name.upper()}")
 
 
-def map_in(target: CpuTarget, weight: Weight) -> None:
-    library = _library(target)
-    library.lib.mx_map_in(library.ffi.from_buffer("uint8_t[]", weight.data), weight.data.size)
-
-
 class Pool:
     """The C engine's threads and working memory. It runs one batch at a time."""
 
-    def __init__(self, target: CpuTarget, threads: int, prefetch: int | None = None) -> None:
-        self.library = _library(target)
+    def __init__(
+        self, target: CpuTarget, threads: int, prefetch: int | None = None, selection: Selection | None = None
+    ) -> None:
+        """With a `selection`, it must be given no other ops and weights."""
+        self.library = _library(target, selection)
         self.handle = self.library.lib.mx_engine_open(threads, prefetch_distance(prefetch), host_read_pattern().streams)
         if not self.handle:
             raise MxtileError(f"cannot start {threads} threads; try fewer (-t)")
         self.close = weakref.finalize(self, self.library.lib.mx_engine_close, self.handle)
+
+
+def map_in(pool: Pool, weight: Weight) -> None:
+    pool.library.lib.mx_map_in(pool.library.ffi.from_buffer("uint8_t[]", weight.data), weight.data.size)
 
 
 @dataclass(frozen=True)
@@ -185,7 +202,7 @@ class BoundOps:
     def _weight(self, weight: Weight) -> dict[str, Any]:
         layout = weight.layout
         return {
-            "storage": self._constant(f"{weight.format.name}_{layout.name}"),
+            "storage": self._constant(storage_of(weight)),
             "rows": weight.rows,
             "columns": weight.columns,
             "body": self._pointer("uint8_t", weight.data) + layout.header_bytes,

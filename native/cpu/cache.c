@@ -57,7 +57,7 @@ static void store_token(const cache_job *job, int kv_head, int position) {
     for (int head = 0; head < group; head++)
         rotate(op, queries + head * size, angles);
     if (op->temperature && position >= op->temperature_period) {
-        const float factor = 1 + op->temperature * log1pf(position / op->temperature_period);
+        const float factor = 1 + op->temperature * (float)log1p(position / op->temperature_period);
         for (int i = 0; i < group * size; i++)
             queries[i] *= factor;
     }

@@ -151,25 +151,28 @@ static bool run_op(mx_engine *engine, const mx_op *op, mx_batch *batch) {
     case MX_SCALE:
         return run_rows(mx_scale_rows, engine, &op->scale, op->scale.buffer.width, batch);
     case MX_MIX_STREAMS:
-        return run_rows(mx_mix_streams_rows, engine, &op->mix_streams, op->mix_streams.source.width, batch);
+        return HAS_OP(MX_MIX_STREAMS) &&
+               run_rows(mx_mix_streams_rows, engine, &op->mix_streams, op->mix_streams.source.width, batch);
     case MX_INJECT:
-        return run_rows(mx_inject_rows, engine, &op->inject, op->inject.out.width, batch);
+        return HAS_OP(MX_INJECT) && run_rows(mx_inject_rows, engine, &op->inject, op->inject.out.width, batch);
     case MX_MATCH_STREAMS:
-        return run_rows(mx_match_streams_rows, engine, &op->match_streams, op->match_streams.key.width, batch);
+        return HAS_OP(MX_MATCH_STREAMS) &&
+               run_rows(mx_match_streams_rows, engine, &op->match_streams, op->match_streams.key.width, batch);
     case MX_ROUTE:
-        return run_rows(mx_route_rows, engine, &op->route, op->route.out.width * op->route.top_k, batch);
+        return HAS_OP(MX_ROUTE) &&
+               run_rows(mx_route_rows, engine, &op->route, op->route.out.width * op->route.top_k, batch);
     case MX_CONVOLUTION:
-        return run_spans(mx_run_convolution, engine, op, batch);
+        return HAS_OP(MX_CONVOLUTION) && run_spans(mx_run_convolution, engine, op, batch);
     case MX_STATE_SPACE:
-        return run_spans(mx_run_state_space, engine, op, batch);
+        return HAS_OP(MX_STATE_SPACE) && run_spans(mx_run_state_space, engine, op, batch);
     case MX_DELTA_NET:
-        return run_spans(mx_run_delta_net, engine, op, batch);
+        return HAS_OP(MX_DELTA_NET) && run_spans(mx_run_delta_net, engine, op, batch);
     case MX_ATTENTION:
         return run_spans(mx_run_attention, engine, op, batch);
     case MX_INDEXER:
-        return run_spans(mx_run_indexer, engine, op, batch);
+        return HAS_OP(MX_INDEXER) && run_spans(mx_run_indexer, engine, op, batch);
     case MX_EXPERTS:
-        return run_spans(mx_run_experts, engine, op, batch);
+        return HAS_OP(MX_EXPERTS) && run_spans(mx_run_experts, engine, op, batch);
     case MX_KEEP_OUTPUTS:
         keep_outputs(&op->keep_outputs, batch);
         return true;
@@ -195,6 +198,8 @@ bool mx_engine_run(mx_engine *engine, const mx_op *ops, int count, mx_batch *bat
     engine->running_rows = 0;
     return is_done;
 }
+
+void mx_map_in(const uint8_t *bytes, size_t size) { mx_fetch_pages(bytes, size); }
 
 bool mx_engine_stopped(const mx_engine *engine) { return atomic_load(&engine->is_stopped); }
 

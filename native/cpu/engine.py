@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from mxtile.native.cpu.binding import BoundOps, Pool, allocate_state, map_in
+from mxtile.native.cpu.selection import Selection
 from mxtile.native.cpu.targets import CpuTarget
 from mxtile.native.engine import Limits, Span, StatePool, Values, count_rows
 from mxtile.native.operands import Buffer, Weight
@@ -23,7 +24,7 @@ class CpuEngine:
             buffer: reserve_zeroed(4 * limits.batch * buffer.width).view(np.float32).reshape(limits.batch, buffer.width)
             for buffer in operands(ops, Buffer)
         }
-        self._pool = Pool(target, limits.threads, limits.prefetch)
+        self._pool = Pool(target, limits.threads, limits.prefetch, Selection.of(ops))
         self._bound = {
             program: BoundOps(self._pool, program.ops, self._buffers, program.activation_dtype) for program in programs
         }
@@ -33,7 +34,7 @@ class CpuEngine:
             if weight in on_disk:
                 expect_random_reads(weight.data)
             elif limits.preload:
-                map_in(target, weight)
+                map_in(self._pool, weight)
 
     def allocate(self, ops: Sequence[Op], pages: int, slots: int) -> StatePool:
         return allocate_state(self._pool, ops, pages, slots)

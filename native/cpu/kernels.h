@@ -1,6 +1,6 @@
 // The kernels that an instruction set supplies: for each storage, they multiply 16 rows of weights by some tokens.
 #pragma once
-#include "engine.h"
+#include "selection.h"
 #include "simd.h"
 
 enum {

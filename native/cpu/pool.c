@@ -7,12 +7,9 @@
 #include "simd.h"
 #include "system.h"
 
-#include <pthread.h>
-#include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdbool.h>
-#include <time.h>
 
 enum {
     SPINS_PER_YIELD = 128,
@@ -30,7 +27,7 @@ typedef struct {
     // right for the new job.
     alignas(CACHE_LINE) _Atomic uint64_t slice;
     mx_pool *pool;
-    pthread_t handle;
+    mx_thread *handle;
 } member;
 
 struct mx_pool {
@@ -44,8 +41,7 @@ struct mx_pool {
 
     alignas(CACHE_LINE) atomic_int sleepers;
     atomic_bool closing;
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    mx_monitor *bed;
     int threads, started;
     member members[]; // the caller first
 };
@@ -56,7 +52,7 @@ INLINE int length(range units) { return units.end - units.begin; }
 
 INLINE void relax(unsigned spins) {
     if (spins % SPINS_PER_YIELD == 0)
-        sched_yield();
+        mx_yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -96,27 +92,21 @@ static bool is_idle(member *self) {
     return !length(unpacked(atomic_load(&self->slice))) && !atomic_load(&self->pool->closing);
 }
 
-static int64_t microseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000;
-}
-
 static void wait_for_offer(member *self) {
     mx_pool *pool = self->pool;
-    int64_t since = microseconds();
+    double since = mx_seconds();
     for (unsigned spins = 1; is_idle(self); spins++) {
-        if (spins % SPINS_PER_YIELD || microseconds() - since < SPIN_MICROSECONDS) {
+        if (spins % SPINS_PER_YIELD || mx_seconds() - since < SPIN_MICROSECONDS * 1e-6) {
             relax(spins);
             continue;
         }
-        pthread_mutex_lock(&pool->lock);
+        mx_lock(pool->bed);
         atomic_fetch_add(&pool->sleepers, 1);
         if (is_idle(self)) // Once woken, go back to spinning even if the job is gone: the next one is near.
-            pthread_cond_wait(&pool->wake, &pool->lock);
+            mx_wait(pool->bed, 0);
         atomic_fetch_sub(&pool->sleepers, 1);
-        pthread_mutex_unlock(&pool->lock);
-        since = microseconds();
+        mx_unlock(pool->bed);
+        since = mx_seconds();
     }
 }
 
@@ -124,16 +114,15 @@ static void wake_sleepers(mx_pool *pool) {
     atomic_thread_fence(memory_order_seq_cst); // Either a sleeper is counted by now, or it will see what was stored.
     if (!atomic_load(&pool->sleepers))
         return;
-    pthread_mutex_lock(&pool->lock);
-    pthread_cond_broadcast(&pool->wake);
-    pthread_mutex_unlock(&pool->lock);
+    mx_lock(pool->bed);
+    mx_wake_all(pool->bed, 0);
+    mx_unlock(pool->bed);
 }
 
-static void *serve(void *argument) {
+static void serve(void *argument) {
     member *self = argument;
     for (wait_for_offer(self); !atomic_load(&self->pool->closing); wait_for_offer(self))
         work_while_offered(self->pool, (int)(self - self->pool->members));
-    return NULL;
 }
 
 void mx_pool_run(mx_pool *pool, mx_work *work, const void *job, int units, int grain) {
@@ -163,13 +152,15 @@ mx_pool *mx_pool_open(int threads) {
     if (!pool)
         return NULL;
     memset(pool, 0, bytes);
-    pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->wake, NULL);
+    if (!(pool->bed = mx_monitor_open())) {
+        mx_free_aligned(pool);
+        return NULL;
+    }
     pool->threads = threads;
     for (pool->started = 1; pool->started < threads; pool->started++) {
         member *next = &pool->members[pool->started];
         next->pool = pool;
-        if (pthread_create(&next->handle, NULL, serve, next)) {
+        if (!(next->handle = mx_start_thread(serve, next, (double)pool->started / threads))) {
             mx_pool_close(pool);
             return NULL;
         }
@@ -181,8 +172,7 @@ void mx_pool_close(mx_pool *pool) {
     atomic_store(&pool->closing, true);
     wake_sleepers(pool);
     for (int i = 1; i < pool->started; i++)
-        pthread_join(pool->members[i].handle, NULL);
-    pthread_cond_destroy(&pool->wake);
-    pthread_mutex_destroy(&pool->lock);
+        mx_join_thread(pool->members[i].handle);
+    mx_monitor_close(pool->bed);
     mx_free_aligned(pool);
 }

@@ -1,7 +1,5 @@
 #include "probe.h"
-
-#include <stdbool.h>
-#include <stddef.h>
+#include "system.h"
 
 #define BIT(n) (1u << (n))
 
@@ -26,16 +24,6 @@ int mx_x86_features(mx_x86_report cpu) {
            has_all(cpu.structured_c, VBMI) * MX_HAS_AVX512VBMI | has_all(cpu.structured_1_a, BF16) * MX_HAS_AVX512BF16;
 }
 
-#if defined(__APPLE__)
-int sysctlbyname(const char *name, void *value, size_t *size, void *new_value, size_t new_size);
-
-static bool system_has(const char *name) {
-    int value = 0;
-    size_t size = sizeof value;
-    return !sysctlbyname(name, &value, &size, NULL, 0) && value;
-}
-#endif
-
 #if defined(__x86_64__)
 #include <cpuid.h>
 
@@ -49,30 +37,13 @@ int mx_features(void) {
         __get_cpuid_count(7, 1, &cpu.structured_1_a, &b, &c, &d);
     if (has_all(cpu.basic_c, OSXSAVE))
         __asm__ volatile("xgetbv" : "=a"(cpu.saved_state), "=d"(d) : "c"(0));
-#if defined(__APPLE__)
-    if (system_has("hw.optional.avx512f")) // macOS starts saving those registers when a thread first uses them.
+    if (mx_system_has(MX_SYSTEM_LAZY_AVX512)) // macOS starts saving those registers when a thread first uses them.
         cpu.saved_state |= MASKS_AND_ZMM;
-#endif
     return mx_x86_features(cpu);
 }
-#elif defined(__aarch64__) && defined(__APPLE__)
-int mx_features(void) { // Every Apple CPU that runs macOS has dot products, and older systems have no name for them.
-    return MX_HAS_DOTPROD | system_has("hw.optional.arm.FEAT_I8MM") * MX_HAS_I8MM;
-}
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-
+#elif defined(__aarch64__)
 int mx_features(void) {
-    enum { SECOND_CAPABILITIES = 26, DOTPROD = BIT(20), I8MM = BIT(13) }; // newer than the headers
-    return has_all(getauxval(AT_HWCAP), DOTPROD) * MX_HAS_DOTPROD |
-           has_all(getauxval(SECOND_CAPABILITIES), I8MM) * MX_HAS_I8MM;
-}
-#elif defined(__aarch64__) && defined(_WIN32)
-#include <windows.h>
-
-int mx_features(void) {
-    enum { DOTPROD = 43, I8MM = 66 };
-    return !!IsProcessorFeaturePresent(DOTPROD) * MX_HAS_DOTPROD | !!IsProcessorFeaturePresent(I8MM) * MX_HAS_I8MM;
+    return mx_system_has(MX_SYSTEM_DOTPROD) * MX_HAS_DOTPROD | mx_system_has(MX_SYSTEM_I8MM) * MX_HAS_I8MM;
 }
 #else
 int mx_features(void) { return 0; }

@@ -69,7 +69,7 @@ static void choose_experts(const void *argument, int begin, int end, int thread)
         find_best(logits, job->op->router.width, top_k, best);
         float total = 0;
         for (int i = 0; i < top_k; i++)
-            total += best[i].share = expf(logits[best[i].expert] - logits[best[0].expert]);
+            total += best[i].share = exp(logits[best[i].expert] - logits[best[0].expert]);
         for (int i = 0; i < top_k; i++) {
             best[i].share *= job->op->scale / total;
             if (logits[best[i].expert] == -INFINITY)

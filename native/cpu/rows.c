@@ -146,12 +146,13 @@ INLINE void widen_all(const uint8_t *from, int count, floats (*widen)(const void
 }
 
 // Runs `call` for each wanted unit of the layout. Units lie `bytes` apart from `base`, and hold `columns` weights each.
-#define EACH_UNIT(base, columns, bytes, call)                                                                          \
-    for (const uint8_t *unit = (base) + (size_t)(first / (columns)) * (bytes); count > 0;                              \
-         count -= (columns), out += (columns), unit += (bytes)) {                                                      \
-        call;                                                                                                          \
-    }                                                                                                                  \
-    break
+#define EACH_UNIT(storage, base, columns, bytes, call)                                                                 \
+    case storage:                                                                                                      \
+        for (const uint8_t *unit = (base) + (size_t)(first / (columns)) * (bytes); HAS_STORAGE(storage) && count > 0;  \
+             count -= (columns), out += (columns), unit += (bytes)) {                                                  \
+            call;                                                                                                      \
+        }                                                                                                              \
+        break
 
 void mx_decode_row(const mx_group *group, int row, int first, int count, float *out) {
     const uint8_t *all = group->bytes, *own = group_row(group, row);
@@ -168,27 +169,16 @@ void mx_decode_row(const mx_group *group, int row, int first, int count, float *
     case MX_BF16_PLAIN:
         widen_all(own + sizeof(uint16_t) * first, count, load_bf16, out);
         break;
-    case MX_Q8_0_GGML:
-        EACH_UNIT(own, MX_BLOCK, Q8_0_BLOCK_BYTES, q8_0_block(unit, out));
-    case MX_NVFP4_GGML:
-        EACH_UNIT(own, TILE_COLUMNS, NVFP4_GGML_BYTES, fp4_ggml(unit, 4, NVFP4_BLOCK, out));
-    case MX_MXFP4_GGML:
-        EACH_UNIT(own, MX_BLOCK, MXFP4_GGML_BYTES, fp4_ggml(unit, 1, MX_BLOCK, out));
-    case MX_MXFP6_TILE:
-        EACH_UNIT(all, MX_BLOCK, MXFP6_FRAGMENT_BYTES, mxfp6_fragment(unit, row, out));
-    case MX_NVFP4_TILE:
-        EACH_UNIT(all, TILE_COLUMNS, NVFP4_TILE_BYTES, fp4_tile(unit, row, NVFP4_BLOCK, out));
-    case MX_MXFP4_TILE:
-        EACH_UNIT(all, TILE_COLUMNS, MXFP4_TILE_BYTES, fp4_tile(unit, row, MX_BLOCK, out));
-    case MX_MXFP8_TILE:
-        EACH_UNIT(all, TILE_COLUMNS, MXFP8_TILE_BYTES, mxfp8_tile(unit, row, out));
-    case MX_MXFP6_CPU:
-        EACH_UNIT(all, TILE_COLUMNS, MXFP6_CPU_BYTES, mxfp6_interleaved(unit, row, out));
-    case MX_NVFP4_CPU:
-        EACH_UNIT(all, TILE_COLUMNS, NVFP4_TILE_BYTES, fp4_interleaved(unit, row, NVFP4_BLOCK, out));
-    case MX_MXFP4_CPU:
-        EACH_UNIT(all, TILE_COLUMNS, MXFP4_TILE_BYTES, fp4_interleaved(unit, row, MX_BLOCK, out));
-    case MX_MXFP8_CPU:
-        EACH_UNIT(all, TILE_COLUMNS, MXFP8_TILE_BYTES, mxfp8_interleaved(unit, row, out));
+        EACH_UNIT(MX_Q8_0_GGML, own, MX_BLOCK, Q8_0_BLOCK_BYTES, q8_0_block(unit, out));
+        EACH_UNIT(MX_NVFP4_GGML, own, TILE_COLUMNS, NVFP4_GGML_BYTES, fp4_ggml(unit, 4, NVFP4_BLOCK, out));
+        EACH_UNIT(MX_MXFP4_GGML, own, MX_BLOCK, MXFP4_GGML_BYTES, fp4_ggml(unit, 1, MX_BLOCK, out));
+        EACH_UNIT(MX_MXFP6_TILE, all, MX_BLOCK, MXFP6_FRAGMENT_BYTES, mxfp6_fragment(unit, row, out));
+        EACH_UNIT(MX_NVFP4_TILE, all, TILE_COLUMNS, NVFP4_TILE_BYTES, fp4_tile(unit, row, NVFP4_BLOCK, out));
+        EACH_UNIT(MX_MXFP4_TILE, all, TILE_COLUMNS, MXFP4_TILE_BYTES, fp4_tile(unit, row, MX_BLOCK, out));
+        EACH_UNIT(MX_MXFP8_TILE, all, TILE_COLUMNS, MXFP8_TILE_BYTES, mxfp8_tile(unit, row, out));
+        EACH_UNIT(MX_MXFP6_CPU, all, TILE_COLUMNS, MXFP6_CPU_BYTES, mxfp6_interleaved(unit, row, out));
+        EACH_UNIT(MX_NVFP4_CPU, all, TILE_COLUMNS, NVFP4_TILE_BYTES, fp4_interleaved(unit, row, NVFP4_BLOCK, out));
+        EACH_UNIT(MX_MXFP4_CPU, all, TILE_COLUMNS, MXFP4_TILE_BYTES, fp4_interleaved(unit, row, MX_BLOCK, out));
+        EACH_UNIT(MX_MXFP8_CPU, all, TILE_COLUMNS, MXFP8_TILE_BYTES, mxfp8_interleaved(unit, row, out));
     }
 }

@@ -141,10 +141,11 @@ INLINE floats silu(floats x) { return times_sigmoid(x, x); }
 // limit x tanh(x / limit), computed with tanh y = 2 sigmoid 2y - 1.
 INLINE floats soft_cap(floats x, float limit) { return (sigmoid(x * (2 / limit)) * 2 - 1) * limit; }
 
-INLINE float softplus(float x) { return (x > 0 ? x : 0) + __builtin_log1pf(__builtin_expf(-__builtin_fabsf(x))); }
+// Systems differ in the last bit of their expf and log1pf, and next to never in a double that is rounded to a float.
+INLINE float softplus(float x) { return (x > 0 ? x : 0) + __builtin_log1p(__builtin_exp(-__builtin_fabsf(x))); }
 
 // e^x, but 0 for a low x, which keeps subnormal numbers out of a recurrent state.
-INLINE float decay_of(float x) { return x < -40 ? 0 : __builtin_expf(x); }
+INLINE float decay_of(float x) { return x < -40 ? 0 : __builtin_exp(x); }
 
 // The tanh approximation, computed with (1 + tanh y) / 2 = sigmoid 2y.
 INLINE floats gelu(floats x) {

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from mxtile.native.build import Artifact
 from mxtile.native.bundles import ONLY_EMULATED
-from mxtile.native.library import library_artifact, load
+from mxtile.native.cpu.selection import Selection
+from mxtile.native.library import SYSTEM, library_artifact, load
 
 FOLDER = Path(__file__).parent
 PROBE = FOLDER / "probe.c"
@@ -16,7 +17,7 @@ FEATURES = ("avx2", "avxvnni", "avx512", "avx512vnni", "avx512vbmi", "avx512bf16
 
 
 def probe_artifact(triple: str | None = None) -> Artifact:
-    return library_artifact("CPU detection", FOLDER / "probe.h", [PROBE], triple=triple)
+    return library_artifact("CPU detection", FOLDER / "probe.h", [PROBE, SYSTEM], triple=triple)
 
 
 def feature_names(bits: int) -> frozenset[str]:
@@ -55,12 +56,8 @@ class CpuTarget:
         return not self.lacking()
 
     def sources(self) -> list[Path]:
-        return [
-            path
-            for pattern in ("*.c", "stock/*.c", *self.own)
-            for path in sorted(FOLDER.glob(pattern))
-            if path != PROBE
-        ]
+        found = (path for pattern in ("*.c", "stock/*.c", *self.own) for path in sorted(FOLDER.glob(pattern)))
+        return [SYSTEM, *(path for path in found if path != PROBE)]
 
     def flags(self) -> list[str]:
         # Otherwise the compiler may split 512-bit vectors in two.
@@ -69,6 +66,10 @@ class CpuTarget:
 
     def artifact(self, triple: str | None = None) -> Artifact:
         return library_artifact(self.name, FOLDER / "engine.h", self.sources(), self.cpu, self.flags(), triple)
+
+    def part(self, selection: Selection) -> Artifact:
+        sources = [path for path in self.sources() if selection.needs(path.name)]
+        return library_artifact(self.name, FOLDER / "engine.h", sources, self.cpu, self.flags() + selection.flags())
 
 
 def _x86(name: str, cpu: str, needs: str, macros: str, *own: str) -> CpuTarget:

@@ -17,6 +17,7 @@ from mxtile.native.gpu.targets import AMD_TARGETS, NVIDIA_TARGETS, GpuTarget
 from mxtile.native.operands import Weight
 from mxtile.native.program import Program
 from mxtile.system.errors import MxtileError
+from mxtile.system.libraries import CUDA_LIBRARIES, HIP_LIBRARIES
 
 if TYPE_CHECKING:
     from mxtile.native.gpu.drivers.device import Device
@@ -143,7 +144,7 @@ class CudaBackend(GpuBackend):
     name = "cuda"
     cards = "NVIDIA GPUs"
     targets = NVIDIA_TARGETS
-    libraries = ("libcuda.so.1",)
+    libraries = CUDA_LIBRARIES
     library_title = "NVIDIA driver"
 
     def _open_device(self, library: Any) -> "Device":
@@ -156,7 +157,7 @@ class HipBackend(GpuBackend):
     name = "hip"
     cards = "AMD RDNA3, RDNA3.5 and RDNA4 GPUs"
     targets = AMD_TARGETS
-    libraries = tuple(f"{folder}libamdhip64.so.{version}" for folder in ("", "/opt/rocm/lib/") for version in (7, 6))
+    libraries = HIP_LIBRARIES
     library_title = "HIP runtime"
 
     def _open_device(self, library: Any) -> "Device":

@@ -61,7 +61,7 @@ class Module:
                 zig("ld.lld", "-shared", "--no-undefined", compiled, "-o", path)
             else:
                 zig(*command, self.source, "-o", compiled)
-                path.write_text(_with_bounds(compiled.read_text()))
+                path.write_bytes(_with_bounds(compiled.read_text("utf-8")).encode())
             compiled.unlink()
 
         return Artifact(f"{target.name}-{self.name}", [self.source, *sorted(FOLDER.rglob("*.h"))], command, make)

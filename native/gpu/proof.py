@@ -25,7 +25,7 @@ CLAIMS = {"sm_90": Claim("an H100", "204c01e23c46")}
 @cache
 def _code(folder: Path) -> str:
     """The sources without their comments and their layout."""
-    texts = (path.read_text() for path in sorted(folder.rglob("*.[ch]")))
+    texts = (path.read_text("utf-8") for path in sorted(folder.rglob("*.[ch]")))
     return "\0".join(
         " ".join(re.findall(r"\w+|[^\s\\]", re.sub(r"(?m)(^|\s)//.*|/\*.*?\*/", "", text))) for text in texts
     )

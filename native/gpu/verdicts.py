@@ -49,7 +49,7 @@ def _read(path: Path) -> Verdict | None:
 
 def _write(path: Path, verdict: Verdict) -> None:
     with suppress(OSError):  # Then the model is tried each time.
-        path.write_text(json.dumps(verdict))
+        path.write_text(json.dumps(verdict), "utf-8")
 
 
 def _try(device: Device, part: Program, subject: Verdict, path: Path) -> Verdict:

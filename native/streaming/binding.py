@@ -12,7 +12,7 @@ from typing import Any
 
 from mxtile.formats.model import Place
 from mxtile.native.build import Artifact
-from mxtile.native.library import Library, library_artifact, load
+from mxtile.native.library import SYSTEM, Library, library_artifact, load
 from mxtile.native.ops import Experts
 from mxtile.native.program import Program
 from mxtile.system.direct_reader import open_uncached, read_failure
@@ -20,7 +20,7 @@ from mxtile.system.errors import MxtileError
 from mxtile.system.mapping import reserve_zeroed
 
 FOLDER = Path(__file__).parent
-SOURCES = (FOLDER / "store.c", FOLDER / "io_threads.c", FOLDER.parent / "cpu" / "engine.h")
+SOURCES = (FOLDER / "store.c", FOLDER / "io_threads.c", SYSTEM, FOLDER.parent / "cpu" / "engine.h")
 MIN_SLOTS = 2
 """The fewest slots for each size of expert: one to compute from, and one to read into."""
 

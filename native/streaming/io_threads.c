@@ -1,29 +1,20 @@
 #include "io_threads.h"
+#include "system.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <pthread.h>
 #include <stdlib.h>
-#include <time.h>
-#include <unistd.h>
+
+enum { QUEUED, ENDED }; // the monitor's conditions
 
 struct mx_io_threads {
-    pthread_mutex_t lock; // guards all the fields below
-    pthread_cond_t queued, ended;
+    mx_monitor *lock;      // guards all the fields below
     mx_load *first, **end; // the queue of loads that have a matrix no thread has begun
     int reading, started;
     int64_t finished, bytes_read;
     double reading_since, reading_seconds;
     mx_fault fault;
     bool closing;
-    pthread_t threads[];
+    mx_thread *threads[];
 };
-
-double mx_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec + now.tv_nsec * 1e-9;
-}
 
 static size_t whole_sectors(size_t bytes) { return (bytes + MX_SECTOR - 1) / MX_SECTOR * MX_SECTOR; }
 
@@ -53,17 +44,13 @@ static mx_fault read_matrix(const mx_load *load, int matrix, size_t *done) {
     uint8_t *to = load->memory + room_before(load->layer, matrix);
     for (*done = 0; *done < needed;) {
         size_t from = extent->is_direct ? *done / MX_SECTOR * MX_SECTOR : *done;
-        ssize_t got = pread(extent->file, to + from, whole_sectors(needed) - from, start + from);
-        if (got < 0 && errno == EINTR)
-            continue;
+        int64_t got = mx_read_at(extent->file, to + from, whole_sectors(needed) - from, start + from);
         if (got < 0 || from + got <= *done)
-            return (mx_fault){got < 0 ? errno : MX_ENDS_EARLY, extent->file, start + *done};
+            return (mx_fault){got < 0 ? -got : MX_ENDS_EARLY, extent->file, start + *done};
         *done = from + got;
     }
-#if defined(POSIX_FADV_DONTNEED)
     if (!extent->is_direct)
-        posix_fadvise(extent->file, start, whole_sectors(needed), POSIX_FADV_DONTNEED);
-#endif
+        mx_evict(extent->file, start, whole_sectors(needed));
     return (mx_fault){0};
 }
 
@@ -72,13 +59,13 @@ static void unlink_load(mx_io_threads *io, mx_load **link) {
         io->end = link;
 }
 
-static void *serve(void *argument) {
+static void serve(void *argument) {
     mx_io_threads *io = argument;
-    pthread_mutex_lock(&io->lock);
+    mx_lock(io->lock);
     while (!io->closing) {
         mx_load *load = io->first;
         if (!load || io->fault.error) {
-            pthread_cond_wait(&io->queued, &io->lock);
+            mx_wait(io->lock, QUEUED);
             continue;
         }
         int matrix = load->begun++;
@@ -86,12 +73,12 @@ static void *serve(void *argument) {
             unlink_load(io, &io->first);
         if (!io->reading++)
             io->reading_since = mx_seconds();
-        pthread_mutex_unlock(&io->lock);
+        mx_unlock(io->lock);
 
         size_t bytes;
         mx_fault fault = read_matrix(load, matrix, &bytes);
 
-        pthread_mutex_lock(&io->lock);
+        mx_lock(io->lock);
         io->bytes_read += bytes;
         if (!--io->reading)
             io->reading_seconds += mx_seconds() - io->reading_since;
@@ -100,26 +87,25 @@ static void *serve(void *argument) {
         bool is_last = !fault.error && atomic_fetch_sub(&load->unfinished, 1) == 1;
         io->finished += is_last;
         if (is_last || fault.error)
-            pthread_cond_signal(&io->ended);
+            mx_wake_one(io->lock, ENDED);
     }
-    pthread_mutex_unlock(&io->lock);
-    return NULL;
+    mx_unlock(io->lock);
 }
 
 void mx_start_load(mx_io_threads *io, mx_load *load) {
-    pthread_mutex_lock(&io->lock);
+    mx_lock(io->lock);
     load->begun = 0;
     load->next = NULL;
     atomic_store(&load->unfinished, MX_EXPERT_MATRICES);
     *io->end = load;
     io->end = &load->next;
-    pthread_mutex_unlock(&io->lock);
+    mx_unlock(io->lock);
     for (int i = 0; i < MX_EXPERT_MATRICES; i++)
-        pthread_cond_signal(&io->queued);
+        mx_wake_one(io->lock, QUEUED);
 }
 
 bool mx_cancel_load(mx_io_threads *io, mx_load *load) {
-    pthread_mutex_lock(&io->lock);
+    mx_lock(io->lock);
     bool is_untouched = !load->begun;
     if (is_untouched) {
         mx_load **link = &io->first;
@@ -128,50 +114,49 @@ bool mx_cancel_load(mx_io_threads *io, mx_load *load) {
         unlink_load(io, link);
         atomic_store(&load->unfinished, 0);
     }
-    pthread_mutex_unlock(&io->lock);
+    mx_unlock(io->lock);
     return is_untouched;
 }
 
 int64_t mx_finished_loads(mx_io_threads *io) {
-    pthread_mutex_lock(&io->lock);
+    mx_lock(io->lock);
     int64_t finished = io->finished;
-    pthread_mutex_unlock(&io->lock);
+    mx_unlock(io->lock);
     return finished;
 }
 
 bool mx_wait_for_load(mx_io_threads *io, int64_t finished) {
-    pthread_mutex_lock(&io->lock);
+    mx_lock(io->lock);
     while (io->finished == finished && !io->fault.error)
-        pthread_cond_wait(&io->ended, &io->lock);
+        mx_wait(io->lock, ENDED);
     bool is_sound = !io->fault.error;
-    pthread_mutex_unlock(&io->lock);
+    mx_unlock(io->lock);
     return is_sound;
 }
 
 mx_fault mx_io_fault(mx_io_threads *io) {
-    pthread_mutex_lock(&io->lock);
+    mx_lock(io->lock);
     mx_fault fault = io->fault;
-    pthread_mutex_unlock(&io->lock);
+    mx_unlock(io->lock);
     return fault;
 }
 
 void mx_count_reads(mx_io_threads *io, mx_counters *counters) {
-    pthread_mutex_lock(&io->lock);
+    mx_lock(io->lock);
     counters->bytes_read = io->bytes_read;
     counters->reading_seconds = io->reading_seconds + (io->reading ? mx_seconds() - io->reading_since : 0);
-    pthread_mutex_unlock(&io->lock);
+    mx_unlock(io->lock);
 }
 
 mx_io_threads *mx_io_open(int count) {
     mx_io_threads *io = calloc(1, sizeof *io + count * sizeof *io->threads);
-    if (!io)
+    if (!io || !(io->lock = mx_monitor_open())) {
+        free(io);
         return NULL;
+    }
     io->end = &io->first;
-    pthread_mutex_init(&io->lock, NULL);
-    pthread_cond_init(&io->queued, NULL);
-    pthread_cond_init(&io->ended, NULL);
     for (; io->started < count; io->started++) {
-        if (pthread_create(&io->threads[io->started], NULL, serve, io)) {
+        if (!(io->threads[io->started] = mx_start_thread(serve, io, 0))) {
             mx_io_close(io);
             return NULL;
         }
@@ -180,14 +165,12 @@ mx_io_threads *mx_io_open(int count) {
 }
 
 void mx_io_close(mx_io_threads *io) {
-    pthread_mutex_lock(&io->lock);
+    mx_lock(io->lock);
     io->closing = true;
-    pthread_cond_broadcast(&io->queued);
-    pthread_mutex_unlock(&io->lock);
+    mx_wake_all(io->lock, QUEUED);
+    mx_unlock(io->lock);
     for (int i = 0; i < io->started; i++)
-        pthread_join(io->threads[i], NULL);
-    pthread_cond_destroy(&io->queued);
-    pthread_cond_destroy(&io->ended);
-    pthread_mutex_destroy(&io->lock);
+        mx_join_thread(io->threads[i]);
+    mx_monitor_close(io->lock);
     free(io);
 }

@@ -36,5 +36,3 @@ bool mx_wait_for_load(mx_io_threads *io, int64_t finished);
 mx_fault mx_io_fault(mx_io_threads *io);
 // Fills in the I/O threads' statistics: `bytes_read` and `reading_seconds`.
 void mx_count_reads(mx_io_threads *io, mx_counters *counters);
-
-double mx_seconds(void);

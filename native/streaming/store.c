@@ -1,6 +1,7 @@
 // Tracks which expert is in which slot. Only the engine's calling thread runs this; the I/O threads see only loads.
 #include "io_threads.h"
 #include "policy.h"
+#include "system.h"
 
 #include <stdlib.h>
 #include <string.h>

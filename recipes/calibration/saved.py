@@ -25,6 +25,7 @@ import numpy as np
 from mxtile.formats.arrays import Bytes
 from mxtile.system.file_io import PIECE, open_no_follow, read_exactly, sync, write_at
 from mxtile.system.output_file import destination
+from mxtile.system.temporary_files import rename
 
 RESULTS, STEP, NEXT_STEP = FILES = "results", "step", "step.next"
 _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
@@ -63,6 +64,8 @@ def removing_saved(folder: Path) -> Iterator[None]:
         with suppress(OSError):
             folder.rmdir()
         yield
+    with suppress(OSError):  # On Windows a deleted file may stay in its folder until it is closed.
+        folder.rmdir()
 
 
 class _ChecksummedFile:
@@ -130,7 +133,7 @@ class SavedWork:
                 step.append(part.data)
             step.append(_CHECKSUM.pack(step.checksum))
             step.sync()
-        (self.folder / NEXT_STEP).replace(self.folder / STEP)
+        rename(self.folder / NEXT_STEP, self.folder / STEP)
 
     def last_step(self) -> tuple[Any, Bytes] | None:
         """What a matching run last gave `finish_step`. Mismatched or damaged work is dropped, with a warning."""

@@ -5,7 +5,6 @@ import json
 import logging
 import math
 import re
-import shlex
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,7 +17,7 @@ from mxtile.runtime.benchmark.results import Result, Sample, Setup
 from mxtile.runtime.benchmark.turns import Run
 from mxtile.runtime.benchmark.workloads import Workload, token_work
 from mxtile.runtime.model import Model
-from mxtile.system.child_processes import run_child
+from mxtile.system.child_processes import run_child, split_command
 from mxtile.system.errors import MxtileError
 from mxtile.system.memory import page_faults
 
@@ -40,7 +39,7 @@ def _value(words: Sequence[str], *flags: str) -> str | None:
 
 def _words(command: str) -> list[str]:
     try:
-        words = shlex.split(command)
+        words = split_command(command)
     except ValueError as error:
         raise MxtileError(f"cannot read the peer's command {command!r}: {str(error).lower()}") from error
     if _value(words, "-m", "--model") is None:

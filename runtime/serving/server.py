@@ -9,6 +9,7 @@ import uvicorn
 from mxtile.runtime.serving.access import Access, is_loopback
 from mxtile.runtime.serving.application import Application
 from mxtile.system.errors import MxtileError
+from mxtile.system.sockets import keep_port_to_itself
 
 DRAIN_SECONDS = 600
 IDLE_SECONDS = 75
@@ -25,7 +26,7 @@ def bind(access: Access, port: int) -> socket.socket:
             raise MxtileError(f"other machines could reach --host {host}, so it needs --api-key")
         listener = socket.socket(family, kind, protocol)
         try:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            keep_port_to_itself(listener)
             listener.bind(address)
         except OSError:
             listener.close()

@@ -27,7 +27,8 @@ def endless_zig(tmp_path):
     """The environment of a command whose compiler never ends."""
     (zig := tmp_path / "modules" / "ziglang").mkdir(parents=True)
     (zig / "__init__.py").touch()
-    (zig / "__main__.py").write_text(ENDLESS)
+    (zig / "zig").write_text(f"#!{sys.executable}\n{ENDLESS}")
+    (zig / "zig").chmod(0o755)
     path = ":".join([str(zig.parent), *sys.path])
     return {"MXTILE_CACHE": tmp_path / "cache", "PYTHONPATH": path, "LIFELINE": tmp_path / "lifeline"}
 

@@ -101,7 +101,7 @@ def test_the_table_of_ngrams_stays_on_disk_and_the_indexer_unquantized(tmp_path,
     folder, paged_in = write_variant(tmp_path, "qwen4moe"), []
     model = Model.load(quantize(str(folder), tmp_path / "model.gguf", recipe="nvfp4", calibration_tokens=256).output)
     assert {t.format.name for name, t in model.file.tensors.items() if "indexer" in name} == {"bf16", "f32"}
-    monkeypatch.setattr("mxtile.native.cpu.engine.map_in", lambda target, weight: paged_in.append(weight.name))
+    monkeypatch.setattr("mxtile.native.cpu.engine.map_in", lambda pool, weight: paged_in.append(weight.name))
     with model.open(select_backend(cpu=True), Limits(8)):
         for held in (paged_in, resident_tensors(model.file, model.program)):
             assert EMBEDDING in held and SECOND_EMBEDDING in model.file.tensors.keys() - held

@@ -47,7 +47,8 @@ INLINE void unpack_units(stock_type type, const mx_group *group, int first, int 
 // Each type has a function of its own: unrolled in one, they take three times as long to compile.
 #define UNPACK(name)                                                                                                   \
     static void unpack_##name(const mx_group *group, int first, int count, bool is_prefill, panel_block *panel) {      \
-        unpack_units(name, group, first, count, is_prefill, panel);                                                    \
+        if (HAS_TYPE(name))                                                                                            \
+            unpack_units(name, group, first, count, is_prefill, panel);                                                \
     }
 EACH_STOCK_TYPE(UNPACK)
 

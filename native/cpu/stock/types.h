@@ -22,6 +22,9 @@ typedef enum { EACH_STOCK_TYPE(STOCK_NAME) STOCK_TYPES } stock_type;
     case MX_##name##_CPU:
 #define STOCK_CASES EACH_STOCK_TYPE(STOCK_LABELS)
 
+#define HAS_TYPE(name) (HAS_STORAGE(MX_##name##_GGML) || HAS_STORAGE(MX_##name##_CPU))
+#define HAS_STOCK_TYPES ((MX_STORAGES) >> MX_Q4_0_GGML != 0)
+
 INLINE bool is_stock(mx_storage storage) { return storage >= MX_Q4_0_GGML; }
 INLINE bool has_planes(mx_storage storage) { return storage >= MX_Q4_0_CPU; }
 INLINE stock_type type_of(mx_storage storage) { return (storage - MX_Q4_0_GGML) % STOCK_TYPES; }

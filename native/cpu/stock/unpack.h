@@ -13,6 +13,8 @@ INLINE bool mixes_runs(stock_type type, bool is_prefill) {
     return SUMS_ARE_NARROW && is_prefill && STOCK[type].runs == 2 && !STOCK[type].has_minimum;
 }
 
+INLINE int input_runs(stock_type type, bool is_prefill) { return mixes_runs(type, is_prefill) ? 1 : stock_runs(type); }
+
 // What is added to a type's integers to make them unsigned, where the multiplier needs that.
 INLINE int stock_bias(stock_type type) {
     return !BIAS ? 0 : is_iq4(type) ? 127 : STOCK[type].entries ? BIAS : STOCK[type].zero;

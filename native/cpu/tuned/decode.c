@@ -70,7 +70,7 @@ typedef void together(const mx_group *group, const void *const *x, float *out);
 
 #define TOGETHER_FOR(storage, tokens)                                                                                  \
     static void storage##_##tokens(const mx_group *group, const void *const *x, float *out) {                          \
-        if (!IN_QUADS(storage))                                                                                        \
+        if (HAS_STORAGE(storage) && !IN_QUADS(storage))                                                                \
             multiply_together(storage, tokens, *group, x, out);                                                        \
     }
 #define FUNCTIONS(storage, ...)                                                                                        \

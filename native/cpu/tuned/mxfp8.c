@@ -100,6 +100,8 @@ static void add_panel(const mx_group *group, int first, int count, const mx_inpu
 }
 
 mx_kernel mx_mxfp8_kernel(mx_storage storage, bool is_prefill) {
+    if (!HAS_STORAGE(MX_MXFP8_TILE) && !HAS_STORAGE(MX_MXFP8_CPU))
+        return (mx_kernel){0};
     if (is_prefill)
         return (mx_kernel){.add_panel = add_panel, .in_tile_order = is_tile(storage)};
     return (mx_kernel){prepare, TILE_COLUMNS * sizeof(float), multiply_directly, .in_tile_order = is_tile(storage)};

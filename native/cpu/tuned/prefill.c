@@ -1,6 +1,8 @@
 // The prefill kernel for 4- and 6-bit weights, with dot products of four bytes.
+#include "cpu/stock/unpack.h"
 #include "panel.h"
 #include "tuned.h"
+#include "unpack.h"
 
 typedef struct {
     const panel_block *panel; // PANEL_BLOCKS for each group
@@ -72,10 +74,21 @@ INLINE void add_all(int groups, panel_kind kind, const panel_block *panel, int f
     }
 }
 
+// Whether any storage of this library has panels of a kind. A stock type's decoding may take another than its prefill.
+#define IS_OURS(storage, runs, has_minimums) || (HAS_STORAGE(storage) && !has_minimums && panel_runs(storage) == runs)
+#define IS_STOCK(name)                                                                                                 \
+    || (HAS_TYPE(name) && STOCK[name].has_minimum == has_minimums &&                                                   \
+        (input_runs(name, true) == runs || input_runs(name, false) == runs))
+INLINE bool has_kind(int runs, bool has_minimums) {
+    return false EACH_STORAGE(IS_OURS, runs, has_minimums) EACH_STOCK_TYPE(IS_STOCK);
+}
+
 // Each kind has a function of its own, which compiles faster than one for all.
 #define ADD_KIND(name, ...)                                                                                            \
     static void name(int groups, const panel_block *panel, int first, int blocks, const mx_inputs *inputs, float *out, \
                      size_t gap) {                                                                                     \
+        if (!has_kind(__VA_ARGS__))                                                                                    \
+            return;                                                                                                    \
         if (HOLDS_TOTALS && groups > 1)                                                                                \
             add_all(MX_BUNDLE, (panel_kind){__VA_ARGS__}, panel, first, blocks, inputs, out, gap);                     \
         else                                                                                                           \

@@ -143,6 +143,8 @@ static void add_panel(const mx_group *group, int first, int count, const mx_inpu
 }
 
 mx_kernel mx_q8_0_kernel(bool is_prefill) {
+    if (!HAS_STORAGE(MX_Q8_0_GGML))
+        return (mx_kernel){0};
     if (is_prefill)
         return (mx_kernel){prepare, 2 * sizeof(wide_input), .add_panel = add_panel};
     return (mx_kernel){prepare, 2 * sizeof(wide_input), .multiply = multiply_by_rows};

@@ -6,8 +6,6 @@
 #include "cpu/stock/scales.h"
 #include "tuned.h"
 
-INLINE int input_runs(stock_type type, bool is_prefill) { return mixes_runs(type, is_prefill) ? 1 : stock_runs(type); }
-
 // The largest sum of two neighbours among 16 activations.
 INLINE float largest_pair(const float *x) {
     const run_floats v = LOAD(run_floats, x);
@@ -174,13 +172,16 @@ typedef void together(const mx_group *group, const void *const *x, float *out);
 
 #define TOGETHER_FOR(name, tokens)                                                                                     \
     static void multiply_##name##_##tokens(const mx_group *group, const void *const *x, float *out) {                  \
-        if (tokens <= most_together(name))                                                                             \
+        if (HAS_TYPE(name) && tokens <= most_together(name))                                                           \
             multiply_together(name, tokens, group, x, out);                                                            \
     }
 #define FUNCTIONS(name)                                                                                                \
-    static void prepare_##name(const float *from, int columns, void *to) { prepare(name, false, from, columns, to); }  \
+    static void prepare_##name(const float *from, int columns, void *to) {                                             \
+        if (HAS_TYPE(name))                                                                                            \
+            prepare(name, false, from, columns, to);                                                                   \
+    }                                                                                                                  \
     static void mix_##name(const float *from, int columns, void *to) {                                                 \
-        if (mixes_runs(name, true))                                                                                    \
+        if (HAS_TYPE(name) && mixes_runs(name, true))                                                                  \
             prepare(name, true, from, columns, to);                                                                    \
     }                                                                                                                  \
     TOGETHER_FOR(name, 1) TOGETHER_FOR(name, 2) TOGETHER_FOR(name, 3) TOGETHER_FOR(name, 4)

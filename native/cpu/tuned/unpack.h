@@ -22,10 +22,12 @@ INLINE bool is_nvfp4(mx_storage s) { return s == MX_NVFP4_TILE || s == MX_NVFP4_
 #define WITH_STORAGE(S, storage, call)                                                                                 \
     switch (storage) { EACH_STORAGE(STORAGE_CASE, S, call) default : break; }
 #define STORAGE_CASE(value, S, call)                                                                                   \
-    case value: {                                                                                                      \
-        const mx_storage S = value;                                                                                    \
-        call;                                                                                                          \
-    } break;
+    case value:                                                                                                        \
+        if (HAS_STORAGE(value)) {                                                                                      \
+            const mx_storage S = value;                                                                                \
+            call;                                                                                                      \
+        }                                                                                                              \
+        break;
 
 // The bytes of one unit of 16 rows x 64 columns.
 INLINE size_t unit_bytes(mx_storage storage) {

@@ -2,7 +2,24 @@
 #pragma once
 #include "cpu/tuned/integers.h"
 
-#include <immintrin.h>
+// The whole of <immintrin.h> takes longer to read than most of these files take to compile. Its parts ask for its
+// guard.
+#if !defined(__IMMINTRIN_H)
+#define __IMMINTRIN_H
+// clang-format off
+#include <smmintrin.h>
+#include <avxintrin.h>
+#include <avx2intrin.h>
+#include <avxvnniintrin.h>
+#if defined(MX_AVX512)
+#include <avx512fintrin.h>
+#include <avx512bwintrin.h>
+#include <avx512vbmiintrin.h>
+#include <avx512vnniintrin.h>
+#include <avx512bf16intrin.h>
+#endif
+// clang-format on
+#endif
 
 #if defined(MX_AVX512)
 #define X86(name) _mm512_##name

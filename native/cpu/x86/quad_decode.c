@@ -136,6 +136,8 @@ static void multiply(const mx_group *group, const mx_inputs *inputs, float *out,
 }
 
 mx_kernel mx_quad_decode(void) {
+    if (!HAS_STORAGE(MX_MXFP6_TILE))
+        return (mx_kernel){0};
     return (mx_kernel){prepare_mxfp6, sizeof(mxfp6_input), .multiply = multiply, .in_tile_order = true,
                        .streams = MX_MOST_STREAMS};
 }

@@ -10,6 +10,7 @@ import cffi
 from mxtile.native.gpu import modules
 from mxtile.native.library import declarations
 from mxtile.system.errors import MxtileError
+from mxtile.system.libraries import C_LIBRARY
 
 FOLDER = Path(__file__).parent
 
@@ -17,7 +18,7 @@ ffi: Any = cffi.FFI()
 for _header in (FOLDER / "cuda_api.h", FOLDER / "hip_api.h", modules.FOLDER / "arguments.h"):
     ffi.cdef(declarations(_header))
 
-C: Any = ffi.dlopen(None)
+C: Any = ffi.dlopen(C_LIBRARY)
 """The constants of those headers."""
 
 OUT_OF_MEMORY, NON_BLOCKING_STREAM, PORTABLE_AND_MAPPED = 2, 1, 3

@@ -22,7 +22,7 @@ class SimdeTarget(CpuTarget):
 
     def flags(self):
         macros = [flag for flag in super().flags() if flag.startswith("-D")]
-        return [*macros, "-I", str(SHIM), "-idirafter", str(SIMDE.parent), "-Xclang", "-O1"]
+        return [*macros, "-I", str(SHIM), "-include", "immintrin.h", "-idirafter", str(SIMDE.parent), "-Xclang", "-O1"]
 
 
 @dataclass(frozen=True)

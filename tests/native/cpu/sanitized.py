@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from mxtile.native import library
+from mxtile.native.cpu import binding
 from mxtile.native.cpu.binding import BoundOps
 from mxtile.native.cpu.targets import FOLDER, CpuTarget
 from mxtile.system import mapping
@@ -89,6 +90,7 @@ def install():
 
     os.environ.pop("LD_PRELOAD")  # Not for zig.
     judge.CPU_SECONDS *= SLOWDOWN
+    binding.MOST_PARTS = 0
     library.compiler_flags = lambda *machine: [*flags(*machine), *FLAGS]
     CpuTarget.sources = lambda target: [STAND_INS.get(path, path) for path in sources(target)]
     CpuTarget.artifact = with_originals

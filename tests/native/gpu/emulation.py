@@ -32,7 +32,7 @@ def host_kernels(source, defines):
     flags += ["-fsanitize=alignment", "-fsanitize-trap=alignment"]
 
     def make(folder):
-        zig("cc", *flags, "-I", HERE, "-I", FOLDER, source, "-o", folder / LIBRARY_FILE)
+        zig("cc", *flags, "-shared", "-I", HERE, "-I", FOLDER, source, "-o", folder / LIBRARY_FILE)
 
     inputs = [source, *sorted(FOLDER.rglob("*.h")), *sorted(HERE.glob("*.h"))]
     return ctypes.CDLL(str(Artifact("emulated", inputs, flags, make).get() / LIBRARY_FILE))

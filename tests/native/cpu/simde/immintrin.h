@@ -5,6 +5,8 @@
 // SIMDe takes what the host does have from the real header.
 #if defined(__x86_64__)
 #include_next <immintrin.h>
+#else
+#define __IMMINTRIN_H
 #endif
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
