@@ -1,5 +1,6 @@
 import json
 import signal
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,16 @@ binding.MOST_PARTS = 0  # The tests need all of the engine, so compiling parts o
 
 # A shell's background jobs ignore SIGINT, and their children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+# These modules cannot even be imported there. tests/windows/test_process.py covers the same ground in Windows' way.
+POSIX_ONLY = ["faults/test_*.py", "cli/test_completion.py"]
+collect_ignore_glob = POSIX_ONLY if sys.platform == "win32" else ["windows/test_process.py"]
+
+
+def pytest_runtest_setup(item):
+    if sys.platform == "win32" and item.get_closest_marker("posix"):
+        pytest.skip("needs Linux or macOS")
 
 
 def pytest_addoption(parser):

@@ -1,6 +1,7 @@
 """The shape of the source tree: which way imports point, and what is packaged."""
 
 import ast
+import re
 import tomllib
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = ("cli", "api", "recipes", "runtime", "native", "formats", "system")
 ORACLES = {"torch", "transformers", "tests"}
-OS_MODULES = {"fcntl", "filelock", "mmap", "psutil", "resource", "select", "termios"}
+OS_MODULES = {"fcntl", "filelock", "mmap", "msvcrt", "psutil", "resource", "select", "termios", "winreg"}
 
 
 def imports(path):
@@ -38,6 +39,12 @@ def test_only_system_uses_modules_that_differ_between_operating_systems():
     files = [path for layer in LAYERS[:-1] for path in (ROOT / layer).rglob("*.py")]
     users = {path.relative_to(ROOT).as_posix() for path in files for name in imports(path) if name[0] in OS_MODULES}
     assert files and not users
+
+
+def test_only_system_and_one_c_file_ask_which_system_this_is():
+    asks = re.compile(r"sys\.platform|os\.name|_WIN32|__APPLE__|__linux__")
+    files = [path for layer in LAYERS[:-1] for path in (ROOT / layer).rglob("*") if path.suffix in (".py", ".c", ".h")]
+    assert [path for path in files if asks.search(path.read_text(encoding="utf-8"))] == [ROOT / "native" / "system.c"]
 
 
 def test_every_package_is_listed_for_the_wheel():

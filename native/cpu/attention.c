@@ -61,7 +61,7 @@ static float softmax_weights(const mx_attention *op, float *scores, int count, i
         most = larger(load(scores + i), most);
     most = splat(*largest = max_lanes(most));
     for (int i = 0; i < count; i += LANES) {
-        floats weights = exp_negative(load(scores + i) - most);
+        floats weights = exponential(load(scores + i) - most);
         store(scores + i, weights);
         total += weights;
     }
@@ -114,7 +114,7 @@ __attribute__((noinline)) void mx_merge_partial(int queries, int padded, const p
             continue;
         }
         float most = all->most[q] > more->most[q] ? all->most[q] : more->most[q];
-        floats factors = exp_negative((floats){all->most[q] - most, more->most[q] - most});
+        floats factors = exponential((floats){all->most[q] - most, more->most[q] - most});
         all->most[q] = most;
         all->total[q] = all->total[q] * factors[0] + more->total[q] * factors[1];
         for (int i = 0; i < padded; i += LANES)

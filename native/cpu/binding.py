@@ -35,7 +35,7 @@ _parts_built = itertools.count()
 
 
 @cache
-def _whole_library(target: CpuTarget) -> Library:
+def whole_library(target: CpuTarget) -> Library:
     return load(target.artifact())
 
 
@@ -43,9 +43,9 @@ def _whole_library(target: CpuTarget) -> Library:
 def _library(target: CpuTarget, selection: Selection | None) -> Library:
     """The whole engine, unless it would have to be compiled and a part will do."""
     if selection is None or target.artifact().cached():
-        return _whole_library(target)
+        return whole_library(target)
     part = target.part(selection)
-    return load(part) if part.cached() or next(_parts_built) < MOST_PARTS else _whole_library(target)
+    return load(part) if part.cached() or next(_parts_built) < MOST_PARTS else whole_library(target)
 
 
 def _constant(library: Library, name: str) -> Any:

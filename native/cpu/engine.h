@@ -330,6 +330,9 @@ size_t mx_state_space_state_bytes(const mx_state_space *op);
 // Asks the system to page in a mapped file's bytes now: faulting them in on first use stalls every thread.
 void mx_map_in(const uint8_t *bytes, size_t size);
 
+// Replaces each number, which must be below 88, by its exponential.
+void mx_exponentiate(float *values, size_t count);
+
 // NULL if memory or threads cannot be had. Weights are fetched `prefetch` bytes before they are needed, and for a
 // single token each thread reads them from up to `streams` places at once.
 mx_engine *mx_engine_open(int threads, size_t prefetch, int streams);

@@ -114,8 +114,8 @@ INLINE halves to_f16(floats v) {
 
 INLINE floats load_f16(const void *from) { return from_f16(LOAD(halves, from)); }
 
-// e^x for x <= 0, to about 2 ulp; exactly 0 where the result would be subnormal.
-INLINE floats exp_negative(floats x) {
+// e^x for x < 88, to about 2 ulp; exactly 0 where the result would be subnormal.
+INLINE floats exponential(floats x) {
     const float ROUNDER = 0x1.8p23f; // adding it leaves the nearest integer in the low bits
     const float LOG2_E = 1.44269504f, LN2_HIGH = 0x1.62e4p-1f, LN2_LOW = 0x1.7f7d1cp-20f, SMALLEST = -87.0f;
     floats shifted = x * LOG2_E + ROUNDER, n = shifted - ROUNDER;
@@ -131,7 +131,7 @@ INLINE floats exp_negative(floats x) {
 }
 
 INLINE floats times_sigmoid(floats factor, floats x) {
-    floats e = exp_negative((floats)((words)x | 0x80000000));
+    floats e = exponential((floats)((words)x | 0x80000000));
     return choose(x < 0.0f, factor * e, factor) / (1.0f + e);
 }
 

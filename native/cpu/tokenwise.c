@@ -63,3 +63,12 @@ void mx_scale_rows(const void *argument, int begin, int end, int thread) {
     for (float *x = buffer_row(op.buffer, begin), *last = buffer_row(op.buffer, end); x < last; x++)
         *x *= op.factor;
 }
+
+void mx_exponentiate(float *values, size_t count) {
+    for (; count >= LANES; count -= LANES, values += LANES)
+        store(values, exponential(load(values)));
+    floats rest = {0};
+    memcpy(&rest, values, count * sizeof *values);
+    rest = exponential(rest);
+    memcpy(values, &rest, count * sizeof *values);
+}

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from mxtile.formats.arrays import Floats
+from mxtile.native.cpu.exponential import exponentiate
 from mxtile.native.ops import Activation
 
 LOWEST_EXPONENT = -30.0
@@ -19,7 +20,7 @@ CLAMP, STEEPNESS = np.float32(7), np.float32(1.702)
 
 def sigmoid(x: Floats) -> Floats:
     found: Floats = np.negative(np.clip(x, LOWEST_EXPONENT, -LOWEST_EXPONENT))
-    return np.reciprocal(np.add(np.exp(found, out=found), 1, out=found), out=found)
+    return np.reciprocal(np.add(exponentiate(found), 1, out=found), out=found)
 
 
 def activate(activation: Activation, x: Floats) -> tuple[Floats, Floats]:

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Floats
+from mxtile.native.cpu.exponential import exponentiate
 from mxtile.native.ops import Attention
 
 QUERIES = 64
@@ -53,11 +54,11 @@ def attention_gradients(
             weights = capped * np.float32(op.soft_cap)
         weights += np.where(seen, np.float32(0), np.float32(-np.inf))
         weights -= (most := weights.max(axis=2, keepdims=True))
-        np.exp(np.maximum(weights, NEGLIGIBLE, out=weights), out=weights)
+        exponentiate(np.maximum(weights, NEGLIGIBLE, out=weights))
         totals = weights.sum(axis=2, keepdims=True)
         if op.sinks is not None:
             sinks = np.tile(op.sinks.reshape(op.kv_heads, group, 1), (1, end - start, 1))
-            totals += np.exp(np.minimum(sinks - most, -NEGLIGIBLE))
+            totals += exponentiate(np.minimum(sinks - most, -NEGLIGIBLE))
         weights /= totals
         d_v[:, :end] += weights.mT @ d_out[:, rows]
         d_scores = d_out[:, rows] @ v[:, :end].mT

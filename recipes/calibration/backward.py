@@ -12,6 +12,7 @@ import numpy as np
 
 from mxtile.formats.arrays import Floats
 from mxtile.native import ops
+from mxtile.native.cpu.exponential import exponentiate
 from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import Experts, Gated, Op
 from mxtile.recipes.calibration.activations import LOWEST_EXPONENT, Activated, activate, sigmoid
@@ -56,7 +57,7 @@ def probe_logits(logits: Floats, seed: int) -> Floats:
     signs = random.integers(2, size=2 * width).astype(np.float32) * 2 - 1
     for row, shift in zip(logits, random.integers(width, size=len(logits)), strict=True):
         raise_if_cancelled()
-        roots = np.exp(np.maximum((row - row.max()) * np.float32(0.5), np.float32(LOWEST_EXPONENT / 2)))
+        roots = exponentiate(np.maximum((row - row.max()) * np.float32(0.5), np.float32(LOWEST_EXPONENT / 2)))
         roots /= np.sqrt(roots @ roots)
         np.multiply(roots, signs[shift : shift + width], out=row)
         row -= np.square(roots, out=roots) * row.sum()
@@ -233,7 +234,7 @@ class Backward:
         source, logits, out = self._values[op.source], self._values[op.router], self._gradients[op.out] * op.scale
         chosen = np.argsort(-logits, axis=1, kind="stable")[:, : op.top_k]
         shares = np.take_along_axis(logits, chosen, axis=1)
-        shares = np.exp(shares - shares[:, :1])
+        shares = exponentiate(shares - shares[:, :1])
         shares /= shares.sum(axis=1, keepdims=True)
         self.observer.experts(op, source, out)
         by_source, by_share = np.zeros_like(source), np.empty_like(shares)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Floats
+from mxtile.native.cpu.exponential import exponentiate
 from mxtile.native.ops import Convolution
 from mxtile.recipes.calibration.activations import LOWEST_EXPONENT, activate
 
@@ -31,7 +32,7 @@ def decay_matrix(log_decay: Floats) -> Floats:
     """[later, earlier]: how much of what one position writes is left at another. It is 0 above the diagonal."""
     total = np.cumsum(log_decay, dtype=np.float64)
     logs = np.tril(total[:, None] - total).astype(np.float32)
-    return np.tril(np.where(logs > LOWEST_EXPONENT, np.exp(np.maximum(logs, LOWEST_EXPONENT)), np.float32(0)))
+    return np.tril(np.where(logs > LOWEST_EXPONENT, exponentiate(np.maximum(logs, LOWEST_EXPONENT)), np.float32(0)))
 
 
 def through_decay_matrix(d_logs: NDArray[np.floating[Any]]) -> Floats:

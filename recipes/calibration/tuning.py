@@ -14,6 +14,7 @@ import numpy as np
 
 from mxtile.formats.arrays import Bytes, Floats, Ids
 from mxtile.formats.quant.table import BF16
+from mxtile.native.cpu.exponential import exponentiate
 from mxtile.native.ops import Norm
 from mxtile.recipes.calibration.activations import LOWEST_EXPONENT
 from mxtile.recipes.calibration.backward import Observer
@@ -78,7 +79,7 @@ class _Scratch:
 def _softmax(logits: Floats) -> Floats:
     """Overwrites the logits."""
     logits -= logits.max(axis=1, keepdims=True)
-    np.exp(np.maximum(logits, np.float32(LOWEST_EXPONENT), out=logits), out=logits)
+    exponentiate(np.maximum(logits, np.float32(LOWEST_EXPONENT), out=logits))
     logits /= logits.sum(axis=1, keepdims=True)
     return logits
 
@@ -181,8 +182,8 @@ class Tuner:
                 with np.errstate(all="ignore"):
                     change = CHANNEL_RATE * each.direction(gradient) + NORM_RATE * whole.direction(gradient.sum()[None])
                 logs[name] -= np.float32(rate) * change
-                norms[name].gain[:] = gains[name] * np.exp(logs[name])
+                norms[name].gain[:] = gains[name] * exponentiate(logs[name].copy())
             yield cost * len(texts) * length
         if (after := self._divergence(held_out)) < HELD_OUT_SLACK * before:
-            return Tuned({name: np.exp(log) for name, log in logs.items()}, before, after)
+            return Tuned({name: exponentiate(log) for name, log in logs.items()}, before, after)
         return Tuned({}, before, before)

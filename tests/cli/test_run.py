@@ -1,6 +1,5 @@
 import io
 import os
-import pty
 import re
 import select
 import socket
@@ -191,7 +190,7 @@ def test_bad_input(run, arguments, status, cause):
 
 def type_into_chat(monkeypatch, *lines):
     keyboard = io.StringIO("".join(f"{line}\n" for line in lines))
-    keyboard.isatty = lambda: True
+    monkeypatch.setattr("mxtile.cli.prompts.is_input_a_terminal", lambda: True)
     monkeypatch.setattr(sys, "stdin", keyboard)
 
 
@@ -217,7 +216,7 @@ def test_commands_do_not_go_to_the_model(run, monkeypatch):
 
 
 def test_a_chat_on_a_terminal(tiny_gguf):
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
 
     def read_to_prompt():
         shown = ""

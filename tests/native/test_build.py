@@ -1,5 +1,4 @@
 import logging
-import pwd
 import subprocess
 import sys
 import threading
@@ -118,9 +117,10 @@ def test_a_cache_that_cannot_be_written_is_explained(answer, tmp_path, monkeypat
         answer(1).get()
 
 
+@pytest.mark.posix
 def test_a_user_without_a_home_is_told_what_to_set(monkeypatch):
     for name in ("MXTILE_CACHE", "XDG_CACHE_HOME", "HOME"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
     with pytest.raises(MxtileError, match="no home folder"):
         build.cache_root()

@@ -1,5 +1,4 @@
 import errno
-import fcntl
 import mmap
 import os
 import sys
@@ -12,7 +11,7 @@ from mxtile.system.direct_writer import DirectWriter
 
 CHUNK = mmap.PAGESIZE
 DATA = np.random.default_rng(0).bytes(20 * CHUNK + 5)
-PWRITE, FCNTL = os.pwrite, fcntl.fcntl
+PWRITE = getattr(os, "pwrite", None)
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux gets direct writes")
 
@@ -26,6 +25,7 @@ def written(path, data=DATA, piece=1000):
     with path.open("wb") as file:
         with DirectWriter(file.fileno()) as writer:
             assert sum(writer.write(data[at : at + piece]) for at in range(0, len(data), piece)) == len(data)
+        file.seek(0)
         file.write(b"!")  # An ordinary, unaligned write works afterwards.
     return path.read_bytes()
 
@@ -38,13 +38,15 @@ def test_pieces_of_any_size_arrive_in_order(tmp_path, size, piece):
 
 @on_linux
 def test_a_file_system_may_have_no_direct_writes(tmp_path, monkeypatch):
-    refused = []
+    import fcntl
+
+    refused, control = [], fcntl.fcntl
 
     def refuse(descriptor, command, flags=0):
         if flags & os.O_DIRECT:
             refused.append(command)
             raise OSError(errno.EINVAL, "Invalid argument")
-        return FCNTL(descriptor, command, flags)
+        return control(descriptor, command, flags)
 
     monkeypatch.setattr(fcntl, "fcntl", refuse)
     assert written(tmp_path / "a") == b"!" + DATA[1:] and refused

@@ -1,5 +1,6 @@
 import errno
 import os
+import sys
 
 import pytest
 
@@ -92,7 +93,7 @@ def test_a_replaced_file_keeps_its_mode_and_is_private_meanwhile(tmp_path, mode)
     assert path.stat().st_mtime > 1
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+@pytest.mark.skipif(sys.platform == "win32" or os.geteuid() != 0, reason="only root can give a file away")
 def test_a_replaced_file_keeps_its_owner(tmp_path):
     write(path := tmp_path / "a", b"old")
     os.chown(path, 1234, 5678)

@@ -51,6 +51,13 @@ def test_a_shard_name_cannot_lead_out(folder, name):
         open_source(str(folder))
 
 
+@pytest.mark.parametrize("name", [r"..\a", r"x\..\..\a", r"C:\a", "C:a", r"\a", r"\\server\share\a"])
+def test_nor_can_one_in_the_spelling_of_windows(folder, name):
+    rename_shard(folder, f"{name}.safetensors")
+    with pytest.raises(MxtileError, match="outside its folder"):
+        open_source(str(folder))
+
+
 @pytest.mark.parametrize("name", ["part-0.safetensors", "chat_template.jinja"])
 def test_a_link_cannot_bring_in_a_private_file(folder, tmp_path, name):
     move_and_link(folder / name, tmp_path / "private")

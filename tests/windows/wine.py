@@ -7,15 +7,14 @@ import os
 import shutil
 import subprocess
 import sys
-import tomllib
+from contextlib import suppress
 from pathlib import Path
 
 from mxtile.native.build import zig
+from tests.foreign_python import PROJECT, ROOT, install_python, install_wheels, unless_made
 
-ROOT = Path(__file__).parents[2]
 HOME = ROOT / ".oracles" / "windows"
-PYTHON, VERSION = HOME / "python", "3.11"
-"""Later versions copy files and ask for the CPU through calls that Wine 8 lacks."""
+PYTHON = HOME / "python"
 PACKAGES = PYTHON / "Lib" / "site-packages"
 PROGRAMS = Path("/usr/lib/wine")
 STAND_INS = {"NtLockFile": "lock_file", "NtSetInformationFile": "set_information"}
@@ -34,7 +33,9 @@ def environment():
     """conda-forge's Python brings Microsoft's own C library."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    kept = {key: value for key, value in os.environ.items() if not key.startswith(("PYTHON", "PIP_", "MXTILE_", "XDG_"))}
+    kept = {
+        key: value for key, value in os.environ.items() if not key.startswith(("PYTHON", "PIP_", "MXTILE_", "XDG_"))
+    }
     return kept | {
         "WINEPREFIX": str(HOME / "prefix"),
         "WINEDEBUG": "-all",
@@ -53,9 +54,11 @@ def _library(name, exports, imported, names, *flags):
     listing, imports, compiled = HOME / "listing.def", HOME / "imports.lib", HOME / "gaps.o"
     listing.write_text("\n".join([f"LIBRARY {imported}", "EXPORTS", *names, ""]))
     zig("dlltool", "-m", "i386:x86-64", "-d", listing, "-l", imports)
-    zig("cc", "-target", "x86_64-windows-gnu", "-O2", *flags, "-c", Path(__file__).with_name("wine_gaps.c"), "-o", compiled)
+    source = Path(__file__).with_name("wine_gaps.c")
+    zig("cc", "-target", "x86_64-windows-gnu", "-O2", *flags, "-c", source, "-o", compiled)
     listing.write_text("\n".join(["EXPORTS", *exports, ""]))
-    zig("lld-link", "-dll", "-noentry", "-nodefaultlib", "-noimplib", f"-def:{listing}", f"-out:{name}", compiled, imports)
+    bare = "-dll", "-noentry", "-nodefaultlib", "-noimplib"
+    zig("lld-link", *bare, f"-def:{listing}", f"-out:{name}", compiled, imports)
 
 
 def _fill_gaps():
@@ -77,24 +80,18 @@ def _fill_gaps():
 
 
 def set_up():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    stamp, wanted = HOME / "made from", repr(project) + Path(__file__).read_text()
-    if stamp.exists() and stamp.read_text() == wanted:
-        return
-    shutil.rmtree(HOME, ignore_errors=True)
-    conda = ["micromamba", "create", "--yes", "--quiet", "--channel", "conda-forge", "--platform", "win-64"]
-    subprocess.run([*conda, "--prefix", PYTHON, f"python={VERSION}"], check=True)
-    shutil.rmtree(PYTHON / "lib")  # Linux's place for packages, which Wine would take for Lib.
-    needed = [*project["project"]["dependencies"], *project["project"]["optional-dependencies"]["test"]]
-    wheels = ["--python-platform", "x86_64-pc-windows-msvc", "--python-version", VERSION, "--only-binary", ":all:"]
-    install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--link-mode", "copy", "--target", PACKAGES]
-    subprocess.run([*install, *wheels, *needed, "pip", "setuptools"], check=True)
-    _fill_gaps()
-    quiet = {"env": environment(), "stdin": subprocess.DEVNULL, "capture_output": True, "check": True}
-    subprocess.run(command("-v", "win10", program="winecfg"), **quiet)
-    offline = "--no-index", "--no-deps", "--no-build-isolation"
-    subprocess.run(command("-m", "pip", "install", *offline, "--editable", windows_path(ROOT)), **quiet)
-    stamp.write_text(wanted)
+    with unless_made(HOME, __file__) as is_needed:
+        if not is_needed:
+            return
+        install_python(PYTHON, "win-64")
+        shutil.rmtree(PYTHON / "lib")  # Linux's place for packages, which Wine would take for Lib.
+        for_tests = PROJECT["optional-dependencies"]["test"]
+        install_wheels(PACKAGES, "x86_64-pc-windows-msvc", *for_tests, "pip", "setuptools")
+        _fill_gaps()
+        quiet = {"env": environment(), "stdin": subprocess.DEVNULL, "capture_output": True, "check": True}
+        subprocess.run(command("-v", "win10", program="winecfg"), **quiet)
+        offline = "--no-index", "--no-deps", "--no-build-isolation"
+        subprocess.run(command("-m", "pip", "install", *offline, "--editable", windows_path(ROOT)), **quiet)
 
 
 def main(*arguments):
@@ -103,10 +100,12 @@ def main(*arguments):
     set_up()
     # Wine 8 gives a Windows program no use of a terminal's or a file's descriptor, so its output passes through a pipe.
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command(*arguments), env=environment(), **streams) as python:
-        while data := python.stdout.read1():
-            sys.stdout.buffer.write(data)
-            sys.stdout.flush()
+    python = subprocess.Popen(command(*arguments), env=environment(), **streams)
+    with subprocess.Popen(["cat"], stdin=python.stdout) as copying:
+        python.wait()
+        with suppress(subprocess.TimeoutExpired):  # Wine's own services may keep the pipe open.
+            copying.wait(1)
+        copying.kill()
     return python.returncode
 
 

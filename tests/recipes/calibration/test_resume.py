@@ -234,7 +234,7 @@ main()
 @pytest.mark.parametrize(
     ("number", "status"),
     [
-        (signal.SIGKILL, -9),
+        (9, -9),
         *(pytest.param(n, 128 + n, marks=pytest.mark.oracle) for n in (signal.SIGINT, signal.SIGTERM)),
     ],
 )
