@@ -18,6 +18,7 @@ from mxtile.recipes.repack import repacking as _repacking
 from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.evaluation.evaluator import Evaluation
 from mxtile.system.errors import MxtileError
+from mxtile.system.mapping import closing_mappings
 
 Size = int | str
 
@@ -158,6 +159,7 @@ def repack(
 
 
 @explained()
+@closing_mappings()
 def evaluate(
     models: Sequence[AnyPath],
     text: AnyPath,

@@ -16,6 +16,7 @@ from mxtile.runtime.serving.apis.openai_chat import assistant_message
 from mxtile.runtime.serving.batch import Defaults
 from mxtile.runtime.serving.service import Capacity, Followed, Service
 from mxtile.system.errors import MxtileError
+from mxtile.system.mapping import close_unused
 
 Messages = str | Sequence[Mapping[str, Any]]
 
@@ -73,16 +74,19 @@ class LoadedModel:
     """Any number of threads may call it at once, and their replies are then computed together."""
 
     def __init__(self, service: Service) -> None:
-        self._service, self._close = service, weakref.finalize(self, service.close)
+        self._service: Service | None = service
+        self._close = weakref.finalize(self, service.close)
 
     def _reply(self, entry: dict[str, Any], is_raw: bool, streams: bool) -> Reply | Stream:
         try:
             given = read_body(json.dumps(entry), "the call")
         except (TypeError, ValueError) as error:
             raise MxtileError(f"messages and settings should be plain JSON values: {error}") from error
-        prompter = self._service.prompter
+        if (service := self._service) is None:
+            raise MxtileError("the model has been closed")
+        prompter = service.prompter
         request = Defaults(prompter.chat.has_template, is_raw=is_raw, splits_thought=True).request(given)
-        stream = Stream(self, self._service.follow(prompter.prepare(request), streams))
+        stream = Stream(self, service.follow(prompter.prepare(request), streams))
         return stream if streams else stream.result()
 
     @overload
@@ -102,8 +106,10 @@ class LoadedModel:
         return self._reply(settings | {"prompt" if isinstance(messages, str) else "messages": messages}, False, stream)
 
     def close(self) -> None:
-        """Frees its threads and memory. Replies that are unfinished raise MxtileError."""
+        """Frees its threads, memory and file. Replies that are unfinished raise MxtileError."""
         self._close()
+        self._service = None
+        close_unused()
 
     def __enter__(self) -> Self:
         return self

@@ -32,6 +32,7 @@ from mxtile.recipes.rounding.encoding import Encoder
 from mxtile.recipes.rounding.matrices import Matrix, Prepared, RoundingError, sum_of_squares
 from mxtile.recipes.written import Change, Written
 from mxtile.system.errors import MxtileError
+from mxtile.system.mapping import closing_mappings
 from mxtile.system.output_file import atomic_output, scratch_file
 
 log = logging.getLogger(__name__)
@@ -147,6 +148,7 @@ def _calibrating(jobs: Sequence[Job]) -> list[Job]:
     return [job for job in jobs if job.texts]
 
 
+@closing_mappings()
 def quantize_all(requests: Sequence[Request], threads: int, progress: Progress) -> list[Quantized]:
     """Writes a file for each request, from one calibration. They differ only in their recipes and targets.
 

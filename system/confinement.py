@@ -23,8 +23,8 @@ CONFINED_SECONDS, CONFINED_MEGABYTES = 10.0, 1000
 WALL_CLOCK_FACTOR = 30
 """The wall-clock limit as a multiple of the CPU time limit, for a call that hangs without using the CPU."""
 LONGEST_MESSAGE = 300
-REPLY_LINE = b"mxtile's reply follows\n"
-"""Whatever comes before this line was printed by something else in the worker, such as a sitecustomize.py."""
+OWN_LINE = b"from mxtile's worker\n"
+"""The worker writes this as a call begins, and again before its result. All else was printed by other code in it."""
 
 T = TypeVar("T")
 
@@ -72,9 +72,15 @@ def serve() -> None:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    elif sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.SetErrorMode(msvcrt.SEM_NOGPFAULTERRORBOX)  # A crash must not wait for someone to close a dialog.
     replies = os.fdopen(sys.stdout.fileno(), "wb")  # Python's own may be unbuffered, and then write only a part.
     while True:
         function, arguments, limits = pickle.load(sys.stdin.buffer)
+        replies.write(OWN_LINE)
+        replies.flush()
         try:
             with limited(*limits):
                 reply = pickle.dumps((function(*arguments), None))
@@ -82,7 +88,7 @@ def serve() -> None:
             raise
         except BaseException as error:  # A panic in Rust is no Exception.
             reply = pickle.dumps((None, (str(error) or type(error).__name__)[:LONGEST_MESSAGE]))
-        replies.write(REPLY_LINE + reply)
+        replies.write(OWN_LINE + reply)
         replies.flush()
 
 
@@ -139,10 +145,11 @@ def confined(function: Callable[..., T], *arguments: object, allowance: float = 
         process = worker.start()
         watchdog = Watchdog(process.pid, seconds, WALL_CLOCK_FACTOR * seconds, megabytes)
         try:
-            with nullcontext() if TIME_SIGNALS else watchdog.watching():
-                process.stdin.write(request)
-                process.stdin.flush()
-                next(line for line in process.stdout if line.endswith(REPLY_LINE))
+            process.stdin.write(request)
+            process.stdin.flush()
+            next(own_lines := (line for line in process.stdout if line.endswith(OWN_LINE)))
+            with nullcontext() if TIME_SIGNALS else watchdog.watching():  # Starting and importing do not count.
+                next(own_lines)
                 result, problem = pickle.load(process.stdout)
         except BaseException as error:
             worker.stop()  # After Ctrl-C too, or the next call would get this one's reply.

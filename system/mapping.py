@@ -1,9 +1,12 @@
 """Mapped memory, kept from becoming resident before it has to."""
 
+import gc
 import mmap
 import os
 import sys
-from contextlib import suppress
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 import numpy as np
@@ -16,6 +19,8 @@ PAGE_BYTES = mmap.PAGESIZE
 LOOK_BEHIND = 4 << 20
 """Bytes released before a view: the system also maps a touched page's neighbours, up to a huge page of them."""
 
+_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
 
 class _Scratch(mmap.mmap):
     """A writable mapping whose pages can be dropped, because a file keeps them."""
@@ -23,7 +28,23 @@ class _Scratch(mmap.mmap):
 
 def map_file(file: BinaryIO) -> Mapped:
     """Maps a whole file read-only. The mapping outlasts `file`."""
-    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    _mappings.add(mapping := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return mapping
+
+
+def close_unused() -> None:
+    """Ends the mappings that only garbage still holds. On Windows they keep a file from being replaced or deleted."""
+    if sys.platform == "win32" and _mappings:
+        gc.collect()
+
+
+@contextmanager
+def closing_mappings() -> Iterator[None]:
+    """As a decorator, frees the files that a function has mapped when it returns."""
+    try:
+        yield
+    finally:
+        close_unused()
 
 
 def map_scratch(file: BinaryIO, size: int) -> NDArray[np.uint8]:
@@ -32,7 +53,8 @@ def map_scratch(file: BinaryIO, size: int) -> NDArray[np.uint8]:
         file.truncate(size)
     if sys.platform == "linux":  # Otherwise a full disk would raise SIGBUS.
         os.posix_fallocate(file.fileno(), 0, size)
-    return np.frombuffer(_Scratch(file.fileno(), size), np.uint8)
+    _mappings.add(mapping := _Scratch(file.fileno(), size))
+    return np.frombuffer(mapping, np.uint8)
 
 
 def reserve_zeroed(size: int, remedy: str = "a shorter context (-c)", *, huge: bool = False) -> NDArray[np.uint8]:

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 from mxtile.system.errors import MxtileError
 from mxtile.system.file_io import open_no_follow, sync
+from mxtile.system.mapping import close_unused
 from mxtile.system.temporary_files import lock, rename_temporary, temporary
 
 if sys.platform == "win32":
@@ -59,6 +60,7 @@ def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = (), flag: 
     if sys.platform == "win32" and path.exists():
         if not os.access(path, os.W_OK):
             raise MxtileError(f"{path} is marked read-only. Clear that, or choose another output with {flag}")
+        close_unused()
         if windows.is_in_use(path):
             raise MxtileError(f"{path} is open in some program. Close it there, or choose another output with {flag}")
 
@@ -148,6 +150,7 @@ def atomic_output(
 @contextmanager
 def scratch_file(beside: Path, room: int) -> Iterator[BinaryIO]:
     """A file without a name, which no crash can leave behind, on the disk of an output that needs `room` in all."""
+    close_unused()  # An earlier one may still take room.
     with _explained(beside):
         _check_room(beside, room)
         with tempfile.TemporaryFile(dir=destination(beside).parent) as file:

@@ -33,7 +33,8 @@ class Elsewhere:
             try:
                 ready = ""
                 while not ready.rstrip().endswith("}"):
-                    assert (line := server.stdout.readline()), server.stderr.read()
+                    line = server.stdout.readline()
+                    assert line, server.stderr.read()
                     ready += line.decode()
 
                 def complete(prompt, tokens):

@@ -1,6 +1,8 @@
 import json
+import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,9 +32,23 @@ POSIX_ONLY = ["faults/test_*.py", "cli/test_completion.py"]
 collect_ignore_glob = POSIX_ONLY if sys.platform == "win32" else ["windows/test_process.py"]
 
 
+if sys.platform == "win32":
+
+    def link_or_skip(path, target, make=Path.symlink_to):
+        """Windows makes symbolic links only with a privilege, and Wine only pretends to."""
+        with suppress(OSError):
+            make(path, target)
+        if not path.is_symlink() and not path.name.endswith("current"):  # pytest's own, which it can do without.
+            pytest.skip("cannot make a symbolic link")
+
+    Path.symlink_to = link_or_skip
+
+
 def pytest_runtest_setup(item):
     if sys.platform == "win32" and item.get_closest_marker("posix"):
         pytest.skip("needs Linux or macOS")
+    if (marker := item.get_closest_marker("not_in_wine")) and sys.platform == "win32" and "WINEPREFIX" in os.environ:
+        pytest.skip(f"Wine {marker.args[0]}")
 
 
 def pytest_addoption(parser):

@@ -5,10 +5,12 @@ import gc
 import inspect
 import json
 import re
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from mxtile import api
@@ -32,7 +34,7 @@ def test_the_examples_run(source, capsys, request, is_real):
     if is_real:
         Path("eval.txt").write_bytes((request.getfixturevalue("shared") / "data" / "eval.txt").read_bytes())
     code = "".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL))
-    exec(code if is_real else code.replace(MODEL, str(source)), {})
+    exec(code if is_real else code.replace(MODEL, source.as_posix()), {})
     chosen, *_, refusal = capsys.readouterr().out.splitlines()
     assert re.fullmatch(r"\w+\.gguf: [\d.]+ bits per weight; lossless export: True", chosen)
     assert refusal.startswith("stock.gguf already exists. ")
@@ -160,10 +162,32 @@ def test_a_size_in_words_or_in_bytes(source, tiny_gguf):
         (lambda source: api.load(source.parent / "tiny.gguf").chat("a", temprature=0), "temprature"),
         (lambda source: api.load(source.parent / "tiny.gguf").chat([object()]), "plain JSON"),
         (lambda source: api.load(source.parent / "tiny.gguf").generate("a" * 300), "too long"),
-        (lambda source: api.quantize("x" * 300, "a.gguf"), "too long"),
+        (lambda source: api.quantize("x" * 300, "a.gguf"), "no such" if sys.platform == "win32" else "too long"),
     ],
 )
 def test_bad_input(source, call, problem):
     with pytest.raises(api.MxtileError, match=problem):
         call(source)
     assert [path.name for path in Path().iterdir()] == ["eval.txt"]
+
+
+def test_no_file_stays_open_after_a_call(tiny_gguf, tmp_path):
+    """Windows could not replace or delete it. Elsewhere the garbage collector may take its time."""
+    (text := tmp_path / "text").write_text("Some words to predict. " * 20)
+    first = api.repack(tiny_gguf, tmp_path / "first.gguf", layout="cpu").output
+
+    def reply():
+        with api.load(first) as model:
+            model.generate("hello", max_tokens=2)
+        return model
+
+    for use in (
+        reply,
+        lambda: api.evaluate([first], text, context=32, chunks=1),
+        lambda: api.repack(first, tmp_path / "second.gguf", layout="tile"),
+    ):
+        result = use()
+        if sys.platform != "win32":
+            gc.collect()
+        assert result and not [file for file in psutil.Process().open_files() if Path(file.path).name == first.name]
+        api.repack(tiny_gguf, first, layout="cpu", force=True)

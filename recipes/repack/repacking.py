@@ -29,7 +29,7 @@ from mxtile.recipes.repack.originals import ORIGINAL_KEYS, original_keys, read_o
 from mxtile.recipes.repack.stock_files import is_stock_again, keeps_its_keys, stock_file_keys
 from mxtile.recipes.written import Change, Written, name_some
 from mxtile.system.errors import MxtileError
-from mxtile.system.mapping import keep_freed_memory
+from mxtile.system.mapping import closing_mappings, keep_freed_memory
 from mxtile.system.output_file import check_output
 
 log = logging.getLogger(__name__)
@@ -148,9 +148,12 @@ def write_in_layout(
     metadata, entries = _metadata(model, layout, targets), _entries(targets)
     losses, bare = {target.name: Loss() for target in targets}, is_stock_again(model, layout)
     files = destination.write(metadata, entries, _data(opened or model, targets, losses, workers, progress), bare=bare)
-    return Written(files, entries, _report(targets, losses), obstacles=obstacles(model, entries, not_run, len(files)))
+    # A conversion would keep its source mapped.
+    listed = [TensorInfo(entry.name, entry.shape, entry.format, entry.layout) for entry in entries]
+    return Written(files, listed, _report(targets, losses), obstacles=obstacles(model, entries, not_run, len(files)))
 
 
+@closing_mappings()
 def repack(
     source: Path, output: Path, layout: str, *, threads: int = 1, force: bool = False, progress: Progress = silent
 ) -> Written:

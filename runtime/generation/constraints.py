@@ -1,9 +1,7 @@
 """Holds a reply to a grammar, with llguidance."""
 
-import threading
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import llguidance
 import numpy as np
@@ -13,12 +11,13 @@ from mxtile.formats.tokenizer.control_tokens import ControlTokens
 from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.system.confinement import Failure, confined
 from mxtile.system.errors import MxtileError
+from mxtile.system.threads import with_stack
 
 _NO_TEXT = b"\xff"
 """How llguidance marks a token that a grammar can name, but that matches no text."""
 LONGEST_CAUSE = 300
-TRIAL_STACK_BYTES = 1 << 21
-"""A quarter of what a thread usually has."""
+TRIAL_STACK_BYTES, STACK_BYTES = 2 << 20, 8 << 20
+"""A grammar that has compiled on the first in the worker is safe to compile on the second."""
 
 
 class _Vocabulary:
@@ -49,10 +48,7 @@ def _cause(matcher: llguidance.LLMatcher) -> str:
 
 def _try_compiling(grammar: str) -> None:
     """For the confined worker. llguidance follows references by recursion, and a long chain overflows its stack."""
-    usual = threading.stack_size(TRIAL_STACK_BYTES)
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(llguidance.LLMatcher.validate_grammar, grammar).result()
-    threading.stack_size(usual)
+    with_stack(TRIAL_STACK_BYTES, partial(llguidance.LLMatcher.validate_grammar, grammar))
 
 
 @lru_cache(maxsize=16)
@@ -104,6 +100,7 @@ class Grammars:
     def compile(self, grammar: str, end_ids: Collection[int]) -> Constraint:
         _require_harmless(grammar)
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        if (matcher := llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)).is_error():
+        make = partial(llguidance.LLMatcher, self._tokenizer, grammar, log_level=0, limits=limits)
+        if (matcher := with_stack(STACK_BYTES, make)).is_error():
             raise MxtileError(f"the schema or grammar cannot be used: {_cause(matcher)}")
         return Constraint(matcher, [index for index in end_ids if 0 <= index < self._rows])

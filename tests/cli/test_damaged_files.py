@@ -33,8 +33,8 @@ def summed(monkeypatch):
 
 def zero_the_end(path):
     """In place, and with the modification time put back."""
-    before = path.stat()
-    while path.stat().st_ctime_ns == before.st_ctime_ns:
+    before, stamps = path.stat(), change_stamps.change_stamps([path], set())
+    while change_stamps.change_stamps([path], set()) == stamps:
         with path.open("r+b") as file:
             file.seek(-2048, os.SEEK_END)
             file.write(bytes(2048))

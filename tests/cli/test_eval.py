@@ -31,7 +31,7 @@ def files(tiny_gguf, tmp_path_factory):
     saving = ["--reference", checkpoint, "--save-reference", folder / "saved.kld", "-c", 16, "--chunks", 4]
     assert execute(["eval", "--text", *map(str, (folder / "text", *saving))]) == 0
     (folder / "cut.kld").write_bytes((folder / "saved.kld").read_bytes()[:-9])
-    (folder / "link.png").symlink_to("text")
+    (folder / "link.png").hardlink_to(folder / "text")
     return folder
 
 

@@ -66,6 +66,7 @@ def test_a_printed_recipe_loads_as_it_was(mxtile, tmp_path):
     assert mxtile("recipes", path, "--json").json() == wanted
 
 
+@pytest.mark.posix
 def test_a_files_name_in_a_benchmark(mxtile, tiny_gguf, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     bench = ("bench", shutil.copy(tiny_gguf, "=1+$x^$<b>\x1b.gguf"), "-p", 0, "-n", 1, "-r", 1, "-t", 1, "--format")
@@ -93,6 +94,7 @@ def test_a_files_name_in_a_benchmark(mxtile, tiny_gguf, tmp_path, monkeypatch):
         "recipes {text}",
     ],
 )
+@pytest.mark.posix
 def test_the_names_of_files_in_every_command(mxtile, tiny_gguf, tmp_path, monkeypatch, line):
     """An archive names its files, and a shell's pattern puts those names on the command line."""
     monkeypatch.chdir(tmp_path)

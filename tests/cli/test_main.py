@@ -76,6 +76,7 @@ def test_log_records_go_to_standard_error(mxtile, monkeypatch):
     assert mxtile("recipes") == (0, "", "b\nwarning: c\n")
 
 
+@pytest.mark.posix
 def test_sigterm_lets_a_command_clean_up():
     script = """if True:
         import signal

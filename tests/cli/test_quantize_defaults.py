@@ -164,6 +164,7 @@ def test_a_printed_recipe_is_valid_toml_in_an_ascii_locale(tmp_path):
     assert tomllib.loads(printed.decode())["description"] == words
 
 
+@pytest.mark.posix
 def test_a_recipe_file_with_an_accented_name_serves_in_an_ascii_locale(tmp_path):
     (tmp_path / "Zoë.toml").write_text('rules = [{match="*", format="bf16"}]')
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

@@ -51,7 +51,7 @@ def test_the_last_line_says_which_programs_load_the_file(mxtile, tmp_path, optio
 def test_bad_requests_change_nothing(mxtile, tiny_gguf, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(tiny_gguf, "a.gguf")
-    (tmp_path / "link.gguf").symlink_to("a.gguf")
+    (tmp_path / "link.gguf").hardlink_to("a.gguf")
     write_checkpoint(tmp_path / "in")
     assert mxtile("quantize", "in", "--calibration", "none", "--recipe", "mxfp8", "-o", "eight.gguf").status == 0
     before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}

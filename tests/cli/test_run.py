@@ -71,6 +71,7 @@ def test_unread_input_is_named_and_left(run, pipe):
     assert UNREAD not in run("-p", "a").err
 
 
+@pytest.mark.posix
 def test_a_socket_is_named_once_input_comes(run, monkeypatch):
     ours, theirs = socket.socketpair()
     with ours, theirs, ours.makefile() as stdin:
@@ -215,6 +216,7 @@ def test_commands_do_not_go_to_the_model(run, monkeypatch):
     assert re.search("/clear +forgets.*not a command", err, re.DOTALL)
 
 
+@pytest.mark.posix
 def test_a_chat_on_a_terminal(tiny_gguf):
     screen, terminal = os.openpty()
 

@@ -27,6 +27,7 @@ def started(path, *flags):
         yield process, Client(json.loads(process.popen.stdout.readline())["url"])
 
 
+@pytest.mark.posix
 def test_sigterm_lets_running_and_waiting_requests_finish(tiny_gguf):
     with started(tiny_gguf, "-c", 2000, "--parallel", 1) as (process, client):
         assert client.url.startswith("http://127.0.0.1:")

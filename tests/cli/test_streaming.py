@@ -114,6 +114,7 @@ def test_eval_measures_what_dropping_costs(mxtile, tiny_mixture, tmp_path):
     assert lossy["kld_mean"] > 1e-3 and lossy["dropped_share"] > 0.1
 
 
+@pytest.mark.posix
 def test_ctrl_c_ends_the_process(tiny_mixture):
     arguments = "run", tiny_mixture, "-p", "hi", "--raw", "-c", 100000, "-n", 99000, "--temp", 0, "--moe-stream"
     command = [sys.executable, "-m", "mxtile.cli", *map(str, arguments), "--cache-mb", "1"]

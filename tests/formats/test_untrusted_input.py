@@ -67,7 +67,7 @@ def test_a_template_reaches_nothing(source, cause):
 
 def test_a_recipe_with_an_endless_dotted_key(impatient, tmp_path):
     (tmp_path / "a.toml").write_text("a." * 500_000 + "a = 1")
-    with pytest.raises(MxtileError, match=ENDS):
+    with pytest.raises(MxtileError, match=f"{ENDS}|more than the allowed"):  # Later Pythons have a limit of their own.
         load_recipe(str(tmp_path / "a.toml"))
 
 

@@ -4,8 +4,9 @@ import io
 import json
 import re
 import signal
+import sys
 import warnings
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 
 from mxtile.cli.main import execute
 
@@ -21,17 +22,22 @@ def _too_slow(*_):
     raise Finding(f"it took over {CPU_SECONDS} s of CPU time")
 
 
-def _outcome(arguments):
-    out, err = io.StringIO(), io.StringIO()
+@contextmanager
+def _timed():
     before = signal.signal(signal.SIGVTALRM, _too_slow)
     signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)
     try:
-        with redirect_stdout(out), redirect_stderr(err), warnings.catch_warnings():
-            warnings.simplefilter("error", RuntimeWarning)
-            return execute([*map(str, arguments), "--debug"]), out.getvalue(), err.getvalue()
+        yield
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
+
+
+def _outcome(arguments):
+    out, err, limit = io.StringIO(), io.StringIO(), nullcontext() if sys.platform == "win32" else _timed()
+    with limit, redirect_stdout(out), redirect_stderr(err), warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        return execute([*map(str, arguments), "--debug"]), out.getvalue(), err.getvalue()
 
 
 def sound(*arguments):

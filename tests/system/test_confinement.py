@@ -12,7 +12,7 @@ import pytest
 
 from mxtile.system import confinement
 from mxtile.system.confinement import Failure, confined
-from tests.faults.processes import PATIENCE_SECONDS, Process, lifeline, on_linux
+from tests.faults.processes import PATIENCE_SECONDS, Process, lifeline
 
 
 def test_one_worker_serves_every_call_and_survives_exceptions():
@@ -30,7 +30,7 @@ def test_one_worker_serves_every_call_and_survives_exceptions():
         ((os.abort,), "crashed"),
         ((sum, range(10**15)), "did not finish within 0.01 seconds"),
         ((time.sleep, PATIENCE_SECONDS), "did not finish within 0.01 seconds"),
-        pytest.param((bytearray, 10**8), "more than 50 MB", marks=on_linux),
+        ((exec, "held = b'x' * 10**8; __import__('time').sleep(100)"), "more than 50 MB"),
     ],
     ids=["crash", "CPU time", "wall clock", "memory"],
 )
@@ -49,12 +49,14 @@ def test_a_calls_limits_end_with_it():
     assert confined(eval, "len(bytes(10**8))") == 10**8
 
 
+@pytest.mark.posix
 def test_a_worker_that_was_killed_while_idle_fails_no_call():
     os.kill(worker := confined(os.getpid), signal.SIGKILL)
     os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
     assert confined(abs, -1) == 1
 
 
+@pytest.mark.posix
 def test_an_interrupt_ends_the_call_and_its_reply_goes_to_nobody():
     worker = confined(os.getpid)
     with pytest.raises(KeyboardInterrupt):
@@ -85,6 +87,7 @@ else:
 """
 
 
+@pytest.mark.posix
 def test_a_script_runs_once_imports_nothing_from_the_current_folder_and_may_fork(tmp_path):
     (script := tmp_path / "script.py").write_text(UNGUARDED)
     (current := tmp_path / "current").mkdir()
@@ -100,6 +103,7 @@ confined(exec, f"(alive := open({sys.argv[1]!r}, 'wb', 0)).write(b'.'); sum(rang
 """
 
 
+@pytest.mark.posix
 def test_a_busy_worker_ends_with_its_parent(tmp_path):
     with lifeline(tmp_path / "lifeline") as read, Process(tmp_path / "lifeline", script=BUSY) as process:
         assert read() == b"."

@@ -52,12 +52,14 @@ def test_a_file_system_may_have_no_direct_writes(tmp_path, monkeypatch):
     assert written(tmp_path / "a") == b"!" + DATA[1:] and refused
 
 
+@pytest.mark.posix
 def test_short_writes_are_completed(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "pwrite", lambda descriptor, data, at: PWRITE(descriptor, data[: CHUNK // 4], at))
     assert written(tmp_path / "a") == b"!" + DATA[1:]
 
 
 @pytest.mark.parametrize("chunk", [0, 19, 20], ids=["first", "last whole", "remainder"])
+@pytest.mark.posix
 def test_an_error_in_any_chunk_reaches_the_caller(tmp_path, monkeypatch, chunk):
     def fail(descriptor, data, at):
         if at == chunk * CHUNK:

@@ -1,5 +1,6 @@
 import mmap
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from mxtile.system.mapping import detached
 MAPS = Path("/proc/self/smaps")
 
 
-@pytest.mark.skipif(not MAPS.exists(), reason="needs Linux's account of mappings")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's account of mappings")
 def test_a_copy_leaves_no_pages_behind(tmp_path):
     data = np.random.default_rng(0).bytes(1 << 20)
     (path := tmp_path / "mapped").write_bytes(data)
@@ -24,6 +25,7 @@ def test_a_copy_leaves_no_pages_behind(tmp_path):
     assert detached(view).tobytes() == data[100:] and resident_kib() == 0
 
 
+@pytest.mark.posix
 def test_memory_that_no_file_backs_is_left_alone():
     view = np.frombuffer(mmap.mmap(-1, 4096, flags=mmap.MAP_PRIVATE), np.uint8)
     view[:] = 7

@@ -81,6 +81,7 @@ def test_a_read_only_folder_is_refused_before_the_work(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o444, 0o664])
+@pytest.mark.posix
 def test_a_replaced_file_keeps_its_mode_and_is_private_meanwhile(tmp_path, mode):
     write(path := tmp_path / "a", b"old")
     path.chmod(mode)
@@ -122,6 +123,7 @@ def test_a_loop_of_links_is_refused(tmp_path):
     assert link.is_symlink()
 
 
+@pytest.mark.posix
 def test_a_scratch_file_gives_its_room_back_though_it_is_still_open(tmp_path):
     with scratch_file(tmp_path / "a", 0) as file:
         file.write(b"abc")

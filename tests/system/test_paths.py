@@ -66,6 +66,7 @@ def test_a_link_cannot_bring_in_a_private_file(folder, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", INDEX, "part-1.safetensors", "chat_template.jinja"])
+@pytest.mark.posix
 def test_a_pipe_is_not_waited_for(folder, name):
     (folder / name).unlink()
     os.mkfifo(folder / name)

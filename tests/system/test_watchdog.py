@@ -23,6 +23,7 @@ GROWING = "held = []\nwhile len(held) < 300: held.append(b'x' * 10**6); __import
 )
 def test_a_process_is_killed_for_the_limit_that_it_exceeds(script, limits, exceeded):
     with subprocess.Popen([sys.executable, "-c", script]) as process:
-        with (watchdog := Watchdog(process.pid, *limits)).watching():
+        watchdog = Watchdog(process.pid, *limits)
+        with watchdog.watching():
             status = process.wait(120)
     assert (watchdog.exceeded, status != 0) == (exceeded, exceeded is not None)

@@ -73,7 +73,8 @@ def paused(place, *arguments):
     """The program after its first call of `place`. It waits for a line of Python, which it runs before it goes on."""
     with start("-c", PAUSING, place, *arguments) as process:
         try:
-            assert (line := process.stdout.readline()), finish(process)
+            line = process.stdout.readline()
+            assert line, finish(process)
             process.itself = psutil.Process(int(line))  # A virtual environment's python.exe only starts the real one.
             yield process
         finally:

@@ -33,9 +33,8 @@ def environment():
     """conda-forge's Python brings Microsoft's own C library."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    kept = {
-        key: value for key, value in os.environ.items() if not key.startswith(("PYTHON", "PIP_", "MXTILE_", "XDG_"))
-    }
+    for_linux = "PYTHON", "PIP_", "MXTILE_", "XDG_", "HF_HUB_"
+    kept = {key: value for key, value in os.environ.items() if not key.startswith(for_linux)}
     return kept | {
         "WINEPREFIX": str(HOME / "prefix"),
         "WINEDEBUG": "-all",

@@ -93,7 +93,7 @@ def test_scales_reach_the_header_and_the_export(make, style, wanted):
     folder, twin = make({"_proj": style})
     wanted = wanted or tuple(load_weights(folder)[Q + side] for side in ("weight_scale_2", "input_scale"))
     for layout in ("cpu", "ggml"):
-        _, model = imported(folder, layout=layout)
+        _, model = imported(folder, layout=layout, output=folder.with_name(f"{layout}.gguf"))
         assert model.scales(Q_NAME) == wanted
     assert_same(stock_weights(model.path), weights(twin))
 

@@ -132,6 +132,7 @@ def beside_a_forbidden_page(data, side):
 
 @pytest.mark.parametrize(("format", "layout"), STORAGES, ids=STORAGE_IDS)
 @pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.posix
 def test_no_kernel_reads_outside_its_tensor(cpu, format, layout, side):
     """A tensor may end where the mapped file does. Three units wide, so that row-wise layouts end mid-vector."""
     rng, columns = np.random.default_rng(0), 3 * layout.unit_columns

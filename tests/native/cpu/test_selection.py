@@ -25,7 +25,9 @@ FORMATS = [("nvfp4", "tile"), ("mxfp4", "ggml"), ("iq3_s", "cpu"), ("q8_0", "ggm
 def test_a_part_computes_what_the_whole_does(mxtile, monkeypatch, tmp_path, architecture, recipe, layout):
     sizes = {"hidden_size": 256} if recipe != "mxfp6" else {}
     folder, model = write_checkpoint(tmp_path / "model", architecture, **sizes), tmp_path / "model.gguf"
-    mxtile("quantize", folder, "--recipe", recipe, "--layout", layout, "--calibration", "none", "-o", model, "--json").json()
+    mxtile(
+        "quantize", folder, "--recipe", recipe, "--layout", layout, "--calibration", "none", "-o", model, "--json"
+    ).json()
     run = "run", model, "-p", "A prompt that is long enough for the kernels of prefill.", "-n", 40, "-s", 1, "--json"
     wanted, parts = mxtile(*run).json()["tokens"], []
 

@@ -234,7 +234,7 @@ main()
 @pytest.mark.parametrize(
     ("number", "status"),
     [
-        (9, -9),
+        (9, 9 if sys.platform == "win32" else -9),
         *(pytest.param(n, 128 + n, marks=pytest.mark.oracle) for n in (signal.SIGINT, signal.SIGTERM)),
     ],
 )

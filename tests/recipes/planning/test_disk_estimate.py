@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -42,7 +43,7 @@ def taken(folder):
     return sum(sizes.values())
 
 
-@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="nameless files cannot be seen here")
+@pytest.mark.skipif(sys.platform != "linux", reason="nameless files cannot be seen here")
 @pytest.mark.parametrize(
     "options",
     [
@@ -78,6 +79,7 @@ def test_repack_scans_nothing_if_its_output_would_not_fit(mxtile, tiny_gguf, tmp
     assert outcome.status == 1 and "MB free" in outcome.err and not list(tmp_path.iterdir())
 
 
+@pytest.mark.posix
 def test_a_disk_that_fills_up_loses_no_finished_step_and_that_counts_as_room(source, tmp_path, monkeypatch):
     request, finish = Request(source, tmp_path / "m.gguf", **CALIBRATED), SavedWork.finish_step
     at_first = peak_disk_bytes([prepare(request)])

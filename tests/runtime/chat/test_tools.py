@@ -211,6 +211,7 @@ def test_a_schema_is_narrowed_but_never_widened(tmp_path, schema, allowed, refus
     ],
     ids=range(8),
 )
+@pytest.mark.not_in_wine("ends only the thread whose stack overflows")
 def test_a_shape_that_cannot_be_enforced_is_refused(tmp_path, shape):
     chat = Chat(text_model(tmp_path, template()))
     with pytest.raises(MxtileError, match="grammar"):

@@ -33,7 +33,8 @@ class Client:
         self.url, self.service = url, service
         options = {"api_key": "key", "max_retries": 0, "_strict_response_validation": True}
         self.openai = openai.OpenAI(base_url=f"{url}/v1", **options)
-        self.anthropic = anthropic.Anthropic(base_url=url, **options)
+        plain = anthropic.DefaultHttpxClient(transport=None)  # Wine lacks its usual options for sockets.
+        self.anthropic = anthropic.Anthropic(base_url=url, http_client=plain, **options)
 
     def send(self, path, body=None, headers=None, method=None):
         """Returns the connection, with the response still to be read."""

@@ -40,6 +40,7 @@ def decode(context):
 
 @pytest.mark.parametrize("overlap", [True, False])
 @pytest.mark.parametrize("within", [None, 0, 30001])
+@pytest.mark.posix
 def test_a_file_cut_short_while_in_use(path, overlap, within):
     last = open_gguf(path).tensors["blk.2.ffn_down_exps.weight"].place.offset
     with opened(path, Streaming(150, overlap=overlap)) as context:
@@ -50,6 +51,7 @@ def test_a_file_cut_short_while_in_use(path, overlap, within):
                 decode(context)
 
 
+@pytest.mark.posix
 def test_a_file_cut_short_before_its_dense_weights_are_read(path):
     model = Model.load(path)
     os.truncate(path, path.stat().st_size // 2)
@@ -57,6 +59,7 @@ def test_a_file_cut_short_before_its_dense_weights_are_read(path):
         model.open(select_backend(), Limits(64), streaming=Streaming())
 
 
+@pytest.mark.posix
 def test_a_read_that_fails(path, tmp_path):
     with opened(path, Streaming(150)) as context:
         folder = os.open(tmp_path, os.O_RDONLY)
@@ -66,6 +69,7 @@ def test_a_read_that_fails(path, tmp_path):
             decode(context)
 
 
+@pytest.mark.posix
 def test_a_file_replaced_before_it_is_opened_again(path, tmp_path):
     model = Model.load(path)
     Path(shutil.copy(path, tmp_path / "new")).replace(path)
@@ -73,6 +77,7 @@ def test_a_file_replaced_before_it_is_opened_again(path, tmp_path):
         model.open(select_backend(), Limits(64), streaming=Streaming())
 
 
+@pytest.mark.posix
 def test_a_file_rewritten_in_place(path):
     with opened(path, Streaming(150)) as context:
         context.extend([1, 2, 3])
@@ -82,6 +87,7 @@ def test_a_file_rewritten_in_place(path):
             context.extend([4])
 
 
+@pytest.mark.posix
 def test_a_file_removed_while_in_use_is_still_read(path):
     with opened(path, Streaming(150)) as context:
         path.unlink()
