@@ -10,9 +10,11 @@
 #include <smmintrin.h>
 #include <avxintrin.h>
 #include <avx2intrin.h>
-#include <avxvnniintrin.h>
-#if defined(MX_AVX512)
+#if defined(MX_AVX512) || defined(MX_VNNI)
 #include <avx512fintrin.h>
+#include <avx512vlvnniintrin.h> // Also serves AVX-VNNI.
+#endif
+#if defined(MX_AVX512)
 #include <avx512bwintrin.h>
 #include <avx512vbmiintrin.h>
 #include <avx512vnniintrin.h>
