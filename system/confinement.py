@@ -17,7 +17,7 @@ from subprocess import DEVNULL, PIPE, Popen
 from typing import Any, TypeVar
 
 from mxtile.system.child_processes import child_process
-from mxtile.system.watchdog import Watchdog
+from mxtile.system.watchdog import Watchdog, own_resident_bytes
 
 CONFINED_SECONDS, CONFINED_MEGABYTES = 10.0, 1000
 WALL_CLOCK_FACTOR = 30
@@ -79,7 +79,7 @@ def serve() -> None:
     replies = os.fdopen(sys.stdout.fileno(), "wb")  # Python's own may be unbuffered, and then write only a part.
     while True:
         function, arguments, limits = pickle.load(sys.stdin.buffer)
-        replies.write(OWN_LINE)
+        replies.write(OWN_LINE + pickle.dumps(0 if TIME_SIGNALS else own_resident_bytes()))
         replies.flush()
         try:
             with limited(*limits):
@@ -148,7 +148,8 @@ def confined(function: Callable[..., T], *arguments: object, allowance: float = 
             process.stdin.write(request)
             process.stdin.flush()
             next(own_lines := (line for line in process.stdout if line.endswith(OWN_LINE)))
-            with nullcontext() if TIME_SIGNALS else watchdog.watching():  # Starting and importing do not count.
+            held = pickle.load(process.stdout)  # Starting and importing do not count.
+            with nullcontext() if TIME_SIGNALS else watchdog.watching(held):
                 next(own_lines)
                 result, problem = pickle.load(process.stdout)
         except BaseException as error:

@@ -18,21 +18,27 @@ def _usage(processes: list[Any]) -> tuple[float, int]:
     return seconds, sum(each.memory_info().rss for each in processes)
 
 
+def own_resident_bytes() -> int:
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
+
+
 class Watchdog:
     def __init__(self, pid: int, seconds: float, wall_seconds: float, megabytes: float) -> None:
-        """The limits count from the first look, so a block that ends before it costs next to nothing."""
+        """Time counts from the first look, so a block that ends before it costs next to nothing."""
         self._pid, self._seconds, self._wall_seconds, self._bytes = pid, seconds, wall_seconds, megabytes * 1e6
         self._ended = threading.Event()
         self.exceeded: Literal["time", "memory"] | None = None
 
-    def _watch(self) -> None:
+    def _watch(self, first_bytes: int) -> None:
         if self._ended.wait(POLL_SECONDS):
             return
         import psutil
 
         with suppress(psutil.Error, OSError):  # It has ended.
             top, looks = psutil.Process(self._pid), 0
-            first_seconds, first_bytes = _usage([top, *top.children(recursive=True)])
+            first_seconds, _ = _usage([top, *top.children(recursive=True)])
             while not self.exceeded and not self._ended.wait(POLL_SECONDS):
                 # A virtual environment's python.exe only starts the real one.
                 seconds, held = _usage(processes := [top, *top.children(recursive=True)])
@@ -45,9 +51,12 @@ class Watchdog:
                 process.kill()
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Kills the process, and its children, if they exceed a limit within the block."""
-        threading.Thread(target=self._watch, daemon=True).start()
+    def watching(self, first_bytes: int) -> Iterator[None]:
+        """Kills the process, and its children, if they exceed a limit within the block.
+
+        Memory counts from the process's `own_resident_bytes`, since by the first look it can have taken a great deal.
+        """
+        threading.Thread(target=self._watch, args=(first_bytes,), daemon=True).start()
         try:
             yield
         finally:

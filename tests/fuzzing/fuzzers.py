@@ -16,6 +16,7 @@ from mxtile.formats.quant.table import GGUF_TYPES, PlainFormat
 from mxtile.formats.tokenizer import keys as tokenizer_keys
 from mxtile.recipes.planning.recipe import PRESET_FOLDER, preset_names
 from mxtile.system.errors import MxtileError
+from mxtile.system.mapping import closing_mappings
 from tests.fuzzing import mutations as mutate
 from tests.fuzzing.judge import succeeds
 from tests.fuzzing.originals import BENCH, STYLES
@@ -313,5 +314,5 @@ FUZZERS = {
 
 def run_case(name, seed, originals):
     """The same name and seed give the same case."""
-    with tempfile.TemporaryDirectory(dir=originals.folder) as folder:
+    with tempfile.TemporaryDirectory(dir=originals.folder) as folder, closing_mappings():
         return bool(FUZZERS[name](random.Random(f"{name} {seed}"), originals, Path(folder)))

@@ -41,6 +41,7 @@ def environment():
         "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe=;ucrtbase=n,b",
         "LC_ALL": "C.UTF-8",
         "HF_HUB_CACHE": windows_path(HF_HUB_CACHE),
+        "HF_HUB_DISABLE_SYMLINKS": "1",  # Wine only pretends to make them.
     }
 
 

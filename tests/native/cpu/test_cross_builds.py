@@ -1,10 +1,12 @@
 """The engine and its probe compile and link for other CPUs and systems. Nothing here runs them."""
 
 import hashlib
+import platform
 import struct
 
 import pytest
 
+from mxtile.native.cpu.selection import Selection
 from mxtile.native.cpu.targets import AVX2, AVX512_VBMI, CPU_TARGETS, NEON_I8MM, SCALAR, probe_artifact
 from mxtile.native.library import LIBRARY_FILE
 from mxtile.native.streaming.binding import streaming_artifact
@@ -33,6 +35,13 @@ def test_builds(triple, target, magic):
     for artifact, entry in ((target.artifact(triple), b"mx_engine_run"), (probe_artifact(triple), b"mx_features")):
         library = (artifact.get() / LIBRARY_FILE).read_bytes()
         assert library.startswith(magic) and entry in library
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="a part is built for this machine")
+@pytest.mark.parametrize("target", [each for each in CPU_TARGETS if each.machine == "x86_64"], ids=lambda t: t.name)
+def test_the_real_headers_declare_every_intrinsic(target):
+    """Emulation takes them from SIMDe instead."""
+    assert b"mx_engine_run" in (target.part(Selection(frozenset(), frozenset())).get() / LIBRARY_FILE).read_bytes()
 
 
 @pytest.mark.parametrize(("triple", "magic"), [("aarch64-linux-gnu.2.17", ELF), ("aarch64-macos", MACH_O)])
