@@ -74,7 +74,7 @@ def _squared_norms(rows: Floats) -> Floats:
 
 def _tempered(weights: Floats) -> Floats:
     """Raises the weights to the power `TOKEN_WEIGHT_POWER`, and rescales them to their original sum."""
-    powered = weights**TOKEN_WEIGHT_POWER
+    powered = (weights.astype(np.float64) ** TOKEN_WEIGHT_POWER).astype(np.float32)  # Builds of numpy differ in F32.
     return np.asarray(powered * (weights.sum() / max(powered.sum(), np.finfo(np.float32).tiny)))
 
 

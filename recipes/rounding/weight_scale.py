@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mxtile.formats.arrays import Floats
 from mxtile.formats.quant.elements import E8M0
@@ -44,6 +45,12 @@ class SampledBlocks:
     """How many blocks each block in `others` represents."""
 
 
+def _largest(maxima: Floats, count: int) -> NDArray[np.intp]:
+    """The first of equals win. Which ones `argpartition` picks depends on the CPU and on numpy's build."""
+    candidates = np.flatnonzero(maxima >= np.partition(maxima, -count)[-count])
+    return np.sort(candidates[np.argsort(-maxima[candidates], kind="stable")[:count]])
+
+
 def sample_blocks(search: ScaleSearch, slices: Iterable[Floats], weights: int) -> SampledBlocks | None:
     """Samples a matrix of `weights` values, given as `slices` of rows. None if a value is not finite."""
     stride = max(weights // min(max(weights // SAMPLE_SHARE, MIN_SAMPLE), MAX_SAMPLE), 1) | 1
@@ -54,8 +61,7 @@ def sample_blocks(search: ScaleSearch, slices: Iterable[Floats], weights: int) -
         if not math.isfinite(highest := float(maxima.max())):
             return None
         maximum = max(maximum, highest)
-        count = -(-len(blocks) // (stride * LARGEST_SHARE))
-        top = np.sort(np.argpartition(maxima, -count)[-count:])
+        top = _largest(maxima, -(-len(blocks) // (stride * LARGEST_SHARE)))
         spread = np.zeros(len(blocks), bool)
         spread[::stride] = True
         spread[top] = False

@@ -51,3 +51,13 @@ def test_a_weight_that_is_not_finite_is_seen_even_outside_the_sample(bad):
     values = np.ones((1024, 512), np.float32)
     values[700, 99] = bad
     assert sample_blocks(ScaleSearch(NVFP4), np.array_split(values, 3), values.size) is None
+
+
+def test_the_first_of_equally_large_blocks_are_sampled():
+    """BF16 weights tie often, and the file must not depend on how numpy's sort for this CPU orders them."""
+    rng = np.random.default_rng(0)
+    blocks = rng.uniform(-1, 1, (4096, NVFP4.block)).astype(np.float32)
+    blocks[:, 0] = rng.integers(2, 5, len(blocks))
+    sample = sample_blocks(ScaleSearch(NVFP4), [blocks], blocks.size)
+    assert 1 < len(sample.largest) < (blocks[:, 0] == 4).sum()
+    assert np.array_equal(sample.largest, blocks[blocks[:, 0] == 4][: len(sample.largest)])
