@@ -18,7 +18,7 @@ def set_up():
         if not is_needed:
             return
         install_python(HOME, "linux-aarch64")
-        install_wheels(PACKAGES, "aarch64-manylinux_2_28")
+        install_wheels(PACKAGES, "aarch64-manylinux_2_34")
         (PACKAGES / "mxtile").symlink_to(ROOT)
         shutil.copy(zig_folder() / "zig", PACKAGES / "ziglang")  # The same compiler, which emulated takes many minutes.
         qemu = ["qemu-aarch64", "-L", LIBC, "-0", PYTHON, HOME / "bin" / f"python{VERSION}"]
