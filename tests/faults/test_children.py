@@ -40,9 +40,10 @@ def endless_zig(tmp_path):
 def test_a_compiler_ends_with_the_command(monkeypatch, endless_zig, number, status):
     built, cache = probe_artifact().get(), endless_zig["MXTILE_CACHE"]
     with lifeline(endless_zig["LIFELINE"]) as read, Process("backends", env=endless_zig) as process:
-        assert read() == b"."
+        assert read().startswith(b".")
         assert process.end_with(number)[0] == status
-        assert read() == b""
+        while read():  # A dot from each of the compilers.
+            pass
     assert [path.name[:9] for path in cache.iterdir()] == ["building-"] * (number == signal.SIGKILL)
     shutil.copytree(built, cache / built.name)
     monkeypatch.setenv("MXTILE_CACHE", str(cache))
