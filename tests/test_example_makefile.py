@@ -52,7 +52,18 @@ def test_the_whole_job(mxtile, tmp_path):
     status, commands, printed = make(tmp_path, "gate", TEXT=text, SHIP="nvfp4", MAX_KLD=0.001)
     assert (status, commands) == (2, ["eval"]) and "is above --max-kld 0.001" in printed
     theirs = llama_cpp.perplexity(out / "mxfp6-llama.cpp.gguf", text, context=64, chunks=2)
-    assert theirs["ppl"] == pytest.approx(float(quality["mxfp6"]["perplexity"].split()[0]), rel=0.03)
+    exactly = (
+        "--text",
+        text,
+        "-c",
+        64,
+        "--chunks",
+        2,
+        "--backend",
+        "scalar",
+    )  # 8-bit activations move so few tokens by 3%.
+    ours = mxtile("eval", out / "mxfp6.gguf", *exactly, "--json").json()["results"][0]
+    assert theirs["ppl"] == pytest.approx(ours["ppl"], rel=0.03)
 
 
 @pytest.mark.full
