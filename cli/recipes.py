@@ -11,8 +11,8 @@ from mxtile.cli.output import print_json, print_table, print_text
 # The figures are those of docs/quality.md.
 GUIDE_TITLE = "Which to choose, with the size and the KL divergence of SmolLM2-135M-Instruct (lower is better):"
 GUIDE = (
-    ("mxtile on a CPU or a GPU", "none", "117 MB", "0.010"),
-    ("mxtile on a CPU, with less memory", "--recipe nvfp4 --layout cpu", "85 MB", "0.067"),
+    ("mxtile on a CPU or a GPU", "none", "117 MB", "0.011"),
+    ("mxtile on a CPU, with less memory", "--recipe nvfp4 --layout cpu", "85 MB", "0.068"),
     ("ollama or llama.cpp", "--layout ggml", "146 MB", "0.0013"),
 )
 
