@@ -32,7 +32,7 @@ test: .venv/.has-test ## The quick tests, which need no model and no PyTorch
 test-isa: .venv/.has-test emulators ## Run the kernels that this CPU cannot in emulation, build for other systems, and run sanitizers
 	$(BIN)/pytest --emulate -m 'not full' tests/native/test_products.py tests/native/test_ops.py \
 	    tests/native/test_recurrence.py tests/native/test_kv_cache.py tests/native/test_sequences.py tests/native/test_stock_types.py \
-	    tests/native/cpu tests/native/streaming/test_sanitizers.py $(ARGS)
+	    tests/native/test_family_ops.py tests/native/test_sparse_attention.py tests/native/cpu tests/native/streaming/test_sanitizers.py $(ARGS)
 
 test-oracle: .venv-oracle/.has-oracle oracles ## Compare with transformers, llama.cpp and ollama on downloaded models
 	.venv-oracle/bin/pytest -m 'oracle and not full' $(ARGS)

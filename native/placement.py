@@ -178,7 +178,7 @@ def place(backend: Backend, programs: Sequence[Program], limits: Limits, is_stre
     """The head goes on a GPU first, and then the layers from the last one down.
 
     If they do not all fit, the experts stay on the CPU. So do those that are `is_streamed` from disk, and any op that
-    has no kernel.
+    has no kernel. Attention that borrows a KV cache runs where the cache is.
     """
     ops = [op for unit in layers_of(programs) for op in unit]
     cpu = select_backend(cpu=True) if isinstance(backend, GpuBackend) else backend
@@ -212,6 +212,9 @@ def place(backend: Backend, programs: Sequence[Program], limits: Limits, is_stre
             where, more = _place_experts(load, experts, cpu, limits, is_streamed)
             places |= dict.fromkeys(experts, where)
             parts += more
+    if apart := [op for op in ops if places[op] is not places[op.keeper]]:
+        places |= {op: places[op.keeper] for op in apart}
+        parts.append(Part("attention that reads an earlier layer's KV cache", "that layer's device", 0))
     if kernelless:
         places |= dict.fromkeys(kernelless, cpu)
         parts.append(_describe_kernelless(kernelless, limits))

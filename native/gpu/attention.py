@@ -1,4 +1,4 @@
-"""The launches of an `Attention`."""
+"""The launches of an `Attention` that the tuned kernels take."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Extent, Fields, Launch,
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.modules import attention_module, padded_head_size
 from mxtile.native.operands import PAGE_TOKENS
-from mxtile.native.ops import Attention
+from mxtile.native.ops import Attention, Rope
 
 F16 = 2
 """The size of an F16 in bytes."""
@@ -38,6 +38,10 @@ def page_bytes(op: Attention) -> int:
     return int(numbers * CACHE_BITS[op.cache_type]) // 8
 
 
+def rope_fields(memory: Memory, rope: Rope) -> Fields:
+    return {"frequencies": memory.floats(rope.frequencies), "pairs": rope.pairs, "interleaved": rope.interleaved}
+
+
 def attend(memory: Memory, op: Attention, operands: Fields, tokens: int, spans: int, most_spans: int) -> list[Launch]:
     """The launches for one span, or for several of one token each.
 
@@ -50,10 +54,8 @@ def attend(memory: Memory, op: Attention, operands: Fields, tokens: int, spans: 
         spans * tokens * op.heads,
         max(tokens, most_spans),
     )
-    arguments = operands | {
-        "frequencies": memory.floats(op.rope.frequencies),
-        "pairs": len(op.rope.frequencies),
-        "interleaved": op.rope.interleaved,
+    arguments = operands | rope_fields(memory, op.rope)
+    arguments |= {
         "heads": op.heads,
         "kv_heads": op.kv_heads,
         "window": op.window,

@@ -23,7 +23,7 @@ from mxtile.native.gpu.plan import STATE_BYTES, Plan, Shape, ring_sizes, span_in
 from mxtile.native.gpu.retiling import device_format, matrix_bytes
 from mxtile.native.gpu.uploads import Copy, Uploader
 from mxtile.native.operands import Buffer, Weight
-from mxtile.native.ops import Op
+from mxtile.native.ops import Experts, Op
 from mxtile.native.program import Program
 from mxtile.system.errors import MxtileError
 from mxtile.system.stopping import stop_flag
@@ -209,16 +209,19 @@ class GpuEngine:
         copies = [(weight, device_format(weight)) for weight in weights]
         return self._uploader.submit([(self._memory.weight(*copy), *copy) for copy in copies])
 
-    def send_expert(self, weights: Sequence[Weight], slot: int, expert: int, sources: Sequence[Weight]) -> Future[None]:
-        """Starts to overwrite one expert of each of `weights` with one of its source's."""
+    def send_expert(self, op: Experts, slot: int, expert: int, whole: Experts) -> Future[None]:
+        """Starts to overwrite one expert of `op` with one of `whole`."""
         assert self._uploader
         copies: list[Copy] = []
-        for weight, source in zip(weights, sources, strict=True):
+        for weight, source in zip(op.weights, whole.weights, strict=True):
             format, own = device_format(weight), source.expert(expert)
             start = slot * matrix_bytes(self._device.target, format, own.rows, own.columns)
             copies.append((self._memory.weight(weight, format) + start, own, format))
             scale = np.array(own.scales, np.float32).view(np.uint8)
             copies.append((self._memory.floats(weight.scales) + slot * FLOAT, scale))
+        for name, bias in op.biases.items():
+            row = np.ascontiguousarray(whole.biases[name][expert], np.float32).view(np.uint8)
+            copies.append((self._memory.floats(bias) + slot * row.size, row))
         return self._uploader.submit(copies)
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ def _normalizable(op: Op) -> dict[Buffer, int]:
 
 def _readers(norm: Norm, later: Sequence[Op], outputs: Sequence[Buffer]) -> list[Op] | None:
     """The ops that read the norm's result, or None if one of them needs it written out."""
-    if norm.accumulate:
+    if norm.accumulate or norm.groups > 1:
         return None
     readers: list[Op] = []
     source_changed = False

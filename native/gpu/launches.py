@@ -6,6 +6,7 @@ from typing import Any
 
 from mxtile.native.gpu.drivers.driver import C, ffi
 from mxtile.native.gpu.modules import Module
+from mxtile.native.ops import Activation
 
 Fields = dict[str, Any]
 """The contents of a struct of arguments.h."""
@@ -16,10 +17,21 @@ Extent = tuple[Any, int]
 FLOAT = 4
 """The size in bytes of a float, and of an int."""
 ROW_WARPS: int = C.ROW_THREADS // C.WARP
+FUSED_ACTIVATIONS = ("silu", "gelu", "sigmoid")
+"""Those that a matmul can apply to its results."""
 
 
 def divide_up(count: int, each: int) -> int:
     return -(-count // each)
+
+
+def columns_grid(rows: int, width: int) -> tuple[int, int]:
+    """A thread for each column of each row."""
+    return rows, divide_up(width, C.ROW_THREADS)
+
+
+def activation_code(activation: Activation) -> int:
+    return int(getattr(C, f"ACTIVATION_{activation.upper()}"))
 
 
 @dataclass(frozen=True)

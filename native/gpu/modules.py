@@ -9,11 +9,10 @@ from mxtile.formats.limits import CACHE_BITS
 from mxtile.formats.quant.ggml_types import WITH_KERNELS
 from mxtile.formats.quant.table import FORMATS
 from mxtile.native.build import WARNINGS, Artifact, zig
-from mxtile.native.gpu.coverage import MAX_HEAD_SIZE
+from mxtile.native.gpu.coverage import GENERAL_HEAD_SIZES, PADDED_HEAD_SIZES
 from mxtile.native.gpu.targets import FP8_FORMATS, INTEGER_FORMATS, GpuTarget
 
 FOLDER = Path(__file__).parent / "kernels"
-PADDED_HEAD_SIZES = (64, 128, MAX_HEAD_SIZE)
 ALL_FORMATS = (*FORMATS, *WITH_KERNELS)
 CHAIN_HEAD_SIZES = (64, 128)
 """A chain has too few registers for larger heads."""
@@ -86,26 +85,45 @@ def chain_module(head_size: int, has_stock: bool) -> Module:
 
 
 def padded_head_size(head_size: int) -> int:
-    return next(size for size in PADDED_HEAD_SIZES if size >= head_size)
+    return next(size for size in GENERAL_HEAD_SIZES if size >= head_size)
 
 
-def attention_module(head_size: int, cache_type: str) -> Module:
+def attention_module(head_size: int, cache_type: str, name: str = "attention") -> Module:
     padded, suffix = padded_head_size(head_size), f"-{cache_type}" * (cache_type != "f16")
     defines = f"-DHEAD={padded}", f"-DCACHE_BITS={int(CACHE_BITS[cache_type])}"
-    return Module(f"attention{padded}{suffix}", FOLDER / "attention" / "attention.c", defines)
+    return Module(f"{name}{padded}{suffix}", FOLDER / "attention" / f"{name}.c", defines)
+
+
+def general_attention_module(head_size: int, cache_type: str) -> Module:
+    return attention_module(head_size, cache_type, "general")
+
+
+def _for_size(source: Path, size: int) -> Module:
+    return Module(f"{source.stem}{(padded := padded_head_size(size))}", source, (f"-DHEAD={padded}",))
+
+
+def indexer_module(key_size: int) -> Module:
+    return _for_size(FOLDER / "attention" / "indexer.c", key_size)
 
 
 def delta_net_module(key_size: int) -> Module:
-    padded = padded_head_size(key_size)
-    return Module(f"delta_net{padded}", FOLDER / "delta_net.c", (f"-DHEAD={padded}",))
+    return _for_size(FOLDER / "delta_net.c", key_size)
 
 
-ROWS = Module("rows", FOLDER / "rows.c")
+def state_space_module(state_size: int) -> Module:
+    return _for_size(FOLDER / "state_space.c", state_size)
+
+
+UNSIZED = [Module(name, FOLDER / f"{name}.c") for name in ("rows", "networks", "streams", "convolution")]
+ROWS, NETWORKS, STREAMS, CONVOLUTION = UNSIZED
 
 
 def all_modules(target: GpuTarget) -> list[Module]:
     products = [product_module(target, name, to) for to in target.activations for name in FORMATS_BY_ACTIVATIONS[to]]
     for_heads = [attention_module(size, cache_type) for size in PADDED_HEAD_SIZES for cache_type in CACHE_BITS]
-    for_heads += map(delta_net_module, PADDED_HEAD_SIZES)
+    for_heads += [general_attention_module(size, kind) for size in GENERAL_HEAD_SIZES for kind in CACHE_BITS]
+    for_heads += [
+        make(size) for make in (indexer_module, delta_net_module, state_space_module) for size in PADDED_HEAD_SIZES
+    ]
     chains = [chain_module(size, has_stock) for size in CHAIN_HEAD_SIZES for has_stock in (False, True)]
-    return [ROWS, *products, *for_heads, *([] if target.rdna else chains)]
+    return [*UNSIZED, *products, *for_heads, *([] if target.rdna else chains)]

@@ -15,10 +15,12 @@ KERNELS = Path(__file__).parent / "kernels"
 class Claim(NamedTuple):
     card: str
     kernels: str
-    """The `kernels_hash` of what passed."""
+    """The `kernels_hash` of a source that compiles to the code that passed."""
+    only_emulated: str = ""
+    """The kernels which that source has besides."""
 
 
-CLAIMS = {"sm_90": Claim("an H100", "204c01e23c46")}
+CLAIMS = {"sm_90": Claim("an H100", "b09085e2ecaa", "those for Mamba2, sinks and the like")}
 """By the target whose own card it was."""
 
 
@@ -41,7 +43,8 @@ def has_passed(target: GpuTarget) -> bool:
 
 def proof_of(target: GpuTarget) -> str:
     if has_passed(target):
-        return f"passed on {CLAIMS[target.name].card} (kernels {kernels_hash(target)})"
+        card, kernels, others = CLAIMS[target.name]
+        return f"passed on {card} (kernels {kernels})" + f", but {others} are only emulated" * bool(others)
     return (
         f"only emulated since the kernels that passed on {CLAIMS[target.name].card}"
         if target.name in CLAIMS

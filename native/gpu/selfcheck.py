@@ -3,28 +3,30 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from mxtile.formats.arrays import Bytes, Floats
+from mxtile.formats.arrays import Floats
 from mxtile.formats.limits import CACHE_BITS
-from mxtile.formats.quant.ggml_types import ForeignFormat, format_of_name
-from mxtile.formats.quant.scales import input_range
-from mxtile.formats.quant.table import F32, FORMATS, BlockFormat, Format, PlainFormat
+from mxtile.formats.quant.ggml_types import format_of_name
+from mxtile.formats.quant.table import FORMATS, Format
 from mxtile.native import ops
 from mxtile.native.cpu.engine import CpuEngine
 from mxtile.native.cpu.targets import SCALAR
 from mxtile.native.engine import Engine, Limits
+from mxtile.native.gpu import check_programs
 from mxtile.native.gpu.arithmetic import TOKEN_SCALED, Arithmetic
-from mxtile.native.gpu.coverage import cpu_only
+from mxtile.native.gpu.check_programs import Steps
+from mxtile.native.gpu.coverage import GENERAL_HEAD_SIZES, PADDED_HEAD_SIZES, cpu_only, is_plain
 from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.engine import GpuEngine
-from mxtile.native.gpu.field_layout import unit_columns
-from mxtile.native.gpu.modules import FORMATS_BY_ACTIVATIONS, PADDED_HEAD_SIZES, padded_head_size
+from mxtile.native.gpu.launches import FUSED_ACTIVATIONS
+from mxtile.native.gpu.modules import FORMATS_BY_ACTIVATIONS, padded_head_size
+from mxtile.native.gpu.networks import is_fused
 from mxtile.native.gpu.retiling import table_format
-from mxtile.native.operands import Buffer, Weight
+from mxtile.native.operands import Weight
 from mxtile.native.ops import Op
 from mxtile.native.program import Program, operands
 from mxtile.native.sequences import Sequences
@@ -34,113 +36,19 @@ BATCHES = (66, 1, 1, 2)
 """Batch sizes that cover each path of the matmul kernels, and a repeated batch."""
 LONG_BATCHES = (66, 66, 66, 66, 1, 1, 2)
 """Batch sizes that reach a context long enough for decoding to split it over several blocks."""
-WIDTH = 64
-SOURCE_UNITS = 3
-"""Enough for prefill's buffers to alternate."""
+assert sum(LONG_BATCHES) <= check_programs.TOKENS
 TOLERANCE = 0.03
 """The relative error allowed per token. BF16 or INT8 rounding stays under it; a wrong lane or scale is far over."""
 TIPPED_SHARE, TIPPED_TOLERANCE = 0.1, 0.3
 """A few tokens may differ more: the CPU rounds to FP8 and FP4 as the GPU does, but a last bit can flip a rounding."""
 CACHE_TOLERANCES = {"q4_0": 0.3}
 """The CPU and the GPU round a cache to different codes, each with an error of its own."""
-INPUT_LIMIT = 4
-DRAWN_BLOCKS = 1 << 13
 
-Trial = Callable[[np.random.Generator], tuple[list[Op], Buffer]]
+Trial = Callable[[np.random.Generator], Steps]
 Check = tuple[str, Trial, str | None]
 """A name, the builder of the ops, and the activation rounding that the CPU has to simulate."""
 
 _passed: WeakKeyDictionary[Device, set[str]] = WeakKeyDictionary()
-
-
-@cache
-def stock_blocks(format: ForeignFormat) -> Bytes:
-    """Some hundred blocks of one of llama.cpp's types: random bytes that happen to be moderate weights about 0."""
-    blocks = np.random.default_rng(0).integers(256, size=(DRAWN_BLOCKS, format.layouts[0].unit_bytes), dtype=np.uint8)
-    with np.errstate(all="ignore"):
-        values = format.decode(blocks.ravel()).reshape(DRAWN_BLOCKS, -1)
-        sizes = values.std(axis=1)
-        return np.asarray(blocks[(sizes > 0.5) & (sizes < 8) & (np.abs(values.mean(axis=1)) < sizes / 2)])
-
-
-def _weight(rng: np.random.Generator, format: Format, rows: int, columns: int, experts: int = 1) -> Weight:
-    """A random weight, scaled so that inputs of unit size give results of unit size."""
-    layout, values = format.layouts[0], rng.uniform(-1, 1, (experts * rows, columns)).astype(np.float32)
-    if isinstance(format, BlockFormat):
-        codes = format.element.encode(values * format.element.largest)
-        scales = format.scale.encode(2 ** rng.uniform(-2, 1, (experts * rows, columns // format.block)))
-        body, values = format.layouts[0].pack(codes, scales), format.decode(codes, scales)
-    elif isinstance(format, ForeignFormat):
-        body = rng.choice(stock_blocks(format), values.size // layout.unit_columns).ravel()
-        values = format.decode(body)
-    else:
-        assert isinstance(format, PlainFormat)
-        body = format.encode(values)
-    data = np.concatenate([np.zeros(layout.header_bytes, np.uint8), body])
-    sizes = (rng.uniform(0.7, 1.3, experts) / values.std() / columns**0.5).astype(np.float32)
-    return Weight("self-check", format, layout, experts, rows, columns, data, sizes, np.ones_like(sizes))
-
-
-def _calibrated(weight: Weight) -> Weight:
-    limits = INPUT_LIMIT * np.linspace(1, 0.5, weight.experts, dtype=np.float32)
-    return replace(weight, input_scales=limits / input_range(weight.format)) if weight.takes_input_scale else weight
-
-
-def _input(rng: np.random.Generator, width: int, format: Format = F32) -> ops.Embed:
-    return ops.Embed(Buffer("given", width), _weight(rng, format, sum(LONG_BATCHES), width), width**0.5)
-
-
-def _products(rng: np.random.Generator, format: Format) -> tuple[list[Op], Buffer]:
-    narrow, wide = unit_columns(format), SOURCE_UNITS * unit_columns(format)
-    state, router = _input(rng, wide, format), _input(rng, 3)
-    normed, inner, out = Buffer("normed", wide), Buffer("inner", narrow), Buffer("out", WIDTH)
-    shapes = (narrow, wide), (narrow, wide), (WIDTH, narrow)
-    gate, up, down = (_weight(rng, format, *shape) for shape in shapes)
-    gates, ups, downs = (_weight(rng, format, *shape, router.out.width) for shape in shapes)
-    return [
-        state,
-        router,
-        ops.Norm(normed, state.out, rng.uniform(0.5, 1.5, wide).astype(np.float32), 1e-5),
-        ops.Gated(inner, normed, gate, up, "gelu"),
-        ops.Project(inner, (ops.Target(out, _calibrated(down)),)),
-        ops.Experts(out, normed, router.out, _calibrated(gates), _calibrated(ups), downs, top_k=2),
-    ], out
-
-
-def _attention(rng: np.random.Generator, size: int, cache_type: str) -> tuple[list[Op], Buffer]:
-    query, key, value, out = (_input(rng, 2 * size), _input(rng, size), _input(rng, size), Buffer("out", 2 * size))
-    rope = ops.Rope(np.geomspace(1, 0.01, size // 2, dtype=np.float32), interleaved=True)
-    return [
-        query,
-        key,
-        value,
-        ops.Attention(out, query.out, key.out, value.out, 2, 1, size, size**-0.5, rope, 0, cache_type),
-    ], out
-
-
-def _delta_net(rng: np.random.Generator, size: int) -> tuple[list[Op], Buffer]:
-    heads, out = 2, Buffer("out", WIDTH)
-    source, decay, rate = _input(rng, 2 * size + WIDTH), _input(rng, heads), _input(rng, heads)
-    taps, decays = rng.standard_normal((4, source.out.width), np.float32), np.array([-0.01, -0.5], np.float32)
-    return [
-        source,
-        decay,
-        rate,
-        ops.DeltaNet(out, source.out, decay.out, rate.out, taps, decays, -decays, 1, 1e-3),
-    ], out
-
-
-def _rows(rng: np.random.Generator) -> tuple[list[Op], Buffer]:
-    wide, out, part = _input(rng, 2 * WIDTH), _input(rng, WIDTH), Buffer("part", WIDTH)
-    return [
-        wide,
-        out,
-        ops.Copy(part, wide.out, start=3, runs=2),
-        ops.Norm(out.out, part, rng.uniform(0.5, 1.5, WIDTH).astype(np.float32), 1e-5, accumulate=True),
-        ops.Gate(out.out, out.out, part, "gelu"),
-        ops.Gate(out.out, out.out, part, "sigmoid"),
-        ops.SoftCap(out.out, out.out, 1.5),
-    ], out.out
 
 
 def _results(
@@ -176,31 +84,66 @@ def _check(device: Device, activation_dtype: str | None, trial: Trial, simulated
 def _for_format(arithmetic: Arithmetic, format: Format) -> Check:
     kinds = arithmetic.of_one(format.name), arithmetic.of_batch(format.name, is_prefill=True)
     name = f"{format.name} with {' and '.join(dict.fromkeys(kinds))} activations"
-    return name, partial(_products, format=format), kinds[1] if kinds[1] in TOKEN_SCALED else None
+    return name, partial(check_programs.products, format=format), kinds[1] if kinds[1] in TOKEN_SCALED else None
 
 
-def _for_attention(size: int, cache_type: str) -> Check:
-    return f"heads of {size} in {cache_type}", partial(_attention, size=size, cache_type=cache_type), None
+def _for_attention(size: int, cache_type: str, is_tuned: bool) -> Check:
+    name = f"heads of {size} in {cache_type}" + ("" if is_tuned else " with sinks and a soft cap")
+    make = check_programs.attention if is_tuned else check_programs.general_attention
+    return name, partial(make, size=size, cache_type=cache_type), None
 
 
-def _for_delta_net(size: int) -> Check:
-    return f"DeltaNet with keys of {size}", partial(_delta_net, size=size), None
+_SIZED: dict[type[Op], tuple[str, Callable[..., Steps]]] = {
+    ops.Indexer: ("an indexer with keys", check_programs.indexer),
+    ops.DeltaNet: ("DeltaNet with keys", check_programs.delta_net),
+    ops.StateSpace: ("Mamba2 with states", check_programs.state_space),
+}
 
 
-_FOR_ROWS: Check = "gates, copies, caps and norms", _rows, None
+def _for_size(kind: type[Op], size: int) -> Check:
+    name, make = _SIZED[kind]
+    return f"{name} of {(size := padded_head_size(size))}", partial(make, size=size), None
+
+
+_FOR_ROWS: Check = "gates, copies, caps and norms", check_programs.rows, None
+_FOR_NETWORKS: Check = "sigmoid routing, experts' biases and matrices for each head", check_programs.networks, None
+_FOR_STREAMS: Check = "several residual streams", check_programs.streams, None
+_FOR_CONVOLUTION: Check = "convolutions", check_programs.convolution, None
+
+
+def _for_op(op: Op) -> Check | None:
+    """For the kernels that it needs besides the matmuls."""
+    match op:
+        case ops.Attention():
+            return _for_attention(padded_head_size(op.head_size), op.cache_type, is_plain(op))
+        case ops.Indexer():
+            return _for_size(ops.Indexer, op.key.width)
+        case ops.DeltaNet():
+            return _for_size(ops.DeltaNet, op.key_size)
+        case ops.StateSpace():
+            return _for_size(ops.StateSpace, op.state_size)
+        case ops.Convolution():
+            return _FOR_CONVOLUTION
+        case ops.MixStreams() | ops.Inject() | ops.MatchStreams():
+            return _FOR_STREAMS
+        case ops.Route() | ops.ProjectHeads():
+            return _FOR_NETWORKS
+        case ops.Gated() | ops.Experts() if not is_fused(op):
+            return _FOR_NETWORKS
+        case ops.Experts() if op.biases or not op.accumulate:
+            return _FOR_NETWORKS
+        case ops.Gate():
+            return _FOR_ROWS if op.activation in FUSED_ACTIVATIONS else _FOR_NETWORKS
+        case ops.Copy() | ops.Norm() | ops.SoftCap() | ops.Scale():
+            return _FOR_ROWS
+    return None
 
 
 def _checks(arithmetic: Arithmetic, program: Program) -> Iterator[Check]:
     lacking = cpu_only(program.ops)
     own = tuple(op for op in program.ops if op not in lacking)
     yield from (_for_format(arithmetic, format) for format in map(table_format, operands(own, Weight)))
-    for op in own:
-        if isinstance(op, ops.Attention):
-            yield _for_attention(padded_head_size(op.head_size), op.cache_type)
-        elif isinstance(op, ops.DeltaNet):
-            yield _for_delta_net(padded_head_size(op.key_size))
-        elif isinstance(op, ops.Gate | ops.Copy | ops.Norm | ops.SoftCap):
-            yield _FOR_ROWS
+    yield from filter(None, map(_for_op, own))
 
 
 def check_kernels(device: Device, program: Program) -> None:
@@ -224,6 +167,8 @@ def check_everything(device: Device) -> Iterator[tuple[str, float, bool]]:
                 Arithmetic(device.target, kind), FORMATS.get(name) or format_of_name(name)
             )
             yield title, *_check(device, kind, trial, simulated)
-    for_heads = [_for_attention(size, cache_type) for size in PADDED_HEAD_SIZES for cache_type in CACHE_BITS]
-    for title, trial, simulated in (*for_heads, *map(_for_delta_net, PADDED_HEAD_SIZES), _FOR_ROWS):
+    checks = [_for_attention(size, kind, True) for size in PADDED_HEAD_SIZES for kind in CACHE_BITS]
+    checks += [_for_attention(size, kind, False) for size in GENERAL_HEAD_SIZES for kind in CACHE_BITS]
+    checks += [_for_size(kind, size) for kind in _SIZED for size in PADDED_HEAD_SIZES]
+    for title, trial, simulated in (*checks, _FOR_ROWS, _FOR_NETWORKS, _FOR_STREAMS, _FOR_CONVOLUTION):
         yield title, *_check(device, None, trial, simulated)

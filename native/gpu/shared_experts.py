@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ from mxtile.formats.arrays import Floats, Indices
 from mxtile.native.engine import NO_STATE, Engine, Limits, Span, StatePool, Values
 from mxtile.native.gpu.backend import GpuBackend
 from mxtile.native.gpu.engine import GpuEngine
-from mxtile.native.gpu.footprint import ALLOCATION_SLACK, Footprint
+from mxtile.native.gpu.footprint import ALLOCATION_SLACK, Footprint, table_bytes
 from mxtile.native.gpu.hot_experts import ABSENT, HotExperts
 from mxtile.native.gpu.selfcheck import check_kernels
 from mxtile.native.operands import Buffer, Weight
@@ -39,6 +39,12 @@ def _alone(op: Experts, activation_dtype: str | None = None) -> Program:
     return Program((op,), (op.out,), activation_dtype, inputs=op.reads)
 
 
+def _experts_of(program: Program) -> Experts:
+    (op,) = program.ops
+    assert isinstance(op, Experts)
+    return op
+
+
 def _resident(op: Experts) -> Experts:
     return replace(op, store=None, next_router=None, prefetch_count=0)
 
@@ -51,8 +57,9 @@ def _first_experts(op: Experts, router: Buffer) -> Experts:
         scales, input_scales = weight.scales[:count].copy(), weight.input_scales[:count]
         return replace(weight, experts=count, data=weight.data[:size], scales=scales, input_scales=input_scales)
 
-    gate, up, down = map(first, op.weights)
-    return replace(_resident(op), router=router, top_k=min(op.top_k, router.width), gate=gate, up=up, down=down)
+    parts: dict[str, Any] = {name: first(value) for name, value in vars(op).items() if isinstance(value, Weight)}
+    parts |= {name: bias[: router.width].copy() for name, bias in op.biases.items()}
+    return replace(_resident(op), router=router, top_k=min(op.top_k, router.width), **parts)
 
 
 def _best(router: Floats, count: int) -> Indices:
@@ -82,7 +89,7 @@ class SharedExperts:
         """Divides `spare` bytes. Streamed experts get no beds: to send them all, all would have to be read."""
         footprint = Footprint(card.device, [_alone(op) for op in ops], limits)
         sizes, spare = [footprint.bytes([op]) for op in ops], spare - footprint.work_bytes
-        beds = int(BEDS * max(sizes) * ALLOCATION_SLACK)
+        beds = int((BEDS * max(sizes) + sum(map(table_bytes, ops))) * ALLOCATION_SLACK)
         beds *= beds <= spare and not is_streamed and _is_long(ops[0], limits.batch)
         slot_bytes = sum(size // op.router.width + 1 for size, op in zip(sizes, ops, strict=True))
         slots = min(max(spare - beds, 0) // slot_bytes, *(op.router.width for op in ops))
@@ -169,17 +176,18 @@ class SharedEngine:
         scores = np.take_along_axis(inputs[op.router], chosen, axis=1)
         shares = np.exp(scores - scores[:, :1])
         hit_share = (shares * is_hit).sum(axis=1, keepdims=True) / shares.sum(axis=1, keepdims=True)
-        zeros, out, (cached,) = np.zeros_like(inputs[op.out]), inputs[op.out].copy(), layer.cached.ops
-        assert isinstance(cached, Experts)
+        out, cached = np.zeros((len(chosen), op.out.width), np.float32), _experts_of(layer.cached)
+        zeros = {op.out: out.copy()} if op.accumulate else {}
+        out += inputs[op.out] if op.accumulate else 0
         slots = _only(scores, places, is_hit, cached.router.width)
         slots[~is_hit.any(axis=1), 0] = 0  # Such a token's result gets no share, but has to be a number.
 
         def do_the_others() -> None:
             if not is_hit.all():
-                others = given | {op.out: zeros, op.router: _only(scores, chosen, ~is_hit, op.router.width)}
+                others = given | zeros | {op.router: _only(scores, chosen, ~is_hit, op.router.width)}
                 out[:] += (1 - hit_share) * self._cpu.run(layer.on_cpu, spans, NO_STATE, others)[op.out]
 
-        own = {op.out: zeros, op.source: inputs[op.source], cached.router: slots}
+        own = zeros | {op.source: inputs[op.source], cached.router: slots}
         found = self._gpu.run(layer.cached, [whole], NO_STATE, own, do_the_others)[op.out]
         out += hit_share * found
         return out
@@ -199,5 +207,5 @@ class SharedEngine:
         self.choices += chosen.size
         out = self._run_shared(layer, spans, whole, inputs, chosen)
         if layer.cached and (swap := layer.hot.evict()):
-            layer.swap = *swap, self._gpu.send_expert(layer.cached.ops[0].weights, *swap, op.weights)
+            layer.swap = *swap, self._gpu.send_expert(_experts_of(layer.cached), *swap, op)
         return {op.out: out}

@@ -73,6 +73,11 @@ class Experts(Op):
         """Those that multiply `source`."""
         return self.weights[:-1]
 
+    @property
+    def biases(self) -> dict[str, Floats]:
+        """Those that it has, by their members' names."""
+        return {name: bias for name, bias in vars(self).items() if name.endswith("_bias") and bias is not None}
+
     def __post_init__(self) -> None:
         experts = self.router.width
         require(0 < self.top_k <= experts, f"{self.top_k} of {experts} experts")

@@ -48,7 +48,11 @@ def spans_of(calls):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_sequence_gets_the_same_bits_alone_and_among_others(backend, name):
-    program, calls = PROGRAMS[name](), list(spans_of(CALLS))
+    assert_same_bits_alone_and_together(backend, PROGRAMS[name]())
+
+
+def assert_same_bits_alone_and_together(backend, program):
+    calls = list(spans_of(CALLS))
     with open_sequences(backend, program, Limits(80, 80, threads=3, sequences=4)) as sequences:
         together = [
             np.split(sequences.run(spans)[program.logits].copy(), np.cumsum([span.outputs for span in spans[:-1]]))

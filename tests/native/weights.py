@@ -6,7 +6,7 @@ from mxtile.formats.quant.elements import E4M3, E8M0
 from mxtile.formats.quant.ggml_types import ForeignFormat
 from mxtile.formats.quant.layouts import HEADER
 from mxtile.formats.quant.table import FORMATS, PlainFormat, decode_body
-from mxtile.native.gpu.selfcheck import stock_blocks
+from mxtile.native.gpu.check_programs import stock_blocks
 from mxtile.native.operands import Weight
 
 STORAGES = [(format, layout) for format in FORMATS.values() for layout in format.layouts]

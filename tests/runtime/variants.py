@@ -139,8 +139,7 @@ VARIANTS = {
         "eos_token_id": [93, 237],
     },
 }
-PARTLY_ON_CPU = [name for name, own in VARIANTS.items() if own.get("architecture") in SETTINGS.keys() - {"olmo3"}]
-PARTLY_ON_CPU = [name for name in PARTLY_ON_CPU if name not in ("granite4-dense", "phi3", "phi3-window")]
+PARTLY_ON_CPU = [name for name, own in VARIANTS.items() if own.get("architecture") == "qwen4moe"]
 UNLIKE = (
     "llama-wide-heads",
     "llama-untied-biased",
@@ -150,6 +149,10 @@ UNLIKE = (
     "gemma3-soft-cap",
     "olmo3",
     "phi3",
+    "nemotronmoe-latent",
+    "gptoss",
+    "gemma4moe",
+    "deepseekmoe",
 )
 WHOLLY_ON_GPU = [
     pytest.param(name, marks=[] if name in UNLIKE else [pytest.mark.full])

@@ -39,12 +39,15 @@ enum {
     PARTIAL_EXTRA = 4, // attend_one: floats after each partial result
     PAGE_TOKENS = 64,  // in a page of the KV cache, which is read in runs that never leave a page
 
-    LOGGED_TOKENS = 16, // tokens that a recurrent state lags behind, so that they can be rewound
-    COLUMN_LANES = 8,   // lanes that share a column of that state
+    GENERAL_WARPS = 8, // attend_general
+
+    CONVOLVED_TOKENS = 16, // the fewest that a thread of a convolution takes
+    LOGGED_TOKENS = 16,    // tokens that a recurrent state lags behind, so that they can be rewound
+    COLUMN_LANES = 8,      // lanes that share a column of that state
 };
 
-// The shared memory of attend_batch and attend_one.
-enum { QUERY_SHARED = 65536, RDNA_QUERY_SHARED = 32768, SPLIT_SHARED = 11136 };
+// The shared memory of attend_batch, of attend_one, and of attend_general besides its queries.
+enum { QUERY_SHARED = 65536, RDNA_QUERY_SHARED = 32768, SPLIT_SHARED = 11136, GENERAL_SHARED = 5440 };
 
 // The tiled formats, then the floats, then llama.cpp's types.
 // clang-format off
@@ -60,7 +63,8 @@ typedef struct {
     int unit_bytes, unit_tiles, tile_blocks, lane_columns, zero;
 } FormatFacts;
 
-enum { ACTIVATION_SILU, ACTIVATION_GELU, ACTIVATION_SIGMOID };
+// `activate` has the first three, and so have the matmuls.
+enum { ACTIVATION_SILU, ACTIVATION_GELU, ACTIVATION_SIGMOID, ACTIVATION_LINEAR, ACTIVATION_RELU2, ACTIVATION_CLAMPED };
 
 // What a product does with its result y.
 enum { FINISH_STORE, FINISH_ADD, FINISH_GATE /* out = activation(out) y */ };
@@ -202,6 +206,46 @@ typedef struct {
     float scale;
 } Mixture;
 
+// What a `Mixture` is added to: the chosen experts' biases, and with `accumulate` what `out` holds.
+typedef struct {
+    Mixture mixture;
+    const float *bias; // [experts, width], or null
+    int accumulate;
+} MixtureStart;
+
+// out = activation(gate + its bias) x (up + its bias). With a bias, which is [experts, width], a row is a choice.
+typedef struct {
+    const float *gate, *up, *gate_bias, *up_bias; // all but the first may be null
+    float *out;
+    Routing routing;
+    int width, gate_width, activation;
+} Activating;
+
+typedef struct {
+    const float *source, *bias;
+    float *out;
+    int experts, top_k, groups, used_groups;
+} Route;
+
+typedef struct {
+    Normalization norm; // the runs take the parts of the gain in turn
+    int groups, accumulate;
+} GroupedNorm;
+
+typedef struct {
+    float *out;
+    int width;
+    float factor;
+} Scale;
+
+// For MixStreams, Inject and MatchStreams, whose query and key are `source` and `gate`. `width` is one stream's.
+typedef struct {
+    const float *source, *gate;
+    float *out;
+    int streams, width, accumulate;
+    float scale, least;
+} Streams;
+
 // What changes in a span from one launch to the next. native/engine.py defines the members.
 typedef struct {
     int position, pending, slot;
@@ -226,6 +270,28 @@ typedef struct {
     float scale;
 } Attention;
 
+// Attention with any of the op's options. A row is a token, counted through the launch's spans.
+typedef struct {
+    Attention common;
+    const float *sinks;  // [heads], or null
+    const float *blocks; // [rows, chosen], or null
+    int chosen, block_size;
+    int skipped;      // of each span's tokens, before its first row
+    int run;          // neighbouring rows that may share a block
+    int stored_heads; // the queries, and unless the cache is borrowed, the keys and values
+    int temperature_period;
+    float magnitude, soft_cap, temperature;
+} GeneralAttention;
+
+// A page holds its tokens' keys [PAGE_TOKENS, HEAD / 2] and then its blocks' [HEAD / 2, block], as pairs of F16.
+typedef struct {
+    Attention common; // the gain of `key` is for a block's mean
+    float *turned;    // [tokens, heads, HEAD]: the queries after RoPE
+    float *scores;    // [tokens, most_blocks]
+    int chosen, block_size, most_blocks;
+    float magnitude;
+} Indexer;
+
 typedef struct {
     const float *source;
     float *out;
@@ -249,6 +315,27 @@ typedef struct {
     int channels, conv_size, ring_rows, step_floats, tokens;
     float epsilon;
 } DeltaNet;
+
+typedef struct {
+    const float *source, *taps, *bias;
+    float *out;
+    const SpanInputs *span;
+    float *rings; // [slot, ring_rows] rows of the source, by position
+    int channels, conv_size, ring_rows, tokens, activation, accumulate;
+    int chunk; // tokens for each thread: so many that only the first thread reads the ring
+} Convolution;
+
+// A slot holds the state [heads x head_size, HEAD], and then a log of LOGGED_TOKENS rows of `source`, each with its row
+// of `step`.
+typedef struct {
+    const float *source, *step;
+    const float *decay_scale, *step_bias, *skip;
+    float *out;
+    const SpanInputs *span;
+    float *slots;
+    uint64_t slot_floats;
+    int heads, head_size, groups, state_size, tokens;
+} StateSpace;
 
 enum { STEP_PRODUCT, STEP_ATTENTION, STEP_END };
 

@@ -27,16 +27,6 @@ INLINE float convolve(const DeltaNet *op, int token, int channel) {
     return activate(ACTIVATION_SILU, sum);
 }
 
-// log(1 + e) is 2 atanh(e / (2 + e)), whose series keeps its precision for a small e.
-INLINE float softplus(float x) {
-    const float e = exponential(-__builtin_fabsf(x)), z = e * reciprocal(2 + e);
-    float series = 0;
-    UNROLL
-    for (int odd = 15; odd > 0; odd -= 2)
-        series = series * z * z + 2.0f / odd;
-    return __builtin_fmaxf(x, 0) + z * series;
-}
-
 // `head` counts through the queries, then the keys.
 INLINE void prepare_key(const DeltaNet *op, float *step, int token, int head) {
     float values[HEAD / WARP], squares = 0;

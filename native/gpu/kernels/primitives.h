@@ -173,6 +173,27 @@ INLINE float activate(int activation, float x) {
     return activation == ACTIVATION_SIGMOID ? gate : x * gate;
 }
 
+INLINE float activate_any(int activation, float x) {
+    if (activation == ACTIVATION_RELU2)
+        return x < 0 ? 0 : x * x;
+    return activation == ACTIVATION_LINEAR ? x : activate(activation, x);
+}
+
+// ln(1 + e) for e from 0 to 1. It is 2 atanh(e / (2 + e)), whose series keeps its precision for a small e.
+INLINE float small_logarithm(float e) {
+    const float z = e * reciprocal(2 + e);
+    float series = 0;
+    UNROLL
+    for (int odd = 15; odd > 0; odd -= 2)
+        series = series * z * z + 2.0f / odd;
+    return z * series;
+}
+
+INLINE float softplus(float x) {
+    const float rest = small_logarithm(exponential(-__builtin_fabsf(x)));
+    return __builtin_fmaxf(x, 0) + rest;
+}
+
 // Sums `value` over each run of `lanes` neighbouring lanes.
 INLINE float sum_lanes(float value, int lanes) {
     UNROLL

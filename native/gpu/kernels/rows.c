@@ -2,7 +2,7 @@
 #include "routing.h"
 
 // A warp for each run.
-INLINE void normalize_run(const Normalization *op, bool accumulate) {
+INLINE void normalize_run(const Normalization *op, int groups, bool accumulate) {
     const int run = block_index(X) * (ROW_THREADS / WARP) + warp_index(), width = op->source.width;
     let_next_kernel_start();
     await_inputs();
@@ -14,15 +14,16 @@ INLINE void normalize_run(const Normalization *op, bool accumulate) {
         squares += values[i] * values[i];
     float factor = norm_factor(op->source, sum_lanes(squares, WARP));
     for (int i = lane_index(); i < width; i += WARP) {
-        const float normalized = values[i] * factor * op->source.gain[i];
+        const float normalized = values[i] * factor * op->source.gain[run % groups * width + i];
         float *out = op->out + ((size_t)run * width + i);
         *out = accumulate ? *out + normalized : normalized;
     }
 }
 
 // Most norms need neither kernel, since matmuls and attention apply them while reading.
-KERNEL(normalize, ROW_THREADS, 1, Normalization) { normalize_run(args, false); }
-KERNEL(add_normalized, ROW_THREADS, 1, Normalization) { normalize_run(args, true); }
+KERNEL(normalize, ROW_THREADS, 1, Normalization) { normalize_run(args, 1, false); }
+KERNEL(add_normalized, ROW_THREADS, 1, Normalization) { normalize_run(args, 1, true); }
+KERNEL(normalize_groups, ROW_THREADS, 1, GroupedNorm) { normalize_run(&args->norm, args->groups, args->accumulate); }
 
 // A thread for each column of each token (axis X).
 KERNEL(gate, ROW_THREADS, 1, Gating) {
@@ -46,6 +47,15 @@ KERNEL(soft_cap, ROW_THREADS, 1, Capping) {
     // Near 0 the sigmoid loses its digits to the subtraction, and three terms of the series are enough.
     args->out[at] =
         args->limit * (square < 0.01f ? x * (1 + square * (square * (2.0f / 15) - 1.0f / 3)) : 2 * sigmoid(2 * x) - 1);
+}
+
+// A thread for each number.
+KERNEL(scale, ROW_THREADS, 1, Scale) {
+    const int column = block_index(Y) * ROW_THREADS + thread_index();
+    let_next_kernel_start();
+    await_inputs();
+    if (column < args->width)
+        args->out[(size_t)block_index(X) * args->width + column] *= args->factor;
 }
 
 // A block for each run.

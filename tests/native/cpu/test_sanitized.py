@@ -24,8 +24,8 @@ KERNELS = [
         "test_sequences",
         "test_stock_types",
         "test_kv_cache",
-        "cpu/test_cpu_only_ops",
-        "cpu/test_sparse_attention",
+        "test_family_ops",
+        "test_sparse_attention",
     )
 ]
 OTHERS = ["tests/native/test_packing.py", "tests/native/test_search.py", "tests/recipes/calibration/test_feedback.py"]

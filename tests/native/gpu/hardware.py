@@ -14,7 +14,8 @@ from mxtile.native.gpu.backend import GpuBackend
 HERE = Path(__file__).parent
 PYTEST = (sys.executable, "-m", "pytest", "-q")
 SANITIZED = (
-    "rings_that_wrap uneven_links more_tokens crowded in_splits unfused own_scales dropped overwrites wins_a_tie"
+    "rings_that_wrap uneven_links more_tokens crowded in_splits unfused own_scales dropped overwrites wins_a_tie "
+    "test_route ties_among wide_heads test_state_space test_convolution"
 )
 
 

@@ -5,10 +5,12 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from mxtile.native import backends
-from mxtile.native.gpu import model_trial, proof, selfcheck, verdicts
+from mxtile.native.gpu import check_programs, model_trial, proof, selfcheck, verdicts
+from mxtile.native.gpu.coverage import PADDED_HEAD_SIZES
 from mxtile.native.gpu.drivers.driver import OUT_OF_MEMORY, ffi
 from mxtile.native.gpu.targets import GFX1102, SM_89, SM_90
 from mxtile.native.program import layers_of
@@ -17,6 +19,8 @@ from mxtile.system.errors import MxtileError
 from mxtile.system.temporary_files import remove_temporaries
 from tests.native.gpu.backends import backend_fixture
 from tests.native.gpu.double import CudaDouble, backends_with, double_for
+from tests.native.reference import block_scores
+from tests.native.weights import exact_values
 
 backend = backend_fixture(in_ci=[SM_89])
 
@@ -177,12 +181,22 @@ def test_a_type_of_activations_that_the_card_lacks_is_the_cpus(choice):
 def test_the_report_has_the_card_each_check_and_the_trials_but_no_path(choice, mxtile, monkeypatch, tiny_gguf):
     monkeypatch.setattr(selfcheck, "FORMATS_BY_ACTIVATIONS", {"bf16": ["mxfp6", "q4_0"], "int8": ["mxfp6"]})
     monkeypatch.setattr(selfcheck, "PADDED_HEAD_SIZES", [64])
+    monkeypatch.setattr(selfcheck, "GENERAL_HEAD_SIZES", [])
     choice(CudaDouble())
     (card,), (trial,) = (report := mxtile("backends", "--report").json())["cards"], report["trials"]
     assert (card["name"], card["target"], card["driver"], card["failure"]) == ("Emulated GPU", "sm_90", 13000, None)
-    assert len(card["checks"]) == 8 and all(check["passed"] and check["error"] > 0 for check in card["checks"])
+    assert len(card["checks"]) == 13 and all(check["passed"] for check in card["checks"])
+    assert [check["name"] for check in card["checks"] if not check["error"]] == ["an indexer with keys of 64"]
     assert trial["failure"] is None and trial["kernels"] == card["kernels"]
     assert tiny_gguf.stem not in json.dumps(report) and "/" not in json.dumps(report["trials"])
+
+
+@pytest.mark.parametrize("size", PADDED_HEAD_SIZES)
+def test_no_rounding_can_change_the_choice_of_the_self_checks_indexer(size):
+    (*inputs, op), _ = check_programs.indexer(np.random.default_rng(0), size)
+    query, key = (exact_values(one.table)[0, : sum(selfcheck.BATCHES)] * one.scale for one in inputs)
+    scores = -np.sort(-block_scores(op, query, key)[3 * op.block_size - 1 :])
+    assert (scores[:, 1] - scores[:, 2]).min() > 1e-3 * scores[:, 0].max()
 
 
 def test_a_report_without_a_gpu_says_why(mxtile, monkeypatch):

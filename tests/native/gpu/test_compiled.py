@@ -15,8 +15,21 @@ from tests.oracle.required import lacking
 PTXAS = shutil.which("ptxas")
 QUICK = {(SM_90, "mxfp6-bf16"), (SM_90, "attention128"), (SM_90, "chain128"), (GFX1100, "mxfp6-int8")}
 FOR_EVERY_TARGET = {"mxfp6-bf16", "attention128-q4_0"}
-OF_EACH_KIND = {"mxfp6-fp8", "mxfp6-int8", "nvfp4-fp4", "q4_k-bf16", "attention128", "chain128", "rows"}
+OF_EACH_KIND = {
+    "mxfp6-fp8",
+    "mxfp6-int8",
+    "nvfp4-fp4",
+    "q4_k-bf16",
+    "attention128",
+    "chain128",
+    "rows",
+    "general576-q8_0",
+    "indexer128",
+    "state_space128",
+    "networks",
+}
 
+ATTENDING = {"attention.c": ["attend_one", "attend_batch"], "general.c": ["attend_general"]}
 MMA = "mma.sync.aligned."
 MMA_BF16, MMA_F16 = (f"{MMA}m16n8k16.row.col.f32.{kind}" for kind in ("bf16", "f16"))
 MXFP6_BY_FP8 = f"{MMA}m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32.e2m3.e4m3"
@@ -34,10 +47,12 @@ SUDOT4, WMMA = 0x16, {"f16": 0x40, "bf16": 0x41, "int8": 0x44, "fp8": 0x46}
 
 
 def marks(target, name):
-    """CI compiles all for `sm_90`, a module of each kind for the other unlike targets, and two for the rest."""
+    """CI compiles nearly all for `sm_90`, a module of each kind for the other unlike targets, and two for the rest."""
     if (target, name) in QUICK:
         return ()
-    is_usual = target is SM_90 or (target in UNLIKE and name in OF_EACH_KIND)
+    is_usual = (target is SM_90 and not re.fullmatch(r"general\d+-\w+", name)) or (
+        target in UNLIKE and name in OF_EACH_KIND
+    )
     return pytest.mark.oracle if is_usual or name in FOR_EVERY_TARGET else pytest.mark.full
 
 
@@ -53,7 +68,7 @@ def intended_ptx(target, module):
     if module.source.name == "chain.c":
         return {"run_chain": MMA_BF16}
     if module.source.name != "products.c" or module.name == "f32-bf16":
-        return dict.fromkeys(["attend_one", "attend_batch"], MMA_F16) if module.source.name == "attention.c" else {}
+        return dict.fromkeys(ATTENDING.get(module.source.name, ()), MMA_F16)
     format, activations = module.name.split("-")
     if activations == "bf16":
         batch = "wgmma.mma_async" if target is SM_90 else MMA_BF16
@@ -84,7 +99,7 @@ def test_ptx_has_the_intended_instructions_and_assembles_without_spills(target, 
 
 def intended_opcodes(module):
     if module.source.name != "products.c" or module.name == "f32-bf16":
-        return dict.fromkeys(["attend_one", "attend_batch"], WMMA["f16"]) if module.source.name == "attention.c" else {}
+        return dict.fromkeys(ATTENDING.get(module.source.name, ()), WMMA["f16"])
     activations = module.name.split("-")[1]
     return {"multiply_records": WMMA[activations]} | ({"multiply_one": SUDOT4} if activations == "int8" else {})
 

@@ -40,6 +40,7 @@ def test_a_reader_gets_the_latest_norm():
     ("ops", "logits"),
     [
         pytest.param((norm(2), project(OUT, NORMED)), OUT, id="over-part-of-the-row"),
+        pytest.param((replace(norm(), groups=2), project(OUT, NORMED)), OUT, id="in-groups"),
         pytest.param((norm(), project(STATE, NORMED)), OUT, id="reader-writes-the-source"),
         pytest.param((norm(), project(STATE, OTHER), project(OUT, NORMED)), OUT, id="source-changes-first"),
         pytest.param((norm(), project(NORMED, OTHER, accumulate=True)), OUT, id="added-to"),

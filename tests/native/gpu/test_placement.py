@@ -180,30 +180,33 @@ def test_the_footprint_is_enough_and_not_far_more(tmp_path, target, variant):
     "variant", [pytest.param(name, marks=[] if name in SETTINGS else [pytest.mark.full]) for name in PARTLY_ON_CPU]
 )
 def test_ops_without_a_kernel_run_on_the_cpu_and_the_placement_says_so(tmp_path, variant):
-    """Rounding may send a token to another expert."""
+    """A token takes all experts and blocks. Rounding could change a choice, and a recurrence would pass that on."""
     folder = write_variant(tmp_path, variant)
-    if variant.startswith("qwen4"):  # Here it would also change the blocks, and a recurrence would pass both on.
-        edit_config(folder, indexer_budget=len(TOKENS), num_experts_per_tok=6)
+    edit_config(folder, indexer_budget=len(TOKENS), num_experts_per_tok=6)
     path = quantize(str(folder), tmp_path / "model.gguf", recipe="bf16").output
     model, gpu, found = Model.load(path), double_for(SM_90).backend(), []
     for place_on in (CPU, gpu):
         with model.open(place_on, Limits(len(TOKENS), 24)) as context:
             parts = [(0, 19), (19, 22), (22, 23), (23, 24)]
             found.append(np.concatenate([context.sequences.forward(TOKENS[a:b], a, b - a).copy() for a, b in parts]))
-    assert "the ops that GPUs have no kernel for" in context.placement and "the head on Emulated" in context.placement
+    assert context.placement.endswith("on Emulated GPU; the ops that GPUs have no kernel for (embed ngrams) on the CPU")
     errors = np.linalg.norm(found[1] - found[0], axis=1) / np.linalg.norm(found[0], axis=1)
     assert np.quantile(errors, 0.75) < 0.03
 
 
 @pytest.mark.oracle
-def test_unwanted_tokens_are_dropped_before_layers_that_borrow_a_cache_on_the_cpu(tmp_path):
+@pytest.mark.parametrize("gpu_layers", [1, 3, None])
+def test_attention_that_borrows_a_cache_runs_where_that_is_and_only_on_the_wanted_tokens(tmp_path, gpu_layers):
     path = quantize(str(write_variant(tmp_path, "gemma4")), tmp_path / "model.gguf", recipe="bf16").output
     model, found = Model.load(path), []
     for place_on in (CPU, double_for(SM_90).backend()):
-        with model.open(place_on, Limits(len(TOKENS), 24)) as context:
+        with model.open(
+            place_on, Limits(len(TOKENS), 24, gpu_layers=None if place_on is CPU else gpu_layers)
+        ) as context:
             parts = [(0, 3, 0), (3, 21, 2), (21, 24, 1)]
             found.append(np.concatenate([context.sequences.forward(TOKENS[a:b], a, n).copy() for a, b, n in parts]))
     assert relative_error(found[1], found[0]) < 0.03
+    assert "an earlier layer's KV cache" in context.placement if gpu_layers else context.placement is None
 
 
 @pytest.fixture(scope="module")

@@ -61,6 +61,18 @@ def test_the_sum_is_the_same_whichever_experts_the_gpu_has(backend, slots, least
     assert np.array_equal(found, results(backend, program, batches, slots)[0])
 
 
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_an_experts_biases_go_with_it(backend, accumulate):
+    *fills, op, _ = mixture([MXFP6]).ops
+    gate, up, down = np.random.default_rng(0).standard_normal((3, EXPERTS, 64), np.float32)
+    own = {"gate_bias": gate, "activation": "clamped"} if accumulate else {"gate": None, "activation": "relu2"}
+    program = ending_in(op.out, *fills, replace(op, up_bias=up, down_bias=down, accumulate=accumulate, **own))
+    batches = [5, *[1] * 9, 48, 2]
+    found, engine = results(backend, program, batches, slots=2, has_beds=True)
+    assert relative_error(found, reference_logits(program, np.arange(sum(batches)))) < 0.012
+    assert 0.3 < engine.hits / engine.choices < 1 and ABSENT in engine._order[0].hot.slots[:2]
+
+
 @pytest.mark.parametrize("layers", [1, 2, 3])
 @pytest.mark.parametrize("slots", [0, 2])
 def test_a_long_prompt_runs_on_the_gpu_a_layer_at_a_time(backend, layers, slots):

@@ -2,7 +2,7 @@
 #define IN_CHAIN 0
 #include "attend_batch.h"
 #include "attend_split.h"
-#include "cache_rounding.h"
+#include "storing.h"
 
 // A launch takes one span, or several of one token each (axis Z).
 INLINE Attention of_span(const Attention *all) {
@@ -13,27 +13,6 @@ INLINE Attention of_span(const Attention *all) {
     op.span = (const SpanInputs *)((const int *)op.span + span * op.span_pitch);
     op.rotated += heads * HEAD_PAIRS, op.partials += heads * op.splits * PARTIAL_PITCH, op.arrivals += heads;
     return op;
-}
-
-INLINE Head rotated_head(const Attention *op, Source source, size_t index, Head rotation) {
-    const Head head = load_head(source.values + index * source.width, source.width, split_pairs(op));
-    return scaled(turned(head, gain_of(op, source), rotation),
-                  norm_factor(source, sum_lanes(lane_product(head, head), WARP)));
-}
-
-// Later queries resemble a key's own, so the key's error matters most along those. This is their sum, at a length that
-// counts as much as all the other directions together.
-INLINE Head query_direction(const Attention *op, size_t first, Head rotation) {
-    Head sum = {0};
-    ROLLED
-    for (int head = 0; head < op->heads / op->kv_heads; head++) {
-        const Head query = rotated_head(op, op->query, first + head, rotation);
-        UNROLL
-        for (int i = 0; i < LANE_PAIRS; i++)
-            sum.first[i] += query.first[i], sum.second[i] += query.second[i];
-    }
-    const float squares = sum_lanes(lane_product(sum, sum), WARP) + 0x1p-100f;
-    return hadamard(scaled(sum, inverse_root(squares * reciprocal(op->value.width))));
 }
 
 // A warp for each head (axis Y) of each token (X): the queries, then the keys, then the values.

@@ -2,18 +2,20 @@
 #pragma once
 #include "cache.h"
 
-// Spreads a head's outliers over its other numbers. It keeps dot products, and is its own inverse.
+// Spreads a head's outliers over its other numbers. It keeps dot products, and is its own inverse. It works on pieces
+// of the largest power of two that divides HEAD.
 INLINE Head hadamard(Head head) {
+    enum { ORDER = HEAD & -HEAD };
     float x[2 * LANE_PAIRS];
     UNROLL
     for (int i = 0; i < 2 * LANE_PAIRS; i++) {
-        x[i] = (i % 2 ? head.second : head.first)[i / 2] * __builtin_sqrtf(1.0f / HEAD);
+        x[i] = (i % 2 ? head.second : head.first)[i / 2] * __builtin_sqrtf(1.0f / ORDER);
         UNROLL
         for (int gap = 1; gap < WARP; gap *= 2)
             x[i] = shuffle_xor(x[i], gap) + (lane_index() & gap ? -x[i] : x[i]);
     }
     UNROLL
-    for (int gap = 1; gap < 2 * LANE_PAIRS; gap *= 2) {
+    for (int gap = 1; gap < ORDER / WARP; gap *= 2) {
         UNROLL
         for (int i = 0; i < 2 * LANE_PAIRS; i++) {
             const float low = x[i & ~gap], high = x[i | gap];

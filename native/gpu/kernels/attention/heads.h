@@ -29,6 +29,16 @@ INLINE Head load_head(const float *values, int size, int split) {
     return head;
 }
 
+// The inverse of `load_head` without a split.
+INLINE void store_numbers(float *to, int size, Head head) {
+    UNROLL
+    for (int i = 0; i < 2 * LANE_PAIRS; i++) {
+        const int number = paired_number(i / 2, i % 2, 0);
+        if (number < size)
+            to[number] = (i % 2 ? head.second : head.first)[i / 2];
+    }
+}
+
 INLINE int split_pairs(const Attention *op) { return op->interleaved ? 0 : op->pairs; }
 
 // RoPE's cosines (`first`) and sines (`second`) at a position.
@@ -43,6 +53,16 @@ INLINE Head rotation_at(const Attention *op, int position) {
               turns = __builtin_rintf(angle * (1 / turn));
         angle = __builtin_fmaf(-turns, turn_rest, __builtin_fmaf(-turns, turn, angle));
         rotation.first[i] = cosine(angle), rotation.second[i] = sine(angle);
+    }
+    return rotation;
+}
+
+INLINE Head magnified_rotation(const Attention *op, int position, float magnitude) {
+    Head rotation = rotation_at(op, position);
+    UNROLL
+    for (int i = 0; i < LANE_PAIRS; i++) {
+        if (i * WARP + lane_index() < op->pairs)
+            rotation.first[i] *= magnitude, rotation.second[i] *= magnitude;
     }
     return rotation;
 }

@@ -62,10 +62,11 @@ KERNEL(multiply_few, STREAM_WARPS *WARP, 1, Stream) {
             multiply_chunk(sums, &ring, product, at.tile, tiles - at.tile);
             replace_chunk(&ring, plan, args);
         }
-        float *row = partials + partial_row(at.strip, ring.warp) + lane_index() / 4;
+        const int lane = OVERLAP ? lane_index() : afresh(lane_index()); // sm_80 has no register to spare for it
+        float *row = partials + partial_row(at.strip, ring.warp) + lane / 4;
         UNROLL
         for (int i = 0; i < 4 * OCTETS; i++) {
-            const int token = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
+            const int token = i / 4 * 8 + lane % 4 * 2 + i % 2;
             if (token < product->tokens)
                 row[token * token_pitch + i / 2 % 2 * 8] = sums[i / 4][i % 4];
         }

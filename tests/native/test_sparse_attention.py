@@ -32,10 +32,10 @@ def sparse_attention(blocks, block_size, heads=14, size=40, **options):
 
 
 @pytest.mark.parametrize("sizes", [(4, 5, 4, 24), (2, 70, 9, 128), (16, 1, 2, 10), (8, 30, 1, 32)])
-def test_the_indexer_chooses_the_best_complete_blocks(cpu, sizes):
+def test_the_indexer_chooses_the_best_complete_blocks(backend, sizes):
     """Rounding may swap two blocks whose scores are nearly equal. With one head, half of the scores tie at 0."""
     op, fills, values = indexer(*sizes)
-    found, wanted = run(cpu, ending_in(op.out, *fills, op), BATCHES).astype(int), index(op, *values).astype(int)
+    found, wanted = run(backend, ending_in(op.out, *fills, op), BATCHES).astype(int), index(op, *values).astype(int)
     assert (found == wanted).all(axis=1).mean() > 0.97
     scores = np.pad(block_scores(op, *values), ((0, 0), (0, 1)))
     ours, theirs = (np.sort(np.take_along_axis(scores, blocks, axis=1)) for blocks in (found, wanted))
@@ -44,25 +44,37 @@ def test_the_indexer_chooses_the_best_complete_blocks(cpu, sizes):
 
 @pytest.mark.parametrize(("cache_type", "allowed"), [("f16", 2e-3), ("q8_0", 0.02), ("q4_0", 0.2)])
 @pytest.mark.parametrize(("block_size", "chosen"), [(4, 64), (2, 3), (16, 9), (8, 2)])
-def test_attention_reads_the_chosen_blocks_and_the_unfinished_one(cpu, block_size, chosen, cache_type, allowed):
+def test_attention_reads_the_chosen_blocks_and_the_unfinished_one(backend, block_size, chosen, cache_type, allowed):
     op, _, values = indexer(block_size, chosen)
     blocks, fill = given(index(op, *values))
     *fills, attention = sparse_attention(blocks, block_size, cache_type=cache_type)
-    found = run(cpu, program := ending_in(attention.out, fill, *fills, attention), BATCHES)
+    found = run(backend, program := ending_in(attention.out, fill, *fills, attention), BATCHES)
     assert relative_error(found[-60:], reference_logits(program, np.arange(TOKENS))[-60:]) < allowed
-    dense = run(cpu, ending_in(attention.out, *fills, replace(attention, blocks=None)), BATCHES)
+    dense = run(backend, ending_in(attention.out, *fills, replace(attention, blocks=None)), BATCHES)
     first_sparse = (chosen + 1) * block_size - 1
-    np.testing.assert_array_equal(found[:first_sparse], dense[:first_sparse])
+    assert relative_error(found[:first_sparse], dense[:first_sparse]) <= (0 if backend.is_cpu else 2e-3)
     assert relative_error(found[-60:], dense[-60:]) > 1.5 * allowed
 
 
-def test_batches_threads_and_rewinds_change_no_bit(cpu):
+def test_ties_among_more_blocks_than_a_gpu_has_threads_go_to_the_earlier(backend):
+    """The keys take few values, and are not rotated."""
+    rng = np.random.default_rng(0)
+    values = np.ones((700, 8)), np.repeat(rng.standard_normal((6, 8))[rng.integers(6, size=350)], 2, axis=0)
+    (query, key), fills = zip(*map(given, values), strict=True)
+    op = Indexer(Buffer("blocks", 90), query, key, np.ones(8, np.float32), 1e-6, rope(0, interleaved=False), 2)
+    with open_sequences(backend, ending_in(op.out, *fills, op), Limits(700, 700)) as sequences:
+        np.testing.assert_array_equal(sequences.forward(range(700), 0, 5), index(op, *values)[-5:])
+
+
+def test_batches_threads_and_rewinds_change_no_bit(backend):
+    """On a GPU the size of a batch decides the order of the sums."""
     op, fills, _ = indexer(chosen=33)
     *more, attention = sparse_attention(op.out, op.block_size)
     program, rng, position = ending_in(attention.out, *fills, op, *more, attention), np.random.default_rng(0), 0
-    wanted = run(cpu, program, [1] * TOKENS, threads=1)
-    with open_sequences(cpu, program, Limits(TOKENS, 90, threads=3)) as engine:
+    wanted = run(backend, program, [1] * TOKENS, threads=1)
+    with open_sequences(backend, program, Limits(TOKENS, 90, threads=3)) as engine:
         for count, kept in [(90, 61), (16, 1), (1, 0), (70, 66), (5, 2), (17, 1), (9, 9)] * 2:
             tokens = [*range(position, position + kept), *rng.integers(TOKENS, size=count - kept).tolist()]
-            np.testing.assert_array_equal(engine.forward(tokens, position, count)[:kept], wanted[position:][:kept])
+            found = engine.forward(tokens, position, count)[:kept]
+            np.testing.assert_allclose(found, wanted[position:][:kept], rtol=0, atol=0 if backend.is_cpu else 2e-3)
             position += kept
