@@ -10,7 +10,7 @@ from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.backend import GpuBackend
 from mxtile.native.gpu.coverage import cpu_only
 from mxtile.native.ops import Embed, Experts, Op
-from mxtile.native.program import Program, layers_of
+from mxtile.native.program import Program, layers_of, without_experts
 from mxtile.native.split_engine import Place, SplitEngine
 from mxtile.system.errors import MxtileError
 
@@ -39,8 +39,9 @@ class Placement:
 
     @property
     def is_whole(self) -> bool:
-        """Whether GPUs have all the layers, with their experts."""
-        return all(isinstance(place, GpuBackend) for op, place in self.places.items() if not isinstance(op, Embed))
+        """Whether GPUs have all the layers, with their experts, as far as they have kernels."""
+        wanted = self.places.keys() - cpu_only(self.places)
+        return all(isinstance(self.places[op], GpuBackend) for op in wanted if not isinstance(op, Embed))
 
     @property
     def cpu_weights(self) -> frozenset[str]:
@@ -81,10 +82,6 @@ class Load:
         self.spare -= size
         self.ops += ops
         return True
-
-
-def _without_experts(ops: Sequence[Op]) -> list[Op]:
-    return [op for op in ops if not isinstance(op, Experts)]
 
 
 def _describe_kernelless(ops: Sequence[Op], limits: Limits) -> Part:
@@ -148,7 +145,7 @@ def _describe(
         if not (load := owners[first]):
             yield Part(what, CPU, _host_bytes(ops, limits))
             continue
-        ops = _without_experts(ops) if has_experts_apart else ops
+        ops = without_experts(ops) if has_experts_apart else ops
         size = load.footprint.bytes(ops) + load.footprint.work_bytes
         yield Part(what + " without their experts" * has_experts_apart, load.card.title, size)
 
@@ -190,9 +187,9 @@ def place(backend: Backend, programs: Sequence[Program], limits: Limits, is_stre
     embedding, *layers, head = units = [[op for op in unit if op not in lacking] for unit in layers_of(programs)]
     wanted = [head, *layers[::-1][: limits.gpu_layers]]
     loads, owners = _fill(backend, programs, limits, wanted)
-    is_apart = len(_without_experts(ops)) < len(ops) and (is_streamed or limits.cpu_moe or len(owners) < len(wanted))
+    is_apart = len(without_experts(ops)) < len(ops) and (is_streamed or limits.cpu_moe or len(owners) < len(wanted))
     if is_apart:
-        wanted = list(map(_without_experts, wanted))
+        wanted = list(map(without_experts, wanted))
         loads, owners = _fill(backend, programs, limits, wanted)
     if limits.gpu_layers and len(owners) < len(wanted):
         shortage = _shortage(loads, wanted)

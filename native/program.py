@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from mxtile.formats import limits
 from mxtile.native.operands import Buffer, KvCache, Weight
-from mxtile.native.ops import Embed, EmbedNgrams, KeepOutputs, Op
+from mxtile.native.ops import Embed, EmbedNgrams, Experts, KeepOutputs, Op
 
 T = TypeVar("T")
 
@@ -101,6 +101,10 @@ class Program:
     def vocabulary(self) -> int:
         """The number of token ids that every embedding table has a row for."""
         return min((op.table.rows for op in self.ops if isinstance(op, Embed)), default=limits.VOCABULARY.most)
+
+
+def without_experts(ops: Sequence[Op]) -> list[Op]:
+    return [op for op in ops if not isinstance(op, Experts)]
 
 
 def layers_of(programs: Sequence[Program]) -> list[list[Op]]:

@@ -56,7 +56,7 @@ class GpuBackend(ABC):
     @property
     def description(self) -> str:
         passed = ", ".join(target.name for target in self.targets if has_passed(target))
-        return f"{self.cards}. {f'Only {passed} has' if passed else 'No target has'} passed on hardware"
+        return f"{self.cards}. {f'Only {passed} has' if passed else 'No target has'} been tested on hardware"
 
     def library_name(self) -> str:
         if not (found := next(filter(_loads, self.libraries), None)):

@@ -101,11 +101,22 @@ def general_attention(rng: np.random.Generator, size: int, cache_type: str) -> S
     return [*inputs, replace(plain, rope=rope, sinks=sinks, soft_cap=1.5, temperature=0.2, temperature_period=50)], out
 
 
-def indexer(rng: np.random.Generator, size: int) -> Steps:
-    """It chooses among so few blocks that no two scores are close, and rounding cannot change the choice."""
+def borrowed_cache(rng: np.random.Generator) -> Steps:
+    """The second attention has only the tokens whose results are wanted."""
+    (*inputs, first), out = attention(rng, WIDTH, "f16")
+    assert isinstance(first, ops.Attention)
+    second = replace(first, out=Buffer("second", out.width), query=out, scale=1.0, cache_of=first)
+    return [*inputs, first, ops.KeepOutputs(out, (first.key, first.value)), second], second.out
+
+
+def sparse_attention(rng: np.random.Generator, size: int) -> Steps:
+    """Its indexer chooses among so few blocks that no two scores are close, and rounding cannot change the choice."""
     query, key, out = _input(rng, 8 * size), _input(rng, size), Buffer("blocks", 2)
     gain, rope = rng.uniform(0.5, 1.5, size).astype(np.float32), _rope(size, interleaved=False)
-    return [query, key, ops.Indexer(out, query.out, key.out, gain, 1e-5, rope, 16)], out
+    indexer = ops.Indexer(out, query.out, key.out, gain, 1e-5, rope, block_size=16)
+    (*inputs, dense), result = attention(rng, WIDTH, "f16")
+    assert isinstance(dense, ops.Attention)
+    return [query, key, indexer, *inputs, replace(dense, blocks=out, block_size=indexer.block_size)], result
 
 
 def state_space(rng: np.random.Generator, size: int) -> Steps:

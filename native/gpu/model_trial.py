@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from mxtile.native.gpu.engine import GpuEngine
 from mxtile.native.gpu.footprint import Footprint
 from mxtile.native.gpu.selfcheck import check_kernels
 from mxtile.native.ops import Experts, KeepOutputs
-from mxtile.native.program import Program, layers_of
+from mxtile.native.program import Program, layers_of, without_experts
 from mxtile.native.sequences import Sequences
 from mxtile.native.split_engine import SplitEngine
 from mxtile.system.errors import MxtileError
@@ -33,6 +34,8 @@ LIMITS = Limits(TOKENS, TOKENS, preload=False)
 USUAL_ERROR, RARE_ERROR, RARE_SHARE = 0.15, 0.6, 0.1
 """The error allowed in the median token's logits, and in all but a share of the tokens. The CPU's 8-bit activations
 cost 0.03 to 0.04 in the median, and rounding may send a token to another expert."""
+NEAR_MISS = 2
+"""Up to so many times the allowed error may be the CPU's own, so the exact but slow CPU back end then decides."""
 
 
 @dataclass(frozen=True)
@@ -46,16 +49,14 @@ class _Place:
 def fitting_part(device: Device, program: Program) -> Program:
     """The model, or as many of its layers as fit beside its head. It gives every token's logits.
 
-    If not even one fits, they go without their experts.
+    If not even one fits, they go without their experts. Those whose result a later op needs stay, for the CPU to run.
     """
     embedding, *layers, head = layers_of([program])
     footprint = Footprint(device, [program], LIMITS)
     room = footprint.usable_bytes - footprint.work_bytes - footprint.bytes([*embedding, *head])
-    for candidates in (
-        layers,
-        [[op for op in layer if not (isinstance(op, Experts) and op.accumulate)] for layer in layers],
-    ):
-        sizes = accumulate(map(footprint.bytes, candidates))
+    lean = [[op for op in layer if not (isinstance(op, Experts) and op.accumulate)] for layer in layers]
+    for candidates, on_card in ((layers, layers), (lean, list(map(without_experts, layers)))):
+        sizes = accumulate(map(footprint.bytes, on_card))
         if fitting := [layer for layer, size in zip(candidates, sizes, strict=True) if size <= room]:
             ops = chain(embedding, *fitting, head)
             return replace(program, ops=tuple(op for op in ops if not isinstance(op, KeepOutputs)))
@@ -78,16 +79,21 @@ def _read(sequences: Sequences, tokens: Sequence[int], step: int) -> Floats:
     )
 
 
-def _compare(kind: str, found: Floats, wanted: Floats) -> float:
-    """Returns the median error. What all of a token's logits have in common changes nothing, and is left out."""
+class _Errors(NamedTuple):
+    usual: float
+    rare: float
+
+    @property
+    def share(self) -> float:
+        """Of what is allowed."""
+        return max(self.usual / USUAL_ERROR, self.rare / RARE_ERROR)
+
+
+def _compare(found: Floats, wanted: Floats) -> _Errors:
+    """What all of a token's logits have in common changes nothing, and is left out."""
     with np.errstate(all="ignore"):
         errors = np.nan_to_num((found - wanted).std(axis=1) / wanted.std(axis=1), nan=np.inf, posinf=np.inf)
-    usual, rare = np.sort(errors)[[len(errors) // 2, int(len(errors) * (1 - RARE_SHARE))]]
-    if usual > USUAL_ERROR or rare > RARE_ERROR:
-        raise MxtileError(
-            f"in {kind}, its logits differ from the CPU's by {usual:.0%}, and for some tokens by {rare:.0%}"
-        )
-    return float(usual)
+    return _Errors(*np.sort(errors)[[len(errors) // 2, int(len(errors) * (1 - RARE_SHARE))]].tolist())
 
 
 def try_model(device: Device, program: Program) -> dict[str, float]:
@@ -98,12 +104,23 @@ def try_model(device: Device, program: Program) -> dict[str, float]:
     )
     card, host = _Place(partial(GpuEngine, device)), _Place(partial(CpuEngine, target))
     limits, lacking = replace(LIMITS, threads=default_threads()), cpu_only(program.ops)
+    footprint = Footprint(device, [program], LIMITS)
+    if footprint.work_bytes + footprint.bytes(program.ops) > footprint.usable_bytes:
+        lacking |= {op for op in program.ops if isinstance(op, Experts)}
     with closing(SplitEngine([program], lambda op: host if op in lacking else card, limits)) as engine:
         tokens, decoded = _write(gpu := Sequences(engine, program))
         if not np.array_equal(_read(gpu, tokens[:REPEATED], 1), decoded[:REPEATED], equal_nan=True):
             raise MxtileError("it gave two different results for the same tokens")
         found = {"decoding": decoded, "short batches": _read(gpu, tokens[: 2 * FEW], FEW)}
         found["prefill"] = _read(gpu, tokens, TOKENS)
-    with closing(host.open([program], limits)) as cpu:
-        wanted = _read(Sequences(cpu, program), tokens, TOKENS)
-    return {kind: _compare(kind, logits, wanted[: len(logits)]) for kind, logits in found.items()}
+    for reference in dict.fromkeys((target, SCALAR)):
+        with closing(CpuEngine(reference, [program], limits)) as cpu:
+            wanted = _read(Sequences(cpu, program), tokens, TOKENS)
+        errors = {kind: _compare(logits, wanted[: len(logits)]) for kind, logits in found.items()}
+        if not 1 < max(each.share for each in errors.values()) <= NEAR_MISS:
+            break
+    for kind, each in errors.items():
+        if each.share > 1:
+            sizes = f"by {each.usual:.0%}, and for some tokens by {each.rare:.0%}"
+            raise MxtileError(f"in {kind}, its logits differ from the CPU's {sizes}")
+    return {kind: each.usual for kind, each in errors.items()}

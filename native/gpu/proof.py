@@ -44,7 +44,10 @@ def has_passed(target: GpuTarget) -> bool:
 def proof_of(target: GpuTarget) -> str:
     if has_passed(target):
         card, kernels, others = CLAIMS[target.name]
-        return f"passed on {card} (kernels {kernels})" + f", but {others} are only emulated" * bool(others)
+        return (
+            f"passed on {card} (the code that kernels {kernels} compile to)"
+            + f", but {others} are only emulated" * bool(others)
+        )
     return (
         f"only emulated since the kernels that passed on {CLAIMS[target.name].card}"
         if target.name in CLAIMS

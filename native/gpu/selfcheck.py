@@ -22,7 +22,7 @@ from mxtile.native.gpu.check_programs import Steps
 from mxtile.native.gpu.coverage import GENERAL_HEAD_SIZES, PADDED_HEAD_SIZES, cpu_only, is_plain
 from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.engine import GpuEngine
-from mxtile.native.gpu.launches import FUSED_ACTIVATIONS
+from mxtile.native.gpu.launches import FUSED_ACTIVATIONS, divide_up
 from mxtile.native.gpu.modules import FORMATS_BY_ACTIVATIONS, padded_head_size
 from mxtile.native.gpu.networks import is_fused
 from mxtile.native.gpu.retiling import table_format
@@ -58,7 +58,8 @@ def _results(
     with closing(open_engine([program], Limits(sum(batches), max(batches), sequences=2))) as engine:
         sequences, parts, at = Sequences(engine, program), [], 0
         for count in batches:
-            parts.append(sequences.forward(range(at, at + count), at, count, slot=1).copy())
+            outputs = count if isinstance(program.ops[-1], ops.KeepOutputs) else divide_up(count, 2)
+            parts.append(sequences.forward(range(at, at + count), at, outputs, slot=1).copy())
             at += count
     return np.concatenate(parts)
 
@@ -66,9 +67,11 @@ def _results(
 def _check(device: Device, activation_dtype: str | None, trial: Trial, simulated: str | None) -> tuple[float, bool]:
     """The worst token's relative error, and whether all are in tolerance. The first batch is rounded to `simulated`."""
     steps, out = trial(np.random.default_rng(0))
-    program = Program((*steps, ops.KeepOutputs(out)), (out,), activation_dtype)
+    kinds = set(map(type, steps))
+    ending = [] if ops.KeepOutputs in kinds else [ops.KeepOutputs(out)]
+    program = Program((*steps, *ending), (out,), activation_dtype)
     caches = [op.cache for op in steps if isinstance(op, ops.Attention)]
-    batches = LONG_BATCHES if caches else BATCHES
+    batches = LONG_BATCHES if caches and ops.Indexer not in kinds else BATCHES
     first, cpu = batches[0], partial(CpuEngine, SCALAR)
     found = _results(partial(GpuEngine, device), program, batches)
     wanted = _results(cpu, replace(program, activation_dtype=None), batches)
@@ -94,7 +97,7 @@ def _for_attention(size: int, cache_type: str, is_tuned: bool) -> Check:
 
 
 _SIZED: dict[type[Op], tuple[str, Callable[..., Steps]]] = {
-    ops.Indexer: ("an indexer with keys", check_programs.indexer),
+    ops.Indexer: ("sparse attention with an indexer", check_programs.sparse_attention),
     ops.DeltaNet: ("DeltaNet with keys", check_programs.delta_net),
     ops.StateSpace: ("Mamba2 with states", check_programs.state_space),
 }
@@ -108,6 +111,7 @@ def _for_size(kind: type[Op], size: int) -> Check:
 _FOR_ROWS: Check = "gates, copies, caps and norms", check_programs.rows, None
 _FOR_NETWORKS: Check = "sigmoid routing, experts' biases and matrices for each head", check_programs.networks, None
 _FOR_STREAMS: Check = "several residual streams", check_programs.streams, None
+_FOR_BORROWING: Check = "a borrowed KV cache", check_programs.borrowed_cache, None
 _FOR_CONVOLUTION: Check = "convolutions", check_programs.convolution, None
 
 
@@ -144,6 +148,8 @@ def _checks(arithmetic: Arithmetic, program: Program) -> Iterator[Check]:
     own = tuple(op for op in program.ops if op not in lacking)
     yield from (_for_format(arithmetic, format) for format in map(table_format, operands(own, Weight)))
     yield from filter(None, map(_for_op, own))
+    if any(op.keeper is not op for op in own):
+        yield _FOR_BORROWING
 
 
 def check_kernels(device: Device, program: Program) -> None:
@@ -170,5 +176,5 @@ def check_everything(device: Device) -> Iterator[tuple[str, float, bool]]:
     checks = [_for_attention(size, kind, True) for size in PADDED_HEAD_SIZES for kind in CACHE_BITS]
     checks += [_for_attention(size, kind, False) for size in GENERAL_HEAD_SIZES for kind in CACHE_BITS]
     checks += [_for_size(kind, size) for kind in _SIZED for size in PADDED_HEAD_SIZES]
-    for title, trial, simulated in (*checks, _FOR_ROWS, _FOR_NETWORKS, _FOR_STREAMS, _FOR_CONVOLUTION):
+    for title, trial, simulated in (*checks, _FOR_ROWS, _FOR_NETWORKS, _FOR_STREAMS, _FOR_BORROWING, _FOR_CONVOLUTION):
         yield title, *_check(device, None, trial, simulated)

@@ -20,7 +20,7 @@ def attend(
     """Adds an `Attention` with `more` of its members, and returns its result."""
     heads = decoder.size.heads
     head, kv_heads = query.width // heads, key.width * heads // query.width
-    if 2 * rope.pairs == head:  # GPUs have no kernel for RoPE's magnitude.
+    if 2 * rope.pairs == head:  # GPUs' tuned attention has no magnitude for RoPE.
         rope, scale = replace(rope, magnitude=1.0), scale * rope.magnitude**2
     out = decoder.buffer("attended", value.width // kv_heads * heads)
     decoder.ops.append(Attention(out, query, key, value, heads, kv_heads, head, scale, rope, **more))

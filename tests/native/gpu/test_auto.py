@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 
 from mxtile.native import backends
+from mxtile.native.cpu.targets import SCALAR, best_cpu_target
 from mxtile.native.gpu import check_programs, model_trial, proof, selfcheck, verdicts
 from mxtile.native.gpu.coverage import PADDED_HEAD_SIZES
 from mxtile.native.gpu.drivers.driver import OUT_OF_MEMORY, ffi
 from mxtile.native.gpu.targets import GFX1102, SM_89, SM_90
-from mxtile.native.program import layers_of
+from mxtile.native.program import layers_of, without_experts
+from mxtile.recipes.quantize import quantize
 from mxtile.runtime.model import Model
 from mxtile.system.errors import MxtileError
 from mxtile.system.temporary_files import remove_temporaries
@@ -21,6 +23,7 @@ from tests.native.gpu.backends import backend_fixture
 from tests.native.gpu.double import CudaDouble, backends_with, double_for
 from tests.native.reference import block_scores
 from tests.native.weights import exact_values
+from tests.runtime.variants import write_variant
 
 backend = backend_fixture(in_ci=[SM_89])
 
@@ -185,18 +188,43 @@ def test_the_report_has_the_card_each_check_and_the_trials_but_no_path(choice, m
     choice(CudaDouble())
     (card,), (trial,) = (report := mxtile("backends", "--report").json())["cards"], report["trials"]
     assert (card["name"], card["target"], card["driver"], card["failure"]) == ("Emulated GPU", "sm_90", 13000, None)
-    assert len(card["checks"]) == 13 and all(check["passed"] for check in card["checks"])
-    assert [check["name"] for check in card["checks"] if not check["error"]] == ["an indexer with keys of 64"]
+    assert len(card["checks"]) == 14 and all(check["passed"] and check["error"] > 0 for check in card["checks"])
     assert trial["failure"] is None and trial["kernels"] == card["kernels"]
     assert tiny_gguf.stem not in json.dumps(report) and "/" not in json.dumps(report["trials"])
 
 
 @pytest.mark.parametrize("size", PADDED_HEAD_SIZES)
 def test_no_rounding_can_change_the_choice_of_the_self_checks_indexer(size):
-    (*inputs, op), _ = check_programs.indexer(np.random.default_rng(0), size)
+    *inputs, op = check_programs.sparse_attention(np.random.default_rng(0), size)[0][:3]
     query, key = (exact_values(one.table)[0, : sum(selfcheck.BATCHES)] * one.scale for one in inputs)
     scores = -np.sort(-block_scores(op, query, key)[3 * op.block_size - 1 :])
     assert (scores[:, 1] - scores[:, 2]).min() > 1e-3 * scores[:, 0].max()
+
+
+@pytest.mark.oracle
+def test_experts_whose_result_is_needed_do_not_keep_a_small_card_from_its_trial(monkeypatch, tmp_path):
+    path = quantize(str(write_variant(tmp_path, "gemma4moe")), tmp_path / "a.gguf", recipe="bf16").output
+    device, program = CudaDouble().backend().device, Model.load(path).program
+    whole, (embedding, layer, *_, head) = (
+        model_trial.Footprint(device, [program], model_trial.LIMITS),
+        layers_of([program]),
+    )
+    room = whole.work_bytes + whole.bytes([*embedding, *head]) + whole.bytes(without_experts(layer))
+    monkeypatch.setattr(model_trial.Footprint, "usable_bytes", room)
+    part = model_trial.fitting_part(device, program)
+    assert "experts" in [op.kind for op in part.ops]
+    assert max(model_trial.try_model(device, part).values()) < 0.05
+
+
+@pytest.mark.oracle
+def test_a_near_miss_is_judged_again_by_the_exact_cpu(monkeypatch, tiny_gguf):
+    if best_cpu_target() is SCALAR:
+        pytest.skip("this CPU has only the exact back end")
+    device, program = CudaDouble().backend().device, Model.load(tiny_gguf).program
+    part = model_trial.fitting_part(device, program)
+    rounded = max(model_trial.try_model(device, part).values())
+    monkeypatch.setattr(model_trial, "USUAL_ERROR", 0.9 * rounded)
+    assert max(model_trial.try_model(device, part).values()) < 0.5 * rounded
 
 
 def test_a_report_without_a_gpu_says_why(mxtile, monkeypatch):

@@ -189,6 +189,7 @@ def test_ops_without_a_kernel_run_on_the_cpu_and_the_placement_says_so(tmp_path,
         with model.open(place_on, Limits(len(TOKENS), 24)) as context:
             parts = [(0, 19), (19, 22), (22, 23), (23, 24)]
             found.append(np.concatenate([context.sequences.forward(TOKENS[a:b], a, b - a).copy() for a, b in parts]))
+    assert model.placement(gpu, LIMITS).is_whole
     assert context.placement.endswith("on Emulated GPU; the ops that GPUs have no kernel for (embed ngrams) on the CPU")
     errors = np.linalg.norm(found[1] - found[0], axis=1) / np.linalg.norm(found[0], axis=1)
     assert np.quantile(errors, 0.75) < 0.03
