@@ -7,7 +7,7 @@ from mxtile.native.gpu.drivers.driver import C
 from mxtile.native.gpu.launches import FLOAT, ROW_WARPS, Fields, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.modules import delta_net_module, padded_head_size
-from mxtile.native.ops import DeltaNet
+from mxtile.native.ops import Convolution, DeltaNet
 
 
 def _step_floats(op: DeltaNet) -> int:
@@ -15,14 +15,15 @@ def _step_floats(op: DeltaNet) -> int:
     return 4 * divide_up(2 * op.key_heads * padded_head_size(op.key_size) + op.out.width + 2 * op.value_heads, 4)
 
 
-def _ring_rows(op: DeltaNet) -> int:
-    return REWIND_TOKENS + len(op.taps) - 1
+def ring_rows(op: DeltaNet | Convolution) -> int:
+    """The latest inputs that a convolution keeps, with enough to spare for a rewind."""
+    return REWIND_TOKENS + op.conv_size - 1
 
 
 def _parts(op: DeltaNet) -> dict[str, int]:
     """The size in floats of each part of a slot."""
     state = op.out.width * padded_head_size(op.key_size)
-    return {"state": state, "log": REWIND_TOKENS * _step_floats(op), "ring": _ring_rows(op) * op.source.width}
+    return {"state": state, "log": REWIND_TOKENS * _step_floats(op), "ring": ring_rows(op) * op.source.width}
 
 
 def slot_bytes(op: DeltaNet) -> int:
@@ -43,7 +44,7 @@ def recur(memory: Memory, op: DeltaNet, operands: Fields, address: Any, tokens: 
         "channels": op.source.width,
         "conv_size": op.conv_size,
         "slot_floats": slot_bytes(op) // FLOAT,
-        "ring_rows": _ring_rows(op),
+        "ring_rows": ring_rows(op),
         "step_floats": _step_floats(op),
         "tokens": tokens,
         "epsilon": op.epsilon,

@@ -6,6 +6,7 @@
 from typing import Any
 
 from mxtile.native.engine import REWIND_TOKENS
+from mxtile.native.gpu.delta_net import ring_rows
 from mxtile.native.gpu.drivers.driver import C
 from mxtile.native.gpu.launches import FLOAT, Fields, Launch, activation_code, columns_grid, divide_up
 from mxtile.native.gpu.memory import Memory
@@ -13,12 +14,8 @@ from mxtile.native.gpu.modules import CONVOLUTION, padded_head_size, state_space
 from mxtile.native.ops import Convolution, StateSpace
 
 
-def _ring_rows(op: Convolution) -> int:
-    return REWIND_TOKENS + op.conv_size - 1
-
-
 def ring_bytes(op: Convolution) -> int:
-    return _ring_rows(op) * op.source.width * FLOAT
+    return ring_rows(op) * op.source.width * FLOAT
 
 
 def convolve(memory: Memory, op: Convolution, operands: Fields, address: Any, tokens: int) -> list[Launch]:
@@ -28,7 +25,7 @@ def convolve(memory: Memory, op: Convolution, operands: Fields, address: Any, to
         "rings": address,
         "channels": op.source.width,
         "conv_size": op.conv_size,
-        "ring_rows": _ring_rows(op),
+        "ring_rows": ring_rows(op),
         "tokens": tokens,
         "activation": activation_code(op.activation),
         "accumulate": op.accumulate,
@@ -47,10 +44,8 @@ def scan(memory: Memory, op: StateSpace, operands: Fields, address: Any, tokens:
     arguments |= {name: getattr(op, name) for name in ("heads", "groups", "state_size")}
     arguments |= {"slots": address, "slot_floats": state_space_bytes(op) // FLOAT}
     arguments |= {"head_size": op.out.width // op.heads, "tokens": tokens}
-    module, logging = (
-        state_space_module(op.state_size),
-        columns_grid(min(tokens, REWIND_TOKENS), op.source.width + op.heads),
-    )
+    module = state_space_module(op.state_size)
+    logging = columns_grid(min(tokens, REWIND_TOKENS), op.source.width + op.heads)
     return [
         Launch(module, "scan", "StateSpace", arguments, (divide_up(op.out.width * C.COLUMN_LANES, C.ROW_THREADS),)),
         Launch(module, "log_tokens", "StateSpace", arguments, logging),
