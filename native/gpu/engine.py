@@ -26,6 +26,7 @@ from mxtile.native.operands import Buffer, Weight
 from mxtile.native.ops import Experts, Op
 from mxtile.native.program import Program
 from mxtile.system.errors import MxtileError
+from mxtile.system.mapping import drop_pages
 from mxtile.system.stopping import stop_flag
 
 KEPT_BATCHES = 8
@@ -113,8 +114,9 @@ class GpuEngine:
             if self._uploader:  # It comes after the memory, so it is stopped before that is freed.
                 self._uploader.start(self._cleanup)
                 while self._memory.unsent:
-                    copy = self._memory.unsent.pop(0)
-                    self._uploader.submit([(self._memory.weight(*copy), *copy)]).result()
+                    weight, format = self._memory.unsent.pop(0)
+                    self._uploader.submit([(self._memory.weight(weight, format), weight, format)]).result()
+                    drop_pages(weight.data)
         return StatePool(regions, pages, slots)
 
     def _staging(self, buffer: Buffer, rows: int) -> Floats:

@@ -1,7 +1,7 @@
 """An engine's GPU memory. All is listed before any is allocated, so that a shortage is reported with its sizes."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ from mxtile.native.gpu.field_layout import byte_codebook
 from mxtile.native.gpu.launches import FLOAT
 from mxtile.native.gpu.retiling import byte_sources, device_bytes, device_size, is_taken_as_stored
 from mxtile.native.operands import Weight
-from mxtile.system.mapping import reserve_zeroed
+from mxtile.system.mapping import drop_pages, reserve_zeroed
 
 WEIGHTS, CACHE, WORK = "weights", "KV cache", "work space"
 LARGE_BYTES = 1 << 22
@@ -101,10 +101,15 @@ class Memory:
         if weight in self._beds:
             return self.zeros(("bed", self._beds[weight]), device_size(target, weight, format))
         if (size := device_size(target, weight, format)) < LARGE_BYTES or byte_sources(target, weight, format) is None:
-            return self._copy((weight, format), size, lambda: device_bytes(target, weight, format))
+            return self._copy((weight, format), size, lambda: self._moved(weight, format))
         if (weight, format) not in self._regions:
             self.unsent.append((weight, format))
         return self._regions.setdefault((weight, format), Region(self.device, WEIGHTS, size)).address
+
+    def _moved(self, weight: Weight, format: Format) -> Iterator[Bytes]:
+        """The weight's bytes for the GPU. Its file's pages then go, or an integrated GPU would hold it twice."""
+        yield from device_bytes(self.device.target, weight, format)
+        drop_pages(weight.data)
 
     def codebook(self, weight: Weight) -> Any:
         if (name := weight.format.name) not in CODEBOOKS:

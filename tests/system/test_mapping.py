@@ -1,14 +1,11 @@
 import mmap
-import re
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from mxtile.system.mapping import detached
-
-MAPS = Path("/proc/self/smaps")
+from tests.system.residence import resident_kib
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's account of mappings")
@@ -18,11 +15,8 @@ def test_a_copy_leaves_no_pages_behind(tmp_path):
     with path.open("rb") as file:
         view = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)[100:]
 
-    def resident_kib():
-        return int(re.search(rf"{re.escape(str(path))}\n.*?Rss: *(\d+)", MAPS.read_text(), re.DOTALL)[1])
-
-    assert view.tobytes() == data[100:] and resident_kib() == 1024
-    assert detached(view).tobytes() == data[100:] and resident_kib() == 0
+    assert view.tobytes() == data[100:] and resident_kib(path) == 1024
+    assert detached(view).tobytes() == data[100:] and resident_kib(path) == 0
 
 
 @pytest.mark.posix

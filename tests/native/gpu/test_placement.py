@@ -3,10 +3,12 @@
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import pytest
 
+from mxtile.formats.progress import silent
 from mxtile.native import backends
 from mxtile.native.backends import select_backend
 from mxtile.native.engine import Limits, Span
@@ -24,9 +26,11 @@ from mxtile.recipes.quantize import quantize
 from mxtile.recipes.repack.repacking import repack
 from mxtile.runtime.benchmark.accuracy import PROBE_TOKENS, relative_errors
 from mxtile.runtime.engine_options import EngineOptions
+from mxtile.runtime.generation.sampling import Sampler, Sampling
 from mxtile.runtime.model import Model
 from mxtile.runtime.serving.service import Capacity, service_limits
 from mxtile.runtime.speculation.draft_head import HeadDrafter
+from mxtile.runtime.speculation.draft_model import ModelDrafter
 from mxtile.runtime.speculation.method import Method
 from mxtile.runtime.streaming.settings import Streaming
 from mxtile.system.errors import MxtileError
@@ -35,7 +39,7 @@ from tests.foreign_files import Type, requantize
 from tests.native.gpu.backends import backend_fixture
 from tests.native.gpu.double import CudaDouble, backends_with, double_for
 from tests.native.programs import ending_in, given, open_sequences, relative_error
-from tests.runtime.variants import PARTLY_ON_CPU, TOKENS, WHOLLY_ON_GPU, write_variant
+from tests.runtime.variants import PARTLY_ON_CPU, TOKENS, VOCABULARY, WHOLLY_ON_GPU, write_variant
 from tests.tiny_families import SETTINGS
 from tests.tiny_models import edit_config, write_checkpoint
 
@@ -303,6 +307,20 @@ def test_a_draft_head_on_a_gpu_gives_the_cpus_logits(tmp_path, streaming):
             context.extend(TOKENS[:20])
             found.append(drafter._take(TOKENS[:21], outputs=20)[0].copy())
     assert 0 < median_error(*found) < 0.05
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("variant", ["granitehybrid", "lfm2", "gemma4", "deepseekmoe", "qwen4moe"])
+def test_a_draft_model_on_a_gpu_forgets_its_rejected_tokens(tmp_path, variant):
+    model, sampler, found = Model.load(written(tmp_path, variant)), Sampler(Sampling(temperature=0), 0), []
+    for rejected in (0, 4):
+        with model.open(CudaDouble().backend(), Limits(32)) as context:
+            (drafter := ModelDrafter(context, VOCABULARY, VOCABULARY)).begin(TOKENS[:18], silent)
+            list(islice(drafter.propose(TOKENS[:19], sampler), 1 + rejected))
+            assert len(context.tokens) == 19 + rejected and context.tokens[19:20] != TOKENS[19:20]
+            next(drafter.propose(TOKENS[:21], sampler))
+            found.append(context.extend(TOKENS[21:22]).copy())
+    assert np.array_equal(*found)
 
 
 @pytest.mark.oracle

@@ -1,5 +1,6 @@
 """llama.cpp's block types on each GPU target, against the gguf package's decoding."""
 
+import sys
 from dataclasses import replace
 
 import gguf
@@ -10,7 +11,8 @@ from mxtile.formats.quant.ggml_types import WITH_KERNELS
 from mxtile.native.gpu.retiling import device_bytes, device_size
 from mxtile.native.gpu.targets import GFX1100, GFX1201, SM_89, SM_90
 from mxtile.native.operands import Buffer
-from mxtile.native.ops import Embed, Experts
+from mxtile.native.ops import Embed, Experts, Project, Target
+from mxtile.system.mapping import map_file
 from tests.foreign_files import Type
 from tests.native.gpu.backends import backend_fixture, backend_for
 from tests.native.gpu.test_kernels import matched_error
@@ -19,6 +21,7 @@ from tests.native.roundings import to_bf16
 from tests.native.test_products import product
 from tests.native.test_stock_types import every_type, interleaved, random_weight
 from tests.native.weights import exact_values
+from tests.system.residence import resident_kib
 
 backend = backend_fixture(in_ci=[SM_90])
 
@@ -76,6 +79,19 @@ def test_a_large_weight_is_reordered_on_the_gpu_as_it_is_loaded(backend, monkeyp
     monkeypatch.setattr("mxtile.native.gpu.uploads.LANDING_BYTES", weight.data.size // 2)
     for stored in (weight, interleaved(weight)):
         assert np.array_equal(product(backend, stored, inputs, [1, 2])[0], wanted)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's account of mappings")
+@pytest.mark.parametrize("large_bytes", [0, 1 << 30], ids=["reordered by the GPU", "reordered by the host"])
+def test_a_weight_on_the_gpu_is_not_also_resident_in_its_file(backend, monkeypatch, tmp_path, large_bytes):
+    monkeypatch.setattr("mxtile.native.gpu.memory.LARGE_BYTES", large_bytes)
+    weight, (source, fill), out = random_weight(Type.Q4_K, 48, 512), given(np.ones((1, 512))), Buffer("out", 48)
+    (path := tmp_path / "weight").write_bytes(weight.data)
+    with path.open("rb") as file:
+        mapped = replace(weight, data=np.frombuffer(map_file(file), np.uint8))
+    found = run(backend, ending_in(out, fill, Project(source, (Target(out, mapped),))), [1])
+    assert resident_kib(path) == 0
+    assert relative_error(found, product(backend, weight, np.ones((1, 512)), [1])[1]) < 2e-5
 
 
 @pytest.mark.parametrize("target", [SM_89, GFX1100], ids=lambda target: target.name)
