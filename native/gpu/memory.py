@@ -41,22 +41,22 @@ class Region:
     def read(self, index: int) -> Bytes:
         copy = np.empty(self.size // self.parts, np.uint8)
         self.device.enter()
-        self.device.driver.call("download", ffi.from_buffer(copy), self.address + index * copy.size, copy.size)
+        self.device.download(copy, self.address + index * copy.size)
         return copy
 
     def write(self, index: int, saved: Bytes) -> None:
         self.device.enter()
-        self.device.driver.call("upload", self.address + index * saved.size, ffi.from_buffer(saved), saved.size)
+        self.device.upload(self.address + index * saved.size, saved)
         self.device.driver.synchronize()  # The engine's stream does not wait for such a copy.
 
     def start(self) -> None:
-        call, done = self.device.driver.call, 0
         if not self.content:
-            call("fill", self.address, 0, self.size)
+            self.device.driver.call("fill", self.address, 0, self.size)
             return
+        done = 0
         for part in self.content():
             assert done + part.nbytes <= self.size
-            call("upload", self.address + done, ffi.from_buffer(part), part.nbytes)
+            self.device.upload(self.address + done, part)
             done += part.nbytes
         assert done == self.size
 

@@ -11,7 +11,7 @@ from typing import Any
 from mxtile.formats.arrays import Bytes
 from mxtile.formats.quant.table import Format
 from mxtile.native.gpu.drivers.device import Device
-from mxtile.native.gpu.drivers.driver import NON_BLOCKING_STREAM, C, ffi
+from mxtile.native.gpu.drivers.driver import NON_BLOCKING_STREAM, C
 from mxtile.native.gpu.launches import FLOAT, Launch, divide_up
 from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.modules import ROWS
@@ -70,7 +70,7 @@ class Uploader:
         self._device.enter()
         for copy in copies:
             for address, part, launch in self._pieces(*copy) if len(copy) == 3 else [(*copy, None)]:
-                self._device.driver.call("queue_upload", address, ffi.from_buffer(part), part.nbytes, self._stream)
+                self._device.upload(address, part, self._stream)
                 if launch:
                     self._device.enqueue(self._stream, launch, False)
                 self._device.driver.call("await_stream", self._stream)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+from mxtile.formats.arrays import Bytes
 from mxtile.native.bundles import get_all
 from mxtile.native.gpu.batches import Batch
 from mxtile.native.gpu.drivers.driver import Driver, ffi
@@ -52,6 +53,16 @@ class Device(ABC):
         sizes = ffi.new("size_t[2]")
         self.driver.call("memory_sizes", sizes, sizes + 1)
         return max(sizes[0], min(memory_bytes(), sizes[1]) if self.is_integrated else 0), sizes[1]
+
+    def upload(self, address: Any, data: Bytes, stream: Any = None) -> None:
+        """Copies memory that is not pinned. With a stream, `data` must last until that has been awaited."""
+        if stream:
+            self.driver.call("queue_upload", address, ffi.from_buffer(data), data.nbytes, stream)
+        else:
+            self.driver.call("upload", address, ffi.from_buffer(data), data.nbytes)
+
+    def download(self, data: Bytes, address: Any) -> None:
+        self.driver.call("download", ffi.from_buffer(data), address, data.nbytes)
 
     def load(self, launches: Iterable[Launch]) -> None:
         """Builds and loads the launches' kernels. This takes device memory, and cannot happen during graph capture."""

@@ -1,7 +1,13 @@
 """AMD GPUs, through the HIP runtime."""
 
+import threading
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
+
+from mxtile.formats.arrays import Bytes
 from mxtile.native.gpu.batches import Batch
 from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.drivers.driver import COMMON_CALLS, C, Driver, ffi
@@ -11,6 +17,7 @@ from mxtile.system.errors import MxtileError
 
 OLDEST_RUNTIME = 6, 1
 """HIP 6.0 cannot read the arguments of a kernel with dynamic shared memory."""
+STAGING_BYTES = 1 << 23
 
 
 class HipDriver(Driver):
@@ -29,6 +36,11 @@ def _text(characters: Any) -> str:
 def _architecture(properties: Any) -> str:
     """The card's architecture, without feature suffixes such as the one in `gfx90a:xnack-`."""
     return _text(properties.gcnArchName).partition(":")[0]
+
+
+def _pieces(data: Bytes) -> Iterator[tuple[int, Bytes]]:
+    flat = np.frombuffer(data, np.uint8)
+    return ((at, flat[at : at + STAGING_BYTES]) for at in range(0, flat.size, STAGING_BYTES))
 
 
 class HipDevice(Device):
@@ -58,9 +70,33 @@ class HipDevice(Device):
         self.is_integrated = bool(card.integrated)
         self.name, self.target = _text(card.name), targets[_architecture(card)]
         self.multiprocessors, self.shared_limit = card.multiProcessorCount, card.sharedMemPerBlock
+        self._staging_lock = threading.Lock()
 
     def enter(self) -> None:
         self.driver.call("hipSetDevice", self._index)
+
+    @cached_property
+    def _staging(self) -> Bytes:
+        """Copies go through this pinned memory, because the runtime would register any other with the GPU for good.
+
+        Then the system stops the GPU whenever it frees or moves such a page, and loading a large file hangs.
+        """
+        address = self.driver.get("hipHostMalloc", "void *", STAGING_BYTES, 0)
+        return np.frombuffer(ffi.buffer(address, STAGING_BYTES), np.uint8)
+
+    def upload(self, address: Any, data: Bytes, stream: Any = None) -> None:
+        for at, piece in _pieces(data):
+            with self._staging_lock:
+                (staged := self._staging[: piece.size])[:] = piece
+                super().upload(address + at, staged, stream)
+                if stream:
+                    self.driver.call("await_stream", stream)
+
+    def download(self, data: Bytes, address: Any) -> None:
+        for at, piece in _pieces(data):
+            with self._staging_lock:
+                super().download(staged := self._staging[: piece.size], address + at)
+                piece[:] = staged
 
     def enqueue(self, stream: Any, launch: Launch, follows_kernel: bool) -> None:
         assert not launch.together

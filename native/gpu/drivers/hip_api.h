@@ -36,6 +36,7 @@ int hipMemGetInfo(size_t *free, size_t *total);
 int hipMalloc(void **address, size_t bytes);
 int hipFree(void *address);
 int hipMemsetD8(void *address, unsigned char value, size_t bytes);
+int hipHostMalloc(void **host, size_t bytes, unsigned flags);
 int hipHostRegister(void *host, size_t bytes, unsigned flags);
 int hipHostGetDevicePointer(void **address, void *host, unsigned flags);
 int hipHostUnregister(void *host);

@@ -56,7 +56,7 @@ def copy_bandwidth(backend, size=1 << 30, copies=20):
         to, source = (driver.get("allocate", "void *", size) for _ in range(2))
         for address in (to, source):
             cleanup.callback(driver.call, "free", address)
-        driver.call("upload", source, np.random.default_rng(0).bytes(size), size)
+        backend.device.upload(source, np.random.default_rng(0).integers(256, size=size, dtype=np.uint8))
 
         def copy():
             for _ in range(copies):

@@ -304,6 +304,7 @@ class HipDouble(Double):
         """`cards` are the architectures that it lists. Only one of the target's can be used."""
         super().__init__(target, memory, multiprocessors)
         self.version, self.cards = version, [target.name] if cards is None else cards
+        self.staging = {}
 
     def other_functions(self):
         return {"hipGetErrorName": lambda status: ffi.NULL if status == UNKNOWN else self._status_name(status)}
@@ -314,6 +315,22 @@ class HipDouble(Double):
     def _argument_bytes(self, image, name):
         require(name in (kernels := code_objects.kernels(image)))
         return kernels[name][".args"][0][".size"]
+
+    def _check_pinned(self, host, size):
+        """The real runtime would register other memory, and never let go of it."""
+        self._check_range(self.pinned | self.staging, host, size)
+
+    def upload(self, address, host, size):
+        self._check_pinned(host, size)
+        super().upload(address, host, size)
+
+    def download(self, host, address, size):
+        self._check_pinned(host, size)
+        super().download(host, address, size)
+
+    def hipHostMalloc(self, host, size, flags):
+        pages, start = guarded(size)
+        self.staging[start], host[0] = SimpleNamespace(size=size, pages=pages), ffi.cast("void *", start)
 
     def hipInit(self, flags):
         require(flags == 0)

@@ -1,5 +1,6 @@
 """The loading, launching and copying code, on the stand-ins for the vendors' libraries."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
@@ -156,6 +157,25 @@ def test_a_failure_of_any_call_is_reported_and_leaves_nothing_behind(vendor):
         with pytest.raises(MxtileError, match=f"{function} failed with status {UNKNOWN}"):
             use(double)
         assert holds_nothing(double) or function.endswith("GraphDestroy")
+
+
+@pytest.mark.parametrize("size", [1, 1000, 1001, 2999])
+def test_amd_copies_in_pieces_through_pinned_memory_for_several_threads_at_once(monkeypatch, size):
+    """The stand-in refuses a copy from or to any other memory."""
+    monkeypatch.setattr("mxtile.native.gpu.drivers.hip.STAGING_BYTES", 1000)
+    device = HipDouble().backend().device
+
+    def comes_back(seed):
+        device.enter()
+        address = device.driver.get("allocate", "void *", size)
+        stream = device.driver.get("create_stream", "void *", 0) if seed % 2 else None
+        sent, back = np.random.default_rng(seed).integers(256, size=(2, size), dtype=np.uint8)
+        device.upload(address, sent, stream)
+        device.download(back, address)
+        return np.array_equal(sent, back)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(comes_back, range(40)))
 
 
 @vendors
