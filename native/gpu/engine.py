@@ -117,6 +117,7 @@ class GpuEngine:
                     weight, format = self._memory.unsent.pop(0)
                     self._uploader.submit([(self._memory.weight(weight, format), weight, format)]).result()
                     drop_pages(weight.data)
+            self._memory.map_weights(self._cleanup)
         return StatePool(regions, pages, slots)
 
     def _staging(self, buffer: Buffer, rows: int) -> Floats:

@@ -72,6 +72,7 @@ class Memory:
         self.device, self._beds, self._reads_in_place = device, beds or {}, device.reads_host_memory and beds is None
         self.unsent: list[tuple[Weight, Format]] = []
         """The weights that `allocate` leaves to an `Uploader`."""
+        self._in_place: dict[Weight, Any] = {}
         self._regions: dict[Hashable, Region] = {}
         self._numbers: dict[Hashable, int] = {}
         """Keeps work spaces apart before they have addresses, as a chain tells its values by their address."""
@@ -97,7 +98,7 @@ class Memory:
     def weight(self, weight: Weight, format: Format) -> Any:
         target = self.device.target
         if self._reads_in_place and is_taken_as_stored(target, weight, format):
-            return ffi.cast("void *", ffi.from_buffer(weight.data)) + weight.layout.header_bytes
+            return self._in_place.setdefault(weight, ffi.NULL)
         if weight in self._beds:
             return self.zeros(("bed", self._beds[weight]), device_size(target, weight, format))
         if (size := device_size(target, weight, format)) < LARGE_BYTES or byte_sources(target, weight, format) is None:
@@ -136,6 +137,12 @@ class Memory:
         for region in regions:
             region.start()
         driver.synchronize()
+
+    def map_weights(self, cleanup: ExitStack) -> None:
+        """Finds the addresses of the weights that are read in place. It comes after all copies, which drop pages."""
+        if weights := [weight for weight, address in self._in_place.items() if not address]:
+            bodies = [weight.data[weight.layout.header_bytes :] for weight in weights]
+            self._in_place |= zip(weights, self.device.host_addresses(bodies, cleanup), strict=True)
 
     def _check_room(self, regions: Iterable[Region]) -> None:
         sizes: Counter[str] = Counter()

@@ -20,7 +20,7 @@ class Claim(NamedTuple):
     """The kernels which that source has besides."""
 
 
-CLAIMS = {"sm_90": Claim("an H100", "b09085e2ecaa", "those for Mamba2, sinks and the like")}
+CLAIMS = {"sm_90": Claim("an H100", "bb001445053c", "those for Mamba2, sinks and the like")}
 """By the target whose own card it was."""
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from mxtile.formats.arrays import Bytes
 from mxtile.formats.quant.ggml_types import ForeignFormat, InterleavedBlocks
 from mxtile.formats.quant.layouts import BlockLayout, Layout
-from mxtile.formats.quant.table import BF16, F32, Format, decode_body
+from mxtile.formats.quant.table import BF16, F32, BlockFormat, Format, decode_body
 from mxtile.native.gpu.amd_layout import amd_layout_bytes, to_amd_layout
 from mxtile.native.gpu.drivers.driver import C
 from mxtile.native.gpu.field_layout import FIELDS, field_layout_bytes, to_field_layout, unit_columns
@@ -39,10 +39,18 @@ def _is_in_fields(target: GpuTarget, format: Format) -> bool:
     return isinstance(format, ForeignFormat) if target.rdna else format.name in FIELDS
 
 
+def _is_in_amd_layout(target: GpuTarget, format: Format) -> bool:
+    if isinstance(format, BlockFormat):
+        return target.reorders_tiles
+    return bool(target.rdna) and not _is_in_fields(target, format)
+
+
 def matrix_bytes(target: GpuTarget, format: Format, rows: int, columns: int) -> int:
     if _is_in_fields(target, format):
         return field_layout_bytes(format, rows, columns)
-    return amd_layout_bytes(format, rows, columns) if target.rdna else format.layouts[0].body_bytes((rows, columns))
+    if _is_in_amd_layout(target, format):
+        return amd_layout_bytes(format, rows, columns)
+    return format.layouts[0].body_bytes((rows, columns))
 
 
 def device_size(target: GpuTarget, weight: Weight, format: Format) -> int:
@@ -50,7 +58,8 @@ def device_size(target: GpuTarget, weight: Weight, format: Format) -> int:
 
 
 def is_taken_as_stored(target: GpuTarget, weight: Weight, format: Format) -> bool:
-    return not target.rdna and weight.layout == format.layouts[0] and not _is_in_fields(target, format)
+    is_reordered = _is_in_amd_layout(target, format) or _is_in_fields(target, format)
+    return weight.layout == format.layouts[0] and not is_reordered
 
 
 def _converted(target: GpuTarget, weight: Weight, format: Format, expert: int, first: int, rows: int) -> Bytes:
@@ -66,7 +75,7 @@ def _converted(target: GpuTarget, weight: Weight, format: Format, expert: int, f
         body = BF16.encode(decode_body(weight.format, source, body, shape))
     if _is_in_fields(target, format):
         return to_field_layout(format, body, *shape)
-    return to_amd_layout(format, body, *shape) if target.rdna else body
+    return to_amd_layout(format, body, *shape) if _is_in_amd_layout(target, format) else body
 
 
 @cache

@@ -21,10 +21,13 @@ class GpuTarget:
     features: tuple[str, ...] = ()
     activations: tuple[str, ...] = ("bf16", "int8")
     """The activation types that the target has matmul kernels for."""
+    reorders_tiles: bool = False
+    """Whether the kernels take the tiled formats in AMD's layout, and not in the file's."""
 
     @property
     def defines(self) -> tuple[str, ...]:
-        return f"-DRDNA={self.rdna}", *(f"-D{feature}={feature in self.features:d}" for feature in FEATURES)
+        features = (f"-D{feature}={feature in self.features:d}" for feature in FEATURES)
+        return f"-DRDNA={self.rdna}", f"-DREORDERS_TILES={self.reorders_tiles:d}", *features
 
 
 INTEGER_FORMATS = ("mxfp6", "nvfp4", "mxfp4")
@@ -44,10 +47,17 @@ SM_120A = GpuTarget(
     activations=("bf16", "int8", "fp8", "fp4"),
 )
 SM_121A = replace(SM_120A, name="sm_121a", architecture="sm_121a", capability=(12, 1), ptx=88)
-GFX1100, GFX1101, GFX1102, GFX1151 = (GpuTarget(f"gfx{n}", f"gfx{n}", rdna=3) for n in (1100, 1101, 1102, 1151))
-GFX1200, GFX1201 = (GpuTarget(f"gfx{n}", f"gfx{n}", rdna=4, activations=("bf16", "int8", "fp8")) for n in (1200, 1201))
+GFX1100, GFX1101, GFX1102, GFX1151 = (
+    GpuTarget(f"gfx{n}", f"gfx{n}", rdna=3, reorders_tiles=True) for n in (1100, 1101, 1102, 1151)
+)
+GFX1151_IN_PLACE = replace(GFX1151, name="gfx1151-in-place", reorders_tiles=False)
+GFX1200, GFX1201 = (
+    GpuTarget(f"gfx{n}", f"gfx{n}", rdna=4, activations=("bf16", "int8", "fp8"), reorders_tiles=True)
+    for n in (1200, 1201)
+)
 
 NVIDIA_TARGETS = (SM_80, SM_89, SM_90, SM_100, SM_120A, SM_121A)
 """The NVIDIA targets, the oldest first."""
-AMD_TARGETS = (GFX1100, GFX1101, GFX1102, GFX1151, GFX1200, GFX1201)
+AMD_TARGETS = (GFX1100, GFX1101, GFX1102, GFX1151, GFX1151_IN_PLACE, GFX1200, GFX1201)
+"""Of two for one architecture the later is taken, if it is allowed."""
 TARGETS = (*NVIDIA_TARGETS, *AMD_TARGETS)

@@ -1,7 +1,8 @@
 """One GPU of either vendor: its properties, and the kernels loaded on it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any, ClassVar
 
 from mxtile.formats.arrays import Bytes
@@ -28,7 +29,7 @@ class Device(ABC):
     shared_limit: int
     batch_type: ClassVar[type[Batch]]
     reads_host_memory = False
-    """Whether it is integrated, and kernels can read any address of the process, so that weights need no copy."""
+    """Whether it is integrated, and kernels can read the process's own memory, so that weights need no copy."""
     overlaps = False
     """Whether a kernel may start before the one before has ended."""
 
@@ -63,6 +64,10 @@ class Device(ABC):
 
     def download(self, data: Bytes, address: Any) -> None:
         self.driver.call("download", ffi.from_buffer(data), address, data.nbytes)
+
+    def host_addresses(self, arrays: Sequence[Bytes], cleanup: ExitStack) -> list[Any]:
+        """Where kernels find these arrays until `cleanup`, if it `reads_host_memory`."""
+        return [ffi.cast("void *", ffi.from_buffer(array)) for array in arrays]
 
     def load(self, launches: Iterable[Launch]) -> None:
         """Builds and loads the launches' kernels. This takes device memory, and cannot happen during graph capture."""

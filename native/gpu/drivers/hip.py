@@ -1,7 +1,9 @@
 """AMD GPUs, through the HIP runtime."""
 
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -11,6 +13,7 @@ from mxtile.formats.arrays import Bytes
 from mxtile.native.gpu.batches import Batch
 from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.drivers.driver import COMMON_CALLS, C, Driver, ffi
+from mxtile.native.gpu.drivers.registration import SWITCH, Registry
 from mxtile.native.gpu.launches import Launch
 from mxtile.native.gpu.targets import AMD_TARGETS, GpuTarget
 from mxtile.system.errors import MxtileError
@@ -60,7 +63,8 @@ class HipDevice(Device):
         cards = [ffi.new("hipDeviceProp_tR0600 *") for _ in range(driver.get("hipGetDeviceCount", "int"))]
         for ordinal, card in enumerate(cards):
             driver.call("hipGetDevicePropertiesR0600", card, ordinal)
-        targets = {candidate.name: candidate for candidate in ([target] if target else AMD_TARGETS)}
+        allowed = [one for one in AMD_TARGETS if one.reorders_tiles or os.environ.get(SWITCH) == "1"]
+        targets = {candidate.architecture: candidate for candidate in ([target] if target else allowed)}
         usable = [at for at, card in enumerate(cards) if _architecture(card) in targets and card.warpSize == C.WARP]
         if not usable:
             found = ", ".join(f"{_text(card.name)} is {_architecture(card)}" for card in cards) or "there is no AMD GPU"
@@ -70,7 +74,8 @@ class HipDevice(Device):
         self.is_integrated = bool(card.integrated)
         self.name, self.target = _text(card.name), targets[_architecture(card)]
         self.multiprocessors, self.shared_limit = card.multiProcessorCount, card.sharedMemPerBlock
-        self._staging_lock = threading.Lock()
+        self.reads_host_memory = not self.target.reorders_tiles
+        self._staging_lock, self._registry = threading.Lock(), Registry(driver, self._index)
 
     def enter(self) -> None:
         self.driver.call("hipSetDevice", self._index)
@@ -97,6 +102,9 @@ class HipDevice(Device):
             with self._staging_lock:
                 super().download(staged := self._staging[: piece.size], address + at)
                 piece[:] = staged
+
+    def host_addresses(self, arrays: Sequence[Bytes], cleanup: ExitStack) -> list[Any]:
+        return self._registry.addresses(arrays, cleanup)
 
     def enqueue(self, stream: Any, launch: Launch, follows_kernel: bool) -> None:
         assert not launch.together

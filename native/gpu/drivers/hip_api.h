@@ -17,6 +17,8 @@ typedef struct {
     char rest[56];
 } hipDeviceProp_tR0600;
 
+enum { hipMemAdviseSetCoarseGrain = 100 };
+
 int hipInit(unsigned flags);
 int hipRuntimeGetVersion(int *version);
 const char *hipGetErrorName(int status);
@@ -40,6 +42,7 @@ int hipHostMalloc(void **host, size_t bytes, unsigned flags);
 int hipHostRegister(void *host, size_t bytes, unsigned flags);
 int hipHostGetDevicePointer(void **address, void *host, unsigned flags);
 int hipHostUnregister(void *host);
+int hipMemAdvise(const void *host, size_t bytes, int advice, int device);
 int hipMemcpyHtoD(void *address, const void *host, size_t bytes);
 int hipMemcpyDtoH(void *host, void *address, size_t bytes);
 int hipMemcpyHtoDAsync(void *address, const void *host, size_t bytes, void *stream);

@@ -1,5 +1,5 @@
 // Everything that the kernels ask of a GPU. A platform defines these in one header, named by PLATFORM.
-// RDNA is AMD's generation, or 0 for NVIDIA. The other switches are the features in targets.py.
+// RDNA is AMD's generation, or 0 for NVIDIA. targets.py describes the other switches.
 #pragma once
 #include "arguments.h"
 #include <stdbool.h>
@@ -22,6 +22,7 @@ typedef uint32_t Words __attribute__((ext_vector_type(4), may_alias));
 typedef uint32_t Pair __attribute__((ext_vector_type(2), may_alias));
 typedef float Quad __attribute__((ext_vector_type(4), may_alias));
 typedef uint32_t Word __attribute__((may_alias));
+typedef uint32_t UnalignedWord __attribute__((may_alias, aligned(1))); // which only AMD loads at once
 typedef uint16_t Half __attribute__((may_alias));
 
 enum { X, Y, Z };

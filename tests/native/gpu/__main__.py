@@ -11,5 +11,6 @@ from mxtile.native.gpu.targets import TARGETS
 from tests.native.gpu.double import backends_with, double_for
 
 name, *arguments = sys.argv[1:]
-backends.BACKENDS = backends_with(double_for({target.name: target for target in TARGETS}[name], memory=16 << 30))
+target = {one.name: one for one in TARGETS}[name]
+backends.BACKENDS = backends_with(double_for(target, memory=16 << 30), target)
 sys.exit(execute(arguments))

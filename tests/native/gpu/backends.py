@@ -5,16 +5,17 @@ from functools import cache
 import pytest
 
 from mxtile.native.gpu.backend import CudaBackend, HipBackend
-from mxtile.native.gpu.targets import GFX1100, GFX1201, SM_80, SM_89, SM_90, SM_100, SM_120A, TARGETS
+from mxtile.native.gpu.targets import GFX1100, GFX1151_IN_PLACE, GFX1201, SM_80, SM_89, SM_90, SM_100, SM_120A, TARGETS
 from tests.native.gpu.double import double_for
 
 UNLIKE = (SM_89, SM_90, SM_120A, GFX1100, GFX1201)
-"""`sm_80` and `sm_100` combine parts of these. Each other target has the same source and sizes as one of them."""
+MIXED = (SM_80, SM_100, GFX1151_IN_PLACE)
+"""These combine parts of those. Each other target has the same source and sizes as one that is `UNLIKE`."""
 
 
 @cache
 def backend_for(target, emulated=True):
-    return double_for(target).backend() if emulated else (HipBackend if target.rdna else CudaBackend)(target)
+    return double_for(target).backend(target) if emulated else (HipBackend if target.rdna else CudaBackend)(target)
 
 
 def backend_fixture(quick=(), in_ci=UNLIKE):
@@ -23,7 +24,7 @@ def backend_fixture(quick=(), in_ci=UNLIKE):
     def marks(target):
         return () if target in quick else pytest.mark.oracle if target in in_ci else pytest.mark.full
 
-    emulated = [pytest.param((t, True), id=f"emulated-{t.name}", marks=marks(t)) for t in (*UNLIKE, SM_80, SM_100)]
+    emulated = [pytest.param((t, True), id=f"emulated-{t.name}", marks=marks(t)) for t in (*UNLIKE, *MIXED)]
     real = [pytest.param((t, False), id=f"hardware-{t.name}") for t in TARGETS if not backend_for(t, False).obstacle()]
 
     @pytest.fixture(params=emulated + real)

@@ -62,10 +62,11 @@ class Double:
         """The calling thread's."""
         return getattr(self._thread, "card", None)
 
-    def backend(self):
+    def backend(self, target=None):
+        """Without a `target`, it chooses one as it does on a user's machine."""
         prototypes = re.findall(r"^int (\w+)(\(.*?\));", (FOLDER / self.header).read_text(), re.MULTILINE | re.DOTALL)
         functions = {name: ffi.callback(f"int{types}", self._entry(name), UNKNOWN) for name, types in prototypes}
-        return self.backend_type(library=SimpleNamespace(**functions, **self.other_functions()))
+        return self.backend_type(target, SimpleNamespace(**functions, **self.other_functions()))
 
     def other_functions(self):
         return {}
@@ -303,7 +304,7 @@ class HipDouble(Double):
     def __init__(self, target=GFX1100, cards=None, memory=1 << 30, version=60342134, multiprocessors=2):
         """`cards` are the architectures that it lists. Only one of the target's can be used."""
         super().__init__(target, memory, multiprocessors)
-        self.version, self.cards = version, [target.name] if cards is None else cards
+        self.version, self.cards = version, [target.architecture] if cards is None else cards
         self.staging = {}
 
     def other_functions(self):
@@ -328,6 +329,23 @@ class HipDouble(Double):
         self._check_pinned(host, size)
         super().download(host, address, size)
 
+    def pin(self, host, size, flags):
+        at = number(host)
+        require(all(at + size <= start or start + held.size <= at for start, held in list(self.pinned.items())))
+        super().pin(host, size, flags)
+
+    def hipMemAdvise(self, host, size, advice, device):
+        """Coarse-grained memory is not coherent, so kernels can be given a copy between guards."""
+        held = self.pinned[number(host)]
+        require((size, advice, device) == (held.size, C.hipMemAdviseSetCoarseGrain, self._card))
+        held.pages, held.copy = guarded(size)
+        ctypes.memmove(held.copy, number(host), size)
+
+    def pinned_address(self, address, host, flags):
+        super().pinned_address(address, host, flags)
+        if copy := getattr(self.pinned.get(number(host)), "copy", None):
+            address[0] = ffi.cast("void *", copy)
+
     def hipHostMalloc(self, host, size, flags):
         pages, start = guarded(size)
         self.staging[start], host[0] = SimpleNamespace(size=size, pages=pages), ffi.cast("void *", start)
@@ -347,7 +365,7 @@ class HipDouble(Double):
         properties.warpSize, properties.integrated = 32, self.cards[device] == "gfx1151"
 
     def hipSetDevice(self, device):
-        self._thread.card = device if self.cards[device].startswith(self.target.name) else None
+        self._thread.card = device if self.cards[device].startswith(self.target.architecture) else None
 
     def hipModuleLaunchKernel(self, function, x, y, z, threads, height, depth, shared_bytes, stream, arguments, extra):
         require(height == depth == 1 and x * threads < 1 << 32)
@@ -358,6 +376,6 @@ def double_for(target, **options):
     return (HipDouble if target.rdna else CudaDouble)(target, **options)
 
 
-def backends_with(double):
+def backends_with(double, target=None):
     """The table of back ends on a machine whose only GPU is this one."""
-    return double.backend(), *(backend for backend in BACKENDS if not isinstance(backend, GpuBackend))
+    return double.backend(target), *(backend for backend in BACKENDS if not isinstance(backend, GpuBackend))

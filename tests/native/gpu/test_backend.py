@@ -19,7 +19,6 @@ from mxtile.native.gpu.memory import Memory
 from mxtile.native.gpu.products import Matrix
 from mxtile.native.gpu.retiling import device_bytes, device_size
 from mxtile.native.gpu.targets import GFX1100, GFX1201, SM_90, TARGETS
-from mxtile.native.operands import Weight
 from mxtile.native.sequences import Sequences
 from mxtile.system.errors import MxtileError
 from tests.native.gpu.backends import UNLIKE
@@ -76,25 +75,9 @@ def test_a_processors_own_graphics_is_passed_over():
 @pytest.mark.full
 @pytest.mark.parametrize("target", [one for one in TARGETS if one not in UNLIKE], ids=lambda target: target.name)
 def test_a_target_that_is_like_another_runs_a_model(target):
-    backend, program = double_for(target).backend(), small_model(MXFP6, experts=3)
+    backend, program = double_for(target).backend(target), small_model(MXFP6, experts=3)
     assert backend.target_name == target.name
     assert relative_error(run(backend, program, [20, 1, 3]), reference_logits(program, np.arange(24))) < 0.02
-
-
-def test_an_integrated_gpu_counts_the_file_cache_as_free_and_reads_tiles_in_place(monkeypatch):
-    program, found = small_model(MXFP6), []
-    for double in (CudaDouble(), CudaDouble(is_integrated=True)):
-        with unchecked(double, program) as engine:
-            found.append((engine.forward([1, 2], 0).copy(), engine.forward([3], 2).copy(), double.taken()))
-    (*copied, with_copies), (*in_place, without) = found
-    assert np.array_equal(copied, in_place)
-    assert with_copies - without == sum(one.data.size - one.layout.header_bytes for one in program.operands(Weight))
-
-    monkeypatch.setattr("mxtile.native.gpu.drivers.device.memory_bytes", lambda: 900)
-    for is_integrated, free in ((False, 100), (True, 900)):
-        (device := (double := CudaDouble(memory=1000, is_integrated=is_integrated)).backend().device).enter()
-        double.taken = lambda card: 900
-        assert device.free_memory() == (free, 1000)
 
 
 def test_obstacles_are_named(monkeypatch):

@@ -107,7 +107,7 @@ def intended_opcodes(module):
 @each_module(AMD_TARGETS)
 def test_a_code_object_links_with_the_intended_instructions_and_no_scratch_memory(target, module):
     image = (module.artifact(target).get() / module.file(target)).read_bytes()
-    assert code_objects.metadata(image)["amdhsa.target"] == f"amdgcn-amd-amdhsa--{target.name}"
+    assert code_objects.metadata(image)["amdhsa.target"] == f"amdgcn-amd-amdhsa--{target.architecture}"
     for kernel in code_objects.kernels(image).values():
         assert (kernel[".private_segment_fixed_size"], kernel[".vgpr_spill_count"]) == (0, 0)
         assert (kernel[".wavefront_size"], kernel[".group_segment_fixed_size"]) == (32, 0)

@@ -96,6 +96,7 @@ def test_hip(tmp_path):
 
     members = "name", "sharedMemPerBlock", "warpSize", "multiProcessorCount", "integrated", "gcnArchName"
     facts = [
+        f"hipMemAdviseSetCoarseGrain == {C.hipMemAdviseSetCoarseGrain}",
         *same_numbers("hipErrorOutOfMemory", "hipStreamNonBlocking", "hipHostRegisterPortable | hipHostRegisterMapped"),
         *same_members("hipDeviceProp_tR0600", {member: member for member in members}),
         *same_parameters(ours, declared),

@@ -8,7 +8,7 @@ import pytest
 from mxtile.formats.quant.table import FORMATS, MXFP6, NVFP4
 from mxtile.native.gpu.arithmetic import Arithmetic
 from mxtile.native.gpu.modules import FORMATS_BY_ACTIVATIONS
-from mxtile.native.gpu.targets import FP8_FORMATS, GFX1100, GFX1201, SM_89, SM_120A, TARGETS
+from mxtile.native.gpu.targets import FP8_FORMATS, GFX1100, GFX1151_IN_PLACE, GFX1201, SM_89, SM_120A, TARGETS
 from mxtile.native.operands import Buffer
 from mxtile.native.ops import Experts, Gated, Norm, Project, Target
 from mxtile.system.errors import MxtileError
@@ -18,7 +18,7 @@ from tests.native.programs import ending_in, given, run
 from tests.native.roundings import with_limits
 from tests.native.weights import random_weight
 
-backend = backend_fixture(in_ci=[SM_89, SM_120A, GFX1100, GFX1201])
+backend = backend_fixture(in_ci=[SM_89, SM_120A, GFX1100, GFX1151_IN_PLACE, GFX1201])
 
 PRODUCTS = [(kind, name) for kind, names in FORMATS_BY_ACTIVATIONS.items() for name in names if name in FP8_FORMATS]
 SUMS_ONLY, TIPPED_SHARE = 1e-4, 0.05

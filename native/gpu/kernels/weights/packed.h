@@ -13,7 +13,9 @@ enum {
     BLOCK = TILE_COLUMNS / TILE_BLOCKS,
     IS_SHORT = BLOCK == 16,
     BLOCK_RUNS = BLOCK / ROW_LANES / 4, // a run is four neighbouring columns of one row
-    LANE_WORDS = CODE_BYTES / WARP / 4,
+    AS_STORED_ON_AMD = RDNA && !REORDERS_TILES && FORMAT <= TYPE_MXFP4,
+    RUNS_IN_WORDS = AS_STORED_ON_AMD && CODE_BITS == 6, // each run's three bytes start a word of their own
+    LANE_WORDS = RUNS_IN_WORDS ? TILE_BLOCKS * BLOCK_RUNS : CODE_BYTES / WARP / 4,
 };
 
 typedef struct {
@@ -51,6 +53,26 @@ INLINE Packed load_fields(Tile tile) {
     }
     return packed;
 }
+
+// The `tile` layout spreads a row over four of NVIDIA's lanes, so this lane fetches each word from another place.
+INLINE Packed load_stored(const uint8_t *tile) {
+    enum { RUN_BYTES = CODE_BITS / 2, FRAGMENT_BYTES = CODE_BITS == 6 ? UNIT_BYTES / 2 : CODE_BYTES / 2 };
+    const int group = lane_row(0) % 8, lower = lane_row(0) / 8;
+    Packed packed;
+    UNROLL
+    for (int i = 0; i < LANE_WORDS; i++) {
+        const int run = CODE_BITS == 4 ? 2 * i : i;
+        const unsigned column = run / BLOCK_RUNS * BLOCK + run_column(lane_part(), run % BLOCK_RUNS);
+        const unsigned half = column / 32, in_half = column % 32;
+        const unsigned at = CODE_BITS == 4 ? 16 * (4 * group + in_half / 8) + 4 * (2 * half + lower)
+                                           : half * FRAGMENT_BYTES + 4 * RUN_BYTES * (4 * group + in_half % 16 / 4) +
+                                                 RUN_BYTES * (in_half / 16 * 2 + lower);
+        packed.words[i] = *(const UnalignedWord *)(tile + at);
+    }
+    const uint8_t *scales = tile + CODE_BYTES / 2 + 4 * group + lower; // where MXFP6 has them, in each fragment
+    packed.scales[0] = CODE_BITS == 6 ? scales[0] | scales[FRAGMENT_BYTES] << 8 : load_scales(tile, 2 * group + lower);
+    return packed;
+}
 #endif
 
 INLINE Packed load_packed(Tile where) {
@@ -59,6 +81,8 @@ INLINE Packed load_packed(Tile where) {
 #if RDNA
     if (IN_FIELDS)
         return load_fields(where);
+    if (AS_STORED_ON_AMD)
+        return load_stored(tile);
     UNROLL
     for (int plane = 0; plane < LANE_WORDS / 2; plane++) {
         const Pair pair = ((const Pair *)tile)[plane * WARP + lane_index()];
@@ -108,7 +132,8 @@ INLINE uint32_t e2m3_bytes(const Packed *packed, int block, int word) {
     const uint32_t *three = packed->words + 3 * block;
     // The run's bits 0 to 15 go into the low half and 8 to 23 into the high, which leaves two codes in each.
     const int first = 3 * word / 4, byte = 3 * word % 4;
-    uint32_t halves = permute(three[first], three[smaller(first + 1, 2)], 0x2110 + 0x1111 * byte);
+    uint32_t halves = RUNS_IN_WORDS ? permute(packed->words[BLOCK_RUNS * block + word], 0, 0x2110)
+                                    : permute(three[first], three[smaller(first + 1, 2)], 0x2110 + 0x1111 * byte);
     halves = permute(halves, halves >> 4, 0x7610);
     return (halves & 0x003F003F) | (halves << 2 & 0x3F003F00);
 }

@@ -1,13 +1,13 @@
 // The weights of a module for one FORMAT, whose products take activations of the type that ACTIVATIONS_* names.
 //
 // On NVIDIA they lie in the `tile` layout or in field_layout.py's. On AMD only llama.cpp's own types lie in the latter,
-// and the others in amd_layout.py's.
+// and the others in amd_layout.py's. Without REORDERS_TILES, the tiled formats stay in the `tile` layout there too.
 #pragma once
 #include "shares.h"
 
 enum {
     UNIT_TILES = FACTS[FORMAT].unit_tiles,
-    UNIT_BYTES = RDNA && FORMAT == TYPE_MXFP6 ? 800 : FACTS[FORMAT].unit_bytes, // AMD's layout has no padding
+    UNIT_BYTES = REORDERS_TILES && FORMAT == TYPE_MXFP6 ? 800 : FACTS[FORMAT].unit_bytes, // AMD's has no padding
     LANE_COLUMNS = IN_RECORDS ? 8 : FACTS[FORMAT].lane_columns,
 };
 
