@@ -139,10 +139,9 @@ class Memory:
         driver.synchronize()
 
     def map_weights(self, cleanup: ExitStack) -> None:
-        """Finds the addresses of the weights that are read in place. It comes after all copies, which drop pages."""
-        if weights := [weight for weight, address in self._in_place.items() if not address]:
-            bodies = [weight.data[weight.layout.header_bytes :] for weight in weights]
-            self._in_place |= zip(weights, self.device.host_addresses(bodies, cleanup), strict=True)
+        """Finds the addresses of the weights that are read in place. It follows the copies, which drop pages nearby."""
+        for weight in [weight for weight, address in self._in_place.items() if not address]:
+            self._in_place[weight] = self.device.read_in_place(weight.data[weight.layout.header_bytes :], cleanup)
 
     def _check_room(self, regions: Iterable[Region]) -> None:
         sizes: Counter[str] = Counter()

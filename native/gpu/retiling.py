@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from mxtile.formats.arrays import Bytes
 from mxtile.formats.quant.ggml_types import ForeignFormat, InterleavedBlocks
 from mxtile.formats.quant.layouts import BlockLayout, Layout
-from mxtile.formats.quant.table import BF16, F32, BlockFormat, Format, decode_body
+from mxtile.formats.quant.table import BF16, F32, Format, decode_body
 from mxtile.native.gpu.amd_layout import amd_layout_bytes, to_amd_layout
 from mxtile.native.gpu.drivers.driver import C
 from mxtile.native.gpu.field_layout import FIELDS, field_layout_bytes, to_field_layout, unit_columns
@@ -40,7 +40,7 @@ def _is_in_fields(target: GpuTarget, format: Format) -> bool:
 
 
 def _is_in_amd_layout(target: GpuTarget, format: Format) -> bool:
-    if isinstance(format, BlockFormat):
+    if format.layouts[0].name == "tile":
         return target.reorders_tiles
     return bool(target.rdna) and not _is_in_fields(target, format)
 

@@ -1,7 +1,8 @@
 """One GPU of either vendor: its properties, and the kernels loaded on it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
@@ -37,6 +38,8 @@ class Device(ABC):
         self.driver = driver
         self._modules: dict[Module, Any] = {}
         self._kernels: dict[tuple[Module, str], Any] = {}
+        self._readers: Counter[tuple[int, int]] = Counter()
+        """How often each range of the host's memory is read in place. Several engines may have one model open."""
 
     @abstractmethod
     def enter(self) -> None:
@@ -53,7 +56,11 @@ class Device(ABC):
         """Bytes free, and bytes in all. An integrated GPU's driver counts the file cache as used."""
         sizes = ffi.new("size_t[2]")
         self.driver.call("memory_sizes", sizes, sizes + 1)
-        return max(sizes[0], min(memory_bytes(), sizes[1]) if self.is_integrated else 0), sizes[1]
+        return max(sizes[0], min(self._host_room(), sizes[1]) if self.is_integrated else 0), sizes[1]
+
+    def _host_room(self) -> int:
+        """The system counts a file's pages as available even while kernels read them."""
+        return max(memory_bytes() - sum(size for _, size in +self._readers.copy()), 0)
 
     def upload(self, address: Any, data: Bytes, stream: Any = None) -> None:
         """Copies memory that is not pinned. With a stream, `data` must last until that has been awaited."""
@@ -65,9 +72,28 @@ class Device(ABC):
     def download(self, data: Bytes, address: Any) -> None:
         self.driver.call("download", ffi.from_buffer(data), address, data.nbytes)
 
-    def host_addresses(self, arrays: Sequence[Bytes], cleanup: ExitStack) -> list[Any]:
-        """Where kernels find these arrays until `cleanup`, if it `reads_host_memory`."""
-        return [ffi.cast("void *", ffi.from_buffer(array)) for array in arrays]
+    def read_in_place(self, array: Bytes, cleanup: ExitStack) -> Any:
+        """Where kernels find the array until `cleanup`. It must not change, nor partly overlap another such array."""
+        if not self._readers[key := (array.ctypes.data, array.size)]:
+            self._register(array)
+        self._readers[key] += 1
+
+        @cleanup.callback
+        def release() -> None:
+            self._readers[key] -= 1
+            if not self._readers[key]:
+                self._unregister(array)
+
+        return self._address(array)
+
+    def _register(self, array: Bytes) -> None:  # noqa: B027
+        pass
+
+    def _unregister(self, array: Bytes) -> None:  # noqa: B027
+        pass
+
+    def _address(self, array: Bytes) -> Any:
+        return ffi.cast("void *", ffi.from_buffer(array))
 
     def load(self, launches: Iterable[Launch]) -> None:
         """Builds and loads the launches' kernels. This takes device memory, and cannot happen during graph capture."""

@@ -1,10 +1,8 @@
 """AMD GPUs, through the HIP runtime."""
 
 import os
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,8 +10,7 @@ import numpy as np
 from mxtile.formats.arrays import Bytes
 from mxtile.native.gpu.batches import Batch
 from mxtile.native.gpu.drivers.device import Device
-from mxtile.native.gpu.drivers.driver import COMMON_CALLS, C, Driver, ffi
-from mxtile.native.gpu.drivers.registration import SWITCH, Registry
+from mxtile.native.gpu.drivers.driver import COMMON_CALLS, PORTABLE_AND_MAPPED, C, Driver, ffi
 from mxtile.native.gpu.launches import Launch
 from mxtile.native.gpu.targets import AMD_TARGETS, GpuTarget
 from mxtile.system.errors import MxtileError
@@ -21,6 +18,8 @@ from mxtile.system.errors import MxtileError
 OLDEST_RUNTIME = 6, 1
 """HIP 6.0 cannot read the arguments of a kernel with dynamic shared memory."""
 STAGING_BYTES = 1 << 23
+IN_PLACE = "MXTILE_HIP_IN_PLACE"
+"""Set to 1, it has weights read in place. That is no default, because registering gigabytes is reported to hang."""
 
 
 class HipDriver(Driver):
@@ -63,7 +62,7 @@ class HipDevice(Device):
         cards = [ffi.new("hipDeviceProp_tR0600 *") for _ in range(driver.get("hipGetDeviceCount", "int"))]
         for ordinal, card in enumerate(cards):
             driver.call("hipGetDevicePropertiesR0600", card, ordinal)
-        allowed = [one for one in AMD_TARGETS if one.reorders_tiles or os.environ.get(SWITCH) == "1"]
+        allowed = [one for one in AMD_TARGETS if one.reorders_tiles or os.environ.get(IN_PLACE) == "1"]
         targets = {candidate.architecture: candidate for candidate in ([target] if target else allowed)}
         usable = [at for at, card in enumerate(cards) if _architecture(card) in targets and card.warpSize == C.WARP]
         if not usable:
@@ -75,36 +74,60 @@ class HipDevice(Device):
         self.name, self.target = _text(card.name), targets[_architecture(card)]
         self.multiprocessors, self.shared_limit = card.multiProcessorCount, card.sharedMemPerBlock
         self.reads_host_memory = not self.target.reorders_tiles
-        self._staging_lock, self._registry = threading.Lock(), Registry(driver, self._index)
+        self._idle_staging: list[Bytes] = []
 
     def enter(self) -> None:
         self.driver.call("hipSetDevice", self._index)
 
-    @cached_property
-    def _staging(self) -> Bytes:
-        """Copies go through this pinned memory, because the runtime would register any other with the GPU for good.
+    def free_memory(self) -> tuple[int, int]:
+        """What the firmware reserves for the GPU is of no use to weights that stay in the file."""
+        free, total = super().free_memory()
+        return min(free, self._host_room()) if self.reads_host_memory else free, total
+
+    @contextmanager
+    def _staging(self) -> Iterator[Bytes]:
+        """Copies go through pinned memory, because the runtime would register any other with the GPU for good.
 
         Then the system stops the GPU whenever it frees or moves such a page, and loading a large file hangs.
         """
-        address = self.driver.get("hipHostMalloc", "void *", STAGING_BYTES, 0)
-        return np.frombuffer(ffi.buffer(address, STAGING_BYTES), np.uint8)
+        try:
+            staging = self._idle_staging.pop()
+        except IndexError:
+            address = self.driver.get("hipHostMalloc", "void *", STAGING_BYTES, 0)
+            staging = np.frombuffer(ffi.buffer(address, STAGING_BYTES), np.uint8)
+        try:
+            yield staging
+        finally:
+            self._idle_staging.append(staging)
 
     def upload(self, address: Any, data: Bytes, stream: Any = None) -> None:
-        for at, piece in _pieces(data):
-            with self._staging_lock:
-                (staged := self._staging[: piece.size])[:] = piece
-                super().upload(address + at, staged, stream)
+        with self._staging() as staging:
+            for at, piece in _pieces(data):
+                staging[: piece.size] = piece
+                super().upload(address + at, staging[: piece.size], stream)
                 if stream:
                     self.driver.call("await_stream", stream)
 
     def download(self, data: Bytes, address: Any) -> None:
-        for at, piece in _pieces(data):
-            with self._staging_lock:
-                super().download(staged := self._staging[: piece.size], address + at)
-                piece[:] = staged
+        with self._staging() as staging:
+            for at, piece in _pieces(data):
+                super().download(staging[: piece.size], address + at)
+                piece[:] = staging[: piece.size]
 
-    def host_addresses(self, arrays: Sequence[Bytes], cleanup: ExitStack) -> list[Any]:
-        return self._registry.addresses(arrays, cleanup)
+    def _register(self, array: Bytes) -> None:
+        """Not whole pages: the runtime refuses any call on a range that only starts in a registered one."""
+        try:
+            self.driver.call("pin", host := ffi.from_buffer(array), array.size, PORTABLE_AND_MAPPED)
+        except MxtileError as error:
+            raise type(error)(f"the weights cannot be read in place: {error}. Unset {IN_PLACE} to copy them") from error
+        with suppress(MxtileError):  # Without it the GPU reads the same bytes, but past its cache.
+            self.driver.call("hipMemAdvise", host, array.size, C.hipMemAdviseSetCoarseGrain, self._index)
+
+    def _unregister(self, array: Bytes) -> None:
+        self.driver.call("unpin", ffi.from_buffer(array))
+
+    def _address(self, array: Bytes) -> Any:
+        return self.driver.get("pinned_address", "void *", ffi.from_buffer(array), 0)
 
     def enqueue(self, stream: Any, launch: Launch, follows_kernel: bool) -> None:
         assert not launch.together

@@ -5,9 +5,9 @@ from contextlib import ExitStack, closing
 import numpy as np
 import pytest
 
-from mxtile.formats.quant.table import MXFP4, MXFP6, MXFP8, NVFP4
+from mxtile.formats.quant.table import FORMATS, MXFP6
 from mxtile.native.engine import Limits
-from mxtile.native.gpu.drivers.registration import SWITCH
+from mxtile.native.gpu.drivers.hip import IN_PLACE
 from mxtile.native.gpu.engine import GpuEngine
 from mxtile.native.gpu.proof import kernels_hash
 from mxtile.native.gpu.targets import GFX1151, GFX1151_IN_PLACE, GFX1201
@@ -34,7 +34,7 @@ def body_bytes(program):
 
 @pytest.fixture
 def in_place(monkeypatch):
-    monkeypatch.setenv(SWITCH, "1")
+    monkeypatch.setenv(IN_PLACE, "1")
     return HipDouble(GFX1151_IN_PLACE)
 
 
@@ -64,7 +64,7 @@ def test_nvidia_reads_tiles_in_place():
     [("", GFX1151, GFX1151), ("0", GFX1151, GFX1151), ("1", GFX1151, GFX1151_IN_PLACE), ("1", GFX1201, GFX1201)],
 )
 def test_amd_reads_in_place_only_if_it_is_integrated_and_asked_to(monkeypatch, value, card, target):
-    monkeypatch.setenv(SWITCH, value)
+    monkeypatch.setenv(IN_PLACE, value)
     backend = HipDouble(card).backend()
     assert backend.device.target is target and backend.copies_weights == (target is card)
 
@@ -74,7 +74,7 @@ def test_reading_in_place_needs_a_trial_of_its_own():
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("format", [MXFP6, NVFP4, MXFP8, MXFP4], ids=lambda format: format.name)
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 @pytest.mark.parametrize("experts", [0, 3])
 def test_amd_gives_the_same_bits_in_place_and_takes_no_memory_for_the_weights(format, experts):
     program, found = small_model(format, experts=experts), []
@@ -118,15 +118,23 @@ def test_a_refused_weight_is_reported_and_leaves_nothing_registered(in_place):
             in_place.failing["hipHostRegister"] = UNKNOWN
 
     in_place.pin = pin
-    with pytest.raises(MxtileError, match=f"cannot be read in place: .*hipHostRegister failed.* Unset {SWITCH}"):
+    with pytest.raises(MxtileError, match=f"cannot be read in place: .*hipHostRegister failed.* Unset {IN_PLACE}"):
         opened(in_place.backend().device, small_model(MXFP6))
     assert holds_nothing(in_place)
 
 
-@pytest.mark.oracle
-def test_weights_that_the_host_has_no_room_for_are_not_registered(in_place, monkeypatch):
-    program = small_model(MXFP6)
-    monkeypatch.setattr("mxtile.native.gpu.drivers.registration.memory_bytes", lambda: body_bytes(program) - 1)
-    with pytest.raises(MxtileError, match=f"to be read in place take .* available. Unset {SWITCH}"):
-        opened(in_place.backend().device, program)
-    assert "hipMemAdvise" not in in_place.calls and holds_nothing(in_place)
+@pytest.mark.parametrize("vendor", ["cuda", pytest.param("hip", marks=pytest.mark.oracle)])
+def test_weights_that_are_read_in_place_leave_less_room_for_another_model(in_place, monkeypatch, vendor):
+    monkeypatch.setattr("mxtile.native.gpu.drivers.device.memory_bytes", lambda: 5_000_000)
+    double = in_place if vendor == "hip" else CudaDouble(is_integrated=True)
+    program, device = small_model(MXFP6), double.backend().device
+    with opened(device, program), opened(device, program):
+        double.taken = lambda card: double.memory
+        assert device.free_memory()[0] == 5_000_000 - body_bytes(program)
+    assert device.free_memory()[0] == 5_000_000
+
+
+def test_amd_in_place_has_no_more_room_than_the_host(in_place, monkeypatch):
+    monkeypatch.setattr("mxtile.native.gpu.drivers.device.memory_bytes", lambda: 900)
+    (device := in_place.backend().device).enter()
+    assert device.free_memory() == (900, in_place.memory)
