@@ -47,7 +47,8 @@ def chosen_settings(
         names = [backend.name for backend in single_target_backends() if backend.is_cpu and not backend.obstacle()]
         engines = [replace(engine, backend_name=name) for name in names for engine in engines]
     methods = [Method(spec, model) for model in map(Model.load, models) for spec in spec_names]
-    programs = [program for method in methods for program in method.programs]
+    threads = max(engine.threads for engine in engines)
+    programs = [program for method in methods for program in method.programs(threads)]
     streams = dict.fromkeys(engine.streaming for engine in engines)
     backends = {  # Only a CPU can time single ops.
         engine: replace(engine, gpu_layers=0 if profile else engine.gpu_layers).select_backend(programs)

@@ -16,7 +16,7 @@ def print_placement(model: "Model", engine: "EngineOptions", spec: str, size: "i
     from mxtile.runtime.speculation.method import Method
 
     method = Method(spec, model)
-    backend = engine.select_backend(method.programs)
+    backend = engine.select_backend(method.programs(engine.threads))
     limits = engine.limits(size) if isinstance(size, int) else service_limits(method, engine, size, backend)
     parts = method.placement(backend, engine, limits).parts
     if as_json:

@@ -124,7 +124,7 @@ def command(
 
     from mxtile.cli.plots import check_plot
     from mxtile.formats.gguf.reader import distinct_models
-    from mxtile.runtime.evaluation.evaluator import Evaluation
+    from mxtile.runtime.evaluation.evaluator import SAVE_FLAG, Evaluation
 
     evaluation = Evaluation(
         distinct_models(models or ()),
@@ -136,10 +136,10 @@ def command(
         chunks=chunks,
         parse_special=parse_special,
     )
-    backend, activations = engine.select_backend(evaluation.programs), engine.activation_dtype
+    evaluation.check_outputs({flag: path for flag, path in (("--plot", plot), (SAVE_FLAG, save)) if path}, force)
     if plot:
-        evaluation.check_outputs({"--plot": plot}, force)
         check_plot(plot)
+    backend, activations = engine.select_backend(evaluation.programs), engine.activation_dtype
     with output.progress_bar("Evaluating") as progress:
         results = evaluation.run(backend, save=save, force=force, progress=progress)
     records = [

@@ -184,7 +184,7 @@ def command(
     if dry_run:
         return print_placement(model, engine, spec, size, as_json)
 
-    backend = engine.select_backend(method.programs)
+    backend = engine.select_backend(method.programs(engine.threads))
     with prompts.naming_unread_input(sources), ExitStack() as stack:
         ((context, drafter),) = method.open(backend, engine, engine.limits(size), stack, None if is_chat else limit)
         speculation = Speculation(drafter, longest_draft) if drafter else None

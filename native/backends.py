@@ -8,7 +8,7 @@ from mxtile.native.bundles import Bundle
 from mxtile.native.cpu.targets import AVX2, CPU_TARGETS, SCALAR, CpuTarget, best_cpu_target, probe_artifact
 from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.backend import CudaBackend, HipBackend
-from mxtile.native.program import Program
+from mxtile.native.program import LazyProgram, Program
 from mxtile.system.cpu_info import host_machine, triple_for
 from mxtile.system.errors import MxtileError
 
@@ -32,7 +32,7 @@ class Backend(Protocol):
     def obstacle(self) -> str | None:
         """Why this machine cannot run the back end, or None if it can."""
 
-    def automatic(self, activation_dtype: str | None = None, programs: Sequence[Program] = ()) -> Self | None:
+    def automatic(self, activation_dtype: str | None = None, programs: Sequence[LazyProgram] = ()) -> Self | None:
         """As much of this back end as `auto` may pick on this machine, for these programs and this activation type."""
 
     def bundles(self) -> list[Bundle]:
@@ -62,7 +62,7 @@ class CpuBackend:
         lacking = " and ".join(map(str.upper, self.targets[-1].lacking()))
         return f"this CPU or its operating system lacks {lacking}" if lacking else None
 
-    def automatic(self, activation_dtype: str | None = None, programs: Sequence[Program] = ()) -> Self | None:
+    def automatic(self, activation_dtype: str | None = None, programs: Sequence[LazyProgram] = ()) -> Self | None:
         return self if activation_dtype in CPU_ACTIVATION_DTYPES and self.obstacle() is None else None
 
     def bundles(self) -> list[Bundle]:
@@ -109,7 +109,7 @@ def single_target_backends() -> list[Backend]:
 
 
 def select_backend(
-    name: str = "auto", *, activation_dtype: str | None = None, programs: Sequence[Program] = (), cpu: bool = False
+    name: str = "auto", *, activation_dtype: str | None = None, programs: Sequence[LazyProgram] = (), cpu: bool = False
 ) -> Backend:
     """The back end, or the CPU target, of that name. One that cannot run here is an error, never replaced by another.
 

@@ -1,6 +1,6 @@
 """A forward pass: the list of ops that an architecture writes and an engine executes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -101,6 +101,10 @@ class Program:
     def vocabulary(self) -> int:
         """The number of token ids that every embedding table has a row for."""
         return min((op.table.rows for op in self.ops if isinstance(op, Embed)), default=limits.VOCABULARY.most)
+
+
+LazyProgram = Callable[[], Program]
+"""A program that is made only if it is needed, since its weights may have to be downloaded or converted first."""
 
 
 def without_experts(ops: Sequence[Op]) -> list[Op]:

@@ -11,7 +11,7 @@ from mxtile.system.threads import default_threads
 if TYPE_CHECKING:  # `--help` reads this file, and must not wait for numpy.
     from mxtile.native.backends import Backend
     from mxtile.native.engine import Limits
-    from mxtile.native.program import Program
+    from mxtile.native.program import LazyProgram
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,7 @@ class EngineOptions:
             cpu_moe=self.cpu_moe,
         )
 
-    def select_backend(self, programs: Sequence["Program"]) -> "Backend":
+    def select_backend(self, programs: Sequence["LazyProgram"]) -> "Backend":
         from mxtile.native.backends import select_backend
 
         name = "auto" if self.backend_name is None else self.backend_name

@@ -48,6 +48,8 @@ class Model:
     program: Program
     """The forward pass, with the weights as the file stores them."""
     trained_context: int
+    _substituted: dict[bool, ModelFile] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """The file with the types that lack kernels converted, exactly or not."""
     _interleaved: dict[frozenset[str], ModelFile] = field(default_factory=dict, init=False, repr=False, compare=False)
     """The file with those tensors' tiles converted. All of the model's engines share it."""
 
@@ -76,6 +78,16 @@ class Model:
     def has_draft(self) -> bool:
         return has_draft(self.file)
 
+    def _with_kernels(self, exact: bool, threads: int) -> tuple[ModelFile, Program]:
+        if exact not in self._substituted:
+            self._substituted[exact] = substitute(self.file, exact, threads)
+        file = self._substituted[exact]
+        return file, self.program if file is self.file else build_program(file)
+
+    def runnable_program(self, threads: int, *, exact: bool = False) -> Program:
+        """The forward pass, with the weights as `open` converts them."""
+        return self._with_kernels(exact, threads)[1]
+
     def _is_oversized(self, size: int) -> bool:
         """Warns and returns True if `size` bytes of weights exceed the available memory."""
         if size <= (memory := memory_bytes()):
@@ -94,10 +106,10 @@ class Model:
         self, backend: Backend, limits: Limits, *, draft: bool = False, is_streamed: bool = False
     ) -> Placement:
         """Where `open` would put the model's parts now."""
-        file, limits = substitute(self.file, False, limits.threads), _within_context(limits)
+        (file, program), limits = self._with_kernels(False, limits.threads), _within_context(limits)
         if is_streamed:
             require_streamable(self.file, self.program)
-        return place(backend, _programs(file, build_program(file), limits, draft), limits, is_streamed)
+        return place(backend, _programs(file, program, limits, draft), limits, is_streamed)
 
     def open(
         self,
@@ -119,8 +131,7 @@ class Model:
             log.warning("%s was trained on a context of %d tokens, not %d", path, self.trained_context, size)
         if streaming:
             require_streamable(self.file, self.program)
-        file, store = substitute(self.file, exact, limits.threads), None
-        program = self.program if file is self.file else build_program(file)
+        (file, program), store = self._with_kernels(exact, limits.threads), None
         limits = _within_context(limits)
         held = size * limits.sequences if limits.pages is None else limits.pages * PAGE_TOKENS
         if streaming:

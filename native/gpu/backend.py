@@ -14,8 +14,7 @@ from mxtile.native.cpu.targets import SCALAR
 from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.proof import has_passed, proof_of
 from mxtile.native.gpu.targets import AMD_TARGETS, NVIDIA_TARGETS, GpuTarget
-from mxtile.native.operands import Weight
-from mxtile.native.program import Program
+from mxtile.native.program import LazyProgram, Program
 from mxtile.system.errors import MxtileError
 from mxtile.system.libraries import CUDA_LIBRARIES, HIP_LIBRARIES
 
@@ -97,18 +96,17 @@ class GpuBackend(ABC):
             return str(error)
         return None
 
-    def _is_trusted(self, programs: Sequence[Program]) -> bool:
+    def _is_trusted(self, programs: Sequence[LazyProgram]) -> bool:
         """A card has to pass a trial of each program against the CPU, which is remembered."""
         from mxtile.native.gpu.verdicts import objection
 
         for program in programs:
-            has_kernels = all(weight.format.has_kernels for weight in program.operands(Weight))
-            if why := objection(self.device, program) if has_kernels else "it has no kernels for the model's types":
+            if why := objection(self.device, program()):
                 log.warning("%s is not used: %s", self.title, why)
                 return False
         return True
 
-    def automatic(self, activation_dtype: str | None = None, programs: Sequence[Program] = ()) -> Self | None:
+    def automatic(self, activation_dtype: str | None = None, programs: Sequence[LazyProgram] = ()) -> Self | None:
         if self.obstacle() or activation_dtype not in (None, *self.device.target.activations):
             return None
         if not programs:

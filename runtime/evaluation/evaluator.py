@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,6 +20,7 @@ from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.native.backends import Backend
 from mxtile.native.operands import Weight
 from mxtile.native.placement import gpu_shares
+from mxtile.native.program import LazyProgram, Program
 from mxtile.native.streaming.binding import CacheCounters
 from mxtile.runtime.architectures import build_program, vocabulary_size
 from mxtile.runtime.engine_options import EngineOptions
@@ -108,7 +110,7 @@ class Evaluation:
         """
         self._text, self._source, self._revision, self._options = text, reference, revision, options
         loaded = [Model.load(path) for path in models]
-        self._models, self.programs = [model.file for model in loaded], [model.program for model in loaded]
+        self._models = [model.file for model in loaded]
         self._streaming = options.streaming
         for model in loaded if options.streaming else ():
             require_streamable(model.file, model.program)
@@ -148,6 +150,23 @@ class Evaluation:
                 inputs += file.path.iterdir() if file.path.is_dir() else file.parts
         for flag, path in outputs.items():
             check_output(path, force=force, inputs=inputs, flag=flag)
+
+    def _downloaded_reference(self) -> ModelFile | LogitsFile | None:
+        if self._source and isinstance(self._reference, ModelFile) and not _is_downloaded(self._reference):
+            self._reference = references.open_reference(self._source, self._revision, download=True)
+        return self._reference
+
+    @property
+    def programs(self) -> list[LazyProgram]:
+        """What the back end has to run, the reference included."""
+
+        def program(model: ModelFile | None = None) -> Program:
+            file = model or self._downloaded_reference()
+            assert isinstance(file, ModelFile)
+            return Model.of(file).runnable_program(self._options.threads, exact=True)
+
+        reference = [program] if isinstance(self._reference, ModelFile) else []
+        return [*(partial(program, model) for model in self._models), *reference]
 
     def _weight_bytes(self, file: ModelFile) -> int:
         if not self._streaming or why_not_streamable(file, program := build_program(file)):
@@ -211,13 +230,11 @@ class Evaluation:
         Models whose weights exceed `memory` bytes together run in several passes, the later ones against that file
         or a temporary one.
         """
-        reference = self._reference
         if save:
-            if not isinstance(reference, ModelFile):
+            if not isinstance(self._reference, ModelFile):
                 raise MxtileError(f"cannot write {save}: {SAVE_FLAG} needs a checkpoint or a GGUF as --reference")
             self.check_outputs({SAVE_FLAG: save}, force)
-        if self._source and isinstance(reference, ModelFile) and not _is_downloaded(reference):
-            reference = references.open_reference(self._source, self._revision, download=True)
+        reference = self._downloaded_reference()
         taken = self._weight_bytes(reference) if isinstance(reference, ModelFile) else 0
         passes = _passes(self._models, self._weight_bytes, taken, memory or MEMORY_SHARE * memory_bytes())
         results = []

@@ -115,7 +115,7 @@ class Service:
     ) -> None:
         """`reply` is the most tokens that it will ever generate, if that is known."""
         method = Method(capacity.speculation, model)
-        self.backend = options.select_backend(method.programs)
+        self.backend = options.select_backend(method.programs(options.threads))
         self.limits = service_limits(method, options, capacity, self.backend)
         self.prompter = prompter or Prompter(model, Tokenizer(model.file), self.limits.context)
         self.prompter.context = self.limits.context

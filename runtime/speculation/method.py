@@ -3,13 +3,14 @@
 import logging
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from mxtile.formats.gguf.hub_names import is_on_hub, model_path
 from mxtile.native.backends import Backend
 from mxtile.native.engine import Limits
 from mxtile.native.placement import Placement
-from mxtile.native.program import Program
+from mxtile.native.program import LazyProgram
 from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.evaluation.references import token_difference
 from mxtile.runtime.generation.context import Context
@@ -50,10 +51,9 @@ class Method:
         self._name, self.target = name, target
         self._draft = None if name in (OFF, NGRAM, MTP) else _draft_model(name, target)
 
-    @property
-    def programs(self) -> list[Program]:
+    def programs(self, threads: int) -> list[LazyProgram]:
         """What the back end has to run."""
-        return [model.program for model in (self.target, self._draft) if model]
+        return [partial(model.runnable_program, threads) for model in (self.target, self._draft) if model]
 
     def placement(self, backend: Backend, options: EngineOptions, limits: Limits) -> Placement:
         """The model's own. A smaller model that drafts for it gets whatever room is left."""

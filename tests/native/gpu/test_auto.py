@@ -19,11 +19,13 @@ from mxtile.recipes.quantize import quantize
 from mxtile.runtime.model import Model
 from mxtile.system.errors import MxtileError
 from mxtile.system.temporary_files import remove_temporaries
+from tests.foreign_files import Type, requantize
 from tests.native.gpu.backends import backend_fixture
 from tests.native.gpu.double import CudaDouble, backends_with, double_for
 from tests.native.reference import block_scores
 from tests.native.weights import exact_values
 from tests.runtime.variants import write_variant
+from tests.tiny_models import write_checkpoint
 
 backend = backend_fixture(in_ci=[SM_89])
 
@@ -44,7 +46,7 @@ def choice(monkeypatch, tiny_gguf, caplog):
         monkeypatch.setattr(backends, "BACKENDS", backends_with(double))
         caplog.clear()
         with caplog.at_level("INFO"):
-            chosen = backends.select_backend(programs=[Model.load(path).program], **options)
+            chosen = backends.select_backend(programs=[lambda: Model.load(path).program], **options)
         return "cpu" if chosen.is_cpu else chosen.name, caplog.text
 
     return choose
@@ -108,6 +110,31 @@ def test_a_card_that_fails_is_named_and_passed_over(choice, trials, card, cause)
     assert choice(CudaDouble())[0] == "cuda"
 
 
+@pytest.mark.usefixtures("choice")
+@pytest.mark.parametrize("card", [pytest.param(CudaDouble, marks=pytest.mark.oracle), WrongInLongChains])
+def test_a_reference_is_saved_only_by_a_card_that_gets_it_right(mxtile, monkeypatch, tmp_path, card):
+    monkeypatch.setattr(backends, "BACKENDS", backends_with(card()))
+    (text := tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog")
+    line = "eval", "--reference", write_checkpoint(tmp_path / "in"), "-f", text, "-c", 8, "--chunks", 1, "--json"
+    assert mxtile(*line, "--save-reference", text).status and not verdicts.all_verdicts()
+    used = mxtile(*line, "--save-reference", tmp_path / "saved.kld").json()["backend"]
+    (verdict,) = verdicts.all_verdicts()
+    assert (used == "cuda") == (not verdict["failure"]) == (card is CudaDouble)
+
+
+@pytest.mark.oracle
+@pytest.mark.usefixtures("choice")
+@pytest.mark.parametrize("card", [CudaDouble, WrongInLongChains])
+def test_ternary_weights_are_converted_once_for_the_trial_and_the_run(mxtile, monkeypatch, tmp_path, card):
+    monkeypatch.setattr(backends, "BACKENDS", backends_with(card()))
+    folder = write_checkpoint(tmp_path / "in", hidden_size=256, intermediate_size=256)
+    path = requantize(quantize(str(folder), tmp_path / "a.gguf", recipe="bf16").output, tmp_path / "t.gguf", Type.TQ2_0)
+    line = "run", path, "-p", "the dog", "-n", 3, "--temp", 0, "--json"
+    ran = mxtile(*line)
+    assert (ran.json()["backend"] == "cuda") == (card is CudaDouble) and ran.err.count("are converted") == 1
+    assert ran.json()["tokens"] == mxtile(*line, "--backend", "scalar").json()["tokens"]
+
+
 def test_a_trial_that_never_ended_counts_as_failed_but_not_one_that_was_interrupted(choice, trials, monkeypatch):
     def interrupted(device, program):
         shutil.copytree(trials, trials.with_name("at the time"))
@@ -142,7 +169,7 @@ def test_a_card_that_another_program_holds_is_passed_over_only_this_time(choice,
 def test_one_bad_card_leaves_the_others(monkeypatch, tiny_gguf, bad):
     gpu, tried = CudaDouble(cards=3).backend(), []
     monkeypatch.setattr(verdicts, "objection", lambda device, _: tried.append(device) or len(tried) == bad + 1)
-    chosen = gpu.automatic(None, [Model.load(tiny_gguf).program])
+    chosen = gpu.automatic(None, [lambda: Model.load(tiny_gguf).program])
     assert len(tried) == 2 - bad
     assert [card.title[-2] for card in chosen.allowed_cards()] == [str(2 - bad), "3"]
 
