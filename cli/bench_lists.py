@@ -48,7 +48,7 @@ def chosen_settings(
         engines = [replace(engine, backend_name=name) for name in names for engine in engines]
     methods = [Method(spec, model) for model in map(Model.load, models) for spec in spec_names]
     threads = max(engine.threads for engine in engines)
-    programs = [program for method in methods for program in method.programs(threads)]
+    programs = [program for method in methods for program in method.programs(threads, keep=False)]
     streams = dict.fromkeys(engine.streaming for engine in engines)
     backends = {  # Only a CPU can time single ops.
         engine: replace(engine, gpu_layers=0 if profile else engine.gpu_layers).select_backend(programs)

@@ -1,5 +1,6 @@
 """`--dry-run` of `run` and `serve`."""
 
+import logging
 from typing import TYPE_CHECKING
 
 from mxtile.cli import output
@@ -8,6 +9,8 @@ if TYPE_CHECKING:
     from mxtile.runtime.engine_options import EngineOptions
     from mxtile.runtime.model import Model
     from mxtile.runtime.serving.service import Capacity
+
+log = logging.getLogger(__name__)
 
 
 def print_placement(model: "Model", engine: "EngineOptions", spec: str, size: "int | Capacity", as_json: bool) -> None:
@@ -18,7 +21,9 @@ def print_placement(model: "Model", engine: "EngineOptions", spec: str, size: "i
     method = Method(spec, model)
     backend = engine.select_backend(method.programs(engine.threads))
     limits = engine.limits(size) if isinstance(size, int) else service_limits(method, engine, size, backend)
-    parts = method.placement(backend, engine, limits).parts
+    parts = (placement := method.placement(backend, engine, limits)).parts
+    if placement.shortage:
+        log.warning("All of %s runs on the CPU: %s", model.file.path, placement.shortage)
     if as_json:
         output.print_json(
             {"backend": backend.name, "context": limits.context, "placement": [one._asdict() for one in parts]}

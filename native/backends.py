@@ -32,8 +32,10 @@ class Backend(Protocol):
     def obstacle(self) -> str | None:
         """Why this machine cannot run the back end, or None if it can."""
 
-    def automatic(self, activation_dtype: str | None = None, programs: Sequence[LazyProgram] = ()) -> Self | None:
-        """As much of this back end as `auto` may pick on this machine, for these programs and this activation type."""
+    def automatic(
+        self, activation_dtype: str | None = None, programs: Sequence[LazyProgram] = (), cache_type: str = "f16"
+    ) -> Self | None:
+        """As much of this back end as `auto` may pick on this machine, for these programs and these types."""
 
     def bundles(self) -> list[Bundle]:
         """One bundle for each target, whether or not this machine runs it."""
@@ -62,7 +64,9 @@ class CpuBackend:
         lacking = " and ".join(map(str.upper, self.targets[-1].lacking()))
         return f"this CPU or its operating system lacks {lacking}" if lacking else None
 
-    def automatic(self, activation_dtype: str | None = None, programs: Sequence[LazyProgram] = ()) -> Self | None:
+    def automatic(
+        self, activation_dtype: str | None = None, programs: Sequence[LazyProgram] = (), cache_type: str = "f16"
+    ) -> Self | None:
         return self if activation_dtype in CPU_ACTIVATION_DTYPES and self.obstacle() is None else None
 
     def bundles(self) -> list[Bundle]:
@@ -109,7 +113,12 @@ def single_target_backends() -> list[Backend]:
 
 
 def select_backend(
-    name: str = "auto", *, activation_dtype: str | None = None, programs: Sequence[LazyProgram] = (), cpu: bool = False
+    name: str = "auto",
+    *,
+    activation_dtype: str | None = None,
+    programs: Sequence[LazyProgram] = (),
+    cache_type: str = "f16",
+    cpu: bool = False,
 ) -> Backend:
     """The back end, or the CPU target, of that name. One that cannot run here is an error, never replaced by another.
 
@@ -117,7 +126,7 @@ def select_backend(
     """
     if name == "auto":
         for backend in BACKENDS:
-            if (backend.is_cpu or not cpu) and (found := backend.automatic(activation_dtype, programs)):
+            if (backend.is_cpu or not cpu) and (found := backend.automatic(activation_dtype, programs, cache_type)):
                 return found
         raise MxtileError(f"only GPUs round activations to {activation_dtype}, and none is used. See `mxtile backends`")
     for backend in (*BACKENDS, *single_target_backends()):

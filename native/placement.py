@@ -9,10 +9,12 @@ from mxtile.native.backends import Backend, CpuBackend, select_backend
 from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.backend import GpuBackend
 from mxtile.native.gpu.coverage import cpu_only
+from mxtile.native.operands import PAGE_TOKENS
 from mxtile.native.ops import Embed, Experts, Op
 from mxtile.native.program import Program, layers_of, without_experts
 from mxtile.native.split_engine import Place, SplitEngine
 from mxtile.system.errors import MxtileError
+from mxtile.system.memory import memory_bytes
 
 if TYPE_CHECKING:
     from mxtile.native.gpu.footprint import Footprint
@@ -39,9 +41,18 @@ class Placement:
 
     @property
     def is_whole(self) -> bool:
-        """Whether GPUs have all the layers, with their experts, as far as they have kernels."""
-        wanted = self.places.keys() - cpu_only(self.places)
-        return all(isinstance(self.places[op], GpuBackend) for op in wanted if not isinstance(op, Embed))
+        """Whether GPUs have all the layers, with their experts unless `cpu_moe`, as far as they have kernels."""
+        return self.has_all_layers if self.limits.cpu_moe else self._has_on_gpus(list(self.places))
+
+    @property
+    def has_all_layers(self) -> bool:
+        """The same, wherever the experts are."""
+        return self._has_on_gpus(without_experts(list(self.places)))
+
+    def _has_on_gpus(self, ops: Sequence[Op]) -> bool:
+        return all(
+            isinstance(self.places[op], GpuBackend) for op in set(ops) - cpu_only(ops) if not isinstance(op, Embed)
+        )
 
     @property
     def cpu_weights(self) -> frozenset[str]:
@@ -77,7 +88,8 @@ class Load:
     ops: list[Op] = field(default_factory=list)
 
     def take(self, ops: Sequence[Op]) -> bool:
-        if (size := self.footprint.bytes(ops, beside=self.ops)) > self.spare:
+        is_allowed = self.card.takes_experts or len(without_experts(ops)) == len(ops)
+        if not is_allowed or (size := self.footprint.bytes(ops, beside=self.ops)) > self.spare:
             return False
         self.spare -= size
         self.ops += ops
@@ -123,8 +135,14 @@ def _weight_bytes(ops: Iterable[Op]) -> int:
 
 
 def _host_bytes(ops: Sequence[Op], limits: Limits) -> int:
-    states = sum(op.state.sequence_bytes(limits.context) * limits.sequences for op in ops if op.state)
-    return _weight_bytes(ops) + states
+    states = (
+        op.state.sequence_bytes(limits.pages * PAGE_TOKENS)
+        if op.state.is_paged and limits.pages
+        else op.state.sequence_bytes(limits.context) * limits.sequences
+        for op in ops
+        if op.state
+    )
+    return _weight_bytes(ops) + sum(states)
 
 
 def _describe(
@@ -153,10 +171,15 @@ def _describe(
 def _place_experts(
     load: Load, ops: Sequence[Experts], cpu: Backend, limits: Limits, is_streamed: bool
 ) -> tuple[Place, list[Part]]:
-    """Where the experts of a card's layers run. The card's spare memory helps with them, unless it is to be left."""
+    """Where the experts of a card's layers run. The card's spare memory helps with them, unless it is to be left.
+
+    What an integrated GPU shares with the host is not spare: the experts or their stream's cache need it there.
+    """
     from mxtile.native.gpu.shared_experts import SharedExperts
 
-    shared = SharedExperts.within(0 if limits.cpu_moe else load.spare, load.card, cpu, ops, limits, is_streamed)
+    spare = load.spare - memory_bytes() if load.card.is_integrated else load.spare
+    spare = max(spare, 0) if load.card.takes_experts and not limits.cpu_moe else 0
+    shared = SharedExperts.within(spare, load.card, cpu, ops, limits, is_streamed)
     parts = [Part("their experts", f"{CPU}, streamed from disk" if is_streamed else CPU, _host_bytes(ops, limits))]
     if shared.slots:
         what = f"the hottest {shared.slots} of each layer's {ops[0].router.width} experts"

@@ -1,5 +1,6 @@
 """The choices of where and how a model runs, which every command that runs one takes."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -12,6 +13,8 @@ if TYPE_CHECKING:  # `--help` reads this file, and must not wait for numpy.
     from mxtile.native.backends import Backend
     from mxtile.native.engine import Limits
     from mxtile.native.program import LazyProgram
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,4 +46,13 @@ class EngineOptions:
         from mxtile.native.backends import select_backend
 
         name = "auto" if self.backend_name is None else self.backend_name
-        return select_backend(name, activation_dtype=self.activation_dtype, programs=programs, cpu=self.gpu_layers == 0)
+        backend = select_backend(
+            name,
+            activation_dtype=self.activation_dtype,
+            programs=programs,
+            cache_type=self.cache_type,
+            cpu=self.gpu_layers == 0,
+        )
+        if self.gpu_layers and backend.is_cpu:
+            log.warning("--gpu-layers %d has no effect, as no GPU is used. See `mxtile backends`", self.gpu_layers)
+        return backend

@@ -13,6 +13,7 @@ from mxtile.formats.model import ModelFile
 from mxtile.formats.tokenizer.keys import check_kinds
 from mxtile.native.backends import Backend
 from mxtile.native.engine import Limits
+from mxtile.native.gpu.backend import GpuBackend
 from mxtile.native.kv_cache import with_kv_cache
 from mxtile.native.operands import PAGE_TOKENS
 from mxtile.native.placement import Placement, place
@@ -103,13 +104,16 @@ class Model:
         return True
 
     def placement(
-        self, backend: Backend, limits: Limits, *, draft: bool = False, is_streamed: bool = False
+        self, backend: Backend, limits: Limits, *, draft: bool = False, streaming: Streaming | None = None
     ) -> Placement:
         """Where `open` would put the model's parts now."""
         (file, program), limits = self._with_kernels(False, limits.threads), _within_context(limits)
-        if is_streamed:
+        if streaming:
+            from mxtile.runtime.streaming.opening import with_next_routers
+
             require_streamable(self.file, self.program)
-        return place(backend, _programs(file, program, limits, draft), limits, is_streamed)
+            program = with_next_routers(program) if streaming.overlap else program
+        return place(backend, _programs(file, program, limits, draft), limits, bool(streaming))
 
     def open(
         self,
@@ -137,7 +141,8 @@ class Model:
         if streaming:
             from mxtile.runtime.streaming.opening import open_streamed
 
-            file, program, store = open_streamed(file, with_kv_cache(program, limits), held, streaming, draft)
+            copies = 2 if isinstance(backend, GpuBackend) and backend.is_integrated else 1
+            file, program, store = open_streamed(file, with_kv_cache(program, limits), held, streaming, draft, copies)
         read = [file.tensors[table.name] for table in program.hashed_tables] if streaming else file.tensors.values()
         mapped = {tensor.place.file for tensor in read if tensor.place}
 

@@ -5,6 +5,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -47,7 +48,9 @@ class GpuBackend(ABC):
     def __init__(self, target: GpuTarget | None = None, library: Any = None, index: int = 0) -> None:
         """`target` defaults to the best one for the GPU, and `library` to the installed driver."""
         self._target, self._library, self._index = target, library, index
-        self._is_allowed: Callable[[Self], bool] = bool
+        self._allowed: Callable[[Self], Self | None] = lambda card: card
+        self.takes_experts = True
+        """Under `auto`, a card gets no experts unless its trial had room for some."""
 
     @abstractmethod
     def _open_device(self, library: Any) -> "Device": ...
@@ -89,6 +92,10 @@ class GpuBackend(ABC):
     def copies_weights(self) -> bool:
         return not self.device.reads_host_memory
 
+    @property
+    def is_integrated(self) -> bool:
+        return self.device.is_integrated
+
     def obstacle(self) -> str | None:
         try:
             _ = self.device
@@ -96,28 +103,44 @@ class GpuBackend(ABC):
             return str(error)
         return None
 
-    def _is_trusted(self, programs: Sequence[LazyProgram]) -> bool:
-        """A card has to pass a trial of each program against the CPU, which is remembered."""
-        from mxtile.native.gpu.verdicts import objection
+    def _trusted(self, programs: Sequence[LazyProgram], activation_dtype: str | None, cache_type: str) -> Self | None:
+        """The card as it may be used, if it passes each program's trial, and the self-check with these types."""
+        from mxtile.native.gpu.selfcheck import check_kernels
+        from mxtile.native.gpu.verdicts import require_pass
+        from mxtile.native.kv_cache import with_kv_cache
 
-        for program in programs:
-            if why := objection(self.device, program()):
-                log.warning("%s is not used: %s", self.title, why)
-                return False
-        return True
+        device, trusted = self.device, copy(self)
+        if activation_dtype and activation_dtype not in device.target.activations:
+            log.info("%s is not used: it has no products with %s activations", self.title, activation_dtype.upper())
+            return None
+        for make in programs:
+            program = make()
+            typed = replace(with_kv_cache(program, Limits(1, cache_type=cache_type)), activation_dtype=activation_dtype)
+            try:
+                trusted.takes_experts &= require_pass(device, program)
+                check_kernels(device, typed)
+            except MxtileError as error:
+                log.warning("%s is not used: %s", self.title, error)
+                return None
+        return trusted
 
-    def automatic(self, activation_dtype: str | None = None, programs: Sequence[LazyProgram] = ()) -> Self | None:
-        if self.obstacle() or activation_dtype not in (None, *self.device.target.activations):
+    def automatic(
+        self, activation_dtype: str | None = None, programs: Sequence[LazyProgram] = (), cache_type: str = "f16"
+    ) -> Self | None:
+        if obstacle := self.obstacle():
+            if programs and (self._library or any(map(_loads, self.libraries))):
+                log.info("The %s back end is not used: %s", self.name, obstacle)
             return None
         if not programs:
-            return self
-        if first := next((copy(card) for card in self.all_cards if card._is_trusted(programs)), None):
-            first._is_allowed = cache(lambda card: card._is_trusted(programs))
+            return self if activation_dtype in (None, *self.device.target.activations) else None
+        trusted = cache(lambda card: card._trusted(programs, activation_dtype, cache_type))
+        if first := next(filter(None, map(trusted, self.all_cards)), None):
+            first._allowed = trusted
         return first
 
     def allowed_cards(self) -> Iterator[Self]:
         """This one first. Under `auto`, a later one is tried only when it is reached."""
-        return chain([self], filter(self._is_allowed, self.all_cards[1:]))
+        return chain([self], filter(None, map(self._allowed, self.all_cards[1:])))
 
     def bundles(self) -> list[Bundle]:
         from mxtile.native.gpu.modules import all_modules

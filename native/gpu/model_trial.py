@@ -20,7 +20,7 @@ from mxtile.native.gpu.drivers.driver import OutOfMemory
 from mxtile.native.gpu.engine import GpuEngine
 from mxtile.native.gpu.footprint import Footprint
 from mxtile.native.gpu.selfcheck import check_kernels
-from mxtile.native.ops import Experts, KeepOutputs
+from mxtile.native.ops import Experts, KeepOutputs, Op
 from mxtile.native.program import Program, layers_of, without_experts
 from mxtile.native.sequences import Sequences
 from mxtile.native.split_engine import SplitEngine
@@ -46,20 +46,33 @@ class _Place:
         return self.opener(programs, limits)
 
 
-def fitting_part(device: Device, program: Program) -> Program:
+class TrialPart(NamedTuple):
+    program: Program
+    on_host: set[Op]
+
+    @property
+    def extent(self) -> list[int]:
+        """How many layers of experts the card runs, and how many ops in all. The greater extent proves more."""
+        on_card = [op for op in self.program.ops if op not in self.on_host]
+        return [len(on_card) - len(without_experts(on_card)), len(on_card)]
+
+
+def fitting_part(device: Device, program: Program) -> TrialPart:
     """The model, or as many of its layers as fit beside its head. It gives every token's logits.
 
     If not even one fits, they go without their experts. Those whose result a later op needs stay, for the CPU to run.
+    It also has the embedding, unless there is room left.
     """
     embedding, *layers, head = layers_of([program])
     footprint = Footprint(device, [program], LIMITS)
-    room = footprint.usable_bytes - footprint.work_bytes - footprint.bytes([*embedding, *head])
+    room = footprint.usable_bytes - footprint.work_bytes - footprint.bytes(head)
     lean = [[op for op in layer if not (isinstance(op, Experts) and op.accumulate)] for layer in layers]
     for candidates, on_card in ((layers, layers), (lean, list(map(without_experts, layers)))):
-        sizes = accumulate(map(footprint.bytes, on_card))
-        if fitting := [layer for layer, size in zip(candidates, sizes, strict=True) if size <= room]:
-            ops = chain(embedding, *fitting, head)
-            return replace(program, ops=tuple(op for op in ops if not isinstance(op, KeepOutputs)))
+        if sizes := [size for size in accumulate(map(footprint.bytes, on_card)) if size <= room]:
+            has_room = sizes[-1] + footprint.bytes(embedding, beside=head) <= room
+            taken = set(chain(embedding * has_room, *on_card[: len(sizes)], head))
+            ops = [op for op in chain(embedding, *candidates[: len(sizes)], head) if not isinstance(op, KeepOutputs)]
+            return TrialPart(replace(program, ops=tuple(ops)), cpu_only(ops) | set(ops) - taken)
     raise OutOfMemory(f"it has only {footprint.usable_bytes / 1e6:,.0f} MB of memory to spare")
 
 
@@ -96,18 +109,15 @@ def _compare(found: Floats, wanted: Floats) -> _Errors:
     return _Errors(*np.sort(errors)[[len(errors) // 2, int(len(errors) * (1 - RARE_SHARE))]].tolist())
 
 
-def try_model(device: Device, program: Program) -> dict[str, float]:
-    """The median error of each kind of kernel. The program has to fit. Raises MxtileError if the card fails."""
-    check_kernels(device, program)
+def try_model(device: Device, part: TrialPart) -> dict[str, float]:
+    """The median error of each kind of kernel. Raises MxtileError if the card fails."""
+    check_kernels(device, program := part.program)
     target = next(
         (one for one in CPU_TARGETS if one.runs_here() and (zig_version() or one.artifact().cached())), SCALAR
     )
     card, host = _Place(partial(GpuEngine, device)), _Place(partial(CpuEngine, target))
-    limits, lacking = replace(LIMITS, threads=default_threads()), cpu_only(program.ops)
-    footprint = Footprint(device, [program], LIMITS)
-    if footprint.work_bytes + footprint.bytes(program.ops) > footprint.usable_bytes:
-        lacking |= {op for op in program.ops if isinstance(op, Experts)}
-    with closing(SplitEngine([program], lambda op: host if op in lacking else card, limits)) as engine:
+    limits = replace(LIMITS, threads=default_threads())
+    with closing(SplitEngine([program], lambda op: host if op in part.on_host else card, limits)) as engine:
         tokens, decoded = _write(gpu := Sequences(engine, program))
         if not np.array_equal(_read(gpu, tokens[:REPEATED], 1), decoded[:REPEATED], equal_nan=True):
             raise MxtileError("it gave two different results for the same tokens")

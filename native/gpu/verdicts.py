@@ -13,6 +13,7 @@ from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.drivers.driver import OutOfMemory
 from mxtile.native.gpu.proof import kernels_hash
 from mxtile.native.operands import Weight
+from mxtile.native.ops import Experts
 from mxtile.native.program import Program
 from mxtile.system.cache_folder import cache_root
 from mxtile.system.errors import MxtileError
@@ -42,7 +43,7 @@ def _model_hash(program: Program) -> str:
 
 def _read(path: Path) -> Verdict | None:
     with suppress(OSError, ValueError):
-        if isinstance(verdict := json.loads(path.read_bytes()), dict) and "failure" in verdict:
+        if isinstance(verdict := json.loads(path.read_bytes()), dict) and {"failure", "extent"} <= verdict.keys():
             return verdict
     return None
 
@@ -52,7 +53,7 @@ def _write(path: Path, verdict: Verdict) -> None:
         path.write_text(json.dumps(verdict), "utf-8")
 
 
-def _try(device: Device, part: Program, subject: Verdict, path: Path) -> Verdict:
+def _try(device: Device, part: model_trial.TrialPart, subject: Verdict, path: Path) -> Verdict:
     """A crash or a kill leaves the verdict unfinished. Ctrl-C, and errors that say nothing of the card, leave none."""
     log.info("Checking %s against the CPU on this model (once)", device.name)
     with temporary(path):
@@ -67,27 +68,31 @@ def _try(device: Device, part: Program, subject: Verdict, path: Path) -> Verdict
     return verdict
 
 
-def objection(device: Device, program: Program) -> str | None:
-    """Why the card should not be trusted with the model, or None if it has passed and has room for some of it."""
-    try:
-        part = model_trial.fitting_part(device, program)
-        subject = {
-            "card": device.name,
-            "driver": device.driver_version,
-            "kernels": kernels_hash(device.target),
-            "model": _model_hash(program),
-        }
-        path = _folder() / f"{hashlib.sha256(repr(subject).encode()).hexdigest()[:16]}.json"
-        with ExitStack() as stack:
-            with suppress(OSError):  # Another process may be trying the same.
-                path.parent.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(locked(path.with_suffix(".lock")))
-            verdict = _read(path) or _try(device, part, subject, path)
-    except MxtileError as error:
-        return str(error)
-    return verdict["failure"] and (
-        f"{verdict['failure']}. Please send us what `mxtile backends --report` prints. To try again, delete {path}"
-    )
+def require_pass(device: Device, program: Program) -> bool:
+    """Raises MxtileError unless the card has passed with as much of the model as it now has room for.
+
+    Returns whether it may be given experts, which it may not if the model has some and none has ever fitted.
+    """
+    part = model_trial.fitting_part(device, program)
+    subject = {
+        "card": device.name,
+        "driver": device.driver_version,
+        "kernels": kernels_hash(device.target),
+        "model": _model_hash(program),
+    }
+    path = _folder() / f"{hashlib.sha256(repr(subject).encode() + device.identity).hexdigest()[:16]}.json"
+    with ExitStack() as stack:
+        with suppress(OSError):  # Another process may be trying the same.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(path.with_suffix(".lock")))
+        verdict = _read(path)
+        if not verdict or (not verdict["failure"] and verdict["extent"] < part.extent):
+            verdict = _try(device, part, subject | {"extent": part.extent}, path)
+    if failure := verdict["failure"]:
+        raise MxtileError(
+            f"{failure}. Please send us what `mxtile backends --report` prints. To try again, delete {path}"
+        )
+    return verdict["extent"][0] > 0 or not any(isinstance(op, Experts) for op in program.ops)
 
 
 def all_verdicts() -> list[Verdict]:

@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from itertools import chain
 from typing import Self, cast
 
 from mxtile.formats.limits import DEFAULT_PARALLEL
@@ -13,6 +14,7 @@ from mxtile.formats.tokenizer.encoding import Tokenizer
 from mxtile.native.backends import Backend
 from mxtile.native.engine import Limits, pages_for
 from mxtile.native.operands import PAGE_TOKENS
+from mxtile.native.placement import Placement
 from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.generation.decoding import Decoding
 from mxtile.runtime.generation.prefixes import LEAST_BATCH, PrefixCache
@@ -60,8 +62,12 @@ def _with_kv_size(model: Model, options: EngineOptions, capacity: Capacity, toke
     return replace(options.limits(context), batch=batch, sequences=capacity.parallel, pages=pages_for(tokens))
 
 
+def _halvings(tokens: int) -> list[int]:
+    return [tokens >> times for times in range((tokens // LEAST_GPU_KV_TOKENS).bit_length())]
+
+
 def service_limits(method: Method, options: EngineOptions, capacity: Capacity, backend: Backend) -> Limits:
-    """On a GPU, the default KV cache is halved from the trained context for as long as that lets all the layers fit."""
+    """On a GPU, the default KV cache is halved until the model fits beside it, or else all but its experts."""
     sized = partial(_with_kv_size, model := method.target, options, capacity)
     if capacity.kv_tokens is not None:
         return sized(capacity.kv_tokens)
@@ -69,12 +75,14 @@ def service_limits(method: Method, options: EngineOptions, capacity: Capacity, b
         memory, weights = memory_bytes(), loaded_bytes(model.file, exact=False)
         spare = STREAMED_KV_SHARE * memory if options.streaming else KV_SHARE * (memory - weights)
         return sized(max(int(spare) // max(model.program.cache_bytes(PAGE_TOKENS), 1) * PAGE_TOKENS, LEAST_KV_TOKENS))
-    tokens = max(model.trained_context, GPU_KV_TOKENS)
-    while tokens >= LEAST_GPU_KV_TOKENS:
-        if method.placement(backend, options, replace(sized(tokens), gpu_layers=None)).is_whole:
-            return sized(tokens)
-        tokens //= 2
-    return sized(GPU_KV_TOKENS)
+
+    @cache
+    def placed(tokens: int) -> Placement:
+        return method.placement(backend, options, replace(sized(tokens), gpu_layers=None))
+
+    whole = (tokens for tokens in _halvings(max(model.trained_context, GPU_KV_TOKENS)) if placed(tokens).is_whole)
+    without_experts = (tokens for tokens in _halvings(GPU_KV_TOKENS) if placed(tokens).has_all_layers)
+    return sized(next(chain(whole, without_experts), GPU_KV_TOKENS))
 
 
 @dataclass

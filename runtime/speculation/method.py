@@ -10,7 +10,7 @@ from mxtile.formats.gguf.hub_names import is_on_hub, model_path
 from mxtile.native.backends import Backend
 from mxtile.native.engine import Limits
 from mxtile.native.placement import Placement
-from mxtile.native.program import LazyProgram
+from mxtile.native.program import LazyProgram, Program
 from mxtile.runtime.engine_options import EngineOptions
 from mxtile.runtime.evaluation.references import token_difference
 from mxtile.runtime.generation.context import Context
@@ -51,13 +51,17 @@ class Method:
         self._name, self.target = name, target
         self._draft = None if name in (OFF, NGRAM, MTP) else _draft_model(name, target)
 
-    def programs(self, threads: int) -> list[LazyProgram]:
-        """What the back end has to run."""
-        return [partial(model.runnable_program, threads) for model in (self.target, self._draft) if model]
+    def programs(self, threads: int, *, keep: bool = True) -> list[LazyProgram]:
+        """What the back end has to run. With `keep`, weights that have to be converted stay so for `open`."""
+
+        def program(model: Model) -> Program:
+            return (model if keep else Model.of(model.file)).runnable_program(threads)
+
+        return [partial(program, model) for model in (self.target, self._draft) if model]
 
     def placement(self, backend: Backend, options: EngineOptions, limits: Limits) -> Placement:
         """The model's own. A smaller model that drafts for it gets whatever room is left."""
-        return self.target.placement(backend, limits, draft=self._name == MTP, is_streamed=bool(options.streaming))
+        return self.target.placement(backend, limits, draft=self._name == MTP, streaming=options.streaming)
 
     def open(
         self, backend: Backend, options: EngineOptions, limits: Limits, stack: ExitStack, reply: int | None = None

@@ -70,7 +70,7 @@ def _prediction(earlier: Sequence[Op], router: Buffer, ahead: Callable[[Buffer],
     return copies[::-1]
 
 
-def _with_next_routers(program: Program) -> Program:
+def with_next_routers(program: Program) -> Program:
     """Makes each layer also run the next layer's router, which predicts most of the experts to prefetch."""
     places = [(index, op) for index, op in enumerate(program.ops) if isinstance(op, Experts)]
     ahead, found = cache(lambda buffer: Buffer(f"next {buffer.name}", buffer.width)), list(program.ops)
@@ -133,14 +133,17 @@ def _open_store(file: ModelFile, program: Program, budget: int, streaming: Strea
 
 
 def open_streamed(
-    file: ModelFile, program: Program, context: int, streaming: Streaming, with_draft: bool
+    file: ModelFile, program: Program, context: int, streaming: Streaming, with_draft: bool, copies: int
 ) -> tuple[ModelFile, Program, ExpertStore]:
-    """Copies the dense weights, and any wanted draft head's, to memory. The program's experts come from the store."""
+    """Copies the dense weights, and any wanted draft head's, to memory. The program's experts come from the store.
+
+    `copies` is how many times the host's memory has to hold those weights.
+    """
     resident = resident_tensors(file, program, with_draft)
-    fixed = sum(resident.values()) + _context_bytes(program, context) + streaming.other_bytes + WORKING_BYTES
+    fixed = copies * sum(resident.values()) + _context_bytes(program, context) + streaming.other_bytes + WORKING_BYTES
     budget = _cache_budget(file, program, fixed, streaming)
     file = _with_private_copies(file, resident)
-    program = _with_next_routers(build_program(file)) if streaming.overlap else build_program(file)
+    program = with_next_routers(build_program(file)) if streaming.overlap else build_program(file)
     store, layers = _open_store(file, program, budget, streaming), itertools.count()
     ops = (replace(op, store=store, layer=next(layers)) if isinstance(op, Experts) else op for op in program.ops)
     return file, replace(program, ops=tuple(ops)), store

@@ -13,7 +13,7 @@ from mxtile.system.errors import MxtileError
 OLDEST_DRIVER = 12000
 OLDEST_DRIVER_WITH_OVERLAP = 12030
 """Before CUDA 12.3, a graph cannot hold kernels that overlap."""
-NAME_BYTES = 256
+NAME_BYTES, UUID_BYTES = 256, 16
 ALL_SHARED = 100
 """The percentage of the L1 cache to use as shared memory. Kernels that differ in it cannot run side by side."""
 
@@ -62,6 +62,8 @@ class CudaDevice(Device):
             found = ", ".join("{} is sm_{}{}".format(card.name, *card.capability) for card in cards)
             raise MxtileError(f"{found or 'there is no NVIDIA GPU'}, and the kernels need {candidates[0].name}")
         self.usable_cards, (self._handle, self.name, capability) = len(usable), usable[index]
+        driver.call("cuDeviceGetUuid_v2", uuid := ffi.new("char[]", UUID_BYTES), self._handle)
+        self.identity = bytes(ffi.buffer(uuid))
         self.target = [candidate for candidate in candidates if _runs(candidate, capability)][-1]
         self.is_integrated = bool(self._attribute(C.CU_DEVICE_ATTRIBUTE_INTEGRATED))
         self.reads_host_memory = self.is_integrated and bool(

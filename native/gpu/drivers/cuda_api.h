@@ -39,6 +39,7 @@ int cuGetErrorName(int status, const char **name);
 int cuDeviceGetCount(int *count);
 int cuDeviceGet(int *device, int ordinal);
 int cuDeviceGetName(char *name, int length, int device);
+int cuDeviceGetUuid_v2(char *uuid, int device);
 int cuDeviceGetAttribute(int *value, int attribute, int device);
 int cuDevicePrimaryCtxRetain(void **context, int device);
 int cuCtxSetCurrent(void *context);

@@ -20,6 +20,8 @@ class Device(ABC):
     """A GPU, whose context and modules last as long as the process."""
 
     name: str
+    identity: bytes
+    """Tells it from other cards of the same name."""
     target: GpuTarget
     driver_version: int
     usable_cards: int

@@ -18,6 +18,7 @@ from mxtile.system.errors import MxtileError
 OLDEST_RUNTIME = 6, 1
 """HIP 6.0 cannot read the arguments of a kernel with dynamic shared memory."""
 STAGING_BYTES = 1 << 23
+BUS_ID_BYTES = 32
 IN_PLACE = "MXTILE_HIP_IN_PLACE"
 """Set to 1, it has weights read in place. That is no default, because registering gigabytes is reported to hang."""
 
@@ -70,6 +71,8 @@ class HipDevice(Device):
             raise MxtileError(f"{found}, and the kernels need one of {', '.join(targets)}")
         usable = [at for at in usable if not cards[at].integrated] or usable
         self.usable_cards, self._index, card = len(usable), usable[index], cards[usable[index]]
+        driver.call("hipDeviceGetPCIBusId", slot := ffi.new("char[]", BUS_ID_BYTES), BUS_ID_BYTES, self._index)
+        self.identity = bytes(ffi.buffer(card.uuid)) + ffi.string(slot)  # Not every card has a UUID of its own.
         self.is_integrated = bool(card.integrated)
         self.name, self.target = _text(card.name), targets[_architecture(card)]
         self.multiprocessors, self.shared_limit = card.multiProcessorCount, card.sharedMemPerBlock

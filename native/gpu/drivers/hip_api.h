@@ -4,7 +4,8 @@
 
 typedef struct {
     char name[256];
-    char before_shared[40];
+    char uuid[16];
+    char before_shared[24];
     size_t sharedMemPerBlock;
     char before_warp[4];
     int warpSize;
@@ -25,6 +26,7 @@ const char *hipGetErrorName(int status);
 
 int hipGetDeviceCount(int *count);
 int hipGetDevicePropertiesR0600(hipDeviceProp_tR0600 *properties, int device);
+int hipDeviceGetPCIBusId(char *slot, int length, int device);
 int hipSetDevice(int device);
 int hipDeviceSynchronize(void);
 

@@ -250,6 +250,9 @@ class CudaDouble(Double):
     def cuDeviceGetName(self, name, length, device):
         ffi.memmove(name, b"Emulated GPU\0", min(length, 13))
 
+    def cuDeviceGetUuid_v2(self, uuid, device):
+        ffi.memmove(uuid, device.to_bytes(16), 16)
+
     def cuDeviceGetAttribute(self, value, attribute, device):
         value[0] = {
             C.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: self.multiprocessors,
@@ -363,6 +366,9 @@ class HipDouble(Double):
         properties.name, properties.gcnArchName = b"Emulated GPU", self.cards[device].encode()
         properties.sharedMemPerBlock, properties.multiProcessorCount = self.default_shared_limit, self.multiprocessors
         properties.warpSize, properties.integrated = 32, self.cards[device] == "gfx1151"
+
+    def hipDeviceGetPCIBusId(self, slot, length, device):
+        ffi.memmove(slot, b"0000:%02x:00.0\0" % device, min(length, 13))
 
     def hipSetDevice(self, device):
         self._thread.card = device if self.cards[device].startswith(self.target.architecture) else None

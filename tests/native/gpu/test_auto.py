@@ -13,7 +13,8 @@ from mxtile.native.cpu.targets import SCALAR, best_cpu_target
 from mxtile.native.gpu import check_programs, model_trial, proof, selfcheck, verdicts
 from mxtile.native.gpu.coverage import PADDED_HEAD_SIZES
 from mxtile.native.gpu.drivers.driver import OUT_OF_MEMORY, ffi
-from mxtile.native.gpu.targets import GFX1102, SM_89, SM_90
+from mxtile.native.gpu.targets import GFX1102, SM_89, SM_90, SM_120A
+from mxtile.native.placement import place
 from mxtile.native.program import layers_of, without_experts
 from mxtile.recipes.quantize import quantize
 from mxtile.runtime.model import Model
@@ -63,8 +64,8 @@ def test_a_card_passes_the_whole_trial(backend, tiny_mixture):
 def test_a_pass_is_remembered_by_card_driver_kernels_and_model(choice, monkeypatch, tiny_mixture):
     def is_tried(double, **options):
         name, said = choice(double, **options)
-        assert name == "cuda" and bool(double.launched) == ("Checking Emulated GPU" in said)
-        return bool(double.launched)
+        assert name == "cuda"
+        return "Checking Emulated GPU" in said
 
     assert is_tried(CudaDouble()) and not is_tried(CudaDouble())
     assert is_tried(CudaDouble(version=12080)) and is_tried(CudaDouble(), path=tiny_mixture)
@@ -168,10 +169,87 @@ def test_a_card_that_another_program_holds_is_passed_over_only_this_time(choice,
 @pytest.mark.parametrize("bad", [0, 1])
 def test_one_bad_card_leaves_the_others(monkeypatch, tiny_gguf, bad):
     gpu, tried = CudaDouble(cards=3).backend(), []
-    monkeypatch.setattr(verdicts, "objection", lambda device, _: tried.append(device) or len(tried) == bad + 1)
+
+    def require_pass(device, _):
+        tried.append(device)
+        if len(tried) == bad + 1:
+            raise MxtileError("it is wrong")
+        return True
+
+    monkeypatch.setattr(verdicts, "require_pass", require_pass)
+    monkeypatch.setattr(selfcheck, "check_kernels", lambda *_: None)
     chosen = gpu.automatic(None, [lambda: Model.load(tiny_gguf).program])
     assert len(tried) == 2 - bad
     assert [card.title[-2] for card in chosen.allowed_cards()] == [str(2 - bad), "3"]
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("bad", [0, 1])
+def test_each_of_two_like_cards_has_its_own_trial(choice, tiny_gguf, bad):
+    class OneWrong(WrongInLongChains):
+        def _launch(self, *arguments):
+            (WrongInLongChains if self._card == bad else CudaDouble)._launch(self, *arguments)
+
+    choice(OneWrong(cards=2))
+    chosen = backends.select_backend(programs=[lambda: Model.load(tiny_gguf).program])
+    assert [card.title for card in chosen.allowed_cards()] == [f"Emulated GPU (card {2 - bad})"]
+
+
+def test_amds_like_cards_are_told_apart():
+    cards = double_for(GFX1102, cards=["gfx1102"] * 2).backend().all_cards
+    assert len({card.device.identity for card in cards}) == 2
+
+
+def test_a_card_gets_no_experts_untried_and_is_tried_again_with_more_room(monkeypatch, tiny_mixture):
+    program, gpu, tried = Model.load(tiny_mixture).program, CudaDouble().backend(), []
+    monkeypatch.setattr(model_trial, "try_model", lambda _, part: tried.append(part.extent[0]) or {})
+    monkeypatch.setattr(selfcheck, "check_kernels", lambda *_: None)
+    whole, (_, layer, *_, head) = model_trial.Footprint(gpu.device, [program], model_trial.LIMITS), layers_of([program])
+    busy, idle = whole.work_bytes + whole.bytes(head) + whole.bytes(layer) - 1, 1 << 30
+
+    def gets_experts(room):
+        """The card is idle again by the time the model is placed."""
+        monkeypatch.setattr(model_trial.Footprint, "usable_bytes", room)
+        card = gpu.automatic(None, [lambda: program])
+        monkeypatch.setattr(model_trial.Footprint, "usable_bytes", idle)
+        places = place(card, [program], model_trial.LIMITS).places
+        return any(not isinstance(where, backends.CpuBackend) for op, where in places.items() if op.kind == "experts")
+
+    assert list(map(gets_experts, [busy, busy, idle, busy, idle])) == [False, False, True, True, True]
+    assert tried == [0, 3]
+
+
+@pytest.mark.oracle
+def test_an_embedding_that_does_not_fit_stays_on_the_host_in_the_trial_too(choice, monkeypatch, tmp_path):
+    folder = write_checkpoint(tmp_path / "in", "gemma4", vocab_size=1024, hidden_size_per_layer_input=256)
+    program = Model.load(path := quantize(str(folder), tmp_path / "a.gguf", recipe="bf16").output).program
+    whole = model_trial.Footprint(CudaDouble().backend().device, [program], model_trial.LIMITS)
+    embedding, *_, head = layers_of([program])
+    monkeypatch.setattr(model_trial.Footprint, "usable_bytes", whole.work_bytes + whole.bytes([*embedding, *head]) - 1)
+    assert choice(CudaDouble(), path)[0] == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("options", "fault"), [({"cache_type": "q8_0"}, "heads of 64 in q8_0"), ({"activation_dtype": "fp8"}, "and fp8")]
+)
+def test_a_card_that_has_passed_is_passed_over_if_it_fails_the_self_check_with_the_commands_types(
+    choice, monkeypatch, options, fault
+):
+    def check(device, activation_dtype, trial, simulated):
+        return 0.9, not simulated and getattr(trial, "keywords", {}).get("cache_type") != "q8_0"
+
+    monkeypatch.setattr(model_trial, "try_model", lambda *_: {})
+    monkeypatch.setattr(selfcheck, "_check", check)
+    assert choice(CudaDouble(SM_120A))[0] == "cuda"
+    name, said = choice(CudaDouble(SM_120A), **options)
+    assert name == "cpu" and "is not used" in said and fault in said
+
+
+def test_a_driver_that_is_too_old_is_named_and_so_is_an_option_without_effect(mxtile, monkeypatch, tiny_gguf):
+    monkeypatch.setattr(backends, "BACKENDS", backends_with(CudaDouble(version=11080)))
+    said = mxtile("run", tiny_gguf, "--dry-run", "--gpu-layers", 2).err
+    assert "cuda back end is not used: the NVIDIA driver is for CUDA 11" in said and "2 has no effect" in said
+    assert not mxtile("run", tiny_gguf, "--dry-run", "--gpu-layers", 0).err
 
 
 def test_an_exit_without_unwinding_leaves_no_verdict(choice, monkeypatch):
@@ -189,11 +267,11 @@ def test_a_model_too_large_for_the_card_is_tried_in_part(monkeypatch, tiny_mixtu
     whole = model_trial.Footprint(device, [program], model_trial.LIMITS)
     monkeypatch.setattr(model_trial.Footprint, "usable_bytes", whole.work_bytes + whole.bytes(program.ops) * 0.8)
     part = model_trial.fitting_part(device, program)
-    assert [op.kind for op in part.ops].count("experts") == 2 and part.ops[-1] is program.ops[-1]
-    embedding, layer, *_, head = layers_of([program])
-    least = whole.work_bytes + whole.bytes([*embedding, *head])
+    assert part.extent[0] == 2 and part.program.ops[-1] is program.ops[-1]
+    _, layer, *_, head = layers_of([program])
+    least = whole.work_bytes + whole.bytes(head)
     monkeypatch.setattr(model_trial.Footprint, "usable_bytes", least + whole.bytes(layer) - 1)
-    kinds = [op.kind for op in model_trial.fitting_part(device, program).ops]
+    kinds = [op.kind for op in model_trial.fitting_part(device, program).program.ops]
     assert "attention" in kinds and "experts" not in kinds
     monkeypatch.setattr(model_trial.Footprint, "usable_bytes", least + 10)
     with pytest.raises(MxtileError, match="of memory to spare"):
@@ -201,7 +279,8 @@ def test_a_model_too_large_for_the_card_is_tried_in_part(monkeypatch, tiny_mixtu
 
 
 def test_a_type_of_activations_that_the_card_lacks_is_the_cpus(choice):
-    assert choice(double := CudaDouble(), activation_dtype="fp8")[0] == "cpu" and not double.launched
+    name, said = choice(double := CudaDouble(), activation_dtype="fp8")
+    assert name == "cpu" and "Emulated GPU is not used: it has no products with FP8" in said and not double.launched
     assert choice(double, cpu=True)[0] == "cpu" and not double.launched
     with pytest.raises(MxtileError, match="only GPUs round activations to int8"):
         choice(CudaDouble(cards=0), activation_dtype="int8")
@@ -239,7 +318,7 @@ def test_experts_whose_result_is_needed_do_not_keep_a_small_card_from_its_trial(
     room = whole.work_bytes + whole.bytes([*embedding, *head]) + whole.bytes(without_experts(layer))
     monkeypatch.setattr(model_trial.Footprint, "usable_bytes", room)
     part = model_trial.fitting_part(device, program)
-    assert "experts" in [op.kind for op in part.ops]
+    assert "experts" in [op.kind for op in part.on_host]
     assert max(model_trial.try_model(device, part).values()) < 0.05
 
 

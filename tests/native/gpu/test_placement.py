@@ -19,7 +19,7 @@ from mxtile.native.kv_cache import with_kv_cache
 from mxtile.native.operands import PAGE_TOKENS
 from mxtile.native.ops import Attention, DeltaNet, Experts
 from mxtile.native.placement import place
-from mxtile.native.program import Program
+from mxtile.native.program import Program, without_experts
 from mxtile.native.sequences import Sequences
 from mxtile.native.split_engine import SplitEngine
 from mxtile.recipes.quantize import quantize
@@ -32,6 +32,8 @@ from mxtile.runtime.serving.service import Capacity, service_limits
 from mxtile.runtime.speculation.draft_head import HeadDrafter
 from mxtile.runtime.speculation.draft_model import ModelDrafter
 from mxtile.runtime.speculation.method import Method
+from mxtile.runtime.streaming import opening
+from mxtile.runtime.streaming.eligibility import resident_tensors
 from mxtile.runtime.streaming.settings import Streaming
 from mxtile.system.errors import MxtileError
 from mxtile.system.stopping import stoppable
@@ -340,6 +342,67 @@ def test_a_servers_kv_cache_is_the_largest_that_leaves_room_for_all_layers(monke
     footprint = Footprint(gpu.device, [model.program], limits_for(Capacity(kv_tokens=fits)))
     monkeypatch.setattr(Footprint, "usable_bytes", footprint.work_bytes + footprint.bytes(model.program.ops) + 100)
     assert (limits := limits_for(Capacity())).context == tokens == limits.pages * PAGE_TOKENS
+
+
+@pytest.mark.parametrize(
+    ("options", "fits", "tokens"),
+    [
+        ({"cpu_moe": True}, 1 << 17, 1 << 17),
+        ({"cpu_moe": True}, 16384, 16384),
+        ({"streaming": Streaming(overlap=False)}, 1 << 17, 32768),
+        ({"streaming": Streaming(overlap=False)}, 16384, 16384),
+        ({}, 8192, 8192),
+    ],
+)
+def test_a_servers_kv_cache_leaves_room_for_all_layers_without_their_experts(
+    monkeypatch, tiny_mixture, options, fits, tokens
+):
+    gpu, model = CudaDouble().backend(), replace(Model.load(tiny_mixture), trained_context=1 << 17)
+    limits_for = partial(service_limits, Method("off", model), EngineOptions(**options), backend=gpu)
+    footprint = Footprint(gpu.device, [model.program], limits_for(Capacity(kv_tokens=fits)))
+    size = footprint.bytes(without_experts(model.program.ops))
+    monkeypatch.setattr(Footprint, "usable_bytes", footprint.work_bytes + size + 100)
+    assert limits_for(Capacity()).pages * PAGE_TOKENS == tokens
+
+
+def test_the_cpus_part_counts_shared_pages_once(tiny_gguf):
+    model = Model.load(tiny_gguf)
+    small, large = (model.placement(CPU, Limits(4096, sequences=8, pages=pages)).parts[0].bytes for pages in (64, 65))
+    assert large - small == model.program.cache_bytes(PAGE_TOKENS)
+
+
+@pytest.mark.parametrize(("host", "has_cache"), [(1 << 30, False), (1 << 20, True)], ids=["shared", "reserved"])
+def test_an_integrated_gpu_caches_experts_only_in_memory_that_the_host_lacks(
+    monkeypatch, tiny_mixture, host, has_cache
+):
+    monkeypatch.setattr("mxtile.native.placement.memory_bytes", lambda: host)
+    gpu = CudaDouble(is_integrated=True, memory=1 << 30).backend()
+    parts = Model.load(tiny_mixture).placement(gpu, LIMITS, streaming=Streaming()).parts
+    assert any("hottest" in part.what for part in parts) == has_cache
+
+
+@pytest.mark.oracle
+def test_a_streams_cache_leaves_room_for_an_integrated_gpus_copies(monkeypatch, tiny_mixture):
+    model, taken = Model.load(tiny_mixture), []
+    monkeypatch.setattr(opening, "_cache_budget", lambda _, __, fixed, ___: taken.append(fixed) or 1 << 20)
+    for is_integrated in (False, True):
+        with model.open(CudaDouble(is_integrated=is_integrated).backend(), Limits(16), streaming=Streaming()):
+            pass
+    assert taken[1] - taken[0] == sum(resident_tensors(model.file, model.program).values())
+
+
+@pytest.mark.oracle
+def test_a_dry_run_counts_the_routers_that_a_stream_looks_ahead_with(monkeypatch, tiny_mixture):
+    model, gpu, opened = Model.load(tiny_mixture), CudaDouble().backend(), []
+    monkeypatch.setattr("mxtile.runtime.model.place", lambda *given: opened.append(place(*given)) or opened[-1])
+    with model.open(gpu, Limits(16), streaming=Streaming()):
+        pass
+    assert opened[0].parts == model.placement(gpu, Limits(16), streaming=Streaming()).parts
+
+
+def test_a_dry_run_says_why_a_card_gets_nothing(mxtile, monkeypatch, tiny_gguf):
+    monkeypatch.setattr(backends, "BACKENDS", backends_with(CudaDouble(memory=1 << 20)))
+    assert "runs on the CPU: its head alone needs" in mxtile("run", tiny_gguf, "--dry-run", "--backend", "cuda").err
 
 
 @pytest.mark.oracle
