@@ -14,7 +14,6 @@ from mxtile.native.ops import Embed, Experts, Op
 from mxtile.native.program import Program, layers_of, without_experts
 from mxtile.native.split_engine import Place, SplitEngine
 from mxtile.system.errors import MxtileError
-from mxtile.system.memory import memory_bytes
 
 if TYPE_CHECKING:
     from mxtile.native.gpu.footprint import Footprint
@@ -88,8 +87,7 @@ class Load:
     ops: list[Op] = field(default_factory=list)
 
     def take(self, ops: Sequence[Op]) -> bool:
-        is_allowed = self.card.takes_experts or len(without_experts(ops)) == len(ops)
-        if not is_allowed or (size := self.footprint.bytes(ops, beside=self.ops)) > self.spare:
+        if not self.card.takes(ops) or (size := self.footprint.bytes(ops, beside=self.ops)) > self.spare:
             return False
         self.spare -= size
         self.ops += ops
@@ -177,9 +175,8 @@ def _place_experts(
     """
     from mxtile.native.gpu.shared_experts import SharedExperts
 
-    spare = load.spare - memory_bytes() if load.card.is_integrated else load.spare
-    spare = max(spare, 0) if load.card.takes_experts and not limits.cpu_moe else 0
-    shared = SharedExperts.within(spare, load.card, cpu, ops, limits, is_streamed)
+    helps = load.card.takes(ops) and not limits.cpu_moe and not load.card.device.shares_host_memory
+    shared = SharedExperts.within(load.spare if helps else 0, load.card, cpu, ops, limits, is_streamed)
     parts = [Part("their experts", f"{CPU}, streamed from disk" if is_streamed else CPU, _host_bytes(ops, limits))]
     if shared.slots:
         what = f"the hottest {shared.slots} of each layer's {ops[0].router.width} experts"

@@ -17,7 +17,7 @@ from mxtile.native.gpu.backend import GpuBackend
 from mxtile.native.kv_cache import with_kv_cache
 from mxtile.native.operands import PAGE_TOKENS
 from mxtile.native.placement import Placement, place
-from mxtile.native.program import Program
+from mxtile.native.program import Program, without_experts
 from mxtile.native.sequences import Sequences
 from mxtile.runtime.architectures import build_draft, build_program, has_draft, trained_context
 from mxtile.runtime.generation.context import Context, check_fit
@@ -141,8 +141,10 @@ class Model:
         if streaming:
             from mxtile.runtime.streaming.opening import open_streamed
 
-            copies = 2 if isinstance(backend, GpuBackend) and backend.is_integrated else 1
-            file, program, store = open_streamed(file, with_kv_cache(program, limits), held, streaming, draft, copies)
+            if isinstance(backend, GpuBackend) and limits.gpu_layers != 0:
+                copies = backend.copies_on_host(without_experts(program.ops))
+                streaming = replace(streaming, other_bytes=streaming.other_bytes + copies)
+            file, program, store = open_streamed(file, with_kv_cache(program, limits), held, streaming, draft)
         read = [file.tensors[table.name] for table in program.hashed_tables] if streaming else file.tensors.values()
         mapped = {tensor.place.file for tensor in read if tensor.place}
 

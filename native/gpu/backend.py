@@ -3,7 +3,7 @@
 import ctypes
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cache, cached_property
@@ -15,6 +15,7 @@ from mxtile.native.cpu.targets import SCALAR
 from mxtile.native.engine import Engine, Limits
 from mxtile.native.gpu.proof import has_passed, proof_of
 from mxtile.native.gpu.targets import AMD_TARGETS, NVIDIA_TARGETS, GpuTarget
+from mxtile.native.ops import Experts, Op
 from mxtile.native.program import LazyProgram, Program
 from mxtile.system.errors import MxtileError
 from mxtile.system.libraries import CUDA_LIBRARIES, HIP_LIBRARIES
@@ -34,6 +35,11 @@ def _loads(library: str) -> bool:
     return True
 
 
+def _kinds_of_experts(ops: Sequence[Op]) -> set[Hashable]:
+    """They tell one model's experts from another's, whatever their layout and wherever they are stored."""
+    return {(op.up.format.name, op.up.experts, op.up.rows, op.up.columns) for op in ops if isinstance(op, Experts)}
+
+
 class GpuBackend(ABC):
     """One card, at first the vendor's first that can be used."""
 
@@ -49,8 +55,7 @@ class GpuBackend(ABC):
         """`target` defaults to the best one for the GPU, and `library` to the installed driver."""
         self._target, self._library, self._index = target, library, index
         self._allowed: Callable[[Self], Self | None] = lambda card: card
-        self.takes_experts = True
-        """Under `auto`, a card gets no experts unless its trial had room for some."""
+        self._untried_experts: frozenset[Hashable] = frozenset()
 
     @abstractmethod
     def _open_device(self, library: Any) -> "Device": ...
@@ -92,9 +97,18 @@ class GpuBackend(ABC):
     def copies_weights(self) -> bool:
         return not self.device.reads_host_memory
 
-    @property
-    def is_integrated(self) -> bool:
-        return self.device.is_integrated
+    def copies_on_host(self, ops: Sequence[Op]) -> int:
+        """The bytes of the host's memory that the card's copies of the ops' matrices take."""
+        from mxtile.native.gpu.retiling import device_format, device_size, is_taken_as_stored
+
+        if not self.device.shares_host_memory:
+            return 0
+        copies = {(self.device.target, weight, device_format(weight)) for op in ops for weight in op.weights}
+        return sum(device_size(*each) for each in copies if self.copies_weights or not is_taken_as_stored(*each))
+
+    def takes(self, ops: Sequence[Op]) -> bool:
+        """Under `auto`, a card gets a model's experts only if its trial had room for some."""
+        return self._untried_experts.isdisjoint(_kinds_of_experts(ops))
 
     def obstacle(self) -> str | None:
         try:
@@ -117,11 +131,14 @@ class GpuBackend(ABC):
             program = make()
             typed = replace(with_kv_cache(program, Limits(1, cache_type=cache_type)), activation_dtype=activation_dtype)
             try:
-                trusted.takes_experts &= require_pass(device, program)
+                has_tried_experts = require_pass(device, program)
                 check_kernels(device, typed)
             except MxtileError as error:
                 log.warning("%s is not used: %s", self.title, error)
                 return None
+            if not has_tried_experts and (kinds := _kinds_of_experts(program.ops)):
+                log.info("%s gets no experts: it lacks the room to be checked with one layer's", self.title)
+                trusted._untried_experts |= kinds
         return trusted
 
     def automatic(

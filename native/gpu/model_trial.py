@@ -52,7 +52,7 @@ class TrialPart(NamedTuple):
 
     @property
     def extent(self) -> list[int]:
-        """How many layers of experts the card runs, and how many ops in all. The greater extent proves more."""
+        """How many layers of experts the card runs, and how many ops in all."""
         on_card = [op for op in self.program.ops if op not in self.on_host]
         return [len(on_card) - len(without_experts(on_card)), len(on_card)]
 
@@ -60,15 +60,16 @@ class TrialPart(NamedTuple):
 def fitting_part(device: Device, program: Program) -> TrialPart:
     """The model, or as many of its layers as fit beside its head. It gives every token's logits.
 
-    If not even one fits, they go without their experts. Those whose result a later op needs stay, for the CPU to run.
-    It also has the embedding, unless there is room left.
+    If no layer with experts fits, the layers go without them. Those whose result a later op needs stay, for the CPU to
+    run. The CPU also runs the embedding, unless the card has room left for it.
     """
     embedding, *layers, head = layers_of([program])
     footprint = Footprint(device, [program], LIMITS)
     room = footprint.usable_bytes - footprint.work_bytes - footprint.bytes(head)
     lean = [[op for op in layer if not (isinstance(op, Experts) and op.accumulate)] for layer in layers]
-    for candidates, on_card in ((layers, layers), (lean, list(map(without_experts, layers)))):
-        if sizes := [size for size in accumulate(map(footprint.bytes, on_card)) if size <= room]:
+    leading = next((at for at, layer in enumerate(layers) if without_experts(layer) != layer), 0)
+    for candidates, on_card, too_few in ((layers, layers, leading), (lean, list(map(without_experts, layers)), 0)):
+        if len(sizes := [size for size in accumulate(map(footprint.bytes, on_card)) if size <= room]) > too_few:
             has_room = sizes[-1] + footprint.bytes(embedding, beside=head) <= room
             taken = set(chain(embedding * has_room, *on_card[: len(sizes)], head))
             ops = [op for op in chain(embedding, *candidates[: len(sizes)], head) if not isinstance(op, KeepOutputs)]

@@ -160,7 +160,7 @@ def check_kernels(device: Device, program: Program) -> None:
         if not has_passed:
             raise MxtileError(
                 f"the {device.target.name} kernels for {name} differ from the CPU's by {error:.0%} on {device.name}, "
-                "so this back end will not run. Choose another with --backend"
+                "so this card will not run the model"
             )
         passed.add(name)
 

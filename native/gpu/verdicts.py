@@ -13,7 +13,6 @@ from mxtile.native.gpu.drivers.device import Device
 from mxtile.native.gpu.drivers.driver import OutOfMemory
 from mxtile.native.gpu.proof import kernels_hash
 from mxtile.native.operands import Weight
-from mxtile.native.ops import Experts
 from mxtile.native.program import Program
 from mxtile.system.cache_folder import cache_root
 from mxtile.system.errors import MxtileError
@@ -68,10 +67,16 @@ def _try(device: Device, part: model_trial.TrialPart, subject: Verdict, path: Pa
     return verdict
 
 
-def require_pass(device: Device, program: Program) -> bool:
-    """Raises MxtileError unless the card has passed with as much of the model as it now has room for.
+def _proves_more(extent: list[int], tried: list[int]) -> bool:
+    """Free memory varies from run to run, so only the first experts or twice the ops are worth another trial."""
+    has_experts, had_experts = extent[0] > 0, tried[0] > 0
+    return has_experts > had_experts or (has_experts == had_experts and extent[1] >= 2 * tried[1])
 
-    Returns whether it may be given experts, which it may not if the model has some and none has ever fitted.
+
+def require_pass(device: Device, program: Program) -> bool:
+    """Raises MxtileError unless the card has passed with about as much of the model as it now has room for.
+
+    Returns whether that included experts.
     """
     part = model_trial.fitting_part(device, program)
     subject = {
@@ -86,13 +91,17 @@ def require_pass(device: Device, program: Program) -> bool:
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(path.with_suffix(".lock")))
         verdict = _read(path)
-        if not verdict or (not verdict["failure"] and verdict["extent"] < part.extent):
-            verdict = _try(device, part, subject | {"extent": part.extent}, path)
+        if not verdict or (not verdict["failure"] and _proves_more(part.extent, verdict["extent"])):
+            try:
+                verdict = _try(device, part, subject | {"extent": part.extent}, path)
+            finally:
+                if verdict:  # A repeat that came to no verdict leaves the earlier one.
+                    _write(path, verdict)
     if failure := verdict["failure"]:
         raise MxtileError(
             f"{failure}. Please send us what `mxtile backends --report` prints. To try again, delete {path}"
         )
-    return verdict["extent"][0] > 0 or not any(isinstance(op, Experts) for op in program.ops)
+    return bool(verdict["extent"][0])
 
 
 def all_verdicts() -> list[Verdict]:

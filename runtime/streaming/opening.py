@@ -133,14 +133,11 @@ def _open_store(file: ModelFile, program: Program, budget: int, streaming: Strea
 
 
 def open_streamed(
-    file: ModelFile, program: Program, context: int, streaming: Streaming, with_draft: bool, copies: int
+    file: ModelFile, program: Program, context: int, streaming: Streaming, with_draft: bool
 ) -> tuple[ModelFile, Program, ExpertStore]:
-    """Copies the dense weights, and any wanted draft head's, to memory. The program's experts come from the store.
-
-    `copies` is how many times the host's memory has to hold those weights.
-    """
+    """Copies the dense weights, and any wanted draft head's, to memory. The program's experts come from the store."""
     resident = resident_tensors(file, program, with_draft)
-    fixed = copies * sum(resident.values()) + _context_bytes(program, context) + streaming.other_bytes + WORKING_BYTES
+    fixed = sum(resident.values()) + _context_bytes(program, context) + streaming.other_bytes + WORKING_BYTES
     budget = _cache_budget(file, program, fixed, streaming)
     file = _with_private_copies(file, resident)
     program = with_next_routers(build_program(file)) if streaming.overlap else build_program(file)

@@ -65,7 +65,7 @@ class CudaDevice(Device):
         driver.call("cuDeviceGetUuid_v2", uuid := ffi.new("char[]", UUID_BYTES), self._handle)
         self.identity = bytes(ffi.buffer(uuid))
         self.target = [candidate for candidate in candidates if _runs(candidate, capability)][-1]
-        self.is_integrated = bool(self._attribute(C.CU_DEVICE_ATTRIBUTE_INTEGRATED))
+        self.is_integrated = self.shares_host_memory = bool(self._attribute(C.CU_DEVICE_ATTRIBUTE_INTEGRATED))
         self.reads_host_memory = self.is_integrated and bool(
             self._attribute(C.CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)
         )

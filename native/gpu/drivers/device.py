@@ -27,7 +27,8 @@ class Device(ABC):
     usable_cards: int
     """How many of the vendor's cards have kernels, this one among them."""
     is_integrated: bool
-    """Whether its memory is the host's."""
+    shares_host_memory: bool
+    """Whether what it allocates is taken from the host. An integrated GPU may have memory reserved for it instead."""
     multiprocessors: int
     shared_limit: int
     batch_type: ClassVar[type[Batch]]
@@ -58,7 +59,7 @@ class Device(ABC):
         """Bytes free, and bytes in all. An integrated GPU's driver counts the file cache as used."""
         sizes = ffi.new("size_t[2]")
         self.driver.call("memory_sizes", sizes, sizes + 1)
-        return max(sizes[0], min(self._host_room(), sizes[1]) if self.is_integrated else 0), sizes[1]
+        return max(sizes[0], min(self._host_room(), sizes[1]) if self.shares_host_memory else 0), sizes[1]
 
     def _host_room(self) -> int:
         """The system counts a file's pages as available even while kernels read them."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +20,7 @@ OLDEST_RUNTIME = 6, 1
 """HIP 6.0 cannot read the arguments of a kernel with dynamic shared memory."""
 STAGING_BYTES = 1 << 23
 BUS_ID_BYTES = 32
+PCI_DEVICES = Path("/sys/bus/pci/devices")
 IN_PLACE = "MXTILE_HIP_IN_PLACE"
 """Set to 1, it has weights read in place. That is no default, because registering gigabytes is reported to hang."""
 
@@ -39,6 +41,13 @@ def _text(characters: Any) -> str:
 def _architecture(properties: Any) -> str:
     """The card's architecture, without feature suffixes such as the one in `gfx90a:xnack-`."""
     return _text(properties.gcnArchName).partition(":")[0]
+
+
+def _reserved_bytes(slot: str) -> int:
+    """What the firmware sets aside for a GPU, if Linux tells. The runtime uses either that or the host's memory."""
+    with suppress(OSError, ValueError):
+        return int((PCI_DEVICES / slot.lower() / "mem_info_vram_total").read_bytes())
+    return 0
 
 
 def _pieces(data: Bytes) -> Iterator[tuple[int, Bytes]]:
@@ -74,6 +83,7 @@ class HipDevice(Device):
         driver.call("hipDeviceGetPCIBusId", slot := ffi.new("char[]", BUS_ID_BYTES), BUS_ID_BYTES, self._index)
         self.identity = bytes(ffi.buffer(card.uuid)) + ffi.string(slot)  # Not every card has a UUID of its own.
         self.is_integrated = bool(card.integrated)
+        self.shares_host_memory = self.is_integrated and _reserved_bytes(_text(slot)) < card.totalGlobalMem
         self.name, self.target = _text(card.name), targets[_architecture(card)]
         self.multiprocessors, self.shared_limit = card.multiProcessorCount, card.sharedMemPerBlock
         self.reads_host_memory = not self.target.reorders_tiles

@@ -5,7 +5,8 @@
 typedef struct {
     char name[256];
     char uuid[16];
-    char before_shared[24];
+    char before_memory[16];
+    size_t totalGlobalMem;
     size_t sharedMemPerBlock;
     char before_warp[4];
     int warpSize;

@@ -365,6 +365,7 @@ class HipDouble(Double):
     def hipGetDevicePropertiesR0600(self, properties, device):
         properties.name, properties.gcnArchName = b"Emulated GPU", self.cards[device].encode()
         properties.sharedMemPerBlock, properties.multiProcessorCount = self.default_shared_limit, self.multiprocessors
+        properties.totalGlobalMem = self.memory
         properties.warpSize, properties.integrated = 32, self.cards[device] == "gfx1151"
 
     def hipDeviceGetPCIBusId(self, slot, length, device):

@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -200,10 +201,8 @@ def test_amds_like_cards_are_told_apart():
     assert len({card.device.identity for card in cards}) == 2
 
 
-def test_a_card_gets_no_experts_untried_and_is_tried_again_with_more_room(monkeypatch, tiny_mixture):
-    program, gpu, tried = Model.load(tiny_mixture).program, CudaDouble().backend(), []
-    monkeypatch.setattr(model_trial, "try_model", lambda _, part: tried.append(part.extent[0]) or {})
-    monkeypatch.setattr(selfcheck, "check_kernels", lambda *_: None)
+def test_a_card_gets_no_experts_untried_and_is_tried_again_with_more_room(monkeypatch, tiny_mixture, extents):
+    program, gpu = Model.load(tiny_mixture).program, CudaDouble().backend()
     whole, (_, layer, *_, head) = model_trial.Footprint(gpu.device, [program], model_trial.LIMITS), layers_of([program])
     busy, idle = whole.work_bytes + whole.bytes(head) + whole.bytes(layer) - 1, 1 << 30
 
@@ -216,7 +215,57 @@ def test_a_card_gets_no_experts_untried_and_is_tried_again_with_more_room(monkey
         return any(not isinstance(where, backends.CpuBackend) for op, where in places.items() if op.kind == "experts")
 
     assert list(map(gets_experts, [busy, busy, idle, busy, idle])) == [False, False, True, True, True]
-    assert tried == [0, 3]
+    assert [experts for experts, _ in extents] == [0, 3]
+
+
+@pytest.fixture
+def extents(monkeypatch):
+    """Every trial passes at once. This lists their extents."""
+    found = []
+    monkeypatch.setattr(model_trial, "try_model", lambda _, part: found.append(part.extent) or {})
+    monkeypatch.setattr(selfcheck, "check_kernels", lambda *_: None)
+    return found
+
+
+def give_room(monkeypatch, device, program, count, less=0):
+    """For the head and the first layers."""
+    whole, (_, *layers, head) = model_trial.Footprint(device, [program], model_trial.LIMITS), layers_of([program])
+    room = whole.work_bytes + sum(map(whole.bytes, [head, *layers[:count]])) - less
+    monkeypatch.setattr(model_trial.Footprint, "usable_bytes", room)
+
+
+def test_a_trial_is_repeated_only_for_twice_the_ops_and_an_interrupt_keeps_the_pass(monkeypatch, tmp_path, extents):
+    folder = write_checkpoint(tmp_path / "in", num_hidden_layers=7)
+    program = Model.load(quantize(str(folder), tmp_path / "a.gguf", recipe="bf16").output).program
+    device = CudaDouble().backend().device
+    for count in (2, 3, 1, 4):
+        give_room(monkeypatch, device, program, count)
+        verdicts.require_pass(device, program)
+    (before,) = verdicts.all_verdicts()
+    assert extents == [before["extent"]]
+    give_room(monkeypatch, device, program, 7)
+    monkeypatch.setattr(model_trial, "try_model", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        verdicts.require_pass(device, program)
+    assert verdicts.all_verdicts() == [before]
+
+
+def test_leading_dense_layers_do_not_make_up_a_mixtures_trial(monkeypatch, tmp_path):
+    path = quantize(str(write_variant(tmp_path, "deepseekmoe")), tmp_path / "a.gguf", recipe="bf16").output
+    device, program = CudaDouble().backend().device, Model.load(path).program
+    assert without_experts(first := layers_of([program])[1]) == first
+    give_room(monkeypatch, device, program, 2, less=1)
+    part = model_trial.fitting_part(device, program)
+    assert part.extent[0] == 0 and "route" in [op.kind for op in part.program.ops]
+
+
+def test_one_models_untried_experts_do_not_keep_anothers_off_the_card(monkeypatch, tmp_path, tiny_mixture, extents):
+    folder = write_checkpoint(tmp_path / "in", "granitemoe", num_local_experts=64)
+    large = Model.load(quantize(str(folder), tmp_path / "a.gguf", recipe="bf16").output).program
+    gpu, small = CudaDouble().backend(), Model.load(tiny_mixture).program
+    give_room(monkeypatch, gpu.device, large, 1, less=1)
+    card = gpu.automatic(None, [lambda: small, lambda: large])
+    assert card.takes(small.ops) and not card.takes(large.ops)
 
 
 @pytest.mark.oracle
@@ -227,6 +276,7 @@ def test_an_embedding_that_does_not_fit_stays_on_the_host_in_the_trial_too(choic
     embedding, *_, head = layers_of([program])
     monkeypatch.setattr(model_trial.Footprint, "usable_bytes", whole.work_bytes + whole.bytes([*embedding, *head]) - 1)
     assert choice(CudaDouble(), path)[0] == "cuda"
+    assert model_trial.fitting_part(CudaDouble().backend().device, program).on_host == set(embedding)
 
 
 @pytest.mark.parametrize(

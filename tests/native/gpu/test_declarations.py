@@ -94,7 +94,8 @@ def test_hip(tmp_path):
     def declared(symbol):
         return re.search(rf"^hipError_t {symbol.removesuffix('R0600')}\(([^)]*)\)", theirs, re.MULTILINE)[1]
 
-    members = "name", "uuid", "sharedMemPerBlock", "warpSize", "multiProcessorCount", "integrated", "gcnArchName"
+    members = "name", "uuid", "totalGlobalMem", "sharedMemPerBlock", "warpSize", "multiProcessorCount"
+    members += "integrated", "gcnArchName"
     facts = [
         f"hipMemAdviseSetCoarseGrain == {C.hipMemAdviseSetCoarseGrain}",
         *same_numbers("hipErrorOutOfMemory", "hipStreamNonBlocking", "hipHostRegisterPortable | hipHostRegisterMapped"),

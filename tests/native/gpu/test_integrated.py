@@ -1,5 +1,6 @@
 """Integrated GPUs, whose memory is the host's."""
 
+import sys
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -7,16 +8,23 @@ import pytest
 
 from mxtile.formats.quant.table import FORMATS, MXFP6
 from mxtile.native.engine import Limits
+from mxtile.native.gpu.drivers import hip
 from mxtile.native.gpu.drivers.hip import IN_PLACE
 from mxtile.native.gpu.engine import GpuEngine
 from mxtile.native.gpu.proof import kernels_hash
 from mxtile.native.gpu.targets import GFX1151, GFX1151_IN_PLACE, GFX1201
 from mxtile.native.operands import Weight
+from mxtile.native.program import without_experts
 from mxtile.native.sequences import Sequences
+from mxtile.recipes.quantize import quantize
+from mxtile.runtime.model import Model
+from mxtile.runtime.streaming import opening
+from mxtile.runtime.streaming.settings import Streaming
 from mxtile.system.errors import MxtileError
 from tests.native.gpu.double import UNKNOWN, CudaDouble, HipDouble
 from tests.native.gpu.test_backend import holds_nothing
 from tests.native.programs import small_model
+from tests.tiny_models import write_checkpoint
 
 
 def opened(device, program):
@@ -48,6 +56,42 @@ def test_the_file_cache_counts_as_free(monkeypatch):
         (device := double.backend().device).enter()
         double.taken = lambda card: 900
         assert device.free_memory() == (free, 1000)
+
+
+def strix_halo(monkeypatch, folder, reserved):
+    (card := folder / "0000:00:00.0").mkdir()
+    (card / "mem_info_vram_total").write_text(f"{reserved}\n")
+    monkeypatch.setattr(hip, "PCI_DEVICES", folder)
+    return HipDouble(GFX1151, memory=1 << 30).backend()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells what is reserved")
+@pytest.mark.parametrize(("reserved", "is_own"), [(1 << 29, False), (1 << 30, True)])
+def test_experts_are_cached_only_in_reserved_memory(monkeypatch, tmp_path, tiny_mixture, reserved, is_own):
+    gpu, model = strix_halo(monkeypatch, tmp_path, reserved), Model.load(tiny_mixture)
+    parts = model.placement(gpu, Limits(16), streaming=Streaming()).parts
+    assert any("hottest" in part.what for part in parts) == is_own == (not gpu.copies_on_host(model.program.ops))
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("layout", ["tile", "ggml"])
+def test_a_streams_cache_leaves_room_for_the_copies_that_are_made(monkeypatch, tmp_path, layout):
+    folder, fixed, allocated = write_checkpoint(tmp_path / "in", "qwen3moe"), [], []
+    model = Model.load(
+        quantize(str(folder), tmp_path / "a.gguf", recipe="nvfp4", layout=layout, calibration="none").output
+    )
+    monkeypatch.setattr(opening, "_cache_budget", lambda _, __, size, ___: fixed.append(size) or 1 << 20)
+    for double in (CudaDouble(), CudaDouble(is_integrated=True)):
+        with model.open(gpu := double.backend(), Limits(16, cpu_moe=True), streaming=Streaming()):
+            allocated.append(double.taken())
+    all_copies = CudaDouble(is_integrated=True).backend()
+    all_copies.device.reads_host_memory, dense = False, without_experts(model.program.ops)
+    assert (
+        fixed[1] - fixed[0]
+        == gpu.copies_on_host(dense)
+        == all_copies.copies_on_host(dense) - (allocated[0] - allocated[1])
+    )
+    assert (allocated[0] > allocated[1]) == (layout == "tile") and fixed[1] > fixed[0]
 
 
 def test_nvidia_reads_tiles_in_place():

@@ -32,8 +32,6 @@ from mxtile.runtime.serving.service import Capacity, service_limits
 from mxtile.runtime.speculation.draft_head import HeadDrafter
 from mxtile.runtime.speculation.draft_model import ModelDrafter
 from mxtile.runtime.speculation.method import Method
-from mxtile.runtime.streaming import opening
-from mxtile.runtime.streaming.eligibility import resident_tensors
 from mxtile.runtime.streaming.settings import Streaming
 from mxtile.system.errors import MxtileError
 from mxtile.system.stopping import stoppable
@@ -369,26 +367,6 @@ def test_the_cpus_part_counts_shared_pages_once(tiny_gguf):
     model = Model.load(tiny_gguf)
     small, large = (model.placement(CPU, Limits(4096, sequences=8, pages=pages)).parts[0].bytes for pages in (64, 65))
     assert large - small == model.program.cache_bytes(PAGE_TOKENS)
-
-
-@pytest.mark.parametrize(("host", "has_cache"), [(1 << 30, False), (1 << 20, True)], ids=["shared", "reserved"])
-def test_an_integrated_gpu_caches_experts_only_in_memory_that_the_host_lacks(
-    monkeypatch, tiny_mixture, host, has_cache
-):
-    monkeypatch.setattr("mxtile.native.placement.memory_bytes", lambda: host)
-    gpu = CudaDouble(is_integrated=True, memory=1 << 30).backend()
-    parts = Model.load(tiny_mixture).placement(gpu, LIMITS, streaming=Streaming()).parts
-    assert any("hottest" in part.what for part in parts) == has_cache
-
-
-@pytest.mark.oracle
-def test_a_streams_cache_leaves_room_for_an_integrated_gpus_copies(monkeypatch, tiny_mixture):
-    model, taken = Model.load(tiny_mixture), []
-    monkeypatch.setattr(opening, "_cache_budget", lambda _, __, fixed, ___: taken.append(fixed) or 1 << 20)
-    for is_integrated in (False, True):
-        with model.open(CudaDouble(is_integrated=is_integrated).backend(), Limits(16), streaming=Streaming()):
-            pass
-    assert taken[1] - taken[0] == sum(resident_tensors(model.file, model.program).values())
 
 
 @pytest.mark.oracle
